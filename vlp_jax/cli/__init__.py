@@ -1,0 +1,21 @@
+"""The `vlp-jax` command. Each subcommand's file has `add_arguments` and `run`, and imports heavy modules in `run`."""
+
+import argparse
+from collections.abc import Sequence
+
+from vlp_jax import __version__, console
+from vlp_jax.cli import convert, prepare
+
+_COMMANDS = {"prepare": prepare, "convert": convert}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="vlp-jax", epilog="To train or evaluate: python -m vlp_jax.main --config=pretrain"
+    )
+    parser.add_argument("--version", action="version", version=f"vlp-jax {__version__}")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, command in _COMMANDS.items():
+        command.add_arguments(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
+    args = parser.parse_args(argv)
+    return console.run_command(lambda: _COMMANDS[args.command].run(args))

@@ -1,0 +1,32 @@
+"""Turn PyTorch weights into a model folder."""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help="a safetensors or torch.save file, a folder, or a hub name")
+    parser.add_argument("out", metavar="OUT", type=Path, help="the model folder to create")
+    parser.add_argument("--kind", help="bert, uniter or lightningdot (default: detected from the tensor names)")
+    parser.add_argument(
+        "--model-config",
+        metavar="JSON",
+        type=Path,
+        help="the model's JSON config, for what tensors do not reveal (default: the one beside SOURCE)",
+    )
+    parser.add_argument(
+        "--heads",
+        metavar="N",
+        type=int,
+        nargs="+",
+        help="attention heads; two values for a text and an image tower (default: the config's, else width / 64)",
+    )
+    parser.add_argument("--tokenizer", help="a vocab.txt, a folder or a hub name (default: the one beside SOURCE)")
+
+
+def run(args: argparse.Namespace) -> None:
+    from vlp_jax.recipes.kinds import KINDS
+    from vlp_jax.weights.convert import Hints, convert_to_folder
+
+    hints = Hints(args.kind, args.model_config, tuple(args.heads or ()), args.tokenizer)
+    convert_to_folder(args.source, args.out, KINDS, hints)

@@ -1,0 +1,205 @@
+"""Our data set format: sharded ArrayRecord files and a manifest. docs/data.md describes the layout."""
+
+import dataclasses
+import functools
+import hashlib
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgpack
+import numpy as np
+from array_record.python.array_record_module import ArrayRecordReader, ArrayRecordWriter
+
+from vlp_jax import files
+from vlp_jax.data.regions import FeatureInfo, Regions
+from vlp_jax.errors import UserError, closest
+
+FORMAT_VERSION = 1
+MANIFEST = "dataset.json"
+_IMAGES, _CAPTIONS, _SUMMARY = "images.array_record", "captions.array_record", "shard.json"
+_OPEN_SHARDS = 128  # per process; well under the usual limit of 1,024 open files
+
+
+@dataclasses.dataclass(frozen=True)
+class CaptionedImage:
+    name: str
+    regions: Regions
+    captions: Mapping[str, str]  # id -> text
+
+
+@dataclasses.dataclass(frozen=True)
+class Listing:
+    """All that is known of an image without reading its features."""
+
+    name: str
+    region_count: int
+    captions: dict[str, str]
+
+
+class DatasetWriter:
+    """Builds a data set in `<out>.partial`, a shard at a time, and renames that to `out` when it is finished.
+
+    `job` identifies the inputs and settings. Shards left by an interrupted run of the same job are kept.
+    """
+
+    def __init__(self, out: Path, features: FeatureInfo, job: str) -> None:
+        files.require_vacant(out)
+        self._out, self._features = out.resolve(), features
+        self.folder = self._out.with_name(self._out.name + ".partial")
+        self._job_file = self.folder / "job.json"
+        if not self._job_file.exists():
+            files.require_vacant(self.folder)
+            with files.staged(self.folder) as draft:
+                files.write_json(draft / self._job_file.name, {"job": job})
+        elif files.read_json_object(self._job_file).get("job") != job:
+            raise UserError(
+                f"{self.folder} holds unfinished work on other inputs or settings. "
+                "Repeat the earlier command to finish it, or delete that folder."
+            )
+
+    def has_shard(self, split: str, number: int) -> bool:
+        return _shard_folder(self.folder, split, number).exists()
+
+    def write_shard(
+        self, split: str, number: int, images: Sequence[CaptionedImage], skipped: Mapping[str, str] | None = None
+    ) -> None:
+        """`skipped` maps the names of images that could not be used to the reason."""
+        listings = [[image.name, len(image.regions), dict(image.captions)] for image in images]
+        contents = {
+            _IMAGES: [_encode_regions(image.regions) for image in images],
+            _CAPTIONS: [msgpack.packb(listing) for listing in listings],
+        }
+        digest = hashlib.sha256()
+        with files.staged(_shard_folder(self.folder, split, number)) as draft:
+            draft.mkdir()
+            for name, records in contents.items():
+                writer = ArrayRecordWriter(str(draft / name), "group_size:1,uncompressed")
+                for record in records:
+                    writer.write(record)
+                    digest.update(record)
+                writer.close()
+            summary = {
+                "images": len(images),
+                "captions": sum(len(image.captions) for image in images),
+                "sha256": digest.hexdigest(),
+                "skipped": dict(skipped or {}),
+            }
+            files.write_json(draft / _SUMMARY, summary)
+
+    def skipped(self, shard_counts: Mapping[str, int]) -> dict[str, str]:
+        """Every image that was left out, with the reason, earlier runs included."""
+        summaries = [summary for split, count in shard_counts.items() for summary in self._summaries(split, count)]
+        return {name: reason for summary in summaries for name, reason in summary["skipped"].items()}
+
+    def finish(self, shard_counts: Mapping[str, int]) -> None:
+        splits = {}
+        for split, count in shard_counts.items():
+            summaries = self._summaries(split, count)
+            if any(summary["images"] for summary in summaries):
+                splits[split] = {
+                    "images_per_shard": [summary["images"] for summary in summaries],
+                    "captions": sum(summary["captions"] for summary in summaries),
+                    "fingerprint": hashlib.sha256("".join(s["sha256"] for s in summaries).encode()).hexdigest(),
+                }
+        manifest = {"features": dataclasses.asdict(self._features), "splits": splits}
+        files.write_json(self.folder / MANIFEST, files.format_stamp("dataset", FORMAT_VERSION) | manifest)
+        for abandoned in self.folder.glob("*/.*.tmp"):
+            shutil.rmtree(abandoned)
+        self.folder.replace(self._out)
+        (self._out / self._job_file.name).unlink()
+
+    def _summaries(self, split: str, count: int) -> list[dict[str, Any]]:
+        return [files.read_json_object(_shard_folder(self.folder, split, n) / _SUMMARY) for n in range(count)]
+
+
+class Split:
+    """Random access to the images of one split. It holds no open file, so it can be sent to a worker."""
+
+    def __init__(self, root: Path, name: str, entry: Mapping[str, Any]) -> None:
+        self.root, self.name = root, name
+        self.fingerprint: str = entry["fingerprint"]
+        self.caption_count: int = entry["captions"]
+        self._starts = np.cumsum([0, *entry["images_per_shard"]])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def regions(self, image: int) -> Regions:
+        shard = int(np.searchsorted(self._starts, image, side="right")) - 1
+        (record,) = self._read(shard, _IMAGES, [image - int(self._starts[shard])])
+        return _decode_regions(record)
+
+    def listings(self) -> Iterator[list[Listing]]:
+        """The images in order, a shard at a time."""
+        for shard, size in enumerate(np.diff(self._starts)):
+            if size:
+                yield [Listing(*msgpack.unpackb(record)) for record in self._read(shard, _CAPTIONS, list(range(size)))]
+
+    def check_files(self) -> None:
+        for shard in range(len(self._starts) - 1):
+            for name in (_IMAGES, _CAPTIONS):
+                if not (path := _shard_folder(self.root, self.name, shard) / name).is_file():
+                    raise UserError(f"{path} is missing. Copy the data set again, or prepare it again.")
+
+    def _read(self, shard: int, name: str, numbers: list[int]) -> list[bytes]:
+        path = _shard_folder(self.root, self.name, shard) / name
+        try:
+            return _reader(str(path), self.fingerprint).read(numbers)
+        except (RuntimeError, IndexError, ValueError) as error:
+            raise UserError(f"{path} is damaged ({error}). Copy the data set again, or prepare it again.") from error
+
+
+class Dataset:
+    def __init__(self, root: Path) -> None:
+        if not (root / MANIFEST).is_file():
+            unfinished = root.resolve().with_name(root.resolve().name + ".partial").exists()
+            remedy = "Its preparation is unfinished: run the same" if unfinished else "Make one with the"
+            raise UserError(f"{root} is not a data set: it has no {MANIFEST}. {remedy} `vlp-jax prepare` command.")
+        manifest = files.read_json_object(root / MANIFEST)
+        if "format" not in manifest:
+            raise UserError(f"{root} is not a prepared data set. Make one from it with `vlp-jax prepare`.")
+        files.check_format(manifest, "dataset", FORMAT_VERSION, root)
+        self.root = root
+        self.features = FeatureInfo(**manifest["features"])
+        self.splits = {name: Split(root.resolve(), name, entry) for name, entry in manifest["splits"].items()}
+
+    def split(self, name: str) -> Split:
+        if name not in self.splits:
+            raise UserError(f"The data set {self.root} has no split {name!r}. {closest(name, self.splits)}")
+        self.splits[name].check_files()
+        return self.splits[name]
+
+
+def _shard_folder(root: Path, split: str, number: int) -> Path:
+    return root / split / f"{number:05d}"
+
+
+@functools.lru_cache(_OPEN_SHARDS)
+def _reader(path: str, fingerprint: str) -> ArrayRecordReader:
+    del fingerprint  # Only part of the cache key: another data set may later stand at the same path.
+    return ArrayRecordReader(path, "readahead_buffer_size:0,max_parallelism:0")
+
+
+def _encode_regions(regions: Regions) -> bytes:
+    probs_RC = regions.class_probs_RC
+    return msgpack.packb(
+        {
+            "count": len(regions),
+            "features": regions.features_RD.astype("<f2").tobytes(),
+            "boxes": regions.boxes_R4.astype("<f4").tobytes(),
+            "class_probs": None if probs_RC is None else probs_RC.astype("<f2").tobytes(),
+            "tags": list(regions.tags),
+        }
+    )
+
+
+def _decode_regions(record: bytes) -> Regions:
+    fields = msgpack.unpackb(record)
+
+    def table(name: str, dtype: str) -> np.ndarray:
+        return np.frombuffer(fields[name], dtype).reshape(fields["count"], -1)
+
+    probs_RC = None if fields["class_probs"] is None else table("class_probs", "<f2")
+    return Regions(table("features", "<f2"), table("boxes", "<f4"), probs_RC, tuple(fields["tags"]))

@@ -1,0 +1,21 @@
+"""The error for faults that a user can put right."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class UserError(Exception):
+    """Says what is wrong, where, and the remedy. Commands print it without a traceback and exit with status 2."""
+
+
+def closest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the likeliest of `known` for a misspelt `word`, or else all of them."""
+    options = sorted(known)
+    near = difflib.get_close_matches(word, options, n=1)
+    return f"Did you mean {near[0]}?" if near else f"Choose from: {', '.join(options)}."
+
+
+def some(names: Sequence[str], most: int = 5) -> str:
+    """The first few of `names`, and how many more there are."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

@@ -1,0 +1,81 @@
+"""Outputs that appear whole or not at all, versioned JSON, and the cache folder."""
+
+import contextlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from vlp_jax.errors import UserError
+
+
+def cache_dir(topic: str) -> Path:
+    """A folder for files that can be made again: under $VLP_JAX_CACHE, else the user's cache."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vlp_jax"
+    folder = Path(os.environ.get("VLP_JAX_CACHE") or default) / topic
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(
+            f"Cannot create the cache folder {folder}: {error.strerror}. Set VLP_JAX_CACHE to a writable folder."
+        ) from error
+    return folder
+
+
+@contextlib.contextmanager
+def staged(target: Path) -> Iterator[Path]:
+    """Yields a path at which to build a file or folder, and moves it to `target` if the block succeeds."""
+    target = target.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        yield draft
+        draft.replace(target)
+    finally:
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        draft.unlink(missing_ok=True)
+
+
+def require_vacant(folder: Path) -> None:
+    """Refuses an output folder that would replace something."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} already exists. Choose another output folder, or delete this one first.")
+
+
+def write_text(path: Path, text: str) -> None:
+    with staged(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())  # Given bytes, json detects UTF-16 and skips a BOM.
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}. Repair it, or restore it from a copy.") from error
+    if not isinstance(value, dict):
+        raise UserError(f"{path} must hold a JSON object. Repair it, or restore it from a copy.")
+    return value
+
+
+def format_stamp(name: str, version: int) -> dict[str, Any]:
+    return {"format": f"vlp_jax.{name}", "version": version}
+
+
+def check_format(document: dict[str, Any], name: str, newest: int, origin: object) -> None:
+    """Refuses a document that does not carry `format_stamp(name, ...)`, or that a later release wrote."""
+    if document.get("format") != f"vlp_jax.{name}" or not isinstance(document.get("version"), int):
+        raise UserError(f"{origin} is not a vlp_jax {name}. Check the path.")
+    if document["version"] > newest:
+        raise UserError(
+            f"{origin} has {name} format {document['version']}, and this release reads up to {newest}. Upgrade vlp-jax."
+        )

@@ -1,0 +1,38 @@
+"""Downloads from the Hugging Face hub."""
+
+import logging
+import re
+from pathlib import Path
+
+from vlp_jax.errors import UserError
+
+_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_FILE_ENDINGS = (".pt", ".pth", ".bin", ".safetensors", ".ckpt", ".txt", ".json")
+
+
+def is_name(source: str) -> bool:
+    """Whether `source`, which is not on disk, could be a hub name rather than a mistyped path."""
+    if not _NAME.fullmatch(source) or source.lower().endswith(_FILE_ENDINGS):
+        return False
+    return "/" not in source or not Path(source).parent.is_dir()
+
+
+def fetch(name: str, filename: str) -> Path | None:
+    """The local copy of one file of a hub model, or None if that model has no such file."""
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    known = huggingface_hub.try_to_load_from_cache(name, filename)
+    if known is not None:  # A cached answer, present or absent, needs no network.
+        return Path(known) if isinstance(known, str) else None
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, filename))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except Exception as error:  # The client raises its HTTP library's errors, and that library varies by release.
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise UserError(
+            f"{name} is not a file or folder here, and its {filename} did not download from the Hugging Face hub "
+            f"({reason}). Check the name and the network, or give the path of a local copy."
+        ) from error

@@ -1,0 +1,1 @@
+"""Backbones that recipes share."""

@@ -1,0 +1,36 @@
+"""Dropout whose mask is a cheap function of the key and the element's index."""
+
+import math
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+
+def _scramble(x: jax.Array) -> jax.Array:
+    """MurmurHash3's 32-bit finaliser: a bijection in which each input bit affects each output bit."""
+    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def keep_mask(key: jax.Array, rate: float, shape: tuple[int, ...]) -> jax.Array:
+    """True with probability 1 - rate.
+
+    The threefry key only seeds a hash of the index. The hash fuses into the operation that uses the mask, whereas
+    drawing every bit from threefry is a loop of its own on a CPU.
+    """
+    first, second = jax.random.key_data(key)
+    index = jax.lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
+    return _scramble(_scramble(index ^ first) ^ second) >= jnp.uint32(rate * 2**32)
+
+
+class Dropout(nn.Module):
+    """Active exactly when `apply` is given a "dropout" key, so models need no `deterministic` argument."""
+
+    rate: float
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if self.rate == 0 or not self.has_rng("dropout"):
+            return x
+        return jnp.where(keep_mask(self.make_rng("dropout"), self.rate, x.shape), x * (1 / (1 - self.rate)), 0)

@@ -1,0 +1,1 @@
+"""The engine: everything about training that is the same for every recipe."""

@@ -1,0 +1,1 @@
+"""Reading PyTorch weights, and the model folders they become."""
