@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from vlp_jax.console import log
+
 
 @dataclasses.dataclass(frozen=True)
 class Regions:
@@ -31,3 +33,11 @@ class FeatureInfo:
     width: int
     classes: int  # 0 if there are no class probabilities
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # what it takes to make the same features again
+
+    def warn_if_unlike(self, given: "FeatureInfo", remedy: str) -> None:
+        """For a model that was trained on these features and meets `given`."""
+        if given.kind != self.kind:
+            log.warning(
+                f"The model was trained on features from {self.kind}, but this data has features from {given.kind}, "
+                f"which mean nothing to it. {remedy}"
+            )

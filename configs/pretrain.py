@@ -1,0 +1,47 @@
+"""LightningDOT pre-training. Presets: demo (the default), small and base."""
+
+from ml_collections import ConfigDict
+
+from vlp_jax.data.demo import SHAPES
+from vlp_jax.errors import UserError, closest
+from vlp_jax.recipes.lightningdot.settings import PretrainSettings
+from vlp_jax.train.config import default_config
+
+
+def demo(config: ConfigDict) -> None:
+    """A tiny model on synthetic shapes: no network and no files."""
+    config.data.path = SHAPES
+    config.model.text.update(width=64, layers=2, heads=2, ffn_width=128)
+    config.model.image.update(layers=2, ffn_width=128)
+    config.model.update(project_dim=64, score="cosine", temperature=0.1)
+    config.optimizer.update(learning_rate=2e-3, warmup_steps=50)
+    config.update(steps=600, log_every=50, eval_every=200, checkpoint_every=200)
+
+
+def small(config: ConfigDict) -> None:
+    """Real photos on a laptop: a pretrained sentence encoder and a new two-layer image tower."""
+    config.data.max_bb = 11
+    config.model.text.init = "sentence-transformers/all-MiniLM-L6-v2"
+    config.model.image.layers = 2
+    config.model.update(project_dim=256, score="cosine", temperature=0.1)
+    config.tasks.update(itm=16, mlm=1, mrfr=1, mrckl=1)
+    config.optimizer.update(learning_rate=2e-4, warmup_steps=40)
+    config.update(steps=500, log_every=10, eval_every=100, checkpoint_every=100)
+
+
+def base(config: ConfigDict) -> None:
+    """The published recipe, as run on 8 GPUs. It starts the image tower from UNITER: set model.image.init."""
+    config.data.workers = 3
+    config.model.text.init = "google-bert/bert-base-cased"
+    config.optimizer.update(learning_rate=5e-5, warmup_steps=10_000, pack_mean_divisor=8)
+    config.update(seed=42, steps=300_000, log_every=100, eval_every=10_000, checkpoint_every=1000)
+    config.update(examples_per_pack=88, packs_per_step=6 * 8)  # 10,240 padded tokens held 88 Flickr8k pairs.
+
+
+def get_config(preset: str = "demo") -> ConfigDict:
+    presets = {"demo": demo, "small": small, "base": base}
+    if preset not in presets:
+        raise UserError(f"The pretrain config has no preset {preset!r}. {closest(preset, presets)}")
+    config = default_config(PretrainSettings, "pretrain")
+    presets[preset](config)
+    return config

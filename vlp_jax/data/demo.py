@@ -1,0 +1,75 @@
+"""Synthetic data for the demos: drawings of coloured shapes, with captions."""
+
+from pathlib import Path
+
+import filelock
+import numpy as np
+from PIL import Image, ImageDraw
+
+from vlp_jax import files
+from vlp_jax.data.regions import FeatureInfo, Regions
+from vlp_jax.data.store import CaptionedImage, DatasetWriter
+
+SHAPES = "demo:shapes"  # the value of data.path that asks for this data
+
+_SPLITS = {"train": 2000, "val": 100, "test": 200}
+_COLOURS = {
+    "red": (220, 40, 40),
+    "green": (40, 180, 60),
+    "blue": (50, 80, 230),
+    "yellow": (235, 220, 50),
+    "purple": (160, 50, 200),
+    "white": (240, 240, 240),
+}
+_OUTLINES = {  # in the unit square
+    "square": [(0, 0), (1, 0), (1, 1), (0, 1)],
+    "triangle": [(0.5, 0), (1, 1), (0, 1)],
+    "diamond": [(0.5, 0), (1, 0.5), (0.5, 1), (0, 0.5)],
+    "hourglass": [(0, 0), (1, 0), (0, 1), (1, 1)],
+}
+_THINGS = [(colour, outline) for colour in _COLOURS for outline in _OUTLINES]
+_OPENINGS = ("", "a drawing of ", "there is ", "the picture shows ")
+_CELL, _GRID, _THUMBNAIL, _CAPTIONS = 32, 3, 6, 3
+
+
+def shapes_dataset() -> Path:
+    """The folder of the data set, which is drawn on first use."""
+    out = files.cache_dir("demo") / "shapes-1"
+    with filelock.FileLock(f"{out}.lock"):
+        if not out.exists():
+            writer = DatasetWriter(out, FeatureInfo("demo thumbnails", 3 * _THUMBNAIL**2, 1 + len(_THINGS)), SHAPES)
+            for number, (split, size) in enumerate(_SPLITS.items()):
+                rng = np.random.default_rng(number)
+                writer.write_shard(split, 0, [_draw(f"{split}-{i}", rng) for i in range(size)])
+            writer.finish(dict.fromkeys(_SPLITS, 1))
+    return out
+
+
+def _draw(name: str, rng: np.random.Generator) -> CaptionedImage:
+    """Two to four shapes. The regions are the whole drawing and each shape, and a feature is a region's thumbnail."""
+    side = _CELL * _GRID
+    canvas = Image.fromarray(rng.integers(0, 60, (side, side, 3), np.uint8))
+    things = rng.choice(len(_THINGS), rng.integers(2, 5), replace=False)
+    boxes = [(0, 0, side, side)]
+    for thing, cell in zip(things, rng.permutation(_GRID**2), strict=False):
+        colour, outline = _THINGS[thing]
+        size = int(rng.integers(_CELL // 2, _CELL))
+        x, y = (int(_CELL * index + rng.integers(_CELL - size)) for index in divmod(cell, _GRID))
+        corners = [(x + u * (size - 1), y + v * (size - 1)) for u, v in _OUTLINES[outline]]
+        ImageDraw.Draw(canvas).polygon(corners, fill=_COLOURS[colour])
+        boxes.append((x, y, x + size, y + size))
+
+    thumbnails = [canvas.resize((_THUMBNAIL, _THUMBNAIL), Image.Resampling.BOX, box) for box in boxes]
+    names = [" ".join(_THINGS[thing]) for thing in things]
+    regions = Regions(
+        features_RD=np.stack([np.asarray(thumbnail).ravel() for thumbnail in thumbnails]) / 128 - 1,
+        boxes_R4=np.array(boxes) / side,
+        class_probs_RC=np.eye(1 + len(_THINGS))[[0, *(things + 1)]],
+        tags=("drawing", *names),
+    )
+    return CaptionedImage(name, regions, {f"{name}-{i}": _describe(names, rng) for i in range(_CAPTIONS)})
+
+
+def _describe(names: list[str], rng: np.random.Generator) -> str:
+    *others, last = (f"a {name}" for name in rng.permutation(names))
+    return f"{rng.choice(_OPENINGS)}{', '.join(others)} and {last}"

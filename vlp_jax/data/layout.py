@@ -1,0 +1,42 @@
+"""Writes examples into a pack's arrays. Zero means padding everywhere, so a pack of zeros is an empty pack."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vlp_jax.data.planning import Rows
+
+Pack = dict[str, Any]  # nested dicts of arrays
+
+
+def lay(values: Sequence[np.ndarray], starts: np.ndarray, rows: Rows, dtype: Any = None) -> np.ndarray:
+    """Each example's per-token values at its place on the flat token axis."""
+    flat = np.zeros((rows.slots, *values[0].shape[1:]), dtype or values[0].dtype)
+    for start, value in zip(starts.tolist(), values, strict=True):
+        flat[start : start + len(value)] = value
+    return flat
+
+
+def segments(lengths: Sequence[int], starts: np.ndarray, rows: Rows) -> np.ndarray:
+    """[rows, length]: at each slot, its example's number in the pack, counted from 1."""
+    numbers = [np.full(length, number, np.int32) for number, length in enumerate(lengths, 1)]
+    return lay(numbers, starts, rows).reshape(rows.count, rows.length)
+
+
+def pad(values: Any, capacity: int, dtype: Any) -> np.ndarray:
+    """A list at its fixed capacity."""
+    values = np.asarray(values)
+    padded = np.zeros((capacity, *values.shape[1:]), dtype)
+    padded[: len(values)] = values
+    return padded
+
+
+def scored_list(positions: Sequence[np.ndarray], starts: np.ndarray, capacity: int) -> Pack:
+    """The slots that a loss reads, example by example, from positions within each example."""
+    example = np.repeat(np.arange(len(positions)), [len(p) for p in positions])
+    return {
+        "slot": pad(np.concatenate(positions) + starts[example], capacity, np.int32),
+        "example": pad(example, capacity, np.int32),
+        "real": np.arange(capacity) < len(example),
+    }

@@ -1,0 +1,29 @@
+"""UNITER's masking of words and regions. Counts are drawn first, so that the planner can make room for them."""
+
+import numpy as np
+
+from vlp_jax.data.tokenizer import WordPiece
+
+WORD_RATE = 0.15
+
+
+def mask_words(
+    pieces: np.ndarray, count: int, tokenizer: WordPiece, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """The corrupted pieces and the positions to predict. If `count` is 0, the first piece is masked."""
+    corrupted = pieces.copy()
+    positions = _subset(len(pieces), count, rng) if count else np.zeros(1, np.int64)
+    fate = rng.random(count) if count else np.zeros(1)
+    random_ids = rng.integers(tokenizer.ordinary_ids.start, tokenizer.ordinary_ids.stop, len(positions))
+    replaced = np.where(fate < 0.8, tokenizer.ids["[MASK]"], random_ids)
+    corrupted[positions] = np.where(fate < 0.9, replaced, pieces[positions])
+    return corrupted, positions
+
+
+def mask_regions(regions: int, count: int, rng: np.random.Generator) -> np.ndarray:
+    """The regions to hide and predict: at least one."""
+    return _subset(regions, max(1, count), rng)
+
+
+def _subset(size: int, count: int, rng: np.random.Generator) -> np.ndarray:
+    return np.sort(rng.permutation(size)[:count])

@@ -1,0 +1,168 @@
+"""Decides, from lengths alone, which examples share a pack and where each lies in it."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+_UNSTEERED = 0.7  # of a pack is taken in queue order; the rest is picked so that all streams fill up together
+_LOOKAHEAD = 3  # packs' worth of the queue to pick from
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    count: int
+    length: int
+
+    @property
+    def slots(self) -> int:
+        return self.count * self.length
+
+
+@dataclasses.dataclass(frozen=True)
+class PackShape:
+    examples: int  # the most that a pack may hold
+    streams: Mapping[str, Rows]  # token streams; an example never spans two rows
+    lists: Mapping[str, int] = dataclasses.field(default_factory=dict)  # capacities, such as of scored positions
+
+    @property
+    def slots(self) -> int:
+        return sum(rows.slots for rows in self.streams.values())
+
+    def __str__(self) -> str:
+        streams = [f"{name} {rows.count} x {rows.length}" for name, rows in self.streams.items()]
+        lists = [f"{capacity} {name}" for name, capacity in self.lists.items()]
+        return ", ".join([*streams, *lists, f"at most {self.examples} examples"])
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    members: np.ndarray  # which of the planned examples are in this pack, ascending
+    starts: dict[str, np.ndarray]  # per stream, each member's first slot on the flat token axis
+
+
+def round_up(value: float, multiple: int = 8) -> int:
+    return math.ceil(value / multiple) * multiple
+
+
+def choose_rows(sample: np.ndarray, longest: int, examples: int) -> Rows:
+    """Rows that hold `examples` on average, for lengths like those of `sample`."""
+    tokens = examples * float(sample.mean())
+    shortest = round_up(max(longest, min(3 * sample.mean(), tokens)))
+    trial = np.random.default_rng(0).choice(sample, 512)
+
+    def judge(length: int) -> tuple[float, Rows]:
+        usable = trial[_fill_rows(trial, Rows(8, length)) >= 0].sum() / min(8 * length, trial.sum())
+        rows = Rows(max(1, round(tokens / usable / length)), length)
+        attention_cost = length / 2500  # roughly its share of a base-size step
+        return abs(rows.slots * usable / tokens - 1) + (1 - usable) + attention_cost, rows
+
+    return min(map(judge, range(shortest, 2 * shortest + 1, 8)), key=lambda judged: judged[0])[1]
+
+
+def plan_packs(needs: Mapping[str, np.ndarray], shape: PackShape) -> list[Placement]:
+    """Places every example exactly once, in roughly the order given. `needs` has an array per stream and list."""
+    streams = list(shape.streams.values())
+    columns = [needs[name] for name in (*shape.streams, *shape.lists)]
+    need_NK = np.stack([*columns, np.ones_like(columns[0])], axis=1).astype(np.int64)
+    capacity_K = np.array([*(rows.slots for rows in streams), *shape.lists.values(), shape.examples])
+    if (need_NK > [*(rows.length for rows in streams), *capacity_K[len(streams) :]]).any():
+        raise ValueError(f"An example does not fit an empty pack of {shape}.")
+
+    placements = []
+    queue = np.arange(len(need_NK))
+    left_K = need_NK.sum(0)
+    while len(queue):
+        pool = queue[: _LOOKAHEAD * shape.examples]
+        limit_K = capacity_K.copy()
+        if 1 < (left_K / capacity_K).max() < 1.5:  # Two modest packs, rather than a full one and a nearly empty one.
+            limit_K[-1] = min(shape.examples, math.ceil(len(queue) / 2))
+        row_NS = _place(need_NK[pool], _choose(need_NK[pool], limit_K, len(streams)), streams, limit_K)
+        placed = row_NS[:, 0] >= 0
+        members = pool[placed]
+        starts = {
+            name: _starts(row_NS[placed, s], need_NK[members, s], rows.length)
+            for s, (name, rows) in enumerate(shape.streams.items())
+        }
+        placements.append(Placement(members, starts))
+        left_K -= need_NK[members].sum(0)
+        queue = np.concatenate([pool[~placed], queue[len(pool) :]])
+    return placements
+
+
+def _choose(need_NK: np.ndarray, capacity_K: np.ndarray, streams: int) -> np.ndarray:
+    """Examples whose totals fit, and come close to filling each of the first `streams` capacities."""
+    head = max(1, int((need_NK.cumsum(0) <= _UNSTEERED * capacity_K).all(1).sum()))
+    chosen = list(range(head))
+    free_K = capacity_K - need_NK[:head].sum(0)
+    need_KN = np.ascontiguousarray(need_NK.T)
+    open_N = np.arange(len(need_NK)) >= head
+    while True:
+        after_KN = free_K[:, None] - need_KN
+        open_N &= after_KN.min(0) >= 0
+        if not open_N.any():
+            return np.array(chosen)
+        share_SN = after_KN[:streams] / capacity_K[:streams, None]
+        pick = int(np.where(open_N, share_SN.max(0) - share_SN.min(0), np.inf).argmin())
+        chosen.append(pick)
+        open_N[pick] = False
+        free_K = after_KN[:, pick]
+
+
+def _place(need_NK: np.ndarray, chosen: np.ndarray, streams: list[Rows], capacity_K: np.ndarray) -> np.ndarray:
+    """Each example's row in each stream, or -1. Gaps that `chosen` leave are offered to the others."""
+    row_NS = np.full((len(need_NK), len(streams)), -1)
+    for s, rows in enumerate(streams):
+        row_NS[chosen, s] = _fill_rows(need_NK[chosen, s], rows)
+        chosen = chosen[row_NS[chosen, s] >= 0]
+    open_N = np.ones(len(need_NK), bool)
+    open_N[chosen] = False
+    row_NS[open_N] = -1
+
+    gaps = [r.length - np.bincount(row_NS[chosen, s], need_NK[chosen, s], r.count) for s, r in enumerate(streams)]
+    free_K = capacity_K - need_NK[chosen].sum(0)
+    while True:
+        free_K[: len(streams)] = [gap.max() for gap in gaps]
+        open_N &= (need_NK <= free_K).all(1)
+        if not open_N.any():
+            return row_NS
+        pick = int(np.where(open_N, need_NK[:, : len(streams)].sum(1), -1).argmax())
+        for s, gap in enumerate(gaps):
+            row_NS[pick, s] = np.where(gap >= need_NK[pick, s], gap, np.inf).argmin()
+            gap[row_NS[pick, s]] -= need_NK[pick, s]
+        open_N[pick] = False
+        free_K -= need_NK[pick]
+
+
+def _fill_rows(lengths: np.ndarray, rows: Rows) -> np.ndarray:
+    """A row for each length, or -1. Each row takes the longest one left, and the subset that best fills the rest."""
+    row_of = np.full(len(lengths), -1)
+    sizes = lengths.tolist()
+    waiting = np.argsort(-lengths, kind="stable").tolist()
+    for row in range(rows.count):
+        if not waiting:
+            break
+        first = waiting.pop(0)
+        row_of[first] = row
+        room = rows.length - sizes[first]
+        sums = [1]  # Bit n of sums[i] is set if some of the first i waiting lengths add up to n.
+        for item in waiting:
+            if sums[-1] >> room:
+                break
+            sums.append((sums[-1] | sums[-1] << sizes[item]) & ((2 << room) - 1))
+        total = sums[-1].bit_length() - 1
+        for i in reversed(range(len(sums) - 1)):
+            if not sums[i] >> total & 1:
+                total -= sizes[waiting[i]]
+                row_of[waiting.pop(i)] = row
+    return row_of
+
+
+def _starts(row_N: np.ndarray, length_N: np.ndarray, row_length: int) -> np.ndarray:
+    order = np.argsort(row_N, kind="stable")
+    before = np.cumsum(length_N[order]) - length_N[order]
+    before_row = before[np.searchsorted(row_N[order], row_N[order])]
+    starts = np.empty_like(length_N)
+    starts[order] = row_N[order] * row_length + before - before_row
+    return starts

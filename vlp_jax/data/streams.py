@@ -1,0 +1,102 @@
+"""A task's examples as an endless sequence of packs, in which a cursor is all it takes to find one's place."""
+
+import dataclasses
+import functools
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from vlp_jax.data.layout import Pack
+from vlp_jax.data.planning import PackShape, plan_packs
+
+_WINDOW_PACKS = 128  # Only a window's last packs are part empty, so this bounds their share.
+
+
+@dataclasses.dataclass(frozen=True)
+class PackPlan:
+    drawn: dict[str, np.ndarray]  # the rows of `Task.draw` that are in this pack
+    starts: dict[str, np.ndarray]  # per token stream, each example's first slot
+
+    @property
+    def examples(self) -> int:
+        return len(next(iter(self.starts.values())))
+
+    @property
+    def tokens(self) -> int:
+        return sum(int(self.drawn[stream].sum()) for stream in self.starts)
+
+
+class Task(Protocol):
+    """One objective's view of one split. It is pickled to worker processes, and uses no JAX."""
+
+    @property
+    def shape(self) -> PackShape: ...
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when the data does, and not when it is moved."""
+
+    def __len__(self) -> int: ...
+
+    def draw(self, examples: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """Makes the random choices that affect size, without reading data.
+
+        Returns what each example needs of each stream and list of `shape`, under that name, and anything else that
+        `load` should know.
+        """
+
+    def load(self, plan: PackPlan, rng: np.random.Generator) -> Pack:
+        """Reads the examples, makes the remaining random choices, and lays out the pack."""
+
+
+class Cursor(NamedTuple):
+    epoch: int = 0
+    window: int = 0
+    pack: int = 0
+
+
+class PackStream:
+    """Everything here is a function of the seed, the stream's name and the cursor."""
+
+    def __init__(self, task: Task, name: str, seed: int) -> None:
+        self.task = task
+        self._entropy = [seed, zlib.crc32(name.encode())]
+        self._window_size = _WINDOW_PACKS * task.shape.examples
+        self._order = functools.lru_cache(1)(self._shuffle)
+        self._window = functools.lru_cache(1)(self._plan_window)
+
+    def plan(self, cursor: Cursor) -> PackPlan:
+        return self._window(cursor.epoch, cursor.window)[cursor.pack]
+
+    def load(self, cursor: Cursor) -> Pack:
+        return self.task.load(self.plan(cursor), self._rng(3, *cursor))
+
+    def after(self, cursor: Cursor) -> Cursor:
+        epoch, window, pack = cursor
+        if pack + 1 < len(self._window(epoch, window)):
+            return Cursor(epoch, window, pack + 1)
+        if (window + 1) * self._window_size < len(self.task):
+            return Cursor(epoch, window + 1, 0)
+        return Cursor(epoch + 1, 0, 0)
+
+    def first_epoch(self) -> Iterator[Cursor]:
+        cursor = Cursor()
+        while cursor.epoch == 0 and len(self.task):
+            yield cursor
+            cursor = self.after(cursor)
+
+    def _rng(self, purpose: int, *place: int) -> np.random.Generator:
+        return np.random.default_rng([*self._entropy, purpose, *place])
+
+    def _shuffle(self, epoch: int) -> np.ndarray:
+        return self._rng(1, epoch).permutation(np.arange(len(self.task), dtype=np.int32))
+
+    def _plan_window(self, epoch: int, window: int) -> list[PackPlan]:
+        examples = self._order(epoch)[window * self._window_size :][: self._window_size]
+        drawn = self.task.draw(examples, self._rng(2, epoch, window))
+        return [
+            PackPlan({name: column[placement.members] for name, column in drawn.items()}, placement.starts)
+            for placement in plan_packs(drawn, self.task.shape)
+        ]

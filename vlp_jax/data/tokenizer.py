@@ -1,0 +1,92 @@
+"""BERT's WordPiece tokeniser."""
+
+import collections
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import tokenizers
+
+from vlp_jax import files
+from vlp_jax.errors import UserError
+
+_VOCAB, _OPTIONS = "vocab.txt", "tokenizer_config.json"
+_SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+
+
+@dataclasses.dataclass(frozen=True)
+class WordPiece:
+    vocab: tuple[str, ...] = dataclasses.field(repr=False)
+    lowercase: bool
+    strip_accents: bool | None = None  # None: when lower-casing
+
+    def __len__(self) -> int:
+        return len(self.vocab)
+
+    @functools.cached_property
+    def ids(self) -> dict[str, int]:
+        return {piece: number for number, piece in enumerate(self.vocab)}
+
+    @functools.cached_property
+    def ordinary_ids(self) -> range:
+        """Where a random replacement comes from: after the special and unused pieces, which BERT lists first."""
+        return range(self.ids.get("!", max(self.ids[name] for name in _SPECIALS) + 1), len(self))
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(repr((self.vocab, self.lowercase, self.strip_accents)).encode()).hexdigest()
+
+    def encoder(self) -> Callable[[Sequence[str]], list[list[int]]]:
+        """Maps texts to pieces, without [CLS] or [SEP]. A literal "[MASK]" in a text stays text."""
+        engine = tokenizers.Tokenizer(tokenizers.models.WordPiece(self.ids, unk_token="[UNK]"))
+        engine.normalizer = _normalizer(self.lowercase, self.strip_accents)
+        engine.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+        return lambda texts: [encoding.ids for encoding in engine.encode_batch_fast(list(texts))]
+
+    def save(self, folder: Path) -> None:
+        files.write_text(folder / _VOCAB, "".join(f"{piece}\n" for piece in self.vocab))
+        files.write_json(folder / _OPTIONS, {"do_lower_case": self.lowercase, "strip_accents": self.strip_accents})
+
+
+def read_tokenizer(find: Callable[[str], Path | None], vocab_file: Path | None = None) -> WordPiece | None:
+    """The tokeniser among a model's files, or None if there is none."""
+    if path := vocab_file or find(_VOCAB):
+        vocab = _read_lines(path)
+    elif path := find("tokenizer.json"):
+        model = files.read_json_object(path).get("model")
+        ids = model.get("vocab") if isinstance(model, dict) else None
+        vocab = tuple(sorted(ids, key=ids.__getitem__)) if isinstance(ids, dict) else ()
+    else:
+        return None
+    if lacking := [name for name in _SPECIALS if name not in vocab]:
+        raise UserError(f"{path} is not a BERT vocabulary: it lacks {', '.join(lacking)}. Give a WordPiece vocab.txt.")
+    options = files.read_json_object(found) if (found := find(_OPTIONS)) else {}
+    cased = any(piece.isascii() and piece.isalpha() and not piece.islower() for piece in vocab)
+    return WordPiece(vocab, options.get("do_lower_case", not cased), options.get("strip_accents"))
+
+
+def learn_tokenizer(texts: Iterable[str], most_words: int = 8000) -> WordPiece:
+    """A vocabulary for training from scratch: every character of `texts`, and their most frequent words."""
+    normalizer, splitter = _normalizer(True, None), tokenizers.pre_tokenizers.BertPreTokenizer()
+    counts = collections.Counter(
+        word for text in texts for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text))
+    )
+    characters = sorted({"!", *"".join(counts)})
+    words = sorted((word for word in counts if len(word) > 1), key=lambda word: (-counts[word], word))[:most_words]
+    return WordPiece((*_SPECIALS, *characters, *(f"##{c}" for c in characters), *words), lowercase=True)
+
+
+def _normalizer(lowercase: bool, strip_accents: bool | None) -> tokenizers.normalizers.Normalizer:
+    return tokenizers.normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strip_accents)
+
+
+def _read_lines(path: Path) -> tuple[str, ...]:
+    data = path.read_bytes()
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
+    # Not splitlines(): the Chinese vocabulary has U+2028 as a piece.
+    return tuple(line.strip(" \t") for line in text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n").split("\n"))

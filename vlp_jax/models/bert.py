@@ -1,0 +1,129 @@
+"""BERT on packed rows."""
+
+import dataclasses
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from vlp_jax.nn.attention import same_segment
+from vlp_jax.nn.block import Block
+from vlp_jax.nn.dropout import Dropout
+from vlp_jax.nn.layers import ACTIVATIONS, dense, layer_norm, torch_dense
+
+
+@dataclasses.dataclass(frozen=True)
+class BertConfig:
+    vocab_size: int
+    width: int
+    layers: int
+    heads: int
+    ffn_width: int
+    positions: int = 512
+    token_types: int = 2
+    activation: str = "gelu"
+    norm_eps: float = 1e-12
+    init_std: float = 0.02
+
+
+class Embeddings(nn.Module):
+    config: BertConfig
+    dtype: DTypeLike
+
+    def setup(self) -> None:
+        config, normal = self.config, nn.initializers.normal(self.config.init_std)
+        self.words = self.param("words", normal, (config.vocab_size, config.width))
+        self.positions = self.param("positions", normal, (config.positions, config.width))
+        self.types = self.param("types", normal, (config.token_types, config.width))
+        self.norm = layer_norm(config.norm_eps, self.dtype)
+
+    def __call__(self, ids_T: jax.Array, positions_T: jax.Array) -> jax.Array:
+        words_TD = self.words[ids_T]
+        # Row 0 is PyTorch's padding index: looking it up sends it no gradient.
+        words_TD = jnp.where(ids_T[:, None] == 0, jax.lax.stop_gradient(words_TD), words_TD)
+        return self.norm(words_TD + self.positions[positions_T] + self.types[0])
+
+
+class Encoder(nn.Module):
+    """The embeddings' dropout and the blocks."""
+
+    config: BertConfig
+    dropout: float
+    dtype: DTypeLike
+
+    @nn.compact
+    def __call__(self, x_TD: jax.Array, segments_BL: jax.Array, read_M: jax.Array | None = None) -> jax.Array:
+        """The last hidden states: at the slots `read_M`, or else at all."""
+        c = self.config
+        visible_BLL = same_segment(segments_BL)
+        x_TD = Dropout(self.dropout)(x_TD)
+        for i in range(c.layers):
+            block = Block(
+                c.heads, c.ffn_width, c.activation, c.norm_eps, self.dropout, c.init_std, self.dtype, name=f"layer_{i}"
+            )
+            x_TD = block(x_TD, visible_BLL, read_M if i == c.layers - 1 else None)
+        return x_TD
+
+
+class Bert(nn.Module):
+    config: BertConfig
+    dropout: float = 0.0
+    dtype: DTypeLike = jnp.float32
+
+    def setup(self) -> None:
+        self.embeddings = Embeddings(self.config, self.dtype)
+        self.encoder = Encoder(self.config, self.dropout, self.dtype)
+        self.pooler = dense(self.config.width, self.config.init_std, self.dtype)
+
+    def __call__(
+        self, ids_T: jax.Array, positions_T: jax.Array, segments_BL: jax.Array, read_M: jax.Array | None = None
+    ) -> jax.Array:
+        return self.encoder(self.embeddings(ids_T, positions_T), segments_BL, read_M)
+
+    def pool(self, first_ND: jax.Array) -> jax.Array:
+        return jnp.tanh(self.pooler(first_ND))
+
+    def probe(self) -> jax.Array:
+        """Runs every parameter on a made-up input: for `init`, and to check converted weights."""
+        return self.pool(self(jnp.arange(2), jnp.arange(2), jnp.ones((1, 2), jnp.int32)))
+
+
+class Transform(nn.Module):
+    """How every prediction head begins. Heads start from PyTorch's default initialisation, as LightningDOT's do."""
+
+    config: BertConfig
+    dtype: DTypeLike
+    activation: str = "gelu"
+
+    @nn.compact
+    def __call__(self, x_MD: jax.Array) -> jax.Array:
+        x_MD = torch_dense(self.config.width, self.config.width, self.dtype, "dense")(x_MD)
+        return layer_norm(self.config.norm_eps, self.dtype, "norm")(ACTIVATIONS[self.activation](x_MD))
+
+
+class TiedHead(nn.Module):
+    """A head whose output matrix is one of the trunk's input matrices: the word table, or the feature projection."""
+
+    config: BertConfig
+    dtype: DTypeLike = jnp.float32
+    activation: str = "gelu"
+
+    @nn.compact
+    def __call__(self, x_MD: jax.Array, table_VD: jax.Array) -> jax.Array:
+        x_MD = Transform(self.config, self.dtype, self.activation, name="transform")(x_MD)
+        output_MV = jnp.einsum("md,vd->mv", x_MD, table_VD.astype(self.dtype), preferred_element_type=jnp.float32)
+        return output_MV + self.param("bias", nn.initializers.zeros, (len(table_VD),))
+
+
+class BertWithHead(nn.Module):
+    """What a BERT file holds."""
+
+    config: BertConfig
+
+    def setup(self) -> None:
+        self.trunk = Bert(self.config)
+        self.mlm_head = TiedHead(self.config, activation=self.config.activation)
+
+    def probe(self) -> jax.Array:
+        return self.mlm_head(self.trunk.probe(), self.trunk.embeddings.words)

@@ -1,0 +1,35 @@
+"""Small layers, with PyTorch's conventions written out where Flax has other defaults."""
+
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+
+def gelu(x: jax.Array) -> jax.Array:
+    """The exact form. `jax.nn.gelu` defaults to the tanh form, and builds its exact one on the slower erfc."""
+    return 0.5 * x * (1 + jax.lax.erf(x * 2**-0.5))
+
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {"gelu": gelu, "relu": jax.nn.relu, "swish": jax.nn.silu}
+
+
+def layer_norm(eps: float, dtype: DTypeLike, name: str | None = None) -> nn.LayerNorm:
+    """Statistics are in float32, whatever `dtype` is."""
+    return nn.LayerNorm(epsilon=eps, use_fast_variance=False, dtype=dtype, name=name)
+
+
+def dense(width: int, init_std: float, dtype: DTypeLike, name: str | None = None) -> nn.Dense:
+    """BERT's initialisation: normal weights, not truncated, and zero biases."""
+    return nn.Dense(width, dtype=dtype, kernel_init=nn.initializers.normal(init_std), name=name)
+
+
+def torch_dense(fan_in: int, width: int, dtype: DTypeLike, name: str | None = None) -> nn.Dense:
+    """PyTorch's initialisation: weights and biases uniform within 1/sqrt(fan_in)."""
+
+    def uniform(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> jax.Array:
+        return jax.random.uniform(key, shape, dtype, -(fan_in**-0.5), fan_in**-0.5)
+
+    return nn.Dense(width, dtype=dtype, kernel_init=uniform, bias_init=uniform, name=name)

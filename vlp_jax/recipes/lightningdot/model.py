@@ -1,0 +1,125 @@
+"""The two towers and their pre-training heads."""
+
+import dataclasses
+from typing import Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from vlp_jax.data.layout import Pack
+from vlp_jax.models.bert import Bert, BertConfig, TiedHead
+from vlp_jax.models.uniter import RegionClassifier, Uniter
+from vlp_jax.nn.layers import dense, gelu, layer_norm
+
+
+@dataclasses.dataclass(frozen=True)
+class TwoTowerConfig:
+    text: BertConfig
+    image: BertConfig
+    feature_width: int
+    classes: int
+    project_dim: int  # 0: a tower's vector is its first hidden state
+    image_token: int = 101  # The image tower's whole text: BERT's [CLS].
+    cls_concat: Literal["add", "multiply", "none"] = "add"
+    score: Literal["dot", "cosine"] = "dot"
+    temperature: float = 1.0
+
+
+class Projection(nn.Module):
+    config: BertConfig
+    width: int
+    dtype: DTypeLike
+
+    @nn.compact
+    def __call__(self, x_ND: jax.Array) -> jax.Array:
+        if not self.width:
+            return x_ND
+        x_NE = gelu(dense(2 * self.config.width, self.config.init_std, self.dtype, "expand")(x_ND))
+        x_NE = layer_norm(1e-12, self.dtype, "norm")(x_NE)
+        return dense(self.width, self.config.init_std, self.dtype, "output")(x_NE)
+
+
+class TextTower(nn.Module):
+    config: TwoTowerConfig
+    dropout: float
+    dtype: DTypeLike
+
+    def setup(self) -> None:
+        self.trunk = Bert(self.config.text, self.dropout, self.dtype)
+        self.projection = Projection(self.config.text, self.config.project_dim, self.dtype)
+
+    def __call__(self, stream: Pack, read_M: jax.Array | None) -> jax.Array:
+        return self.trunk(stream["ids"], stream["positions"], stream["segments"], read_M)
+
+
+class ImageTower(nn.Module):
+    config: TwoTowerConfig
+    dropout: float
+    dtype: DTypeLike
+
+    def setup(self) -> None:
+        self.trunk = Uniter(self.config.image, self.dropout, self.dtype, self.config.feature_width)
+        self.projection = Projection(self.config.image, self.config.project_dim, self.dtype)
+
+    def __call__(self, stream: Pack, read_M: jax.Array | None) -> jax.Array:
+        token_1D = self.trunk.embeddings(jnp.array([self.config.image_token]), jnp.zeros(1, jnp.int32))
+        x_TD = jnp.where(stream["is_region"][:, None], self.trunk.embed_regions(stream), token_1D)
+        return self.trunk.encoder(x_TD, stream["segments"], read_M)
+
+
+class TwoTowers(nn.Module):
+    config: TwoTowerConfig
+    dropout: float = 0.0
+    dtype: DTypeLike = jnp.float32
+
+    def setup(self) -> None:
+        config = self.config
+        self.text = TextTower(config, self.dropout, self.dtype)
+        self.image = ImageTower(config, self.dropout, self.dtype)
+        self.mlm_head = TiedHead(config.image, self.dtype, config.image.activation)
+        self.mrfr_head = TiedHead(config.image, self.dtype)
+        self.mrc_head = RegionClassifier(config.image, max(1, config.classes), self.dtype)
+        self.itm_head = dense(2, config.image.init_std, self.dtype)
+
+    def vectors(self, pack: Pack, stream: str) -> jax.Array:
+        """Each example's float32 vector from one tower. Two vectors' inner product is their score."""
+        tower = self._tower(stream)
+        vector_NP = tower.projection(tower(pack[stream], pack[stream]["first"])).astype(jnp.float32)
+        if self.config.score == "cosine":
+            vector_NP *= jax.lax.rsqrt(jnp.sum(vector_NP**2, -1, keepdims=True) + 1e-12)
+        return vector_NP
+
+    def word_logits(self, pack: Pack) -> jax.Array:
+        # The original ties this head to the image tower's word table, not the text tower's.
+        return self.mlm_head(self._scored_states(pack, "text", "regions"), self.image.trunk.embeddings.words)
+
+    def region_features(self, pack: Pack) -> jax.Array:
+        states_MD = self._scored_states(pack, "regions", "text")
+        return self.mrfr_head(states_MD, self.image.trunk.regions.projection_FD)
+
+    def region_logits(self, pack: Pack) -> jax.Array:
+        return self.mrc_head(self._scored_states(pack, "regions", "text"))
+
+    def probe(self) -> list[jax.Array]:
+        text_TD, image_TD = self.text.trunk.probe(), self.image.trunk.probe()
+        return [
+            self.text.projection(text_TD),
+            self.image.projection(image_TD),
+            self.mlm_head(text_TD, self.image.trunk.embeddings.words),
+            self.mrfr_head(image_TD, self.image.trunk.regions.projection_FD),
+            self.mrc_head(image_TD),
+            self.itm_head(image_TD),
+        ]
+
+    def _tower(self, stream: str) -> TextTower | ImageTower:
+        return self.text if stream == "text" else self.image
+
+    def _scored_states(self, pack: Pack, stream: str, other: str) -> jax.Array:
+        """The states at the scored slots, fused with the other tower's first state if the pack has that stream."""
+        states_MD = self._tower(stream)(pack[stream], pack["scored"]["slot"])
+        if other not in pack:
+            return states_MD
+        first_MD = self._tower(other)(pack[other], pack[other]["first"])[pack["scored"]["example"]]
+        return states_MD * first_MD if self.config.cls_concat == "multiply" else states_MD + first_MD

@@ -1,0 +1,121 @@
+"""From a config file and command-line overrides to checked settings."""
+
+import ast
+import re
+import runpy
+import traceback
+import typing
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import ml_collections
+import pydantic
+
+from vlp_jax.errors import UserError, closest
+from vlp_jax.train.settings import Section, Settings
+
+S = TypeVar("S", bound=Settings)
+_PACKAGE = Path(__file__).parent.parent
+
+
+def default_config(settings_type: type[Settings], recipe: str) -> ml_collections.ConfigDict:
+    """What a config file starts from. Values are checked later, by `check_settings`."""
+    return ml_collections.ConfigDict(settings_type(recipe=recipe).model_dump(), type_safe=False)
+
+
+def shipped_configs() -> dict[str, Path]:
+    folder = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+    return {path.stem: path for path in folder.glob("*.py")}
+
+
+def split_preset(spec: str) -> tuple[str, str | None]:
+    found = re.fullmatch(r"(.+):([\w-]+)", spec)
+    return (found[1], found[2]) if found else (spec, None)
+
+
+def read_config(spec: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """`spec` is FILE[:PRESET] or NAME[:PRESET]; `overrides` has dotted keys."""
+    name, preset = split_preset(spec)
+    shipped = shipped_configs()
+    path = Path(name) if Path(name).is_file() else shipped.get(name)
+    if path is None:
+        raise UserError(f"--config={name} is neither a file nor a shipped config. {closest(Path(name).stem, shipped)}")
+    try:
+        get_config = runpy.run_path(str(path)).get("get_config")
+        if get_config is None:
+            raise UserError(f"{path} defines no get_config(preset). Start from a copy of {shipped['pretrain']}.")
+        config = ml_collections.ConfigDict(get_config(preset) if preset else get_config()).to_dict()
+    except UserError:
+        raise
+    except Exception as error:  # A config is the user's own program, and may raise anything.
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        place = f"{path}, line {lines[-1]}" if lines else path
+        raise UserError(f"{place}: {type(error).__name__}: {error}. Correct the config file.") from error
+    for key, value in overrides.items():
+        _override(config, key, value)
+    return config
+
+
+def check_settings(settings_type: type[S], config: Mapping[str, Any]) -> S:
+    try:
+        return settings_type.model_validate(config)
+    except pydantic.ValidationError as error:
+        raise UserError(" ".join(_explain(fault, settings_type) for fault in error.errors())) from error
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """With dotted keys."""
+    flat = {}
+    for key, value in config.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat
+
+
+def declared(section: type[Section], prefix: str = "") -> Iterator[tuple[str, pydantic.fields.FieldInfo]]:
+    """Every setting under its dotted key. NAME stands for a key of the user's choice."""
+    for name, field in section.model_fields.items():
+        options = (field.annotation, *typing.get_args(field.annotation))
+        inner = next((t for t in options if isinstance(t, type) and issubclass(t, Section)), None)
+        if inner is None:
+            yield prefix + name, field
+        else:
+            yield from declared(
+                inner, prefix + name + (".NAME." if typing.get_origin(field.annotation) is dict else ".")
+            )
+
+
+def _override(config: dict[str, Any], key: str, value: Any) -> None:
+    *sections, name = key.split(".")
+    for section in sections:
+        if config.get(section) is None:
+            config[section] = {}
+        config = config[section]
+        if not isinstance(config, dict):
+            raise UserError(f"config.{key} is not a setting: {section} has no keys of its own. Remove that flag.")
+    if isinstance(value, str) and value.startswith("{"):
+        try:
+            value = ast.literal_eval(value)
+        except (SyntaxError, ValueError) as error:
+            raise UserError(f"config.{key}={value} is not a dict. Write it as {{'key': value}}.") from error
+    config[name] = None if value == "None" else value
+
+
+def _explain(fault: Any, settings_type: type[Settings]) -> str:
+    key = ".".join(map(str, fault["loc"]))
+    if fault["type"] == "extra_forbidden":
+        keys = [known for known, _ in declared(settings_type)]
+        moved = [known for known in keys if known.endswith(f".{fault['loc'][-1]}")]
+        hint = (
+            f"Did you mean {moved[0]}?"
+            if moved
+            else closest(".".join(flatten({key: fault["input"]}))[:80] or key, keys)
+        )
+        return f"config.{key} is not a setting. {hint}"
+    if fault["type"] == "value_error":  # Our own validators name their keys.
+        return str(fault["ctx"]["error"])
+    if fault["type"] == "missing":
+        return f"config.{key} is missing. Set it."
+    if fault["type"] == "model_type":
+        return f"config.{key} is a group of settings. Set one of them, as in --config.{key}.KEY=VALUE."
+    return f"config.{key}={fault['input']!r} is not allowed. {fault['msg'].replace('Input', 'It', 1)}."

@@ -1,0 +1,35 @@
+"""Opens whatever `init` names."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from vlp_jax.console import log
+from vlp_jax.errors import UserError, some
+from vlp_jax.models.parameters import shapes_of
+from vlp_jax.train import checkpoints
+from vlp_jax.weights import folder
+from vlp_jax.weights.convert import Hints, Kind, convert, kind_named
+
+
+def load_model(name: str, kinds: Sequence[Kind]) -> folder.Model:
+    """From a model folder, a PyTorch file or folder, a hub name, or a workdir as DIR[@best|@last|@STEP]."""
+    path, which = Path(name).expanduser(), None
+    if not path.exists() and (found := re.fullmatch(r"(.+)@(\w+)", name)):
+        path, which = Path(found[1]).expanduser(), found[2]
+    if not folder.has_card(path):
+        if which:
+            raise UserError(f"{path} is not a workdir, so @{which} names nothing. Check the path.")
+        return convert(name, kinds, Hints())
+
+    card = folder.read_card(path)
+    kind = kind_named(card.kind, kinds)
+    shapes = shapes_of(kind.build(kind.config_of(card)))
+    if which or not (path / folder.WEIGHTS).exists():
+        step = checkpoints.find_step(path, which or "last")
+        log.info(f"{path}: the weights of step {step}")
+        return folder.Model(card, checkpoints.read_weights(path, step, shapes))
+    model = folder.read_model(path)
+    if odd := [p for p, weight in model.weights.items() if p not in shapes or weight.shape != shapes[p].shape]:
+        raise UserError(f"{path / folder.WEIGHTS} does not fit {folder.CARD} at {some(odd)}. Convert the model again.")
+    return model

@@ -1,0 +1,100 @@
+"""The training loop."""
+
+import dataclasses
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+
+import jax
+
+from vlp_jax import console
+from vlp_jax.console import log
+from vlp_jax.data.layout import Pack
+from vlp_jax.data.mixing import Contents, Position
+from vlp_jax.errors import UserError
+from vlp_jax.models.parameters import Params
+from vlp_jax.train.checkpoints import Best, Checkpoints, Progress
+from vlp_jax.train.logs import Interval, MetricsLog
+from vlp_jax.train.settings import Settings
+from vlp_jax.train.step import Report, State, Stepper
+
+
+@dataclasses.dataclass
+class Loop:
+    settings: Settings
+    stepper: Stepper
+    evaluate: Callable[[Params, str], Mapping[str, float]]  # of a split
+    score: str
+    final_splits: list[str]
+    metrics: MetricsLog
+    checkpoints: Checkpoints
+    progress: Progress
+
+    def run(self, state: State, steps: Iterator[tuple[Pack, Contents]]) -> None:
+        first, last = self.progress.position.step + 1, self.settings.steps
+        interval, note = Interval(), "compiling"
+        unread: list[tuple[Contents, Report]] = []
+        with console.progress("training", last, first - 1) as show:
+            for step in range(first, last + 1):
+                show(step - 1, note)
+                asked = time.perf_counter()
+                packs, contents = next(steps)
+                interval.waited += time.perf_counter() - asked
+                state, report = self.stepper.steps[contents.objective](state, packs)
+
+                # A report is read once the next step is queued, so the devices never wait for the host.
+                unread.append((contents, report))
+                pause = self._due(step, self.settings.log_every) or self._evaluates(step) or self._saves(step)
+                while len(unread) > (0 if pause else 1):
+                    interval.add(*self._read(*unread.pop(0)))
+                if pause:
+                    note = self._record(state, contents.after, interval)
+                    interval = Interval()
+            show(last, note)
+
+    def _due(self, step: int, *periods: int) -> bool:
+        return step == self.settings.steps or any(period and step % period == 0 for period in periods)
+
+    def _evaluates(self, step: int) -> bool:
+        return self._due(step, self.settings.eval_every)
+
+    def _saves(self, step: int) -> bool:
+        return self._due(step, self.settings.checkpoint_every, self.settings.keep.every)
+
+    def _read(self, contents: Contents, report: Report) -> tuple[Contents, Report]:
+        report = jax.device_get(report)
+        if report.skipped_in_a_row >= self.settings.stability.max_skipped:
+            raise UserError(
+                f"The loss or gradient was not finite in {report.skipped_in_a_row} steps in a row, up to step "
+                f"{contents.after.step} ({contents.source}). Lower config.optimizer.learning_rate, use a wider "
+                "config.precision, or check the features for NaN."
+            )
+        return contents, report
+
+    def _record(self, state: State, position: Position, interval: Interval) -> str:
+        """Logs before it saves, so that the logs are complete up to any checkpoint. Returns a note for the bar."""
+        step, split = position.step, self.settings.eval_split
+        trained = interval.figures()
+        figures = {f"train/{name}": value for name, value in trained.items()}
+        note = _describe(trained)
+        (log.debug if sys.stdout.isatty() else log.info)(f"step {step}/{self.settings.steps}  {note}")
+
+        best = self.progress.best
+        if self._evaluates(step):
+            for name in [split, *(self.final_splits if step == self.settings.steps else [])]:
+                figures |= {f"{name}/{key}": value for key, value in self.evaluate(state.params, name).items()}
+            score = figures[f"{split}/{self.score}"]
+            if best is None or best.split != split or score > best.score:
+                best = Best(step, score, split)
+            log.info(f"step {step}  {split} {self.score} {score:.2f} (best {best.score:.2f} at step {best.step})")
+        self.metrics.write(step, figures)
+        self.progress = dataclasses.replace(self.progress, position=position, best=best)
+        if self._saves(step) or (best and best.step == step):
+            self.checkpoints.save(state, self.progress)
+        return note
+
+
+def _describe(figures: Mapping[str, float]) -> str:
+    loss = f"loss {figures['loss']:.3f}" if "loss" in figures else "no finite loss"
+    skipped = f"  {figures['skipped_steps']} skipped" if figures["skipped_steps"] else ""
+    return f"{loss}  {figures['examples_per_second']:,.0f} examples/s{skipped}"

@@ -1,0 +1,98 @@
+"""The contract between the engine and a training system."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import flax.linen as nn
+import jax
+from clu.metrics import Average
+
+from vlp_jax.data.layout import Pack
+from vlp_jax.data.mixing import Source
+from vlp_jax.data.streams import PackPlan, Task
+from vlp_jax.models.parameters import Params
+from vlp_jax.train.settings import Settings
+from vlp_jax.weights.convert import Kind
+from vlp_jax.weights.folder import Model, ModelCard
+
+
+class Training(NamedTuple):
+    """What a loss is told in training. In evaluation it gets None."""
+
+    step: jax.Array  # from 1
+    key: jax.Array  # a function of the seed, the step and the pack's number, and never of the device
+
+
+class Outcome(NamedTuple):
+    """Sums and counts for one pack. An empty pack must give zeros, and finite gradients."""
+
+    terms: dict[str, Average]  # The loss is the sum of their means. A weighted term scales its total.
+    metrics: dict[str, Average]
+
+
+Loss = Callable[[Params, Pack, Training | None], Outcome]
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """What the engine compiles one step for."""
+
+    loss: Loss
+
+
+@dataclasses.dataclass(frozen=True)
+class Role:
+    """How the optimiser treats a parameter."""
+
+    decayed: bool
+    layer: int  # 0 is the embeddings
+    top: int  # the highest layer of its stack, which trains at the full rate
+    used: bool = True  # False for what is only carried along, so that a checkpoint stays whole
+
+
+class Runner(Protocol):
+    """Runs gradient-free functions of the current parameters over a task, once per example, on all devices."""
+
+    def map(self, name: str, function: Callable[[Params, Pack], Any], task: Task) -> Iterator[tuple[PackPlan, Any]]:
+        """Each pack's plan and result. A name stands for one function, which compiles once per pack shape."""
+
+    def outcome(self, name: str, loss: Loss, task: Task) -> dict[str, float]:
+        """`loss`, and the mean of each metric."""
+
+
+class Recipe(abc.ABC):
+    settings_type: ClassVar[type[Settings]]
+    kind: ClassVar[Kind]  # of the model it trains
+    score: ClassVar[str]  # the key of `evaluate` that picks the best checkpoint; higher is better
+
+    model: nn.Module
+    objectives: Mapping[str, Objective]
+
+    @classmethod
+    @abc.abstractmethod
+    def starting_model(cls, settings: Any) -> Model:
+        """For a new run: the card, and the weights that do not start fresh. A resumed run uses its workdir's."""
+
+    @abc.abstractmethod
+    def __init__(self, settings: Any, card: ModelCard) -> None:
+        """Checks that settings, model and data fit together."""
+
+    @abc.abstractmethod
+    def role(self, path: str) -> Role: ...
+
+    @abc.abstractmethod
+    def sources(self) -> Sequence[Source]:
+        """What to train on."""
+
+    @abc.abstractmethod
+    def splits(self) -> Sequence[str]: ...
+
+    @abc.abstractmethod
+    def evaluator(self, split: str) -> Callable[[Runner], dict[str, float]]:
+        """Checks the split now, before any training, and returns the function that scores it."""
+
+    @abc.abstractmethod
+    def summary(self, scores: Mapping[str, Mapping[str, float]], workdir: str) -> str:
+        """A run's closing words: the scores by split, and what to try next."""

@@ -1,0 +1,157 @@
+"""Sets up a training run or an evaluation from settings."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+from clu import parameter_overview
+from jax.sharding import Mesh
+
+from vlp_jax import files
+from vlp_jax.console import log
+from vlp_jax.data.mixing import Mixture, Position, Source
+from vlp_jax.errors import UserError
+from vlp_jax.models import parameters
+from vlp_jax.train import checkpoints, workdir
+from vlp_jax.train.evaluation import PackRunner
+from vlp_jax.train.feed import feed
+from vlp_jax.train.loading import load_model
+from vlp_jax.train.logs import MetricsLog, as_json
+from vlp_jax.train.loop import Loop
+from vlp_jax.train.mesh import replicated
+from vlp_jax.train.precision import activation_dtype
+from vlp_jax.train.recipe import Recipe
+from vlp_jax.train.settings import Settings
+from vlp_jax.train.step import State, Stepper
+from vlp_jax.weights.folder import Model, read_card
+
+
+class _Scoreboard:
+    """Evaluates splits, and keeps eval.json up to date."""
+
+    def __init__(self, recipe: Recipe, splits: Sequence[str], folder: Path, mesh: Mesh) -> None:
+        self._evaluators = {split: recipe.evaluator(split) for split in splits}
+        self._runner, self._path = PackRunner(mesh), folder / workdir.SCORES
+        self.latest: dict[str, dict[str, float]] = {}
+
+    def __call__(self, params: parameters.Params, split: str) -> dict[str, float]:
+        self._runner.params = params
+        self.latest[split] = self._evaluators[split](self._runner)
+        earlier = files.read_json_object(self._path) if self._path.exists() else {}
+        files.write_json(self._path, earlier | {split: as_json(self.latest[split])})
+        return self.latest[split]
+
+
+def train(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mesh) -> None:
+    """Starts a run in `folder`, or continues the one that is there."""
+    settings = _with_pack_counts(settings)
+    with workdir.occupy(folder), contextlib.ExitStack() as stack:
+        saved = checkpoints.saved_steps(folder)
+        earlier = checkpoints.read_progress(folder, saved[-1]) if saved else None
+        if earlier:
+            workdir.check_same_run(folder, earlier.identity, workdir.identity(settings))
+        start = Model(read_card(folder), {}) if earlier else recipe_type.starting_model(settings)
+        recipe = recipe_type(settings, start.card)
+        sources = recipe.sources()
+        settings = _with_steps(settings, sources)
+        identity = workdir.identity(settings, sources)
+        if earlier:
+            workdir.check_same_run(folder, earlier.identity, identity)
+        final_splits = [s for s in settings.final_splits if s in recipe.splits() and s != settings.eval_split]
+        scores = _Scoreboard(recipe, [settings.eval_split, *final_splits], folder, mesh)
+        shapes = parameters.shapes_of(recipe.model)
+        stepper = Stepper(recipe.objectives, {path: recipe.role(path) for path in shapes}, settings, mesh)
+        _describe(settings, sources, shapes, stepper, mesh)
+
+        files.write_json(folder / workdir.CONFIG, settings.model_dump(mode="json"))
+        saver = stack.enter_context(contextlib.closing(checkpoints.Checkpoints(folder, settings.keep)))
+        if earlier:
+            progress = checkpoints.Progress(earlier.position, earlier.best, identity)
+            state = saver.restore(saved[-1], _abstract_state(stepper, shapes, mesh))
+        else:
+            start.card.save(folder)
+            progress = checkpoints.Progress(Position(), None, identity)
+            state = stepper.initial_state(
+                parameters.complete(recipe.model, start.weights, settings.seed, replicated(mesh))
+            )
+        del start  # The devices have the weights now.
+
+        done = progress.position.step
+        if done >= settings.steps:
+            log.info(f"{folder} is already trained to step {done}. Raise --config.steps to go on.")
+            for split in [settings.eval_split, *final_splits]:
+                scores(state.params, split)
+        else:
+            log.info(f"Resuming {folder} after step {done}." if done else f"Training in {folder}.")
+            metrics = stack.enter_context(contextlib.closing(MetricsLog(folder, done)))
+            mixture = Mixture(sources, settings.seed, settings.packs_per_step, progress.position, settings.steps)
+            steps = stack.enter_context(feed(mixture, settings.data.workers, mesh))
+            Loop(settings, stepper, scores, recipe.score, final_splits, metrics, saver, progress).run(state, steps)
+        stack.close()  # Success is only announced once the last checkpoint is on disk.
+        log.info(recipe.summary(scores.latest, str(folder)))
+
+
+def evaluate(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mesh) -> None:
+    """Scores the workdir's last checkpoint, or `init` if that is not merely where the workdir's run began."""
+    saved = checkpoints.saved_steps(folder)
+    began_at = checkpoints.read_progress(folder, saved[-1]).identity["config.init"] if saved else None
+    name = str(folder) if saved and settings.init in ("", began_at) else settings.init
+    if not name:
+        raise UserError(f"{folder} has no checkpoint to evaluate. Give a trained --workdir, or --config.init=MODEL.")
+    with workdir.occupy(folder):
+        model = load_model(name, [recipe_type.kind])
+        recipe = recipe_type(settings, model.card)
+        scores = _Scoreboard(recipe, [settings.eval_split], folder, mesh)
+        if fresh := parameters.parts_of(parameters.shapes_of(recipe.model).keys() - model.weights.keys()):
+            log.warning(f"{name} lacks {', '.join(fresh)}, so the figures that use them are those of random weights.")
+        scores(parameters.complete(recipe.model, model.weights, settings.seed, replicated(mesh)), settings.eval_split)
+        log.info(recipe.summary(scores.latest, str(folder)))
+
+
+def _with_pack_counts(settings: Settings) -> Settings:
+    """`examples_per_step` becomes the fewest equal packs that are no larger than `examples_per_pack`."""
+    if not settings.examples_per_step:
+        return settings
+    packs = math.ceil(settings.examples_per_step / settings.examples_per_pack)
+    size = round(settings.examples_per_step / packs)
+    return settings.model_copy(update={"packs_per_step": packs, "examples_per_pack": size})
+
+
+def _with_steps(settings: Settings, sources: Sequence[Source]) -> Settings:
+    if not settings.epochs:
+        return settings
+    return settings.model_copy(update={"steps": math.ceil(settings.epochs * _steps_per_epoch(settings, sources))})
+
+
+def _steps_per_epoch(settings: Settings, sources: Sequence[Source]) -> float:
+    """An epoch is as many examples, over all objectives, as the data sets hold."""
+    sizes: dict[str, int] = {}
+    for source in sources:
+        sizes[source.dataset] = max(sizes.get(source.dataset, 0), len(source.task))
+    return sum(sizes.values()) / (settings.examples_per_pack * settings.packs_per_step)
+
+
+def _abstract_state(stepper: Stepper, shapes: dict[str, jax.ShapeDtypeStruct], mesh: Mesh) -> State:
+    state = jax.eval_shape(stepper.initial_state, shapes)
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=replicated(mesh)), state)
+
+
+def _describe(
+    settings: Settings, sources: Sequence[Source], shapes: dict[str, jax.ShapeDtypeStruct], stepper: Stepper, mesh: Mesh
+) -> None:
+    log.debug(parameter_overview.get_parameter_overview(shapes, include_stats=False))
+    total, trained = (sum(shapes[path].size for path in paths) for paths in (shapes, stepper.trainable))
+    device = f"{mesh.size} x {mesh.devices.flat[0].device_kind}"
+    log.info(f"Model: {total:,} parameters, {trained:,} trained, in {activation_dtype(settings.precision)} on {device}")
+    log.info(
+        f"Plan: {settings.steps:,} steps of about {settings.examples_per_pack * settings.packs_per_step:,} examples "
+        f"in {settings.packs_per_step} pack(s), {settings.steps / _steps_per_epoch(settings, sources):.2f} epochs"
+    )
+    weights = sum(source.weight for source in sources)
+    for source in sources:
+        share = f"{source.weight / weights:.0%} of steps"
+        log.info(f"  {source.name}: {share}, {len(source.task):,} examples; a pack is {source.task.shape}")
+    if settings.packs_per_step < mesh.size:
+        log.warning(f"config.packs_per_step={settings.packs_per_step} leaves some of the {mesh.size} devices idle.")

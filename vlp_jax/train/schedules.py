@@ -1,0 +1,28 @@
+"""Learning-rate schedules."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from vlp_jax.train.settings import OptimizerSettings
+
+_FLOOR = 1e-8  # UNITER's rate in place of zero
+
+
+def make_schedule(settings: OptimizerSettings, steps: int) -> optax.Schedule:
+    """The rate of update 1, 2, ..., `steps`."""
+    peak, warmup = settings.learning_rate, settings.warmup_steps
+    remaining = max(1, steps - warmup)
+    decays: dict[str, optax.Schedule] = {
+        "linear": optax.linear_schedule(peak, 0.0, remaining),
+        "cosine": optax.cosine_decay_schedule(peak, remaining),
+        "invsqrt": lambda since: peak * jnp.sqrt(max(1, warmup) / jnp.maximum(1, since + warmup)),
+        "constant": optax.constant_schedule(peak),
+    }
+    joined = optax.join_schedules([lambda step: peak * step / max(1, warmup), decays[settings.decay]], [warmup])
+
+    def schedule(step: jax.typing.ArrayLike) -> jax.Array:
+        rate = jnp.asarray(joined(step), jnp.float32)
+        return jnp.where(rate > 0, rate, _FLOOR)
+
+    return schedule

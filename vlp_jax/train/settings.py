@@ -1,0 +1,79 @@
+"""The settings that every recipe has. Each is declared once, with its default, its limits and its meaning."""
+
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import Field
+
+
+def _listed(value: Any) -> Any:
+    """On a command line, a list is written a,b."""
+    if not isinstance(value, str):
+        return value
+    return [item for part in value.strip("[]()").split(",") if (item := part.strip(" '\""))]
+
+
+CommaList = pydantic.BeforeValidator(_listed)
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class DataSettings(Section):
+    path: str = Field("", description="The data set.")
+    workers: int = Field(0, ge=0, description="Processes that load packs; with 0, a thread does.")
+
+
+class OptimizerSettings(Section):
+    name: Literal["adamw", "adam", "adamax"] = Field("adamw", description="The update rule.")
+    learning_rate: float = Field(5e-5, gt=0, description="The peak rate.")
+    warmup_steps: int = Field(0, ge=0, description="Steps over which the rate rises to its peak.")
+    decay: Literal["linear", "cosine", "invsqrt", "constant"] = Field("linear", description="The rate after warm-up.")
+    betas: Annotated[tuple[Fraction, Fraction], CommaList] = Field((0.9, 0.98), description="Decay of the moments.")
+    eps: float | None = Field(None, gt=0, description="If unset, 1e-6 for adamw and 1e-8 for the others.")
+    weight_decay: float = Field(0.01, ge=0, description="Decoupled for adamw; added to the gradient for the others.")
+    clip_norm: float = Field(5.0, ge=0, description="The largest global gradient norm; 0 turns clipping off.")
+    layer_decay: float = Field(1.0, gt=0, le=1, description="Each layer's rate, relative to the layer above it.")
+    freeze_below: int = Field(0, ge=0, description="Freezes layers below this one: 1 the embeddings, 2 also a block.")
+    freeze: Annotated[tuple[str, ...], CommaList] = Field((), description="Parameter paths to freeze, with `*`.")
+    pack_mean_divisor: float | None = Field(
+        None, gt=0, description="If set, a step's loss is the sum of its packs' means over this, not the step's mean."
+    )
+
+
+class StabilitySettings(Section):
+    loss_scale: float = Field(2.0**16, ge=1, description="The first loss scale, in float16.")
+    growth_interval: int = Field(2000, ge=1, description="Finite steps in a row after which a loss scale doubles.")
+    max_skipped: int = Field(100, ge=1, description="Non-finite steps in a row that stop the run.")
+
+
+class KeepSettings(Section):
+    last: int = Field(3, ge=1, description="How many of the latest checkpoints to keep. The best is kept too.")
+    every: int = Field(0, ge=0, description="Also saves and keeps a milestone at multiples of this step.")
+
+
+class Settings(Section):
+    recipe: str = Field(description="What to train.")
+    seed: int = Field(0, ge=0, lt=2**31, description="Fixes every random choice.")
+    steps: int = Field(1000, ge=1, description="Optimiser steps.")
+    epochs: float | None = Field(None, gt=0, description="If set, decides `steps`: passes over the training examples.")
+    init: str = Field("", description="A model folder, PyTorch file, hub name, or workdir[@best, @last or @STEP].")
+    examples_per_pack: int = Field(64, ge=1, le=4096, description="The mean size of a micro-batch.")
+    packs_per_step: int = Field(1, ge=1, description="Micro-batches in a step, over all devices.")
+    examples_per_step: int | None = Field(None, ge=1, description="If set, decides `packs_per_step`.")
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto", description="Of the activations; auto is bfloat16 on an accelerator and float32 on a CPU."
+    )
+    log_every: int = Field(10, ge=1, description="Steps between entries in the logs.")
+    eval_every: int = Field(1000, ge=0, description="Steps between evaluations; with 0, only at the end.")
+    checkpoint_every: int = Field(1000, ge=0, description="Steps between checkpoints; with 0, only the best and last.")
+    eval_split: str = Field("val", description="The split that is evaluated, and that picks the best checkpoint.")
+    final_splits: Annotated[tuple[str, ...], CommaList] = Field(
+        ("test",), description="Also evaluated after the last step, where the data has them."
+    )
+    data: DataSettings = DataSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    stability: StabilitySettings = StabilitySettings()
+    keep: KeepSettings = KeepSettings()

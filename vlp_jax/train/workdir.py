@@ -1,0 +1,97 @@
+"""A run's folder: who may use it, its text log, and whether a run may continue in it."""
+
+import contextlib
+import importlib.metadata
+import logging
+import re
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+import jax
+
+import vlp_jax
+from vlp_jax.console import log
+from vlp_jax.data.mixing import Source
+from vlp_jax.errors import UserError, some
+from vlp_jax.train.config import flatten
+from vlp_jax.train.settings import Settings
+
+LOG, CONFIG, SCORES = "log.txt", "config.json", "eval.json"
+_LOCK = ".lock"
+_PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
+# Settings that do not change what a step does to the weights, apart from stretching the schedule.
+_MAY_CHANGE = re.compile(
+    r"steps|epochs|\w+_every|eval_split|final_splits|keep\..*|stability\..*|data\.workers|data\.(.*\.)?path"
+)
+
+
+@contextlib.contextmanager
+def occupy(workdir: Path) -> Iterator[None]:
+    """Holds the workdir for this run, and copies messages to its log. The lock dies with its process."""
+    if workdir.exists() and not workdir.is_dir():
+        raise UserError(f"--workdir={workdir} is a file. Name a folder.")
+    ours = (workdir / _LOCK).exists() or (workdir / LOG).exists()
+    if not ours and (clashes := [path.name for path in workdir.glob("*") if path.suffix in (".json", ".jsonl")]):
+        raise UserError(f"--workdir={workdir} holds files that are not a run's ({some(clashes)}). Name a new folder.")
+    workdir.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(workdir / _LOCK)
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout as error:
+        raise UserError(f"Another run is using {workdir}. Stop it, or give another --workdir.") from error
+    handler = logging.FileHandler(workdir / LOG, encoding="utf-8")
+    log.addHandler(handler)
+    try:
+        log.debug(_start_record())
+        yield
+    except UserError as error:
+        log.debug(f"error: {error}")
+        raise
+    finally:
+        log.removeHandler(handler)
+        handler.close()
+        lock.release()
+
+
+def identity(settings: Settings, sources: Sequence[Source] = ()) -> dict[str, Any]:
+    values = flatten(settings.model_dump(mode="json"))
+    fixed = {f"config.{key}": value for key, value in values.items() if not _MAY_CHANGE.fullmatch(key)}
+    return fixed | {f"the data of {source.name}": source.task.fingerprint[:12] for source in sources}
+
+
+def check_same_run(workdir: Path, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """A setting that the saved run lacks came with a later release, and its default is that run's behaviour."""
+    changes = [
+        f"{key} was {saved[key]!r} and is now {now[key]!r}" for key in now if saved.get(key, now[key]) != now[key]
+    ]
+    if changes:
+        raise UserError(
+            f"{workdir} holds a different run: {some(changes, 3)}. Repeat its settings to continue it, or give "
+            f"another --workdir (with --config.init={workdir} to start from its weights)."
+        )
+
+
+def _start_record() -> str:
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in _PACKAGES)
+    return (
+        f"\n=== {time.strftime('%Y-%m-%d %H:%M:%S')}\n"
+        f"command: {shlex.join(sys.orig_argv)}\n"
+        f"commit: {_commit()}\n"
+        f"versions: vlp-jax {vlp_jax.__version__}, Python {sys.version.split()[0]}, {versions}\n"
+        f"devices: {jax.device_count()} x {jax.devices()[0].device_kind}"
+    )
+
+
+def _commit() -> str:
+    checkout = Path(vlp_jax.__file__).parent.parent
+    if (checkout / ".git").exists():
+        command = ["git", "-C", str(checkout), "describe", "--always", "--dirty", "--abbrev=12"]
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            return subprocess.run(command, capture_output=True, text=True, check=True, timeout=10).stdout.strip()
+    return "unknown"

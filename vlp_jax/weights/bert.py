@@ -1,0 +1,116 @@
+"""The key table of BERT, and how its sizes are read from a file."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from vlp_jax.errors import UserError, closest
+from vlp_jax.models.bert import BertConfig, BertWithHead
+from vlp_jax.nn.layers import ACTIVATIONS
+from vlp_jax.weights.convert import Kind, Reading
+from vlp_jax.weights.sources import Source
+from vlp_jax.weights.tables import Entry, Table, layer_norm, linear, tie, under
+
+_PREFIXES = ("bert.", "uniter.", "")
+_HEAD_WIDTH = 64
+_BLOCK = [
+    *linear("attention/query", "attention.self.query"),
+    *linear("attention/key", "attention.self.key"),
+    *linear("attention/value", "attention.self.value"),
+    *linear("attention/output", "attention.output.dense"),
+    *layer_norm("attention_norm", "attention.output.LayerNorm"),
+    *linear("ffn_in", "intermediate.dense"),
+    *linear("ffn_out", "output.dense"),
+    *layer_norm("ffn_norm", "output.LayerNorm"),
+]
+
+
+def trunk_table(config: BertConfig) -> Table:
+    return [
+        Entry("embeddings/words", "embeddings.word_embeddings.weight"),
+        Entry("embeddings/positions", "embeddings.position_embeddings.weight"),
+        Entry("embeddings/types", "embeddings.token_type_embeddings.weight"),
+        *layer_norm("embeddings/norm", "embeddings.LayerNorm"),
+        *(e for i in range(config.layers) for e in under(f"encoder/layer_{i}/", f"encoder.layer.{i}.", _BLOCK)),
+        *linear("pooler", "pooler.dense"),
+    ]
+
+
+def with_mlm_head(table: Table, trunk: str) -> Table:
+    """Adds the head that is tied to the word table of the trunk at the path `trunk`."""
+    return [
+        *tie(table, f"{trunk}embeddings/words", "cls.predictions.decoder.weight"),
+        *linear("mlm_head/transform/dense", "cls.predictions.transform.dense"),
+        *layer_norm("mlm_head/transform/norm", "cls.predictions.transform.LayerNorm"),
+        Entry("mlm_head/bias", "cls.predictions.bias"),
+    ]
+
+
+def trunk_prefix(tensors: Mapping[str, np.ndarray]) -> str | None:
+    return next((p for p in _PREFIXES if any(name.startswith(f"{p}encoder.layer.") for name in tensors)), None)
+
+
+def matrix_shape(source: Source, name: str) -> tuple[int, int]:
+    if name not in source.tensors:
+        raise UserError(f"{source.origin} lacks {name}. Check that it is a whole model, and of the kind expected.")
+    shape = source.tensors[name].shape
+    if len(shape) != 2 or 0 in shape:
+        raise UserError(f"{source.origin}: {name} has shape {list(shape)}, not a matrix's. Use another copy.")
+    return shape[0], shape[1]
+
+
+def read_trunk(source: Source, prefix: str, heads: int | None) -> tuple[BertConfig, bool]:
+    """Sizes come from the tensors and the rest from the config. Also says whether the head count is assumed."""
+    stated = source.config
+    if stated.get("model_type", "bert") != "bert" or stated.get("position_embedding_type", "absolute") != "absolute":
+        raise UserError(f"{source.origin} is a {stated.get('model_type')} model, not plain BERT. Choose a BERT model.")
+    vocab_size, width = matrix_shape(source, f"{prefix}embeddings.word_embeddings.weight")
+    layer = re.compile(re.escape(prefix) + r"encoder\.layer\.(\d{1,3})\.")
+    layers = 1 + max((int(found[1]) for name in source.tensors if (found := layer.match(name))), default=0)
+    if stated.get("hidden_size", width) != width:
+        raise UserError(
+            f"{source.origin} is {width} wide, but its config says {stated['hidden_size']}. "
+            "Give its own config with --model-config."
+        )
+    if heads is None:
+        heads = stated.get("num_attention_heads")
+    assumed = heads is None
+    if heads is None:
+        heads = width // _HEAD_WIDTH if width % _HEAD_WIDTH == 0 else 1
+    if not isinstance(heads, int) or heads < 1 or width % heads:
+        raise UserError(f"{source.origin} is {width} wide, which {heads!r} heads cannot share. Correct --heads.")
+    activation = stated.get("hidden_act", "gelu")
+    if activation not in ACTIVATIONS:
+        raise UserError(f"{source.origin}: hidden_act {activation!r} is unknown. {closest(activation, ACTIVATIONS)}")
+    config = BertConfig(
+        vocab_size,
+        width,
+        layers,
+        heads,
+        ffn_width=matrix_shape(source, f"{prefix}encoder.layer.0.intermediate.dense.weight")[0],
+        positions=matrix_shape(source, f"{prefix}embeddings.position_embeddings.weight")[0],
+        token_types=matrix_shape(source, f"{prefix}embeddings.token_type_embeddings.weight")[0],
+        activation=activation,
+        norm_eps=stated.get("layer_norm_eps", 1e-12),
+        init_std=stated.get("initializer_range", 0.02),
+    )
+    return config, assumed
+
+
+def read_only_trunk(source: Source, heads: Sequence[int]) -> tuple[str, BertConfig, bool]:
+    """For a file with one trunk, whose config therefore states its depth: a file with fewer layers is incomplete."""
+    prefix = trunk_prefix(source.tensors) or ""
+    config, assumed = read_trunk(source, prefix, heads[0] if heads else None)
+    layers = max(config.layers, source.config.get("num_hidden_layers", 0))
+    return prefix, dataclasses.replace(config, layers=layers), assumed
+
+
+def _read(source: Source, heads: Sequence[int]) -> Reading:
+    prefix, config, assumed = read_only_trunk(source, heads)
+    table = with_mlm_head(under("trunk/", prefix, trunk_table(config)), "trunk/")
+    return Reading(config, table, ("trunk/pooler/", "mlm_head/"), config.vocab_size, None, assumed)
+
+
+BERT = Kind("bert", BertConfig, BertWithHead, lambda tensors: trunk_prefix(tensors) is not None, _read)

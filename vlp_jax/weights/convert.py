@@ -1,0 +1,151 @@
+"""From a PyTorch source to one of our models: detects the kind, applies its key table, and reports."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+import pydantic
+
+from vlp_jax import files
+from vlp_jax.console import log
+from vlp_jax.data.regions import FeatureInfo
+from vlp_jax.data.tokenizer import WordPiece, read_tokenizer
+from vlp_jax.errors import UserError, closest, some
+from vlp_jax.models import parameters
+from vlp_jax.weights.folder import Model, ModelCard, has_card, save_model
+from vlp_jax.weights.sources import Source, file_finder, open_source
+from vlp_jax.weights.tables import Table, import_tensors
+
+# Bare checkpoints do not carry their tokeniser; the originals used these.
+_TOKENIZER_BY_VOCAB_SIZE = {28996: "google-bert/bert-base-cased"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Hints:
+    """What a user may tell the converter."""
+
+    kind: str | None = None
+    model_config: Path | None = None
+    heads: tuple[int, ...] = ()
+    tokenizer: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """What a kind makes of a source."""
+
+    config: Any
+    table: Table
+    optional: tuple[str, ...]  # parts that the file may lack
+    vocab_size: int
+    features: FeatureInfo | None
+    heads_assumed: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Kind:
+    name: str
+    config_type: type
+    build: Callable[[Any], nn.Module]
+    matches: Callable[[Mapping[str, np.ndarray]], bool]
+    read: Callable[[Source, Sequence[int]], Reading]  # the second argument: head counts that the user gave
+
+    def config_of(self, card: ModelCard) -> Any:
+        try:
+            return pydantic.TypeAdapter(self.config_type).validate_python(card.config)
+        except pydantic.ValidationError as error:
+            place = ".".join(map(str, error.errors()[0]["loc"]))
+            raise UserError(f"config.{place} in the model's model.json is damaged. Restore it from a copy.") from error
+
+
+def convert(name: str, kinds: Sequence[Kind], hints: Hints) -> Model:
+    source = open_source(name)
+    if hints.model_config:
+        source = dataclasses.replace(source, config=files.read_json_object(hints.model_config))
+    kind = kind_named(hints.kind, kinds) if hints.kind else _detect(source, kinds)
+    reading = kind.read(source, hints.heads)
+    shapes = {path: leaf.shape for path, leaf in parameters.shapes_of(kind.build(reading.config)).items()}
+    imported = import_tensors(source.tensors, reading.table, shapes, source.origin, reading.optional)
+
+    log.info(f"{source.origin}: a {kind.name} model")
+    log.info(f"  loaded: {len(imported.weights)} tensors, {sum(w.size for w in imported.weights.values()):,} values")
+    log.info(f"  newly initialised: {_counted(imported.absent, parameters.parts_of(imported.absent))}")
+    log.info(f"  ignored: {_counted(imported.ignored, imported.ignored)}")
+    log.debug(f"  all ignored: {', '.join(imported.ignored)}")
+    tokenizer = _find_tokenizer(source, reading.vocab_size, hints.tokenizer)
+    card = ModelCard(kind.name, dataclasses.asdict(reading.config), tokenizer, reading.features, reading.heads_assumed)
+    return Model(card, imported.weights)
+
+
+def convert_to_folder(name: str, out: Path, kinds: Sequence[Kind], hints: Hints) -> None:
+    files.require_vacant(out)
+    if has_card(Path(name)):
+        raise UserError(f"{name} is already a vlp_jax model. Use it as it is, with --config.init={name}.")
+    model = convert(name, kinds, hints)
+    if model.card.heads_assumed:
+        log.warning(
+            f"{name} has no config, so attention heads are taken to be 64 wide, as in every released model. "
+            "If that is wrong, convert again with --heads or --model-config."
+        )
+    if model.card.tokenizer is None:
+        log.warning(f"No tokeniser was found for {name}. Give one with --tokenizer, or to train, --config.tokenizer.")
+
+    kind = kind_named(model.card.kind, kinds)
+    module = kind.build(kind.config_of(model.card))
+    params = parameters.complete(module, model.weights, seed=0)
+    outputs = jax.jit(lambda params: module.apply(parameters.variables(params), method="probe"))(params)
+    if not all(np.isfinite(output).all() for output in jax.tree.leaves(outputs)):
+        raise UserError(f"{name} gives NaN or infinity in a forward pass. Use an earlier checkpoint of that run.")
+    log.info(f"  forward pass on {jax.devices()[0].platform}: finite")
+    save_model(model, out)
+    log.info(f"Wrote {out}. Start from it with --config.init={out}")
+
+
+def kind_named(name: str, kinds: Sequence[Kind]) -> Kind:
+    by_name = {kind.name: kind for kind in kinds}
+    if name.lower() not in by_name:
+        raise UserError(f"{name!r} is not a kind of model that fits here. {closest(name, by_name)}")
+    return by_name[name.lower()]
+
+
+def load_tokenizer(name: str) -> WordPiece:
+    """From a vocabulary file, a folder or a hub name."""
+    path = Path(name).expanduser()
+    tokenizer = read_tokenizer(file_finder(name), path if path.is_file() and path.suffix != ".json" else None)
+    if tokenizer is None:
+        raise UserError(f"{name} has no vocab.txt or tokenizer.json. Give a BERT tokeniser's file, folder or hub name.")
+    return tokenizer
+
+
+def _detect(source: Source, kinds: Sequence[Kind]) -> Kind:
+    for kind in kinds:
+        if kind.matches(source.tensors):
+            return kind
+    raise UserError(
+        f"{source.origin} is not a model of a known kind ({', '.join(kind.name for kind in kinds)}): its tensors are "
+        f"{some(sorted(source.tensors), 3)}. If it should be one, converting with --kind lists what it lacks."
+    )
+
+
+def _find_tokenizer(source: Source, vocab_size: int, named: str | None) -> WordPiece | None:
+    tokenizer = load_tokenizer(named) if named else read_tokenizer(source.find)
+    if tokenizer is None and (usual := _TOKENIZER_BY_VOCAB_SIZE.get(vocab_size)):
+        try:
+            tokenizer = load_tokenizer(usual)
+            log.info(f"  tokeniser: {usual}, going by the size of the vocabulary")
+        except UserError as error:
+            log.warning(error)
+    if tokenizer and len(tokenizer) > vocab_size:
+        raise UserError(
+            f"The tokeniser of {named or source.origin} has {len(tokenizer):,} pieces, but the model has only "
+            f"{vocab_size:,}. Give the model's own tokeniser with --tokenizer."
+        )
+    return tokenizer
+
+
+def _counted(tensors: Sequence[str], names: Sequence[str]) -> str:
+    return f"{len(tensors)} tensors" + (f" ({some(names, 12)})" if names else "")

@@ -1,0 +1,73 @@
+"""Model folders: a card that describes the model, and its weights. A workdir holds the same card."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import safetensors.numpy
+
+from vlp_jax import files
+from vlp_jax.data.regions import FeatureInfo
+from vlp_jax.data.tokenizer import WordPiece, read_tokenizer
+from vlp_jax.errors import UserError
+from vlp_jax.weights.sources import file_finder
+from vlp_jax.weights.tables import Weights
+from vlp_jax.weights.torch_file import read_tensors
+
+FORMAT_VERSION = 1
+CARD, WEIGHTS = "model.json", "weights.safetensors"
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelCard:
+    """All that it takes to use a model, apart from its weights."""
+
+    kind: str
+    config: dict[str, Any]  # the kind's config dataclass, as JSON
+    tokenizer: WordPiece | None
+    features: FeatureInfo | None  # of the regions it was trained on
+    heads_assumed: bool = False  # a PyTorch file without a config does not say how many attention heads it has
+
+    def save(self, folder: Path) -> None:
+        if self.tokenizer:
+            self.tokenizer.save(folder)
+        fields = {
+            "kind": self.kind,
+            "config": self.config,
+            "features": self.features and dataclasses.asdict(self.features),
+            "heads_assumed": self.heads_assumed,
+        }
+        files.write_json(folder / CARD, files.format_stamp("model", FORMAT_VERSION) | fields)
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    card: ModelCard
+    weights: Weights  # may lack whole parts, such as heads, which then start fresh
+
+
+def has_card(folder: Path) -> bool:
+    """UNITER's runs also write a model.json, which has no format stamp."""
+    return (folder / CARD).is_file() and "format" in files.read_json_object(folder / CARD)
+
+
+def read_card(folder: Path) -> ModelCard:
+    fields = files.read_json_object(folder / CARD)
+    files.check_format(fields, "model", FORMAT_VERSION, folder / CARD)
+    try:
+        features = fields["features"] and FeatureInfo(**fields["features"])
+        tokenizer = read_tokenizer(file_finder(str(folder)))
+        return ModelCard(fields["kind"], fields["config"], tokenizer, features, fields["heads_assumed"])
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{folder / CARD} is damaged ({error}). Restore it from a copy.") from error
+
+
+def save_model(model: Model, folder: Path) -> None:
+    files.require_vacant(folder)
+    with files.staged(folder) as draft:
+        model.card.save(draft)
+        (draft / WEIGHTS).write_bytes(safetensors.numpy.save(model.weights))
+
+
+def read_model(folder: Path) -> Model:
+    return Model(read_card(folder), read_tensors(folder / WEIGHTS))

@@ -1,0 +1,67 @@
+"""The key table of UNITER."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from vlp_jax.data.regions import FeatureInfo
+from vlp_jax.models.bert import BertConfig
+from vlp_jax.models.uniter import UniterConfig, UniterWithHeads
+from vlp_jax.weights import bert
+from vlp_jax.weights.convert import Kind, Reading
+from vlp_jax.weights.sources import Source
+from vlp_jax.weights.tables import Entry, Table, layer_norm, linear, tie, under
+
+HEADS = ("mlm_head/", "mrfr_head/", "mrc_head/", "itm_head/")
+_ORIGINAL_DETECTOR, _ORIGINAL_CLASSES = "bottom-up-attention", 1601
+_CLASSIFIER = "region_classifier.net.3"
+
+
+def trunk_table(config: BertConfig) -> Table:
+    regions = [
+        *linear("features", "img_linear"),
+        *linear("geometry", "pos_linear"),
+        *layer_norm("features_norm", "img_layer_norm"),
+        *layer_norm("geometry_norm", "pos_layer_norm"),
+        *layer_norm("norm", "LayerNorm"),
+        Entry("mask", "mask_embedding.weight"),
+    ]
+    return [*bert.trunk_table(config), *under("regions/", "img_embeddings.", regions)]
+
+
+def with_heads(table: Table, trunk: str) -> Table:
+    """Adds the pre-training heads, two of which are tied to the trunk at the path `trunk`."""
+    return [
+        *tie(bert.with_mlm_head(table, trunk), f"{trunk}regions/features/kernel", "feat_regress.weight"),
+        *linear("mrfr_head/transform/dense", "feat_regress.net.0"),
+        *layer_norm("mrfr_head/transform/norm", "feat_regress.net.2"),
+        Entry("mrfr_head/bias", "feat_regress.bias"),
+        *linear("mrc_head/transform/dense", "region_classifier.net.0"),
+        *layer_norm("mrc_head/transform/norm", "region_classifier.net.2"),
+        *linear("mrc_head/output", _CLASSIFIER),
+        *linear("itm_head", "itm_output"),
+    ]
+
+
+def read_features(source: Source, prefix: str) -> FeatureInfo:
+    """A PyTorch file does not name its detector, so it is taken to be the originals'."""
+    width = bert.matrix_shape(source, f"{prefix}img_embeddings.img_linear.weight")[1]
+    has_classifier = f"{_CLASSIFIER}.weight" in source.tensors
+    classes = bert.matrix_shape(source, f"{_CLASSIFIER}.weight")[0] if has_classifier else _ORIGINAL_CLASSES
+    return FeatureInfo(_ORIGINAL_DETECTOR, width, classes)
+
+
+def _matches(tensors: Mapping[str, np.ndarray]) -> bool:
+    prefix = bert.trunk_prefix(tensors)
+    return prefix is not None and any(name.startswith(f"{prefix}img_embeddings.") for name in tensors)
+
+
+def _read(source: Source, heads: Sequence[int]) -> Reading:
+    prefix, trunk, assumed = bert.read_only_trunk(source, heads)
+    features = read_features(source, prefix)
+    table = [*with_heads(under("trunk/", prefix, trunk_table(trunk)), "trunk/"), *linear("rank_head", "rank_output")]
+    config = UniterConfig(trunk, features.width, features.classes)
+    return Reading(config, table, (*HEADS, "rank_head/"), trunk.vocab_size, features, assumed)
+
+
+UNITER = Kind("uniter", UniterConfig, UniterWithHeads, _matches, _read)
