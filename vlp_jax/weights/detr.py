@@ -62,7 +62,7 @@ def load_detr(name: str) -> tuple[DetrConfig, Weights]:
 
 def _timm_name(name: str) -> str:
     for pattern, replacement in _TO_TIMM_NAMES:
-        name = re.sub(pattern, replacement, name)  # type: ignore[call-overload]
+        name = re.sub(pattern, replacement, name)
     return name
 
 
