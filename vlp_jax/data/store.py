@@ -46,6 +46,8 @@ class DatasetWriter:
 
     def __init__(self, out: Path, features: FeatureInfo, job: str) -> None:
         files.require_vacant(out)
+        if out.resolve().is_mount():
+            raise UserError(f"{out} is a mount point, which cannot be replaced. Give a new folder inside it.")
         self._out, self._features = out.resolve(), features
         self.folder = self._out.with_name(self._out.name + ".partial")
         self._job_file = self.folder / "job.json"
@@ -107,6 +109,8 @@ class DatasetWriter:
         files.write_json(self.folder / MANIFEST, files.format_stamp("dataset", FORMAT_VERSION) | manifest)
         for abandoned in self.folder.glob("*/.*.tmp"):
             shutil.rmtree(abandoned)
+        for abandoned in self.folder.glob(".*.tmp"):
+            abandoned.unlink()
         self.folder.replace(self._out)
         (self._out / self._job_file.name).unlink()
 
@@ -162,8 +166,11 @@ class Dataset:
             raise UserError(f"{root} is not a prepared data set. Make one from it with `vlp-jax prepare`.")
         files.check_format(manifest, "dataset", FORMAT_VERSION, root)
         self.root = root
-        self.features = FeatureInfo(**manifest["features"])
-        self.splits = {name: Split(root.resolve(), name, entry) for name, entry in manifest["splits"].items()}
+        try:
+            self.features = FeatureInfo(**manifest["features"])
+            self.splits = {name: Split(root.resolve(), name, entry) for name, entry in manifest["splits"].items()}
+        except (AttributeError, KeyError, TypeError) as error:
+            raise UserError(f"{root / MANIFEST} is damaged ({error!r}). Copy the data set again.") from error
 
     def split(self, name: str) -> Split:
         if name not in self.splits:
