@@ -1,0 +1,58 @@
+"""Finds the files that image names stand for."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+from vlp_jax.errors import UserError
+
+_SUFFIXES = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "heic", "ppm", "pgm")
+IMAGE_FILE = re.compile(rf"\.(?:{'|'.join(_SUFFIXES)})(?:#\d+)?\s*$", re.IGNORECASE)
+
+
+class ImageFolder:
+    def __init__(self, root: Path) -> None:
+        if not root.is_dir():
+            raise UserError(f"{root} is not a folder. Give the folder that holds the images with --images.")
+        self._root = root.resolve()
+        self._listings: dict[Path, dict[str, Path | None]] = {}
+
+    def __str__(self) -> str:
+        return str(self._root)
+
+    def has(self, name: str) -> bool:
+        return os.path.isfile(self.file(name))  # noqa: PTH113 - unlike Path's, it is False for an impossible name
+
+    def file(self, name: str) -> Path:
+        """The file of that name or else the only one like it, as a name typed on Windows or macOS may need."""
+        path = self._root / name
+        if os.path.isfile(path):  # noqa: PTH113
+            return path
+        similar: Path | None = self._root
+        for part in Path(name).parts:
+            similar = similar and self._listing(similar).get(_loose(part))
+        return similar or path
+
+    def _listing(self, folder: Path) -> dict[str, Path | None]:
+        """A folder's contents by loose name, images also without their suffix. None marks a name that fits several."""
+        if folder not in self._listings:
+            listing: dict[str, Path | None] = {}
+            for path in folder.glob("*"):
+                for key in {_loose(path.name), _loose(IMAGE_FILE.sub("", path.name))}:
+                    listing[key] = None if key in listing else path
+            self._listings[folder] = listing
+        return self._listings[folder]
+
+
+def default_folder(annotations: Path, names: Sequence[str]) -> ImageFolder:
+    """The annotations' own folder or `images` in it, whichever has more of the first few images."""
+    roots = [annotations.parent / name for name in ("", "images", "Images")]
+    folders = [ImageFolder(root) for root in roots if root.is_dir()]
+    return max(folders, key=lambda folder: sum(map(folder.has, names[:100])))
+
+
+def _loose(name: str) -> str:
+    """Ignores case, how accents and spaces are encoded, and the leading zeros that a spreadsheet drops."""
+    return name.lstrip("0") if name.isdecimal() else unicodedata.normalize("NFKC", name).casefold()

@@ -1,0 +1,129 @@
+"""Reads CSV, TSV and their relatives, with a header or, like Flickr's caption files, without one."""
+
+import csv
+import dataclasses
+import io
+import re
+from collections.abc import Iterator
+
+from vlp_jax.data.annotations.entries import SPLITS, Row, split_name
+from vlp_jax.data.annotations.fields import Columns, FormatError, Layout, find_layout, lacking, plain
+from vlp_jax.data.annotations.folder import IMAGE_FILE
+
+_DELIMITERS = "\t,;|"
+_HEAD_LINES = 50  # The header may come after a title and notes.
+_CAPTION_NUMBER = re.compile(r"(?<=\w)#\d+$")  # dog.jpg#0
+
+Cells = tuple[int, list[str]]  # the line on which a row starts, and its cells
+
+
+@dataclasses.dataclass(frozen=True)
+class _Shape:
+    delimiter: str
+    first_line: int  # of the data, counted from 0
+    layout: Layout
+    header: list[str] | None
+    width: int
+
+
+def table_rows(text: str, columns: Columns) -> Iterator[Row]:
+    lines = io.StringIO(text).readlines()
+    shape = _find_shape(lines[:_HEAD_LINES], columns)
+    try:
+        table = list(_quoted_cells(lines, shape))
+    except FormatError:
+        if shape.delimiter not in "\t|":
+            raise
+        # Such files are often written with no quoting at all, and then a quotation mark is part of the caption.
+        table = [(at + 1, lines[at].split(shape.delimiter)) for at in range(shape.first_line, len(lines))]
+    for line, cells in table:
+        cells = _trimmed(cells)
+        if not cells or [plain(cell) for cell in cells] == shape.header:  # Joined files repeat their header.
+            continue
+        if len(cells) > shape.width:
+            raise FormatError(
+                f"line {line}: {len(cells)} cells, where the table has {shape.width} columns. "
+                f"Put quotation marks around a caption that contains {shape.delimiter!r}."
+            )
+        for row in shape.layout.rows(cells + [""] * (shape.width - len(cells)), f"line {line}"):
+            yield dataclasses.replace(row, image=_CAPTION_NUMBER.sub("", row.image))
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    cells = [cell.strip() for cell in cells]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    return _trimmed(next(csv.reader([line[:10_000].rstrip("\n")], delimiter=delimiter, skipinitialspace=True), []))
+
+
+def _is_image_name(cell: str) -> bool:
+    return bool(IMAGE_FILE.search(cell)) and not re.search(r"[\t;|]", cell)
+
+
+def _find_shape(head: list[str], columns: Columns) -> _Shape:
+    """From the first line that is a header or, failing that, an image's name with a caption."""
+    widest: Cells = (1, [])
+    for at, line in enumerate(head):
+        readings = {delimiter: _split(line, delimiter) for delimiter in _DELIMITERS}
+        for delimiter, cells in readings.items():
+            if len(cells) > 1 and any(map(_is_image_name, cells)):
+                if columns != Columns() or (widest[0] == at and len(widest[1]) >= len(cells)):
+                    raise _unknown_header(widest, columns)
+                return _headless_shape(cells, delimiter, at)
+            layout = find_layout(cells, columns)
+            if layout.image is not None and layout.captions:
+                if columns.split and layout.split is None:
+                    raise lacking("split", cells, f"line {at + 1}")
+                return _Shape(delimiter, at + 1, layout, [plain(cell) for cell in cells], len(cells))
+        cells = max(readings.values(), key=len)
+        if len(cells) > len(widest[1]):
+            widest = at + 1, cells
+    raise _unknown_header(widest, columns)
+
+
+def _unknown_header(header: Cells, columns: Columns) -> FormatError:
+    line, cells = header
+    if len(cells) < 2:
+        return FormatError(
+            f"line {line}: found no table. Write a header such as image,caption and separate the cells with commas, "
+            "semicolons, tabs or |."
+        )
+    return lacking("image" if find_layout(cells, columns).image is None else "caption", cells, f"line {line}")
+
+
+def _headless_shape(cells: list[str], delimiter: str, at: int) -> _Shape:
+    image = next(n for n, cell in enumerate(cells) if _is_image_name(cell))
+    others = [n for n, cell in enumerate(cells) if n != image and cell and not cell.isdecimal()]
+    split = next((n for n in others if split_name(cells[n]) in SPLITS), None)
+    captions = tuple(n for n in others if n != split)
+    if len(captions) != 1:
+        raise FormatError(f"line {at + 1}: cannot tell which cell is the caption. Add a header such as image,caption.")
+    return _Shape(delimiter, at, Layout(image, captions, split), None, len(cells))
+
+
+def _quoted_cells(lines: list[str], shape: _Shape) -> Iterator[Cells]:
+    # Spaces after a closing quotation mark are harmless, and the strict reader would refuse them.
+    gap = re.compile(rf'(?<!")" +(?={re.escape(shape.delimiter)}|$)')
+    data = (gap.sub('"', line) for line in lines[shape.first_line :])
+    reader = csv.reader(data, delimiter=shape.delimiter, skipinitialspace=True, strict=True)
+    line = shape.first_line + 1
+    try:
+        for cells in reader:
+            if _swallowed_a_row(cells, shape.delimiter):
+                raise csv.Error("it runs on into the next rows")
+            yield line, cells
+            line = shape.first_line + reader.line_num + 1
+    except csv.Error as error:
+        raise FormatError(
+            f"line {line}: a quoted cell does not end properly ({error}). "
+            'Close its quotation marks, and write "" for each one inside it.'
+        ) from error
+
+
+def _swallowed_a_row(cells: list[str], delimiter: str) -> bool:
+    later_lines = (line for cell in cells for line in cell.split("\n")[1:] if delimiter in line)
+    return any(IMAGE_FILE.search(part) for line in later_lines for part in line.split(delimiter))

@@ -1,0 +1,37 @@
+"""The options of `vlp-jax prepare`, with their defaults and ranges. Light to import, for the sake of `--help`."""
+
+import dataclasses
+
+from vlp_jax.errors import UserError
+
+DEFAULT_DETECTOR = "facebook/detr-resnet-50"
+
+
+@dataclasses.dataclass(frozen=True)
+class RegionSettings:
+    size: int = 384  # of an image's longer side, in pixels
+    conf_th: float = 0.2
+    min_bb: int = 10  # The whole image is a region too, and counts towards neither bound.
+    max_bb: int = 100
+
+    def __post_init__(self) -> None:
+        if not 32 <= self.size <= 1344:
+            raise UserError(f"--size is {self.size}. Give a number of pixels from 32 to 1344.")
+        if not 0 <= self.conf_th <= 1:
+            raise UserError(f"--conf-th is {self.conf_th}. Give a probability from 0 to 1.")
+        if not 0 <= self.min_bb <= self.max_bb:
+            raise UserError(f"--min-bb is {self.min_bb} and --max-bb is {self.max_bb}. Give 0 <= min-bb <= max-bb.")
+
+
+@dataclasses.dataclass(frozen=True)
+class SplitSettings:
+    seed: int = 0
+    val_fraction: float = 0.1
+    test_fraction: float = 0.1
+
+    def __post_init__(self) -> None:
+        if not (self.val_fraction >= 0 and self.test_fraction >= 0 and self.val_fraction + self.test_fraction < 1):
+            raise UserError(
+                f"--val-fraction is {self.val_fraction} and --test-fraction is {self.test_fraction}. "
+                "Give fractions such as 0.1 that leave some images for training."
+            )
