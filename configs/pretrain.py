@@ -13,8 +13,8 @@ def demo(config: ConfigDict) -> None:
     config.data.path = SHAPES
     config.model.text.update(width=64, layers=2, heads=2, ffn_width=128)
     config.model.image.update(layers=2, ffn_width=128)
-    config.model.update(project_dim=64, score="cosine", temperature=0.1)
-    config.optimizer.update(learning_rate=2e-3, warmup_steps=50)
+    config.model.update(project_dim=64, score="cosine", temperature=0.1, dropout=0.0)
+    config.optimizer.update(learning_rate=1e-3, warmup_steps=50)
     config.update(steps=600, log_every=50, eval_every=200, checkpoint_every=200)
 
 

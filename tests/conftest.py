@@ -1,13 +1,34 @@
 import importlib.util
+import logging
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-# Set before JAX starts. Commands that tests launch inherit both.
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
-os.environ.setdefault("VLP_JAX_CACHE", tempfile.mkdtemp(prefix="vlp_jax_tests_"))
+TINY = {  # The demo, cut down until it compiles in seconds.
+    "model.text": {"width": 16, "layers": 1, "heads": 2, "ffn_width": 24},
+    "model.image": {"layers": 1, "ffn_width": 24},
+    "model.project_dim": 8,
+    "model.dropout": 0.1,
+    "examples_per_pack": 6,
+    "optimizer.warmup_steps": 2,
+    "steps": 8,
+}
+WORDS = ["a", "the", "dog", "cat", "runs", "sits", "red", "blue", "ball", "tree", "under", "near"]
+
+
+def pytest_configure(config):
+    """Set before JAX starts. Commands that the tests launch inherit all of it."""
+    if not hasattr(config, "workerinput"):
+        os.environ["VLP_JAX_CACHE"] = cache = tempfile.mkdtemp(prefix="vlp_jax_tests_")
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(cache) / "xla")
+        config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+    os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # Tiny models: compiling is the cost.
 
 
 def pytest_runtest_setup(item):
@@ -35,3 +56,82 @@ def hub_model():
         return name
 
     return require
+
+
+@pytest.fixture
+def messages(caplog):
+    caplog.set_level(logging.INFO, "vlp_jax")
+    return caplog
+
+
+@pytest.fixture(scope="session")
+def make_dataset(tmp_path_factory):
+    """Writes random images with one to seven regions and two captions each, and returns the folder."""
+    from vlp_jax.data.regions import FeatureInfo, Regions
+    from vlp_jax.data.store import CaptionedImage, DatasetWriter
+
+    def make(seed=0, width=20, classes=11, kind="random", train=30, scale=1.0):
+        rng, out = np.random.default_rng(seed), tmp_path_factory.mktemp("data") / "set"
+
+        def image(name):
+            count = rng.integers(1, 8)
+            probs = rng.dirichlet(np.ones(classes), count) if classes else None
+            boxes = np.sort(rng.random((count, 2, 2)), axis=1).reshape(count, 4)
+            captions = {f"{name}#{i}": " ".join(rng.choice(WORDS, rng.integers(1, 12))) for i in range(2)}
+            return CaptionedImage(name, Regions(scale * rng.normal(size=(count, width)), boxes, probs), captions)
+
+        writer, sizes = (
+            DatasetWriter(out, FeatureInfo(kind, width, classes), "test"),
+            {"train": train, "val": 7, "test": 5},
+        )
+        for split, size in sizes.items():
+            writer.write_shard(split, 0, [image(f"{split}{i}") for i in range(size)])
+        writer.finish(dict.fromkeys(sizes, 1))
+        return str(out)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny_overrides(make_dataset):
+    return TINY | {"data.path": make_dataset()}
+
+
+@pytest.fixture(scope="session")
+def tiny_settings(tiny_overrides):
+    """Makes checked settings of a tiny run, from further overrides with dotted keys."""
+    import copy
+
+    from vlp_jax.recipes.lightningdot.settings import PretrainSettings
+    from vlp_jax.train.config import check_settings, read_config
+
+    def make(overrides=()):
+        return check_settings(
+            PretrainSettings, read_config("pretrain", copy.deepcopy(tiny_overrides) | dict(overrides))
+        )
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny_recipe(tiny_settings):
+    """Makes a recipe and its settings."""
+    from vlp_jax.recipes.lightningdot.pretrain import Pretrain
+
+    def make(overrides=()):
+        settings = tiny_settings(overrides)
+        return Pretrain(settings, Pretrain.starting_model(settings).card), settings
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def random_weights():
+    """Makes weights for a model, large enough that every parameter matters."""
+    from vlp_jax.models.parameters import shapes_of
+
+    def make(model):
+        rng, shapes = np.random.default_rng(0), shapes_of(model)
+        return {p: (p.endswith("scale") + 0.3 * rng.normal(size=s.shape)).astype(np.float32) for p, s in shapes.items()}
+
+    return make

@@ -1,6 +1,7 @@
 """What a command shows: messages, progress, and how it ends."""
 
 import contextlib
+import io
 import logging
 import sys
 from collections.abc import Callable, Iterator
@@ -22,6 +23,8 @@ class _Printer(logging.Handler):
 
 def run_command(command: Callable[[], None]) -> int:
     """Runs a command with messages switched on, and returns its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A user's path may not fit the terminal's encoding.
     printer = _Printer(logging.INFO)
     log.setLevel(logging.DEBUG)
     log.propagate = False

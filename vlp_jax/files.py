@@ -1,11 +1,12 @@
 """Outputs that appear whole or not at all, versioned JSON, and the cache folder."""
 
 import contextlib
+import csv
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,12 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[str]]) -> None:
+    """Safe to open in a spreadsheet: a BOM names the encoding, and an apostrophe keeps a cell from being a formula."""
+    with staged(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file).writerows([f"'{c}" if c.startswith(tuple("=+-@\t\r")) else c for c in row] for row in rows)
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

@@ -31,6 +31,8 @@ def fetch(name: str, filename: str) -> Path | None:
     except errors.RemoteEntryNotFoundError:
         return None
     except Exception as error:  # The client raises its HTTP library's errors, and that library varies by release.
+        if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
+            return None  # A mirror's answer, which lacks the hub's own error code.
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise UserError(
             f"{name} is not a file or folder here, and its {filename} did not download from the Hugging Face hub "

@@ -40,7 +40,7 @@ def _overrides(arguments: list[str]) -> dict[str, str]:
 
 def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
     # Imported here so that --help is quick, and so that data workers, which import this module, stay small.
-    from vlp_jax.recipes.catalogue import RECIPES
+    from vlp_jax.catalogue import RECIPES
     from vlp_jax.train import config, mesh, run
 
     values = config.read_config(args.config, overrides)

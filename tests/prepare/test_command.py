@@ -75,7 +75,7 @@ def test_photos_become_a_data_set_and_bad_ones_are_listed(photos, command, tmp_p
             assert (listing.region_count, list(listing.captions.values())) == (4, [f"photo {number}", f"view {number}"])
             (regions,) = again.regions([read_image(images / listing.name, 64)])
             np.testing.assert_allclose(split.regions(position).features_RD, regions.features_RD, rtol=2**-10)
-    with (tmp_path / "out" / "skipped.csv").open() as file:
+    with (tmp_path / "out" / "skipped.csv").open(encoding="utf-8-sig") as file:
         reasons = {row["image"]: row["reason"].split(",")[0] for row in csv.DictReader(file)}
     assert reasons == {"1.png": "file not found", "2.png": "not an image", "bare.png": "no caption"}
 

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from vlp_jax.recipes.catalogue import KINDS
+    from vlp_jax.catalogue import KINDS
     from vlp_jax.weights.convert import Hints, convert_to_folder
 
     hints = Hints(args.kind, args.model_config, tuple(args.heads or ()), args.tokenizer)

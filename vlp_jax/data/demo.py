@@ -71,5 +71,5 @@ def _draw(name: str, rng: np.random.Generator) -> CaptionedImage:
 
 
 def _describe(names: list[str], rng: np.random.Generator) -> str:
-    *others, last = (f"a {name}" for name in rng.permutation(names))
+    *others, last = (f"a {names[i]}" for i in rng.permutation(len(names)))
     return f"{rng.choice(_OPENINGS)}{', '.join(others)} and {last}"

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import csv
 import dataclasses
 import hashlib
 import json
@@ -57,7 +56,7 @@ def build_dataset(
         shard_counts = collections.Counter(split for split, _ in shards)
         skipped |= writer.skipped(shard_counts)
         if skipped:
-            _write_skipped(writer.folder / SKIPPED, skipped)
+            files.write_csv(writer.folder / SKIPPED, [("image", "reason"), *sorted(skipped.items())])
         writer.finish(shard_counts)
     if skipped:
         examples = some([f"{name} ({reason})" for name, reason in skipped.items()], most=3)
@@ -178,8 +177,3 @@ def _load_ahead(annotations: Annotations, entries: Sequence[Entry], size: int) -
             if len(queue) > _IMAGES_AHEAD:
                 yield queue.popleft().result()
         yield from (future.result() for future in queue)
-
-
-def _write_skipped(path: Path, skipped: Mapping[str, str]) -> None:
-    with path.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows([("image", "reason"), *sorted(skipped.items())])

@@ -66,7 +66,7 @@ def check_settings(settings_type: type[S], config: Mapping[str, Any]) -> S:
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """With dotted keys."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
     return flat

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from vlp_jax.errors import UserError, some
@@ -15,9 +16,9 @@ from vlp_jax.train.settings import OptimizerSettings
 
 
 class Moments(NamedTuple):
-    count: jax.Array  # updates of this tensor; 0 until its first gradient
-    first: jax.Array
-    second: jax.Array
+    updates_P: jax.Array  # of each tensor, in the order of their sorted paths; 0 until its first gradient
+    first: Params
+    second: Params
 
 
 def trainable_roles(roles: Mapping[str, Role], settings: OptimizerSettings) -> dict[str, Role]:
@@ -42,49 +43,47 @@ def make_optimizer(settings: OptimizerSettings, roles: Mapping[str, Role]) -> op
     moves on every step, whether or not that step's objective reaches it.
     """
 
-    def init(params: Any) -> dict[str, Moments]:
-        return {path: Moments(jnp.int32(0), jnp.zeros_like(p), jnp.zeros_like(p)) for path, p in params.items()}
+    paths, (beta1, beta2), name = sorted(roles), settings.betas, settings.name
+    eps = settings.eps or (1e-6 if name == "adamw" else 1e-8)
+    layer_factor_P = np.array([settings.layer_decay ** (roles[path].top - roles[path].layer) for path in paths])
+    weight_decay_P = np.array([settings.weight_decay * roles[path].decayed for path in paths])
 
-    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Params, dict[str, Moments]]:
-        squares = {path: jnp.sum(grad * grad) for path, grad in grads.items()}
-        norm = jnp.sqrt(sum(squares.values()))
-        clip = jnp.minimum(1, settings.clip_norm / (norm + 1e-6)) if settings.clip_norm else 1.0
-        updates, moments = {}, {}
-        for path, role in roles.items():
-            rate = extra["rate"] * settings.layer_decay ** (role.top - role.layer)
-            started = (state[path].count > 0) | (squares[path] > 0)
-            decay = jnp.where(started, settings.weight_decay, 0.0) if role.decayed else 0.0
-            updates[path], moments[path] = _adam(
-                settings, grads[path] * clip, state[path], params[path], rate, decay, started
-            )
-        return updates, moments
+    def init(params: Any) -> Moments:
+        zeros = optax.tree.zeros_like
+        return Moments(jnp.zeros(len(paths), jnp.int32), zeros(params), zeros(params))
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Params, Moments]:
+        # Each tensor's scalars are entries of a vector: a kernel for every scalar takes long to compile.
+        squares_P = squared_norms(grads)
+        clip = jnp.minimum(1, settings.clip_norm / (jnp.sqrt(squares_P.sum()) + 1e-6)) if settings.clip_norm else 1.0
+        started_P = (state.updates_P > 0) | (squares_P > 0)
+        updates_P = state.updates_P + started_P
+        debias1_P, debias2_P = (1 - beta ** jnp.maximum(updates_P, 1) for beta in (beta1, beta2))
+        root_P = jnp.ones_like(debias2_P) if name == "adamax" else jnp.sqrt(debias2_P)
+        rate_P, decay_P = extra["rate"] * layer_factor_P, started_P * weight_decay_P
+        # Unlike optax.adamw, the originals' adamw adds eps to the uncorrected moment.
+        eps_P = jnp.full_like(root_P, eps) if name == "adamw" else eps * root_P
+        scalars_P4 = jnp.stack([rate_P * root_P / debias1_P, eps_P, decay_P, rate_P * decay_P], axis=1)
+        scalars_P4, clip = jax.lax.optimization_barrier((scalars_P4, clip))
+
+        changes, first, second = {}, {}, {}
+        for i, path in enumerate(paths):
+            size, floor, decay, shrink = (scalars_P4[i, j] for j in range(4))
+            grad = grads[path] * clip if name == "adamw" else grads[path] * clip + decay * params[path]
+            first[path] = beta1 * state.first[path] + (1 - beta1) * grad
+            if name == "adamax":
+                spread = second[path] = jnp.maximum(beta2 * state.second[path], jnp.abs(grad) + eps)
+            else:
+                second[path] = beta2 * state.second[path] + (1 - beta2) * grad * grad
+                spread = jnp.sqrt(second[path]) + floor
+            changes[path] = -size * first[path] / spread
+            if name == "adamw":  # It decays the parameter that the update leaves.
+                changes[path] -= shrink * (params[path] + changes[path])
+        return changes, Moments(updates_P, first, second)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _adam(
-    settings: OptimizerSettings,
-    grad: jax.Array,
-    moments: Moments,
-    param: jax.Array,
-    rate: jax.Array,
-    decay: jax.Array | float,
-    started: jax.Array,
-) -> tuple[jax.Array, Moments]:
-    (beta1, beta2), name = settings.betas, settings.name
-    eps = settings.eps or (1e-6 if name == "adamw" else 1e-8)
-    count = moments.count + started
-    debias1, debias2 = 1 - beta1 ** jnp.maximum(count, 1), 1 - beta2 ** jnp.maximum(count, 1)
-    if name != "adamw":
-        grad = grad + decay * param
-    first = beta1 * moments.first + (1 - beta1) * grad
-
-    if name == "adamax":
-        second = jnp.maximum(beta2 * moments.second, jnp.abs(grad) + eps)
-        return -rate / debias1 * first / second, Moments(count, first, second)
-    second = beta2 * moments.second + (1 - beta2) * grad * grad
-    if name == "adam":
-        return -rate / debias1 * first / (jnp.sqrt(second / debias2) + eps), Moments(count, first, second)
-    # Not optax.adamw: eps meets the uncorrected moment, and decay acts on the parameter after its update.
-    change = -rate * jnp.sqrt(debias2) / debias1 * first / (jnp.sqrt(second) + eps)
-    return change - rate * decay * (param + change), Moments(count, first, second)
+def squared_norms(grads: Params) -> jax.Array:
+    """Of each tensor, in the order of their sorted paths."""
+    return jnp.stack([jnp.sum(grads[path] * grads[path]) for path in sorted(grads)])

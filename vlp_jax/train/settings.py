@@ -64,7 +64,7 @@ class Settings(Section):
     packs_per_step: int = Field(1, ge=1, description="Micro-batches in a step, over all devices.")
     examples_per_step: int | None = Field(None, ge=1, description="If set, decides `packs_per_step`.")
     precision: Literal["auto", "float32", "bfloat16", "float16"] = Field(
-        "auto", description="Of the activations; auto is bfloat16 on an accelerator and float32 on a CPU."
+        "auto", description="The activations' type; auto is bfloat16 on an accelerator and float32 on a CPU."
     )
     log_every: int = Field(10, ge=1, description="Steps between entries in the logs.")
     eval_every: int = Field(1000, ge=0, description="Steps between evaluations; with 0, only at the end.")

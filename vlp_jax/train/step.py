@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from vlp_jax.data.layout import Pack
 from vlp_jax.models.parameters import Params
 from vlp_jax.train.mesh import AXIS, replicated
-from vlp_jax.train.optimizers import make_optimizer, trainable_roles
+from vlp_jax.train.optimizers import make_optimizer, squared_norms, trainable_roles
 from vlp_jax.train.precision import LossScale
 from vlp_jax.train.recipe import Loss, Objective, Outcome, Role, Training
 from vlp_jax.train.schedules import make_schedule
@@ -106,7 +106,7 @@ class Stepper:
         return jnp.zeros_like(counts) + jnp.maximum(jax.lax.psum(counts.sum(), AXIS), 1)
 
     def _update(self, objective: str, state: State, grads: Params, outcome: Outcome) -> tuple[State, Report]:
-        step, norm = state.step + 1, jnp.sqrt(sum(jnp.sum(grad * grad) for grad in grads.values()))
+        step, norm = state.step + 1, jnp.sqrt(squared_norms(grads).sum())
         finite = jnp.isfinite(norm + sum(term.total for term in outcome.terms.values()))
         rate = jnp.asarray(self._schedule(step))
         trainable = {path: state.params[path] for path in self.trainable}

@@ -50,6 +50,8 @@ def open_source(source: str) -> Source:
 
 def _search_folder(folder: Path) -> Path:
     """The last step of an original's run folder, or a folder's only weights file."""
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a file or folder here, and the hub has no weights of that name. Check it.")
     saves = [*folder.glob("ckpt/model_step_*.pt"), *folder.glob("model_step_*.pt")]
     steps = {int(number): path for path in saves if (number := path.stem.rpartition("_")[2]).isdecimal()}
     if steps:

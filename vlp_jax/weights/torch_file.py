@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import io
-
 import pickle
 import struct
 import zipfile
@@ -36,7 +35,7 @@ _SAFETENSORS_DTYPES = {code: np.dtype(dtype) for (_, code), dtype in _DTYPES.ite
 _WRAPPER_KEYS = ("model_dict", "state_dict", "model")
 # What parsing arbitrary bytes as a pickle, a zip or a safetensors file can raise.
 _PARSE_ERRORS = (
-    ArithmeticError, AttributeError, EOFError, LookupError, MemoryError, NotImplementedError, TypeError, ValueError,
+    ArithmeticError, AssertionError, AttributeError, EOFError, LookupError, MemoryError, NotImplementedError, TypeError, ValueError,
     pickle.UnpicklingError, safetensors.SafetensorError, struct.error, zipfile.BadZipFile, zlib.error,
 )  # fmt: skip
 
@@ -97,7 +96,9 @@ _INERT_GLOBALS = {
 }  # fmt: skip
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(pickle._Unpickler):
+    """Builds on the pure Python unpickler: in the C one, a damaged memo index can allocate gigabytes."""
+
     def __init__(self, file: IO[bytes], path: Path) -> None:
         super().__init__(file, encoding="latin1")
         self._path = path

@@ -42,7 +42,7 @@ def _open_builder(source: str) -> Any:
     except ImportError as error:
         raise UserError(
             f"{source} is not a file. To read it as a TensorFlow Datasets name, install the tfds extra: "
-            "pip install 'vlp-jax[tfds]'."
+            "pip install '.[tfds]' in the project's folder."
         ) from error
     path = Path(source).expanduser()
     try:

@@ -108,7 +108,7 @@ class Pretrain(Recipe):
         }
 
         def evaluate(runner: Runner) -> dict[str, float]:
-            scores = {}
+            scores: dict[str, float] = {}
             for name in captions:
                 figures = Retrieval(self.model, captions[name], images[name])(runner)
                 for objective, tasks in validation.items():

@@ -1,6 +1,6 @@
 """The settings of LightningDOT pre-training."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 import pydantic
 from pydantic import Field
@@ -35,30 +35,36 @@ class FurtherData(Section):
 
 class PairData(DataSettings):
     name: Name = Field("main", description="What the logs call the data set at `data.path`.")
-    more: dict[Name, FurtherData] = {}
+    more: dict[Name, FurtherData] = Field(default_factory=dict)
     max_txt_len: int = Field(60, ge=1, description="Training leaves out captions with more word pieces.")
     max_bb: int = Field(100, ge=1, le=1000, description="Only this many of an image's regions are read.")
 
 
 class Tower(Section):
     init: str = Field("", description="This tower's starting weights, in any form that `init` takes.")
-    layers: int = Field(12, ge=1, description="For a tower without starting weights.")
-    width: int | None = Field(None, ge=1, description="Likewise; if unset, the other tower's, or 768.")
-    heads: int | None = Field(None, ge=1, description="Likewise; if unset, the other tower's, or width / 64.")
-    ffn_width: int | None = Field(None, ge=1, description="Likewise; if unset, 4 x width.")
+    layers: int = Field(12, ge=1, description="The depth of a tower without starting weights.")
+    width: int | None = Field(None, ge=1, description="Its width; if unset, the other tower's, or 768.")
+    heads: int | None = Field(
+        None, ge=1, description="Its attention heads; if unset, the other tower's, or width / 64."
+    )
+    ffn_width: int | None = Field(None, ge=1, description="Its feed-forward width; if unset, 4 x width.")
 
 
 class ModelSettings(Section):
     text: Tower = Tower()
     image: Tower = Tower()
-    project_dim: int = Field(768, ge=0, description="Of the retrieval vectors; 0 takes the towers' first states.")
+    project_dim: int = Field(
+        768, ge=0, description="The width of new retrieval vectors; 0 takes the towers' first states."
+    )
     cls_concat: Literal["add", "multiply", "none"] = Field(
         "add", description="How the other tower's first state joins the masked positions."
     )
-    score: Literal["dot", "cosine"] = Field("dot", description="Of a caption and an image.")
+    score: Literal["dot", "cosine"] = Field("dot", description="How a caption and an image are compared.")
     temperature: float = Field(1.0, gt=0, description="Scores are divided by this in the loss.")
-    dropout: float = Field(0.1, ge=0, lt=1, description="Of hidden states and attention weights.")
-    reinit: Annotated[tuple[Part, ...], CommaList] = Field((), description="Parts that ignore the starting weights.")
+    dropout: float = Field(0.1, ge=0, lt=1, description="The dropout rate of hidden states and attention weights.")
+    reinit: Annotated[tuple[Part, ...], CommaList] = Field(
+        (), description=f"Parts that ignore the starting weights, of: {', '.join(get_args(Part))}."
+    )
 
     @pydantic.field_validator("cls_concat", mode="before")
     @classmethod
@@ -68,7 +74,7 @@ class ModelSettings(Section):
 
 class PretrainSettings(Settings):
     tokenizer: str = Field(
-        "", description="A vocab.txt, folder or hub name; if unset, the starting weights', or learnt from the captions."
+        "", description="A vocab.txt, folder or hub name, if the text tower brings none. Else one is learnt."
     )
     mrm_prob: float = Field(0.15, ge=0, le=1, description="The chance that a region is masked.")
     same_image_negatives: bool = Field(False, description="Whether captions of one image are each other's negatives.")

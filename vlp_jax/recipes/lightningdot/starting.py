@@ -52,7 +52,8 @@ def starting_model(settings: PretrainSettings, dataset: Dataset) -> Model:
     weights = {path: weight for path, weight in weights.items() if path in shapes and not path.startswith(fresh)}
 
     misfits = [path for path, weight in weights.items() if weight.shape != shapes[path].shape]
-    if parts := [part for part, paths in _PATHS.items() if any(path.startswith(paths[0]) for path in misfits)]:
+    if misfits:
+        parts = sorted({[part for part in _PATHS if path.startswith(_PATHS[part])][-1] for path in misfits})
         raise UserError(
             f"The starting weights do not fit this run ({dataset.root} has {config.feature_width}-wide features and "
             f"{config.classes} classes): {misfits[0]} is {list(weights[misfits[0]].shape)}, not "
@@ -94,7 +95,8 @@ def _donor(name: str, model: Model, tower: str, wanted: Tower) -> _Donor:
         config = dataclasses.replace(config, heads=wanted.heads)
     elif card.heads_assumed:
         log.warning(
-            f"{name} does not state its attention heads: taking {config.heads}. To change that, set config.model.{tower}.heads."
+            f"{name} does not state its attention heads: taking {config.heads}. "
+            f"To change that, set config.model.{tower}.heads."
         )
     return _Donor(name, card, config, weights, two_towers)
 

@@ -1,0 +1,30 @@
+# make run | test | lint | setup. PYTHON and VENV may be overridden; ARGS is passed on to the command.
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Python 3.12 and later get a newer, faster JAX. PYENV_VERSION makes pyenv's shims answer, and is harmless elsewhere.
+PYTHON ?= $(shell for v in 3.12 3.13 3 3.11; do \
+	PYENV_VERSION=$$v python$$v -c 'import sys, venv; assert sys.version_info >= (3, 11); print(sys.executable)' \
+	2>/dev/null && break; done)
+GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
+
+.PHONY: run test lint setup
+
+run: $(VENV)/.installed
+	$(BIN)/python -m vlp_jax.main --config=configs/pretrain.py $(ARGS)
+
+test: $(VENV)/.installed
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml
+	@test -x $(BIN)/python || test -n "$(PYTHON)" || { echo "Python 3.11 or later is needed: make PYTHON=/path/to/python"; exit 2; }
+	test -x $(BIN)/python || "$(PYTHON)" -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable '.[dev$(GPU)]'
+	touch $@

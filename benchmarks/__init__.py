@@ -1,0 +1,1 @@
+"""Speed against PyTorch. docs/performance.md has the method and the figures."""

@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+
+from vlp_jax.data.planning import PackShape, Rows, choose_rows, plan_packs
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_every_example_is_placed_once_and_whole(seed):
+    rng = np.random.default_rng(seed)
+    streams = {f"s{i}": Rows(int(rng.integers(1, 6)), int(rng.integers(1, 40))) for i in range(rng.integers(1, 4))}
+    shape = PackShape(int(rng.integers(1, 20)), streams, {"scored": int(rng.integers(1, 30))} if seed % 2 else {})
+    count = int(rng.integers(1, 200))
+    needs = {name: rng.integers(seed % 3 > 0, rows.length + 1, count) for name, rows in streams.items()}
+    needs |= {name: rng.integers(0, capacity + 1, count) for name, capacity in shape.lists.items()}
+
+    packs = plan_packs(needs, shape)
+
+    assert sorted(np.concatenate([pack.members for pack in packs])) == list(range(count))
+    for pack in packs:
+        assert 1 <= len(pack.members) <= shape.examples
+        assert all(needs[name][pack.members].sum() <= capacity for name, capacity in shape.lists.items())
+        for name, rows in streams.items():
+            taken = np.zeros(rows.slots, int)
+            for start, length in zip(pack.starts[name], needs[name][pack.members], strict=True):
+                assert start % rows.length + length <= rows.length
+                taken[start : start + length] += 1
+            assert taken.max() <= 1
+            assert taken.sum() == needs[name][pack.members].sum()
+
+
+@pytest.mark.parametrize("regions", ["detected", "fixed"])
+def test_flickr_lengths_fill_the_packs_at_the_size_asked_for(regions):
+    rng, count = np.random.default_rng(0), 8000
+    counts = np.clip(rng.lognormal(np.log(10), 1.33, count), 10, 100) if regions == "detected" else np.full(count, 36)
+    needs = {"text": 2 + np.clip(rng.gamma(9, 13 / 9, count), 2, 60).astype(int), "regions": 1 + counts.astype(int)}
+    shape = PackShape(104, {name: choose_rows(need, need.max(), 88) for name, need in needs.items()})
+
+    packs = plan_packs(needs, shape)
+
+    assert sum(need.sum() for need in needs.values()) / (len(packs) * shape.slots) > 0.96
+    assert count / len(packs) == pytest.approx(88, rel=0.04)
+
+
+def test_the_last_pack_is_not_nearly_empty():
+    packs = plan_packs({"text": np.full(21, 4)}, PackShape(16, {"text": Rows(1, 40)}))
+    assert [len(pack.members) for pack in packs] == [10, 6, 5]
+
+
+def test_an_example_longer_than_a_row_is_refused():
+    with pytest.raises(ValueError, match="does not fit"):
+        plan_packs({"text": np.array([3, 9])}, PackShape(4, {"text": Rows(4, 8)}))

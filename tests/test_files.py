@@ -1,0 +1,25 @@
+import csv
+
+import pytest
+
+from vlp_jax import files
+from vlp_jax.errors import UserError
+
+
+def test_a_failed_output_leaves_the_old_one_and_nothing_else(tmp_path):
+    (tmp_path / "out").write_text("old")
+    with pytest.raises(ZeroDivisionError), files.staged(tmp_path / "out") as draft:
+        draft.write_text("half")
+        _ = 1 / 0
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"out": "old"}
+
+
+def test_text_stays_text_in_a_spreadsheet(tmp_path):
+    files.write_csv(tmp_path / "t.csv", [("=1+1", "@a", "é,\n-")])
+    with (tmp_path / "t.csv").open(encoding="utf-8-sig", newline="") as file:
+        assert list(csv.reader(file)) == [["'=1+1", "'@a", "é,\n-"]]
+
+
+def test_a_later_format_is_refused():
+    with pytest.raises(UserError, match="here has model format 2, and this release reads up to 1"):
+        files.check_format(files.format_stamp("model", 2), "model", 1, "here")

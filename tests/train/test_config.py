@@ -1,0 +1,91 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from vlp_jax.main import main
+from vlp_jax.recipes.lightningdot.settings import PretrainSettings
+from vlp_jax.train.config import check_settings, declared, read_config
+
+
+def settings(spec, **overrides):
+    return check_settings(PretrainSettings, read_config(spec, {k.replace("__", "."): v for k, v in overrides.items()}))
+
+
+def test_base_is_the_published_recipe():
+    base = settings("pretrain:base")
+    assert base.tasks.shares == {"itm": 16, "mlm": 8, "mrfr": 4, "mrckl": 4}
+    assert (base.steps, base.examples_per_pack, base.packs_per_step, base.model.project_dim) == (300_000, 88, 48, 768)
+    assert (base.model.score, base.model.temperature, base.model.cls_concat) == ("dot", 1, "add")
+    optimizer = base.optimizer
+    assert (optimizer.learning_rate, optimizer.warmup_steps, optimizer.betas) == (5e-5, 10_000, (0.9, 0.98))
+    assert (optimizer.clip_norm, optimizer.weight_decay, optimizer.pack_mean_divisor) == (5, 0.01, 8)
+
+
+def test_overrides_take_their_settings_type():
+    found = settings(
+        "pretrain:small",
+        steps="7",
+        data__path="2014",
+        optimizer__betas="(0.8, 0.9)",
+        model__reinit="mlm_head,mrc_head",
+        model__cls_concat="",
+        same_image_negatives="True",
+        epochs="None",
+        data__more__vg__path="v",
+        data__more__vg__weight="2",
+        data__more__cc="{'path': 'c', 'tasks': {'mlm': 3}}",
+        tasks="{'itm': 5}",
+    )
+    assert (found.steps, found.optimizer.betas, found.model.reinit) == (7, (0.8, 0.9), ("mlm_head", "mrc_head"))
+    assert (found.model.cls_concat, found.same_image_negatives, found.epochs) == ("none", True, None)
+    assert found.mixture == {"main": ("2014", {"itm": 5}), "vg": ("v", {"itm": 10}), "cc": ("c", {"mlm": 3})}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--config.stpes=3", "config.stpes is not a setting. Did you mean steps?"),
+        ("--config.learning_rate=1", "Did you mean optimizer.learning_rate?"),
+        ("--config.data.pth=x", "config.data.pth is not a setting. Did you mean data.path?"),
+        ("--config.optimiser.name=adam", "Did you mean optimizer.name?"),
+        ("--config.steps=0", "config.steps='0' is not allowed. It should be greater than or equal to 1."),
+        ("--config.steps many", "config.steps='many' is not allowed"),
+        ("--config.steps.x=1", "steps has no keys of its own"),
+        ("--config.data=x", "config.data is a group of settings"),
+        ("--config.precision=fp8", "'auto', 'float32', 'bfloat16' or 'float16'"),
+        ("--config.optimizer.learning_rate=nan", "finite"),
+        ("--config.tasks={}", "config.tasks are all 0"),
+        ("--config.tasks.mrm-nce=1", "config.tasks.mrm-nce is not a setting"),
+        ("--config.examples_per_pack=1", "no negatives"),
+        ("--config.recipe=oscar", "config.recipe=oscar is not a recipe"),
+        ("--config.model.text.heads=5", "config.model.text.heads=5 does not divide"),
+        ("--config.eval_split=dev", "has no split 'dev'"),
+        ("--config.data.path=/nowhere", "/nowhere is not a data set"),
+        ("--config.init=/nowhere/model.pt", "/nowhere/model.pt does not exist"),
+        ("--config.optimizer.freeze=txt", "'txt' matches no parameter"),
+        ("--config=pretrain:small", "config.data.path is not set"),
+        ("--config=pretrain:smal", "Did you mean small?"),
+        ("--config=configs/pretrian.py", "Did you mean pretrain?"),
+        ("--mode=eval", "has no checkpoint to evaluate"),
+        ("--steps=3", "--steps is not a flag"),
+    ],
+)
+def test_a_fault_is_one_message_and_status_2(flags, message, tmp_path, capsys):
+    assert main(["--config=pretrain", f"--workdir={tmp_path}", *flags.split()]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("error: ") and message in line
+
+
+def test_a_fault_in_a_config_file_names_its_line(tmp_path, capsys):
+    (tmp_path / "mine.py").write_bytes(b"\xef\xbb\xbfdef get_config():\r\n    return undefined\r\n")
+    assert main([f"--config={tmp_path / 'mine.py'}"]) == 2
+    assert "mine.py, line 2: NameError" in capsys.readouterr().err
+
+
+def test_the_manual_lists_every_setting_and_no_other():
+    manual = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
+    listed = set(re.findall(r"^\| `([\w.]+)` \|", manual.partition("## Settings")[2], re.MULTILINE))
+    keys = {re.sub(r"^model\.(text|image)\.", "model.TOWER.", key) for key, _ in declared(PretrainSettings)}
+    assert listed == {re.sub(r"(NAME\.tasks)\..*", r"\1", key) for key in keys}
+    assert all(field.description in manual for _, field in declared(PretrainSettings))

@@ -1,0 +1,186 @@
+"""Whole runs, through the command."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import jax
+import numpy as np
+import psutil
+import pytest
+
+from vlp_jax.catalogue import KINDS
+from vlp_jax.main import main
+from vlp_jax.train import workdir
+from vlp_jax.train.checkpoints import read_progress, saved_steps
+from vlp_jax.train.loading import load_model
+from vlp_jax.weights.folder import save_model
+
+STEPS = 60
+RUN = {
+    "tasks": {"itm": 1, "mlm": 1},
+    "steps": STEPS,
+    "packs_per_step": 2,
+    "precision": "float16",  # So that loss scales, and the steps they skip, must survive a restart too.
+    "stability.growth_interval": 5,
+    "log_every": 1,
+    "eval_every": 14,
+    "checkpoint_every": 8,
+    "keep.last": 2,
+    "keep.every": 25,
+}
+TIMINGS = ("train/examples_per_second", "train/tokens_per_second", "train/data_wait_seconds")
+
+
+@pytest.fixture(scope="module")
+def flags(tiny_overrides):
+    def make(folder, **changes):
+        overrides = tiny_overrides | RUN | {key.replace("__", "."): value for key, value in changes.items()}
+        return ["--config=pretrain", f"--workdir={folder}", *(f"--config.{k}={v}" for k, v in overrides.items())]
+
+    return make
+
+
+def launch(arguments, **options):
+    environment = os.environ | {"JAX_LOG_COMPILES": "1", "JAX_NUM_CPU_DEVICES": "1"}
+    return subprocess.Popen([sys.executable, "-m", "vlp_jax.main", *arguments], env=environment, text=True, **options)
+
+
+def complete(arguments):
+    process = launch(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    out, err = process.communicate()
+    assert process.returncode == 0, err[-3000:]
+    return out, err
+
+
+def entries(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def without_timings(folder):
+    return [{key: value for key, value in entry.items() if key not in TIMINGS} for entry in entries(folder)]
+
+
+def compilations(stderr):
+    return sorted(re.findall(r"Finished XLA compilation of jit\(((?:train|evaluate)_\w+)\)", stderr))
+
+
+@pytest.fixture(scope="module")
+def unbroken(flags, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    return folder, *complete(flags(folder))
+
+
+@pytest.fixture
+def finished(unbroken, tmp_path):
+    return shutil.copytree(unbroken[0], tmp_path / "copy")
+
+
+def test_a_killed_run_resumes_bit_for_bit_and_compiles_nothing_new(unbroken, flags, tmp_path):
+    process = launch(flags(tmp_path, data__workers=1), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    with process:
+        next(line for line in process.stdout if line.startswith("step 21/"))
+        children = psutil.Process(process.pid).children()
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    assert 0 < saved_steps(tmp_path)[-1] < STEPS
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 2')
+
+    out, err = complete(flags(tmp_path))
+
+    assert "Resuming" in out
+    assert without_timings(tmp_path) == without_timings(unbroken[0])
+    final, expected = (load_model(str(folder), KINDS).weights for folder in (tmp_path, unbroken[0]))
+    jax.tree.map(np.testing.assert_array_equal, final, expected)
+    assert saved_steps(tmp_path) == saved_steps(unbroken[0])
+    assert [name for name in compilations(err) if name.startswith("train")] == ["train_itm", "train_mlm"]
+    assert all(f"cache hit for 'jit_train_{objective}'" in err for objective in ("itm", "mlm"))
+    deadline = time.monotonic() + 60
+    while (alive := [c for c in children if c.is_running() and c.status() != "zombie"]) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert children and not alive
+
+
+def test_each_objective_compiles_once(unbroken):
+    assert [name for name in compilations(unbroken[2]) if name.startswith("train")] == ["train_itm", "train_mlm"]
+    assert 1 <= compilations(unbroken[2]).count("evaluate_itm") <= 2  # once per split's shape, not per evaluation
+
+
+def test_the_logs(unbroken):
+    folder, out, _ = unbroken
+    logged = entries(folder)
+    assert [entry["step"] for entry in logged] == list(range(1, STEPS + 1))
+    assert [entry["step"] for entry in logged if "val/mean_recall" in entry] == [14, 28, 42, 56, 60]
+    assert {key.removeprefix("train/") for entry in logged for key in entry if key.startswith("train/")} == {
+        *("loss", "grad_norm", "learning_rate", "loss_scale", "skipped_steps", "fill"),
+        *("examples_per_second", "tokens_per_second", "data_wait_seconds"),
+        *(f"{task}/{name}" for task in ("itm", "mlm") for name in ("main/loss", "main/acc", "loss_scale")),
+    }
+    assert logged[-1]["train/skipped_steps"] == sum("train/loss" not in entry for entry in logged) > 0
+    scores = json.loads((folder / "eval.json").read_text())
+    assert {f"{split}/{key}": v for split in ("val", "test") for key, v in scores[split].items()}.items() <= logged[
+        -1
+    ].items()
+    assert f"{scores['test']['mean_recall']:.1f}" in out and "\x1b" not in out
+    assert json.loads((folder / "config.json").read_text())["steps"] == STEPS
+    assert all(word in (folder / "log.txt").read_text() for word in ("command:", "commit:", "jaxlib", "devices: 1 x"))
+    assert b"train/itm/main/acc" in next((folder / "tensorboard").glob("events.*")).read_bytes()
+
+
+def test_the_last_few_the_best_and_the_milestones_are_kept(unbroken):
+    folder = unbroken[0]
+    scores = {entry["step"]: entry["val/mean_recall"] for entry in entries(folder) if "val/mean_recall" in entry}
+    best = max(scores, key=scores.get)
+    assert read_progress(folder, STEPS).best.step == best
+    assert saved_steps(folder) == sorted({25, 50, 56, 60, best})
+    at_best, at_step, at_25 = (load_model(f"{folder}@{which}", KINDS).weights for which in ("best", best, 25))
+    jax.tree.map(np.testing.assert_array_equal, at_best, at_step)
+    assert not np.array_equal(at_best["mlm_head/bias"], at_25["mlm_head/bias"])
+
+
+def test_evaluating_a_workdir_or_its_model_folder_repeats_the_scores(finished, flags, tmp_path):
+    expected = json.loads((finished / "eval.json").read_text())["test"]
+    (finished / "eval.json").unlink()
+    save_model(load_model(str(finished), KINDS), tmp_path / "model")
+    for folder, init in ((finished, ""), (tmp_path / "other", tmp_path / "model")):
+        assert main([*flags(folder, eval_split="test", init=init), "--mode=eval"]) == 0
+        assert json.loads((folder / "eval.json").read_text()) == {"test": pytest.approx(expected, rel=1e-3)}
+
+
+def test_a_run_goes_on_with_more_steps_moved_data_and_other_devices(finished, flags, tiny_overrides, tmp_path):
+    moved = shutil.copytree(tiny_overrides["data.path"], tmp_path / "moved data")
+    assert main(flags(finished, steps=STEPS + 1, data__path=moved, final_splits="")) == 0
+    assert [entry["step"] for entry in entries(finished)] == list(range(1, STEPS + 2))
+
+
+def test_another_run_is_not_resumed(finished, flags, make_dataset, capsys):
+    assert main(flags(finished, seed=1)) == 2
+    assert "config.seed was 0 and is now 1" in capsys.readouterr().err
+    assert main(flags(finished, data__path=make_dataset(seed=1))) == 2
+    assert "the data of itm/main was" in capsys.readouterr().err
+
+
+def test_a_damaged_or_absent_checkpoint_is_named(finished, flags, tmp_path, capsys):
+    assert main(flags(tmp_path / "new", init=f"{finished}@3")) == 2
+    assert "has no checkpoint 3" in capsys.readouterr().err
+    shutil.rmtree(finished / "checkpoints" / str(STEPS) / "params" / "ocdbt.process_0")
+    assert main(flags(finished)) == 2
+    assert f"checkpoints/{STEPS} is damaged" in capsys.readouterr().err
+
+
+def test_two_runs_cannot_share_a_workdir(flags, tmp_path, capsys):
+    with workdir.occupy(tmp_path):
+        assert main(flags(tmp_path)) == 2
+    assert "Another run is using" in capsys.readouterr().err
+
+
+def test_a_streak_of_non_finite_steps_stops_the_run(flags, make_dataset, tmp_path, capsys):
+    changes = {"tasks": {"mrfr_only_i": 1}, "stability__max_skipped": 3, "data__path": make_dataset(scale=np.nan)}
+    assert main(flags(tmp_path, packs_per_step=4, optimizer__freeze="text,image", **changes)) == 2
+    assert "not finite in 3 steps in a row, up to step 3" in capsys.readouterr().err
