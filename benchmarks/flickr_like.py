@@ -34,5 +34,5 @@ def _image(name: str, regions: int, rng: np.random.Generator) -> CaptionedImage:
     features = np.maximum(0, rng.standard_normal((regions, FEATURE_WIDTH), np.float32)).astype(np.float16)
     probs = rng.dirichlet(np.ones(CLASSES), regions).astype(np.float16)
     lengths = np.clip(np.round(rng.gamma(9, 12.5 / 9, 5)), 2, 60).astype(int)  # Captions average 12.5 pieces.
-    captions = [" ".join(f"w{i}" for i in rng.integers(len(_SPECIALS), VOCAB_SIZE, length)) for length in lengths]
+    captions = [" ".join(f"w{i}" for i in rng.integers(len(_SPECIALS), VOCAB_SIZE, int(n))) for n in lengths]
     return CaptionedImage(name, Regions(features, corners, probs), {f"{name}-{i}": c for i, c in enumerate(captions)})

@@ -21,7 +21,7 @@ _COLOURS = {
     "purple": (160, 50, 200),
     "white": (240, 240, 240),
 }
-_OUTLINES = {  # in the unit square
+_OUTLINES: dict[str, list[tuple[float, float]]] = {  # in the unit square
     "square": [(0, 0), (1, 0), (1, 1), (0, 1)],
     "triangle": [(0.5, 0), (1, 1), (0, 1)],
     "diamond": [(0.5, 0), (1, 0.5), (0.5, 1), (0, 0.5)],
@@ -54,7 +54,7 @@ def _draw(name: str, rng: np.random.Generator) -> CaptionedImage:
     for thing, cell in zip(things, rng.permutation(_GRID**2), strict=False):
         colour, outline = _THINGS[thing]
         size = int(rng.integers(_CELL // 2, _CELL))
-        x, y = (int(_CELL * index + rng.integers(_CELL - size)) for index in divmod(cell, _GRID))
+        x, y = (int(_CELL * index + rng.integers(_CELL - size)) for index in (cell // _GRID, cell % _GRID))
         corners = [(x + u * (size - 1), y + v * (size - 1)) for u, v in _OUTLINES[outline]]
         ImageDraw.Draw(canvas).polygon(corners, fill=_COLOURS[colour])
         boxes.append((x, y, x + size, y + size))

@@ -35,8 +35,9 @@ _SAFETENSORS_DTYPES = {code: np.dtype(dtype) for (_, code), dtype in _DTYPES.ite
 _WRAPPER_KEYS = ("model_dict", "state_dict", "model")
 # What parsing arbitrary bytes as a pickle, a zip or a safetensors file can raise.
 _PARSE_ERRORS = (
-    ArithmeticError, AssertionError, AttributeError, EOFError, LookupError, MemoryError, NotImplementedError, TypeError, ValueError,
-    pickle.UnpicklingError, safetensors.SafetensorError, struct.error, zipfile.BadZipFile, zlib.error,
+    ArithmeticError, AssertionError, AttributeError, EOFError, LookupError, MemoryError, NotImplementedError,
+    TypeError, ValueError, pickle.UnpicklingError, safetensors.SafetensorError, struct.error, zipfile.BadZipFile,
+    zlib.error,
 )  # fmt: skip
 
 
