@@ -18,8 +18,8 @@ def main() -> int:
         "--torch-python", default=sys.executable, help="an interpreter with the bench extra (default: this one)"
     )
     args = parser.parse_args()
-    if min(args.rounds, args.layers) < 1:
-        parser.error("--rounds and --layers must be at least 1")
+    if not 1 <= args.rounds <= 20 or args.layers < 1:
+        parser.error("--rounds must be 1 to 20, which is an epoch of the data, and --layers at least 1")
 
     def measure() -> None:
         from benchmarks import pretrain

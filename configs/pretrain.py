@@ -11,11 +11,12 @@ from vlp_jax.train.config import default_config
 def demo(config: ConfigDict) -> None:
     """A tiny model on synthetic shapes: no network and no files."""
     config.data.path = SHAPES
-    config.model.text.update(width=64, layers=2, heads=2, ffn_width=128)
-    config.model.image.update(layers=2, ffn_width=128)
+    for tower in (config.model.text, config.model.image):
+        # With BERT's 0.02, a tower this narrow starts with nearly one vector for all inputs, and itm is slow to begin.
+        tower.update(width=64, layers=2, heads=2, ffn_width=128, init_std=0.1)
     config.model.update(project_dim=64, score="cosine", temperature=0.1, dropout=0.0)
     config.optimizer.update(learning_rate=1e-3, warmup_steps=50)
-    config.update(steps=600, log_every=50, eval_every=200, checkpoint_every=200)
+    config.update(steps=400, log_every=50, eval_every=200, checkpoint_every=200)
 
 
 def small(config: ConfigDict) -> None:

@@ -1,3 +1,5 @@
+import zlib
+
 import numpy as np
 import pytest
 
@@ -49,3 +51,10 @@ def test_the_last_pack_is_not_nearly_empty():
 def test_an_example_longer_than_a_row_is_refused():
     with pytest.raises(ValueError, match="does not fit"):
         plan_packs({"text": np.array([3, 9])}, PackShape(4, {"text": Rows(4, 8)}))
+
+
+def test_plans_are_the_ones_that_stored_cursors_point_into():
+    steps = np.arange(300)
+    needs = {"text": 3 + steps * 7 % 13, "regions": 2 + steps**2 % 23, "scored": 1 + steps % 3}
+    packs = plan_packs(needs, PackShape(16, {"text": Rows(4, 24), "regions": Rows(4, 32)}, {"scored": 24}))
+    assert zlib.crc32(repr([pack.members.tolist() for pack in packs]).encode()) == 300829231

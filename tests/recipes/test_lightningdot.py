@@ -91,8 +91,8 @@ def test_itm_divides_by_the_temperature_and_spares_captions_of_one_image(everyth
         assert float(outcome.terms["itm"].total) == pytest.approx(expected, rel=1e-4)
 
 
-def test_retrieval_puts_each_vector_with_its_caption_and_image(everything):
-    recipe, _, _ = everything
+def test_retrieval_puts_each_vector_with_its_caption_and_image(tiny_recipe, make_dataset, tmp_path):
+    recipe, _ = tiny_recipe({"data.more.vg.path": make_dataset(seed=1, train=9)})
 
     class Oracle:
         """Answers with the one-hot vector of each example's image."""
@@ -104,7 +104,13 @@ def test_retrieval_puts_each_vector_with_its_caption_and_image(everything):
         def outcome(self, name, loss, task):
             return {}
 
-    assert recipe.evaluator("train")(Oracle())["mean_recall"] == 100
+    scores = recipe.evaluator("train")(Oracle())
+    assert scores["mean_recall"] == scores["vg/mean_recall"] == 100
+    rows = [line.split() for line in recipe.summary({"train": scores}, tmp_path).splitlines()[2:4]]
+    assert [(row[0], row[-1]) for row in rows] == [
+        ("train", f"{scores['chance_mean_recall']:.1f}"),
+        ("vg/train", f"{scores['vg/chance_mean_recall']:.1f}"),
+    ]
 
 
 def test_long_captions_are_left_out_aloud(tiny_recipe, messages):

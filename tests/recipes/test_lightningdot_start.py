@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from vlp_jax.catalogue import KINDS
+from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.errors import UserError
 from vlp_jax.models.parameters import complete, parts_of, shapes_of
 from vlp_jax.recipes.lightningdot.pretrain import Pretrain
@@ -84,3 +85,19 @@ def test_features_of_another_kind_bring_a_warning_unless_their_projection_is_new
 def test_towers_that_do_not_fit(start, overrides, message):
     with pytest.raises(UserError, match=message):
         start(overrides)
+
+
+def test_sizes_that_do_not_apply_bring_a_warning(start, messages):
+    start({"init": TWO_TOWERS, "model.image.layers": 4})
+    assert "(layers=2), not those of config.model.image" in messages.text
+    assert "Keeping the starting weights' project_dim of 16" in messages.text
+    _, module, _ = start({"init": TWO_TOWERS, "model.reinit": "text_projection,image_projection"})
+    assert module.config.project_dim == 8
+
+
+def test_a_detector_is_known_by_its_weights_and_image_size(messages):
+    trained = FeatureInfo("hub/name", 4, 2, {"weights_sha256": "a", "size": 384, "max_bb": 100})
+    trained.warn_if_unlike(FeatureInfo("a/copy", 4, 2, trained.settings | {"max_bb": 10}), "")
+    assert not messages.text
+    trained.warn_if_unlike(FeatureInfo("hub/name", 4, 2, trained.settings | {"size": 64}), "")
+    assert "from hub/name at 384 pixels, but this data has features from hub/name at 64 pixels" in messages.text

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -89,6 +90,12 @@ def test_freezing():
 def test_schedules(decay, warmup, expected):
     schedule = make_schedule(OptimizerSettings(learning_rate=1, warmup_steps=warmup, decay=decay), steps=12)
     assert {step: float(schedule(jnp.int32(step))) for step in expected} == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_last_linear_rate_is_the_floor_whatever_the_rounding():
+    for steps in (604, 1001, 300_000):
+        schedule = make_schedule(OptimizerSettings(learning_rate=1e-3, warmup_steps=50), steps)
+        assert float(jax.jit(schedule)(steps)) == pytest.approx(1e-8, rel=1e-5)
 
 
 def test_a_loss_scale_doubles_after_a_quiet_interval_and_halves_on_overflow():

@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from vlp_jax.catalogue import KINDS
+from vlp_jax.errors import UserError
 from vlp_jax.main import main
 from vlp_jax.train import workdir
 from vlp_jax.train.checkpoints import read_progress, saved_steps
@@ -31,6 +32,7 @@ RUN = {
     "log_every": 1,
     "eval_every": 14,
     "checkpoint_every": 8,
+    "data.max_bb": 5,
     "keep.last": 2,
     "keep.every": 25,
 }
@@ -148,8 +150,9 @@ def test_evaluating_a_workdir_or_its_model_folder_repeats_the_scores(finished, f
     expected = json.loads((finished / "eval.json").read_text())["test"]
     (finished / "eval.json").unlink()
     save_model(load_model(str(finished), KINDS), tmp_path / "model")
-    for folder, init in ((finished, ""), (tmp_path / "other", tmp_path / "model")):
-        assert main([*flags(folder, eval_split="test", init=init), "--mode=eval"]) == 0
+    for folder, init in ((finished / "other-model", tmp_path / "model"), (finished, "")):
+        assert not (finished / "eval.json").exists()
+        assert main([*flags(finished, eval_split="test", init=init, data__max_bb=None), "--mode=eval"]) == 0
         assert json.loads((folder / "eval.json").read_text()) == {"test": pytest.approx(expected, rel=1e-3)}
 
 
@@ -163,7 +166,26 @@ def test_another_run_is_not_resumed(finished, flags, make_dataset, capsys):
     assert main(flags(finished, seed=1)) == 2
     assert "config.seed was 0 and is now 1" in capsys.readouterr().err
     assert main(flags(finished, data__path=make_dataset(seed=1))) == 2
-    assert "the data of itm/main was" in capsys.readouterr().err
+    assert "the data of itm/main has changed" in capsys.readouterr().err
+    assert main(flags(finished, data__more__extra__path=make_dataset(seed=1))) == 2
+    assert "config.data.more.extra.weight was unset and is now 1.0" in capsys.readouterr().err
+
+
+def test_a_setting_that_an_old_run_lacks_counts_as_its_default(tiny_settings, tmp_path):
+    saved = workdir.fixed_settings(tiny_settings())
+    del saved["mrm_prob"]
+    workdir.check_same_settings(tmp_path, saved, tiny_settings())
+    with pytest.raises(UserError, match=r"mrm_prob was 0\.15 and is now 0\.5"):
+        workdir.check_same_settings(tmp_path, saved, tiny_settings({"mrm_prob": 0.5}))
+    with pytest.raises(UserError, match=r"extra\.weight was 2 and is now unset"):
+        workdir.check_same_settings(tmp_path, saved | {"data.more.extra.weight": 2}, tiny_settings())
+
+
+def test_another_tools_folder_is_left_alone(flags, tmp_path, capsys):
+    (tmp_path / "log.txt").write_text("theirs")
+    assert main(flags(tmp_path)) == 2
+    assert "not a run's (log.txt)" in capsys.readouterr().err
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["theirs"]
 
 
 def test_a_damaged_or_absent_checkpoint_is_named(finished, flags, tmp_path, capsys):

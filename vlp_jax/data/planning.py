@@ -1,4 +1,7 @@
-"""Decides, from lengths alone, which examples share a pack and where each lies in it."""
+"""Decides, from lengths alone, which examples share a pack and where each lies in it.
+
+Checkpoints point into these plans. A change that gives other plans needs a new checkpoint format version.
+"""
 
 import dataclasses
 import math

@@ -29,15 +29,18 @@ class Regions:
 class FeatureInfo:
     """Travels from a data set to the models trained on it."""
 
-    kind: str  # features of one kind are interchangeable: the detector's name
+    kind: str  # the detector's name
     width: int
     classes: int  # 0 if there are no class probabilities
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # what it takes to make the same features again
 
+    def __str__(self) -> str:
+        return self.kind + (f" at {self.settings['size']} pixels" if "size" in self.settings else "")
+
     def warn_if_unlike(self, given: "FeatureInfo", remedy: str) -> None:
-        """For a model that was trained on these features and meets `given`."""
-        if given.kind != self.kind:
+        """For a model that was trained on these features and meets `given`. A detector is known by its weights."""
+        ours, theirs = ((f.settings.get("weights_sha256", f.kind), f.settings.get("size")) for f in (self, given))
+        if ours != theirs:
             log.warning(
-                f"The model was trained on features from {self.kind}, but this data has features from {given.kind}, "
-                f"which mean nothing to it. {remedy}"
+                f"The model was trained on features from {self}, but this data has features from {given}. {remedy}"
             )

@@ -95,7 +95,8 @@ class DatasetWriter:
         summaries = [summary for split, count in shard_counts.items() for summary in self._summaries(split, count)]
         return {name: reason for summary in summaries for name, reason in summary["skipped"].items()}
 
-    def finish(self, shard_counts: Mapping[str, int]) -> None:
+    def finish(self, shard_counts: Mapping[str, int], images: str | None = None) -> None:
+        """`images` says where the pictures came from, for whoever wants to show them."""
         splits = {}
         for split, count in shard_counts.items():
             summaries = self._summaries(split, count)
@@ -105,7 +106,7 @@ class DatasetWriter:
                     "captions": sum(summary["captions"] for summary in summaries),
                     "fingerprint": hashlib.sha256("".join(s["sha256"] for s in summaries).encode()).hexdigest(),
                 }
-        manifest = {"features": dataclasses.asdict(self._features), "splits": splits}
+        manifest = {"features": dataclasses.asdict(self._features), "images": images, "splits": splits}
         files.write_json(self.folder / MANIFEST, files.format_stamp("dataset", FORMAT_VERSION) | manifest)
         for abandoned in self.folder.glob("*/.*.tmp"):
             shutil.rmtree(abandoned)

@@ -57,7 +57,7 @@ def build_dataset(
         skipped |= writer.skipped(shard_counts)
         if skipped:
             files.write_csv(writer.folder / SKIPPED, [("image", "reason"), *sorted(skipped.items())])
-        writer.finish(shard_counts)
+        writer.finish(shard_counts, str(annotations.images))
     if skipped:
         examples = some([f"{name} ({reason})" for name, reason in skipped.items()], most=3)
         log.warning("Images left out: %d, all listed in %s: %s.", len(skipped), out / SKIPPED, examples)

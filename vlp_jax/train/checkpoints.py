@@ -34,7 +34,8 @@ class Progress:
 
     position: Position
     best: Best | None
-    identity: dict[str, Any]  # the settings and data that a resumed run must share
+    settings: dict[str, Any]  # those that a resumed run must share
+    data: dict[str, Any]  # likewise, by source
 
 
 class _Retention(ocp.checkpoint_managers.PreservationPolicy):
@@ -50,7 +51,6 @@ class _Retention(ocp.checkpoint_managers.PreservationPolicy):
 
 class Checkpoints:
     def __init__(self, workdir: Path, keep: KeepSettings) -> None:
-        self._workdir = workdir
         self._retention = _Retention(keep)
         options = ocp.CheckpointManagerOptions(preservation_policy=self._retention, cleanup_tmp_directories=True)
         self._manager = ocp.CheckpointManager(workdir.resolve() / FOLDER, options=options)
@@ -65,11 +65,6 @@ class Checkpoints:
             progress=ocp.args.JsonSave(files.format_stamp("checkpoint", FORMAT_VERSION) | dataclasses.asdict(progress)),
         )
         self._manager.save(progress.position.step, args=items, force=True)
-
-    def restore(self, step: int, like: State) -> State:
-        """`like` gives the shapes, types and shardings, which need not be the ones that were saved."""
-        rest = _restore(self._workdir, step, "optimizer", like._replace(params={}))
-        return rest._replace(params=_restore(self._workdir, step, "params", like.params))
 
     def close(self) -> None:
         """Waits for the last save, and raises if it failed."""
@@ -88,7 +83,20 @@ def read_progress(workdir: Path, step: int) -> Progress:
     fields = files.read_json_object(path)
     files.check_format(fields, "checkpoint", FORMAT_VERSION, path)
     cursors = {name: Cursor(*cursor) for name, cursor in fields["position"]["cursors"].items()}
-    return Progress(Position(step, cursors), fields["best"] and Best(**fields["best"]), fields["identity"])
+    return Progress(
+        Position(step, cursors), fields["best"] and Best(**fields["best"]), fields["settings"], fields["data"]
+    )
+
+
+def latest_progress(workdir: Path) -> Progress | None:
+    steps = saved_steps(workdir)
+    return read_progress(workdir, steps[-1]) if steps else None
+
+
+def restore(workdir: Path, step: int, like: State) -> State:
+    """`like` gives the shapes, the types and the shardings, which need not be the ones that were saved."""
+    rest = _restore(workdir, step, "optimizer", like._replace(params={}))
+    return rest._replace(params=_restore(workdir, step, "params", like.params))
 
 
 def find_step(workdir: Path, which: str) -> int:

@@ -1,6 +1,7 @@
 """From a config file and command-line overrides to checked settings."""
 
 import ast
+import difflib
 import re
 import runpy
 import traceback
@@ -16,6 +17,7 @@ from vlp_jax.errors import UserError, closest
 from vlp_jax.train.settings import Section, Settings
 
 S = TypeVar("S", bound=Settings)
+_USUAL_NAMES = {"lr": "learning_rate", "batch_size": "examples_per_step", "num_workers": "workers", "fp16": "precision"}
 _PACKAGE = Path(__file__).parent.parent
 
 
@@ -104,14 +106,7 @@ def _override(config: dict[str, Any], key: str, value: Any) -> None:
 def _explain(fault: Any, settings_type: type[Settings]) -> str:
     key = ".".join(map(str, fault["loc"]))
     if fault["type"] == "extra_forbidden":
-        keys = [known for known, _ in declared(settings_type)]
-        moved = [known for known in keys if known.endswith(f".{fault['loc'][-1]}")]
-        hint = (
-            f"Did you mean {moved[0]}?"
-            if moved
-            else closest(".".join(flatten({key: fault["input"]}))[:80] or key, keys)
-        )
-        return f"config.{key} is not a setting. {hint}"
+        return f"config.{key} is not a setting. {_advice(key, fault['input'], settings_type)}"
     if fault["type"] == "value_error":  # Our own validators name their keys.
         return str(fault["ctx"]["error"])
     if fault["type"] == "missing":
@@ -119,3 +114,12 @@ def _explain(fault: Any, settings_type: type[Settings]) -> str:
     if fault["type"] == "model_type":
         return f"config.{key} is a group of settings. Set one of them, as in --config.{key}.KEY=VALUE."
     return f"config.{key}={fault['input']!r} is not allowed. {fault['msg'].replace('Input', 'It', 1)}."
+
+
+def _advice(key: str, value: Any, settings_type: type[Settings]) -> str:
+    keys = [known for known, _ in declared(settings_type)]
+    last = key.rpartition(".")[2]
+    moved = [known for known in keys if f".{known}".endswith(f".{_USUAL_NAMES.get(last, last)}")]
+    typed = next(iter(flatten({key: value})), key)
+    near = moved or difflib.get_close_matches(typed, keys, n=1)
+    return f"Did you mean {near[0]}?" if near else "docs/config.md lists the settings."

@@ -12,11 +12,15 @@ from vlp_jax.weights import folder
 from vlp_jax.weights.convert import Hints, Kind, convert, kind_named
 
 
+def split_checkpoint(name: str) -> tuple[Path, str | None]:
+    """DIR@WHICH in its two parts, unless it is a path as it stands."""
+    found = None if Path(name).expanduser().exists() else re.fullmatch(r"(.+)@(\w+)", name)
+    return (Path(found[1]).expanduser(), found[2]) if found else (Path(name).expanduser(), None)
+
+
 def load_model(name: str, kinds: Sequence[Kind]) -> folder.Model:
     """From a model folder, a PyTorch file or folder, a hub name, or a workdir as DIR[@best|@last|@STEP]."""
-    path, which = Path(name).expanduser(), None
-    if not path.exists() and (found := re.fullmatch(r"(.+)@(\w+)", name)):
-        path, which = Path(found[1]).expanduser(), found[2]
+    path, which = split_checkpoint(name)
     if not folder.has_card(path):
         if which:
             raise UserError(f"{path} is not a workdir, so @{which} names nothing. Check the path.")

@@ -66,8 +66,8 @@ class Loop:
         if report.skipped_in_a_row >= self.settings.stability.max_skipped:
             raise UserError(
                 f"The loss or gradient was not finite in {report.skipped_in_a_row} steps in a row, up to step "
-                f"{contents.after.step} ({contents.source}). Lower config.optimizer.learning_rate, use a wider "
-                "config.precision, or check the features for NaN."
+                f"{contents.after.step} ({contents.source}). Check the features for NaN, or start again in a new "
+                "--workdir with a lower config.optimizer.learning_rate or a wider config.precision."
             )
         return contents, report
 

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import flax.linen as nn
@@ -64,7 +65,7 @@ class Runner(Protocol):
 
 class Recipe(abc.ABC):
     settings_type: ClassVar[type[Settings]]
-    kind: ClassVar[Kind]  # of the model it trains
+    kinds: ClassVar[tuple[Kind, ...]]  # of the model it trains, and then of those it can start from
     score: ClassVar[str]  # the key of `evaluate` that picks the best checkpoint; higher is better
 
     model: nn.Module
@@ -94,5 +95,5 @@ class Recipe(abc.ABC):
         """Checks the split now, before any training, and returns the function that scores it."""
 
     @abc.abstractmethod
-    def summary(self, scores: Mapping[str, Mapping[str, float]], workdir: str) -> str:
+    def summary(self, scores: Mapping[str, Mapping[str, float]], workdir: Path) -> str:
         """A run's closing words: the scores by split, and what to try next."""

@@ -17,7 +17,7 @@ from vlp_jax.models import parameters
 from vlp_jax.train import checkpoints, workdir
 from vlp_jax.train.evaluation import PackRunner
 from vlp_jax.train.feed import feed
-from vlp_jax.train.loading import load_model
+from vlp_jax.train.loading import load_model, split_checkpoint
 from vlp_jax.train.logs import MetricsLog, as_json
 from vlp_jax.train.loop import Loop
 from vlp_jax.train.mesh import replicated
@@ -47,18 +47,16 @@ class _Scoreboard:
 def train(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mesh) -> None:
     """Starts a run in `folder`, or continues the one that is there."""
     settings = _with_pack_counts(settings)
-    with workdir.occupy(folder), contextlib.ExitStack() as stack:
-        saved = checkpoints.saved_steps(folder)
-        earlier = checkpoints.read_progress(folder, saved[-1]) if saved else None
+    with workdir.occupy(folder):
+        earlier = checkpoints.latest_progress(folder)
         if earlier:
-            workdir.check_same_run(folder, earlier.identity, workdir.identity(settings))
+            workdir.check_same_settings(folder, earlier.settings, settings)
         start = Model(read_card(folder), {}) if earlier else recipe_type.starting_model(settings)
         recipe = recipe_type(settings, start.card)
         sources = recipe.sources()
-        settings = _with_steps(settings, sources)
-        identity = workdir.identity(settings, sources)
         if earlier:
-            workdir.check_same_run(folder, earlier.identity, identity)
+            workdir.check_same_data(folder, earlier.data, sources)
+        settings = _with_steps(settings, sources)
         final_splits = [s for s in settings.final_splits if s in recipe.splits() and s != settings.eval_split]
         scores = _Scoreboard(recipe, [settings.eval_split, *final_splits], folder, mesh)
         shapes = parameters.shapes_of(recipe.model)
@@ -66,48 +64,59 @@ def train(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mes
         _describe(settings, sources, shapes, stepper, mesh)
 
         files.write_json(folder / workdir.CONFIG, settings.model_dump(mode="json"))
-        saver = stack.enter_context(contextlib.closing(checkpoints.Checkpoints(folder, settings.keep)))
         if earlier:
-            progress = checkpoints.Progress(earlier.position, earlier.best, identity)
-            state = saver.restore(saved[-1], _abstract_state(stepper, shapes, mesh))
+            state = checkpoints.restore(folder, earlier.position.step, _abstract_state(stepper, shapes, mesh))
         else:
+            (folder / workdir.SCORES).unlink(missing_ok=True)  # Whatever it scored, it was not this run.
             start.card.save(folder)
-            progress = checkpoints.Progress(Position(), None, identity)
-            state = stepper.initial_state(
-                parameters.complete(recipe.model, start.weights, settings.seed, replicated(mesh))
-            )
+            params = parameters.complete(recipe.model, start.weights, settings.seed, replicated(mesh))
+            state = stepper.initial_state(params)
         del start  # The devices have the weights now.
+        fixed = workdir.fixed_settings(settings)
+        progress = earlier or checkpoints.Progress(Position(), None, fixed, workdir.describe_data(sources))
 
         done = progress.position.step
         if done >= settings.steps:
-            log.info(f"{folder} is already trained to step {done}. Raise --config.steps to go on.")
+            log.info(
+                f"{folder} is trained to step {done}. Raise config.{'epochs' if settings.epochs else 'steps'} to go on."
+            )
             for split in [settings.eval_split, *final_splits]:
                 scores(state.params, split)
         else:
             log.info(f"Resuming {folder} after step {done}." if done else f"Training in {folder}.")
-            metrics = stack.enter_context(contextlib.closing(MetricsLog(folder, done)))
             mixture = Mixture(sources, settings.seed, settings.packs_per_step, progress.position, settings.steps)
-            steps = stack.enter_context(feed(mixture, settings.data.workers, mesh))
-            Loop(settings, stepper, scores, recipe.score, final_splits, metrics, saver, progress).run(state, steps)
-        stack.close()  # Success is only announced once the last checkpoint is on disk.
-        log.info(recipe.summary(scores.latest, str(folder)))
+            with (
+                contextlib.closing(checkpoints.Checkpoints(folder, settings.keep)) as saver,
+                contextlib.closing(MetricsLog(folder, done)) as metrics,
+                feed(mixture, settings.data.workers, mesh) as steps,
+            ):
+                Loop(settings, stepper, scores, recipe.score, final_splits, metrics, saver, progress).run(state, steps)
+        log.info(f"\nScores after step {max(done, settings.steps)}:\n{recipe.summary(scores.latest, folder)}")
 
 
 def evaluate(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mesh) -> None:
     """Scores the workdir's last checkpoint, or `init` if that is not merely where the workdir's run began."""
-    saved = checkpoints.saved_steps(folder)
-    began_at = checkpoints.read_progress(folder, saved[-1]).identity["config.init"] if saved else None
-    name = str(folder) if saved and settings.init in ("", began_at) else settings.init
+    name, run = settings.init, checkpoints.latest_progress(folder)
+    if run and name in ("", run.settings["init"]):
+        if name:
+            log.warning(f"Scoring the run in {folder}, which began at {name}. To score that, give another --workdir.")
+        name = str(folder)
+    elif run and split_checkpoint(name)[0].resolve() != folder.resolve():
+        folder = folder / "other-model"  # The run's own scores stay as they are.
     if not name:
         raise UserError(f"{folder} has no checkpoint to evaluate. Give a trained --workdir, or --config.init=MODEL.")
     with workdir.occupy(folder):
-        model = load_model(name, [recipe_type.kind])
-        recipe = recipe_type(settings, model.card)
+        model = load_model(name, recipe_type.kinds)
+        if model.card.kind != recipe_type.kinds[0].name:
+            raise UserError(
+                f"{name} is a {model.card.kind} model, which {settings.recipe} can only start from. Train first."
+            )
+        recipe = recipe_type(_with_pack_counts(settings), model.card)
         scores = _Scoreboard(recipe, [settings.eval_split], folder, mesh)
         if fresh := parameters.parts_of(parameters.shapes_of(recipe.model).keys() - model.weights.keys()):
             log.warning(f"{name} lacks {', '.join(fresh)}, so the figures that use them are those of random weights.")
         scores(parameters.complete(recipe.model, model.weights, settings.seed, replicated(mesh)), settings.eval_split)
-        log.info(recipe.summary(scores.latest, str(folder)))
+        log.info(f"\nScores of {name}:\n{recipe.summary(scores.latest, folder)}")
 
 
 def _with_pack_counts(settings: Settings) -> Settings:
@@ -153,5 +162,7 @@ def _describe(
     for source in sources:
         share = f"{source.weight / weights:.0%} of steps"
         log.info(f"  {source.name}: {share}, {len(source.task):,} examples; a pack is {source.task.shape}")
+    if settings.optimizer.warmup_steps > settings.steps:
+        log.warning(f"The run ends before config.optimizer.warmup_steps={settings.optimizer.warmup_steps} do.")
     if settings.packs_per_step < mesh.size:
         log.warning(f"config.packs_per_step={settings.packs_per_step} leaves some of the {mesh.size} devices idle.")

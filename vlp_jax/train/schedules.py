@@ -14,7 +14,7 @@ def make_schedule(settings: OptimizerSettings, steps: int) -> optax.Schedule:
     peak, warmup = settings.learning_rate, settings.warmup_steps
     remaining = max(1, steps - warmup)
     decays: dict[str, optax.Schedule] = {
-        "linear": optax.linear_schedule(peak, 0.0, remaining),
+        "linear": lambda since: peak * (remaining - since) / remaining,
         "cosine": optax.cosine_decay_schedule(peak, remaining),
         "invsqrt": lambda since: peak * jnp.sqrt(max(1, warmup) / jnp.maximum(1, since + warmup)),
         "constant": optax.constant_schedule(peak),

@@ -1,6 +1,7 @@
 """A run's folder: who may use it, its text log, and whether a run may continue in it."""
 
 import contextlib
+import dataclasses
 import importlib.metadata
 import logging
 import re
@@ -16,6 +17,7 @@ import filelock
 import jax
 
 import vlp_jax
+from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.data.mixing import Source
 from vlp_jax.errors import UserError, some
@@ -23,11 +25,12 @@ from vlp_jax.train.config import flatten
 from vlp_jax.train.settings import Settings
 
 LOG, CONFIG, SCORES = "log.txt", "config.json", "eval.json"
-_LOCK = ".lock"
+_LOCK, _MARK = ".lock", ".vlp_jax"
+_WRITTEN = (LOG, CONFIG, SCORES, "metrics.jsonl", "model.json", "vocab.txt", "tokenizer_config.json", "checkpoints")
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
 # Settings that do not change what a step does to the weights, apart from stretching the schedule.
 _MAY_CHANGE = re.compile(
-    r"steps|epochs|\w+_every|eval_split|final_splits|keep\..*|stability\..*|data\.workers|data\.(.*\.)?path"
+    r"steps|epochs|(log|eval|checkpoint)_every|eval_split|final_splits|(keep|stability)\..*|data\.(workers|(.*\.)?path)"
 )
 
 
@@ -36,10 +39,12 @@ def occupy(workdir: Path) -> Iterator[None]:
     """Holds the workdir for this run, and copies messages to its log. The lock dies with its process."""
     if workdir.exists() and not workdir.is_dir():
         raise UserError(f"--workdir={workdir} is a file. Name a folder.")
-    ours = (workdir / _LOCK).exists() or (workdir / LOG).exists()
-    if not ours and (clashes := [path.name for path in workdir.glob("*") if path.suffix in (".json", ".jsonl")]):
-        raise UserError(f"--workdir={workdir} holds files that are not a run's ({some(clashes)}). Name a new folder.")
-    workdir.mkdir(parents=True, exist_ok=True)
+    if not (workdir / _MARK).exists():
+        if clashes := [name for name in _WRITTEN if (workdir / name).exists() and (workdir / name).stat().st_size]:
+            raise UserError(
+                f"--workdir={workdir} holds files that are not a run's ({some(clashes)}). Name a new folder."
+            )
+        files.write_text(workdir / _MARK, "This folder is a vlp_jax workdir.\n")
     lock = filelock.FileLock(workdir / _LOCK)
     try:
         lock.acquire(timeout=0)
@@ -59,17 +64,30 @@ def occupy(workdir: Path) -> Iterator[None]:
         lock.release()
 
 
-def identity(settings: Settings, sources: Sequence[Source] = ()) -> dict[str, Any]:
-    values = flatten(settings.model_dump(mode="json"))
-    fixed = {f"config.{key}": value for key, value in values.items() if not _MAY_CHANGE.fullmatch(key)}
-    return fixed | {f"the data of {source.name}": source.task.fingerprint[:12] for source in sources}
+def fixed_settings(settings: Settings) -> dict[str, Any]:
+    """The settings that a resumed run must share, by dotted key."""
+    return {k: v for k, v in flatten(settings.model_dump(mode="json")).items() if not _MAY_CHANGE.fullmatch(k)}
 
 
-def check_same_run(workdir: Path, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    """A setting that the saved run lacks came with a later release, and its default is that run's behaviour."""
-    changes = [
-        f"{key} was {saved[key]!r} and is now {now[key]!r}" for key in now if saved.get(key, now[key]) != now[key]
-    ]
+def describe_data(sources: Sequence[Source]) -> dict[str, Any]:
+    """What a cursor points into."""
+    return {s.name: {"fingerprint": s.task.fingerprint, "shape": dataclasses.asdict(s.task.shape)} for s in sources}
+
+
+def check_same_settings(workdir: Path, saved: Mapping[str, Any], settings: Settings) -> None:
+    # A setting that the saved run lacks came with a later release, and its default is how that run behaved.
+    defaults = fixed_settings(type(settings)(recipe=settings.recipe))
+    before, now = defaults | dict(saved), defaults | fixed_settings(settings)
+    changed = [key for key in before | now if before.get(key) != now.get(key)]
+    _refuse(workdir, [f"config.{k} was {before.get(k, 'unset')} and is now {now.get(k, 'unset')}" for k in changed])
+
+
+def check_same_data(workdir: Path, saved: Mapping[str, Any], sources: Sequence[Source]) -> None:
+    now = describe_data(sources)
+    _refuse(workdir, [f"the data of {name} has changed" for name in now if saved.get(name) != now[name]])
+
+
+def _refuse(workdir: Path, changes: Sequence[str]) -> None:
     if changes:
         raise UserError(
             f"{workdir} holds a different run: {some(changes, 3)}. Repeat its settings to continue it, or give "

@@ -46,15 +46,22 @@ class Retrieval:
 
 
 def recall_table(scores: Mapping[str, Mapping[str, float]]) -> str:
-    depths = "".join(f"{f'R@{k}':>6}" for k in DEPTHS)
-    width = max(5, *map(len, scores))
+    """A row for each split of each data set."""
+    rows = {
+        f"{key.removesuffix('chance_mean_recall')}{split}": (figures, key.removesuffix("chance_mean_recall"))
+        for split, figures in scores.items()
+        for key in figures
+        if key.endswith("chance_mean_recall")
+    }
+    depths, width = "".join(f"{f'R@{k}':>6}" for k in DEPTHS), max(5, *map(len, rows))
     lines = [
         f"{'':{width}}  {'text to image':>18}  {'image to text':>18}",
         f"{'':{width}}  {depths}  {depths}  mean_recall  (chance)",
     ]
-    for split, row in scores.items():
+    for label, (figures, prefix) in rows.items():
+        row = {key.removeprefix(prefix): value for key, value in figures.items() if key.startswith(prefix)}
         ways = ("".join(f"{row[f'{way}_r{k}']:6.1f}" for k in DEPTHS) for way in ("text_to_image", "image_to_text"))
         lines.append(
-            f"{split:{width}}  {'  '.join(ways)}  {row['mean_recall']:11.1f}  {row['chance_mean_recall']:8.1f}"
+            f"{label:{width}}  {'  '.join(ways)}  {row['mean_recall']:11.1f}  {row['chance_mean_recall']:8.1f}"
         )
     return "\n".join(lines)

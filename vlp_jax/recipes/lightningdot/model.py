@@ -25,6 +25,7 @@ class TwoTowerConfig:
     cls_concat: Literal["add", "multiply", "none"] = "add"
     score: Literal["dot", "cosine"] = "dot"
     temperature: float = 1.0
+    max_regions: int = 100  # of an image, in training
 
 
 class Projection(nn.Module):

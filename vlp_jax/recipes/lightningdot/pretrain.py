@@ -15,9 +15,10 @@ from vlp_jax.recipes.lightningdot.evaluation import Retrieval, recall_table, val
 from vlp_jax.recipes.lightningdot.model import TwoTowerConfig, TwoTowers
 from vlp_jax.recipes.lightningdot.objectives import make_objective
 from vlp_jax.recipes.lightningdot.settings import PretrainSettings
-from vlp_jax.recipes.lightningdot.starting import starting_model
+from vlp_jax.recipes.lightningdot.starting import KINDS, starting_model
 from vlp_jax.recipes.lightningdot.tasks import PairTask, View, share_shape, view_of
 from vlp_jax.recipes.lightningdot.weights import LIGHTNINGDOT
+from vlp_jax.train.checkpoints import saved_steps
 from vlp_jax.train.precision import activation_dtype
 from vlp_jax.train.recipe import Recipe, Role, Runner
 from vlp_jax.weights.convert import load_tokenizer
@@ -38,7 +39,7 @@ def role_of(path: str, config: TwoTowerConfig) -> Role:
 
 class Pretrain(Recipe):
     settings_type = PretrainSettings
-    kind = LIGHTNINGDOT
+    kinds = KINDS
     score = "mean_recall"
     model: TwoTowers
 
@@ -90,6 +91,11 @@ class Pretrain(Recipe):
     def evaluator(self, split: str) -> Callable[[Runner], dict[str, float]]:
         """Figures of the data set at `data.path` have plain names, and those of the others its name in front."""
         main, longest = self._settings.data.name, self._config.text.positions - 2
+        if split not in self.splits():
+            raise UserError(
+                f"{self._datasets[main].root} has no split {split!r}. "
+                f"Set config.eval_split to one of {', '.join(self.splits())}."
+            )
         names = [name for name, dataset in self._datasets.items() if name == main or split in dataset.splits]
         pairs = {name: self._pairs(name, split) for name in names}
 
@@ -119,25 +125,31 @@ class Pretrain(Recipe):
 
         return evaluate
 
-    def summary(self, scores: Mapping[str, Mapping[str, float]], workdir: str) -> str:
+    def summary(self, scores: Mapping[str, Mapping[str, float]], workdir: Path) -> str:
         if self._settings.data.path == demo.SHAPES:
             advice = (
                 "These scores are on synthetic shapes. Next, train on your own photos:\n"
                 "  vlp-jax prepare captions.csv --images photos/ --out my-data\n"
                 "  python -m vlp_jax.main --config=pretrain:small --config.data.path=my-data"
             )
+        elif not saved_steps(workdir):
+            advice = "Next, train on from this model: the same command without --mode=eval, in a new --workdir."
         else:
             advice = (
-                f"Next, see the curves with `tensorboard --logdir {shlex.quote(workdir)}`, or start another run from "
-                f"this one with --config.init={shlex.quote(workdir + '@best')} and a new --workdir."
+                f"Next, see the curves with `tensorboard --logdir {shlex.quote(str(workdir))}`, or start another run "
+                f"from this one with --config.init={shlex.quote(f'{workdir}@best')} and a new --workdir."
             )
-        return f"\n{recall_table(scores)}\n\nAll figures are in {Path(workdir) / 'eval.json'}.\n{advice}"
+        return f"{recall_table(scores)}\n\nAll figures are in {workdir / 'eval.json'}.\n{advice}"
 
     def _view(self, objective: str) -> View:
         return view_of(objective, fused=self._config.cls_concat != "none")
 
     def _pairs(self, dataset: str, split: str) -> Pairs:
-        return Pairs(self._datasets[dataset].split(split), self._tokenizer, self._settings.data.max_bb)
+        return Pairs(
+            self._datasets[dataset].split(split),
+            self._tokenizer,
+            self._settings.data.max_bb or self._config.max_regions,
+        )
 
     def _task(self, pairs: Pairs, view: View, longest: int, cut: bool) -> PairTask:
         return PairTask(pairs, view, self._tokenizer, longest, cut, self._settings.mrm_prob)

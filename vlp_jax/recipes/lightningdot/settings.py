@@ -1,5 +1,6 @@
 """The settings of LightningDOT pre-training."""
 
+import re
 from typing import Annotated, Any, Literal, Self, get_args
 
 import pydantic
@@ -22,6 +23,13 @@ class Tasks(Section):
     mrc_only_i: float = Field(0, ge=0, description="Share of steps: mrc without a caption, once per image.")
     mrckl_only_i: float = Field(0, ge=0, description="Share of steps: mrckl without a caption, once per image.")
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _two_tower_tasks_only(cls, given: Any) -> Any:
+        if isinstance(given, dict) and (refused := [name for name in given if re.search("nce$|(^|_)ot($|_)", name)]):
+            raise ValueError(f"config.tasks.{refused[0]} needs a cross-encoder and has no two-tower form. Remove it.")
+        return given
+
     @property
     def shares(self) -> dict[str, float]:
         return {name: share for name, share in self.model_dump().items() if share}
@@ -37,7 +45,12 @@ class PairData(DataSettings):
     name: Name = Field("main", description="What the logs call the data set at `data.path`.")
     more: dict[Name, FurtherData] = Field(default_factory=dict)
     max_txt_len: int = Field(60, ge=1, description="Training leaves out captions with more word pieces.")
-    max_bb: int = Field(100, ge=1, le=1000, description="Only this many of an image's regions are read.")
+    max_bb: int | None = Field(
+        None,
+        ge=1,
+        le=1000,
+        description="The most regions read of an image; if unset, as the model was trained, or 100.",
+    )
 
 
 class Tower(Section):
@@ -48,6 +61,7 @@ class Tower(Section):
         None, ge=1, description="Its attention heads; if unset, the other tower's, or width / 64."
     )
     ffn_width: int | None = Field(None, ge=1, description="Its feed-forward width; if unset, 4 x width.")
+    init_std: float = Field(0.02, gt=0, description="The deviation of its initial weights. Narrow towers need more.")
 
 
 class ModelSettings(Section):

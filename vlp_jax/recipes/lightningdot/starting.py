@@ -19,7 +19,7 @@ from vlp_jax.weights.folder import Model, ModelCard
 from vlp_jax.weights.tables import Weights
 from vlp_jax.weights.uniter import UNITER
 
-_KINDS = (LIGHTNINGDOT, UNITER, BERT)
+KINDS = (LIGHTNINGDOT, UNITER, BERT)
 _CAPTIONS_TO_LEARN_FROM = 200_000
 _PATHS = {  # of the parts that `model.reinit` names
     "mlm_head": ("mlm_head/",),
@@ -68,14 +68,14 @@ def starting_model(settings: PretrainSettings, dataset: Dataset) -> Model:
 
 
 def _load_donors(settings: PretrainSettings) -> tuple[dict[str, _Donor], Weights]:
-    models = {settings.init: load_model(settings.init, _KINDS)} if settings.init else {}
+    models = {settings.init: load_model(settings.init, KINDS)} if settings.init else {}
     kind = models[settings.init].card.kind if settings.init else None
     donors, weights = {}, dict(models[settings.init].weights) if kind == LIGHTNINGDOT.name else {}
     for tower, own_kind in (("text", BERT), ("image", UNITER)):
         wanted: Tower = getattr(settings.model, tower)
         if name := settings.init if kind in (LIGHTNINGDOT.name, own_kind.name) else wanted.init:
             if name not in models:
-                models[name] = load_model(name, _KINDS)
+                models[name] = load_model(name, KINDS)
             donors[tower] = _donor(name, models[name], tower, wanted)
             weights |= donors[tower].weights
     return donors, weights
@@ -98,6 +98,10 @@ def _donor(name: str, model: Model, tower: str, wanted: Tower) -> _Donor:
             f"{name} does not state its attention heads: taking {config.heads}. "
             f"To change that, set config.model.{tower}.heads."
         )
+    sizes = ("layers", "width", "heads", "ffn_width")
+    if ignored := [key for key in sizes if getattr(wanted, key) not in (getattr(Tower(), key), getattr(config, key))]:
+        theirs = ", ".join(f"{key}={getattr(config, key)}" for key in ignored)
+        log.warning(f"The {tower} tower has the sizes of {name} ({theirs}), not those of config.model.{tower}.")
     return _Donor(name, card, config, weights, two_towers)
 
 
@@ -144,29 +148,35 @@ def _model_config(
             )
 
     earlier = next((donor.two_towers for donor in donors.values() if donor.two_towers), None)
-    for key in ("score", "temperature"):
-        if earlier and getattr(earlier, key) != getattr(wanted, key):
+    project_dim = wanted.project_dim
+    if earlier:
+        if changed := [k for k in ("cls_concat", "score", "temperature") if getattr(earlier, k) != getattr(wanted, k)]:
+            changes = ", ".join(f"{key} from {getattr(earlier, key)} to {getattr(wanted, key)}" for key in changed)
+            log.warning(f"Compared with the starting weights' training, config.model changes {changes}.")
+        if earlier.project_dim != project_dim and not {"text_projection", "image_projection"} <= set(wanted.reinit):
+            project_dim = earlier.project_dim
             log.warning(
-                f"The starting weights were trained with model.{key}={getattr(earlier, key)}, "
-                f"and this run has {getattr(wanted, key)}."
+                f"Keeping the starting weights' project_dim of {project_dim}. For {wanted.project_dim}, "
+                "set --config.model.reinit=text_projection,image_projection."
             )
     image_donor = donors["image"].two_towers if "image" in donors else None
     return TwoTowerConfig(
-        towers["text"],
-        towers["image"],
-        dataset.features.width,
-        dataset.features.classes,
-        earlier.project_dim
-        if earlier and not {"text_projection", "image_projection"} <= set(wanted.reinit)
-        else wanted.project_dim,
-        image_donor.image_token if image_donor else tokenizer.ids["[CLS]"],
-        wanted.cls_concat,
-        wanted.score,
-        wanted.temperature,
+        text=towers["text"],
+        image=towers["image"],
+        feature_width=dataset.features.width,
+        classes=dataset.features.classes,
+        project_dim=project_dim,
+        image_token=image_donor.image_token if image_donor else tokenizer.ids["[CLS]"],
+        cls_concat=wanted.cls_concat,
+        score=wanted.score,
+        temperature=wanted.temperature,
+        max_regions=settings.data.max_bb or (image_donor or TwoTowerConfig).max_regions,
     )
 
 
 def _new_tower(wanted: Tower, other: BertConfig | None, tokenizer: WordPiece) -> BertConfig:
     width = wanted.width or (other.width if other else 768)
     heads = wanted.heads or (other.heads if other else max(1, width // 64))
-    return BertConfig(len(tokenizer), width, wanted.layers, heads, wanted.ffn_width or 4 * width)
+    return BertConfig(
+        len(tokenizer), width, wanted.layers, heads, wanted.ffn_width or 4 * width, init_std=wanted.init_std
+    )
