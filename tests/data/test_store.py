@@ -18,6 +18,7 @@ def image(number):
         rng.random((count, 4), np.float32),
         rng.random((count, 3)).astype(np.float16),
         ("犬",) * count,
+        rng.random((count, 2), np.float32) if number % 2 else None,
     )
     return CaptionedImage(f"{number}.jpg", regions, {f"c{number}": f"café {number}"})
 

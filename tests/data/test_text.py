@@ -1,13 +1,12 @@
 """The tokeniser, the index made with it, and masking."""
 
 import pickle
-from pathlib import Path
 
 import numpy as np
 import pytest
 
+from vlp_jax.data.corpus import open_corpus
 from vlp_jax.data.masking import mask_regions, mask_words
-from vlp_jax.data.pairs import Pairs
 from vlp_jax.data.store import Dataset
 from vlp_jax.data.tokenizer import WordPiece, learn_tokenizer
 from vlp_jax.errors import UserError
@@ -60,11 +59,15 @@ def test_real_vocabularies_give_the_ids_of_transformers(name, hub_model):
 
 
 def test_the_index_holds_each_caption_for_each_tokeniser(make_dataset):
-    split = Dataset(Path(make_dataset())).split("train")
+    corpus = open_corpus(make_dataset())
+    split = Dataset(corpus.root).split("train")
     listings = [listing for shard in split.listings() for listing in shard]
     texts = [text for listing in listings for text in listing.captions.values()]
+    assert list(corpus.texts("train")) == texts
     for tokenizer in (learn_tokenizer(texts), learn_tokenizer(texts, most_words=2)):
-        pairs = pickle.loads(pickle.dumps(Pairs(split, tokenizer, max_regions=4)))
+        pairs = pickle.loads(pickle.dumps(corpus.pairs("train", tokenizer, max_regions=4)))
+        assert pairs.image_names() == [listing.name for listing in listings]
+        assert list(pairs.captions()) == [caption for listing in listings for caption in listing.captions.items()]
         assert [pairs.pieces(i).tolist() for i in range(len(texts))] == tokenizer.encoder()(texts)
         assert pairs.caption_images.tolist() == [i // 2 for i in range(len(texts))]
         counts = [min(4, listing.region_count) for listing in listings]

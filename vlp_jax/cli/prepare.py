@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 from vlp_jax.console import log
+from vlp_jax.errors import UserError
 from vlp_jax.prepare.settings import DEFAULT_DETECTOR, RegionSettings, SplitSettings
 
 
@@ -36,10 +37,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     regions.add_argument(
         "--detector", metavar="NAME", default=DEFAULT_DETECTOR, help="a DETR folder or hub name (default: %(default)s)"
     )
+    regions.add_argument(
+        "--features", metavar="DIR", type=Path, help="your own detector's npz files, one per image, in place of DETR"
+    )
+    regions.add_argument(
+        "--features-name", metavar="NAME", help="what made those files, so that a model can warn of other features"
+    )
     _number(regions, "--size", RegionSettings.size, "pixels on an image's longer side, for detection")
     _number(regions, "--conf-th", RegionSettings.conf_th, "keep the boxes whose confidence is above this")
-    _number(regions, "--min-bb", RegionSettings.min_bb, "fewest boxes, besides the whole image")
-    _number(regions, "--max-bb", RegionSettings.max_bb, "most boxes, besides the whole image")
+    _number(regions, "--min-bb", RegionSettings.min_bb, "fewest boxes, besides DETR's whole image")
+    _number(regions, "--max-bb", RegionSettings.max_bb, "most boxes, besides DETR's whole image")
 
 
 def _number(group: argparse._ArgumentGroup, flag: str, default: float, meaning: str) -> None:
@@ -49,14 +56,25 @@ def _number(group: argparse._ArgumentGroup, flag: str, default: float, meaning: 
 def run(args: argparse.Namespace) -> None:
     from vlp_jax.data.annotations import read_annotations
     from vlp_jax.data.annotations.fields import Columns
-    from vlp_jax.prepare.build import build_dataset
 
+    if args.features and (args.detector, args.size) != (DEFAULT_DETECTOR, RegionSettings.size):
+        raise UserError("--detector and --size have no effect with --features, which runs no detector. Omit them.")
+    if args.features_name and not args.features:
+        raise UserError("--features-name labels the files of --features. Give that folder too, or omit the name.")
     settings = RegionSettings(args.size, args.conf_th, args.min_bb, args.max_bb)
     splitting = SplitSettings(args.seed, args.val_fraction, args.test_fraction)
     columns = Columns(args.image_column, args.caption_column, args.split_column)
     annotations = read_annotations(args.annotations, args.images and args.images.expanduser(), columns, args.encoding)
     out = args.out.expanduser()
-    splits = build_dataset(annotations, out, args.detector, settings, splitting).splits
+    if args.features:
+        from vlp_jax.prepare.own_features import prepare_features
+
+        folder = args.features.expanduser()
+        splits = prepare_features(annotations, folder, out, args.features_name, settings, splitting).splits
+    else:
+        from vlp_jax.prepare.photos import prepare_captioned_photos
+
+        splits = prepare_captioned_photos(annotations, out, args.detector, settings, splitting).splits
 
     log.info("Wrote %s", out)
     for name, split in splits.items():

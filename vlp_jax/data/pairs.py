@@ -1,8 +1,10 @@
 """One split's captions and images, with the lengths that planning needs."""
 
+import abc
 import contextlib
 import functools
 import itertools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,42 @@ from vlp_jax.data.tokenizer import WordPiece
 _COLUMNS = {"pieces": np.int32, "piece_starts": np.int64, "caption_images": np.int32, "region_counts": np.int32}
 
 
-class Pairs:
+class Pairs(abc.ABC):
+    """Captions and images are numbered from 0. A pickled copy carries neither the arrays nor an open file."""
+
+    fingerprint: str  # changes when the data does, and not when it is moved
+
+    @property
+    @abc.abstractmethod
+    def caption_images(self) -> np.ndarray:
+        """The number of each caption's image."""
+
+    @property
+    @abc.abstractmethod
+    def caption_lengths(self) -> np.ndarray:
+        """In word pieces, without [CLS] and [SEP]."""
+
+    @property
+    @abc.abstractmethod
+    def region_counts(self) -> np.ndarray:
+        """For each image, the length of what `regions` returns."""
+
+    @abc.abstractmethod
+    def pieces(self, caption: int) -> np.ndarray: ...
+
+    @abc.abstractmethod
+    def regions(self, image: int, *, class_probs: bool = True) -> Regions:
+        """Without `class_probs`, a reader may leave those out if that saves work."""
+
+    @abc.abstractmethod
+    def image_names(self) -> list[str]: ...
+
+    @abc.abstractmethod
+    def captions(self) -> Iterator[tuple[str, str]]:
+        """Each caption's id and text, in order."""
+
+
+class PreparedPairs(Pairs):
     """Captions are tokenised once per tokeniser, into a memory-mapped index in the cache folder."""
 
     def __init__(self, split: Split, tokenizer: WordPiece, max_regions: int) -> None:
@@ -42,7 +79,6 @@ class Pairs:
 
     @functools.cached_property
     def caption_lengths(self) -> np.ndarray:
-        """In word pieces, without [CLS] and [SEP]."""
         return np.diff(self._columns["piece_starts"]).astype(np.int32)
 
     @functools.cached_property
@@ -53,10 +89,14 @@ class Pairs:
         start, end = self._columns["piece_starts"][caption : caption + 2]
         return self._columns["pieces"][start:end]
 
-    def regions(self, image: int) -> Regions:
-        whole, kept = self._split.regions(image), slice(self._max_regions)
-        probs_RC = None if whole.class_probs_RC is None else whole.class_probs_RC[kept]
-        return Regions(whole.features_RD[kept], whole.boxes_R4[kept], probs_RC, whole.tags[kept])
+    def regions(self, image: int, *, class_probs: bool = True) -> Regions:
+        return self._split.regions(image).first(self._max_regions)
+
+    def image_names(self) -> list[str]:
+        return [listing.name for listings in self._split.listings() for listing in listings]
+
+    def captions(self) -> Iterator[tuple[str, str]]:
+        return self._split.captions()
 
 
 def _map(path: Path, dtype: Any) -> np.ndarray:

@@ -7,6 +7,8 @@ import numpy as np
 
 from vlp_jax.console import log
 
+ORIGINAL_DETECTOR = "bottom-up-attention"  # the kind of the features that the originals' data and weights go with
+
 
 @dataclasses.dataclass(frozen=True)
 class Regions:
@@ -14,14 +16,20 @@ class Regions:
     boxes_R4: np.ndarray  # float32 x1, y1, x2, y2 as fractions of the image's width and height
     class_probs_RC: np.ndarray | None = None  # class 0 is the background
     tags: tuple[str, ...] = ()  # one per region, or none
+    sizes_R2: np.ndarray | None = None  # width and height, where the source rounded them apart from the corners
 
     def __len__(self) -> int:
         return len(self.features_RD)
 
+    def first(self, count: int) -> "Regions":
+        probs_RC, sizes_R2 = (None if rows is None else rows[:count] for rows in (self.class_probs_RC, self.sizes_R2))
+        return Regions(self.features_RD[:count], self.boxes_R4[:count], probs_RC, self.tags[:count], sizes_R2)
+
     @property
     def geometry_R7(self) -> np.ndarray:
         """UNITER's position input: the corners, then width, height and area."""
-        size_R2 = self.boxes_R4[:, 2:] - self.boxes_R4[:, :2]
+        stated_R2 = self.sizes_R2
+        size_R2 = self.boxes_R4[:, 2:] - self.boxes_R4[:, :2] if stated_R2 is None else stated_R2.astype(np.float32)
         return np.concatenate([self.boxes_R4, size_R2, size_R2[:, :1] * size_R2[:, 1:]], axis=1, dtype=np.float32)
 
 
@@ -44,3 +52,8 @@ class FeatureInfo:
             log.warning(
                 f"The model was trained on features from {self}, but this data has features from {given}. {remedy}"
             )
+
+
+def confident_count(confidence_R: np.ndarray, conf_th: float, min_bb: int, max_bb: int) -> int:
+    """How many boxes to keep: those above the threshold, within the bounds. UNITER's `compute_num_bb`."""
+    return min(len(confidence_R), max_bb, max(min_bb, int((confidence_R > conf_th).sum())))

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -142,6 +143,10 @@ class Split:
             if size:
                 yield [Listing(*msgpack.unpackb(record)) for record in self._read(shard, _CAPTIONS, list(range(size)))]
 
+    def captions(self) -> Iterator[tuple[str, str]]:
+        """Each caption's id and text, in order."""
+        return (caption for listings in self.listings() for listing in listings for caption in listing.captions.items())
+
     def check_files(self) -> None:
         for shard in range(len(self._starts) - 1):
             for name in (_IMAGES, _CAPTIONS):
@@ -170,6 +175,7 @@ class Dataset:
         try:
             self.features = FeatureInfo(**manifest["features"])
             self.splits = {name: Split(root.resolve(), name, entry) for name, entry in manifest["splits"].items()}
+            self.pictures = _existing_folder(manifest.get("images"))
         except (AttributeError, KeyError, TypeError) as error:
             raise UserError(f"{root / MANIFEST} is damaged ({error!r}). Copy the data set again.") from error
 
@@ -178,6 +184,10 @@ class Dataset:
             raise UserError(f"The data set {self.root} has no split {name!r}. {closest(name, self.splits)}")
         self.splits[name].check_files()
         return self.splits[name]
+
+
+def _existing_folder(name: str | None) -> Path | None:
+    return Path(name) if name and Path(name).is_absolute() and os.path.isdir(name) else None  # noqa: PTH112 - never raises
 
 
 def _shard_folder(root: Path, split: str, number: int) -> Path:
@@ -200,6 +210,7 @@ def _encode_regions(regions: Regions) -> bytes:
             "class_probs": None if probs_RC is None else probs_RC.astype("<f2").tobytes(),
             "tags": list(regions.tags),
         }
+        | ({} if regions.sizes_R2 is None else {"sizes": regions.sizes_R2.astype("<f4").tobytes()})
     )
 
 
@@ -210,4 +221,5 @@ def _decode_regions(record: bytes) -> Regions:
         return np.frombuffer(fields[name], dtype).reshape(fields["count"], -1)
 
     probs_RC = None if fields["class_probs"] is None else table("class_probs", "<f2")
-    return Regions(table("features", "<f2"), table("boxes", "<f4"), probs_RC, tuple(fields["tags"]))
+    sizes_R2 = table("sizes", "<f4") if "sizes" in fields else None
+    return Regions(table("features", "<f2"), table("boxes", "<f4"), probs_RC, tuple(fields["tags"]), sizes_R2)

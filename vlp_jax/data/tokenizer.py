@@ -45,6 +45,10 @@ class WordPiece:
         engine.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
         return lambda texts: [encoding.ids for encoding in engine.encode_batch_fast(list(texts))]
 
+    def decode(self, ids: Iterable[int]) -> str:
+        """Readable text, though not always the original: spaces, and perhaps case, are lost in encoding."""
+        return tokenizers.decoders.WordPiece().decode([self.vocab[number] for number in ids])
+
     def save(self, folder: Path) -> None:
         files.write_text(folder / _VOCAB, "".join(f"{piece}\n" for piece in self.vocab))
         files.write_json(folder / _OPTIONS, {"do_lower_case": self.lowercase, "strip_accents": self.strip_accents})

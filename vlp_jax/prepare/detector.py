@@ -13,7 +13,7 @@ import numpy as np
 from flax import traverse_util
 from PIL import Image
 
-from vlp_jax.data.regions import FeatureInfo, Regions
+from vlp_jax.data.regions import FeatureInfo, Regions, confident_count
 from vlp_jax.errors import UserError
 from vlp_jax.models.detr import Detr
 from vlp_jax.nn.roi_align import roi_align_mean
@@ -59,7 +59,8 @@ class Detector:
         """The detector that made the regions of a data set, or those that a model was trained on."""
         if "weights_sha256" not in features.settings:
             raise UserError(
-                f"Features of the kind {features.kind} were not made by `vlp-jax prepare`. Use some that were."
+                f"Features of the kind {features.kind} were not made by `vlp-jax prepare` from pictures. "
+                "Run their detector yourself, and give its files to `vlp-jax prepare --features`."
             )
         settings = {field.name: features.settings[field.name] for field in dataclasses.fields(RegionSettings)}
         detector = cls(features.kind, RegionSettings(**settings))
@@ -109,7 +110,7 @@ class Detector:
 
     def _choose(self, candidates: _Candidates) -> Regions:
         confidence_Q = candidates.probs_QC[:, 1:].max(axis=1)
-        count = np.clip((confidence_Q > self.settings.conf_th).sum(), self.settings.min_bb, self.settings.max_bb)
+        count = confident_count(confidence_Q, self.settings.conf_th, self.settings.min_bb, self.settings.max_bb)
         chosen_K = np.argsort(-confidence_Q, kind="stable")[:count]
         # DETR does not classify the whole image, so that region gets a summary of what was found in it.
         whole_C = np.average(candidates.probs_QC, axis=0, weights=confidence_Q + 1e-12)

@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
+from vlp_jax.console import log
 from vlp_jax.errors import UserError
 
 _SUFFIXES = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "heic", "ppm", "pgm")
@@ -32,7 +33,7 @@ class ImageFolder:
             return path
         similar: Path | None = self._root
         for part in Path(name).parts:
-            similar = similar and self._listing(similar).get(_loose(part))
+            similar = similar and self._listing(similar).get(loose_name(part))
         return similar or path
 
     def _listing(self, folder: Path) -> dict[str, Path | None]:
@@ -40,7 +41,7 @@ class ImageFolder:
         if folder not in self._listings:
             listing: dict[str, Path | None] = {}
             for path in folder.glob("*"):
-                for key in {_loose(path.name), _loose(IMAGE_FILE.sub("", path.name))}:
+                for key in {loose_name(path.name), loose_name(IMAGE_FILE.sub("", path.name))}:
                     listing[key] = None if key in listing else path
             self._listings[folder] = listing
         return self._listings[folder]
@@ -53,6 +54,22 @@ def default_folder(annotations: Path, names: Sequence[str]) -> ImageFolder:
     return max(folders, key=lambda folder: sum(map(folder.has, names[:100])))
 
 
-def _loose(name: str) -> str:
+def files_below(root: Path) -> list[str]:
+    """Sorted names from `root`, with forward slashes. Hidden files and folders are left out; links are followed."""
+    names, seen = [], set()
+    for folder, subfolders, files in os.walk(root, followlinks=True, onerror=_warn_of_unlisted):
+        repeated = (real := os.path.realpath(folder)) in seen
+        seen.add(real)
+        subfolders[:] = [] if repeated else sorted(name for name in subfolders if not name.startswith("."))
+        prefix = "".join(f"{part}/" for part in Path(folder).relative_to(root).parts)
+        names += [] if repeated else [prefix + name for name in files if not name.startswith(".")]
+    return sorted(names)
+
+
+def _warn_of_unlisted(error: OSError) -> None:
+    log.warning("%s is left out: %s.", error.filename, error.strerror)
+
+
+def loose_name(name: str) -> str:
     """Ignores case, how accents and spaces are encoded, and the leading zeros that a spreadsheet drops."""
     return name.lstrip("0") if name.isdecimal() else unicodedata.normalize("NFKC", name).casefold()

@@ -1,0 +1,75 @@
+"""What `data.path` names, behind one interface: a prepared data set, or the originals' stores."""
+
+import abc
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from vlp_jax.data import demo
+from vlp_jax.data.pairs import Pairs, PreparedPairs
+from vlp_jax.data.regions import FeatureInfo
+from vlp_jax.data.store import MANIFEST, Dataset
+from vlp_jax.data.tokenizer import WordPiece
+from vlp_jax.data.uniter_db.catalogue import Catalogue, find_catalogue
+from vlp_jax.data.uniter_db.pairs import StorePairs
+from vlp_jax.data.uniter_db.text_store import require_one_tokenizer
+from vlp_jax.errors import UserError, closest
+
+
+class Corpus(abc.ABC):
+    root: Path
+    features: FeatureInfo
+    splits: list[str]
+    pictures: Path | None = None  # the folder of the picture files, if it is known
+    tokenizer_name: str | None = None  # None if the captions are kept as text, which suits any tokeniser
+
+    @abc.abstractmethod
+    def texts(self, split: str) -> Iterator[str]:
+        """The captions, for learning a vocabulary."""
+
+    @abc.abstractmethod
+    def pairs(self, split: str, tokenizer: WordPiece, max_regions: int) -> Pairs: ...
+
+
+class PreparedCorpus(Corpus):
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+        self.root, self.features, self.pictures = dataset.root, dataset.features, dataset.pictures
+        self.splits = list(dataset.splits)
+
+    def texts(self, split: str) -> Iterator[str]:
+        return (text for _, text in self._dataset.split(split).captions())
+
+    def pairs(self, split: str, tokenizer: WordPiece, max_regions: int) -> Pairs:
+        return PreparedPairs(self._dataset.split(split), tokenizer, max_regions)
+
+
+class StoreCorpus(Corpus):
+    def __init__(self, catalogue: Catalogue) -> None:
+        self._catalogue = catalogue
+        self.root, self.splits = catalogue.root, list(catalogue.splits)
+        self.tokenizer_name, self.features = catalogue.tokenizer_name(), catalogue.features()
+
+    def texts(self, split: str) -> Iterator[str]:
+        raise UserError(
+            f"The captions of {self.root} are already word pieces, so no vocabulary can be learnt from them. "
+            f"Set config.tokenizer to the stores' tokeniser ({self.tokenizer_name or 'which they do not name'})."
+        )
+
+    def pairs(self, split: str, tokenizer: WordPiece, max_regions: int) -> Pairs:
+        if split not in self.splits:
+            raise UserError(f"The data set {self.root} has no split {split!r}. {closest(split, self.splits)}")
+        return StorePairs(self._catalogue.splits[split], self.features, tokenizer, max_regions)
+
+
+def open_corpus(path: str) -> Corpus:
+    """docs/original-data.md lists the forms of `path` that name the originals' stores."""
+    if not path:
+        raise UserError("No data set is named. Set config.data.path.")
+    root = demo.shapes_dataset() if path == demo.SHAPES else Path(path).expanduser()
+    if not (root / MANIFEST).is_file() and (catalogue := find_catalogue(path)):
+        return StoreCorpus(catalogue)
+    return PreparedCorpus(Dataset(root))
+
+
+def check_same_tokenizer(corpora: Sequence[Corpus]) -> None:
+    require_one_tokenizer({corpus.root: corpus.tokenizer_name for corpus in corpora})

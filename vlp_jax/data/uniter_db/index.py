@@ -1,0 +1,65 @@
+"""Arrays that are worked out once from files that we may not write beside, and mapped from the cache folder."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+
+from vlp_jax import files
+
+
+class Index:
+    """`inputs` is everything that decides what `build` returns. A worker maps the arrays for itself."""
+
+    def __init__(self, kind: str, inputs: object, build: Callable[[], Mapping[str, np.ndarray]]) -> None:
+        self.name = f"{kind}-1-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}"
+        self._folder = files.cache_dir("index") / self.name
+        self._arrays: dict[str, np.ndarray] = {}
+        with filelock.FileLock(f"{self._folder}.lock"):
+            if not self._folder.exists():
+                with files.staged(self._folder) as draft:
+                    draft.mkdir()
+                    for name, array in build().items():
+                        np.save(draft / f"{name}.npy", array)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_arrays": {}}
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self._arrays:
+            self._arrays[name] = np.asarray(np.load(self._folder / f"{name}.npy", mmap_mode="r"))
+        return self._arrays[name]
+
+
+def stamp(path: Path) -> tuple[str, int, int]:
+    """Tells that a file has changed, without reading it."""
+    status = path.stat()
+    return str(path.resolve()), status.st_size, status.st_mtime_ns
+
+
+def byte_strings(names: Iterable[str]) -> np.ndarray:
+    return np.array([name.encode(errors="replace") for name in names], "S")
+
+
+def among(names: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    """Which of `names` are in the sorted array. `np.isin` would sort it again."""
+    if not len(ordered):
+        return np.zeros(len(names), bool)
+    return ordered[np.searchsorted(ordered, names).clip(max=len(ordered) - 1)] == names
+
+
+def spread(total: int, most: int = 16) -> list[int]:
+    """Evenly spaced numbers below `total`, for spot checks."""
+    return np.linspace(0, total - 1, min(total, most)).astype(int).tolist()
+
+
+def digest(arrays: Iterable[np.ndarray]) -> np.ndarray:
+    """A SHA-256 in the form that an index can hold; `.item()` gives its text."""
+    summary = hashlib.sha256()
+    for array in arrays:
+        summary.update(repr(array.shape).encode())
+        summary.update(np.ascontiguousarray(array).data)
+    return np.array([summary.hexdigest()])

@@ -1,0 +1,115 @@
+"""The captions and images of one split's stores, end to end."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from vlp_jax.data.pairs import Pairs
+from vlp_jax.data.regions import FeatureInfo, Regions
+from vlp_jax.data.tokenizer import WordPiece
+from vlp_jax.data.uniter_db.catalogue import SplitStores
+from vlp_jax.data.uniter_db.index import Index, digest, spread
+from vlp_jax.errors import UserError, some
+
+
+class StorePairs(Pairs):
+    def __init__(self, stores: SplitStores, features: FeatureInfo, tokenizer: WordPiece, max_regions: int) -> None:
+        self._stores, self._features, self._tokenizer, self._max_regions = stores, features, tokenizer, max_regions
+        for text in stores.texts:
+            text.check_tokenizer(tokenizer)
+        self._starts = [0, *itertools.accumulate(map(len, stores.texts))]
+        inputs = [text.index.name for text in stores.texts], [store.stamp for store in stores.images]
+        self._index = Index("split", inputs, lambda: _build_index(stores))
+        self.fingerprint = self._index["digest"].item()
+        for image in spread(len(self.region_counts)):
+            self.regions(image)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "region_counts"}
+
+    @property
+    def caption_images(self) -> np.ndarray:
+        return self._index["caption_images"]
+
+    @property
+    def caption_lengths(self) -> np.ndarray:
+        return self._index["caption_lengths"]
+
+    @functools.cached_property
+    def region_counts(self) -> np.ndarray:
+        return np.minimum(self._index["region_counts"], self._max_regions)
+
+    def pieces(self, caption: int) -> np.ndarray:
+        store = bisect.bisect_right(self._starts, caption) - 1
+        return self._stores.texts[store].pieces(caption - self._starts[store])
+
+    def regions(self, image: int, *, class_probs: bool = True) -> Regions:
+        store, name = self._stores.images[self._index["image_stores"][image]], self._index["image_names"][image]
+        classes = self._features.classes if class_probs else 0
+        regions = store.regions(name, int(self.region_counts[image]), class_probs=classes > 0)
+        found = regions.features_RD.shape[1], 0 if regions.class_probs_RC is None else regions.class_probs_RC.shape[1]
+        if found != (self._features.width, classes):
+            raise UserError(
+                f"{store.folder}: {name.decode()} has {found[0]}-wide features and {found[1]} classes, where other "
+                f"images have {self._features.width} and {classes}. Make the store again, from one detector."
+            )
+        return regions
+
+    def image_names(self) -> list[str]:
+        return [name.decode() for name in self._index["image_names"].tolist()]
+
+    def captions(self) -> Iterator[tuple[str, str]]:
+        for text in self._stores.texts:
+            yield from ((text.caption_id(n), text.text(n, self._tokenizer)) for n in range(len(text)))
+
+
+def _build_index(stores: SplitStores) -> dict[str, np.ndarray]:
+    names, caption_images = _merge_images(stores)
+    owners = np.full(len(names), -1, np.int16)
+    for number, store in enumerate(stores.images):
+        owners[(owners < 0) & store.holds(names)] = number
+    if owners.min() < 0:
+        raise _absent_images(stores, names, caption_images, owners < 0)
+    counts = np.zeros(len(names), np.int32)
+    for number, store in enumerate(stores.images):
+        counts[owners == number] = store.region_counts(names[owners == number].tolist())
+    # Nothing in the digest depends on a store's place or variant, so a run can go on with a compressed copy.
+    samples = [stores.images[owners[i]].regions(names[i], 1, class_probs=False).features_RD for i in spread(len(names))]
+    return {
+        "caption_images": caption_images,
+        "caption_lengths": np.concatenate([text.index["lengths"] for text in stores.texts]),
+        "image_names": names,
+        "image_stores": owners,
+        "region_counts": counts,
+        "digest": digest([*(text.index["digest"] for text in stores.texts), counts, *samples]),
+    }
+
+
+def _merge_images(stores: SplitStores) -> tuple[np.ndarray, np.ndarray]:
+    """The images' names in order of first mention, each once, and every caption's number in those."""
+    listed = [text.index["image_names"] for text in stores.texts]
+    starts = itertools.accumulate(map(len, listed), initial=0)
+    mentions = np.concatenate([t.index["caption_images"] + s for t, s in zip(stores.texts, starts, strict=False)])
+    names, firsts, places = np.unique(np.concatenate(listed), return_index=True, return_inverse=True)
+    order = np.argsort(firsts)
+    return names[order], np.argsort(order).astype(np.int32)[places][mentions]
+
+
+def _absent_images(stores: SplitStores, names: np.ndarray, caption_images: np.ndarray, absent: np.ndarray) -> UserError:
+    searched = some([str(store.folder) for store in stores.images], 3) or "any image store that was found"
+    example, start = f"{stores.texts[0].folder} lists {names[absent.argmax()].decode()}", 0
+    for text in stores.texts:
+        images = caption_images[start : start + len(text)]
+        if absent[images].any():
+            caption = int(absent[images].argmax())
+            example = f"The caption {text.caption_id(caption)} of {text.folder} shows {names[images[caption]].decode()}"
+            break
+        start += len(text)
+    return UserError(
+        f"{example}, which is not in {searched}. Images absent: {absent.sum():,} of {len(names):,}. "
+        "Add the image store that holds them."
+    )

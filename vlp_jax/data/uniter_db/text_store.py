@@ -1,0 +1,163 @@
+"""A text store: tokenised captions in LMDB, and the JSON files that list them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vlp_jax import files
+from vlp_jax.console import log
+from vlp_jax.data.tokenizer import WordPiece
+from vlp_jax.data.uniter_db.database import AGAIN, Database
+from vlp_jax.data.uniter_db.index import Index, among, byte_strings, digest, spread, stamp
+from vlp_jax.data.uniter_db.records import decode_caption
+from vlp_jax.errors import UserError
+
+LISTS = _LENGTHS, _IMAGE_OF, _IMAGES = "id2len.json", "txt2img.json", "img2txts.json"
+_META = "meta.json"
+_TOKENIZER_KEYS = ("bert", "toker", "tokenizer")
+_TEXT_KEYS = ("raw", "caption", "sentence", "text")
+_WORTH_A_MESSAGE = 1_000_000  # bytes of id2len.json, or some 80,000 captions
+
+
+class TextStore:
+    """Captions are in the order of id2len.json, and images in that of img2txts.json."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._database = Database(folder)
+        if missing := [name for name in (*LISTS, _META) if not (folder / name).is_file()]:
+            raise UserError(f"The text store {folder} lacks {', '.join(missing)}. {AGAIN}")
+        self.tokenizer_name, self._special_ids, self._ordinary_ids = _read_meta(folder / _META)
+        self.index = Index("text", [stamp(self._database.file), *(stamp(folder / n) for n in LISTS)], self._build)
+
+    def __len__(self) -> int:
+        return len(self.index["ids"])
+
+    def caption_id(self, caption: int) -> str:
+        return self.index["ids"][caption].decode()
+
+    def pieces(self, caption: int) -> np.ndarray:
+        return self._record(caption)["input_ids"]
+
+    def text(self, caption: int, tokenizer: WordPiece) -> str:
+        record = self._record(caption)
+        return _raw_text(record) or tokenizer.decode(record["input_ids"])
+
+    def check_tokenizer(self, tokenizer: WordPiece) -> None:
+        if reason := self._misfit(tokenizer):
+            raise UserError(
+                f"The tokeniser is not the one that {self.folder} was made with: {reason}. Set config.tokenizer to "
+                f"the store's ({self.tokenizer_name or 'which it does not name'}), or start from a model that has it."
+            )
+
+    def _misfit(self, tokenizer: WordPiece) -> str | None:
+        for name, number in self._special_ids.items():
+            if tokenizer.ids[name] != number:
+                return f"its {name} is {tokenizer.ids[name]}, and the store's is {number}"
+        if (ours := tokenizer.ordinary_ids) != (theirs := self._ordinary_ids):
+            return f"its words have the ids {ours.start} to {ours.stop - 1}, not {theirs.start} to {theirs.stop - 1}"
+        records = {self.caption_id(caption): self._record(caption) for caption in spread(len(self))}
+        for caption_id, record in records.items():
+            if ((record["input_ids"] < 0) | (record["input_ids"] >= len(tokenizer))).any():
+                return f"the caption {caption_id} has ids that it does not know"
+        encode = tokenizer.encoder()
+        verdicts = {caption_id: _agrees(record, tokenizer, encode) for caption_id, record in records.items()}
+        wrong = [caption_id for caption_id, verdict in verdicts.items() if verdict is False]
+        # A few may differ: the originals' tokeniser treats rare characters in its own way.
+        if len(wrong) > sum(verdict is True for verdict in verdicts.values()):
+            record = records[wrong[0]]
+            stated = _raw_text(record) or " ".join(map(str, record["toked_caption"]))
+            return f"it reads the caption {wrong[0]}, {stated!r}, as {tokenizer.decode(record['input_ids'])!r}"
+        return None
+
+    def _record(self, caption: int) -> dict[str, Any]:
+        record = self._database.read(self.index["ids"][caption], decode_caption)
+        if (found := len(record["input_ids"])) != (listed := self.index["lengths"][caption]):
+            raise UserError(
+                f"{self.folder / _LENGTHS} gives the caption {self.caption_id(caption)} {listed} word pieces, "
+                f"but it has {found}. {AGAIN}"
+            )
+        return record
+
+    def _build(self) -> dict[str, np.ndarray]:
+        if (self.folder / _LENGTHS).stat().st_size > _WORTH_A_MESSAGE:
+            log.info("Indexing %s, which happens once.", self.folder)
+        lengths = read_counts(self.folder / _LENGTHS, least=0)
+        images = {name: number for number, name in enumerate(files.read_json_object(self.folder / _IMAGES))}
+        ids = byte_strings(lengths)
+        stored = among(ids, np.array(list(self._database.keys()), "S"))
+        if not stored.all():
+            absent = ids[stored.argmin()].decode()
+            raise UserError(f"{self.folder / _LENGTHS} lists the caption {absent}, which the store lacks. {AGAIN}")
+        columns = {
+            "ids": ids,
+            "lengths": np.fromiter(lengths.values(), np.int32),
+            "caption_images": self._caption_images(list(lengths), images),
+            "image_names": byte_strings(images),
+        }
+        samples = [self._database.read(ids[caption], decode_caption)["input_ids"] for caption in spread(len(ids))]
+        return columns | {"digest": digest([*columns.values(), *samples])}
+
+    def _caption_images(self, ids: Sequence[str], images: Mapping[str, int]) -> np.ndarray:
+        path = self.folder / _IMAGE_OF
+        image_of = files.read_json_object(path)
+        names = map(image_of.get, ids)
+        numbers = np.fromiter((images.get(name, -1) if isinstance(name, str) else -1 for name in names), np.int32)
+        if numbers.min() >= 0:
+            return numbers
+        caption_id = ids[int(numbers.argmin())]
+        if isinstance(name := image_of.get(caption_id), str):
+            raise UserError(f"{self.folder / _IMAGES} lacks {name}, the image of the caption {caption_id}. {AGAIN}")
+        if isinstance(name, list):
+            raise UserError(f"{path} gives the caption {caption_id} several images. Use a store of image-text pairs.")
+        raise UserError(f"{path} names no image for the caption {caption_id}. {AGAIN}")
+
+
+def read_counts(path: Path, least: int) -> dict[str, int]:
+    """A side file that maps names to numbers of word pieces or of regions."""
+    counts = files.read_json_object(path)
+    if not counts:
+        raise UserError(f"{path} lists nothing. {AGAIN}")
+    for name, count in counts.items():
+        if type(count) not in (int, float) or not least <= count < 2**31 or count % 1:
+            raise UserError(f"{path}: {name} has {count!r:.40}, not a whole number of at least {least}. {AGAIN}")
+    return counts
+
+
+def require_one_tokenizer(names: Mapping[Path, str | None]) -> None:
+    """`names` gives each place's tokeniser, if it is known. A hub name may come with or without its owner."""
+    places = {name.rstrip("/").rpartition("/")[2]: (place, name) for place, name in names.items() if name}
+    if len(places) > 1:
+        (first, one), (second, other), *_ = places.values()
+        raise UserError(
+            f"{first} was tokenised with {one}, and {second} with {other}. Use stores of one tokeniser in a run."
+        )
+
+
+def _read_meta(path: Path) -> tuple[str | None, dict[str, int], range]:
+    meta = files.read_json_object(path)
+    specials = ["CLS", "SEP", "MASK", *(["UNK"] if "UNK" in meta else [])]
+    if faulty := [key for key in specials if not isinstance(meta.get(key), int)]:
+        raise UserError(f'{path}: "{faulty[0]}" must be the id of that token. {AGAIN}')
+    match meta.get("v_range"):
+        case [int(start), int(stop)]:
+            name = next((meta[key].strip() for key in _TOKENIZER_KEYS if isinstance(meta.get(key), str)), None)
+            return name, {f"[{key}]": meta[key] for key in specials}, range(start, stop)
+    raise UserError(f'{path}: "v_range" must be two ids, as in [106, 28996]. {AGAIN}')
+
+
+def _raw_text(record: Mapping[str, Any]) -> str | None:
+    return next((record[key] for key in _TEXT_KEYS if isinstance(record.get(key), str)), None)
+
+
+def _agrees(
+    record: Mapping[str, Any], tokenizer: WordPiece, encode: Callable[[Sequence[str]], list[list[int]]]
+) -> bool | None:
+    """Whether the tokeniser gives a record's ids, or None if the record holds nothing to tell that by."""
+    ids, pieces = record["input_ids"].tolist(), record.get("toked_caption")
+    if isinstance(pieces, list) and len(pieces) == len(ids):
+        # UNITER's prepro.py puts @@ before every piece of a word but the first.
+        return [str(piece).removeprefix("@@") for piece in pieces] == [tokenizer.vocab[i] for i in ids]
+    return ids in encode([text, text.lower()]) if (text := _raw_text(record)) else None

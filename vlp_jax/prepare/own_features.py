@@ -1,0 +1,93 @@
+"""A data set from the npz files of the user's own detector."""
+
+import collections
+import itertools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from vlp_jax import files
+from vlp_jax.console import log
+from vlp_jax.data.annotations.entries import Annotations
+from vlp_jax.data.annotations.folder import files_below
+from vlp_jax.data.regions import ORIGINAL_DETECTOR, FeatureInfo, Regions
+from vlp_jax.data.store import Dataset
+from vlp_jax.errors import UserError, some
+from vlp_jax.prepare.build import NOT_FOUND, Source, divide, load_ahead, sift, write_dataset
+from vlp_jax.prepare.feature_files import BadFeaturesError, load_features
+from vlp_jax.prepare.feature_names import match_files
+from vlp_jax.prepare.settings import RegionSettings, SplitSettings
+
+_UNNAMED = "an unnamed detector"
+_VOTERS = 15  # files that decide the width, so that one stray file does not
+
+
+def prepare_features(
+    annotations: Annotations,
+    folder: Path,
+    out: Path,
+    kind: str | None,
+    settings: RegionSettings,
+    splitting: SplitSettings,
+) -> Dataset:
+    files.require_vacant(out)
+    entries = annotations.entries
+    names = [entry.name for entry in entries if entry.captions]
+    if not (npz_files := [name for name in _files_in(folder) if name.lower().endswith(".npz")]):
+        raise UserError(f"{folder} holds no .npz files. Give --features the folder that has one for each image.")
+    matches = match_files(names, npz_files)
+
+    def load(name: str) -> Regions | str:
+        if len(fitting := matches[name]) != 1:
+            return f"several files fit: {some(fitting, 3)}" if fitting else NOT_FOUND
+        try:
+            return load_features(folder / fitting[0], settings)
+        except BadFeaturesError as error:
+            return f"{fitting[0]}: {error}"
+
+    if not (samples := _first_readable(names, load)):
+        first = next((name for name in names if matches[name]), names[0])
+        raise UserError(
+            f"No image has usable features in {folder}, which holds {some(npz_files, 2)}; the first is {first} "
+            f"({load(first)}). docs/data.md says how such files are named, and what they hold."
+        )
+    features = _describe(samples, kind, settings)
+
+    def load_alike(name: str) -> Regions | str:
+        if isinstance(regions := load(name), str) or _shape(regions) == (features.width, features.classes):
+            return regions
+        width, classes = _shape(regions)
+        return f"{matches[name][0]}: {width} wide with {classes} classes, not {features.width} with {features.classes}"
+
+    present, skipped = sift(entries, lambda name: bool(matches[name]), load_alike)
+    log.info("Found features for %d of the %d images in %s", len(present), len(entries), folder)
+    source = Source(
+        features,
+        lambda names: enumerate(load_ahead(load_alike, names)),
+        origin=str(folder.resolve()),
+        pictures=str(annotations.images) if any(map(annotations.images.has, names[:100])) else None,
+        activity="Reading",
+    )
+    return write_dataset(divide(present, entries, splitting), skipped, source, out)
+
+
+def _files_in(folder: Path) -> list[str]:
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a folder. Give --features the folder that holds the npz files.")
+    return [name for name in files_below(folder) if name.encode(errors="replace").decode() == name]
+
+
+def _first_readable(names: Sequence[str], load: Callable[[str], Regions | str]) -> list[Regions]:
+    return list(itertools.islice((found for found in map(load, names) if isinstance(found, Regions)), _VOTERS))
+
+
+def _describe(samples: Sequence[Regions], kind: str | None, settings: RegionSettings) -> FeatureInfo:
+    ((width, classes), _), *_ = collections.Counter(map(_shape, samples)).most_common()
+    if not kind:
+        # Only UNITER's extractor states the boxes' sizes, and it runs the detector of the originals' weights.
+        kind = ORIGINAL_DETECTOR if all(sample.sizes_R2 is not None for sample in samples) else _UNNAMED
+        log.info("Taking these for features from %s. --features-name says otherwise.", kind)
+    return FeatureInfo(kind, width, classes, {key: getattr(settings, key) for key in ("conf_th", "min_bb", "max_bb")})
+
+
+def _shape(regions: Regions) -> tuple[int, int]:
+    return regions.features_RD.shape[1], 0 if regions.class_probs_RC is None else regions.class_probs_RC.shape[1]

@@ -1,0 +1,90 @@
+"""Data sets from pictures, through the detector."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from PIL import Image
+
+from vlp_jax import files
+from vlp_jax.console import log
+from vlp_jax.data.annotations.entries import Annotations, Entry, ImageFiles
+from vlp_jax.data.annotations.folder import IMAGE_FILE, ImageFolder, files_below
+from vlp_jax.data.regions import FeatureInfo, Regions
+from vlp_jax.data.store import Dataset
+from vlp_jax.errors import UserError
+from vlp_jax.prepare.build import Source, divide, load_ahead, sift, write_dataset
+from vlp_jax.prepare.detector import Detector
+from vlp_jax.prepare.images import UnreadableImageError, read_image
+from vlp_jax.prepare.settings import RegionSettings, SplitSettings
+
+ALL = "all"  # the one split of a data set without captions
+_GLANCE = 32  # pixels, when the question is only whether a file can be read
+
+
+def prepare_captioned_photos(
+    annotations: Annotations, out: Path, detector_name: str, settings: RegionSettings, splitting: SplitSettings
+) -> Dataset:
+    files.require_vacant(out)
+    entries, images = annotations.entries, annotations.images
+    present, skipped = sift(entries, images.has, functools.partial(_load, images, _GLANCE))
+    if not present:
+        first = next(entry for entry in entries if entry.captions)
+        raise UserError(
+            f"None of the images can be read from {images}; the first is {first.name} "
+            f"({skipped[first.name]}). Give the folder that the names start from with --images."
+        )
+    log.info("Found %d of the %d images in %s", len(present), len(entries), images)
+    splits = divide(present, entries, splitting)
+    log.info("Loading the detector %s", detector_name)
+    return write_dataset(splits, skipped, _source(images, Detector(detector_name, settings)), out)
+
+
+def prepare_photos(folder: Path, out: Path, features: FeatureInfo, max_regions: int) -> Dataset:
+    """Every picture below `folder`, with features of the given kind and no captions, in the split `ALL`."""
+    files.require_vacant(out)
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a folder. Give the folder that holds the pictures.")
+    images, names, skipped = ImageFolder(folder), [], {}
+    for name in filter(IMAGE_FILE.search, files_below(folder)):
+        if (spelling := name.encode(errors="backslashreplace").decode()) == name:
+            names.append(name)
+        else:
+            skipped[spelling] = "its name is not UTF-8"
+    if not names:
+        raise UserError(f"{folder} holds no pictures, such as .jpg or .png files, at any depth. Give another folder.")
+    if all(isinstance(_load(images, _GLANCE, name), str) for name in names):
+        raise UserError(
+            f"None of the pictures in {folder} can be read; the first is {names[0]} "
+            f"({_load(images, _GLANCE, names[0])}). Convert them to JPEG or PNG."
+        )
+    log.info("Found %d pictures in %s. Loading the detector %s", len(names), folder, features.kind)
+    source = _source(images, Detector.from_features(features), max_regions)
+    return write_dataset({ALL: [Entry(name, ALL, {}) for name in names]}, skipped, source, out)
+
+
+def _source(images: ImageFiles, detector: Detector, max_regions: int | None = None) -> Source:
+    def regions(names: Sequence[str]) -> Iterator[tuple[int, Regions | str]]:
+        unreadable = {}
+
+        def readable() -> Iterator[tuple[int, Image.Image]]:
+            for number, image in enumerate(load_ahead(functools.partial(_load, images, detector.settings.size), names)):
+                if isinstance(image, str):
+                    unreadable[number] = image
+                else:
+                    yield number, image
+
+        for number, found in detector.stream(readable()):
+            yield number, found.first(max_regions or len(found))
+        yield from unreadable.items()
+
+    origin = f"{images}, {max_regions} regions" if max_regions else str(images)
+    return Source(detector.features, regions, origin, pictures=str(images), activity="Detecting")
+
+
+def _load(images: ImageFiles, size: int, name: str) -> Image.Image | str:
+    """The picture, or the reason why it cannot be had."""
+    try:
+        return read_image(images.file(name), size)
+    except UnreadableImageError as error:
+        return str(error)
