@@ -1,5 +1,6 @@
 """The stores that UNITER's own preprocessing wrote, against what its readers return."""
 
+import dataclasses
 import json
 import shutil
 
@@ -10,6 +11,7 @@ from safetensors.numpy import load_file
 from vlp_jax import cli
 from vlp_jax.data.corpus import open_corpus
 from vlp_jax.data.tokenizer import read_tokenizer
+from vlp_jax.errors import UserError
 
 UNLIMITED = 10_000
 
@@ -79,6 +81,13 @@ def test_without_the_nbb_file_the_untrimmed_store_gives_the_same(stores, tmp_pat
     pairs = stores.pairs(str(tmp_path / "copy"))
     stores.check_images(pairs)
     assert pairs.fingerprint == stores.pairs(str(stores.root)).fingerprint
+
+
+def test_the_records_pieces_expose_another_vocabulary_of_the_same_size(stores):
+    vocab, words = stores.tokenizer.vocab, stores.tokenizer.ordinary_ids.start + 1
+    other = dataclasses.replace(stores.tokenizer, vocab=(*vocab[:words], *reversed(vocab[words:])))
+    with pytest.raises(UserError, match="it reads the caption"):
+        open_corpus(str(stores.root)).pairs("train", other, UNLIMITED)
 
 
 def test_the_npz_files_prepare_to_what_the_stores_hold(stores, tmp_path):
