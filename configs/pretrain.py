@@ -3,9 +3,8 @@
 from ml_collections import ConfigDict
 
 from vlp_jax.data.demo import SHAPES
-from vlp_jax.errors import UserError, closest
 from vlp_jax.recipes.lightningdot.settings import PretrainSettings
-from vlp_jax.train.config import default_config
+from vlp_jax.train.config import preset_config
 
 
 def demo(config: ConfigDict) -> None:
@@ -40,9 +39,4 @@ def base(config: ConfigDict) -> None:
 
 
 def get_config(preset: str = "demo") -> ConfigDict:
-    presets = {"demo": demo, "small": small, "base": base}
-    if preset not in presets:
-        raise UserError(f"The pretrain config has no preset {preset!r}. {closest(preset, presets)}")
-    config = default_config(PretrainSettings, "pretrain")
-    presets[preset](config)
-    return config
+    return preset_config(PretrainSettings, "pretrain", preset, demo, small, base)

@@ -1,3 +1,16 @@
 """Vision-language pre-training in JAX."""
 
+import os
+from typing import Any
+
 __version__ = "0.1.0"
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """Opens a model or an index for use: a `Retriever`, a `CrossEncoder` or an `Index` of `vlp_jax.search`.
+
+    A model is named as `config.init` names one: a model folder, a PyTorch file, or a workdir as DIR[@best|@STEP].
+    """
+    from vlp_jax import search  # Not at the top, so that importing this package does not import JAX.
+
+    return search.load(os.fspath(path))

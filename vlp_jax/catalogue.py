@@ -1,10 +1,18 @@
 """Every recipe, and every kind of model that the converter knows."""
 
 from vlp_jax.recipes.lightningdot.pretrain import Pretrain
+from vlp_jax.recipes.lightningdot.retrieval import Retrieval
 from vlp_jax.recipes.lightningdot.weights import LIGHTNINGDOT
+from vlp_jax.recipes.uniter.pretrain import UniterPretrain
+from vlp_jax.recipes.uniter.retrieval import UniterRetrieval
 from vlp_jax.train.recipe import Recipe
 from vlp_jax.weights.bert import BERT
 from vlp_jax.weights.uniter import UNITER
 
-RECIPES: dict[str, type[Recipe]] = {"pretrain": Pretrain}
+RECIPES: dict[str, type[Recipe]] = {
+    "pretrain": Pretrain,
+    "retrieval": Retrieval,
+    "uniter_pretrain": UniterPretrain,
+    "uniter_retrieval": UniterRetrieval,
+}
 KINDS = (LIGHTNINGDOT, UNITER, BERT)  # The first that matches a file is its kind, and BERT matches UNITER too.

@@ -43,6 +43,7 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
     from vlp_jax.catalogue import RECIPES
     from vlp_jax.train import config, mesh, run
 
+    mesh.tune_process()
     values = config.read_config(args.config, overrides)
     name = str(values.get("recipe"))
     if name not in RECIPES:
@@ -50,7 +51,6 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
     settings = config.check_settings(RECIPES[name].settings_type, values)
     file, preset = config.split_preset(args.config)
     workdir = args.workdir or Path("runs") / f"{Path(file).stem}-{preset or 'demo'}"
-    mesh.cache_compilations()
     (run.train if args.mode == "train" else run.evaluate)(
         RECIPES[name], settings, workdir.expanduser(), mesh.make_mesh()
     )

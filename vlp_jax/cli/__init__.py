@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Sequence
 
 from vlp_jax import __version__, console
-from vlp_jax.cli import convert, prepare
+from vlp_jax.cli import convert, index, prepare, search
 
-_COMMANDS = {"prepare": prepare, "convert": convert}
+_COMMANDS = {"prepare": prepare, "convert": convert, "index": index, "search": search}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

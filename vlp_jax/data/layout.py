@@ -10,6 +10,10 @@ from vlp_jax.data.planning import Rows
 Pack = dict[str, Any]  # nested dicts of arrays
 
 
+def emptied(pack: Pack) -> Pack:
+    return {name: emptied(part) if isinstance(part, dict) else np.zeros_like(part) for name, part in pack.items()}
+
+
 def lay(values: Sequence[np.ndarray], starts: np.ndarray, rows: Rows, dtype: Any = None) -> np.ndarray:
     """Each example's per-token values at its place on the flat token axis."""
     flat = np.zeros((rows.slots, *values[0].shape[1:]), dtype or values[0].dtype)
@@ -30,13 +34,3 @@ def pad(values: Any, capacity: int, dtype: Any) -> np.ndarray:
     padded = np.zeros((capacity, *values.shape[1:]), dtype)
     padded[: len(values)] = values
     return padded
-
-
-def scored_list(positions: Sequence[np.ndarray], starts: np.ndarray, capacity: int) -> Pack:
-    """The slots that a loss reads, example by example, from positions within each example."""
-    example = np.repeat(np.arange(len(positions)), [len(p) for p in positions])
-    return {
-        "slot": pad(np.concatenate(positions) + starts[example], capacity, np.int32),
-        "example": pad(example, capacity, np.int32),
-        "real": np.arange(capacity) < len(example),
-    }

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from vlp_jax.data.layout import Pack
+from vlp_jax.data.layout import Pack, emptied
 from vlp_jax.data.streams import Cursor, PackStream, Task
 
 
@@ -17,6 +17,7 @@ class Source:
     dataset: str
     task: Task
     weight: float
+    mined: bool = False  # Each epoch needs a table that the model makes just before it. Its task is a `MinedTask`.
 
     @property
     def name(self) -> str:
@@ -54,6 +55,9 @@ class Mixture:
 
     A pack's cursor depends on all earlier packs, so reading walks forward through the plans, which touches no data.
     That is cheap for the rising numbers that a worker asks for. It is not thread-safe.
+
+    The step in which a mined source's epoch ends is topped up with empty packs. The steps after it are void: whoever
+    reads them must mine again, and go on with a new mixture.
     """
 
     def __init__(self, sources: Sequence[Source], seed: int, packs_per_step: int, start: Position, steps: int) -> None:
@@ -75,10 +79,13 @@ class Mixture:
             if source.name not in self._streams:
                 self._streams[source.name] = PackStream(source.task, source.name, self._seed)
             stream, cursor = self._streams[source.name], self._cursors.get(source.name, Cursor())
-            self._cursors[source.name] = stream.after(cursor)
+            spare = source.mined and self._walked % self.packs_per_step > 0 and cursor == Cursor(cursor.epoch)
+            self._cursors[source.name] = cursor if spare else stream.after(cursor)
             self._walked += 1
             if self._walked > number:
                 break
         plan, after = stream.plan(cursor), Position(step, dict(self._cursors))
+        if spare:
+            return emptied(stream.load(cursor)), Contents(source.objective, source.name, 0, 0, 0, after)
         contents = Contents(source.objective, source.name, plan.examples, plan.tokens, source.task.shape.slots, after)
         return stream.load(cursor), contents

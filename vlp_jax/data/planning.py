@@ -26,8 +26,9 @@ class Rows:
 @dataclasses.dataclass(frozen=True)
 class PackShape:
     examples: int  # the most that a pack may hold
-    streams: Mapping[str, Rows]  # token streams; an example never spans two rows
+    streams: Mapping[str, Rows]  # token streams; a sequence never spans two rows
     lists: Mapping[str, int] = dataclasses.field(default_factory=dict)  # capacities, such as of scored positions
+    longest: Mapping[str, int] = dataclasses.field(default_factory=dict)  # for a loss that also makes padded rows
 
     @property
     def slots(self) -> int:
@@ -42,7 +43,7 @@ class PackShape:
 @dataclasses.dataclass(frozen=True)
 class Placement:
     members: np.ndarray  # which of the planned examples are in this pack, ascending
-    starts: dict[str, np.ndarray]  # per stream, each member's first slot on the flat token axis
+    starts: dict[str, np.ndarray]  # per stream, the first slot of each member's sequences on the flat token axis
 
 
 def round_up(value: float, multiple: int = 8) -> int:
@@ -50,14 +51,16 @@ def round_up(value: float, multiple: int = 8) -> int:
 
 
 def choose_rows(sample: np.ndarray, longest: int, examples: int) -> Rows:
-    """Rows that hold `examples` on average, for lengths like those of `sample`."""
+    """Rows that hold `examples` on average, and any one, for lengths like those of `sample`: a row for each example."""
+    group, sample = sample[0].size, sample.ravel()
+    examples *= group
     tokens = examples * float(sample.mean())
     shortest = round_up(max(longest, min(3 * sample.mean(), tokens)))
     trial = np.random.default_rng(0).choice(sample, 512)
 
     def judge(length: int) -> tuple[float, Rows]:
         usable = trial[_fill_rows(trial, Rows(8, length)) >= 0].sum() / min(8 * length, trial.sum())
-        rows = Rows(max(1, round(tokens / usable / length)), length)
+        rows = Rows(max(math.ceil(group / (length // longest)), round(tokens / usable / length)), length)
         attention_cost = length / 2500  # roughly its share of a base-size step
         return abs(rows.slots * usable / tokens - 1) + (1 - usable) + attention_cost, rows
 
@@ -65,12 +68,16 @@ def choose_rows(sample: np.ndarray, longest: int, examples: int) -> Rows:
 
 
 def plan_packs(needs: Mapping[str, np.ndarray], shape: PackShape) -> list[Placement]:
-    """Places every example exactly once, in roughly the order given. `needs` has an array per stream and list."""
-    streams = list(shape.streams.values())
-    columns = [needs[name] for name in (*shape.streams, *shape.lists)]
+    """Places every example exactly once, in roughly the order given. `needs` has an array per stream and list.
+
+    An example that is a group of sequences has a row of lengths in each stream. A group stays in one pack, and its
+    sequences lie in any of that pack's rows.
+    """
+    streams, grouped = list(shape.streams.values()), any(needs[name].ndim > 1 for name in shape.streams)
+    columns = [needs[name].sum(1) if needs[name].ndim > 1 else needs[name] for name in (*shape.streams, *shape.lists)]
     need_NK = np.stack([*columns, np.ones_like(columns[0])], axis=1).astype(np.int64)
     capacity_K = np.array([*(rows.slots for rows in streams), *shape.lists.values(), shape.examples])
-    if (need_NK > [*(rows.length for rows in streams), *capacity_K[len(streams) :]]).any():
+    if (need_NK > capacity_K).any() or any((needs[name] > rows.length).any() for name, rows in shape.streams.items()):
         raise ValueError(f"An example does not fit an empty pack of {shape}.")
 
     placements = []
@@ -81,12 +88,17 @@ def plan_packs(needs: Mapping[str, np.ndarray], shape: PackShape) -> list[Placem
         limit_K = capacity_K.copy()
         if 1 < (left_K / capacity_K).max() < 1.5:  # Two modest packs, rather than a full one and a nearly empty one.
             limit_K[-1] = min(shape.examples, math.ceil(len(queue) / 2))
-        row_NS = _place(need_NK[pool], _choose(need_NK[pool], limit_K, len(streams)), streams, limit_K)
-        placed = row_NS[:, 0] >= 0
+        chosen = _choose(need_NK[pool], limit_K, len(streams))
+        if grouped:
+            placed, row_of = _place_groups([needs[name][pool] for name in shape.streams], chosen, streams)
+        else:
+            row_NS = _place(need_NK[pool], chosen, streams, limit_K)
+            placed = row_NS[:, 0] >= 0
+            row_of = list(row_NS[placed].T)
         members = pool[placed]
         starts = {
-            name: _starts(row_NS[placed, s], need_NK[members, s], rows.length)
-            for s, (name, rows) in enumerate(shape.streams.items())
+            name: _starts(row.ravel(), needs[name][members].ravel().astype(np.int64), rows.length).reshape(row.shape)
+            for row, (name, rows) in zip(row_of, shape.streams.items(), strict=True)
         }
         placements.append(Placement(members, starts))
         left_K -= need_NK[members].sum(0)
@@ -136,6 +148,21 @@ def _place(need_NK: np.ndarray, chosen: np.ndarray, streams: list[Rows], capacit
             gap[row_NS[pick, s]] -= need_NK[pick, s]
         open_N[pick] = False
         free_K -= need_NK[pick]
+
+
+def _place_groups(
+    lengths: list[np.ndarray], chosen: np.ndarray, streams: list[Rows]
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Which groups are placed, and per stream the rows of their sequences. The last chosen give way until all fit."""
+    for count in range(len(chosen), 0, -1):
+        placed = np.isin(np.arange(len(lengths[0])), chosen[:count])
+        row_of = [
+            _fill_rows(length[placed].ravel(), rows).reshape(length[placed].shape)
+            for length, rows in zip(lengths, streams, strict=True)
+        ]
+        if all((row >= 0).all() for row in row_of):
+            return placed, row_of
+    raise ValueError(f"A group does not fit the empty rows {streams}.")
 
 
 def _fill_rows(lengths: np.ndarray, rows: Rows) -> np.ndarray:

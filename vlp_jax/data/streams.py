@@ -17,7 +17,7 @@ _WINDOW_PACKS = 128  # Only a window's last packs are part empty, so this bounds
 @dataclasses.dataclass(frozen=True)
 class PackPlan:
     drawn: dict[str, np.ndarray]  # the rows of `Task.draw` that are in this pack
-    starts: dict[str, np.ndarray]  # per token stream, each example's first slot
+    starts: dict[str, np.ndarray]  # per token stream, each sequence's first slot
 
     @property
     def examples(self) -> int:
@@ -44,11 +44,16 @@ class Task(Protocol):
         """Makes the random choices that affect size, without reading data.
 
         Returns what each example needs of each stream and list of `shape`, under that name, and anything else that
-        `load` should know.
+        `load` should know. If an example is a group of sequences, its streams have a column for each.
         """
 
     def load(self, plan: PackPlan, rng: np.random.Generator) -> Pack:
         """Reads the examples, makes the remaining random choices, and lays out the pack."""
+
+
+class MinedTask(Task, Protocol):
+    def with_mined(self, table: np.ndarray) -> Task:
+        """This task for one epoch. Its shape does not depend on the table."""
 
 
 class Cursor(NamedTuple):

@@ -1,19 +1,34 @@
 """Two-way retrieval recall over a whole split."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 DEPTHS = (1, 5, 10)
 _SCORES_AT_ONCE = 1 << 24
+_Scores = Callable[[np.ndarray], np.ndarray]  # of the given queries with every item
 
 
 def retrieval_recall(text_ND: np.ndarray, image_MD: np.ndarray, image_of_N: np.ndarray) -> dict[str, float]:
     """Recall in percent by inner product. An image is found through any of its captions; ties go to the lower index."""
-    images_M = np.arange(len(image_MD))
-    captioned = np.unique(image_of_N)
-    ranks = {
-        "text_to_image": _ranks(text_ND, image_of_N, image_MD, images_M),
-        "image_to_text": _ranks(image_MD[captioned], captioned, text_ND, image_of_N),
-    }
+    return _recall(lambda n: text_ND[n] @ image_MD.T, lambda m: image_MD[m] @ text_ND.T, image_of_N, len(image_MD))
+
+
+def matrix_recall(scores_NM: np.ndarray, image_of_N: np.ndarray) -> dict[str, float]:
+    """Likewise, from the score of every caption with every image."""
+    return _recall(lambda n: scores_NM[n], lambda m: scores_NM[:, m].T, image_of_N, scores_NM.shape[1])
+
+
+def candidate_ranks(scores_QK: np.ndarray, right_QK: np.ndarray) -> np.ndarray:
+    """How many candidates come before each query's first right one; infinite if there is none with a finite score."""
+    own_QK = np.where(right_QK, scores_QK, -np.inf)
+    best_Q1, first_Q1 = own_QK.max(1, keepdims=True), own_QK.argmax(1)[:, None]
+    ahead_QK = (scores_QK > best_Q1) | ((scores_QK == best_Q1) & (np.arange(scores_QK.shape[1]) < first_Q1))
+    return np.where(np.isfinite(best_Q1[:, 0]), ahead_QK.sum(1), np.inf)
+
+
+def recall_of_ranks(**ranks: np.ndarray) -> dict[str, float]:
+    """Each keyword names a direction."""
     recalls = {f"{way}_r{k}": 100 * float(np.mean(rank < k)) for way, rank in ranks.items() for k in DEPTHS}
     return recalls | {"mean_recall": float(np.mean(list(recalls.values())))}
 
@@ -28,14 +43,15 @@ def chance_mean_recall(image_of_N: np.ndarray, images: int) -> float:
     return 100 * float(np.mean(recalls))
 
 
-def _ranks(query_QD: np.ndarray, wanted_Q: np.ndarray, item_ID: np.ndarray, owner_I: np.ndarray) -> np.ndarray:
-    """How many items come before each query's first right one; infinite if its score is not a finite number."""
-    ranks = []
-    chunk = max(1, _SCORES_AT_ONCE // len(item_ID))
-    for start in range(0, len(query_QD), chunk):
-        scores_QI = query_QD[start : start + chunk] @ item_ID.T
-        right_QI = np.where(wanted_Q[start : start + chunk, None] == owner_I, scores_QI, -np.inf)
-        best_Q1, first_Q1 = right_QI.max(1, keepdims=True), right_QI.argmax(1)[:, None]
-        ahead_QI = (scores_QI > best_Q1) | ((scores_QI == best_Q1) & (np.arange(len(item_ID)) < first_Q1))
-        ranks.append(np.where(np.isfinite(best_Q1[:, 0]), ahead_QI.sum(1), np.inf))
-    return np.concatenate(ranks)
+def _recall(of_captions: _Scores, of_images: _Scores, image_of_N: np.ndarray, images: int) -> dict[str, float]:
+    captioned = np.unique(image_of_N)
+    return recall_of_ranks(
+        text_to_image=_ranks(of_captions, np.arange(len(image_of_N)), image_of_N, np.arange(images)),
+        image_to_text=_ranks(of_images, captioned, captioned, image_of_N),
+    )
+
+
+def _ranks(scores: _Scores, query_Q: np.ndarray, wanted_Q: np.ndarray, owner_I: np.ndarray) -> np.ndarray:
+    size = max(1, _SCORES_AT_ONCE // len(owner_I))
+    chunks = (slice(start, start + size) for start in range(0, len(query_Q), size))
+    return np.concatenate([candidate_ranks(scores(query_Q[at]), wanted_Q[at, None] == owner_I) for at in chunks])

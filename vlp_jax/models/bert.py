@@ -89,16 +89,22 @@ class Bert(nn.Module):
         return self.pool(self(jnp.arange(2), jnp.arange(2), jnp.ones((1, 2), jnp.int32)))
 
 
+def head_dense(config: BertConfig, width: int, dtype: DTypeLike, torch_init: bool, name: str) -> nn.Dense:
+    """LightningDOT's heads start from PyTorch's default initialisation, and UNITER's from BERT's."""
+    return torch_dense(config.width, width, dtype, name) if torch_init else dense(width, config.init_std, dtype, name)
+
+
 class Transform(nn.Module):
-    """How every prediction head begins. Heads start from PyTorch's default initialisation, as LightningDOT's do."""
+    """How every prediction head begins."""
 
     config: BertConfig
     dtype: DTypeLike
     activation: str = "gelu"
+    torch_init: bool = False
 
     @nn.compact
     def __call__(self, x_MD: jax.Array) -> jax.Array:
-        x_MD = torch_dense(self.config.width, self.config.width, self.dtype, "dense")(x_MD)
+        x_MD = head_dense(self.config, self.config.width, self.dtype, self.torch_init, "dense")(x_MD)
         return layer_norm(self.config.norm_eps, self.dtype, "norm")(ACTIVATIONS[self.activation](x_MD))
 
 
@@ -108,10 +114,11 @@ class TiedHead(nn.Module):
     config: BertConfig
     dtype: DTypeLike = jnp.float32
     activation: str = "gelu"
+    torch_init: bool = False
 
     @nn.compact
     def __call__(self, x_MD: jax.Array, table_VD: jax.Array) -> jax.Array:
-        x_MD = Transform(self.config, self.dtype, self.activation, name="transform")(x_MD)
+        x_MD = Transform(self.config, self.dtype, self.activation, self.torch_init, name="transform")(x_MD)
         output_MV = jnp.einsum("md,vd->mv", x_MD, table_VD.astype(self.dtype), preferred_element_type=jnp.float32)
         return output_MV + self.param("bias", nn.initializers.zeros, (len(table_VD),))
 

@@ -2,14 +2,15 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from vlp_jax.models.bert import Bert, BertConfig, TiedHead, Transform
-from vlp_jax.nn.layers import dense, layer_norm, torch_dense
+from vlp_jax.models.bert import Bert, BertConfig, TiedHead, Transform, head_dense
+from vlp_jax.nn.layers import dense, layer_norm
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +18,9 @@ class UniterConfig:
     trunk: BertConfig
     feature_width: int
     classes: int
+    ranks: bool = False  # has a head that was fine-tuned for retrieval
+    nce: bool = False  # has the head of mrm_nce
+    max_regions: int = 100  # of an image, in training
 
 
 class RegionEmbeddings(nn.Module):
@@ -61,6 +65,15 @@ class Uniter(Bert):
         """`stream` has `features` and `geometry` per slot, and may flag `hidden` regions."""
         return self.regions(stream["features"], stream["geometry"], stream.get("hidden"), self.embeddings.types[1])
 
+    def encode(self, stream: Mapping[str, jax.Array], read_M: jax.Array | None = None) -> jax.Array:
+        """The last states of a stream of words, regions or both: at the slots `read_M`, or else at all."""
+        if "ids" not in stream:
+            return self.encoder(self.embed_regions(stream), stream["segments"], read_M)
+        x_TD = self.embeddings(stream["ids"], stream["positions"])
+        if "features" in stream:
+            x_TD = jnp.where(stream["is_region"][:, None], self.embed_regions(stream), x_TD)
+        return self.encoder(x_TD, stream["segments"], read_M)
+
     def probe(self) -> jax.Array:
         stream = {"features": jnp.eye(2, self.feature_width), "geometry": jnp.eye(2, 7), "hidden": jnp.arange(2) == 0}
         x_TD = jnp.concatenate([self.embeddings(jnp.arange(2), jnp.arange(2)), self.embed_regions(stream)])
@@ -71,26 +84,64 @@ class RegionClassifier(nn.Module):
     config: BertConfig
     classes: int
     dtype: DTypeLike = jnp.float32
+    torch_init: bool = False
 
     @nn.compact
     def __call__(self, x_MD: jax.Array) -> jax.Array:
-        x_MD = Transform(self.config, self.dtype, name="transform")(x_MD)
-        return torch_dense(self.config.width, self.classes, self.dtype, "output")(x_MD).astype(jnp.float32)
+        x_MD = Transform(self.config, self.dtype, torch_init=self.torch_init, name="transform")(x_MD)
+        output = head_dense(self.config, max(1, self.classes), self.dtype, self.torch_init, "output")
+        return output(x_MD).astype(jnp.float32)
+
+
+class NceHead(nn.Module):
+    config: BertConfig
+    dtype: DTypeLike
+
+    def setup(self) -> None:
+        self.transform = Transform(self.config, self.dtype)
+        self.key_norm = layer_norm(self.config.norm_eps, self.dtype)
 
 
 class UniterWithHeads(nn.Module):
-    """What a UNITER file holds."""
+    """The cross-encoder. It reads the `joint` stream of a pack."""
 
     config: UniterConfig
+    dropout: float = 0.0
+    dtype: DTypeLike = jnp.float32
 
     def setup(self) -> None:
         trunk = self.config.trunk
-        self.trunk = Uniter(trunk, feature_width=self.config.feature_width)
-        self.mlm_head = TiedHead(trunk, activation=trunk.activation)
-        self.mrfr_head = TiedHead(trunk)
-        self.mrc_head = RegionClassifier(trunk, self.config.classes)
+        self.trunk = Uniter(trunk, self.dropout, self.dtype, self.config.feature_width)
+        self.mlm_head = TiedHead(trunk, self.dtype, trunk.activation)
+        self.mrfr_head = TiedHead(trunk, self.dtype)
+        self.mrc_head = RegionClassifier(trunk, self.config.classes, self.dtype)
+        self.nce_head = NceHead(trunk, self.dtype)
         self.itm_head = dense(2, trunk.init_std, jnp.float32)
         self.rank_head = dense(1, trunk.init_std, jnp.float32)
+
+    def word_logits(self, pack: Mapping[str, Any]) -> jax.Array:
+        return self.mlm_head(self._scored_states(pack), self.trunk.embeddings.words)
+
+    def region_features(self, pack: Mapping[str, Any]) -> jax.Array:
+        return self.mrfr_head(self._scored_states(pack), self.trunk.regions.projection_FD)
+
+    def region_logits(self, pack: Mapping[str, Any]) -> jax.Array:
+        return self.mrc_head(self._scored_states(pack))
+
+    def nce_queries(self, pack: Mapping[str, Any]) -> jax.Array:
+        return self.nce_head.transform(self._scored_states(pack))
+
+    def nce_keys(self, features_KF: jax.Array) -> jax.Array:
+        return self.nce_head.key_norm(self.trunk.regions.features(features_KF))
+
+    def match_logits(self, first_ND: jax.Array) -> jax.Array:
+        """Class 1 is a match."""
+        return self.itm_head(self.trunk.pool(first_ND))
+
+    def rank_scores(self, stream: Mapping[str, jax.Array]) -> jax.Array:
+        """Each pair's raw score. Before fine-tuning, that is the logit of a match."""
+        pooled_ND = self.trunk.pool(self.trunk.encode(stream, stream["first"]))
+        return self.rank_head(pooled_ND)[:, 0] if self.config.ranks else self.itm_head(pooled_ND)[:, 1]
 
     def probe(self) -> list[jax.Array]:
         x_TD = self.trunk.probe()
@@ -99,5 +150,9 @@ class UniterWithHeads(nn.Module):
             self.mrfr_head(x_TD, self.trunk.regions.projection_FD),
             self.mrc_head(x_TD),
             self.itm_head(x_TD),
-            self.rank_head(x_TD),
+            *([self.rank_head(x_TD)] if self.config.ranks else []),
+            *([self.nce_head.transform(x_TD), self.nce_head.key_norm(x_TD)] if self.config.nce else []),
         ]
+
+    def _scored_states(self, pack: Mapping[str, Any]) -> jax.Array:
+        return self.trunk.encode(pack["joint"], pack["joint"]["scored"])

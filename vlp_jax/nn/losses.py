@@ -23,10 +23,18 @@ def kl_terms(logits_MC: jax.Array, probs_MC: jax.Array) -> jax.Array:
     return jax.scipy.special.xlogy(probs_MC, probs_MC) - probs_MC * jax.nn.log_softmax(logits_MC.astype(jnp.float32))
 
 
-def two_way_contrastive(scores_NN: jax.Array, negative_NN: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each pair's loss and whether it ranks first, averaged over both directions. Pairs lie on the diagonal."""
-    own_N = jnp.arange(len(scores_NN))
-    scores_NN = jnp.where(negative_NN | (own_N[:, None] == own_N), scores_NN, _EXCLUDED)
-    loss_N = (cross_entropy(scores_NN, own_N) + cross_entropy(scores_NN.T, own_N)) / 2
-    first_2N = jnp.stack([scores_NN.argmax(1), scores_NN.argmax(0)]) == own_N
-    return loss_N, first_2N.mean(0)
+def softened_kl(student_MK: jax.Array, teacher_MK: jax.Array, temperature: float) -> jax.Array:
+    """Hinton's distillation loss of each row of logits."""
+    student_MK, teacher_MK = (jax.nn.log_softmax(x.astype(jnp.float32) / temperature) for x in (student_MK, teacher_MK))
+    return temperature**2 * jnp.sum(jnp.exp(teacher_MK) * (teacher_MK - student_MK), -1)
+
+
+def excluding(scores: jax.Array, allowed: jax.Array) -> jax.Array:
+    """Scores that a softmax gives no weight to where they are not allowed."""
+    return jnp.where(allowed, scores, _EXCLUDED)
+
+
+def contrastive(scores_NK: jax.Array, own_N: jax.Array, negative_NK: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each row's loss against its negatives, and whether its own column ranks first among them."""
+    scores_NK = excluding(scores_NK, negative_NK | (own_N[:, None] == jnp.arange(scores_NK.shape[1])))
+    return cross_entropy(scores_NK, own_N), scores_NK.argmax(1) == own_N

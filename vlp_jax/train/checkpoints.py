@@ -1,7 +1,7 @@
 """Asynchronous Orbax checkpoints: the last few, the best, and milestones."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,12 @@ class Progress:
     data: dict[str, Any]  # likewise, by source
 
 
+@dataclasses.dataclass(frozen=True)
+class Mined:
+    epoch: int
+    table: np.ndarray
+
+
 class _Retention(ocp.checkpoint_managers.PreservationPolicy):
     def __init__(self, keep: KeepSettings) -> None:
         self._keep = keep
@@ -55,16 +61,20 @@ class Checkpoints:
         options = ocp.CheckpointManagerOptions(preservation_policy=self._retention, cleanup_tmp_directories=True)
         self._manager = ocp.CheckpointManager(workdir.resolve() / FOLDER, options=options)
 
-    def save(self, state: State, progress: Progress) -> None:
+    def save(self, state: State, progress: Progress, mined: Mapping[str, Mined]) -> None:
         """Returns once `state` is copied off the devices. The checkpoint appears later, whole."""
         self._manager.wait_until_finished()  # The earlier save's clean-up must go by the earlier best.
         self._retention.best = progress.best
-        items = ocp.args.Composite(
-            params=ocp.args.StandardSave(state.params),
-            optimizer=ocp.args.StandardSave(state._replace(params={})),
-            progress=ocp.args.JsonSave(files.format_stamp("checkpoint", FORMAT_VERSION) | dataclasses.asdict(progress)),
-        )
-        self._manager.save(progress.position.step, args=items, force=True)
+        record = files.format_stamp("checkpoint", FORMAT_VERSION) | dataclasses.asdict(progress)
+        record["mined"] = {name: [one.epoch, one.table.shape, one.table.dtype.str] for name, one in mined.items()}
+        items: dict[str, Any] = {
+            "params": ocp.args.StandardSave(state.params),
+            "optimizer": ocp.args.StandardSave(state._replace(params={}, fixed={})),
+            "progress": ocp.args.JsonSave(record),
+        }
+        if mined:
+            items["mined"] = ocp.args.StandardSave({name: one.table for name, one in mined.items()})
+        self._manager.save(progress.position.step, args=ocp.args.Composite(**items), force=True)
 
     def close(self) -> None:
         """Waits for the last save, and raises if it failed."""
@@ -76,12 +86,24 @@ def saved_steps(workdir: Path) -> list[int]:
     return sorted(int(path.name) for path in (workdir / FOLDER).glob("*") if path.name.isdecimal())
 
 
-def read_progress(workdir: Path, step: int) -> Progress:
+def _read_record(workdir: Path, step: int) -> dict[str, Any]:
     path = workdir / FOLDER / str(step) / "progress" / "metadata"
     if not path.is_file():
         raise _damaged(path.parent.parent, "it has no record of progress")
     fields = files.read_json_object(path)
     files.check_format(fields, "checkpoint", FORMAT_VERSION, path)
+    return fields
+
+
+def read_mined(workdir: Path, step: int) -> dict[str, Mined]:
+    listed = _read_record(workdir, step)["mined"]
+    like = {name: np.empty(shape, dtype) for name, (_, shape, dtype) in listed.items()}
+    tables = _restore(workdir, step, "mined", like) if like else {}
+    return {name: Mined(listed[name][0], table) for name, table in tables.items()}
+
+
+def read_progress(workdir: Path, step: int) -> Progress:
+    fields = _read_record(workdir, step)
     cursors = {name: Cursor(*cursor) for name, cursor in fields["position"]["cursors"].items()}
     return Progress(
         Position(step, cursors), fields["best"] and Best(**fields["best"]), fields["settings"], fields["data"]

@@ -6,7 +6,7 @@ import re
 import runpy
 import traceback
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,6 +24,18 @@ _PACKAGE = Path(__file__).parent.parent
 def default_config(settings_type: type[Settings], recipe: str) -> ml_collections.ConfigDict:
     """What a config file starts from. Values are checked later, by `check_settings`."""
     return ml_collections.ConfigDict(settings_type(recipe=recipe).model_dump(), type_safe=False)
+
+
+def preset_config(
+    settings_type: type[Settings], recipe: str, preset: str, *presets: Callable[[ml_collections.ConfigDict], None]
+) -> ml_collections.ConfigDict:
+    """The defaults, as changed by the one of `presets` that is named `preset`."""
+    by_name = {function.__name__: function for function in presets}
+    if preset not in by_name:
+        raise UserError(f"The {recipe} config has no preset {preset!r}. {closest(preset, by_name)}")
+    config = default_config(settings_type, recipe)
+    by_name[preset](config)
+    return config
 
 
 def shipped_configs() -> dict[str, Path]:

@@ -14,8 +14,9 @@ from jax.sharding import PartitionSpec as P
 from vlp_jax.data.layout import Pack
 from vlp_jax.data.streams import PackPlan, PackStream, Task
 from vlp_jax.models.parameters import Params
-from vlp_jax.train.mesh import AXIS, deal
+from vlp_jax.train.mesh import AXIS, deal, replicated
 from vlp_jax.train.recipe import Loss, Outcome
+from vlp_jax.weights.tables import Weights
 
 _SEED = 0  # Masks and batches are the same in every evaluation of every run, so that scores can be compared.
 
@@ -48,6 +49,11 @@ class PackRunner:
     def outcome(self, name: str, loss: Loss, task: Task) -> dict[str, float]:
         outcomes = [outcome for _, outcome in self.map(name, lambda params, pack: loss(params, pack, None), task)]
         return means(functools.reduce(merge, outcomes)) if outcomes else {}
+
+    def using(self, weights: Weights) -> "PackRunner":
+        other = PackRunner(self._mesh)
+        other.params, other._programs = jax.device_put(weights, replicated(self._mesh)), self._programs
+        return other
 
     def _compiled(self, name: str, function: Callable[[Params, Pack], Any]) -> Callable[[Params, Pack], Any]:
         def on_device(params: Params, packs: Pack) -> Any:

@@ -18,6 +18,13 @@ def split_checkpoint(name: str) -> tuple[Path, str | None]:
     return (Path(found[1]).expanduser(), found[2]) if found else (Path(name).expanduser(), None)
 
 
+def load_model_of_kind(name: str, kind: Kind) -> folder.Model:
+    path = split_checkpoint(name)[0]
+    if folder.has_card(path) and (found := folder.read_card(path).kind) != kind.name:
+        raise UserError(f"{name} is a {found} model, and a {kind.name} model is needed here. Name one.")
+    return load_model(name, (kind,))
+
+
 def load_model(name: str, kinds: Sequence[Kind]) -> folder.Model:
     """From a model folder, a PyTorch file or folder, a hub name, or a workdir as DIR[@best|@last|@STEP]."""
     path, which = split_checkpoint(name)

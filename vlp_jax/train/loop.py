@@ -3,13 +3,12 @@
 import dataclasses
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 
 from vlp_jax import console
 from vlp_jax.console import log
-from vlp_jax.data.layout import Pack
 from vlp_jax.data.mixing import Contents, Position
 from vlp_jax.errors import UserError
 from vlp_jax.models.parameters import Params
@@ -17,6 +16,7 @@ from vlp_jax.train.checkpoints import Best, Checkpoints, Progress
 from vlp_jax.train.logs import Interval, MetricsLog
 from vlp_jax.train.settings import Settings
 from vlp_jax.train.step import Report, State, Stepper
+from vlp_jax.train.supply import Supply
 
 
 @dataclasses.dataclass
@@ -28,17 +28,19 @@ class Loop:
     final_splits: list[str]
     metrics: MetricsLog
     checkpoints: Checkpoints
+    supply: Supply
     progress: Progress
 
-    def run(self, state: State, steps: Iterator[tuple[Pack, Contents]]) -> None:
+    def run(self, state: State) -> None:
         first, last = self.progress.position.step + 1, self.settings.steps
         interval, note = Interval(), "compiling"
         unread: list[tuple[Contents, Report]] = []
         with console.progress("training", last, first - 1) as show:
             for step in range(first, last + 1):
                 show(step - 1, note)
+                self.supply.renew(state.params)
                 asked = time.perf_counter()
-                packs, contents = next(steps)
+                packs, contents = next(self.supply)
                 interval.waited += time.perf_counter() - asked
                 state, report = self.stepper.steps[contents.objective](state, packs)
 
@@ -90,7 +92,7 @@ class Loop:
         self.metrics.write(step, figures)
         self.progress = dataclasses.replace(self.progress, position=position, best=best)
         if self._saves(step) or (best and best.step == step):
-            self.checkpoints.save(state, self.progress)
+            self.checkpoints.save(state, self.progress, self.supply.mined)
         return note
 
 

@@ -1,6 +1,9 @@
 """The devices, and how packs are dealt over them."""
 
+import ctypes
+import importlib.util
 import os
+import platform
 from collections.abc import Sequence
 
 import jax
@@ -11,6 +14,7 @@ from vlp_jax import files
 from vlp_jax.data.layout import Pack
 
 AXIS = "data"
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from malloc.h
 
 
 def make_mesh(devices: int | None = None) -> Mesh:
@@ -28,6 +32,17 @@ def deal(packs: Sequence[Pack], mesh: Mesh) -> Pack:
         lambda *arrays: np.stack([*arrays, *(np.zeros_like(arrays[0]) for _ in range(spare))]), *packs
     )
     return jax.device_put(stacked, NamedSharding(mesh, PartitionSpec(AXIS)))
+
+
+def tune_process() -> None:
+    """For a command, not for a library: these settings hold for the whole process. Call it before JAX starts."""
+    cache_compilations()
+    accelerated = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+    if (not accelerated or os.environ.get("JAX_PLATFORMS") == "cpu") and platform.libc_ver()[0] == "glibc":
+        # XLA allocates a step's gigabytes of scratch anew each time. By default glibc returns them to the system, and
+        # faulting them in again takes a sixth of a base-size step. Only its main arena can keep blocks that large.
+        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def cache_compilations() -> None:

@@ -4,19 +4,21 @@ import abc
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import flax.linen as nn
 import jax
+import numpy as np
 from clu.metrics import Average
 
 from vlp_jax.data.layout import Pack
 from vlp_jax.data.mixing import Source
 from vlp_jax.data.streams import PackPlan, Task
-from vlp_jax.models.parameters import Params
+from vlp_jax.models.parameters import Params, variables
 from vlp_jax.train.settings import Settings
 from vlp_jax.weights.convert import Kind
 from vlp_jax.weights.folder import Model, ModelCard
+from vlp_jax.weights.tables import Weights
 
 
 class Training(NamedTuple):
@@ -24,6 +26,14 @@ class Training(NamedTuple):
 
     step: jax.Array  # from 1
     key: jax.Array  # a function of the seed, the step and the pack's number, and never of the device
+
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def bound(model: M, params: Params, training: Training | None) -> M:
+    """The model with its parameters, and with dropout in training."""
+    return model.bind(variables(params), rngs={"dropout": training.key} if training else {})
 
 
 class Outcome(NamedTuple):
@@ -36,11 +46,31 @@ class Outcome(NamedTuple):
 Loss = Callable[[Params, Pack, Training | None], Outcome]
 
 
+class Encoded(NamedTuple):
+    """All that a contrastive loss needs of one pack."""
+
+    vectors: dict[str, jax.Array]  # float32
+    labels: dict[str, jax.Array]  # anything that gets no gradient
+
+
+@dataclasses.dataclass(frozen=True)
+class Contrast:
+    """A loss in two parts, so that each pack's negatives can come from all packs of the step."""
+
+    encode: Callable[[Params, Pack, Training | None], Encoded]
+    compare: Callable[[Params, Encoded, jax.Array], Outcome]  # of all packs, stacked, and the scored pack's number
+
+    def within_pack(self, params: Params, pack: Pack, training: Training | None) -> Outcome:
+        stacked = jax.tree.map(lambda array: array[None], self.encode(params, pack, training))
+        return self.compare(params, stacked, jax.numpy.int32(0))
+
+
 @dataclasses.dataclass(frozen=True)
 class Objective:
     """What the engine compiles one step for."""
 
     loss: Loss
+    contrast: Contrast | None = None  # If there is one, training uses it, and only evaluation uses `loss`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,12 +92,15 @@ class Runner(Protocol):
     def outcome(self, name: str, loss: Loss, task: Task) -> dict[str, float]:
         """`loss`, and the mean of each metric."""
 
+    def using(self, weights: Weights) -> "Runner":
+        """A runner of another model."""
+
 
 class Recipe(abc.ABC):
     settings_type: ClassVar[type[Settings]]
     kinds: ClassVar[tuple[Kind, ...]]  # of the model it trains, and then of those it can start from
-    score: ClassVar[str]  # the key of `evaluate` that picks the best checkpoint; higher is better
 
+    score: str  # the key of the evaluation that picks the best checkpoint; higher is better
     model: nn.Module
     objectives: Mapping[str, Objective]
 
@@ -87,12 +120,23 @@ class Recipe(abc.ABC):
     def sources(self) -> Sequence[Source]:
         """What to train on."""
 
+    def fixed_weights(self) -> Weights:
+        """Of other models that training reads, such as a teacher. Losses find them among their parameters."""
+        return {}
+
+    def mine(self, source: Source, runner: Runner, rng: np.random.Generator) -> np.ndarray:
+        """Before each epoch of a `mined` source: the table that its task's `with_mined` takes."""
+        raise NotImplementedError(f"{source.name} is mined, so its recipe must say how.")
+
     @abc.abstractmethod
     def splits(self) -> Sequence[str]: ...
 
     @abc.abstractmethod
-    def evaluator(self, split: str) -> Callable[[Runner], dict[str, float]]:
-        """Checks the split now, before any training, and returns the function that scores it."""
+    def evaluator(self, split: str, selecting: bool) -> Callable[[Runner], dict[str, float]]:
+        """Checks the split now, before any training, and returns the function that scores it.
+
+        `selecting` is true of the split that is scored again and again, to pick the best checkpoint.
+        """
 
     @abc.abstractmethod
     def summary(self, scores: Mapping[str, Mapping[str, float]], workdir: Path) -> str:

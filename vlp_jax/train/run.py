@@ -11,12 +11,11 @@ from jax.sharding import Mesh
 
 from vlp_jax import files
 from vlp_jax.console import log
-from vlp_jax.data.mixing import Mixture, Position, Source
+from vlp_jax.data.mixing import Position, Source
 from vlp_jax.errors import UserError
 from vlp_jax.models import parameters
 from vlp_jax.train import checkpoints, workdir
 from vlp_jax.train.evaluation import PackRunner
-from vlp_jax.train.feed import feed
 from vlp_jax.train.loading import load_model, split_checkpoint
 from vlp_jax.train.logs import MetricsLog, as_json
 from vlp_jax.train.loop import Loop
@@ -25,14 +24,15 @@ from vlp_jax.train.precision import activation_dtype
 from vlp_jax.train.recipe import Recipe
 from vlp_jax.train.settings import Settings
 from vlp_jax.train.step import State, Stepper
+from vlp_jax.train.supply import Supply
 from vlp_jax.weights.folder import Model, read_card
 
 
 class _Scoreboard:
     """Evaluates splits, and keeps eval.json up to date."""
 
-    def __init__(self, recipe: Recipe, splits: Sequence[str], folder: Path, mesh: Mesh) -> None:
-        self._evaluators = {split: recipe.evaluator(split) for split in splits}
+    def __init__(self, recipe: Recipe, splits: Sequence[str], selecting: str | None, folder: Path, mesh: Mesh) -> None:
+        self._evaluators = {split: recipe.evaluator(split, split == selecting) for split in splits}
         self._runner, self._path = PackRunner(mesh), folder / workdir.SCORES
         self.latest: dict[str, dict[str, float]] = {}
 
@@ -53,12 +53,13 @@ def train(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mes
             workdir.check_same_settings(folder, earlier.settings, settings)
         start = Model(read_card(folder), {}) if earlier else recipe_type.starting_model(settings)
         recipe = recipe_type(settings, start.card)
-        sources = recipe.sources()
+        sources, fixed = recipe.sources(), recipe.fixed_weights()
+        data = workdir.describe_data(sources, fixed)
         if earlier:
-            workdir.check_same_data(folder, earlier.data, sources)
+            workdir.check_same_data(folder, earlier.data, data)
         settings = _with_steps(settings, sources)
         final_splits = [s for s in settings.final_splits if s in recipe.splits() and s != settings.eval_split]
-        scores = _Scoreboard(recipe, [settings.eval_split, *final_splits], folder, mesh)
+        scores = _Scoreboard(recipe, [settings.eval_split, *final_splits], settings.eval_split, folder, mesh)
         shapes = parameters.shapes_of(recipe.model)
         stepper = Stepper(recipe.objectives, {path: recipe.role(path) for path in shapes}, settings, mesh)
         _describe(settings, sources, shapes, stepper, mesh)
@@ -71,9 +72,9 @@ def train(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mes
             start.card.save(folder)
             params = parameters.complete(recipe.model, start.weights, settings.seed, replicated(mesh))
             state = stepper.initial_state(params)
-        del start  # The devices have the weights now.
-        fixed = workdir.fixed_settings(settings)
-        progress = earlier or checkpoints.Progress(Position(), None, fixed, workdir.describe_data(sources))
+        state = state._replace(fixed=jax.device_put(fixed, replicated(mesh)))
+        del start, fixed  # The devices have the weights now.
+        progress = earlier or checkpoints.Progress(Position(), None, workdir.fixed_settings(settings), data)
 
         done = progress.position.step
         if done >= settings.steps:
@@ -84,13 +85,13 @@ def train(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mes
                 scores(state.params, split)
         else:
             log.info(f"Resuming {folder} after step {done}." if done else f"Training in {folder}.")
-            mixture = Mixture(sources, settings.seed, settings.packs_per_step, progress.position, settings.steps)
+            mined = checkpoints.read_mined(folder, done) if earlier else {}
             with (
                 contextlib.closing(checkpoints.Checkpoints(folder, settings.keep)) as saver,
                 contextlib.closing(MetricsLog(folder, done)) as metrics,
-                feed(mixture, settings.data.workers, mesh) as steps,
+                Supply(recipe, sources, settings, mesh, progress.position, mined) as supply,
             ):
-                Loop(settings, stepper, scores, recipe.score, final_splits, metrics, saver, progress).run(state, steps)
+                Loop(settings, stepper, scores, recipe.score, final_splits, metrics, saver, supply, progress).run(state)
         log.info(f"\nScores after step {max(done, settings.steps)}:\n{recipe.summary(scores.latest, folder)}")
 
 
@@ -112,8 +113,9 @@ def evaluate(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: 
                 f"{name} is a {model.card.kind} model, which {settings.recipe} can only start from. Train first."
             )
         recipe = recipe_type(_with_pack_counts(settings), model.card)
-        scores = _Scoreboard(recipe, [settings.eval_split], folder, mesh)
-        if fresh := parameters.parts_of(parameters.shapes_of(recipe.model).keys() - model.weights.keys()):
+        scores = _Scoreboard(recipe, [settings.eval_split], None, folder, mesh)
+        absent = parameters.shapes_of(recipe.model).keys() - model.weights.keys()
+        if fresh := parameters.parts_of(path for path in absent if recipe.role(path).used):
             log.warning(f"{name} lacks {', '.join(fresh)}, so the figures that use them are those of random weights.")
         scores(parameters.complete(recipe.model, model.weights, settings.seed, replicated(mesh)), settings.eval_split)
         log.info(f"\nScores of {name}:\n{recipe.summary(scores.latest, folder)}")
@@ -129,9 +131,9 @@ def _with_pack_counts(settings: Settings) -> Settings:
 
 
 def _with_steps(settings: Settings, sources: Sequence[Source]) -> Settings:
-    if not settings.epochs:
-        return settings
-    return settings.model_copy(update={"steps": math.ceil(settings.epochs * _steps_per_epoch(settings, sources))})
+    in_epochs = {"steps": settings.epochs, "eval_every": settings.eval_every_epochs}
+    each = _steps_per_epoch(settings, sources)
+    return settings.model_copy(update={key: math.ceil(epochs * each) for key, epochs in in_epochs.items() if epochs})
 
 
 def _steps_per_epoch(settings: Settings, sources: Sequence[Source]) -> float:
@@ -162,7 +164,7 @@ def _describe(
     for source in sources:
         share = f"{source.weight / weights:.0%} of steps"
         log.info(f"  {source.name}: {share}, {len(source.task):,} examples; a pack is {source.task.shape}")
-    if settings.optimizer.warmup_steps > settings.steps:
+    if settings.optimizer.warmup_fraction is None and settings.optimizer.warmup_steps > settings.steps:
         log.warning(f"The run ends before config.optimizer.warmup_steps={settings.optimizer.warmup_steps} do.")
     if settings.packs_per_step < mesh.size:
         log.warning(f"config.packs_per_step={settings.packs_per_step} leaves some of the {mesh.size} devices idle.")

@@ -11,7 +11,8 @@ _FLOOR = 1e-8  # UNITER's rate in place of zero
 
 def make_schedule(settings: OptimizerSettings, steps: int) -> optax.Schedule:
     """The rate of update 1, 2, ..., `steps`."""
-    peak, warmup = settings.learning_rate, settings.warmup_steps
+    peak, share = settings.learning_rate, settings.warmup_fraction
+    warmup = settings.warmup_steps if share is None else int(share * steps)
     remaining = max(1, steps - warmup)
     decays: dict[str, optax.Schedule] = {
         "linear": lambda since: peak * (remaining - since) / remaining,
@@ -22,6 +23,8 @@ def make_schedule(settings: OptimizerSettings, steps: int) -> optax.Schedule:
     joined = optax.join_schedules([lambda step: peak * step / max(1, warmup), decays[settings.decay]], [warmup])
 
     def schedule(step: jax.typing.ArrayLike) -> jax.Array:
+        if settings.count_from_zero:  # As the schedules of transformers do, which have no floor either.
+            return jnp.asarray(joined(step - 1), jnp.float32)
         rate = jnp.asarray(joined(step), jnp.float32)
         return jnp.where(rate > 0, rate, _FLOOR)
 

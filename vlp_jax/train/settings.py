@@ -30,6 +30,8 @@ class OptimizerSettings(Section):
     name: Literal["adamw", "adam", "adamax"] = Field("adamw", description="The update rule.")
     learning_rate: float = Field(5e-5, gt=0, description="The peak rate.")
     warmup_steps: int = Field(0, ge=0, description="Steps over which the rate rises to its peak.")
+    warmup_fraction: float | None = Field(None, ge=0, le=1, description="If set, decides `warmup_steps` from `steps`.")
+    count_from_zero: bool = Field(False, description="Whether the schedule numbers updates from 0, and not from 1.")
     decay: Literal["linear", "cosine", "invsqrt", "constant"] = Field("linear", description="The rate after warm-up.")
     betas: Annotated[tuple[Fraction, Fraction], CommaList] = Field((0.9, 0.98), description="Decay of the moments.")
     eps: float | None = Field(None, gt=0, description="If unset, 1e-6 for adamw and 1e-8 for the others.")
@@ -68,6 +70,7 @@ class Settings(Section):
     )
     log_every: int = Field(10, ge=1, description="Steps between entries in the logs.")
     eval_every: int = Field(1000, ge=0, description="Steps between evaluations; with 0, only at the end.")
+    eval_every_epochs: float | None = Field(None, gt=0, description="If set, decides `eval_every`.")
     checkpoint_every: int = Field(1000, ge=0, description="Steps between checkpoints; with 0, only the best and last.")
     eval_split: str = Field("val", description="The split that is evaluated, and that picks the best checkpoint.")
     final_splits: Annotated[tuple[str, ...], CommaList] = Field(

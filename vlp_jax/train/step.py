@@ -1,6 +1,5 @@
 """The training state, and the compiled step that advances it."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -12,10 +11,11 @@ from jax.sharding import PartitionSpec as P
 
 from vlp_jax.data.layout import Pack
 from vlp_jax.models.parameters import Params
+from vlp_jax.train.gradients import StepGradient
 from vlp_jax.train.mesh import AXIS, replicated
 from vlp_jax.train.optimizers import make_optimizer, squared_norms, trainable_roles
 from vlp_jax.train.precision import LossScale
-from vlp_jax.train.recipe import Loss, Objective, Outcome, Role, Training
+from vlp_jax.train.recipe import Objective, Outcome, Role
 from vlp_jax.train.schedules import make_schedule
 from vlp_jax.train.settings import Settings
 
@@ -27,6 +27,7 @@ class State(NamedTuple):
     step: jax.Array
     skipped: jax.Array
     skipped_in_a_row: jax.Array
+    fixed: Params  # the recipe's `fixed_weights`, which checkpoints leave out
 
 
 class Report(NamedTuple):
@@ -54,7 +55,7 @@ class Stepper:
         def rest(trainable: Params) -> State:
             scale = LossScale(jnp.float32(self._settings.stability.loss_scale), jnp.int32(0))
             scales = dict.fromkeys(self._objectives, scale) if self._settings.precision == "float16" else {}
-            return State({}, self._optimizer.init(trainable), scales, jnp.int32(0), jnp.int32(0), jnp.int32(0))
+            return State({}, self._optimizer.init(trainable), scales, jnp.int32(0), jnp.int32(0), jnp.int32(0), {})
 
         state = jax.jit(rest, out_shardings=replicated(self._mesh))({path: params[path] for path in self.trainable})
         return state._replace(params=params)
@@ -62,9 +63,10 @@ class Stepper:
     def gradients(self, objective: str, state: State, packs: Pack) -> tuple[Params, Outcome]:
         """The gradient of the step's loss, for the trainable parameters."""
         scale = state.loss_scales[objective].value if state.loss_scales else jnp.float32(1)
-        on_device = functools.partial(self._device_gradients, self._objectives[objective].loss)
+        seed, divisor = self._settings.seed, self._settings.optimizer.pack_mean_divisor
+        on_device = StepGradient(self._objectives[objective], tuple(self.trainable), seed, divisor)
         sharded = jax.shard_map(on_device, mesh=self._mesh, in_specs=(P(), P(), P(), P(AXIS)), out_specs=P())
-        grads, outcome = sharded(state.params, state.step + 1, scale, packs)
+        grads, outcome = sharded(state.params | state.fixed, state.step + 1, scale, packs)
         return jax.tree.map(lambda grad: grad / scale, grads) if state.loss_scales else grads, outcome
 
     def _compiled(self, objective: str) -> Callable[[State, Pack], tuple[State, Report]]:
@@ -73,37 +75,6 @@ class Stepper:
 
         step.__name__ = f"train_{objective}"  # The name in profiles and compilation logs.
         return jax.jit(step, donate_argnums=0, out_shardings=replicated(self._mesh))
-
-    def _device_gradients(
-        self, loss: Loss, params: Params, step: jax.Array, scale: jax.Array, packs: Pack
-    ) -> tuple[Params, Outcome]:
-        # Marking the parameters as varying keeps `grad` from summing over devices once per pack.
-        params = _varying(params)
-        trainable = {path: params[path] for path in self.trainable}
-        local = len(jax.tree.leaves(packs)[0])
-        step_key = jax.random.fold_in(jax.random.key(self._settings.seed, impl="threefry2x32"), step)
-        numbered = (jax.lax.axis_index(AXIS) * local + jnp.arange(local), packs)
-
-        @jax.jit  # So that the model is traced once, although it is used twice below.
-        def outcome_of(trainable: Params, number: jax.Array, pack: Pack) -> Outcome:
-            return loss(params | trainable, pack, Training(step, jax.random.fold_in(step_key, number)))
-
-        # Counts do not depend on the parameters, so nothing of the model is left in this pass once it is compiled.
-        counts = jax.lax.map(lambda one: {n: t.count for n, t in outcome_of(trainable, *one).terms.items()}, numbered)
-        weights = {name: scale / self._divisors(per_pack) for name, per_pack in counts.items()}
-
-        def share(trainable: Params, one: Any, weight: dict[str, jax.Array]) -> tuple[jax.Array, Outcome]:
-            outcome = outcome_of(trainable, *one)
-            return jnp.asarray(sum(term.total * weight[name] for name, term in outcome.terms.items())), outcome
-
-        gradient = functools.partial(jax.grad(share, has_aux=True), trainable)
-        return jax.lax.psum(_summed(gradient, trainable, (numbered, weights), local), AXIS)
-
-    def _divisors(self, counts: jax.Array) -> jax.Array:
-        """What to divide each of this device's packs' totals by."""
-        if constant := self._settings.optimizer.pack_mean_divisor:
-            return jnp.maximum(counts, 1) * constant
-        return jnp.zeros_like(counts) + jnp.maximum(jax.lax.psum(counts.sum(), AXIS), 1)
 
     def _update(self, objective: str, state: State, grads: Params, outcome: Outcome) -> tuple[State, Report]:
         step, norm = state.step + 1, jnp.sqrt(squared_norms(grads).sum())
@@ -119,21 +90,4 @@ class Stepper:
             scales[objective] = scales[objective].after(finite, self._settings.stability.growth_interval)
         skipped, in_a_row = state.skipped + ~finite, jnp.where(finite, 0, state.skipped_in_a_row + 1)
         report = Report(outcome, rate, norm, scales[objective].value if scales else jnp.float32(1), skipped, in_a_row)
-        return State(state.params | trainable, moments, scales, step, skipped, in_a_row), report
-
-
-def _varying(tree: Any) -> Any:
-    return jax.lax.pcast(tree, AXIS, to="varying")
-
-
-def _summed(gradient: Callable[..., tuple[Params, Outcome]], like: Params, inputs: Any, count: int) -> Any:
-    """The sum of `gradient(*row)` over the rows of `inputs`."""
-    if count == 1:  # No accumulator to allocate and add to.
-        return gradient(*jax.tree.map(lambda rows: rows[0], inputs))
-
-    def add(total: Params, row: Any) -> tuple[Params, Outcome]:
-        grads, outcome = gradient(*row)
-        return jax.tree.map(jnp.add, total, grads), outcome
-
-    total, outcomes = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, like), inputs)
-    return total, jax.tree.map(lambda rows: rows.sum(0), outcomes)
+        return State(state.params | trainable, moments, scales, step, skipped, in_a_row, state.fixed), report

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import importlib.metadata
 import logging
 import re
@@ -23,14 +24,16 @@ from vlp_jax.data.mixing import Source
 from vlp_jax.errors import UserError, some
 from vlp_jax.train.config import flatten
 from vlp_jax.train.settings import Settings
+from vlp_jax.weights.tables import Weights
 
 LOG, CONFIG, SCORES = "log.txt", "config.json", "eval.json"
-_LOCK, _MARK = ".lock", ".vlp_jax"
+_LOCK, _MARK, _FIXED = ".lock", ".vlp_jax", "fixed_weights"
 _WRITTEN = (LOG, CONFIG, SCORES, "metrics.jsonl", "model.json", "vocab.txt", "tokenizer_config.json", "checkpoints")
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
 # Settings that do not change what a step does to the weights, apart from stretching the schedule.
 _MAY_CHANGE = re.compile(
-    r"steps|epochs|(log|eval|checkpoint)_every|eval_split|final_splits|(keep|stability)\..*|data\.(workers|(.*\.)?path)"
+    r"steps|epochs|(log|eval|checkpoint)_every(_epochs)?|eval_split|final_splits|(keep|stability|rerank)\..*"
+    r"|data\.(workers|(.*\.)?path)|teacher\.model"
 )
 
 
@@ -69,9 +72,13 @@ def fixed_settings(settings: Settings) -> dict[str, Any]:
     return {k: v for k, v in flatten(settings.model_dump(mode="json")).items() if not _MAY_CHANGE.fullmatch(k)}
 
 
-def describe_data(sources: Sequence[Source]) -> dict[str, Any]:
-    """What a cursor points into."""
-    return {s.name: {"fingerprint": s.task.fingerprint, "shape": dataclasses.asdict(s.task.shape)} for s in sources}
+def describe_data(sources: Sequence[Source], fixed: Weights) -> dict[str, Any]:
+    """What a cursor points into, and the weights that training reads but checkpoints do not hold."""
+    digest = hashlib.sha256()
+    for path in sorted(fixed):
+        digest.update(fixed[path].tobytes())
+    tasks = {s.name: {"fingerprint": s.task.fingerprint, "shape": dataclasses.asdict(s.task.shape)} for s in sources}
+    return tasks | {_FIXED: digest.hexdigest()}
 
 
 def check_same_settings(workdir: Path, saved: Mapping[str, Any], settings: Settings) -> None:
@@ -82,9 +89,11 @@ def check_same_settings(workdir: Path, saved: Mapping[str, Any], settings: Setti
     _refuse(workdir, [f"config.{k} was {before.get(k, 'unset')} and is now {now.get(k, 'unset')}" for k in changed])
 
 
-def check_same_data(workdir: Path, saved: Mapping[str, Any], sources: Sequence[Source]) -> None:
-    now = describe_data(sources)
-    _refuse(workdir, [f"the data of {name} has changed" for name in now if saved.get(name) != now[name]])
+def check_same_data(workdir: Path, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    changed = [name for name in now if saved.get(name) != now[name]]
+    if _FIXED in changed:  # That changes the packs too, which would only confuse.
+        _refuse(workdir, ["the teacher's weights have changed"])
+    _refuse(workdir, [f"the data of {name} has changed" for name in changed])
 
 
 def _refuse(workdir: Path, changes: Sequence[str]) -> None:

@@ -86,11 +86,7 @@ def convert_to_folder(name: str, out: Path, kinds: Sequence[Kind], hints: Hints)
     if has_card(Path(name)):
         raise UserError(f"{name} is already a vlp_jax model. Use it as it is, with --config.init={name}.")
     model = convert(name, kinds, hints)
-    if model.card.heads_assumed:
-        log.warning(
-            f"{name} has no config, so attention heads are taken to be 64 wide, as in every released model. "
-            "If that is wrong, convert again with --heads or --model-config."
-        )
+    warn_of_assumed_heads(name, model.card)
     if model.card.tokenizer is None:
         log.warning(f"No tokeniser was found for {name}. Give one with --tokenizer, or to train, --config.tokenizer.")
 
@@ -103,6 +99,14 @@ def convert_to_folder(name: str, out: Path, kinds: Sequence[Kind], hints: Hints)
     log.info(f"  forward pass on {jax.devices()[0].platform}: finite")
     save_model(model, out)
     log.info(f"Wrote {out}. Start from it with --config.init={out}")
+
+
+def warn_of_assumed_heads(name: str, card: ModelCard) -> None:
+    if card.heads_assumed:
+        log.warning(
+            f"{name} has no config, so attention heads are taken to be 64 wide, as in every released model. "
+            "If that is wrong, convert it with --heads or --model-config."
+        )
 
 
 def kind_named(name: str, kinds: Sequence[Kind]) -> Kind:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from vlp_jax.data.regions import FeatureInfo
+from vlp_jax.data.regions import ORIGINAL_DETECTOR, FeatureInfo
 from vlp_jax.models.bert import BertConfig
 from vlp_jax.models.uniter import UniterConfig, UniterWithHeads
 from vlp_jax.weights import bert
@@ -13,7 +13,7 @@ from vlp_jax.weights.sources import Source
 from vlp_jax.weights.tables import Entry, Table, layer_norm, linear, tie, under
 
 HEADS = ("mlm_head/", "mrfr_head/", "mrc_head/", "itm_head/")
-_ORIGINAL_DETECTOR, _ORIGINAL_CLASSES = "bottom-up-attention", 1601
+_ORIGINAL_CLASSES = 1601
 _CLASSIFIER = "region_classifier.net.3"
 
 
@@ -48,7 +48,7 @@ def read_features(source: Source, prefix: str) -> FeatureInfo:
     width = bert.matrix_shape(source, f"{prefix}img_embeddings.img_linear.weight")[1]
     has_classifier = f"{_CLASSIFIER}.weight" in source.tensors
     classes = bert.matrix_shape(source, f"{_CLASSIFIER}.weight")[0] if has_classifier else _ORIGINAL_CLASSES
-    return FeatureInfo(_ORIGINAL_DETECTOR, width, classes)
+    return FeatureInfo(ORIGINAL_DETECTOR, width, classes)
 
 
 def _matches(tensors: Mapping[str, np.ndarray]) -> bool:
@@ -56,12 +56,25 @@ def _matches(tensors: Mapping[str, np.ndarray]) -> bool:
     return prefix is not None and any(name.startswith(f"{prefix}img_embeddings.") for name in tensors)
 
 
+def key_table(config: UniterConfig, prefix: str = "uniter.") -> Table:
+    nce = [
+        *linear("nce_head/transform/dense", "nce_output.dense"),
+        *layer_norm("nce_head/transform/norm", "nce_output.LayerNorm"),
+        *layer_norm("nce_head/key_norm", "nce_norm"),
+    ]
+    return [
+        *with_heads(under("trunk/", prefix, trunk_table(config.trunk)), "trunk/"),
+        *(linear("rank_head", "rank_output") if config.ranks else []),
+        *(nce if config.nce else []),
+    ]
+
+
 def _read(source: Source, heads: Sequence[int]) -> Reading:
     prefix, trunk, assumed = bert.read_only_trunk(source, heads)
     features = read_features(source, prefix)
-    table = [*with_heads(under("trunk/", prefix, trunk_table(trunk)), "trunk/"), *linear("rank_head", "rank_output")]
-    config = UniterConfig(trunk, features.width, features.classes)
-    return Reading(config, table, (*HEADS, "rank_head/"), trunk.vocab_size, features, assumed)
+    ranks, nce = (any(name.startswith(head) for name in source.tensors) for head in ("rank_output.", "nce_"))
+    config = UniterConfig(trunk, features.width, features.classes, ranks, nce)
+    return Reading(config, key_table(config, prefix), HEADS, trunk.vocab_size, features, assumed)
 
 
 UNITER = Kind("uniter", UniterConfig, UniterWithHeads, _matches, _read)

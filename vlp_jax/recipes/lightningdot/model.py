@@ -79,9 +79,9 @@ class TwoTowers(nn.Module):
         config = self.config
         self.text = TextTower(config, self.dropout, self.dtype)
         self.image = ImageTower(config, self.dropout, self.dtype)
-        self.mlm_head = TiedHead(config.image, self.dtype, config.image.activation)
-        self.mrfr_head = TiedHead(config.image, self.dtype)
-        self.mrc_head = RegionClassifier(config.image, max(1, config.classes), self.dtype)
+        self.mlm_head = TiedHead(config.image, self.dtype, config.image.activation, torch_init=True)
+        self.mrfr_head = TiedHead(config.image, self.dtype, torch_init=True)
+        self.mrc_head = RegionClassifier(config.image, config.classes, self.dtype, torch_init=True)
         self.itm_head = dense(2, config.image.init_std, self.dtype)
 
     def vectors(self, pack: Pack, stream: str) -> jax.Array:
@@ -115,11 +115,11 @@ class TwoTowers(nn.Module):
         ]
 
     def _tower(self, stream: str) -> TextTower | ImageTower:
-        return self.text if stream == "text" else self.image
+        return self.image if stream == "regions" else self.text
 
     def _scored_states(self, pack: Pack, stream: str, other: str) -> jax.Array:
         """The states at the scored slots, fused with the other tower's first state if the pack has that stream."""
-        states_MD = self._tower(stream)(pack[stream], pack["scored"]["slot"])
+        states_MD = self._tower(stream)(pack[stream], pack[stream]["scored"])
         if other not in pack:
             return states_MD
         first_MD = self._tower(other)(pack[other], pack[other]["first"])[pack["scored"]["example"]]

@@ -1,4 +1,4 @@
-"""The settings of LightningDOT pre-training."""
+"""The settings of LightningDOT pre-training and fine-tuning."""
 
 import re
 from typing import Annotated, Any, Literal, Self, get_args
@@ -6,51 +6,22 @@ from typing import Annotated, Any, Literal, Self, get_args
 import pydantic
 from pydantic import Field
 
-from vlp_jax.train.settings import CommaList, DataSettings, Section, Settings
+from vlp_jax.imagetext.settings import FurtherData, FurtherTasks, PairData, PairSettings, PretrainingSettings, Tasks
+from vlp_jax.train.settings import CommaList, Section
 
 Part = Literal["mlm_head", "mrfr_head", "mrc_head", "text_projection", "image_projection", "feature_projection"]
-Name = Annotated[str, Field(pattern=r"^[\w-]+$")]
 
 
-class Tasks(Section):
-    itm: float = Field(0, ge=0, description="Share of steps: contrastive matching within each pack.")
-    mlm: float = Field(0, ge=0, description="Share of steps: masked words.")
-    mrfr: float = Field(0, ge=0, description="Share of steps: the features of masked regions.")
-    mrc: float = Field(0, ge=0, description="Share of steps: the detector's best class for masked regions.")
-    mrckl: float = Field(0, ge=0, description="Share of steps: the detector's class distribution for masked regions.")
-    mlm_blind: float = Field(0, ge=0, description="Share of steps: mlm without the image.")
-    mrfr_only_i: float = Field(0, ge=0, description="Share of steps: mrfr without a caption, once per image.")
-    mrc_only_i: float = Field(0, ge=0, description="Share of steps: mrc without a caption, once per image.")
-    mrckl_only_i: float = Field(0, ge=0, description="Share of steps: mrckl without a caption, once per image.")
-
+class TwoTowerTasks(Tasks):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _two_tower_tasks_only(cls, given: Any) -> Any:
         if isinstance(given, dict) and (refused := [name for name in given if re.search("nce$|(^|_)ot($|_)", name)]):
-            raise ValueError(f"config.tasks.{refused[0]} needs a cross-encoder and has no two-tower form. Remove it.")
+            raise ValueError(
+                f"config.tasks.{refused[0]} needs a cross-encoder and has no two-tower form. "
+                "Remove it, or use --config=uniter_pretrain."
+            )
         return given
-
-    @property
-    def shares(self) -> dict[str, float]:
-        return {name: share for name, share in self.model_dump().items() if share}
-
-
-class FurtherData(Section):
-    path: str = Field(description="Another data set to mix in.")
-    weight: float = Field(1.0, gt=0, description="Multiplies its tasks' shares.")
-    tasks: Tasks | None = Field(None, description="Its own shares, in place of `tasks`.")
-
-
-class PairData(DataSettings):
-    name: Name = Field("main", description="What the logs call the data set at `data.path`.")
-    more: dict[Name, FurtherData] = Field(default_factory=dict)
-    max_txt_len: int = Field(60, ge=1, description="Training leaves out captions with more word pieces.")
-    max_bb: int | None = Field(
-        None,
-        ge=1,
-        le=1000,
-        description="The most regions read of an image; if unset, as the model was trained, or 100.",
-    )
 
 
 class Tower(Section):
@@ -67,17 +38,24 @@ class Tower(Section):
 class ModelSettings(Section):
     text: Tower = Tower()
     image: Tower = Tower()
-    project_dim: int = Field(
-        768, ge=0, description="The width of new retrieval vectors; 0 takes the towers' first states."
+    project_dim: int | None = Field(
+        None, ge=0, description="The width of new retrieval vectors, 768 if unset; 0 takes the towers' first states."
     )
-    cls_concat: Literal["add", "multiply", "none"] = Field(
-        "add", description="How the other tower's first state joins the masked positions."
+    score: Literal["dot", "cosine"] | None = Field(
+        None, description="How a caption and an image are compared; if unset, as the model was trained, or dot."
     )
-    score: Literal["dot", "cosine"] = Field("dot", description="How a caption and an image are compared.")
-    temperature: float = Field(1.0, gt=0, description="Scores are divided by this in the loss.")
+    temperature: float | None = Field(
+        None, gt=0, description="Scores are divided by this in the loss; if unset, as the model was trained, or 1."
+    )
     dropout: float = Field(0.1, ge=0, lt=1, description="The dropout rate of hidden states and attention weights.")
     reinit: Annotated[tuple[Part, ...], CommaList] = Field(
         (), description=f"Parts that ignore the starting weights, of: {', '.join(get_args(Part))}."
+    )
+
+
+class FusedModelSettings(ModelSettings):
+    cls_concat: Literal["add", "multiply", "none"] = Field(
+        "add", description="How the other tower's first state joins the masked positions."
     )
 
     @pydantic.field_validator("cls_concat", mode="before")
@@ -86,31 +64,79 @@ class ModelSettings(Section):
         return value or "none"  # The original's spelling is "".
 
 
-class PretrainSettings(Settings):
-    tokenizer: str = Field(
-        "", description="A vocab.txt, folder or hub name, if the text tower brings none. Else one is learnt."
+class Teacher(Section):
+    model: str = Field("", description="A frozen UNITER to distil, in any form that `init` takes.")
+    temperature: float = Field(1.0, gt=0, description="Divides both models' outputs.")
+    weight: float = Field(0.5, gt=0, description="Of the distillation term, beside the whole task loss.")
+    mean: Literal["element", "row"] = Field(
+        "element", description="Whether the KL term is a mean over elements, as in the original, or over rows."
     )
-    mrm_prob: float = Field(0.15, ge=0, le=1, description="The chance that a region is masked.")
-    same_image_negatives: bool = Field(False, description="Whether captions of one image are each other's negatives.")
-    tasks: Tasks = Tasks(itm=16, mlm=8, mrfr=4, mrckl=4)
-    data: PairData = PairData()
-    model: ModelSettings = ModelSettings()
 
-    @pydantic.model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.data.name in self.data.more:
-            raise ValueError(f"config.data.more.{self.data.name} repeats config.data.name. Choose another name.")
-        if not any(tasks for _, tasks in self.mixture.values()):
-            raise ValueError("config.tasks are all 0. Give at least one a share, as in --config.tasks.itm=1.")
-        if self.examples_per_pack < 2 and any("itm" in tasks for _, tasks in self.mixture.values()):
-            raise ValueError("config.examples_per_pack=1 leaves itm no negatives. Raise it.")
-        return self
+
+class RankingTeacher(Teacher):
+    images: int = Field(10, ge=1, description="How many of a pack's images it scores against the pack's captions.")
+
+
+class Rerank(Section):
+    model: str = Field("", description="A UNITER that re-ranks the top candidates in final evaluations.")
+    depths: Annotated[tuple[Annotated[int, Field(ge=1, le=1000)], ...], CommaList] = Field(
+        (10, 20), min_length=1, description="How many candidates of each query it re-ranks; each is reported."
+    )
+
+
+class TwoTowerSettings(PairSettings):
+    negatives: Literal["pack", "step"] = Field(
+        "pack", description="Whether a pair's negatives come from its own pack or from the whole step."
+    )
+    same_image_negatives: bool = Field(False, description="Whether captions of one image are each other's negatives.")
+    model: ModelSettings = ModelSettings()
+    teacher: Teacher = Teacher()
+    rerank: Rerank = Rerank()
 
     @property
-    def mixture(self) -> dict[str, tuple[str, dict[str, float]]]:
-        """Each data set's path and its tasks' shares, by name. The first is the one at `data.path`."""
-        further = {
-            name: (data.path, {task: data.weight * share for task, share in (data.tasks or self.tasks).shares.items()})
-            for name, data in self.data.more.items()
-        }
-        return {self.data.name: (self.data.path, self.tasks.shares)} | further
+    def mines(self) -> bool:
+        return False
+
+    @pydantic.model_validator(mode="after")
+    def _has_negatives(self) -> Self:
+        pairs = self.examples_per_pack
+        if self.negatives == "step":
+            pairs = self.examples_per_step or pairs * self.packs_per_step
+        if min(pairs, self.examples_per_step or pairs) < 2 and "itm" in self.objectives and not self.mines:
+            key = "examples_per_step" if self.examples_per_step == 1 else "examples_per_pack"
+            raise ValueError(f"config.{key}=1 leaves itm no negatives. Raise it.")
+        return self
+
+
+class PretrainSettings(TwoTowerSettings, PretrainingSettings):
+    tasks: TwoTowerTasks = TwoTowerTasks(itm=16, mlm=8, mrfr=4, mrckl=4)
+    data: PairData[FurtherTasks[TwoTowerTasks]] = PairData[FurtherTasks[TwoTowerTasks]]()
+    model: FusedModelSettings = FusedModelSettings()
+
+
+class Generated(Section):
+    path: str = Field("", description="A JSON file of generated captions: {image: {caption_multiple: [text]}}.")
+    weight: float = Field(0.0, ge=0, le=1, description="Their share of each score in the loss.")
+
+
+class RetrievalData(PairData[FurtherData]):
+    generated: Generated = Generated()
+
+
+class RetrievalSettings(TwoTowerSettings):
+    hard_negatives: int = Field(0, ge=0, le=100, description="Mined images, and as many captions, added to each pair.")
+    data: RetrievalData = RetrievalData()
+    teacher: RankingTeacher = RankingTeacher(weight=1.0)
+
+    def shares(self, further: Any = None) -> dict[str, float]:
+        return {"itm": 1.0}
+
+    @property
+    def mines(self) -> bool:
+        return self.hard_negatives > 0
+
+    @pydantic.model_validator(mode="after")
+    def _generated_captions_exist(self) -> Self:
+        if self.data.generated.weight and not self.data.generated.path:
+            raise ValueError("config.data.generated.weight needs the captions. Set config.data.generated.path.")
+        return self

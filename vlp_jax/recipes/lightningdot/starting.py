@@ -1,26 +1,24 @@
 """Assembles a new run's model from its towers' starting weights."""
 
 import dataclasses
-import itertools
+from typing import Any
 
 from vlp_jax.console import log
-from vlp_jax.data.store import Dataset
-from vlp_jax.data.tokenizer import WordPiece, learn_tokenizer
+from vlp_jax.data.corpus import Corpus
+from vlp_jax.data.tokenizer import WordPiece
 from vlp_jax.errors import UserError
+from vlp_jax.imagetext.starting import choose_tokenizer, fitted_weights
 from vlp_jax.models.bert import BertConfig
-from vlp_jax.models.parameters import parts_of, shapes_of
 from vlp_jax.recipes.lightningdot.model import TwoTowerConfig, TwoTowers
-from vlp_jax.recipes.lightningdot.settings import PretrainSettings, Tower
+from vlp_jax.recipes.lightningdot.settings import ModelSettings, Tower, TwoTowerSettings
 from vlp_jax.recipes.lightningdot.weights import LIGHTNINGDOT
 from vlp_jax.train.loading import load_model
 from vlp_jax.weights.bert import BERT
-from vlp_jax.weights.convert import load_tokenizer
 from vlp_jax.weights.folder import Model, ModelCard
 from vlp_jax.weights.tables import Weights
 from vlp_jax.weights.uniter import UNITER
 
 KINDS = (LIGHTNINGDOT, UNITER, BERT)
-_CAPTIONS_TO_LEARN_FROM = 200_000
 _PATHS = {  # of the parts that `model.reinit` names
     "mlm_head": ("mlm_head/",),
     "mrfr_head": ("mrfr_head/",),
@@ -42,32 +40,20 @@ class _Donor:
     two_towers: TwoTowerConfig | None
 
 
-def starting_model(settings: PretrainSettings, dataset: Dataset) -> Model:
+def starting_model(settings: TwoTowerSettings, corpus: Corpus, unused: tuple[str, ...]) -> Model:
     """`init` wins over a tower's own: LightningDOT gives everything, BERT the text tower, UNITER the image tower."""
     donors, weights = _load_donors(settings)
-    tokenizer = _choose_tokenizer(settings, donors, dataset)
-    config = _model_config(settings, donors, tokenizer, dataset)
-    fresh = tuple(path for part in settings.model.reinit for path in _PATHS[part])
-    shapes = shapes_of(TwoTowers(config))
-    weights = {path: weight for path, weight in weights.items() if path in shapes and not path.startswith(fresh)}
-
-    misfits = [path for path, weight in weights.items() if weight.shape != shapes[path].shape]
-    if misfits:
-        parts = sorted({[part for part in _PATHS if path.startswith(_PATHS[part])][-1] for path in misfits})
-        raise UserError(
-            f"The starting weights do not fit this run ({dataset.root} has {config.feature_width}-wide features and "
-            f"{config.classes} classes): {misfits[0]} is {list(weights[misfits[0]].shape)}, not "
-            f"{list(shapes[misfits[0]].shape)}. To start those parts afresh, set "
-            f"--config.model.reinit={','.join([*settings.model.reinit, *parts])}."
-        )
+    text, image = donors.get("text"), donors.get("image")
+    reader, fallback = (text.name, text.card) if text else None, image.card.tokenizer if image else None
+    tokenizer = choose_tokenizer(settings.tokenizer, reader, fallback, corpus)
+    config = _model_config(settings, donors, tokenizer, corpus)
+    weights = fitted_weights(weights, TwoTowers(config), _PATHS, settings.model.reinit, corpus, unused)
     if "image/trunk/regions/features/kernel" in weights and (trained_on := donors["image"].card.features):
-        trained_on.warn_if_unlike(dataset.features, "Add feature_projection to config.model.reinit.")
-    if weights and (new := parts_of(shapes.keys() - weights.keys())):
-        log.info(f"Starting afresh: {', '.join(new)}")
-    return Model(ModelCard(LIGHTNINGDOT.name, dataclasses.asdict(config), tokenizer, dataset.features), weights)
+        trained_on.warn_if_unlike(corpus.features, "Add feature_projection to config.model.reinit.")
+    return Model(ModelCard(LIGHTNINGDOT.name, dataclasses.asdict(config), tokenizer, corpus.features), weights)
 
 
-def _load_donors(settings: PretrainSettings) -> tuple[dict[str, _Donor], Weights]:
+def _load_donors(settings: TwoTowerSettings) -> tuple[dict[str, _Donor], Weights]:
     models = {settings.init: load_model(settings.init, KINDS)} if settings.init else {}
     kind = models[settings.init].card.kind if settings.init else None
     donors, weights = {}, dict(models[settings.init].weights) if kind == LIGHTNINGDOT.name else {}
@@ -105,25 +91,8 @@ def _donor(name: str, model: Model, tower: str, wanted: Tower) -> _Donor:
     return _Donor(name, card, config, weights, two_towers)
 
 
-def _choose_tokenizer(settings: PretrainSettings, donors: dict[str, _Donor], dataset: Dataset) -> WordPiece:
-    """The text tower's own tokeniser is the only one that suits it, so it comes before `config.tokenizer`."""
-    if "text" in donors and (own := donors["text"].card.tokenizer):
-        if settings.tokenizer:
-            log.info(f"Using the tokeniser of {donors['text'].name}, not config.tokenizer.")
-        return own
-    if settings.tokenizer:
-        return load_tokenizer(settings.tokenizer)
-    if "text" in donors:
-        raise UserError(f"{donors['text'].name} comes without a tokeniser. Name it with --config.tokenizer.")
-    if "image" in donors and (own := donors["image"].card.tokenizer):
-        return own
-    shards = dataset.split("train").listings()
-    captions = (text for listings in shards for listing in listings for text in listing.captions.values())
-    return learn_tokenizer(itertools.islice(captions, _CAPTIONS_TO_LEARN_FROM))
-
-
 def _model_config(
-    settings: PretrainSettings, donors: dict[str, _Donor], tokenizer: WordPiece, dataset: Dataset
+    settings: TwoTowerSettings, donors: dict[str, _Donor], tokenizer: WordPiece, corpus: Corpus
 ) -> TwoTowerConfig:
     wanted = settings.model
     towers = {tower: donor.config for tower, donor in donors.items()}
@@ -148,30 +117,35 @@ def _model_config(
             )
 
     earlier = next((donor.two_towers for donor in donors.values() if donor.two_towers), None)
-    project_dim = wanted.project_dim
-    if earlier:
-        if changed := [k for k in ("cls_concat", "score", "temperature") if getattr(earlier, k) != getattr(wanted, k)]:
-            changes = ", ".join(f"{key} from {getattr(earlier, key)} to {getattr(wanted, key)}" for key in changed)
-            log.warning(f"Compared with the starting weights' training, config.model changes {changes}.")
-        if earlier.project_dim != project_dim and not {"text_projection", "image_projection"} <= set(wanted.reinit):
-            project_dim = earlier.project_dim
-            log.warning(
-                f"Keeping the starting weights' project_dim of {project_dim}. For {wanted.project_dim}, "
-                "set --config.model.reinit=text_projection,image_projection."
-            )
     image_donor = donors["image"].two_towers if "image" in donors else None
     return TwoTowerConfig(
         text=towers["text"],
         image=towers["image"],
-        feature_width=dataset.features.width,
-        classes=dataset.features.classes,
-        project_dim=project_dim,
+        feature_width=corpus.features.width,
+        classes=earlier.classes if earlier and not settings.classifies else corpus.features.classes,
         image_token=image_donor.image_token if image_donor else tokenizer.ids["[CLS]"],
-        cls_concat=wanted.cls_concat,
-        score=wanted.score,
-        temperature=wanted.temperature,
         max_regions=settings.data.max_bb or (image_donor or TwoTowerConfig).max_regions,
+        **_scoring(wanted, earlier),
     )
+
+
+def _scoring(wanted: ModelSettings, earlier: TwoTowerConfig | None) -> dict[str, Any]:
+    """What the settings leave unset is as in the starting weights' training."""
+    keys = ("project_dim", "cls_concat", "score", "temperature")
+    given = {key: value for key in keys if (value := getattr(wanted, key, None)) is not None}
+    if earlier is None:
+        return {"project_dim": 768} | given
+    before = {key: getattr(earlier, key) for key in keys}
+    if changed := [key for key in given if key != "project_dim" and given[key] != before[key]]:
+        changes = ", ".join(f"{key} from {before[key]} to {given[key]}" for key in changed)
+        log.warning(f"Compared with the starting weights' training, config.model changes {changes}.")
+    new_projections = {"text_projection", "image_projection"} <= set(wanted.reinit)
+    if not new_projections and given.pop("project_dim", earlier.project_dim) != earlier.project_dim:
+        log.warning(
+            f"Keeping the starting weights' project_dim of {earlier.project_dim}. For {wanted.project_dim}, "
+            "set --config.model.reinit=text_projection,image_projection."
+        )
+    return before | given
 
 
 def _new_tower(wanted: Tower, other: BertConfig | None, tokenizer: WordPiece) -> BertConfig:

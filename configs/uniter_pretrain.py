@@ -1,0 +1,40 @@
+"""UNITER pre-training. Presets: demo (the default), small and base."""
+
+from ml_collections import ConfigDict
+
+from vlp_jax.data.demo import SHAPES
+from vlp_jax.recipes.uniter.settings import UniterPretrainSettings
+from vlp_jax.train.config import preset_config
+
+
+def demo(config: ConfigDict) -> None:
+    """A tiny model on synthetic shapes: no network and no files."""
+    config.data.path = SHAPES
+    config.model.update(width=64, layers=2, heads=4, ffn_width=128, init_std=0.1, dropout=0.0)
+    config.tasks.update(itm=6, mlm=2, mrfr=0, mrckl=1)
+    config.optimizer.update(learning_rate=2e-3, warmup_steps=50)
+    config.update(itm_ot_lambda=1.0, steps=900, log_every=100, eval_every=300, checkpoint_every=300)
+
+
+def small(config: ConfigDict) -> None:
+    """Real photos on a laptop, from the lower half of a pretrained sentence encoder."""
+    config.init = "sentence-transformers/all-MiniLM-L6-v2"
+    config.data.max_bb = 11
+    config.model.layers = 3
+    config.tasks.update(itm=12, mlm=2, mrfr=1, mrckl=1)
+    config.optimizer.update(learning_rate=2e-4, warmup_steps=40)
+    config.update(steps=1000, eval_every=200, checkpoint_every=200)
+
+
+def base(config: ConfigDict) -> None:
+    """The published recipe, as run on 8 GPUs, with the task mix of COCO."""
+    config.init = "google-bert/bert-base-cased"
+    config.data.workers = 4
+    config.tasks.update(itm=6, mlm=8, mrfr=4, mrckl=4)
+    config.optimizer.update(learning_rate=5e-5, warmup_steps=10_000, pack_mean_divisor=8)
+    config.update(seed=42, steps=200_000, log_every=100, eval_every=5000, checkpoint_every=1000)
+    config.update(examples_per_pack=88, packs_per_step=6 * 8)  # 10,240 padded tokens held 88 Flickr8k pairs.
+
+
+def get_config(preset: str = "demo") -> ConfigDict:
+    return preset_config(UniterPretrainSettings, "uniter_pretrain", preset, demo, small, base)

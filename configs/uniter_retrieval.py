@@ -1,0 +1,45 @@
+"""UNITER fine-tuning for retrieval. Presets: demo (the default), small, base and base_hard."""
+
+from ml_collections import ConfigDict
+
+from vlp_jax.data.demo import SHAPES
+from vlp_jax.recipes.uniter.settings import UniterRetrievalSettings
+from vlp_jax.train.config import preset_config
+
+
+def demo(config: ConfigDict) -> None:
+    """A tiny model from scratch on synthetic shapes: no network and no files."""
+    config.data.path = SHAPES
+    config.model.update(width=64, layers=2, heads=4, ffn_width=128, init_std=0.1, dropout=0.0)
+    config.optimizer.update(learning_rate=1e-3, warmup_steps=50)
+    config.update(examples_per_pack=32, steps=900, log_every=100, eval_every=450, checkpoint_every=450)
+    config.final_splits = ()
+
+
+def small(config: ConfigDict) -> None:
+    """Real photos on a laptop. It is meant to start from uniter_pretrain:small: set init."""
+    config.init = "sentence-transformers/all-MiniLM-L6-v2"
+    config.data.max_bb = 11
+    config.model.layers = 3
+    config.optimizer.update(learning_rate=1e-4, warmup_steps=40, clip_norm=2.0)
+    config.update(examples_per_pack=24, steps=600, eval_every=200, checkpoint_every=200, eval_candidates=20)
+
+
+def base(config: ConfigDict) -> None:
+    """The published Flickr30k recipe, as run on 8 GPUs. It starts from a pre-trained UNITER: set init."""
+    config.init = "google-bert/bert-base-cased"
+    config.data.workers = 4
+    config.optimizer.update(learning_rate=5e-5, warmup_steps=2000, clip_norm=2.0, pack_mean_divisor=8)
+    config.update(seed=42, steps=20_000, log_every=100, eval_every=2000, examples_per_pack=40, packs_per_step=4 * 8)
+
+
+def base_hard(config: ConfigDict) -> None:
+    """The published recipe with hard negatives, as run on 16 GPUs: 128 pairs a step, and the sum of both directions."""
+    base(config)
+    config.optimizer.update(warmup_steps=500, pack_mean_divisor=32)
+    config.update(negative_size=399, hard_neg_size=31, examples_per_pack=2, packs_per_step=64)
+    config.update(steps=5000, eval_every=500, checkpoint_every=500)
+
+
+def get_config(preset: str = "demo") -> ConfigDict:
+    return preset_config(UniterRetrievalSettings, "uniter_retrieval", preset, demo, small, base, base_hard)

@@ -1,0 +1,59 @@
+"""Find an index's images from a sentence, or its captions from an image."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from vlp_jax.console import log
+from vlp_jax.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("index", metavar="INDEX", help="a folder made by `vlp-jax index`")
+    parser.add_argument("text", metavar="TEXT", nargs="?", help="what the picture shows")
+    parser.add_argument("--image", help="in place of TEXT: a picture, an npz file, or an image's name in the index")
+    parser.add_argument("--top", metavar="K", type=int, default=10, help="how many results (default: 10)")
+    parser.add_argument("--rerank", metavar="UNITER_MODEL", help="a cross-encoder that puts the candidates in order")
+    parser.add_argument("--depth", metavar="N", type=int, default=20, help="how many it re-ranks (default: 20, or K)")
+    parser.add_argument("--data", metavar="PATH", help="for --rerank: the indexed data set, if it has moved")
+    parser.add_argument("--approximate", action="store_true", help="use the index's FAISS graph")
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    parser.add_argument("--html", metavar="PAGE", type=Path, help="also write a page with the pictures")
+
+
+def run(args: argparse.Namespace) -> None:
+    if (args.text is None) == (args.image is None):
+        raise UserError('Give one query: a sentence, as in `vlp-jax search INDEX "a dog"`, or --image PHOTO.')
+    if args.html and args.html.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--html is {args.html}. Give a file name that ends in .html.")
+    with contextlib.redirect_stdout(sys.stderr):  # Standard output carries the results alone.
+        hits = _search(args)
+    if args.json:
+        rows = [{"rank": rank} | dataclasses.asdict(hit) for rank, hit in enumerate(hits, 1)]
+        print(json.dumps(rows, indent=2, default=str))
+        return
+    for rank, hit in enumerate(hits, 1):
+        score = hit.score if hit.rerank_score is None else hit.rerank_score
+        label = str(hit.caption if args.image else hit.path or hit.image)
+        print(f"{rank:3}  {score:8.3f}  {''.join(c if c.isprintable() else ' ' for c in label)}")
+
+
+def _search(args: argparse.Namespace) -> list[Any]:
+    from vlp_jax.search import Index
+    from vlp_jax.search.page import write_page
+    from vlp_jax.train.mesh import tune_process
+
+    tune_process()
+    index = Index(args.index, args.data)
+    search, query = (index.search, args.text) if args.image is None else (index.search_captions, args.image)
+    hits = search(query, args.top, rerank=args.rerank, depth=args.depth, approximate=args.approximate)
+    if args.html:
+        file = Path(args.image).expanduser() if args.image else None
+        picture = file if file and file.is_file() and file.suffix != ".npz" else index.picture(args.image)
+        write_page(args.html.expanduser(), query, picture, hits)
+        log.info(f"Wrote {args.html}")
+    return hits

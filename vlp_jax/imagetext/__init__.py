@@ -1,0 +1,1 @@
+"""What the recipes that read captions and regions have in common."""

@@ -1,0 +1,47 @@
+"""The losses at masked words and regions, which UNITER and LightningDOT share."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from clu.metrics import Average
+
+from vlp_jax.data.layout import Pack
+from vlp_jax.nn.losses import cross_entropy, kl_terms, over
+from vlp_jax.train.recipe import Outcome
+
+HEADS = {"mlm": "mlm_head", "mrfr": "mrfr_head", "mrc": "mrc_head", "mrckl": "mrc_head"}
+
+
+def base_task(objective: str) -> str:
+    """A variant such as mlm_blind has its base task's loss, on packs that lack the other kind of token."""
+    return objective.partition("_")[0]
+
+
+def predictions(model: Any, task: str, pack: Pack) -> jax.Array:
+    """Of a bound model of either kind, at the scored positions."""
+    if task == "mlm":
+        return model.word_logits(pack)
+    return model.region_features(pack) if task == "mrfr" else model.region_logits(pack)
+
+
+def masked_outcome(task: str, output_MK: jax.Array, pack: Pack) -> Outcome:
+    real_M = pack["scored"]["real"]
+    if task == "mrfr":
+        stream = pack["regions"] if "regions" in pack else pack["joint"]
+        targets_MF = stream["features"][stream["scored"]].astype(jnp.float32)
+        return Outcome({task: over(jnp.mean((output_MK - targets_MF) ** 2, -1), real_M)}, {})
+    if task == "mrckl":
+        probs_MC = pack["class_probs"]
+        kl = over(kl_terms(output_MK, probs_MC).sum(-1), real_M)
+        # The originals train on the mean over regions and classes, and validate on the mean over regions.
+        per_class = Average(kl.total / output_MK.shape[-1], kl.count)
+        return Outcome({task: per_class}, {"kl": kl, "acc": over(output_MK.argmax(-1) == probs_MC.argmax(-1), real_M)})
+    labels_M = pack["labels"] if task == "mlm" else _best_object(pack["class_probs"])
+    guess_M = output_MK.argmax(-1) if task == "mlm" else _best_object(output_MK)
+    return Outcome({task: over(cross_entropy(output_MK, labels_M), real_M)}, {"acc": over(guess_M == labels_M, real_M)})
+
+
+def _best_object(scores_MC: jax.Array) -> jax.Array:
+    """Class 0 is the background."""
+    return 1 + scores_MC[:, 1:].argmax(-1)

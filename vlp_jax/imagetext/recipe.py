@@ -1,0 +1,187 @@
+"""The part of a recipe that opens data sets of captions and regions, checks them, and makes tasks of them."""
+
+import abc
+import dataclasses
+import re
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from vlp_jax.console import log
+from vlp_jax.data import demo
+from vlp_jax.data.corpus import Corpus, check_same_tokenizer, open_corpus
+from vlp_jax.data.mixing import Source
+from vlp_jax.errors import UserError
+from vlp_jax.imagetext.negatives import has_negatives
+from vlp_jax.imagetext.settings import PairSettings
+from vlp_jax.imagetext.tasks import PairTask, Selection, share_shape
+from vlp_jax.train.checkpoints import saved_steps
+from vlp_jax.train.recipe import Objective, Recipe, Role, Runner
+from vlp_jax.weights.convert import load_tokenizer
+from vlp_jax.weights.folder import ModelCard
+
+# The originals exempt names with "bias" or "LayerNorm.weight", and so decay the scales of their other norms.
+_UNDECAYED = re.compile(
+    r".*/bias|.*/(embeddings/norm|regions/norm|attention_norm|ffn_norm)/scale|(mlm|nce)_head/transform/norm/scale"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Intake:
+    """What a model can read."""
+
+    positions: int
+    feature_width: int
+    classes: int
+    max_regions: int
+
+
+def role_in_stack(path: str, layers: int, used: bool) -> Role:
+    """A stack is the embeddings, `layers` blocks, and on top everything else."""
+    block = re.search(r"/layer_(\d+)/", path)
+    layer = 1 + int(block[1]) if block else 0 if re.search("/embeddings/|/regions/", path) else 1 + layers
+    return Role(not _UNDECAYED.fullmatch(path), layer, 1 + layers, used)
+
+
+def open_data(path: str) -> Corpus:
+    if not path:
+        raise UserError(
+            "config.data.path is not set. Give --config.data.path=DIR: a folder made by `vlp-jax prepare`, "
+            "or one with the originals' LMDB stores."
+        )
+    return open_corpus(path)
+
+
+def validation_figures(runner: Runner, name: str, objective: Objective, task: PairTask) -> dict[str, float]:
+    figures = runner.outcome(name, objective.loss, task)
+    if "kl" in figures:  # The originals validate mrckl per region.
+        figures["loss"] = figures.pop("kl")
+    return {f"{name}/{key}": value for key, value in figures.items()}
+
+
+class PairRecipe(Recipe):
+    def __init__(self, settings: PairSettings, card: ModelCard, intake: Intake) -> None:
+        self.settings, self.intake = settings, intake
+        self.corpora = {name: open_data(path) for name, (path, _) in settings.mixture.items()}
+        self.shares = {name: shares for name, (_, shares) in settings.mixture.items()}
+        self.main = self.corpora[settings.data.name]
+        check_same_tokenizer(list(self.corpora.values()))
+        if card.tokenizer is None and not settings.tokenizer:
+            raise UserError(f"{settings.init} comes without a tokeniser. Name it with --config.tokenizer.")
+        self.tokenizer = card.tokenizer or load_tokenizer(settings.tokenizer)
+        for name, corpus in self.corpora.items():
+            self._check(corpus, self.shares[name], card)
+        if settings.data.path == demo.SHAPES:
+            log.info("Data: synthetic drawings of coloured shapes with generated captions, not photographs.")
+
+    @abc.abstractmethod
+    def task(self, objective: str, data: Selection, training: bool) -> PairTask: ...
+
+    @abc.abstractmethod
+    def scorer(self, data: Mapping[str, Selection], selecting: bool) -> Callable[[Runner, str], dict[str, float]]:
+        """Gets one split of each data set that has it, and returns the function that scores a data set, by name."""
+
+    @abc.abstractmethod
+    def table(self, scores: Mapping[str, Mapping[str, float]]) -> str: ...
+
+    @abc.abstractmethod
+    def advice(self, model: str, data: str) -> str:
+        """What to try next with a trained model and its data, both quoted for a shell."""
+
+    def splits(self) -> Sequence[str]:
+        return self.main.splits
+
+    def sources(self) -> Sequence[Source]:
+        longest = min(self.settings.data.max_txt_len, self.intake.positions - 2)
+        data = {name: self._select(name, "train", longest, False) for name, shares in self.shares.items() if shares}
+        for name, of_set in data.items():
+            if too_long := int((of_set.pairs.caption_lengths > longest).sum()):
+                log.info(f"{name}: {too_long:,} captions have over {longest} word pieces and are left out of training.")
+        sources = []
+        for objective in self.objectives:
+            shares = {name: shares[objective] for name, shares in self.shares.items() if objective in shares}
+            tasks = {name: self.task(objective, data[name], training=True) for name in shares}
+            for name, task in tasks.items():
+                if not len(task):
+                    raise UserError(
+                        f"{self.corpora[name].root} has no training caption of 1 to {longest} word pieces. "
+                        "Raise config.data.max_txt_len."
+                    )
+                if task.recombines and not has_negatives(task):
+                    raise UserError(f"{self.corpora[name].root} has one training image, so no negatives. Add images.")
+            share_shape(list(tasks.values()), list(shares.values()), self.settings.examples_per_pack)
+            sources += [
+                Source(objective, name, task, shares[name], hasattr(task, "with_mined")) for name, task in tasks.items()
+            ]
+        return sources
+
+    def evaluator(self, split: str, selecting: bool) -> Callable[[Runner], dict[str, float]]:
+        """Figures of the data set at `data.path` have plain names, and those of the others its name in front."""
+        main = self.settings.data.name
+        if split not in self.splits():
+            raise UserError(
+                f"{self.main.root} has no split {split!r}. Set config.eval_split to one of {', '.join(self.splits())}."
+            )
+        names = [name for name, corpus in self.corpora.items() if split in corpus.splits]
+        data = {name: self._select(name, split, self.intake.positions - 2, True) for name in names}
+        data = {name: of_set for name, of_set in data.items() if len(of_set.pairs.caption_images)}
+        if main not in data:
+            raise UserError(f"The split {split} of {self.main.root} has no captions. Evaluate another.")
+        score = self.scorer(data, selecting)
+        return lambda runner: {
+            key if name == main else f"{name}/{key}": value
+            for name in data
+            for key, value in score(runner, name).items()
+        }
+
+    def validator(self, data: Mapping[str, Selection]) -> Callable[[Runner, str], dict[str, float]]:
+        """Like `scorer`, for the losses and metrics of the objectives that each data set is trained with."""
+        tasks: dict[tuple[str, str], PairTask] = {}
+        for objective in self.objectives:
+            made = {name: self.task(objective, data[name], False) for name in data if objective in self.shares[name]}
+            usable = {n: task for n, task in made.items() if len(task) and (not task.recombines or has_negatives(task))}
+            if usable:
+                share_shape(list(usable.values()), [1] * len(usable), self.settings.examples_per_pack)
+            tasks |= {(objective, name): task for name, task in usable.items()}
+
+        def validate(runner: Runner, name: str) -> dict[str, float]:
+            figures: dict[str, float] = {}
+            for key, objective in self.objectives.items():
+                if (key, name) in tasks:
+                    figures |= validation_figures(runner, key, objective, tasks[key, name])
+            return figures
+
+        return validate
+
+    def summary(self, scores: Mapping[str, Mapping[str, float]], workdir: Path) -> str:
+        if self.settings.data.path == demo.SHAPES:
+            advice = (
+                "These scores are on synthetic shapes. Next, train on your own photos:\n"
+                "  vlp-jax prepare captions.csv --images photos/ --out my-data\n"
+                f"  python -m vlp_jax.main --config={self.settings.recipe}:small --config.data.path=my-data"
+            )
+        elif not saved_steps(workdir):
+            advice = "Next, train on from this model: the same command without --mode=eval, in a new --workdir."
+        else:
+            advice = self.advice(shlex.quote(f"{workdir}@best"), shlex.quote(self.settings.data.path))
+        return f"{self.table(scores)}\n\nAll figures are in {workdir / 'eval.json'}.\n{advice}"
+
+    def _select(self, name: str, split: str, longest: int, cut: bool) -> Selection:
+        pairs = self.corpora[name].pairs(split, self.tokenizer, self.settings.data.max_bb or self.intake.max_regions)
+        return Selection(pairs, self.tokenizer, longest, cut, split)
+
+    def _check(self, corpus: Corpus, shares: Mapping[str, float], card: ModelCard) -> None:
+        features, intake = corpus.features, self.intake
+        if features.width != intake.feature_width:
+            raise UserError(
+                f"{corpus.root} has {features.width}-wide features, but the model reads {intake.feature_width}. "
+                "Use data that was prepared as the model's training data was."
+            )
+        if card.features:
+            card.features.warn_if_unlike(features, "Prepare all data with one detector.")
+        classified = [name for name in shares if name.startswith("mrc")]
+        if classified and (features.classes != intake.classes or not features.classes):
+            raise UserError(
+                f"{corpus.root} has probabilities of {features.classes} classes, and the model predicts "
+                f"{intake.classes}, so {classified[0]} cannot run. Set --config.tasks.{classified[0]}=0."
+            )

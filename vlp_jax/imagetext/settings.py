@@ -1,0 +1,97 @@
+"""The settings of every recipe that reads captions and regions."""
+
+from typing import Annotated, Any, Generic, Self, TypeVar
+
+import pydantic
+from pydantic import Field
+
+from vlp_jax.train.settings import DataSettings, Section, Settings
+
+Name = Annotated[str, Field(pattern=r"^[\w-]+$")]
+
+
+class Tasks(Section):
+    itm: float = Field(0, ge=0, description="Share of steps: matching captions with images.")
+    mlm: float = Field(0, ge=0, description="Share of steps: masked words.")
+    mrfr: float = Field(0, ge=0, description="Share of steps: the features of masked regions.")
+    mrc: float = Field(0, ge=0, description="Share of steps: the detector's best class for masked regions.")
+    mrckl: float = Field(0, ge=0, description="Share of steps: the detector's class distribution for masked regions.")
+    mlm_blind: float = Field(0, ge=0, description="Share of steps: mlm without the image.")
+    mrfr_only_i: float = Field(0, ge=0, description="Share of steps: mrfr without a caption, once per image.")
+    mrc_only_i: float = Field(0, ge=0, description="Share of steps: mrc without a caption, once per image.")
+    mrckl_only_i: float = Field(0, ge=0, description="Share of steps: mrckl without a caption, once per image.")
+
+    @property
+    def shares(self) -> dict[str, float]:
+        return {name: share for name, share in self.model_dump().items() if share}
+
+
+T = TypeVar("T", bound=Tasks)
+
+
+class FurtherData(Section):
+    path: str = Field(description="Another data set to mix in.")
+    weight: float = Field(1.0, gt=0, description="Multiplies its share of the steps.")
+
+
+class FurtherTasks(FurtherData, Generic[T]):
+    tasks: T | None = Field(None, description="Its own shares, in place of `tasks`.")
+
+
+F = TypeVar("F", bound=FurtherData)
+
+
+class PairData(DataSettings, Generic[F]):
+    name: Name = Field("main", description="What the logs call the data set at `data.path`.")
+    more: dict[Name, F] = Field(default_factory=dict)
+    max_txt_len: int = Field(60, ge=1, description="Training leaves out captions with more word pieces.")
+    max_bb: int | None = Field(
+        None,
+        ge=1,
+        le=1000,
+        description="The most regions read of an image; if unset, as the model was trained, or 100.",
+    )
+
+
+class PairSettings(Settings):
+    tokenizer: str = Field(
+        "", description="A vocab.txt, folder or hub name, if the starting weights bring none. Else one is learnt."
+    )
+    data: PairData[Any] = PairData[FurtherData]()
+
+    def shares(self, further: Any = None) -> dict[str, float]:
+        """The objectives' shares on the data set at `data.path`, or on a further one."""
+        raise NotImplementedError
+
+    @property
+    def mixture(self) -> dict[str, tuple[str, dict[str, float]]]:
+        """Each data set's path and its objectives' shares, by name. The first is the one at `data.path`."""
+        further = {
+            name: (data.path, {task: data.weight * share for task, share in self.shares(data).items()})
+            for name, data in self.data.more.items()
+        }
+        return {self.data.name: (self.data.path, self.shares())} | further
+
+    @property
+    def objectives(self) -> list[str]:
+        return list(dict.fromkeys(name for _, shares in self.mixture.values() for name in shares))
+
+    @property
+    def classifies(self) -> bool:
+        return any(name.startswith("mrc") for name in self.objectives)
+
+    @pydantic.model_validator(mode="after")
+    def _mixable(self) -> Self:
+        if self.data.name in self.data.more:
+            raise ValueError(f"config.data.more.{self.data.name} repeats config.data.name. Choose another name.")
+        if not self.objectives:
+            raise ValueError("config.tasks are all 0. Give at least one a share, as in --config.tasks.itm=1.")
+        return self
+
+
+class PretrainingSettings(PairSettings):
+    mrm_prob: float = Field(0.15, ge=0, le=1, description="The chance that a region is masked.")
+    tasks: Tasks = Tasks()
+
+    def shares(self, further: Any = None) -> dict[str, float]:
+        return ((further and further.tasks) or self.tasks).shares

@@ -1,0 +1,181 @@
+"""Which examples an objective reads, how they are masked, and what shape of pack holds them."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from vlp_jax.data import masking
+from vlp_jax.data.layout import Pack
+from vlp_jax.data.pairs import Pairs
+from vlp_jax.data.planning import PackShape, choose_rows, round_up
+from vlp_jax.data.streams import PackPlan
+from vlp_jax.data.tokenizer import WordPiece
+from vlp_jax.imagetext.packs import Example, lay_out
+
+BOTH = ("text", "regions")
+_SAMPLE = 100_000  # sequences whose lengths decide a pack's shape
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    """What an objective needs of the data."""
+
+    towers: tuple[str, ...] = ()  # the streams that are encoded apart
+    joint: tuple[str, ...] = ()  # what a cross-encoder reads together
+    masked: str | None = None  # "text" or "regions"
+    per_image: bool = False  # an example is an image, not a caption
+    class_probs: bool = False
+    padded: bool = False  # the loss also gathers examples into padded rows
+
+    @property
+    def streams(self) -> tuple[str, ...]:
+        return (*self.towers, "joint") if self.joint else self.towers
+
+    def reads(self, part: str) -> bool:
+        return part in self.towers or part in self.joint
+
+
+def masked_view(objective: str) -> View:
+    """Of a cross-encoder. A variant such as mlm_blind or mrfr_only_i reads the masked kind of token alone."""
+    task, _, variant = objective.partition("_")
+    masked = "text" if task == "mlm" else "regions"
+    return View((), (masked,) if variant else BOTH, masked, variant == "only_i", task in ("mrc", "mrckl"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """A split, as a model can read it."""
+
+    pairs: Pairs
+    tokenizer: WordPiece
+    longest_caption: int  # in pieces
+    cut_captions: bool  # A longer caption is cut to that length, or else left out.
+    split: str = ""
+
+
+@dataclasses.dataclass
+class PairTask:
+    """A `Task` whose examples are captions with their own images. Its shape is set by `share_shape`."""
+
+    data: Selection
+    view: View
+    region_rate: float = dataclasses.field(default=0.0, kw_only=True)
+    shape: PackShape = dataclasses.field(init=False)
+    recombines: ClassVar[bool] = False  # whether `choose` may put any caption with any image
+
+    @property
+    def pairs(self) -> Pairs:
+        return self.data.pairs
+
+    @property
+    def fingerprint(self) -> str:
+        return self.pairs.fingerprint
+
+    @functools.cached_property
+    def items(self) -> np.ndarray:
+        """The image or caption that each example is."""
+        if self.view.per_image:
+            return np.arange(len(self.pairs.region_counts), dtype=np.int32)
+        lengths = self.pairs.caption_lengths
+        usable = (lengths <= self.data.longest_caption) | self.data.cut_captions
+        return np.flatnonzero(usable & (lengths > 0) if self.view.masked == "text" else usable).astype(np.int32)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def choose(self, examples: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Each example's item and image, or a row of each if an example is a group of pairs."""
+        item = self.items[examples]
+        return item, item if self.view.per_image else self.pairs.caption_images[item]
+
+    def lengths(self, item: np.ndarray, image: np.ndarray) -> dict[str, np.ndarray]:
+        """Of each stream, and of its parts."""
+        tokens, regions = np.zeros_like(item), np.zeros_like(image)
+        if self.view.reads("text"):
+            tokens = 2 + np.minimum(self.pairs.caption_lengths[item], self.data.longest_caption)
+        if self.view.reads("regions"):
+            regions = self.pairs.region_counts[image]
+        streams = {"text": tokens, "regions": 1 + regions, "joint": tokens + regions}
+        return streams | {"tokens": tokens, "region_count": regions}
+
+    def longest(self) -> dict[str, int]:
+        """The most that `lengths` can give."""
+        if not self.recombines:
+            whole = self.lengths(*self.choose(np.arange(len(self)), np.random.default_rng(0)))
+        else:
+            images = np.arange(len(self.pairs.region_counts))
+            whole = self.lengths(
+                np.full_like(images, self.items[self.pairs.caption_lengths[self.items].argmax()]), images
+            )
+        return {name: int(lengths.max()) for name, lengths in whole.items()}
+
+    def most_examples(self, mean: int) -> int:
+        return round_up(1.1 * mean)
+
+    def draw(self, examples: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        item, image = self.choose(examples, rng)
+        drawn = {"example": examples, "item": item, "image": image} | self.lengths(item, image)
+        if self.view.masked:
+            words = self.view.masked == "text"
+            maskable = drawn["tokens"] - 2 if words else drawn["region_count"]
+            drawn["masked"] = rng.binomial(maskable, masking.WORD_RATE if words else self.region_rate)
+            drawn["scored"] = np.maximum(1, drawn["masked"])
+        return drawn
+
+    def load(self, plan: PackPlan, rng: np.random.Generator) -> Pack:
+        return lay_out(self.sample(plan, rng), plan.starts, self.shape, self.view.class_probs)
+
+    def sample(self, plan: PackPlan, rng: np.random.Generator) -> list[Example]:
+        items, images = (plan.drawn[name].ravel().tolist() for name in ("item", "image"))
+        counts = plan.drawn["masked"].tolist() if self.view.masked else [0] * len(items)
+        read = set(images) if self.view.reads("regions") else set()
+        regions = {image: self.pairs.regions(image, class_probs=self.view.class_probs) for image in read}
+        bare = (Example(image, regions=regions.get(image)) for image in images)
+        return [self._completed(*row, rng) for row in zip(bare, items, counts, strict=True)]
+
+    def _completed(self, example: Example, caption: int, count: int, rng: np.random.Generator) -> Example:
+        ids = scored = labels = described = None
+        if self.view.reads("text"):
+            tokenizer, described = self.data.tokenizer, int(self.pairs.caption_images[caption])
+            seen = pieces = self.pairs.pieces(caption)[: self.data.longest_caption]
+            if self.view.masked == "text":
+                seen, positions = masking.mask_words(pieces, count, tokenizer, rng)
+                scored, labels = positions + 1, pieces[positions]
+            ids = np.concatenate([[tokenizer.ids["[CLS]"]], seen, [tokenizer.ids["[SEP]"]]])
+        if self.view.masked == "regions":
+            scored = masking.mask_regions(example.region_count, count, rng)
+        return Example(example.image, ids, example.regions, scored, labels, described)
+
+
+def share_shape(tasks: Sequence[PairTask], weights: Sequence[float], examples: int) -> None:
+    """Gives tasks of one view the one shape that holds `examples` on average, and any single example of theirs."""
+    view, rng = tasks[0].view, np.random.default_rng(0)
+    examples = min(examples, max(map(len, tasks)))
+    group = tasks[0].choose(np.zeros(1, int), rng)[0].size
+    samples, limits = [], [task.longest() for task in tasks]
+    for task, weight in zip(tasks, weights, strict=True):
+        size = math.ceil(_SAMPLE / group * weight / sum(weights))
+        samples.append(task.draw(np.linspace(0, len(task), size, endpoint=False).astype(int), rng))
+    longest = {name: max(limit[name] for limit in limits) for name in limits[0]}
+
+    def sampled(name: str) -> np.ndarray:
+        return np.concatenate([sample[name] for sample in samples])
+
+    lists = {}
+    if view.masked:
+        scored, most = sampled("scored"), longest["tokens" if view.masked == "text" else "region_count"]
+        lists["scored"] = round_up(max(most, _roomy(scored.mean(), scored.std(), examples)))
+    streams = {name: choose_rows(sampled(name), longest[name], examples) for name in view.streams}
+    padded = {name: longest[name] for name in ("tokens", "region_count") if view.padded}
+    shape = PackShape(tasks[0].most_examples(examples), streams, lists, padded)
+    for task in tasks:
+        task.shape = shape
+
+
+def _roomy(mean: float, deviation: float, examples: int) -> float:
+    """A total that few packs reach, so that it seldom stops one from filling up."""
+    return examples * mean + 2 * deviation * examples**0.5

@@ -1,0 +1,75 @@
+"""Exact ranking by inner product in bounded memory, and re-ranking. Ties go to the lower index."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from vlp_jax.metrics.recall import candidate_ranks, recall_of_ranks
+
+_QUERIES_AT_ONCE, _ITEMS_AT_ONCE = 2048, 32768
+
+
+def nearest(query_D: np.ndarray, item_ID: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """One query's best items and their scores, in a single pass over `item_ID`, which may be a mapped file."""
+    best_K, score_K = np.zeros(0, np.int64), np.zeros(0, np.float32)
+    for start in range(0, len(item_ID), _ITEMS_AT_ONCE):
+        score_I = item_ID[start : start + _ITEMS_AT_ONCE] @ query_D
+        contenders = np.flatnonzero(score_I > (score_K[-1] if len(best_K) == count else -np.inf))
+        best_K, score_K = np.append(best_K, start + contenders), np.append(score_K, score_I[contenders])
+        order = np.argsort(-score_K, kind="stable")[:count]
+        best_K, score_K = best_K[order], score_K[order]
+    return best_K, score_K
+
+
+def top_items(query_QD: np.ndarray, item_ID: np.ndarray, count: int) -> np.ndarray:
+    """The best items of many queries, the best first, computed on the device."""
+    count = min(count, len(item_ID))
+    blocks = {start: jnp.asarray(item_ID[start:][:_ITEMS_AT_ONCE]) for start in range(0, len(item_ID), _ITEMS_AT_ONCE)}
+    found = []
+    for first in range(0, len(query_QD), _QUERIES_AT_ONCE):
+        queries = jnp.asarray(query_QD[first : first + _QUERIES_AT_ONCE])
+        best = (np.full((len(queries), count), -np.inf, np.float32), np.zeros((len(queries), count), np.int32))
+        for start, items in blocks.items():
+            best = _merged(best, queries, items, start, count)
+        found.append(np.asarray(best[1]))
+    return np.concatenate(found)
+
+
+@functools.partial(jax.jit, static_argnames="count")
+def _merged(
+    best: tuple[jax.Array, jax.Array], query_QD: jax.Array, item_ID: jax.Array, start: int, count: int
+) -> tuple:
+    score_QK, item_QK = jax.lax.top_k(jnp.matmul(query_QD, item_ID.T, precision="highest"), min(count, len(item_ID)))
+    score_QK, kept_QK = jax.lax.top_k(jnp.concatenate([best[0], score_QK], 1), count)
+    return score_QK, jnp.take_along_axis(jnp.concatenate([best[1], start + item_QK], 1), kept_QK, 1)
+
+
+def reranked_recall(
+    text_ND: np.ndarray,
+    image_MD: np.ndarray,
+    image_of_N: np.ndarray,
+    depths: Sequence[int],
+    score: Callable[[np.ndarray, np.ndarray], np.ndarray],
+) -> dict[int, dict[str, float]]:
+    """Recall when each query's top candidates are put in the order of `score(captions, images)` alone, by depth.
+
+    `score` is called once, with each candidate pair once.
+    """
+    images, captioned = len(image_MD), np.unique(image_of_N)
+    image_NK = top_items(text_ND, image_MD, max(depths))
+    caption_CK = top_items(image_MD[captioned], text_ND, max(depths)).astype(np.int64)
+    keys = (np.arange(len(text_ND))[:, None] * images + image_NK, caption_CK * images + captioned[:, None])
+    distinct = np.union1d(*keys)
+    scores = score(*np.divmod(distinct, images))
+    t2i_NK, i2t_CK = (scores[np.searchsorted(distinct, key)] for key in keys)
+    right_NK, right_CK = image_NK == image_of_N[:, None], image_of_N[caption_CK] == captioned[:, None]
+    return {
+        depth: recall_of_ranks(
+            text_to_image=candidate_ranks(t2i_NK[:, :depth], right_NK[:, :depth]),
+            image_to_text=candidate_ranks(i2t_CK[:, :depth], right_CK[:, :depth]),
+        )
+        for depth in depths
+    }

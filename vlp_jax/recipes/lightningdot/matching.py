@@ -1,0 +1,85 @@
+"""The contrastive loss of pre-training and of fine-tuning."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from clu.metrics import Average
+
+from vlp_jax.data.layout import Pack
+from vlp_jax.imagetext.gathering import paired_rows
+from vlp_jax.models.parameters import Params
+from vlp_jax.nn.losses import contrastive, excluding, over, softened_kl
+from vlp_jax.recipes.lightningdot.distillation import Distiller
+from vlp_jax.recipes.lightningdot.model import TwoTowers
+from vlp_jax.train.recipe import Contrast, Encoded, Objective, Outcome, Training, bound
+
+
+@dataclasses.dataclass(frozen=True)
+class Matching:
+    """A pack lists groups: a caption with its image, and then the negatives that the pair brings along."""
+
+    model: TwoTowers
+    same_image_negatives: bool = False
+    group: int = 1
+    generated_weight: float = 0.0
+    distiller: Distiller | None = None
+    taught_images: int = 0  # of each pack
+
+    def objective(self, step_wide: bool) -> Objective:
+        contrast = Contrast(self.encode, self.compare)
+        return Objective(contrast.within_pack, contrast if step_wide else None)
+
+    def encode(self, params: Params, pack: Pack, training: Training | None) -> Encoded:
+        model = bound(self.model, params, training)
+        vectors = {name: model.vectors(pack, name) for name in ("text", "regions", "generated") if name in pack}
+        labels = {name: pack[name] for name in ("real", "image", "described")}
+        if self.distiller:
+            labels["teacher"] = self._teacher_scores(self.distiller, params, pack)
+        return Encoded(vectors, labels)
+
+    def scores(self, packs: Encoded, number: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Of one pack's pairs: its captions with every image of every pack, and its images with every caption."""
+
+        def against(queries: str, items: str) -> jax.Array:
+            item_KNP = packs.vectors[items]
+            if "generated" in packs.vectors:  # In both directions, as in the original's train_itm.py.
+                item_KNP += self.generated_weight * (packs.vectors["generated"] - item_KNP)
+            query_BP = packs.vectors[queries][number, :: self.group]
+            scores_BKN = jnp.einsum("bp,knp->bkn", query_BP, item_KNP, precision="highest")
+            return scores_BKN.reshape(len(query_BP), -1) / self.model.config.temperature
+
+        return against("text", "regions"), against("regions", "text")
+
+    def compare(self, params: Params, packs: Encoded, number: jax.Array) -> Outcome:
+        size = packs.labels["real"].shape[1]
+        own_B = number * size + jnp.arange(0, size, self.group)
+        real_C, image_C, described_C = (packs.labels[name].ravel() for name in ("real", "image", "described"))
+        real_B, (t2i_BC, i2t_BC) = real_C[own_B], self.scores(packs, number)
+        ways = [
+            contrastive(scores_BC, own_B, real_C & (self.same_image_negatives | (image_C[own_B, None] != shows_C)))
+            for scores_BC, shows_C in ((t2i_BC, image_C), (i2t_BC, described_C))
+        ]
+        loss_B, right_B = (jnp.stack(both).mean(0) for both in zip(*ways, strict=True))
+        terms = {"itm": over(loss_B, real_B)}
+        if self.distiller:
+            teacher_IB = packs.labels["teacher"][number]
+            student_IB = i2t_BC[: len(teacher_IB), own_B]
+            terms["distillation"] = _distilled(self.distiller, student_IB, teacher_IB, real_B)
+        return Outcome(terms, {"acc": over(right_B, real_B)})
+
+    def _teacher_scores(self, distiller: Distiller, params: Params, pack: Pack) -> jax.Array:
+        teacher, pair_B = distiller.variables(params), jnp.arange(0, len(pack["real"]), self.group)
+
+        def against_all_captions(image: jax.Array) -> jax.Array:
+            rows = paired_rows(pack, pair_B, jnp.full_like(pair_B, image))
+            return distiller.teacher.module.bind(teacher).rank_scores(rows)
+
+        return jax.lax.map(against_all_captions, pair_B[: self.taught_images])
+
+
+def _distilled(distiller: Distiller, student_IB: jax.Array, teacher_IB: jax.Array, real_B: jax.Array) -> Average:
+    settings = distiller.settings
+    kl_I = softened_kl(excluding(student_IB, real_B), excluding(teacher_IB, real_B), settings.temperature)
+    rows = over(settings.weight * kl_I, real_B[: len(kl_I)])
+    return rows if settings.mean == "row" else Average(rows.total, rows.count * real_B.sum())

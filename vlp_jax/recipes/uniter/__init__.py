@@ -1,0 +1,1 @@
+"""UNITER: pre-training and retrieval with a cross-encoder."""

@@ -1,0 +1,105 @@
+"""UNITER's losses of one pack."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from vlp_jax.data.layout import Pack
+from vlp_jax.imagetext.gathering import paired_rows, region_slots, token_slots
+from vlp_jax.imagetext.masked import base_task, masked_outcome, predictions
+from vlp_jax.models.parameters import Params
+from vlp_jax.models.uniter import UniterWithHeads
+from vlp_jax.nn.losses import cross_entropy, excluding, over
+from vlp_jax.nn.transport import transport_distance
+from vlp_jax.train.recipe import Objective, Outcome, Training, bound
+
+
+def masked_objective(model: UniterWithHeads, name: str) -> Objective:
+    task = base_task(name)
+    return _objective(model, lambda model, pack, _: masked_outcome(task, predictions(model, task, pack), pack))
+
+
+def itm_objective(model: UniterWithHeads, ot_weight: float, ot_pos_only: bool) -> Objective:
+    def outcome(model: UniterWithHeads, pack: Pack, training: bool) -> Outcome:
+        first_N, real_N, match_N = pack["joint"]["first"], pack["real"], pack["image"] == pack["described"]
+        states_TD = model.trunk.encode(pack["joint"], None if ot_weight else first_N)
+        logits_N2 = model.match_logits(states_TD[first_N] if ot_weight else states_TD)
+        terms = {"itm": over(cross_entropy(logits_N2, match_N.astype(jnp.int32)), real_N)}
+        metrics = {"acc": over(logits_N2.argmax(-1) == match_N, real_N)}
+        if not ot_weight:
+            return Outcome(terms, metrics)
+
+        real_NTR = pack["has_tokens"][:, :, None] & pack["has_regions"][:, None]
+        distance_N = transport_distance(states_TD[token_slots(pack)], states_TD[region_slots(pack)], real_NTR)
+        signed_N = distance_N * jnp.where(match_N, 1, 0 if ot_pos_only else -1)
+        if training:  # The original's validation loss leaves this term out.
+            terms["ot"] = over(ot_weight * signed_N, real_N & (match_N | (not ot_pos_only)))
+        parts = {"ot_loss": signed_N, "ot_pos": distance_N * match_N, "ot_neg": distance_N * ~match_N}
+        return Outcome(terms, metrics | {name: over(part_N, real_N) for name, part_N in parts.items()})
+
+    return _objective(model, outcome)
+
+
+def nce_logits(model: UniterWithHeads, pack: Pack) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """The logits, which columns are real, the queries, and their own keys, which are the first columns."""
+    nce = pack["nce"]
+    real_K = jnp.concatenate([pack["scored"]["real"], nce["real_negatives"], nce["unscored"]])
+    key_KD = model.nce_keys(jnp.concatenate([nce["targets"], nce["negatives"], pack["joint"]["features"]]))
+    query_MD = model.nce_queries(pack)
+    logits_MK = jnp.einsum("md,kd->mk", query_MD, key_KD, preferred_element_type=jnp.float32)
+    return logits_MK, real_K, query_MD.astype(jnp.float32), key_KD[: len(query_MD)].astype(jnp.float32)
+
+
+def nce_objective(model: UniterWithHeads, temperature: float) -> Objective:
+    def outcome(model: UniterWithHeads, pack: Pack, training: bool) -> Outcome:
+        logits_MK, real_K, query_MD, key_MD = nce_logits(model, pack)
+        logits_MK = excluding(logits_MK / (temperature if training else 1), real_K)  # as the original validates
+        own_M, real_M = jnp.arange(len(logits_MK)), pack["scored"]["real"]
+        norms_M = jnp.sqrt(jnp.sum(query_MD**2, -1) * jnp.sum(key_MD**2, -1))
+        metrics = {
+            "acc": logits_MK.argmax(-1) == own_M,
+            "cosine": jnp.sum(query_MD * key_MD, -1) / jnp.maximum(norms_M, 1e-8),
+            "l2": jnp.mean((query_MD - key_MD) ** 2, -1),
+        }
+        terms = {"mrm_nce": over(cross_entropy(logits_MK, own_M), real_M)}
+        return Outcome(terms, {name: over(value_M, real_M) for name, value_M in metrics.items()})
+
+    return _objective(model, outcome)
+
+
+def rank_objective(model: UniterWithHeads, group: int, margin: float) -> Objective:
+    """Each `group` of examples is a positive and its negatives."""
+
+    def outcome(model: UniterWithHeads, pack: Pack, training: bool) -> Outcome:
+        return _ranked(model.rank_scores(pack["joint"]).reshape(-1, group), pack["real"][::group], margin)
+
+    return _objective(model, outcome)
+
+
+def hard_rank_objective(model: UniterWithHeads, pool: int, kept: int, margin: float) -> Objective:
+    """Each `pool` of examples is scored without gradient or dropout, and its `kept` best negatives are trained."""
+
+    def loss(params: Params, pack: Pack, training: Training | None) -> Outcome:
+        scout = bound(model, jax.lax.stop_gradient(params), None)
+        _, hardest_GK = jax.lax.top_k(scout.rank_scores(pack["joint"]).reshape(-1, pool)[:, 1:], kept)
+        positive_G1 = jnp.arange(0, len(pack["real"]), pool)[:, None]
+        chosen_B = jnp.concatenate([positive_G1, positive_G1 + 1 + hardest_GK], 1).ravel()
+        scores_B = bound(model, params, training).rank_scores(paired_rows(pack, chosen_B, chosen_B))
+        return _ranked(scores_B.reshape(-1, 1 + kept), pack["real"][::pool], margin)
+
+    return Objective(loss)
+
+
+def hinge_terms(scores_GS: jax.Array, margin: float) -> jax.Array:
+    sigmoid_GS = jax.nn.sigmoid(scores_GS)
+    return jax.nn.relu(margin + sigmoid_GS[:, 1:] - sigmoid_GS[:, :1])
+
+
+def _ranked(scores_GS: jax.Array, real_G: jax.Array, margin: float) -> Outcome:
+    beaten = over((scores_GS[:, :1] > scores_GS[:, 1:]).mean(1), real_G)
+    return Outcome({"rank": over(hinge_terms(scores_GS, margin).mean(1), real_G)}, {"acc": beaten})
+
+
+def _objective(model: UniterWithHeads, outcome: Callable[[UniterWithHeads, Pack, bool], Outcome]) -> Objective:
+    return Objective(lambda params, pack, training: outcome(bound(model, params, training), pack, training is not None))

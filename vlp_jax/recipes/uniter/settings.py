@@ -1,0 +1,75 @@
+"""The settings of UNITER pre-training and fine-tuning."""
+
+from typing import Annotated, Any, Literal, Self, get_args
+
+import pydantic
+from pydantic import Field
+
+from vlp_jax.imagetext.settings import FurtherData, FurtherTasks, PairData, PairSettings, PretrainingSettings, Tasks
+from vlp_jax.train.settings import CommaList, Section
+
+Part = Literal["mlm_head", "mrfr_head", "mrc_head", "itm_head", "feature_projection"]
+
+
+class UniterTasks(Tasks):
+    mrm_nce: float = Field(0, ge=0, description="Share of steps: telling masked regions from others by contrast.")
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _either_spelling(cls, given: Any) -> Any:
+        spellings = {"mrm-nce": "mrm_nce", "mrc-kl": "mrckl"}
+        return {spellings.get(name, name): share for name, share in given.items()} if isinstance(given, dict) else given
+
+
+class EncoderSettings(Section):
+    layers: int | None = Field(
+        None, ge=1, description="The depth: so many of the starting weights' first blocks; if unset, all, or 12."
+    )
+    width: int | None = Field(None, ge=1, description="The width without starting weights; if unset, 768.")
+    heads: int | None = Field(
+        None, ge=1, description="Attention heads, unless the starting weights state them; if unset, width / 64."
+    )
+    ffn_width: int | None = Field(None, ge=1, description="The feed-forward width likewise; if unset, 4 x width.")
+    init_std: float | None = Field(None, gt=0, description="The deviation of new weights; if unset, BERT's 0.02.")
+    dropout: float = Field(0.1, ge=0, lt=1, description="The dropout rate of hidden states and attention weights.")
+    reinit: Annotated[tuple[Part, ...], CommaList] = Field(
+        (), description=f"Parts that ignore the starting weights, of: {', '.join(get_args(Part))}."
+    )
+
+
+class UniterSettings(PairSettings):
+    model: EncoderSettings = EncoderSettings()
+
+
+class UniterPretrainSettings(UniterSettings, PretrainingSettings):
+    itm_neg_prob: float = Field(0.5, ge=0, le=1, description="The chance that itm shows a caption with a wrong image.")
+    itm_ot_lambda: float = Field(0.1, ge=0, description="The weight of the optimal-transport loss in itm.")
+    ot_pos_only: bool = Field(False, description="Whether that loss leaves out the mismatched pairs.")
+    nce_temp: float = Field(1.0, gt=0, description="Divides the logits of mrm_nce.")
+    neg_size: int = Field(128, ge=0, le=4096, description="Images from outside a pack that give mrm_nce negatives.")
+    tasks: UniterTasks = UniterTasks(itm=2, mlm=2, mrfr=1, mrckl=1)
+    data: PairData[FurtherTasks[UniterTasks]] = PairData[FurtherTasks[UniterTasks]]()
+
+
+class UniterRetrievalSettings(UniterSettings):
+    negative_size: int = Field(
+        1, ge=1, le=1023, description="Random wrong images, and as many wrong captions, drawn for each pair."
+    )
+    hard_neg_size: int = Field(0, ge=0, description="If above 0, only so many of each, the best-scoring, are trained.")
+    margin: float = Field(0.2, gt=0, le=1, description="By how much a pair's sigmoid should exceed its negatives'.")
+    eval_candidates: int = Field(
+        0, ge=0, description="If above 0, selection ranks only so many images for each caption, and not all."
+    )
+    data: PairData[FurtherData] = PairData[FurtherData]()
+
+    def shares(self, further: Any = None) -> dict[str, float]:
+        return {"rank": 1.0}
+
+    @pydantic.model_validator(mode="after")
+    def _hard_among_drawn(self) -> Self:
+        if self.hard_neg_size > self.negative_size:
+            raise ValueError(
+                f"config.hard_neg_size={self.hard_neg_size} are picked from config.negative_size={self.negative_size}. "
+                "Raise config.negative_size."
+            )
+        return self

@@ -1,0 +1,92 @@
+"""The examples of UNITER's objectives that need more than a caption with its own image."""
+
+import dataclasses
+import functools
+
+import numpy as np
+
+from vlp_jax.data import layout
+from vlp_jax.data.layout import Pack
+from vlp_jax.data.planning import round_up
+from vlp_jax.data.streams import PackPlan
+from vlp_jax.imagetext.negatives import other_captions, other_images
+from vlp_jax.imagetext.tasks import PairTask
+
+
+@dataclasses.dataclass
+class MatchTask(PairTask):
+    """Some captions come with a wrong image."""
+
+    negative_rate: float
+    recombines = True
+
+    def choose(self, examples: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        caption_N, image_N = super().choose(examples, rng)
+        wrong_N = rng.random(len(examples)) < self.negative_rate
+        return caption_N, np.where(wrong_N, other_images(self, image_N, 1, rng)[:, 0], image_N)
+
+
+@dataclasses.dataclass
+class RankTask(PairTask):
+    """A pair, its caption with wrong images, and its image with wrong captions.
+
+    If the hardest are to be picked, the pair stands before each of the two lists, which makes two equal pools.
+    """
+
+    negatives: int
+    pooled: bool
+    recombines = True
+
+    def choose(self, examples: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        caption_N, image_N = super().choose(examples, rng)
+        image_NK, caption_NK = (draw(self, image_N, self.negatives, rng) for draw in (other_images, other_captions))
+        captions = [*[caption_N] * (1 + self.negatives + self.pooled), caption_NK]
+        return np.column_stack(captions), np.column_stack(
+            [image_N, image_NK, *[image_N] * (self.negatives + self.pooled)]
+        )
+
+    def most_examples(self, mean: int) -> int:
+        """The picked pairs are trained in padded rows, of which a spare group would cost many."""
+        return mean if self.pooled else mean + max(1, mean // 10)
+
+
+@dataclasses.dataclass
+class NceTask(PairTask):
+    """Masked regions, and the regions of other images to tell them from."""
+
+    negative_images: int
+
+    def load(self, plan: PackPlan, rng: np.random.Generator) -> Pack:
+        pack = super().load(plan, rng)
+        fate_M = rng.random(pack["scored"]["real"].sum())
+        negatives_KF = self._negatives(plan.drawn["image"], pack["joint"]["features"], rng)
+        return with_nce_targets(pack, fate_M < 0.8, fate_M >= 0.9, negatives_KF, self._capacity)
+
+    @functools.cached_property
+    def _capacity(self) -> int:
+        counts = self.pairs.region_counts
+        return round_up(max(1, min(self.negative_images, len(counts)) * counts.mean()))
+
+    def _negatives(self, inside: np.ndarray, like_TF: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        images = len(self.pairs.region_counts)
+        drawn = rng.choice(images, min(images, self.negative_images + len(inside)), replace=False)
+        outside = drawn[~np.isin(drawn, inside)][: self.negative_images].tolist()
+        features = [self.pairs.regions(image, class_probs=False).features_RD for image in outside]
+        return np.concatenate([like_TF[:0], *features])[: self._capacity]
+
+
+def with_nce_targets(
+    pack: Pack, hidden_M: np.ndarray, swapped_M: np.ndarray, negatives_KF: np.ndarray, capacity: int
+) -> Pack:
+    """Of the scored regions, only some stay hidden, and some show the next negative in place of their own feature."""
+    stream, slot_M = pack["joint"], pack["joint"]["scored"][: len(hidden_M)]
+    targets = {
+        "targets": stream["features"][stream["scored"]],
+        "unscored": stream["is_region"] & ~stream["hidden"],
+        "negatives": layout.pad(negatives_KF, capacity, stream["features"].dtype),
+        "real_negatives": np.arange(capacity) < len(negatives_KF),
+    }
+    stream["hidden"][slot_M[~hidden_M]] = False
+    swapped = slot_M[swapped_M][: len(negatives_KF)]
+    stream["features"][swapped] = negatives_KF[: len(swapped)]
+    return pack | {"nce": targets}

@@ -1,0 +1,55 @@
+"""What an index is made from: photos, a data set, and further sentences."""
+
+from pathlib import Path
+
+from vlp_jax.console import log
+from vlp_jax.data import demo
+from vlp_jax.data.annotations.decoding import read_text
+from vlp_jax.data.corpus import Corpus, PreparedCorpus, open_corpus
+from vlp_jax.data.regions import FeatureInfo
+from vlp_jax.data.store import MANIFEST, Dataset
+from vlp_jax.data.uniter_db.catalogue import find_catalogue
+from vlp_jax.errors import UserError
+from vlp_jax.prepare.photos import prepare_photos
+from vlp_jax.search.storage import ALL_REGIONS
+
+
+def open_unless_photos(name: str) -> Corpus | None:
+    """Karpathy's annotations are called dataset.json too, and often lie among the photos."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        prepared = (path / MANIFEST).is_file() and any(path.glob("*/00000/shard.json"))
+        return open_corpus(name) if prepared or (not (path / MANIFEST).is_file() and find_catalogue(name)) else None
+    if name != demo.SHAPES and not Path(name.rpartition(":")[0] or name).expanduser().exists() and not path.exists():
+        raise UserError(f"{name} does not exist. Give a folder of photos, or a data set.")
+    if path.is_file() and path.suffix.lower() != ".json":
+        raise UserError(f"{name} is a file. Give a folder of photos, or a data set.")
+    return open_corpus(name)
+
+
+def absolute_name(name: str) -> str:
+    """A `data.path` that holds from any folder."""
+    if name == demo.SHAPES:
+        return name
+    parts = [name] if Path(name).expanduser().exists() else name.rsplit(":", 1)
+    return ":".join(str(Path(part).expanduser().resolve()) for part in parts)
+
+
+def detected(photos: Path, index: Path, features: FeatureInfo) -> Corpus:
+    """The photos' regions, in a folder beside the index, so that an interrupted command can go on from them."""
+    out = index.resolve().with_name(index.resolve().name + ".photos")
+    if not (out / MANIFEST).is_file():
+        return PreparedCorpus(prepare_photos(photos, out, features, ALL_REGIONS))
+    earlier = Dataset(out)
+    if (earlier.features, earlier.pictures) != (features, photos.resolve()):
+        raise UserError(f"{out} holds unfinished work on other photos or for another model. Delete it.")
+    log.info(f"Going on with the regions in {out}.")
+    return PreparedCorpus(earlier)
+
+
+def read_sentences(path: Path) -> list[str]:
+    """One to a line."""
+    sentences = [" ".join(words) for line in read_text(path.expanduser(), None).split("\n") if (words := line.split())]
+    if not sentences:
+        raise UserError(f"{path} is empty. Write one sentence on each line.")
+    return sentences

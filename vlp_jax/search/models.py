@@ -1,0 +1,162 @@
+"""The two kinds of trained model, applied to a caller's texts and images."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from PIL import Image
+
+from vlp_jax.data.annotations.entries import MAX_CAPTION_CHARACTERS
+from vlp_jax.data.regions import FeatureInfo, Regions
+from vlp_jax.data.tokenizer import WordPiece
+from vlp_jax.errors import UserError
+from vlp_jax.imagetext.cross import CrossModel, pair_scores
+from vlp_jax.imagetext.mapping import PerExample, collected
+from vlp_jax.imagetext.tasks import BOTH, PairTask, Selection, View
+from vlp_jax.prepare.detector import Detector
+from vlp_jax.prepare.feature_files import read_features
+from vlp_jax.prepare.images import UnreadableImageError, read_image
+from vlp_jax.prepare.settings import RegionSettings
+from vlp_jax.recipes.lightningdot.evaluation import VIEWS, encoder
+from vlp_jax.recipes.lightningdot.model import TwoTowers
+from vlp_jax.recipes.lightningdot.weights import LIGHTNINGDOT
+from vlp_jax.search.given import GivenPairs, with_usual_shape
+from vlp_jax.train.evaluation import PackRunner
+from vlp_jax.train.mesh import make_mesh
+from vlp_jax.train.precision import activation_dtype
+from vlp_jax.weights.convert import Kind, warn_of_assumed_heads
+from vlp_jax.weights.folder import Model
+from vlp_jax.weights.uniter import UNITER
+
+Picture = str | os.PathLike[str] | Image.Image | Regions  # A path names a picture or an npz file of features.
+
+
+class Applied:
+    kind: ClassVar[Kind]
+
+    def __init__(self, name: str, model: Model) -> None:
+        if model.card.tokenizer is None:
+            raise UserError(f"{name} comes without a tokeniser. Convert it with `vlp-jax convert --tokenizer VOCAB`.")
+        warn_of_assumed_heads(name, model.card)
+        self._name, self._model, self._config = name, model, self.kind.config_of(model.card)
+        self.tokenizer, self._encode = model.card.tokenizer, model.card.tokenizer.encoder()
+        self._features = model.card.features or FeatureInfo("unknown", self._config.feature_width, 0)
+        self._runner = PackRunner(make_mesh()).using(model.weights)
+
+    def _run(self, name: str, function: PerExample, pairs: GivenPairs, view: View, positions: int) -> np.ndarray:
+        task = PairTask(Selection(pairs, self.tokenizer, positions - 2, cut_captions=True), view)
+        return collected(self._runner, name, function, with_usual_shape(task))
+
+    def _pieces(self, texts: Sequence[str]) -> list[list[int]]:
+        if isinstance(texts, str):
+            raise UserError("The texts are one string. Give a list of strings.")
+        if (longest := max(map(len, texts), default=0)) > MAX_CAPTION_CHARACTERS:
+            raise UserError(f"A text has {longest:,} characters. Shorten it to {MAX_CAPTION_CHARACTERS:,}.")
+        return self._encode([text.encode(errors="replace").decode() for text in texts])
+
+    def _regions(self, images: Sequence[Picture]) -> list[Regions]:
+        return [self._fitted(regions, i) for i, regions in enumerate(self.regions_of(images))]
+
+    def regions_of(self, images: Sequence[Picture]) -> list[Regions]:
+        """Made as those of the model's training data were."""
+        if isinstance(images, str | os.PathLike | Image.Image | Regions):
+            raise UserError("The images are one image. Give a list of them.")
+        found: dict[int, Any] = {
+            i: one if isinstance(one, Regions) else self._stored(one) for i, one in enumerate(images)
+        }
+        if photos := [i for i, regions in found.items() if regions is None]:
+            found |= self._detector.stream((i, self._picture(images[i])) for i in photos)
+        return [found[i] for i in range(len(images))]
+
+    def _stored(self, image: Any) -> Regions | None:
+        if isinstance(image, Image.Image) or not os.fspath(image).lower().endswith(".npz"):
+            return None
+        known = {field.name for field in dataclasses.fields(RegionSettings)} & self._features.settings.keys()
+        return read_features(Path(image).expanduser(), RegionSettings(**{k: self._features.settings[k] for k in known}))
+
+    def _picture(self, image: Any) -> Image.Image:
+        if isinstance(image, Image.Image):
+            return image
+        try:
+            return read_image(Path(image).expanduser(), self._detector.settings.size)
+        except UnreadableImageError as error:
+            raise UserError(f"{image} cannot be read: {error}. Give a picture such as a JPEG or PNG.") from error
+
+    def _fitted(self, regions: Regions, number: int) -> Regions:
+        if (width := regions.features_RD.shape[1]) != self._config.feature_width:
+            raise UserError(
+                f"Image {number + 1} has {width}-wide features, but {self._name} reads {self._config.feature_width}. "
+                "Make them as the model's training data was made."
+            )
+        return regions.first(self._config.max_regions)
+
+    def _require_detector(self) -> None:
+        if "weights_sha256" not in self._features.settings:
+            raise UserError(
+                f"{self._name} was trained on features from {self._features}, which cannot be made from photos here. "
+                "Give features of that kind: a data set, the originals' stores, or npz files."
+            )
+
+    @functools.cached_property
+    def _detector(self) -> Detector:
+        self._require_detector()
+        return Detector.from_features(self._features)
+
+
+class Embedder(Applied):
+    """The inner product of a text's vector and an image's is their score."""
+
+    kind = LIGHTNINGDOT
+
+    def __init__(self, name: str, model: Model) -> None:
+        super().__init__(name, model)
+        self._module = TwoTowers(self._config, dtype=activation_dtype("auto"))
+        self.width: int = self._config.project_dim or self._config.text.width
+
+    def embed_texts(self, texts: Sequence[str]) -> np.ndarray:
+        """A float32 row for each text."""
+        return self._embed("text", GivenPairs(pieces=self._pieces(texts)))
+
+    def embed_images(self, images: Sequence[Picture]) -> np.ndarray:
+        """A float32 row for each image."""
+        return self._embed("regions", GivenPairs(regions=self._regions(images)))
+
+    def _embed(self, stream: str, pairs: GivenPairs) -> np.ndarray:
+        if not len(pairs.caption_lengths) + len(pairs.region_counts):
+            return np.zeros((0, self.width), np.float32)
+        function = encoder(self._module, stream)
+        return self._run(f"{stream}_vectors", function, pairs, VIEWS[stream], self._config.text.positions)
+
+
+class CrossEncoder(Applied):
+    """A UNITER model. It is more exact than two towers, and has to run once for every pair."""
+
+    kind = UNITER
+
+    def __init__(self, name: str, model: Model, tokenizer: WordPiece | None = None) -> None:
+        """`tokenizer` serves if the model has none."""
+        self._cross = CrossModel.of(name, model, activation_dtype("auto"))
+        self._cross.require([self._cross.score_head], None)
+        card = (
+            dataclasses.replace(model.card, tokenizer=self._cross.tokenizer_or(tokenizer)) if tokenizer else model.card
+        )
+        super().__init__(name, Model(card, model.weights))
+
+    def check_features(self, features: FeatureInfo) -> None:
+        self._cross.require([], features)
+
+    def score(self, texts: Sequence[str], images: Sequence[Picture]) -> np.ndarray:
+        """The raw score of each text with the image at its place. A list of one goes with all of the other list."""
+        pieces, regions = self._pieces(texts), self._regions(images)
+        if len(pieces) != len(regions) and 1 not in (len(pieces), len(regions)):
+            raise UserError(f"There are {len(pieces)} texts and {len(regions)} images. Give as many of each, or one.")
+        if not pieces or not regions:
+            return np.zeros(0, np.float32)
+        count = max(len(pieces), len(regions))
+        pairs = GivenPairs(pieces * (count // len(pieces)), regions * (count // len(regions)))
+        function = functools.partial(pair_scores, self._cross.module)
+        return self._run("pair_scores", function, pairs, View(joint=BOTH), self._config.trunk.positions)

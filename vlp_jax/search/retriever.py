@@ -1,0 +1,120 @@
+"""A two-tower model that can also index a collection."""
+
+import itertools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from vlp_jax import console, files
+from vlp_jax.console import log
+from vlp_jax.data.corpus import Corpus
+from vlp_jax.data.pairs import Pairs
+from vlp_jax.errors import UserError
+from vlp_jax.imagetext.mapping import by_pack
+from vlp_jax.imagetext.tasks import PairTask, Selection, share_shape
+from vlp_jax.recipes.lightningdot.evaluation import VIEWS, encoder
+from vlp_jax.search import storage
+from vlp_jax.search.approximate import require_faiss, write_graph
+from vlp_jax.search.collection import absolute_name, detected, open_unless_photos, read_sentences
+from vlp_jax.search.given import GivenPairs
+from vlp_jax.search.index import Index
+from vlp_jax.search.models import Embedder
+from vlp_jax.weights.folder import save_model
+
+_EXAMPLES_PER_PACK = 64
+
+
+class Retriever(Embedder):
+    """A LightningDOT model."""
+
+    def index(
+        self,
+        source: str | os.PathLike[str],
+        out: str | os.PathLike[str],
+        *,
+        splits: Sequence[str] = (),
+        captions: str | os.PathLike[str] | Sequence[str] = (),
+        approximate: bool = False,
+    ) -> Index:
+        """Indexes a folder of photos, or a data set with its captions. `captions` adds sentences, or a file of them."""
+        name, folder = os.fspath(source), Path(out).expanduser()
+        files.require_vacant(folder)
+        if approximate:
+            require_faiss()
+        sentences = read_sentences(Path(captions)) if isinstance(captions, str | os.PathLike) else list(captions)
+        extra = GivenPairs(self._pieces(sentences))
+        corpus, data = open_unless_photos(name), None
+        if corpus:
+            self._check(corpus)
+            data = absolute_name(name)
+        elif splits:
+            raise UserError(f"{name} is a folder of photos, which has no splits. Leave out --split.")
+        else:
+            self._require_detector()
+            corpus = detected(Path(name).expanduser(), folder, self._features)
+
+        pairs = {s: corpus.pairs(s, self.tokenizer, self._config.max_regions) for s in splits or corpus.splits}
+        manifest = self._manifest(corpus, data, pairs, len(sentences))
+        with files.staged(folder) as draft:
+            save_model(self._model, draft / storage.MODEL)
+            images, texts = storage.sides(draft, manifest)
+            self._write_vectors(images, "regions", list(pairs.values()))
+            self._write_vectors(texts, "text", [*pairs.values(), extra])
+            _write_records(images, texts, list(pairs.values()), sentences)
+            for side in (images, texts):
+                if approximate and side.count:
+                    write_graph(side)
+            manifest.save(draft)
+            if data is None:  # Last, so that a failure before it does not cost the detector's work.
+                corpus.root.rename(draft / storage.PHOTOS)
+        log.info(f"Wrote {folder}: {manifest.images:,} images and {manifest.captions:,} captions.")
+        return Index(folder)
+
+    def _check(self, corpus: Corpus) -> None:
+        if corpus.features.width != self._config.feature_width:
+            raise UserError(
+                f"{corpus.root} has {corpus.features.width}-wide features, but {self._name} reads "
+                f"{self._config.feature_width}. Use data that was prepared as the model's training data was."
+            )
+        self._features.warn_if_unlike(corpus.features, "The results will be poor. Index the photos themselves.")
+
+    def _manifest(self, corpus: Corpus, data: str | None, pairs: dict[str, Pairs], sentences: int) -> storage.Manifest:
+        whole = {split: corpus.pairs(split, self.tokenizer, storage.ALL_REGIONS) for split in pairs}
+        splits = [storage.IndexedSplit(s, len(one.region_counts), one.fingerprint) for s, one in whole.items()]
+        images = sum(split.images for split in splits)
+        captions = sentences + sum(len(one.caption_images) for one in pairs.values())
+        pictures = str(corpus.pictures) if corpus.pictures else None
+        return storage.Manifest(self.width, images, captions, data, splits, corpus.features, pictures)
+
+    def _write_vectors(self, side: storage.Side, stream: str, parts: Sequence[Pairs]) -> None:
+        if not side.count:
+            return
+        longest = self._config.text.positions - 2
+        tasks = [
+            task for p in parts if len(task := PairTask(Selection(p, self.tokenizer, longest, True), VIEWS[stream]))
+        ]
+        share_shape(tasks, [len(task) for task in tasks], _EXAMPLES_PER_PACK)
+        vectors, done, function = side.new_vectors(), 0, encoder(self._module, stream)
+        log.info(f"Encoding {side.count:,} {side.name}.")
+        with console.progress("Encoding", side.count) as show:
+            for task in tasks:
+                first = done
+                for examples, found in by_pack(self._runner, f"{stream}_vectors", function, task):
+                    if not np.isfinite(found).all():
+                        raise UserError(f"{self._name} gives NaN for some {side.name}. Check its weights and the data.")
+                    vectors[first + examples], done = found, done + len(examples)
+                    show(done, side.name)
+        vectors.flush()
+
+
+def _write_records(images: storage.Side, captions: storage.Side, parts: Sequence[Pairs], sentences: list[str]) -> None:
+    names = [part.image_names() for part in parts]
+    images.write_records(itertools.chain.from_iterable(names))
+    described = (
+        [text, own[image]]
+        for part, own in zip(parts, names, strict=True)
+        for (_, text), image in zip(part.captions(), part.caption_images, strict=True)
+    )
+    captions.write_records(itertools.chain(described, ([text, None] for text in sentences)))

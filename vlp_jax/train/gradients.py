@@ -1,0 +1,135 @@
+"""The gradient of a step's loss, as one device computes it inside `shard_map`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from vlp_jax.data.layout import Pack
+from vlp_jax.models.parameters import Params
+from vlp_jax.train.mesh import AXIS
+from vlp_jax.train.recipe import Encoded, Loss, Objective, Outcome, Training
+
+_Weighing = Callable[[dict[str, jax.Array]], dict[str, jax.Array]]  # from each term's counts by pack, to its weights
+
+
+@dataclasses.dataclass(frozen=True)
+class StepGradient:
+    """Called with this device's packs, it gives the sums over all devices."""
+
+    objective: Objective
+    trainable: Collection[str]
+    seed: int
+    pack_mean_divisor: float | None
+
+    def __call__(self, params: Params, step: jax.Array, scale: jax.Array, packs: Pack) -> tuple[Params, Outcome]:
+        # Marking the parameters as varying keeps `grad` from summing over devices once per pack.
+        params = jax.lax.pcast(params, AXIS, to="varying")
+        trainable = {path: params[path] for path in self.trainable}
+        local = len(jax.tree.leaves(packs)[0])
+        numbers = jax.lax.axis_index(AXIS) * local + jnp.arange(local)
+        step_key = jax.random.fold_in(jax.random.key(self.seed, impl="threefry2x32"), step)
+
+        def on_pack(function: Loss | Callable[..., Encoded]) -> Callable[..., Any]:
+            @jax.jit  # So that the model is traced once, although it is used twice.
+            def run(trainable: Params, number: jax.Array, pack: Pack) -> Any:
+                return function(params | trainable, pack, Training(step, jax.random.fold_in(step_key, number)))
+
+            return run
+
+        def weigh(counts: dict[str, jax.Array]) -> dict[str, jax.Array]:
+            return {name: scale / self._divisors(per_pack) for name, per_pack in counts.items()}
+
+        if contrast := self.objective.contrast:
+
+            def compare(trainable: Params, everyone: Encoded, number: jax.Array) -> Outcome:
+                return contrast.compare(params | trainable, everyone, number)
+
+            return jax.lax.psum(_cached(on_pack(contrast.encode), compare, weigh, trainable, numbers, packs), AXIS)
+        return jax.lax.psum(_accumulated(on_pack(self.objective.loss), weigh, trainable, numbers, packs), AXIS)
+
+    def _divisors(self, counts: jax.Array) -> jax.Array:
+        """What to divide each of this device's packs' totals by."""
+        if self.pack_mean_divisor:
+            return jnp.maximum(counts, 1) * self.pack_mean_divisor
+        return jnp.zeros_like(counts) + jnp.maximum(jax.lax.psum(counts.sum(), AXIS), 1)
+
+
+def _accumulated(
+    loss: Callable[..., Outcome], weigh: _Weighing, trainable: Params, numbers: jax.Array, packs: Pack
+) -> tuple[Params, Outcome]:
+    # Counts do not depend on the parameters, so nothing of the model is left in this pass once it is compiled.
+    weights = weigh(jax.lax.map(lambda one: _counts(loss(trainable, *one)), (numbers, packs)))
+
+    def share(trainable: Params, number: jax.Array, pack: Pack, weight: Any) -> tuple[jax.Array, Outcome]:
+        outcome = loss(trainable, number, pack)
+        return _weighted(outcome, weight), outcome
+
+    gradient = functools.partial(jax.grad(share, has_aux=True), trainable)
+    if len(numbers) == 1:  # No accumulator to allocate and add to.
+        return gradient(*_first((numbers, packs, weights)))
+    total, outcomes = _added(gradient, jax.tree.map(jnp.zeros_like, trainable), (numbers, packs, weights))
+    return total, jax.tree.map(lambda rows: rows.sum(0), outcomes)
+
+
+def _cached(
+    encode: Callable[..., Encoded],
+    compare: Callable[..., Outcome],
+    weigh: _Weighing,
+    trainable: Params,
+    numbers: jax.Array,
+    packs: Pack,
+) -> tuple[Params, Outcome]:
+    """Gradient caching (Gao et al., 2021): only one pack's activations exist at a time, and the result is exact.
+
+    The first pass encodes every pack and keeps the vectors alone. The loss gives the gradient of each vector. The
+    second pass encodes each pack again, with the same dropout, and carries that gradient back to the parameters.
+    """
+
+    def step_loss(trainable: Params, vectors: Any, labels: Any) -> tuple[jax.Array, Outcome]:
+        everyone = jax.lax.all_gather(Encoded(vectors, labels), AXIS, tiled=True)
+        # Recomputed for the gradient, so that only one pack's rows of the score matrix exist at a time.
+        outcomes = jax.lax.map(jax.checkpoint(lambda number: compare(trainable, everyone, number)), numbers)
+        return _weighted(outcomes, weigh(_counts(outcomes))), jax.tree.map(lambda rows: rows.sum(0), outcomes)
+
+    if len(numbers) == 1:  # With one pack to a device, nothing has to be encoded twice.
+
+        def whole(trainable: Params) -> tuple[jax.Array, Outcome]:
+            encoded = encode(trainable, *_first((numbers, packs)))
+            return step_loss(trainable, *jax.tree.map(lambda array: array[None], encoded))
+
+        return jax.grad(whole, has_aux=True)(trainable)
+
+    encoded = jax.lax.map(lambda one: encode(trainable, *one), (numbers, packs))
+    (direct, by_vector), outcome = jax.grad(step_loss, (0, 1), has_aux=True)(trainable, *encoded)
+
+    def carried_back(number: jax.Array, pack: Pack, cotangent: Any) -> tuple[Params, None]:
+        _, pull_back = jax.vjp(lambda trainable: encode(trainable, number, pack).vectors, trainable)
+        return pull_back(cotangent)[0], None
+
+    return _added(carried_back, direct, (numbers, packs, by_vector))[0], outcome
+
+
+def _counts(outcome: Outcome) -> dict[str, jax.Array]:
+    return {name: term.count for name, term in outcome.terms.items()}
+
+
+def _weighted(outcome: Outcome, weights: dict[str, jax.Array]) -> jax.Array:
+    return jnp.asarray(sum(jnp.sum(term.total * weights[name]) for name, term in outcome.terms.items()))
+
+
+def _first(rows: Any) -> Any:
+    return jax.tree.map(lambda array: array[0], rows)
+
+
+def _added(gradient: Callable[..., tuple[Params, Any]], total: Params, inputs: Any) -> tuple[Params, Any]:
+    """`total` plus `gradient(*row)` for each row of `inputs`, and the rows' other results."""
+
+    def add(total: Params, row: Any) -> tuple[Params, Any]:
+        grads, other = gradient(*row)
+        return jax.tree.map(jnp.add, total, grads), other
+
+    return jax.lax.scan(add, total, inputs)
