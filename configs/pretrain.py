@@ -33,6 +33,7 @@ def base(config: ConfigDict) -> None:
     """The published recipe, as run on 8 GPUs. It starts the image tower from UNITER: set model.image.init."""
     config.data.workers = 3
     config.model.text.init = "google-bert/bert-base-cased"
+    config.model.update(project_dim=768, score="dot", temperature=1.0)
     config.optimizer.update(learning_rate=5e-5, warmup_steps=10_000, pack_mean_divisor=8)
     config.update(seed=42, steps=300_000, log_every=100, eval_every=10_000, checkpoint_every=1000)
     config.update(examples_per_pack=88, packs_per_step=6 * 8)  # 10,240 padded tokens held 88 Flickr8k pairs.

@@ -1,3 +1,5 @@
+import copy
+import functools
 import importlib.util
 import logging
 import os
@@ -98,17 +100,26 @@ def tiny_overrides(make_dataset):
 
 
 @pytest.fixture(scope="session")
-def tiny_settings(tiny_overrides):
-    """Makes checked settings of a tiny run, from further overrides with dotted keys."""
-    import copy
+def tiny_config(tiny_overrides):
+    """Makes the overrides of a tiny run of any recipe, from further ones with dotted keys."""
 
-    from vlp_jax.recipes.lightningdot.settings import PretrainSettings
+    def make(overrides=(), recipe="pretrain"):
+        tiny = copy.deepcopy(tiny_overrides)
+        if recipe.startswith("uniter"):
+            encoder = {"model": tiny["model.text"] | {"dropout": 0.1}}
+            tiny = encoder | {key: value for key, value in tiny.items() if not key.startswith("model")}
+        return tiny | ({"epochs": None} if recipe == "retrieval" else {}) | dict(overrides)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny_settings(tiny_config):
+    from vlp_jax.catalogue import RECIPES
     from vlp_jax.train.config import check_settings, read_config
 
-    def make(overrides=()):
-        return check_settings(
-            PretrainSettings, read_config("pretrain", copy.deepcopy(tiny_overrides) | dict(overrides))
-        )
+    def make(overrides=(), recipe="pretrain"):
+        return check_settings(RECIPES[recipe].settings_type, read_config(recipe, tiny_config(overrides, recipe)))
 
     return make
 
@@ -116,11 +127,42 @@ def tiny_settings(tiny_overrides):
 @pytest.fixture(scope="session")
 def tiny_recipe(tiny_settings):
     """Makes a recipe and its settings."""
-    from vlp_jax.recipes.lightningdot.pretrain import Pretrain
+    from vlp_jax.catalogue import RECIPES
 
-    def make(overrides=()):
-        settings = tiny_settings(overrides)
-        return Pretrain(settings, Pretrain.starting_model(settings).card), settings
+    def make(overrides=(), recipe="pretrain"):
+        settings = tiny_settings(overrides, recipe)
+        return RECIPES[recipe](settings, RECIPES[recipe].starting_model(settings).card), settings
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny_run(tiny_config):
+    """Runs the main command on one device, and returns its exit status."""
+    from vlp_jax.main import main
+    from vlp_jax.train import mesh
+
+    def run(recipe, workdir, overrides=(), mode="train"):
+        flags = [f"--config.{key}={value}" for key, value in tiny_config(overrides, recipe).items()]
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(mesh, "make_mesh", functools.partial(mesh.make_mesh, 1))
+            return main([f"--config={recipe}", f"--workdir={workdir}", f"--mode={mode}", *flags])
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tiny_settings, random_weights, tmp_path_factory):
+    """Writes a model folder with random weights, as a recipe would train it, and returns its path."""
+    from vlp_jax.catalogue import RECIPES
+    from vlp_jax.weights.folder import Model, save_model
+
+    def make(recipe, overrides=(), without="nothing"):
+        settings, folder = tiny_settings(overrides, recipe), tmp_path_factory.mktemp("model") / recipe
+        card = RECIPES[recipe].starting_model(settings).card
+        weights = random_weights(RECIPES[recipe](settings, card).model)
+        save_model(Model(card, {path: w for path, w in weights.items() if not path.startswith(without)}), folder)
+        return str(folder)
 
     return make
 

@@ -58,3 +58,21 @@ def test_plans_are_the_ones_that_stored_cursors_point_into():
     needs = {"text": 3 + steps * 7 % 13, "regions": 2 + steps**2 % 23, "scored": 1 + steps % 3}
     packs = plan_packs(needs, PackShape(16, {"text": Rows(4, 24), "regions": Rows(4, 32)}, {"scored": 24}))
     assert zlib.crc32(repr([pack.members.tolist() for pack in packs]).encode()) == 300829231
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_groups_stay_in_one_pack_and_their_sequences_never_overlap_or_span_rows(seed):
+    rng = np.random.default_rng(seed)
+    group, count, longest = int(rng.integers(2, 40)), int(rng.integers(1, 60)), int(rng.integers(3, 90))
+    needs = {name: rng.integers(1, longest + 1, (count, group)) for name in ("text", "regions")}
+    rows = {name: choose_rows(need, longest, int(rng.integers(1, 6))) for name, need in needs.items()}
+    for need in needs.values():
+        need[0] = longest  # The worst group must fit too.
+    placements = plan_packs(needs, PackShape(6, rows))
+    assert sorted(np.concatenate([placement.members for placement in placements])) == list(range(count))
+    for placement in placements:
+        assert len(placement.members) <= 6
+        for name, starts in placement.starts.items():
+            ends, order = (starts + needs[name][placement.members]).ravel(), starts.argsort(axis=None)
+            assert (starts.ravel()[order][1:] >= ends[order][:-1]).all() and ends.max() <= rows[name].slots
+            assert (starts.ravel() // rows[name].length == (ends - 1) // rows[name].length).all()

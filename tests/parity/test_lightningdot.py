@@ -2,142 +2,107 @@
 
 import dataclasses
 import functools
-import json
 
 import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from tests.parity.recorded import (
+    RecordedBatches,
+    Recording,
+    Trainer,
+    as_stated,
+    close,
+    packs_of,
+    recorded_examples,
+    runner_of,
+    sample_stores,
+)
 from vlp_jax.catalogue import KINDS
-from vlp_jax.data.planning import PackShape, Rows, plan_packs
-from vlp_jax.data.regions import Regions
-from vlp_jax.models.parameters import complete, variables
+from vlp_jax.imagetext.cross import CrossModel
+from vlp_jax.imagetext.masked import predictions
+from vlp_jax.imagetext.recipe import validation_figures
+from vlp_jax.imagetext.tasks import BOTH, View
+from vlp_jax.metrics.ranking import nearest, reranked_recall, top_items
+from vlp_jax.metrics.recall import retrieval_recall
+from vlp_jax.models.parameters import variables
 from vlp_jax.nn.losses import cross_entropy, kl_terms
-from vlp_jax.recipes.lightningdot.evaluation import validation_figures
+from vlp_jax.recipes.lightningdot.distillation import Distiller
+from vlp_jax.recipes.lightningdot.evaluation import SplitVectors, retrieval_figures
+from vlp_jax.recipes.lightningdot.matching import Matching
 from vlp_jax.recipes.lightningdot.model import TwoTowers
-from vlp_jax.recipes.lightningdot.objectives import make_objective
-from vlp_jax.recipes.lightningdot.packs import Example, lay_out
-from vlp_jax.recipes.lightningdot.pretrain import role_of
-from vlp_jax.recipes.lightningdot.tasks import view_of
+from vlp_jax.recipes.lightningdot.objectives import masked_objective
+from vlp_jax.recipes.lightningdot.pretrain import Pretrain, view_of
+from vlp_jax.recipes.lightningdot.retrieval import Retrieval
+from vlp_jax.recipes.lightningdot.settings import RetrievalSettings, Teacher
 from vlp_jax.recipes.lightningdot.weights import LIGHTNINGDOT, key_table
-from vlp_jax.train.evaluation import PackRunner, means, merge
-from vlp_jax.train.mesh import deal, make_mesh, replicated
-from vlp_jax.train.settings import OptimizerSettings, Settings
-from vlp_jax.train.step import Stepper
+from vlp_jax.train.config import check_settings, read_config
+from vlp_jax.train.evaluation import means
 from vlp_jax.weights.convert import Hints, convert
 from vlp_jax.weights.tables import export_tensors
 
 MASKED_TASKS = ["mlm", "mrfr", "mrc", "mrckl"]
-close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4)
+WAYS = {"text_to_image": "image_retrieval", "image_to_text": "text_retrieval"}
 
 
-class Golden:
+class Golden(Recording):
     def __init__(self, folder):
-        self.folder = folder
-        self.meta = json.loads((folder / "meta.json").read_text())
-        self.case = load_file(folder / "case.safetensors")
+        super().__init__(folder)
         self.heads = tuple(self.meta[f"{tower}_config"]["num_attention_heads"] for tower in ("txt", "img"))
         self.config, self.weights = self.convert(folder / "weights.safetensors")
 
     def convert(self, path):
         model = convert(str(path), KINDS, Hints(heads=self.heads))
         config = LIGHTNINGDOT.config_of(model.card)
-        stated = {
-            tower: dataclasses.replace(
-                getattr(config, tower),
-                activation=self.meta[key]["hidden_act"],
-                norm_eps=self.meta[key]["layer_norm_eps"],
-            )
-            for tower, key in (("text", "txt_config"), ("image", "img_config"))
-        }
-        return dataclasses.replace(config, **stated), model.weights
+        text, image = as_stated(config.text, self.meta["txt_config"]), as_stated(config.image, self.meta["img_config"])
+        return dataclasses.replace(config, text=text, image=image), model.weights
 
-    def examples(self, task, batch="batch"):
-        """A recorded collation as the examples it was made from, with its masks."""
-        prefix = f"{batch}.{'mrc' if task == 'mrckl' else task}."
-        b = {name.removeprefix(prefix): value for name, value in self.case.items() if name.startswith(prefix)}
-        features = b["imgs.img_feat"].copy()
-        if "feat_targets" in b:
-            features[b["imgs.img_masks"]] = b["feat_targets"]
-        probs = np.zeros((*features.shape[:2], self.meta["img_label_dim"]), np.float32)
-        if "label_targets" in b:
-            probs[b["imgs.img_masks"]] = b["label_targets"]
-            features[b["imgs.img_masks"]] = 7  # The original zeroes these, so their values must not matter.
-        examples = []
-        for row in range(len(features)):
-            tokens, count = b["txts.attention_mask"][row].sum(), b["imgs.attention_mask"][row].sum() - 1
-            regions = RecordedRegions(features[row, :count], b["imgs.img_pos_feat"][row, :count], probs[row, :count])
-            scored = labels = None
-            if "txt_labels" in b:
-                scored = np.flatnonzero(b["txt_labels"][row] != -1)
-                labels = b["txt_labels"][row, scored]
-            elif "imgs.img_masks" in b:
-                scored = np.flatnonzero(b["imgs.img_masks"][row])
-            examples.append(Example(row, b["txts.input_ids"][row, :tokens], regions, scored, labels))
+    def examples(self, batch):
+        b = self.under(f"{batch.replace('mrckl', 'mrc')}.")
+        tokens, counts = b["txts.attention_mask"].sum(1), b["imgs.attention_mask"].sum(1) - 1
+        arrays = (b.get(key) for key in ("txts.input_ids", "imgs.img_feat", "imgs.img_pos_feat", "imgs.img_masks"))
+        examples = recorded_examples(b, tokens, counts, *arrays)
+        if "caps.input_ids" in b:
+            captions = (ids[real > 0] for ids, real in zip(b["caps.input_ids"], b["caps.attention_mask"], strict=True))
+            return [dataclasses.replace(e, generated=ids) for e, ids in zip(examples, captions, strict=True)]
         return examples
 
-    def pack(self, objective, fused=True, batch="batch"):
-        """In a shape that fits both recorded batches, with several examples to a row and some room to spare."""
-        task, view = objective.partition("_")[0], view_of(objective, fused)
-        both = {name: self.examples(task, name) for name in ("batch", "batch2")}
-        needs = {name: needs_of(examples) for name, examples in both.items()}
-        most = max(map(len, both.values()))
-        longest = {name: max(int(need[name].max()) for need in needs.values()) for name in needs[batch]}
-        streams = {name: Rows(most // 2 + 2, 2 * longest[name] + 1) for name in view.streams}
-        shape = PackShape(2 * most + 1, streams, {"scored": 2 * most * longest["scored"]} if view.masked else {})
-        (placement,) = plan_packs(needs[batch], shape)
-        return lay_out(both[batch], placement.starts, shape, view.class_probs)
+    def packs(self, objective, fused=True, taught=False):
+        batches = [self.examples(f"{batch}.{objective.partition('_')[0]}") for batch in ("batch", "batch2")]
+        return packs_of(batches, view_of(objective, fused, taught))
+
+    def pack(self, objective, **options):
+        return self.packs(objective, **options)[0]
 
     def model(self, fusion="add"):
         return TwoTowers(dataclasses.replace(self.config, cls_concat=fusion))
 
-
-class RecordedRegions(Regions):
-    """The goldens' widths and heights were rounded to float16 apart from their corners, so all seven are given."""
-
-    @property
-    def geometry_R7(self):
-        return self.boxes_R4
+    def trainer(self, model, recipe=Pretrain, weights=None, fixed=None):
+        table = key_table(model.config, "bert." if recipe is Pretrain else "")
+        role = functools.partial(recipe.role_of, config=model.config)
+        return Trainer(self, model, weights or self.weights, table, role, fixed or {})
 
 
-def needs_of(examples):
-    return {
-        "text": np.array([len(example.ids) for example in examples]),
-        "regions": np.array([1 + len(example.regions) for example in examples]),
-        "scored": np.array([0 if example.scored is None else len(example.scored) for example in examples]),
-    }
+def objective_of(model, name):
+    return (
+        Matching(model, same_image_negatives=True).objective(False) if name == "itm" else masked_objective(model, name)
+    )
 
 
-def start(model, weights, objectives, settings, devices=1):
-    mesh = make_mesh(devices)
-    params = complete(model, weights, 0, replicated(mesh))
-    roles = {path: role_of(path, model.config) for path in params}
-    stepper = Stepper({name: make_objective(model, name, True) for name in objectives}, roles, settings, mesh)
-    return stepper, stepper.initial_state(params), mesh
-
-
-def check_gradients(gold, case, model, weights, objective, pack):
-    stepper, state, mesh = start(model, weights, [objective], Settings(recipe="pretrain"))
-    grads, outcome = jax.jit(functools.partial(stepper.gradients, objective))(state, deal([pack], mesh))
-    close(means(outcome)["loss"], gold.case[f"{case}.loss"])
-
-    grads = export_tensors({path: np.zeros_like(w) for path, w in weights.items()} | grads, key_table(model.config))
-    names = [name for name in gold.meta["param_names"] if model.config.project_dim or "encode_proj" not in name]
-    norms = np.array([np.linalg.norm(grads[name]) for name in names])
-    close(norms, gold.case[f"{case}.grad_norms"])
-    informative = np.array([not name.endswith("key.bias") for name in names])  # Its true gradient is 0.
-    np.testing.assert_array_equal((norms > 0)[informative], gold.case[f"{case}.has_grad"][informative])
-    whole = [name for name in gold.case if name.startswith(f"{case}.grad.")]
-    assert whole
-    for name in whole:
-        close(grads[name.removeprefix(f"{case}.grad.")], gold.case[name], err_msg=name)
-    return outcome
+def as_recorded(figures):
+    """Our percentages as the original's fractions."""
+    return {theirs: {k: figures[f"{ours}_r{k}"] / 100 for k in ("1", "5", "10")} for ours, theirs in WAYS.items()}
 
 
 @pytest.fixture(scope="module")
 def gold(golden):
     return Golden(golden / "lightningdot" / "pretrain")
+
+
+@pytest.fixture(scope="module")
+def tuned(golden):
+    return Golden(golden / "lightningdot" / "finetune")
 
 
 def test_sizes_are_read_from_the_tensors(gold):
@@ -177,12 +142,12 @@ def test_masked_task(gold, task, fusion):
         close(cross_entropy(output, pack["labels"][real]), gold.case[f"{case}.loss_terms"])
     if task == "mrckl":
         close(kl_terms(output, pack["class_probs"][real]), gold.case[f"{case}.loss_terms"])
-    check_gradients(gold, case, model, gold.weights, task, pack)
+    gold.trainer(model).check_gradients(case, objective_of(model, task), pack)
 
 
 @pytest.mark.parametrize("objective", ["mlm_blind", "mrfr_only_i", "mrc_only_i", "mrckl_only_i"])
 def test_variants_equal_no_fusion_whatever_the_model_fuses(gold, objective):
-    loss = make_objective(gold.model("multiply"), objective, True).loss
+    loss = objective_of(gold.model("multiply"), objective).loss
     outcome = jax.jit(loss)(gold.weights, gold.pack(objective), None)
     close(means(outcome)["loss"], gold.case[f"{objective.partition('_')[0]}.none.loss"])
 
@@ -194,7 +159,7 @@ def test_itm(gold):
             variables(gold.weights), pack
         )
         close(np.asarray(vectors)[pack["real"]], gold.case[f"itm.{key}"])
-    outcome = check_gradients(gold, "itm", model, gold.weights, "itm", pack)
+    outcome = gold.trainer(model).check_gradients("itm", objective_of(model, "itm"), pack)
     close(outcome.terms["itm"].total, gold.case["itm.loss_terms"].sum())
     close(outcome.metrics["acc"].total, gold.case["itm.n_correct"])
 
@@ -204,69 +169,113 @@ def test_itm_without_projection(gold, tmp_path):
     save_file({name: t for name, t in tensors.items() if "encode_proj" not in name}, tmp_path / "bare.safetensors")
     config, weights = gold.convert(tmp_path / "bare.safetensors")
     assert config.project_dim == 0
-    check_gradients(gold, "itm_noproj", TwoTowers(config), weights, "itm", gold.pack("itm"))
+    model, names = TwoTowers(config), [name for name in gold.meta["param_names"] if "encode_proj" not in name]
+    gold.trainer(model, weights=weights).check_gradients(
+        "itm_noproj", objective_of(model, "itm"), gold.pack("itm"), names
+    )
 
 
 @pytest.mark.parametrize("task", ["itm", "mlm", "mrfr", "mrckl"])
 def test_validation_figures(gold, task):
-    packs = [gold.pack(task, batch=batch) for batch in ("batch", "batch2")]
-
-    class RecordedBatches:
-        """A task whose two examples are the two recorded batches, each of which fills a pack."""
-
-        shape = PackShape(1, {"batch": Rows(1, 1)})
-
-        def __len__(self):
-            return len(packs)
-
-        def draw(self, examples, rng):
-            return {"number": examples, "batch": np.ones_like(examples)}
-
-        def load(self, plan, rng):
-            return packs[plan.drawn["number"][0]]
-
-    runner = PackRunner(make_mesh())
-    runner.params = gold.weights
-    figures = validation_figures(runner, task, make_objective(gold.model(), task, True), RecordedBatches())
+    batches = RecordedBatches(gold.packs(task))
+    figures = validation_figures(runner_of(gold.weights), task, objective_of(gold.model(), task), batches)
     expected = gold.meta["validation"]["itm_correct" if task == "itm" else task]
     assert figures == pytest.approx({f"{task}/{name}": value for name, value in expected.items()}, rel=1e-4, abs=1e-4)
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-def test_zero_trajectory(gold, devices):
-    """On one device the two micro-batches are accumulated, and on two they are summed across devices."""
-    recorded, model = gold.meta["trajectory"], gold.model(gold.meta["trajectory"]["cls_concat"])
-    optimizer = OptimizerSettings(
-        name=recorded["optim"],
-        clip_norm=max(0, recorded["grad_norm"]),
-        pack_mean_divisor=1,
-        **{key: recorded[key] for key in ("learning_rate", "betas", "weight_decay", "warmup_steps", "decay", "eps")},
+def test_zero_trajectory(gold):
+    """Each update's two micro-batches are accumulated on one device. UNITER's test sums them across two."""
+    model = gold.model(gold.meta["trajectory"]["cls_concat"])
+    objective = functools.partial(objective_of, model)
+    gold.trainer(model).check_zero_trajectory(objective, gold.packs, "image/trunk/regions/mask", devices=1)
+
+
+@pytest.mark.parametrize("task", MASKED_TASKS)
+def test_distillation(gold, task):
+    recorded, hints = gold.meta["kd"], Hints(heads=(gold.meta["teacher_config"]["num_attention_heads"],))
+    teacher = CrossModel.of("", convert(str(gold.folder / "weights_teacher.safetensors"), KINDS, hints), np.float32)
+    distiller = Distiller(teacher, Teacher(temperature=recorded["T"], weight=recorded["kd_loss_weight"]))
+    model, pack = gold.model(recorded["cls_concat"]), gold.pack(task, taught=True)
+
+    output = jax.jit(lambda: predictions(teacher.module.bind(variables(teacher.weights)), task, pack))()
+    output = np.asarray(output)[pack["scored"]["real"]]
+    close(jax.nn.log_softmax(output) if task == "mrckl" else output, gold.case[f"kd.{task}.teacher_output"])
+    objective = masked_objective(model, task, distiller)
+    outcome = gold.trainer(model, fixed=distiller.weights).check_gradients(f"kd.{task}", objective, pack)
+    # The term is small beside the task's loss, so it is also compared alone.
+    added = gold.case[f"kd.{task}.loss"] - gold.case[f"{task}.{recorded['cls_concat']}.loss"]
+    close(means(outcome)["distillation"], added, atol=2e-6, rtol=1e-3)
+
+
+@pytest.mark.parametrize("case", ["plain", "hn", "hn_cap"])
+def test_fine_tuning(tuned, case):
+    examples, pairs, expected = (
+        tuned.examples(f"batch.{case}"),
+        tuned.case[f"batch.{case}.sample_size"],
+        tuned.under(f"{case}."),
     )
-    settings = Settings(recipe="pretrain", steps=recorded["num_train_steps"], optimizer=optimizer)
-    weights = {path: weight.copy() for path, weight in gold.weights.items()}
-    weights["image/trunk/regions/mask"][0] = 0
-    stepper, state, mesh = start(model, weights, set(recorded["tasks"]), settings, devices)
-    losses = {task: jax.jit(make_objective(model, task, True).loss) for task in set(recorded["tasks"])}
+    # The original lists all positives first, and we list each one with its negatives.
+    order = np.column_stack([np.arange(pairs), np.arange(pairs, len(examples)).reshape(pairs, -1)])
+    streams = {"text": "txt_vec", "regions": "img_vec"} | ({"generated": "cap_vec"} if "cap_vec" in expected else {})
+    (pack,) = packs_of([[examples[row] for row in order.ravel()]], View(tuple(streams)), order.shape[1])
+    matching = Matching(tuned.model(), True, order.shape[1], tuned.meta["caption_score_weight"])
 
-    for update, task in enumerate(recorded["tasks"]):
-        packs = [gold.pack(task, batch=batch) for batch in ("batch", "batch2")]
-        each = [jax.device_get(losses[task](jax.device_get(state.params), pack, None)) for pack in packs]
-        close([means(outcome)["loss"] for outcome in each], gold.case["traj.zero.loss"][2 * update : 2 * update + 2])
-        state, report = stepper.steps[task](state, deal(packs, mesh))
-        close(means(report.outcome)["loss"], means(merge(*each))["loss"])
-        close(report.rate, gold.case["traj.zero.lr"][update], atol=0)
-        close(report.grad_norm, gold.case["traj.zero.grad_norm"][update])
+    encoded = jax.jit(matching.encode)(tuned.weights, pack, None)
+    for stream, key in streams.items():
+        close(np.asarray(encoded.vectors[stream])[pack["real"]], expected[key][order.ravel()])
+    scores = matching.scores(jax.tree.map(lambda array: np.array(array)[None], encoded), 0)
+    for ours, key in zip(scores, ("scores_t2i", "scores_i2t"), strict=True):
+        close(np.asarray(ours)[:pairs, : order.size], expected[key][:, order.ravel()])
+    outcome = tuned.trainer(matching.model, Retrieval).check_gradients(case, matching.objective(True), pack)
+    if case == "plain":  # The others have exact ties.
+        close(outcome.metrics["acc"].total, expected["n_correct"])
 
-    table = key_table(model.config)
-    first, final = export_tensors(weights, table), export_tensors(jax.device_get(state.params), table)
-    for i, name in enumerate(gold.meta["param_names"]):
-        if not name.endswith("attention.self.key.bias"):
-            close(np.linalg.norm(final[name]), gold.case["traj.zero.final_norms"][i], err_msg=name)
-            close(np.linalg.norm(final[name] - first[name]), gold.case["traj.zero.delta_norms"][i], err_msg=name)
-    whole = [name for name in gold.case if name.startswith("traj.zero.final.")]
-    assert whole
-    for name in whole:
-        close(final[name.removeprefix("traj.zero.final.")], gold.case[name], err_msg=name)
+
+def test_fine_tuning_trajectory(tuned):
+    recorded, model = tuned.meta["trajectory"], tuned.model()
+    published = check_settings(RetrievalSettings, read_config("retrieval:base", {})).optimizer
+    assert int(published.warmup_fraction * recorded["total_updates"]) == recorded["warmup"]
+    changes = {key: recorded[key] for key in ("learning_rate", "betas", "eps", "weight_decay")}
+    optimizer = published.model_copy(update=changes | {"clip_norm": recorded["max_grad_norm"]})
+    packs = packs_of([tuned.examples(f"batch.{name}") for name in ("plain", "plain2")], View(BOTH))
+    updates = [("itm", [packs[update % 2]]) for update in range(recorded["total_updates"])]
+    objectives = {"itm": Matching(model, True).objective(True)}
+    tuned.trainer(model, Retrieval).check_trajectory("accum1", objectives, optimizer, updates)
+
+
+def test_evaluation_on_the_originals_stores(tuned, golden):
+    data, recorded, runner = sample_stores(golden), tuned.meta["eval"], runner_of(tuned.weights)
+    assert ([name for name, _ in data.pairs.captions()], data.pairs.image_names()) == (
+        recorded["txt_ids"],
+        recorded["img_ids"],
+    )
+    vectors = SplitVectors(tuned.model(), data, recorded["valid_batch_size"])
+    for ours, key in zip(vectors(runner), ("txt_vec", "img_vec"), strict=True):
+        close(ours, tuned.case[f"eval.{key}"])
+    for way, recalls in as_recorded(retrieval_figures(runner, vectors, None)).items():
+        assert recalls == pytest.approx(recorded[way])
+
+
+def test_ranking_and_re_ranking(golden):
+    ranking = Recording(golden / "lightningdot" / "ranking")
+    text, images, image_of, cross = (ranking.case[key] for key in ("txt_vec", "img_vec", "txt2img", "cross_scores"))
+    for key, queries, items in (("t2i", text, images), ("i2t", images, text)):
+        np.testing.assert_array_equal(top_items(queries, items, 10), ranking.case[f"top10.{key}"])
+        np.testing.assert_array_equal([nearest(query, items, 10)[0] for query in queries], ranking.case[f"top10.{key}"])
+    for way, recalls in as_recorded(retrieval_recall(text, images, image_of)).items():
+        assert recalls == pytest.approx(ranking.meta["eval"][way])
+
+    first = ranking.meta["first_stage"]
+    for depth in first["image_retrieval"]:
+        found_image = (top_items(text, images, int(depth)) == image_of[:, None]).any(1)
+        found_text = (image_of[top_items(images[image_of], text, int(depth))] == image_of[:, None]).any(1)
+        expected = (first["image_retrieval"][depth], first["text_retrieval_per_caption"][depth])
+        assert (found_image.mean(), found_text.mean()) == pytest.approx(expected)
+
+    depths = [int(depth) for depth in ranking.meta["rerank"]["image_retrieval"]]
+    for depth, figures in reranked_recall(text, images, image_of, depths, lambda n, m: cross[n, m]).items():
+        for way, recalls in as_recorded(figures).items():
+            assert recalls == pytest.approx(ranking.meta["rerank"][way][str(depth)]), (way, depth)
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,11 @@ import pytest
 from vlp_jax.data.planning import plan_packs
 from vlp_jax.data.streams import Cursor, PackStream
 from vlp_jax.errors import UserError
+from vlp_jax.imagetext.packs import lay_out
+from vlp_jax.imagetext.settings import Tasks
 from vlp_jax.main import main
 from vlp_jax.models.parameters import variables
-from vlp_jax.recipes.lightningdot.objectives import make_objective
-from vlp_jax.recipes.lightningdot.packs import lay_out
-from vlp_jax.recipes.lightningdot.settings import Tasks
+from vlp_jax.recipes.lightningdot.matching import Matching
 
 ALL_TASKS = {"tasks": dict.fromkeys(Tasks.model_fields, 1), "model.text.layers": 2, "model.image.layers": 2}
 
@@ -75,7 +75,7 @@ def test_without_fusion_the_other_tower_is_not_read(tiny_recipe):
 def test_itm_divides_by_the_temperature_and_spares_captions_of_one_image(everything):
     recipe, tasks, weights = everything
     pack, _ = packed_and_alone(tasks["itm"])
-    pack["image"][:] = [0, 0, *range(2, len(pack["image"]))]
+    pack["image"][:] = pack["described"][:] = [0, 0, *range(2, len(pack["image"]))]
     text, images = (
         np.asarray(jax.jit(lambda s=s: recipe.model.apply(variables(weights), pack, s, method="vectors"))())[
             pack["real"]
@@ -87,7 +87,7 @@ def test_itm_divides_by_the_temperature_and_spares_captions_of_one_image(everyth
         if not as_negatives:
             odds[0, 1] = odds[1, 0] = 0
         expected = -np.log(odds.diagonal() ** 2 / odds.sum(0) / odds.sum(1)).sum() / 2
-        outcome = jax.jit(make_objective(recipe.model, "itm", as_negatives).loss)(weights, pack, None)
+        outcome = jax.jit(Matching(recipe.model, as_negatives).objective(False).loss)(weights, pack, None)
         assert float(outcome.terms["itm"].total) == pytest.approx(expected, rel=1e-4)
 
 
@@ -104,7 +104,7 @@ def test_retrieval_puts_each_vector_with_its_caption_and_image(tiny_recipe, make
         def outcome(self, name, loss, task):
             return {}
 
-    scores = recipe.evaluator("train")(Oracle())
+    scores = recipe.evaluator("train", True)(Oracle())
     assert scores["mean_recall"] == scores["vg/mean_recall"] == 100
     rows = [line.split() for line in recipe.summary({"train": scores}, tmp_path).splitlines()[2:4]]
     assert [(row[0], row[-1]) for row in rows] == [

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from vlp_jax.catalogue import RECIPES
 from vlp_jax.main import main
 from vlp_jax.recipes.lightningdot.settings import PretrainSettings
 from vlp_jax.train.config import check_settings, declared, read_config
@@ -15,11 +16,23 @@ def settings(spec, **overrides):
 def test_base_is_the_published_recipe():
     base = settings("pretrain:base")
     assert base.tasks.shares == {"itm": 16, "mlm": 8, "mrfr": 4, "mrckl": 4}
-    assert (base.steps, base.examples_per_pack, base.packs_per_step, base.model.project_dim) == (300_000, 88, 48, 768)
-    assert (base.model.score, base.model.temperature, base.model.cls_concat) == ("dot", 1, "add")
+    assert (base.steps, base.examples_per_pack, base.packs_per_step, base.negatives) == (300_000, 88, 48, "pack")
+    assert (base.model.project_dim, base.model.score, base.model.temperature, base.model.cls_concat) == (
+        768,
+        "dot",
+        1,
+        "add",
+    )
     optimizer = base.optimizer
     assert (optimizer.learning_rate, optimizer.warmup_steps, optimizer.betas) == (5e-5, 10_000, (0.9, 0.98))
     assert (optimizer.clip_norm, optimizer.weight_decay, optimizer.pack_mean_divisor) == (5, 0.01, 8)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("preset", ["demo", "small", "base"])
+def test_every_recipe_has_its_presets(recipe, preset):
+    found = check_settings(RECIPES[recipe].settings_type, read_config(f"{recipe}:{preset}", {}))
+    assert (found.recipe, found.data.path) == (recipe, "demo:shapes" if preset == "demo" else "")
 
 
 def test_overrides_take_their_settings_type():
@@ -70,6 +83,9 @@ def test_overrides_take_their_settings_type():
         ("--config=pretrain:smal", "Did you mean small?"),
         ("--config=configs/pretrian.py", "Did you mean pretrain?"),
         ("--mode=eval", "has no checkpoint to evaluate"),
+        ("--config=uniter_retrieval --config.hard_neg_size=2", "Raise config.negative_size"),
+        ("--config=retrieval --config.data.generated.weight=0.1", "Set config.data.generated.path"),
+        ("--config=retrieval --config.tasks.mlm=1", "config.tasks is not a setting"),
         ("--steps=3", "--steps is not a flag"),
     ],
 )
@@ -88,6 +104,7 @@ def test_a_fault_in_a_config_file_names_its_line(tmp_path, capsys):
 def test_the_manual_lists_every_setting_and_no_other():
     manual = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
     listed = set(re.findall(r"^\| `([\w.]+)` \|", manual.partition("## Settings")[2], re.MULTILINE))
-    keys = {re.sub(r"^model\.(text|image)\.", "model.TOWER.", key) for key, _ in declared(PretrainSettings)}
+    settings = [setting for recipe in RECIPES.values() for setting in declared(recipe.settings_type)]
+    keys = {re.sub(r"^model\.(text|image)\.", "model.TOWER.", key) for key, _ in settings}
     assert listed == {re.sub(r"(NAME\.tasks)\..*", r"\1", key) for key in keys}
-    assert all(field.description in manual for _, field in declared(PretrainSettings))
+    assert all(field.description in manual for _, field in settings)
