@@ -62,8 +62,8 @@ def test_packs_are_the_same_from_any_position_and_in_any_order():
 
 
 def test_a_step_never_crosses_the_end_of_a_mined_sources_epoch():
-    mixture = Mixture([Source("a", "set", Numbers(23), 1, mined=True)], 0, 4, Position(), 9)
-    steps = [[mixture[4 * step + place] for place in range(4)] for step in range(9)]
+    mixture = Mixture([Source("a", "set", Numbers(23), 1, mined=True)], 0, 5, Position(), 9)
+    steps = [[mixture[5 * step + place] for place in range(5)] for step in range(9)]
     ends = next(number for number, step in enumerate(steps, 1) if step[-1][1].after.cursors["a/set"].epoch)
     packs = [pack for step in steps[:ends] for pack in step]
     assert sorted(n for pack, contents in packs if contents.examples for n in pack["examples"]) == list(range(23))

@@ -168,7 +168,8 @@ class Trainer:
             close(report.rate, expected["lr"][update], atol=0)
             close(report.grad_norm, expected["grad_norm"][update])
 
-        first, final = (export_tensors(weights, self.table) for weights in (self.weights, jax.device_get(state.params)))
+        final = jax.device_get(state.params)
+        first, final = (export_tensors(weights, self.table) for weights in (final | self.weights, final))
         for i, name in enumerate(self.recording.meta["param_names"]):
             if not name.endswith("attention.self.key.bias"):  # Its true gradient is 0, so Adam follows rounding noise.
                 close(np.linalg.norm(final[name]), expected["final_norms"][i], err_msg=name)

@@ -125,7 +125,9 @@ def test_the_teacher_ranks_the_packs_captions_for_its_first_images(tiny_recipe, 
     pairs, cross = stream.task.pairs, vlp_jax.load(teacher)
     captions = np.array([text for _, text in pairs.captions()])[drawn["item"][:, 0]].tolist()
     taught = log_softmax([cross.score(captions, [pairs.regions(i)]) / 2 for i in drawn["image"][:3, 0]], 1)
-    vectors = jax.jit(lambda: [recipe.model.bind(variables(weights)).vectors(pack, s) for s in ("text", "regions")])()
+    vectors = jax.jit(lambda w: [recipe.model.bind(variables(w)).vectors(pack, s) for s in ("text", "regions")])(
+        weights
+    )
     text, images = (np.asarray(of_tower)[pack["real"]][::2] for of_tower in vectors)
     row = 0.7 * 4 * (np.exp(taught) * (taught - log_softmax(images[:3] @ text.T / 0.1 / 2, 1))).sum() / 3
     assert terms == pytest.approx({"row": row, "element": row / len(captions)}, rel=1e-4)
@@ -141,15 +143,16 @@ def test_in_pre_training_the_per_row_mean_is_the_vocabulary_times_the_element_me
         pack = PackStream(recipe.sources()[0].task, "", 0).load(Cursor())
         assert "regions" not in pack and pack["joint"]["is_region"].any()  # The teacher alone sees the image.
         params = random_weights(recipe.model) | recipe.fixed_weights()
-        terms[mean] = jax.jit(recipe.objectives["mlm"].loss)(params, pack, TRAINING).terms["distillation"].total
+        terms[mean] = float(jax.jit(recipe.objectives["mlm"].loss)(params, pack, TRAINING).terms["distillation"].total)
     assert terms["row"] == pytest.approx(terms["element"] * len(recipe.tokenizer), rel=1e-5) and terms["row"] > 0
 
 
-def test_a_teacher_that_does_not_fit_is_named(tiny_recipe, tiny_model, make_dataset, golden):
+def test_a_teacher_that_does_not_fit_is_named(tiny_recipe, tiny_model, make_dataset, golden, teacher):
+    five_classes = {"data.path": make_dataset(classes=5), "tokenizer": teacher}
     faults = {
         "has no mlm_head": tiny_model("uniter_pretrain", without="mlm_head"),
         "reads 9-wide features": tiny_model("uniter_pretrain", {"data.path": make_dataset(width=9)}),
-        "predicts 5 classes, and the student 11": tiny_model("uniter_pretrain", {"data.path": make_dataset(classes=5)}),
+        "predicts 5 classes, and the student 11": tiny_model("uniter_pretrain", five_classes),
         "has another vocabulary": tiny_model("uniter_pretrain", {"tokenizer": str(golden / "uniter/data/vocab.txt")}),
         "is a lightningdot model, and a uniter model is needed": tiny_model("pretrain"),
     }

@@ -96,7 +96,7 @@ def test_starting_weights(tiny_settings, tiny_model):
     bert = {"init": str(GOLDEN / "lightningdot/checkpoints/bert_gamma_beta.pt"), "model": {}}
     weights = start("uniter_pretrain", bert | {"tokenizer": str(GOLDEN / "uniter/data/vocab.txt")})
     assert "mlm_head/bias" in weights and not any("regions" in path for path in weights)
-    with pytest.raises(UserError, match="has 2. Lower it"):
+    with pytest.raises(UserError, match=r"has 2\. Lower it"):
         start("uniter_pretrain", {"init": tuned, "model.layers": 3})
 
 

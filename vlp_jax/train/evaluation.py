@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -16,7 +16,6 @@ from vlp_jax.data.streams import PackPlan, PackStream, Task
 from vlp_jax.models.parameters import Params
 from vlp_jax.train.mesh import AXIS, deal, replicated
 from vlp_jax.train.recipe import Loss, Outcome
-from vlp_jax.weights.tables import Weights
 
 _SEED = 0  # Masks and batches are the same in every evaluation of every run, so that scores can be compared.
 
@@ -50,9 +49,9 @@ class PackRunner:
         outcomes = [outcome for _, outcome in self.map(name, lambda params, pack: loss(params, pack, None), task)]
         return means(functools.reduce(merge, outcomes)) if outcomes else {}
 
-    def using(self, weights: Weights) -> "PackRunner":
+    def using(self, weights: Mapping[str, Any]) -> "PackRunner":
         other = PackRunner(self._mesh)
-        other.params, other._programs = jax.device_put(weights, replicated(self._mesh)), self._programs
+        other.params, other._programs = jax.device_put(dict(weights), replicated(self._mesh)), self._programs
         return other
 
     def _compiled(self, name: str, function: Callable[[Params, Pack], Any]) -> Callable[[Params, Pack], Any]:

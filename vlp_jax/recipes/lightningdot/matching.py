@@ -14,6 +14,8 @@ from vlp_jax.recipes.lightningdot.distillation import Distiller
 from vlp_jax.recipes.lightningdot.model import TwoTowers
 from vlp_jax.train.recipe import Contrast, Encoded, Objective, Outcome, Training, bound
 
+_STREAMS: tuple[str, ...] = ("text", "regions", "generated")
+
 
 @dataclasses.dataclass(frozen=True)
 class Matching:
@@ -32,7 +34,7 @@ class Matching:
 
     def encode(self, params: Params, pack: Pack, training: Training | None) -> Encoded:
         model = bound(self.model, params, training)
-        vectors = {name: model.vectors(pack, name) for name in ("text", "regions", "generated") if name in pack}
+        vectors = {name: model.vectors(pack, name) for name in _STREAMS if name in pack}
         labels = {name: pack[name] for name in ("real", "image", "described")}
         if self.distiller:
             labels["teacher"] = self._teacher_scores(self.distiller, params, pack)

@@ -1,0 +1,21 @@
+"""Our side of a benchmark: a `base` preset's own recipe, with random weights."""
+
+from pathlib import Path
+from typing import Any
+
+from vlp_jax.catalogue import RECIPES
+from vlp_jax.models import parameters
+from vlp_jax.train import config, mesh
+
+
+class BaseModel:
+    def __init__(self, name: str, data: Path, vocab: Path, layers: int) -> None:
+        overrides: dict[str, Any] = {"data.path": str(data), "tokenizer": str(vocab), "packs_per_step": 1, "init": ""}
+        towers = {"model.text.init": "", "model.text.layers": layers, "model.image.layers": layers}
+        overrides |= {"model.layers": layers} if name.startswith("uniter") else towers
+        kind = RECIPES[name]
+        self.settings = config.check_settings(kind.settings_type, config.read_config(f"{name}:base", overrides))
+        self.card = kind.starting_model(self.settings).card
+        self.recipe: Any = kind(self.settings, self.card)
+        self.mesh = mesh.make_mesh(1)
+        self.params = parameters.complete(self.recipe.model, {}, self.settings.seed, mesh.replicated(self.mesh))

@@ -1,0 +1,77 @@
+"""Runs a baseline in a process of its own, which needs nothing of vlp_jax. Its argument is the sizes, as JSON.
+
+Each line of its input is a JSON list: a task, and the files of its batches. It answers with the seconds and a result.
+"""
+
+import json
+import sys
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from transformers import BertConfig
+
+from benchmarks import torch_models
+from benchmarks.memory import release_memory
+
+
+class AdamW:
+    """The originals' update, a tensor at a time and in place."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._parameters = dict(model.named_parameters())
+        self._state: dict[str, list[Any]] = {}
+
+    def step(self, rate: float = 5e-5, beta1: float = 0.9, beta2: float = 0.98) -> None:
+        with torch.no_grad():
+            for name, p in self._parameters.items():
+                if p.grad is None:
+                    continue
+                if name not in self._state:
+                    self._state[name] = [0, torch.zeros_like(p), torch.zeros_like(p)]
+                self._state[name][0] += 1
+                count, first, second = self._state[name]
+                first.mul_(beta1).add_(p.grad, alpha=1 - beta1)
+                second.mul_(beta2).addcmul_(p.grad, p.grad, value=1 - beta2)
+                p.addcdiv_(
+                    first, second.sqrt().add_(1e-6), value=-rate * (1 - beta2**count) ** 0.5 / (1 - beta1**count)
+                )
+                if p.ndim > 1:
+                    p.mul_(1 - rate * 0.01)
+
+
+def main() -> None:
+    sizes = json.loads(sys.argv[1])
+    device, dtype = torch.device(sizes["device"]), getattr(torch, sizes["dtype"])
+    config = BertConfig(vocab_size=sizes["vocab_size"], num_hidden_layers=sizes["layers"])
+    model = getattr(torch_models, sizes["model"])(config, sizes["feature_width"], sizes["classes"]).to(device)
+    optimizer = AdamW(model)
+    autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+
+    def run(task: str, batches: list[dict[str, Any]]) -> float:
+        if task == "release":
+            release_memory()
+            return 0.0
+        if task == "retrieve":
+            with torch.no_grad(), autocast:
+                return model.eval().retrieve(batches).item()
+        with autocast:
+            loss = model.train()(task, *batches)
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 5.0)
+        optimizer.step()
+        model.zero_grad(set_to_none=False)  # As before PyTorch 2, which is what the published recipes ran on.
+        return loss.item()  # Waits for the device.
+
+    print(json.dumps({"torch": torch.__version__}), flush=True)
+    for task, *paths in map(json.loads, sys.stdin):
+        batches = [{name: torch.from_numpy(a).to(device) for name, a in np.load(path).items()} for path in paths]
+        began = time.perf_counter()
+        result = run(task, batches)
+        print(json.dumps({"seconds": time.perf_counter() - began, "result": result}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
