@@ -223,7 +223,6 @@ def test_fine_tuning(tuned, case):
     encoded = jax.jit(matching.encode)(tuned.weights, pack, None)
     for stream, key in streams.items():
         close(np.asarray(encoded.vectors[stream])[pack["real"]], expected[key][order.ravel()])
-    encoded.vectors.pop("generated", None)  # The scores were recorded before those are mixed in.
     scores = matching.scores(jax.tree.map(lambda array: np.array(array)[None], encoded), 0)
     for ours, key in zip(scores, ("scores_t2i", "scores_i2t"), strict=True):
         close(np.asarray(ours)[:pairs, : order.size], expected[key][:, order.ravel()])

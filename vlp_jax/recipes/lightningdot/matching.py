@@ -46,7 +46,7 @@ class Matching:
         def against(queries: str, items: str) -> jax.Array:
             item_KNP = packs.vectors[items]
             if "generated" in packs.vectors:  # In both directions, as in the original's train_itm.py.
-                item_KNP += self.generated_weight * (packs.vectors["generated"] - item_KNP)
+                item_KNP = item_KNP + self.generated_weight * (packs.vectors["generated"] - item_KNP)
             query_BP = packs.vectors[queries][number, :: self.group]
             scores_BKN = jnp.einsum("bp,knp->bkn", query_BP, item_KNP, precision="highest")
             return scores_BKN.reshape(len(query_BP), -1) / self.model.config.temperature
