@@ -23,7 +23,7 @@ def small(config: ConfigDict) -> None:
     config.model.layers = 3
     config.tasks.update(itm=12, mlm=2, mrfr=1, mrckl=1)
     config.optimizer.update(learning_rate=2e-4, warmup_steps=40)
-    config.update(steps=1000, eval_every=200, checkpoint_every=200)
+    config.update(itm_ot_lambda=1.0, steps=1000, eval_every=200, checkpoint_every=200)
 
 
 def base(config: ConfigDict) -> None:

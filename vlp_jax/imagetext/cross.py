@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from vlp_jax.console import log
 from vlp_jax.data.layout import Pack
 from vlp_jax.data.planning import PackShape
 from vlp_jax.data.regions import FeatureInfo
@@ -24,7 +25,7 @@ from vlp_jax.weights.folder import Model, ModelCard
 from vlp_jax.weights.tables import Weights
 from vlp_jax.weights.uniter import UNITER
 
-_PAIRS_AT_ONCE = 1 << 20
+_PAIRS_AT_ONCE, _PAIRS_IN_SILENCE = 1 << 20, 40_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,8 +104,11 @@ class PairScorer:
     def matrix(self, runner: Runner) -> np.ndarray:
         """[captions, images]"""
         captions, images = len(self.data.pairs.caption_images), len(self.data.pairs.region_counts)
-        scores_NM, block = np.empty((captions, images), np.float32), max(1, _PAIRS_AT_ONCE // captions)
+        size = np.clip(captions * images // 10, _PAIRS_IN_SILENCE, _PAIRS_AT_ONCE)
+        scores_NM, block = np.empty((captions, images), np.float32), max(1, size // captions)
         for start in range(0, images, block):
+            if captions * images > _PAIRS_IN_SILENCE:
+                log.info(f"Scoring all {captions * images:,} pairs of {self.data.split}: {start / images:.0%}")
             grid = np.mgrid[:captions, start : min(images, start + block)]
             scores_NM[:, start : start + block] = self(runner, *grid.reshape(2, -1)).reshape(grid.shape[1:])
         return scores_NM
