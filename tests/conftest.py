@@ -108,7 +108,7 @@ def tiny_config(tiny_overrides):
         if recipe.startswith("uniter"):
             encoder = {"model": tiny["model.text"] | {"dropout": 0.1}}
             tiny = encoder | {key: value for key, value in tiny.items() if not key.startswith("model")}
-        return tiny | ({"epochs": None} if recipe == "retrieval" else {}) | dict(overrides)
+        return tiny | dict(overrides)
 
     return make
 

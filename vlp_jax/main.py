@@ -41,7 +41,7 @@ def _overrides(arguments: list[str]) -> dict[str, str]:
 def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
     # Imported here so that --help is quick, and so that data workers, which import this module, stay small.
     from vlp_jax.catalogue import RECIPES
-    from vlp_jax.train import config, mesh, run
+    from vlp_jax.train import checkpoints, config, mesh, run
 
     mesh.tune_process()
     values = config.read_config(args.config, overrides)
@@ -50,10 +50,10 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
         raise UserError(f"config.recipe={name} is not a recipe. {closest(name, RECIPES)}")
     settings = config.check_settings(RECIPES[name].settings_type, values)
     file, preset = config.split_preset(args.config)
-    workdir = args.workdir or Path("runs") / f"{Path(file).stem}-{preset or 'demo'}"
-    (run.train if args.mode == "train" else run.evaluate)(
-        RECIPES[name], settings, workdir.expanduser(), mesh.make_mesh()
-    )
+    workdir = (args.workdir or Path("runs") / f"{Path(file).stem}-{preset or 'demo'}").expanduser()
+    if args.mode == "eval" and "init" not in overrides and checkpoints.saved_steps(workdir):
+        settings = settings.model_copy(update={"init": ""})  # A preset's init is where training starts.
+    (run.train if args.mode == "train" else run.evaluate)(RECIPES[name], settings, workdir, mesh.make_mesh())
 
 
 if __name__ == "__main__":

@@ -76,3 +76,8 @@ def test_groups_stay_in_one_pack_and_their_sequences_never_overlap_or_span_rows(
             ends, order = (starts + needs[name][placement.members]).ravel(), starts.argsort(axis=None)
             assert (starts.ravel()[order][1:] >= ends[order][:-1]).all() and ends.max() <= rows[name].slots
             assert (starts.ravel() // rows[name].length == (ends - 1) // rows[name].length).all()
+
+
+def test_examples_whose_totals_fit_one_pack_and_whose_rows_do_not_make_two_even_packs():
+    packs = plan_packs({"text": np.full(9, 4)}, PackShape(16, {"text": Rows(4, 9)}))
+    assert [len(pack.members) for pack in packs] == [5, 4]

@@ -26,7 +26,7 @@ RUN = {"hard_negatives": 2, "packs_per_step": 3, "steps": 11, "checkpoint_every"
 
 @pytest.fixture(scope="module")
 def teacher(tiny_model):
-    return tiny_model("uniter_retrieval")
+    return tiny_model("uniter_pretrain", {"tasks.mrfr": 1})
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +85,7 @@ def test_re_ranking_everything_gives_the_cross_encoders_own_recall(tuned, tiny_r
     matrix = np.array([cross.score([text], list(map(pairs.regions, range(7)))) for _, text in pairs.captions()])
     expected = matrix_recall(matrix, pairs.caption_images)
     assert {key: scores[f"rerank14/{key}"] for key in expected} == pytest.approx(expected)
-    assert scores["rerank1/text_to_image_r10"] == scores["text_to_image_r1"]
+    assert {key: scores[f"rerank1/{key}"] for key in expected} == {key: scores[key] for key in expected}
 
 
 @pytest.mark.parametrize(("images", "each", "count"), [(200, 5, 3), (2, 1, 4), (3, 70, 2), (60, 2, 30)])
@@ -151,6 +151,8 @@ def test_a_teacher_that_does_not_fit_is_named(tiny_recipe, tiny_model, make_data
     five_classes = {"data.path": make_dataset(classes=5), "tokenizer": teacher}
     faults = {
         "has no mlm_head": tiny_model("uniter_pretrain", without="mlm_head"),
+        "did not train its mlm_head": tiny_model("uniter_retrieval"),
+        "did not train its mrfr_head": tiny_model("uniter_pretrain", {"tasks.mrfr": 0}),
         "reads 9-wide features": tiny_model("uniter_pretrain", {"data.path": make_dataset(width=9)}),
         "predicts 5 classes, and the student 11": tiny_model("uniter_pretrain", five_classes),
         "has another vocabulary": tiny_model("uniter_pretrain", {"tokenizer": str(golden / "uniter/data/vocab.txt")}),
@@ -158,7 +160,7 @@ def test_a_teacher_that_does_not_fit_is_named(tiny_recipe, tiny_model, make_data
     }
     for message, model in faults.items():
         with pytest.raises(UserError, match=message):
-            tiny_recipe({"teacher.model": model})
+            tiny_recipe({"teacher.model": model, "tasks.mrfr": int("mrfr" in message)})
 
 
 def test_generated_captions_are_read_only_if_they_count_and_must_be_complete(tiny_recipe, tmp_path):
@@ -169,7 +171,10 @@ def test_generated_captions_are_read_only_if_they_count_and_must_be_complete(tin
         tiny_recipe(settings | {"data.generated.weight": 0.5}, "retrieval")[0].sources()
 
 
-def test_scoring_stays_as_the_starting_model_was_trained(tiny_recipe, tiny_model):
+def test_scoring_stays_as_the_starting_model_was_trained(tiny_recipe, tiny_model, messages):
     start = tiny_model("pretrain", {"model.temperature": 0.3, "model.cls_concat": "none", "data.max_bb": 4})
     config = tiny_recipe({"init": start, "model": {}}, "retrieval")[0].model.config
     assert dataclasses.asdict(config) == load_model(start, KINDS).card.config
+    assert "warning" not in messages.text.lower()
+    tiny_recipe({"init": start, "data.max_bb": 2}, "retrieval")
+    assert messages.text.count("trained on up to 4 regions of an image, and config.data.max_bb gives it 2") == 1

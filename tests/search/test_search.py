@@ -13,6 +13,7 @@ import vlp_jax
 from vlp_jax import cli
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError
+from vlp_jax.search import Index
 
 NAMES = ["a.png", "b.JPG", "trip/ü 1.png", '<b>&".png', "e.png", "f.png"]
 MARKUP = "<script>alert(1)</script> & a dog"
@@ -139,8 +140,40 @@ def test_a_failure_leaves_no_index_and_keeps_the_detectors_work(world, tmp_path,
         with pytest.raises(OSError):
             world.model.index(world.photos, tmp_path / "index")
     assert [path.name for path in tmp_path.iterdir()] == ["index.photos"]
+    shutil.copytree(tmp_path / "index.photos", tmp_path / "later.photos")
     assert len(world.model.index(world.photos, tmp_path / "index")) == len(NAMES)
     assert "Going on with the regions" in messages.text
+    (world.photos / "broken.jpg").write_text("still no picture")
+    with pytest.raises(UserError, match="unfinished work on other files"):
+        world.model.index(world.photos, tmp_path / "later")
+
+
+def test_moved_pictures_are_missed_and_can_be_named(world, tmp_path, messages):
+    index = shutil.copytree(world.of_data, tmp_path / "index")
+    (index / "index.json").write_text(
+        json.dumps(json.loads((index / "index.json").read_text()) | {"pictures": "/gone"})
+    )
+    assert Index(index).picture(NAMES[0]) is None and "no longer in /gone" in messages.text
+    assert Index(index, images=world.photos).picture(NAMES[0]) == world.paths[0]
+
+
+def test_python_callers_may_give_any_iterable_and_are_told_of_wrong_types(world, tmp_path, messages):
+    assert world.model.embed_images(iter(world.paths[:2])).shape == (2, world.model.width)
+    assert world.model.embed_texts([]).shape == (0, world.model.width)
+    world.model.embed_texts(["\N{DOG}"])
+    assert "knows no word of" in messages.text
+    faults = {
+        "The texts are one str": lambda: world.model.embed_texts("a dog"),
+        "Text 2 is a float": lambda: world.model.embed_texts(["a dog", float("nan")]),
+        "Image 1 is a ndarray": lambda: world.model.embed_images([np.zeros((4, 4, 3))]),
+        "The source is a list": lambda: world.model.index(world.paths, tmp_path / "index"),
+        "a dog are not a file": lambda: world.model.index(world.data, tmp_path / "index", captions="a dog"),
+        "The query is a list": lambda: world.index.search(["a", "b"]),
+        "rerank is a Retriever": lambda: world.index.search("a dog", rerank=world.model),
+    }
+    for message, call in faults.items():
+        with pytest.raises(UserError, match=message):
+            call()
 
 
 def test_the_originals_stores_can_be_indexed(tiny_model, tmp_path):
@@ -150,6 +183,10 @@ def test_the_originals_stores_can_be_indexed(tiny_model, tmp_path):
     assert len(index.search_captions(index.search("a dog")[0].image, top=100)) == 9
     with pytest.raises(UserError, match="bottom-up-attention, which cannot be made from photos"):
         model.index(tmp_path, tmp_path / "other")
+    (of_stores,), (of_files,) = (
+        one.search("a dog", 1) for one in (index, model.index(stores / "npz", tmp_path / "npz"))
+    )
+    assert of_files.image.startswith("flickr30k/") and of_stores.path is of_files.path is None
 
 
 @pytest.mark.parametrize(

@@ -108,3 +108,10 @@ def test_the_manual_lists_every_setting_and_no_other():
     keys = {re.sub(r"^model\.(text|image)\.", "model.TOWER.", key) for key, _ in settings}
     assert listed == {re.sub(r"(NAME\.tasks)\..*", r"\1", key) for key in keys}
     assert all(field.description in manual for _, field in settings)
+
+
+def test_a_flag_wins_over_the_preset_setting_that_would_decide_it():
+    flags = {"steps": 5, "eval_every": 2, "optimizer.warmup_steps": 1}
+    found = read_config("retrieval:base", flags)
+    assert (found["epochs"], found["eval_every_epochs"], found["optimizer"]["warmup_fraction"]) == (None, None, None)
+    assert read_config("retrieval:base", flags | {"epochs": 2})["epochs"] == 2

@@ -156,6 +156,14 @@ def test_evaluating_a_workdir_or_its_model_folder_repeats_the_scores(finished, f
         assert json.loads((folder / "eval.json").read_text()) == {"test": pytest.approx(expected, rel=1e-3)}
 
 
+def test_evaluation_passes_over_the_init_of_a_preset(finished, monkeypatch):
+    asked = []
+    monkeypatch.setattr("vlp_jax.train.run.evaluate", lambda recipe, settings, *_: asked.append(settings.init))
+    for more in ([], ["--config.init=mine"]):
+        assert main(["--config=uniter_retrieval:small", f"--workdir={finished}", "--mode=eval", *more]) == 0
+    assert asked == ["", "mine"]
+
+
 def test_a_run_goes_on_with_more_steps_moved_data_and_other_devices(finished, flags, tiny_overrides, tmp_path):
     moved = shutil.copytree(tiny_overrides["data.path"], tmp_path / "moved data")
     assert main(flags(finished, steps=STEPS + 1, data__path=moved, final_splits="")) == 0

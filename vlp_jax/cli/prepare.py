@@ -70,12 +70,13 @@ def run(args: argparse.Namespace) -> None:
         from vlp_jax.prepare.own_features import prepare_features
 
         folder = args.features.expanduser()
-        splits = prepare_features(annotations, folder, out, args.features_name, settings, splitting).splits
+        dataset = prepare_features(annotations, folder, out, args.features_name, settings, splitting)
     else:
         from vlp_jax.prepare.photos import prepare_captioned_photos
 
-        splits = prepare_captioned_photos(annotations, out, args.detector, settings, splitting).splits
+        dataset = prepare_captioned_photos(annotations, out, args.detector, settings, splitting)
 
+    splits = dataset.splits
     log.info("Wrote %s", out)
     for name, split in splits.items():
         log.info("  %-5s %7d images %8d captions", name, len(split), split.caption_count)
@@ -86,4 +87,6 @@ def run(args: argparse.Namespace) -> None:
     command = f"python -m vlp_jax.main --config={config}:small --config.data.path={shlex.quote(str(out))}"
     if "val" not in splits:
         command += f" --config.eval_split={list(splits)[-1]}"
+    if not dataset.features.classes:
+        command += " --config.tasks.mrckl=0"
     log.info("Next: %s", command)

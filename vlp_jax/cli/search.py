@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rerank", metavar="UNITER_MODEL", help="a cross-encoder that puts the candidates in order")
     parser.add_argument("--depth", metavar="N", type=int, default=20, help="how many it re-ranks (default: 20, or K)")
     parser.add_argument("--data", metavar="PATH", help="for --rerank: the indexed data set, if it has moved")
+    parser.add_argument("--images", metavar="DIR", help="the folder of the indexed pictures, if it has moved")
     parser.add_argument("--approximate", action="store_true", help="use the index's FAISS graph")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     parser.add_argument("--html", metavar="PAGE", type=Path, help="also write a page with the pictures")
@@ -48,7 +49,7 @@ def _search(args: argparse.Namespace) -> list[Any]:
     from vlp_jax.train.mesh import tune_process
 
     tune_process()
-    index = Index(args.index, args.data)
+    index = Index(args.index, data=args.data, images=args.images)
     search, query = (index.search, args.text) if args.image is None else (index.search_captions, args.image)
     hits = search(query, args.top, rerank=args.rerank, depth=args.depth, approximate=args.approximate)
     if args.html:

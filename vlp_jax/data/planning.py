@@ -80,21 +80,25 @@ def plan_packs(needs: Mapping[str, np.ndarray], shape: PackShape) -> list[Placem
     if (need_NK > capacity_K).any() or any((needs[name] > rows.length).any() for name, rows in shape.streams.items()):
         raise ValueError(f"An example does not fit an empty pack of {shape}.")
 
+    def place(pool: np.ndarray, most: int) -> tuple[np.ndarray, list[np.ndarray]]:
+        limit_K = np.append(capacity_K[:-1], most)
+        chosen = _choose(need_NK[pool], limit_K, len(streams))
+        if grouped:
+            return _place_groups([needs[name][pool] for name in shape.streams], chosen, streams)
+        row_NS = _place(need_NK[pool], chosen, streams, limit_K)
+        return row_NS[:, 0] >= 0, list(row_NS[row_NS[:, 0] >= 0].T)
+
     placements = []
     queue = np.arange(len(need_NK))
     left_K = need_NK.sum(0)
     while len(queue):
         pool = queue[: _LOOKAHEAD * shape.examples]
-        limit_K = capacity_K.copy()
-        if 1 < (left_K / capacity_K).max() < 1.5:  # Two modest packs, rather than a full one and a nearly empty one.
-            limit_K[-1] = min(shape.examples, math.ceil(len(queue) / 2))
-        chosen = _choose(need_NK[pool], limit_K, len(streams))
-        if grouped:
-            placed, row_of = _place_groups([needs[name][pool] for name in shape.streams], chosen, streams)
-        else:
-            row_NS = _place(need_NK[pool], chosen, streams, limit_K)
-            placed = row_NS[:, 0] >= 0
-            row_of = list(row_NS[placed].T)
+        half = min(shape.examples, math.ceil(len(queue) / 2))
+        # Two modest packs, rather than a full one and a nearly empty one.
+        load = (left_K / capacity_K).max()
+        placed, row_of = place(pool, half if 1 < load < 1.5 else shape.examples)
+        if load <= 1 and not placed.all():  # The totals fit one pack, and the rows do not.
+            placed, row_of = place(pool, half)
         members = pool[placed]
         starts = {
             name: _starts(row.ravel(), needs[name][members].ravel().astype(np.int64), rows.length).reshape(row.shape)

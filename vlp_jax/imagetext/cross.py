@@ -50,9 +50,14 @@ class CrossModel:
         return "rank_head" if self.module.config.ranks else "itm_head"
 
     def require(self, heads: Sequence[str], features: FeatureInfo | None) -> None:
-        """That the file held these heads, and that the model can read these features."""
+        """That these heads are trained, and that the model can read these features."""
         if lacking := [head for head in heads if not any(path.startswith(head) for path in self.weights)]:
             raise UserError(f"{self.name} has no {lacking[0]}, which is needed here. Use a UNITER model that has it.")
+        if idle := [head for head in heads if head in self.module.config.idle_heads]:
+            raise UserError(
+                f"The run of {self.name} did not train its {idle[0]}, which is needed here. "
+                "Use a UNITER model that was trained with that task."
+            )
         if features and features.width != self.module.config.feature_width:
             raise UserError(
                 f"{self.name} reads {self.module.config.feature_width}-wide features, but these are {features.width} "

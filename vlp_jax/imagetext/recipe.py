@@ -14,6 +14,7 @@ from vlp_jax.data.mixing import Source
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.negatives import has_negatives
 from vlp_jax.imagetext.settings import PairSettings
+from vlp_jax.imagetext.starting import regions_to_read
 from vlp_jax.imagetext.tasks import PairTask, Selection, share_shape
 from vlp_jax.train.checkpoints import saved_steps
 from vlp_jax.train.recipe import Objective, Recipe, Role, Runner
@@ -43,6 +44,11 @@ def role_in_stack(path: str, layers: int, used: bool) -> Role:
     return Role(not _UNDECAYED.fullmatch(path), layer, 1 + layers, used)
 
 
+def preset_for(layers: int) -> str:
+    """The preset of a further recipe that suits a model of this depth."""
+    return "base" if layers >= 12 else "small"
+
+
 def open_data(path: str) -> Corpus:
     if not path:
         raise UserError(
@@ -62,6 +68,7 @@ def validation_figures(runner: Runner, name: str, objective: Objective, task: Pa
 class PairRecipe(Recipe):
     def __init__(self, settings: PairSettings, card: ModelCard, intake: Intake) -> None:
         self.settings, self.intake = settings, intake
+        self._max_regions = regions_to_read(settings.data.max_bb, intake.max_regions)
         self.corpora = {name: open_data(path) for name, (path, _) in settings.mixture.items()}
         self.shares = {name: shares for name, (_, shares) in settings.mixture.items()}
         self.main = self.corpora[settings.data.name]
@@ -167,7 +174,7 @@ class PairRecipe(Recipe):
         return f"{self.table(scores)}\n\nAll figures are in {workdir / 'eval.json'}.\n{advice}"
 
     def _select(self, name: str, split: str, longest: int, cut: bool) -> Selection:
-        pairs = self.corpora[name].pairs(split, self.tokenizer, self.settings.data.max_bb or self.intake.max_regions)
+        pairs = self.corpora[name].pairs(split, self.tokenizer, self._max_regions)
         return Selection(pairs, self.tokenizer, longest, cut, split)
 
     def _check(self, corpus: Corpus, shares: Mapping[str, float], card: ModelCard) -> None:
@@ -181,7 +188,8 @@ class PairRecipe(Recipe):
             card.features.warn_if_unlike(features, "Prepare all data with one detector.")
         classified = [name for name in shares if name.startswith("mrc")]
         if classified and (features.classes != intake.classes or not features.classes):
+            found = f"probabilities of {features.classes} classes, and the model predicts {intake.classes}"
             raise UserError(
-                f"{corpus.root} has probabilities of {features.classes} classes, and the model predicts "
-                f"{intake.classes}, so {classified[0]} cannot run. Set --config.tasks.{classified[0]}=0."
+                f"{corpus.root} has {found if features.classes else 'no class probabilities'}, "
+                f"so {classified[0]} cannot run. Set --config.tasks.{classified[0]}=0."
             )

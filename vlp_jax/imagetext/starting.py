@@ -54,3 +54,12 @@ def fitted_weights(
     if weights and (new := parts_of(path for path in shapes if path not in weights and not path.startswith(unused))):
         log.info(f"Starting afresh: {', '.join(new)}")
     return weights
+
+
+def regions_to_read(wanted: int | None, trained: int | None) -> int:
+    if wanted and trained and wanted != trained:
+        log.warning(
+            f"The model was trained on up to {trained} regions of an image, and config.data.max_bb gives it {wanted}. "
+            "To keep its own number, set --config.data.max_bb=None."
+        )
+    return wanted or trained or 100

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from vlp_jax.metrics.recall import candidate_ranks, recall_of_ranks
+from vlp_jax.metrics.recall import DEPTHS, candidate_ranks, recall_of_ranks
 
 _QUERIES_AT_ONCE, _ITEMS_AT_ONCE = 2048, 32768
 
@@ -56,20 +56,24 @@ def reranked_recall(
 ) -> dict[int, dict[str, float]]:
     """Recall when each query's top candidates are put in the order of `score(captions, images)` alone, by depth.
 
-    `score` is called once, with each candidate pair once.
+    Items beyond the depth keep their places. `score` is called once, with each candidate pair once.
     """
-    images, captioned = len(image_MD), np.unique(image_of_N)
-    image_NK = top_items(text_ND, image_MD, max(depths))
-    caption_CK = top_items(image_MD[captioned], text_ND, max(depths)).astype(np.int64)
+    images, captioned, deepest = len(image_MD), np.unique(image_of_N), max(depths)
+    image_NK = top_items(text_ND, image_MD, max(deepest, *DEPTHS))
+    caption_CK = top_items(image_MD[captioned], text_ND, max(deepest, *DEPTHS)).astype(np.int64)
     keys = (np.arange(len(text_ND))[:, None] * images + image_NK, caption_CK * images + captioned[:, None])
-    distinct = np.union1d(*keys)
+    distinct = np.union1d(*(key[:, :deepest] for key in keys))
     scores = score(*np.divmod(distinct, images))
-    t2i_NK, i2t_CK = (scores[np.searchsorted(distinct, key)] for key in keys)
+    t2i_NK, i2t_CK = (scores[np.searchsorted(distinct, key[:, :deepest])] for key in keys)
     right_NK, right_CK = image_NK == image_of_N[:, None], image_of_N[caption_CK] == captioned[:, None]
     return {
         depth: recall_of_ranks(
-            text_to_image=candidate_ranks(t2i_NK[:, :depth], right_NK[:, :depth]),
-            image_to_text=candidate_ranks(i2t_CK[:, :depth], right_CK[:, :depth]),
+            text_to_image=_ranks_after(t2i_NK, right_NK, depth), image_to_text=_ranks_after(i2t_CK, right_CK, depth)
         )
         for depth in depths
     }
+
+
+def _ranks_after(scores_QK: np.ndarray, right_QK: np.ndarray, depth: int) -> np.ndarray:
+    before_Q = np.where(right_QK.any(1), right_QK.argmax(1), np.inf)
+    return np.where(before_Q < depth, candidate_ranks(scores_QK[:, :depth], right_QK[:, :depth]), before_Q)

@@ -21,6 +21,7 @@ class UniterConfig:
     ranks: bool = False  # has a head that was fine-tuned for retrieval
     nce: bool = False  # has the head of mrm_nce
     max_regions: int = 100  # of an image, in training
+    idle_heads: tuple[str, ...] = ()  # those that its run did not train, which are random or suit an earlier trunk
 
 
 class RegionEmbeddings(nn.Module):

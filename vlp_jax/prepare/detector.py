@@ -62,8 +62,7 @@ class Detector:
                 f"Features of the kind {features.kind} were not made by `vlp-jax prepare` from pictures. "
                 "Run their detector yourself, and give its files to `vlp-jax prepare --features`."
             )
-        settings = {field.name: features.settings[field.name] for field in dataclasses.fields(RegionSettings)}
-        detector = cls(features.kind, RegionSettings(**settings))
+        detector = cls(features.kind, RegionSettings.of(features.settings))
         if detector.features != features:
             raise UserError(f"{features.kind} has changed since the features were made. Restore the earlier weights.")
         return detector

@@ -1,13 +1,14 @@
 """A data set from the npz files of the user's own detector."""
 
 import collections
+import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from vlp_jax import files
 from vlp_jax.console import log
-from vlp_jax.data.annotations.entries import Annotations
+from vlp_jax.data.annotations.entries import Annotations, Entry
 from vlp_jax.data.annotations.folder import files_below
 from vlp_jax.data.regions import ORIGINAL_DETECTOR, FeatureInfo, Regions
 from vlp_jax.data.store import Dataset
@@ -15,6 +16,7 @@ from vlp_jax.errors import UserError, some
 from vlp_jax.prepare.build import NOT_FOUND, Source, divide, load_ahead, sift, write_dataset
 from vlp_jax.prepare.feature_files import BadFeaturesError, load_features
 from vlp_jax.prepare.feature_names import match_files
+from vlp_jax.prepare.photos import ALL
 from vlp_jax.prepare.settings import RegionSettings, SplitSettings
 
 _UNNAMED = "an unnamed detector"
@@ -68,6 +70,28 @@ def prepare_features(
         activity="Reading",
     )
     return write_dataset(divide(present, entries, splitting), skipped, source, out)
+
+
+def prepare_feature_files(folder: Path, out: Path, features: FeatureInfo) -> Dataset:
+    """Every npz file below `folder`, taken to be of the given kind, with no captions, in the split `ALL`."""
+    settings, names = RegionSettings.of(features.settings), [n for n in _files_in(folder) if n.lower().endswith(".npz")]
+
+    def load(name: str) -> Regions | str:
+        try:
+            regions = load_features(folder / name, settings)
+        except BadFeaturesError as error:
+            return str(error)
+        width = _shape(regions)[0]
+        if width != features.width:
+            return f"{width} wide, not {features.width}"
+        return dataclasses.replace(regions, class_probs_RC=None)
+
+    if all(isinstance(load(name), str) for name in names):
+        first = f"; the first is {names[0]} ({load(names[0])})" if names else ""
+        raise UserError(f"{folder} has no usable npz file{first}. docs/data.md says what such files hold.")
+    without_classes = dataclasses.replace(features, classes=0)
+    source = Source(without_classes, lambda n: enumerate(load_ahead(load, n)), str(folder.resolve()), None, "Reading")
+    return write_dataset({ALL: [Entry(name, ALL, {}) for name in names]}, {}, source, out)
 
 
 def _files_in(folder: Path) -> list[str]:

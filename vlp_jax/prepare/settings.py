@@ -1,6 +1,8 @@
 """The options of `vlp-jax prepare`, with their defaults and ranges. Light to import, for the sake of `--help`."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
 
 from vlp_jax.errors import UserError
 
@@ -13,6 +15,11 @@ class RegionSettings:
     conf_th: float = 0.2
     min_bb: int = 10  # The whole image is a region too, and counts towards neither bound.
     max_bb: int = 100
+
+    @classmethod
+    def of(cls, recorded: Mapping[str, Any]) -> Self:
+        """Those that a data set or model recorded, with the defaults for the rest."""
+        return cls(**{field.name: recorded[field.name] for field in dataclasses.fields(cls) if field.name in recorded})
 
     def __post_init__(self) -> None:
         if not 32 <= self.size <= 1344:

@@ -1,16 +1,19 @@
 """What an index is made from: photos, a data set, and further sentences."""
 
+import os
 from pathlib import Path
 
 from vlp_jax.console import log
 from vlp_jax.data import demo
 from vlp_jax.data.annotations.decoding import read_text
+from vlp_jax.data.annotations.folder import IMAGE_FILE, files_below
 from vlp_jax.data.corpus import Corpus, PreparedCorpus, open_corpus
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.store import MANIFEST, Dataset
 from vlp_jax.data.uniter_db.catalogue import find_catalogue
 from vlp_jax.errors import UserError
-from vlp_jax.prepare.photos import prepare_photos
+from vlp_jax.prepare.own_features import prepare_feature_files
+from vlp_jax.prepare.photos import ALL, prepare_photos
 from vlp_jax.search.storage import ALL_REGIONS
 
 
@@ -35,20 +38,31 @@ def absolute_name(name: str) -> str:
     return ":".join(str(Path(part).expanduser().resolve()) for part in parts)
 
 
-def detected(photos: Path, index: Path, features: FeatureInfo) -> Corpus:
-    """The photos' regions, in a folder beside the index, so that an interrupted command can go on from them."""
+def stored_regions(folder: Path, index: Path, features: FeatureInfo, detect: bool) -> Corpus:
+    """Of a folder's photos, or else its npz files. They go beside the index, so that they outlast a failure."""
     out = index.resolve().with_name(index.resolve().name + ".photos")
-    if not (out / MANIFEST).is_file():
-        return PreparedCorpus(prepare_photos(photos, out, features, ALL_REGIONS))
-    earlier = Dataset(out)
-    if (earlier.features, earlier.pictures) != (features, photos.resolve()):
-        raise UserError(f"{out} holds unfinished work on other photos or for another model. Delete it.")
-    log.info(f"Going on with the regions in {out}.")
-    return PreparedCorpus(earlier)
+    if (out / MANIFEST).is_file():
+        if not detect or not _is_current(Dataset(out), folder, features):
+            raise UserError(f"{out} holds unfinished work on other files or for another model. Delete it.")
+        log.info(f"Going on with the regions in {out}.")
+        return PreparedCorpus(Dataset(out))
+    if detect:
+        return PreparedCorpus(prepare_photos(folder, out, features, ALL_REGIONS))
+    return PreparedCorpus(prepare_feature_files(folder, out, features))
+
+
+def _is_current(earlier: Dataset, photos: Path, features: FeatureInfo) -> bool:
+    written, names = (earlier.root / MANIFEST).stat().st_mtime, set(filter(IMAGE_FILE.search, files_below(photos)))
+    done = {listing.name for listings in earlier.split(ALL).listings() for listing in listings}
+    # The files that it lacks must have been there, and unreadable, when it was written.
+    unchanged = done <= names and all((photos / name).lstat().st_ctime < written for name in names)
+    return unchanged and (earlier.features, earlier.pictures) == (features, photos.resolve())
 
 
 def read_sentences(path: Path) -> list[str]:
     """One to a line."""
+    if not os.path.isfile(path.expanduser()):  # noqa: PTH113 - unlike Path's, it is False for an impossible name
+        raise UserError(f"The captions {path} are not a file. Give a text file, or in Python a list of sentences.")
     sentences = [" ".join(words) for line in read_text(path.expanduser(), None).split("\n") if (words := line.split())]
     if not sentences:
         raise UserError(f"{path} is empty. Write one sentence on each line.")

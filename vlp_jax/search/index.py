@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from vlp_jax.console import log
 from vlp_jax.data.annotations.folder import ImageFolder
 from vlp_jax.data.corpus import open_corpus
 from vlp_jax.data.pairs import Pairs
@@ -34,16 +35,21 @@ class Hit:
 
 
 class Index:
-    """`data` names the indexed data set if it has moved; only re-ranking reads it."""
+    """`data` and `images` name the indexed data set and the pictures' folder, if they have moved."""
 
-    def __init__(self, path: str | os.PathLike[str], data: str | None = None) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], *, data: str | None = None, images: str | os.PathLike[str] | None = None
+    ) -> None:
         self._folder = Path(path).expanduser()
         self._manifest = storage.read_manifest(self._folder)
         self._images, self._captions = storage.sides(self._folder, self._manifest)
         self._data = data or self._manifest.data or str(self._folder / storage.PHOTOS)
         self._graph, self._cross_encoder = functools.cache(Graph), functools.cache(self._load_cross_encoder)
-        pictures = self._manifest.pictures
-        self._pictures = ImageFolder(Path(pictures)) if pictures and Path(pictures).is_dir() else None
+        pictures = images or self._manifest.pictures
+        found = pictures and (images or Path(pictures).is_dir())
+        self._pictures = ImageFolder(Path(pictures).expanduser()) if pictures and found else None
+        if pictures and not found:
+            log.warning(f"The pictures are no longer in {pictures}. Name their folder with --images.")
 
     def __len__(self) -> int:
         return self._images.count
@@ -52,6 +58,8 @@ class Index:
         self, text: str, top: int = 10, *, rerank: Reranker = None, depth: int = USUAL_DEPTH, approximate: bool = False
     ) -> list[Hit]:
         """The images that suit `text` best. With `rerank`, that model orders the first `depth`, or `top` if more."""
+        if not isinstance(text, str):
+            raise UserError(f"The query is a {type(text).__name__}. Give one string.")
         if not text.strip():
             raise UserError("The query is empty. Describe the picture that you are looking for.")
         count, cross = _count(top, depth, rerank), self._reranker(rerank)
@@ -109,7 +117,11 @@ class Index:
         )
 
     def _reranker(self, given: Reranker) -> CrossEncoder | None:
-        return given if given is None or isinstance(given, CrossEncoder) else self._cross_encoder(os.fspath(given))
+        if given is None or isinstance(given, CrossEncoder):
+            return given
+        if not isinstance(given, str | os.PathLike):
+            raise UserError(f"rerank is a {type(given).__name__}. Give a UNITER model, or its path.")
+        return self._cross_encoder(os.fspath(given))
 
     def _load_cross_encoder(self, name: str) -> CrossEncoder:
         model = load_model_of_kind(name, UNITER)

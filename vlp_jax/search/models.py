@@ -3,17 +3,18 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 from PIL import Image
 
+from vlp_jax.console import log
 from vlp_jax.data.annotations.entries import MAX_CAPTION_CHARACTERS
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.tokenizer import WordPiece
-from vlp_jax.errors import UserError
+from vlp_jax.errors import UserError, some
 from vlp_jax.imagetext.cross import CrossModel, pair_scores
 from vlp_jax.imagetext.mapping import PerExample, collected
 from vlp_jax.imagetext.tasks import BOTH, PairTask, Selection, View
@@ -51,20 +52,23 @@ class Applied:
         task = PairTask(Selection(pairs, self.tokenizer, positions - 2, cut_captions=True), view)
         return collected(self._runner, name, function, with_usual_shape(task))
 
-    def _pieces(self, texts: Sequence[str]) -> list[list[int]]:
-        if isinstance(texts, str):
-            raise UserError("The texts are one string. Give a list of strings.")
+    def _pieces(self, texts: Iterable[str]) -> list[list[int]]:
+        texts = _listed(texts, str, "text", "a string")
         if (longest := max(map(len, texts), default=0)) > MAX_CAPTION_CHARACTERS:
             raise UserError(f"A text has {longest:,} characters. Shorten it to {MAX_CAPTION_CHARACTERS:,}.")
-        return self._encode([text.encode(errors="replace").decode() for text in texts])
+        pieces = self._encode([text.encode(errors="replace").decode() for text in texts])
+        if unknown := [
+            text for text, ids in zip(texts, pieces, strict=True) if set(ids) <= {self.tokenizer.ids["[UNK]"]}
+        ]:
+            log.warning(f"The model knows no word of {some([ascii(text[:40]) for text in unknown], 3)}.")
+        return pieces
 
-    def _regions(self, images: Sequence[Picture]) -> list[Regions]:
+    def _regions(self, images: Iterable[Picture]) -> list[Regions]:
         return [self._fitted(regions, i) for i, regions in enumerate(self.regions_of(images))]
 
-    def regions_of(self, images: Sequence[Picture]) -> list[Regions]:
+    def regions_of(self, images: Iterable[Picture]) -> list[Regions]:
         """Made as those of the model's training data were."""
-        if isinstance(images, str | os.PathLike | Image.Image | Regions):
-            raise UserError("The images are one image. Give a list of them.")
+        images = _listed(images, str | os.PathLike | Image.Image | Regions, "image", "a path or a Pillow image")
         found: dict[int, Any] = {
             i: one if isinstance(one, Regions) else self._stored(one) for i, one in enumerate(images)
         }
@@ -75,8 +79,7 @@ class Applied:
     def _stored(self, image: Any) -> Regions | None:
         if isinstance(image, Image.Image) or not os.fspath(image).lower().endswith(".npz"):
             return None
-        known = {field.name for field in dataclasses.fields(RegionSettings)} & self._features.settings.keys()
-        return read_features(Path(image).expanduser(), RegionSettings(**{k: self._features.settings[k] for k in known}))
+        return read_features(Path(image).expanduser(), RegionSettings.of(self._features.settings))
 
     def _picture(self, image: Any) -> Image.Image:
         if isinstance(image, Image.Image):
@@ -92,10 +95,17 @@ class Applied:
                 f"Image {number + 1} has {width}-wide features, but {self._name} reads {self._config.feature_width}. "
                 "Make them as the model's training data was made."
             )
-        return regions.first(self._config.max_regions)
+        regions = regions.first(self._config.max_regions)
+        return dataclasses.replace(
+            regions, features_RD=regions.features_RD.astype(np.float32)
+        )  # One pack has one type.
+
+    @property
+    def _can_detect(self) -> bool:
+        return "weights_sha256" in self._features.settings
 
     def _require_detector(self) -> None:
-        if "weights_sha256" not in self._features.settings:
+        if not self._can_detect:
             raise UserError(
                 f"{self._name} was trained on features from {self._features}, which cannot be made from photos here. "
                 "Give features of that kind: a data set, the originals' stores, or npz files."
@@ -117,11 +127,11 @@ class Embedder(Applied):
         self._module = TwoTowers(self._config, dtype=activation_dtype("auto"))
         self.width: int = self._config.project_dim or self._config.text.width
 
-    def embed_texts(self, texts: Sequence[str]) -> np.ndarray:
+    def embed_texts(self, texts: Iterable[str]) -> np.ndarray:
         """A float32 row for each text."""
         return self._embed("text", GivenPairs(pieces=self._pieces(texts)))
 
-    def embed_images(self, images: Sequence[Picture]) -> np.ndarray:
+    def embed_images(self, images: Iterable[Picture]) -> np.ndarray:
         """A float32 row for each image."""
         return self._embed("regions", GivenPairs(regions=self._regions(images)))
 
@@ -149,7 +159,7 @@ class CrossEncoder(Applied):
     def check_features(self, features: FeatureInfo) -> None:
         self._cross.require([], features)
 
-    def score(self, texts: Sequence[str], images: Sequence[Picture]) -> np.ndarray:
+    def score(self, texts: Iterable[str], images: Iterable[Picture]) -> np.ndarray:
         """The raw score of each text with the image at its place. A list of one goes with all of the other list."""
         pieces, regions = self._pieces(texts), self._regions(images)
         if len(pieces) != len(regions) and 1 not in (len(pieces), len(regions)):
@@ -160,3 +170,13 @@ class CrossEncoder(Applied):
         pairs = GivenPairs(pieces * (count // len(pieces)), regions * (count // len(regions)))
         function = functools.partial(pair_scores, self._cross.module)
         return self._run("pair_scores", function, pairs, View(joint=BOTH), self._config.trunk.positions)
+
+
+def _listed(given: Any, kind: Any, noun: str, wanted: str) -> list[Any]:
+    if isinstance(given, kind) or not isinstance(given, Iterable):
+        raise UserError(f"The {noun}s are one {type(given).__name__}. Give a list.")
+    items = list(given)
+    for number, item in enumerate(items, 1):
+        if not isinstance(item, kind):
+            raise UserError(f"{noun.capitalize()} {number} is a {type(item).__name__}. Give {wanted}.")
+    return items

@@ -11,6 +11,7 @@ from vlp_jax.prepare.images import UnreadableImageError, read_image
 from vlp_jax.search.index import Hit
 
 _THUMBNAIL = 400  # pixels on the longer side
+_NOTE = ' class="note"'
 _STYLE = """
 :root { color-scheme: light dark; font: 16px/1.4 system-ui, sans-serif; }
 body { max-width: 1280px; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere; }
@@ -42,11 +43,8 @@ def write_page(path: Path, query: str, picture: Path | None, hits: Sequence[Hit]
 
 def _entry(rank: int, hit: Hit) -> str:
     scores = f"score {hit.score:.3f}" + ("" if hit.rerank_score is None else f", re-ranked {hit.rerank_score:.3f}")
-    return (
-        f"<li>{_image(hit.path, hit.image) if hit.image else ''}"
-        f'<p dir="auto"><b>{rank}.</b> {html.escape(hit.caption or hit.image or "")}</p>'
-        f'<p class="note">{scores}</p></li>'
-    )
+    label = f'<p dir="auto"{"" if hit.caption else _NOTE}>{html.escape(hit.caption or hit.image or "")}</p>'
+    return f"<li>{_image(hit.path, hit.image) if hit.image else ''}<p><b>{rank}.</b> {scores}</p>{label}</li>"
 
 
 def _image(path: Path | None, name: str) -> str:

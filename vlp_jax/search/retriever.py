@@ -9,6 +9,7 @@ import numpy as np
 
 from vlp_jax import console, files
 from vlp_jax.console import log
+from vlp_jax.data.annotations.folder import files_below
 from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.pairs import Pairs
 from vlp_jax.errors import UserError
@@ -17,7 +18,7 @@ from vlp_jax.imagetext.tasks import PairTask, Selection, share_shape
 from vlp_jax.recipes.lightningdot.evaluation import VIEWS, encoder
 from vlp_jax.search import storage
 from vlp_jax.search.approximate import require_faiss, write_graph
-from vlp_jax.search.collection import absolute_name, detected, open_unless_photos, read_sentences
+from vlp_jax.search.collection import absolute_name, open_unless_photos, read_sentences, stored_regions
 from vlp_jax.search.given import GivenPairs
 from vlp_jax.search.index import Index
 from vlp_jax.search.models import Embedder
@@ -39,7 +40,13 @@ class Retriever(Embedder):
         approximate: bool = False,
     ) -> Index:
         """Indexes a folder of photos, or a data set with its captions. `captions` adds sentences, or a file of them."""
-        name, folder = os.fspath(source), Path(out).expanduser()
+        if not isinstance(source, str | os.PathLike):
+            raise UserError(f"The source is a {type(source).__name__}. Give the path of a folder or a data set.")
+        name, folder, splits = (
+            os.fspath(source),
+            Path(out).expanduser(),
+            [splits] if isinstance(splits, str) else splits,
+        )
         files.require_vacant(folder)
         if approximate:
             require_faiss()
@@ -52,8 +59,11 @@ class Retriever(Embedder):
         elif splits:
             raise UserError(f"{name} is a folder of photos, which has no splits. Leave out --split.")
         else:
-            self._require_detector()
-            corpus = detected(Path(name).expanduser(), folder, self._features)
+            place = Path(name).expanduser()
+            detect = self._can_detect or not any(file.lower().endswith(".npz") for file in files_below(place))
+            if detect:
+                self._require_detector()
+            corpus = stored_regions(place, folder, self._features, detect)
 
         pairs = {s: corpus.pairs(s, self.tokenizer, self._config.max_regions) for s in splits or corpus.splits}
         manifest = self._manifest(corpus, data, pairs, len(sentences))

@@ -18,6 +18,12 @@ from vlp_jax.train.settings import Section, Settings
 
 S = TypeVar("S", bound=Settings)
 _USUAL_NAMES = {"lr": "learning_rate", "batch_size": "examples_per_step", "num_workers": "workers", "fp16": "precision"}
+_DECIDERS = {
+    "steps": "epochs",
+    "eval_every": "eval_every_epochs",
+    "packs_per_step": "examples_per_step",
+    "optimizer.warmup_steps": "optimizer.warmup_fraction",
+}
 _PACKAGE = Path(__file__).parent.parent
 
 
@@ -66,7 +72,9 @@ def read_config(spec: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         place = f"{path}, line {lines[-1]}" if lines else path
         raise UserError(f"{place}: {type(error).__name__}: {error}. Correct the config file.") from error
-    for key, value in overrides.items():
+    # A flag for a setting also unsets the preset's value of the setting that would decide it.
+    outranked = {decider: None for key, decider in _DECIDERS.items() if key in overrides and decider not in overrides}
+    for key, value in (outranked | dict(overrides)).items():
         _override(config, key, value)
     return config
 

@@ -9,14 +9,17 @@ import threading
 from collections.abc import Iterator, Sequence
 
 import grain
+import jax
 from absl import flags
 from jax.sharding import Mesh
 
+from vlp_jax.console import log
 from vlp_jax.data.layout import Pack
 from vlp_jax.data.mixing import Contents, Mixture
 from vlp_jax.train.mesh import deal
 
 _STEPS_AHEAD = 2
+_LARGE_STEP = 2e9  # bytes
 _PACKS_AHEAD_PER_WORKER = 4
 
 
@@ -24,8 +27,17 @@ _PACKS_AHEAD_PER_WORKER = 4
 def feed(mixture: Mixture, workers: int, mesh: Mesh) -> Iterator[Iterator[tuple[Pack, Contents]]]:
     """Yields an iterator over steps. It gives the same steps whatever the number of workers."""
 
+    warned = False
+
     def gather(loaded: Sequence[tuple[Pack, Contents]]) -> tuple[Pack, Contents]:
+        nonlocal warned
         packs, parts = zip(*loaded, strict=True)
+        if not warned and (size := sum(array.nbytes for array in jax.tree.leaves(packs))) > _LARGE_STEP:
+            warned = True
+            log.warning(
+                f"A step's packs take {size / 1e9:.0f} GB, and the devices hold up to {_STEPS_AHEAD + 2} steps. "
+                "If memory runs out, lower config.packs_per_step."
+            )
         totals = {name: sum(getattr(part, name) for part in parts) for name in ("examples", "tokens", "slots")}
         return deal(packs, mesh), dataclasses.replace(parts[-1], **totals)
 

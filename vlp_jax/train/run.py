@@ -25,6 +25,7 @@ from vlp_jax.train.recipe import Recipe
 from vlp_jax.train.settings import Settings
 from vlp_jax.train.step import State, Stepper
 from vlp_jax.train.supply import Supply
+from vlp_jax.weights.convert import warn_of_assumed_heads
 from vlp_jax.weights.folder import Model, read_card
 
 
@@ -112,6 +113,7 @@ def evaluate(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: 
             raise UserError(
                 f"{name} is a {model.card.kind} model, which {settings.recipe} can only start from. Train first."
             )
+        warn_of_assumed_heads(name, model.card)
         recipe = recipe_type(_with_pack_counts(settings), model.card)
         scores = _Scoreboard(recipe, [settings.eval_split], None, folder, mesh)
         absent = parameters.shapes_of(recipe.model).keys() - model.weights.keys()

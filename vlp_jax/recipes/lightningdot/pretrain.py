@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.masked import HEADS, base_task
+from vlp_jax.imagetext.recipe import preset_for
 from vlp_jax.imagetext.tasks import BOTH, PairTask, Selection, View, masked_view
 from vlp_jax.recipes.lightningdot.matching import Matching
 from vlp_jax.recipes.lightningdot.objectives import masked_objective
@@ -50,8 +51,9 @@ class Pretrain(TwoTowerRecipe):
         return lambda runner, name: retrieval(runner, name) | validation(runner, name)
 
     def advice(self, model: str, data: str) -> str:
+        preset = preset_for(self.model.config.text.layers)
         return (
             "Next, fine-tune it for retrieval, or search with it as it is:\n"
-            f"  python -m vlp_jax.main --config=retrieval:small --config.init={model} --config.data.path={data}\n"
+            f"  python -m vlp_jax.main --config=retrieval:{preset} --config.init={model} --config.data.path={data}\n"
             f"  vlp-jax index {model} {data} --out my-index"
         )

@@ -5,6 +5,7 @@ from typing import cast
 
 import numpy as np
 
+from vlp_jax.console import log
 from vlp_jax.data.mixing import Source
 from vlp_jax.imagetext.tasks import BOTH, PairTask, Selection, View
 from vlp_jax.recipes.lightningdot.evaluation import SplitVectors
@@ -27,6 +28,8 @@ class Retrieval(TwoTowerRecipe):
         super().__init__(settings, card)
         if self.distiller:
             self.check_teacher(self.distiller.teacher, [self.distiller.teacher.score_head])
+        if settings.data.generated.path and not settings.data.generated.weight:
+            log.warning("config.data.generated.path has no effect while config.data.generated.weight is 0.")
         matching = Matching(
             self.model,
             settings.same_image_negatives,

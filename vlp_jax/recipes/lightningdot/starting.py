@@ -7,7 +7,7 @@ from vlp_jax.console import log
 from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.tokenizer import WordPiece
 from vlp_jax.errors import UserError
-from vlp_jax.imagetext.starting import choose_tokenizer, fitted_weights
+from vlp_jax.imagetext.starting import choose_tokenizer, fitted_weights, regions_to_read
 from vlp_jax.models.bert import BertConfig
 from vlp_jax.recipes.lightningdot.model import TwoTowerConfig, TwoTowers
 from vlp_jax.recipes.lightningdot.settings import ModelSettings, Tower, TwoTowerSettings
@@ -124,7 +124,7 @@ def _model_config(
         feature_width=corpus.features.width,
         classes=earlier.classes if earlier and not settings.classifies else corpus.features.classes,
         image_token=image_donor.image_token if image_donor else tokenizer.ids["[CLS]"],
-        max_regions=settings.data.max_bb or (image_donor or TwoTowerConfig).max_regions,
+        max_regions=regions_to_read(settings.data.max_bb, image_donor.max_regions if image_donor else None),
         **_scoring(wanted, earlier),
     )
 

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Callable, Mapping
 
 from vlp_jax.errors import UserError
+from vlp_jax.imagetext.recipe import preset_for
 from vlp_jax.imagetext.tables import Scores, figure_table
 from vlp_jax.imagetext.tasks import BOTH, PairTask, Selection, View, masked_view
 from vlp_jax.recipes.uniter.objectives import itm_objective, masked_objective, nce_objective
@@ -65,7 +66,8 @@ class UniterPretrain(UniterRecipe):
         return figure_table(scores) + chance
 
     def advice(self, model: str, data: str) -> str:
+        config = f"uniter_retrieval:{preset_for(self.model.config.trunk.layers)}"
         return (
             "Next, fine-tune it for retrieval:\n"
-            f"  python -m vlp_jax.main --config=uniter_retrieval:small --config.init={model} --config.data.path={data}"
+            f"  python -m vlp_jax.main --config={config} --config.init={model} --config.data.path={data}"
         )

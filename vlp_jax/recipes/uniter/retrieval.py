@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from vlp_jax.console import log
+from vlp_jax.errors import UserError
 from vlp_jax.imagetext.cross import PairScorer
 from vlp_jax.imagetext.tables import Scores, recall_table
 from vlp_jax.imagetext.tasks import BOTH, PairTask, Selection, View
@@ -15,7 +17,8 @@ from vlp_jax.recipes.uniter.tasks import RankTask
 from vlp_jax.train.recipe import Runner
 from vlp_jax.weights.folder import ModelCard
 
-_PAIRS_PER_PACK = 128  # in evaluation, which needs less memory than the fewest pairs that training would take
+_PAIRS_PER_PACK = 128  # in evaluation; `examples_per_pack` counts whole groups
+_MANY_PAIRS = 10_000_000
 
 
 class UniterRetrieval(UniterRecipe):
@@ -25,6 +28,10 @@ class UniterRetrieval(UniterRecipe):
 
     def __init__(self, settings: UniterRetrievalSettings, card: ModelCard) -> None:
         super().__init__(settings, card)
+        if not self.model.config.ranks and "itm_head" in self.model.config.idle_heads:
+            raise UserError(
+                f"{settings.init} was trained without itm, so it has no zero-shot score. Fine-tune it first."
+            )
         drawn, kept, margin = settings.negative_size, settings.hard_neg_size, settings.margin
         plain = rank_objective(self.model, 1 + 2 * drawn, margin)
         self.objectives = {"rank": hard_rank_objective(self.model, 1 + drawn, kept, margin) if kept else plain}
@@ -38,6 +45,9 @@ class UniterRetrieval(UniterRecipe):
         scorers = {name: PairScorer(self.model, one, _PAIRS_PER_PACK) for name, one in data.items()}
         if selecting and self.settings.eval_candidates:
             return lambda runner, name: _among_candidates(runner, scorers[name], self.settings.eval_candidates)
+        pairs = sum(len(one.pairs.caption_images) * len(one.pairs.region_counts) for one in data.values())
+        if selecting and pairs > _MANY_PAIRS:
+            log.warning(f"Each evaluation will score {pairs:,} pairs. To score fewer, set config.eval_candidates=400.")
         return lambda runner, name: _among_all(runner, scorers[name])
 
     def table(self, scores: Scores) -> str:

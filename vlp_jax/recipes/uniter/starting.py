@@ -5,7 +5,8 @@ import dataclasses
 from vlp_jax.console import log
 from vlp_jax.data.corpus import Corpus
 from vlp_jax.errors import UserError
-from vlp_jax.imagetext.starting import choose_tokenizer, fitted_weights
+from vlp_jax.imagetext.masked import HEADS, base_task
+from vlp_jax.imagetext.starting import choose_tokenizer, fitted_weights, regions_to_read
 from vlp_jax.models.bert import BertConfig
 from vlp_jax.models.uniter import UniterConfig, UniterWithHeads
 from vlp_jax.recipes.uniter.settings import UniterSettings
@@ -27,13 +28,15 @@ def starting_model(settings: UniterSettings, corpus: Corpus, ranks: bool, unused
     earlier = UNITER.config_of(start.card) if start and start.card.kind == UNITER.name else None
     tokenizer = choose_tokenizer(settings.tokenizer, (settings.init, start.card) if start else None, None, corpus)
     trunk = _trunk(settings, start.card if start else None, len(tokenizer))
+    trained = {HEADS.get(base_task(name), f"{name}_head") for name in settings.objectives}
     config = UniterConfig(
         trunk,
         corpus.features.width,
         classes=earlier.classes if earlier and not settings.classifies else corpus.features.classes,
         ranks=ranks,
         nce="mrm_nce" in settings.objectives,
-        max_regions=settings.data.max_bb or (earlier or UniterConfig).max_regions,
+        max_regions=regions_to_read(settings.data.max_bb, earlier.max_regions if earlier else None),
+        idle_heads=tuple(sorted({*HEADS.values(), "itm_head"} - trained)),
     )
     weights = dict(start.weights) if start else {}
     if ranks and "rank_head/bias" not in weights and "itm_head/bias" in weights:  # It starts as the logit of a match.
