@@ -200,7 +200,7 @@ def test_the_originals_stores_can_be_indexed(tiny_model, tmp_path):
         (["search", "{of_data}", "--image=absent.jpg"], "neither a file nor an image of"),
         (["search", "{of_data}", "--image={photos}/broken.jpg"], "broken.jpg cannot be read"),
         (["search", "{of_data}", "a", "--rerank={towers}"], "a uniter model is needed"),
-        (["search", "{of_photos}", "a", "--approximate"], "Index again with --approximate"),
+        (["search", "{of_photos}", "dog", "--approximate"], "Index again with --approximate"),
         (["search", "{photos}", "a"], "is not an index"),
         (["index", "{cross}", "{photos}", "--out={root}/new"], "a lightningdot model is needed"),
         (["index", "{towers}", "{photos}", "--out={of_data}"], "already exists"),
