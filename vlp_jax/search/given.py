@@ -10,7 +10,7 @@ from vlp_jax.data.planning import PackShape, Rows
 from vlp_jax.data.regions import Regions
 from vlp_jax.imagetext.tasks import PairTask
 
-_SHORTEST_ROW, _PACK_SLOTS = 32, 1024
+_SHORTEST_ROW, _PACK_SLOTS = 16, 1024
 
 
 class GivenPairs(Pairs):
