@@ -54,7 +54,10 @@ class UniterRetrieval(UniterRecipe):
         return recall_table(scores)
 
     def advice(self, model: str, data: str) -> str:
-        return f'Next, re-rank a search with it:\n  vlp-jax search my-index "a dog in the snow" --rerank {model}'
+        return (
+            "Next, re-rank a search with it, if these scores beat those of the index's own model:\n"
+            f'  vlp-jax search my-index "a dog in the snow" --rerank {model}'
+        )
 
 
 def _among_all(runner: Runner, scorer: PairScorer) -> dict[str, float]:
