@@ -22,6 +22,13 @@ class Corpus(abc.ABC):
     pictures: Path | None = None  # the folder of the picture files, if it is known
     tokenizer_name: str | None = None  # None if the captions are kept as text, which suits any tokeniser
 
+    def require_width(self, width: int, reader: str) -> None:
+        if self.features.width != width:
+            raise UserError(
+                f"{self.root} has {self.features.width}-wide features, but {reader} reads {width}. "
+                "Use data that was prepared as the model's training data was."
+            )
+
     @abc.abstractmethod
     def texts(self, split: str) -> Iterator[str]:
         """The captions, for learning a vocabulary."""
@@ -64,7 +71,10 @@ class StoreCorpus(Corpus):
 def open_corpus(path: str) -> Corpus:
     """docs/original-data.md lists the forms of `path` that name the originals' stores."""
     if not path:
-        raise UserError("No data set is named. Set config.data.path.")
+        raise UserError(
+            "config.data.path is not set. Give --config.data.path=DIR: a folder made by `vlp-jax prepare`, "
+            "or one with the originals' LMDB stores."
+        )
     root = demo.shapes_dataset() if path == demo.SHAPES else Path(path).expanduser()
     if not (root / MANIFEST).is_file() and (catalogue := find_catalogue(path)):
         return StoreCorpus(catalogue)

@@ -45,6 +45,11 @@ class FeatureInfo:
     def __str__(self) -> str:
         return self.kind + (f" at {self.settings['size']} pixels" if "size" in self.settings else "")
 
+    @property
+    def from_photos(self) -> bool:
+        """Whether our own detector made them, and so can make more."""
+        return "weights_sha256" in self.settings
+
     def warn_if_unlike(self, given: "FeatureInfo", remedy: str) -> None:
         """For a model that was trained on these features and meets `given`. A detector is known by its weights."""
         ours, theirs = ((f.settings.get("weights_sha256", f.kind), f.settings.get("size")) for f in (self, given))

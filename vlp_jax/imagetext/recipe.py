@@ -49,15 +49,6 @@ def preset_for(layers: int) -> str:
     return "base" if layers >= 12 else "small"
 
 
-def open_data(path: str) -> Corpus:
-    if not path:
-        raise UserError(
-            "config.data.path is not set. Give --config.data.path=DIR: a folder made by `vlp-jax prepare`, "
-            "or one with the originals' LMDB stores."
-        )
-    return open_corpus(path)
-
-
 def validation_figures(runner: Runner, name: str, objective: Objective, task: PairTask) -> dict[str, float]:
     figures = runner.outcome(name, objective.loss, task)
     if "kl" in figures:  # The originals validate mrckl per region.
@@ -69,7 +60,7 @@ class PairRecipe(Recipe):
     def __init__(self, settings: PairSettings, card: ModelCard, intake: Intake) -> None:
         self.settings, self.intake = settings, intake
         self._max_regions = regions_to_read(settings.data.max_bb, intake.max_regions)
-        self.corpora = {name: open_data(path) for name, (path, _) in settings.mixture.items()}
+        self.corpora = {name: open_corpus(path) for name, (path, _) in settings.mixture.items()}
         self.shares = {name: shares for name, (_, shares) in settings.mixture.items()}
         self.main = self.corpora[settings.data.name]
         check_same_tokenizer(list(self.corpora.values()))
@@ -179,11 +170,7 @@ class PairRecipe(Recipe):
 
     def _check(self, corpus: Corpus, shares: Mapping[str, float], card: ModelCard) -> None:
         features, intake = corpus.features, self.intake
-        if features.width != intake.feature_width:
-            raise UserError(
-                f"{corpus.root} has {features.width}-wide features, but the model reads {intake.feature_width}. "
-                "Use data that was prepared as the model's training data was."
-            )
+        corpus.require_width(intake.feature_width, "the model")
         if card.features:
             card.features.warn_if_unlike(features, "Prepare all data with one detector.")
         classified = [name for name in shares if name.startswith("mrc")]

@@ -57,7 +57,7 @@ class Detector:
     @classmethod
     def from_features(cls, features: FeatureInfo) -> Self:
         """The detector that made the regions of a data set, or those that a model was trained on."""
-        if "weights_sha256" not in features.settings:
+        if not features.from_photos:
             raise UserError(
                 f"Features of the kind {features.kind} were not made by `vlp-jax prepare` from pictures. "
                 "Run their detector yourself, and give its files to `vlp-jax prepare --features`."

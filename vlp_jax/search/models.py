@@ -100,12 +100,8 @@ class Applied:
             regions, features_RD=regions.features_RD.astype(np.float32)
         )  # One pack has one type.
 
-    @property
-    def _can_detect(self) -> bool:
-        return "weights_sha256" in self._features.settings
-
     def _require_detector(self) -> None:
-        if not self._can_detect:
+        if not self._features.from_photos:
             raise UserError(
                 f"{self._name} was trained on features from {self._features}, which cannot be made from photos here. "
                 "Give features of that kind: a data set, the originals' stores, or npz files."
@@ -143,7 +139,7 @@ class Embedder(Applied):
 
 
 class CrossEncoder(Applied):
-    """A UNITER model. It is more exact than two towers, and has to run once for every pair."""
+    """A UNITER model. It has to run once for every pair."""
 
     kind = UNITER
 

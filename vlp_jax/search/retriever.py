@@ -60,7 +60,7 @@ class Retriever(Embedder):
             raise UserError(f"{name} is a folder of photos, which has no splits. Leave out --split.")
         else:
             place = Path(name).expanduser()
-            detect = self._can_detect or not any(file.lower().endswith(".npz") for file in files_below(place))
+            detect = self._features.from_photos or not any(file.lower().endswith(".npz") for file in files_below(place))
             if detect:
                 self._require_detector()
             corpus = stored_regions(place, folder, self._features, detect)
@@ -83,11 +83,7 @@ class Retriever(Embedder):
         return Index(folder)
 
     def _check(self, corpus: Corpus) -> None:
-        if corpus.features.width != self._config.feature_width:
-            raise UserError(
-                f"{corpus.root} has {corpus.features.width}-wide features, but {self._name} reads "
-                f"{self._config.feature_width}. Use data that was prepared as the model's training data was."
-            )
+        corpus.require_width(self._config.feature_width, self._name)
         self._features.warn_if_unlike(corpus.features, "The results will be poor. Index the photos themselves.")
 
     def _manifest(self, corpus: Corpus, data: str | None, pairs: dict[str, Pairs], sentences: int) -> storage.Manifest:

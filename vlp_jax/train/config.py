@@ -27,19 +27,14 @@ _DECIDERS = {
 _PACKAGE = Path(__file__).parent.parent
 
 
-def default_config(settings_type: type[Settings], recipe: str) -> ml_collections.ConfigDict:
-    """What a config file starts from. Values are checked later, by `check_settings`."""
-    return ml_collections.ConfigDict(settings_type(recipe=recipe).model_dump(), type_safe=False)
-
-
 def preset_config(
     settings_type: type[Settings], recipe: str, preset: str, *presets: Callable[[ml_collections.ConfigDict], None]
 ) -> ml_collections.ConfigDict:
-    """The defaults, as changed by the one of `presets` that is named `preset`."""
+    """The defaults, as changed by the one of `presets` that is named `preset`. `check_settings` checks the values."""
     by_name = {function.__name__: function for function in presets}
     if preset not in by_name:
         raise UserError(f"The {recipe} config has no preset {preset!r}. {closest(preset, by_name)}")
-    config = default_config(settings_type, recipe)
+    config = ml_collections.ConfigDict(settings_type(recipe=recipe).model_dump(), type_safe=False)
     by_name[preset](config)
     return config
 

@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
+from vlp_jax.data.corpus import open_corpus
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.cross import CrossModel, PairScorer
-from vlp_jax.imagetext.recipe import Intake, PairRecipe, open_data, role_in_stack
+from vlp_jax.imagetext.recipe import Intake, PairRecipe, role_in_stack
 from vlp_jax.imagetext.tables import Scores, recall_table
 from vlp_jax.imagetext.tasks import Selection
 from vlp_jax.recipes.lightningdot.distillation import Distiller
@@ -30,7 +31,7 @@ class TwoTowerRecipe(PairRecipe):
 
     @classmethod
     def starting_model(cls, settings: TwoTowerSettings) -> Model:
-        return starting_model(settings, open_data(settings.data.path), cls.unused)
+        return starting_model(settings, open_corpus(settings.data.path), cls.unused)
 
     def __init__(self, settings: TwoTowerSettings, card: ModelCard) -> None:
         config = LIGHTNINGDOT.config_of(card)

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Callable, Mapping
 
 from vlp_jax.errors import UserError
+from vlp_jax.imagetext.negatives import has_negatives
 from vlp_jax.imagetext.recipe import preset_for
 from vlp_jax.imagetext.tables import Scores, figure_table
 from vlp_jax.imagetext.tasks import BOTH, PairTask, Selection, View, masked_view
@@ -42,10 +43,9 @@ class UniterPretrain(UniterRecipe):
 
     def scorer(self, data: Mapping[str, Selection], selecting: bool) -> Callable[[Runner, str], dict[str, float]]:
         validate, main = self.validator(data), self.settings.data.name
-        images = data[main].pairs.caption_images
         if selecting and not self.shares[main]:
             raise UserError("config.tasks are all 0, so nothing can pick the best checkpoint. Give one a share.")
-        if selecting and self.score == "itm/acc" and (images == images[0]).all():
+        if selecting and self.score == "itm/acc" and not has_negatives(self.task("itm", data[main], False)):
             raise UserError(
                 f"The split {data[main].split} of {self.main.root} has one image, too few to validate itm. "
                 "Set config.eval_split to a larger one."

@@ -2,7 +2,8 @@
 
 from typing import ClassVar
 
-from vlp_jax.imagetext.recipe import Intake, PairRecipe, open_data, role_in_stack
+from vlp_jax.data.corpus import open_corpus
+from vlp_jax.imagetext.recipe import Intake, PairRecipe, role_in_stack
 from vlp_jax.models.uniter import UniterWithHeads
 from vlp_jax.recipes.uniter.settings import UniterSettings
 from vlp_jax.recipes.uniter.starting import KINDS, starting_model
@@ -20,7 +21,7 @@ class UniterRecipe(PairRecipe):
 
     @classmethod
     def starting_model(cls, settings: UniterSettings) -> Model:
-        return starting_model(settings, open_data(settings.data.path), cls.ranks, cls.unused)
+        return starting_model(settings, open_corpus(settings.data.path), cls.ranks, cls.unused)
 
     def __init__(self, settings: UniterSettings, card: ModelCard) -> None:
         config = UNITER.config_of(card)
