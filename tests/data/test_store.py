@@ -4,8 +4,10 @@ import pickle
 import numpy as np
 import pytest
 
+from vlp_jax.data.pairs import PreparedPairs
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.store import CaptionedImage, Dataset, DatasetWriter, Listing
+from vlp_jax.data.tokenizer import learn_tokenizer
 from vlp_jax.errors import UserError
 
 FEATURES = FeatureInfo("drawn", width=5, classes=3, settings={"size": 64})
@@ -94,3 +96,14 @@ def test_a_manifest_with_parts_missing_is_named(tmp_path):
     manifest.write_text(manifest.read_text().replace("images_per_shard", "images"))
     with pytest.raises(UserError, match=r"dataset\.json is damaged"):
         Dataset(tmp_path / "out")
+
+
+def test_tags_are_indexed_when_asked_for_and_outlast_the_cut_of_regions(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLP_JAX_CACHE", str(tmp_path))
+    tokenizer = learn_tokenizer(["犬 café"])
+    pairs = PreparedPairs(write(tmp_path / "out", [[0], [], [2]]).split("train"), tokenizer, max_regions=2)
+    unasked, indexes = pickle.dumps(pairs), len(list(tmp_path.glob("index/*/")))
+    assert (pairs.tag_lengths.tolist(), pairs.region_counts.tolist()) == ([1, 3], [1, 2])
+    assert len(list(tmp_path.glob("index/*/"))) == indexes + 1
+    for copy in (unasked, pickle.dumps(pairs)):
+        assert pickle.loads(copy).tags(1).tolist() == [tokenizer.ids["犬"]] * 3

@@ -1,22 +1,17 @@
 """One split's captions and images, with the lengths that planning needs."""
 
 import abc
-import contextlib
 import functools
-import itertools
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import filelock
 import numpy as np
 
-from vlp_jax import files
+from vlp_jax.data.encoded import EncodedTexts
+from vlp_jax.data.index import Index
 from vlp_jax.data.regions import Regions
 from vlp_jax.data.store import Split
 from vlp_jax.data.tokenizer import WordPiece
-
-_COLUMNS = {"pieces": np.int32, "piece_starts": np.int64, "caption_images": np.int32, "region_counts": np.int32}
 
 
 class Pairs(abc.ABC):
@@ -39,8 +34,17 @@ class Pairs(abc.ABC):
     def region_counts(self) -> np.ndarray:
         """For each image, the length of what `regions` returns."""
 
+    @property
+    def tag_lengths(self) -> np.ndarray:
+        """For each image, the length of what `tags` returns."""
+        return np.zeros(len(self.region_counts), np.int32)
+
     @abc.abstractmethod
     def pieces(self, caption: int) -> np.ndarray: ...
+
+    def tags(self, image: int) -> np.ndarray:
+        """The word pieces of all the image's tags, however few of its regions are kept, without [SEP]."""
+        return np.zeros(0, np.int32)
 
     @abc.abstractmethod
     def regions(self, image: int, *, class_probs: bool = True) -> Regions:
@@ -54,40 +58,52 @@ class Pairs(abc.ABC):
         """Each caption's id and text, in order."""
 
 
-class PreparedPairs(Pairs):
-    """Captions are tokenised once per tokeniser, into a memory-mapped index in the cache folder."""
+class TextPairs(Pairs):
+    """Captions and tags that are stored as text. `index` has `caption_images` and `region_counts`, and its name
+    changes with the texts. Tags are tokenised only once they are asked for."""
 
-    def __init__(self, split: Split, tokenizer: WordPiece, max_regions: int) -> None:
-        self._split, self._max_regions = split, max_regions
-        self.fingerprint = split.fingerprint
-        self._index = files.cache_dir("index") / f"pairs-1-{split.fingerprint[:24]}-{tokenizer.fingerprint[:24]}"
-        with filelock.FileLock(f"{self._index}.lock"):
-            if not self._index.exists():
-                _build_index(split, tokenizer, self._index)
+    def __init__(self, index: Index, tokenizer: WordPiece, max_regions: int) -> None:
+        self._index, self._tokenizer, self._max_regions = index, tokenizer, max_regions
+        self._captions = EncodedTexts((index.name, "captions"), lambda: (t for _, t in self.captions()), tokenizer)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leaves the arrays behind: a worker maps the index itself."""
-        return {name: getattr(self, name) for name in ("_split", "_max_regions", "_index", "fingerprint")}
+        return {name: value for name, value in vars(self).items() if name != "region_counts"}
+
+    @abc.abstractmethod
+    def _tag_texts(self) -> Iterable[str]:
+        """For each image, its tags joined by spaces."""
 
     @functools.cached_property
-    def _columns(self) -> dict[str, np.ndarray]:
-        return {name: _map(self._index / name, dtype) for name, dtype in _COLUMNS.items()}
+    def _tags(self) -> EncodedTexts:
+        return EncodedTexts((self._index.name, "tags"), self._tag_texts, self._tokenizer)
 
     @property
     def caption_images(self) -> np.ndarray:
-        return self._columns["caption_images"]
+        return self._index["caption_images"]
 
-    @functools.cached_property
+    @property
     def caption_lengths(self) -> np.ndarray:
-        return np.diff(self._columns["piece_starts"]).astype(np.int32)
+        return self._captions.lengths
 
     @functools.cached_property
     def region_counts(self) -> np.ndarray:
-        return np.minimum(self._columns["region_counts"], self._max_regions)
+        return np.minimum(self._index["region_counts"], self._max_regions)
+
+    @property
+    def tag_lengths(self) -> np.ndarray:
+        return self._tags.lengths
 
     def pieces(self, caption: int) -> np.ndarray:
-        start, end = self._columns["piece_starts"][caption : caption + 2]
-        return self._columns["pieces"][start:end]
+        return self._captions[caption]
+
+    def tags(self, image: int) -> np.ndarray:
+        return self._tags[image]
+
+
+class PreparedPairs(TextPairs):
+    def __init__(self, split: Split, tokenizer: WordPiece, max_regions: int) -> None:
+        self._split, self.fingerprint = split, split.fingerprint
+        super().__init__(Index("prepared", split.fingerprint, lambda: _build_index(split)), tokenizer, max_regions)
 
     def regions(self, image: int, *, class_probs: bool = True) -> Regions:
         return self._split.regions(image).first(self._max_regions)
@@ -98,27 +114,11 @@ class PreparedPairs(Pairs):
     def captions(self) -> Iterator[tuple[str, str]]:
         return self._split.captions()
 
+    def _tag_texts(self) -> Iterable[str]:
+        return (" ".join(self._split.regions(image).tags) for image in range(len(self._split)))
 
-def _map(path: Path, dtype: Any) -> np.ndarray:
-    return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.zeros(0, dtype)
 
-
-def _build_index(split: Split, tokenizer: WordPiece, target: Path) -> None:
-    encode = tokenizer.encoder()
-    with files.staged(target) as draft, contextlib.ExitStack() as stack:
-        draft.mkdir()
-        columns = {name: stack.enter_context((draft / name).open("wb")) for name in _COLUMNS}
-
-        def append(name: str, values: Any) -> None:
-            columns[name].write(np.asarray(values, _COLUMNS[name]).tobytes())
-
-        append("piece_starts", [0])
-        images = pieces = 0
-        for listings in split.listings():
-            encoded = encode([text for listing in listings for text in listing.captions.values()])
-            lengths = [len(caption) for caption in encoded]
-            append("pieces", list(itertools.chain.from_iterable(encoded)))
-            append("piece_starts", pieces + np.cumsum(lengths))
-            append("caption_images", images + np.repeat(np.arange(len(listings)), [len(x.captions) for x in listings]))
-            append("region_counts", [listing.region_count for listing in listings])
-            images, pieces = images + len(listings), pieces + sum(lengths)
+def _build_index(split: Split) -> dict[str, np.ndarray]:
+    counts = ((len(listing.captions), listing.region_count) for listings in split.listings() for listing in listings)
+    captions, regions = np.fromiter(counts, (np.int32, 2)).T
+    return {"caption_images": np.repeat(np.arange(len(split), dtype=np.int32), captions), "region_counts": regions}

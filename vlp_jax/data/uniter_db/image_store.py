@@ -9,9 +9,9 @@ import numpy as np
 
 from vlp_jax import console
 from vlp_jax.console import log
+from vlp_jax.data.index import Index, among, stamp
 from vlp_jax.data.regions import Regions, confident_count
 from vlp_jax.data.uniter_db.database import AGAIN, Database, RecordError
-from vlp_jax.data.uniter_db.index import Index, among, stamp
 from vlp_jax.data.uniter_db.records import decode_arrays
 from vlp_jax.data.uniter_db.text_store import read_counts
 from vlp_jax.data.uniter_db.variants import COMPRESSED, Rule

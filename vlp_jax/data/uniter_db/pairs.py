@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from vlp_jax.data.index import Index, digest, spread
 from vlp_jax.data.pairs import Pairs
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.tokenizer import WordPiece
 from vlp_jax.data.uniter_db.catalogue import SplitStores
-from vlp_jax.data.uniter_db.index import Index, digest, spread
 from vlp_jax.errors import UserError, some
 
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from vlp_jax import files
 from vlp_jax.console import log
+from vlp_jax.data.index import Index, among, byte_strings, digest, spread, stamp
 from vlp_jax.data.tokenizer import WordPiece
 from vlp_jax.data.uniter_db.database import AGAIN, Database
-from vlp_jax.data.uniter_db.index import Index, among, byte_strings, digest, spread, stamp
 from vlp_jax.data.uniter_db.records import decode_caption
 from vlp_jax.errors import UserError
 
