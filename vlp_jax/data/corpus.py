@@ -1,10 +1,12 @@
-"""What `data.path` names, behind one interface: a prepared data set, or the originals' stores."""
+"""What `data.path` names, behind one interface: a prepared data set, or the originals' files."""
 
 import abc
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from vlp_jax.data import demo
+from vlp_jax.data.oscar_files.catalogue import Layout, find_layout
+from vlp_jax.data.oscar_files.pairs import OscarPairs, SplitFiles, stored_texts
 from vlp_jax.data.pairs import Pairs, PreparedPairs
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.store import MANIFEST, Dataset
@@ -68,16 +70,43 @@ class StoreCorpus(Corpus):
         return StorePairs(self._catalogue.splits[split], self.features, tokenizer, max_regions)
 
 
+class OscarCorpus(Corpus):
+    def __init__(self, layout: Layout) -> None:
+        self.root, self.splits = layout.root, list(layout.splits)
+        self.features, self._files = layout.open()
+
+    def texts(self, split: str) -> Iterator[str]:
+        return stored_texts(self._split(split).index(), "captions")
+
+    def pairs(self, split: str, tokenizer: WordPiece, max_regions: int) -> Pairs:
+        return OscarPairs(self._split(split), tokenizer, max_regions)
+
+    def _split(self, split: str) -> SplitFiles:
+        if split not in self.splits:
+            raise UserError(f"The data set {self.root} has no split {split!r}. {closest(split, self.splits)}")
+        if isinstance(found := self._files[split], UserError):
+            raise found
+        return found
+
+
+def names_original_data(path: str) -> bool:
+    """Whether `path` is in one of the originals' layouts."""
+    return bool(find_layout(path) or find_catalogue(path))
+
+
 def open_corpus(path: str) -> Corpus:
-    """docs/original-data.md lists the forms of `path` that name the originals' stores."""
+    """docs/original-data.md lists the forms of `path` that name the originals' files."""
     if not path:
         raise UserError(
             "config.data.path is not set. Give --config.data.path=DIR: a folder made by `vlp-jax prepare`, "
-            "or one with the originals' LMDB stores."
+            "or one with the originals' LMDB stores or Oscar's files."
         )
     root = demo.shapes_dataset() if path == demo.SHAPES else Path(path).expanduser()
-    if not (root / MANIFEST).is_file() and (catalogue := find_catalogue(path)):
-        return StoreCorpus(catalogue)
+    if not (root / MANIFEST).is_file():
+        if layout := find_layout(path):
+            return OscarCorpus(layout)
+        if catalogue := find_catalogue(path):
+            return StoreCorpus(catalogue)
     return PreparedCorpus(Dataset(root))
 
 

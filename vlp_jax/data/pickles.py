@@ -55,6 +55,12 @@ def read_saved(path: Path, *, weights: bool = False) -> Any:
         return _plain(content, read)
 
 
+def file_offset(array: np.ndarray) -> int | None:
+    """Where in its file an array from `read_saved` begins, or None if it is not mapped."""
+    source = array.base.obj if isinstance(array.base, memoryview) else array.base
+    return array.ctypes.data - np.frombuffer(source, np.uint8).ctypes.data if isinstance(source, mmap.mmap) else None
+
+
 def read_pickle(path: Path) -> Any:
     """Python 2's strings are taken as Latin-1."""
     with _open(path) as file, naming_damage(path):
@@ -63,9 +69,10 @@ def read_pickle(path: Path) -> Any:
 
 @contextlib.contextmanager
 def naming_damage(path: Path, *other_errors: type[Exception]) -> Iterator[None]:
+    errors: tuple[type[Exception], ...] = (*_PARSE_ERRORS, *other_errors)
     try:
         yield
-    except (*_PARSE_ERRORS, *other_errors) as error:
+    except errors as error:
         raise UserError(f"{path} is truncated or damaged ({error}). Copy or download it again.") from error
 
 

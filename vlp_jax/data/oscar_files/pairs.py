@@ -1,0 +1,81 @@
+"""One split of any of Oscar's layouts: its texts are kept in an index, and its features are read in place."""
+
+import abc
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from vlp_jax.data.index import Index, digest, spread, stamp
+from vlp_jax.data.oscar_files.features import FeatureFile
+from vlp_jax.data.pairs import TextPairs
+from vlp_jax.data.regions import Regions
+from vlp_jax.data.tokenizer import WordPiece
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    names: Sequence[str]
+    tags: Sequence[str]
+    feature_rows: Sequence[int]  # each image's number in the feature file
+    caption_ids: Sequence[str]
+    captions: Sequence[str]
+    caption_images: Sequence[int]
+
+
+class SplitFiles(abc.ABC):
+    features: FeatureFile
+    text_files: list[Path]  # all that `read` depends on, besides the features
+
+    @abc.abstractmethod
+    def read(self) -> Contents: ...
+
+    @abc.abstractmethod
+    def check_ends(self) -> None:
+        """Refuses a file of texts that was cut off, if that is quick to tell."""
+
+    def index(self) -> Index:
+        inputs = self.features.index.name, [stamp(path) for path in self.text_files]
+        return Index("oscar-split", inputs, self._build_index)
+
+    def _build_index(self) -> dict[str, np.ndarray]:
+        contents = self.read()
+        rows = np.array(contents.feature_rows, np.int32)
+        arrays = {
+            "caption_images": np.array(contents.caption_images, np.int32),
+            "region_counts": self.features.index["counts"][rows],
+        }
+        for column in ("names", "tags", "caption_ids", "captions"):
+            texts = [text.encode(errors="replace") for text in getattr(contents, column)]
+            arrays[column] = np.frombuffer(b"".join(texts), np.uint8)
+            arrays[f"{column}_starts"] = np.cumsum([0, *map(len, texts)])
+        samples = [self.features.regions(int(rows[image]), 1).features_RD for image in spread(len(rows))]
+        return arrays | {"feature_rows": rows, "digest": digest([*arrays.values(), *samples])}
+
+
+def stored_texts(index: Index, column: str) -> Iterator[str]:
+    data = index[column].tobytes()
+    return (data[start:end].decode() for start, end in itertools.pairwise(index[f"{column}_starts"].tolist()))
+
+
+class OscarPairs(TextPairs):
+    def __init__(self, split: SplitFiles, tokenizer: WordPiece, max_regions: int) -> None:
+        self._features = split.features
+        super().__init__(split.index(), tokenizer, max_regions)
+        self.fingerprint = self._index["digest"].item()
+        for image in spread(len(self.region_counts)):
+            self.regions(image)
+
+    def regions(self, image: int, *, class_probs: bool = True) -> Regions:
+        return self._features.regions(int(self._index["feature_rows"][image]), self._max_regions)
+
+    def image_names(self) -> list[str]:
+        return list(stored_texts(self._index, "names"))
+
+    def captions(self) -> Iterator[tuple[str, str]]:
+        return zip(stored_texts(self._index, "caption_ids"), stored_texts(self._index, "captions"), strict=True)
+
+    def _tag_texts(self) -> Iterable[str]:
+        return stored_texts(self._index, "tags")
