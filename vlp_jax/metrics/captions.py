@@ -1,0 +1,65 @@
+"""BLEU, ROUGE-L and CIDEr as the COCO caption benchmark defines them. Papers print 100 times these."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+
+from vlp_jax.metrics.cider import ORDERS, Frequencies, Gram, cider, ngrams
+from vlp_jax.metrics.ptb import tokenize
+
+METRICS = (*(f"Bleu_{order}" for order in ORDERS), "ROUGE_L", "CIDEr")
+_RECALL_WEIGHT = 1.2**2
+
+
+def caption_scores(candidates: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
+    """From raw text, one candidate per image. CIDEr weighs n-grams by these images, so one image alone scores 0."""
+    given = [tokenize(text) for text in candidates]
+    wanted = [[tokenize(text) for text in texts] for texts in references]
+    images, frequencies = list(zip(given, wanted, strict=True)), Frequencies.of(wanted)
+    rouge = fmean(rouge_l(text, texts) for text, texts in images)
+    consensus = fmean(cider([text], texts, frequencies)[0] for text, texts in images)
+    return dict(zip(METRICS, [*bleu(given, wanted), rouge, consensus], strict=True))
+
+
+def bleu(candidates: Sequence[str], references: Sequence[Sequence[str]]) -> list[float]:
+    """Corpus BLEU of orders 1 to 4, from tokenised text with one candidate per image."""
+    matched, proposed, wanted_length = dict.fromkeys(ORDERS, 0), dict.fromkeys(ORDERS, 0), 0
+    for text, texts in zip(candidates, references, strict=True):
+        words, others = text.split(), [other.split() for other in texts]
+        wanted_length += min((abs(len(other) - len(words)), len(other)) for other in others)[1]
+        allowed = [_gram_counts(other) for other in others]
+        for gram, count in _gram_counts(words).items():
+            matched[len(gram)] += min(count, max(counts.get(gram, 0) for counts in allowed))
+            proposed[len(gram)] += count
+    precisions = [_ratio(matched[order], proposed[order]) for order in ORDERS]
+    brevity = math.exp(min(0, 1 - 1 / _ratio(proposed[1], wanted_length)))
+    return [brevity * math.prod(precisions[:order]) ** (1 / order) for order in ORDERS]
+
+
+def rouge_l(candidate: str, references: Sequence[str]) -> float:
+    """Of one image, from tokenised text. The best precision and the best recall may come from different references."""
+    # As in pycocoevalcap, an empty string is one empty word.
+    words, others = candidate.split(" "), [text.split(" ") for text in references]
+    common = [_longest_common_subsequence(words, other) for other in others]
+    precision = max(common) / len(words)
+    recall = max(length / len(other) for length, other in zip(common, others, strict=True))
+    return (1 + _RECALL_WEIGHT) * precision * recall / (recall + _RECALL_WEIGHT * precision) if precision else 0.0
+
+
+def _gram_counts(words: Sequence[str]) -> Counter[Gram]:
+    return Counter(gram for order in ORDERS for gram in ngrams(words, order))
+
+
+def _ratio(part: int, whole: int) -> float:
+    """With pycocoevalcap's smoothing, which decides the score when an order has no match."""
+    return (part + 1e-15) / (whole + 1e-9)
+
+
+def _longest_common_subsequence(first: Sequence[str], second: Sequence[str]) -> int:
+    row = [0] * (len(second) + 1)
+    for word in first:
+        above, row = row, [0]
+        for at, other in enumerate(second):
+            row.append(above[at] + 1 if word == other else max(above[at + 1], row[at]))
+    return row[-1]

@@ -1,0 +1,74 @@
+"""The Penn Treebank tokenisation that COCO caption scores assume, without Java."""
+
+import re
+import unicodedata
+
+_ABBREVIATIONS = (
+    "mr|mrs|ms|dr|prof|jr|sr|rev|sgt|lt|col|capt|gen|gov|sen|st|ave|blvd|rd|mt|ft|sq|bldg|dept|univ|inc|co|corp|ltd"
+    "|bros|etc|vs|jan|feb|mar|apr|jun|jul|aug|sep|sept|oct|nov|dec|mon|tue|tues|wed|thu|thurs|fri"
+)
+_SENTENCE_OPENERS = "A|An|The|This|That|These|There|It|He|She|We|They|One|Some|Many|In|At|But"
+_FRACTIONS = {"¼": "1/4", "½": "1/2", "¾": "3/4", "⅓": "1/3", "⅔": "2/3"}
+_BRACKETS = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"}
+# The space inside a token ("1 1/2") is unbreakable, so that ROUGE-L counts one word there.
+_SPELLING = str.maketrans(_FRACTIONS | _BRACKETS | {"£": "#", "€": "$", "¢": "cents", " ": "\xa0", "\n": " "})
+_PLAIN = {
+    **dict.fromkeys("\u2018\u2019\u201b", "'"),
+    **dict.fromkeys("“”„‟«»\u201a\u2039\u203a", '"'),
+    **dict.fromkeys("\u2010\u2011", "-"),
+    **dict.fromkeys("\u2012\u2013\u2014\u2015…\ufe0e\ufe0f", " "),  # Dashes, the ellipsis, emoji style selectors.
+    "\xad": "",
+}
+
+_MARKS = "".join(c for c in map(chr, range(0x300, 0x3100)) if unicodedata.category(c)[0] == "M")  # `\w` lacks them.
+_ALNUM = rf"[^\W_{''.join(_FRACTIONS)}]"
+_LETTER = rf"[^\W\d_{''.join(_FRACTIONS)}]"
+_END = rf"(?!{_ALNUM})"
+_NOT = rf"(?i:n't){_END}"
+_PIECE = rf"(?:(?i:[dlo])'(?={_LETTER}{{2}}))?(?:(?!{_NOT}){_ALNUM}[{_MARKS}]*+)++"
+_JOINT = "|".join(
+    [
+        r"[-/_]",
+        rf"(?<={_LETTER})\.(?={_LETTER})",
+        r"(?<=\d)[.,:](?=\d)",
+        r"(?<=[A-Z])&(?=[A-Z])",
+        r"(?i:(?<=[a-z][aeiouy])'(?=[aeiou]))",  # ma'am
+    ]
+)
+# The first rule to match wins, and what none matches is deleted. Time is linear because a rule that fails has read
+# either a bounded stretch or one that a later rule consumes.
+_RULES = [
+    rf"(?i:can(?=not{_END})|(?:gon|wan)(?=na{_END})|got(?=ta{_END})|(?:gim|lem)(?=me{_END}))(?!\w++[-/]\w)",
+    r"[A-Za-z]++(?!\S)",  # Only for speed: nearly every token ends here.
+    r"(?i:https?)://[\w./~%?=&#:+@-]*[\w/]",
+    r"\w[\w.+-]{0,63}+@\w++(?:[.-]\w++)*+",
+    r"</?[A-Za-z][\w-]*+>",
+    rf"[:;=]-?[()]{_END}",
+    r"(?i:-[lr][rsc]b-)",
+    rf"\d{{1,4}} \d{{1,4}}/\d{{1,4}}{_END}",
+    rf"[A-Za-z](?=\.\s++(?:{_SENTENCE_OPENERS})\s)",  # This full stop ends a sentence, not an initial.
+    rf"(?:[A-Za-z]\.)++(?!{_LETTER})",
+    rf"(?i:{_ABBREVIATIONS})\.(?!{_LETTER})",
+    r"(?i:no)\.(?=\s?\d)",
+    _NOT,
+    rf"(?i:'n'|'(?:s|m|d|re|ve|ll|n|em|till?|cause|[2-9]0s){_END})",
+    rf"(?i:'t(?=(?:is|was){_END})|y'(?=all{_END}))",
+    rf"{_PIECE}(?:(?:{_JOINT}){_PIECE})*+",
+    r"[!?]{2,}",
+    r"""[^.?!,:;'"`-]""",
+]
+_TOKEN = re.compile(rf" ?(?=\S)({'|'.join(_RULES)})")
+
+
+def tokenize(text: str) -> str:
+    """Lower-cased tokens joined by spaces, less the punctuation that COCO's scorer deletes."""
+    if not (text.isascii() and text.isprintable()):
+        text = "".join(map(_plain, text))
+    return "\n".join(_TOKEN.findall(text)).lower().translate(_SPELLING)
+
+
+def _plain(char: str) -> str:
+    if char in _PLAIN:
+        return _PLAIN[char]
+    # CoreNLP drops what it has no rule for, which includes the emoji beyond the basic plane.
+    return char if char.isprintable() and (char <= "\uffff" or char.isalnum()) else " "
