@@ -20,11 +20,13 @@ class Block(nn.Module):
     dropout: float = 0.0
     init_std: float = 0.02
     dtype: DTypeLike = jnp.float32
+    attention_dropout: float | None = None  # if it is not `dropout`
 
     @nn.compact
     def __call__(self, x_TD: jax.Array, visible_BLL: jax.Array, read_M: jax.Array | None = None) -> jax.Array:
         """With `read_M`, everything after the attention weights is computed for those positions only."""
-        attention = Attention(self.heads, self.dropout, self.init_std, self.dtype, name="attention")
+        rate = self.dropout if self.attention_dropout is None else self.attention_dropout
+        attention = Attention(self.heads, rate, self.init_std, self.dtype, name="attention")
         attended_TD = Dropout(self.dropout)(attention(x_TD, x_TD, x_TD, visible_BLL, read_M))
         x_TD = x_TD if read_M is None else x_TD[read_M]
         x_TD = layer_norm(self.norm_eps, self.dtype, "attention_norm")(x_TD + attended_TD)

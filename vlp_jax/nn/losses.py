@@ -1,5 +1,7 @@
 """Losses per position, in float32, and the sums and counts they are reported as."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -15,6 +17,16 @@ def over(values_M: jax.Array, real_M: jax.Array) -> Average:
 
 def cross_entropy(logits_MC: jax.Array, labels_M: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits_MC.astype(jnp.float32), labels_M)
+
+
+def smoothed_kl(logits_MC: jax.Array, labels_M: jax.Array, smoothing: float) -> jax.Array:
+    """From labels that give the share `smoothing` to the other classes. With none, this is the cross-entropy."""
+    own_M = cross_entropy(logits_MC, labels_M)
+    if not smoothing:
+        return own_M
+    each = smoothing / (logits_MC.shape[-1] - 1)
+    others_M = -jax.nn.log_softmax(logits_MC.astype(jnp.float32)).sum(-1) - own_M
+    return (1 - smoothing) * (own_M + math.log(1 - smoothing)) + each * others_M + smoothing * math.log(each)
 
 
 def kl_terms(logits_MC: jax.Array, probs_MC: jax.Array) -> jax.Array:

@@ -1,0 +1,28 @@
+"""Prepares a model's "cache" collection, in which each attention layer keeps a `Cached`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from vlp_jax.nn.attention import Cached
+
+
+def by_input(cache: Any, slot_NC: jax.Array, room: int) -> Any:
+    """From packed rows to a row for each input, which all its lanes share: C of the packed slots, then `room` more."""
+
+    def moved(x_BHLE: jax.Array) -> jax.Array:
+        x_NCHE = x_BHLE.swapaxes(1, 2).reshape(-1, x_BHLE.shape[1], x_BHLE.shape[3])[slot_NC]
+        return jnp.pad(x_NCHE.swapaxes(1, 2), ((0, 0), (0, 0), (0, room), (0, 0)))
+
+    return _each(cache, lambda one: Cached(moved(one.key_BHKE), moved(one.value_BHKE), jnp.int32(slot_NC.shape[1])))
+
+
+def writing_at(cache: Any, offset: ArrayLike) -> Any:
+    return _each(cache, lambda one: one._replace(offset=jnp.asarray(offset, jnp.int32)))
+
+
+def _each(cache: Any, change: Callable[[Cached], Cached]) -> Any:
+    return jax.tree.map(change, cache, is_leaf=lambda node: isinstance(node, Cached))

@@ -1,0 +1,74 @@
+"""What a model offers the searches, and what they return."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+State = TypeVar("State")
+
+
+@dataclasses.dataclass(frozen=True)
+class Symbols:
+    start: int
+    end: int
+    pad: int
+    other_ends: tuple[int, ...] = ()
+
+    def ends(self, ids: jax.Array) -> jax.Array:
+        return jnp.isin(ids, jnp.array([self.end, *self.other_ends]))
+
+
+class Prefixes(NamedTuple):
+    """The sequences so far. A beam that continues another takes over its `lanes`, so the cache is never reordered."""
+
+    ids_NKG: jax.Array
+    lanes_NKG: jax.Array  # at each position, the lane that writes its keys and values
+    length: jax.Array  # which is also the position to predict
+
+    @property
+    def last_NK(self) -> jax.Array:
+        return self.ids_NKG[:, :, self.length - 1]
+
+    def extended(self, id_NK: jax.Array) -> "Prefixes":
+        return Prefixes(self.ids_NKG.at[:, :, self.length].set(id_NK), self.lanes_NKG, self.length + 1)
+
+    def reordered(self, parent_NK: jax.Array) -> "Prefixes":
+        ids_NKG, lanes_NKG = (jnp.take_along_axis(x, parent_NK[:, :, None], 1) for x in (self.ids_NKG, self.lanes_NKG))
+        written_G = jnp.arange(ids_NKG.shape[2]) < self.length
+        return Prefixes(ids_NKG, jnp.where(written_G, lanes_NKG, self.lanes_NKG), self.length)
+
+    def visible(self, position: jax.Array) -> jax.Array:
+        """[N, K, G·K]: what each lane sees from `position` of a history that has K slots for each position."""
+        inputs, lanes, positions = self.ids_NKG.shape
+        own_NKGK = self.lanes_NKG[..., None] == jnp.arange(lanes)
+        return (own_NKGK & (jnp.arange(positions) <= position)[:, None]).reshape(inputs, lanes, -1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoder:
+    """A model that has read its inputs. `step` gives the next position's logits, [N, K, V], and the next cache."""
+
+    step: Callable[[Any, Prefixes], tuple[jax.Array, Any]]
+    cache: Any
+    real_N: jax.Array  # A search does not wait for the others.
+    lanes: int
+    length: int  # G, with the start and end symbols
+    symbols: Symbols
+
+    def begin(self) -> Prefixes:
+        ids_NKG = jnp.full((len(self.real_N), self.lanes, self.length), self.symbols.pad)
+        lanes_NKG = jnp.broadcast_to(jnp.arange(self.lanes)[:, None], ids_NKG.shape)
+        return Prefixes(ids_NKG.at[:, :, 0].set(self.symbols.start), lanes_NKG, jnp.int32(1))
+
+    def loop(self, going: Callable[[State], jax.Array], advance: Callable[[State], State], state: State) -> State:
+        # Inside `shard_map`, a loop's state must have the type of a value that differs between devices from the start.
+        state = jax.tree.map(lambda leaf: jnp.where(self.real_N[0], leaf, leaf), state)
+        return jax.lax.while_loop(going, advance, state)
+
+
+class Decoded(NamedTuple):
+    ids_NKG: jax.Array  # the start symbol, the tokens, an end symbol, and padding
+    score_NK: jax.Array  # a log-probability per token; -inf where a search found too few sequences
