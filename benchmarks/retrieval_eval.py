@@ -11,7 +11,8 @@ from benchmarks.baseline import baseline, collate
 from benchmarks.ours import BaseModel
 from benchmarks.results import summarised
 from vlp_jax.console import log
-from vlp_jax.imagetext.tasks import BOTH, PairTask, Selection, View
+from vlp_jax.imagetext.tasks import PairTask
+from vlp_jax.imagetext.views import BOTH, Selection, View
 from vlp_jax.train.evaluation import PackRunner
 
 _BATCH = 80  # the original's valid_batch_size

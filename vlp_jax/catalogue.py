@@ -3,6 +3,9 @@
 from vlp_jax.recipes.lightningdot.pretrain import Pretrain
 from vlp_jax.recipes.lightningdot.retrieval import Retrieval
 from vlp_jax.recipes.lightningdot.weights import LIGHTNINGDOT
+from vlp_jax.recipes.oscar.caption import OscarCaption, OscarScst
+from vlp_jax.recipes.oscar.retrieval import OscarRetrieval
+from vlp_jax.recipes.oscar.weights import OSCAR
 from vlp_jax.recipes.uniter.pretrain import UniterPretrain
 from vlp_jax.recipes.uniter.retrieval import UniterRetrieval
 from vlp_jax.train.recipe import Recipe
@@ -14,5 +17,8 @@ RECIPES: dict[str, type[Recipe]] = {
     "retrieval": Retrieval,
     "uniter_pretrain": UniterPretrain,
     "uniter_retrieval": UniterRetrieval,
+    "oscar_caption": OscarCaption,
+    "oscar_scst": OscarScst,
+    "oscar_retrieval": OscarRetrieval,
 }
-KINDS = (LIGHTNINGDOT, UNITER, BERT)  # The first that matches a file is its kind, and BERT matches UNITER too.
+KINDS = (LIGHTNINGDOT, UNITER, OSCAR, BERT)  # The first that matches a file is its kind, and BERT matches most.

@@ -12,7 +12,7 @@ from vlp_jax.data.corpus import open_corpus
 from vlp_jax.data.planning import PackShape, Rows, plan_packs
 from vlp_jax.data.regions import Regions
 from vlp_jax.imagetext.packs import Example, lay_out
-from vlp_jax.imagetext.tasks import Selection
+from vlp_jax.imagetext.views import Selection
 from vlp_jax.models.parameters import complete
 from vlp_jax.train.evaluation import PackRunner, means, merge
 from vlp_jax.train.mesh import deal, make_mesh, replicated

@@ -23,7 +23,7 @@ from vlp_jax.catalogue import KINDS
 from vlp_jax.imagetext.cross import CrossModel
 from vlp_jax.imagetext.masked import predictions
 from vlp_jax.imagetext.recipe import validation_figures
-from vlp_jax.imagetext.tasks import BOTH, View
+from vlp_jax.imagetext.views import BOTH, View
 from vlp_jax.metrics.ranking import nearest, reranked_recall, top_items
 from vlp_jax.metrics.recall import retrieval_recall
 from vlp_jax.models.parameters import variables

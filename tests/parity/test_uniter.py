@@ -26,11 +26,11 @@ from vlp_jax.catalogue import KINDS
 from vlp_jax.data.corpus import open_corpus
 from vlp_jax.data.tokenizer import read_tokenizer
 from vlp_jax.errors import UserError
-from vlp_jax.imagetext.cross import PairScorer
+from vlp_jax.imagetext.cross import pair_scorer
 from vlp_jax.imagetext.gathering import region_slots, token_slots
 from vlp_jax.imagetext.masked import predictions
 from vlp_jax.imagetext.recipe import role_in_stack, validation_figures
-from vlp_jax.imagetext.tasks import BOTH, View, masked_view
+from vlp_jax.imagetext.views import BOTH, View, masked_view
 from vlp_jax.metrics.recall import matrix_recall
 from vlp_jax.models.parameters import variables
 from vlp_jax.models.uniter import UniterWithHeads
@@ -207,7 +207,8 @@ def test_every_pair_of_the_stores(ranker, golden, tmp_path, zero_shot):
         sample_stores(golden),
         ranker.meta["matrix"],
     )
-    scores = PairScorer(scorer.model, data, 8).matrix(runner_of(scorer.weights))
+    pairs = pair_scorer(scorer.model, data, 8)
+    scores = pairs.matrix(runner_of(scorer.weights), *pairs.everything())
     assert [name for name, _ in data.pairs.captions()] == order["txt_ids"]
     columns = [data.pairs.image_names().index(name) for name in order["img_ids"]]
     close(scores[:, columns], ranker.case["matrix.zero_shot_scores" if zero_shot else "matrix.scores"])

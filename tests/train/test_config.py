@@ -73,7 +73,7 @@ def test_overrides_take_their_settings_type():
         ("--config.lr=1", "Did you mean optimizer.learning_rate?"),
         ("--config.zzz=1", "docs/config.md lists the settings."),
         ("--config.examples_per_pack=1", "no negatives"),
-        ("--config.recipe=oscar", "config.recipe=oscar is not a recipe"),
+        ("--config.recipe=vilbert", "config.recipe=vilbert is not a recipe"),
         ("--config.model.text.heads=5", "config.model.text.heads=5 does not divide"),
         ("--config.eval_split=dev", "has no split 'dev'"),
         ("--config.data.path=/nowhere", "/nowhere is not a data set"),

@@ -74,7 +74,7 @@ def test_a_uniter_run_folder_gives_the_originals_hidden_states(tmp_path):
 
     def states(module):
         embedded = [module.trunk.embeddings(ids, np.arange(len(ids))), module.trunk.embed_regions(regions)]
-        return module.trunk.encoder(jax.numpy.concatenate(embedded)[:length], np.ones((1, length)))
+        return module.trunk.encoder(jax.numpy.concatenate(embedded)[:length], np.ones((1, 1, length), bool))
 
     found = jax.jit(lambda w: UniterWithHeads(UNITER.config_of(model.card)).apply(variables(w), method=states))(
         model.weights

@@ -7,7 +7,7 @@ from pathlib import Path
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a safetensors or torch.save file, a folder, or a hub name")
     parser.add_argument("out", metavar="OUT", type=Path, help="the model folder to create")
-    parser.add_argument("--kind", help="bert, uniter or lightningdot (default: detected from the tensor names)")
+    parser.add_argument("--kind", help="bert, uniter, lightningdot or oscar (default: detected from the tensor names)")
     parser.add_argument(
         "--model-config",
         metavar="JSON",

@@ -31,6 +31,11 @@ class Position:
     step: int = 0
     cursors: Mapping[str, Cursor] = dataclasses.field(default_factory=dict)
 
+    @property
+    def epoch(self) -> int:
+        """From 0, of the last pack that was read of the source that has come furthest."""
+        return max((cursor.epoch - (cursor == Cursor(cursor.epoch)) for cursor in self.cursors.values()), default=0)
+
 
 @dataclasses.dataclass(frozen=True)
 class Contents:

@@ -30,9 +30,13 @@ class WordPiece:
         return {piece: number for number, piece in enumerate(self.vocab)}
 
     @functools.cached_property
+    def special_ids(self) -> frozenset[int]:
+        return frozenset(self.ids[name] for name in _SPECIALS)
+
+    @functools.cached_property
     def ordinary_ids(self) -> range:
         """Where a random replacement comes from: after the special and unused pieces, which BERT lists first."""
-        return range(self.ids.get("!", max(self.ids[name] for name in _SPECIALS) + 1), len(self))
+        return range(self.ids.get("!", max(self.special_ids) + 1), len(self))
 
     @functools.cached_property
     def fingerprint(self) -> str:

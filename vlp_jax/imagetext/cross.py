@@ -6,26 +6,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
-from vlp_jax.console import log
 from vlp_jax.data.layout import Pack
-from vlp_jax.data.planning import PackShape
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.tokenizer import WordPiece
 from vlp_jax.errors import UserError
-from vlp_jax.imagetext.mapping import collected
-from vlp_jax.imagetext.tasks import BOTH, PairTask, Selection, View, share_shape
+from vlp_jax.imagetext.scoring import PairScorer
+from vlp_jax.imagetext.views import BOTH, Selection, View
 from vlp_jax.models.parameters import Params, variables
 from vlp_jax.models.uniter import UniterWithHeads
 from vlp_jax.train.loading import load_model_of_kind
-from vlp_jax.train.recipe import Runner
 from vlp_jax.weights.convert import warn_of_assumed_heads
 from vlp_jax.weights.folder import Model, ModelCard
 from vlp_jax.weights.tables import Weights
 from vlp_jax.weights.uniter import UNITER
-
-_PAIRS_AT_ONCE, _PAIRS_IN_SILENCE = 1 << 20, 40_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,54 +72,8 @@ class CrossModel:
             raise UserError(f"{self.name} has another vocabulary than this model. Start both from the same BERT.")
 
 
-@dataclasses.dataclass
-class ListedPairs(PairTask):
-    """A task whose examples are given captions, each with a given image."""
-
-    captions: np.ndarray
-    images: np.ndarray
-    recombines = True
-
-    def __len__(self) -> int:
-        return len(self.captions)
-
-    def choose(self, examples: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        return self.captions[examples], self.images[examples]
-
-
-@dataclasses.dataclass(frozen=True)
-class PairScorer:
-    """Scores pairs of one split with the cross-encoder whose weights a runner holds."""
-
-    module: UniterWithHeads
-    data: Selection
-    examples_per_pack: int
-
-    def __call__(self, runner: Runner, caption_N: np.ndarray, image_N: np.ndarray) -> np.ndarray:
-        task = ListedPairs(self.data, View(joint=BOTH), caption_N, image_N)
-        task.shape = self._shape
-        return collected(runner, "pair_scores", functools.partial(pair_scores, self.module), task)
-
-    def matrix(self, runner: Runner) -> np.ndarray:
-        """[captions, images]"""
-        captions, images = len(self.data.pairs.caption_images), len(self.data.pairs.region_counts)
-        size = np.clip(captions * images // 10, _PAIRS_IN_SILENCE, _PAIRS_AT_ONCE)
-        scores_NM, block = np.empty((captions, images), np.float32), max(1, size // captions)
-        for start in range(0, images, block):
-            if captions * images > _PAIRS_IN_SILENCE:
-                log.info(f"Scoring all {captions * images:,} pairs of {self.data.split}: {start / images:.0%}")
-            grid = np.mgrid[:captions, start : min(images, start + block)]
-            scores_NM[:, start : start + block] = self(runner, *grid.reshape(2, -1)).reshape(grid.shape[1:])
-        return scores_NM
-
-    @functools.cached_property
-    def _shape(self) -> PackShape:
-        pairs, rng = self.data.pairs, np.random.default_rng(0)
-        sizes = (len(pairs.caption_images), len(pairs.region_counts))
-        size = min(10_000, sizes[0] * sizes[1])
-        typical = ListedPairs(self.data, View(joint=BOTH), *(rng.integers(count, size=size) for count in sizes))
-        share_shape([typical], [1], self.examples_per_pack)
-        return typical.shape
+def pair_scorer(module: UniterWithHeads, data: Selection, examples_per_pack: int) -> PairScorer:
+    return PairScorer(functools.partial(pair_scores, module), View(joint=BOTH), data, examples_per_pack)
 
 
 def pair_scores(module: UniterWithHeads, params: Params, pack: Pack) -> jax.Array:

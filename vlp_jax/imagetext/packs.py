@@ -24,6 +24,8 @@ class Example:
     labels: np.ndarray | None = None  # the true ids at `scored`
     described: int | None = None  # the image that the caption is of, if that is not `image`
     generated: np.ndarray | None = None  # the ids of a captioning model's captions for `image`
+    positions: np.ndarray | None = None  # of `ids`, if they are not 0, 1, 2, ...
+    parts: np.ndarray | None = None  # what each of `ids` is, for a model that reads several kinds of text
 
     @property
     def tokens(self) -> int:
@@ -63,6 +65,9 @@ def lay_out(
         if name != "regions" and examples[0].ids is not None:
             ids = column("generated" if name == "generated" else "ids")
             stream |= _text(ids, first, rows)
+            for key in ("positions", "parts"):
+                if getattr(examples[0], key) is not None:
+                    stream[key] = layout.lay(column(key), first, rows, np.int32)
             ends = first + [len(one) for one in ids]
         if name in ("regions", "joint") and examples[0].regions is not None:
             stream |= _regions(column("regions"), regions_at, rows)

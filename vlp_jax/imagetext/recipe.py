@@ -15,7 +15,8 @@ from vlp_jax.errors import UserError
 from vlp_jax.imagetext.negatives import has_negatives
 from vlp_jax.imagetext.settings import PairSettings
 from vlp_jax.imagetext.starting import regions_to_read
-from vlp_jax.imagetext.tasks import PairTask, Selection, share_shape
+from vlp_jax.imagetext.tasks import PairTask, share_shape
+from vlp_jax.imagetext.views import Selection
 from vlp_jax.train.checkpoints import saved_steps
 from vlp_jax.train.recipe import Objective, Recipe, Role, Runner
 from vlp_jax.weights.convert import load_tokenizer
@@ -90,11 +91,13 @@ class PairRecipe(Recipe):
         return self.main.splits
 
     def sources(self) -> Sequence[Source]:
-        longest = min(self.settings.data.max_txt_len, self.intake.positions - 2)
-        data = {name: self._select(name, "train", longest, False) for name, shares in self.shares.items() if shares}
+        limit = self.settings.data.caption_limit
+        longest, cut = min(limit or self.intake.positions, self.intake.positions - 2), limit is None
+        data = {name: self._select(name, "train", longest, cut) for name, shares in self.shares.items() if shares}
         for name, of_set in data.items():
             if too_long := int((of_set.pairs.caption_lengths > longest).sum()):
-                log.info(f"{name}: {too_long:,} captions have over {longest} word pieces and are left out of training.")
+                fate = "cut to that length" if cut else "left out of training"
+                log.info(f"{name}: {too_long:,} captions have over {longest} word pieces and are {fate}.")
         sources = []
         for objective in self.objectives:
             shares = {name: shares[objective] for name, shares in self.shares.items() if objective in shares}
@@ -103,7 +106,7 @@ class PairRecipe(Recipe):
                 if not len(task):
                     raise UserError(
                         f"{self.corpora[name].root} has no training caption of 1 to {longest} word pieces. "
-                        "Raise config.data.max_txt_len."
+                        + ("Add captions." if cut else "Raise config.data.max_txt_len.")
                     )
                 if task.recombines and not has_negatives(task):
                     raise UserError(f"{self.corpora[name].root} has one training image, so no negatives. Add images.")

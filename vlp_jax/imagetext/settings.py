@@ -41,23 +41,48 @@ class FurtherTasks(FurtherData, Generic[T]):
 F = TypeVar("F", bound=FurtherData)
 
 
-class PairData(DataSettings, Generic[F]):
+class RegionData(DataSettings, Generic[F]):
     name: Name = Field("main", description="What the logs call the data set at `data.path`.")
     more: dict[Name, F] = Field(default_factory=dict)
-    max_txt_len: int = Field(60, ge=1, description="Training leaves out captions with more word pieces.")
     max_bb: int | None = Field(
         None,
         ge=1,
         le=1000,
-        description="The most regions read of an image; if unset, as the model was trained, or 100.",
+        description="The most regions read of an image; if unset, as the model was trained, or 100 (Oscar: 50).",
     )
+
+    @property
+    def caption_limit(self) -> int | None:
+        """With None, a caption that the model cannot read whole is cut, and not left out."""
+        return None
+
+
+class PairData(RegionData[F], Generic[F]):
+    max_txt_len: int = Field(60, ge=1, description="Training leaves out captions with more word pieces.")
+
+    @property
+    def caption_limit(self) -> int | None:
+        return self.max_txt_len
+
+
+class EncoderSettings(Section):
+    layers: int | None = Field(
+        None, ge=1, description="The depth: so many of the starting weights' first blocks; if unset, all, or 12."
+    )
+    width: int | None = Field(None, ge=1, description="The width without starting weights; if unset, 768.")
+    heads: int | None = Field(
+        None, ge=1, description="Attention heads, unless the starting weights state them; if unset, width / 64."
+    )
+    ffn_width: int | None = Field(None, ge=1, description="The feed-forward width likewise; if unset, 4 x width.")
+    init_std: float | None = Field(None, gt=0, description="The deviation of new weights; if unset, BERT's 0.02.")
+    dropout: float = Field(0.1, ge=0, lt=1, description="The dropout rate of hidden states and attention weights.")
 
 
 class PairSettings(Settings):
     tokenizer: str = Field(
         "", description="A vocab.txt, folder or hub name, if the starting weights bring none. Else one is learnt."
     )
-    data: PairData[Any] = PairData[FurtherData]()
+    data: RegionData[Any] = RegionData[FurtherData]()
 
     def shares(self, further: Any = None) -> dict[str, float]:
         """The objectives' shares on the data set at `data.path`, or on a further one."""

@@ -1,5 +1,6 @@
 """Steps that all recipes take between loading starting weights and having a new run's model."""
 
+import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +10,10 @@ from vlp_jax.console import log
 from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.tokenizer import WordPiece, learn_tokenizer
 from vlp_jax.errors import UserError
+from vlp_jax.imagetext.settings import EncoderSettings
+from vlp_jax.models.bert import BertConfig
 from vlp_jax.models.parameters import parts_of, shapes_of
+from vlp_jax.weights.bert import BERT
 from vlp_jax.weights.convert import load_tokenizer
 from vlp_jax.weights.folder import ModelCard
 from vlp_jax.weights.tables import Weights
@@ -30,6 +34,37 @@ def choose_tokenizer(
     if reader:
         raise UserError(f"{reader[0]} comes without a tokeniser. Name it with --config.tokenizer.")
     return fallback or learn_tokenizer(itertools.islice(corpus.texts("train"), _CAPTIONS_TO_LEARN_FROM))
+
+
+def fitted_trunk(wanted: EncoderSettings, name: str, card: ModelCard | None, pieces: int) -> BertConfig:
+    """`card` is that of the starting model `name`: BERT, or a kind whose config has a `trunk`."""
+    if card is None:
+        width = wanted.width or 768
+        trunk = BertConfig(pieces, width, 12, wanted.heads or max(1, width // 64), wanted.ffn_width or 4 * width)
+    else:
+        trunk = BERT.config_of(dataclasses.replace(card, config=card.config.get("trunk", card.config)))
+        if card.heads_assumed and wanted.heads:
+            trunk = dataclasses.replace(trunk, heads=wanted.heads)
+        elif card.heads_assumed:
+            log.warning(f"{name} does not state its attention heads: taking {trunk.heads}. See config.model.heads.")
+        if ignored := [
+            k for k in ("width", "heads", "ffn_width") if getattr(wanted, k) not in (None, getattr(trunk, k))
+        ]:
+            theirs = ", ".join(f"{key}={getattr(trunk, key)}" for key in ignored)
+            log.warning(f"The model has the sizes of {name} ({theirs}), not those of config.model.")
+        if wanted.layers and wanted.layers > trunk.layers:
+            raise UserError(
+                f"config.model.layers={wanted.layers}, but {name} has {trunk.layers}. Lower it, or unset it."
+            )
+        if wanted.layers and wanted.layers < trunk.layers:
+            log.warning(
+                f"Keeping the first {wanted.layers} of the {trunk.layers} blocks of {name} (config.model.layers)."
+            )
+        if trunk.vocab_size < pieces:
+            raise UserError(f"{name} knows {trunk.vocab_size:,} word pieces, not {pieces:,}. Give its own tokeniser.")
+    if trunk.width % trunk.heads:
+        raise UserError(f"config.model.heads={trunk.heads} does not divide the width {trunk.width}. Change it.")
+    return dataclasses.replace(trunk, layers=wanted.layers or trunk.layers, init_std=wanted.init_std or trunk.init_std)
 
 
 def fitted_weights(
@@ -56,10 +91,10 @@ def fitted_weights(
     return weights
 
 
-def regions_to_read(wanted: int | None, trained: int | None) -> int:
+def regions_to_read(wanted: int | None, trained: int | None, usual: int = 100) -> int:
     if wanted and trained and wanted != trained:
         log.warning(
             f"The model was trained on up to {trained} regions of an image, and config.data.max_bb gives it {wanted}. "
             "To keep its own number, set --config.data.max_bb=None."
         )
-    return wanted or trained or 100
+    return wanted or trained or usual

@@ -1,4 +1,4 @@
-"""Which examples an objective reads, how they are masked, and what shape of pack holds them."""
+"""Which examples an objective reads, how much of them is masked, and what shape of pack holds them."""
 
 import dataclasses
 import functools
@@ -13,48 +13,10 @@ from vlp_jax.data.layout import Pack
 from vlp_jax.data.pairs import Pairs
 from vlp_jax.data.planning import PackShape, choose_rows, round_up
 from vlp_jax.data.streams import PackPlan
-from vlp_jax.data.tokenizer import WordPiece
 from vlp_jax.imagetext.packs import Example, lay_out
+from vlp_jax.imagetext.views import Selection, View
 
-BOTH = ("text", "regions")
 _SAMPLE = 100_000  # sequences whose lengths decide a pack's shape
-
-
-@dataclasses.dataclass(frozen=True)
-class View:
-    """What an objective needs of the data."""
-
-    towers: tuple[str, ...] = ()  # the streams that are encoded apart
-    joint: tuple[str, ...] = ()  # what a cross-encoder reads together
-    masked: str | None = None  # "text" or "regions"
-    per_image: bool = False  # an example is an image, not a caption
-    class_probs: bool = False
-    padded: bool = False  # the loss also gathers examples into padded rows
-
-    @property
-    def streams(self) -> tuple[str, ...]:
-        return (*self.towers, "joint") if self.joint else self.towers
-
-    def reads(self, part: str) -> bool:
-        return part in self.towers or part in self.joint
-
-
-def masked_view(objective: str) -> View:
-    """Of a cross-encoder. A variant such as mlm_blind or mrfr_only_i reads the masked kind of token alone."""
-    task, _, variant = objective.partition("_")
-    masked = "text" if task == "mlm" else "regions"
-    return View((), (masked,) if variant else BOTH, masked, variant == "only_i", task in ("mrc", "mrckl"))
-
-
-@dataclasses.dataclass(frozen=True)
-class Selection:
-    """A split, as a model can read it."""
-
-    pairs: Pairs
-    tokenizer: WordPiece
-    longest_caption: int  # in pieces
-    cut_captions: bool  # A longer caption is cut to that length, or else left out.
-    split: str = ""
 
 
 @dataclasses.dataclass
@@ -66,6 +28,7 @@ class PairTask:
     region_rate: float = dataclasses.field(default=0.0, kw_only=True)
     shape: PackShape = dataclasses.field(init=False)
     recombines: ClassVar[bool] = False  # whether `choose` may put any caption with any image
+    slack: ClassVar[float] = 1  # Above 1, rows are left part empty so that a pack reaches its number of examples.
 
     @property
     def pairs(self) -> Pairs:
@@ -94,11 +57,8 @@ class PairTask:
 
     def lengths(self, item: np.ndarray, image: np.ndarray) -> dict[str, np.ndarray]:
         """Of each stream, and of its parts."""
-        tokens, regions = np.zeros_like(item), np.zeros_like(image)
-        if self.view.reads("text"):
-            tokens = 2 + np.minimum(self.pairs.caption_lengths[item], self.data.longest_caption)
-        if self.view.reads("regions"):
-            regions = self.pairs.region_counts[image]
+        tokens = self.view.tokens(self.data, item, image)
+        regions = self.pairs.region_counts[image] if self.view.reads("regions") else np.zeros_like(image)
         streams = {"text": tokens, "regions": 1 + regions, "joint": tokens + regions}
         return streams | {"tokens": tokens, "region_count": regions}
 
@@ -135,20 +95,7 @@ class PairTask:
         read = set(images) if self.view.reads("regions") else set()
         regions = {image: self.pairs.regions(image, class_probs=self.view.class_probs) for image in read}
         bare = (Example(image, regions=regions.get(image)) for image in images)
-        return [self._completed(*row, rng) for row in zip(bare, items, counts, strict=True)]
-
-    def _completed(self, example: Example, caption: int, count: int, rng: np.random.Generator) -> Example:
-        ids = scored = labels = described = None
-        if self.view.reads("text"):
-            tokenizer, described = self.data.tokenizer, int(self.pairs.caption_images[caption])
-            seen = pieces = self.pairs.pieces(caption)[: self.data.longest_caption]
-            if self.view.masked == "text":
-                seen, positions = masking.mask_words(pieces, count, tokenizer, rng)
-                scored, labels = positions + 1, pieces[positions]
-            ids = np.concatenate([[tokenizer.ids["[CLS]"]], seen, [tokenizer.ids["[SEP]"]]])
-        if self.view.masked == "regions":
-            scored = masking.mask_regions(example.region_count, count, rng)
-        return Example(example.image, ids, example.regions, scored, labels, described)
+        return [self.view.completed(self.data, *row, rng) for row in zip(bare, items, counts, strict=True)]
 
 
 def share_shape(tasks: Sequence[PairTask], weights: Sequence[float], examples: int) -> None:
@@ -169,7 +116,7 @@ def share_shape(tasks: Sequence[PairTask], weights: Sequence[float], examples: i
     if view.masked:
         scored, most = sampled("scored"), longest["tokens" if view.masked == "text" else "region_count"]
         lists["scored"] = round_up(max(most, _roomy(scored.mean(), scored.std(), examples)))
-    streams = {name: choose_rows(sampled(name), longest[name], examples) for name in view.streams}
+    streams = {name: choose_rows(sampled(name), longest[name], int(tasks[0].slack * examples)) for name in view.streams}
     padded = {name: longest[name] for name in ("tokens", "region_count") if view.padded}
     shape = PackShape(tasks[0].most_examples(examples), streams, lists, padded)
     for task in tasks:

@@ -11,12 +11,17 @@ _Scores = Callable[[np.ndarray], np.ndarray]  # of the given queries with every 
 
 def retrieval_recall(text_ND: np.ndarray, image_MD: np.ndarray, image_of_N: np.ndarray) -> dict[str, float]:
     """Recall in percent by inner product. An image is found through any of its captions; ties go to the lower index."""
-    return _recall(lambda n: text_ND[n] @ image_MD.T, lambda m: image_MD[m] @ text_ND.T, image_of_N, len(image_MD))
+    ranks = _both_ways(lambda n: text_ND[n] @ image_MD.T, lambda m: image_MD[m] @ text_ND.T, image_of_N, len(image_MD))
+    return recall_of_ranks(**ranks)
 
 
 def matrix_recall(scores_NM: np.ndarray, image_of_N: np.ndarray) -> dict[str, float]:
     """Likewise, from the score of every caption with every image."""
-    return _recall(lambda n: scores_NM[n], lambda m: scores_NM[:, m].T, image_of_N, scores_NM.shape[1])
+    return recall_of_ranks(**matrix_ranks(scores_NM, image_of_N))
+
+
+def matrix_ranks(scores_NM: np.ndarray, image_of_N: np.ndarray) -> dict[str, np.ndarray]:
+    return _both_ways(lambda n: scores_NM[n], lambda m: scores_NM[:, m].T, image_of_N, scores_NM.shape[1])
 
 
 def candidate_ranks(scores_QK: np.ndarray, right_QK: np.ndarray) -> np.ndarray:
@@ -36,19 +41,20 @@ def recall_of_ranks(**ranks: np.ndarray) -> dict[str, float]:
 def chance_mean_recall(image_of_N: np.ndarray, images: int) -> float:
     """The expected `mean_recall` of a random ranking."""
     own_M = np.unique(image_of_N, return_counts=True)[1]
-    recalls = []
-    for k in DEPTHS:
-        left = len(image_of_N) - np.arange(min(k, len(image_of_N)))
-        recalls += [min(1, k / images), 1 - np.clip(1 - own_M[:, None] / left, 0, 1).prod(1).mean()]
-    return 100 * float(np.mean(recalls))
+    return 100 * float(np.mean([(min(1, k / images), chance_in_top(own_M, len(image_of_N), k).mean()) for k in DEPTHS]))
 
 
-def _recall(of_captions: _Scores, of_images: _Scores, image_of_N: np.ndarray, images: int) -> dict[str, float]:
+def chance_in_top(right_Q: np.ndarray, candidates: int, k: int) -> np.ndarray:
+    """That a random order puts one of a query's `right_Q` right candidates among the first `k`."""
+    return 1 - np.clip(1 - right_Q[:, None] / (candidates - np.arange(min(k, candidates))), 0, 1).prod(1)
+
+
+def _both_ways(of_captions: _Scores, of_images: _Scores, image_of_N: np.ndarray, images: int) -> dict[str, np.ndarray]:
     captioned = np.unique(image_of_N)
-    return recall_of_ranks(
-        text_to_image=_ranks(of_captions, np.arange(len(image_of_N)), image_of_N, np.arange(images)),
-        image_to_text=_ranks(of_images, captioned, captioned, image_of_N),
-    )
+    return {
+        "text_to_image": _ranks(of_captions, np.arange(len(image_of_N)), image_of_N, np.arange(images)),
+        "image_to_text": _ranks(of_images, captioned, captioned, image_of_N),
+    }
 
 
 def _ranks(scores: _Scores, query_Q: np.ndarray, wanted_Q: np.ndarray, owner_I: np.ndarray) -> np.ndarray:

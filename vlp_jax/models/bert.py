@@ -38,11 +38,11 @@ class Embeddings(nn.Module):
         self.types = self.param("types", normal, (config.token_types, config.width))
         self.norm = layer_norm(config.norm_eps, self.dtype)
 
-    def __call__(self, ids_T: jax.Array, positions_T: jax.Array) -> jax.Array:
+    def __call__(self, ids_T: jax.Array, positions_T: jax.Array, types_T: jax.Array | int = 0) -> jax.Array:
         words_TD = self.words[ids_T]
         # Row 0 is PyTorch's padding index: looking it up sends it no gradient.
         words_TD = jnp.where(ids_T[:, None] == 0, jax.lax.stop_gradient(words_TD), words_TD)
-        return self.norm(words_TD + self.positions[positions_T] + self.types[0])
+        return self.norm(words_TD + self.positions[positions_T] + self.types[types_T])
 
 
 class Encoder(nn.Module):
@@ -51,17 +51,16 @@ class Encoder(nn.Module):
     config: BertConfig
     dropout: float
     dtype: DTypeLike
+    attention_dropout: float | None = None
 
     @nn.compact
-    def __call__(self, x_TD: jax.Array, segments_BL: jax.Array, read_M: jax.Array | None = None) -> jax.Array:
+    def __call__(self, x_TD: jax.Array, visible_BLL: jax.Array, read_M: jax.Array | None = None) -> jax.Array:
         """The last hidden states: at the slots `read_M`, or else at all."""
         c = self.config
-        visible_BLL = same_segment(segments_BL)
+        options = (c.heads, c.ffn_width, c.activation, c.norm_eps, self.dropout, c.init_std, self.dtype)
         x_TD = Dropout(self.dropout)(x_TD)
         for i in range(c.layers):
-            block = Block(
-                c.heads, c.ffn_width, c.activation, c.norm_eps, self.dropout, c.init_std, self.dtype, name=f"layer_{i}"
-            )
+            block = Block(*options, attention_dropout=self.attention_dropout, name=f"layer_{i}")
             x_TD = block(x_TD, visible_BLL, read_M if i == c.layers - 1 else None)
         return x_TD
 
@@ -70,16 +69,17 @@ class Bert(nn.Module):
     config: BertConfig
     dropout: float = 0.0
     dtype: DTypeLike = jnp.float32
+    attention_dropout: float | None = None
 
     def setup(self) -> None:
         self.embeddings = Embeddings(self.config, self.dtype)
-        self.encoder = Encoder(self.config, self.dropout, self.dtype)
+        self.encoder = Encoder(self.config, self.dropout, self.dtype, self.attention_dropout)
         self.pooler = dense(self.config.width, self.config.init_std, self.dtype)
 
     def __call__(
         self, ids_T: jax.Array, positions_T: jax.Array, segments_BL: jax.Array, read_M: jax.Array | None = None
     ) -> jax.Array:
-        return self.encoder(self.embeddings(ids_T, positions_T), segments_BL, read_M)
+        return self.encoder(self.embeddings(ids_T, positions_T), same_segment(segments_BL), read_M)
 
     def pool(self, first_ND: jax.Array) -> jax.Array:
         return jnp.tanh(self.pooler(first_ND))
@@ -115,12 +115,13 @@ class TiedHead(nn.Module):
     dtype: DTypeLike = jnp.float32
     activation: str = "gelu"
     torch_init: bool = False
+    biased: bool = True
 
     @nn.compact
     def __call__(self, x_MD: jax.Array, table_VD: jax.Array) -> jax.Array:
         x_MD = Transform(self.config, self.dtype, self.activation, self.torch_init, name="transform")(x_MD)
         output_MV = jnp.einsum("md,vd->mv", x_MD, table_VD.astype(self.dtype), preferred_element_type=jnp.float32)
-        return output_MV + self.param("bias", nn.initializers.zeros, (len(table_VD),))
+        return output_MV + self.param("bias", nn.initializers.zeros, (len(table_VD),)) if self.biased else output_MV
 
 
 class BertWithHead(nn.Module):

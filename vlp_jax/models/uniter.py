@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from vlp_jax.models.bert import Bert, BertConfig, TiedHead, Transform, head_dense
+from vlp_jax.nn.attention import same_segment
 from vlp_jax.nn.layers import dense, layer_norm
 
 
@@ -69,16 +70,16 @@ class Uniter(Bert):
     def encode(self, stream: Mapping[str, jax.Array], read_M: jax.Array | None = None) -> jax.Array:
         """The last states of a stream of words, regions or both: at the slots `read_M`, or else at all."""
         if "ids" not in stream:
-            return self.encoder(self.embed_regions(stream), stream["segments"], read_M)
+            return self.encoder(self.embed_regions(stream), same_segment(stream["segments"]), read_M)
         x_TD = self.embeddings(stream["ids"], stream["positions"])
         if "features" in stream:
             x_TD = jnp.where(stream["is_region"][:, None], self.embed_regions(stream), x_TD)
-        return self.encoder(x_TD, stream["segments"], read_M)
+        return self.encoder(x_TD, same_segment(stream["segments"]), read_M)
 
     def probe(self) -> jax.Array:
         stream = {"features": jnp.eye(2, self.feature_width), "geometry": jnp.eye(2, 7), "hidden": jnp.arange(2) == 0}
         x_TD = jnp.concatenate([self.embeddings(jnp.arange(2), jnp.arange(2)), self.embed_regions(stream)])
-        return self.pool(self.encoder(x_TD, jnp.ones((1, 4), jnp.int32)))
+        return self.pool(self.encoder(x_TD, jnp.ones((1, 4, 4), bool)))
 
 
 class RegionClassifier(nn.Module):
@@ -112,7 +113,7 @@ class UniterWithHeads(nn.Module):
 
     def setup(self) -> None:
         trunk = self.config.trunk
-        self.trunk = Uniter(trunk, self.dropout, self.dtype, self.config.feature_width)
+        self.trunk = Uniter(trunk, self.dropout, self.dtype, feature_width=self.config.feature_width)
         self.mlm_head = TiedHead(trunk, self.dtype, trunk.activation)
         self.mrfr_head = TiedHead(trunk, self.dtype)
         self.mrc_head = RegionClassifier(trunk, self.config.classes, self.dtype)

@@ -7,10 +7,9 @@ from vlp_jax.console import log
 from vlp_jax.data import demo
 from vlp_jax.data.annotations.decoding import read_text
 from vlp_jax.data.annotations.folder import IMAGE_FILE, files_below
-from vlp_jax.data.corpus import Corpus, PreparedCorpus, open_corpus
+from vlp_jax.data.corpus import Corpus, PreparedCorpus, names_original_data, open_corpus
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.store import MANIFEST, Dataset
-from vlp_jax.data.uniter_db.catalogue import find_catalogue
 from vlp_jax.errors import UserError
 from vlp_jax.prepare.own_features import prepare_feature_files
 from vlp_jax.prepare.photos import ALL, prepare_photos
@@ -22,10 +21,12 @@ def open_unless_photos(name: str) -> Corpus | None:
     path = Path(name).expanduser()
     if path.is_dir():
         prepared = (path / MANIFEST).is_file() and any(path.glob("*/00000/shard.json"))
-        return open_corpus(name) if prepared or (not (path / MANIFEST).is_file() and find_catalogue(name)) else None
+        return (
+            open_corpus(name) if prepared or (not (path / MANIFEST).is_file() and names_original_data(name)) else None
+        )
     if name != demo.SHAPES and not Path(name.rpartition(":")[0] or name).expanduser().exists() and not path.exists():
         raise UserError(f"{name} does not exist. Give a folder of photos, or a data set.")
-    if path.is_file() and path.suffix.lower() != ".json":
+    if path.is_file() and path.suffix.lower() not in (".json", ".yaml", ".yml"):
         raise UserError(f"{name} is a file. Give a folder of photos, or a data set.")
     return open_corpus(name)
 

@@ -17,7 +17,8 @@ from vlp_jax.data.tokenizer import WordPiece
 from vlp_jax.errors import UserError, some
 from vlp_jax.imagetext.cross import CrossModel, pair_scores
 from vlp_jax.imagetext.mapping import PerExample, collected
-from vlp_jax.imagetext.tasks import BOTH, PairTask, Selection, View
+from vlp_jax.imagetext.tasks import PairTask
+from vlp_jax.imagetext.views import BOTH, Selection, View
 from vlp_jax.prepare.detector import Detector
 from vlp_jax.prepare.feature_files import read_features
 from vlp_jax.prepare.images import UnreadableImageError, read_image

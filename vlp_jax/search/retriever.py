@@ -14,7 +14,8 @@ from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.pairs import Pairs
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.mapping import by_pack
-from vlp_jax.imagetext.tasks import PairTask, Selection, share_shape
+from vlp_jax.imagetext.tasks import PairTask, share_shape
+from vlp_jax.imagetext.views import Selection
 from vlp_jax.recipes.lightningdot.evaluation import VIEWS, encoder
 from vlp_jax.search import storage
 from vlp_jax.search.approximate import require_faiss, write_graph

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from clu.metrics import Average
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
+from vlp_jax import files
 from vlp_jax.data.layout import Pack
 from vlp_jax.data.streams import PackPlan, PackStream, Task
 from vlp_jax.models.parameters import Params
@@ -23,9 +25,9 @@ _SEED = 0  # Masks and batches are the same in every evaluation of every run, so
 class PackRunner:
     """A `Runner`. Set `params` before each evaluation; the compiled programs are kept."""
 
-    def __init__(self, mesh: Mesh) -> None:
+    def __init__(self, mesh: Mesh, predictions: Path | None = None) -> None:
         self.params: Params = {}
-        self._mesh = mesh
+        self._mesh, self._predictions = mesh, predictions
         self._programs: dict[str, Callable[[Params, Pack], Any]] = {}
 
     def map(self, name: str, function: Callable[[Params, Pack], Any], task: Task) -> Iterator[tuple[PackPlan, Any]]:
@@ -53,6 +55,10 @@ class PackRunner:
         other = PackRunner(self._mesh)
         other.params, other._programs = jax.device_put(dict(weights), replicated(self._mesh)), self._programs
         return other
+
+    def keep(self, name: str, text: str) -> None:
+        if self._predictions:
+            files.write_text(self._predictions / name, text)
 
     def _compiled(self, name: str, function: Callable[[Params, Pack], Any]) -> Callable[[Params, Pack], Any]:
         def on_device(params: Params, packs: Pack) -> Any:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from vlp_jax.data.layout import Pack
 from vlp_jax.models.parameters import Params
-from vlp_jax.train.mesh import AXIS
+from vlp_jax.train.mesh import AXIS, pack_numbers
 from vlp_jax.train.recipe import Encoded, Loss, Objective, Outcome, Training
 
 _Weighing = Callable[[dict[str, jax.Array]], dict[str, jax.Array]]  # from each term's counts by pack, to its weights
@@ -29,14 +29,12 @@ class StepGradient:
         # Marking the parameters as varying keeps `grad` from summing over devices once per pack.
         params = jax.lax.pcast(params, AXIS, to="varying")
         trainable = {path: params[path] for path in self.trainable}
-        local = len(jax.tree.leaves(packs)[0])
-        numbers = jax.lax.axis_index(AXIS) * local + jnp.arange(local)
-        step_key = jax.random.fold_in(jax.random.key(self.seed, impl="threefry2x32"), step)
+        numbers = pack_numbers(packs)
 
         def on_pack(function: Loss | Callable[..., Encoded]) -> Callable[..., Any]:
             @jax.jit  # So that the model is traced once, although it is used twice.
             def run(trainable: Params, number: jax.Array, pack: Pack) -> Any:
-                return function(params | trainable, pack, Training(step, jax.random.fold_in(step_key, number)))
+                return function(params | trainable, pack, Training.of(self.seed, step, number))
 
             return run
 

@@ -4,8 +4,9 @@ import json
 import math
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from vlp_jax import files
 from vlp_jax.data.mixing import Contents
@@ -45,6 +46,7 @@ class Interval:
         figures |= {f"{c.objective}/loss_scale": float(r.loss_scale) for c, r in self._steps if r.loss_scale != 1}
         tokens = sum(step.tokens for step in contents)
         return figures | {
+            "epoch": contents[-1].after.epoch,
             "learning_rate": float(last.rate),
             "loss_scale": float(last.loss_scale),
             "skipped_steps": int(last.skipped),
@@ -58,17 +60,24 @@ class Interval:
 class MetricsLog:
     """One entry per step. Opening it drops the entries after `step`, which a resumed run will write again."""
 
-    def __init__(self, workdir: Path, step: int) -> None:
+    def __init__(self, workdir: Path, step: int, reports: Callable[[Sequence[Any]], Mapping[str, Any]]) -> None:
         from tensorboardX import SummaryWriter
 
-        self._path = workdir / METRICS
+        self._path, self._reports = workdir / METRICS, reports
         lines = self._path.read_text(encoding="utf-8").splitlines(keepends=True) if self._path.exists() else []
-        files.write_text(self._path, "".join(line for line in lines if _step_of(line) <= step))
+        lines = [line for line in lines if _step_of(line) <= step]
+        files.write_text(self._path, "".join(lines))
+        self._evaluations = list(filter(_has_evaluation, map(json.loads, lines)))
         self._events = SummaryWriter(str(workdir / "tensorboard"), purge_step=step + 1)
 
     def write(self, step: int, figures: Mapping[str, float]) -> None:
+        entry = {"step": step} | as_json(figures)
         with self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"step": step} | as_json(figures)) + "\n")
+            file.write(json.dumps(entry) + "\n")
+        if _has_evaluation(entry):
+            self._evaluations.append(entry)
+            for name, report in self._reports(self._evaluations).items():
+                files.write_json(self._path.with_name(name), report)
         for name, value in figures.items():
             self._events.add_scalar(name, value, step)
         self._events.flush()
@@ -80,6 +89,10 @@ class MetricsLog:
 def as_json(figures: Mapping[str, float]) -> dict[str, float | None]:
     """JSON has no NaN."""
     return {name: value if math.isfinite(value) else None for name, value in figures.items()}
+
+
+def _has_evaluation(entry: Mapping[str, Any]) -> bool:
+    return "best_score" in entry
 
 
 def _step_of(line: str) -> float:

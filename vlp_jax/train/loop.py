@@ -88,7 +88,8 @@ class Loop:
             score = figures[f"{split}/{self.score}"]
             if best is None or best.split != split or score > best.score:
                 best = Best(step, score, split)
-            log.info(f"step {step}  {split} {self.score} {score:.2f} (best {best.score:.2f} at step {best.step})")
+            figures["best_score"] = best.score
+            log.info(f"step {step}  {split} {self.score} {score:.4g} (best {best.score:.4g} at step {best.step})")
         self.metrics.write(step, figures)
         self.progress = dataclasses.replace(self.progress, position=position, best=best)
         if self._saves(step) or (best and best.step == step):

@@ -34,6 +34,12 @@ def deal(packs: Sequence[Pack], mesh: Mesh) -> Pack:
     return jax.device_put(stacked, NamedSharding(mesh, PartitionSpec(AXIS)))
 
 
+def pack_numbers(packs: Pack) -> jax.Array:
+    """Inside `shard_map`: the places in the step of the packs that `deal` gave this device."""
+    local = len(jax.tree.leaves(packs)[0])
+    return jax.lax.axis_index(AXIS) * local + jax.numpy.arange(local)
+
+
 def tune_process() -> None:
     """For a command, not for a library: these settings hold for the whole process. Call it before JAX starts."""
     cache_compilations()

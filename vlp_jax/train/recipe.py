@@ -27,6 +27,11 @@ class Training(NamedTuple):
     step: jax.Array  # from 1
     key: jax.Array  # a function of the seed, the step and the pack's number, and never of the device
 
+    @classmethod
+    def of(cls, seed: int, step: jax.Array, number: jax.Array) -> "Training":
+        step_key = jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), step)
+        return cls(step, jax.random.fold_in(step_key, number))
+
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -66,11 +71,20 @@ class Contrast:
 
 
 @dataclasses.dataclass(frozen=True)
+class Proposal:
+    """What comes before a loss that needs the host's verdict on something that the model makes."""
+
+    propose: Callable[[Params, Pack, Training], Any]  # without gradients, and with other random bits than the loss
+    judge: Callable[[Any], Pack]  # on the host, of one pack's proposal. The loss finds the result as pack["judged"].
+
+
+@dataclasses.dataclass(frozen=True)
 class Objective:
     """What the engine compiles one step for."""
 
     loss: Loss
     contrast: Contrast | None = None  # If there is one, training uses it, and only evaluation uses `loss`.
+    proposal: Proposal | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +108,9 @@ class Runner(Protocol):
 
     def using(self, weights: Weights) -> "Runner":
         """A runner of another model."""
+
+    def keep(self, name: str, text: str) -> None:
+        """Writes a file of predictions, if this runner works for a workdir."""
 
 
 class Recipe(abc.ABC):
@@ -137,6 +154,10 @@ class Recipe(abc.ABC):
 
         `selecting` is true of the split that is scored again and again, to pick the best checkpoint.
         """
+
+    def reports(self, entries: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
+        """Further JSON files for the workdir, by name, from the entries of metrics.jsonl that have an evaluation."""
+        return {}
 
     @abc.abstractmethod
     def summary(self, scores: Mapping[str, Mapping[str, float]], workdir: Path) -> str:

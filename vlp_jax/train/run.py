@@ -34,7 +34,7 @@ class _Scoreboard:
 
     def __init__(self, recipe: Recipe, splits: Sequence[str], selecting: str | None, folder: Path, mesh: Mesh) -> None:
         self._evaluators = {split: recipe.evaluator(split, split == selecting) for split in splits}
-        self._runner, self._path = PackRunner(mesh), folder / workdir.SCORES
+        self._runner, self._path = PackRunner(mesh, folder / workdir.PREDICTIONS), folder / workdir.SCORES
         self.latest: dict[str, dict[str, float]] = {}
 
     def __call__(self, params: parameters.Params, split: str) -> dict[str, float]:
@@ -89,7 +89,7 @@ def train(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mes
             mined = checkpoints.read_mined(folder, done) if earlier else {}
             with (
                 contextlib.closing(checkpoints.Checkpoints(folder, settings.keep)) as saver,
-                contextlib.closing(MetricsLog(folder, done)) as metrics,
+                contextlib.closing(MetricsLog(folder, done, recipe.reports)) as metrics,
                 Supply(recipe, sources, settings, mesh, progress.position, mined) as supply,
             ):
                 Loop(settings, stepper, scores, recipe.score, final_splits, metrics, saver, supply, progress).run(state)

@@ -15,6 +15,7 @@ from vlp_jax.train.gradients import StepGradient
 from vlp_jax.train.mesh import AXIS, replicated
 from vlp_jax.train.optimizers import make_optimizer, squared_norms, trainable_roles
 from vlp_jax.train.precision import LossScale
+from vlp_jax.train.proposing import proposer
 from vlp_jax.train.recipe import Objective, Outcome, Role
 from vlp_jax.train.schedules import make_schedule
 from vlp_jax.train.settings import Settings
@@ -74,7 +75,11 @@ class Stepper:
             return self._update(objective, state, *self.gradients(objective, state, packs))
 
         step.__name__ = f"train_{objective}"  # The name in profiles and compilation logs.
-        return jax.jit(step, donate_argnums=0, out_shardings=replicated(self._mesh))
+        compiled = jax.jit(step, donate_argnums=0, out_shardings=replicated(self._mesh))
+        if not (proposal := self._objectives[objective].proposal):
+            return compiled
+        judged = proposer(objective, proposal, self._settings.seed, self._mesh)
+        return lambda state, packs: compiled(state, judged(state.params | state.fixed, state.step, packs))
 
     def _update(self, objective: str, state: State, grads: Params, outcome: Outcome) -> tuple[State, Report]:
         step, norm = state.step + 1, jnp.sqrt(squared_norms(grads).sum())

@@ -26,14 +26,17 @@ from vlp_jax.train.config import flatten
 from vlp_jax.train.settings import Settings
 from vlp_jax.weights.tables import Weights
 
-LOG, CONFIG, SCORES = "log.txt", "config.json", "eval.json"
+LOG, CONFIG, SCORES, PREDICTIONS = "log.txt", "config.json", "eval.json", "predictions"
 _LOCK, _MARK, _FIXED = ".lock", ".vlp_jax", "fixed_weights"
-_WRITTEN = (LOG, CONFIG, SCORES, "metrics.jsonl", "model.json", "vocab.txt", "tokenizer_config.json", "checkpoints")
+_WRITTEN = (
+    *(LOG, CONFIG, SCORES, PREDICTIONS, "metrics.jsonl", "eval_logs.json"),
+    *("model.json", "vocab.txt", "tokenizer_config.json", "checkpoints"),
+)
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
 # Settings that do not change what a step does to the weights, apart from stretching the schedule.
 _MAY_CHANGE = re.compile(
-    r"steps|epochs|(log|eval|checkpoint)_every(_epochs)?|eval_split|final_splits|(keep|stability|rerank)\..*"
-    r"|data\.(workers|(.*\.)?path)|teacher\.model"
+    r"steps|epochs|(log|eval|checkpoint)_every(_epochs)?|eval_split|final_splits|(keep|stability|rerank|decoding)\..*"
+    r"|eval_\w+_file|data\.(workers|(.*\.)?path)|teacher\.model"
 )
 
 

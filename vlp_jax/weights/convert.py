@@ -44,6 +44,7 @@ class Reading:
     vocab_size: int
     features: FeatureInfo | None
     heads_assumed: bool
+    lowercase: bool | None = None  # if the run's flags decide it, and not the tokeniser's files
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +78,8 @@ def convert(name: str, kinds: Sequence[Kind], hints: Hints) -> Model:
     log.info(f"  ignored: {_counted(imported.ignored, imported.ignored)}")
     log.debug(f"  all ignored: {', '.join(imported.ignored)}")
     tokenizer = _find_tokenizer(source, reading.vocab_size, hints.tokenizer)
+    if tokenizer and reading.lowercase is not None:
+        tokenizer = dataclasses.replace(tokenizer, lowercase=reading.lowercase)
     card = ModelCard(kind.name, dataclasses.asdict(reading.config), tokenizer, reading.features, reading.heads_assumed)
     return Model(card, imported.weights)
 

@@ -8,9 +8,11 @@ import jax
 import numpy as np
 
 from vlp_jax.data.layout import Pack
-from vlp_jax.imagetext.cross import CrossModel, PairScorer
+from vlp_jax.imagetext.cross import CrossModel
 from vlp_jax.imagetext.mapping import PerExample, collected
-from vlp_jax.imagetext.tasks import PairTask, Selection, View, share_shape
+from vlp_jax.imagetext.scoring import PairScorer
+from vlp_jax.imagetext.tasks import PairTask, share_shape
+from vlp_jax.imagetext.views import Selection, View
 from vlp_jax.metrics.ranking import reranked_recall
 from vlp_jax.metrics.recall import chance_mean_recall, retrieval_recall
 from vlp_jax.models.parameters import Params, variables

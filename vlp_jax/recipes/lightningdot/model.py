@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from vlp_jax.data.layout import Pack
 from vlp_jax.models.bert import Bert, BertConfig, TiedHead
 from vlp_jax.models.uniter import RegionClassifier, Uniter
+from vlp_jax.nn.attention import same_segment
 from vlp_jax.nn.layers import dense, gelu, layer_norm
 
 
@@ -61,13 +62,13 @@ class ImageTower(nn.Module):
     dtype: DTypeLike
 
     def setup(self) -> None:
-        self.trunk = Uniter(self.config.image, self.dropout, self.dtype, self.config.feature_width)
+        self.trunk = Uniter(self.config.image, self.dropout, self.dtype, feature_width=self.config.feature_width)
         self.projection = Projection(self.config.image, self.config.project_dim, self.dtype)
 
     def __call__(self, stream: Pack, read_M: jax.Array | None) -> jax.Array:
         token_1D = self.trunk.embeddings(jnp.array([self.config.image_token]), jnp.zeros(1, jnp.int32))
         x_TD = jnp.where(stream["is_region"][:, None], self.trunk.embed_regions(stream), token_1D)
-        return self.trunk.encoder(x_TD, stream["segments"], read_M)
+        return self.trunk.encoder(x_TD, same_segment(stream["segments"]), read_M)
 
 
 class TwoTowers(nn.Module):

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.masked import HEADS, base_task
 from vlp_jax.imagetext.recipe import preset_for
-from vlp_jax.imagetext.tasks import BOTH, PairTask, Selection, View, masked_view
+from vlp_jax.imagetext.tasks import PairTask
+from vlp_jax.imagetext.views import BOTH, Selection, View, masked_view
 from vlp_jax.recipes.lightningdot.matching import Matching
 from vlp_jax.recipes.lightningdot.objectives import masked_objective
 from vlp_jax.recipes.lightningdot.recipe import TwoTowerRecipe

@@ -6,10 +6,10 @@ from typing import ClassVar
 
 from vlp_jax.data.corpus import open_corpus
 from vlp_jax.errors import UserError
-from vlp_jax.imagetext.cross import CrossModel, PairScorer
+from vlp_jax.imagetext.cross import CrossModel, pair_scorer
 from vlp_jax.imagetext.recipe import Intake, PairRecipe, role_in_stack
 from vlp_jax.imagetext.tables import Scores, recall_table
-from vlp_jax.imagetext.tasks import Selection
+from vlp_jax.imagetext.views import Selection
 from vlp_jax.recipes.lightningdot.distillation import Distiller
 from vlp_jax.recipes.lightningdot.evaluation import Reranking, SplitVectors, retrieval_figures
 from vlp_jax.recipes.lightningdot.model import TwoTowerConfig, TwoTowers
@@ -76,6 +76,6 @@ class TwoTowerRecipe(PairRecipe):
         for name, one in data.items():
             pairs = self.corpora[name].pairs(one.split, tokenizer, config.max_regions)
             own = dataclasses.replace(one, pairs=pairs, tokenizer=tokenizer, longest_caption=config.trunk.positions - 2)
-            scorer = PairScorer(model.module, own, self.settings.examples_per_pack)
+            scorer = pair_scorer(model.module, own, self.settings.examples_per_pack)
             rerankings[name] = Reranking(model, scorer, self.settings.rerank.depths)
         return rerankings

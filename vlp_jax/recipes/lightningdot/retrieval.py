@@ -7,7 +7,8 @@ import numpy as np
 
 from vlp_jax.console import log
 from vlp_jax.data.mixing import Source
-from vlp_jax.imagetext.tasks import BOTH, PairTask, Selection, View
+from vlp_jax.imagetext.tasks import PairTask
+from vlp_jax.imagetext.views import BOTH, Selection, View
 from vlp_jax.recipes.lightningdot.evaluation import SplitVectors
 from vlp_jax.recipes.lightningdot.generated import read_generated
 from vlp_jax.recipes.lightningdot.matching import Matching

@@ -85,6 +85,7 @@ class Rerank(Section):
 
 
 class TwoTowerSettings(PairSettings):
+    data: PairData[Any] = PairData[FurtherData]()
     negatives: Literal["pack", "step"] = Field(
         "pack", description="Whether a pair's negatives come from its own pack or from the whole step."
     )

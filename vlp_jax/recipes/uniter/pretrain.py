@@ -8,7 +8,8 @@ from vlp_jax.errors import UserError
 from vlp_jax.imagetext.negatives import has_negatives
 from vlp_jax.imagetext.recipe import preset_for
 from vlp_jax.imagetext.tables import Scores, figure_table
-from vlp_jax.imagetext.tasks import BOTH, PairTask, Selection, View, masked_view
+from vlp_jax.imagetext.tasks import PairTask
+from vlp_jax.imagetext.views import BOTH, Selection, View, masked_view
 from vlp_jax.recipes.uniter.objectives import itm_objective, masked_objective, nce_objective
 from vlp_jax.recipes.uniter.recipe import UniterRecipe
 from vlp_jax.recipes.uniter.settings import UniterPretrainSettings

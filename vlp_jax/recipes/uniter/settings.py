@@ -5,8 +5,16 @@ from typing import Annotated, Any, Literal, Self, get_args
 import pydantic
 from pydantic import Field
 
-from vlp_jax.imagetext.settings import FurtherData, FurtherTasks, PairData, PairSettings, PretrainingSettings, Tasks
-from vlp_jax.train.settings import CommaList, Section
+from vlp_jax.imagetext.settings import (
+    EncoderSettings,
+    FurtherData,
+    FurtherTasks,
+    PairData,
+    PairSettings,
+    PretrainingSettings,
+    Tasks,
+)
+from vlp_jax.train.settings import CommaList
 
 Part = Literal["mlm_head", "mrfr_head", "mrc_head", "itm_head", "feature_projection"]
 
@@ -21,24 +29,14 @@ class UniterTasks(Tasks):
         return {spellings.get(name, name): share for name, share in given.items()} if isinstance(given, dict) else given
 
 
-class EncoderSettings(Section):
-    layers: int | None = Field(
-        None, ge=1, description="The depth: so many of the starting weights' first blocks; if unset, all, or 12."
-    )
-    width: int | None = Field(None, ge=1, description="The width without starting weights; if unset, 768.")
-    heads: int | None = Field(
-        None, ge=1, description="Attention heads, unless the starting weights state them; if unset, width / 64."
-    )
-    ffn_width: int | None = Field(None, ge=1, description="The feed-forward width likewise; if unset, 4 x width.")
-    init_std: float | None = Field(None, gt=0, description="The deviation of new weights; if unset, BERT's 0.02.")
-    dropout: float = Field(0.1, ge=0, lt=1, description="The dropout rate of hidden states and attention weights.")
+class UniterModelSettings(EncoderSettings):
     reinit: Annotated[tuple[Part, ...], CommaList] = Field(
         (), description=f"Parts that ignore the starting weights, of: {', '.join(get_args(Part))}."
     )
 
 
 class UniterSettings(PairSettings):
-    model: EncoderSettings = EncoderSettings()
+    model: UniterModelSettings = UniterModelSettings()
 
 
 class UniterPretrainSettings(UniterSettings, PretrainingSettings):

@@ -1,0 +1,48 @@
+"""Oscar's captioning by cross-entropy. Presets: demo (the default), small, base and vinvl."""
+
+from ml_collections import ConfigDict
+
+from vlp_jax.data.demo import SHAPES
+from vlp_jax.recipes.oscar.settings import CaptionSettings
+from vlp_jax.train.config import preset_config
+
+
+def demo(config: ConfigDict) -> None:
+    """A tiny model from scratch on synthetic shapes: no network and no files."""
+    config.data.path = SHAPES
+    config.model.update(width=64, layers=2, heads=4, ffn_width=128, init_std=0.1, dropout=0.0, tie_weights=True)
+    config.optimizer.update(learning_rate=3e-3, warmup_steps=50)
+    config.update(examples_per_pack=32, steps=600, log_every=100, eval_every=300, checkpoint_every=300)
+    config.update(score_every_token=True, final_splits=())
+
+
+def small(config: ConfigDict) -> None:
+    """Real photos on a laptop."""
+    config.init = "sentence-transformers/all-MiniLM-L6-v2"
+    config.data.max_bb = 11
+    config.model.update(layers=3, tie_weights=True, trim_vocabulary=True, max_seq_length=50, max_seq_a_length=34)
+    config.optimizer.update(learning_rate=6e-4, warmup_steps=60, clip_norm=1.0, weight_decay=0.05)
+    config.update(score_every_token=True, label_smoothing=0.1)
+    config.update(examples_per_pack=32, steps=1200, log_every=50, eval_every=200, checkpoint_every=200)
+    config.decoding.num_beams = 3
+
+
+def base(config: ConfigDict) -> None:
+    """The published COCO recipe, as run on 4 GPUs. It starts from a pre-trained Oscar: set init."""
+    config.init = "google-bert/bert-base-uncased"
+    config.data.workers = 4
+    config.optimizer.update(learning_rate=3e-5, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.05, clip_norm=1.0)
+    config.optimizer.pack_mean_divisor = config.packs_per_step = 4
+    config.update(seed=88, epochs=30, examples_per_pack=64, log_every=20, eval_every=5000, checkpoint_every=5000)
+
+
+def vinvl(config: ConfigDict) -> None:
+    """VinVL's published recipe, as run on 8 GPUs."""
+    base(config)
+    config.optimizer.pack_mean_divisor = config.packs_per_step = 8
+    config.model.tie_weights = config.freeze_embedding = True
+    config.update(epochs=60, label_smoothing=0.1, drop_worst_ratio=0.2, drop_worst_after=20_000)
+
+
+def get_config(preset: str = "demo") -> ConfigDict:
+    return preset_config(CaptionSettings, "oscar_caption", preset, demo, small, base, vinvl)

@@ -1,0 +1,47 @@
+"""Oscar's retrieval with a pair classifier. Presets: demo (the default), small, base and vinvl."""
+
+from ml_collections import ConfigDict
+
+from vlp_jax.data.demo import SHAPES
+from vlp_jax.recipes.oscar.settings import MatchSettings
+from vlp_jax.train.config import preset_config
+
+
+def demo(config: ConfigDict) -> None:
+    """A tiny model from scratch on synthetic shapes: no network and no files."""
+    config.data.path = SHAPES
+    config.model.update(width=64, layers=2, heads=4, ffn_width=128, init_std=0.1, dropout=0.0)
+    config.optimizer.update(learning_rate=1e-3, warmup_steps=50)
+    config.update(examples_per_pack=32, steps=900, log_every=100, eval_every=450, checkpoint_every=450)
+    config.final_splits = ()
+
+
+def small(config: ConfigDict) -> None:
+    """Real photos on a laptop."""
+    config.init = "sentence-transformers/all-MiniLM-L6-v2"
+    config.data.max_bb = 6
+    config.model.update(layers=3, trim_vocabulary=True, max_seq_length=40)
+    config.optimizer.update(learning_rate=2e-4, warmup_steps=60, clip_norm=1.0, weight_decay=0.05)
+    config.update(examples_per_pack=24, steps=900, log_every=50, eval_every=300, checkpoint_every=300)
+    config.eval_candidates = 20
+
+
+def base(config: ConfigDict) -> None:
+    """The published COCO recipe, as run on 4 GPUs. It starts from a pre-trained Oscar: set init."""
+    config.init = "google-bert/bert-base-uncased"
+    config.data.workers = 4
+    config.optimizer.update(learning_rate=2e-5, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.05, clip_norm=1.0)
+    config.optimizer.pack_mean_divisor = config.packs_per_step = 4
+    config.update(seed=88, epochs=30, examples_per_pack=32, log_every=20, eval_every=5000, checkpoint_every=5000)
+    config.update(num_captions_per_img_train=5, num_captions_per_img_val=5, eval_split="minival", final_splits=())
+
+
+def vinvl(config: ConfigDict) -> None:
+    """VinVL's published recipe, as run on 8 GPUs."""
+    base(config)
+    config.optimizer.pack_mean_divisor = config.packs_per_step = 8
+    config.examples_per_pack, config.data.max_bb, config.model.use_img_layernorm = 16, 70, True
+
+
+def get_config(preset: str = "demo") -> ConfigDict:
+    return preset_config(MatchSettings, "oscar_retrieval", preset, demo, small, base, vinvl)

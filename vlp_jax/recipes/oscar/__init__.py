@@ -1,0 +1,1 @@
+"""Oscar and VinVL: one BERT reads a caption, the tags of detected objects, and their regions."""

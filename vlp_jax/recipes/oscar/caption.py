@@ -1,0 +1,134 @@
+"""Captioning, as recipes for the engine: by cross-entropy, and then self-critically."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from vlp_jax.console import log
+from vlp_jax.data.mixing import Source
+from vlp_jax.decoding.shaping import Shaping
+from vlp_jax.errors import UserError
+from vlp_jax.imagetext.recipe import preset_for
+from vlp_jax.imagetext.tables import Scores, figure_table
+from vlp_jax.imagetext.tasks import PairTask, share_shape
+from vlp_jax.imagetext.views import Selection
+from vlp_jax.metrics.captions import METRICS
+from vlp_jax.metrics.cider import Frequencies
+from vlp_jax.recipes.oscar.critic import Critic
+from vlp_jax.recipes.oscar.evaluation import captions_by_image, references_of, scored
+from vlp_jax.recipes.oscar.generation import Generator
+from vlp_jax.recipes.oscar.objectives import caption_objective
+from vlp_jax.recipes.oscar.recipe import OscarRecipe
+from vlp_jax.recipes.oscar.rewards import frequencies_of, read_frequencies, rewards
+from vlp_jax.recipes.oscar.settings import CaptioningSettings, CaptionSettings, ScstSettings
+from vlp_jax.recipes.oscar.tasks import CaptionTask, ImageTask, RewardedTask
+from vlp_jax.recipes.oscar.views import CaptionView, ContextView, QueriedView
+from vlp_jax.train.recipe import Role, Runner
+from vlp_jax.weights.folder import ModelCard
+
+
+class _Captioning(OscarRecipe):
+    trains, score, unused = "captioning", "CIDEr", ("trunk/pooler/",)
+    settings: CaptioningSettings
+
+    def __init__(self, settings: CaptioningSettings, card: ModelCard) -> None:
+        super().__init__(settings, card, settings.max_gen_length)
+        self.lengths = self.model.config.lengths
+        self.generator = Generator(self.model, self.tokenizer, self.lengths.generated)
+
+    def role(self, path: str) -> Role:
+        frozen = self.settings.freeze_embedding and path == "trunk/embeddings/words"
+        return dataclasses.replace(super().role(path), used=False) if frozen else super().role(path)
+
+    def scorer(self, data: Mapping[str, Selection], selecting: bool) -> Callable[[Runner, str], dict[str, float]]:
+        tasks = {name: ImageTask(one, ContextView(lengths=self.lengths)) for name, one in data.items()}
+        share_shape(list(tasks.values()), [1] * len(tasks), self.settings.decoding.images_per_pack)
+        search = functools.partial(self.generator.search, self.settings.decoding)
+        for name, one in data.items():
+            if not one.pairs.caption_lengths.any():
+                raise UserError(
+                    f"The captions of {one.split} in {self.corpora[name].root} are all empty. Evaluate another split."
+                )
+
+        def score(runner: Runner, name: str) -> dict[str, float]:
+            found = dict(captions_by_image(runner, "captions", search, tasks[name], self.generator))
+            stem = data[name].split if name == self.settings.data.name else f"{name}.{data[name].split}"
+            return scored(runner, stem, data[name].pairs, [found[image] for image in range(len(found))])
+
+        return score
+
+    def reports(self, entries: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
+        return self.eval_logs(entries, {name: name for name in METRICS}, "CIDEr", 1)
+
+    def table(self, scores: Scores) -> str:
+        return figure_table(scores)
+
+    def advice(self, model: str, data: str) -> str:
+        return f"Next, caption with it:\n  {self.predict_command(model, data)}"
+
+
+class OscarCaption(_Captioning):
+    settings_type = CaptionSettings
+    settings: CaptionSettings
+
+    def __init__(self, settings: CaptionSettings, card: ModelCard) -> None:
+        super().__init__(settings, card)
+        options = (settings.label_smoothing, settings.drop_worst_ratio, settings.drop_worst_after)
+        self.objectives = {"caption": caption_objective(self.model, *options)}
+
+    def task(self, objective: str, data: Selection, training: bool) -> PairTask:
+        view = (QueriedView if self.settings.score_every_token else CaptionView)(lengths=self.lengths)
+        return CaptionTask(data, view, self.settings.mask_prob, self.settings.max_masked_tokens)
+
+    def scorer(self, data: Mapping[str, Selection], selecting: bool) -> Callable[[Runner, str], dict[str, float]]:
+        score, validate = super().scorer(data, selecting), self.validator(data)
+        return lambda runner, name: score(runner, name) | validate(runner, name)
+
+    def advice(self, model: str, data: str) -> str:
+        return (
+            f"{super().advice(model, data)}\nOr raise its CIDEr further:\n  python -m vlp_jax.main "
+            f"--config=oscar_scst:{preset_for(self.model.config.trunk.layers)} --config.init={model} "
+            f"--config.data.path={data}"
+        )
+
+
+class OscarScst(_Captioning):
+    settings_type = ScstSettings
+    settings: ScstSettings
+
+    def __init__(self, settings: ScstSettings, card: ModelCard) -> None:
+        super().__init__(settings, card)
+        shaping, greedy = Shaping(**settings.sampling.model_dump()), settings.sc_baseline_type == "greedy"
+        self.critic = Critic(
+            self.generator, self._reward, shaping, settings.sc_train_sample_n, greedy, settings.reward == "2020"
+        )
+        self.objectives = {"scst": self.critic.objective}
+        self._references: list[list[list[str]]] = []  # by data set and image
+        self._frequencies: Frequencies | None = None
+
+    def task(self, objective: str, data: Selection, training: bool) -> PairTask:
+        self._references.append(references_of(data.pairs))
+        return RewardedTask(data, ContextView(lengths=self.lengths), len(self._references) - 1)
+
+    def sources(self) -> Sequence[Source]:
+        self._references.clear()
+        sources = super().sources()
+        if self.settings.reward != "2020":
+            self._frequencies = self._document_frequencies()
+        return sources
+
+    def _document_frequencies(self) -> Frequencies:
+        named, usual = self.settings.cider_cached_tokens, self.main.root / "coco-train-words.p"
+        if named.lower() == "none" or not (named or usual.is_file()):
+            log.info("Reward: counting the n-grams of the training captions.")
+            return frequencies_of([texts for of_set in self._references for texts in of_set])
+        path = self.data_file(named) if named else usual
+        log.info(f"Reward: document frequencies from {path}.")
+        return read_frequencies(path)
+
+    def _reward(self, dataset: int, image_N: np.ndarray, captions: Sequence[Sequence[str]]) -> np.ndarray:
+        references = [self._references[dataset][image] for image in image_N]
+        return rewards(captions, references, self.settings.reward, self._frequencies)

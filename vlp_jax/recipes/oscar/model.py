@@ -1,0 +1,139 @@
+"""The model, with its caption head or its pair classifier. It reads the `joint` stream of a pack."""
+
+import dataclasses
+from typing import Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from vlp_jax.data.layout import Pack
+from vlp_jax.models.bert import Bert, BertConfig, TiedHead
+from vlp_jax.nn.attention import same_segment
+from vlp_jax.nn.dropout import Dropout
+from vlp_jax.nn.layers import dense, layer_norm
+from vlp_jax.recipes.oscar.views import CAPTION, QUERY, TAG, Lengths
+
+BOX_COLUMNS = 6  # the corners, the width and the height, which follow the detector's values
+MaskType = Literal["CLR", "CL", "CR", "LR"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Classifier:
+    labels: Literal[1, 2] = 2
+    hidden_scale: int = 0  # of an MLP; 0 is a single layer
+    mask: MaskType = "CLR"
+
+
+@dataclasses.dataclass(frozen=True)
+class OscarConfig:
+    trunk: BertConfig
+    feature_width: int  # without the box columns
+    task: Literal["pretraining", "captioning", "retrieval"]  # what it was last trained for
+    head: Literal["tied", "untied", "2020"] | None  # The 2020 release's is untied, and has no bias.
+    classifier: Classifier | None
+    region_norm_eps: float | None  # None if the regions have no norm
+    lengths: Lengths = Lengths()  # noqa: RUF009 - it is frozen
+    max_regions: int = 50
+
+
+class RegionProjection(nn.Module):
+    config: BertConfig
+    norm_eps: float | None
+    dtype: DTypeLike
+
+    @nn.compact
+    def __call__(self, features_TF: jax.Array, geometry_T7: jax.Array) -> jax.Array:
+        row_TF = jnp.concatenate([features_TF, geometry_T7[:, :BOX_COLUMNS]], 1, dtype=self.dtype)
+        x_TD = dense(self.config.width, self.config.init_std, self.dtype, "features")(row_TF)
+        return x_TD if self.norm_eps is None else layer_norm(self.norm_eps, self.dtype, "norm")(x_TD)
+
+
+class Trunk(Bert):
+    region_norm_eps: float | None = None
+
+    def setup(self) -> None:
+        super().setup()
+        self.regions = RegionProjection(self.config, self.region_norm_eps, self.dtype)
+
+    def embed(self, stream: Pack) -> jax.Array:
+        words_TD = self.embeddings(stream["ids"], stream["positions"], (stream["parts"] == TAG).astype(jnp.int32))
+        return jnp.where(stream["is_region"][:, None], self.regions(stream["features"], stream["geometry"]), words_TD)
+
+
+class PairClassifier(nn.Module):
+    config: Classifier
+    init_std: float
+    dropout: float
+
+    @nn.compact
+    def __call__(self, x_ND: jax.Array) -> jax.Array:
+        x_ND = Dropout(self.dropout)(x_ND)
+        if scale := self.config.hidden_scale:
+            x_ND = jax.nn.relu(dense(scale * x_ND.shape[1], self.init_std, jnp.float32, "hidden")(x_ND))
+        return dense(self.config.labels, self.init_std, jnp.float32, "output")(x_ND)
+
+
+class Oscar(nn.Module):
+    config: OscarConfig
+    dropout: float = 0.0
+    dtype: DTypeLike = jnp.float32
+    attention_dropout: float | None = None
+
+    def setup(self) -> None:
+        config, trunk = self.config, self.config.trunk
+        self.trunk = Trunk(trunk, self.dropout, self.dtype, self.attention_dropout, config.region_norm_eps)
+        self.mlm_head = TiedHead(trunk, self.dtype, trunk.activation, biased=config.head != "2020")
+        if config.head in ("untied", "2020"):
+            self.decoder = self.param(
+                "decoder", nn.initializers.normal(trunk.init_std), (trunk.vocab_size, trunk.width)
+            )
+        if config.classifier:
+            self.match_head = PairClassifier(config.classifier, trunk.init_std, self.dropout)
+
+    def caption_states(self, stream: Pack, read_M: jax.Array | None) -> jax.Array:
+        return self.trunk.encoder(self.trunk.embed(stream), caption_mask(stream), read_M)
+
+    def word_logits(self, states_MD: jax.Array) -> jax.Array:
+        return self.mlm_head(states_MD, self.trunk.embeddings.words if self.config.head == "tied" else self.decoder)
+
+    def cached_logits(
+        self, ids_T: jax.Array, positions_T: jax.Array, visible_BQK: jax.Array, read_M: jax.Array
+    ) -> jax.Array:
+        """Of caption slots alone. The cache has the keys and values of everything else."""
+        return self.word_logits(self.trunk.encoder(self.trunk.embeddings(ids_T, positions_T), visible_BQK, read_M))
+
+    def match_logits(self, stream: Pack) -> jax.Array:
+        assert self.config.classifier
+        visible_BLL = match_mask(stream, self.config.classifier.mask)
+        return self.match_head(
+            self.trunk.pool(self.trunk.encoder(self.trunk.embed(stream), visible_BLL, stream["first"]))
+        )
+
+    def probe(self) -> list[jax.Array]:
+        x_TD = self.trunk.probe() + self.trunk.regions(jnp.eye(2, self.config.feature_width), jnp.eye(2, 7))
+        heads = [(self.config.head, self.word_logits), (self.config.classifier, lambda x: self.match_head(x))]
+        return [x_TD, *(head(x_TD) for present, head in heads if present)]
+
+
+def caption_mask(stream: Pack) -> jax.Array:
+    """Every slot sees the tags, the regions and itself. The caption and its queries also see its earlier words."""
+    part_BL, position_BL, region_BL = _by_row(stream, "parts", "positions", "is_region")
+    context_BL = region_BL | (part_BL == TAG)
+    earlier_BLL = (position_BL[:, None] < position_BL[:, :, None]) & (part_BL != QUERY)[:, None]
+    itself_LL = jnp.eye(part_BL.shape[1], dtype=bool)
+    return same_segment(stream["segments"]) & (context_BL[:, None] | itself_LL | earlier_BLL & ~context_BL[:, :, None])
+
+
+def match_mask(stream: Pack, mask: MaskType) -> jax.Array:
+    """The caption (C), the tags (L) and the regions (R) each see themselves, and those named see each other."""
+    if mask == "CLR":
+        return same_segment(stream["segments"])
+    part_BL, region_BL = _by_row(stream, "parts", "is_region")
+    groups = {"C": (part_BL == CAPTION) & ~region_BL, "L": part_BL == TAG, "R": region_BL}
+    return same_segment(stream["segments"]) & same_segment(groups[mask[0]] | groups[mask[1]])
+
+
+def _by_row(stream: Pack, *names: str) -> list[jax.Array]:
+    return [stream[name].reshape(stream["segments"].shape) for name in names]

@@ -1,0 +1,148 @@
+"""The settings of Oscar's recipes. Where the original has the same flag, its name is kept."""
+
+from typing import Annotated, Any, Literal, Self, get_args
+
+import pydantic
+from pydantic import Field
+
+from vlp_jax.imagetext.settings import EncoderSettings, PairSettings
+from vlp_jax.recipes.oscar.model import MaskType
+from vlp_jax.recipes.oscar.rewards import Style
+from vlp_jax.train.settings import CommaList, Fraction, Section
+
+Part = Literal["mlm_head", "match_head", "feature_projection"]
+
+
+class OscarModelSettings(EncoderSettings):
+    """What is unset is taken from a starting model that was trained for the same task."""
+
+    attention_dropout: Fraction | None = Field(None, description="If set, the rate of attention weights alone.")
+    reinit: Annotated[tuple[Part, ...], CommaList] = Field(
+        (), description=f"Parts that ignore the starting weights, of: {', '.join(get_args(Part))}."
+    )
+    use_img_layernorm: bool | None = Field(
+        None, description="Whether regions have a norm; if unset, as in a starting Oscar, or else they do."
+    )
+    add_od_labels: bool | None = Field(
+        None, description="Whether the model reads tags; if unset, as trained, or it does."
+    )
+    max_seq_length: int | None = Field(
+        None, ge=3, description="Slots for the caption and the tags together; if unset, as trained, or 70."
+    )
+    trim_vocabulary: bool = Field(
+        False, description="Keeps only single characters and the word pieces of the training captions and tags."
+    )
+
+
+class CaptionModelSettings(OscarModelSettings):
+    max_seq_a_length: int | None = Field(
+        None, ge=3, description="Of those, the caption's, which is cut to fit; if unset, as trained, or 40."
+    )
+    tie_weights: bool | None = Field(
+        None, description="Whether the head's matrix is the word table; if unset, as trained, or it is not."
+    )
+
+
+class MatchModelSettings(OscarModelSettings):
+    att_mask_type: MaskType | None = Field(
+        None, description="Which of caption (C), tags (L) and regions (R) see each other; if unset, as trained, or CLR."
+    )
+    num_labels: int | None = Field(
+        None, ge=1, le=2, description="2 for cross-entropy, or 1 for the squared error; if unset, as trained, or 2."
+    )
+    cls_hidden_scale: int | None = Field(
+        None, ge=0, description="The classifier's hidden layer, in widths; if unset, as trained, or 0, which is none."
+    )
+
+
+class DecodingSettings(Section):
+    num_beams: int = Field(1, ge=1, le=64, description="Beams; with 1, decoding is greedy.")
+    num_keep_best: int = Field(1, ge=1, description="How many captions of an image beam search reports.")
+    length_penalty: float = Field(
+        1.0, ge=0, le=10, description="A beam's log-probability is divided by its length to this power."
+    )
+    repetition_penalty: float = Field(1.0, ge=1, description="Weakens the logit of each token that has been used.")
+    images_per_pack: int = Field(32, ge=1, le=4096, description="Images that a device decodes at once.")
+
+    @pydantic.model_validator(mode="after")
+    def _enough_beams(self) -> Self:
+        if self.num_keep_best > self.num_beams:
+            raise ValueError(f"num_keep_best={self.num_keep_best} is above num_beams={self.num_beams}. Raise that.")
+        return self
+
+
+class SamplingSettings(Section):
+    repetition_penalty: float = Field(1.0, ge=1, description="Weakens the logit of each token that has been used.")
+    temperature: float = Field(1.0, gt=0, description="Divides the logits.")
+    top_k: int = Field(0, ge=0, description="If above 0, only so many of the likeliest tokens can be drawn.")
+    top_p: float = Field(1.0, gt=0, le=1, description="Of those, only the likeliest that make up this probability.")
+
+
+class OscarSettings(PairSettings):
+    model: OscarModelSettings = OscarModelSettings()
+
+
+class CaptioningSettings(OscarSettings):
+    model: CaptionModelSettings = CaptionModelSettings()
+    max_gen_length: int | None = Field(
+        None, ge=3, description="Slots of a generated caption, with [CLS] and [SEP]; if unset, as trained, or 20."
+    )
+    freeze_embedding: bool = Field(False, description="Freezes the word table, and so a tied head's matrix.")
+    decoding: DecodingSettings = DecodingSettings()
+
+
+class CaptionSettings(CaptioningSettings):
+    mask_prob: float = Field(0.15, gt=0, le=1, description="The share of a caption's slots that are masked.")
+    max_masked_tokens: int = Field(3, ge=1, description="The most that are masked in one caption.")
+    score_every_token: bool = Field(
+        False, description="In place of masking, predicts each token at a [MASK] of its own, as decoding does."
+    )
+    label_smoothing: Fraction = Field(0.0, description="The share of a label that goes to the other word pieces.")
+    drop_worst_ratio: Fraction = Field(0.0, description="The share of a pack's highest losses that is left out.")
+    drop_worst_after: int = Field(0, ge=0, description="Steps before that begins.")
+
+    def shares(self, further: Any = None) -> dict[str, float]:
+        return {"caption": 1.0}
+
+
+class ScstSettings(CaptioningSettings):
+    sc_train_sample_n: int = Field(5, ge=1, le=64, description="Captions sampled for each image.")
+    sc_baseline_type: Literal["greedy", "sample"] = Field(
+        "greedy", description="What a sample has to beat: the greedy caption, or the image's other samples."
+    )
+    reward: Style = Field(
+        "normalised", description="Compares captions as the CIDEr metric does, or as the release of that year did."
+    )
+    cider_cached_tokens: str = Field(
+        "",
+        description="A file of document frequencies, or none; if empty, the data's coco-train-words.p, if it has one.",
+    )
+    sampling: SamplingSettings = SamplingSettings()
+
+    def shares(self, further: Any = None) -> dict[str, float]:
+        return {"scst": 1.0}
+
+    @pydantic.model_validator(mode="after")
+    def _has_baseline(self) -> Self:
+        if self.sc_baseline_type == "sample" and self.sc_train_sample_n == 1:
+            raise ValueError("config.sc_baseline_type=sample needs other samples. Raise config.sc_train_sample_n.")
+        return self
+
+
+class MatchSettings(OscarSettings):
+    model: MatchModelSettings = MatchModelSettings()
+    num_captions_per_img_train: int | None = Field(
+        None, ge=1, description="If set, only an image's first so many captions are trained on."
+    )
+    num_captions_per_img_val: int | None = Field(None, ge=1, description="Likewise in evaluation.")
+    eval_candidates: int = Field(
+        0, ge=0, description="If above 0, selection ranks only so many images for each caption, and not all."
+    )
+    eval_img_keys_file: str = Field("", description="The images of `eval_split` to evaluate, one key on each line.")
+    eval_caption_index_file: str = Field(
+        "",
+        description="The captions to rank for each image of `eval_split`; `num_captions_per_img_val` cuts the lists.",
+    )
+
+    def shares(self, further: Any = None) -> dict[str, float]:
+        return {"match": 1.0}

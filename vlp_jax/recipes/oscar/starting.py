@@ -1,0 +1,105 @@
+"""Assembles a new run's model from Oscar, from BERT or from nothing."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+import numpy as np
+
+from vlp_jax.console import log
+from vlp_jax.data.corpus import open_corpus
+from vlp_jax.errors import UserError
+from vlp_jax.imagetext.starting import choose_tokenizer, fitted_trunk, fitted_weights, regions_to_read
+from vlp_jax.recipes.oscar.model import Classifier, Oscar, OscarConfig
+from vlp_jax.recipes.oscar.settings import CaptioningSettings, MatchSettings, OscarSettings, ScstSettings
+from vlp_jax.recipes.oscar.views import Lengths
+from vlp_jax.recipes.oscar.vocabulary import trimmed
+from vlp_jax.recipes.oscar.weights import OSCAR
+from vlp_jax.train.loading import load_model
+from vlp_jax.weights.bert import BERT
+from vlp_jax.weights.folder import Model, ModelCard
+from vlp_jax.weights.tables import Weights
+
+KINDS = (OSCAR, BERT)
+_WORDS = "trunk/embeddings/words"
+_PATHS = {  # of the parts that `model.reinit` names
+    "mlm_head": ("mlm_head/", "decoder"),
+    "match_head": ("match_head/",),
+    "feature_projection": ("trunk/regions/",),
+}
+D = TypeVar("D", Lengths, Classifier)
+
+
+def starting_model(settings: OscarSettings, unused: tuple[str, ...]) -> Model:
+    corpus, wanted = open_corpus(settings.data.path), settings.model
+    start = load_model(settings.init, KINDS) if settings.init else None
+    earlier = OSCAR.config_of(start.card) if start and start.card.kind == OSCAR.name else None
+    if isinstance(settings, ScstSettings) and settings.init and not (earlier and earlier.task == "captioning"):
+        raise UserError(f"{settings.init} is not a caption model. Train oscar_caption, and give that as config.init.")
+    tokenizer = choose_tokenizer(settings.tokenizer, (settings.init, start.card) if start else None, None, corpus)
+    trunk = fitted_trunk(wanted, settings.init, start.card if start else None, len(tokenizer))
+    weights = dict(start.weights) if start else {}
+    if wanted.trim_vocabulary:
+        tokenizer, kept = trimmed(tokenizer, [open_corpus(path) for path, _ in settings.mixture.values()])
+        trunk = dataclasses.replace(trunk, vocab_size=len(kept))
+        weights |= {path: weights[path][kept] for path in (_WORDS, "decoder", "mlm_head/bias") if path in weights}
+
+    task: Any = "captioning" if isinstance(settings, CaptioningSettings) else "retrieval"
+    trained = earlier if earlier and earlier.task == task else None
+    config = OscarConfig(
+        trunk,
+        corpus.features.width,
+        task,
+        *_heads(settings, trained),
+        _region_norm_eps(settings, earlier),
+        _lengths(settings, trained.lengths if trained else Lengths()),
+        regions_to_read(settings.data.max_bb, trained.max_regions if trained else None, usual=50),
+    )
+    if config.head:
+        weights |= _head_weights(weights, config.head == "tied", "mlm_head" in wanted.reinit)
+    weights = fitted_weights(weights, Oscar(config), _PATHS, wanted.reinit, corpus, unused)
+    if "trunk/regions/features/kernel" in weights and start and start.card.features:
+        start.card.features.warn_if_unlike(corpus.features, "Add feature_projection to config.model.reinit.")
+    return Model(ModelCard(OSCAR.name, dataclasses.asdict(config), tokenizer, corpus.features), weights)
+
+
+def _heads(settings: OscarSettings, trained: OscarConfig | None) -> tuple[Any, Classifier | None]:
+    if isinstance(settings, CaptioningSettings):
+        tied = settings.model.tie_weights
+        return "tied" if (trained and trained.head == "tied" if tied is None else tied) else "untied", None
+    assert isinstance(settings, MatchSettings)
+    wanted, classifier = settings.model, (trained and trained.classifier) or Classifier()
+    return None, _changed(
+        classifier, labels=wanted.num_labels, hidden_scale=wanted.cls_hidden_scale, mask=wanted.att_mask_type
+    )
+
+
+def _lengths(settings: OscarSettings, lengths: Lengths) -> Lengths:
+    if isinstance(settings, CaptioningSettings):
+        lengths = _changed(lengths, caption=settings.model.max_seq_a_length, generated=settings.max_gen_length)
+    return _changed(lengths, text=settings.model.max_seq_length, tags=settings.model.add_od_labels)
+
+
+def _changed(earlier: D, **wanted: Any) -> D:
+    return dataclasses.replace(earlier, **{name: value for name, value in wanted.items() if value is not None})
+
+
+def _region_norm_eps(settings: OscarSettings, earlier: OscarConfig | None) -> float | None:
+    wanted = settings.model.use_img_layernorm
+    if earlier is None:
+        return None if wanted is False else 1e-12
+    if wanted is not None and wanted != bool(earlier.region_norm_eps):
+        log.warning(
+            f"{settings.init} was trained {'without' if wanted else 'with'} a norm on its regions, so this run changes "
+            "what its first layer reads. To keep that as it is, set --config.model.use_img_layernorm=None."
+        )
+        return 1e-12 if wanted else None
+    return earlier.region_norm_eps
+
+
+def _head_weights(weights: Weights, tied: bool, fresh: bool) -> Weights:
+    """An untied matrix starts as the word table. As in the original, it replaces that table when it is tied."""
+    if fresh or _WORDS not in weights:
+        return {}
+    matrix = weights.get("decoder", weights[_WORDS])
+    bias = weights.get("mlm_head/bias", np.zeros(len(matrix), np.float32))
+    return {_WORDS if tied else "decoder": matrix.copy(), "mlm_head/bias": bias}
