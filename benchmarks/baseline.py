@@ -27,6 +27,9 @@ class Baseline:
 
     def run(self, task: str, *batches: dict[str, Any]) -> float:
         """Returns the seconds that it took, without loading."""
+        return self.answer(task, *batches)["seconds"]
+
+    def answer(self, task: str, *batches: dict[str, Any]) -> dict[str, float]:
         paths = [str(self._scratch / f"batch{number}.npz") for number in range(len(batches))]
         for path, batch in zip(paths, batches, strict=True):
             np.savez(path, **batch)
@@ -34,16 +37,18 @@ class Baseline:
         answer = json.loads(self._process.stdout.readline())
         if not math.isfinite(answer["result"]):
             raise RuntimeError(f"The baseline's {task} was not finite.")
-        return answer["seconds"]
+        return answer
 
 
 @contextlib.contextmanager
-def baseline(python: str, model: str, layers: int, scratch: Path) -> Iterator[Baseline]:
+def baseline(
+    python: str, model: str, layers: int, scratch: Path, content: flickr_like.Content = flickr_like.CLASSIFIED
+) -> Iterator[Baseline]:
     sizes = {
         "model": model,
-        "vocab_size": flickr_like.VOCAB_SIZE,
+        "vocab_size": content.vocab_size,
         "feature_width": flickr_like.FEATURE_WIDTH,
-        "classes": flickr_like.CLASSES,
+        "classes": content.classes,
         "layers": layers,
         "device": "cpu" if jax.default_backend() == "cpu" else "cuda",
         "dtype": activation_dtype("auto").name,

@@ -9,6 +9,7 @@ import numpy as np
 
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.models.bert import BertConfig
+from vlp_jax.recipes.oscar.model import BOX_COLUMNS, OscarConfig
 
 
 def needed_flops(model: Any, objective: str, plan: PackPlan) -> float:
@@ -30,12 +31,39 @@ def needed_flops(model: Any, objective: str, plan: PackPlan) -> float:
     )  # No gradient to features.
 
 
-def _encoder_products(encoder: BertConfig, lengths: np.ndarray, read: int) -> float:
-    """Multiply-adds. The last layer needs keys and values everywhere, and the rest only where it is read."""
+def caption_flops(model: OscarConfig, plan: PackPlan) -> float:
+    scored = int(plan.drawn["scored"].sum())
+    products = _encoder_products(model.trunk, plan.drawn["joint"], scored) + _head_products(model.trunk, scored)
+    return 6 * products + 4 * _region_products(model, plan)
+
+
+def scst_flops(model: OscarConfig, plan: PackPlan, samples: int) -> float:
+    """The samples once forward and once backward, and the greedy captions. Scoring the samples again is not counted."""
+    trunk, steps, context = model.trunk, model.lengths.generated - 1, plan.drawn["joint"] - 1
+    read, shared = plan.examples * steps, _encoder_products(trunk, context, 0)
+    lane = _encoder_products(trunk, np.full_like(context, 2 * steps), read, seen=context + steps / 2 + 1)
+    lane += _head_products(trunk, read)
+    return 6 * (shared + samples * lane) + 2 * (shared + lane) + (4 + 2) * _region_products(model, plan)
+
+
+def _head_products(encoder: BertConfig, read: int) -> float:
+    return read * encoder.width * (encoder.width + encoder.vocab_size)
+
+
+def _region_products(model: OscarConfig, plan: PackPlan) -> float:
+    return float(plan.drawn["region_count"].sum()) * (model.feature_width + BOX_COLUMNS) * model.trunk.width
+
+
+def _encoder_products(encoder: BertConfig, lengths: np.ndarray, read: int, seen: np.ndarray | None = None) -> float:
+    """Multiply-adds. The last layer needs keys and values everywhere, and the rest only where it is read.
+
+    `seen` is the mean number of keys of a sequence's tokens, if that is not its length.
+    """
     width, whole, lengths = encoder.width, encoder.layers - 1, lengths.astype(float)
+    seen = lengths if seen is None else seen
     keys_and_values = encoder.layers * lengths.sum() * 2 * width**2
     dense = (whole * lengths.sum() + read) * (2 * width**2 + 2 * width * encoder.ffn_width)
-    return keys_and_values + dense + (whole * (lengths**2).sum() + read * lengths.mean()) * 2 * width
+    return keys_and_values + dense + (whole * (lengths * seen).sum() + read * seen.mean()) * 2 * width
 
 
 def matmul_flops(dtype: np.dtype) -> float:

@@ -23,7 +23,7 @@ def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Pat
     rng, results = np.random.default_rng(0), []
     with baseline(torch_python, "Towers", layers, scratch) as theirs:
         log.info("Writing the data, then compiling and warming up both sides.")
-        base = BaseModel("retrieval", *flickr_like.write(scratch, ("val",)), layers)
+        base = BaseModel("retrieval", *flickr_like.write(scratch, flickr_like.VAL), layers)
         evaluate, runner = base.recipe.evaluator("val", selecting=False), PackRunner(base.mesh).using(base.params)
         tokenizer = base.recipe.tokenizer
         task = PairTask(Selection(base.recipe.main.pairs("val", tokenizer, 100), tokenizer, 510, True), View(BOTH))

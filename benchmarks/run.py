@@ -10,7 +10,15 @@ from pathlib import Path
 
 from vlp_jax import console
 
-CASES = {"pretrain": "training", "uniter_pretrain": "training", "retrieval_eval": "retrieval_eval", "search": "search"}
+CASES = {
+    "pretrain": "training",
+    "uniter_pretrain": "training",
+    "retrieval_eval": "retrieval_eval",
+    "search": "search",
+    "oscar_caption": "oscar_training",
+    "oscar_decode": "oscar_decode",
+    "oscar_scst": "oscar_training",
+}
 
 
 def main() -> int:

@@ -57,7 +57,7 @@ def _median_seconds(function: Callable[[], object]) -> float:
 
 
 def _write_index(scratch: Path, layers: int) -> np.ndarray:
-    base, folder = BaseModel("retrieval", *flickr_like.write(scratch, ("val",)), layers), scratch / "index"
+    base, folder = BaseModel("retrieval", *flickr_like.write(scratch, flickr_like.VAL), layers), scratch / "index"
     save_model(Model(base.card, jax.device_get(base.params)), folder / storage.MODEL)
     manifest = storage.Manifest(_WIDTH, _VECTORS, 0, None, [], base.recipe.main.features, None)
     manifest.save(folder)

@@ -13,8 +13,9 @@ import torch
 from torch import nn
 from transformers import BertConfig
 
-from benchmarks import torch_models
+from benchmarks import torch_decoding, torch_models
 from benchmarks.memory import release_memory
+from benchmarks.torch_oscar import Oscar
 
 
 class AdamW:
@@ -42,35 +43,59 @@ class AdamW:
                     p.mul_(1 - rate * 0.01)
 
 
+def _model(sizes: dict[str, Any]) -> Any:
+    config = BertConfig(vocab_size=sizes["vocab_size"], num_hidden_layers=sizes["layers"])
+    if sizes["model"] == "Oscar":
+        return Oscar(config, sizes["feature_width"] + 6)  # A region's row ends with its box.
+    return getattr(torch_models, sizes["model"])(config, sizes["feature_width"], sizes["classes"])
+
+
+def _endless_decoding(model: Oscar, batch: dict[str, Any]) -> torch_decoding.Decoding:
+    """Takes the settings out of the batch, and keeps the model from ending a caption early."""
+    decoding = torch_decoding.Decoding(*batch.pop("decoding").tolist())
+    model.decoder.bias.data[decoding.end] = -1e4
+    return decoding
+
+
 def main() -> None:
     sizes = json.loads(sys.argv[1])
     device, dtype = torch.device(sizes["device"]), getattr(torch, sizes["dtype"])
-    config = BertConfig(vocab_size=sizes["vocab_size"], num_hidden_layers=sizes["layers"])
-    model = getattr(torch_models, sizes["model"])(config, sizes["feature_width"], sizes["classes"]).to(device)
+    model = _model(sizes).to(device)
     optimizer = AdamW(model)
     autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
 
-    def run(task: str, batches: list[dict[str, Any]]) -> float:
-        if task == "release":
-            release_memory()
-            return 0.0
-        if task == "retrieve":
-            with torch.no_grad(), autocast:
-                return model.eval().retrieve(batches).item()
-        with autocast:
-            loss = model.train()(task, *batches)
-        loss.backward()
+    def update(loss: Any) -> dict[str, float]:
         nn.utils.clip_grad_norm_(model.parameters(), 5.0)
         optimizer.step()
         model.zero_grad(set_to_none=False)  # As before PyTorch 2, which is what the published recipes ran on.
-        return loss.item()  # Waits for the device.
+        return {"result": loss.item()}  # Waits for the device.
+
+    def run(task: str, batches: list[dict[str, Any]]) -> dict[str, float]:
+        if task == "release":
+            release_memory()
+            return {"result": 0.0}
+        if task == "retrieve":
+            with torch.no_grad(), autocast:
+                return {"result": model.eval().retrieve(batches).item()}
+        (batch,) = batches
+        if task == "beam_search":
+            with torch.no_grad(), autocast:
+                best = torch_decoding.beam_search(model.eval(), batch, _endless_decoding(model, batch))
+            return {"result": sum(score for score, _ in best), "fewest_tokens": min(len(ids) for _, ids in best) - 1}
+        if task == "scst":
+            loss, fewest = torch_decoding.self_critical(model, batch, _endless_decoding(model, batch), autocast)
+            return update(loss) | {"fewest_tokens": fewest}
+        with autocast:
+            loss = model.train()(task, batch)
+        loss.backward()
+        return update(loss)
 
     print(json.dumps({"torch": torch.__version__}), flush=True)
     for task, *paths in map(json.loads, sys.stdin):
         batches = [{name: torch.from_numpy(a).to(device) for name, a in np.load(path).items()} for path in paths]
         began = time.perf_counter()
-        result = run(task, batches)
-        print(json.dumps({"seconds": time.perf_counter() - began, "result": result}), flush=True)
+        answer = run(task, batches)
+        print(json.dumps({"seconds": time.perf_counter() - began} | answer), flush=True)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from vlp_jax.console import log
 from vlp_jax.data.streams import PackPlan, PackStream
 from vlp_jax.train.mesh import deal
 from vlp_jax.train.precision import activation_dtype
-from vlp_jax.train.step import Stepper
+from vlp_jax.train.step import Report, Stepper
 
 _CASES = {  # the baseline's model, and one cycle of the mix
     "pretrain": ("Towers", ("itm", "mlm", "itm", "mrfr", "itm", "mlm", "itm", "mrckl")),
@@ -27,6 +27,8 @@ _CASES = {  # the baseline's model, and one cycle of the mix
 
 
 class Trainer:
+    report: Report  # of the latest step
+
     def __init__(self, base: BaseModel, cycle: tuple[str, ...]) -> None:
         self.base, self.cycle = base, cycle
         self.tasks: dict[str, Any] = {source.objective: source.task for source in base.recipe.sources()}
@@ -40,17 +42,21 @@ class Trainer:
         stream, cursor = self._streams[objective], next(self._cursors[objective])
         packs = jax.block_until_ready(deal([stream.load(cursor)], self.base.mesh))
         began = time.perf_counter()
-        self._state, report = jax.block_until_ready(self._stepper.steps[objective](self._state, packs))
+        self._state, self.report = jax.block_until_ready(self._stepper.steps[objective](self._state, packs))
         seconds = time.perf_counter() - began
-        if report.skipped:
+        if self.report.skipped:
             raise RuntimeError(f"Our {objective} step was not finite.")
         return seconds, stream.plan(cursor)
+
+    def epoch(self, objective: str) -> list[PackPlan]:
+        stream = self._streams[objective]
+        return [stream.plan(cursor) for cursor in stream.first_epoch()]
 
     def fill(self) -> float:
         """Over a whole epoch of each objective, part-empty last packs included, weighted by the mix."""
         tokens = slots = 0.0
         for name, stream in self._streams.items():
-            tokens += self.cycle.count(name) * statistics.fmean(stream.plan(c).tokens for c in stream.first_epoch())
+            tokens += self.cycle.count(name) * statistics.fmean(plan.tokens for plan in self.epoch(name))
             slots += self.cycle.count(name) * stream.task.shape.slots
         return tokens / slots
 
