@@ -80,7 +80,8 @@ def make_dataset(tmp_path_factory):
             probs = rng.dirichlet(np.ones(classes), count) if classes else None
             boxes = np.sort(rng.random((count, 2, 2)), axis=1).reshape(count, 4)
             captions = {f"{name}#{i}": " ".join(rng.choice(WORDS, rng.integers(1, 12))) for i in range(2)}
-            return CaptionedImage(name, Regions(scale * rng.normal(size=(count, width)), boxes, probs), captions)
+            tags = tuple(WORDS[(count + i) % len(WORDS)] for i in range(count))
+            return CaptionedImage(name, Regions(scale * rng.normal(size=(count, width)), boxes, probs, tags), captions)
 
         writer, sizes = (
             DatasetWriter(out, FeatureInfo(kind, width, classes), "test"),
@@ -105,7 +106,7 @@ def tiny_config(tiny_overrides):
 
     def make(overrides=(), recipe="pretrain"):
         tiny = copy.deepcopy(tiny_overrides)
-        if recipe.startswith("uniter"):
+        if recipe.startswith(("uniter", "oscar")):
             encoder = {"model": tiny["model.text"] | {"dropout": 0.1}}
             tiny = encoder | {key: value for key, value in tiny.items() if not key.startswith("model")}
         return tiny | dict(overrides)

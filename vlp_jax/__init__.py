@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """Opens a model or an index for use: a `Retriever`, a `CrossEncoder` or an `Index` of `vlp_jax.search`.
+    """Gives a `Retriever`, `CrossEncoder`, `Captioner`, `Matcher` or `Index` of `vlp_jax.search`.
 
     A model is named as `config.init` names one: a model folder, a PyTorch file, or a workdir as DIR[@best|@STEP].
     """

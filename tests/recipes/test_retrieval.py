@@ -156,7 +156,7 @@ def test_a_teacher_that_does_not_fit_is_named(tiny_recipe, tiny_model, make_data
         "reads 9-wide features": tiny_model("uniter_pretrain", {"data.path": make_dataset(width=9)}),
         "predicts 5 classes, and the student 11": tiny_model("uniter_pretrain", five_classes),
         "has another vocabulary": tiny_model("uniter_pretrain", {"tokenizer": str(golden / "uniter/data/vocab.txt")}),
-        "is a lightningdot model, and a uniter model is needed": tiny_model("pretrain"),
+        "is of the kind lightningdot, and a uniter model is needed": tiny_model("pretrain"),
     }
     for message, model in faults.items():
         with pytest.raises(UserError, match=message):

@@ -74,6 +74,24 @@ def test_photos_and_their_data_set_give_the_models_own_ranking(world, capsys):
     assert not list(world.root.glob("*.photos*"))
 
 
+def test_predict_reads_photos_as_their_data_set_holds_them(world, tiny_model, capsys):
+    def predicted(*arguments):
+        capsys.readouterr()
+        assert command("predict", *arguments, "--json") == 0
+        said = capsys.readouterr()
+        return json.loads(said.out), said.err
+
+    captioner = tiny_model("oscar_caption", {"data.path": str(world.data), "max_gen_length": 5})
+    (photos, warned), (stored, _) = (predicted(captioner, source) for source in (world.photos, world.data))
+    assert "broken.jpg is left out" in warned and "no tags" not in warned
+    found = {str(world.photos / row["image_id"]): (row["caption"], pytest.approx(row["conf"], 1e-4)) for row in stored}
+    assert {row["image_id"]: (row["caption"], row["conf"]) for row in photos} == found
+
+    rows, _ = predicted(world.towers, *world.paths[:2], "--text=a dog", "--text=red")
+    scores = world.model.embed_images(world.paths[:2]) @ world.model.embed_texts(["a dog", "red"]).T
+    np.testing.assert_allclose([row["score"] for row in rows], -np.sort(-scores).ravel(), atol=1e-4)
+
+
 def test_re_ranking_orders_the_candidates_alone_by_the_cross_encoder(world, capsys):
     candidates = [hit.path for hit in world.index.search("a dog", top=4)]
     scores = vlp_jax.load(world.cross).score(["a dog"], candidates)

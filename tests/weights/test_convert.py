@@ -46,7 +46,7 @@ def test_the_tool_reports_and_writes_a_folder_without_torch(tmp_path):
     command = [sys.executable, "-c", code, source, tmp_path / "out", "--heads", "3", "--tokenizer", vocab]
     out = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
     for line in (
-        "a lightningdot model",
+        "a model of the kind lightningdot",
         "loaded: 101 tensors",
         "newly initialised: 18 tensors",
         "ignored: 0",

@@ -1,4 +1,4 @@
-"""Trained models in use: embedding, scoring, indexing and searching. docs/search.md is the manual."""
+"""Trained models in use: embedding, scoring, captioning, indexing and searching."""
 
 from pathlib import Path
 
@@ -8,16 +8,19 @@ from vlp_jax.search import storage
 from vlp_jax.search.index import Hit, Index
 from vlp_jax.search.models import CrossEncoder
 from vlp_jax.search.retriever import Retriever
+from vlp_jax.search.tagged import Caption, Captioner, Matcher
 from vlp_jax.train.loading import load_model
 
-__all__ = ["CrossEncoder", "Hit", "Index", "Retriever"]
+__all__ = ["Caption", "Captioner", "CrossEncoder", "Hit", "Index", "Matcher", "Retriever"]
 
 
-def load(name: str) -> Retriever | CrossEncoder | Index:
+def load(name: str) -> Retriever | CrossEncoder | Captioner | Matcher | Index:
     if (Path(name).expanduser() / storage.MANIFEST).is_file():
         return Index(name)
     model = load_model(name, KINDS)
-    for user in (Retriever, CrossEncoder):
-        if model.card.kind == user.kind.name:
+    for user in (Retriever, CrossEncoder, Captioner, Matcher):
+        if user.suits(model.card):
             return user(name, model)
-    raise UserError(f"{name} is a {model.card.kind} model, which training can only start from. Train with it first.")
+    raise UserError(
+        f"{name} is a pre-trained {model.card.kind} model, which training can only start from. Train with it first."
+    )

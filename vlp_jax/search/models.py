@@ -1,9 +1,10 @@
-"""The two kinds of trained model, applied to a caller's texts and images."""
+"""Trained models, applied to a caller's texts and images."""
 
+import abc
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,6 +13,7 @@ from PIL import Image
 
 from vlp_jax.console import log
 from vlp_jax.data.annotations.entries import MAX_CAPTION_CHARACTERS
+from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.tokenizer import WordPiece
 from vlp_jax.errors import UserError, some
@@ -26,15 +28,19 @@ from vlp_jax.prepare.settings import RegionSettings
 from vlp_jax.recipes.lightningdot.evaluation import VIEWS, encoder
 from vlp_jax.recipes.lightningdot.model import TwoTowers
 from vlp_jax.recipes.lightningdot.weights import LIGHTNINGDOT
-from vlp_jax.search.given import GivenPairs, with_usual_shape
+from vlp_jax.search.given import GivenPairs, StoredRegions, paired, with_usual_shape
 from vlp_jax.train.evaluation import PackRunner
 from vlp_jax.train.mesh import make_mesh
 from vlp_jax.train.precision import activation_dtype
 from vlp_jax.weights.convert import Kind, warn_of_assumed_heads
-from vlp_jax.weights.folder import Model
+from vlp_jax.weights.folder import Model, ModelCard
 from vlp_jax.weights.uniter import UNITER
 
 Picture = str | os.PathLike[str] | Image.Image | Regions  # A path names a picture or an npz file of features.
+
+
+class UnreadablePictureError(UserError):
+    pass
 
 
 class Applied:
@@ -49,18 +55,22 @@ class Applied:
         self._features = model.card.features or FeatureInfo("unknown", self._config.feature_width, 0)
         self._runner = PackRunner(make_mesh()).using(model.weights)
 
+    @classmethod
+    def suits(cls, card: ModelCard) -> bool:
+        return card.kind == cls.kind.name
+
     def _run(self, name: str, function: PerExample, pairs: GivenPairs, view: View, positions: int) -> np.ndarray:
         task = PairTask(Selection(pairs, self.tokenizer, positions - 2, cut_captions=True), view)
-        return collected(self._runner, name, function, with_usual_shape(task))
+        return collected(self._runner, name, function, with_usual_shape(task)) if len(task) else np.zeros(0, np.float32)
 
     def _pieces(self, texts: Iterable[str]) -> list[list[int]]:
         texts = _listed(texts, str, "text", "a string")
         if (longest := max(map(len, texts), default=0)) > MAX_CAPTION_CHARACTERS:
             raise UserError(f"A text has {longest:,} characters. Shorten it to {MAX_CAPTION_CHARACTERS:,}.")
         pieces = self._encode([text.encode(errors="replace").decode() for text in texts])
-        if unknown := [
-            text for text, ids in zip(texts, pieces, strict=True) if set(ids) <= {self.tokenizer.ids["[UNK]"]}
-        ]:
+        if unknown := {
+            text: None for text, ids in zip(texts, pieces, strict=True) if set(ids) <= {self.tokenizer.ids["[UNK]"]}
+        }:
             log.warning(f"The model knows no word of {some([ascii(text[:40]) for text in unknown], 3)}.")
         return pieces
 
@@ -74,21 +84,37 @@ class Applied:
             i: one if isinstance(one, Regions) else self._stored(one) for i, one in enumerate(images)
         }
         if photos := [i for i, regions in found.items() if regions is None]:
-            found |= self._detector.stream((i, self._picture(images[i])) for i in photos)
+            found |= self._detector.stream((i, self.picture(images[i])) for i in photos)
         return [found[i] for i in range(len(images))]
+
+    def stored_images(self, corpus: Corpus, splits: Sequence[str]) -> Iterator[tuple[str, Regions]]:
+        """The names and regions of a data set's images. The splits are checked at once."""
+        self._check(corpus)
+        parts = [corpus.pairs(split, self.tokenizer, self._config.max_regions) for split in splits]
+        return (
+            (name, StoredRegions.of(pairs.regions(image, class_probs=False), pairs.tags(image)))
+            for pairs in parts
+            for image, name in enumerate(pairs.image_names())
+        )
+
+    def _check(self, corpus: Corpus) -> None:
+        corpus.require_width(self._config.feature_width, self._name)
+        self._features.warn_if_unlike(corpus.features, "The results will be poor. Give the photos themselves.")
 
     def _stored(self, image: Any) -> Regions | None:
         if isinstance(image, Image.Image) or not os.fspath(image).lower().endswith(".npz"):
             return None
         return read_features(Path(image).expanduser(), RegionSettings.of(self._features.settings))
 
-    def _picture(self, image: Any) -> Image.Image:
+    def picture(self, image: Any) -> Image.Image:
         if isinstance(image, Image.Image):
             return image
         try:
             return read_image(Path(image).expanduser(), self._detector.settings.size)
         except UnreadableImageError as error:
-            raise UserError(f"{image} cannot be read: {error}. Give a picture such as a JPEG or PNG.") from error
+            raise UnreadablePictureError(
+                f"{image} cannot be read: {error}. Give a picture such as a JPEG or PNG."
+            ) from error
 
     def _fitted(self, regions: Regions, number: int) -> Regions:
         if (width := regions.features_RD.shape[1]) != self._config.feature_width:
@@ -101,16 +127,20 @@ class Applied:
             regions, features_RD=regions.features_RD.astype(np.float32)
         )  # One pack has one type.
 
-    def _require_detector(self) -> None:
-        if not self._features.from_photos:
+    @property
+    def reads_photos(self) -> bool:
+        return self._features.from_photos
+
+    def require_detector(self) -> None:
+        if not self.reads_photos:
             raise UserError(
                 f"{self._name} was trained on features from {self._features}, which cannot be made from photos here. "
-                "Give features of that kind: a data set, the originals' stores, or npz files."
+                "Give features of that kind: a data set, the originals' files, or npz files."
             )
 
     @functools.cached_property
     def _detector(self) -> Detector:
-        self._require_detector()
+        self.require_detector()
         return Detector.from_features(self._features)
 
 
@@ -132,6 +162,10 @@ class Embedder(Applied):
         """A float32 row for each image."""
         return self._embed("regions", GivenPairs(regions=self._regions(images)))
 
+    def score_all(self, texts: Iterable[str], images: Iterable[Picture]) -> np.ndarray:
+        """[images, texts]"""
+        return self.embed_images(images) @ self.embed_texts(texts).T
+
     def _embed(self, stream: str, pairs: GivenPairs) -> np.ndarray:
         if not len(pairs.caption_lengths) + len(pairs.region_counts):
             return np.zeros((0, self.width), np.float32)
@@ -139,7 +173,18 @@ class Embedder(Applied):
         return self._run(f"{stream}_vectors", function, pairs, VIEWS[stream], self._config.text.positions)
 
 
-class CrossEncoder(Applied):
+class PairModel(Applied, abc.ABC):
+    @abc.abstractmethod
+    def score(self, texts: Iterable[str], images: Iterable[Picture]) -> np.ndarray: ...
+
+    def score_all(self, texts: Iterable[str], images: Iterable[Picture]) -> np.ndarray:
+        """[images, texts]"""
+        texts, regions = _listed(texts, str, "text", "a string"), self.regions_of(images)
+        scores = self.score(texts * len(regions), [one for one in regions for _ in texts])
+        return scores.reshape(len(regions), len(texts))
+
+
+class CrossEncoder(PairModel):
     """A UNITER model. It has to run once for every pair."""
 
     kind = UNITER
@@ -158,13 +203,7 @@ class CrossEncoder(Applied):
 
     def score(self, texts: Iterable[str], images: Iterable[Picture]) -> np.ndarray:
         """The raw score of each text with the image at its place. A list of one goes with all of the other list."""
-        pieces, regions = self._pieces(texts), self._regions(images)
-        if len(pieces) != len(regions) and 1 not in (len(pieces), len(regions)):
-            raise UserError(f"There are {len(pieces)} texts and {len(regions)} images. Give as many of each, or one.")
-        if not pieces or not regions:
-            return np.zeros(0, np.float32)
-        count = max(len(pieces), len(regions))
-        pairs = GivenPairs(pieces * (count // len(pieces)), regions * (count // len(regions)))
+        pairs = paired(self._pieces(texts), self._regions(images))
         function = functools.partial(pair_scores, self._cross.module)
         return self._run("pair_scores", function, pairs, View(joint=BOTH), self._config.trunk.positions)
 

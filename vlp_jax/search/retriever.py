@@ -63,7 +63,7 @@ class Retriever(Embedder):
             place = Path(name).expanduser()
             detect = self._features.from_photos or not any(file.lower().endswith(".npz") for file in files_below(place))
             if detect:
-                self._require_detector()
+                self.require_detector()
             corpus = stored_regions(place, folder, self._features, detect)
 
         pairs = {s: corpus.pairs(s, self.tokenizer, self._config.max_regions) for s in splits or corpus.splits}
@@ -82,10 +82,6 @@ class Retriever(Embedder):
                 corpus.root.rename(draft / storage.PHOTOS)
         log.info(f"Wrote {folder}: {manifest.images:,} images and {manifest.captions:,} captions.")
         return Index(folder)
-
-    def _check(self, corpus: Corpus) -> None:
-        corpus.require_width(self._config.feature_width, self._name)
-        self._features.warn_if_unlike(corpus.features, "The results will be poor. Index the photos themselves.")
 
     def _manifest(self, corpus: Corpus, data: str | None, pairs: dict[str, Pairs], sentences: int) -> storage.Manifest:
         whole = {split: corpus.pairs(split, self.tokenizer, storage.ALL_REGIONS) for split in pairs}

@@ -21,7 +21,7 @@ def split_checkpoint(name: str) -> tuple[Path, str | None]:
 def load_model_of_kind(name: str, kind: Kind) -> folder.Model:
     path = split_checkpoint(name)[0]
     if folder.has_card(path) and (found := folder.read_card(path).kind) != kind.name:
-        raise UserError(f"{name} is a {found} model, and a {kind.name} model is needed here. Name one.")
+        raise UserError(f"{name} is of the kind {found}, and a {kind.name} model is needed here. Name one.")
     return load_model(name, (kind,))
 
 

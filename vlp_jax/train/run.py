@@ -111,7 +111,7 @@ def evaluate(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: 
         model = load_model(name, recipe_type.kinds)
         if model.card.kind != recipe_type.kinds[0].name:
             raise UserError(
-                f"{name} is a {model.card.kind} model, which {settings.recipe} can only start from. Train first."
+                f"{name} is of the kind {model.card.kind}, which {settings.recipe} can only start from. Train first."
             )
         warn_of_assumed_heads(name, model.card)
         recipe = recipe_type(_with_pack_counts(settings), model.card)

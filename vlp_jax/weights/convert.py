@@ -72,7 +72,7 @@ def convert(name: str, kinds: Sequence[Kind], hints: Hints) -> Model:
     shapes = {path: leaf.shape for path, leaf in parameters.shapes_of(kind.build(reading.config)).items()}
     imported = import_tensors(source.tensors, reading.table, shapes, source.origin, reading.optional)
 
-    log.info(f"{source.origin}: a {kind.name} model")
+    log.info(f"{source.origin}: a model of the kind {kind.name}")
     log.info(f"  loaded: {len(imported.weights)} tensors, {sum(w.size for w in imported.weights.values()):,} values")
     log.info(f"  newly initialised: {_counted(imported.absent, parameters.parts_of(imported.absent))}")
     log.info(f"  ignored: {_counted(imported.ignored, imported.ignored)}")

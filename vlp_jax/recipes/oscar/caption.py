@@ -9,7 +9,6 @@ import numpy as np
 
 from vlp_jax.console import log
 from vlp_jax.data.mixing import Source
-from vlp_jax.decoding.shaping import Shaping
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.recipe import preset_for
 from vlp_jax.imagetext.tables import Scores, figure_table
@@ -101,7 +100,7 @@ class OscarScst(_Captioning):
 
     def __init__(self, settings: ScstSettings, card: ModelCard) -> None:
         super().__init__(settings, card)
-        shaping, greedy = Shaping(**settings.sampling.model_dump()), settings.sc_baseline_type == "greedy"
+        shaping, greedy = settings.sampling.shaping, settings.sc_baseline_type == "greedy"
         self.critic = Critic(
             self.generator, self._reward, shaping, settings.sc_train_sample_n, greedy, settings.reward == "2020"
         )

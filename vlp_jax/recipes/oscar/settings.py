@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, Self, get_args
 import pydantic
 from pydantic import Field
 
-from vlp_jax.imagetext.settings import EncoderSettings, PairSettings
+from vlp_jax.decoding.shaping import Shaping
+from vlp_jax.imagetext.settings import EncoderSettings, FurtherData, PairSettings, RegionData
 from vlp_jax.recipes.oscar.model import MaskType
 from vlp_jax.recipes.oscar.rewards import Style
 from vlp_jax.train.settings import CommaList, Fraction, Section
@@ -77,9 +78,14 @@ class SamplingSettings(Section):
     top_k: int = Field(0, ge=0, description="If above 0, only so many of the likeliest tokens can be drawn.")
     top_p: float = Field(1.0, gt=0, le=1, description="Of those, only the likeliest that make up this probability.")
 
+    @property
+    def shaping(self) -> Shaping:
+        return Shaping(self.repetition_penalty, self.temperature, self.top_k, self.top_p)
+
 
 class OscarSettings(PairSettings):
     model: OscarModelSettings = OscarModelSettings()
+    data: RegionData[FurtherData] = RegionData[FurtherData]()
 
 
 class CaptioningSettings(OscarSettings):

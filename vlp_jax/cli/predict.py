@@ -1,0 +1,101 @@
+"""Caption photos, or score them against sentences."""
+
+import argparse
+import contextlib
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from vlp_jax.errors import UserError
+
+_OPTIONS: dict[str, tuple[type, str]] = {
+    "num_beams": (int, "beams; 1 is greedy (default: 5)"),
+    "num_keep_best": (int, "how many of the beams to print (default: 1)"),
+    "length_penalty": (float, "above 1 favours longer beams (default: 1)"),
+    "repetition_penalty": (float, "above 1 discourages tokens that have been used (default: 1)"),
+    "max_gen_length": (int, "the most tokens, plus two (default: as the model was trained)"),
+    "sample": (int, "draw so many captions at random, in place of a search"),
+    "temperature": (float, "with --sample: divides the logits (default: 1)"),
+    "top_k": (int, "with --sample: only so many of the likeliest tokens"),
+    "top_p": (float, "with --sample: only the likeliest tokens that make up this probability"),
+    "seed": (int, "with --sample (default: 0)"),
+}
+_OF_SAMPLING, _OF_SEARCH = {"temperature", "top_k", "top_p", "seed"}, {"num_beams", "num_keep_best", "length_penalty"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a workdir[@best], model folder or PyTorch checkpoint")
+    parser.add_argument("sources", metavar="IMAGE", nargs="+", help="a picture, an npz file, a folder, or a data set")
+    parser.add_argument("--split", action="append", default=[], help="only this split of a data set; may be repeated")
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    scoring = parser.add_argument_group("with a retrieval model")
+    scoring.add_argument("--text", action="append", default=[], help="a sentence to score; may be repeated")
+    scoring.add_argument("--texts", metavar="FILE", type=Path, help="further sentences, one on each line")
+    captioning = parser.add_argument_group("with a caption model")
+    for name, (kind, meaning) in _OPTIONS.items():
+        captioning.add_argument(_flag(name), type=kind, metavar="N" if kind is int else "X", help=meaning)
+
+
+def run(args: argparse.Namespace) -> None:
+    results = sys.stdout
+    with contextlib.redirect_stdout(sys.stderr):  # Standard output carries the results alone.
+        if args.json:
+            print(json.dumps(list(_rows(args)), indent=2), file=results)
+            return
+        for row in _rows(args):
+            cells = [row["caption"]] if "caption" in row else [f"{row['score']:.4f}", row["text"]]
+            lines = [cells, *([other["caption"]] for other in row.get("others", ()))]
+            for line in lines:
+                print(*map(_printable, [row["image_id"], *line]), sep="\t", file=results, flush=True)
+
+
+def _rows(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    from vlp_jax import search
+    from vlp_jax.search.batches import named_batches
+    from vlp_jax.search.collection import read_sentences
+    from vlp_jax.train.mesh import tune_process
+
+    tune_process()
+    options = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
+    if misplaced := options.keys() & (_OF_SEARCH if "sample" in options else _OF_SAMPLING):
+        raise UserError(
+            f"{_flag(min(misplaced))} does nothing with{'out' * ('sample' not in options)} --sample. Remove it."
+        )
+    texts, model = args.text + (read_sentences(args.texts) if args.texts else []), search.load(args.model)
+    if isinstance(model, search.Index):
+        raise UserError(f"{args.model} is an index. Query it with `vlp-jax search`.")
+    if isinstance(model, search.Captioner) and texts:
+        raise UserError(
+            f"{args.model} writes captions, and cannot score them. Leave out --text, or give a retrieval model."
+        )
+    if not isinstance(model, search.Captioner) and (options or not texts):
+        raise UserError(
+            f'{args.model} scores sentences, and cannot caption. Give --text "a dog", and no decoding options.'
+        )
+
+    for batch in named_batches(model, args.sources, args.split):
+        names, images = zip(*batch, strict=True)
+        if isinstance(model, search.Captioner):
+            yield from _captions(model, names, images, dict(options))
+            continue
+        for name, scores in zip(names, model.score_all(texts, images).tolist(), strict=True):
+            for score, text in sorted(zip(scores, texts, strict=True), key=lambda pair: -pair[0]):
+                yield {"image_id": name, "text": text, "score": score}
+
+
+def _captions(model: Any, names: Any, images: Any, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    count = options.pop("sample", None)
+    found = model.caption(images, **options) if count is None else model.sample(images, count=count, **options)
+    for name, caption in zip(names, found, strict=True):
+        first, *others = ({"caption": one.text, "conf": one.conf} for one in (caption, *caption.others))
+        yield {"image_id": name} | first | ({"others": others} if others else {})
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else " " for c in text)
