@@ -31,6 +31,7 @@ from vlp_jax.train.mesh import deal, make_mesh, replicated
 from vlp_jax.train.step import Stepper
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "oscar"
+CAPTION_DATA = str(GOLDEN / "data" / "coco_caption")
 CAPTIONER, OLD_CAPTIONER, MATCHER = (
     str(GOLDEN / c / "checkpoint-0-10") for c in ("caption", "caption_2020", "retrieval")
 )
@@ -70,7 +71,7 @@ def first_pack(recipe, number=0):
 
 
 def started(name, **overrides):
-    given = {"data.path": str(GOLDEN / "data" / "coco_caption")} | overrides
+    given = {"data.path": CAPTION_DATA} | overrides
     return RECIPES[name].starting_model(check_settings(RECIPES[name].settings_type, read_config(f"{name}:base", given)))
 
 
@@ -152,11 +153,10 @@ def test_retrieval_trains_on_sparse_data(tiny_run, sparse, tmp_path):
     assert weights.OSCAR.config_of(load_model(str(tmp_path), KINDS).card).classifier.mask == "CL"
 
 
-def test_beams_and_queries_score_as_the_uncached_model_does(tiny_recipe, random_weights):
+def test_beams_and_queries_score_as_the_uncached_model_does(tiny_recipe):
     """The queries of `score_every_token` see no cache, and the parity tests tie their mask's code to the original."""
-    recipe, _ = tiny_recipe({"model.layers": 2, "max_gen_length": 7, "model.dropout": 0}, "oscar_caption")
-    params, task = random_weights(recipe.model), recipe.sources()[0].task
-    params["mlm_head/bias"][recipe.tokenizer.ids["[SEP]"]] += 1
+    recipe, _ = tiny_recipe({"model": {}, "init": CAPTIONER, "data.path": CAPTION_DATA}, "oscar_caption")
+    params, task = load_model(CAPTIONER, KINDS).weights, recipe.sources()[0].task
 
     def example(view, data, item):
         return view.completed(data, Example(item, regions=task.pairs.regions(item)), item, 0, None)
@@ -165,13 +165,13 @@ def test_beams_and_queries_score_as_the_uncached_model_does(tiny_recipe, random_
         ContextView(lengths=recipe.lengths),
         DecodingSettings(num_beams=4, num_keep_best=4, length_penalty=0.5),
     )
-    (pack,) = packs_of([[example(view, task.data, image) for image in range(8)]], view)
+    (pack,) = packs_of([[example(view, task.data, image) for image in range(6)]], view)
     ids_NKG, score_NK = jax.device_get(jax.jit(functools.partial(recipe.generator.search, search))(params, pack))
 
     examples, expected = [], []
-    for image, beam in np.ndindex(8, 4):
+    for image, beam in np.ndindex(6, 4):
         length = ids_NKG[image, beam].tolist().index(recipe.tokenizer.ids["[SEP]"])
-        if length < 6:  # One that was cut off is scored with a token that it no longer has.
+        if length < recipe.lengths.generated - 1:  # One that was cut off is scored with a token that it no longer has.
             words = ids_NKG[image, beam, 1:length]
             data = types.SimpleNamespace(**vars(task.data), pieces=lambda item, words=words: words)
             examples.append(example(task.view, data, image))
