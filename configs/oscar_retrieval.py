@@ -27,7 +27,7 @@ def small(config: ConfigDict) -> None:
 
 
 def base(config: ConfigDict) -> None:
-    """The published COCO recipe, as run on 4 GPUs. It starts from a pre-trained Oscar: set init."""
+    """The published COCO recipe, as run on 4 GPUs. Set init to a pre-trained Oscar. docs/oscar.md has its lists."""
     config.init = "google-bert/bert-base-uncased"
     config.data.workers = 4
     config.optimizer.update(learning_rate=2e-5, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.05, clip_norm=1.0)

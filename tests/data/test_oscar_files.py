@@ -149,7 +149,7 @@ def test_a_split_needs_no_captions_and_its_neighbours_no_files(tmp_path, message
     (tmp_path / "environment.yaml").write_text("label: mine\n")
     pairs = open_pairs(tmp_path, "test")
     assert (len(pairs.region_counts), len(pairs.caption_lengths), list(pairs.captions())) == (3, 0, [])
-    assert open_corpus(str(tmp_path)).splits == ["test", "train", "val"]
+    assert open_corpus(str(tmp_path)).splits == ["test", "train"]
     assert "The split val cannot be used" in messages.text
     with pytest.raises(UserError, match=r"val\.yaml names the feature file absent\.tsv"):
         open_pairs(tmp_path, "val")

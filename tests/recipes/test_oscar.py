@@ -12,12 +12,14 @@ import pytest
 
 from tests.parity.recorded import packs_of
 from vlp_jax.catalogue import KINDS, RECIPES
+from vlp_jax.data.layout import pad
 from vlp_jax.data.streams import Cursor, PackStream
 from vlp_jax.data.tokenizer import learn_tokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.packs import Example
 from vlp_jax.models.parameters import complete, variables
 from vlp_jax.recipes.oscar import ranking, weights
+from vlp_jax.recipes.oscar.evaluation import references_of
 from vlp_jax.recipes.oscar.objectives import _without_worst
 from vlp_jax.recipes.oscar.rewards import read_frequencies, rewards
 from vlp_jax.recipes.oscar.settings import DecodingSettings
@@ -144,12 +146,19 @@ def test_scst_samples_and_learns_the_same_on_any_number_of_devices(tiny_recipe, 
 
 
 def test_retrieval_trains_on_sparse_data(tiny_run, sparse, tmp_path):
-    assert tiny_run("oscar_retrieval", tmp_path, {"data.path": sparse, "steps": 2, "model.att_mask_type": "CL"}) == 0
+    assert (
+        tiny_run(
+            "oscar_retrieval",
+            tmp_path,
+            {"data.path": sparse, "steps": 2, "model.att_mask_type": "CL", "eval_candidates": 3},
+        )
+        == 0
+    )
     (entry,), scores = (
         json.loads((tmp_path / "eval_logs.json").read_text()),
         json.loads((tmp_path / "eval.json").read_text()),
     )
-    assert entry["R1"] == entry["best_R1"] == pytest.approx(scores["val"]["image_to_text_r1"] / 100)
+    assert entry["R1"] == entry["best_R1"] == pytest.approx(scores["val"]["candidates/text_to_image_r1"] / 100)
     assert weights.OSCAR.config_of(load_model(str(tmp_path), KINDS).card).classifier.mask == "CL"
 
 
@@ -225,6 +234,28 @@ def test_negatives_change_the_caption_or_the_image_and_a_long_caption_drops_the_
     ).tolist()
 
 
+def test_evaluation_follows_settings_that_change_the_inputs_and_says_so(messages):
+    flags = {"data.path": str(GOLDEN / "data/coco_ir"), "model.att_mask_type": "LR", "model.add_od_labels": False}
+    settings = check_settings(RECIPES["oscar_retrieval"].settings_type, read_config("oscar_retrieval:base", flags))
+    config = RECIPES["oscar_retrieval"](settings, load_model(MATCHER, KINDS).card).model.config
+    assert (config.classifier.mask, config.lengths.tags, config.lengths.text) == ("LR", False, 20)
+    assert "trained with att_mask_type=CLR" in messages.text and "max_seq_length" not in messages.text
+
+
+def test_scst_rewards_an_image_by_its_own_data_set(tiny_recipe, make_dataset):
+    recipe, _ = tiny_recipe({"data.more.other.path": make_dataset(seed=1)}, "oscar_scst")
+    sources = recipe.sources()
+    encode, symbols = recipe.tokenizer.encoder(), recipe.generator.symbols
+    for source in sources:
+        pack = PackStream(source.task, "test", 0).load(Cursor())
+        references = references_of(source.task.pairs)
+        texts = [max(references[image], key=len) for image in pack["image"]]
+        ids_NKG = np.array([[pad([symbols.start, *ids, symbols.end], 20, int)] * 5 for ids in encode(texts)])
+        reward_N = recipe.critic.judge(pack | {"drawn": ids_NKG, "captions": ids_NKG})["reward"][pack["real"], 0]
+        assert np.median(reward_N) >= 5  # A copy of one of two references, if it has four words.
+    assert len(sources) == 2
+
+
 def test_a_tie_goes_to_the_higher_index():
     ranks = ranking.cross_ranks(np.zeros((4, 2)), np.array([0, 0, 1, 1]))
     assert {way: rank.tolist() for way, rank in ranks.items()} == {
@@ -257,12 +288,13 @@ def test_a_wrong_file_of_frequencies_is_named(content, message, tmp_path):
         read_frequencies(tmp_path / "words.p")
 
 
-def test_a_run_from_the_2020_head_keeps_its_matrix_and_tying_lets_that_win():
+def test_a_run_from_the_2020_head_keeps_its_matrix_and_refuses_to_tie_it():
     old = load_model(OLD_CAPTIONER, KINDS).weights
-    untied, tied = (started("oscar_scst", init=OLD_CAPTIONER, **{"model.tie_weights": tie}) for tie in (None, True))
+    untied = started("oscar_scst", init=OLD_CAPTIONER)
     assert (untied.card.config["head"], untied.weights["mlm_head/bias"].any()) == ("untied", False)
     np.testing.assert_array_equal(untied.weights["decoder"], old["decoder"])
-    np.testing.assert_array_equal(tied.weights["trunk/embeddings/words"], old["decoder"])
+    with pytest.raises(UserError, match="tie_weights=None"):
+        started("oscar_scst", init=OLD_CAPTIONER, **{"model.tie_weights": True})
     fresh = started("oscar_caption", init=MATCHER, **{"model.max_seq_length": 30, "model.max_seq_a_length": 20})
     np.testing.assert_array_equal(fresh.weights["decoder"], fresh.weights["trunk/embeddings/words"])
 

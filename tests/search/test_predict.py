@@ -84,6 +84,7 @@ def test_sentences_get_the_original_s_probabilities(capsys, tmp_path):
         ([CAPTIONER, CAPTION_DATA, "--sample=2", "--num-beams=3"], "--num-beams does nothing with --sample"),
         ([CAPTIONER, CAPTION_DATA, "--split=tset"], "Did you mean test?"),
         ([CAPTIONER, CAPTION_DATA, "absent.jpg"], "absent.jpg does not exist"),
+        ([CAPTIONER, str(GOLDEN / "data/coco_caption/train.feature.tsv")], "one part of a data set"),
         ([CAPTIONER, __file__], "cannot be made from photos"),
         ([CAPTIONER, str(Path(__file__).parent)], "holds no pictures"),
     ],

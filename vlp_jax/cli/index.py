@@ -18,12 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from vlp_jax import files
+    from vlp_jax.catalogue import KINDS
     from vlp_jax.search import Retriever
     from vlp_jax.train.loading import load_model_of_kind
     from vlp_jax.train.mesh import tune_process
 
     tune_process()
     files.require_vacant(args.out.expanduser())
-    model = Retriever(args.model, load_model_of_kind(args.model, Retriever.kind))
+    model = Retriever(args.model, load_model_of_kind(args.model, Retriever.kind, KINDS))
     model.index(args.source, args.out, splits=args.split, captions=args.captions or (), approximate=args.approximate)
     log.info(f'Next: vlp-jax search {shlex.quote(str(args.out))} "a dog in the snow" --html results.html')

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -41,14 +42,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     results = sys.stdout
     with contextlib.redirect_stdout(sys.stderr):  # Standard output carries the results alone.
-        if args.json:
-            print(json.dumps(list(_rows(args)), indent=2), file=results)
-            return
-        for row in _rows(args):
-            cells = [row["caption"]] if "caption" in row else [f"{row['score']:.4f}", row["text"]]
-            lines = [cells, *([other["caption"]] for other in row.get("others", ()))]
-            for line in lines:
-                print(*map(_printable, [row["image_id"], *line]), sep="\t", file=results, flush=True)
+        try:
+            for text in [json.dumps(list(_rows(args)), indent=2)] if args.json else map(_lines, _rows(args)):
+                print(text, file=results, flush=True)
+        except BrokenPipeError:  # The reader, such as `head`, has enough. Python would flush once more as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), results.fileno())
+
+
+def _lines(row: dict[str, Any]) -> str:
+    cells = [row["caption"]] if "caption" in row else [f"{row['score']:.4f}", row["text"]]
+    lines = [cells, *([other["caption"]] for other in row.get("others", ()))]
+    return "\n".join("\t".join(map(_printable, [row["image_id"], *line])) for line in lines)
 
 
 def _rows(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
@@ -63,6 +67,8 @@ def _rows(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
         raise UserError(
             f"{_flag(min(misplaced))} does nothing with{'out' * ('sample' not in options)} --sample. Remove it."
         )
+    if not 1 <= options.get("sample", 1) <= 64:
+        raise UserError(f"--sample is {args.sample}. Give 1 to 64.")
     texts, model = args.text + (read_sentences(args.texts) if args.texts else []), search.load(args.model)
     if isinstance(model, search.Index):
         raise UserError(f"{args.model} is an index. Query it with `vlp-jax search`.")

@@ -72,8 +72,8 @@ class StoreCorpus(Corpus):
 
 class OscarCorpus(Corpus):
     def __init__(self, layout: Layout) -> None:
-        self.root, self.splits = layout.root, list(layout.splits)
-        self.features, self._files = layout.open()
+        self.root, (self.features, self._files) = layout.root, layout.open()
+        self.splits = [name for name, found in self._files.items() if not isinstance(found, UserError)]
 
     def texts(self, split: str) -> Iterator[str]:
         return stored_texts(self._split(split).index(), "captions")
@@ -82,7 +82,7 @@ class OscarCorpus(Corpus):
         return OscarPairs(self._split(split), tokenizer, max_regions)
 
     def _split(self, split: str) -> SplitFiles:
-        if split not in self.splits:
+        if split not in self._files:
             raise UserError(f"The data set {self.root} has no split {split!r}. {closest(split, self.splits)}")
         if isinstance(found := self._files[split], UserError):
             raise found

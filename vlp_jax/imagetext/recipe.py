@@ -94,11 +94,7 @@ class PairRecipe(Recipe):
         limit = self.settings.data.caption_limit
         longest, cut = min(limit or self.intake.positions, self.intake.positions - 2), limit is None
         data = {name: self._select(name, "train", longest, cut) for name, shares in self.shares.items() if shares}
-        for name, of_set in data.items():
-            if too_long := int((of_set.pairs.caption_lengths > longest).sum()):
-                fate = "cut to that length" if cut else "left out of training"
-                log.info(f"{name}: {too_long:,} captions have over {longest} word pieces and are {fate}.")
-        sources = []
+        sources, captioned = [], set()
         for objective in self.objectives:
             shares = {name: shares[objective] for name, shares in self.shares.items() if objective in shares}
             tasks = {name: self.task(objective, data[name], training=True) for name in shares}
@@ -110,10 +106,15 @@ class PairRecipe(Recipe):
                     )
                 if task.recombines and not has_negatives(task):
                     raise UserError(f"{self.corpora[name].root} has one training image, so no negatives. Add images.")
+            captioned |= {name for name, task in tasks.items() if not task.view.per_image}
             share_shape(list(tasks.values()), list(shares.values()), self.settings.examples_per_pack)
             sources += [
                 Source(objective, name, task, shares[name], hasattr(task, "with_mined")) for name, task in tasks.items()
             ]
+        for name in sorted(captioned):
+            if too_long := int((data[name].pairs.caption_lengths > longest).sum()):
+                fate = "cut to that length" if cut else "left out of training"
+                log.info(f"{name}: {too_long:,} captions have over {longest} word pieces and are {fate}.")
         return sources
 
     def evaluator(self, split: str, selecting: bool) -> Callable[[Runner], dict[str, float]]:
@@ -127,7 +128,10 @@ class PairRecipe(Recipe):
         data = {name: self._select(name, split, self.intake.positions - 2, True) for name in names}
         data = {name: of_set for name, of_set in data.items() if len(of_set.pairs.caption_images)}
         if main not in data:
-            raise UserError(f"The split {split} of {self.main.root} has no captions. Evaluate another.")
+            raise UserError(
+                f"The split {split} of {self.main.root} has no captions to score against. Name others in "
+                "config.eval_split and config.final_splits (which may be empty), and use `vlp-jax predict` on this one."
+            )
         score = self.scorer(data, selecting)
         return lambda runner: {
             key if name == main else f"{name}/{key}": value

@@ -7,11 +7,13 @@ from pathlib import Path
 from vlp_jax.console import log
 from vlp_jax.data.annotations.folder import IMAGE_FILE, files_below
 from vlp_jax.data.corpus import Corpus
+from vlp_jax.data.oscar_files.catalogue import find_layout
 from vlp_jax.errors import UserError
 from vlp_jax.search.collection import open_unless_photos
 from vlp_jax.search.models import Applied, Picture, UnreadablePictureError
 
 _BATCH = 64
+_OSCAR_PARTS = (".tsv", ".lineidx", ".json", ".pt")
 _Named = tuple[str, Picture]
 
 
@@ -27,6 +29,8 @@ def named_batches(model: Applied, sources: Sequence[str], splits: Sequence[str])
 
 def _open(source: str) -> Corpus | Path:
     path = Path(source).expanduser()
+    if path.is_file() and path.suffix.lower() in _OSCAR_PARTS and find_layout(str(path.parent)):
+        raise UserError(f"{source} is one part of a data set. Give its folder, or a split's YAML file.")
     if path.is_file() and path.suffix.lower() not in (".json", ".yaml", ".yml"):
         return path
     return open_unless_photos(source) or path

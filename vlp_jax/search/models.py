@@ -104,7 +104,9 @@ class Applied:
     def _stored(self, image: Any) -> Regions | None:
         if isinstance(image, Image.Image) or not os.fspath(image).lower().endswith(".npz"):
             return None
-        return read_features(Path(image).expanduser(), RegionSettings.of(self._features.settings))
+        regions = read_features(Path(image).expanduser(), RegionSettings.of(self._features.settings))
+        self._require_width(regions, str(image))
+        return regions
 
     def picture(self, image: Any) -> Image.Image:
         if isinstance(image, Image.Image):
@@ -117,15 +119,19 @@ class Applied:
             ) from error
 
     def _fitted(self, regions: Regions, number: int) -> Regions:
-        if (width := regions.features_RD.shape[1]) != self._config.feature_width:
-            raise UserError(
-                f"Image {number + 1} has {width}-wide features, but {self._name} reads {self._config.feature_width}. "
-                "Make them as the model's training data was made."
-            )
+        self._require_width(regions, f"Image {number + 1}")
         regions = regions.first(self._config.max_regions)
-        return dataclasses.replace(
-            regions, features_RD=regions.features_RD.astype(np.float32)
-        )  # One pack has one type.
+        features_RD = regions.features_RD.astype(np.float32)  # One pack has one type.
+        return dataclasses.replace(regions, features_RD=features_RD)
+
+    def _require_width(self, regions: Regions, image: str) -> None:
+        width, wanted = regions.features_RD.shape[1], self._config.feature_width
+        if width != wanted:
+            boxed = " If the last six values of a row are its box, as in Oscar's files, leave them out."
+            raise UserError(
+                f"{image} has {width}-wide features, but {self._name} reads {wanted}. "
+                f"Make them as the model's training data was made.{boxed * (width == wanted + 6)}"
+            )
 
     @property
     def reads_photos(self) -> bool:

@@ -19,9 +19,9 @@ from vlp_jax.imagetext.tasks import PairTask
 from vlp_jax.imagetext.views import Selection
 from vlp_jax.recipes.oscar.evaluation import captions_by_image
 from vlp_jax.recipes.oscar.generation import Generator
+from vlp_jax.recipes.oscar.inputs import with_length
 from vlp_jax.recipes.oscar.model import Oscar
 from vlp_jax.recipes.oscar.objectives import match_scores
-from vlp_jax.recipes.oscar.recipe import with_length
 from vlp_jax.recipes.oscar.settings import DecodingSettings, SamplingSettings
 from vlp_jax.recipes.oscar.views import ContextView, MatchView
 from vlp_jax.recipes.oscar.weights import OSCAR

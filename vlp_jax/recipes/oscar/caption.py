@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -34,7 +34,7 @@ class _Captioning(OscarRecipe):
     settings: CaptioningSettings
 
     def __init__(self, settings: CaptioningSettings, card: ModelCard) -> None:
-        super().__init__(settings, card, settings.max_gen_length)
+        super().__init__(settings, card)
         self.lengths = self.model.config.lengths
         self.generator = Generator(self.model, self.tokenizer, self.lengths.generated)
 
@@ -109,18 +109,20 @@ class OscarScst(_Captioning):
         self._frequencies: Frequencies | None = None
 
     def task(self, objective: str, data: Selection, training: bool) -> PairTask:
-        self._references.append(references_of(data.pairs))
-        return RewardedTask(data, ContextView(lengths=self.lengths), len(self._references) - 1)
+        return RewardedTask(data, ContextView(lengths=self.lengths))
 
     def sources(self) -> Sequence[Source]:
-        self._references.clear()
         sources = super().sources()
+        tasks = [cast(RewardedTask, source.task) for source in sources]
+        self._references = [references_of(task.pairs) for task in tasks]
+        for number, task in enumerate(tasks):
+            task.dataset = number
         if self.settings.reward != "2020":
             self._frequencies = self._document_frequencies()
         return sources
 
     def _document_frequencies(self) -> Frequencies:
-        named, usual = self.settings.cider_cached_tokens, self.main.root / "coco-train-words.p"
+        named, usual = self.settings.cider_cached_tokens, self.data_folder / "coco-train-words.p"
         if named.lower() == "none" or not (named or usual.is_file()):
             log.info("Reward: counting the n-grams of the training captions.")
             return frequencies_of([texts for of_set in self._references for texts in of_set])

@@ -1,6 +1,5 @@
 """What all of Oscar's recipes have in common."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -9,7 +8,8 @@ from vlp_jax.console import log
 from vlp_jax.data.mixing import Source
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.recipe import Intake, PairRecipe, role_in_stack
-from vlp_jax.recipes.oscar.model import Oscar, OscarConfig
+from vlp_jax.recipes.oscar.inputs import as_asked
+from vlp_jax.recipes.oscar.model import Oscar
 from vlp_jax.recipes.oscar.settings import OscarSettings
 from vlp_jax.recipes.oscar.starting import KINDS, starting_model
 from vlp_jax.recipes.oscar.weights import OSCAR
@@ -28,14 +28,14 @@ class OscarRecipe(PairRecipe):
     def starting_model(cls, settings: OscarSettings) -> Model:
         return starting_model(settings, cls.unused)
 
-    def __init__(self, settings: OscarSettings, card: ModelCard, generated: int | None = None) -> None:
+    def __init__(self, settings: OscarSettings, card: ModelCard) -> None:
         config = OSCAR.config_of(card)
         if config.task != self.trains:
             raise UserError(
                 f"{settings.init or 'The model'} was trained for {config.task}, so it has no head for {self.trains}. "
-                "Train it for that first: the same command without --mode=eval."
+                f"Train oscar_{self.trains.removesuffix('ing')} from it first."
             )
-        config = with_length(config, generated)
+        config = as_asked(config, settings, trained=True)
         slots = config.lengths.caption if config.task == "captioning" else config.lengths.text
         super().__init__(settings, card, Intake(slots, config.feature_width, 0, config.max_regions))
         dtype = activation_dtype(settings.precision)
@@ -62,10 +62,14 @@ class OscarRecipe(PairRecipe):
         images = "photo.jpg" if self.main.features.from_photos else f"{data} --split {self.settings.eval_split}"
         return f"vlp-jax predict {model} {images}"
 
+    @property
+    def data_folder(self) -> Path:
+        return self.main.root if self.main.root.is_dir() else self.main.root.parent
+
     def data_file(self, name: str) -> Path:
         """As the original does, this looks in the data's folder too."""
         given = Path(name).expanduser()
-        return self.main.root / name if not given.exists() and (self.main.root / name).exists() else given
+        return self.data_folder / name if not given.exists() and (self.data_folder / name).exists() else given
 
     def eval_logs(
         self, entries: Sequence[Mapping[str, Any]], keys: Mapping[str, str], best: str, scale: float
@@ -81,21 +85,3 @@ class OscarRecipe(PairRecipe):
                     {"epoch": entry["train/epoch"], "global_step": entry["step"], **figures, f"best_{best}": record}
                 )
         return {"eval_logs.json": logs}
-
-
-def with_length(config: OscarConfig, generated: int | None) -> OscarConfig:
-    """Also checks that the lengths agree with each other and with the position table."""
-    lengths = dataclasses.replace(config.lengths, generated=generated or config.lengths.generated)
-    captions = config.task == "captioning"
-    if captions and lengths.tags and lengths.tag_slots < 2:
-        raise UserError(
-            f"max_seq_a_length={lengths.caption} leaves no room for tags in max_seq_length={lengths.text}. "
-            "Raise config.model.max_seq_length, or set config.model.add_od_labels=False."
-        )
-    needed = max(lengths.caption, lengths.generated) + lengths.tag_slots if captions else lengths.text
-    if needed > config.trunk.positions:
-        raise UserError(
-            f"The caption and the tags need {needed} positions, and the model has {config.trunk.positions}. "
-            f"Lower max_seq_length{' or max_gen_length' if captions else ''}."
-        )
-    return dataclasses.replace(config, lengths=lengths)

@@ -68,13 +68,13 @@ class DecodingSettings(Section):
     @pydantic.model_validator(mode="after")
     def _enough_beams(self) -> Self:
         if self.num_keep_best > self.num_beams:
-            raise ValueError(f"num_keep_best={self.num_keep_best} is above num_beams={self.num_beams}. Raise that.")
+            raise ValueError(f"num_keep_best={self.num_keep_best} is above num_beams={self.num_beams}. Use more beams.")
         return self
 
 
 class SamplingSettings(Section):
     repetition_penalty: float = Field(1.0, ge=1, description="Weakens the logit of each token that has been used.")
-    temperature: float = Field(1.0, gt=0, description="Divides the logits.")
+    temperature: float = Field(1.0, ge=0.001, description="Divides the logits.")
     top_k: int = Field(0, ge=0, description="If above 0, only so many of the likeliest tokens can be drawn.")
     top_p: float = Field(1.0, gt=0, le=1, description="Of those, only the likeliest that make up this probability.")
 

@@ -1,7 +1,7 @@
 """Assembles a new run's model from Oscar, from BERT or from nothing."""
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from vlp_jax.console import log
 from vlp_jax.data.corpus import open_corpus
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.starting import choose_tokenizer, fitted_trunk, fitted_weights, regions_to_read
+from vlp_jax.recipes.oscar.inputs import as_asked, changed
 from vlp_jax.recipes.oscar.model import Classifier, Oscar, OscarConfig
 from vlp_jax.recipes.oscar.settings import CaptioningSettings, MatchSettings, OscarSettings, ScstSettings
 from vlp_jax.recipes.oscar.views import Lengths
@@ -26,7 +27,6 @@ _PATHS = {  # of the parts that `model.reinit` names
     "match_head": ("match_head/",),
     "feature_projection": ("trunk/regions/",),
 }
-D = TypeVar("D", Lengths, Classifier)
 
 
 def starting_model(settings: OscarSettings, unused: tuple[str, ...]) -> Model:
@@ -51,11 +51,12 @@ def starting_model(settings: OscarSettings, unused: tuple[str, ...]) -> Model:
         task,
         *_heads(settings, trained),
         _region_norm_eps(settings, earlier),
-        _lengths(settings, trained.lengths if trained else Lengths()),
+        trained.lengths if trained else Lengths(),
         regions_to_read(settings.data.max_bb, trained.max_regions if trained else None, usual=50),
     )
-    if config.head:
-        weights |= _head_weights(weights, config.head == "tied", "mlm_head" in wanted.reinit)
+    config = as_asked(config, settings, trained is not None)
+    if config.head and _WORDS in weights and "mlm_head" not in wanted.reinit:
+        weights |= _head_weights(weights, config.head == "tied", settings.init)
     weights = fitted_weights(weights, Oscar(config), _PATHS, wanted.reinit, corpus, unused)
     if "trunk/regions/features/kernel" in weights and start and start.card.features:
         start.card.features.warn_if_unlike(corpus.features, "Add feature_projection to config.model.reinit.")
@@ -68,19 +69,7 @@ def _heads(settings: OscarSettings, trained: OscarConfig | None) -> tuple[Any, C
         return "tied" if (trained and trained.head == "tied" if tied is None else tied) else "untied", None
     assert isinstance(settings, MatchSettings)
     wanted, classifier = settings.model, (trained and trained.classifier) or Classifier()
-    return None, _changed(
-        classifier, labels=wanted.num_labels, hidden_scale=wanted.cls_hidden_scale, mask=wanted.att_mask_type
-    )
-
-
-def _lengths(settings: OscarSettings, lengths: Lengths) -> Lengths:
-    if isinstance(settings, CaptioningSettings):
-        lengths = _changed(lengths, caption=settings.model.max_seq_a_length, generated=settings.max_gen_length)
-    return _changed(lengths, text=settings.model.max_seq_length, tags=settings.model.add_od_labels)
-
-
-def _changed(earlier: D, **wanted: Any) -> D:
-    return dataclasses.replace(earlier, **{name: value for name, value in wanted.items() if value is not None})
+    return None, changed(classifier, labels=wanted.num_labels, hidden_scale=wanted.cls_hidden_scale)
 
 
 def _region_norm_eps(settings: OscarSettings, earlier: OscarConfig | None) -> float | None:
@@ -96,10 +85,13 @@ def _region_norm_eps(settings: OscarSettings, earlier: OscarConfig | None) -> fl
     return earlier.region_norm_eps
 
 
-def _head_weights(weights: Weights, tied: bool, fresh: bool) -> Weights:
-    """An untied matrix starts as the word table. As in the original, it replaces that table when it is tied."""
-    if fresh or _WORDS not in weights:
-        return {}
+def _head_weights(weights: Weights, tied: bool, name: str) -> Weights:
+    """An untied matrix starts as the word table."""
     matrix = weights.get("decoder", weights[_WORDS])
+    if tied and not np.array_equal(matrix, weights[_WORDS]):
+        raise UserError(
+            f"{name} has learnt a head matrix apart from its word table, and tying them would lose one. "
+            "Set --config.model.tie_weights=None, or --config.model.reinit=mlm_head to start the head afresh."
+        )
     bias = weights.get("mlm_head/bias", np.zeros(len(matrix), np.float32))
-    return {_WORDS if tied else "decoder": matrix.copy(), "mlm_head/bias": bias}
+    return {"mlm_head/bias": bias} | ({} if tied else {"decoder": matrix.copy()})

@@ -48,7 +48,7 @@ class ImageTask(PairTask):
 class RewardedTask(ImageTask):
     """The images that have a reference. `dataset` tells the host, through the pack, where to find it."""
 
-    dataset: int
+    dataset: int = 0
 
     @functools.cached_property
     def items(self) -> np.ndarray:

@@ -74,7 +74,7 @@ def _read(source: Source, heads: Sequence[int]) -> Reading:
     if task == "retrieval":
         hidden = bert.matrix_shape(source, "classifier.0.weight")[0] if output == "classifier.2.weight" else 0
         classifier = Classifier(labels, hidden // trunk.width, flags.att_mask_type)
-    elif flags.scst and head != "2020":  # That release's SCST saves the length of a decoding example.
+    elif flags.scst and head != "2020":  # In 2021, SCST saves the length of a decoding example.
         text += flags.max_seq_a_length - flags.max_gen_length
     lengths = Lengths(text, flags.max_seq_a_length, flags.max_gen_length, flags.add_od_labels)
     eps = source.config.get("img_layer_norm_eps", 1e-12) if f"{prefix}LayerNorm.weight" in source.tensors else None
