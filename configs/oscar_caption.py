@@ -20,10 +20,11 @@ def small(config: ConfigDict) -> None:
     """Real photos on a laptop."""
     config.init = "sentence-transformers/all-MiniLM-L6-v2"
     config.data.max_bb = 11
-    config.model.update(layers=3, tie_weights=True, trim_vocabulary=True, max_seq_length=50, max_seq_a_length=34)
+    config.model.update(layers=3, tie_weights=True, trim_vocabulary=True, standardise_features=True)
+    config.model.update(max_seq_length=50, max_seq_a_length=34)
     config.optimizer.update(learning_rate=6e-4, warmup_steps=60, clip_norm=1.0, weight_decay=0.05)
     config.update(score_every_token=True, label_smoothing=0.1)
-    config.update(examples_per_pack=32, steps=1200, log_every=50, eval_every=200, checkpoint_every=200)
+    config.update(examples_per_pack=32, steps=800, log_every=50, eval_every=200, checkpoint_every=200)
     config.decoding.num_beams = 3
 
 

@@ -256,6 +256,23 @@ def test_scst_rewards_an_image_by_its_own_data_set(tiny_recipe, make_dataset):
     assert len(sources) == 2
 
 
+def test_standardised_features_are_measured_once_and_stay_fixed(tiny_settings, tiny_model, make_dataset):
+    flags = {"data.path": make_dataset(scale=30.0), "model.standardise_features": True}
+    settings = tiny_settings(flags, "oscar_caption")
+    start = RECIPES["oscar_caption"].starting_model(settings)
+    recipe = RECIPES["oscar_caption"](settings, start.card)
+    pairs = recipe.sources()[0].task.pairs
+    features_RF = np.concatenate([pairs.regions(image).features_RD for image in range(30)], dtype=float)
+    fixed = {path: start.weights[f"trunk/regions/fixed_{path}"] for path in ("mean", "deviation")}
+    np.testing.assert_allclose(list(fixed.values()), [features_RF.mean(0), features_RF.std(0)], atol=1e-3)
+    assert not any(recipe.role(f"trunk/regions/fixed_{path}").used for path in fixed)
+
+    folder = tiny_model("oscar_caption", flags)
+    later = RECIPES["oscar_scst"].starting_model(tiny_settings({"init": folder}, "oscar_scst"))
+    assert later.card.config["standardised"]
+    jax.tree.map(np.testing.assert_array_equal, later.weights, load_model(folder, KINDS).weights)
+
+
 def test_a_tie_goes_to_the_higher_index():
     ranks = ranking.cross_ranks(np.zeros((4, 2)), np.array([0, 0, 1, 1]))
     assert {way: rank.tolist() for way, rank in ranks.items()} == {

@@ -36,15 +36,20 @@ class OscarConfig:
     region_norm_eps: float | None  # None if the regions have no norm
     lengths: Lengths = Lengths()  # noqa: RUF009 - it is frozen
     max_regions: int = 50
+    standardised: bool = False  # A fixed mean and deviation are taken out of each feature.
 
 
 class RegionProjection(nn.Module):
     config: BertConfig
     norm_eps: float | None
+    standardised: bool
     dtype: DTypeLike
 
     @nn.compact
     def __call__(self, features_TF: jax.Array, geometry_T7: jax.Array) -> jax.Array:
+        if self.standardised:
+            mean_F = self.param("fixed_mean", nn.initializers.zeros, features_TF.shape[1:])
+            features_TF = (features_TF - mean_F) / self.param("fixed_deviation", nn.initializers.ones, mean_F.shape)
         row_TF = jnp.concatenate([features_TF, geometry_T7[:, :BOX_COLUMNS]], 1, dtype=self.dtype)
         x_TD = dense(self.config.width, self.config.init_std, self.dtype, "features")(row_TF)
         return x_TD if self.norm_eps is None else layer_norm(self.norm_eps, self.dtype, "norm")(x_TD)
@@ -52,10 +57,11 @@ class RegionProjection(nn.Module):
 
 class Trunk(Bert):
     region_norm_eps: float | None = None
+    standardised: bool = False
 
     def setup(self) -> None:
         super().setup()
-        self.regions = RegionProjection(self.config, self.region_norm_eps, self.dtype)
+        self.regions = RegionProjection(self.config, self.region_norm_eps, self.standardised, self.dtype)
 
     def embed(self, stream: Pack) -> jax.Array:
         words_TD = self.embeddings(stream["ids"], stream["positions"], (stream["parts"] == TAG).astype(jnp.int32))
@@ -83,7 +89,9 @@ class Oscar(nn.Module):
 
     def setup(self) -> None:
         config, trunk = self.config, self.config.trunk
-        self.trunk = Trunk(trunk, self.dropout, self.dtype, self.attention_dropout, config.region_norm_eps)
+        self.trunk = Trunk(
+            trunk, self.dropout, self.dtype, self.attention_dropout, config.region_norm_eps, config.standardised
+        )
         self.mlm_head = TiedHead(trunk, self.dtype, trunk.activation, biased=config.head != "2020")
         if config.head in ("untied", "2020"):
             self.decoder = self.param(

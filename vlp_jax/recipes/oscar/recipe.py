@@ -42,7 +42,9 @@ class OscarRecipe(PairRecipe):
         self.model = Oscar(config, settings.model.dropout, dtype, settings.model.attention_dropout)
 
     def role(self, path: str) -> Role:
-        return role_in_stack(path, self.model.config.trunk.layers, not path.startswith(self.unused))
+        return role_in_stack(
+            path, self.model.config.trunk.layers, not path.startswith((*self.unused, "trunk/regions/fixed_"))
+        )
 
     def sources(self) -> Sequence[Source]:
         sources = super().sources()

@@ -30,6 +30,10 @@ class OscarModelSettings(EncoderSettings):
     max_seq_length: int | None = Field(
         None, ge=3, description="Slots for the caption and the tags together; if unset, as trained, or 70."
     )
+    standardise_features: bool = Field(
+        False,
+        description="Whether a new feature projection first takes out each feature's mean and deviation.",
+    )
     trim_vocabulary: bool = Field(
         False, description="Keeps only single characters and the word pieces of the training captions and tags."
     )

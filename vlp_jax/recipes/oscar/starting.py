@@ -7,6 +7,8 @@ import numpy as np
 
 from vlp_jax.console import log
 from vlp_jax.data.corpus import open_corpus
+from vlp_jax.data.index import spread
+from vlp_jax.data.pairs import Pairs
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.starting import choose_tokenizer, fitted_trunk, fitted_weights, regions_to_read
 from vlp_jax.recipes.oscar.inputs import as_asked, changed
@@ -21,7 +23,8 @@ from vlp_jax.weights.folder import Model, ModelCard
 from vlp_jax.weights.tables import Weights
 
 KINDS = (OSCAR, BERT)
-_WORDS = "trunk/embeddings/words"
+_WORDS, _MEAN, _DEVIATION = "trunk/embeddings/words", "trunk/regions/fixed_mean", "trunk/regions/fixed_deviation"
+_IMAGES_TO_MEASURE = 1000
 _PATHS = {  # of the parts that `model.reinit` names
     "mlm_head": ("mlm_head/", "decoder"),
     "match_head": ("match_head/",),
@@ -55,11 +58,17 @@ def starting_model(settings: OscarSettings, unused: tuple[str, ...]) -> Model:
         regions_to_read(settings.data.max_bb, trained.max_regions if trained else None, usual=50),
     )
     config = as_asked(config, settings, trained is not None)
+    if earlier and "feature_projection" not in wanted.reinit:
+        config = dataclasses.replace(config, standardised=earlier.standardised)
+    elif wanted.standardise_features:
+        config = dataclasses.replace(config, standardised=True)
     if config.head and _WORDS in weights and "mlm_head" not in wanted.reinit:
         weights |= _head_weights(weights, config.head == "tied", settings.init)
     weights = fitted_weights(weights, Oscar(config), _PATHS, wanted.reinit, corpus, unused)
     if "trunk/regions/features/kernel" in weights and start and start.card.features:
         start.card.features.warn_if_unlike(corpus.features, "Add feature_projection to config.model.reinit.")
+    if config.standardised and _MEAN not in weights:
+        weights |= _feature_statistics(corpus.pairs("train", tokenizer, config.max_regions))
     return Model(ModelCard(OSCAR.name, dataclasses.asdict(config), tokenizer, corpus.features), weights)
 
 
@@ -83,6 +92,15 @@ def _region_norm_eps(settings: OscarSettings, earlier: OscarConfig | None) -> fl
         )
         return 1e-12 if wanted else None
     return earlier.region_norm_eps
+
+
+def _feature_statistics(pairs: Pairs) -> Weights:
+    """A detector's features are all positive, and Adam then mostly moves what their projections have in common."""
+    images = spread(len(pairs.region_counts), _IMAGES_TO_MEASURE)
+    features_RF = np.concatenate([pairs.regions(i, class_probs=False).features_RD for i in images], dtype=np.float32)
+    if len(features_RF) < 2 or not (deviation_F := features_RF.std(0)).any():
+        raise UserError("The training images' features do not vary. Set --config.model.standardise_features=False.")
+    return {_MEAN: features_RF.mean(0), _DEVIATION: np.maximum(deviation_F, deviation_F.mean() / 10)}
 
 
 def _head_weights(weights: Weights, tied: bool, name: str) -> Weights:
