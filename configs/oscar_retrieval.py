@@ -19,10 +19,10 @@ def demo(config: ConfigDict) -> None:
 def small(config: ConfigDict) -> None:
     """Real photos on a laptop."""
     config.init = "sentence-transformers/all-MiniLM-L6-v2"
-    config.data.max_bb = 6
-    config.model.update(layers=3, trim_vocabulary=True, standardise_features=True, max_seq_length=40)
+    config.data.max_bb = 4
+    config.model.update(layers=3, trim_vocabulary=True, standardise_features=True, max_seq_length=28)
     config.optimizer.update(learning_rate=2e-4, warmup_steps=60, clip_norm=1.0, weight_decay=0.05)
-    config.update(examples_per_pack=24, steps=900, log_every=50, eval_every=300, checkpoint_every=300)
+    config.update(examples_per_pack=24, steps=700, log_every=50, eval_every=350, checkpoint_every=350)
     config.eval_candidates = 20
 
 
