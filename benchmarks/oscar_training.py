@@ -10,6 +10,7 @@ from benchmarks import flickr_like
 from benchmarks.baseline import Baseline, baseline
 from benchmarks.equal_lengths import never_end, require_whole
 from benchmarks.flops import caption_flops, matmul_flops, scst_flops
+from benchmarks.memory import release_memory
 from benchmarks.oscar_batches import for_decoding, padded
 from benchmarks.ours import BaseModel
 from benchmarks.results import summarised
@@ -49,7 +50,9 @@ class _Scst:
         """Its rewards are made up, so only our side pays for CIDEr-D."""
         batch = for_decoding(self.ours.base.recipe, examples, self._samples)
         advantage = rng.standard_normal((len(examples), self._samples), np.float32)
+        release_memory()  # At base size, each side needs over 10 GB for its step.
         answer = theirs.answer(self.objective, batch | {"advantage": advantage})
+        theirs.run("release")
         our_mean = float(self.ours.report.outcome.metrics["length"].compute())
         require_whole(self.ours.base, our_mean, answer["fewest_tokens"])
         return answer["seconds"]
