@@ -120,7 +120,7 @@ def test_the_logs(unbroken):
     assert [entry["step"] for entry in logged] == list(range(1, STEPS + 1))
     assert [entry["step"] for entry in logged if "val/mean_recall" in entry] == [14, 28, 42, 56, 60]
     assert {key.removeprefix("train/") for entry in logged for key in entry if key.startswith("train/")} == {
-        *("loss", "grad_norm", "learning_rate", "loss_scale", "skipped_steps", "fill"),
+        *("loss", "grad_norm", "epoch", "learning_rate", "loss_scale", "skipped_steps", "fill"),
         *("examples_per_second", "tokens_per_second", "data_wait_seconds"),
         *(f"{task}/{name}" for task in ("itm", "mlm") for name in ("main/loss", "main/acc", "loss_scale")),
     }
