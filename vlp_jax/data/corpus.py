@@ -41,6 +41,11 @@ class Corpus(abc.ABC):
 
 class PreparedCorpus(Corpus):
     def __init__(self, dataset: Dataset) -> None:
+        if bare := sum(split.posts_without_regions for split in dataset.splits.values()):
+            raise UserError(
+                f"{dataset.root} holds posts, {bare} of them without an image, and this needs an image for every text. "
+                "Use it with a mabsa recipe, or prepare it again with --kind captions, which leaves those out."
+            )
         self._dataset = dataset
         self.root, self.features, self.pictures = dataset.root, dataset.features, dataset.pictures
         self.splits = list(dataset.splits)

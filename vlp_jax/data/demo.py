@@ -30,6 +30,7 @@ _OUTLINES: dict[str, list[tuple[float, float]]] = {  # in the unit square
 _THINGS = [(colour, outline) for colour in _COLOURS for outline in _OUTLINES]
 _OPENINGS = ("", "a drawing of ", "there is ", "the picture shows ")
 _CELL, _GRID, _THUMBNAIL, _CAPTIONS = 32, 3, 6, 3
+FEATURES = FeatureInfo("demo thumbnails", 3 * _THUMBNAIL**2, 1 + len(_THINGS))
 
 
 def shapes_dataset() -> Path:
@@ -37,15 +38,20 @@ def shapes_dataset() -> Path:
     out = files.cache_dir("demo") / "shapes-1"
     with filelock.FileLock(f"{out}.lock"):
         if not out.exists():
-            writer = DatasetWriter(out, FeatureInfo("demo thumbnails", 3 * _THUMBNAIL**2, 1 + len(_THINGS)), SHAPES)
+            writer = DatasetWriter(out, FEATURES, SHAPES)
             for number, (split, size) in enumerate(_SPLITS.items()):
                 rng = np.random.default_rng(number)
-                writer.write_shard(split, 0, [_draw(f"{split}-{i}", rng) for i in range(size)])
+                writer.write_shard(split, 0, [_captioned(f"{split}-{i}", rng) for i in range(size)])
             writer.finish(dict.fromkeys(_SPLITS, 1))
     return out
 
 
-def _draw(name: str, rng: np.random.Generator) -> CaptionedImage:
+def _captioned(name: str, rng: np.random.Generator) -> CaptionedImage:
+    regions = draw(rng)
+    return CaptionedImage(name, regions, {f"{name}-{i}": _describe(regions.tags[1:], rng) for i in range(_CAPTIONS)})
+
+
+def draw(rng: np.random.Generator) -> Regions:
     """Two to four shapes. The regions are the whole drawing and each shape, and a feature is a region's thumbnail."""
     side = _CELL * _GRID
     canvas = Image.fromarray(rng.integers(0, 60, (side, side, 3), np.uint8))
@@ -61,15 +67,14 @@ def _draw(name: str, rng: np.random.Generator) -> CaptionedImage:
 
     thumbnails = [canvas.resize((_THUMBNAIL, _THUMBNAIL), Image.Resampling.BOX, box) for box in boxes]
     names = [" ".join(_THINGS[thing]) for thing in things]
-    regions = Regions(
+    return Regions(
         features_RD=np.stack([np.asarray(thumbnail).ravel() for thumbnail in thumbnails]) / 128 - 1,
         boxes_R4=np.array(boxes) / side,
         class_probs_RC=np.eye(1 + len(_THINGS))[[0, *(things + 1)]],
         tags=("drawing", *names),
     )
-    return CaptionedImage(name, regions, {f"{name}-{i}": _describe(names, rng) for i in range(_CAPTIONS)})
 
 
-def _describe(names: list[str], rng: np.random.Generator) -> str:
+def _describe(names: tuple[str, ...], rng: np.random.Generator) -> str:
     *others, last = (f"a {names[i]}" for i in rng.permutation(len(names)))
     return f"{rng.choice(_OPENINGS)}{', '.join(others)} and {last}"

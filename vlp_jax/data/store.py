@@ -17,17 +17,19 @@ from vlp_jax import files
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.errors import UserError, closest
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # added posts. A data set of captions is still written as 1, which earlier releases read.
 MANIFEST = "dataset.json"
 _IMAGES, _CAPTIONS, _SUMMARY = "images.array_record", "captions.array_record", "shard.json"
+_BARE = "posts_without_regions"  # Only a shard or split of posts has this key.
 _OPEN_SHARDS = 128  # per process; well under the usual limit of 1,024 open files
 
 
 @dataclasses.dataclass(frozen=True)
 class CaptionedImage:
     name: str
-    regions: Regions
+    regions: Regions | None  # Only posts may do without.
     captions: Mapping[str, str]  # id -> text
+    posts: Sequence[Mapping[str, Any]] = ()  # in a data set of posts, the words and labels of each caption
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Listing:
     name: str
     region_count: int
     captions: dict[str, str]
+    posts: Sequence[Mapping[str, Any]] = ()
 
 
 class DatasetWriter:
@@ -69,10 +72,9 @@ class DatasetWriter:
         self, split: str, number: int, images: Sequence[CaptionedImage], skipped: Mapping[str, str] | None = None
     ) -> None:
         """`skipped` maps the names of images that could not be used to the reason."""
-        listings = [[image.name, len(image.regions), dict(image.captions)] for image in images]
         contents = {
             _IMAGES: [_encode_regions(image.regions) for image in images],
-            _CAPTIONS: [msgpack.packb(listing) for listing in listings],
+            _CAPTIONS: [_encode_listing(image) for image in images],
         }
         digest = hashlib.sha256()
         with files.staged(_shard_folder(self.folder, split, number)) as draft:
@@ -89,6 +91,8 @@ class DatasetWriter:
                 "sha256": digest.hexdigest(),
                 "skipped": dict(skipped or {}),
             }
+            if any(image.posts for image in images):
+                summary[_BARE] = sum(len(image.posts) for image in images if image.regions is None)
             files.write_json(draft / _SUMMARY, summary)
 
     def skipped(self, shard_counts: Mapping[str, int]) -> dict[str, str]:
@@ -107,8 +111,11 @@ class DatasetWriter:
                     "captions": sum(summary["captions"] for summary in summaries),
                     "fingerprint": hashlib.sha256("".join(s["sha256"] for s in summaries).encode()).hexdigest(),
                 }
+                if _BARE in summaries[0]:
+                    splits[split][_BARE] = sum(summary[_BARE] for summary in summaries)
+        version = FORMAT_VERSION if any(_BARE in entry for entry in splits.values()) else 1
         manifest = {"features": dataclasses.asdict(self._features), "images": images, "splits": splits}
-        files.write_json(self.folder / MANIFEST, files.format_stamp("dataset", FORMAT_VERSION) | manifest)
+        files.write_json(self.folder / MANIFEST, files.format_stamp("dataset", version) | manifest)
         for abandoned in self.folder.glob("*/.*.tmp"):
             shutil.rmtree(abandoned)
         for abandoned in self.folder.glob(".*.tmp"):
@@ -127,6 +134,8 @@ class Split:
         self.root, self.name = root, name
         self.fingerprint: str = entry["fingerprint"]
         self.caption_count: int = entry["captions"]
+        self.holds_posts = _BARE in entry
+        self.posts_without_regions: int = entry.get(_BARE, 0)
         self._starts = np.cumsum([0, *entry["images_per_shard"]])
 
     def __len__(self) -> int:
@@ -200,7 +209,14 @@ def _reader(path: str, fingerprint: str) -> ArrayRecordReader:
     return ArrayRecordReader(path, "readahead_buffer_size:0,max_parallelism:0")
 
 
-def _encode_regions(regions: Regions) -> bytes:
+def _encode_listing(image: CaptionedImage) -> bytes:
+    listing = [image.name, len(image.regions or ()), dict(image.captions)]
+    return msgpack.packb([*listing, image.posts] if image.posts else listing)
+
+
+def _encode_regions(regions: Regions | None) -> bytes:
+    if regions is None:
+        return msgpack.packb(None)
     probs_RC = regions.class_probs_RC
     return msgpack.packb(
         {

@@ -14,7 +14,7 @@ from vlp_jax.data.annotations.entries import MAX_CAPTION_CHARACTERS, Row
 from vlp_jax.errors import some
 
 # In order of preference, and spelt as `plain` gives them.
-_IMAGE_NAMES = (
+IMAGE_NAMES = (
     "filename", "imagefilename", "imagepath", "imgpath", "imagefile", "imagename", "imgname", "image", "img",
     "filepath", "file", "path", "photo", "picture", "images", "imageid", "imgid", "photoid", "name", "id",
 )  # fmt: skip
@@ -22,7 +22,7 @@ _CAPTION_NAMES = (
     "caption", "captions", "raw", "sentence", "sentences", "captiontext", "captionstext", "text", "description",
     "comment", "alttext", "alt", "title",
 )  # fmt: skip
-_SPLIT_NAMES = ("split", "subset", "partition", "set")
+SPLIT_NAMES = ("split", "subset", "partition", "set")
 _FOLDER_NAMES = ("filepath", "folder")
 _CAPTION_ID_NAMES = ("sentid", "captionid", "id")
 
@@ -74,11 +74,11 @@ def find_layout(header: Sequence[str], columns: Columns) -> Layout:
 
     stems = [name.rstrip("0123456789") for name in names]  # caption_1, caption_2 and so on
     caption = plain(columns.caption) if columns.caption else next((n for n in _CAPTION_NAMES if n in stems), None)
-    image = position(columns.image, _IMAGE_NAMES)
+    image = position(columns.image, IMAGE_NAMES)
     return Layout(
         image=image,
         captions=tuple(at for at in range(len(names)) if caption in (names[at], stems[at])),
-        split=position(columns.split, _SPLIT_NAMES),
+        split=position(columns.split, SPLIT_NAMES),
         folder=position(None, _FOLDER_NAMES) if image is not None and names[image] == "filename" else None,
     )
 
@@ -120,10 +120,18 @@ def captions_in(value: Any, place: str) -> list[tuple[str, str]]:
 def _spelt_list(text: str) -> list[str] | None:
     """The captions in a cell such as ["A dog.", "A pet."], which is how data frames save a list."""
     if re.match(r"""\[\s*["']""", text) and len(text) <= 100 * MAX_CAPTION_CHARACTERS:
-        for parse in (json.loads, ast.literal_eval):
-            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                with warnings.catch_warnings(action="ignore"):
-                    value = parse(text)
-                if isinstance(value, list) and all(isinstance(item, str) for item in value):
-                    return value
+        value = spelt_value(text)
+        if isinstance(value, list) and all(isinstance(item, str) for item in value):
+            return value
+    return None
+
+
+def spelt_value(text: str) -> Any:
+    """What a cell spells as JSON or as a Python literal, or else None."""
+    for parse in (json.loads, ast.literal_eval):
+        with (
+            contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            return parse(text)
     return None

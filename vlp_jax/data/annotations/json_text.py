@@ -44,6 +44,19 @@ def json_rows(text: str, columns: Columns) -> Iterator[Row]:
     return _record_rows(_numbered(lists[key], f"{key} entry"), columns)
 
 
+def json_records(text: str) -> Iterator[tuple[str, Any]]:
+    """With their places, the values of JSON Lines, or those of a list, which may be all that an object holds."""
+    documents = list(_documents(text))
+    if len(documents) == 1:
+        document = documents[0][1]
+        if isinstance(document, dict) and len(document) == 1:
+            (inner,) = document.values()
+            document = inner if isinstance(inner, list) and inner and isinstance(inner[0], dict) else document
+        if isinstance(document, list):
+            return _numbered(document, "record")
+    return iter(documents)
+
+
 def _documents(text: str) -> Iterator[tuple[str, Any]]:
     """Each JSON value of the text, with its place."""
     line, counted, end = 1, 0, 0

@@ -4,7 +4,7 @@ import csv
 import dataclasses
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from vlp_jax.data.annotations.entries import SPLITS, Row, split_name
 from vlp_jax.data.annotations.fields import Columns, FormatError, Layout, find_layout, lacking, plain
@@ -29,6 +29,28 @@ class _Shape:
 def table_rows(text: str, columns: Columns) -> Iterator[Row]:
     lines = io.StringIO(text).readlines()
     shape = _find_shape(lines[:_HEAD_LINES], columns)
+    for place, cells in _full_rows(lines, shape):
+        for row in shape.layout.rows(cells, place):
+            yield dataclasses.replace(row, image=_CAPTION_NUMBER.sub("", row.image))
+
+
+def possible_headers(text: str) -> Iterator[tuple[int, str, list[str]]]:
+    """Each of the first lines, counted from 0, with each delimiter and the cells that it gives."""
+    for at, line in enumerate(text.split("\n", _HEAD_LINES)[:_HEAD_LINES]):
+        yield from ((at, delimiter, _split(line, delimiter)) for delimiter in _DELIMITERS)
+
+
+def table_records(text: str, merit: Callable[[list[str]], int]) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each row's place and its cells by column. The header is the first line of most merit; none has merit 0."""
+    at, delimiter, header = max(possible_headers(text), key=lambda found: (merit(found[2]), -found[0], len(found[2])))
+    if not merit(header):
+        return
+    shape = _Shape(delimiter, at + 1, Layout(None, ()), [plain(cell) for cell in header], len(header))
+    for place, cells in _full_rows(io.StringIO(text).readlines(), shape):
+        yield place, dict(reversed(list(zip(header, cells, strict=True))))  # Of two like columns, the first counts.
+
+
+def _full_rows(lines: list[str], shape: _Shape) -> Iterator[tuple[str, list[str]]]:
     try:
         table = list(_quoted_cells(lines, shape))
     except FormatError:
@@ -43,10 +65,9 @@ def table_rows(text: str, columns: Columns) -> Iterator[Row]:
         if len(cells) > shape.width:
             raise FormatError(
                 f"line {line}: {len(cells)} cells, where the table has {shape.width} columns. "
-                f"Put quotation marks around a caption that contains {shape.delimiter!r}."
+                f"Put quotation marks around a text that contains {shape.delimiter!r}."
             )
-        for row in shape.layout.rows(cells + [""] * (shape.width - len(cells)), f"line {line}"):
-            yield dataclasses.replace(row, image=_CAPTION_NUMBER.sub("", row.image))
+        yield f"line {line}", cells + [""] * (shape.width - len(cells))
 
 
 def _trimmed(cells: list[str]) -> list[str]:

@@ -34,6 +34,7 @@ class Post:
     opinions: tuple[Span, ...] | None = None
     sentiment: int | None = None  # of the whole post: a place in `SENTIMENTS`
     pair: str | None = None  # an adjective and a noun that describe the image, with a space between
+    text: str | None = None  # the raw text, if the words were cut from one by `word_spans`
 
 
 class Posts(abc.ABC):
