@@ -10,6 +10,7 @@ from vlp_jax.data.posts.words import word_spans
 
 MAX_WORDS = 500
 MAX_CHARACTERS = 10_000
+_BLANKS = ("", "na", "n/a", "#n/a", "nan", "null")  # as spreadsheets and data frames spell an empty cell
 _EXAMPLE = '[{"from": 0, "to": 2, "polarity": "POS"}]'
 
 
@@ -26,9 +27,14 @@ def whole_number(value: Any) -> int | None:
     return int(match[1]) if (match := re.fullmatch(r"(-?\d{1,18})(?:[.,]0+)?", str(value).strip())) else None
 
 
+def label_text(value: Any, place: str) -> str:
+    """Empty if the label is not given."""
+    return "" if (text := scalar(value, place)).lower() in _BLANKS else text
+
+
 def sentiment_of(value: Any, place: str) -> int | None:
     """A place in `SENTIMENTS`. Numbers are refused, because the data sets in use disagree on their order."""
-    if not (text := scalar(value, place)):
+    if not (text := label_text(value, place)):
         return None
     for number, name in enumerate(SENTIMENTS):
         if plain(text) in (name, name[:3]):
@@ -46,7 +52,7 @@ def coded_sentiment(value: Any, meanings: Sequence[str], place: str) -> int:
 
 def spans_of(value: Any, words: Sequence[str], text: str | None, place: str) -> tuple[Span, ...] | None:
     """The positions count words or, if those were cut from `text`, its characters."""
-    if not isinstance(value, list | dict) and not scalar(value, place):
+    if not isinstance(value, list | dict) and not label_text(value, place):
         return None
     items = spelt_value(value) if isinstance(value, str) else value
     if not isinstance(items, list) or not all(isinstance(item, str | dict) for item in items):

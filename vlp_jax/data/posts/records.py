@@ -26,6 +26,7 @@ _NAMES = {
     "code": ("emotionlabel",),
     "pair": ("pair", "anp"),
 }
+_TELLING = {"words", "tweet", "aspects", "opinions", "sentiment", "polarity", "sentimentlabel", "emotionlabel", "anp"}
 _MVSA_SINGLE = SENTIMENTS[::-1]  # what emotion_label 0, 1 and 2 mean: the reverse of the original's MVSA files
 _HALF_EMOJI = re.compile(r"[\ud800-\udfff]")  # JSON can spell it, and UTF-8 cannot.
 
@@ -54,8 +55,7 @@ def names_posts(header: Iterable[str], columns: Columns) -> bool:
     if names & {"caption", "captions", "sentences", "raw"}:
         return False
     has_text = names & {plain(columns.caption or "text"), *_NAMES["words"], *_NAMES["text"]}
-    telling = {"aspects", "opinions", "sentiment", "polarity", "sentimentlabel", "emotionlabel", "anp", "tweet"}
-    return bool(has_text and names & telling)
+    return bool(has_text and names & _TELLING)
 
 
 def read_record(record: Any, number: int, place: str, columns: Columns) -> Record:
@@ -78,7 +78,7 @@ def read_record(record: Any, number: int, place: str, columns: Columns) -> Recor
         aspects=labels.spans_of(fields.get("aspects"), words, text, f"{place}, aspects"),
         opinions=labels.spans_of(fields.get("opinions"), words, text, f"{place}, opinions"),
         sentiment=_sentiment(fields, place),
-        pair=pair_words(_text(fields.get("pair"), place)),
+        pair=pair_words(_text(labels.label_text(fields.get("pair"), place), place)),
         text=text,
     )
     split = split_name(scalar(fields.get("split"), place))
@@ -123,7 +123,7 @@ def _words(fields: Mapping[str, Any], place: str) -> tuple[tuple[str, ...], str 
 
 
 def _sentiment(fields: Mapping[str, Any], place: str) -> int | None:
-    code = scalar(fields.get("code"), place)
+    code = labels.label_text(fields.get("code"), place)
     if code and not code.isalpha():
         return labels.coded_sentiment(code, _MVSA_SINGLE, place)
     return labels.sentiment_of(code or fields.get("sentiment"), place)

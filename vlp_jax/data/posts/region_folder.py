@@ -51,8 +51,9 @@ class RegionFolder:
     def regions(self, image: str, classes: int) -> Regions:
         """With no class probabilities if `classes` is 0. The original never uses its boxes, so they are zeros."""
         features_RD = _rows(self.file(image))
-        count, probs_RC = len(features_RD), None
-        if classes and (probs_RC := _rows(self.file(image, _CLASSES))[:count]).shape != (count, classes):
+        count = len(features_RD)
+        probs_RC = _rows(self.file(image, _CLASSES))[:count] if classes else None
+        if probs_RC is not None and probs_RC.shape != (count, classes):
             raise UserError(
                 f"{self.file(image, _CLASSES)} has the shape {list(probs_RC.shape)}, but there are {count} regions "
                 f"and {classes} classes. Make it again with the features."
