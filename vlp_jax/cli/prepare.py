@@ -1,19 +1,25 @@
-"""Turn images with captions into a data set of region features."""
+"""Turn images with captions, or posts, into a data set of region features."""
 
 import argparse
 import shlex
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from vlp_jax.console import log
 from vlp_jax.errors import UserError
 from vlp_jax.prepare.settings import DEFAULT_DETECTOR, RegionSettings, SplitSettings
+
+if TYPE_CHECKING:
+    from vlp_jax.data.annotations.entries import Annotations
+    from vlp_jax.data.store import Dataset
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "annotations",
         metavar="ANNOTATIONS",
-        help="a Karpathy or COCO JSON, CSV, TSV or JSON Lines file, or a TensorFlow Datasets name",
+        help="a Karpathy or COCO JSON, CSV, TSV or JSON Lines file, a TensorFlow Datasets name, "
+        "or a folder of posts with train.json, dev.json and test.json",
     )
     parser.add_argument(
         "--images",
@@ -24,6 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="the data set folder to create")
 
     reading = parser.add_argument_group("reading ANNOTATIONS")
+    reading.add_argument("--kind", choices=("captions", "posts"), help="what it holds (default: told from its fields)")
+    reading.add_argument("--no-images", action="store_true", help="take only the words and labels of posts")
     for role in ("image", "caption", "split"):
         reading.add_argument(f"--{role}-column", metavar="NAME", help="if it has none of the usual names")
     reading.add_argument("--encoding", metavar="NAME", help="such as gbk (default: Unicode, else Windows-1252)")
@@ -45,8 +53,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     _number(regions, "--size", RegionSettings.size, "pixels on an image's longer side, for detection")
     _number(regions, "--conf-th", RegionSettings.conf_th, "keep the boxes whose confidence is above this")
-    _number(regions, "--min-bb", RegionSettings.min_bb, "fewest boxes, besides DETR's whole image")
-    _number(regions, "--max-bb", RegionSettings.max_bb, "most boxes, besides DETR's whole image")
+    for flag, bound, usual in (
+        ("--min-bb", "fewest", RegionSettings.min_bb),
+        ("--max-bb", "most", RegionSettings.max_bb),
+    ):
+        meaning = f"{bound} boxes, besides DETR's whole image (default: {usual}; for posts, 36 regions in all)"
+        regions.add_argument(flag, metavar="N", type=int, help=meaning)
 
 
 def _number(group: argparse._ArgumentGroup, flag: str, default: float, meaning: str) -> None:
@@ -56,37 +68,80 @@ def _number(group: argparse._ArgumentGroup, flag: str, default: float, meaning: 
 def run(args: argparse.Namespace) -> None:
     from vlp_jax.data.annotations import read_annotations
     from vlp_jax.data.annotations.fields import Columns
+    from vlp_jax.data.posts.reading import holds_posts
+    from vlp_jax.prepare.posts import has_polarities, read_post_annotations
 
+    path, images = Path(args.annotations).expanduser(), args.images and args.images.expanduser()
+    columns = Columns(args.image_column, args.caption_column, args.split_column)
+    posts = args.kind == "posts" if args.kind else args.no_images or holds_posts(path, columns, args.encoding)
+    _check_options(args, posts)
+    settings = _region_settings(args, posts)
+    splitting = SplitSettings(args.seed, args.val_fraction, args.test_fraction)
+    if posts:
+        annotations = read_post_annotations(path, images, columns, args.encoding)
+        recipe = "mabsa_finetune" if has_polarities(annotations) else "mabsa_pretrain"
+    else:
+        annotations, recipe = read_annotations(args.annotations, images, columns, args.encoding), "pretrain"
+    _report(_build(args, annotations, settings, splitting), recipe)
+
+
+def _check_options(args: argparse.Namespace, posts: bool) -> None:
     if args.features and (args.detector, args.size) != (DEFAULT_DETECTOR, RegionSettings.size):
         raise UserError("--detector and --size have no effect with --features, which runs no detector. Omit them.")
     if args.features_name and not args.features:
         raise UserError("--features-name labels the files of --features. Give that folder too, or omit the name.")
-    settings = RegionSettings(args.size, args.conf_th, args.min_bb, args.max_bb)
-    splitting = SplitSettings(args.seed, args.val_fraction, args.test_fraction)
-    columns = Columns(args.image_column, args.caption_column, args.split_column)
-    annotations = read_annotations(args.annotations, args.images and args.images.expanduser(), columns, args.encoding)
+    if args.no_images and (args.images or args.features or not posts):
+        raise UserError("--no-images does not go with --images, --features or --kind captions. Omit one of them.")
+
+
+def _region_settings(args: argparse.Namespace, posts: bool) -> RegionSettings:
+    from vlp_jax.data.posts.post import REGIONS
+
+    fewest, most = RegionSettings.min_bb, RegionSettings.max_bb
+    if posts:
+        most = REGIONS if args.features else REGIONS - 1  # Our detector adds the whole image.
+        fewest = most if args.max_bb is None else min(most, args.max_bb)
+    min_bb, max_bb = fewest if args.min_bb is None else args.min_bb, most if args.max_bb is None else args.max_bb
+    return RegionSettings(args.size, args.conf_th, min_bb, max_bb)
+
+
+def _build(
+    args: argparse.Namespace, annotations: "Annotations", settings: RegionSettings, splitting: SplitSettings
+) -> "Dataset":
     out = args.out.expanduser()
+    if args.no_images or not any(entry.has_image for entry in annotations.entries):
+        from vlp_jax.prepare.posts import prepare_bare_posts
+
+        if args.images or args.features:
+            raise UserError(
+                f"No post in {args.annotations} names an image. "
+                "Name their field with --image-column, or omit --images and --features."
+            )
+        return prepare_bare_posts(annotations, out, splitting)
     if args.features:
         from vlp_jax.prepare.own_features import prepare_features
 
-        folder = args.features.expanduser()
-        dataset = prepare_features(annotations, folder, out, args.features_name, settings, splitting)
-    else:
-        from vlp_jax.prepare.photos import prepare_captioned_photos
+        return prepare_features(annotations, args.features.expanduser(), out, args.features_name, settings, splitting)
+    from vlp_jax.prepare.photos import prepare_captioned_photos
 
-        dataset = prepare_captioned_photos(annotations, out, args.detector, settings, splitting)
+    return prepare_captioned_photos(annotations, out, args.detector, settings, splitting)
 
+
+def _report(dataset: "Dataset", recipe: str) -> None:
     splits = dataset.splits
-    log.info("Wrote %s", out)
+    log.info("Wrote %s", dataset.root)
     for name, split in splits.items():
-        log.info("  %-5s %7d images %8d captions", name, len(split), split.caption_count)
+        if split.holds_posts:
+            log.info("  %-5s %7d posts, %d without an image", name, split.caption_count, split.posts_without_regions)
+        else:
+            log.info("  %-5s %7d images %8d captions", name, len(split), split.caption_count)
     if "train" not in splits:
         log.warning("There is no train split, so this data set serves for evaluation only.")
         return
-    config = "configs/pretrain.py" if Path("configs/pretrain.py").is_file() else "pretrain"
-    command = f"python -m vlp_jax.main --config={config}:small --config.data.path={shlex.quote(str(out))}"
+    config = f"configs/{recipe}.py" if Path(f"configs/{recipe}.py").is_file() else recipe
+    command = f"python -m vlp_jax.main --config={config}:small --config.data.path={shlex.quote(str(dataset.root))}"
     if "val" not in splits:
         command += f" --config.eval_split={list(splits)[-1]}"
-    if not dataset.features.classes:
+    if recipe == "pretrain" and not dataset.features.classes:
         command += " --config.tasks.mrckl=0"
     log.info("Next: %s", command)

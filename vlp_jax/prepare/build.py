@@ -55,8 +55,8 @@ def write_dataset(
     with _exclusive(out):
         writer = DatasetWriter(out, source.features, _job(source, shards))
         todo = {key: entries for key, entries in shards.items() if not writer.has_shard(*key)}
-        total = sum(map(len, shards.values()))
-        done = total - sum(map(len, todo.values()))
+        total = _image_count(shards)
+        done = total - _image_count(todo)
         if done:
             log.info("Resuming: %d of %d images are done.", done, total)
         with console.progress(source.activity, total, done) as update:
@@ -82,7 +82,7 @@ def sift(
     skipped = {}
     # Opening the files of a tiny set now keeps a damaged one from being all that a split is given.
     tiny = len(entries) <= _TINY_SET
-    for entry in entries:
+    for entry in (entry for entry in entries if entry.has_image):
         if not entry.captions:
             skipped[entry.name] = "no caption"
         elif not exists(entry.name):
@@ -95,11 +95,17 @@ def sift(
 
 
 def divide(present: Sequence[Entry], entries: Sequence[Entry], splitting: SplitSettings) -> dict[str, list[Entry]]:
-    """The splits of the `present` ones among the source's `entries`."""
+    """The splits of the `present` ones among the source's `entries`. Other posts are kept too, without an image."""
+    found = {entry.name for entry in present}
+    kept = [
+        entry if entry.name in found else dataclasses.replace(entry, has_image=False)
+        for entry in entries
+        if entry.name in found or entry.posts
+    ]
     if has_splits(entries):
-        return keep_splits(present)
-    log.info("The source holds no images out, so the splits are drawn by image, with seed %d.", splitting.seed)
-    return draw_splits(present, splitting)
+        return keep_splits(kept)
+    log.info("The source holds nothing out, so the splits are drawn by image, with seed %d.", splitting.seed)
+    return draw_splits(kept, splitting)
 
 
 def load_ahead(load: Callable[[str], T], names: Sequence[str]) -> Iterator[T]:
@@ -136,11 +142,15 @@ def _cut(splits: Mapping[str, Sequence[Entry]]) -> Shards:
     return shards
 
 
+def _image_count(shards: Shards) -> int:
+    return sum(entry.has_image for entries in shards.values() for entry in entries)
+
+
 def _job(source: Source, shards: Shards) -> str:
     """A digest of all that decides the shards' contents, short of the images' bytes."""
     digest = hashlib.sha256(json.dumps([source.origin, dataclasses.asdict(source.features)]).encode())
     for key, entries in shards.items():
-        digest.update(json.dumps([key, [(entry.name, entry.captions) for entry in entries]]).encode())
+        digest.update(json.dumps([key, [vars(entry) for entry in entries]]).encode())
     return digest.hexdigest()
 
 
@@ -164,14 +174,14 @@ def _ticker(update: Callable[[int, str], None], total: int, done: int) -> Callab
 def _fill_shard(
     entries: Sequence[Entry], source: Source, tick: Callable[[], None]
 ) -> tuple[list[CaptionedImage], dict[str, str]]:
-    found = {}
-    for number, regions in source.regions([entry.name for entry in entries]):
-        found[number] = regions
+    found, wanted = {}, [number for number, entry in enumerate(entries) if entry.has_image]
+    for at, answer in source.regions([entries[number].name for number in wanted]):
+        found[wanted[at]] = answer
         tick()
     images, skipped = [], {}
     for number, entry in enumerate(entries):
-        if isinstance(regions := found[number], str):
-            skipped[entry.name] = regions
-        else:
-            images.append(CaptionedImage(entry.name, regions, entry.captions))
+        if isinstance(regions := found.get(number), str):
+            skipped[entry.name], regions = regions, None
+        if regions is not None or entry.posts:
+            images.append(CaptionedImage(entry.name, regions, entry.captions, entry.posts))
     return images, skipped

@@ -33,10 +33,10 @@ def prepare_features(
 ) -> Dataset:
     files.require_vacant(out)
     entries = annotations.entries
-    names = [entry.name for entry in entries if entry.captions]
+    names = [entry.name for entry in entries if entry.captions and entry.has_image]
     if not (npz_files := [name for name in _files_in(folder) if name.lower().endswith(".npz")]):
         raise UserError(f"{folder} holds no .npz files. Give --features the folder that has one for each image.")
-    matches = match_files(names, npz_files)
+    matches = match_files(list(dict.fromkeys(names)), npz_files)
 
     def load(name: str) -> Regions | str:
         if len(fitting := matches[name]) != 1:
@@ -61,7 +61,7 @@ def prepare_features(
         return f"{matches[name][0]}: {width} wide with {classes} classes, not {features.width} with {features.classes}"
 
     present, skipped = sift(entries, lambda name: bool(matches[name]), load_alike)
-    log.info("Found features for %d of the %d images in %s", len(present), len(entries), folder)
+    log.info("Found features for %d of the %d images in %s", len(present), len(names), folder)
     source = Source(
         features,
         lambda names: enumerate(load_ahead(load_alike, names)),

@@ -29,12 +29,13 @@ def prepare_captioned_photos(
     entries, images = annotations.entries, annotations.images
     present, skipped = sift(entries, images.has, functools.partial(_load, images, _GLANCE))
     if not present:
-        first = next(entry for entry in entries if entry.captions)
+        first = next(entry for entry in entries if entry.captions and entry.has_image)
+        otherwise = ", or take the text alone with --no-images" if first.posts else ""
         raise UserError(
             f"None of the images can be read from {images}; the first is {first.name} "
-            f"({skipped[first.name]}). Give the folder that the names start from with --images."
+            f"({skipped[first.name]}). Give the folder that the names start from with --images{otherwise}."
         )
-    log.info("Found %d of the %d images in %s", len(present), len(entries), images)
+    log.info("Found %d of the %d images in %s", len(present), sum(entry.has_image for entry in entries), images)
     splits = divide(present, entries, splitting)
     log.info("Loading the detector %s", detector_name)
     return write_dataset(splits, skipped, _source(images, Detector(detector_name, settings)), out)

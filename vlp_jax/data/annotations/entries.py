@@ -3,9 +3,9 @@
 import dataclasses
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from vlp_jax.console import log
 from vlp_jax.errors import UserError
@@ -38,6 +38,8 @@ class Entry:
     name: str
     split: str | None
     captions: dict[str, str]  # id -> text; ids are unique in the source
+    posts: Sequence[Mapping[str, Any]] = ()  # the words and labels of each caption, if they are posts
+    has_image: bool = True  # Only posts may do without.
 
 
 class ImageFiles(Protocol):
