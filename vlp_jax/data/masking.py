@@ -1,4 +1,4 @@
-"""UNITER's masking of words and regions. Counts are drawn first, so that the planner can make room for them."""
+"""Masking of words and regions. Counts are drawn first, so that the planner can make room for them."""
 
 import numpy as np
 
@@ -11,13 +11,18 @@ def mask_words(
     pieces: np.ndarray, count: int, tokenizer: WordPiece, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """The corrupted pieces and the positions to predict. If `count` is 0, the first piece is masked."""
-    corrupted = pieces.copy()
     positions = _subset(len(pieces), count, rng) if count else np.zeros(1, np.int64)
     fate = rng.random(count) if count else np.zeros(1)
-    random_ids = rng.integers(tokenizer.ordinary_ids.start, tokenizer.ordinary_ids.stop, len(positions))
-    replaced = np.where(fate < 0.8, tokenizer.ids["[MASK]"], random_ids)
+    return corrupt(pieces, positions, fate, tokenizer.ids["[MASK]"], tokenizer.ordinary_ids, rng), positions
+
+
+def corrupt(
+    pieces: np.ndarray, positions: np.ndarray, fate: np.ndarray, mask: int, ids: range, rng: np.random.Generator
+) -> np.ndarray:
+    """By its `fate` in [0, 1), each position becomes `mask` (80%) or one of `ids` (10%), or stays."""
+    corrupted, replaced = pieces.copy(), np.where(fate < 0.8, mask, rng.integers(ids.start, ids.stop, len(positions)))
     corrupted[positions] = np.where(fate < 0.9, replaced, pieces[positions])
-    return corrupted, positions
+    return corrupted
 
 
 def mask_regions(regions: int, count: int, rng: np.random.Generator) -> np.ndarray:

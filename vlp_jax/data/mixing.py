@@ -18,6 +18,7 @@ class Source:
     task: Task
     weight: float
     mined: bool = False  # Each epoch needs a table that the model makes just before it. Its task is a `MinedTask`.
+    in_turn: bool = False  # If all sources are, they take a step each in their order, and are not drawn by weight.
 
     @property
     def name(self) -> str:
@@ -50,6 +51,8 @@ class Contents:
 
 
 def source_at(step: int, seed: int, sources: Sequence[Source]) -> Source:
+    if all(source.in_turn for source in sources):
+        return sources[(step - 1) % len(sources)]
     ordered = sorted(sources, key=lambda source: source.name)
     weights = np.array([source.weight for source in ordered])
     return ordered[np.random.default_rng([seed, step]).choice(len(ordered), p=weights / weights.sum())]

@@ -50,6 +50,11 @@ def round_up(value: float, multiple: int = 8) -> int:
     return math.ceil(value / multiple) * multiple
 
 
+def roomy(sample: np.ndarray, examples: int) -> float:
+    """A total of needs like these that few packs reach, so that it seldom stops one from filling up."""
+    return float(examples * sample.mean() + 2 * sample.std() * examples**0.5)
+
+
 def choose_rows(sample: np.ndarray, longest: int, examples: int) -> Rows:
     """Rows that hold `examples` on average, and any one, for lengths like those of `sample`: a row for each example."""
     group, sample = sample[0].size, sample.ravel()

@@ -1,5 +1,6 @@
 """Beam search. A finished sequence scores its summed log-probability over its length to the power `length_penalty`."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,9 +18,19 @@ class _State(NamedTuple):
     done_N: jax.Array
 
 
-def beam_search(decoder: Decoder, shaping: Shaping, length_penalty: float = 1.0, best: int = 1) -> Decoded:
-    """The `best` sequences of each input, with a beam in each lane."""
+def beam_search(
+    decoder: Decoder,
+    shaping: Shaping,
+    length_penalty: float = 1.0,
+    best: int = 1,
+    counted: Callable[[Any], Any] = lambda position: position,
+) -> Decoded:
+    """The `best` sequences of each input, with a beam in each lane.
+
+    `counted` gives the length of a sequence that ends at a position, and must not fall as that rises.
+    """
     inputs, beams, last, symbols = len(decoder.real_N), decoder.lanes, decoder.length - 1, decoder.symbols
+    longest_N = counted(last if decoder.length_N is None else decoder.length_N - 1)
 
     def advance(state: _State) -> _State:
         prefixes, position = state.prefixes, state.prefixes.length
@@ -28,12 +39,12 @@ def beam_search(decoder: Decoder, shaping: Shaping, length_penalty: float = 1.0,
         # Of C = 2K candidates, K go on even if every beam's best is to end.
         sum_NC, flat_NC = jax.lax.top_k(sums_NKV.reshape(inputs, -1), 2 * beams)
         parent_NC, id_NC = jnp.divmod(flat_NC, sums_NKV.shape[2])
-        done_N = state.done_N | (state.finished.score_NK[:, -1] >= sum_NC[:, 0] / last**length_penalty)
+        done_N = state.done_N | (state.finished.score_NK[:, -1] >= sum_NC[:, 0] / longest_N**length_penalty)
 
         goes_on_NC = ~symbols.ends(id_NC) & (position < last)
         offered_NC = ~goes_on_NC & (goes_on_NC.cumsum(1) < beams) & ~done_N[:, None]
         ended_NCG = jnp.take_along_axis(prefixes.ids_NKG, parent_NC[:, :, None], 1).at[:, :, position].set(symbols.end)
-        score_NC = jnp.where(offered_NC, sum_NC / jnp.float32(position) ** length_penalty, -jnp.inf)
+        score_NC = jnp.where(offered_NC, sum_NC / jnp.float32(counted(position)) ** length_penalty, -jnp.inf)
 
         sum_NK, kept_NK = jax.lax.top_k(jnp.where(goes_on_NC, sum_NC, -jnp.inf), beams)
         parent_NK, id_NK = (jnp.take_along_axis(x_NC, kept_NK, 1) for x_NC in (parent_NC, id_NC))

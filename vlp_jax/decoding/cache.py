@@ -15,9 +15,16 @@ def by_input(cache: Any, slot_NC: jax.Array, room: int) -> Any:
 
     def moved(x_BHLE: jax.Array) -> jax.Array:
         x_NCHE = x_BHLE.swapaxes(1, 2).reshape(-1, x_BHLE.shape[1], x_BHLE.shape[3])[slot_NC]
-        return jnp.pad(x_NCHE.swapaxes(1, 2), ((0, 0), (0, 0), (0, room), (0, 0)))
+        return x_NCHE.swapaxes(1, 2)
 
-    return _each(cache, lambda one: Cached(moved(one.key_BHKE), moved(one.value_BHKE), jnp.int32(slot_NC.shape[1])))
+    offset = jnp.int32(slot_NC.shape[1])
+    return with_room(_each(cache, lambda one: Cached(moved(one.key_BHKE), moved(one.value_BHKE), offset)), room)
+
+
+def with_room(cache: Any, room: int) -> Any:
+    """For a cache that has a row for each input already."""
+    widths = ((0, 0), (0, 0), (0, room), (0, 0))
+    return _each(cache, lambda one: Cached(jnp.pad(one.key_BHKE, widths), jnp.pad(one.value_BHKE, widths), one.offset))
 
 
 def writing_at(cache: Any, offset: ArrayLike) -> Any:

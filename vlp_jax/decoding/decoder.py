@@ -57,6 +57,7 @@ class Decoder:
     lanes: int
     length: int  # G, with the start and end symbols
     symbols: Symbols
+    length_N: jax.Array | None = None  # if `step` ends some inputs' sequences before G
 
     def begin(self) -> Prefixes:
         ids_NKG = jnp.full((len(self.real_N), self.lanes, self.length), self.symbols.pad)

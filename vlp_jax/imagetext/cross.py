@@ -64,7 +64,7 @@ class CrossModel:
         """A bare PyTorch file has no tokeniser, and takes that of the model which it works with."""
         if self.card.tokenizer is None:
             self.require_vocabulary(other)
-        return self.card.tokenizer or other
+        return self.card.word_pieces or other
 
     def require_vocabulary(self, tokenizer: WordPiece) -> None:
         own = self.card.tokenizer

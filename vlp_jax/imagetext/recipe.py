@@ -67,7 +67,7 @@ class PairRecipe(Recipe):
         check_same_tokenizer(list(self.corpora.values()))
         if card.tokenizer is None and not settings.tokenizer:
             raise UserError(f"{settings.init} comes without a tokeniser. Name it with --config.tokenizer.")
-        self.tokenizer = card.tokenizer or load_tokenizer(settings.tokenizer)
+        self.tokenizer = card.word_pieces or load_tokenizer(settings.tokenizer)
         for name, corpus in self.corpora.items():
             self._check(corpus, self.shares[name], card)
         if settings.data.path == demo.SHAPES:

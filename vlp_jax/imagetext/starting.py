@@ -3,11 +3,13 @@
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import flax.linen as nn
 
 from vlp_jax.console import log
 from vlp_jax.data.corpus import Corpus
+from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.tokenizer import WordPiece, learn_tokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.settings import EncoderSettings
@@ -25,10 +27,10 @@ def choose_tokenizer(
     named: str, reader: tuple[str, ModelCard] | None, fallback: WordPiece | None, corpus: Corpus
 ) -> WordPiece:
     """`reader` is the starting model that will read the text. Only its own tokeniser suits it, so that comes first."""
-    if reader and reader[1].tokenizer:
+    if reader and reader[1].word_pieces:
         if named:
             log.info(f"Using the tokeniser of {reader[0]}, not config.tokenizer.")
-        return reader[1].tokenizer
+        return reader[1].word_pieces
     if named:
         return load_tokenizer(named)
     if reader:
@@ -72,7 +74,8 @@ def fitted_weights(
     model: nn.Module,
     parts: Mapping[str, tuple[str, ...]],
     reinit: Sequence[str],
-    corpus: Corpus,
+    data: Path,
+    features: FeatureInfo | None,
     unused: tuple[str, ...] = (),
 ) -> Weights:
     """Those of `weights` that `model` starts from. `parts` has the path prefixes of each name in `reinit`."""
@@ -80,11 +83,11 @@ def fitted_weights(
     weights = {path: weight for path, weight in weights.items() if path in shapes and not path.startswith(fresh)}
     if misfits := [path for path, weight in weights.items() if weight.shape != shapes[path].shape]:
         names = sorted({[part for part in parts if path.startswith(parts[part])][-1] for path in misfits})
+        held = f"{features.width}-wide features and {features.classes} classes" if features else "no images"
         raise UserError(
-            f"The starting weights do not fit this run ({corpus.root} has {corpus.features.width}-wide features and "
-            f"{corpus.features.classes} classes): {misfits[0]} is {list(weights[misfits[0]].shape)}, not "
-            f"{list(shapes[misfits[0]].shape)}. To start those parts afresh, set "
-            f"--config.model.reinit={','.join([*reinit, *names])}."
+            f"The starting weights do not fit this run ({data} has {held}): {misfits[0]} is "
+            f"{list(weights[misfits[0]].shape)}, not {list(shapes[misfits[0]].shape)}. To start those parts afresh, "
+            f"set --config.model.reinit={','.join([*reinit, *names])}."
         )
     if weights and (new := parts_of(path for path in shapes if path not in weights and not path.startswith(unused))):
         log.info(f"Starting afresh: {', '.join(new)}")

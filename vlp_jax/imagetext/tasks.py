@@ -11,7 +11,7 @@ import numpy as np
 from vlp_jax.data import masking
 from vlp_jax.data.layout import Pack
 from vlp_jax.data.pairs import Pairs
-from vlp_jax.data.planning import PackShape, choose_rows, round_up
+from vlp_jax.data.planning import PackShape, choose_rows, roomy, round_up
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.imagetext.packs import Example, lay_out
 from vlp_jax.imagetext.views import Selection, View
@@ -115,14 +115,9 @@ def share_shape(tasks: Sequence[PairTask], weights: Sequence[float], examples: i
     lists = {}
     if view.masked:
         scored, most = sampled("scored"), longest["tokens" if view.masked == "text" else "region_count"]
-        lists["scored"] = round_up(max(most, _roomy(scored.mean(), scored.std(), examples)))
+        lists["scored"] = round_up(max(most, roomy(scored, examples)))
     streams = {name: choose_rows(sampled(name), longest[name], int(tasks[0].slack * examples)) for name in view.streams}
     padded = {name: longest[name] for name in ("tokens", "region_count") if view.padded}
     shape = PackShape(tasks[0].most_examples(examples), streams, lists, padded)
     for task in tasks:
         task.shape = shape
-
-
-def _roomy(mean: float, deviation: float, examples: int) -> float:
-    """A total that few packs reach, so that it seldom stops one from filling up."""
-    return examples * mean + 2 * deviation * examples**0.5

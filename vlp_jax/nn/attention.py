@@ -23,11 +23,28 @@ class Cached(NamedTuple):
     offset: jax.Array  # along K, where the next call writes
 
 
+class Across(NamedTuple):
+    """Gives each example a row of its own, for attention between two streams whose rows do not match."""
+
+    key_BK: jax.Array | None = None  # slots of the keys' stream
+    query_BQ: jax.Array | None = None  # likewise, unless the queries are in such rows already
+    back_T: jax.Array | None = None  # the place of each query among those B·Q
+
+
+class Memory(NamedTuple):
+    """What a decoder attends to. Without states, each layer finds its keys and values in the collection "memory"."""
+
+    states_SD: jax.Array | None
+    visible_BQK: jax.Array
+    across: Across = Across()
+
+
 class Attention(nn.Module):
     """Inputs are flat token axes that hold B rows end to end; only the scores see the rows.
 
     If the collection "cache" is mutable, a first call leaves its keys and values there. A later call writes its own
-    among those that it finds, and its mask covers them all.
+    among those that it finds, and its mask covers them all. Attention `across` streams does not change from call to
+    call, so it leaves its keys and values in the collection "memory", and a later call needs none.
     """
 
     heads: int
@@ -39,10 +56,11 @@ class Attention(nn.Module):
     def __call__(
         self,
         query_TD: jax.Array,
-        key_SD: jax.Array,
-        value_SD: jax.Array,
+        key_SD: jax.Array | None,
+        value_SD: jax.Array | None,
         visible_BQK: jax.Array,
         read_M: jax.Array | None = None,
+        across: Across | None = None,
     ) -> jax.Array:
         """T = B·Q and S = B·K; the mask may have 1 for Q. With `read_M`, returns those positions only."""
         rows, width = len(visible_BQK), query_TD.shape[-1]
@@ -50,17 +68,27 @@ class Attention(nn.Module):
         def dense(name: str) -> nn.Dense:
             return nn.Dense(width, dtype=self.dtype, kernel_init=nn.initializers.normal(self.init_std), name=name)
 
-        def by_head(x_TD: jax.Array) -> jax.Array:
+        def by_head(x_TD: jax.Array, slots_BL: jax.Array | None) -> jax.Array:
+            x_TD = x_TD if slots_BL is None else x_TD[slots_BL]
             return x_TD.reshape(rows, -1, self.heads, width // self.heads).swapaxes(1, 2)
 
-        query_BHQE = by_head(dense("query")(query_TD)) * (width // self.heads) ** -0.5
-        key_BHKE, value_BHKE = by_head(dense("key")(key_SD)), by_head(dense("value")(value_SD))
-        if self.is_mutable_collection("cache") and not self.is_initializing():
-            key_BHKE, value_BHKE, _ = self._cached(key_BHKE, value_BHKE)
+        key_BK, query_BQ, back_T = across or Across()
+        query_BHQE = by_head(dense("query")(query_TD), query_BQ) * (width // self.heads) ** -0.5
+        if key_SD is None or value_SD is None:
+            key_BHKE, value_BHKE = self.get_variable("memory", "seen")
+        else:
+            key_BHKE, value_BHKE = by_head(dense("key")(key_SD), key_BK), by_head(dense("value")(value_SD), key_BK)
+        if self.is_mutable_collection("memory" if across else "cache") and not self.is_initializing():
+            if across:
+                self.put_variable("memory", "seen", (key_BHKE, value_BHKE))
+            else:
+                key_BHKE, value_BHKE, _ = self._cached(key_BHKE, value_BHKE)
         scores_BHQK = jnp.einsum("bhqe,bhke->bhqk", query_BHQE, key_BHKE, preferred_element_type=jnp.float32)
         weights_BHQK = jax.nn.softmax(jnp.where(visible_BQK[:, None], scores_BHQK, _MASKED)).astype(self.dtype)
         mixed_BHQE = jnp.einsum("bhqk,bhke->bhqe", Dropout(self.dropout)(weights_BHQK), value_BHKE)
         mixed_TD = mixed_BHQE.swapaxes(1, 2).reshape(-1, width)
+        if back_T is not None:
+            read_M = back_T if read_M is None else back_T[read_M]
         return dense("output")(mixed_TD if read_M is None else mixed_TD[read_M])
 
     def _cached(self, key_BHKE: jax.Array, value_BHKE: jax.Array) -> Cached:

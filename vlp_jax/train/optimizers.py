@@ -40,7 +40,7 @@ def make_optimizer(settings: OptimizerSettings, roles: Mapping[str, Role]) -> op
     """`update` takes the step's `rate` as a keyword, since the schedule also moves on over a skipped step.
 
     As in PyTorch before 2.0, a tensor is left alone, decay included, until its first gradient. From then on it
-    moves on every step, whether or not that step's objective reaches it.
+    moves on every step, whether or not that step's objective reaches it, unless `skip_unreached` is set.
     """
 
     paths, (beta1, beta2), name = sorted(roles), settings.betas, settings.name
@@ -53,10 +53,12 @@ def make_optimizer(settings: OptimizerSettings, roles: Mapping[str, Role]) -> op
         return Moments(jnp.zeros(len(paths), jnp.int32), zeros(params), zeros(params))
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Params, Moments]:
+        if settings.clip_value:
+            grads = {path: grad.clip(-settings.clip_value, settings.clip_value) for path, grad in grads.items()}
         # Each tensor's scalars are entries of a vector: a kernel for every scalar takes long to compile.
         squares_P = squared_norms(grads)
         clip = jnp.minimum(1, settings.clip_norm / (jnp.sqrt(squares_P.sum()) + 1e-6)) if settings.clip_norm else 1.0
-        started_P = (state.updates_P > 0) | (squares_P > 0)
+        started_P = squares_P > 0 if settings.skip_unreached else (state.updates_P > 0) | (squares_P > 0)
         updates_P = state.updates_P + started_P
         debias1_P, debias2_P = (1 - beta ** jnp.maximum(updates_P, 1) for beta in (beta1, beta2))
         root_P = jnp.ones_like(debias2_P) if name == "adamax" else jnp.sqrt(debias2_P)
@@ -79,6 +81,9 @@ def make_optimizer(settings: OptimizerSettings, roles: Mapping[str, Role]) -> op
             changes[path] = -size * first[path] / spread
             if name == "adamw":  # It decays the parameter that the update leaves.
                 changes[path] -= shrink * (params[path] + changes[path])
+            if settings.skip_unreached:
+                for results, idle in ((changes, 0), (first, state.first[path]), (second, state.second[path])):
+                    results[path] = jnp.where(started_P[i], results[path], idle)
         return changes, Moments(updates_P, first, second)
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -77,12 +77,12 @@ def train(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mes
         del start, fixed  # The devices have the weights now.
         progress = earlier or checkpoints.Progress(Position(), None, workdir.fixed_settings(settings), data)
 
-        done = progress.position.step
+        done, of_last = progress.position.step, settings.final_checkpoint == "last"
         if done >= settings.steps:
             log.info(
                 f"{folder} is trained to step {done}. Raise config.{'epochs' if settings.epochs else 'steps'} to go on."
             )
-            for split in [settings.eval_split, *final_splits]:
+            for split in [settings.eval_split, *final_splits] if of_last else []:
                 scores(state.params, split)
         else:
             log.info(f"Resuming {folder} after step {done}." if done else f"Training in {folder}.")
@@ -92,8 +92,17 @@ def train(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mes
                 contextlib.closing(MetricsLog(folder, done, recipe.reports)) as metrics,
                 Supply(recipe, sources, settings, mesh, progress.position, mined) as supply,
             ):
-                Loop(settings, stepper, scores, recipe.score, final_splits, metrics, saver, supply, progress).run(state)
-        log.info(f"\nScores after step {max(done, settings.steps)}:\n{recipe.summary(scores.latest, folder)}")
+                closing = final_splits if of_last else []
+                Loop(settings, stepper, scores, recipe.score, closing, metrics, saver, supply, progress).run(state)
+        step = max(done, settings.steps) if of_last else checkpoints.find_step(folder, "best")
+        if not of_last:
+            params = jax.device_put(checkpoints.read_weights(folder, step, shapes), replicated(mesh))
+            just_scored = done < step == settings.steps
+            for split in final_splits if just_scored else [settings.eval_split, *final_splits]:
+                scores(params, split)
+        log.info(
+            f"\nScores after step {step}{'' if of_last else ', the best'}:\n{recipe.summary(scores.latest, folder)}"
+        )
 
 
 def evaluate(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mesh) -> None:
@@ -139,11 +148,12 @@ def _with_steps(settings: Settings, sources: Sequence[Source]) -> Settings:
 
 
 def _steps_per_epoch(settings: Settings, sources: Sequence[Source]) -> float:
-    """An epoch is as many examples, over all objectives, as the data sets hold."""
+    """An epoch is as many examples, over all objectives, as the data sets hold; in turns, that for each objective."""
     sizes: dict[str, int] = {}
     for source in sources:
         sizes[source.dataset] = max(sizes.get(source.dataset, 0), len(source.task))
-    return sum(sizes.values()) / (settings.examples_per_pack * settings.packs_per_step)
+    rounds = len(sources) if all(source.in_turn for source in sources) else 1
+    return rounds * sum(sizes.values()) / (settings.examples_per_pack * settings.packs_per_step)
 
 
 def _abstract_state(stepper: Stepper, shapes: dict[str, jax.ShapeDtypeStruct], mesh: Mesh) -> State:

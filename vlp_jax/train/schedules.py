@@ -1,5 +1,7 @@
 """Learning-rate schedules."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -12,7 +14,8 @@ _FLOOR = 1e-8  # UNITER's rate in place of zero
 def make_schedule(settings: OptimizerSettings, steps: int) -> optax.Schedule:
     """The rate of update 1, 2, ..., `steps`."""
     peak, share = settings.learning_rate, settings.warmup_fraction
-    warmup = settings.warmup_steps if share is None else int(share * steps)
+    warmup: Any = settings.warmup_steps if share is None else share * steps
+    warmup = int(warmup) if settings.whole_warmup else warmup
     remaining = max(1, steps - warmup)
     decays: dict[str, optax.Schedule] = {
         "linear": lambda since: peak * (remaining - since) / remaining,

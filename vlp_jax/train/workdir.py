@@ -30,12 +30,12 @@ LOG, CONFIG, SCORES, PREDICTIONS = "log.txt", "config.json", "eval.json", "predi
 _LOCK, _MARK, _FIXED = ".lock", ".vlp_jax", "fixed_weights"
 _WRITTEN = (
     *(LOG, CONFIG, SCORES, PREDICTIONS, "metrics.jsonl", "eval_logs.json"),
-    *("model.json", "vocab.txt", "tokenizer_config.json", "checkpoints"),
+    *("model.json", "vocab.txt", "tokenizer_config.json", "vocab.json", "merges.txt", "checkpoints"),
 )
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
 # Settings that do not change what a step does to the weights, apart from stretching the schedule.
 _MAY_CHANGE = re.compile(
-    r"steps|epochs|(log|eval|checkpoint)_every(_epochs)?|eval_split|final_splits|(keep|stability|rerank|decoding)\..*"
+    r"steps|epochs|(log|eval|checkpoint)_every(_epochs)?|eval_split|final_\w+|(keep|stability|rerank|decoding)\..*"
     r"|eval_\w+_file|data\.(workers|(.*\.)?path)|teacher\.model"
 )
 

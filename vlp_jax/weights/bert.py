@@ -61,6 +61,21 @@ def matrix_shape(source: Source, name: str) -> tuple[int, int]:
     return shape[0], shape[1]
 
 
+def checked_heads(source: Source, width: int, heads: int | None) -> int:
+    if heads is None:
+        return width // _HEAD_WIDTH if width % _HEAD_WIDTH == 0 else 1
+    if not isinstance(heads, int) or heads < 1 or width % heads:
+        raise UserError(f"{source.origin} is {width} wide, which {heads!r} heads cannot share. Correct --heads.")
+    return heads
+
+
+def checked_activation(source: Source, key: str) -> str:
+    activation = source.config.get(key, "gelu")
+    if activation not in ACTIVATIONS:
+        raise UserError(f"{source.origin}: {key} {activation!r} is unknown. {closest(activation, ACTIVATIONS)}")
+    return activation
+
+
 def read_trunk(source: Source, prefix: str, heads: int | None) -> tuple[BertConfig, bool]:
     """Sizes come from the tensors and the rest from the config. Also says whether the head count is assumed."""
     stated = source.config
@@ -76,27 +91,19 @@ def read_trunk(source: Source, prefix: str, heads: int | None) -> tuple[BertConf
         )
     if heads is None:
         heads = stated.get("num_attention_heads")
-    assumed = heads is None
-    if heads is None:
-        heads = width // _HEAD_WIDTH if width % _HEAD_WIDTH == 0 else 1
-    if not isinstance(heads, int) or heads < 1 or width % heads:
-        raise UserError(f"{source.origin} is {width} wide, which {heads!r} heads cannot share. Correct --heads.")
-    activation = stated.get("hidden_act", "gelu")
-    if activation not in ACTIVATIONS:
-        raise UserError(f"{source.origin}: hidden_act {activation!r} is unknown. {closest(activation, ACTIVATIONS)}")
     config = BertConfig(
         vocab_size,
         width,
         layers,
-        heads,
+        checked_heads(source, width, heads),
         ffn_width=matrix_shape(source, f"{prefix}encoder.layer.0.intermediate.dense.weight")[0],
         positions=matrix_shape(source, f"{prefix}embeddings.position_embeddings.weight")[0],
         token_types=matrix_shape(source, f"{prefix}embeddings.token_type_embeddings.weight")[0],
-        activation=activation,
+        activation=checked_activation(source, "hidden_act"),
         norm_eps=stated.get("layer_norm_eps", 1e-12),
         init_std=stated.get("initializer_range", 0.02),
     )
-    return config, assumed
+    return config, heads is None
 
 
 def read_only_trunk(source: Source, heads: Sequence[int]) -> tuple[str, BertConfig, bool]:

@@ -12,16 +12,18 @@ import pydantic
 
 from vlp_jax import files
 from vlp_jax.console import log
+from vlp_jax.data.byte_pairs import BytePairs, read_byte_pairs
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.tokenizer import WordPiece, read_tokenizer
 from vlp_jax.errors import UserError, closest, some
 from vlp_jax.models import parameters
-from vlp_jax.weights.folder import Model, ModelCard, has_card, save_model
+from vlp_jax.weights.folder import Model, ModelCard, Tokenizer, has_card, save_model
 from vlp_jax.weights.sources import Source, file_finder, open_source
 from vlp_jax.weights.tables import Table, import_tensors
 
+BART_PIECES = 50265
 # Bare checkpoints do not carry their tokeniser; the originals used these.
-_TOKENIZER_BY_VOCAB_SIZE = {28996: "google-bert/bert-base-cased"}
+_TOKENIZER_BY_VOCAB_SIZE = {28996: "google-bert/bert-base-cased", BART_PIECES: "facebook/bart-base"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Kind:
     build: Callable[[Any], nn.Module]
     matches: Callable[[Mapping[str, np.ndarray]], bool]
     read: Callable[[Source, Sequence[int]], Reading]  # the second argument: head counts that the user gave
+    read_tokenizer: Callable[[Callable[[str], Path | None]], Tokenizer | None] = read_tokenizer
 
     def config_of(self, card: ModelCard) -> Any:
         try:
@@ -77,8 +80,8 @@ def convert(name: str, kinds: Sequence[Kind], hints: Hints) -> Model:
     log.info(f"  newly initialised: {_counted(imported.absent, parameters.parts_of(imported.absent))}")
     log.info(f"  ignored: {_counted(imported.ignored, imported.ignored)}")
     log.debug(f"  all ignored: {', '.join(imported.ignored)}")
-    tokenizer = _find_tokenizer(source, reading.vocab_size, hints.tokenizer)
-    if tokenizer and reading.lowercase is not None:
+    tokenizer = _find_tokenizer(source, kind, reading.vocab_size, hints.tokenizer)
+    if isinstance(tokenizer, WordPiece) and reading.lowercase is not None:
         tokenizer = dataclasses.replace(tokenizer, lowercase=reading.lowercase)
     card = ModelCard(kind.name, dataclasses.asdict(reading.config), tokenizer, reading.features, reading.heads_assumed)
     return Model(card, imported.weights)
@@ -128,6 +131,14 @@ def load_tokenizer(name: str) -> WordPiece:
     return tokenizer
 
 
+def load_byte_pairs(name: str) -> BytePairs:
+    """From a folder, a file in it, or a hub name."""
+    tokenizer = read_byte_pairs(file_finder(name))
+    if tokenizer is None:
+        raise UserError(f"{name} has no vocab.json with merges.txt. Give a BART tokeniser's folder or hub name.")
+    return tokenizer
+
+
 def _detect(source: Source, kinds: Sequence[Kind]) -> Kind:
     for kind in kinds:
         if kind.matches(source.tensors):
@@ -138,11 +149,12 @@ def _detect(source: Source, kinds: Sequence[Kind]) -> Kind:
     )
 
 
-def _find_tokenizer(source: Source, vocab_size: int, named: str | None) -> WordPiece | None:
-    tokenizer = load_tokenizer(named) if named else read_tokenizer(source.find)
+def _find_tokenizer(source: Source, kind: Kind, vocab_size: int, named: str | None) -> Tokenizer | None:
+    load = load_byte_pairs if kind.read_tokenizer is read_byte_pairs else load_tokenizer
+    tokenizer = load(named) if named else kind.read_tokenizer(source.find)
     if tokenizer is None and (usual := _TOKENIZER_BY_VOCAB_SIZE.get(vocab_size)):
         try:
-            tokenizer = load_tokenizer(usual)
+            tokenizer = load(usual)
             log.info(f"  tokeniser: {usual}, going by the size of the vocabulary")
         except UserError as error:
             log.warning(error)

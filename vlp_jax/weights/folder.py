@@ -7,6 +7,7 @@ from typing import Any
 import safetensors.numpy
 
 from vlp_jax import files
+from vlp_jax.data.byte_pairs import BytePairs, read_byte_pairs
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.tokenizer import WordPiece, read_tokenizer
 from vlp_jax.errors import UserError
@@ -16,6 +17,7 @@ from vlp_jax.weights.torch_file import read_tensors
 
 FORMAT_VERSION = 1
 CARD, WEIGHTS = "model.json", "weights.safetensors"
+Tokenizer = WordPiece | BytePairs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,9 +26,17 @@ class ModelCard:
 
     kind: str
     config: dict[str, Any]  # the kind's config dataclass, as JSON
-    tokenizer: WordPiece | None
+    tokenizer: Tokenizer | None
     features: FeatureInfo | None  # of the regions it was trained on
     heads_assumed: bool = False  # a PyTorch file without a config does not say how many attention heads it has
+
+    @property
+    def word_pieces(self) -> WordPiece | None:
+        return self.tokenizer if isinstance(self.tokenizer, WordPiece) else None
+
+    @property
+    def byte_pairs(self) -> BytePairs | None:
+        return self.tokenizer if isinstance(self.tokenizer, BytePairs) else None
 
     def save(self, folder: Path) -> None:
         if self.tokenizer:
@@ -56,7 +66,8 @@ def read_card(folder: Path) -> ModelCard:
     files.check_format(fields, "model", FORMAT_VERSION, folder / CARD)
     try:
         features = fields["features"] and FeatureInfo(**fields["features"])
-        tokenizer = read_tokenizer(file_finder(str(folder)))
+        find = file_finder(str(folder))
+        tokenizer = read_byte_pairs(find) or read_tokenizer(find)
         return ModelCard(fields["kind"], fields["config"], tokenizer, features, fields["heads_assumed"])
     except (KeyError, TypeError) as error:
         raise UserError(f"{folder / CARD} is damaged ({error}). Restore it from a copy.") from error

@@ -44,10 +44,12 @@ def starting_model(settings: TwoTowerSettings, corpus: Corpus, unused: tuple[str
     """`init` wins over a tower's own: LightningDOT gives everything, BERT the text tower, UNITER the image tower."""
     donors, weights = _load_donors(settings)
     text, image = donors.get("text"), donors.get("image")
-    reader, fallback = (text.name, text.card) if text else None, image.card.tokenizer if image else None
+    reader, fallback = (text.name, text.card) if text else None, image.card.word_pieces if image else None
     tokenizer = choose_tokenizer(settings.tokenizer, reader, fallback, corpus)
     config = _model_config(settings, donors, tokenizer, corpus)
-    weights = fitted_weights(weights, TwoTowers(config), _PATHS, settings.model.reinit, corpus, unused)
+    weights = fitted_weights(
+        weights, TwoTowers(config), _PATHS, settings.model.reinit, corpus.root, corpus.features, unused
+    )
     if "image/trunk/regions/features/kernel" in weights and (trained_on := donors["image"].card.features):
         trained_on.warn_if_unlike(corpus.features, "Add feature_projection to config.model.reinit.")
     return Model(ModelCard(LIGHTNINGDOT.name, dataclasses.asdict(config), tokenizer, corpus.features), weights)

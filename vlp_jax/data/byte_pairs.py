@@ -1,0 +1,99 @@
+"""BART's byte-level BPE tokeniser."""
+
+import dataclasses
+import functools
+import hashlib
+import itertools
+import json
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from vlp_jax import files
+from vlp_jax.errors import UserError
+
+VOCAB, MERGES = "vocab.json", "merges.txt"
+START, PAD, END = 0, 1, 2
+_FIRST, _LAST = ("<s>", "<pad>", "</s>", "<unk>"), "<mask>"
+
+
+@dataclasses.dataclass(frozen=True)
+class BytePairs:
+    """A literal "<s>" or "<mask>" in a text stays text."""
+
+    vocab: tuple[str, ...] = dataclasses.field(repr=False)
+    merges: tuple[tuple[str, str], ...] = dataclasses.field(repr=False)
+
+    def __len__(self) -> int:
+        return len(self.vocab)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"vocab": self.vocab, "merges": self.merges}
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(repr((self.vocab, self.merges)).encode()).hexdigest()
+
+    def encode(self, text: str) -> list[int]:
+        return self._engine.encode(text).ids
+
+    def encode_words(self, words: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The pieces of words that each have a space before them, and the place of each word's first piece."""
+        spaced = [" " + word.encode(errors="replace").decode() for word in words]
+        encoding = self._engine.encode(spaced, is_pretokenized=True)
+        return np.array(encoding.ids, np.int32), np.searchsorted(encoding.word_ids, np.arange(len(words)))
+
+    def save(self, folder: Path) -> None:
+        files.write_text(folder / VOCAB, json.dumps(dict(zip(self.vocab, itertools.count())), ensure_ascii=False))
+        files.write_text(folder / MERGES, "#version: 0.2\n" + "".join(f"{a} {b}\n" for a, b in self.merges))
+
+    @functools.cached_property
+    def _engine(self) -> tokenizers.Tokenizer:
+        ids = dict(zip(self.vocab, itertools.count()))
+        return _with_bytes(tokenizers.models.BPE(ids, list(self.merges), unk_token=_FIRST[-1]))
+
+
+def read_byte_pairs(find: Callable[[str], Path | None]) -> BytePairs | None:
+    """The tokeniser among a model's files, or None if there is none."""
+    if (path := find(VOCAB)) and (listed := find(MERGES)):
+        lines = listed.read_bytes().decode("utf-8-sig", errors="replace").replace("\r", "").split("\n")
+        return _checked(files.read_json_object(path), [m for m in lines if m and not m.startswith("#version")], path)
+    model = files.read_json_object(path).get("model") if (path := find("tokenizer.json")) else None
+    if path and isinstance(model, dict) and "merges" in model:
+        return _checked(model.get("vocab"), model["merges"], path)
+    return None
+
+
+def learn_byte_pairs(words: Iterable[str], size: int = 2000) -> BytePairs:
+    """A vocabulary for training from scratch."""
+    engine, alphabet = _with_bytes(tokenizers.models.BPE()), tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=size, special_tokens=list(_FIRST), initial_alphabet=alphabet, show_progress=False
+    )
+    engine.train_from_iterator((" " + word.encode(errors="replace").decode() for word in words), trainer)
+    model = json.loads(engine.to_str())["model"]
+    return _checked(model["vocab"] | {_LAST: len(model["vocab"])}, model["merges"], "The learnt tokeniser")
+
+
+def _with_bytes(model: Any) -> tokenizers.Tokenizer:
+    engine = tokenizers.Tokenizer(model)
+    engine.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    return engine
+
+
+def _checked(ids: Any, merges: Sequence[Any], origin: object) -> BytePairs:
+    numbered = isinstance(ids, dict) and {str(number) for number in ids.values()} == set(map(str, range(len(ids))))
+    vocab = tuple(sorted(ids, key=ids.__getitem__)) if numbered else ()
+    if (*vocab[:4], *vocab[-1:]) != (*_FIRST, _LAST):
+        raise UserError(
+            f"{origin} is not a BART vocabulary, which begins with {' '.join(_FIRST)} and ends with {_LAST}. "
+            "Give BART's own tokeniser."
+        )
+    pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]
+    for number, pair in enumerate(pairs, 1):
+        if len(pair) != 2 or not all(piece in ids for piece in (*pair, "".join(pair))):
+            raise UserError(f"Merge {number} does not fit the vocabulary {origin}. Give both files of one tokeniser.")
+    return BytePairs(vocab, tuple((first, second) for first, second in pairs))
