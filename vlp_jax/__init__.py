@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """Gives a `Retriever`, `CrossEncoder`, `Captioner`, `Matcher` or `Index` of `vlp_jax.search`.
+    """Gives a `Retriever`, `CrossEncoder`, `Captioner`, `Matcher`, `AspectModel` or `Index` of `vlp_jax.search`.
 
     A model is named as `config.init` names one: a model folder, a PyTorch file, or a workdir as DIR[@best|@STEP].
     """

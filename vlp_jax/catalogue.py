@@ -3,12 +3,16 @@
 from vlp_jax.recipes.lightningdot.pretrain import Pretrain
 from vlp_jax.recipes.lightningdot.retrieval import Retrieval
 from vlp_jax.recipes.lightningdot.weights import LIGHTNINGDOT
+from vlp_jax.recipes.mabsa.finetune import MabsaFinetune
+from vlp_jax.recipes.mabsa.pretrain import MabsaPretrain
+from vlp_jax.recipes.mabsa.weights import MABSA
 from vlp_jax.recipes.oscar.caption import OscarCaption, OscarScst
 from vlp_jax.recipes.oscar.retrieval import OscarRetrieval
 from vlp_jax.recipes.oscar.weights import OSCAR
 from vlp_jax.recipes.uniter.pretrain import UniterPretrain
 from vlp_jax.recipes.uniter.retrieval import UniterRetrieval
 from vlp_jax.train.recipe import Recipe
+from vlp_jax.weights.bart import BART
 from vlp_jax.weights.bert import BERT
 from vlp_jax.weights.uniter import UNITER
 
@@ -20,5 +24,8 @@ RECIPES: dict[str, type[Recipe]] = {
     "oscar_caption": OscarCaption,
     "oscar_scst": OscarScst,
     "oscar_retrieval": OscarRetrieval,
+    "mabsa_pretrain": MabsaPretrain,
+    "mabsa_finetune": MabsaFinetune,
 }
-KINDS = (LIGHTNINGDOT, UNITER, OSCAR, BERT)  # The first that matches a file is its kind, and BERT matches most.
+# The first that matches a file is its kind, and BERT matches most.
+KINDS = (LIGHTNINGDOT, UNITER, OSCAR, MABSA, BART, BERT)

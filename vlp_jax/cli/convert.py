@@ -7,7 +7,7 @@ from pathlib import Path
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a safetensors or torch.save file, a folder, or a hub name")
     parser.add_argument("out", metavar="OUT", type=Path, help="the model folder to create")
-    parser.add_argument("--kind", help="bert, uniter, lightningdot or oscar (default: detected from the tensor names)")
+    parser.add_argument("--kind", help="bert, bart, uniter, lightningdot, oscar or mabsa (default: detected)")
     parser.add_argument(
         "--model-config",
         metavar="JSON",
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         type=int,
         nargs="+",
-        help="attention heads; two values for a text and an image tower (default: the config's, else width / 64)",
+        help="attention heads; two for two towers, or for encoder and decoder (default: the config's, or width / 64)",
     )
     parser.add_argument("--tokenizer", help="a vocab.txt, a folder or a hub name (default: the one beside SOURCE)")
 

@@ -1,24 +1,25 @@
-"""Trained models in use: embedding, scoring, captioning, indexing and searching."""
+"""Trained models in use: embedding, scoring, captioning, finding aspects, indexing and searching."""
 
 from pathlib import Path
 
 from vlp_jax.catalogue import KINDS
 from vlp_jax.errors import UserError
 from vlp_jax.search import storage
+from vlp_jax.search.aspects import Aspect, AspectModel
 from vlp_jax.search.index import Hit, Index
 from vlp_jax.search.models import CrossEncoder
 from vlp_jax.search.retriever import Retriever
 from vlp_jax.search.tagged import Caption, Captioner, Matcher
 from vlp_jax.train.loading import load_model
 
-__all__ = ["Caption", "Captioner", "CrossEncoder", "Hit", "Index", "Matcher", "Retriever"]
+__all__ = ["Aspect", "AspectModel", "Caption", "Captioner", "CrossEncoder", "Hit", "Index", "Matcher", "Retriever"]
 
 
-def load(name: str) -> Retriever | CrossEncoder | Captioner | Matcher | Index:
+def load(name: str) -> Retriever | CrossEncoder | Captioner | Matcher | AspectModel | Index:
     if (Path(name).expanduser() / storage.MANIFEST).is_file():
         return Index(name)
     model = load_model(name, KINDS)
-    for user in (Retriever, CrossEncoder, Captioner, Matcher):
+    for user in (Retriever, CrossEncoder, Captioner, Matcher, AspectModel):
         if user.suits(model.card):
             return user(name, model)
     raise UserError(

@@ -10,7 +10,8 @@ from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.oscar_files.catalogue import find_layout
 from vlp_jax.errors import UserError
 from vlp_jax.search.collection import open_unless_photos
-from vlp_jax.search.models import Applied, Picture, UnreadablePictureError
+from vlp_jax.search.loaded import Picture, UnreadablePictureError
+from vlp_jax.search.models import Applied
 
 _BATCH = 64
 _OSCAR_PARTS = (".tsv", ".lineidx", ".json", ".pt")

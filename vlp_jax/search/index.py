@@ -17,7 +17,8 @@ from vlp_jax.errors import UserError
 from vlp_jax.metrics.ranking import nearest
 from vlp_jax.search import storage
 from vlp_jax.search.approximate import Graph
-from vlp_jax.search.models import CrossEncoder, Embedder, Picture
+from vlp_jax.search.loaded import Picture
+from vlp_jax.search.models import CrossEncoder, Embedder
 from vlp_jax.train.loading import load_model, load_model_of_kind
 from vlp_jax.weights.uniter import UNITER
 

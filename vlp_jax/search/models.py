@@ -3,13 +3,9 @@
 import abc
 import dataclasses
 import functools
-import os
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, ClassVar
 
 import numpy as np
-from PIL import Image
 
 from vlp_jax.console import log
 from vlp_jax.data.annotations.entries import MAX_CAPTION_CHARACTERS
@@ -21,50 +17,30 @@ from vlp_jax.imagetext.cross import CrossModel, pair_scores
 from vlp_jax.imagetext.mapping import PerExample, collected
 from vlp_jax.imagetext.tasks import PairTask
 from vlp_jax.imagetext.views import BOTH, Selection, View
-from vlp_jax.prepare.detector import Detector
-from vlp_jax.prepare.feature_files import read_features
-from vlp_jax.prepare.images import UnreadableImageError, read_image
-from vlp_jax.prepare.settings import RegionSettings
 from vlp_jax.recipes.lightningdot.evaluation import VIEWS, encoder
 from vlp_jax.recipes.lightningdot.model import TwoTowers
 from vlp_jax.recipes.lightningdot.weights import LIGHTNINGDOT
 from vlp_jax.search.given import GivenPairs, StoredRegions, paired, with_usual_shape
-from vlp_jax.train.evaluation import PackRunner
-from vlp_jax.train.mesh import make_mesh
+from vlp_jax.search.loaded import Loaded, Picture, listed
 from vlp_jax.train.precision import activation_dtype
-from vlp_jax.weights.convert import Kind, warn_of_assumed_heads
-from vlp_jax.weights.folder import Model, ModelCard
+from vlp_jax.weights.folder import Model
 from vlp_jax.weights.uniter import UNITER
 
-Picture = str | os.PathLike[str] | Image.Image | Regions  # A path names a picture or an npz file of features.
 
-
-class UnreadablePictureError(UserError):
-    pass
-
-
-class Applied:
-    kind: ClassVar[Kind]
+class Applied(Loaded):
+    """A model of captions and regions."""
 
     def __init__(self, name: str, model: Model) -> None:
-        if model.card.tokenizer is None:
-            raise UserError(f"{name} comes without a tokeniser. Convert it with `vlp-jax convert --tokenizer VOCAB`.")
-        warn_of_assumed_heads(name, model.card)
-        self._name, self._model, self._config = name, model, self.kind.config_of(model.card)
-        self.tokenizer, self._encode = model.card.tokenizer, model.card.tokenizer.encoder()
-        self._features = model.card.features or FeatureInfo("unknown", self._config.feature_width, 0)
-        self._runner = PackRunner(make_mesh()).using(model.weights)
-
-    @classmethod
-    def suits(cls, card: ModelCard) -> bool:
-        return card.kind == cls.kind.name
+        super().__init__(name, model)
+        assert model.card.word_pieces
+        self.tokenizer, self._encode = model.card.word_pieces, model.card.word_pieces.encoder()
 
     def _run(self, name: str, function: PerExample, pairs: GivenPairs, view: View, positions: int) -> np.ndarray:
         task = PairTask(Selection(pairs, self.tokenizer, positions - 2, cut_captions=True), view)
         return collected(self._runner, name, function, with_usual_shape(task)) if len(task) else np.zeros(0, np.float32)
 
     def _pieces(self, texts: Iterable[str]) -> list[list[int]]:
-        texts = _listed(texts, str, "text", "a string")
+        texts = listed(texts, str, "text", "a string")
         if (longest := max(map(len, texts), default=0)) > MAX_CAPTION_CHARACTERS:
             raise UserError(f"A text has {longest:,} characters. Shorten it to {MAX_CAPTION_CHARACTERS:,}.")
         pieces = self._encode([text.encode(errors="replace").decode() for text in texts])
@@ -76,16 +52,6 @@ class Applied:
 
     def _regions(self, images: Iterable[Picture]) -> list[Regions]:
         return [self._fitted(regions, i) for i, regions in enumerate(self.regions_of(images))]
-
-    def regions_of(self, images: Iterable[Picture]) -> list[Regions]:
-        """Made as those of the model's training data were."""
-        images = _listed(images, str | os.PathLike | Image.Image | Regions, "image", "a path or a Pillow image")
-        found: dict[int, Any] = {
-            i: one if isinstance(one, Regions) else self._stored(one) for i, one in enumerate(images)
-        }
-        if photos := [i for i, regions in found.items() if regions is None]:
-            found |= self._detector.stream((i, self.picture(images[i])) for i in photos)
-        return [found[i] for i in range(len(images))]
 
     def stored_images(self, corpus: Corpus, splits: Sequence[str]) -> Iterator[tuple[str, Regions]]:
         """The names and regions of a data set's images. The splits are checked at once."""
@@ -101,53 +67,11 @@ class Applied:
         corpus.require_width(self._config.feature_width, self._name)
         self._features.warn_if_unlike(corpus.features, "The results will be poor. Give the photos themselves.")
 
-    def _stored(self, image: Any) -> Regions | None:
-        if isinstance(image, Image.Image) or not os.fspath(image).lower().endswith(".npz"):
-            return None
-        regions = read_features(Path(image).expanduser(), RegionSettings.of(self._features.settings))
-        self._require_width(regions, str(image))
-        return regions
-
-    def picture(self, image: Any) -> Image.Image:
-        if isinstance(image, Image.Image):
-            return image
-        try:
-            return read_image(Path(image).expanduser(), self._detector.settings.size)
-        except UnreadableImageError as error:
-            raise UnreadablePictureError(
-                f"{image} cannot be read: {error}. Give a picture such as a JPEG or PNG."
-            ) from error
-
     def _fitted(self, regions: Regions, number: int) -> Regions:
         self._require_width(regions, f"Image {number + 1}")
         regions = regions.first(self._config.max_regions)
         features_RD = regions.features_RD.astype(np.float32)  # One pack has one type.
         return dataclasses.replace(regions, features_RD=features_RD)
-
-    def _require_width(self, regions: Regions, image: str) -> None:
-        width, wanted = regions.features_RD.shape[1], self._config.feature_width
-        if width != wanted:
-            boxed = " If the last six values of a row are its box, as in Oscar's files, leave them out."
-            raise UserError(
-                f"{image} has {width}-wide features, but {self._name} reads {wanted}. "
-                f"Make them as the model's training data was made.{boxed * (width == wanted + 6)}"
-            )
-
-    @property
-    def reads_photos(self) -> bool:
-        return self._features.from_photos
-
-    def require_detector(self) -> None:
-        if not self.reads_photos:
-            raise UserError(
-                f"{self._name} was trained on features from {self._features}, which cannot be made from photos here. "
-                "Give features of that kind: a data set, the originals' files, or npz files."
-            )
-
-    @functools.cached_property
-    def _detector(self) -> Detector:
-        self.require_detector()
-        return Detector.from_features(self._features)
 
 
 class Embedder(Applied):
@@ -185,7 +109,7 @@ class PairModel(Applied, abc.ABC):
 
     def score_all(self, texts: Iterable[str], images: Iterable[Picture]) -> np.ndarray:
         """[images, texts]"""
-        texts, regions = _listed(texts, str, "text", "a string"), self.regions_of(images)
+        texts, regions = listed(texts, str, "text", "a string"), self.regions_of(images)
         scores = self.score(texts * len(regions), [one for one in regions for _ in texts])
         return scores.reshape(len(regions), len(texts))
 
@@ -212,13 +136,3 @@ class CrossEncoder(PairModel):
         pairs = paired(self._pieces(texts), self._regions(images))
         function = functools.partial(pair_scores, self._cross.module)
         return self._run("pair_scores", function, pairs, View(joint=BOTH), self._config.trunk.positions)
-
-
-def _listed(given: Any, kind: Any, noun: str, wanted: str) -> list[Any]:
-    if isinstance(given, kind) or not isinstance(given, Iterable):
-        raise UserError(f"The {noun}s are one {type(given).__name__}. Give a list.")
-    items = list(given)
-    for number, item in enumerate(items, 1):
-        if not isinstance(item, kind):
-            raise UserError(f"{noun.capitalize()} {number} is a {type(item).__name__}. Give {wanted}.")
-    return items

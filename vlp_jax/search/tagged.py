@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import zlib
 from collections.abc import Iterable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 import pydantic
@@ -14,7 +14,6 @@ from vlp_jax.data import layout
 from vlp_jax.data.layout import Pack
 from vlp_jax.data.planning import PackShape, Rows, round_up
 from vlp_jax.data.streams import PackPlan
-from vlp_jax.errors import UserError, closest
 from vlp_jax.imagetext.tasks import PairTask
 from vlp_jax.imagetext.views import Selection
 from vlp_jax.recipes.oscar.evaluation import captions_by_image
@@ -26,12 +25,12 @@ from vlp_jax.recipes.oscar.settings import DecodingSettings, SamplingSettings
 from vlp_jax.recipes.oscar.views import ContextView, MatchView
 from vlp_jax.recipes.oscar.weights import OSCAR
 from vlp_jax.search.given import GivenPairs, StoredRegions, paired
-from vlp_jax.search.models import Applied, PairModel, Picture
+from vlp_jax.search.loaded import Picture, checked_options
+from vlp_jax.search.models import Applied, PairModel
 from vlp_jax.train.precision import activation_dtype
 from vlp_jax.weights.folder import Model, ModelCard
 
 _IMAGES_PER_PACK = 16
-Options = TypeVar("Options", bound=pydantic.BaseModel)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,14 +98,14 @@ class Captioner(_Tagged):
 
     def caption(self, images: Iterable[Picture], **options: Any) -> list[Caption]:
         """By beam search. The options are `max_gen_length` and those of `config.decoding`, with 5 beams by default."""
-        given = _checked(_Search, options)
+        given = checked_options(_Search, options)
         generator = self._generator(given.max_gen_length)
         search = functools.partial(generator.search, given)
         return self._decode(repr(given), search, generator, images, given.images_per_pack)
 
     def sample(self, images: Iterable[Picture], **options: Any) -> list[Caption]:
         """At random. The options are `count`, `seed`, `max_gen_length` and those of `config.sampling`."""
-        given = _checked(_Sampling, options)
+        given = checked_options(_Sampling, options)
         generator, shaping = self._generator(given.max_gen_length), given.shaping
         sample, name = (
             functools.partial(generator.sample, shaping, given.count),
@@ -149,15 +148,3 @@ class Matcher(_Tagged, PairModel):
         function, lengths = functools.partial(match_scores, self._module), self._config.lengths
         scores = self._run("pair_scores", function, pairs, MatchView(lengths=lengths), lengths.text).astype(np.float64)
         return scores if self._config.classifier.labels == 1 else np.exp(-np.logaddexp(0, -scores))
-
-
-def _checked(kind: type[Options], options: dict[str, Any]) -> Options:
-    if unknown := options.keys() - kind.model_fields.keys():
-        raise UserError(f"{min(unknown)} is not an option here. {closest(min(unknown), kind.model_fields)}")
-    try:
-        return kind(**options)
-    except pydantic.ValidationError as error:
-        fault = error.errors()[0]
-        if not fault["loc"]:
-            raise UserError(str(fault["ctx"]["error"])) from error
-        raise UserError(f"{fault['loc'][0]}={fault['input']!r} is not allowed. {fault['msg']}.") from error

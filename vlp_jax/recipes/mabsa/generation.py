@@ -1,0 +1,85 @@
+"""Decodes pointer sequences. A post is encoded once, and all its beams share that and the prefix.
+
+The searches' position 0 is the last class of the prefix. A pack's "template" says what each later position may hold.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from vlp_jax.data.layout import Pack
+from vlp_jax.decoding import cache as caches
+from vlp_jax.decoding.beam import beam_search
+from vlp_jax.decoding.decoder import Decoded, Decoder, Prefixes, Symbols
+from vlp_jax.decoding.sampling import draw, likeliest
+from vlp_jax.decoding.shaping import Shaping
+from vlp_jax.models.parameters import Params, variables
+from vlp_jax.nn.attention import Across, Memory
+from vlp_jax.nn.losses import excluding
+from vlp_jax.recipes.mabsa.model import Mabsa
+from vlp_jax.recipes.mabsa.tokens import CLOSE, FIRST_POINTER, FIRST_TAG, PREFIX
+
+FREE, ANY_POLARITY = 0, -1  # Any other value of a template is the class that must come.
+SHARED = len(PREFIX) - 1
+_SYMBOLS = Symbols(start=PREFIX[-1], end=CLOSE, pad=CLOSE)
+
+
+def search(model: Mabsa, beams: int, constrained: bool, params: Params, pack: Pack) -> Decoded:
+    decoder = _decoder(model, params, pack, beams, constrained)
+    if beams == 1:
+        return draw(decoder, likeliest, Shaping()).closed(_SYMBOLS)
+    # The original counts the end in the length of a sequence that has nothing else, and not in that of any other.
+    return beam_search(decoder, Shaping(), counted=lambda position: jnp.maximum(position, 2) + SHARED)
+
+
+def _decoder(model: Mabsa, params: Params, pack: Pack, lanes: int, constrained: bool) -> Decoder:
+    posts, template_NG, given = pack["posts"], pack["template"], variables(params)
+    (count, length), seen_N1K = template_NG.shape, posts["seen"][:, None]
+    fed_C = jnp.array(model.config.tokens.classes(model.config.task).fed)
+    token_NC = jnp.concatenate([jnp.tile(fed_C, (count, 1)), pack["encoder"]["ids"][posts["text"]]], 1)
+    length_N = 1 + (template_NG == CLOSE).argmax(1)
+
+    def prime(mabsa: Mabsa) -> tuple[jax.Array, jax.Array]:
+        encoded, words_UD = mabsa.encode(pack, token_NC[:, PREFIX[:SHARED]].ravel())
+        earlier_NPP = jnp.tril(jnp.ones((count, SHARED, SHARED), bool))
+        memory = Memory(encoded.states_TD, seen_N1K, Across(posts["keys"]))
+        mabsa.trunk.decoder(words_UD, jnp.tile(jnp.arange(SHARED), count), earlier_NPP, memory)
+        return mabsa.pointer_targets(encoded)
+
+    primed: Any = model.apply(given, method=prime, mutable=["cache", "memory"])
+    (tags_CD, targets_TD), state = primed
+    targets_NCD = jnp.concatenate([jnp.tile(tags_CD, (count, 1, 1)), targets_TD[posts["text"]]], 1)
+
+    def states(mabsa: Mabsa, prefixes: Prefixes) -> jax.Array:
+        (words_UD,) = mabsa.trunk.look_up(jnp.take_along_axis(token_NC, prefixes.last_NK, 1).ravel())
+        visible_NKS = jnp.pad(prefixes.visible(prefixes.length - 1), ((0, 0), (0, 0), (SHARED, 0)), constant_values=1)
+        position_U = jnp.full(len(words_UD), SHARED + prefixes.length - 1)
+        return mabsa.trunk.decoder(words_UD, position_U, visible_NKS, Memory(None, seen_N1K)).reshape(count, lanes, -1)
+
+    def step(cache: Any, prefixes: Prefixes) -> tuple[jax.Array, Any]:
+        known = given | {"cache": caches.writing_at(cache, SHARED + (prefixes.length - 1) * lanes)}
+        stepped: Any = model.apply(known | {"memory": state["memory"]}, prefixes, method=states, mutable="cache")
+        scores_NKC = jnp.einsum("nkd,ncd->nkc", stepped[0], targets_NCD, preferred_element_type=jnp.float32)
+        logits_NKC = model.class_logits(*jnp.split(scores_NKC, [FIRST_POINTER], 2), posts["pointable"][:, None])
+        class_C, wanted_N11 = jnp.arange(logits_NKC.shape[2]), template_NG[:, prefixes.length, None, None]
+        free_NKC = _well_formed(model.config.task, prefixes, pack["word_starts"], length_N) if constrained else True
+        fixed_N1C = jnp.where(wanted_N11 == ANY_POLARITY, _is_polarity(class_C), class_C == wanted_N11)
+        return excluding(logits_NKC, jnp.where(wanted_N11 == FREE, free_NKC, fixed_N1C)), stepped[1]["cache"]
+
+    cache = caches.with_room(state["cache"], length * lanes)
+    return Decoder(step, cache, posts["seen"][:, 0], lanes, length, _SYMBOLS, length_N)
+
+
+def _well_formed(task: str, prefixes: Prefixes, word_start_NJ: jax.Array, length_N: jax.Array) -> jax.Array:
+    """[N, K, C]. A span begins only if there is room to finish it, points at words, and does not run backwards."""
+    word_N1C = jnp.pad(word_start_NJ, ((0, 0), (FIRST_POINTER, 0)))[:, None]
+    class_C, size = jnp.arange(word_N1C.shape[2]), 2 if task == "mate" else 3
+    opening_N1C = (class_C == CLOSE) | (word_N1C & (prefixes.length + size < length_N)[:, None, None])
+    closing_NKC = word_N1C & (class_C >= prefixes.last_NK[:, :, None])
+    place = (prefixes.length - 1) % size
+    return jnp.where(place == 0, opening_N1C, jnp.where(place == 1, closing_NKC, _is_polarity(class_C)))
+
+
+def _is_polarity(class_C: jax.Array) -> jax.Array:
+    return (class_C >= FIRST_TAG) & (class_C < FIRST_POINTER)

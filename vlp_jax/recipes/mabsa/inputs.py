@@ -1,0 +1,117 @@
+"""Posts as a model reads them: in pieces, cut to a limit, and with their sizes known before they are loaded."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from vlp_jax.data.byte_pairs import BytePairs
+from vlp_jax.data.index import Index
+from vlp_jax.data.posts.post import REGIONS, Post, Posts, PostSet, Span
+from vlp_jax.data.regions import Regions
+from vlp_jax.recipes.mabsa.model import MabsaConfig
+
+UNLABELLED = -1
+
+
+class Sizes(NamedTuple):
+    """Of a post, or with an array in each field, of a split. A label that is not given counts as `UNLABELLED`."""
+
+    pieces: np.ndarray  # before the cut
+    aspects: np.ndarray  # that lie before the cut
+    opinions: np.ndarray
+    pair: np.ndarray  # its pieces
+    sentiment: np.ndarray
+    polarities: np.ndarray  # 0 if every aspect has one
+
+
+@dataclasses.dataclass(frozen=True)
+class Text:
+    pieces: np.ndarray  # after the cut
+    firsts: np.ndarray  # of every word, the place of its first piece; <s> is place 0
+    uncut: int
+
+    def within(self, spans: Sequence[Span] | None) -> list[Span]:
+        return [span for span in spans or () if self.firsts[span.end - 1] <= len(self.pieces)]
+
+
+@dataclasses.dataclass
+class Inputs:
+    posts: Posts
+    tokenizer: BytePairs
+    config: MabsaConfig
+    limit: int  # pieces of a text
+    images: bool
+
+    def text(self, post: Post) -> Text:
+        pieces, firsts = self.tokenizer.encode_words(post.words)
+        return Text(pieces[: self.limit], firsts + 1, len(pieces))
+
+    def pair(self, post: Post) -> np.ndarray:
+        return self.tokenizer.encode_words((post.pair or "").split())[0][: self.limit]
+
+    def regions(self, number: int, class_probs: bool = False) -> Regions | None:
+        if not self.region_counts[number]:
+            return None
+        return self.posts.regions(number, class_probs=class_probs).first(REGIONS)
+
+    @functools.cached_property
+    def region_counts(self) -> np.ndarray:
+        return np.minimum(self.posts.region_counts, REGIONS) if self.images else np.zeros(len(self.posts), np.int32)
+
+    @functools.cached_property
+    def feature_type(self) -> np.dtype:
+        """Features keep their stored type until the device."""
+        regions = self.regions(int(self.region_counts.argmax()))
+        return regions.features_RD.dtype if regions else np.dtype(np.float32)
+
+    @functools.cached_property
+    def sizes(self) -> Sizes:
+        """Posts without a fingerprint, such as a caller's, leave nothing in the cache folder."""
+        if not self.posts.fingerprint:
+            return Sizes(*self._measure())
+        inputs = (self.posts.fingerprint, self.tokenizer.fingerprint, self.limit)
+        return Sizes(*Index("posts", inputs, lambda: {"sizes": self._measure()})["sizes"])
+
+    def _measure(self) -> np.ndarray:
+        def of(post: Post) -> list[int]:
+            text = self.text(post)
+            return [
+                text.uncut,
+                *(UNLABELLED if spans is None else len(text.within(spans)) for spans in (post.aspects, post.opinions)),
+                len(self.pair(post)) if post.pair else UNLABELLED,
+                UNLABELLED if post.sentiment is None else post.sentiment,
+                0 if post.aspects is not None and all(span.polarity for span in post.aspects) else UNLABELLED,
+            ]
+
+        return np.array([of(post) for post in self.posts], np.int32).reshape(-1, len(Sizes._fields)).T.copy()
+
+
+class _Part(Posts):
+    def __init__(self, whole: Posts, numbers: np.ndarray, name: str) -> None:
+        self._whole, self._numbers, self.fingerprint = whole, numbers, f"{whole.fingerprint}-{name}-{len(numbers)}"
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def post(self, number: int) -> Post:
+        return self._whole.post(int(self._numbers[number]))
+
+    @property
+    def region_counts(self) -> np.ndarray:
+        return self._whole.region_counts[self._numbers]
+
+    def regions(self, number: int, *, class_probs: bool = True) -> Regions:
+        return self._whole.regions(int(self._numbers[number]), class_probs=class_probs)
+
+
+def splits_of(data: PostSet, held_out: float) -> dict[str, Posts]:
+    """A data set without a validation split, such as MVSA, gives up the same posts for one in every run."""
+    splits = {name: data.split(name) for name in data.splits}
+    if held_out and "val" not in splits and len(whole := splits.get("train", ())) > 1:
+        order, count = np.random.default_rng(0).permutation(len(whole)), max(1, int(held_out * len(whole)))
+        parts = {"train": order[count:], "val": order[:count]}
+        splits |= {name: _Part(splits["train"], np.sort(numbers), name) for name, numbers in parts.items()}
+    return splits

@@ -1,0 +1,164 @@
+"""VLP-MABSA's model. Shapes: N posts, T encoder slots, M scored positions, J text tokens of a post, C classes."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from vlp_jax.data.layout import Pack
+from vlp_jax.data.posts.post import REGIONS, SENTIMENTS
+from vlp_jax.models.bart import Bart, BartConfig, Dropouts
+from vlp_jax.nn.attention import Across, Memory, same_segment
+from vlp_jax.nn.dropout import Dropout
+from vlp_jax.nn.layers import dense, torch_dense
+from vlp_jax.nn.losses import excluding
+from vlp_jax.recipes.mabsa.tokens import ADDED, Layout, Tokens, Tuned
+
+TEXT_START = REGIONS + 2
+
+
+@dataclasses.dataclass(frozen=True)
+class MabsaConfig:
+    trunk: BartConfig
+    base_vocab: int
+    layout: Layout
+    task: Tuned | Literal["pretraining", "other"]  # "other" is a fine-tuned file whose classes we do not know
+    feature_width: int  # 0 if it reads no images
+    classes: int = 0  # of the detector, in pre-training
+    text_start: int = TEXT_START  # the position of <s>, with or without an image before it
+    known_tokens: int = ADDED  # fewer in files of the original's earliest commits
+
+    @property
+    def tokens(self) -> Tokens:
+        return Tokens(self.base_vocab, self.layout)
+
+    @property
+    def most_pieces(self) -> int:
+        return self.trunk.positions - self.text_start - 2
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadDropouts:
+    pointer: float = 0.0
+    pointer_mlp: float = 0.0
+    classifier: float = 0.0
+
+
+class Encoded(NamedTuple):
+    states_TD: jax.Array
+    words_TD: jax.Array
+    class_words_CD: jax.Array  # the rows that score the classes before the pointers
+
+
+class _RegionEmbedding(nn.Module):
+    width: int
+    dtype: DTypeLike
+
+    @nn.compact
+    def __call__(self, features_RF: jax.Array) -> jax.Array:
+        return torch_dense(features_RF.shape[1], self.width, self.dtype, "features")(features_RF)
+
+
+class _TwoLayers(nn.Module):
+    """With `init_std`, BERT's initialisation and not PyTorch's."""
+
+    outputs: int
+    activation: Callable[[jax.Array], jax.Array]
+    dropouts: tuple[float, float]  # before each layer
+    dtype: DTypeLike
+    init_std: float | None = None
+
+    @nn.compact
+    def __call__(self, x_MD: jax.Array) -> jax.Array:
+        def layer(name: str, outputs: int) -> nn.Dense:
+            if self.init_std:
+                return dense(outputs, self.init_std, self.dtype, name)
+            return torch_dense(x_MD.shape[1], outputs, self.dtype, name)
+
+        hidden_MD = self.activation(layer("hidden", x_MD.shape[1])(Dropout(self.dropouts[0])(x_MD)))
+        return layer("output", self.outputs)(Dropout(self.dropouts[1])(hidden_MD))
+
+
+class _WordHead(nn.Module):
+    dtype: DTypeLike
+
+    @nn.compact
+    def __call__(self, x_MD: jax.Array, words_VD: jax.Array) -> jax.Array:
+        return _products(x_MD, words_VD.astype(self.dtype)) + self.param("bias", nn.zeros, (1, len(words_VD)))
+
+
+class Mabsa(nn.Module):
+    config: MabsaConfig
+    dropouts: Dropouts = Dropouts()
+    head_dropouts: HeadDropouts = HeadDropouts()
+    dtype: DTypeLike = jnp.float32
+
+    def setup(self) -> None:
+        c, rates = self.config, self.head_dropouts
+        self.trunk = Bart(c.trunk, self.dropouts, self.dtype)
+        self.regions = _RegionEmbedding(c.trunk.width, self.dtype)
+        self.pointer_head = _TwoLayers(c.trunk.width, jax.nn.relu, (0, rates.pointer_mlp), self.dtype)
+        self.pointer_dropout = Dropout(rates.pointer)
+        self.mlm_head, self.anp_head = _WordHead(self.dtype), _WordHead(self.dtype)
+        classifier = functools.partial(_TwoLayers, activation=jnp.tanh, dropouts=(rates.classifier,) * 2)
+        self.sentiment_head = classifier(len(SENTIMENTS), dtype=self.dtype)
+        self.mrm_head = classifier(c.classes, dtype=self.dtype, init_std=c.trunk.init_std)
+
+    def encode(self, pack: Pack, decoder_ids_U: jax.Array) -> tuple[Encoded, jax.Array]:
+        """Also looks up the decoder's tokens."""
+        stream, scored = pack["encoder"], self.config.tokens.classes(self.config.task).scored
+        words_TD, class_words_CD, words_UD = self.trunk.look_up(
+            stream["ids"], jnp.array([row or 0 for row in scored]), decoder_ids_U
+        )
+        x_TD, region_T = words_TD, stream["region"]
+        if "features" in pack:
+            x_TD = jnp.where(region_T[:, None] > 0, self.regions(pack["features"])[region_T - 1], words_TD)
+        states_TD = self.trunk.encoder(x_TD, stream["positions"], same_segment(stream["segments"]))
+        return Encoded(states_TD, words_TD, class_words_CD), words_UD
+
+    def logits(self, objective: str, pack: Pack) -> jax.Array:
+        """At the scored positions."""
+        stream, posts, scored = pack["decoder"], pack["posts"], pack["scored"]
+        encoded, words_UD = self.encode(pack, stream["ids"])
+        visible_BLL = same_segment(stream["segments"])
+        if objective != "sentiment":  # In the original, that task's two tokens see each other.
+            visible_BLL = jnp.tril(visible_BLL)
+        across = Across(posts["keys"], posts["queries"], stream["query"])
+        memory = Memory(encoded.states_TD, posts["seen"][:, None], across)
+        x_MD = self.trunk.decoder(words_UD, stream["positions"], visible_BLL, memory, scored["slot"])
+        if objective in ("mlm", "anp"):
+            return (self.mlm_head if objective == "mlm" else self.anp_head)(x_MD, self.trunk.words)
+        if objective in ("mrm", "sentiment"):
+            return (self.mrm_head if objective == "mrm" else self.sentiment_head)(x_MD)
+        x_MD, (tags_CD, targets_TD) = self.pointer_dropout(x_MD), self.pointer_targets(encoded)
+        pointers_MJ = jnp.take_along_axis(_products(x_MD, targets_TD), posts["text"][scored["post"]], 1)
+        return self.class_logits(_products(x_MD, tags_CD), pointers_MJ, posts["pointable"][scored["post"]])
+
+    def pointer_targets(self, encoded: Encoded) -> tuple[jax.Array, jax.Array]:
+        """The vectors that score the classes before the pointers, and those that score a pointer to each slot."""
+        targets_TD = (self.pointer_head(encoded.states_TD) + self.pointer_dropout(encoded.words_TD)) / 2
+        return self.pointer_dropout(encoded.class_words_CD).astype(self.dtype), targets_TD.astype(self.dtype)
+
+    @nn.nowrap
+    def class_logits(self, tags_C: jax.Array, pointers_J: jax.Array, pointable_J: jax.Array) -> jax.Array:
+        chosen_C = jnp.array([row is not None for row in self.config.tokens.classes(self.config.task).scored])
+        return jnp.concatenate([excluding(tags_C, chosen_C), excluding(pointers_J, pointable_J)], -1)
+
+    def probe(self) -> list[jax.Array]:
+        c, x_MD = self.config, self.trunk.probe()
+        outputs = [self.pointer_head(x_MD)]
+        if c.feature_width:
+            outputs.append(self.regions(jnp.ones((1, c.feature_width))))
+        if c.task == "pretraining":
+            outputs += [head(x_MD, self.trunk.words) for head in (self.mlm_head, self.anp_head)]
+            outputs += [head(x_MD) for head in (self.sentiment_head, *([self.mrm_head] if c.classes else []))]
+        return outputs
+
+
+def _products(x_MD: jax.Array, rows_KD: jax.Array) -> jax.Array:
+    return jnp.einsum("md,kd->mk", x_MD, rows_KD, preferred_element_type=jnp.float32)

@@ -1,0 +1,118 @@
+"""What both of VLP-MABSA's recipes have in common."""
+
+import abc
+import functools
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from vlp_jax.console import log
+from vlp_jax.data.posts.demo import POSTS
+from vlp_jax.data.posts.opening import open_posts
+from vlp_jax.errors import UserError
+from vlp_jax.imagetext.tables import figure_table
+from vlp_jax.models.bart import Dropouts
+from vlp_jax.recipes.mabsa.inputs import Inputs, splits_of
+from vlp_jax.recipes.mabsa.model import HeadDropouts, Mabsa
+from vlp_jax.recipes.mabsa.settings import MabsaSettings
+from vlp_jax.recipes.mabsa.starting import FIXED, KINDS, tokenizer_of
+from vlp_jax.recipes.mabsa.tasks import NEEDS, TrainingTask, usable
+from vlp_jax.recipes.mabsa.tokens import ADDED
+from vlp_jax.recipes.mabsa.weights import MABSA
+from vlp_jax.train.checkpoints import saved_steps
+from vlp_jax.train.precision import activation_dtype
+from vlp_jax.train.recipe import Recipe, Role
+from vlp_jax.weights.folder import ModelCard
+
+
+class MabsaRecipe(Recipe):
+    kinds = KINDS
+    model: Mabsa
+
+    def __init__(self, settings: MabsaSettings, card: ModelCard) -> None:
+        config, m = MABSA.config_of(card), settings.model
+        if config.known_tokens < ADDED:
+            raise UserError(f"{settings.init} has other added tokens than ours, so it cannot be scored. Train from it.")
+        self.settings, self.data = settings, open_posts(settings.data.path)
+        self.tokenizer = tokenizer_of(settings, card, config.base_vocab)
+        inner = (m.dropout if rate is None else rate for rate in (m.attention_dropout, m.activation_dropout))
+        heads = HeadDropouts(m.pointer_dropout, m.pointer_mlp_dropout, m.classif_dropout)
+        self.model = Mabsa(config, Dropouts(m.dropout, *inner), heads, activation_dtype(settings.precision))
+        self._splits = splits_of(self.data, settings.data.held_out)
+        self._images = self._reads_images(card)
+        self.inputs = functools.cache(self._inputs)
+        if settings.data.path == POSTS:
+            log.info("Data: synthetic posts about invented places and products, with drawings of shapes.")
+
+    @abc.abstractmethod
+    def advice(self, model: str, data: str) -> str:
+        """What to try next with a trained model and its data, both quoted for a shell."""
+
+    def splits(self) -> Sequence[str]:
+        return list(self._splits)
+
+    def role(self, path: str) -> Role:
+        """The stack is the embeddings, the encoder's blocks, the decoder's, and the heads."""
+        trunk, block = self.model.config.trunk, re.search(r"/layer_(\d+)/", path)
+        top = 1 + trunk.encoder.layers + trunk.decoder.layers
+        layer = 0 if path.startswith(("trunk/", "regions/")) else top
+        if block:
+            layer = 1 + int(block[1]) + trunk.encoder.layers * path.startswith("trunk/decoder/")
+        return Role(not path.endswith(("/bias", "/scale")), layer, top, path not in FIXED)
+
+    def task(self, objective: str, split: str, rate: float = 0.0) -> TrainingTask:
+        """It may be empty."""
+        inputs = self.inputs(split)
+        task = TrainingTask(inputs, self.usable(objective, split), self.settings.examples_per_pack, objective, rate)
+        if len(task) and task.shape.longest["decoder"] > self.model.config.trunk.positions:
+            raise UserError(f"A post in {split} of {self.data.root} has more spans than the model can write. Split it.")
+        return task
+
+    def usable(self, objective: str, split: str) -> np.ndarray:
+        items, total = usable(self.inputs(split), objective), len(self._splits[split])
+        if 0 < len(items) < total:
+            log.info(f"{split}: {objective} leaves out {total - len(items):,} posts without {NEEDS[objective]}.")
+        return items
+
+    def summary(self, scores: Mapping[str, Mapping[str, float]], workdir: Path) -> str:
+        if self.settings.data.path == POSTS:
+            advice = (
+                "These scores are on synthetic posts. Next, train on your own:\n"
+                "  vlp-jax prepare posts.json --images photos/ --out my-posts\n"
+                f"  python -m vlp_jax.main --config={self.settings.recipe}:small --config.data.path=my-posts"
+            )
+        elif not saved_steps(workdir):
+            advice = "Next, train on from this model: the same command without --mode=eval, in a new --workdir."
+        else:
+            advice = self.advice(shlex.quote(f"{workdir}@best"), shlex.quote(self.settings.data.path))
+        return f"{figure_table(scores)}\n\nAll figures are in {workdir / 'eval.json'}.\n{advice}"
+
+    def _inputs(self, split: str) -> Inputs:
+        if split not in self._splits:
+            remedy = "Add one" if split == "train" else f"Set config.eval_split to one of {', '.join(self._splits)}"
+            raise UserError(f"{self.data.root} has no split {split!r}. {remedy}.")
+        limit = min(self.settings.data.max_txt_len, self.model.config.most_pieces)
+        inputs = Inputs(self._splits[split], self.tokenizer, self.model.config, limit, self._images)
+        if split == "val" and split not in self.data.splits:
+            log.info(f"The data has no validation split, so {len(inputs.posts):,} training posts are held out for one.")
+        if cut := int((inputs.sizes.pieces > limit).sum()):
+            log.info(f"{split}: {cut:,} posts have over {limit} pieces, and are cut to that length.")
+        return inputs
+
+    def _reads_images(self, card: ModelCard) -> bool:
+        config = self.model.config
+        if self.settings.text_only or not config.feature_width or not (features := self.data.features):
+            warn = log.warning if config.feature_width and not self.settings.text_only else log.info
+            warn("Reading the text alone, without images.")
+            return False
+        if features.width != config.feature_width:
+            raise UserError(
+                f"{self.data.root} has {features.width}-wide features, but the model reads {config.feature_width}. "
+                "Give data with the model's own features, or set --config.text_only=True."
+            )
+        if card.features:
+            card.features.warn_if_unlike(features, "Prepare all data with one detector.")
+        return True

@@ -1,0 +1,86 @@
+"""The settings of VLP-MABSA's recipes. Where the original has the same flag, its name is kept."""
+
+from typing import Annotated, Literal, Self, get_args
+
+import pydantic
+from pydantic import Field
+
+from vlp_jax.imagetext.settings import EncoderSettings
+from vlp_jax.recipes.mabsa.tokens import Tuned
+from vlp_jax.train.settings import CommaList, DataSettings, Fraction, Section, Settings
+
+Part = Literal["feature_projection", "pointer_head", "mrm_head", "sentiment_head"]
+
+
+class PostData(DataSettings):
+    max_txt_len: int = Field(256, ge=1, description="A post is cut to so many pieces.")
+    held_out: float = Field(
+        0.05, ge=0, le=0.5, description="The share of `train` that serves as `val`, if there is none."
+    )
+
+
+class MabsaModelSettings(EncoderSettings):
+    layers: int | None = Field(
+        None, ge=1, description="So many of the first blocks of the encoder and of the decoder; if unset, all, or 6."
+    )
+    attention_dropout: Fraction | None = Field(None, description="If set, the rate of attention weights alone.")
+    activation_dropout: Fraction | None = Field(None, description="If set, the rate inside feed-forward layers alone.")
+    pointer_dropout: Fraction = Field(0.1, description="The rate of the vectors that the pointer head multiplies.")
+    pointer_mlp_dropout: Fraction = Field(0.3, description="The rate inside the pointer head's two layers.")
+    classif_dropout: Fraction = Field(0.0, description="The rate in the heads of sentiment and masked regions.")
+    overwrite_pieces: bool = Field(
+        False, description="Whether a new token's row also replaces that of its name's first piece, as in the original."
+    )
+    reinit: Annotated[tuple[Part, ...], CommaList] = Field(
+        (), description=f"Parts that ignore the starting weights, of: {', '.join(get_args(Part))}."
+    )
+
+
+class MabsaSettings(Settings):
+    tokenizer: str = Field("", description="BART's folder or hub name, if the starting weights bring no tokeniser.")
+    text_only: bool = Field(False, description="Leaves out the images, as on a data set that has none.")
+    data: PostData = PostData()
+    model: MabsaModelSettings = MabsaModelSettings()
+
+
+class Switches(Section):
+    mlm: bool = Field(True, description="Whether to train on restoring a post with masked words.")
+    mrm: bool = Field(True, description="Whether to train on the detector's classes for masked regions.")
+    sentiment: bool = Field(True, description="Whether to train on the sentiment of the whole post.")
+    anp: bool = Field(True, description="Whether to train on writing the image's adjective-noun pair.")
+    ae_oe: bool = Field(True, description="Whether to train on pointing at aspects and opinions.")
+
+    @property
+    def on(self) -> list[str]:
+        """In the order in which they take turns."""
+        return [name for name, on in self.model_dump().items() if on]
+
+
+class PretrainSettings(MabsaSettings):
+    tasks: Switches = Switches()
+    mlm_probability: float = Field(0.15, ge=0, le=1, description="The chance that a piece is picked for masking.")
+    mrm_probability: float = Field(0.15, ge=0, le=1, description="The chance that a region is masked.")
+
+    @pydantic.model_validator(mode="after")
+    def _has_a_task(self) -> Self:
+        if not self.tasks.on:
+            raise ValueError("config.tasks are all off. Switch one on, as in --config.tasks.mlm=True.")
+        return self
+
+
+class DecodingSettings(Section):
+    num_beams: int = Field(4, ge=1, le=64, description="Beams; with 1, decoding is greedy.")
+    max_len: int = Field(10, ge=0, le=1024, description="The most classes decoded, with the prefix of 3 and the end.")
+    max_len_a: float = Field(0.6, ge=0, le=10, description="So many more for each slot that the encoder reads.")
+    constrained: bool = Field(False, description="Whether only well-formed spans of whole words can be decoded.")
+    posts_per_pack: int = Field(32, ge=1, le=4096, description="Posts that a device decodes at once.")
+
+
+class FinetuneSettings(MabsaSettings):
+    task: Tuned = Field("jmasa", description="Spans with their polarities, spans alone, or polarities of given spans.")
+    decoding: DecodingSettings = DecodingSettings()
+
+    @pydantic.field_validator("task", mode="before")
+    @classmethod
+    def _any_case(cls, task: object) -> object:
+        return task.lower() if isinstance(task, str) else task

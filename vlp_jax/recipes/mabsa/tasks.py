@@ -1,0 +1,138 @@
+"""Which posts each objective reads, what it needs of a pack for each, and how it loads them."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from vlp_jax.data.layout import Pack
+from vlp_jax.data.masking import corrupt
+from vlp_jax.data.planning import PackShape, choose_rows, roomy, round_up
+from vlp_jax.data.posts.post import REGIONS
+from vlp_jax.data.streams import PackPlan
+from vlp_jax.recipes.mabsa import examples, packs
+from vlp_jax.recipes.mabsa.examples import Reading, Target
+from vlp_jax.recipes.mabsa.inputs import UNLABELLED, Inputs
+from vlp_jax.recipes.mabsa.tokens import PREFIX
+
+NEEDS = {  # what a post must have to serve each objective
+    "mlm": "words",
+    "mrm": "regions with class probabilities",
+    "sentiment": "a sentiment",
+    "anp": "an adjective-noun pair",
+    "ae_oe": "aspect and opinion spans",
+    "jmasa": "aspects with polarities",
+    "mate": "aspects",
+    "masc": "aspects with polarities",
+}
+_SAMPLE = 20_000  # posts whose lengths decide a pack's shape
+
+
+def usable(inputs: Inputs, objective: str) -> np.ndarray:
+    """The posts that have what the objective `NEEDS`."""
+    sizes = inputs.sizes
+    labels = {
+        "sentiment": sizes.sentiment,
+        "anp": sizes.pair,
+        "ae_oe": np.minimum(sizes.aspects, sizes.opinions),
+        "mate": sizes.aspects,
+        "jmasa": sizes.polarities,
+        "masc": sizes.polarities,
+    }
+    if objective == "mrm":
+        return np.flatnonzero(inputs.region_counts * inputs.config.classes)
+    return np.flatnonzero(labels.get(objective, sizes.pieces) != UNLABELLED)
+
+
+@dataclasses.dataclass
+class PostTask:
+    """The encoder's side of a `Task`."""
+
+    inputs: Inputs
+    items: np.ndarray  # the post that each example is
+    per_pack: int
+
+    @property
+    def fingerprint(self) -> str:
+        return self.inputs.posts.fingerprint
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def draw(self, examples: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        return self.encoder_needs(self.items[examples])
+
+    def encoder_needs(self, post_N: np.ndarray) -> dict[str, np.ndarray]:
+        pieces = np.minimum(self.inputs.sizes.pieces[post_N], self.inputs.limit)
+        regions = self.inputs.region_counts[post_N]
+        encoder = examples.image_slots(regions) + pieces + 2
+        return {"post": post_N, "encoder": encoder, "text": pieces + 1, "regions": regions}
+
+    def sample(self) -> dict[str, np.ndarray]:
+        return self.draw(np.linspace(0, len(self), _SAMPLE, endpoint=False).astype(int), np.random.default_rng(0))
+
+    def with_encoder(self, readings: Sequence[Reading], plan: PackPlan, shape: PackShape) -> Pack:
+        no_features = np.zeros((0, self.inputs.config.feature_width), self.inputs.feature_type)
+        return packs.with_encoder(readings, plan.starts["encoder"], shape, no_features)
+
+
+@dataclasses.dataclass
+class TrainingTask(PostTask):
+    objective: str
+    rate: float = 0.0  # of masking
+
+    @functools.cached_property
+    def shape(self) -> PackShape:
+        count, sample = min(self.per_pack, len(self)), self.sample()
+        longest = {name: int(need.max()) for name, need in self._needs(self.items, None).items()}
+        streams = {name: choose_rows(sample[name], longest[name], count) for name in ("encoder", "decoder")}
+        scored = round_up(max(1, longest["scored"], min(roomy(sample["scored"], count), streams["decoder"].slots)))
+        padded = {name: longest[name] for name in (*streams, "text", "regions")}
+        return PackShape(count + max(1, count // 8), streams, {"scored": scored}, padded)
+
+    def draw(self, examples: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        return self._needs(self.items[examples], rng)
+
+    def _needs(self, post_N: np.ndarray, rng: np.random.Generator | None) -> dict[str, np.ndarray]:
+        """Without `rng`, the most that each post can need."""
+        needs, sizes = self.encoder_needs(post_N), self.inputs.sizes
+        if self.objective == "mrm":
+            hidden_NR = np.arange(REGIONS) < needs["regions"][:, None]
+            hidden_NR &= rng.random(hidden_NR.shape) < self.rate if rng else True
+            decoder = 2 + (hidden_NR * np.arange(1, REGIONS + 1)).max(1)
+            return needs | {"decoder": decoder, "scored": hidden_NR.sum(1), "hidden": hidden_NR}
+        if self.objective in ("mlm", "anp", "sentiment"):
+            written = {"mlm": needs["text"] - 1, "anp": sizes.pair[post_N]}.get(self.objective, np.zeros_like(post_N))
+            return needs | {"decoder": 2 + written, "scored": 1 + written}
+        aspects, opinions = sizes.aspects[post_N], sizes.opinions[post_N]
+        body = {"ae_oe": 2 * (aspects + opinions) + 1, "mate": 2 * aspects}.get(self.objective, 3 * aspects)
+        return needs | {"decoder": len(PREFIX) + body, "scored": body + (self.objective != "masc")}
+
+    def load(self, plan: PackPlan, rng: np.random.Generator) -> Pack:
+        hidden_NR = plan.drawn.get("hidden", np.zeros((plan.examples, 0)))
+        rows = zip(plan.drawn["post"].tolist(), hidden_NR, strict=True)
+        made = [self.example(number, np.flatnonzero(hidden_R).tolist(), rng) for number, hidden_R in rows]
+        pack = self.with_encoder([reading for reading, _ in made], plan, self.shape)
+        return packs.with_decoder(pack, [target for _, target in made], plan.starts["decoder"], self.shape)
+
+    def example(self, number: int, hidden: Sequence[int], rng: np.random.Generator) -> tuple[Reading, Target]:
+        inputs, config, post = self.inputs, self.inputs.config, self.inputs.posts.post(number)
+        text, regions = inputs.text(post), inputs.regions(number, class_probs=self.objective == "mrm")
+        pieces = text.pieces
+        if self.objective == "mlm":
+            picked = np.flatnonzero(rng.random(len(pieces)) < self.rate)
+            pieces = corrupt(
+                pieces, picked, rng.random(len(picked)), config.base_vocab - 1, range(config.base_vocab), rng
+            )
+            target = examples.words_target(config.tokens["mlm"], text.pieces)
+        elif self.objective == "anp":
+            target = examples.words_target(config.tokens["AOG"], inputs.pair(post))
+        elif self.objective == "sentiment":
+            target = examples.sentiment_target(config.tokens, inputs.sizes.sentiment[number])
+        elif self.objective == "mrm":
+            assert regions and regions.class_probs_RC is not None
+            target = examples.regions_target(config.tokens, hidden, regions.class_probs_RC)
+        else:
+            target = examples.pointer_target(config, post, text)
+        return examples.reading(config, pieces, regions, hidden), target

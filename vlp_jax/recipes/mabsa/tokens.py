@@ -1,0 +1,77 @@
+"""The tokens that VLP-MABSA adds to BART's, in both of their orders, and the classes of the pointer head."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from vlp_jax.data.byte_pairs import END, START, BytePairs
+from vlp_jax.data.posts.post import POLARITIES
+
+Layout = Literal["2022", "2023"]
+Tuned = Literal["jmasa", "mate", "masc"]
+
+_COMMON = ("cls", "mlm", "mrm", "text", "/text", "img_feat", "img", "/img", "senti", "ANP", "AOG")
+NAMES: dict[Layout, tuple[str, ...]] = {
+    "2022": (*_COMMON, *POLARITIES, "AOE", "SEP", "AESC", "AE", "SC"),
+    "2023": (*_COMMON, "AESC", *POLARITIES, "AOE", "SEP", "AE", "SC"),
+}
+ADDED = len(NAMES["2023"])
+ADDED_ROWS = 24  # The last five belong to no token, and still take part in the softmax over the vocabulary.
+_PROMPTS = {"jmasa": "AESC", "mate": "AE", "masc": "SC"}
+
+# Classes: the start, the end, the prompt, the tags, and then a pointer to each token of the text.
+PREFIX, CLOSE, FIRST_TAG = (0, 2, 2), 1, 3
+FIRST_POINTER = FIRST_TAG + len(POLARITIES)  # in fine-tuning
+
+
+class Classes(NamedTuple):
+    """Of each class that is not a pointer."""
+
+    fed: tuple[int, ...]  # the token that the decoder reads for it
+    scored: tuple[int | None, ...]  # the token whose row scores it, or None if it is never chosen
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokens:
+    base: int  # the size of BART's own vocabulary
+    layout: Layout
+
+    def __getitem__(self, name: str) -> int:
+        return self.base + NAMES[self.layout].index(name)
+
+    def classes(self, task: str) -> Classes:
+        if task not in _PROMPTS:
+            tags = (self["AOE"], self["SEP"])
+            return Classes((START, END, *tags), (None, END, *tags))
+        prompt, polarities = self[_PROMPTS[task]], [self[name] for name in POLARITIES]
+        fed: Sequence[int] = (prompt, *polarities)
+        if (task, self.layout) != ("masc", "2023"):  # The original cannot run that one.
+            fed = sorted(fed)  # As it does, although that can feed a class another's token: its files expect it.
+        scored = (prompt if (task, self.layout) == ("jmasa", "2023") else None, *polarities)
+        return Classes((START, END, *fed), (None, END, *([None] * len(scored) if task == "mate" else scored)))
+
+
+def extended(
+    words_VD: np.ndarray, tokenizer: BytePairs, layout: Layout, known: int, overwrite: bool, seed: int
+) -> np.ndarray:
+    """The word table with a row for each added token, of which the first `known` have theirs already.
+
+    A new row is the mean of its name's pieces. With `overwrite`, that also replaces the first piece's row, as in the
+    original.
+    """
+    base, rng = len(tokenizer), np.random.default_rng(seed)
+    new_AD = rng.normal(0, 0.02, (ADDED_ROWS - known, words_VD.shape[1]))
+    words_VD = np.concatenate([words_VD[: base + known], new_AD], dtype=np.float32)
+    for row, name in enumerate(NAMES[layout][known:], base + known):
+        pieces = tokenizer.encode(name)
+        words_VD[[row, pieces[0]] if overwrite else row] = words_VD[pieces].mean(0)
+    return words_VD
+
+
+def moved_rows(tokens: Tokens, layout: Layout) -> np.ndarray:
+    """For each row of a table in `layout`, the row that holds the same token in that of `tokens`."""
+    rows = np.arange(tokens.base + ADDED_ROWS)
+    rows[tokens.base : tokens.base + ADDED] = [tokens[name] for name in NAMES[layout]]
+    return rows

@@ -1,0 +1,189 @@
+"""A fine-tuned VLP-MABSA, applied to a caller's posts."""
+
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, get_args
+
+import numpy as np
+
+from vlp_jax.console import log
+from vlp_jax.data.annotations.entries import MAX_CAPTION_CHARACTERS
+from vlp_jax.data.planning import PackShape, Rows
+from vlp_jax.data.posts.post import REGIONS, Post, Posts, Span
+from vlp_jax.data.posts.words import word_spans
+from vlp_jax.data.regions import Regions
+from vlp_jax.errors import UserError
+from vlp_jax.recipes.mabsa.extraction import DecodingTask, decode, spans_of
+from vlp_jax.recipes.mabsa.inputs import Inputs
+from vlp_jax.recipes.mabsa.model import Mabsa
+from vlp_jax.recipes.mabsa.settings import DecodingSettings
+from vlp_jax.recipes.mabsa.tokens import Tuned
+from vlp_jax.recipes.mabsa.weights import MABSA
+from vlp_jax.search.loaded import Loaded, Picture, checked_options, listed
+from vlp_jax.train.precision import activation_dtype
+from vlp_jax.weights.folder import Model, ModelCard
+
+
+@dataclasses.dataclass(frozen=True)
+class Aspect:
+    term: str
+    start: int  # The term is text[start:end].
+    end: int
+    polarity: str | None  # POS, NEU or NEG; None from a model that was trained for mate
+
+
+class GivenPosts(Posts):
+    fingerprint = ""
+
+    def __init__(self, posts: Sequence[Post], regions: Sequence[Any]) -> None:
+        self._posts, self._regions = posts, regions
+
+    def __len__(self) -> int:
+        return len(self._posts)
+
+    def post(self, number: int) -> Post:
+        return self._posts[number]
+
+    @property
+    def region_counts(self) -> np.ndarray:
+        return np.array([len(regions or ()) for regions in self._regions])
+
+    def regions(self, number: int, *, class_probs: bool = True) -> Regions:
+        return dataclasses.replace(own := self._regions[number], features_RD=own.features_RD.astype(np.float32))
+
+
+class _Options(DecodingSettings):
+    constrained: bool = True
+
+
+class _UsualShapes(DecodingTask):
+    """Lengths and counts are powers of two, so that most calls compile nothing."""
+
+    @functools.cached_property
+    def shape(self) -> PackShape:
+        count, needs = min(self.per_pack, _power_of_two(len(self))), self.longest()
+        slots = _power_of_two(max(32, needs["encoder"]))
+        decoded = _power_of_two(needs["decoded"]) if self.given else int(self.decoded(np.array(slots)))
+        longest = {"encoder": slots, "text": slots, "regions": REGIONS * (needs["regions"] > 0), "decoded": decoded}
+        return PackShape(count, {"encoder": Rows(max(1, count // 2), slots)}, {}, longest)
+
+
+class AspectModel(Loaded):
+    """A VLP-MABSA model that was fine-tuned for `task`."""
+
+    kind = MABSA
+
+    def __init__(self, name: str, model: Model) -> None:
+        super().__init__(name, model)
+        self.task: str = self._config.task
+        self._module = Mabsa(self._config, dtype=activation_dtype("auto"))
+
+    @classmethod
+    def suits(cls, card: ModelCard) -> bool:
+        return super().suits(card) and MABSA.config_of(card).task in get_args(Tuned)
+
+    @property
+    def reads_images(self) -> bool:
+        return self._config.feature_width > 0
+
+    def extract(
+        self, texts: Iterable[str], images: Iterable[Picture | None] | None = None, **options: Any
+    ) -> list[list[Aspect]]:
+        """Each text's aspects. The options are those of `config.decoding`, with `constrained` on by default."""
+        return self.of_posts([post_of(text) for text in listed(texts, str, "text", "a string")], images, **options)
+
+    def classify(
+        self,
+        texts: Iterable[str],
+        aspects: Iterable[Iterable[str | tuple[int, int]]],
+        images: Iterable[Picture | None] | None = None,
+    ) -> list[list[Aspect]]:
+        """The polarities of each text's given aspects: terms, which stand for all their occurrences, or offsets."""
+        texts, given = listed(texts, str, "text", "a string"), [_terms(one) for one in _terms(aspects)]
+        if len(texts) != len(given):
+            raise UserError(f"There are {len(texts)} texts and {len(given)} lists of aspects. Give as many of each.")
+        return self.of_posts([post_of(*pair) for pair in zip(texts, given, strict=True)], images, given=True)
+
+    def of_posts(
+        self, posts: Sequence[Post], images: Iterable[Picture | None] | None, given: bool = False, **options: Any
+    ) -> list[list[Aspect]]:
+        if given and self.task == "mate":
+            raise UserError(f"{self._name} finds aspects, and knows no polarities. Give it no aspects.")
+        if not given and self.task == "masc":
+            raise UserError(f"{self._name} gives the polarity of known aspects. Name them: --aspect, or `classify`.")
+        settings, tokenizer = checked_options(_Options, options), self._model.card.byte_pairs
+        assert tokenizer
+        regions, limit = self._regions(images, len(posts)), self._config.most_pieces
+        inputs = Inputs(GivenPosts(posts, regions), tokenizer, self._config, limit, True)
+        if posts and (pieces := inputs.sizes.pieces).max() > limit:
+            post = posts[pieces.argmax()]
+            raise UserError(f"The post {' '.join(post.words)[:40]!r} has {pieces.max():,} pieces. Cut it to {limit:,}.")
+        if posts and given and 3 * inputs.sizes.aspects.max() + 4 > self._config.trunk.positions:
+            raise UserError(f"A post has {inputs.sizes.aspects.max():,} aspects, too many to write. Split it.")
+        items = np.flatnonzero([len(post.words) for post in posts])
+        task = _UsualShapes(inputs, items, settings.posts_per_pack, settings, given)
+        bodies = dict(zip(items.tolist(), decode(self._runner, self._module, task) if len(items) else [], strict=True))
+        return [
+            _located(post, spans_of(bodies.get(number, []), inputs.text(post), self.task))
+            for number, post in enumerate(posts)
+        ]
+
+    def _regions(self, images: Iterable[Picture | None] | None, count: int) -> list[Regions | None]:
+        images = [None] * count if images is None else listed(images, Picture | None, "image", "a path or None")
+        if len(images) != count:
+            raise UserError(f"There are {count} texts and {len(images)} images. Give an image or None for each text.")
+        present = [image for image in images if image is not None]
+        if present and not self.reads_images:
+            log.warning(f"{self._name} was trained on text alone, so the images are not read.")
+            return [None] * count
+        found = self.regions_of(present)
+        for number, regions in enumerate(found, 1):
+            self._require_width(regions, f"Image {number}")
+        remaining = iter(found)
+        return [None if image is None else next(remaining) for image in images]
+
+
+def text_of(post: Post) -> str:
+    """What an aspect's offsets count in."""
+    return " ".join(post.words) if post.text is None else post.text
+
+
+def post_of(text: str, aspects: Sequence[Any] = ()) -> Post:
+    if len(text) > MAX_CAPTION_CHARACTERS:
+        raise UserError(f"A text has {len(text):,} characters. Shorten it to {MAX_CAPTION_CHARACTERS:,}.")
+    places = word_spans(text)
+    spans = sorted({span for aspect in aspects for span in _spans(text, places, aspect)})
+    return Post("", tuple(text[start:end] for start, end in places), aspects=tuple(spans), text=text)
+
+
+def _spans(text: str, places: Sequence[tuple[int, int]], aspect: Any) -> list[Span]:
+    starts, ends = ({place[side]: word + side for word, place in enumerate(places)} for side in (0, 1))
+    if isinstance(aspect, str):
+        pattern = r"\s+".join(map(re.escape, aspect.split()))
+        offsets = [found.span() for found in re.finditer(pattern, text, re.IGNORECASE)]
+    else:
+        offsets = [tuple(aspect)] if isinstance(aspect, Sequence) and len(aspect) == 2 else []
+    if found := [Span(starts[a], ends[b]) for a, b in offsets if a in starts and b in ends and a < b]:
+        return found
+    raise UserError(f"The aspect {aspect!r} is not whole words of {text[:60]!r}. Give it as the text has it.")
+
+
+def _located(post: Post, spans: Sequence[Span]) -> list[Aspect]:
+    text, ends = text_of(post), itertools.accumulate(len(word) + 1 for word in post.words)
+    joined = [(end - len(word) - 1, end - 1) for word, end in zip(post.words, ends, strict=True)]
+    places = joined if post.text is None else word_spans(text)
+    offsets = ((places[span.start][0], places[span.end - 1][1], span.polarity) for span in spans)
+    return [Aspect(text[start:end], start, end, polarity) for start, end, polarity in offsets]
+
+
+def _terms(given: Any) -> list[Any]:
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise UserError(f"The aspects hold {given!r}. Give a list for each text, as in [['soup', 'service']].")
+    return list(given)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
