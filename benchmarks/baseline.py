@@ -72,11 +72,11 @@ def collate(task: PairTask, drawn: dict[str, np.ndarray], rng: np.random.Generat
     """The examples, masked as ours are, and padded to the longest."""
     examples: list[Any] = task.sample(PackPlan(drawn, {}), rng)
     batch = {
-        "ids": _padded([e.ids for e in examples], np.int64),
-        "text_mask": _padded([np.ones(len(e.ids)) for e in examples], np.int64),
-        "features": _padded([e.regions.features_RD for e in examples], np.float32),
-        "geometry": _padded([e.regions.geometry_R7 for e in examples], np.float32),
-        "region_mask": _padded([np.ones(len(e.regions)) for e in examples], np.int64),
+        "ids": padded_rows([e.ids for e in examples], np.int64),
+        "text_mask": padded_rows([np.ones(len(e.ids)) for e in examples], np.int64),
+        "features": padded_rows([e.regions.features_RD for e in examples], np.float32),
+        "geometry": padded_rows([e.regions.geometry_R7 for e in examples], np.float32),
+        "region_mask": padded_rows([np.ones(len(e.regions)) for e in examples], np.int64),
         "image": np.array([e.image for e in examples], np.int64),
         "match": np.array([e.image == e.described for e in examples], np.int64),
     }
@@ -91,13 +91,13 @@ def collate(task: PairTask, drawn: dict[str, np.ndarray], rng: np.random.Generat
     batch["hidden"] = np.zeros(batch["features"].shape[:2], bool)
     batch["hidden"][scored] = True
     rows = [e.regions.class_probs_RC if task.view.class_probs else e.regions.features_RD for e in examples]
-    batch["targets"] = _padded(rows, np.float32)[scored]
+    batch["targets"] = padded_rows(rows, np.float32)[scored]
     batch["features"][scored] = 0
     return batch
 
 
-def _padded(rows: Sequence[np.ndarray], dtype: Any) -> np.ndarray:
-    padded = np.zeros((len(rows), max(map(len, rows)), *rows[0].shape[1:]), dtype)
+def padded_rows(rows: Sequence[np.ndarray], dtype: Any, empty: int = 0) -> np.ndarray:
+    padded = np.full((len(rows), max(map(len, rows)), *rows[0].shape[1:]), empty, dtype)
     for i, row in enumerate(rows):
         padded[i, : len(row)] = row
     return padded

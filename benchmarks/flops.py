@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from vlp_jax.data.posts.post import SENTIMENTS
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.models.bert import BertConfig
+from vlp_jax.recipes.mabsa.model import MabsaConfig
 from vlp_jax.recipes.oscar.model import BOX_COLUMNS, OscarConfig
 
 
@@ -44,6 +46,25 @@ def scst_flops(model: OscarConfig, plan: PackPlan, samples: int) -> float:
     lane = _encoder_products(trunk, np.full_like(context, 2 * steps), read, seen=context + steps / 2 + 1)
     lane += _head_products(trunk, read)
     return 6 * (shared + samples * lane) + 2 * (shared + lane) + (4 + 2) * _region_products(model, plan)
+
+
+def mabsa_flops(model: MabsaConfig, objective: str, plan: PackPlan) -> float:
+    trunk, width = model.trunk, model.trunk.width
+    source, fed, scored, text = (plan.drawn[name].astype(float) for name in ("encoder", "decoder", "scored", "text"))
+    encoder, decoder = (
+        BertConfig(trunk.vocab_size, width, stack.layers, stack.heads, stack.ffn_width)
+        for stack in (trunk.encoder, trunk.decoder)
+    )
+    products = _encoder_products(encoder, source, int(source.sum()))
+    products += _encoder_products(decoder, fed, int(scored.sum()), seen=(fed + 1) / 2)
+    queries = (decoder.layers - 1) * fed + scored  # of the attention to the encoder
+    products += 2 * width * (width * (decoder.layers * source + queries) + queries * source).sum()
+    if objective == "ae_oe":
+        products += width * (text * (2 * width + scored)).sum()
+    else:
+        classifiers = {"mrm": width + model.classes, "sentiment": width + len(SENTIMENTS)}
+        products += width * scored.sum() * classifiers.get(objective, trunk.vocab_size)
+    return float(6 * products + 4 * float(plan.drawn["regions"].sum()) * model.feature_width * width)
 
 
 def _head_products(encoder: BertConfig, read: int) -> float:

@@ -18,6 +18,8 @@ CASES = {
     "oscar_caption": "oscar_training",
     "oscar_decode": "oscar_decode",
     "oscar_scst": "oscar_training",
+    "mabsa_pretrain": "mabsa_training",
+    "mabsa_decode": "mabsa_decode",
 }
 
 
@@ -25,7 +27,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
     parser.add_argument("case", choices=CASES)
     parser.add_argument("--rounds", type=int, default=3, help="turns of each side (default: 3)")
-    parser.add_argument("--layers", type=int, default=12, help="per encoder, for a quick look (default: 12, base size)")
+    parser.add_argument(
+        "--layers", type=int, default=12, help="per stack, for a quick look (default: 12, base size; BART stops at 6)"
+    )
     parser.add_argument(
         "--torch-python", default=sys.executable, help="an interpreter with the bench extra (default: this one)"
     )

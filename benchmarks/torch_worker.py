@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from transformers import BertConfig
 
-from benchmarks import torch_decoding, torch_models
+from benchmarks import torch_decoding, torch_mabsa, torch_models, torch_pointer_search
 from benchmarks.memory import release_memory
 from benchmarks.torch_oscar import Oscar
 
@@ -21,11 +21,12 @@ from benchmarks.torch_oscar import Oscar
 class AdamW:
     """The originals' update, a tensor at a time and in place."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._parameters = dict(model.named_parameters())
+    def __init__(self, model: nn.Module, beta2: float = 0.98, decay: float = 0.01) -> None:
+        self._parameters, self._beta2, self._decay = dict(model.named_parameters()), beta2, decay
         self._state: dict[str, list[Any]] = {}
 
-    def step(self, rate: float = 5e-5, beta1: float = 0.9, beta2: float = 0.98) -> None:
+    def step(self, rate: float = 5e-5, beta1: float = 0.9) -> None:
+        beta2 = self._beta2
         with torch.no_grad():
             for name, p in self._parameters.items():
                 if p.grad is None:
@@ -39,11 +40,14 @@ class AdamW:
                 p.addcdiv_(
                     first, second.sqrt().add_(1e-6), value=-rate * (1 - beta2**count) ** 0.5 / (1 - beta1**count)
                 )
-                if p.ndim > 1:
-                    p.mul_(1 - rate * 0.01)
+                if self._decay and p.ndim > 1:
+                    p.mul_(1 - rate * self._decay)
 
 
 def _model(sizes: dict[str, Any]) -> Any:
+    if sizes["model"] == "Mabsa":
+        bart = torch_mabsa.base_config(sizes["vocab_size"], sizes["layers"])
+        return torch_mabsa.Mabsa(bart, sizes["feature_width"], sizes["classes"])
     config = BertConfig(vocab_size=sizes["vocab_size"], num_hidden_layers=sizes["layers"])
     if sizes["model"] == "Oscar":
         return Oscar(config, sizes["feature_width"] + 6)  # A region's row ends with its box.
@@ -57,15 +61,25 @@ def _endless_decoding(model: Oscar, batch: dict[str, Any]) -> torch_decoding.Dec
     return decoding
 
 
+def _endless_search(model: torch_mabsa.Mabsa, batch: dict[str, Any]) -> list[torch_pointer_search.Hypothesis]:
+    """Keeps the model from ending before the limit, in the way of `equal_lengths.never_close`."""
+    model.bart.decoder.layers[-1].final_layer_norm.bias.fill_(1)
+    model.bart.shared.weight[torch_mabsa.END] = -1
+    beams, max_len = batch["search"].tolist()
+    return torch_pointer_search.beam_search(model, batch, beams, max_len, max_len_a=0)
+
+
 def main() -> None:
     sizes = json.loads(sys.argv[1])
     device, dtype = torch.device(sizes["device"]), getattr(torch, sizes["dtype"])
     model = _model(sizes).to(device)
-    optimizer = AdamW(model)
+    plain = sizes["model"] == "Mabsa"  # Its pre-training has neither weight decay nor clipping.
+    optimizer = AdamW(model, beta2=0.999, decay=0) if plain else AdamW(model)
     autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
 
     def update(loss: Any) -> dict[str, float]:
-        nn.utils.clip_grad_norm_(model.parameters(), 5.0)
+        if not plain:
+            nn.utils.clip_grad_norm_(model.parameters(), 5.0)
         optimizer.step()
         model.zero_grad(set_to_none=False)  # As before PyTorch 2, which is what the published recipes ran on.
         return {"result": loss.item()}  # Waits for the device.
@@ -82,6 +96,10 @@ def main() -> None:
             with torch.no_grad(), autocast:
                 best = torch_decoding.beam_search(model.eval(), batch, _endless_decoding(model, batch))
             return {"result": sum(score for score, _ in best), "fewest_tokens": min(len(ids) for _, ids in best) - 1}
+        if task == "pointer_search":
+            with torch.no_grad(), autocast:
+                best = _endless_search(model.eval(), batch)
+            return {"result": sum(score for score, _ in best), "fewest_tokens": min(len(ids) for _, ids in best)}
         if task == "scst":
             loss, fewest = torch_decoding.self_critical(model, batch, _endless_decoding(model, batch), autocast)
             return update(loss) | {"fewest_tokens": fewest}
