@@ -96,20 +96,50 @@ def make_dataset(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def make_posts(tmp_path_factory):
+    """Writes random posts with up to five regions and every label that is not in `without`, and returns the folder."""
+    from vlp_jax.data.posts.post import POLARITIES, Post, Span
+    from vlp_jax.data.posts.prepared import stored
+    from vlp_jax.data.regions import FeatureInfo, Regions
+    from vlp_jax.data.store import CaptionedImage, DatasetWriter
+
+    @functools.cache
+    def make(without=(), splits=("train", "val", "test"), width=20):
+        rng, out = np.random.default_rng(0), tmp_path_factory.mktemp("posts") / "set"
+
+        def post(name):
+            words, count = tuple(rng.choice(WORDS, rng.integers(2, 12)).tolist()), rng.integers(6)
+            starts = rng.permutation(len(words) - 1)[: rng.integers(4)].tolist()
+            aspects = tuple(Span(start, start + 1 + start % 2, POLARITIES[start % 3]) for start in starts)
+            labels = {"aspects": aspects, "opinions": (Span(0, 1),), "sentiment": len(words) % 3, "pair": "red ball"}
+            regions = Regions(rng.normal(size=(count, width)), np.zeros((count, 4)), rng.dirichlet(np.ones(7), count))
+            made = Post(name, words, name, **{key: value for key, value in labels.items() if key not in without})
+            return CaptionedImage(name, regions if count else None, *stored(name, [made]))
+
+        writer = DatasetWriter(out, FeatureInfo("random", width, 7), "test")
+        for split in splits:
+            writer.write_shard(split, 0, [post(f"{split}{i}") for i in range(30 if split == "train" else 9)])
+        writer.finish(dict.fromkeys(splits, 1))
+        return str(out)
+
+    return make
+
+
+@pytest.fixture(scope="session")
 def tiny_overrides(make_dataset):
     return TINY | {"data.path": make_dataset()}
 
 
 @pytest.fixture(scope="session")
-def tiny_config(tiny_overrides):
+def tiny_config(tiny_overrides, make_posts):
     """Makes the overrides of a tiny run of any recipe, from further ones with dotted keys."""
 
     def make(overrides=(), recipe="pretrain"):
         tiny = copy.deepcopy(tiny_overrides)
-        if recipe.startswith(("uniter", "oscar")):
+        if recipe.startswith(("uniter", "oscar", "mabsa")):
             encoder = {"model": tiny["model.text"] | {"dropout": 0.1}}
             tiny = encoder | {key: value for key, value in tiny.items() if not key.startswith("model")}
-        return tiny | dict(overrides)
+        return tiny | ({"data.path": make_posts()} if recipe.startswith("mabsa") else {}) | dict(overrides)
 
     return make
 

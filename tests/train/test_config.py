@@ -32,7 +32,8 @@ def test_base_is_the_published_recipe():
 @pytest.mark.parametrize("preset", ["demo", "small", "base"])
 def test_every_recipe_has_its_presets(recipe, preset):
     found = check_settings(RECIPES[recipe].settings_type, read_config(f"{recipe}:{preset}", {}))
-    assert (found.recipe, found.data.path) == (recipe, "demo:shapes" if preset == "demo" else "")
+    synthetic = "demo:posts" if recipe.startswith("mabsa") else "demo:shapes"
+    assert (found.recipe, found.data.path) == (recipe, synthetic if preset == "demo" else "")
 
 
 def test_overrides_take_their_settings_type():

@@ -1,4 +1,4 @@
-"""Caption photos, or score them against sentences."""
+"""Caption photos, score them against sentences, or find the aspects of posts."""
 
 import argparse
 import contextlib
@@ -28,12 +28,19 @@ _OF_SAMPLING, _OF_SEARCH = {"temperature", "top_k", "top_p", "seed"}, {"num_beam
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a workdir[@best], model folder or PyTorch checkpoint")
-    parser.add_argument("sources", metavar="IMAGE", nargs="+", help="a picture, an npz file, a folder, or a data set")
+    parser.add_argument(
+        "sources", metavar="INPUT", nargs="*", help="a picture, an npz file, a folder, a file of posts, or a data set"
+    )
     parser.add_argument("--split", action="append", default=[], help="only this split of a data set; may be repeated")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
-    scoring = parser.add_argument_group("with a retrieval model")
-    scoring.add_argument("--text", action="append", default=[], help="a sentence to score; may be repeated")
-    scoring.add_argument("--texts", metavar="FILE", type=Path, help="further sentences, one on each line")
+    scoring = parser.add_argument_group("with a retrieval or an aspect model")
+    scoring.add_argument("--text", action="append", default=[], help="a sentence to score, or a post; may be repeated")
+    scoring.add_argument("--texts", metavar="FILE", type=Path, help="further ones, one on each line")
+    posts = parser.add_argument_group("with an aspect model, which also takes --num-beams (default: 4)")
+    posts.add_argument("--image", action="append", default=[], help="the photo of each --text")
+    posts.add_argument("--images", metavar="DIR", type=Path, help="the photos of a file of posts (default: beside it)")
+    posts.add_argument("--aspect", action="append", default=[], help="a term of --text to judge; may be repeated")
+    posts.add_argument("--unconstrained", action="store_true", help="decode as the original, which allows bad spans")
     captioning = parser.add_argument_group("with a caption model")
     for name, (kind, meaning) in _OPTIONS.items():
         captioning.add_argument(_flag(name), type=kind, metavar="N" if kind is int else "X", help=meaning)
@@ -50,6 +57,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _lines(row: dict[str, Any]) -> str:
+    if "aspects" in row:
+        found = [[str(one["start"]), str(one["end"]), one["polarity"] or "-", one["term"]] for one in row["aspects"]]
+        return "\n".join("\t".join(map(_printable, [row["id"], *line])) for line in found or [[]])
     cells = [row["caption"]] if "caption" in row else [f"{row['score']:.4f}", row["text"]]
     lines = [cells, *([other["caption"]] for other in row.get("others", ()))]
     return "\n".join("\t".join(map(_printable, [row["image_id"], *line])) for line in lines)
@@ -57,6 +67,7 @@ def _lines(row: dict[str, Any]) -> str:
 
 def _rows(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     from vlp_jax import search
+    from vlp_jax.cli import predict_aspects
     from vlp_jax.search.batches import named_batches
     from vlp_jax.search.collection import read_sentences
     from vlp_jax.train.mesh import tune_process
@@ -72,6 +83,17 @@ def _rows(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     texts, model = args.text + (read_sentences(args.texts) if args.texts else []), search.load(args.model)
     if isinstance(model, search.Index):
         raise UserError(f"{args.model} is an index. Query it with `vlp-jax search`.")
+    if isinstance(model, search.AspectModel):
+        if misplaced := options.keys() - {"num_beams"}:
+            raise UserError(
+                f"{_flag(min(misplaced))} is for caption models, and {args.model} finds aspects. Remove it."
+            )
+        yield from predict_aspects.rows(model, args, texts)
+        return
+    if of_posts := [name for name in ("image", "images", "aspect", "unconstrained") if getattr(args, name)]:
+        raise UserError(f"--{of_posts[0]} is for aspect models. Remove it, and name the images after {args.model}.")
+    if not args.sources:
+        raise UserError(f"No image is given. Name a picture, a folder or a data set after {args.model}.")
     if isinstance(model, search.Captioner) and texts:
         raise UserError(
             f"{args.model} writes captions, and cannot score them. Leave out --text, or give a retrieval model."

@@ -14,7 +14,7 @@ from vlp_jax.data.annotations.entries import MAX_CAPTION_CHARACTERS
 from vlp_jax.data.planning import PackShape, Rows
 from vlp_jax.data.posts.post import REGIONS, Post, Posts, Span
 from vlp_jax.data.posts.words import word_spans
-from vlp_jax.data.regions import Regions
+from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.errors import UserError
 from vlp_jax.recipes.mabsa.extraction import DecodingTask, decode, spans_of
 from vlp_jax.recipes.mabsa.inputs import Inputs
@@ -89,6 +89,9 @@ class AspectModel(Loaded):
     def reads_images(self) -> bool:
         return self._config.feature_width > 0
 
+    def check_features(self, features: FeatureInfo) -> None:
+        self._features.warn_if_unlike(features, "The results will be poor. Give the photos themselves.")
+
     def extract(
         self, texts: Iterable[str], images: Iterable[Picture | None] | None = None, **options: Any
     ) -> list[list[Aspect]]:
@@ -123,7 +126,7 @@ class AspectModel(Loaded):
             raise UserError(f"The post {' '.join(post.words)[:40]!r} has {pieces.max():,} pieces. Cut it to {limit:,}.")
         if posts and given and 3 * inputs.sizes.aspects.max() + 4 > self._config.trunk.positions:
             raise UserError(f"A post has {inputs.sizes.aspects.max():,} aspects, too many to write. Split it.")
-        items = np.flatnonzero([len(post.words) for post in posts])
+        items = np.flatnonzero([bool(post.words and (post.aspects or not given)) for post in posts])
         task = _UsualShapes(inputs, items, settings.posts_per_pack, settings, given)
         bodies = dict(zip(items.tolist(), decode(self._runner, self._module, task) if len(items) else [], strict=True))
         return [

@@ -58,15 +58,19 @@ def extended(
 ) -> np.ndarray:
     """The word table with a row for each added token, of which the first `known` have theirs already.
 
-    A new row is the mean of its name's pieces. With `overwrite`, that also replaces the first piece's row, as in the
+    A new row is the mean of its name's pieces. With `overwrite`, it is summed in the first piece's own row, as in the
     original.
     """
     base, rng = len(tokenizer), np.random.default_rng(seed)
     new_AD = rng.normal(0, 0.02, (ADDED_ROWS - known, words_VD.shape[1]))
     words_VD = np.concatenate([words_VD[: base + known], new_AD], dtype=np.float32)
     for row, name in enumerate(NAMES[layout][known:], base + known):
-        pieces = tokenizer.encode(name)
-        words_VD[[row, pieces[0]] if overwrite else row] = words_VD[pieces].mean(0)
+        first, *others = tokenizer.encode(name)
+        total_D = words_VD[first] if overwrite else words_VD[first].copy()
+        for piece in others:
+            total_D += words_VD[piece]
+        total_D /= 1 + len(others)
+        words_VD[row] = total_D
     return words_VD
 
 
