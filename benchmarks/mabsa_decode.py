@@ -1,7 +1,6 @@
 """The `mabsa_decode` case: beam search for aspects and their polarities with VLP-MABSA at base size."""
 
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +13,12 @@ from benchmarks.mabsa_batches import for_decoding
 from benchmarks.ours import BaseModel
 from benchmarks.results import summarised
 from vlp_jax.console import log
-from vlp_jax.data.streams import PackStream
 from vlp_jax.recipes.mabsa.extraction import DecodingTask, decode
 from vlp_jax.recipes.mabsa.settings import DecodingSettings
 from vlp_jax.recipes.mabsa.tokens import PREFIX
 from vlp_jax.train.evaluation import PackRunner
 
-_SPLIT, _POSTS, _BATCH, _BEAMS = 672, 32, 16, 4  # The split is about as large as Twitter-2015's test split.
+_POSTS, _THEIR_POSTS, _BATCH, _BEAMS = 160, 32, 16, 4
 
 # Classes before the end. A batch runs until its longest answer is written, and of 16 posts of Twitter-2015 the longest
 # has 3.3 aspects on average, of 3 classes each. That is the least that the original can do with a model that is right:
@@ -29,31 +27,19 @@ _CLASSES = 10
 _SETTINGS = DecodingSettings(num_beams=_BEAMS, max_len=len(PREFIX) + _CLASSES + 1, max_len_a=0)
 
 
-class _CountingRunner(PackRunner):
-    packs = 0  # of the latest task
-
-    def map(self, name: str, function: Any, task: Any) -> Iterator[Any]:
-        self.packs = 0
-        for result in super().map(name, function, task):
-            self.packs += 1
-            yield result
-
-
 def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Path) -> dict[str, Any]:
     """Our time includes reading, tokenising and packing. The baseline's batches are ready in memory.
 
-    A few posts leave their last packs half empty, and a pack costs the same whatever it holds. So in `ratio` a pack
-    counts as the mean of the whole split's. `sample_ratio` is that of the bare times.
+    Times are per post: the baseline is so slow that it decodes only the first of the posts that we do.
     """
     layers, results = min(layers, tweet_like.LAYERS), []
     with baseline(torch_python, "Mabsa", layers, scratch, tweet_like.CONTENT) as theirs:
         log.info("Writing the data, then compiling and warming up both sides.")
-        base = BaseModel("mabsa_finetune", *tweet_like.write(scratch, "val", _SPLIT), layers)
+        base = BaseModel("mabsa_finetune", *tweet_like.write(scratch, "val", _POSTS), layers)
         never_close(base)
-        runner, task = _CountingRunner(base.mesh), _task(base, _POSTS)
+        runner, task = PackRunner(base.mesh), _task(base, _POSTS)
         runner.params = base.params
-        held = _SPLIT / _planned_packs(_task(base, _SPLIT))
-        batches = [_batch(task, posts) for posts in task.items.reshape(-1, _BATCH)]
+        batches = [_batch(task, posts) for posts in task.items[:_THEIR_POSTS].reshape(-1, _BATCH)]
         decode(runner, base.recipe.model, _task(base, 1))
         theirs.run("pointer_search", _batch(task, task.items[:1]))
         for number in range(rounds):
@@ -62,11 +48,11 @@ def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Pat
             seconds, their_seconds = time.perf_counter() - began, sum(answer["seconds"] for answer in answers)
             if (lengths := {*map(len, bodies), *(answer["fewest_tokens"] for answer in answers)}) != {_CLASSES}:
                 raise RuntimeError(f"Both sides must decode {_CLASSES} classes, but they decoded {sorted(lengths)}.")
-            log.info(f"round {number + 1}: {seconds:.1f} s against {their_seconds:.1f}")
-            bare, counted = their_seconds / seconds, runner.packs * held
-            times = {"seconds_per_post": seconds / counted, "baseline_seconds_per_post": their_seconds / _POSTS}
-            results.append({"ratio": bare * counted / _POSTS, "sample_ratio": bare} | times)
-    sizes = {"posts": _POSTS, "posts_per_pack": round(held, 1), "beams": _BEAMS, "classes": _CLASSES}
+            ours, baseline_seconds = seconds / _POSTS, their_seconds / _THEIR_POSTS
+            log.info(f"round {number + 1}: {ours:.2f} s a post against {baseline_seconds:.2f}")
+            times = {"seconds_per_post": ours, "baseline_seconds_per_post": baseline_seconds}
+            results.append({"ratio": baseline_seconds / ours} | times)
+    sizes = {"posts": _POSTS, "baseline_posts": _THEIR_POSTS, "beams": _BEAMS, "classes": _CLASSES}
     return summarised(results) | sizes | {"layers": layers, "torch": theirs.version}
 
 
@@ -74,12 +60,8 @@ def _task(base: BaseModel, posts: int) -> DecodingTask:
     """Its packs are those of the whole split under the preset's limit: our own limit would give us a smaller cache."""
     inputs = base.recipe.inputs("val")
     task = DecodingTask(inputs, np.arange(posts), _BATCH, _SETTINGS, given=False)
-    task.shape = DecodingTask(inputs, np.arange(_SPLIT), _BATCH, base.recipe.settings.decoding, given=False).shape
+    task.shape = DecodingTask(inputs, np.arange(_POSTS), _BATCH, base.recipe.settings.decoding, given=False).shape
     return task
-
-
-def _planned_packs(task: DecodingTask) -> int:
-    return sum(1 for _ in PackStream(task, "decoding", 0).first_epoch())
 
 
 def _batch(task: DecodingTask, posts: np.ndarray) -> Batch:

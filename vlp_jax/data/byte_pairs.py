@@ -44,7 +44,7 @@ class BytePairs:
         """The pieces of words that each have a space before them, and the place of each word's first piece."""
         spaced = [" " + word.encode(errors="replace").decode() for word in words]
         encoding = self._engine.encode(spaced, is_pretokenized=True)
-        return np.array(encoding.ids, np.int32), np.searchsorted(encoding.word_ids, np.arange(len(words)))
+        return np.array(encoding.ids, np.int32), np.array(encoding.word_ids).searchsorted(np.arange(len(words)))
 
     def save(self, folder: Path) -> None:
         files.write_text(folder / VOCAB, json.dumps(dict(zip(self.vocab, itertools.count())), ensure_ascii=False))

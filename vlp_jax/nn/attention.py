@@ -75,7 +75,8 @@ class Attention(nn.Module):
         key_BK, query_BQ, back_T = across or Across()
         query_BHQE = by_head(dense("query")(query_TD), query_BQ) * (width // self.heads) ** -0.5
         if key_SD is None or value_SD is None:
-            key_BHKE, value_BHKE = self.get_variable("memory", "seen")
+            remembered: tuple[jax.Array, jax.Array] = self.get_variable("memory", "seen")
+            key_BHKE, value_BHKE = remembered
         else:
             key_BHKE, value_BHKE = by_head(dense("key")(key_SD), key_BK), by_head(dense("value")(value_SD), key_BK)
         if self.is_mutable_collection("memory" if across else "cache") and not self.is_initializing():

@@ -122,7 +122,7 @@ class AspectModel(Loaded):
         regions, limit = self._regions(images, len(posts)), self._config.most_pieces
         inputs = Inputs(GivenPosts(posts, regions), tokenizer, self._config, limit, True)
         if posts and (pieces := inputs.sizes.pieces).max() > limit:
-            post = posts[pieces.argmax()]
+            post = posts[int(pieces.argmax())]
             raise UserError(f"The post {' '.join(post.words)[:40]!r} has {pieces.max():,} pieces. Cut it to {limit:,}.")
         if posts and given and 3 * inputs.sizes.aspects.max() + 4 > self._config.trunk.positions:
             raise UserError(f"A post has {inputs.sizes.aspects.max():,} aspects, too many to write. Split it.")

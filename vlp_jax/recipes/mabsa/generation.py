@@ -61,7 +61,8 @@ def _decoder(model: Mabsa, params: Params, pack: Pack, lanes: int, constrained: 
         known = given | {"cache": caches.writing_at(cache, SHARED + (prefixes.length - 1) * lanes)}
         stepped: Any = model.apply(known | {"memory": state["memory"]}, prefixes, method=states, mutable="cache")
         scores_NKC = jnp.einsum("nkd,ncd->nkc", stepped[0], targets_NCD, preferred_element_type=jnp.float32)
-        logits_NKC = model.class_logits(*jnp.split(scores_NKC, [FIRST_POINTER], 2), posts["pointable"][:, None])
+        tags_NKC, pointers_NKJ = jnp.split(scores_NKC, [FIRST_POINTER], 2)
+        logits_NKC = model.class_logits(tags_NKC, pointers_NKJ, posts["pointable"][:, None])
         class_C, wanted_N11 = jnp.arange(logits_NKC.shape[2]), template_NG[:, prefixes.length, None, None]
         free_NKC = _well_formed(model.config.task, prefixes, pack["word_starts"], length_N) if constrained else True
         fixed_N1C = jnp.where(wanted_N11 == ANY_POLARITY, _is_polarity(class_C), class_C == wanted_N11)
