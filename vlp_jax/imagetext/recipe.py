@@ -3,7 +3,6 @@
 import abc
 import dataclasses
 import re
-import shlex
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -12,12 +11,12 @@ from vlp_jax.data import demo
 from vlp_jax.data.corpus import Corpus, check_same_tokenizer, open_corpus
 from vlp_jax.data.mixing import Source
 from vlp_jax.errors import UserError
+from vlp_jax.imagetext.closing import closing_words
 from vlp_jax.imagetext.negatives import has_negatives
 from vlp_jax.imagetext.settings import PairSettings
 from vlp_jax.imagetext.starting import regions_to_read
 from vlp_jax.imagetext.tasks import PairTask, share_shape
 from vlp_jax.imagetext.views import Selection
-from vlp_jax.train.checkpoints import saved_steps
 from vlp_jax.train.recipe import Objective, Recipe, Role, Runner
 from vlp_jax.weights.convert import load_tokenizer
 from vlp_jax.weights.folder import ModelCard
@@ -159,17 +158,8 @@ class PairRecipe(Recipe):
         return validate
 
     def summary(self, scores: Mapping[str, Mapping[str, float]], workdir: Path) -> str:
-        if self.settings.data.path == demo.SHAPES:
-            advice = (
-                "These scores are on synthetic shapes. Next, train on your own photos:\n"
-                "  vlp-jax prepare captions.csv --images photos/ --out my-data\n"
-                f"  python -m vlp_jax.main --config={self.settings.recipe}:small --config.data.path=my-data"
-            )
-        elif not saved_steps(workdir):
-            advice = "Next, train on from this model: the same command without --mode=eval, in a new --workdir."
-        else:
-            advice = self.advice(shlex.quote(f"{workdir}@best"), shlex.quote(self.settings.data.path))
-        return f"{self.table(scores)}\n\nAll figures are in {workdir / 'eval.json'}.\n{advice}"
+        then = closing_words(self.settings, workdir, self.advice, demo.SHAPES, "captions.csv")
+        return f"{self.table(scores)}\n\n{then}"
 
     def _select(self, name: str, split: str, longest: int, cut: bool) -> Selection:
         pairs = self.corpora[name].pairs(split, self.tokenizer, self._max_regions)

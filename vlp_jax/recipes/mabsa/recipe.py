@@ -3,7 +3,6 @@
 import abc
 import functools
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from vlp_jax.console import log
 from vlp_jax.data.posts.demo import POSTS
 from vlp_jax.data.posts.opening import open_posts
 from vlp_jax.errors import UserError
+from vlp_jax.imagetext.closing import closing_words
 from vlp_jax.imagetext.tables import figure_table
 from vlp_jax.models.bart import Dropouts
 from vlp_jax.recipes.mabsa.inputs import Inputs, splits_of
@@ -22,7 +22,6 @@ from vlp_jax.recipes.mabsa.starting import FIXED, KINDS, tokenizer_of
 from vlp_jax.recipes.mabsa.tasks import NEEDS, TrainingTask, usable
 from vlp_jax.recipes.mabsa.tokens import ADDED
 from vlp_jax.recipes.mabsa.weights import MABSA
-from vlp_jax.train.checkpoints import saved_steps
 from vlp_jax.train.precision import activation_dtype
 from vlp_jax.train.recipe import Recipe, Role
 from vlp_jax.weights.folder import ModelCard
@@ -78,17 +77,7 @@ class MabsaRecipe(Recipe):
         return items
 
     def summary(self, scores: Mapping[str, Mapping[str, float]], workdir: Path) -> str:
-        if self.settings.data.path == POSTS:
-            advice = (
-                "These scores are on synthetic posts. Next, train on your own:\n"
-                "  vlp-jax prepare posts.json --images photos/ --out my-posts\n"
-                f"  python -m vlp_jax.main --config={self.settings.recipe}:small --config.data.path=my-posts"
-            )
-        elif not saved_steps(workdir):
-            advice = "Next, train on from this model: the same command without --mode=eval, in a new --workdir."
-        else:
-            advice = self.advice(shlex.quote(f"{workdir}@best"), shlex.quote(self.settings.data.path))
-        return f"{figure_table(scores)}\n\nAll figures are in {workdir / 'eval.json'}.\n{advice}"
+        return f"{figure_table(scores)}\n\n{closing_words(self.settings, workdir, self.advice, POSTS, 'posts.json')}"
 
     def _inputs(self, split: str) -> Inputs:
         if split not in self._splits:
