@@ -1,6 +1,7 @@
 """VLP-MABSA's recipes: what the recordings do not cover."""
 
 import dataclasses
+import itertools
 import json
 
 import jax
@@ -18,6 +19,7 @@ from vlp_jax.recipes.mabsa.settings import DecodingSettings
 from vlp_jax.recipes.mabsa.tokens import FIRST_POINTER, FIRST_TAG
 from vlp_jax.train.evaluation import PackRunner
 from vlp_jax.train.mesh import make_mesh
+from vlp_jax.train.run import with_steps
 from vlp_jax.weights.sources import file_finder
 
 PRETRAIN, FINETUNE = "mabsa_pretrain", "mabsa_finetune"
@@ -63,9 +65,9 @@ def test_finetuning_closes_with_the_checkpoint_that_is_best_on_validation(tiny_r
     predicted = read_posts(tmp_path / "predictions" / "test.json")
     assert sum(len(post.aspects) for post in predicted) == scores["test"]["sc_all_num"]
 
-    again = options | {"init": f"{tmp_path}@best", "eval_split": "test"}
-    assert tiny_run(FINETUNE, tmp_path / "again", again, "eval") == 0
-    assert json.loads((tmp_path / "again" / "eval.json").read_text())["test"] == scores["test"]
+    assert tiny_run(FINETUNE, tmp_path, options | {"eval_split": "test"}, "eval") == 0
+    assert f"the weights of step {best}" in capsys.readouterr().out
+    assert json.loads((tmp_path / "eval.json").read_text()) == scores
 
 
 @pytest.mark.parametrize("objective", ["mlm", "mrm", "sentiment", "ae_oe"])
@@ -99,6 +101,11 @@ def test_every_objective_reads_each_usable_post_once_in_the_room_that_was_planne
                 assert np.bincount(pack[stream]["segments"].ravel())[1:].tolist() == plan.drawn[stream].tolist()
 
 
+def test_an_epoch_of_data_smaller_than_a_pack_is_a_step_for_each_objective(tiny_recipe):
+    recipe, settings = tiny_recipe({"examples_per_pack": 64, "epochs": 3}, PRETRAIN)
+    assert with_steps(settings, recipe.sources()).steps == 15
+
+
 def test_masking_has_its_rates(tiny_recipe):
     recipe, rng = tiny_recipe({}, PRETRAIN)[0], np.random.default_rng(0)
     task, mask = recipe.task("mlm", "train", 0.5), recipe.model.config.base_vocab - 1
@@ -115,15 +122,16 @@ def test_constrained_decoding_gives_only_well_formed_spans(tiny_recipe, random_w
     recipe, _ = tiny_recipe({"task": task}, FINETUNE)
     inputs, weights = recipe.inputs("train"), random_weights(recipe.model)
     inputs = dataclasses.replace(inputs, tokenizer=learn_byte_pairs([]))  # Every word has several pieces.
-    runner = PackRunner(make_mesh(2)).using(weights)
+    runner, size = PackRunner(make_mesh(2)).using(weights), 3 if task == "jmasa" else 2
 
     def faults(constrained):
-        settings = DecodingSettings(num_beams=beams, constrained=constrained, max_len=7, max_len_a=0.1)
+        settings = DecodingSettings(num_beams=beams, constrained=constrained, max_len=10, max_len_a=0.1)
         bodies = decode(runner, recipe.model, DecodingTask(inputs, np.arange(30), 8, settings, False))
         assert any(bodies)
         return [
             read_spans(body, FIRST_POINTER, task == "jmasa")[1]
-            or len(body) % (3 if task == "jmasa" else 2)
+            or any(a[1] >= b[0] for a, b in itertools.pairwise(sorted(zip(body[::size], body[1::size], strict=False))))
+            or len(body) % size
             or not {*body} <= {*range(FIRST_TAG, FIRST_POINTER), *(FIRST_POINTER + inputs.text(post).firsts)}
             for body, post in zip(bodies, inputs.posts, strict=True)
         ]

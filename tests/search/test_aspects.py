@@ -47,17 +47,18 @@ def test_given_aspects_come_back_with_a_polarity(folders, predict):
     (found,) = vlp_jax.load(folders["masc"]).classify([TEXT], [["DOG", "dog runs", (2, 5)]])
     assert [(one.term, one.start) for one in found] == [("The", 2), ("dog", 6), ("dog\truns", 6), ("dog", 38)]
     assert {one.polarity for one in found} <= {"POS", "NEU", "NEG"}
+    assert vlp_jax.load(folders["masc"]).classify([TEXT], [found[::-1]]) == [found]
     lines = predict(folders["masc"], "--text", TEXT, "--aspect", "The dog", "--aspect", "tree")
     assert [(*line[:3], line[4]) for line in lines] == [("1", "2", "9", "The dog"), ("1", "28", "32", "tree")]
 
 
 def test_a_data_set_is_predicted_as_evaluation_does_it(folders, make_posts, predict, tiny_run, tmp_path, capsys):
-    options = {"init": folders["mate"], "task": "mate", "decoding.constrained": True}
+    options = {"init": folders["mate"], "task": "mate", "decoding.constrained": True, "decoding.max_len": 28}
     assert tiny_run("mabsa_finetune", tmp_path, options, "eval") == 0
     capsys.readouterr()
     kept = read_posts(tmp_path / "predictions" / "val.json")
     expected = [[" ".join(post.words[span.start : span.end]) for span in post.aspects] for post in kept]
-    rows = predict(folders["mate"], make_posts(), "--split", "val", "--json")
+    rows = predict(folders["mate"], make_posts(), "--split", "dev", "--json")
     assert [[one["term"] for one in row["aspects"]] for row in rows] == expected and any(expected)
     assert [row["id"] for row in rows] == [post.name for post in kept]
 
@@ -69,11 +70,26 @@ def test_the_image_is_read(model, folders, make_posts, predict, tmp_path):
     seen = model.extract(texts, images, num_beams=1)
     changed = next(i for i, blind in enumerate(model.extract(texts, num_beams=1)) if blind != seen[i])
     own = images[changed]
+    (tmp_path / "_att").mkdir()
+    np.savez(tmp_path / "_att" / "1.npz", feat=own.features_RD)
     np.savez(tmp_path / "one.npz", features=own.features_RD, norm_bb=own.boxes_R4)
-    (row,) = predict(
-        folders["jmasa"], "--text", texts[changed], "--image", tmp_path / "one.npz", "--num-beams", 1, "--json"
-    )
-    assert row["aspects"] == [vars(aspect) for aspect in seen[changed]]
+    for name, image in (("original", "1.jpg"), ("own", "one.npz")):
+        (tmp_path / f"{name}.csv").write_text(f"text,image\n{texts[changed]},{image}\n")
+    for arguments in (
+        ["--text", texts[changed], "--image", tmp_path / "one.npz"],
+        [tmp_path / "original.csv", "--images", tmp_path],
+        [tmp_path / "own.csv"],
+    ):
+        (row,) = predict(folders["jmasa"], "--num-beams", 1, "--json", *arguments)
+        assert row["aspects"] == [vars(aspect) for aspect in seen[changed]]
+    assert predict(folders["jmasa"], "--num-beams", 1, "--json", "--no-images", tmp_path / "own.csv") != [row]
+
+
+def test_lines_keep_their_numbers_and_spaces_and_a_files_aspects_can_be_judged(folders, predict, tmp_path):
+    (tmp_path / "lines.txt").write_bytes(b"\r\n\r\n  a   red dog\r\n")
+    assert predict(folders["jmasa"], "--texts", tmp_path / "lines.txt", "--aspect", "dog")[0][:3] == ["3", "10", "13"]
+    (tmp_path / "posts.jsonl").write_text('{"text": "a @film_director", "words": 2, "label": 4, "aspects": ["film"]}')
+    assert predict(folders["jmasa"], tmp_path / "posts.jsonl", "--given-aspects")[0][:3] == ["1", "3", "7"]
 
 
 def test_a_file_of_posts_gives_what_python_gives(model, folders, tmp_path, capsys):
@@ -113,7 +129,6 @@ def test_faults_in_python_are_named(model, tiny_model):
     for call, message in [
         (lambda: model.extract("a dog"), "Give a list"),
         (lambda: model.extract(["a"], [None, None]), "1 texts and 2 images"),
-        (lambda: model.extract(["a"], beams=2), "Did you mean num_beams"),
         (lambda: model.classify(["a dog"], ["dog"]), "a list for each text"),
         (lambda: vlp_jax.load(tiny_model("mabsa_pretrain")), "Train with it first"),
     ]:

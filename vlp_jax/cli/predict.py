@@ -23,14 +23,15 @@ _OPTIONS: dict[str, tuple[type, str]] = {
     "top_p": (float, "with --sample: only the likeliest tokens that make up this probability"),
     "seed": (int, "with --sample (default: 0)"),
 }
+_OF_POSTS = ("image", "images", "aspect", "given_aspects", "no_images", "unconstrained")
 _OF_SAMPLING, _OF_SEARCH = {"temperature", "top_k", "top_p", "seed"}, {"num_beams", "num_keep_best", "length_penalty"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a workdir[@best], model folder or PyTorch checkpoint")
-    parser.add_argument(
-        "sources", metavar="INPUT", nargs="*", help="a picture, an npz file, a folder, a file of posts, or a data set"
-    )
+    inputs = "a picture, an npz file, a folder, a file of posts, or a data set; posts may come as --text instead"
+    # With nargs="*", an INPUT after an option would not be recognised.
+    parser.add_argument("sources", metavar="INPUT", nargs="+", default=[], help=inputs).required = False
     parser.add_argument("--split", action="append", default=[], help="only this split of a data set; may be repeated")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     scoring = parser.add_argument_group("with a retrieval or an aspect model")
@@ -40,6 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     posts.add_argument("--image", action="append", default=[], help="the photo of each --text")
     posts.add_argument("--images", metavar="DIR", type=Path, help="the photos of a file of posts (default: beside it)")
     posts.add_argument("--aspect", action="append", default=[], help="a term of --text to judge; may be repeated")
+    posts.add_argument("--given-aspects", action="store_true", help="judge the aspects that INPUT lists")
+    posts.add_argument("--no-images", action="store_true", help="read the texts of INPUT alone")
     posts.add_argument("--unconstrained", action="store_true", help="decode as the original, which allows bad spans")
     captioning = parser.add_argument_group("with a caption model")
     for name, (kind, meaning) in _OPTIONS.items():
@@ -88,10 +91,12 @@ def _rows(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
             raise UserError(
                 f"{_flag(min(misplaced))} is for caption models, and {args.model} finds aspects. Remove it."
             )
-        yield from predict_aspects.rows(model, args, texts)
+        yield from predict_aspects.rows(model, args)
         return
-    if of_posts := [name for name in ("image", "images", "aspect", "unconstrained") if getattr(args, name)]:
-        raise UserError(f"--{of_posts[0]} is for aspect models. Remove it, and name the images after {args.model}.")
+    if of_posts := [name for name in _OF_POSTS if getattr(args, name)]:
+        raise UserError(
+            f"{_flag(of_posts[0])} is for aspect models. Remove it, and name the images after {args.model}."
+        )
     if not args.sources:
         raise UserError(f"No image is given. Name a picture, a folder or a data set after {args.model}.")
     if isinstance(model, search.Captioner) and texts:

@@ -5,6 +5,7 @@ import functools
 import itertools
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
@@ -13,9 +14,11 @@ from vlp_jax.console import log
 from vlp_jax.data.annotations.entries import MAX_CAPTION_CHARACTERS
 from vlp_jax.data.planning import PackShape, Rows
 from vlp_jax.data.posts.post import REGIONS, Post, Posts, Span
+from vlp_jax.data.posts.region_folder import bare_regions
 from vlp_jax.data.posts.words import word_spans
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.errors import UserError
+from vlp_jax.recipes.mabsa.examples import image_slots
 from vlp_jax.recipes.mabsa.extraction import DecodingTask, decode, spans_of
 from vlp_jax.recipes.mabsa.inputs import Inputs
 from vlp_jax.recipes.mabsa.model import Mabsa
@@ -25,6 +28,8 @@ from vlp_jax.recipes.mabsa.weights import MABSA
 from vlp_jax.search.loaded import Loaded, Picture, checked_options, listed
 from vlp_jax.train.precision import activation_dtype
 from vlp_jax.weights.folder import Model, ModelCard
+
+_SHORTEST_ROW = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +62,7 @@ class GivenPosts(Posts):
 
 class _Options(DecodingSettings):
     constrained: bool = True
+    max_len: int = 28  # room for eight aspects in the shortest post, where the original has room for two
 
 
 class _UsualShapes(DecodingTask):
@@ -65,7 +71,7 @@ class _UsualShapes(DecodingTask):
     @functools.cached_property
     def shape(self) -> PackShape:
         count, needs = min(self.per_pack, _power_of_two(len(self))), self.longest()
-        slots = _power_of_two(max(32, needs["encoder"]))
+        slots = _power_of_two(max(_SHORTEST_ROW, needs["encoder"]))
         decoded = _power_of_two(needs["decoded"]) if self.given else int(self.decoded(np.array(slots)))
         longest = {"encoder": slots, "text": slots, "regions": REGIONS * (needs["regions"] > 0), "decoded": decoded}
         return PackShape(count, {"encoder": Rows(max(1, count // 2), slots)}, {}, longest)
@@ -93,18 +99,24 @@ class AspectModel(Loaded):
         self._features.warn_if_unlike(features, "The results will be poor. Give the photos themselves.")
 
     def extract(
-        self, texts: Iterable[str], images: Iterable[Picture | None] | None = None, **options: Any
+        self,
+        texts: Iterable[str],
+        images: Iterable[Picture | None] | None = None,
+        *,
+        num_beams: int = 4,
+        constrained: bool = True,
     ) -> list[list[Aspect]]:
-        """Each text's aspects. The options are those of `config.decoding`, with `constrained` on by default."""
-        return self.of_posts([post_of(text) for text in listed(texts, str, "text", "a string")], images, **options)
+        """Each text's aspects, in the order in which it has them."""
+        posts = [post_of(text) for text in listed(texts, str, "text", "a string")]
+        return self.of_posts(posts, images, num_beams=num_beams, constrained=constrained)
 
     def classify(
         self,
         texts: Iterable[str],
-        aspects: Iterable[Iterable[str | tuple[int, int]]],
+        aspects: Iterable[Iterable[str | tuple[int, int] | Aspect]],
         images: Iterable[Picture | None] | None = None,
     ) -> list[list[Aspect]]:
-        """The polarities of each text's given aspects: terms, which stand for all their occurrences, or offsets."""
+        """Each text's given aspects with their polarities, in its order. A term stands for all its occurrences."""
         texts, given = listed(texts, str, "text", "a string"), [_terms(one) for one in _terms(aspects)]
         if len(texts) != len(given):
             raise UserError(f"There are {len(texts)} texts and {len(given)} lists of aspects. Give as many of each.")
@@ -126,13 +138,18 @@ class AspectModel(Loaded):
             raise UserError(f"The post {' '.join(post.words)[:40]!r} has {pieces.max():,} pieces. Cut it to {limit:,}.")
         if posts and given and 3 * inputs.sizes.aspects.max() + 4 > self._config.trunk.positions:
             raise UserError(f"A post has {inputs.sizes.aspects.max():,} aspects, too many to write. Split it.")
-        items = np.flatnonzero([bool(post.words and (post.aspects or not given)) for post in posts])
-        task = _UsualShapes(inputs, items, settings.posts_per_pack, settings, given)
-        bodies = dict(zip(items.tolist(), decode(self._runner, self._module, task) if len(items) else [], strict=True))
+        slots = np.array([_slots(inputs, number, given) for number in range(len(posts))])
+        bodies: dict[int, list[int]] = {}
+        for size in set(slots.tolist()) - {0}:  # So that one long post does not slow the others.
+            task = _UsualShapes(inputs, np.flatnonzero(slots == size), settings.posts_per_pack, settings, given)
+            bodies |= zip(task.items.tolist(), decode(self._runner, self._module, task), strict=True)
         return [
             _located(post, spans_of(bodies.get(number, []), inputs.text(post), self.task))
             for number, post in enumerate(posts)
         ]
+
+    def _from_file(self, path: Path) -> Regions:
+        return bare_regions(path) or super()._from_file(path)
 
     def _regions(self, images: Iterable[Picture | None] | None, count: int) -> list[Regions | None]:
         images = [None] * count if images is None else listed(images, Picture | None, "image", "a path or None")
@@ -167,8 +184,10 @@ def _spans(text: str, places: Sequence[tuple[int, int]], aspect: Any) -> list[Sp
     if isinstance(aspect, str):
         pattern = r"\s+".join(map(re.escape, aspect.split()))
         offsets = [found.span() for found in re.finditer(pattern, text, re.IGNORECASE)]
+    elif isinstance(aspect, Aspect):
+        offsets = [(aspect.start, aspect.end)]
     else:
-        offsets = [tuple(aspect)] if isinstance(aspect, Sequence) and len(aspect) == 2 else []
+        offsets = [tuple(aspect)] if isinstance(aspect, Sequence | np.ndarray) and len(aspect) == 2 else []
     if found := [Span(starts[a], ends[b]) for a, b in offsets if a in starts and b in ends and a < b]:
         return found
     raise UserError(f"The aspect {aspect!r} is not whole words of {text[:60]!r}. Give it as the text has it.")
@@ -186,6 +205,15 @@ def _terms(given: Any) -> list[Any]:
     if isinstance(given, str) or not isinstance(given, Iterable):
         raise UserError(f"The aspects hold {given!r}. Give a list for each text, as in [['soup', 'service']].")
     return list(given)
+
+
+def _slots(inputs: Inputs, number: int, given: bool) -> int:
+    """The length of the rows that a post is decoded in, or 0 if there is nothing to decode."""
+    post, needed = (
+        inputs.posts.post(number),
+        inputs.sizes.pieces[number] + 2 + image_slots(inputs.region_counts[number]),
+    )
+    return _power_of_two(max(_SHORTEST_ROW, int(needed))) if post.words and (post.aspects or not given) else 0
 
 
 def _power_of_two(least: int) -> int:

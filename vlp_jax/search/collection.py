@@ -61,10 +61,14 @@ def _is_current(earlier: Dataset, photos: Path, features: FeatureInfo) -> bool:
 
 
 def read_sentences(path: Path) -> list[str]:
-    """One to a line."""
+    return [" ".join(line.split()) for line in read_lines(path).values()]
+
+
+def read_lines(path: Path) -> dict[int, str]:
+    """Those that are not blank, by their number."""
     if not os.path.isfile(path.expanduser()):  # noqa: PTH113 - unlike Path's, it is False for an impossible name
         raise UserError(f"The captions {path} are not a file. Give a text file, or in Python a list of sentences.")
-    sentences = [" ".join(words) for line in read_text(path.expanduser(), None).split("\n") if (words := line.split())]
-    if not sentences:
+    lines = {n: line for n, line in enumerate(read_text(path.expanduser(), None).split("\n"), 1) if line.strip()}
+    if not lines:
         raise UserError(f"{path} is empty. Write one sentence on each line.")
-    return sentences
+    return lines

@@ -56,9 +56,12 @@ class Loaded:
     def _stored(self, image: Any) -> Regions | None:
         if isinstance(image, Image.Image) or not os.fspath(image).lower().endswith(".npz"):
             return None
-        regions = read_features(Path(image).expanduser(), RegionSettings.of(self._features.settings))
+        regions = self._from_file(Path(image).expanduser())
         self._require_width(regions, str(image))
         return regions
+
+    def _from_file(self, path: Path) -> Regions:
+        return read_features(path, RegionSettings.of(self._features.settings))
 
     def picture(self, image: Any) -> Image.Image:
         if isinstance(image, Image.Image):

@@ -58,7 +58,7 @@ def train(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mes
         data = workdir.describe_data(sources, fixed)
         if earlier:
             workdir.check_same_data(folder, earlier.data, data)
-        settings = _with_steps(settings, sources)
+        settings = with_steps(settings, sources)
         final_splits = [s for s in settings.final_splits if s in recipe.splits() and s != settings.eval_split]
         scores = _Scoreboard(recipe, [settings.eval_split, *final_splits], settings.eval_split, folder, mesh)
         shapes = parameters.shapes_of(recipe.model)
@@ -106,12 +106,12 @@ def train(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mes
 
 
 def evaluate(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mesh) -> None:
-    """Scores the workdir's last checkpoint, or `init` if that is not merely where the workdir's run began."""
+    """Scores the workdir's `final_checkpoint`, or `init` if that is not merely where the workdir's run began."""
     name, run = settings.init, checkpoints.latest_progress(folder)
     if run and name in ("", run.settings["init"]):
         if name:
             log.warning(f"Scoring the run in {folder}, which began at {name}. To score that, give another --workdir.")
-        name = str(folder)
+        name = f"{folder}@best" if settings.final_checkpoint == "best" and run.best else str(folder)
     elif run and split_checkpoint(name)[0].resolve() != folder.resolve():
         folder = folder / "other-model"  # The run's own scores stay as they are.
     if not name:
@@ -141,7 +141,7 @@ def _with_pack_counts(settings: Settings) -> Settings:
     return settings.model_copy(update={"packs_per_step": packs, "examples_per_pack": size})
 
 
-def _with_steps(settings: Settings, sources: Sequence[Source]) -> Settings:
+def with_steps(settings: Settings, sources: Sequence[Source]) -> Settings:
     in_epochs = {"steps": settings.epochs, "eval_every": settings.eval_every_epochs}
     each = _steps_per_epoch(settings, sources)
     return settings.model_copy(update={key: math.ceil(epochs * each) for key, epochs in in_epochs.items() if epochs})
@@ -153,7 +153,8 @@ def _steps_per_epoch(settings: Settings, sources: Sequence[Source]) -> float:
     for source in sources:
         sizes[source.dataset] = max(sizes.get(source.dataset, 0), len(source.task))
     rounds = len(sources) if all(source.in_turn for source in sources) else 1
-    return rounds * sum(sizes.values()) / (settings.examples_per_pack * settings.packs_per_step)
+    examples = sum(max(size, settings.examples_per_pack) for size in sizes.values())  # A pack ends with its epoch.
+    return rounds * examples / (settings.examples_per_pack * settings.packs_per_step)
 
 
 def _abstract_state(stepper: Stepper, shapes: dict[str, jax.ShapeDtypeStruct], mesh: Mesh) -> State:

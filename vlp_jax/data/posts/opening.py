@@ -38,6 +38,13 @@ def open_posts(path: str) -> PostSet:
     return _open_twitter(root, root, None)
 
 
+def is_info_file(path: Path) -> bool:
+    try:
+        return path.stat().st_size < 2**16 and bool(files.read_json_object(path).keys() & {"data_dir", "text_dir"})
+    except UserError:
+        return False
+
+
 def _open_info(path: Path) -> PostSet:
     if holds_posts(path):
         raise UserError(f"{path} is one file of posts. Make a data set of it with `vlp-jax prepare`, and give that.")

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +24,14 @@ _GLANCE = 65_536  # bytes that decide whether a file holds posts; one of caption
 _JSON_KEY = re.compile(r'"([^"\n]{1,40})"\s*:')
 
 
-def read_posts(path: Path, images: Path | None = None, *, encoding: str | None = None) -> list[Post]:
-    """The posts of one file, in order. `images` matters only where pictures are named after the posts' ids."""
-    return [record.post for record in _read_file(path, images, _USUAL, encoding)]
+def read_posts(
+    path: Path, images: Path | None = None, *, encoding: str | None = None, unread: Collection[str] = ()
+) -> list[Post]:
+    """The posts of one file, in order, without the `LABELS` in `unread`.
+
+    `images` matters only where pictures are named after the posts' ids.
+    """
+    return [record.post for record in _read_file(path, images, _USUAL, encoding, unread)]
 
 
 def read_splits(
@@ -91,13 +96,17 @@ def _candidates(folder: Path) -> Iterator[Path]:
     return (file for file in folder.iterdir() if file.suffix.lower() in _SUFFIXES and split_name(file.stem) in SPLITS)
 
 
-def _read_file(path: Path, images: Path | None, columns: Columns, encoding: str | None) -> list[Record]:
+def _read_file(
+    path: Path, images: Path | None, columns: Columns, encoding: str | None, unread: Collection[str] = ()
+) -> list[Record]:
     if path.is_dir() or not path.exists():
         problem = "is a folder" if path.is_dir() else "does not exist"
         raise UserError(f"{path} {problem}. Give a JSON, JSON Lines, CSV or TSV file of posts.")
     try:
         found = list(_objects(read_text(path, encoding), columns))
-        records = [read_record(value, number, place, columns) for number, (place, value) in enumerate(found, start=1)]
+        records = [
+            read_record(value, number, place, columns, unread) for number, (place, value) in enumerate(found, start=1)
+        ]
     except FormatError as error:
         raise UserError(f"{path}, {error}") from error
     if not any(record.post.words for record in records):

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from vlp_jax.data.annotations.entries import SPLITS, image_name, split_name
@@ -26,6 +26,7 @@ _NAMES = {
     "code": ("emotionlabel",),
     "pair": ("pair", "anp"),
 }
+LABELS = frozenset({"aspects", "opinions", "sentiment", "code", "pair"})
 _TELLING = {"words", "tweet", "aspects", "opinions", "sentiment", "polarity", "sentimentlabel", "emotionlabel", "anp"}
 _MVSA_SINGLE = SENTIMENTS[::-1]  # what emotion_label 0, 1 and 2 mean: the reverse of the original's MVSA files
 _HALF_EMOJI = re.compile(r"[\ud800-\udfff]")  # JSON can spell it, and UTF-8 cannot.
@@ -58,7 +59,7 @@ def names_posts(header: Iterable[str], columns: Columns) -> bool:
     return bool(has_text and names & _TELLING)
 
 
-def read_record(record: Any, number: int, place: str, columns: Columns) -> Record:
+def read_record(record: Any, number: int, place: str, columns: Columns, unread: Collection[str] = ()) -> Record:
     """`number` names a post that has neither an id nor an image. The post may turn out to have no words."""
     if not isinstance(record, Mapping):
         raise FormatError(f'{place}: not an object. Write it as {{"text": "Lovely day in Oslo", "image": "a.jpg"}}.')
@@ -66,7 +67,7 @@ def read_record(record: Any, number: int, place: str, columns: Columns) -> Recor
     if not keys.keys() & {"words", "text"}:
         found = some([repr(key[:40]) for key in record], most=12) or "nothing"
         raise FormatError(f'{place}: found no text among {found}. Put it under "{columns.caption or "text"}".')
-    fields = {role: record[key] for role, key in keys.items()}
+    fields = {role: None if role in unread else record[key] for role, key in keys.items()}
     post_id, image = _name(fields.get("id"), place), image_name(_name(fields.get("image"), place))
     place += f" (post {post_id or image})" if post_id or image else ""
     words, text = _words(fields, place)
@@ -106,6 +107,8 @@ def _name(value: Any, place: str) -> str:
 
 def _words(fields: Mapping[str, Any], place: str) -> tuple[tuple[str, ...], str | None]:
     given = fields.get("words")
+    if "text" in fields and str(given).isdecimal():  # Exports often count the words under that name.
+        given = None
     if isinstance(given, str):
         spelt = spelt_value(given) if given.startswith("[") else None
         given = spelt if isinstance(spelt, list) else given.split()

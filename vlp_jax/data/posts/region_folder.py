@@ -61,6 +61,14 @@ class RegionFolder:
         return Regions(features_RD, np.zeros((count, 4), np.float32), probs_RC)
 
 
+def bare_regions(path: Path) -> Regions | None:
+    """Of a file that holds features and nothing else, as those of `_att` do."""
+    with _reading(path), zipfile.ZipFile(path) as archive:
+        if archive.namelist() != [f"{_KEY}.npy"]:
+            return None
+    return Regions(_rows(path), np.zeros((min(REGIONS, _shape(path)[0]), 4), np.float32))
+
+
 def _shape(path: Path) -> tuple[int, int]:
     """From the array's header alone, which spares inflating gigabytes."""
     with _reading(path), zipfile.ZipFile(path) as archive, archive.open(f"{_KEY}.npy") as member:

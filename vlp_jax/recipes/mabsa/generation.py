@@ -73,13 +73,17 @@ def _decoder(model: Mabsa, params: Params, pack: Pack, lanes: int, constrained: 
 
 
 def _well_formed(task: str, prefixes: Prefixes, word_start_NJ: jax.Array, length_N: jax.Array) -> jax.Array:
-    """[N, K, C]. A span begins only if there is room to finish it, points at words, and does not run backwards."""
+    """[N, K, C]. A span points at words, runs forwards, overlaps no other, and begins only if it has room to end."""
     word_N1C = jnp.pad(word_start_NJ, ((0, 0), (FIRST_POINTER, 0)))[:, None]
     class_C, size = jnp.arange(word_N1C.shape[2]), 2 if task == "mate" else 3
-    opening_N1C = (class_C == CLOSE) | (word_N1C & (prefixes.length + size < length_N)[:, None, None])
-    closing_NKC = word_N1C & (class_C >= prefixes.last_NK[:, :, None])
+    # Positions that are still to be written hold CLOSE, so an unfinished span takes nothing.
+    first_NKS1, last_NKS1 = prefixes.ids_NKG[:, :, 1:-1:size, None], prefixes.ids_NKG[:, :, 2::size, None]
+    taken_NKC = ((first_NKS1 <= class_C) & (class_C <= last_NKS1)).any(2)
+    opening_NKC = (class_C == CLOSE) | (word_N1C & ~taken_NKC & (prefixes.length + size < length_N)[:, None, None])
+    ahead_NKC = class_C >= prefixes.last_NK[:, :, None]
+    closing_NKC = word_N1C & ahead_NKC & ((taken_NKC & ahead_NKC).cumsum(2) == 0)
     place = (prefixes.length - 1) % size
-    return jnp.where(place == 0, opening_N1C, jnp.where(place == 1, closing_NKC, _is_polarity(class_C)))
+    return jnp.where(place == 0, opening_NKC, jnp.where(place == 1, closing_NKC, _is_polarity(class_C)))
 
 
 def _is_polarity(class_C: jax.Array) -> jax.Array:

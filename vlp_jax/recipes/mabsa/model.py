@@ -20,6 +20,7 @@ from vlp_jax.nn.losses import excluding
 from vlp_jax.recipes.mabsa.tokens import ADDED, Layout, Tokens, Tuned
 
 TEXT_START = REGIONS + 2
+Trained = Tuned | Literal["pretraining", "other"]  # "other" is a fine-tuned file whose classes we do not know
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +28,7 @@ class MabsaConfig:
     trunk: BartConfig
     base_vocab: int
     layout: Layout
-    task: Tuned | Literal["pretraining", "other"]  # "other" is a fine-tuned file whose classes we do not know
+    task: Trained
     feature_width: int  # 0 if it reads no images
     classes: int = 0  # of the detector, in pre-training
     text_start: int = TEXT_START  # the position of <s>, with or without an image before it

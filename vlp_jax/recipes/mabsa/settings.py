@@ -72,7 +72,7 @@ class DecodingSettings(Section):
     num_beams: int = Field(4, ge=1, le=64, description="Beams; with 1, decoding is greedy.")
     max_len: int = Field(10, ge=0, le=1024, description="The most classes decoded, with the prefix of 3 and the end.")
     max_len_a: float = Field(0.6, ge=0, le=10, description="So many more for each slot that the encoder reads.")
-    constrained: bool = Field(False, description="Whether only well-formed spans of whole words can be decoded.")
+    constrained: bool = Field(False, description="Whether only well-formed, disjoint spans of words can be decoded.")
     posts_per_pack: int = Field(32, ge=1, le=4096, description="Posts that a device decodes at once.")
 
 

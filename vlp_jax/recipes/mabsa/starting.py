@@ -1,7 +1,6 @@
 """Assembles a new run's model from VLP-MABSA, from BART or from nothing."""
 
 import dataclasses
-from typing import Any
 
 from vlp_jax.console import log
 from vlp_jax.data.byte_pairs import BytePairs, learn_byte_pairs
@@ -9,7 +8,7 @@ from vlp_jax.data.posts.opening import open_posts
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.starting import fitted_weights
 from vlp_jax.models.bart import BartConfig, StackConfig
-from vlp_jax.recipes.mabsa.model import TEXT_START, Mabsa, MabsaConfig
+from vlp_jax.recipes.mabsa.model import TEXT_START, Mabsa, MabsaConfig, Trained
 from vlp_jax.recipes.mabsa.settings import MabsaModelSettings, MabsaSettings
 from vlp_jax.recipes.mabsa.tokens import ADDED, ADDED_ROWS, Layout, Tokens, extended, moved_rows
 from vlp_jax.recipes.mabsa.weights import MABSA
@@ -24,7 +23,7 @@ FIXED = ("mlm_head/bias", "anp_head/bias")  # The original never trains them.
 _PATHS = {"feature_projection": ("regions/",)} | {f"{n}_head": (f"{n}_head/",) for n in ("pointer", "mrm", "sentiment")}
 
 
-def starting_model(settings: MabsaSettings, task: Any) -> Model:
+def starting_model(settings: MabsaSettings, task: Trained) -> Model:
     data, wanted = open_posts(settings.data.path), settings.model
     features = None if settings.text_only else data.features
     start = load_model(settings.init, KINDS) if settings.init else None

@@ -1,7 +1,7 @@
 """The key table of VLP-MABSA, and how a file tells its task and the order of its tokens."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, get_args
+from typing import get_args
 
 import numpy as np
 
@@ -9,8 +9,8 @@ from vlp_jax.console import log
 from vlp_jax.data.byte_pairs import read_byte_pairs
 from vlp_jax.data.regions import ORIGINAL_DETECTOR, FeatureInfo
 from vlp_jax.errors import UserError
-from vlp_jax.recipes.mabsa.model import Mabsa, MabsaConfig
-from vlp_jax.recipes.mabsa.tokens import ADDED, ADDED_ROWS, NAMES, Tokens, Tuned
+from vlp_jax.recipes.mabsa.model import Mabsa, MabsaConfig, Trained
+from vlp_jax.recipes.mabsa.tokens import ADDED, ADDED_ROWS, NAMES, Layout, Tokens, Tuned
 from vlp_jax.weights import bart
 from vlp_jax.weights.bert import matrix_shape
 from vlp_jax.weights.convert import BART_PIECES, Kind, Reading
@@ -67,7 +67,7 @@ def _base_vocab(source: Source, rows: int) -> int:
     return base
 
 
-def _identify(source: Source, base: int, rows: int, pretraining: bool) -> tuple[Any, Any, int]:
+def _identify(source: Source, base: int, rows: int, pretraining: bool) -> tuple[Trained, Layout, int]:
     """The task, the layout, and how many of the added tokens we know: from the tokens that its classes are fed as."""
     mapping = source.tensors.get("span_decoder.mapping" if pretraining else "decoder.mapping")
     if rows == base + ADDED_ROWS:
