@@ -19,7 +19,7 @@ def demo(config: ConfigDict) -> None:
 def small(config: ConfigDict) -> None:
     """Real posts on a laptop: the published recipe in fewer epochs."""
     base(config)
-    config.update(epochs=15, eval_every_epochs=3, checkpoint_every=0)
+    config.update(epochs=10, eval_every_epochs=2, checkpoint_every=0)
     config.keep.last = 1
 
 
