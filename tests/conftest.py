@@ -126,12 +126,61 @@ def make_posts(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def make_clips(tmp_path_factory):
+    """Writes random clips of five frames with two captions each, and returns the folder."""
+    from vlp_jax.data.frames import Frames, frame_info
+    from vlp_jax.data.store import CaptionedImage, DatasetWriter
+
+    @functools.cache
+    def make(size=(8, 16)):
+        rng, out = np.random.default_rng(0), tmp_path_factory.mktemp("clips") / "set"
+
+        def clip(name):
+            captions = {f"{name}#{i}": " ".join(rng.choice(WORDS, rng.integers(1, 8))) for i in range(2)}
+            return CaptionedImage(name, Frames(rng.integers(256, size=(5, *size, 3), dtype="u1"), 2.0, 0.01), captions)
+
+        writer, counts = DatasetWriter(out, frame_info(5, size), "test"), {"train": 14, "val": 7, "test": 5}
+        for split, count in counts.items():
+            writer.write_shard(split, 0, [clip(f"{split}{i}") for i in range(count)])
+        writer.finish(dict.fromkeys(counts, 1))
+        return str(out)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def write_video():
+    """Writes RGB frames as a video in the format of its suffix, at a rate or at the given times."""
+    import fractions
+
+    import av
+
+    def write(path, frames, rate=10, times=None, rotation=0, codec="libx264", container=None, **options):
+        with av.open(str(path), "w", options=container or {}) as file:
+            stream = file.add_stream(codec, fractions.Fraction(rate), options=options)
+            stream.height, stream.width = frames.shape[1:3]
+            stream.bit_rate = 2_000_000
+            if times is not None:
+                stream.codec_context.time_base = fractions.Fraction(1, 1000)
+            if rotation:
+                stream.set_display_rotation(rotation)
+            for number, pixels in enumerate(frames):
+                frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
+                frame.pts = number if times is None else round(1000 * times[number])
+                file.mux(stream.encode(frame))
+            file.mux(stream.encode())
+        return path
+
+    return write
+
+
+@pytest.fixture(scope="session")
 def tiny_overrides(make_dataset):
     return TINY | {"data.path": make_dataset()}
 
 
 @pytest.fixture(scope="session")
-def tiny_config(tiny_overrides, make_posts):
+def tiny_config(tiny_overrides, make_posts, make_clips):
     """Makes the overrides of a tiny run of any recipe, from further ones with dotted keys."""
 
     def make(overrides=(), recipe="pretrain"):
@@ -139,6 +188,10 @@ def tiny_config(tiny_overrides, make_posts):
         if recipe.startswith(("uniter", "oscar", "mabsa")):
             encoder = {"model": tiny["model.text"] | {"dropout": 0.1}}
             tiny = encoder | {key: value for key, value in tiny.items() if not key.startswith("model")}
+        if recipe == "clip4mc":
+            sizes = {"width": 16, "layers": 2, "patch_size": 4, "temporal_layers": 1, "temporal_heads": 1}
+            tiny = {"model": sizes} | {key: value for key, value in tiny.items() if not key.startswith("model")}
+            tiny["data.path"] = make_clips()
         return tiny | ({"data.path": make_posts()} if recipe.startswith("mabsa") else {}) | dict(overrides)
 
     return make

@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """Gives a `Retriever`, `CrossEncoder`, `Captioner`, `Matcher`, `AspectModel` or `Index` of `vlp_jax.search`.
+    """Gives one of the models of `vlp_jax.search`, such as a `Retriever` or a `VideoModel`, or an `Index`.
 
     A model is named as `config.init` names one: a model folder, a PyTorch file, or a workdir as DIR[@best|@STEP].
     """

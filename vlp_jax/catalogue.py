@@ -1,5 +1,7 @@
 """Every recipe, and every kind of model that the converter knows."""
 
+from vlp_jax.recipes.clip4mc.recipe import Clip4mcRecipe
+from vlp_jax.recipes.clip4mc.weights import CLIP4MC
 from vlp_jax.recipes.lightningdot.pretrain import Pretrain
 from vlp_jax.recipes.lightningdot.retrieval import Retrieval
 from vlp_jax.recipes.lightningdot.weights import LIGHTNINGDOT
@@ -14,6 +16,7 @@ from vlp_jax.recipes.uniter.retrieval import UniterRetrieval
 from vlp_jax.train.recipe import Recipe
 from vlp_jax.weights.bart import BART
 from vlp_jax.weights.bert import BERT
+from vlp_jax.weights.clip import CLIP
 from vlp_jax.weights.uniter import UNITER
 
 RECIPES: dict[str, type[Recipe]] = {
@@ -26,6 +29,7 @@ RECIPES: dict[str, type[Recipe]] = {
     "oscar_retrieval": OscarRetrieval,
     "mabsa_pretrain": MabsaPretrain,
     "mabsa_finetune": MabsaFinetune,
+    "clip4mc": Clip4mcRecipe,
 }
 # The first that matches a file is its kind, and BERT matches most.
-KINDS = (LIGHTNINGDOT, UNITER, OSCAR, MABSA, BART, BERT)
+KINDS = (LIGHTNINGDOT, UNITER, OSCAR, MABSA, CLIP4MC, CLIP, BART, BERT)

@@ -7,7 +7,9 @@ from pathlib import Path
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a safetensors or torch.save file, a folder, or a hub name")
     parser.add_argument("out", metavar="OUT", type=Path, help="the model folder to create")
-    parser.add_argument("--kind", help="bert, bart, uniter, lightningdot, oscar or mabsa (default: detected)")
+    parser.add_argument(
+        "--kind", help="bert, bart, clip, uniter, lightningdot, oscar, mabsa or clip4mc (default: detected)"
+    )
     parser.add_argument(
         "--model-config",
         metavar="JSON",

@@ -1,4 +1,4 @@
-"""Caption photos, score them against sentences, or find the aspects of posts."""
+"""Caption photos, score photos or videos against sentences, or find the aspects of posts."""
 
 import argparse
 import contextlib
@@ -29,12 +29,12 @@ _OF_SAMPLING, _OF_SEARCH = {"temperature", "top_k", "top_p", "seed"}, {"num_beam
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a workdir[@best], model folder or PyTorch checkpoint")
-    inputs = "a picture, an npz file, a folder, a file of posts, or a data set; posts may come as --text instead"
+    inputs = "a picture, npz file, video, folder, file of posts or data set; posts may come as --text instead"
     # With nargs="*", an INPUT after an option would not be recognised.
     parser.add_argument("sources", metavar="INPUT", nargs="+", default=[], help=inputs).required = False
     parser.add_argument("--split", action="append", default=[], help="only this split of a data set; may be repeated")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
-    scoring = parser.add_argument_group("with a retrieval or an aspect model")
+    scoring = parser.add_argument_group("with a retrieval, video or aspect model")
     scoring.add_argument("--text", action="append", default=[], help="a sentence to score, or a post; may be repeated")
     scoring.add_argument("--texts", metavar="FILE", type=Path, help="further ones, one on each line")
     posts = parser.add_argument_group("with an aspect model, which also takes --num-beams (default: 4)")
@@ -44,6 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     posts.add_argument("--given-aspects", action="store_true", help="judge the aspects that INPUT lists")
     posts.add_argument("--no-images", action="store_true", help="read the texts of INPUT alone")
     posts.add_argument("--unconstrained", action="store_true", help="decode as the original, which allows bad spans")
+    videos = parser.add_argument_group("with a video model")
+    videos.add_argument("--window", metavar="S", type=float, help="seconds scored at a time (default: as trained)")
+    videos.add_argument("--plot", metavar="FILE", type=Path, help="also draw the scores, as PNG, SVG or PDF")
     captioning = parser.add_argument_group("with a caption model")
     for name, (kind, meaning) in _OPTIONS.items():
         captioning.add_argument(_flag(name), type=kind, metavar="N" if kind is int else "X", help=meaning)
@@ -63,6 +66,10 @@ def _lines(row: dict[str, Any]) -> str:
     if "aspects" in row:
         found = [[str(one["start"]), str(one["end"]), one["polarity"] or "-", one["term"]] for one in row["aspects"]]
         return "\n".join("\t".join(map(_printable, [row["id"], *line])) for line in found or [[]])
+    if "video" in row:
+        times = [row["video"], f"{row['start']:.2f}", f"{row['end']:.2f}"]
+        lines = [[*times, f"{one['score']:.4f}", one["text"]] for one in row["scores"]]
+        return "\n".join("\t".join(map(_printable, line)) for line in lines)
     cells = [row["caption"]] if "caption" in row else [f"{row['score']:.4f}", row["text"]]
     lines = [cells, *([other["caption"]] for other in row.get("others", ()))]
     return "\n".join("\t".join(map(_printable, [row["image_id"], *line])) for line in lines)
@@ -70,7 +77,7 @@ def _lines(row: dict[str, Any]) -> str:
 
 def _rows(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     from vlp_jax import search
-    from vlp_jax.cli import predict_aspects
+    from vlp_jax.cli import predict_aspects, predict_videos
     from vlp_jax.search.batches import named_batches
     from vlp_jax.search.collection import read_sentences
     from vlp_jax.train.mesh import tune_process
@@ -86,6 +93,13 @@ def _rows(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     texts, model = args.text + (read_sentences(args.texts) if args.texts else []), search.load(args.model)
     if isinstance(model, search.Index):
         raise UserError(f"{args.model} is an index. Query it with `vlp-jax search`.")
+    if isinstance(model, search.VideoModel):
+        if others := [*options, *(name for name in (*_OF_POSTS, "split") if getattr(args, name))]:
+            raise UserError(f"{_flag(others[0])} is not for video models such as {args.model}. Remove it.")
+        yield from predict_videos.rows(model, args, texts)
+        return
+    if args.window is not None or args.plot:
+        raise UserError(f"--window and --plot are for video models, and {args.model} is not one. Remove them.")
     if isinstance(model, search.AspectModel):
         if misplaced := options.keys() - {"num_beams"}:
             raise UserError(

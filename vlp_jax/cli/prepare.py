@@ -1,16 +1,18 @@
-"""Turn images with captions, or posts, into a data set of region features."""
+"""Turn images with captions, posts, or videos with captions or transcripts into a data set."""
 
 import argparse
+import dataclasses
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vlp_jax.console import log
 from vlp_jax.errors import UserError
-from vlp_jax.prepare.settings import DEFAULT_DETECTOR, RegionSettings, SplitSettings
+from vlp_jax.prepare.settings import DEFAULT_DETECTOR, ClipSettings, RegionSettings, SplitSettings
 
 if TYPE_CHECKING:
     from vlp_jax.data.annotations.entries import Annotations
+    from vlp_jax.data.annotations.fields import Columns
     from vlp_jax.data.store import Dataset
 
 
@@ -19,21 +21,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "annotations",
         metavar="ANNOTATIONS",
         help="a Karpathy or COCO JSON, CSV, TSV or JSON Lines file, a TensorFlow Datasets name, "
-        "or a folder of posts with train.json, dev.json and test.json",
+        "a folder of posts with train.json, dev.json and test.json, a WebVTT or SRT file, "
+        "or a folder of videos with their transcripts",
     )
     parser.add_argument(
         "--images",
+        "--videos",
         metavar="DIR",
         type=Path,
-        help="the folder that image names start from (default: that of ANNOTATIONS, or images/ in it)",
+        help="where file names start from (default: the folder of ANNOTATIONS, or images/, videos/ or clips/ in it)",
     )
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="the data set folder to create")
 
     reading = parser.add_argument_group("reading ANNOTATIONS")
-    reading.add_argument("--kind", choices=("captions", "posts"), help="what it holds (default: told from its fields)")
+    reading.add_argument(
+        "--kind", choices=("captions", "posts", "clips"), help="what it holds (default: told from its fields)"
+    )
     reading.add_argument("--no-images", action="store_true", help="take only the words and labels of posts")
     for role in ("image", "caption", "split"):
-        reading.add_argument(f"--{role}-column", metavar="NAME", help="if it has none of the usual names")
+        flags = [f"--{role}-column", *["--video-column"] * (role == "image")]
+        reading.add_argument(*flags, metavar="NAME", help="if it has none of the usual names")
     reading.add_argument("--encoding", metavar="NAME", help="such as gbk (default: Unicode, else Windows-1252)")
 
     splits = parser.add_argument_group("splits, if the source has none")
@@ -60,6 +67,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         meaning = f"{bound} boxes, besides DETR's whole image (default: {usual}; for posts, 36 regions in all)"
         regions.add_argument(flag, metavar="N", type=int, help=meaning)
 
+    clips = parser.add_argument_group("clips")
+    _number(clips, "--frames", ClipSettings.frames, "frames kept of each clip")
+    clips.add_argument("--frame-size", metavar="HxW", default=ClipSettings.frame_size, help="(default: %(default)s)")
+    clips.add_argument(
+        "--clip-seconds", metavar="S", type=float, help="cut so much around a timed text's middle (default: its span)"
+    )
+    _number(clips, "--min-words", ClipSettings.min_words, "join a transcript's cues until they have so many words")
+    clips.add_argument(
+        "--split-by",
+        choices=("videos", "clips", "captions"),
+        default=ClipSettings.split_by,
+        help="what is held out, if the source has no splits (default: %(default)s)",
+    )
+
 
 def _number(group: argparse._ArgumentGroup, flag: str, default: float, meaning: str) -> None:
     group.add_argument(flag, metavar="N", type=type(default), default=default, help=f"{meaning} (default: {default})")
@@ -68,15 +89,22 @@ def _number(group: argparse._ArgumentGroup, flag: str, default: float, meaning: 
 def run(args: argparse.Namespace) -> None:
     from vlp_jax.data.annotations import read_annotations
     from vlp_jax.data.annotations.fields import Columns
+    from vlp_jax.data.clips.reading import holds_clips
     from vlp_jax.data.posts.reading import holds_posts
     from vlp_jax.prepare.posts import has_polarities, read_post_annotations
 
     path, images = Path(args.annotations).expanduser(), args.images and args.images.expanduser()
     columns = Columns(args.image_column, args.caption_column, args.split_column)
+    cutting = ClipSettings(*(getattr(args, field.name) for field in dataclasses.fields(ClipSettings)))
+    splitting = SplitSettings(args.seed, args.val_fraction, args.test_fraction)
     posts = args.kind == "posts" if args.kind else args.no_images or holds_posts(path, columns, args.encoding)
+    if args.kind == "clips" or (not (args.kind or posts) and holds_clips(path, columns, args.encoding)):
+        _report(_build_clips(args, columns, cutting, splitting), "clip4mc")
+        return
+    if cutting != ClipSettings():
+        raise UserError(f"{path} does not seem to be about videos. Omit the options for clips, or give --kind clips.")
     _check_options(args, posts)
     settings = _region_settings(args, posts)
-    splitting = SplitSettings(args.seed, args.val_fraction, args.test_fraction)
     if posts:
         annotations = read_post_annotations(path, images, columns, args.encoding)
         recipe = "mabsa_finetune" if has_polarities(annotations) else "mabsa_pretrain"
@@ -127,6 +155,20 @@ def _build(
     return prepare_captioned_photos(annotations, out, args.detector, settings, splitting)
 
 
+def _build_clips(
+    args: argparse.Namespace, columns: "Columns", cutting: ClipSettings, splitting: SplitSettings
+) -> "Dataset":
+    from vlp_jax.data.clips.reading import read_mentions
+    from vlp_jax.prepare.clips import prepare_clips, video_folder
+
+    detecting = (args.detector, _region_settings(args, False)) != (DEFAULT_DETECTOR, RegionSettings())
+    if detecting or args.features or args.features_name or args.no_images:
+        raise UserError("Clips are kept as frames, so omit the options for regions. Their size is --frame-size.")
+    path, videos = Path(args.annotations).expanduser(), args.images and args.images.expanduser()
+    mentions = read_mentions(path, videos, columns, args.encoding)
+    return prepare_clips(mentions, video_folder(path, videos, mentions), args.out.expanduser(), cutting, splitting)
+
+
 def _report(dataset: "Dataset", recipe: str) -> None:
     splits = dataset.splits
     log.info("Wrote %s", dataset.root)
@@ -134,7 +176,8 @@ def _report(dataset: "Dataset", recipe: str) -> None:
         if split.holds_posts:
             log.info("  %-5s %7d posts, %d without an image", name, split.caption_count, split.posts_without_regions)
         else:
-            log.info("  %-5s %7d images %8d captions", name, len(split), split.caption_count)
+            noun = "clips" if dataset.holds_clips else "images"
+            log.info("  %-5s %7d %s %8d captions", name, len(split), noun, split.caption_count)
     if "train" not in splits:
         log.warning("There is no train split, so this data set serves for evaluation only.")
         return

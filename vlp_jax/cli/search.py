@@ -1,4 +1,4 @@
-"""Find an index's images from a sentence, or its captions from an image."""
+"""Find an index's images or clips from a sentence, or its captions from an image or a clip."""
 
 import argparse
 import contextlib
@@ -15,18 +15,24 @@ from vlp_jax.errors import UserError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("index", metavar="INDEX", help="a folder made by `vlp-jax index`")
     parser.add_argument("text", metavar="TEXT", nargs="?", help="what the picture shows")
-    parser.add_argument("--image", help="in place of TEXT: a picture, an npz file, or an image's name in the index")
+    parser.add_argument(
+        "--image", "--clip", help="in place of TEXT: a picture, npz file or video, or its name in the index"
+    )
     parser.add_argument("--top", metavar="K", type=int, default=10, help="how many results (default: 10)")
     parser.add_argument("--rerank", metavar="UNITER_MODEL", help="a cross-encoder that puts the candidates in order")
     parser.add_argument("--depth", metavar="N", type=int, default=20, help="how many it re-ranks (default: 20, or K)")
     parser.add_argument("--data", metavar="PATH", help="for --rerank: the indexed data set, if it has moved")
-    parser.add_argument("--images", metavar="DIR", help="the folder of the indexed pictures, if it has moved")
+    parser.add_argument(
+        "--images", "--videos", metavar="DIR", help="the folder of the indexed pictures, if it has moved"
+    )
     parser.add_argument("--approximate", action="store_true", help="use the index's FAISS graph")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     parser.add_argument("--html", metavar="PAGE", type=Path, help="also write a page with the pictures")
 
 
 def run(args: argparse.Namespace) -> None:
+    from vlp_jax.data.frames import Span
+
     if (args.text is None) == (args.image is None):
         raise UserError('Give one query: a sentence, as in `vlp-jax search INDEX "a dog"`, or --image PHOTO.')
     if args.html and args.html.suffix.lower() not in (".html", ".htm"):
@@ -39,7 +45,8 @@ def run(args: argparse.Namespace) -> None:
         return
     for rank, hit in enumerate(hits, 1):
         score = hit.score if hit.rerank_score is None else hit.rerank_score
-        label = str(hit.caption if args.image else hit.path or hit.image)
+        place = Span(str(hit.path), hit.start, hit.end) if hit.path else hit.image
+        label = str(hit.caption if args.image else place)
         print(f"{rank:3}  {score:8.3f}  {''.join(c if c.isprintable() else ' ' for c in label)}")
 
 
@@ -55,6 +62,6 @@ def _search(args: argparse.Namespace) -> list[Any]:
     if args.html:
         file = Path(args.image).expanduser() if args.image else None
         picture = file if file and file.is_file() and file.suffix != ".npz" else index.picture(args.image)
-        write_page(args.html.expanduser(), query, picture, hits)
+        write_page(args.html.expanduser(), query, picture, hits, index.holds_clips)
         log.info(f"Wrote {args.html}")
     return hits

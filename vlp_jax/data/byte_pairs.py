@@ -1,4 +1,4 @@
-"""BART's byte-level BPE tokeniser."""
+"""Byte-level BPE vocabularies and their files, and BART's tokeniser."""
 
 import dataclasses
 import functools
@@ -7,7 +7,7 @@ import itertools
 import json
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -21,9 +21,7 @@ _FIRST, _LAST = ("<s>", "<pad>", "</s>", "<unk>"), "<mask>"
 
 
 @dataclasses.dataclass(frozen=True)
-class BytePairs:
-    """A literal "<s>" or "<mask>" in a text stays text."""
-
+class PairVocabulary:
     vocab: tuple[str, ...] = dataclasses.field(repr=False)
     merges: tuple[tuple[str, str], ...] = dataclasses.field(repr=False)
 
@@ -37,6 +35,14 @@ class BytePairs:
     def fingerprint(self) -> str:
         return hashlib.sha256(repr((self.vocab, self.merges)).encode()).hexdigest()
 
+    def save(self, folder: Path) -> None:
+        files.write_text(folder / VOCAB, json.dumps(dict(zip(self.vocab, itertools.count())), ensure_ascii=False))
+        files.write_text(folder / MERGES, "#version: 0.2\n" + "".join(f"{a} {b}\n" for a, b in self.merges))
+
+
+class BytePairs(PairVocabulary):
+    """BART's. A literal "<s>" or "<mask>" in a text stays text."""
+
     def encode(self, text: str) -> list[int]:
         return self._engine.encode(text).ids
 
@@ -46,25 +52,49 @@ class BytePairs:
         encoding = self._engine.encode(spaced, is_pretokenized=True)
         return np.array(encoding.ids, np.int32), np.array(encoding.word_ids).searchsorted(np.arange(len(words)))
 
-    def save(self, folder: Path) -> None:
-        files.write_text(folder / VOCAB, json.dumps(dict(zip(self.vocab, itertools.count())), ensure_ascii=False))
-        files.write_text(folder / MERGES, "#version: 0.2\n" + "".join(f"{a} {b}\n" for a, b in self.merges))
-
     @functools.cached_property
     def _engine(self) -> tokenizers.Tokenizer:
         ids = dict(zip(self.vocab, itertools.count()))
         return _with_bytes(tokenizers.models.BPE(ids, list(self.merges), unk_token=_FIRST[-1]))
 
 
-def read_byte_pairs(find: Callable[[str], Path | None]) -> BytePairs | None:
-    """The tokeniser among a model's files, or None if there is none."""
+class Listed(NamedTuple):
+    """A vocabulary as its files have it, unchecked."""
+
+    ids: Any
+    merges: Sequence[Any]
+    origin: object
+
+    def vocab(self) -> tuple[str, ...]:
+        """The pieces in the order of their ids; none unless those count up from 0."""
+        ids = self.ids
+        numbered = isinstance(ids, dict) and {str(number) for number in ids.values()} == set(map(str, range(len(ids))))
+        return tuple(sorted(ids, key=ids.__getitem__)) if numbered else ()
+
+    def pairs(self) -> tuple[tuple[str, str], ...]:
+        pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in self.merges]
+        for number, pair in enumerate(pairs, 1):
+            if len(pair) != 2 or not all(piece in self.ids for piece in (*pair, "".join(pair))):
+                raise UserError(
+                    f"Merge {number} does not fit the vocabulary {self.origin}. Give both files of one tokeniser."
+                )
+        return tuple((first, second) for first, second in pairs)
+
+
+def read_listed(find: Callable[[str], Path | None]) -> Listed | None:
+    """The vocabulary among a model's files, or None if there is none."""
     if (path := find(VOCAB)) and (listed := find(MERGES)):
         lines = listed.read_bytes().decode("utf-8-sig", errors="replace").replace("\r", "").split("\n")
-        return _checked(files.read_json_object(path), [m for m in lines if m and not m.startswith("#version")], path)
+        return Listed(files.read_json_object(path), [m for m in lines if m and not m.startswith("#version")], path)
     model = files.read_json_object(path).get("model") if (path := find("tokenizer.json")) else None
     if path and isinstance(model, dict) and "merges" in model:
-        return _checked(model.get("vocab"), model["merges"], path)
+        return Listed(model.get("vocab"), model["merges"], path)
     return None
+
+
+def read_byte_pairs(find: Callable[[str], Path | None]) -> BytePairs | None:
+    listed = read_listed(find)
+    return _checked(listed) if listed else None
 
 
 def learn_byte_pairs(words: Iterable[str], size: int = 2000) -> BytePairs:
@@ -75,7 +105,7 @@ def learn_byte_pairs(words: Iterable[str], size: int = 2000) -> BytePairs:
     )
     engine.train_from_iterator((" " + word.encode(errors="replace").decode() for word in words), trainer)
     model = json.loads(engine.to_str())["model"]
-    return _checked(model["vocab"] | {_LAST: len(model["vocab"])}, model["merges"], "The learnt tokeniser")
+    return _checked(Listed(model["vocab"] | {_LAST: len(model["vocab"])}, model["merges"], "The learnt tokeniser"))
 
 
 def _with_bytes(model: Any) -> tokenizers.Tokenizer:
@@ -84,16 +114,11 @@ def _with_bytes(model: Any) -> tokenizers.Tokenizer:
     return engine
 
 
-def _checked(ids: Any, merges: Sequence[Any], origin: object) -> BytePairs:
-    numbered = isinstance(ids, dict) and {str(number) for number in ids.values()} == set(map(str, range(len(ids))))
-    vocab = tuple(sorted(ids, key=ids.__getitem__)) if numbered else ()
+def _checked(listed: Listed) -> BytePairs:
+    vocab = listed.vocab()
     if (*vocab[:4], *vocab[-1:]) != (*_FIRST, _LAST):
         raise UserError(
-            f"{origin} is not a BART vocabulary, which begins with {' '.join(_FIRST)} and ends with {_LAST}. "
+            f"{listed.origin} is not a BART vocabulary, which begins with {' '.join(_FIRST)} and ends with {_LAST}. "
             "Give BART's own tokeniser."
         )
-    pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]
-    for number, pair in enumerate(pairs, 1):
-        if len(pair) != 2 or not all(piece in ids for piece in (*pair, "".join(pair))):
-            raise UserError(f"Merge {number} does not fit the vocabulary {origin}. Give both files of one tokeniser.")
-    return BytePairs(vocab, tuple((first, second) for first, second in pairs))
+    return BytePairs(vocab, listed.pairs())

@@ -13,7 +13,7 @@ from vlp_jax.data.store import CaptionedImage, DatasetWriter
 SHAPES = "demo:shapes"  # the value of data.path that asks for this data
 
 _SPLITS = {"train": 2000, "val": 100, "test": 200}
-_COLOURS = {
+COLOURS = {
     "red": (220, 40, 40),
     "green": (40, 180, 60),
     "blue": (50, 80, 230),
@@ -27,7 +27,7 @@ _OUTLINES: dict[str, list[tuple[float, float]]] = {  # in the unit square
     "diamond": [(0.5, 0), (1, 0.5), (0.5, 1), (0, 0.5)],
     "hourglass": [(0, 0), (1, 0), (0, 1), (1, 1)],
 }
-_THINGS = [(colour, outline) for colour in _COLOURS for outline in _OUTLINES]
+_THINGS = [(colour, outline) for colour in COLOURS for outline in _OUTLINES]
 _OPENINGS = ("", "a drawing of ", "there is ", "the picture shows ")
 _CELL, _GRID, _THUMBNAIL, _CAPTIONS = 32, 3, 6, 3
 FEATURES = FeatureInfo("demo thumbnails", 3 * _THUMBNAIL**2, 1 + len(_THINGS))
@@ -62,7 +62,7 @@ def draw(rng: np.random.Generator) -> Regions:
         size = int(rng.integers(_CELL // 2, _CELL))
         x, y = (int(_CELL * index + rng.integers(_CELL - size)) for index in (cell // _GRID, cell % _GRID))
         corners = [(x + u * (size - 1), y + v * (size - 1)) for u, v in _OUTLINES[outline]]
-        ImageDraw.Draw(canvas).polygon(corners, fill=_COLOURS[colour])
+        ImageDraw.Draw(canvas).polygon(corners, fill=COLOURS[colour])
         boxes.append((x, y, x + size, y + size))
 
     thumbnails = [canvas.resize((_THUMBNAIL, _THUMBNAIL), Image.Resampling.BOX, box) for box in boxes]

@@ -12,7 +12,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import ml_dtypes
 import numpy as np
@@ -67,6 +67,12 @@ def read_pickle(path: Path) -> Any:
         return _Unpickler(file, path).load()
 
 
+def read_pickled_arrays(path: Path) -> Any:
+    """A plain pickle, in which NumPy's arrays of numbers and PyTorch's tensors become arrays."""
+    with _open(path) as file, naming_damage(path):
+        return _arrays(_Unpickler(file, path).load(), path)
+
+
 @contextlib.contextmanager
 def naming_damage(path: Path, *other_errors: type[Exception]) -> Iterator[None]:
     errors: tuple[type[Exception], ...] = (*_PARSE_ERRORS, *other_errors)
@@ -86,7 +92,7 @@ class _Storage:
 class _Tensor:
     """A view of a storage whose bytes are read later: in a legacy file they follow the pickle."""
 
-    storage: _Storage
+    storage: Any  # a `_Storage`, or in a plain pickle a `_Blob`
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -112,10 +118,35 @@ class _Namespace(dict):
         self.update(state)
 
 
-def _scalar(dtype: _Inert, data: str | bytes) -> Any:
+class _Scripted(_Namespace):
+    """A module of a TorchScript archive, as its attributes."""
+
+
+class _Array(_Inert):
+    """NumPy's. Up to protocol 4 its contents are its state, and from then on its arguments."""
+
+    def array(self) -> np.ndarray | None:
+        if hasattr(self, "state"):
+            _, shape, dtype, fortran, data = self.state
+            return _numbers(dtype, data, shape, "F" if fortran else "C")
+        data, dtype, shape, order, *axes = self.args
+        array = _numbers(dtype, data, shape, "F" if order == "F" else "C")
+        return array.transpose(axes[0]) if array is not None and axes and axes[0] else array
+
+
+class _Blob(_Inert):
+    """The storage of a tensor in a plain pickle: a whole legacy `torch.save` stream."""
+
+
+def _numbers(dtype: _Inert, data: Any, shape: tuple[int, ...], order: Literal["C", "F"] = "C") -> np.ndarray | None:
     kind = np.dtype(f"{dtype.state[1]}{dtype.args[0]}")  # the byte order, then a code such as f8
     raw = data.encode("latin1") if isinstance(data, str) else data
-    return np.ndarray((), kind, raw).item() if kind.kind in "biufU" else None
+    return np.ndarray(shape, kind, raw, order=order) if kind.kind in "biufU" else None
+
+
+def _scalar(dtype: _Inert, data: str | bytes) -> Any:
+    array = _numbers(dtype, data, ())
+    return None if array is None else array.item()
 
 
 _ALLOWED: dict[str, Any] = {
@@ -130,7 +161,10 @@ _ALLOWED: dict[str, Any] = {
     "__builtin__.long": int,
     **{f"{module}.{name}": name for module in ("torch", "torch.cuda") for name in STORAGE_DTYPES},
     **{f"numpy.{core}.multiarray.scalar": _scalar for core in ("core", "_core")},
-    **{f"numpy.{core}.multiarray._reconstruct": _Inert for core in ("core", "_core")},
+    **{f"numpy.{core}.multiarray._reconstruct": _Array for core in ("core", "_core")},
+    **{f"numpy.{core}.numeric._frombuffer": _Array for core in ("core", "_core")},
+    "torch.storage._load_from_bytes": _Blob,
+    **{f"torch.jit._pickle.{name}": _Inert for name in ("build_intlist", "build_doublelist", "restore_type_tag")},
     **dict.fromkeys(("torch.Size", "torch.device", "pathlib.PosixPath", "numpy.dtype", "numpy.ndarray"), _Inert),
 }
 
@@ -146,6 +180,8 @@ class _Unpickler(pickle._Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (full_name := f"{module}.{name}") in _ALLOWED:
             return _ALLOWED[full_name]
+        if module.partition(".")[0] == "__torch__":
+            return _Scripted
         remedy = (
             "in PyTorch and save the tensors alone, with torch.save(model.state_dict(), ...)"
             if self._weights
@@ -217,8 +253,31 @@ def _wanted(weights: bool) -> str:
 def _plain(value: Any, read: Callable[[str], _Bytes]) -> Any:
     if isinstance(value, _Tensor):
         return value.array(read(value.storage.key))
+    if isinstance(value, _Scripted):
+        return {name: _plain(tensor, read) for name, tensor in _tensors_below(value, "")}
     if isinstance(value, dict):
         return {key: _plain(item, read) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return type(value)(_plain(item, read) for item in value)
+    return None if isinstance(value, _Inert) else value
+
+
+def _tensors_below(module: _Scripted, prefix: str) -> Iterator[tuple[str, _Tensor]]:
+    for name, value in module.items():
+        if isinstance(value, _Scripted):
+            yield from _tensors_below(value, f"{prefix}{name}.")
+        elif isinstance(value, _Tensor):
+            yield f"{prefix}{name}", value
+
+
+def _arrays(value: Any, path: Path) -> Any:
+    if isinstance(value, _Tensor):
+        storage, read = _read_legacy(io.BytesIO(value.storage.args[0]), path, weights=True)
+        return dataclasses.replace(value, storage=storage).array(read(storage.key))
+    if isinstance(value, _Array):
+        return value.array()
+    if isinstance(value, dict):
+        return {key: _arrays(item, path) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_arrays(item, path) for item in value)
     return None if isinstance(value, _Inert) else value

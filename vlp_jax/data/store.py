@@ -14,10 +14,12 @@ import numpy as np
 from array_record.python.array_record_module import ArrayRecordReader, ArrayRecordWriter
 
 from vlp_jax import files
+from vlp_jax.data import frames
+from vlp_jax.data.frames import Frames
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.errors import UserError, closest
 
-FORMAT_VERSION = 2  # added posts. A data set of captions is still written as 1, which earlier releases read.
+FORMAT_VERSION = 3  # A data set has the lowest version that can hold it: 1 for captions, 2 for posts, 3 for clips.
 MANIFEST = "dataset.json"
 _IMAGES, _CAPTIONS, _SUMMARY = "images.array_record", "captions.array_record", "shard.json"
 _BARE = "posts_without_regions"  # Only a shard or split of posts has this key.
@@ -27,7 +29,7 @@ _OPEN_SHARDS = 128  # per process; well under the usual limit of 1,024 open file
 @dataclasses.dataclass(frozen=True)
 class CaptionedImage:
     name: str
-    regions: Regions | None  # Only posts may do without.
+    regions: Regions | Frames | None  # Only posts may do without.
     captions: Mapping[str, str]  # id -> text
     posts: Sequence[Mapping[str, Any]] = ()  # in a data set of posts, the words and labels of each caption
 
@@ -40,6 +42,8 @@ class Listing:
     region_count: int
     captions: dict[str, str]
     posts: Sequence[Mapping[str, Any]] = ()
+    seconds: float = 0.0  # of a clip
+    entity_size: float | None = None
 
 
 class DatasetWriter:
@@ -113,7 +117,7 @@ class DatasetWriter:
                 }
                 if _BARE in summaries[0]:
                     splits[split][_BARE] = sum(summary[_BARE] for summary in summaries)
-        version = FORMAT_VERSION if any(_BARE in entry for entry in splits.values()) else 1
+        version = 3 if self._features.kind == frames.KIND else 1 + any(_BARE in entry for entry in splits.values())
         manifest = {"features": dataclasses.asdict(self._features), "images": images, "splits": splits}
         files.write_json(self.folder / MANIFEST, files.format_stamp("dataset", version) | manifest)
         for abandoned in self.folder.glob("*/.*.tmp"):
@@ -142,9 +146,11 @@ class Split:
         return int(self._starts[-1])
 
     def regions(self, image: int) -> Regions:
-        shard = int(np.searchsorted(self._starts, image, side="right")) - 1
-        (record,) = self._read(shard, _IMAGES, [image - int(self._starts[shard])])
-        return _decode_regions(record)
+        return _decode_regions(self._record(image))
+
+    def pixels(self, clip: int) -> np.ndarray:
+        fields = msgpack.unpackb(self._record(clip))
+        return np.frombuffer(fields["pixels"], np.uint8).reshape(fields["shape"])
 
     def listings(self) -> Iterator[list[Listing]]:
         """The images in order, a shard at a time."""
@@ -161,6 +167,10 @@ class Split:
             for name in (_IMAGES, _CAPTIONS):
                 if not (path := _shard_folder(self.root, self.name, shard) / name).is_file():
                     raise UserError(f"{path} is missing. Copy the data set again, or prepare it again.")
+
+    def _record(self, image: int) -> bytes:
+        shard = int(np.searchsorted(self._starts, image, side="right")) - 1
+        return self._read(shard, _IMAGES, [image - int(self._starts[shard])])[0]
 
     def _read(self, shard: int, name: str, numbers: list[int]) -> list[bytes]:
         path = _shard_folder(self.root, self.name, shard) / name
@@ -188,6 +198,14 @@ class Dataset:
         except (AttributeError, KeyError, TypeError) as error:
             raise UserError(f"{root / MANIFEST} is damaged ({error!r}). Copy the data set again.") from error
 
+    @property
+    def holds_clips(self) -> bool:
+        return self.features.kind == frames.KIND
+
+    def refuse_clips(self) -> None:
+        if self.holds_clips:
+            raise UserError(f"{self.root} holds video clips. Use it with the clip4mc config, or with a model of that.")
+
     def split(self, name: str) -> Split:
         if name not in self.splits:
             raise UserError(f"The data set {self.root} has no split {name!r}. {closest(name, self.splits)}")
@@ -211,12 +229,16 @@ def _reader(path: str, fingerprint: str) -> ArrayRecordReader:
 
 def _encode_listing(image: CaptionedImage) -> bytes:
     listing = [image.name, len(image.regions or ()), dict(image.captions)]
+    if isinstance(image.regions, Frames):
+        return msgpack.packb([*listing, (), image.regions.seconds, image.regions.entity_size])
     return msgpack.packb([*listing, image.posts] if image.posts else listing)
 
 
-def _encode_regions(regions: Regions | None) -> bytes:
+def _encode_regions(regions: Regions | Frames | None) -> bytes:
     if regions is None:
         return msgpack.packb(None)
+    if isinstance(regions, Frames):
+        return msgpack.packb({"shape": regions.pixels_THWC.shape, "pixels": regions.pixels_THWC.tobytes()})
     probs_RC = regions.class_probs_RC
     return msgpack.packb(
         {

@@ -13,7 +13,7 @@ def closing_words(settings: Settings, workdir: Path, advice: Callable[[str, str]
     if settings.data.path == demo:
         then = (
             f"These scores are on synthetic {demo.removeprefix('demo:')}. Next, train on your own data:\n"
-            f"  vlp-jax prepare {prepare} --images photos/ --out my-data\n"
+            f"  vlp-jax prepare {prepare} --out my-data\n"
             f"  python -m vlp_jax.main --config={settings.recipe}:small --config.data.path=my-data"
         )
     elif not saved_steps(workdir):

@@ -158,7 +158,7 @@ class PairRecipe(Recipe):
         return validate
 
     def summary(self, scores: Mapping[str, Mapping[str, float]], workdir: Path) -> str:
-        then = closing_words(self.settings, workdir, self.advice, demo.SHAPES, "captions.csv")
+        then = closing_words(self.settings, workdir, self.advice, demo.SHAPES, "captions.csv --images photos/")
         return f"{self.table(scores)}\n\n{then}"
 
     def _select(self, name: str, split: str, longest: int, cut: bool) -> Selection:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from vlp_jax.nn.dropout import Dropout
+from vlp_jax.nn.layers import projected
 
 _MASKED = -1e30  # Finite, so that a query which may see nothing still gives a finite result.
 
@@ -49,8 +50,10 @@ class Attention(nn.Module):
 
     heads: int
     dropout: float = 0.0
-    init_std: float = 0.02
+    init_std: float | None = 0.02
     dtype: DTypeLike = jnp.float32
+    head_width: int | None = None  # if the heads do not share out the input's width
+    use_bias: bool = True
 
     @nn.compact
     def __call__(
@@ -64,21 +67,20 @@ class Attention(nn.Module):
     ) -> jax.Array:
         """T = B·Q and S = B·K; the mask may have 1 for Q. With `read_M`, returns those positions only."""
         rows, width = len(visible_BQK), query_TD.shape[-1]
+        each = self.head_width or width // self.heads
 
-        def dense(name: str) -> nn.Dense:
-            return nn.Dense(width, dtype=self.dtype, kernel_init=nn.initializers.normal(self.init_std), name=name)
-
-        def by_head(x_TD: jax.Array, slots_BL: jax.Array | None) -> jax.Array:
+        def by_head(name: str, x_TD: jax.Array, slots_BL: jax.Array | None) -> jax.Array:
+            x_TD = projected(x_TD, self.heads * each, self.init_std, self.dtype, name, self.use_bias)
             x_TD = x_TD if slots_BL is None else x_TD[slots_BL]
-            return x_TD.reshape(rows, -1, self.heads, width // self.heads).swapaxes(1, 2)
+            return x_TD.reshape(rows, -1, self.heads, each).swapaxes(1, 2)
 
         key_BK, query_BQ, back_T = across or Across()
-        query_BHQE = by_head(dense("query")(query_TD), query_BQ) * (width // self.heads) ** -0.5
+        query_BHQE = by_head("query", query_TD, query_BQ) * each**-0.5
         if key_SD is None or value_SD is None:
             remembered: tuple[jax.Array, jax.Array] = self.get_variable("memory", "seen")
             key_BHKE, value_BHKE = remembered
         else:
-            key_BHKE, value_BHKE = by_head(dense("key")(key_SD), key_BK), by_head(dense("value")(value_SD), key_BK)
+            key_BHKE, value_BHKE = by_head("key", key_SD, key_BK), by_head("value", value_SD, key_BK)
         if self.is_mutable_collection("memory" if across else "cache") and not self.is_initializing():
             if across:
                 self.put_variable("memory", "seen", (key_BHKE, value_BHKE))
@@ -87,10 +89,11 @@ class Attention(nn.Module):
         scores_BHQK = jnp.einsum("bhqe,bhke->bhqk", query_BHQE, key_BHKE, preferred_element_type=jnp.float32)
         weights_BHQK = jax.nn.softmax(jnp.where(visible_BQK[:, None], scores_BHQK, _MASKED)).astype(self.dtype)
         mixed_BHQE = jnp.einsum("bhqk,bhke->bhqe", Dropout(self.dropout)(weights_BHQK), value_BHKE)
-        mixed_TD = mixed_BHQE.swapaxes(1, 2).reshape(-1, width)
+        mixed_TD = mixed_BHQE.swapaxes(1, 2).reshape(-1, self.heads * each)
         if back_T is not None:
             read_M = back_T if read_M is None else back_T[read_M]
-        return dense("output")(mixed_TD if read_M is None else mixed_TD[read_M])
+        mixed_TD = mixed_TD if read_M is None else mixed_TD[read_M]
+        return projected(mixed_TD, width, self.init_std, self.dtype, "output", self.use_bias)
 
     def _cached(self, key_BHKE: jax.Array, value_BHKE: jax.Array) -> Cached:
         cached = Cached(key_BHKE, value_BHKE, jnp.int32(0))

@@ -5,9 +5,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from vlp_jax.nn.attention import Across, Attention, Memory
+from vlp_jax.nn.attention import Attention, Memory
 from vlp_jax.nn.dropout import Dropout
-from vlp_jax.nn.layers import ACTIVATIONS, dense, layer_norm
+from vlp_jax.nn.layers import ACTIVATIONS, layer_norm, projected
 
 
 class Block(nn.Module):
@@ -18,37 +18,46 @@ class Block(nn.Module):
     activation: str
     norm_eps: float
     dropout: float = 0.0
-    init_std: float = 0.02
+    init_std: float | None = 0.02  # None for PyTorch's initialisation
     dtype: DTypeLike = jnp.float32
     attention_dropout: float | None = None  # if it is not `dropout`
     activation_dropout: float = 0.0
+    pre_norm: bool = False  # Each part reads a normalised copy, and the sums stay as they are.
+    gated: bool = False  # The feed-forward layer multiplies its activations by a second projection.
+    head_width: int | None = None
+    attention_bias: bool = True
+    one_read_a_row: bool = False  # `read_M` has a position for each row in turn, and the mask is that position's.
 
     @nn.compact
     def __call__(
         self, x_TD: jax.Array, visible_BLL: jax.Array, read_M: jax.Array | None = None, memory: Memory | None = None
     ) -> jax.Array:
         """With `read_M`, everything after the last attention's weights is computed for those positions only."""
-        x_TD = self._attended("attention", x_TD, x_TD, visible_BLL, None if memory else read_M)
+        x_TD = self._attended("attention", x_TD, visible_BLL, None if memory else read_M)
         if memory:
-            x_TD = self._attended("cross_attention", x_TD, memory.states_SD, memory.visible_BQK, read_M, memory.across)
+            x_TD = self._attended("cross_attention", x_TD, memory.visible_BQK, read_M, memory)
 
-        inner_TF = ACTIVATIONS[self.activation](dense(self.ffn_width, self.init_std, self.dtype, "ffn_in")(x_TD))
+        norm, width = layer_norm(self.norm_eps, self.dtype, "ffn_norm"), self.ffn_width
+        given_TD = norm(x_TD) if self.pre_norm else x_TD
+        inner_TF = projected(given_TD, width * (1 + self.gated), self.init_std, self.dtype, "ffn_in")
+        activation = ACTIVATIONS[self.activation]
+        inner_TF = inner_TF[:, :width] * activation(inner_TF[:, width:]) if self.gated else activation(inner_TF)
         inner_TF = Dropout(self.activation_dropout, name="activation_dropout")(inner_TF)
-        fed_TD = Dropout(self.dropout)(dense(x_TD.shape[-1], self.init_std, self.dtype, "ffn_out")(inner_TF))
-        return layer_norm(self.norm_eps, self.dtype, "ffn_norm")(x_TD + fed_TD)
+        x_TD += Dropout(self.dropout)(projected(inner_TF, x_TD.shape[-1], self.init_std, self.dtype, "ffn_out"))
+        return x_TD if self.pre_norm else norm(x_TD)
 
     @nn.nowrap
     def _attended(
-        self,
-        name: str,
-        x_TD: jax.Array,
-        seen_SD: jax.Array | None,
-        visible_BQK: jax.Array,
-        read_M: jax.Array | None,
-        across: Across | None = None,
+        self, name: str, x_TD: jax.Array, visible_BQK: jax.Array, read_M: jax.Array | None, memory: Memory | None = None
     ) -> jax.Array:
         rate = self.dropout if self.attention_dropout is None else self.attention_dropout
-        attention = Attention(self.heads, rate, self.init_std, self.dtype, name=name)
-        attended_TD = Dropout(self.dropout)(attention(x_TD, seen_SD, seen_SD, visible_BQK, read_M, across))
+        options = (self.init_std, self.dtype, self.head_width, self.attention_bias)
+        attention = Attention(self.heads, rate, *options, name=name)
+        norm = layer_norm(self.norm_eps, self.dtype, f"{name}_norm")
+        query_TD = norm(x_TD) if self.pre_norm else x_TD
+        seen_SD, across = (memory.states_SD, memory.across) if memory else (query_TD, None)
         x_TD = x_TD if read_M is None else x_TD[read_M]
-        return layer_norm(self.norm_eps, self.dtype, f"{name}_norm")(x_TD + attended_TD)
+        if self.one_read_a_row and read_M is not None:
+            query_TD, read_M = query_TD[read_M], None
+        x_TD += Dropout(self.dropout)(attention(query_TD, seen_SD, seen_SD, visible_BQK, read_M, across))
+        return x_TD if self.pre_norm else norm(x_TD)

@@ -19,6 +19,11 @@ def cross_entropy(logits_MC: jax.Array, labels_M: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits_MC.astype(jnp.float32), labels_M)
 
 
+def floored_cross_entropy(logits_MC: jax.Array, labels_M: jax.Array) -> jax.Array:
+    """CLIP4MC's, which adds 1e-8 to the probability: a hopeless row costs 18.42 and has no gradient."""
+    return -jnp.logaddexp(-cross_entropy(logits_MC, labels_M), math.log(1e-8))
+
+
 def smoothed_kl(logits_MC: jax.Array, labels_M: jax.Array, smoothing: float) -> jax.Array:
     """From labels that give the share `smoothing` to the other classes. With none, this is the cross-entropy."""
     own_M = cross_entropy(logits_MC, labels_M)

@@ -17,6 +17,7 @@ import filelock
 from vlp_jax import console, files
 from vlp_jax.console import log
 from vlp_jax.data.annotations.entries import Entry
+from vlp_jax.data.frames import Frames
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.store import CaptionedImage, Dataset, DatasetWriter
 from vlp_jax.errors import UserError, some
@@ -41,36 +42,38 @@ class Source:
 
     features: FeatureInfo
     # For each of the names, in any order: its position, and its regions or the reason why there are none.
-    regions: Callable[[Sequence[str]], Iterable[tuple[int, Regions | str]]]
+    regions: Callable[[Sequence[str]], Iterable[tuple[int, Regions | Frames | str]]]
     origin: str  # whatever else decides the regions, so that unfinished work on other inputs is noticed
     pictures: str | None
     activity: str  # the progress bar's label
+    noun: str = "image"
+    shard_limit: int = _MAX_SHARD_IMAGES
 
 
 def write_dataset(
     splits: Mapping[str, Sequence[Entry]], skipped: Mapping[str, str], source: Source, out: Path
 ) -> Dataset:
     """`skipped` names the images that are already known to be left out, with the reason."""
-    shards = _cut(splits)
+    shards, noun = _cut(splits, source.shard_limit), source.noun
     with _exclusive(out):
         writer = DatasetWriter(out, source.features, _job(source, shards))
         todo = {key: entries for key, entries in shards.items() if not writer.has_shard(*key)}
         total = _image_count(shards)
         done = total - _image_count(todo)
         if done:
-            log.info("Resuming: %d of %d images are done.", done, total)
+            log.info("Resuming: %d of %d %ss are done.", done, total, noun)
         with console.progress(source.activity, total, done) as update:
-            tick = _ticker(update, total, done)
+            tick = _ticker(update, total, done, noun)
             for key, entries in todo.items():
                 writer.write_shard(*key, *_fill_shard(entries, source, tick))
         shard_counts = collections.Counter(split for split, _ in shards)
         skipped = {**skipped, **writer.skipped(shard_counts)}
         if skipped:
-            files.write_csv(writer.folder / SKIPPED, [("image", "reason"), *sorted(skipped.items())])
+            files.write_csv(writer.folder / SKIPPED, [(noun, "reason"), *sorted(skipped.items())])
         writer.finish(shard_counts, source.pictures)
     if skipped:
         examples = some([f"{name} ({reason})" for name, reason in skipped.items()], most=3)
-        log.warning("Images left out: %d, all listed in %s: %s.", len(skipped), out / SKIPPED, examples)
+        log.warning(f"{noun.title()}s left out: {len(skipped)}, all listed in {out / SKIPPED}: {examples}.")
     return Dataset(out)
 
 
@@ -134,10 +137,10 @@ def _exclusive(out: Path) -> Iterator[None]:
     path.unlink(missing_ok=True)
 
 
-def _cut(splits: Mapping[str, Sequence[Entry]]) -> Shards:
+def _cut(splits: Mapping[str, Sequence[Entry]], limit: int) -> Shards:
     shards: Shards = {}
     for split, entries in splits.items():
-        size = min(max(_MIN_SHARD_IMAGES, -(-len(entries) // _MAX_SHARDS)), _MAX_SHARD_IMAGES)
+        size = min(max(_MIN_SHARD_IMAGES, -(-len(entries) // _MAX_SHARDS)), limit)
         shards |= {(split, start // size): entries[start : start + size] for start in range(0, len(entries), size)}
     return shards
 
@@ -154,7 +157,7 @@ def _job(source: Source, shards: Shards) -> str:
     return digest.hexdigest()
 
 
-def _ticker(update: Callable[[int, str], None], total: int, done: int) -> Callable[[], None]:
+def _ticker(update: Callable[[int, str], None], total: int, done: int, noun: str) -> Callable[[], None]:
     """A function that counts one image: on the bar, or without a terminal in a line every half minute."""
     first, started = done, time.monotonic()
     logged = started
@@ -163,10 +166,10 @@ def _ticker(update: Callable[[int, str], None], total: int, done: int) -> Callab
         nonlocal done, logged
         done, now = done + 1, time.monotonic()
         rate = (done - first) / max(now - started, 1e-6)
-        update(done, f"{rate:.1f} images/s")
+        update(done, f"{rate:.1f} {noun}s/s")
         if not sys.stdout.isatty() and (now - logged >= 30 or done == total):
             logged = now
-            log.info("%d/%d images, %.1f a second, %.0f min left", done, total, rate, (total - done) / rate / 60)
+            log.info(f"{done}/{total} {noun}s, {rate:.1f} a second, {(total - done) / rate / 60:.0f} min left")
 
     return tick
 

@@ -1,6 +1,7 @@
 """The options of `vlp-jax prepare`, with their defaults and ranges. Light to import, for the sake of `--help`."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -42,3 +43,27 @@ class SplitSettings:
                 f"--val-fraction is {self.val_fraction} and --test-fraction is {self.test_fraction}. "
                 "Give fractions such as 0.1 that leave some images for training."
             )
+
+
+@dataclasses.dataclass(frozen=True)
+class ClipSettings:
+    frames: int = 16
+    frame_size: str = "160x256"
+    clip_seconds: float | None = None
+    min_words: int = 0
+    split_by: str = "videos"
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.frames <= 256:
+            raise UserError(f"--frames is {self.frames}. Give 1 to 256.")
+        if not all(8 <= side <= 1024 for side in self.size):
+            raise UserError(f"--frame-size is {self.frame_size}. Give HEIGHTxWIDTH, each 8 to 1024, such as 160x256.")
+        if self.clip_seconds is not None and not 0.01 <= self.clip_seconds <= 3600:
+            raise UserError(f"--clip-seconds is {self.clip_seconds}. Give 0.01 to 3600.")
+        if not 0 <= self.min_words <= 200:
+            raise UserError(f"--min-words is {self.min_words}. Give 0 to 200.")
+
+    @property
+    def size(self) -> tuple[int, int]:
+        found = re.fullmatch(r"\s*(\d{1,5})(?:\s*[xX,]\s*(\d{1,5}))?\s*", self.frame_size)
+        return (int(found[1]), int(found[2] or found[1])) if found else (0, 0)

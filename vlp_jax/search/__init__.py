@@ -1,4 +1,4 @@
-"""Trained models in use: embedding, scoring, captioning, finding aspects, indexing and searching."""
+"""Trained models in use: embedding, scoring, captioning, finding aspects, rewarding, indexing and searching."""
 
 from pathlib import Path
 
@@ -9,17 +9,33 @@ from vlp_jax.search.aspects import Aspect, AspectModel
 from vlp_jax.search.index import Hit, Index
 from vlp_jax.search.models import CrossEncoder
 from vlp_jax.search.retriever import Retriever
+from vlp_jax.search.reward import Reward
 from vlp_jax.search.tagged import Caption, Captioner, Matcher
+from vlp_jax.search.video import Timeline
+from vlp_jax.search.video_index import VideoModel
 from vlp_jax.train.loading import load_model
 
-__all__ = ["Aspect", "AspectModel", "Caption", "Captioner", "CrossEncoder", "Hit", "Index", "Matcher", "Retriever"]
+__all__ = [
+    "Aspect",
+    "AspectModel",
+    "Caption",
+    "Captioner",
+    "CrossEncoder",
+    "Hit",
+    "Index",
+    "Matcher",
+    "Retriever",
+    "Reward",
+    "Timeline",
+    "VideoModel",
+]
 
 
-def load(name: str) -> Retriever | CrossEncoder | Captioner | Matcher | AspectModel | Index:
+def load(name: str) -> Retriever | CrossEncoder | Captioner | Matcher | AspectModel | VideoModel | Index:
     if (Path(name).expanduser() / storage.MANIFEST).is_file():
         return Index(name)
     model = load_model(name, KINDS)
-    for user in (Retriever, CrossEncoder, Captioner, Matcher, AspectModel):
+    for user in (Retriever, CrossEncoder, Captioner, Matcher, AspectModel, VideoModel):
         if user.suits(model.card):
             return user(name, model)
     raise UserError(

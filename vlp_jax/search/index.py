@@ -5,20 +5,24 @@ import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from vlp_jax.console import log
-from vlp_jax.data.annotations.folder import ImageFolder
+from vlp_jax.data import frames
+from vlp_jax.data.annotations.folder import IMAGE_FILE, ImageFolder
+from vlp_jax.data.clips.reading import VIDEO_FILE
 from vlp_jax.data.corpus import open_corpus
 from vlp_jax.data.pairs import Pairs
 from vlp_jax.data.regions import Regions
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.ranking import nearest
+from vlp_jax.recipes.clip4mc.starting import KINDS as VIDEO_KINDS
 from vlp_jax.search import storage
 from vlp_jax.search.approximate import Graph
-from vlp_jax.search.loaded import Picture
 from vlp_jax.search.models import CrossEncoder, Embedder
+from vlp_jax.search.video import VideoEmbedder
 from vlp_jax.train.loading import load_model, load_model_of_kind
 from vlp_jax.weights.uniter import UNITER
 
@@ -33,10 +37,15 @@ class Hit:
     path: Path | None  # the picture's file, if it is known and still there
     caption: str | None = None
     rerank_score: float | None = None
+    start: float | None = None  # in seconds, of a clip that is a part of its video
+    end: float | None = None
 
 
 class Index:
-    """`data` and `images` name the indexed data set and the pictures' folder, if they have moved."""
+    """`data` and `images` name the indexed data set and the pictures' folder, if they have moved.
+
+    In an index of clips, an image is a clip and a picture is a video.
+    """
 
     def __init__(
         self, path: str | os.PathLike[str], *, data: str | None = None, images: str | os.PathLike[str] | None = None
@@ -48,7 +57,9 @@ class Index:
         self._graph, self._cross_encoder = functools.cache(Graph), functools.cache(self._load_cross_encoder)
         pictures = images or self._manifest.pictures
         found = pictures and (images or Path(pictures).is_dir())
-        self._pictures = ImageFolder(Path(pictures).expanduser()) if pictures and found else None
+        self.holds_clips = self._manifest.features.kind == frames.KIND
+        suffix = VIDEO_FILE if self.holds_clips else IMAGE_FILE
+        self._pictures = ImageFolder(Path(pictures).expanduser(), suffix) if pictures and found else None
         if pictures and not found:
             log.warning(f"The pictures are no longer in {pictures}. Name their folder with --images.")
 
@@ -64,14 +75,14 @@ class Index:
         if not text.strip():
             raise UserError("The query is empty. Describe the picture that you are looking for.")
         count, cross = _count(top, depth, rerank), self._reranker(rerank)
-        numbers, scores = self._nearest(self._images, self._model.embed_texts([text])[0], count, approximate)
-        names = self._images.records(numbers)
-        hits = [Hit(score, name, self.picture(name)) for score, name in zip(scores, names, strict=True)]
+        query_D = (self._video_model if self.holds_clips else self._model).embed_texts([text])[0]
+        numbers, scores = self._nearest(self._images, query_D, count, approximate)
+        hits = [self._hit(score, name) for score, name in zip(scores, self._images.records(numbers), strict=True)]
         return _reordered(hits, cross.score([text], [self._regions(n) for n in numbers]))[:top] if cross else hits
 
     def search_captions(
         self,
-        image: Picture,
+        image: Any,
         top: int = 10,
         *,
         rerank: Reranker = None,
@@ -82,20 +93,35 @@ class Index:
         if not self._captions.count:
             raise UserError(f"{self._folder} has no captions. Index a data set, or add sentences with --captions.")
         count, cross = _count(top, depth, rerank), self._reranker(rerank)
-        if isinstance(image, str | os.PathLike) and not Path(image).expanduser().is_file():
+        if isinstance(image, str | os.PathLike) and not Path(self._span(image).video).expanduser().is_file():
             number = self._number_of(os.fspath(image))
             query_D, image = self._images.vectors[number], self._regions(number) if cross else image
+        elif self.holds_clips:
+            query_D = self._video_model.embed_clips([image])[0]
         else:
             image = self._model.regions_of([image])[0]
             query_D = self._model.embed_images([image])[0]
         numbers, scores = self._nearest(self._captions, query_D, count, approximate)
         records = self._captions.records(numbers)
-        hits = [Hit(score, name, self.picture(name), text) for score, (text, name) in zip(scores, records, strict=True)]
+        hits = [self._hit(score, name, text) for score, (text, name) in zip(scores, records, strict=True)]
         return _reordered(hits, cross.score([text for text, _ in records], [image]))[:top] if cross else hits
 
     def picture(self, name: str | None) -> Path | None:
         """The file of an indexed image, if it is known and still there."""
+        name = name and self._span(name).video
         return self._pictures.file(name) if name and self._pictures and self._pictures.has(name) else None
+
+    def _span(self, name: str | os.PathLike[str]) -> frames.Span:
+        return (frames.Span.of if self.holds_clips else frames.Span)(os.fspath(name))
+
+    def _hit(self, score: float, name: str | None, caption: str | None = None) -> Hit:
+        span = self._span(name or "")
+        return Hit(score, name, self.picture(name), caption, start=span.start, end=span.end)
+
+    @functools.cached_property
+    def _video_model(self) -> VideoEmbedder:
+        name = str(self._folder / storage.MODEL)
+        return VideoEmbedder(name, load_model(name, VIDEO_KINDS))
 
     @functools.cached_property
     def _model(self) -> Embedder:
@@ -118,6 +144,8 @@ class Index:
         )
 
     def _reranker(self, given: Reranker) -> CrossEncoder | None:
+        if given is not None and self.holds_clips:
+            raise UserError(f"{self._folder} holds clips, which UNITER cannot read. Leave out --rerank.")
         if given is None or isinstance(given, CrossEncoder):
             return given
         if not isinstance(given, str | os.PathLike):

@@ -46,6 +46,9 @@ class StepGradient:
             def compare(trainable: Params, everyone: Encoded, number: jax.Array) -> Outcome:
                 return contrast.compare(params | trainable, everyone, number)
 
+            if (advance := contrast.advance) and len(numbers) > 1:
+                frozen = {path: value for path, value in params.items() if path not in trainable}
+                packs = jax.lax.map(lambda pack: advance(frozen, pack, self.trainable), packs)
             return jax.lax.psum(_cached(on_pack(contrast.encode), compare, weigh, trainable, numbers, packs), AXIS)
         return jax.lax.psum(_accumulated(on_pack(self.objective.loss), weigh, trainable, numbers, packs), AXIS)
 

@@ -23,7 +23,8 @@ class Moments(NamedTuple):
 
 def trainable_roles(roles: Mapping[str, Role], settings: OptimizerSettings) -> dict[str, Role]:
     """The parameters that get a gradient and optimiser state."""
-    frozen = {path for path, role in roles.items() if not role.used or role.layer < settings.freeze_below}
+    frozen = {path for path, role in roles.items() if role.frozen or not role.used}
+    frozen |= {path for path, role in roles.items() if role.layer < settings.freeze_below}
     for pattern in settings.freeze:
         matched = {*fnmatch.filter(roles, pattern), *fnmatch.filter(roles, pattern.rstrip("/") + "/*")}
         if not matched:
@@ -44,7 +45,9 @@ def make_optimizer(settings: OptimizerSettings, roles: Mapping[str, Role]) -> op
     """
 
     paths, (beta1, beta2), name = sorted(roles), settings.betas, settings.name
-    eps = settings.eps or (1e-6 if name == "adamw" else 1e-8)
+    decoupled = name in ("adamw", "bertadam")
+    eps = settings.eps or (1e-6 if decoupled else 1e-8)
+    tensor_P = np.unique([roles[path].fused or path for path in paths], return_inverse=True)[1]
     layer_factor_P = np.array([settings.layer_decay ** (roles[path].top - roles[path].layer) for path in paths])
     weight_decay_P = np.array([settings.weight_decay * roles[path].decayed for path in paths])
 
@@ -58,20 +61,26 @@ def make_optimizer(settings: OptimizerSettings, roles: Mapping[str, Role]) -> op
         # Each tensor's scalars are entries of a vector: a kernel for every scalar takes long to compile.
         squares_P = squared_norms(grads)
         clip = jnp.minimum(1, settings.clip_norm / (jnp.sqrt(squares_P.sum()) + 1e-6)) if settings.clip_norm else 1.0
+        squares_P = jax.ops.segment_sum(squares_P, tensor_P, len(paths))[tensor_P]
+        clip_P = jnp.full_like(squares_P, clip)
+        if settings.clip_tensor_norm:
+            clip_P *= jnp.minimum(1, settings.clip_tensor_norm / (clip * jnp.sqrt(squares_P) + 1e-6))
         started_P = squares_P > 0 if settings.skip_unreached else (state.updates_P > 0) | (squares_P > 0)
         updates_P = state.updates_P + started_P
         debias1_P, debias2_P = (1 - beta ** jnp.maximum(updates_P, 1) for beta in (beta1, beta2))
+        if name == "bertadam":
+            debias1_P = debias2_P = jnp.ones_like(debias1_P)
         root_P = jnp.ones_like(debias2_P) if name == "adamax" else jnp.sqrt(debias2_P)
         rate_P, decay_P = extra["rate"] * layer_factor_P, started_P * weight_decay_P
         # Unlike optax.adamw, the originals' adamw adds eps to the uncorrected moment.
-        eps_P = jnp.full_like(root_P, eps) if name == "adamw" else eps * root_P
-        scalars_P4 = jnp.stack([rate_P * root_P / debias1_P, eps_P, decay_P, rate_P * decay_P], axis=1)
-        scalars_P4, clip = jax.lax.optimization_barrier((scalars_P4, clip))
+        eps_P = jnp.full_like(root_P, eps) if decoupled else eps * root_P
+        scalars_P5 = jnp.stack([rate_P * root_P / debias1_P, eps_P, decay_P, rate_P * decay_P, clip_P], axis=1)
+        scalars_P5 = jax.lax.optimization_barrier(scalars_P5)
 
         changes, first, second = {}, {}, {}
         for i, path in enumerate(paths):
-            size, floor, decay, shrink = (scalars_P4[i, j] for j in range(4))
-            grad = grads[path] * clip if name == "adamw" else grads[path] * clip + decay * params[path]
+            size, floor, decay, shrink, kept = (scalars_P5[i, j] for j in range(5))
+            grad = grads[path] * kept if decoupled else grads[path] * kept + decay * params[path]
             first[path] = beta1 * state.first[path] + (1 - beta1) * grad
             if name == "adamax":
                 spread = second[path] = jnp.maximum(beta2 * state.second[path], jnp.abs(grad) + eps)
@@ -81,6 +90,10 @@ def make_optimizer(settings: OptimizerSettings, roles: Mapping[str, Role]) -> op
             changes[path] = -size * first[path] / spread
             if name == "adamw":  # It decays the parameter that the update leaves.
                 changes[path] -= shrink * (params[path] + changes[path])
+            elif name == "bertadam":
+                changes[path] -= shrink * params[path]
+            if limit := roles[path].limit:
+                changes[path] = jnp.clip(params[path] + changes[path], -limit, limit) - params[path]
             if settings.skip_unreached:
                 for results, idle in ((changes, 0), (first, state.first[path]), (second, state.second[path])):
                     results[path] = jnp.where(started_P[i], results[path], idle)

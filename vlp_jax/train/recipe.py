@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
@@ -64,6 +64,9 @@ class Contrast:
 
     encode: Callable[[Params, Pack, Training | None], Encoded]
     compare: Callable[[Params, Encoded, jax.Array], Outcome]  # of all packs, stacked, and the scored pack's number
+    # Of the frozen parameters, a pack and the other parameters' paths: a pack for `encode`, in which the work that
+    # training cannot change is done. Gradient caching, which encodes twice, then does that work once.
+    advance: Callable[[Params, Pack, Collection[str]], Pack] | None = None
 
     def within_pack(self, params: Params, pack: Pack, training: Training | None) -> Outcome:
         stacked = jax.tree.map(lambda array: array[None], self.encode(params, pack, training))
@@ -95,6 +98,9 @@ class Role:
     layer: int  # 0 is the embeddings
     top: int  # the highest layer of its stack, which trains at the full rate
     used: bool = True  # False for what is only carried along, so that a checkpoint stays whole
+    frozen: bool = False  # by a setting of the recipe's own
+    fused: str = ""  # a name shared by the parameters that are one tensor in the original, and so are clipped as one
+    limit: float | None = None  # on its size, after each update
 
 
 class Runner(Protocol):

@@ -20,6 +20,7 @@ def make_schedule(settings: OptimizerSettings, steps: int) -> optax.Schedule:
     decays: dict[str, optax.Schedule] = {
         "linear": lambda since: peak * (remaining - since) / remaining,
         "cosine": optax.cosine_decay_schedule(peak, remaining),
+        "whole_cosine": lambda since: peak * (1 + jnp.cos(jnp.pi * (since + warmup) / steps)) / 2,
         "invsqrt": lambda since: peak * jnp.sqrt(max(1, warmup) / jnp.maximum(1, since + warmup)),
         "constant": optax.constant_schedule(peak),
     }

@@ -27,17 +27,22 @@ class DataSettings(Section):
 
 
 class OptimizerSettings(Section):
-    name: Literal["adamw", "adam", "adamax"] = Field("adamw", description="The update rule.")
+    name: Literal["adamw", "adam", "adamax", "bertadam"] = Field("adamw", description="The update rule.")
     learning_rate: float = Field(5e-5, gt=0, description="The peak rate.")
     warmup_steps: int = Field(0, ge=0, description="Steps over which the rate rises to its peak.")
     warmup_fraction: float | None = Field(None, ge=0, le=1, description="If set, decides `warmup_steps` from `steps`.")
     whole_warmup: bool = Field(True, description="Whether `warmup_fraction` is rounded down to whole steps.")
     count_from_zero: bool = Field(False, description="Whether the schedule numbers updates from 0, and not from 1.")
-    decay: Literal["linear", "cosine", "invsqrt", "constant"] = Field("linear", description="The rate after warm-up.")
+    decay: Literal["linear", "cosine", "whole_cosine", "invsqrt", "constant"] = Field(
+        "linear", description="The rate after warm-up."
+    )
     betas: Annotated[tuple[Fraction, Fraction], CommaList] = Field((0.9, 0.98), description="Decay of the moments.")
-    eps: float | None = Field(None, gt=0, description="If unset, 1e-6 for adamw and 1e-8 for the others.")
-    weight_decay: float = Field(0.01, ge=0, description="Decoupled for adamw; added to the gradient for the others.")
+    eps: float | None = Field(None, gt=0, description="If unset, 1e-6 for adamw and bertadam, and 1e-8 for the others.")
+    weight_decay: float = Field(
+        0.01, ge=0, description="Decoupled for adamw and bertadam; added to the gradient for the others."
+    )
     clip_norm: float = Field(5.0, ge=0, description="The largest global gradient norm; 0 turns clipping off.")
+    clip_tensor_norm: float = Field(0.0, ge=0, description="If above 0, the largest norm of each tensor's gradient.")
     clip_value: float = Field(0.0, ge=0, description="If above 0, the largest size of each element of the gradient.")
     skip_unreached: bool = Field(
         False, description="Whether a step leaves alone the tensors that its loss does not reach, as PyTorch 2 does."

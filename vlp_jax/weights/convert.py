@@ -13,6 +13,7 @@ import pydantic
 from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.data.byte_pairs import BytePairs, read_byte_pairs
+from vlp_jax.data.clip_pairs import CLIP_PIECES, OPENAI_MERGES, ClipPairs, read_clip_pairs
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.tokenizer import WordPiece, read_tokenizer
 from vlp_jax.errors import UserError, closest, some
@@ -23,7 +24,11 @@ from vlp_jax.weights.tables import Table, import_tensors
 
 BART_PIECES = 50265
 # Bare checkpoints do not carry their tokeniser; the originals used these.
-_TOKENIZER_BY_VOCAB_SIZE = {28996: "google-bert/bert-base-cased", BART_PIECES: "facebook/bart-base"}
+_TOKENIZER_BY_VOCAB_SIZE = {
+    28996: "google-bert/bert-base-cased",
+    BART_PIECES: "facebook/bart-base",
+    CLIP_PIECES: "openai/clip-vit-base-patch16",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,6 +144,20 @@ def load_byte_pairs(name: str) -> BytePairs:
     return tokenizer
 
 
+def load_clip_pairs(name: str) -> ClipPairs:
+    """From a folder, a file in it, or a hub name."""
+    tokenizer = read_clip_pairs(file_finder(name))
+    if tokenizer is None:
+        raise UserError(
+            f"{name} has no vocab.json with merges.txt, tokenizer.json or {OPENAI_MERGES}. "
+            "Give a CLIP tokeniser's folder or hub name."
+        )
+    return tokenizer
+
+
+_LOADERS: dict[Any, Callable[[str], Tokenizer]] = {read_byte_pairs: load_byte_pairs, read_clip_pairs: load_clip_pairs}
+
+
 def _detect(source: Source, kinds: Sequence[Kind]) -> Kind:
     for kind in kinds:
         if kind.matches(source.tensors):
@@ -150,7 +169,7 @@ def _detect(source: Source, kinds: Sequence[Kind]) -> Kind:
 
 
 def _find_tokenizer(source: Source, kind: Kind, vocab_size: int, named: str | None) -> Tokenizer | None:
-    load = load_byte_pairs if kind.read_tokenizer is read_byte_pairs else load_tokenizer
+    load = _LOADERS.get(kind.read_tokenizer, load_tokenizer)
     tokenizer = load(named) if named else kind.read_tokenizer(source.find)
     if tokenizer is None and (usual := _TOKENIZER_BY_VOCAB_SIZE.get(vocab_size)):
         try:

@@ -7,7 +7,8 @@ from typing import Any
 import safetensors.numpy
 
 from vlp_jax import files
-from vlp_jax.data.byte_pairs import BytePairs, read_byte_pairs
+from vlp_jax.data.byte_pairs import BytePairs, read_byte_pairs, read_listed
+from vlp_jax.data.clip_pairs import ClipPairs, is_clips, read_clip_pairs
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.tokenizer import WordPiece, read_tokenizer
 from vlp_jax.errors import UserError
@@ -17,7 +18,7 @@ from vlp_jax.weights.torch_file import read_tensors
 
 FORMAT_VERSION = 1
 CARD, WEIGHTS = "model.json", "weights.safetensors"
-Tokenizer = WordPiece | BytePairs
+Tokenizer = WordPiece | BytePairs | ClipPairs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +38,10 @@ class ModelCard:
     @property
     def byte_pairs(self) -> BytePairs | None:
         return self.tokenizer if isinstance(self.tokenizer, BytePairs) else None
+
+    @property
+    def clip_pairs(self) -> ClipPairs | None:
+        return self.tokenizer if isinstance(self.tokenizer, ClipPairs) else None
 
     def save(self, folder: Path) -> None:
         if self.tokenizer:
@@ -67,7 +72,8 @@ def read_card(folder: Path) -> ModelCard:
     try:
         features = fields["features"] and FeatureInfo(**fields["features"])
         find = file_finder(str(folder))
-        tokenizer = read_byte_pairs(find) or read_tokenizer(find)
+        listed = read_listed(find)
+        tokenizer = (read_clip_pairs if is_clips(listed) else read_byte_pairs)(find) if listed else read_tokenizer(find)
         return ModelCard(fields["kind"], fields["config"], tokenizer, features, fields["heads_assumed"])
     except (KeyError, TypeError) as error:
         raise UserError(f"{folder / CARD} is damaged ({error}). Restore it from a copy.") from error

@@ -12,7 +12,10 @@ from vlp_jax import files, hub
 from vlp_jax.errors import UserError, some
 from vlp_jax.weights.torch_file import read_tensors
 
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "model.pt")
+_WEIGHT_FILES = (
+    *("model.safetensors", "pytorch_model.bin", "model.pt"),
+    *("open_clip_model.safetensors", "open_clip_pytorch_model.bin"),
+)
 _RENAMES = ((r"^module\.", ""), (r"\.gamma$", ".weight"), (r"\.beta$", ".bias"))
 
 
@@ -49,11 +52,12 @@ def open_source(source: str) -> Source:
 
 
 def _search_folder(folder: Path) -> Path:
-    """The last step of an original's run folder, or a folder's only weights file."""
+    """The last step or epoch of an original's run folder, or a folder's only weights file."""
     if not folder.is_dir():
         raise UserError(f"{folder} is not a file or folder here, and the hub has no weights of that name. Check it.")
     saves = [*folder.glob("ckpt/model_step_*.pt"), *folder.glob("model_step_*.pt")]
     steps = {int(number): path for path in saves if (number := path.stem.rpartition("_")[2]).isdecimal()}
+    steps |= {int(p.suffix[1:]): p for p in folder.glob("pytorch_model.bin.*") if p.suffix[1:].isdecimal()}
     if steps:
         return steps[max(steps)]
     found = sorted(path for path in folder.glob("*") if path.suffix in (".safetensors", ".pt", ".pth", ".bin"))

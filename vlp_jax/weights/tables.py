@@ -16,6 +16,7 @@ class Entry:
     theirs: str
     axes: tuple[int, ...] | None = None  # ours = theirs.transpose(axes)
     copies: tuple[str, ...] = ()  # other names of a tied tensor; as in the originals, a copy wins if they disagree
+    part: tuple[int, int] = (0, 1)  # which of how many equal parts of theirs it is, along the first axis
 
 
 Table = list[Entry]
@@ -58,7 +59,7 @@ def import_tensors(
     """
     names = {e.ours: next((name for name in (*e.copies, e.theirs) if name in tensors), None) for e in table}
     lacking = tuple(part for part in optional if not any(n for path, n in names.items() if path.startswith(part)))
-    missing = [e.theirs for e in table if names[e.ours] is None and not e.ours.startswith(lacking)]
+    missing = list({e.theirs: None for e in table if names[e.ours] is None and not e.ours.startswith(lacking)})
     if missing:
         raise UserError(f"{origin} lacks {some(missing)}. Check that it is a whole model, and of the kind expected.")
     weights = {}
@@ -71,20 +72,24 @@ def import_tensors(
 
 def export_tensors(weights: Mapping[str, np.ndarray], table: Table) -> dict[str, np.ndarray]:
     """The inverse of `import_tensors`, tied copies included."""
-    return {
-        name: np.transpose(weights[entry.ours], np.argsort(entry.axes)) if entry.axes else weights[entry.ours]
-        for entry in table
-        for name in (entry.theirs, *entry.copies)
-    }
+    parts: dict[str, dict[int, np.ndarray]] = {}
+    for entry in table:
+        weight = np.transpose(weights[entry.ours], np.argsort(entry.axes)) if entry.axes else weights[entry.ours]
+        for name in (entry.theirs, *entry.copies):
+            parts.setdefault(name, {})[entry.part[0]] = weight
+    return {name: np.concatenate([p[i] for i in sorted(p)]) if len(p) > 1 else p[0] for name, p in parts.items()}
 
 
 def _convert(tensor: np.ndarray, entry: Entry, shape: tuple[int, ...], place: str) -> np.ndarray:
     expected = tuple(shape[axis] for axis in np.argsort(entry.axes)) if entry.axes else shape
+    part, parts = entry.part
+    expected = (parts * expected[0], *expected[1:]) if expected else ()
     if tensor.shape != expected:
         raise UserError(
             f"{place} has shape {list(tensor.shape)}, but the rest of the model implies {list(expected)}. "
             "Check that the file holds one model, and that its config belongs to it."
         )
+    tensor = np.split(tensor, parts)[part] if parts > 1 else tensor
     weight = np.array(tensor.transpose(entry.axes) if entry.axes else tensor, np.float32, order="C")
     if not np.isfinite(weight).all():
         raise UserError(f"{place} holds NaN or infinity. Use an earlier checkpoint of that run.")

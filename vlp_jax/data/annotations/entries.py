@@ -62,13 +62,13 @@ def split_name(text: str) -> str:
 
 
 def gather(rows: Iterable[Row], origin: object) -> list[Entry]:
-    """Groups rows by image, in the order of first mention."""
+    """Groups rows by image, in the order of first mention. Without an `origin`, their places name it."""
     entries: dict[str, Entry] = {}
     first_places: dict[str, str] = {}
     caption_ids: set[str] = set()
     blank_places = []
     for row in rows:
-        place = f"{origin}, {row.place}"
+        place = f"{origin}, {row.place}" if origin else row.place
         name, caption = image_name(row.image), _tidy(row.caption)
         if not name:
             raise UserError(f"{place}: the image's name is missing. Fill it in, or delete the entry.")
@@ -89,6 +89,7 @@ def gather(rows: Iterable[Row], origin: object) -> list[Entry]:
         else:
             blank_places.append(row.place)
 
+    origin = origin or "The source"
     if not caption_ids:
         raise UserError(
             f"{origin} holds no captions. Check that it is the right file, or name them with --caption-column."

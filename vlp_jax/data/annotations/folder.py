@@ -14,10 +14,10 @@ IMAGE_FILE = re.compile(rf"\.(?:{'|'.join(_SUFFIXES)})(?:#\d+)?\s*$", re.IGNOREC
 
 
 class ImageFolder:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, suffix: re.Pattern[str] = IMAGE_FILE, holding: str = "images") -> None:
         if not root.is_dir():
-            raise UserError(f"{root} is not a folder. Give the folder that holds the images with --images.")
-        self._root = root.resolve()
+            raise UserError(f"{root} is not a folder. Give the folder that holds the {holding} with --{holding}.")
+        self._root, self._suffix = root.resolve(), suffix
         self._listings: dict[Path, dict[str, Path | None]] = {}
 
     def __str__(self) -> str:
@@ -41,7 +41,7 @@ class ImageFolder:
         if folder not in self._listings:
             listing: dict[str, Path | None] = {}
             for path in folder.glob("*"):
-                for key in {loose_name(path.name), loose_name(IMAGE_FILE.sub("", path.name))}:
+                for key in {loose_name(path.name), loose_name(self._suffix.sub("", path.name))}:
                     listing[key] = None if key in listing else path
             self._listings[folder] = listing
         return self._listings[folder]

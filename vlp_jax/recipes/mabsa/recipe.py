@@ -77,7 +77,8 @@ class MabsaRecipe(Recipe):
         return items
 
     def summary(self, scores: Mapping[str, Mapping[str, float]], workdir: Path) -> str:
-        return f"{figure_table(scores)}\n\n{closing_words(self.settings, workdir, self.advice, POSTS, 'posts.json')}"
+        closing = closing_words(self.settings, workdir, self.advice, POSTS, "posts.json --images photos/")
+        return f"{figure_table(scores)}\n\n{closing}"
 
     def _inputs(self, split: str) -> Inputs:
         if split not in self._splits:

@@ -1,0 +1,75 @@
+"""Timed transcripts: WebVTT and SRT, and how their cues become the texts and times of clips."""
+
+import dataclasses
+import html
+import math
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from vlp_jax.data.annotations.fields import FormatError
+
+_CLOCK = re.compile(r"(?:(?:(\d{1,4}):)?(\d{1,5}):)?(\d{1,7}(?:[.,]\d*)?|\.\d+)\s*s?", re.ASCII)
+_TIMING = re.compile(r"^[^\S\n]*(\d[\d:.,]{0,20})[^\S\n]*--?>[^\S\n]*(\S{0,24}).*$", re.MULTILINE)
+_MARKUP = re.compile(
+    r"</?(?:[biucv]|font|ruby|rt|lang)(?:[ .][^<>]{0,200})?>|<[\d:.]+>|\{\\[^{}]{0,200}\}", re.IGNORECASE
+)
+_LONGEST_PAUSE = 5.0  # seconds between cues that may still be joined
+
+
+@dataclasses.dataclass(frozen=True)
+class Cue:
+    place: str
+    start: float
+    end: float
+    text: str
+
+
+def seconds(value: Any, place: str) -> float:
+    """Of a number, or of [[hours:]minutes:]seconds."""
+    if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 1e7:
+        return float(value)
+    if not isinstance(value, str) or not (found := _CLOCK.fullmatch(value.strip())):
+        raise FormatError(f"{place}: {str(value)[:40]!r} is not a time. Write seconds, such as 75.5, or 00:01:15.5.")
+    return 3600 * int(found[1] or 0) + 60 * int(found[2] or 0) + float(found[3].replace(",", "."))
+
+
+def is_subtitles(text: str) -> bool:
+    return text.lstrip().upper().startswith("WEBVTT") or bool(_TIMING.search(text[:4096]))
+
+
+def subtitle_cues(text: str) -> Iterator[Cue]:
+    """Without markup, and without the line that automatic captions carry over from the cue before."""
+    lines, last_line, last_end = text.split("\n"), "", -math.inf
+    timings = [at for at, line in enumerate(lines) if "->" in line and (_TIMING.match(line) or " --> " in line)]
+    for at, following in zip(timings, [*timings[1:], len(lines)], strict=False):
+        place, (begins, ends) = f"line {at + 1}", re.split(r"--?>", lines[at], maxsplit=1)
+        start, end = seconds(begins, place), seconds(next(iter(ends.split()), ""), place)
+        body = _body(lines[at + 1 : following], last=following == len(lines))
+        said = [line for raw in body if (line := " ".join(html.unescape(_MARKUP.sub("", raw)).split()))]
+        rolls = said[:1] == [last_line] and start <= last_end and (len(said) > 1 or end - start < 0.1)
+        last_line, last_end = said[-1] if said else last_line, end
+        if new := " ".join(said[rolls:]):
+            yield Cue(place, start, end, new)
+
+
+def joined(cues: Iterable[Cue], words: int) -> Iterator[Cue]:
+    """Neighbours are joined until they have so many words, but not over a long pause."""
+    held: Cue | None = None
+    for cue in sorted(cues, key=lambda cue: cue.start):
+        if held and len(held.text.split()) < words and cue.start - held.end <= _LONGEST_PAUSE:
+            held = Cue(held.place, held.start, max(held.end, cue.end), f"{held.text} {cue.text}")
+            continue
+        if held:
+            yield held
+        held = cue
+    if held:
+        yield held
+
+
+def _body(lines: list[str], last: bool) -> list[str]:
+    """A cue's text among the lines up to the next cue's times, which may include notes and that cue's name."""
+    if not last and lines and (lines[-1].strip().isdecimal() or (lines[-1] and lines[-2:-1] == [""])):
+        lines = lines[:-1]
+    text = "\n".join(lines)
+    return [] if text.startswith("\nNOTE") else text.strip("\n").partition("\n\n")[0].split("\n")

@@ -1,0 +1,26 @@
+"""PyTorch's bicubic resampling. `jax.image.resize` and Pillow have another kernel and other edges."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+_A = -0.75
+
+
+def resampling(size: int, wanted: int, start: ArrayLike, length: ArrayLike) -> jax.Array:
+    """The [wanted, size] matrix that makes `wanted` values of those from `start` on. No value outside them counts."""
+    place_O1 = (jnp.arange(wanted)[:, None] + 0.5) * (jnp.asarray(length) / wanted) - 0.5
+    tap_O4 = jnp.floor(place_O1) + jnp.arange(-1, 3)
+    d_O4 = jnp.abs(place_O1 - tap_O4)
+    near_O4, far_O4 = ((_A + 2) * d_O4 - (_A + 3)) * d_O4**2 + 1, _A * (((d_O4 - 5) * d_O4 + 8) * d_O4 - 4)
+    source_O4 = start + tap_O4.astype(jnp.int32).clip(0, jnp.asarray(length) - 1)
+    return jnp.sum(jnp.where(d_O4 <= 1, near_O4, far_O4)[..., None] * jax.nn.one_hot(source_O4, size), axis=1)
+
+
+def resized(x_NHWC: ArrayLike, size: tuple[int, int], box_4: jax.Array | None = None) -> jax.Array:
+    """The box (top, left, height, width) of each picture, or all of it, at the height and width `size`."""
+    x_NHWC = jnp.asarray(x_NHWC, jnp.float32)
+    height, width = x_NHWC.shape[1:3]
+    top, left, rows, columns = jnp.array([0, 0, height, width]) if box_4 is None else box_4
+    down_OH, across_PW = resampling(height, size[0], top, rows), resampling(width, size[1], left, columns)
+    return jnp.einsum("oh,nhwc,pw->nopc", down_OH, x_NHWC, across_PW, precision="highest")

@@ -1,0 +1,134 @@
+"""Video files of any kind as upright RGB frames at given times."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from vlp_jax.errors import UserError
+
+MAX_PIXELS = 8192 * 4320
+_CUT_OFF = 0.9  # A file that holds less than this share of the length that it states is not whole.
+_SEEK_FROM = 2.0  # seconds; up to here, decoding from the start is as quick
+
+
+class UnreadableVideoError(Exception):
+    """Its message is the reason, in a few words."""
+
+
+def require_av() -> ModuleType:
+    try:
+        import av
+    except ImportError as error:
+        raise UserError("Reading videos needs the video extra. Run pip install '.[video]'.") from error
+    return av
+
+
+@dataclasses.dataclass(frozen=True)
+class Video:
+    """Times are in seconds from the first frame. They follow the frames' own stamps, so the rate may vary."""
+
+    path: Path
+    seconds: float
+    _origin: float
+    _rate: float | None  # of a stream that has no stamps
+
+    @classmethod
+    def open(cls, path: Path) -> "Video":
+        """Goes through the packets without decoding them, since headers often misstate the length, or lack it."""
+        with _opened(path) as (container, stream):
+            packets = [(p.pts, p.duration or 0) for p in container.demux(stream) if p.size and not p.is_discard]
+            if not packets:
+                raise UnreadableVideoError("it has no frames")
+            rate, unit = float(stream.guessed_rate or stream.average_rate or 25), float(stream.time_base or 0)
+            if not unit or any(stamp is None for stamp, _ in packets):
+                return cls(path, len(packets) / rate, 0.0, rate)
+            origin, (last, lasts) = min(packets)[0] * unit, max(packets)
+            seconds = last * unit + (lasts * unit or 1 / rate) - origin
+            if (stated := _stated_seconds(container, stream)) and seconds < min(_CUT_OFF * stated, stated - 0.5):
+                raise UnreadableVideoError(f"cut off after {seconds:.1f} of {stated:.1f} s")
+            return cls(path, seconds, origin, None)
+
+    def clip(self, start: float | None, end: float | None, count: int, size: tuple[int, int]) -> np.ndarray:
+        """What is on show in the middle of each of `count` equal parts. A short video repeats its frames."""
+        start, end = self.bounds(start, end)
+        return np.stack(list(self.frames(start + (np.arange(count) + 0.5) * (end - start) / count, size)))
+
+    def bounds(self, start: float | None, end: float | None) -> tuple[float, float]:
+        if start and start >= self.seconds:
+            raise UnreadableVideoError(f"it starts after the video's end, at {self.seconds:.1f} s")
+        return start or 0.0, self.seconds if end is None else min(end, self.seconds)
+
+    def frames(self, times: np.ndarray, size: tuple[int, int]) -> Iterator[np.ndarray]:
+        """The frame on show at each of the ascending `times`, stretched to the height and width `size`."""
+        done, shown, shown_at = 0, None, 0.0
+        for at, frame in self._decoded(float(times[0])):
+            while shown is not None and times[done] < at - 1e-6:
+                yield _pixels(shown, shown_at, size)
+                if (done := done + 1) == len(times):
+                    return
+            shown, shown_at = frame, at
+        if shown is None or times[-1] - shown_at > max(1.0, (1 - _CUT_OFF) * self.seconds) + _lasts(shown):
+            raise UnreadableVideoError(f"damaged: no frame can be decoded after {shown_at:.1f} s")
+        yield from itertools.repeat(_pixels(shown, shown_at, size), len(times) - done)
+
+    def _decoded(self, start: float) -> Iterator[tuple[float, Any]]:
+        if start > _SEEK_FROM and self._rate is None:
+            with _opened(self.path) as (container, stream):
+                with contextlib.suppress(require_av().FFmpegError):
+                    container.seek(int((self._origin + start) / stream.time_base), stream=stream)
+                frames = self._timed(container.decode(stream))
+                if (first := next(frames, None)) and first[0] <= start:  # Some formats seek past the place.
+                    yield first
+                    yield from frames
+                    return
+        with _opened(self.path) as (container, stream):
+            yield from self._timed(container.decode(stream))
+
+    def _timed(self, frames: Iterable[Any]) -> Iterator[tuple[float, Any]]:
+        at = 0.0
+        for number, frame in enumerate(frames):
+            at = number / self._rate if self._rate else at if frame.time is None else frame.time - self._origin
+            yield at, frame
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
+    av = require_av()
+    if not path.is_file():
+        raise UnreadableVideoError("file not found")
+    try:
+        # A playlist may name other sources, and of those only files may be opened.
+        with av.open(str(path.resolve()), options={"protocol_whitelist": "file"}) as container:
+            stream = container.streams.best("video")
+            if stream is None or stream.codec_context is None:
+                raise UnreadableVideoError("it has no picture that FFmpeg can decode")
+            if stream.width * stream.height > MAX_PIXELS:
+                raise UnreadableVideoError(f"more than {MAX_PIXELS:,} pixels in a frame")
+            yield container, stream
+    except av.FFmpegError as error:
+        raise UnreadableVideoError(f"damaged, or not a video ({error.strerror})") from error
+
+
+def _stated_seconds(container: Any, stream: Any) -> float:
+    """A container's own length is that of its longest stream, which may be the sound."""
+    if stream.duration:
+        return float(stream.duration * stream.time_base)
+    return (container.duration or 0) / 1e6 - (container.start_time or 0) / 1e6 if len(container.streams) == 1 else 0.0
+
+
+def _lasts(frame: Any) -> float:
+    return float(frame.duration * frame.time_base) if frame.duration and frame.time_base else 0.0
+
+
+def _pixels(frame: Any, at: float, size: tuple[int, int]) -> np.ndarray:
+    if frame.is_corrupt:
+        raise UnreadableVideoError(f"damaged at {at:.1f} s")
+    turns = round(frame.rotation / 90) % 4
+    height, width = size[::-1] if turns % 2 else size
+    return np.rot90(frame.to_ndarray(width=width, height=height, format="rgb24", interpolation="BICUBIC"), turns)

@@ -1,0 +1,1 @@
+"""CLIP4MC and MineCLIP: CLIP, fine-tuned on video clips and their transcripts."""

@@ -1,0 +1,115 @@
+"""CLIP4MC's fine-tuning, as a recipe for the engine."""
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from vlp_jax.console import log
+from vlp_jax.data.clip_pairs import ClipPairs
+from vlp_jax.data.clips.clip_set import Clips
+from vlp_jax.data.clips.demo import CLIPS
+from vlp_jax.data.clips.opening import open_clips
+from vlp_jax.data.index import Index
+from vlp_jax.data.mixing import Source
+from vlp_jax.errors import UserError
+from vlp_jax.imagetext.closing import closing_words
+from vlp_jax.imagetext.tables import figure_table
+from vlp_jax.models.clip import layer_of
+from vlp_jax.recipes.clip4mc.evaluation import scored
+from vlp_jax.recipes.clip4mc.model import Clip4mc, Clip4mcConfig
+from vlp_jax.recipes.clip4mc.objective import VideoText
+from vlp_jax.recipes.clip4mc.settings import Clip4mcSettings
+from vlp_jax.recipes.clip4mc.starting import KINDS, starting_model, tokenizer_of
+from vlp_jax.recipes.clip4mc.tasks import PairTask, TextTask, VideoTask
+from vlp_jax.recipes.clip4mc.weights import CLIP4MC
+from vlp_jax.train.precision import activation_dtype
+from vlp_jax.train.recipe import Recipe, Role, Runner
+from vlp_jax.weights.folder import Model, ModelCard
+
+TEXTS_PER_PACK = 128
+_OBJECTIVE = "video_text"
+
+
+class Clip4mcRecipe(Recipe):
+    settings_type, kinds, score = Clip4mcSettings, KINDS, "mean_recall"
+    model: Clip4mc
+
+    @classmethod
+    def starting_model(cls, settings: Clip4mcSettings) -> Model:
+        return starting_model(settings)
+
+    def __init__(self, settings: Clip4mcSettings, card: ModelCard) -> None:
+        self.settings, self.data = settings, open_clips(settings.data.path, settings.data.channels)
+        self.model = Clip4mc(CLIP4MC.config_of(card), activation_dtype(settings.precision))
+        self.data.require_size(self.model.config.image_size, settings.init or "the model")
+        self.tokenizer = tokenizer_of(settings, card)
+        swap = settings.swap if settings.loss == "swap" else None
+        self.objectives = {_OBJECTIVE: VideoText(self.model, swap).objective()}
+        if settings.data.path == CLIPS:
+            log.info("Data: synthetic clips of squares that move. Each has a twin with the same frames in reverse.")
+
+    def role(self, path: str) -> Role:
+        return role_of(path, self.model.config, self.settings)
+
+    def sources(self) -> Sequence[Source]:
+        clips, settings = self.data.split("train"), self.settings
+        if min(len(clips), settings.examples_per_pack * settings.packs_per_step) < 2:
+            raise UserError("A step needs two clips to tell apart. Give more, or raise config.examples_per_step.")
+        if settings.loss == "swap" and (unknown := int(np.isnan(clips.entity_sizes).sum())):
+            log.warning(f"{unknown:,} of {len(clips):,} clips have no entity size, so their labels are never swapped.")
+        tokens, frames = checked_tokens(clips, self.model.config, self.tokenizer), self.model.config.frames
+        task = PairTask(clips, settings.examples_per_pack, tokens, frames, settings.data.crop)
+        return [Source(_OBJECTIVE, "main", task, 1.0)]
+
+    def splits(self) -> Sequence[str]:
+        return self.data.splits
+
+    def evaluator(self, split: str, selecting: bool) -> Callable[[Runner], dict[str, float]]:
+        if split not in self.data.splits:
+            others = ", ".join(self.data.splits)
+            raise UserError(f"{self.data.root} has no split {split!r}. Set config.eval_split to one of {others}.")
+        clips, config = self.data.split(split), self.model.config
+        videos = VideoTask(clips, self.settings.examples_per_pack, config.frames)
+        texts = TextTask(clips, TEXTS_PER_PACK, checked_tokens(clips, config, self.tokenizer))
+        return lambda runner: scored(runner, self.model, videos, texts)
+
+    def summary(self, scores: Mapping[str, Mapping[str, float]], workdir: Path) -> str:
+        closing = closing_words(self.settings, workdir, _advice, CLIPS, "captions.csv --videos videos/")
+        return f"{figure_table(scores)}\n\n{closing}"
+
+
+def role_of(path: str, config: Clip4mcConfig, settings: Clip4mcSettings) -> Role:
+    """A side's layers are its tower's, for video the temporal encoder, and the adapter, even if it is empty."""
+    if path == "logit_scale":
+        never_frozen = settings.optimizer.freeze_below
+        return Role(True, never_frozen, never_frozen, limit=math.log(100))
+    part = path.partition("/")[0]
+    if part in ("text", "text_adapter"):
+        tower, top, below = config.text, config.text.layers + 2, settings.text_freeze_layer
+    else:
+        tower, top, below = config.image, config.image.layers + 3, settings.video_freeze_layer
+    if part in ("image", "text"):
+        layer, fused = layer_of(path, tower), re.sub(r"/(query|key|value)/", "/in/", path)
+    else:
+        layer, fused = top - (not part.endswith("_adapter")), ""
+    return Role(True, layer, top, frozen=layer < below, fused=fused)
+
+
+def checked_tokens(clips: Clips, config: Clip4mcConfig, tokenizer: ClipPairs | None) -> Index:
+    tokens = clips.tokens(tokenizer, config.positions)
+    ids_NL = tokens["ids"]
+    odd_N = (ids_NL.max(1) != config.vocab_size - 1) | (ids_NL.argmax(1) >= config.positions)
+    if odd_N.any():
+        name = list(clips.names())[clips.caption_clips[odd_N.argmax()]]
+        raise UserError(
+            f"The tokens of the clip {name} do not suit the model, which reads up to {config.positions} ids that end "
+            f"with its largest, {config.vocab_size - 1}. Tokenise the texts with the model's own tokeniser."
+        )
+    return tokens
+
+
+def _advice(model: str, data: str) -> str:
+    return f'Next, try it:\n  vlp-jax predict {model} clip.mp4 --text "milk a cow" --text "chop a tree"'

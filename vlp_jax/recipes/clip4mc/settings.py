@@ -1,0 +1,55 @@
+"""The settings of CLIP4MC. Where the original has the same flag, its name is kept."""
+
+from typing import Literal
+
+import pydantic
+from pydantic import Field
+
+from vlp_jax.data.clips.pickled import Channels
+from vlp_jax.recipes.clip4mc.model import Normalisation
+from vlp_jax.train.settings import DataSettings, Section, Settings
+
+
+class ClipData(DataSettings):
+    channels: Channels | None = Field(None, description="The order of colours in CLIP4MC's pickles, which need it.")
+    crop: bool = Field(True, description="Whether training reads a random box of each clip, at the full size.")
+
+    @pydantic.field_validator("channels", mode="before")
+    @classmethod
+    def _any_case(cls, channels: object) -> object:
+        return channels.lower() if isinstance(channels, str) else channels
+
+
+class VideoModelSettings(Section):
+    width: int | None = Field(None, ge=1, description="Without `init`: both towers' width; if unset, ViT-B/16's sizes.")
+    layers: int = Field(12, ge=1, description="Without `init`: the blocks of each tower.")
+    heads: int | None = Field(
+        None, ge=1, description="Without `init`: each tower's heads; if unset, its width over 64."
+    )
+    patch_size: int = Field(16, ge=1, description="Without `init`: a patch's side, in pixels.")
+    temporal_layers: int = Field(2, ge=0, description="Of a new temporal encoder; with 0, frames are averaged.")
+    temporal_heads: int = Field(8, ge=1, description="Of a new temporal encoder.")
+    video_adapter_layers: int = Field(2, ge=0, description="Of a new adapter after the temporal encoder.")
+    text_adapter_layers: int = Field(0, ge=0, description="Of a new adapter after the text tower.")
+    frames: int | None = Field(None, ge=1, le=256, description="Frames read of a clip; if unset, those stored, or 16.")
+    normalisation: Normalisation | None = Field(
+        None, description="Whose mean and deviation pixels get; if unset, the starting model's, or CLIP's."
+    )
+
+
+class Swap(Section):
+    threshold: float = Field(0.02, gt=0, le=1, description="A clip whose entity covers less may get a wrong label.")
+    most: float = Field(0.5, ge=0, le=1, description="The chance of that, if the entity covers nothing.")
+    target: Literal["random", "first"] = Field(
+        "random", description="The wrong label: any other pair of the step, or its first, as in the original."
+    )
+
+
+class Clip4mcSettings(Settings):
+    tokenizer: str = Field("", description="CLIP's folder or hub name, if the starting weights bring no tokeniser.")
+    loss: Literal["plain", "swap"] = Field("plain", description="MineCLIP's InfoNCE, or CLIP4MC's with swapped labels.")
+    video_freeze_layer: int = Field(0, ge=0, description="Freezes the video side's layers below this one.")
+    text_freeze_layer: int = Field(0, ge=0, description="Freezes the text side's layers below this one.")
+    swap: Swap = Swap()
+    data: ClipData = ClipData()
+    model: VideoModelSettings = VideoModelSettings()

@@ -1,0 +1,89 @@
+"""Packs of clips, of captions, or of both. Every clip has as many frames, so a pack is just so many rows."""
+
+import dataclasses
+import functools
+import math
+
+import numpy as np
+
+from vlp_jax.data.clips.clip_set import Clips
+from vlp_jax.data.index import Index
+from vlp_jax.data.layout import Pack, pad
+from vlp_jax.data.planning import PackShape, Rows
+from vlp_jax.data.streams import PackPlan
+
+_AREAS, _ASPECTS, _TRIES = (0.2, 1.0), (3 / 4, 4 / 3), 10
+
+
+@dataclasses.dataclass(frozen=True)
+class _ClipTask:
+    clips: Clips
+    size: int  # of a pack
+
+    @functools.cached_property
+    def shape(self) -> PackShape:
+        return PackShape(self.size, {"clips": Rows(1, self.size)})
+
+    @property
+    def fingerprint(self) -> str:
+        return self.clips.fingerprint
+
+    def draw(self, examples: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        return {"example": examples, "clips": np.ones_like(examples)}
+
+    def _frames(self, clips: np.ndarray, count: int) -> np.ndarray:
+        return pad([self.clips.frames(clip, count) for clip in clips.tolist()], self.size, np.uint8)
+
+
+@dataclasses.dataclass(frozen=True)
+class VideoTask(_ClipTask):
+    frames: int
+
+    def __len__(self) -> int:
+        return len(self.clips)
+
+    def load(self, plan: PackPlan, rng: np.random.Generator) -> Pack:
+        return {"frames": self._frames(plan.drawn["example"], self.frames)}
+
+
+@dataclasses.dataclass(frozen=True)
+class TextTask(_ClipTask):
+    tokens: Index
+
+    def __len__(self) -> int:
+        return len(self.clips.caption_clips)
+
+    def load(self, plan: PackPlan, rng: np.random.Generator) -> Pack:
+        return {"ids": pad(self.tokens["ids"][plan.drawn["example"]], self.size, np.int32)}
+
+
+@dataclasses.dataclass(frozen=True)
+class PairTask(TextTask):
+    """An example is a caption with its clip."""
+
+    frames: int
+    crop: bool
+
+    def load(self, plan: PackPlan, rng: np.random.Generator) -> Pack:
+        clips = self.clips.caption_clips[plan.drawn["example"]]
+        pack = super().load(plan, rng) | {
+            "frames": self._frames(clips, self.frames),
+            "clip": pad(clips + 1, self.size, np.int32),
+            "entity_size": pad(np.nan_to_num(self.clips.entity_sizes[clips], nan=1), self.size, np.float32),
+            "swap_draw": pad(rng.random((len(clips), 2), np.float32), self.size, np.float32),
+            "target_draw": pad(rng.random((len(clips), 2), np.float32), self.size, np.float32),
+        }
+        if self.crop:
+            pack["crop"] = pad([random_box(*pack["frames"].shape[2:4], rng) for _ in clips], self.size, np.int32)
+        return pack
+
+
+def random_box(height: int, width: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
+    """Top, left, height and width, as torchvision's random resized crop draws them."""
+    for _ in range(_TRIES):
+        area, aspect = height * width * rng.uniform(*_AREAS), math.exp(rng.uniform(*np.log(_ASPECTS)))
+        rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        if 0 < rows <= height and 0 < columns <= width:
+            return int(rng.integers(height - rows + 1)), int(rng.integers(width - columns + 1)), rows, columns
+    rows, columns = min(height, round(width / _ASPECTS[0])), min(width, round(height * _ASPECTS[1]))
+    return (height - rows) // 2, (width - columns) // 2, rows, columns

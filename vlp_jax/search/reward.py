@@ -1,0 +1,79 @@
+"""MineDojo's dense reward, for a batch of environments."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import ArrayLike
+
+from vlp_jax.errors import UserError
+from vlp_jax.nn.losses import excluding
+from vlp_jax.recipes.clip4mc.model import Clip4mc
+
+
+class Reward:
+    """Keeps the features of each environment's latest frames on the device, so that a frame is encoded once."""
+
+    def __init__(
+        self,
+        module: Clip4mc,
+        variables: Any,
+        task_ED: np.ndarray,
+        negative_ND: np.ndarray,
+        rival_EN: np.ndarray,
+        fitted: Callable[[Any, str], np.ndarray],
+    ) -> None:
+        self._module, self._variables, self._fitted, self._tasks = module, variables, fitted, len(task_ED)
+        self._prompts = jax.device_put((task_ED, negative_ND, rival_EN))
+        black = np.zeros((1, 1, *module.config.image_size, 3), np.uint8)
+        self._black_11D = _features(module, variables, black)
+        self._recent_ETD: jax.Array | None = None
+
+    def reset(self) -> None:
+        """Begins a new episode in all environments, whose number may then change."""
+        self._recent_ETD = None
+
+    def step(self, frames: ArrayLike, first: ArrayLike = False) -> np.ndarray:
+        """Each environment's reward, of its new frame. `first` marks those whose frame begins an episode."""
+        frames_EHWC = self._fitted(frames, "The batch of frames")
+        count = len(frames_EHWC)
+        expected = len(self._recent_ETD) if self._recent_ETD is not None else self._tasks if self._tasks > 1 else count
+        if count != expected:
+            raise UserError(f"There are {count} frames for {expected} environments. Give one frame for each.")
+        if np.shape(first) not in ((), (count,)):
+            raise UserError(f"first has the shape {list(np.shape(first))}. Give one flag, or {count}.")
+        if self._recent_ETD is None:
+            self._recent_ETD = jnp.tile(self._black_11D, (count, self._module.config.frames, 1))
+        new_E1D = _features(self._module, self._variables, frames_EHWC[:, None])
+        first_E = np.broadcast_to(np.asarray(first, bool), count)
+        state = (self._recent_ETD, self._black_11D, first_E, new_E1D)
+        self._recent_ETD, reward_E = _rewards(self._module, self._variables, *state, *self._prompts)
+        return np.array(reward_E)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _features(module: Clip4mc, variables: Any, frames_E1HWC: jax.Array) -> jax.Array:
+    return module.bind(variables).frame_features(frames_E1HWC)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _rewards(
+    module: Clip4mc,
+    variables: Any,
+    recent_ETD: jax.Array,
+    black_11D: jax.Array,
+    first_E: jax.Array,
+    new_E1D: jax.Array,
+    task_ED: jax.Array,
+    negative_ND: jax.Array,
+    rival_EN: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    model = module.bind(variables)
+    recent_ETD = jnp.concatenate([jnp.where(first_E[:, None, None], black_11D, recent_ETD[:, 1:]), new_E1D], axis=1)
+    video_ED = model.scale() * model.video_vectors(recent_ETD)
+    others_EN = excluding(jnp.matmul(video_ED, negative_ND.T, precision="highest"), rival_EN)
+    chance_E = jax.nn.softmax(jnp.concatenate([(video_ED * task_ED).sum(1, keepdims=True), others_EN], axis=1))[:, 0]
+    return recent_ETD, jax.nn.relu(chance_E - 1 / (1 + rival_EN.sum(1)))

@@ -1,0 +1,174 @@
+"""CLIP4MC, MineCLIP or CLIP, applied to a caller's clips and texts."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from PIL import Image
+
+from vlp_jax.data.annotations.entries import MAX_CAPTION_CHARACTERS
+from vlp_jax.data.frames import Span, spread_frames
+from vlp_jax.data.layout import pad
+from vlp_jax.data.planning import round_up
+from vlp_jax.errors import UserError
+from vlp_jax.models.clip import Partway
+from vlp_jax.models.parameters import variables
+from vlp_jax.prepare.videos import UnreadableVideoError, Video
+from vlp_jax.recipes.clip4mc.model import Clip4mc
+from vlp_jax.recipes.clip4mc.starting import KINDS
+from vlp_jax.recipes.clip4mc.weights import video_config
+from vlp_jax.search.loaded import listed
+from vlp_jax.search.reward import Reward
+from vlp_jax.train.precision import activation_dtype
+from vlp_jax.weights.convert import warn_of_assumed_heads
+from vlp_jax.weights.folder import Model, ModelCard
+
+Clip = str | os.PathLike | np.ndarray  # A path may end in #t=START,END.
+MOST_MOMENTS = 1_000_000
+_TEXTS_AT_ONCE = _WINDOWS_AT_ONCE = 32
+
+
+class UnreadableClipError(UserError):
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Timeline:
+    starts: np.ndarray  # in seconds, of each window
+    ends: np.ndarray
+    scores: np.ndarray  # [windows, texts]
+
+
+class VideoEmbedder:
+    """A score is `scale` times the inner product of a clip's vector and a text's."""
+
+    def __init__(self, name: str, model: Model) -> None:
+        warn_of_assumed_heads(name, model.card)
+        self._name, self._model, self._config = name, model, video_config(model.card)
+        self._module = Clip4mc(self._config, activation_dtype("auto"))
+        self._variables = jax.device_put(variables(model.weights))
+        self._apply = jax.jit(self._module.apply, static_argnames="method")
+        self.width, self.frames, self.seconds = self._config.embed_width, self._config.frames, self._config.seconds
+        self.frame_size, self.scale = self._config.image_size, float(np.exp(model.weights["logit_scale"]))
+
+    @classmethod
+    def suits(cls, card: ModelCard) -> bool:
+        return card.kind in [kind.name for kind in KINDS]
+
+    def embed_texts(self, texts: Iterable[str]) -> np.ndarray:
+        """A float32 unit vector for each text. What the model has no positions for is cut off."""
+        texts, tokenizer = listed(texts, str, "text", "a string"), self._model.card.clip_pairs
+        if (longest := max(map(len, texts), default=0)) > MAX_CAPTION_CHARACTERS:
+            raise UserError(f"A text has {longest:,} characters. Shorten it to {MAX_CAPTION_CHARACTERS:,}.")
+        if tokenizer is None:
+            raise UserError(
+                f"{self._name} comes without a tokeniser. Put CLIP's vocab.json and merges.txt in its folder."
+            )
+        vectors = [np.zeros((0, self.width), np.float32)]
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            rows = tokenizer.encode(texts[start : start + _TEXTS_AT_ONCE], self._config.positions)
+            length = min(round_up(max(map(len, rows)), 16), self._config.positions)
+            ids_BL = pad([pad(ids, length, np.int32) for ids in rows], round_up(len(rows)), np.int32)
+            vectors.append(np.asarray(self._run("text_vectors", Partway.of_texts(ids_BL)))[: len(rows)])
+        return np.concatenate(vectors)
+
+    def embed_clips(self, clips: Iterable[Clip]) -> np.ndarray:
+        """A float32 vector for each video file or array of frames."""
+        if isinstance(clips, np.ndarray) and clips.ndim == 5:
+            clips = list(clips)
+        clips = listed(clips, Clip, "clip", "a path or a uint8 array")
+        vectors = [self._vectors(self._features(self._frames_of(one, n))[None]) for n, one in enumerate(clips, 1)]
+        return np.concatenate(vectors) if vectors else np.zeros((0, self.width), np.float32)
+
+    def score_all(self, texts: Iterable[str], clips: Iterable[Clip]) -> np.ndarray:
+        """A row for each clip, and a column for each text."""
+        return (self.scale * self.embed_texts(texts) @ self.embed_clips(clips).T).T
+
+    def timeline(self, video: str | os.PathLike[str], texts: Iterable[str], *, window: float | None = None) -> Timeline:
+        """The scores of a window of so many seconds, which moves on by one of its frames at a time."""
+        if window is not None and not 0.01 <= window <= 3600:
+            raise UserError(f"--window is {window}. Give 0.01 to 3600 seconds.")
+        text_ND = self.embed_texts(texts)
+        try:
+            opened, start, end = _open(video)
+            count = round(self.frames * max(1, (end - start) / (window or self.seconds or end - start or 1)))
+            if count > MOST_MOMENTS:
+                raise UserError(f"{video} would have {count:,} windows, over {MOST_MOMENTS:,}. Give a longer --window.")
+            edges = np.linspace(start, end, count + 1)
+            frames, features = opened.frames((edges[:-1] + edges[1:]) / 2, self.frame_size), []
+            while batch := list(itertools.islice(frames, self.frames)):
+                features.append(np.asarray(self._features(pad(batch, self.frames, np.uint8)))[: len(batch)])
+        except UnreadableVideoError as error:
+            raise _unreadable(video, error) from error
+        features_LD, firsts = np.concatenate(features), (np.arange(1, count + 1) - self.frames).clip(0)
+        # Until a whole window has passed, the frames so far are repeated, as those of a short clip are.
+        picks_WT = np.stack([first + spread_frames(last + 1 - first, self.frames) for last, first in enumerate(firsts)])
+        parts = np.split(pad(picks_WT, round_up(count, _WINDOWS_AT_ONCE), int), -(-count // _WINDOWS_AT_ONCE))
+        scores = np.concatenate([self.scale * self._vectors(features_LD[part]) @ text_ND.T for part in parts])
+        return Timeline(edges[firsts], edges[1:], scores[:count])
+
+    def reward(self, tasks: str | Sequence[str], negatives: Sequence[str]) -> Reward:
+        """For environments that all have one task, or each its own."""
+        tasks = [tasks] if isinstance(tasks, str) else listed(tasks, str, "task", "a string")
+        negatives = list(dict.fromkeys(listed(negatives, str, "negative", "a string")))
+        if not tasks or any(set(negatives) <= {task} for task in tasks):
+            raise UserError("A reward needs a task, and another prompt to compare it with. Give both.")
+        rival_EN = np.array(tasks)[:, None] != np.array(negatives)
+        prompts = (self.embed_texts(tasks), self.embed_texts(negatives), rival_EN)
+        return Reward(self._module, self._variables, *prompts, self._fitted)
+
+    def _run(self, method: str, given: Any) -> Any:
+        return self._apply(self._variables, given, method=method)
+
+    def _features(self, frames_THWC: np.ndarray) -> jax.Array:
+        return self._run("frame_features", frames_THWC[None])[0]
+
+    def _vectors(self, features_BTD: Any) -> np.ndarray:
+        return np.asarray(self._run("video_vectors", features_BTD))
+
+    def _frames_of(self, clip: Clip, number: int) -> np.ndarray:
+        if isinstance(clip, np.ndarray):
+            return self._fitted(
+                clip[spread_frames(len(clip), self.frames)] if clip.size > 1 else clip, f"Clip {number}"
+            )
+        try:
+            opened, start, end = _open(clip)
+            return opened.clip(start, end, self.frames, self.frame_size)
+        except UnreadableVideoError as error:
+            raise _unreadable(clip, error) from error
+
+    def _fitted(self, frames: Any, name: str) -> np.ndarray:
+        """As [count, height, width, 3], at the model's size."""
+        try:
+            frames = np.asarray(frames)
+        except ValueError as error:
+            raise UserError(f"{name} has frames of several sizes. Give them one size.") from error
+        if frames.dtype != np.uint8 or frames.ndim != 4 or not frames.size or 3 not in frames.shape[1::2]:
+            raise UserError(
+                f"{name} is {frames.dtype} {list(frames.shape)}. Give RGB values from 0 to 255 as uint8, in the shape "
+                "[count, height, width, 3] or [count, 3, height, width]."
+            )
+        frames = frames if frames.shape[3] == 3 else frames.transpose(0, 2, 3, 1)
+        if frames.shape[1:3] == self.frame_size:
+            return frames
+        return np.stack(
+            [Image.fromarray(one).resize(self.frame_size[::-1], Image.Resampling.BICUBIC) for one in frames]
+        )
+
+
+def _open(clip: str | os.PathLike[str]) -> tuple[Video, float, float]:
+    name = str(Path(clip).expanduser())
+    span = Span(name) if os.path.isfile(name) else Span.of(name)  # noqa: PTH113 - False for an impossible name
+    if span.start is not None and span.end is not None and span.end < span.start:
+        raise UserError(f"{name} ends before it starts. Write VIDEO#t=START,END.")
+    video = Video.open(Path(span.video))
+    return video, *video.bounds(span.start, span.end)
+
+
+def _unreadable(clip: object, error: UnreadableVideoError) -> UnreadableClipError:
+    return UnreadableClipError(f"{clip} cannot be read: {error}. Give a whole video file, such as an MP4.")
