@@ -13,7 +13,7 @@ def demo(config: ConfigDict) -> None:
     config.model.update(width=32, layers=1, heads=2, patch_size=8, temporal_layers=1, temporal_heads=2)
     config.optimizer.update(learning_rate=4e-3, warmup_steps=50, clip_norm=1.0)
     config.update(
-        examples_per_pack=32, steps=2000, log_every=250, eval_every=500, checkpoint_every=1000, final_splits=()
+        examples_per_pack=32, steps=1500, log_every=250, eval_every=500, checkpoint_every=1000, final_splits=()
     )
 
 
@@ -21,7 +21,7 @@ def small(config: ConfigDict) -> None:
     """Real clips on a laptop, from scratch."""
     config.model.update(width=128, layers=2, patch_size=32, temporal_layers=1, temporal_heads=2, frames=4)
     config.optimizer.update(learning_rate=1e-3, warmup_steps=40, weight_decay=0.1, clip_norm=1.0)
-    config.update(examples_per_pack=32, steps=600, log_every=50, eval_every=100, checkpoint_every=200)
+    config.update(examples_per_pack=32, steps=400, log_every=50, eval_every=100, checkpoint_every=200)
     config.final_checkpoint = "best"
 
 

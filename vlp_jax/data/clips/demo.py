@@ -39,7 +39,8 @@ def _round(rng: np.random.Generator) -> Iterator[tuple[Frames, str]]:
         for size, side in _SIZES.items():
             for vertical, ways in enumerate(_WAYS):
                 pixels_THWC = rng.integers(0, 40, (_FRAMES, _SIDE, _SIDE, 3), np.uint8)
-                top, left = rng.integers(_SIDE - side + 1), rng.integers(_SIDE - side - _STRIDE * (_FRAMES - 1) + 1)
+                centred = (_SIDE - side - np.array([0, _STRIDE * (_FRAMES - 1)])) // 2
+                top, left = centred + rng.integers(-1, 2, 2)
                 for frame, x in zip(pixels_THWC, range(left, _SIDE, _STRIDE), strict=False):
                     frame[top : top + side, x : x + side] = rgb
                 pixels_THWC = pixels_THWC.swapaxes(1, 2) if vertical else pixels_THWC
