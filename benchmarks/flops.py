@@ -10,6 +10,8 @@ import numpy as np
 from vlp_jax.data.posts.post import SENTIMENTS
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.models.bert import BertConfig
+from vlp_jax.models.clip import TowerConfig
+from vlp_jax.recipes.clip4mc.model import Clip4mcConfig
 from vlp_jax.recipes.mabsa.model import MabsaConfig
 from vlp_jax.recipes.oscar.model import BOX_COLUMNS, OscarConfig
 
@@ -65,6 +67,18 @@ def mabsa_flops(model: MabsaConfig, objective: str, plan: PackPlan) -> float:
         classifiers = {"mrm": width + model.classes, "sentiment": width + len(SENTIMENTS)}
         products += width * scored.sum() * classifiers.get(objective, trunk.vocab_size)
     return float(6 * products + 4 * float(plan.drawn["regions"].sum()) * model.feature_width * width)
+
+
+def clip_flops(model: Clip4mcConfig, text_lengths: np.ndarray, trained: int) -> float:
+    """Forward through both towers, and backward through their last `trained` blocks. The small rest is left out."""
+
+    def tower(sizes: TowerConfig, lengths: np.ndarray) -> float:
+        whole, top = (BertConfig(0, sizes.width, n, sizes.heads, sizes.ffn_width) for n in (sizes.layers, trained))
+        return 2 * _encoder_products(whole, lengths, len(lengths)) + 4 * _encoder_products(top, lengths, len(lengths))
+
+    frames, patches = len(text_lengths) * model.frames, model.grid[0] * model.grid[1]
+    stem = 2 * frames * patches * 3 * model.patch**2 * model.image.width
+    return stem + tower(model.image, np.full(frames, 1 + patches)) + tower(model.text, text_lengths)
 
 
 def _head_products(encoder: BertConfig, read: int) -> float:

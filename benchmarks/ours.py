@@ -9,10 +9,11 @@ from vlp_jax.train import config, mesh
 
 
 class BaseModel:
-    def __init__(self, name: str, data: Path, vocab: Path, layers: int) -> None:
+    def __init__(self, name: str, data: Path, vocab: Path, layers: int, **further: Any) -> None:
         overrides: dict[str, Any] = {"data.path": str(data), "tokenizer": str(vocab), "packs_per_step": 1, "init": ""}
         towers = {"model.text.init": "", "model.text.layers": layers, "model.image.layers": layers}
-        overrides |= {"model.layers": layers} if name.startswith(("uniter", "oscar", "mabsa")) else towers
+        overrides |= {"model.layers": layers} if name.startswith(("uniter", "oscar", "mabsa", "clip")) else towers
+        overrides |= further
         kind = RECIPES[name]
         self.settings = config.check_settings(kind.settings_type, config.read_config(f"{name}:base", overrides))
         self.card = kind.starting_model(self.settings).card

@@ -20,6 +20,8 @@ CASES = {
     "oscar_scst": "oscar_training",
     "mabsa_pretrain": "mabsa_training",
     "mabsa_decode": "mabsa_decode",
+    "clip4mc": "clip4mc",
+    "clip4mc_reward": "clip4mc",
 }
 
 

@@ -3,6 +3,7 @@
 Each line of its input is a JSON list: a task, and the files of its batches. It answers with the seconds and a result.
 """
 
+import functools
 import json
 import sys
 import time
@@ -13,7 +14,7 @@ import torch
 from torch import nn
 from transformers import BertConfig
 
-from benchmarks import torch_decoding, torch_mabsa, torch_models, torch_pointer_search
+from benchmarks import torch_clip4mc, torch_decoding, torch_mabsa, torch_models, torch_pointer_search
 from benchmarks.memory import release_memory
 from benchmarks.torch_oscar import Oscar
 
@@ -45,6 +46,8 @@ class AdamW:
 
 
 def _model(sizes: dict[str, Any]) -> Any:
+    if sizes["model"] == "Clip4mc":
+        return torch_clip4mc.Clip4mc(torch_clip4mc.base_sizes(sizes["layers"]))
     if sizes["model"] == "Mabsa":
         bart = torch_mabsa.base_config(sizes["vocab_size"], sizes["layers"])
         return torch_mabsa.Mabsa(bart, sizes["feature_width"], sizes["classes"])
@@ -73,12 +76,13 @@ def main() -> None:
     sizes = json.loads(sys.argv[1])
     device, dtype = torch.device(sizes["device"]), getattr(torch, sizes["dtype"])
     model = _model(sizes).to(device)
-    plain = sizes["model"] == "Mabsa"  # Its pre-training has neither weight decay nor clipping.
-    optimizer = AdamW(model, beta2=0.999, decay=0) if plain else AdamW(model)
+    # VLP-MABSA's pre-training has neither weight decay nor clipping, and BertAdam does its own.
+    own: dict[str, Any] = {"Mabsa": functools.partial(AdamW, beta2=0.999, decay=0), "Clip4mc": torch_clip4mc.BertAdam}
+    optimizer, rewarders = own.get(sizes["model"], AdamW)(model), list[torch_clip4mc.Rewarder]()
     autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
 
     def update(loss: Any) -> dict[str, float]:
-        if not plain:
+        if sizes["model"] not in own:
             nn.utils.clip_grad_norm_(model.parameters(), 5.0)
         optimizer.step()
         model.zero_grad(set_to_none=False)  # As before PyTorch 2, which is what the published recipes ran on.
@@ -100,6 +104,11 @@ def main() -> None:
             with torch.no_grad(), autocast:
                 best = _endless_search(model.eval(), batch)
             return {"result": sum(score for score, _ in best), "fewest_tokens": min(len(ids) for _, ids in best)}
+        if task in ("whole", "cached"):
+            with torch.no_grad(), autocast:
+                if not rewarders:
+                    rewarders.append(torch_clip4mc.Rewarder(model.eval(), batch["text"], batch["video"].shape[1]))
+                return {"result": getattr(rewarders[0], task)(batch["video"]).sum().item()}
         if task == "scst":
             loss, fewest = torch_decoding.self_critical(model, batch, _endless_decoding(model, batch), autocast)
             return update(loss) | {"fewest_tokens": fewest}

@@ -21,7 +21,7 @@ def small(config: ConfigDict) -> None:
     """Real clips on a laptop, from scratch."""
     config.model.update(width=128, layers=2, patch_size=32, temporal_layers=1, temporal_heads=2, frames=4)
     config.optimizer.update(learning_rate=1e-3, warmup_steps=40, weight_decay=0.1, clip_norm=1.0)
-    config.update(examples_per_pack=32, steps=400, log_every=50, eval_every=100, checkpoint_every=200)
+    config.update(examples_per_pack=32, steps=300, log_every=50, eval_every=100, checkpoint_every=100)
     config.final_checkpoint = "best"
 
 

@@ -158,10 +158,10 @@ def write_video():
     def write(path, frames, rate=10, times=None, rotation=0, codec="libx264", container=None, **options):
         with av.open(str(path), "w", options=container or {}) as file:
             stream = file.add_stream(codec, fractions.Fraction(rate), options=options)
-            stream.height, stream.width = frames.shape[1:3]
-            stream.bit_rate = 2_000_000
+            coder = stream.codec_context
+            coder.height, coder.width, coder.bit_rate = *frames.shape[1:3], 2_000_000
             if times is not None:
-                stream.codec_context.time_base = fractions.Fraction(1, 1000)
+                coder.time_base = fractions.Fraction(1, 1000)
             if rotation:
                 stream.set_display_rotation(rotation)
             for number, pixels in enumerate(frames):

@@ -108,7 +108,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
             stream = container.streams.best("video")
             if stream is None or stream.codec_context is None:
                 raise UnreadableVideoError("it has no picture that FFmpeg can decode")
-            if stream.width * stream.height > MAX_PIXELS:
+            if stream.codec_context.width * stream.codec_context.height > MAX_PIXELS:
                 raise UnreadableVideoError(f"more than {MAX_PIXELS:,} pixels in a frame")
             yield container, stream
     except av.FFmpegError as error:
@@ -131,4 +131,6 @@ def _pixels(frame: Any, at: float, size: tuple[int, int]) -> np.ndarray:
         raise UnreadableVideoError(f"damaged at {at:.1f} s")
     turns = round(frame.rotation / 90) % 4
     height, width = size[::-1] if turns % 2 else size
-    return np.rot90(frame.to_ndarray(width=width, height=height, format="rgb24", interpolation="BICUBIC"), turns)
+    flags = require_av().video.reformatter.Interpolation
+    exact = flags.BICUBIC | flags.ACCURATE_RND | flags.FULL_CHR_H_INT  # The quick way is two grey levels too dark.
+    return np.rot90(frame.to_ndarray(width=width, height=height, format="rgb24", interpolation=exact), turns)
