@@ -4,6 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.numpy
 
 from vlp_jax import files
@@ -83,7 +84,8 @@ def save_model(model: Model, folder: Path) -> None:
     files.require_vacant(folder)
     with files.staged(folder) as draft:
         model.card.save(draft)
-        (draft / WEIGHTS).write_bytes(safetensors.numpy.save(model.weights))
+        arrays = {path: np.asarray(weight, order="C") for path, weight in model.weights.items()}  # scalars too
+        (draft / WEIGHTS).write_bytes(safetensors.numpy.save(arrays))
 
 
 def read_model(folder: Path) -> Model:
