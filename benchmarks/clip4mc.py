@@ -33,7 +33,8 @@ def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Pat
     with baseline(torch_python, "Clip4mc", layers, scratch) as theirs:
         log.info("Writing the data, then compiling and warming up both sides.")
         frozen = dict.fromkeys(("video_freeze_layer", "text_freeze_layer"), 1 + layers - trained)
-        base = BaseModel("clip4mc", *_write(scratch, rng), layers, examples_per_pack=_CLIPS, **frozen)
+        data, vocab = _write(scratch, rng)
+        base = BaseModel("clip4mc", data, vocab, layers, examples_per_pack=_CLIPS, **frozen)
         results = (
             _training(base, theirs, rounds, trained, rng) if case == "clip4mc" else _rewards(base, theirs, rounds, rng)
         )

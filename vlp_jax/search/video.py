@@ -74,7 +74,7 @@ class VideoEmbedder:
             rows = tokenizer.encode(texts[start : start + _TEXTS_AT_ONCE], self._config.positions)
             length = min(round_up(max(map(len, rows)), 16), self._config.positions)
             ids_BL = pad([pad(ids, length, np.int32) for ids in rows], round_up(len(rows)), np.int32)
-            vectors.append(np.asarray(self._run("text_vectors", Partway.of_texts(ids_BL)))[: len(rows)])
+            vectors.append(np.asarray(self._run("text_vectors", Partway.of_texts(jax.device_put(ids_BL))))[: len(rows)])
         return np.concatenate(vectors)
 
     def embed_clips(self, clips: Iterable[Clip]) -> np.ndarray:
@@ -156,9 +156,8 @@ class VideoEmbedder:
         frames = frames if frames.shape[3] == 3 else frames.transpose(0, 2, 3, 1)
         if frames.shape[1:3] == self.frame_size:
             return frames
-        return np.stack(
-            [Image.fromarray(one).resize(self.frame_size[::-1], Image.Resampling.BICUBIC) for one in frames]
-        )
+        pictures = (Image.fromarray(one).resize(self.frame_size[::-1], Image.Resampling.BICUBIC) for one in frames)
+        return np.stack([np.asarray(picture) for picture in pictures])
 
 
 def _open(clip: str | os.PathLike[str]) -> tuple[Video, float, float]:

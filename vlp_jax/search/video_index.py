@@ -70,7 +70,10 @@ class VideoModel(VideoEmbedder):
         manifest = storage.Manifest(self.width, len(vectors), len(texts), None, [], made, place)
         with files.staged(folder) as draft:
             save_model(self._model, draft / storage.MODEL)
-            contents = ((vectors, list(vectors.values())), (texts, text_ND))
+            contents: tuple[tuple[list, np.ndarray], ...] = (
+                (list(vectors), np.stack(list(vectors.values()))),
+                (list(texts), text_ND),
+            )
             for side, (records, rows) in zip(storage.sides(draft, manifest), contents, strict=True):
                 side.write_records(records)
                 if side.count:

@@ -125,7 +125,7 @@ def _read_frames(path: Path) -> Any:
     frames = list(content) if isinstance(content, list | tuple) or getattr(content, "ndim", 0) == 4 else []
     kinds = {(getattr(frame, "shape", ()), getattr(frame, "dtype", None)) for frame in frames}
     shape, dtype = kinds.pop() if len(kinds) == 1 else ((), None)
-    if len(shape) != 3 or shape[2] != 3 or 0 in shape or dtype != np.uint8:
+    if shape[2:] != (3,) or 0 in shape or dtype != np.uint8:
         raise UserError(f"{path} does not hold uint8 frames as [count, height, width, 3]. Write it again in that form.")
     return np.asarray(content)
 

@@ -74,7 +74,8 @@ class _Keys:
         start, other = first(_START_NAMES), None if usual.image is None else header[usual.image]
         if start and not columns.image and other and plain(other) in ("id", "name"):
             other = None  # In a transcript that is the cue's number, or the speaker.
-        texts = [header[at] for at in usual.captions] or [*filter(None, [not columns.caption and first(_TEXT_NAMES)])]
+        spoken = None if columns.caption else first(_TEXT_NAMES)
+        texts = [header[at] for at in usual.captions] or ([spoken] if spoken else [])
         split = first([plain(columns.split)] if columns.split else SPLIT_NAMES)
         video = other if columns.image else first(_VIDEO_NAMES) or other
         return cls(video, texts, start, first(_END_NAMES), first(["duration", "dur"]), split, first(_SIZE_NAMES))

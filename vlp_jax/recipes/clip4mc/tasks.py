@@ -74,7 +74,8 @@ class PairTask(TextTask):
             "target_draw": pad(rng.random((len(clips), 2), np.float32), self.size, np.float32),
         }
         if self.crop:
-            pack["crop"] = pad([random_box(*pack["frames"].shape[2:4], rng) for _ in clips], self.size, np.int32)
+            height, width = pack["frames"].shape[2:4]
+            pack["crop"] = pad([random_box(height, width, rng) for _ in clips], self.size, np.int32)
         return pack
 
 
