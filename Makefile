@@ -1,4 +1,4 @@
-# make run | test | lint | setup. PYTHON and VENV may be overridden; ARGS is passed on to the command.
+# make run | test | test-all | lint | setup. PYTHON and VENV may be overridden; ARGS is passed on to the command.
 VENV ?= .venv
 BIN := $(VENV)/bin
 # Python 3.12 and later get a newer, faster JAX. PYENV_VERSION makes pyenv's shims answer, and is harmless elsewhere.
@@ -7,12 +7,15 @@ PYTHON ?= $(shell for v in 3.12 3.13 3 3.11; do \
 	2>/dev/null && break; done)
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 
-.PHONY: run test lint setup
+.PHONY: run test test-all lint setup
 
 run: $(VENV)/.installed
 	$(BIN)/python -m vlp_jax.main --config=configs/pretrain.py $(ARGS)
 
 test: $(VENV)/.installed
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
+
+test-all: $(VENV)/.installed
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.installed

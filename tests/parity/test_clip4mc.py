@@ -173,6 +173,7 @@ def test_gradients(recording, imported, loss):
         close(grads[name], gradient, err_msg=name)
 
 
+@pytest.mark.slow
 def test_the_gradient_on_four_devices_and_with_caching_equals_that_of_one_pack(recording, imported):
     recorded, (model, weights) = recording("model"), imported("model", "weights.safetensors")
     settings, rows = settings_of(recorded.meta["trajectories"]["swap"]), len(recorded.case["text"])
@@ -187,6 +188,7 @@ def test_the_gradient_on_four_devices_and_with_caching_equals_that_of_one_pack(r
             close(grads[path], gradient, err_msg=path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "packs", "devices"), [("plain", 1, 1), ("swap", 3, 2), ("clamp", 2, 1)])
 def test_trajectories(recording, imported, name, packs, devices):
     recorded, (model, stored) = recording("model"), imported("model", "weights.safetensors")
@@ -343,6 +345,7 @@ def test_the_rekeyed_copy_of_mineclip_is_the_same_model(recording, imported, tmp
     np.testing.assert_equal(*(imported("mineclip_official", f)[1] for f in (tmp_path / "adjust.pth", "attn.pth")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("motion", ["full", "simple"])
 def test_the_motion_model_of_2023(recording, imported, motion, tmp_path):
     from safetensors.numpy import save_file

@@ -130,6 +130,7 @@ def test_hidden_states(gold, task):
             close(np.asarray(states)[own], expected[: own.sum()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fusion", ["add", "multiply", "none"])
 @pytest.mark.parametrize("task", MASKED_TASKS)
 def test_masked_task(gold, task, fusion):
@@ -145,6 +146,7 @@ def test_masked_task(gold, task, fusion):
     gold.trainer(model).check_gradients(case, objective_of(model, task), pack)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", ["mlm_blind", "mrfr_only_i", "mrc_only_i", "mrckl_only_i"])
 def test_variants_equal_no_fusion_whatever_the_model_fuses(gold, objective):
     loss = objective_of(gold.model("multiply"), objective).loss
@@ -164,6 +166,7 @@ def test_itm(gold):
     close(outcome.metrics["acc"].total, gold.case["itm.n_correct"])
 
 
+@pytest.mark.slow
 def test_itm_without_projection(gold, tmp_path):
     tensors = load_file(gold.folder / "weights.safetensors")
     save_file({name: t for name, t in tensors.items() if "encode_proj" not in name}, tmp_path / "bare.safetensors")
@@ -175,6 +178,7 @@ def test_itm_without_projection(gold, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["itm", "mlm", "mrfr", "mrckl"])
 def test_validation_figures(gold, task):
     batches = RecordedBatches(gold.packs(task))
@@ -183,6 +187,7 @@ def test_validation_figures(gold, task):
     assert figures == pytest.approx({f"{task}/{name}": value for name, value in expected.items()}, rel=1e-4, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_zero_trajectory(gold):
     """Each update's two micro-batches are accumulated on one device. UNITER's test sums them across two."""
     model = gold.model(gold.meta["trajectory"]["cls_concat"])
@@ -190,6 +195,7 @@ def test_zero_trajectory(gold):
     gold.trainer(model).check_zero_trajectory(objective, gold.packs, "image/trunk/regions/mask", devices=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", MASKED_TASKS)
 def test_distillation(gold, task):
     recorded, hints = gold.meta["kd"], Hints(heads=(gold.meta["teacher_config"]["num_attention_heads"],))
@@ -207,6 +213,7 @@ def test_distillation(gold, task):
     close(means(outcome)["distillation"], added, atol=2e-6, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["plain", "hn", "hn_cap"])
 def test_fine_tuning(tuned, case):
     examples, pairs, expected = (
@@ -231,6 +238,7 @@ def test_fine_tuning(tuned, case):
         close(outcome.metrics["acc"].total, expected["n_correct"])
 
 
+@pytest.mark.slow
 def test_fine_tuning_trajectory(tuned):
     recorded, model = tuned.meta["trajectory"], tuned.model()
     published = check_settings(RetrievalSettings, read_config("retrieval:base", {})).optimizer

@@ -247,6 +247,7 @@ def test_the_files_give_the_recorded_batches(case, name):
             close(np.concatenate(probabilities), task.recorded["mrm_labels"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*PRETRAINING, *TUNED])
 def test_logits_losses_and_gradients(case, name):
     recipe, expected = case.recipe(name), case.under(f"{name}.")
@@ -300,6 +301,7 @@ def check_trajectory(case, key, recipe, updates, devices=1):
         close(final[name], tensor, err_msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["pretrain_traj", "pretrain_traj_skip"])
 def test_pretraining_trajectories(case, key):
     recorded = case.meta["pretrain_traj"]
@@ -310,6 +312,7 @@ def test_pretraining_trajectories(case, key):
     check_trajectory(case, key, recipe, updates)
 
 
+@pytest.mark.slow
 def test_finetuning_trajectory(case):
     recorded = case.meta["finetune_traj"]
     options = {
@@ -333,6 +336,7 @@ def test_decoded_sequences_and_their_scores(case, name):
         assert scored(runner, recipe.model, task, "train").items() >= figures.items(), setting
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", ["greedy", "beam2", "beam4"])
 def test_decoding_where_beams_matter_and_where_the_end_comes_first(case, setting):
     recipe = case.recipe("aesc")
@@ -378,6 +382,7 @@ def test_collation_with_the_real_vocabulary(case, real_vocab, hub_model):
             assert made[0].text_slot == TEXT_START == examples.image_slots(REGIONS)
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_new_rows_and_size_with_the_real_bart(case, real_vocab, hub_model):
     bart, expected = load_model(hub_model(real_vocab["vocabulary"]), KINDS), real_vocab["init"]

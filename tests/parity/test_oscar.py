@@ -228,6 +228,7 @@ def test_logits_at_masked_slots(cases, name):
     close(logits[pack["scored"]["real"]], case.case["xe/logits"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "key"), [("caption_2020", "xe"), *(("caption", k) for k in ("xe", "xe_smooth", "xe_drop"))]
 )
@@ -236,6 +237,7 @@ def test_caption_loss_and_gradients(cases, name, key):
     case.check_gradients(key, case.recipe(case.meta.get("xe", {}).get(key, {})), *case.packs("batch0"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "key", "devices"), [("caption", "traj", 1), ("caption", "traj_frozen", 2), ("retrieval", "traj", 1)]
 )
@@ -266,6 +268,7 @@ def test_trajectory(cases, name, key, devices):
                 close(measure(final[tensor]), value, err_msg=tensor)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RELEASES)
 def test_greedy_and_beam_search_give_the_same_tokens(cases, name):
     case, generator = cases(name), cases(name).plain.generator
@@ -337,6 +340,7 @@ def test_sampling_along_the_recorded_draws(cases):
         close(scores[pack["real"]].ravel(), case.case["sample/logprob"].ravel())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("baseline", ["greedy", "sample"])
 def test_scst_rewards_loss_and_gradients(cases, baseline):
     case, stated = cases("caption"), cases("caption").meta["scst"]
@@ -410,6 +414,7 @@ def evaluated(case, recipe, workdir, **flags):
     return json.loads((workdir / "eval.json").read_text())[flags["eval_split"]]
 
 
+@pytest.mark.slow
 def test_evaluating_the_checkpoint_writes_the_original_s_results(cases, tmp_path):
     case = cases("caption")
     (scores,), (table,), (results,) = (
@@ -462,6 +467,7 @@ def test_each_mask_type(cases, mask):
     check_classifier(case, mask, case.recipe({"model.att_mask_type": mask}, new_run=True))
 
 
+@pytest.mark.slow
 def test_retrieval_states_and_gradients(cases):
     case = cases("retrieval")
     (pack,), trunk = case.packs("batch0"), case.model.bind(variables(case.weights)).trunk
@@ -527,6 +533,7 @@ def test_candidate_lists(cases):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["subset", "rerank"])
 def test_evaluating_the_retrieval_checkpoint(cases, key, tmp_path):
     case, (images, columns) = cases("retrieval"), cases("retrieval").case[f"{key}/scores"].shape

@@ -104,6 +104,7 @@ def ranker(golden):
     return Golden(golden / "uniter" / "retrieval")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", MASKED_CASES)
 def test_masked_task(gold, case):
     task, (pack,), expected = gold.meta["cases"][case]["task"], gold.packs(case), gold.under(f"{case}.")
@@ -138,6 +139,7 @@ def test_itm_and_optimal_transport(gold):
     close(distances[~matches], expected["ot_neg"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["itm", "itm_ot", "itm_ot_pos_only"])
 def test_itm_gradients(gold, case):
     objective = objectives.itm_objective(gold.model, gold.meta["itm_ot_lambda"] * (case != "itm"), "pos_only" in case)
@@ -145,6 +147,7 @@ def test_itm_gradients(gold, case):
     close(outcome.terms["itm"].total, gold.case["itm.loss_terms"].sum())
 
 
+@pytest.mark.slow
 def test_mrm_nce(gold, tmp_path):
     tensors = load_file(gold.folder / "weights.safetensors") | load_file(gold.folder / "weights_nce.safetensors")
     save_file(tensors, tmp_path / "both.safetensors")
@@ -163,6 +166,7 @@ def test_mrm_nce(gold, tmp_path):
     nce.trainer.check_gradients("nce_no_pad", objectives.nce_objective(nce.model, gold.meta["nce_temp"]), pack, names)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "batches", [["itm"], ["mlm", "mlm_blind"], ["mrfr", "mrfr_only_i"], ["mrckl", "mrckl_only_i"]], ids=lambda b: b[0]
 )
@@ -173,6 +177,7 @@ def test_validation_figures(gold, batches):
     assert figures == pytest.approx(expected, rel=1e-4, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_zero_trajectory(gold):
     packs = functools.partial(gold.packs, batches=("batch", "batch2"))
     gold.trainer.check_zero_trajectory(gold.objective, packs, "trunk/regions/mask", devices=2)
@@ -187,6 +192,7 @@ def test_ranking_loss(ranker):
     ranker.trainer.check_gradients("rank", objectives.rank_objective(ranker.model, size, margin), pack)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["hn_t", "hn_i"])
 def test_hard_negatives(ranker, case):
     pool = ranker.examples(f"batch.{case}")

@@ -21,6 +21,7 @@ from vlp_jax.train.recipe import Encoded
 RECIPE = "clip4mc"
 
 
+@pytest.mark.slow
 def test_a_run_on_the_originals_pickles_resumes_and_is_evaluated(tiny_run, golden, tmp_path):
     data = {"data.path": golden / "clip4mc" / "data" / "log.json", "data.channels": "BGR", "eval_split": "test"}
     options = data | {"loss": "swap", "model.layers": 1, "video_freeze_layer": 2, "examples_per_pack": 2, "steps": 2}

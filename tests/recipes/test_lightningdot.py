@@ -39,6 +39,7 @@ def everything(tiny_recipe, random_weights):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", [name for name in Tasks.model_fields if name != "itm"])
 def test_a_pack_scores_as_its_examples_do_alone(everything, objective):
     recipe, tasks, weights = everything
@@ -48,6 +49,7 @@ def test_a_pack_scores_as_its_examples_do_alone(everything, objective):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), loss(packed), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", ["text", "regions"])
 def test_packed_vectors_equal_those_of_each_example_alone(everything, stream):
     recipe, tasks, weights = everything
@@ -141,6 +143,7 @@ def test_layers_of_each_tower(everything):
     assert [dataclasses.astuple(recipe.role(path))[:3] for path in paths] == [(True, 0, 3), (False, 2, 3), (True, 3, 3)]
 
 
+@pytest.mark.slow
 def test_the_demo_runs_with_sizes_in_examples_and_epochs(tmp_path, capsys):
     flags = ["--config.examples_per_step=100", "--config.epochs=0.1", "--config.final_splits="]
     assert main(["--config=configs/pretrain.py", f"--workdir={tmp_path}", *flags]) == 0

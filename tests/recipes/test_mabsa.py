@@ -40,6 +40,7 @@ def write_posts(folder, posts):
     return {"data.path": str(folder)}
 
 
+@pytest.mark.slow
 def test_pretraining_takes_turns_validates_and_says_what_the_data_lacks(tiny_run, make_posts, tmp_path, capsys):
     data = make_posts(without=("pair", "opinions"), splits=("train",))
     options = {"data.path": data, "data.held_out": 0.2, "tasks.mrm": False, "steps": 4, "log_every": 1}
@@ -53,6 +54,7 @@ def test_pretraining_takes_turns_validates_and_says_what_the_data_lacks(tiny_run
     assert scores["negative_loss"] == pytest.approx(-scores["mlm/loss"] - scores["sentiment/loss"])
 
 
+@pytest.mark.slow
 def test_finetuning_closes_with_the_checkpoint_that_is_best_on_validation(tiny_run, tiny_model, tmp_path, capsys):
     options = {"init": tiny_model(PRETRAIN), "task": "MASC", "eval_every": 2, "final_splits": "test"}
     options |= {"final_checkpoint": "best", "optimizer.learning_rate": 0.03}
@@ -70,6 +72,7 @@ def test_finetuning_closes_with_the_checkpoint_that_is_best_on_validation(tiny_r
     assert json.loads((tmp_path / "eval.json").read_text()) == scores
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", ["mlm", "mrm", "sentiment", "ae_oe"])
 def test_a_posts_loss_does_not_depend_on_its_pack(tiny_recipe, random_weights, objective):
     """Some of the posts have no image, and the others few regions."""
@@ -117,6 +120,7 @@ def test_masking_has_its_rates(tiny_recipe):
     assert drawn["scored"].sum() / drawn["regions"].sum() == pytest.approx(0.3, abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("task", "beams"), [("jmasa", 3), ("mate", 1)])
 def test_constrained_decoding_gives_only_well_formed_spans(tiny_recipe, random_weights, task, beams):
     recipe, _ = tiny_recipe({"task": task}, FINETUNE)

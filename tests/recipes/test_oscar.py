@@ -86,6 +86,7 @@ def test_every_preset_is_valid(name):
         )
 
 
+@pytest.mark.slow
 def test_captioning_trains_on_sparse_data_and_writes_its_results(tiny_run, sparse, tmp_path, capsys):
     flags = {"data.path": sparse, "steps": 6, "eval_every": 2, "score_every_token": False, "decoding.num_beams": 2}
     assert tiny_run("oscar_caption", tmp_path, flags | {"drop_worst_ratio": 0.9}) == 0
@@ -122,6 +123,7 @@ def test_a_tsv_that_is_cut_off_is_named_with_its_row(tiny_run, sparse, tmp_path,
     assert "f.tsv, row 5" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_scst_resumes_bit_for_bit(tiny_run, sparse, tmp_path):
     flags = {"data.path": sparse, "steps": 4, "checkpoint_every": 2, "examples_per_pack": 3, "max_gen_length": 5}
     assert tiny_run("oscar_scst", tmp_path, flags) == 0
@@ -134,6 +136,7 @@ def test_scst_resumes_bit_for_bit(tiny_run, sparse, tmp_path):
     assert (tmp_path / "eval_logs.json").read_text() == logs
 
 
+@pytest.mark.slow
 def test_scst_samples_and_learns_the_same_on_any_number_of_devices(tiny_recipe, random_weights):
     recipe, settings = tiny_recipe({"examples_per_pack": 3, "max_gen_length": 5, "sampling.top_k": 20}, "oscar_scst")
     packs, found = [first_pack(recipe, number) for number in range(3)], []
@@ -145,6 +148,7 @@ def test_scst_samples_and_learns_the_same_on_any_number_of_devices(tiny_recipe, 
     assert found[0] == pytest.approx(found[1], rel=1e-4) and found[0]["norm"] > 0
 
 
+@pytest.mark.slow
 def test_retrieval_trains_on_sparse_data(tiny_run, sparse, tmp_path):
     assert (
         tiny_run(
@@ -162,6 +166,7 @@ def test_retrieval_trains_on_sparse_data(tiny_run, sparse, tmp_path):
     assert weights.OSCAR.config_of(load_model(str(tmp_path), KINDS).card).classifier.mask == "CL"
 
 
+@pytest.mark.slow
 def test_beams_and_queries_score_as_the_uncached_model_does(tiny_recipe):
     """The queries of `score_every_token` see no cache, and the parity tests tie their mask's code to the original."""
     recipe, _ = tiny_recipe({"model": {}, "init": CAPTIONER, "data.path": CAPTION_DATA}, "oscar_caption")

@@ -47,6 +47,7 @@ def losses(folder):
     return [{key: value for key, value in entry.items() if "second" not in key} for entry in entries]
 
 
+@pytest.mark.slow
 def test_it_mines_every_epoch_and_trains_only_the_free_tower(tuned):
     folder, _, start = tuned
     mined = [read_mined(folder, step)["itm/main"] for step in saved_steps(folder)]
@@ -58,6 +59,7 @@ def test_it_mines_every_epoch_and_trains_only_the_free_tower(tuned):
     assert all(entry["train/itm/main/distillation"] > 0 for entry in losses(folder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at_the_end_of_an_epoch", [False, True])
 def test_resuming_is_exact(tuned, tiny_run, tmp_path, at_the_end_of_an_epoch):
     folder, settings, _ = tuned
@@ -70,6 +72,7 @@ def test_resuming_is_exact(tuned, tiny_run, tmp_path, at_the_end_of_an_epoch):
     jax.tree.map(np.testing.assert_array_equal, *(load_model(str(run), KINDS).weights for run in (copy, folder)))
 
 
+@pytest.mark.slow
 def test_another_teacher_is_not_resumed_with(tuned, tiny_run, tiny_model, tmp_path, capsys):
     other = tiny_model("uniter_retrieval", {"model.ffn_width": 8})
     copy = shutil.copytree(tuned[0], tmp_path / "copy")
@@ -77,6 +80,7 @@ def test_another_teacher_is_not_resumed_with(tuned, tiny_run, tiny_model, tmp_pa
     assert "the teacher's weights have changed" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_re_ranking_everything_gives_the_cross_encoders_own_recall(tuned, tiny_run, tiny_recipe, teacher, tmp_path):
     settings = {"init": tuned[0], "rerank.model": teacher, "rerank.depths": "1,14"}
     assert tiny_run("retrieval", tmp_path, settings, "eval") == 0
@@ -112,6 +116,7 @@ def test_packs_hold_the_mined_negatives(tiny_recipe):
     np.testing.assert_array_equal(described[:, 1:], task.pairs.caption_images[task.items[table[numbers, 0]]])
 
 
+@pytest.mark.slow
 def test_the_teacher_ranks_the_packs_captions_for_its_first_images(tiny_recipe, random_weights, teacher):
     settings = {"teacher": {"model": teacher, "images": 3, "temperature": 2, "weight": 0.7}, "model.dropout": 0}
     terms = {}
@@ -133,6 +138,7 @@ def test_the_teacher_ranks_the_packs_captions_for_its_first_images(tiny_recipe, 
     assert terms == pytest.approx({"row": row, "element": row / len(captions)}, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_in_pre_training_the_per_row_mean_is_the_vocabulary_times_the_element_mean(
     tiny_recipe, random_weights, teacher
 ):

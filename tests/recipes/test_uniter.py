@@ -24,6 +24,7 @@ def epoch(task):
     return [(stream.plan(cursor), stream.load(cursor)) for cursor in stream.first_epoch()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "overrides"),
     [("uniter_pretrain", {"tasks": {"itm": 1}}), ("uniter_retrieval", {}), ("uniter_retrieval", HARD)],
@@ -100,6 +101,7 @@ def test_starting_weights(tiny_settings, tiny_model):
         start("uniter_pretrain", {"init": tuned, "model.layers": 3})
 
 
+@pytest.mark.slow
 def test_from_the_originals_checkpoint_and_mixed_stores_to_a_fine_tuned_ranker(tiny_run, tmp_path, capsys):
     stores = GOLDEN / "uniter" / "data"
     data = {"data.path": stores, "eval_split": "train", "model": {"heads": 4}, "tokenizer": stores / "vocab.txt"}

@@ -52,6 +52,7 @@ def test_given_aspects_come_back_with_a_polarity(folders, predict):
     assert [(*line[:3], line[4]) for line in lines] == [("1", "2", "9", "The dog"), ("1", "28", "32", "tree")]
 
 
+@pytest.mark.slow
 def test_a_data_set_is_predicted_as_evaluation_does_it(folders, make_posts, predict, tiny_run, tmp_path, capsys):
     options = {"init": folders["mate"], "task": "mate", "decoding.constrained": True, "decoding.max_len": 28}
     assert tiny_run("mabsa_finetune", tmp_path, options, "eval") == 0

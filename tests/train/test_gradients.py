@@ -75,6 +75,7 @@ def assert_same(found, expected):
         np.testing.assert_allclose(grad, expected[1][path], rtol=1e-4, atol=1e-5, err_msg=path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "layouts"), [(PACKS, (1, 4)), (3, (4,))], ids=["two passes", "one pass"])
 def test_it_equals_autodiff_through_the_same_packs_and_dropout(rig, count, layouts):
     run = rig(0.1)
@@ -96,6 +97,7 @@ def test_without_dropout_it_equals_one_large_pack(rig):
     assert_same(run.gradients(run.packs, 4), run.gradients([pack], 1, uncached))
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_packs_activations(rig):
     run = rig(0.1)
     few, many = (run.compiled(run.packs * times, 1)[0].memory_analysis().temp_size_in_bytes for times in (1, 4))

@@ -22,6 +22,8 @@ from vlp_jax.train.checkpoints import read_progress, saved_steps
 from vlp_jax.train.loading import load_model
 from vlp_jax.weights.folder import save_model
 
+pytestmark = pytest.mark.slow
+
 STEPS = 60
 RUN = {
     "tasks": {"itm": 1, "mlm": 1},

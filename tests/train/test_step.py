@@ -45,6 +45,7 @@ def assert_same(first, second, **tolerances):
     jax.tree.map(check, jax.device_get(first), jax.device_get(second))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", ["itm", "mlm"])
 def test_four_packs_give_the_same_steps_on_one_three_and_four_devices(rig, objective):
     results = []
@@ -101,6 +102,7 @@ def test_devices_are_summed_once_a_step_and_not_once_a_pack(rig):
     assert not any("psum" in scan for scan in scans)
 
 
+@pytest.mark.slow
 def test_a_float16_overflow_skips_the_step_and_halves_that_objectives_scale(rig):
     run = rig(precision="float16", stability__loss_scale=2.0**24)
     packs, before = run.packs("itm", 1), jax.device_get(run.state())
@@ -120,6 +122,7 @@ def test_a_float16_overflow_skips_the_step_and_halves_that_objectives_scale(rig)
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_half_precision_follows_float32_and_empty_packs_add_nothing(rig, precision):
     def report_of(run, spare):
