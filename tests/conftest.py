@@ -155,15 +155,17 @@ def write_video():
 
     import av
 
-    def write(path, frames, rate=10, times=None, rotation=0, codec="libx264", container=None, **options):
+    def write(
+        path, frames, rate=10, times=None, rotation=0, mirrored=False, codec="libx264", container=None, **options
+    ):
         with av.open(str(path), "w", options=container or {}) as file:
             stream = file.add_stream(codec, fractions.Fraction(rate), options=options)
             coder = stream.codec_context
             coder.height, coder.width, coder.bit_rate = *frames.shape[1:3], 2_000_000
             if times is not None:
                 coder.time_base = fractions.Fraction(1, 1000)
-            if rotation:
-                stream.set_display_rotation(rotation)
+            if rotation or mirrored:
+                stream.set_display_rotation(rotation, hflip=mirrored)
             for number, pixels in enumerate(frames):
                 frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
                 frame.pts = number if times is None else round(1000 * times[number])

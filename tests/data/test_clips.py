@@ -20,7 +20,9 @@ from vlp_jax.errors import UserError
 from vlp_jax.weights.convert import load_byte_pairs, load_clip_pairs
 
 TIMED = [("cows.mp4", "Milk & cows", 1.5, 4.0), ("cows.mp4", "Then 2 more", 3661.0, 3662.25)]
-SEGMENTS = [{"id": 0, "text": text, "start": start, "end": end} for _, text, start, end in TIMED]
+SEGMENTS = [
+    {"id": 0, "text": text, "start": start, "end": end, "words": [{"word": "a"}]} for _, text, start, end in TIMED
+]
 TRANSCRIPTS = {
     "cows.srt": "1\n00:00:01,500 --> 00:00:04,000\n<i>Milk &\ncows</i>\n\n"
     "2\n01:01:01,000 --> 01:01:02,250\n{\\an8}Then 2 more\n",
@@ -31,6 +33,14 @@ TRANSCRIPTS = {
     "01:01:01.000 --> 01:01:02.250\nThen 2 more\n",
     "cows.json": json.dumps({"text": "all", "segments": SEGMENTS}),
     "cows.csv": "Start;Duration;Text\n1,5;2,5;Milk & cows\n\n1:01:01;1.25;Then 2 more\n",
+    "cows.tsv": "start\tend\ttext\n1500\t4000\tMilk & cows\n3661000\t3662250\tThen 2 more\n",
+    "all-ms.csv": "video_id,start_ms,End (ms),start_frame,narration\n"
+    "cows.mp4,1500,4000,9,Milk & cows\ncows.mp4,3661000,3662250,9,Then 2 more",
+    "all-nested.json": json.dumps({"version": 1, "clips": [{"video": "cows.mp4", "segments": SEGMENTS}]}),
+    "all-mapped.json": json.dumps({"cows.mp4": SEGMENTS}),
+    "all-zipped.json": json.dumps(
+        {"cows.mp4": {"timestamps": [one[2:] for one in TIMED], "sentences": [one[1] for one in TIMED]}}
+    ),
     "all.tsv": "My clips\nVideo\tCaption\tStart time\tEnd time\n"
     "cows.mp4\tMilk & cows\t1.5\t4\ncows.mp4\tThen 2 more\t3661\t3662.25",
     "all.jsonl": "\n".join(json.dumps({"video": v, "caption": [t], "start": s, "end": e}) for v, t, s, e in TIMED),
@@ -59,6 +69,8 @@ def test_every_form_of_a_transcript_reads_alike(tmp_path, name, encoding, newlin
         '{"a.mp4": ["A cow."]}',
         '[{"id": "a.mp4", "caption": ["A cow."]}]',
         "a.mp4,A cow.",
+        "video,thumbnail,text,sentiment,start,end\na.mp4,a.jpg,A cow.,positive,N/A,",
+        '{"videos": [{"video_id": "a.mp4", "start": 9}], "sentences": [{"video_id": "a.mp4", "caption": "A cow."}]}',
         "file,text,size\na.mp4,A cow.,8 MB",
     ],
 )
@@ -69,9 +81,19 @@ def test_captions_of_whole_videos(tmp_path, text):
 
 
 def test_captions_of_photos_are_not_taken_for_clips(tmp_path):
-    for text in ("image,caption\na.jpg,A still from cows.mp4", '[{"id": 7, "caption": "A cow.", "start": 3}]'):
+    for text in (
+        'image,caption\na.jpg,"A still from cows.mp4\n00:01 --> 00:02"',
+        '[{"id": 7, "caption": "A cow.", "start": 3}]',
+        "image,video_id,caption\n7,8,A cow.",
+        "video_id,text,sentiment\n7,Nice,positive",
+    ):
         (tmp_path / "list.txt").write_text(text)
         assert not holds_clips(tmp_path / "list.txt", Columns(), None)
+
+
+def test_arrows_in_a_text_are_text_and_a_dash_of_any_kind_makes_an_arrow():
+    text = "00:01.000 \u2014> 00:02.000\n4 -> 16 sticks\n \ncue-b\n00:02.000 --> 00:03.000\nwood --> planks"
+    assert [cue.text for cue in subtitle_cues(text)] == ["4 -> 16 sticks", "wood --> planks"]
 
 
 def test_automatic_captions_lose_the_line_that_they_carry_over():
@@ -112,6 +134,10 @@ def test_cues_are_joined_up_to_a_length_and_not_over_a_pause():
         ("a.csv", "video,caption,entity_size\na.mp4,Hi,40", "line 2: the entity size 40"),
         ("a.csv", "video,words\na.mp4,Hi", "line 1: found no caption among"),
         ("a.csv", "video,caption\na.mp4,", "holds no captions"),
+        ("cows.srt", "00:01,000 --> 00:02,000\nHi\n\n00:03,000 - 00:04,000\nHo", "line 4: these times cannot be read"),
+        ("a.csv", "video,caption,start_frame\na.mp4,Hi,3", "line 2: start_frame cannot be read"),
+        ("a.csv", 'video,caption\n"a.mp4#t=3,1",Hi', "line 2: it ends at 1 s"),
+        ("a.csv", "a.mp4,1,2,Hi", "line 1: the table has no header"),
         ("a.json", "[[1]]", "record 1: not an object"),
     ],
 )

@@ -49,11 +49,12 @@ def test_odd_and_varying_rates_and_short_videos(write_video, tmp_path):
         )
 
 
-@pytest.mark.parametrize("turns", [1, 2, 3])
-def test_a_rotated_video_is_upright_and_in_rgb(write_video, tmp_path, turns):
+@pytest.mark.parametrize(("turns", "mirrored"), [(1, False), (2, False), (3, False), (0, True), (1, True)])
+def test_a_rotated_video_is_upright_and_in_rgb(write_video, tmp_path, turns, mirrored):
     upright = np.zeros((3, 64, 96, 3), np.uint8)
     upright[:, :32, :48, 0] = 250
-    path = write_video(tmp_path / "a.mp4", np.rot90(upright, -turns, (1, 2)), rotation=90 * turns)
+    stored = np.rot90(upright[:, :, ::-1] if mirrored else upright, -turns, (1, 2))
+    path = write_video(tmp_path / "a.mp4", stored, rotation=90 * turns, mirrored=mirrored)
     (frame,) = Video.open(path).clip(None, None, 1, SIZE)
     np.testing.assert_allclose(frame[4::8, 8::16], [[[250, 0, 0], [0, 0, 0]], [[0, 0, 0], [0, 0, 0]]], atol=12)
 
@@ -102,7 +103,7 @@ def test_clips_that_cannot_be_read_are_listed_and_the_rest_are_kept(prepare, tmp
         "=e.mp4,lost,,,",
     ]
     data = prepare("a.csv", text="\n".join(["split,video,caption,start,end,size", *(f"test,{row}" for row in rows)]))
-    assert contents(data) == {"test": [("a.mp4#t=4,4.9", "one"), ("a.mp4#t=4,4.9", "again"), ("B", "two")]}
+    assert contents(data) == {"test": [("a.mp4#t=4,4.9", "one"), ("a.mp4#t=4,4.9", "again"), ("b.mp4", "two")]}
     clips = data.split("test")
     assert numbers(clips.frames(0, 3)) == [41, 44, 47] and data.size == SIZE
     np.testing.assert_allclose(clips.entity_sizes, [0.01, np.nan])

@@ -8,11 +8,14 @@ import pytest
 
 from vlp_jax.data.streams import PackStream
 from vlp_jax.errors import UserError
+from vlp_jax.imagetext.mapping import collected
 from vlp_jax.metrics.video_text import video_text_figures
 from vlp_jax.models.parameters import shapes_of
+from vlp_jax.recipes.clip4mc.evaluation import video_encoder
 from vlp_jax.recipes.clip4mc.objective import VideoText
 from vlp_jax.recipes.clip4mc.settings import Swap
-from vlp_jax.recipes.clip4mc.tasks import random_box
+from vlp_jax.recipes.clip4mc.tasks import VideoTask, random_box
+from vlp_jax.train.evaluation import PackRunner
 from vlp_jax.train.gradients import StepGradient
 from vlp_jax.train.mesh import AXIS, deal, make_mesh
 from vlp_jax.train.optimizers import trainable_roles
@@ -32,6 +35,18 @@ def test_a_run_on_the_originals_pickles_resumes_and_is_evaluated(tiny_run, golde
     (tmp_path / "eval.json").unlink()
     assert tiny_run(RECIPE, tmp_path, options, "eval") == 0
     assert json.loads((tmp_path / "eval.json").read_text())["test"]["mean_recall"] == last["test/mean_recall"]
+
+
+@pytest.mark.parametrize("temporal_layers", [0, 1])
+def test_the_demos_twins_differ_only_to_a_model_that_reads_order(tiny_recipe, random_weights, temporal_layers):
+    options = {"data.path": "demo:clips", "model.layers": 1, "model.temporal_layers": temporal_layers}
+    recipe, _ = tiny_recipe(options, RECIPE)
+    clips = recipe.data.split("val")
+    np.testing.assert_equal(clips.frames(0, 4), clips.frames(1, 4)[::-1])
+    runner = PackRunner(make_mesh(1)).using(random_weights(recipe.model))
+    own, backwards = collected(runner, "videos", video_encoder(recipe.model), VideoTask(clips, 6, 4)).swapaxes(0, 1)
+    np.testing.assert_allclose(own[::2], backwards[1::2], atol=1e-5)
+    assert np.allclose(own, backwards, atol=1e-5) == (not temporal_layers)
 
 
 def test_gradient_caching_runs_the_frozen_layers_once(tiny_recipe):

@@ -36,7 +36,7 @@ def videos(write_video, tmp_path_factory):
 
 def test_the_reward_is_that_of_the_latest_frames_after_black_ones(model):
     frames = np.random.default_rng(0).integers(256, size=(8, 3, *SIZE, 3), dtype=np.uint8)
-    reward, seen, rewards = model.reward(TEXTS, TEXTS), np.zeros((3, FRAMES, *SIZE, 3), np.uint8), []
+    reward, seen, rewards = model.reward(TEXTS, [*TEXTS, "A  Dog"]), np.zeros((3, FRAMES, *SIZE, 3), np.uint8), []
     for step, new in enumerate(frames):
         first = np.array([False, step == 6, False])
         seen = np.concatenate([seen[:, 1:] * ~first[:, None, None, None, None], new[:, None]], axis=1)

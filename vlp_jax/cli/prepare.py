@@ -26,10 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--images",
-        "--videos",
         metavar="DIR",
         type=Path,
-        help="where file names start from (default: the folder of ANNOTATIONS, or images/, videos/ or clips/ in it)",
+        help="the folder that image names start from (default: that of ANNOTATIONS, or images/ in it)",
     )
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="the data set folder to create")
 
@@ -39,8 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     reading.add_argument("--no-images", action="store_true", help="take only the words and labels of posts")
     for role in ("image", "caption", "split"):
-        flags = [f"--{role}-column", *["--video-column"] * (role == "image")]
-        reading.add_argument(*flags, metavar="NAME", help="if it has none of the usual names")
+        reading.add_argument(f"--{role}-column", metavar="NAME", help="if it has none of the usual names")
     reading.add_argument("--encoding", metavar="NAME", help="such as gbk (default: Unicode, else Windows-1252)")
 
     splits = parser.add_argument_group("splits, if the source has none")
@@ -68,6 +66,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         regions.add_argument(flag, metavar="N", type=int, help=meaning)
 
     clips = parser.add_argument_group("clips")
+    clips.add_argument(
+        "--videos", metavar="DIR", type=Path, help="as --images (default: beside ANNOTATIONS, or in videos/ or clips/)"
+    )
+    clips.add_argument("--video-column", metavar="NAME", help="if it has none of the usual names")
     _number(clips, "--frames", ClipSettings.frames, "frames kept of each clip")
     clips.add_argument("--frame-size", metavar="HxW", default=ClipSettings.frame_size, help="(default: %(default)s)")
     clips.add_argument(
@@ -94,15 +96,18 @@ def run(args: argparse.Namespace) -> None:
     from vlp_jax.prepare.posts import has_polarities, read_post_annotations
 
     path, images = Path(args.annotations).expanduser(), args.images and args.images.expanduser()
-    columns = Columns(args.image_column, args.caption_column, args.split_column)
+    columns = Columns(args.video_column or args.image_column, args.caption_column, args.split_column)
     cutting = ClipSettings(*(getattr(args, field.name) for field in dataclasses.fields(ClipSettings)))
     splitting = SplitSettings(args.seed, args.val_fraction, args.test_fraction)
-    posts = args.kind == "posts" if args.kind else args.no_images or holds_posts(path, columns, args.encoding)
-    if args.kind == "clips" or (not (args.kind or posts) and holds_clips(path, columns, args.encoding)):
+    told = args.videos or args.video_column
+    if args.kind == "clips" or (
+        not args.kind and (told or (not args.no_images and holds_clips(path, columns, args.encoding)))
+    ):
         _report(_build_clips(args, columns, cutting, splitting), "clip4mc")
         return
-    if cutting != ClipSettings():
+    if told or cutting != ClipSettings():
         raise UserError(f"{path} does not seem to be about videos. Omit the options for clips, or give --kind clips.")
+    posts = args.kind == "posts" if args.kind else args.no_images or holds_posts(path, columns, args.encoding)
     _check_options(args, posts)
     settings = _region_settings(args, posts)
     if posts:
@@ -164,7 +169,8 @@ def _build_clips(
     detecting = (args.detector, _region_settings(args, False)) != (DEFAULT_DETECTOR, RegionSettings())
     if detecting or args.features or args.features_name or args.no_images:
         raise UserError("Clips are kept as frames, so omit the options for regions. Their size is --frame-size.")
-    path, videos = Path(args.annotations).expanduser(), args.images and args.images.expanduser()
+    given = args.videos or args.images
+    path, videos = Path(args.annotations).expanduser(), given and given.expanduser()
     mentions = read_mentions(path, videos, columns, args.encoding)
     return prepare_clips(mentions, video_folder(path, videos, mentions), args.out.expanduser(), cutting, splitting)
 

@@ -51,6 +51,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _search(args: argparse.Namespace) -> list[Any]:
+    from vlp_jax.data.frames import Span
     from vlp_jax.search import Index
     from vlp_jax.search.page import write_page
     from vlp_jax.train.mesh import tune_process
@@ -60,7 +61,7 @@ def _search(args: argparse.Namespace) -> list[Any]:
     search, query = (index.search, args.text) if args.image is None else (index.search_captions, args.image)
     hits = search(query, args.top, rerank=args.rerank, depth=args.depth, approximate=args.approximate)
     if args.html:
-        file = Path(args.image).expanduser() if args.image else None
+        file = Path(Span.of(args.image).video).expanduser() if args.image else None
         picture = file if file and file.is_file() and file.suffix != ".npz" else index.picture(args.image)
         write_page(args.html.expanduser(), query, picture, hits, index.holds_clips)
         log.info(f"Wrote {args.html}")

@@ -9,7 +9,7 @@ from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.data.annotations.entries import Entry, Row, gather, image_name, split_name
 from vlp_jax.data.annotations.folder import ImageFolder
-from vlp_jax.data.clips.reading import VIDEO_FILE, Mention
+from vlp_jax.data.clips.records import VIDEO_FILE, Mention
 from vlp_jax.data.clips.transcripts import Cue, joined
 from vlp_jax.data.frames import Frames, Span, frame_info
 from vlp_jax.data.store import Dataset
@@ -37,6 +37,8 @@ def prepare_clips(
 ) -> Dataset:
     files.require_vacant(out)
     require_av()
+    files_named = {name: _file_name(folder, name) for name in {one.video for one in mentions}}
+    mentions = [dataclasses.replace(one, video=files_named[one.video]) for one in mentions]
     mentions = [_widened(one, settings.clip_seconds) for one in _joined(mentions, settings.min_words)]
     sizes: dict[str, float] = {}
     for one in mentions:
@@ -83,8 +85,15 @@ def prepare_clips(
     return write_dataset(splits, skipped, source, out)
 
 
+def _file_name(folder: ImageFolder, written: str) -> str:
+    """One name for a video, however it is spelt, so that it stays in one split."""
+    name, root = image_name(written), Path(str(folder))
+    file = folder.file(name)
+    return file.relative_to(root).as_posix() if folder.has(name) and file.is_relative_to(root) else name
+
+
 def _name(mention: Mention) -> str:
-    return str(Span(image_name(mention.video), mention.start, mention.end))
+    return str(Span(mention.video, mention.start, mention.end))
 
 
 def _videos(entries: Sequence[Entry]) -> set[str]:
@@ -144,4 +153,6 @@ def _drawn(entries: Sequence[Entry], by: str, splitting: SplitSettings) -> dict[
             wordings.setdefault(f"{entry.name}/{text.casefold().rstrip('.!')}", {})[key] = text
         for split, drawn_ones in draw_splits([Entry(w, None, own) for w, own in wordings.items()], splitting).items():
             parts.append(Entry(entry.name, split, {k: text for one in drawn_ones for k, text in one.captions.items()}))
+    if all(part.split == "train" for part in parts):
+        log.warning("No clip has two different captions, so nothing is held out. Choose another --split-by.")
     return keep_splits(parts)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
@@ -119,6 +120,8 @@ def _stated_seconds(container: Any, stream: Any) -> float:
     """A container's own length is that of its longest stream, which may be the sound."""
     if stream.duration:
         return float(stream.duration * stream.time_base)
+    if found := re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", "")):  # Matroska's: its end
+        return 3600 * int(found[1]) + 60 * int(found[2]) + float(found[3]) - (container.start_time or 0) / 1e6
     return (container.duration or 0) / 1e6 - (container.start_time or 0) / 1e6 if len(container.streams) == 1 else 0.0
 
 
@@ -129,8 +132,12 @@ def _lasts(frame: Any) -> float:
 def _pixels(frame: Any, at: float, size: tuple[int, int]) -> np.ndarray:
     if frame.is_corrupt:
         raise UnreadableVideoError(f"damaged at {at:.1f} s")
-    turns = round(frame.rotation / 90) % 4
-    height, width = size[::-1] if turns % 2 else size
+    matrix = frame.side_data.get("DISPLAYMATRIX")  # It shows the pixel (x, y) at (a x + c y, b x + d y).
+    a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist() if matrix else (1, 0, 0, 0, 1)
+    turned = abs(b) > abs(a)
+    height, width = size[::-1] if turned else size
     flags = require_av().video.reformatter.Interpolation
     exact = flags.BICUBIC | flags.ACCURATE_RND | flags.FULL_CHR_H_INT  # The quick way is two grey levels too dark.
-    return np.rot90(frame.to_ndarray(width=width, height=height, format="rgb24", interpolation=exact), turns)
+    pixels_HWC = frame.to_ndarray(width=width, height=height, format="rgb24", interpolation=exact)
+    pixels_HWC, down, across = (pixels_HWC.swapaxes(0, 1), b, c) if turned else (pixels_HWC, d, a)
+    return pixels_HWC[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]

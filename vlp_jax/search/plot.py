@@ -2,10 +2,12 @@
 
 import importlib.util
 import textwrap
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from vlp_jax import files
+from vlp_jax.console import log
 from vlp_jax.errors import UserError
 from vlp_jax.search.video import Timeline
 
@@ -38,8 +40,10 @@ def write_plot(path: Path, timelines: Mapping[str, Timeline], texts: Sequence[st
             axes.set(title=_label(Path(video).name), xlabel="seconds", ylabel="score")
             axes.grid(alpha=0.3)
         figure.legend(lines, map(_label, texts), loc="outside lower center", ncols=2, frameon=False)
-        with files.staged(path) as draft:
+        with files.staged(path) as draft, warnings.catch_warnings(record=True, action="always") as caught:
             figure.savefig(draft, format=path.suffix[1:].lower(), dpi=120)
+    if path.suffix.lower() != ".svg" and any("Glyph" in str(one.message) for one in caught):
+        log.warning(f"The font of {path} lacks some of the characters. An SVG uses the fonts of whatever shows it.")
 
 
 def _label(text: str) -> str:

@@ -62,16 +62,10 @@ class VideoEmbedder:
 
     def embed_texts(self, texts: Iterable[str]) -> np.ndarray:
         """A float32 unit vector for each text. What the model has no positions for is cut off."""
-        texts, tokenizer = listed(texts, str, "text", "a string"), self._model.card.clip_pairs
-        if (longest := max(map(len, texts), default=0)) > MAX_CAPTION_CHARACTERS:
-            raise UserError(f"A text has {longest:,} characters. Shorten it to {MAX_CAPTION_CHARACTERS:,}.")
-        if tokenizer is None:
-            raise UserError(
-                f"{self._name} comes without a tokeniser. Put CLIP's vocab.json and merges.txt in its folder."
-            )
+        encoded = self._ids(listed(texts, str, "text", "a string"))
         vectors = [np.zeros((0, self.width), np.float32)]
-        for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            rows = tokenizer.encode(texts[start : start + _TEXTS_AT_ONCE], self._config.positions)
+        for start in range(0, len(encoded), _TEXTS_AT_ONCE):
+            rows = encoded[start : start + _TEXTS_AT_ONCE]
             length = min(round_up(max(map(len, rows)), 16), self._config.positions)
             ids_BL = pad([pad(ids, length, np.int32) for ids in rows], round_up(len(rows)), np.int32)
             vectors.append(np.asarray(self._run("text_vectors", Partway.of_texts(jax.device_put(ids_BL))))[: len(rows)])
@@ -115,12 +109,20 @@ class VideoEmbedder:
     def reward(self, tasks: str | Sequence[str], negatives: Sequence[str]) -> Reward:
         """For environments that all have one task, or each its own."""
         tasks = [tasks] if isinstance(tasks, str) else listed(tasks, str, "task", "a string")
-        negatives = list(dict.fromkeys(listed(negatives, str, "negative", "a string")))
-        if not tasks or any(set(negatives) <= {task} for task in tasks):
+        negatives = listed(negatives, str, "negative", "a string")
+        rivals = dict(zip(self._ids(negatives), negatives, strict=True))  # Texts with the same tokens are one prompt.
+        rival_EN = np.array([[own != other for other in rivals] for own in self._ids(tasks)], bool)
+        if not tasks or not rival_EN.any(1).all():
             raise UserError("A reward needs a task, and another prompt to compare it with. Give both.")
-        rival_EN = np.array(tasks)[:, None] != np.array(negatives)
-        prompts = (self.embed_texts(tasks), self.embed_texts(negatives), rival_EN)
+        prompts = (self.embed_texts(tasks), self.embed_texts(rivals.values()), rival_EN)
         return Reward(self._module, self._variables, *prompts, self._fitted)
+
+    def _ids(self, texts: Sequence[str]) -> list[tuple[int, ...]]:
+        if (longest := max(map(len, texts), default=0)) > MAX_CAPTION_CHARACTERS:
+            raise UserError(f"A text has {longest:,} characters. Shorten it to {MAX_CAPTION_CHARACTERS:,}.")
+        if not (tokenizer := self._model.card.clip_pairs):
+            raise UserError(f"{self._name} has no tokeniser. Put CLIP's vocab.json and merges.txt in its folder.")
+        return list(map(tuple, tokenizer.encode(texts, self._config.positions)))
 
     def _run(self, method: str, given: Any) -> Any:
         return self._apply(self._variables, given, method=method)

@@ -17,6 +17,7 @@ _BINARY = {
 }
 # Western words have accents here and there; other scripts have little else.
 _NOT_WESTERN = re.compile(rb"[\xa1-\xff]{4}|[\x81\x8d\x8f\x90\x9d]|(?:[\x81-\x83].){2}")
+_GLANCE = 65_536  # bytes
 _FENCE = re.compile(r"^```\w*$", re.MULTILINE)  # left around text that was copied from Markdown
 
 
@@ -38,6 +39,17 @@ def read_text(path: Path, encoding: str | None) -> str:
         text = _decode_western(data.removeprefix(codecs.BOM_UTF8), path)
     text = text.replace("\ufeff", "").replace("\0", "").rstrip("\x1a")
     return _FENCE.sub("", re.sub(r"\r{1,2}\n|\r", "\n", text))
+
+
+def glance(path: Path, encoding: str | None) -> str:
+    """Enough of a file's start to tell what it holds. Whatever is wrong with the file is for its reader to say."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_GLANCE)
+        head = data.decode(encoding or json.detect_encoding(data), "replace")
+    except (OSError, LookupError):
+        return ""
+    return re.sub(r"[\ufeff\0]|```\w*", "", head).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _decode_western(data: bytes, path: Path) -> str:

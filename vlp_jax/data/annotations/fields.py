@@ -23,6 +23,7 @@ _CAPTION_NAMES = (
     "comment", "alttext", "alt", "title",
 )  # fmt: skip
 SPLIT_NAMES = ("split", "subset", "partition", "set")
+BLANKS = ("", "na", "n/a", "#n/a", "nan", "null")  # as spreadsheets and data frames spell an empty cell
 _FOLDER_NAMES = ("filepath", "folder")
 _CAPTION_ID_NAMES = ("sentid", "captionid", "id")
 

@@ -20,8 +20,13 @@ def is_json(text: str) -> bool:
     return bool(_START.match(text))
 
 
+def json_keys(head: str) -> list[str]:
+    """Those at any depth, in a text that may be cut off."""
+    return re.findall(r'"([^"\n]{1,40})"\s*:', head)
+
+
 def json_rows(text: str, columns: Columns) -> Iterator[Row]:
-    documents = list(_documents(text))
+    documents = list(json_documents(text))
     if len(documents) != 1:
         return _record_rows(documents, columns)
     ((place, document),) = documents
@@ -46,7 +51,7 @@ def json_rows(text: str, columns: Columns) -> Iterator[Row]:
 
 def json_records(text: str) -> Iterator[tuple[str, Any]]:
     """With their places, the values of JSON Lines, or those of a list, which may be all that an object holds."""
-    documents = list(_documents(text))
+    documents = list(json_documents(text))
     if len(documents) == 1:
         document = documents[0][1]
         if isinstance(document, dict) and len(document) == 1:
@@ -57,7 +62,7 @@ def json_records(text: str) -> Iterator[tuple[str, Any]]:
     return iter(documents)
 
 
-def _documents(text: str) -> Iterator[tuple[str, Any]]:
+def json_documents(text: str) -> Iterator[tuple[str, Any]]:
     """Each JSON value of the text, with its place."""
     line, counted, end = 1, 0, 0
     while (gap := _GAP.match(text, end)) and (start := gap.end()) < len(text):

@@ -21,7 +21,7 @@ from vlp_jax.errors import UserError
 
 TEXT, VIDEO, SIZE = "text_input.pkl", "video_input.pkl", "size.json"
 Channels = Literal["bgr", "rgb"]
-_LAYOUT = 'It should be {"train": [FOLDER, ...], "test": [FOLDER, ...]}.'
+_LAYOUT = 'It should be {"train": [FOLDER, ...], "test": [FOLDER, ...]}. Captions go through `vlp-jax prepare`.'
 
 
 class PickledClipSet(ClipSet):
@@ -29,7 +29,10 @@ class PickledClipSet(ClipSet):
 
     def __init__(self, path: Path, channels: Channels | None, option: str) -> None:
         """`option` is how the user would state `channels`."""
-        listed = {split_name(name): names for name, names in files.read_json_object(path).items() if names}
+        try:
+            listed = {split_name(name): names for name, names in files.read_json_object(path).items() if names}
+        except UserError as error:
+            raise UserError(f"{error} If it holds captions, make a data set of it with `vlp-jax prepare`.") from error
         for name, names in listed.items():
             if not isinstance(names, list) or not all(isinstance(one, str) for one in names):
                 raise UserError(f"{path} is not CLIP4MC's log file: {name} is not a list of folders. {_LAYOUT}")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import html
+import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator
@@ -10,7 +11,9 @@ from typing import Any
 from vlp_jax.data.annotations.fields import FormatError
 
 _CLOCK = re.compile(r"(?:(?:(\d{1,4}):)?(\d{1,5}):)?(\d{1,7}(?:[.,]\d*)?|\.\d+)\s*s?", re.ASCII)
-_TIMING = re.compile(r"^[^\S\n]*(\d[\d:.,]{0,20})[^\S\n]*--?>[^\S\n]*(\S{0,24}).*$", re.MULTILINE)
+_STAMP = r"\d{1,5}:\d\d[\d:.,]{0,12}"
+_TIMING = re.compile(rf"\s*({_STAMP})\s*(?:[-\u2010-\u2015]{{1,3}} ?>|\u2192)\s*(\S*).*")
+_BROKEN_TIMING = re.compile(rf"\W*\S{{0,24}}[.,]\d{{3}}\W+{_STAMP}[.,]\d{{3}}\b.*|.{{0,24}}-->\s*{_STAMP}.*")
 _MARKUP = re.compile(
     r"</?(?:[biucv]|font|ruby|rt|lang)(?:[ .][^<>]{0,200})?>|<[\d:.]+>|\{\\[^{}]{0,200}\}", re.IGNORECASE
 )
@@ -35,16 +38,22 @@ def seconds(value: Any, place: str) -> float:
 
 
 def is_subtitles(text: str) -> bool:
-    return text.lstrip().upper().startswith("WEBVTT") or bool(_TIMING.search(text[:4096]))
+    """A table may have a caption that looks like a cue's times, but not before its first delimited line."""
+    opening = itertools.takewhile(
+        lambda line: _TIMING.match(line) or not re.search("[\t,;|]", line), text.split("\n", 20)
+    )
+    return text.lstrip().upper().startswith("WEBVTT") or any(map(_TIMING.match, opening))
 
 
 def subtitle_cues(text: str) -> Iterator[Cue]:
     """Without markup, and without the line that automatic captions carry over from the cue before."""
     lines, last_line, last_end = text.split("\n"), "", -math.inf
-    timings = [at for at, line in enumerate(lines) if "->" in line and (_TIMING.match(line) or " --> " in line)]
-    for at, following in zip(timings, [*timings[1:], len(lines)], strict=False):
-        place, (begins, ends) = f"line {at + 1}", re.split(r"--?>", lines[at], maxsplit=1)
-        start, end = seconds(begins, place), seconds(next(iter(ends.split()), ""), place)
+    timings = {at: found for at, line in enumerate(lines) if (found := _TIMING.match(line))}
+    if broken := [at for at, line in enumerate(lines) if at not in timings and _BROKEN_TIMING.match(line)]:
+        raise FormatError(f"line {broken[0] + 1}: these times cannot be read. Write 00:00:01.000 --> 00:00:04.000.")
+    for at, following in itertools.pairwise([*timings, len(lines)]):
+        place = f"line {at + 1}"
+        start, end = (seconds(stamp, place) for stamp in timings[at].groups())
         body = _body(lines[at + 1 : following], last=following == len(lines))
         said = [line for raw in body if (line := " ".join(html.unescape(_MARKUP.sub("", raw)).split()))]
         rolls = said[:1] == [last_line] and start <= last_end and (len(said) > 1 or end - start < 0.1)
@@ -69,7 +78,11 @@ def joined(cues: Iterable[Cue], words: int) -> Iterator[Cue]:
 
 def _body(lines: list[str], last: bool) -> list[str]:
     """A cue's text among the lines up to the next cue's times, which may include notes and that cue's name."""
-    if not last and lines and (lines[-1].strip().isdecimal() or (lines[-1] and lines[-2:-1] == [""])):
+    if (
+        not last
+        and lines
+        and (lines[-1].strip().isdecimal() or (lines[-1] and len(lines) > 1 and not lines[-2].strip()))
+    ):
         lines = lines[:-1]
     text = "\n".join(lines)
     return [] if text.startswith("\nNOTE") else text.strip("\n").partition("\n\n")[0].split("\n")

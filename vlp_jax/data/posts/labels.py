@@ -4,13 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vlp_jax.data.annotations.fields import FormatError, plain, scalar, spelt_value
+from vlp_jax.data.annotations.fields import BLANKS, FormatError, plain, scalar, spelt_value
 from vlp_jax.data.posts.post import POLARITIES, SENTIMENTS, Span
 from vlp_jax.data.posts.words import word_spans
 
 MAX_WORDS = 500
 MAX_CHARACTERS = 10_000
-_BLANKS = ("", "na", "n/a", "#n/a", "nan", "null")  # as spreadsheets and data frames spell an empty cell
 _EXAMPLE = '[{"from": 0, "to": 2, "polarity": "POS"}]'
 
 
@@ -29,7 +28,7 @@ def whole_number(value: Any) -> int | None:
 
 def label_text(value: Any, place: str) -> str:
     """Empty if the label is not given."""
-    return "" if (text := scalar(value, place)).lower() in _BLANKS else text
+    return "" if (text := scalar(value, place)).lower() in BLANKS else text
 
 
 def sentiment_of(value: Any, place: str) -> int | None:

@@ -1,18 +1,16 @@
 """Reads the files in which people keep posts, and finds their pictures. docs/posts.md lists the formats."""
 
 import dataclasses
-import json
-import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from vlp_jax.console import log
-from vlp_jax.data.annotations.decoding import read_text
+from vlp_jax.data.annotations.decoding import glance, read_text
 from vlp_jax.data.annotations.entries import SPLITS, split_name
 from vlp_jax.data.annotations.fields import Columns, FormatError
 from vlp_jax.data.annotations.folder import ImageFolder, default_folder
-from vlp_jax.data.annotations.json_text import is_json, json_records
+from vlp_jax.data.annotations.json_text import is_json, json_keys, json_records
 from vlp_jax.data.annotations.table_text import possible_headers, table_records
 from vlp_jax.data.posts.post import Post
 from vlp_jax.data.posts.records import Record, check_split, find_keys, names_posts, read_record
@@ -20,8 +18,6 @@ from vlp_jax.errors import UserError
 
 _SUFFIXES = (".json", ".jsonl", ".csv", ".tsv")
 _USUAL = Columns()
-_GLANCE = 65_536  # bytes that decide whether a file holds posts; one of captions may be huge
-_JSON_KEY = re.compile(r'"([^"\n]{1,40})"\s*:')
 
 
 def read_posts(
@@ -66,18 +62,11 @@ def split_files(folder: Path) -> dict[str, Path]:
 
 
 def holds_posts(path: Path, columns: Columns = _USUAL, encoding: str | None = None) -> bool:
-    """Tells posts from captions by the names of the fields. Whatever is wrong with a file is for its reader to say."""
+    """Tells posts from captions by the names of the fields."""
     if path.is_dir():
         return any(holds_posts(file, columns, encoding) for file in _candidates(path))
-    try:
-        with path.open("rb") as file:
-            data = file.read(_GLANCE)
-        head = data.decode(encoding or json.detect_encoding(data), "replace")
-    except (OSError, LookupError):
-        return False
-    head = re.sub(r"[\ufeff\0]|```\w*", "", head).replace("\r\n", "\n").replace("\r", "\n")
-    if is_json(head):
-        return names_posts(_JSON_KEY.findall(head), columns)
+    if is_json(head := glance(path, encoding)):
+        return names_posts(json_keys(head), columns)
     return any(names_posts(cells, columns) for _, _, cells in possible_headers(head))
 
 

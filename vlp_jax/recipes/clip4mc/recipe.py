@@ -17,6 +17,7 @@ from vlp_jax.data.mixing import Source
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.closing import closing_words
 from vlp_jax.imagetext.tables import figure_table
+from vlp_jax.metrics.recall import DEPTHS
 from vlp_jax.models.clip import layer_of
 from vlp_jax.recipes.clip4mc.evaluation import scored
 from vlp_jax.recipes.clip4mc.model import Clip4mc, Clip4mcConfig
@@ -72,6 +73,10 @@ class Clip4mcRecipe(Recipe):
             others = ", ".join(self.data.splits)
             raise UserError(f"{self.data.root} has no split {split!r}. Set config.eval_split to one of {others}.")
         clips, config = self.data.split(split), self.model.config
+        if selecting and len(clips) <= max(DEPTHS):
+            log.warning(
+                f"{split} has only {len(clips)} clip(s), so recall says little, and so does the choice of @best."
+            )
         videos = VideoTask(clips, self.settings.examples_per_pack, config.frames)
         texts = TextTask(clips, TEXTS_PER_PACK, checked_tokens(clips, config, self.tokenizer))
         return lambda runner: scored(runner, self.model, videos, texts)
