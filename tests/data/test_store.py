@@ -73,7 +73,7 @@ def test_a_misspelt_split_and_a_later_format_are_refused(tmp_path):
     with pytest.raises(UserError, match="Did you mean train"):
         write(tmp_path / "out", [[0]]).split("trian")
     manifest = tmp_path / "out" / "dataset.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 99}))
     with pytest.raises(UserError, match="Upgrade"):
         Dataset(tmp_path / "out")
 
