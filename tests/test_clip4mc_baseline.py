@@ -51,8 +51,9 @@ def test_the_loss_and_the_reward(golden):
     batch = {name.removeprefix("swap/"): torch.tensor(value) for name, value in recorded.case.items()}
     with torch.no_grad():
         close(model("", batch), batch["loss"])
-        rewarder = Rewarder(model, batch["text"], batch["video"].shape[1])
-        expected = (batch["logits"].softmax(1)[:, 0] - 1 / len(batch["text"])).clamp(0)
+        task = int(batch["logits"][0].argmax())
+        rewarder = Rewarder(model, batch["text"].roll(-task, 0), batch["video"].shape[1])
+        expected = (batch["logits"].softmax(1)[:, task] - 1 / len(batch["text"])).clamp(0)
         close(rewarder.whole(batch["video"]), expected)
         rewarder.whole(batch["video"].roll(1, 1))
         close(rewarder.cached(batch["video"][:, -1:]), expected)

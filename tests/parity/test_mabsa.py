@@ -325,6 +325,7 @@ def test_finetuning_trajectory(case):
     check_trajectory(case, "finetune_traj", recipe, [("aesc", step % 2) for step in range(steps)], devices=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TUNED)
 def test_decoded_sequences_and_their_scores(case, name):
     recipe = case.recipe(name)

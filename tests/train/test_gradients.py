@@ -85,6 +85,7 @@ def test_it_equals_autodiff_through_the_same_packs_and_dropout(rig, count, layou
         assert_same(run.gradients(run.packs[:count], devices), expected)
 
 
+@pytest.mark.slow
 def test_without_dropout_it_equals_one_large_pack(rig):
     run = rig(0.0)
     shape = run.task.shape

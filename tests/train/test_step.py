@@ -77,6 +77,7 @@ def test_the_gradient_is_that_of_one_mean_over_all_packs(rig):
     assert_same(grads, {path: expected[path] for path in run.stepper.trainable}, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_dropout_differs_by_pack_and_by_step(rig):
     run = rig(1, optimizer__eps=1e-3)
     (pack,) = run.packs("itm", 1)
@@ -136,6 +137,7 @@ def test_half_precision_follows_float32_and_empty_packs_add_nothing(rig, precisi
     assert half != report_of(rig(), 0)
 
 
+@pytest.mark.slow
 def test_a_nan_skips_its_own_step_only(rig):
     run = rig()
     (good,), (bad,) = run.packs("mrckl", 1), run.packs("mrckl", 1)
