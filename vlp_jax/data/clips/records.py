@@ -191,12 +191,14 @@ def _spans(record: Mapping[Any, Any], keys: Keys, place: str, texts: int) -> lis
 
 def _entity_size(record: Mapping[Any, Any], key: str | None, place: str) -> float | None:
     """The largest of a list. A column that is only called size may be the file's, so that need not be a fraction."""
-    value = record.get(key)
+    value: Any = record.get(key)
     if isinstance(value, str):
         text = value.strip()
         spelt = [] if text.lower() in BLANKS else spelt_value(text if text[0] == "[" else text.replace(",", "."))
         value = text if spelt is None else spelt
-    values = [one for one in (value if isinstance(value, list) else [value]) if one is not None and one == one]
+    values: list[Any] = [
+        one for one in (value if isinstance(value, list) else [value]) if one is not None and one == one
+    ]
     with contextlib.suppress(TypeError):
         if all(0 <= one <= 1 for one in values):
             return float(max(values)) if values else None
