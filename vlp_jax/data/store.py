@@ -213,6 +213,11 @@ class Dataset:
         return self.splits[name]
 
 
+def is_prepared(folder: Path) -> bool:
+    """Karpathy's annotations are called dataset.json too, and often lie among the photos."""
+    return (folder / MANIFEST).is_file() and any(folder.glob(f"*/00000/{_SUMMARY}"))
+
+
 def _existing_folder(name: str | None) -> Path | None:
     return Path(name) if name and Path(name).is_absolute() and os.path.isdir(name) else None  # noqa: PTH112 - never raises
 

@@ -9,7 +9,7 @@ from vlp_jax.data.annotations.decoding import read_text
 from vlp_jax.data.annotations.folder import IMAGE_FILE, files_below
 from vlp_jax.data.corpus import Corpus, PreparedCorpus, names_original_data, open_corpus
 from vlp_jax.data.regions import FeatureInfo
-from vlp_jax.data.store import MANIFEST, Dataset
+from vlp_jax.data.store import MANIFEST, Dataset, is_prepared
 from vlp_jax.errors import UserError
 from vlp_jax.prepare.own_features import prepare_feature_files
 from vlp_jax.prepare.photos import ALL, prepare_photos
@@ -17,10 +17,9 @@ from vlp_jax.search.storage import ALL_REGIONS
 
 
 def open_unless_photos(name: str) -> Corpus | None:
-    """Karpathy's annotations are called dataset.json too, and often lie among the photos."""
     path = Path(name).expanduser()
     if path.is_dir():
-        prepared = (path / MANIFEST).is_file() and any(path.glob("*/00000/shard.json"))
+        prepared = is_prepared(path)
         return (
             open_corpus(name) if prepared or (not (path / MANIFEST).is_file() and names_original_data(name)) else None
         )

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeVar
 import pydantic
 from PIL import Image
 
+from vlp_jax.data.annotations.entries import MAX_CAPTION_CHARACTERS
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.errors import UserError, closest
 from vlp_jax.prepare.detector import Detector
@@ -107,6 +108,11 @@ def listed(given: Any, kind: Any, noun: str, wanted: str) -> list[Any]:
         if not isinstance(item, kind):
             raise UserError(f"{noun.capitalize()} {number} is a {type(item).__name__}. Give {wanted}.")
     return items
+
+
+def check_lengths(texts: Iterable[str]) -> None:
+    if (longest := max(map(len, texts), default=0)) > MAX_CAPTION_CHARACTERS:
+        raise UserError(f"A text has {longest:,} characters. Shorten it to {MAX_CAPTION_CHARACTERS:,}.")
 
 
 def checked_options(kind: type[Options], options: dict[str, Any]) -> Options:

@@ -8,11 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from vlp_jax.console import log
-from vlp_jax.data.annotations.entries import MAX_CAPTION_CHARACTERS
 from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.tokenizer import WordPiece
-from vlp_jax.errors import UserError, some
+from vlp_jax.errors import some
 from vlp_jax.imagetext.cross import CrossModel, pair_scores
 from vlp_jax.imagetext.mapping import PerExample, collected
 from vlp_jax.imagetext.tasks import PairTask
@@ -21,7 +20,7 @@ from vlp_jax.recipes.lightningdot.evaluation import VIEWS, encoder
 from vlp_jax.recipes.lightningdot.model import TwoTowers
 from vlp_jax.recipes.lightningdot.weights import LIGHTNINGDOT
 from vlp_jax.search.given import GivenPairs, StoredRegions, paired, with_usual_shape
-from vlp_jax.search.loaded import Loaded, Picture, listed
+from vlp_jax.search.loaded import Loaded, Picture, check_lengths, listed
 from vlp_jax.train.precision import activation_dtype
 from vlp_jax.weights.folder import Model
 from vlp_jax.weights.uniter import UNITER
@@ -41,8 +40,7 @@ class Applied(Loaded):
 
     def _pieces(self, texts: Iterable[str]) -> list[list[int]]:
         texts = listed(texts, str, "text", "a string")
-        if (longest := max(map(len, texts), default=0)) > MAX_CAPTION_CHARACTERS:
-            raise UserError(f"A text has {longest:,} characters. Shorten it to {MAX_CAPTION_CHARACTERS:,}.")
+        check_lengths(texts)
         pieces = self._encode([text.encode(errors="replace").decode() for text in texts])
         if unknown := {
             text: None for text, ids in zip(texts, pieces, strict=True) if set(ids) <= {self.tokenizer.ids["[UNK]"]}

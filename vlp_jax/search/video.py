@@ -11,7 +11,6 @@ import jax
 import numpy as np
 from PIL import Image
 
-from vlp_jax.data.annotations.entries import MAX_CAPTION_CHARACTERS
 from vlp_jax.data.frames import Span, spread_frames
 from vlp_jax.data.layout import pad
 from vlp_jax.data.planning import round_up
@@ -22,7 +21,7 @@ from vlp_jax.prepare.videos import UnreadableVideoError, Video
 from vlp_jax.recipes.clip4mc.model import Clip4mc
 from vlp_jax.recipes.clip4mc.starting import KINDS
 from vlp_jax.recipes.clip4mc.weights import video_config
-from vlp_jax.search.loaded import listed
+from vlp_jax.search.loaded import check_lengths, listed
 from vlp_jax.search.reward import Reward
 from vlp_jax.train.precision import activation_dtype
 from vlp_jax.weights.convert import warn_of_assumed_heads
@@ -118,8 +117,7 @@ class VideoEmbedder:
         return Reward(self._module, self._variables, *prompts, self._fitted)
 
     def _ids(self, texts: Sequence[str]) -> list[tuple[int, ...]]:
-        if (longest := max(map(len, texts), default=0)) > MAX_CAPTION_CHARACTERS:
-            raise UserError(f"A text has {longest:,} characters. Shorten it to {MAX_CAPTION_CHARACTERS:,}.")
+        check_lengths(texts)
         if not (tokenizer := self._model.card.clip_pairs):
             raise UserError(f"{self._name} has no tokeniser. Put CLIP's vocab.json and merges.txt in its folder.")
         return list(map(tuple, tokenizer.encode(texts, self._config.positions)))

@@ -18,10 +18,9 @@ def split_checkpoint(name: str) -> tuple[Path, str | None]:
     return (Path(found[1]).expanduser(), found[2]) if found else (Path(name).expanduser(), None)
 
 
-def load_model_of_kind(name: str, kind: Kind, known: Sequence[Kind] = ()) -> folder.Model:
-    """A PyTorch file of another kind is named as that, if it is among `known`."""
+def load_model_of_kind(name: str, kind: Kind) -> folder.Model:
     path = split_checkpoint(name)[0]
-    model = None if folder.has_card(path) else load_model(name, known or (kind,))
+    model = None if folder.has_card(path) else load_model(name, (kind,))
     if (found := (model.card if model else folder.read_card(path)).kind) != kind.name:
         raise UserError(f"{name} is of the kind {found}, and a {kind.name} model is needed here. Name one.")
     return model or load_model(name, (kind,))

@@ -7,7 +7,7 @@ from vlp_jax.data.clips import demo
 from vlp_jax.data.clips.clip_set import ClipSet
 from vlp_jax.data.clips.pickled import Channels, PickledClipSet
 from vlp_jax.data.clips.prepared import PreparedClipSet
-from vlp_jax.data.store import MANIFEST, Dataset
+from vlp_jax.data.store import MANIFEST, Dataset, is_prepared
 from vlp_jax.errors import UserError
 
 _LOG = "log.json"
@@ -17,8 +17,7 @@ _FORMS = f"Give a folder made by `vlp-jax prepare` from videos, CLIP4MC's log fi
 def names_clip_set(path: str) -> bool:
     """Whether `path` is meant as a data set, and not as videos."""
     root = Path(path).expanduser()
-    prepared = (root / MANIFEST).is_file() and any(root.glob("*/00000/shard.json"))
-    return path == demo.CLIPS or prepared or root.suffix.lower() == ".json" or (root / _LOG).is_file()
+    return path == demo.CLIPS or is_prepared(root) or root.suffix.lower() == ".json" or (root / _LOG).is_file()
 
 
 def open_clips(path: str, channels: Channels | None, option: str = "--config.data.channels=") -> ClipSet:
