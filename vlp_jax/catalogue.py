@@ -1,5 +1,7 @@
 """Every recipe, and every kind of model that the converter knows."""
 
+from vlp_jax.recipes.affection.recipe import AffectionRecipe
+from vlp_jax.recipes.affection.weights import AFFECTION
 from vlp_jax.recipes.clip4mc.recipe import Clip4mcRecipe
 from vlp_jax.recipes.clip4mc.weights import CLIP4MC
 from vlp_jax.recipes.lightningdot.pretrain import Pretrain
@@ -30,6 +32,7 @@ RECIPES: dict[str, type[Recipe]] = {
     "mabsa_pretrain": MabsaPretrain,
     "mabsa_finetune": MabsaFinetune,
     "clip4mc": Clip4mcRecipe,
+    "affection": AffectionRecipe,
 }
 # The first that matches a file is its kind, and BERT matches most.
-KINDS = (LIGHTNINGDOT, UNITER, OSCAR, MABSA, CLIP4MC, CLIP, BART, BERT)
+KINDS = (LIGHTNINGDOT, UNITER, OSCAR, MABSA, CLIP4MC, AFFECTION, CLIP, BART, BERT)

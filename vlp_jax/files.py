@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import io
 import json
 import os
 import shutil
@@ -56,10 +57,11 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
-def write_csv(path: Path, rows: Iterable[Iterable[str]]) -> None:
-    """Safe to open in a spreadsheet: a BOM names the encoding, and an apostrophe keeps a cell from being a formula."""
-    with staged(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
-        csv.writer(file).writerows([f"'{c}" if c.startswith(tuple("=+-@\t\r")) else c for c in row] for row in rows)
+def csv_text(rows: Iterable[Iterable[str | float]]) -> str:
+    """Safe in a spreadsheet: an apostrophe keeps text from being a formula, and a BOM tells that it is not ASCII."""
+    text, signs = io.StringIO(), tuple("=+-@\t\r")
+    csv.writer(text).writerows([f"'{c}" if isinstance(c, str) and c.startswith(signs) else c for c in r] for r in rows)
+    return "\ufeff" * (not text.getvalue().isascii()) + text.getvalue()
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

@@ -8,7 +8,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a safetensors or torch.save file, a folder, or a hub name")
     parser.add_argument("out", metavar="OUT", type=Path, help="the model folder to create")
     parser.add_argument(
-        "--kind", help="bert, bart, clip, uniter, lightningdot, oscar, mabsa or clip4mc (default: detected)"
+        "--kind", help="bert, bart, clip, uniter, lightningdot, oscar, mabsa, clip4mc or affection (default: detected)"
     )
     parser.add_argument(
         "--model-config",

@@ -1,4 +1,4 @@
-"""Turn images with captions, posts, or videos with captions or transcripts into a data set."""
+"""Turn images with captions, posts, videos with captions or transcripts, or a lexicon of idioms into a data set."""
 
 import argparse
 import dataclasses
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ANNOTATIONS",
         help="a Karpathy or COCO JSON, CSV, TSV or JSON Lines file, a TensorFlow Datasets name, "
         "a folder of posts with train.json, dev.json and test.json, a WebVTT or SRT file, "
-        "or a folder of videos with their transcripts",
+        "a folder of videos with their transcripts, or a lexicon of idioms",
     )
     parser.add_argument(
         "--images",
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     reading = parser.add_argument_group("reading ANNOTATIONS")
     reading.add_argument(
-        "--kind", choices=("captions", "posts", "clips"), help="what it holds (default: told from its fields)"
+        "--kind", choices=("captions", "posts", "clips", "idioms"), help="what it holds (default: told from its fields)"
     )
     reading.add_argument("--no-images", action="store_true", help="take only the words and labels of posts")
     for role in ("image", "caption", "split"):
@@ -43,8 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     splits = parser.add_argument_group("splits, if the source has none")
     _number(splits, "--seed", SplitSettings.seed, "seed of the draw")
-    _number(splits, "--val-fraction", SplitSettings.val_fraction, "share of the images for validation")
-    _number(splits, "--test-fraction", SplitSettings.test_fraction, "share of the images for testing")
+    _number(splits, "--val-fraction", SplitSettings.val_fraction, "share of the images or idioms for validation")
+    _number(splits, "--test-fraction", SplitSettings.test_fraction, "share of the images or idioms for testing")
 
     regions = parser.add_argument_group("regions")
     regions.add_argument(
@@ -83,6 +83,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="what is held out, if the source has no splits (default: %(default)s)",
     )
 
+    parser.add_argument_group("idioms").add_argument(
+        "--contexts", metavar="FILE", type=Path, action="append", default=[], help="passages; may be repeated"
+    )
+
 
 def _number(group: argparse._ArgumentGroup, flag: str, default: float, meaning: str) -> None:
     group.add_argument(flag, metavar="N", type=type(default), default=default, help=f"{meaning} (default: {default})")
@@ -92,6 +96,7 @@ def run(args: argparse.Namespace) -> None:
     from vlp_jax.data.annotations import read_annotations
     from vlp_jax.data.annotations.fields import Columns
     from vlp_jax.data.clips.reading import holds_clips
+    from vlp_jax.data.idioms.inventory import holds_idioms
     from vlp_jax.data.posts.reading import holds_posts
     from vlp_jax.prepare.posts import has_polarities, read_post_annotations
 
@@ -100,6 +105,19 @@ def run(args: argparse.Namespace) -> None:
     cutting = ClipSettings(*(getattr(args, field.name) for field in dataclasses.fields(ClipSettings)))
     splitting = SplitSettings(args.seed, args.val_fraction, args.test_fraction)
     told = args.videos or args.video_column
+    visual = told or images or args.features or args.no_images or columns != Columns()
+    if args.kind == "idioms" or (
+        not args.kind and (args.contexts or (not visual and holds_idioms(path, args.encoding)))
+    ):
+        from vlp_jax.prepare.idioms import prepare_idioms
+
+        if visual or cutting != ClipSettings() or _detects(args):
+            raise UserError("A lexicon of idioms has no images, clips or columns to name. Omit the options for those.")
+        passages = [file.expanduser() for file in args.contexts]
+        _report(prepare_idioms(path, passages, args.out.expanduser(), splitting, args.encoding), "affection")
+        return
+    if args.contexts:
+        raise UserError(f"--contexts goes with a lexicon of idioms. Omit it, or --kind {args.kind}.")
     if args.kind == "clips" or (
         not args.kind and (told or (not args.no_images and holds_clips(path, columns, args.encoding)))
     ):
@@ -138,6 +156,11 @@ def _region_settings(args: argparse.Namespace, posts: bool) -> RegionSettings:
     return RegionSettings(args.size, args.conf_th, min_bb, max_bb)
 
 
+def _detects(args: argparse.Namespace) -> bool:
+    changed = (args.detector, _region_settings(args, False)) != (DEFAULT_DETECTOR, RegionSettings())
+    return bool(changed or args.features or args.features_name)
+
+
 def _build(
     args: argparse.Namespace, annotations: "Annotations", settings: RegionSettings, splitting: SplitSettings
 ) -> "Dataset":
@@ -166,8 +189,7 @@ def _build_clips(
     from vlp_jax.data.clips.reading import read_mentions
     from vlp_jax.prepare.clips import prepare_clips, video_folder
 
-    detecting = (args.detector, _region_settings(args, False)) != (DEFAULT_DETECTOR, RegionSettings())
-    if detecting or args.features or args.features_name or args.no_images:
+    if _detects(args) or args.no_images:
         raise UserError("Clips are kept as frames, so omit the options for regions. Their size is --frame-size.")
     given = args.videos or args.images
     path, videos = Path(args.annotations).expanduser(), given and given.expanduser()
@@ -181,6 +203,8 @@ def _report(dataset: "Dataset", recipe: str) -> None:
     for name, split in splits.items():
         if split.holds_posts:
             log.info("  %-5s %7d posts, %d without an image", name, split.caption_count, split.posts_without_regions)
+        elif recipe == "affection":
+            log.info("  %-5s %7d idioms %8d passages", name, len(split), split.caption_count)
         else:
             noun = "clips" if dataset.holds_clips else "images"
             log.info("  %-5s %7d %s %8d captions", name, len(split), noun, split.caption_count)

@@ -41,7 +41,7 @@ class Corpus(abc.ABC):
 
 class PreparedCorpus(Corpus):
     def __init__(self, dataset: Dataset) -> None:
-        dataset.refuse_clips()
+        dataset.require_images()
         if bare := sum(split.posts_without_regions for split in dataset.splits.values()):
             raise UserError(
                 f"{dataset.root} holds posts, {bare} of them without an image, and this needs an image for every text. "

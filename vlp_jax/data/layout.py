@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from vlp_jax.data.planning import Rows
+from vlp_jax.data.planning import PackShape, Rows
 
 Pack = dict[str, Any]  # nested dicts of arrays
 
@@ -34,3 +34,18 @@ def pad(values: Any, capacity: int, dtype: Any) -> np.ndarray:
     padded = np.zeros((capacity, *values.shape[1:]), dtype)
     padded[: len(values)] = values
     return padded
+
+
+def token_stream(ids: Sequence[np.ndarray], positions: Sequence[np.ndarray], starts: np.ndarray, rows: Rows) -> Pack:
+    return {
+        "ids": lay(ids, starts, rows, np.int32),
+        "positions": lay(positions, starts, rows, np.int32),
+        "segments": segments([len(one) for one in ids], starts, rows),
+    }
+
+
+def runs(starts: np.ndarray, lengths: np.ndarray, shape: PackShape, length: str) -> tuple[np.ndarray, np.ndarray]:
+    """Each example's consecutive slots as a row of `shape.longest[length]`, and which of them are real."""
+    offsets = np.arange(shape.longest[length], dtype=np.int32)
+    real = offsets < pad(lengths, shape.examples, np.int32)[:, None]
+    return (pad(starts, shape.examples, np.int32)[:, None] + offsets) * real, real

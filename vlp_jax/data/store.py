@@ -19,8 +19,10 @@ from vlp_jax.data.frames import Frames
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.errors import UserError, closest
 
-FORMAT_VERSION = 3  # A data set has the lowest version that can hold it: 1 for captions, 2 for posts, 3 for clips.
+FORMAT_VERSION = 4  # A data set has the lowest version that can hold it: 1 captions, 2 posts, 3 clips, 4 idioms.
 MANIFEST = "dataset.json"
+IDIOMS = "idioms"  # the kind of features of a data set that has idioms in place of images
+_WITHOUT_IMAGES = {frames.KIND: (3, "video clips", "clip4mc"), IDIOMS: (4, "idioms", "affection")}
 _IMAGES, _CAPTIONS, _SUMMARY = "images.array_record", "captions.array_record", "shard.json"
 _BARE = "posts_without_regions"  # Only a shard or split of posts has this key.
 _OPEN_SHARDS = 128  # per process; well under the usual limit of 1,024 open files
@@ -29,9 +31,10 @@ _OPEN_SHARDS = 128  # per process; well under the usual limit of 1,024 open file
 @dataclasses.dataclass(frozen=True)
 class CaptionedImage:
     name: str
-    regions: Regions | Frames | None  # Only posts may do without.
+    regions: Regions | Frames | None  # Only posts and idioms may do without.
     captions: Mapping[str, str]  # id -> text
     posts: Sequence[Mapping[str, Any]] = ()  # in a data set of posts, the words and labels of each caption
+    idiom: Mapping[str, Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Listing:
     posts: Sequence[Mapping[str, Any]] = ()
     seconds: float = 0.0  # of a clip
     entity_size: float | None = None
+    idiom: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
 class DatasetWriter:
@@ -68,6 +72,10 @@ class DatasetWriter:
                 f"{self.folder} holds unfinished work on other inputs or settings. "
                 "Repeat the earlier command to finish it, or delete that folder."
             )
+
+    def start_afresh(self) -> None:
+        for split in filter(Path.is_dir, list(self.folder.iterdir())):
+            shutil.rmtree(split)
 
     def has_shard(self, split: str, number: int) -> bool:
         return _shard_folder(self.folder, split, number).exists()
@@ -117,7 +125,8 @@ class DatasetWriter:
                 }
                 if _BARE in summaries[0]:
                     splits[split][_BARE] = sum(summary[_BARE] for summary in summaries)
-        version = 3 if self._features.kind == frames.KIND else 1 + any(_BARE in entry for entry in splits.values())
+        other = _WITHOUT_IMAGES.get(self._features.kind)
+        version = other[0] if other else 1 + any(_BARE in entry for entry in splits.values())
         manifest = {"features": dataclasses.asdict(self._features), "images": images, "splits": splits}
         files.write_json(self.folder / MANIFEST, files.format_stamp("dataset", version) | manifest)
         for abandoned in self.folder.glob("*/.*.tmp"):
@@ -202,9 +211,11 @@ class Dataset:
     def holds_clips(self) -> bool:
         return self.features.kind == frames.KIND
 
-    def refuse_clips(self) -> None:
-        if self.holds_clips:
-            raise UserError(f"{self.root} holds video clips. Use it with the clip4mc config, or with a model of that.")
+    def require_images(self) -> None:
+        if other := _WITHOUT_IMAGES.get(self.features.kind):
+            raise UserError(
+                f"{self.root} holds {other[1]}. Use it with the {other[2]} config, or with a model of that."
+            )
 
     def split(self, name: str) -> Split:
         if name not in self.splits:
@@ -236,6 +247,8 @@ def _encode_listing(image: CaptionedImage) -> bytes:
     listing = [image.name, len(image.regions or ()), dict(image.captions)]
     if isinstance(image.regions, Frames):
         return msgpack.packb([*listing, (), image.regions.seconds, image.regions.entity_size])
+    if image.idiom:
+        return msgpack.packb([*listing, (), 0.0, None, image.idiom])
     return msgpack.packb([*listing, image.posts] if image.posts else listing)
 
 

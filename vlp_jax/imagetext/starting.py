@@ -9,6 +9,7 @@ import flax.linen as nn
 
 from vlp_jax.console import log
 from vlp_jax.data.corpus import Corpus
+from vlp_jax.data.idioms.idiom import IdiomSet
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.tokenizer import WordPiece, learn_tokenizer
 from vlp_jax.errors import UserError
@@ -24,7 +25,7 @@ _CAPTIONS_TO_LEARN_FROM = 200_000
 
 
 def choose_tokenizer(
-    named: str, reader: tuple[str, ModelCard] | None, fallback: WordPiece | None, corpus: Corpus
+    named: str, reader: tuple[str, ModelCard] | None, fallback: WordPiece | None, corpus: Corpus | IdiomSet
 ) -> WordPiece:
     """`reader` is the starting model that will read the text. Only its own tokeniser suits it, so that comes first."""
     if reader and reader[1].word_pieces:

@@ -69,7 +69,7 @@ def write_dataset(
         shard_counts = collections.Counter(split for split, _ in shards)
         skipped = {**skipped, **writer.skipped(shard_counts)}
         if skipped:
-            files.write_csv(writer.folder / SKIPPED, [(noun, "reason"), *sorted(skipped.items())])
+            files.write_text(writer.folder / SKIPPED, files.csv_text([(noun, "reason"), *sorted(skipped.items())]))
         writer.finish(shard_counts, source.pictures)
     if skipped:
         examples = some([f"{name} ({reason})" for name, reason in skipped.items()], most=3)

@@ -13,19 +13,13 @@ from vlp_jax import files
 from vlp_jax.data.mixing import Position
 from vlp_jax.data.streams import Cursor
 from vlp_jax.errors import UserError
+from vlp_jax.train.selection import Best
 from vlp_jax.train.settings import KeepSettings
 from vlp_jax.train.step import State
 from vlp_jax.weights.tables import Weights
 
 FORMAT_VERSION = 1
 FOLDER = "checkpoints"
-
-
-@dataclasses.dataclass(frozen=True)
-class Best:
-    step: int
-    score: float
-    split: str
 
 
 @dataclasses.dataclass(frozen=True)

@@ -23,6 +23,7 @@ _DECIDERS = {
     "eval_every": "eval_every_epochs",
     "packs_per_step": "examples_per_step",
     "optimizer.warmup_steps": "optimizer.warmup_fraction",
+    "best.patience": "best.patience_fraction",
 }
 _PACKAGE = Path(__file__).parent.parent
 

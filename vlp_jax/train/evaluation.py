@@ -27,6 +27,7 @@ class PackRunner:
 
     def __init__(self, mesh: Mesh, predictions: Path | None = None) -> None:
         self.params: Params = {}
+        self.step = 0
         self._mesh, self._predictions = mesh, predictions
         self._programs: dict[str, Callable[[Params, Pack], Any]] = {}
 

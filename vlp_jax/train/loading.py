@@ -40,7 +40,7 @@ def load_model(name: str, kinds: Sequence[Kind]) -> folder.Model:
     if which or not (path / folder.WEIGHTS).exists():
         step = checkpoints.find_step(path, which or "last")
         log.info(f"{path}: the weights of step {step}")
-        return folder.Model(card, checkpoints.read_weights(path, step, shapes))
+        return folder.Model(card, checkpoints.read_weights(path, step, shapes), step)
     model = folder.read_model(path)
     if odd := [p for p, weight in model.weights.items() if p not in shapes or weight.shape != shapes[p].shape]:
         raise UserError(f"{path / folder.WEIGHTS} does not fit {folder.CARD} at {some(odd)}. Convert the model again.")

@@ -12,8 +12,9 @@ from vlp_jax.console import log
 from vlp_jax.data.mixing import Contents, Position
 from vlp_jax.errors import UserError
 from vlp_jax.models.parameters import Params
-from vlp_jax.train.checkpoints import Best, Checkpoints, Progress
+from vlp_jax.train.checkpoints import Checkpoints, Progress
 from vlp_jax.train.logs import Interval, MetricsLog
+from vlp_jax.train.selection import Selector
 from vlp_jax.train.settings import Settings
 from vlp_jax.train.step import Report, State, Stepper
 from vlp_jax.train.supply import Supply
@@ -23,8 +24,8 @@ from vlp_jax.train.supply import Supply
 class Loop:
     settings: Settings
     stepper: Stepper
-    evaluate: Callable[[Params, str], Mapping[str, float]]  # of a split
-    score: str
+    evaluate: Callable[[Params, int, str], Mapping[str, float]]  # of a step and a split
+    selector: Selector
     final_splits: list[str]
     metrics: MetricsLog
     checkpoints: Checkpoints
@@ -52,7 +53,9 @@ class Loop:
                 if pause:
                     note = self._record(state, contents.after, interval)
                     interval = Interval()
-            show(last, note)
+                    if self.selector.exhausted(self.progress.best):
+                        break
+            show(step, note)
 
     def _due(self, step: int, *periods: int) -> bool:
         return step == self.settings.steps or any(period and step % period == 0 for period in periods)
@@ -75,25 +78,32 @@ class Loop:
 
     def _record(self, state: State, position: Position, interval: Interval) -> str:
         """Logs before it saves, so that the logs are complete up to any checkpoint. Returns a note for the bar."""
-        step, split = position.step, self.settings.eval_split
+        step, split = position.step, self.selector.split
         trained = interval.figures()
         figures = {f"train/{name}": value for name, value in trained.items()}
         note = _describe(trained)
         (log.debug if sys.stdout.isatty() else log.info)(f"step {step}/{self.settings.steps}  {note}")
 
-        best = self.progress.best
-        if self._evaluates(step):
-            for name in [split, *(self.final_splits if step == self.settings.steps else [])]:
-                figures |= {f"{name}/{key}": value for key, value in self.evaluate(state.params, name).items()}
-            score = figures[f"{split}/{self.score}"]
-            if best is None or best.split != split or score > best.score:
-                best = Best(step, score, split)
-            figures["best_score"] = best.score
-            log.info(f"step {step}  {split} {self.score} {score:.4g} (best {best.score:.4g} at step {best.step})")
-        self.metrics.write(step, figures)
-        self.progress = dataclasses.replace(self.progress, position=position, best=best)
-        if self._saves(step) or (best and best.step == step):
-            self.checkpoints.save(state, self.progress, self.supply.mined)
+        self.progress, ends = dataclasses.replace(self.progress, position=position), False
+        try:
+            if self._evaluates(step):
+                scores = self.evaluate(state.params, step, split)
+                best = self.selector.after(self.progress.best, step, scores)
+                self.progress, ends = dataclasses.replace(self.progress, best=best), self.selector.exhausted(best)
+                figures |= {f"{split}/{key}": value for key, value in scores.items()} | {"best_score": best.score}
+                metric = self.selector.metric
+                log.info(
+                    f"step {step}  {split} {metric} {scores[metric]:.4g} (best {best.score:.4g} at step {best.step})"
+                )
+            for name in self.final_splits if ends or step == self.settings.steps else []:
+                figures |= {f"{name}/{key}": value for key, value in self.evaluate(state.params, step, name).items()}
+        except UserError:  # The training so far is not lost with a faulty evaluation.
+            ends = True
+            raise
+        finally:
+            self.metrics.write(step, figures)
+            if ends or self._saves(step) or (self.progress.best and self.progress.best.step == step):
+                self.checkpoints.save(state, self.progress, self.supply.mined)
         return note
 
 

@@ -106,6 +106,8 @@ class Role:
 class Runner(Protocol):
     """Runs gradient-free functions of the current parameters over a task, once per example, on all devices."""
 
+    step: int  # after which the parameters were saved; 0 if they are not a run's
+
     def map(self, name: str, function: Callable[[Params, Pack], Any], task: Task) -> Iterator[tuple[PackPlan, Any]]:
         """Each pack's plan and result. A name stands for one function, which compiles once per pack shape."""
 
@@ -123,7 +125,7 @@ class Recipe(abc.ABC):
     settings_type: ClassVar[type[Settings]]
     kinds: ClassVar[tuple[Kind, ...]]  # of the model it trains, and then of those it can start from
 
-    score: str  # the key of the evaluation that picks the best checkpoint; higher is better
+    score: str  # the key of the evaluation that picks the best checkpoint, unless config.best names another
     model: nn.Module
     objectives: Mapping[str, Objective]
 

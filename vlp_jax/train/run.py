@@ -22,6 +22,7 @@ from vlp_jax.train.loop import Loop
 from vlp_jax.train.mesh import replicated
 from vlp_jax.train.precision import activation_dtype
 from vlp_jax.train.recipe import Recipe
+from vlp_jax.train.selection import Selector
 from vlp_jax.train.settings import Settings
 from vlp_jax.train.step import State, Stepper
 from vlp_jax.train.supply import Supply
@@ -37,8 +38,8 @@ class _Scoreboard:
         self._runner, self._path = PackRunner(mesh, folder / workdir.PREDICTIONS), folder / workdir.SCORES
         self.latest: dict[str, dict[str, float]] = {}
 
-    def __call__(self, params: parameters.Params, split: str) -> dict[str, float]:
-        self._runner.params = params
+    def __call__(self, params: parameters.Params, step: int, split: str) -> dict[str, float]:
+        self._runner.params, self._runner.step = params, step
         self.latest[split] = self._evaluators[split](self._runner)
         earlier = files.read_json_object(self._path) if self._path.exists() else {}
         files.write_json(self._path, earlier | {split: as_json(self.latest[split])})
@@ -59,7 +60,7 @@ def train(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mes
         if earlier:
             workdir.check_same_data(folder, earlier.data, data)
         settings = with_steps(settings, sources)
-        final_splits = [s for s in settings.final_splits if s in recipe.splits() and s != settings.eval_split]
+        final_splits, selector = _final_splits(settings, recipe), Selector(settings, recipe.score)
         scores = _Scoreboard(recipe, [settings.eval_split, *final_splits], settings.eval_split, folder, mesh)
         shapes = parameters.shapes_of(recipe.model)
         stepper = Stepper(recipe.objectives, {path: recipe.role(path) for path in shapes}, settings, mesh)
@@ -82,9 +83,7 @@ def train(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mes
             log.info(
                 f"{folder} is trained to step {done}. Raise config.{'epochs' if settings.epochs else 'steps'} to go on."
             )
-            for split in [settings.eval_split, *final_splits] if of_last else []:
-                scores(state.params, split)
-        else:
+        elif not selector.exhausted(progress.best):
             log.info(f"Resuming {folder} after step {done}." if done else f"Training in {folder}.")
             mined = checkpoints.read_mined(folder, done) if earlier else {}
             with (
@@ -93,13 +92,22 @@ def train(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mes
                 Supply(recipe, sources, settings, mesh, progress.position, mined) as supply,
             ):
                 closing = final_splits if of_last else []
-                Loop(settings, stepper, scores, recipe.score, closing, metrics, saver, supply, progress).run(state)
-        step = max(done, settings.steps) if of_last else checkpoints.find_step(folder, "best")
-        if not of_last:
+                loop = Loop(settings, stepper, scores, selector, closing, metrics, saver, supply, progress)
+                loop.run(state)
+            progress = loop.progress
+        del state
+        last = progress.position.step
+        if last < settings.steps:
+            log.info(
+                f"Stopped early, at step {last}: no better {selector.metric} in over {selector.patience:,.0f} steps. "
+                "Raise config.best.patience to go on."
+            )
+        step = checkpoints.find_step(folder, "best") if progress.best and not of_last else last
+        wanted = [settings.eval_split, *final_splits]
+        if unscored := [split for split in wanted if step != last or split not in scores.latest]:
             params = jax.device_put(checkpoints.read_weights(folder, step, shapes), replicated(mesh))
-            just_scored = done < step == settings.steps
-            for split in final_splits if just_scored else [settings.eval_split, *final_splits]:
-                scores(params, split)
+            for split in unscored:
+                scores(params, step, split)
         log.info(
             f"\nScores after step {step}{'' if of_last else ', the best'}:\n{recipe.summary(scores.latest, folder)}"
         )
@@ -128,8 +136,15 @@ def evaluate(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: 
         absent = parameters.shapes_of(recipe.model).keys() - model.weights.keys()
         if fresh := parameters.parts_of(path for path in absent if recipe.role(path).used):
             log.warning(f"{name} lacks {', '.join(fresh)}, so the figures that use them are those of random weights.")
-        scores(parameters.complete(recipe.model, model.weights, settings.seed, replicated(mesh)), settings.eval_split)
+        params = parameters.complete(recipe.model, model.weights, settings.seed, replicated(mesh))
+        scores(params, model.step, settings.eval_split)
         log.info(f"\nScores of {name}:\n{recipe.summary(scores.latest, folder)}")
+
+
+def _final_splits(settings: Settings, recipe: Recipe) -> list[str]:
+    others = [split for split in recipe.splits() if split != "train"] if "all" in settings.final_splits else []
+    named = (split for split in (*settings.final_splits, *others) if split in recipe.splits())
+    return [split for split in dict.fromkeys(named) if split != settings.eval_split]
 
 
 def _with_pack_counts(settings: Settings) -> Settings:

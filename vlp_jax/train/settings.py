@@ -66,6 +66,19 @@ class KeepSettings(Section):
     every: int = Field(0, ge=0, description="Also saves and keeps a milestone at multiples of this step.")
 
 
+class BestSettings(Section):
+    metric: str = Field(
+        "", description="The figure of `eval_split` that picks the best checkpoint, if not the recipe's."
+    )
+    lowest: bool | None = Field(
+        None, description="Whether less is better; if unset, only for a name that ends in loss."
+    )
+    patience: int | None = Field(
+        None, ge=1, description="If set, training stops at an evaluation that is more steps than this after the best."
+    )
+    patience_fraction: float | None = Field(None, gt=0, description="If set, decides `best.patience` from `steps`.")
+
+
 class Settings(Section):
     recipe: str = Field(description="What to train.")
     seed: int = Field(0, ge=0, lt=2**31, description="Fixes every random choice.")
@@ -84,10 +97,11 @@ class Settings(Section):
     checkpoint_every: int = Field(1000, ge=0, description="Steps between checkpoints; with 0, only the best and last.")
     eval_split: str = Field("val", description="The split that is evaluated, and that picks the best checkpoint.")
     final_splits: Annotated[tuple[str, ...], CommaList] = Field(
-        ("test",), description="Also evaluated after the last step, where the data has them."
+        ("test",), description="Also evaluated at the end, where the data has them; `all` for every one but `train`."
     )
     final_checkpoint: Literal["last", "best"] = Field("last", description="Whose scores close the run.")
     data: DataSettings = DataSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     stability: StabilitySettings = StabilitySettings()
     keep: KeepSettings = KeepSettings()
+    best: BestSettings = BestSettings()

@@ -35,8 +35,8 @@ _WRITTEN = (
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
 # Settings that do not change what a step does to the weights, apart from stretching the schedule.
 _MAY_CHANGE = re.compile(
-    r"steps|epochs|(log|eval|checkpoint)_every(_epochs)?|eval_split|final_\w+|(keep|stability|rerank|decoding)\..*"
-    r"|eval_\w+_file|data\.(workers|(.*\.)?path)|teacher\.model"
+    r"steps|epochs|(log|eval|checkpoint)_every(_epochs)?|eval_split|final_\w+|(keep|best|stability|rerank|decoding)\..*"
+    r"|eval_\w+_file|data\.(workers|annotations|(.*\.)?path)|teacher\.model"
 )
 
 

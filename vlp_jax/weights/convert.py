@@ -52,6 +52,8 @@ class Reading:
     features: FeatureInfo | None
     heads_assumed: bool
     lowercase: bool | None = None  # if the run's flags decide it, and not the tokeniser's files
+    tokenizers: tuple[str, ...] = ()  # folders or hub names to try, if the source has none
+    in_config: tuple[str, ...] = ()  # tensors that `config` holds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,9 +85,10 @@ def convert(name: str, kinds: Sequence[Kind], hints: Hints) -> Model:
     log.info(f"{source.origin}: a model of the kind {kind.name}")
     log.info(f"  loaded: {len(imported.weights)} tensors, {sum(w.size for w in imported.weights.values()):,} values")
     log.info(f"  newly initialised: {_counted(imported.absent, parameters.parts_of(imported.absent))}")
-    log.info(f"  ignored: {_counted(imported.ignored, imported.ignored)}")
-    log.debug(f"  all ignored: {', '.join(imported.ignored)}")
-    tokenizer = _find_tokenizer(source, kind, reading.vocab_size, hints.tokenizer)
+    ignored = [name for name in imported.ignored if name not in reading.in_config]
+    log.info(f"  ignored: {_counted(ignored, ignored)}")
+    log.debug(f"  all ignored: {', '.join(ignored)}")
+    tokenizer = _find_tokenizer(source, kind, reading, hints.tokenizer)
     if isinstance(tokenizer, WordPiece) and reading.lowercase is not None:
         tokenizer = dataclasses.replace(tokenizer, lowercase=reading.lowercase)
     card = ModelCard(kind.name, dataclasses.asdict(reading.config), tokenizer, reading.features, reading.heads_assumed)
@@ -168,13 +171,14 @@ def _detect(source: Source, kinds: Sequence[Kind]) -> Kind:
     )
 
 
-def _find_tokenizer(source: Source, kind: Kind, vocab_size: int, named: str | None) -> Tokenizer | None:
-    load = _LOADERS.get(kind.read_tokenizer, load_tokenizer)
+def _find_tokenizer(source: Source, kind: Kind, reading: Reading, named: str | None) -> Tokenizer | None:
+    load, vocab_size = _LOADERS.get(kind.read_tokenizer, load_tokenizer), reading.vocab_size
     tokenizer = load(named) if named else kind.read_tokenizer(source.find)
-    if tokenizer is None and (usual := _TOKENIZER_BY_VOCAB_SIZE.get(vocab_size)):
+    for usual in () if tokenizer else filter(None, (*reading.tokenizers, _TOKENIZER_BY_VOCAB_SIZE.get(vocab_size))):
         try:
             tokenizer = load(usual)
-            log.info(f"  tokeniser: {usual}, going by the size of the vocabulary")
+            log.info(f"  tokeniser: {usual}, going by the run's options or the size of the vocabulary")
+            break
         except UserError as error:
             log.warning(error)
     if tokenizer and len(tokenizer) > vocab_size:

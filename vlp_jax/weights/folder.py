@@ -60,6 +60,7 @@ class ModelCard:
 class Model:
     card: ModelCard
     weights: Weights  # may lack whole parts, such as heads, which then start fresh
+    step: int = 0  # if it is a run's checkpoint
 
 
 def has_card(folder: Path) -> bool:

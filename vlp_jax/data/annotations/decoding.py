@@ -21,8 +21,11 @@ _GLANCE = 65_536  # bytes
 _FENCE = re.compile(r"^```\w*$", re.MULTILINE)  # left around text that was copied from Markdown
 
 
-def read_text(path: Path, encoding: str | None) -> str:
-    """The text without a byte order mark, and with "\\n" for every line ending."""
+def read_text(path: Path, encoding: str | None, eastern: str | None = None) -> str:
+    """The text without a byte order mark, and with "\\n" for every line ending.
+
+    `eastern` is the encoding to take for a file that is neither Unicode nor Western.
+    """
     data = path.read_bytes()
     for signature, advice in _BINARY.items():
         if data.startswith(signature):
@@ -36,6 +39,9 @@ def read_text(path: Path, encoding: str | None) -> str:
             raise UserError(
                 f"{path}, byte {error.start}: not {error.encoding} text. Save it as UTF-8, or give its --encoding."
             ) from error
+        if eastern and _NOT_WESTERN.search(data) and not _NOT_WESTERN.search(data[: error.start].rpartition(b"\n")[0]):
+            log.info(f"{path} is not Unicode, so it is read as {eastern}.")
+            return read_text(path, eastern)
         text = _decode_western(data.removeprefix(codecs.BOM_UTF8), path)
     text = text.replace("\ufeff", "").replace("\0", "").rstrip("\x1a")
     return _FENCE.sub("", re.sub(r"\r{1,2}\n|\r", "\n", text))

@@ -45,9 +45,11 @@ def table_records(text: str, merit: Callable[[list[str]], int]) -> Iterator[tupl
     at, delimiter, header = max(possible_headers(text), key=lambda found: (merit(found[2]), -found[0], len(found[2])))
     if not merit(header):
         return
-    shape = _Shape(delimiter, at + 1, Layout(None, ()), [plain(cell) for cell in header], len(header))
-    for place, cells in _full_rows(io.StringIO(text).readlines(), shape):
-        yield place, dict(reversed(list(zip(header, cells, strict=True))))  # Of two like columns, the first counts.
+    lines = io.StringIO(text).readlines()
+    unnamed = len(lines[at].rstrip("\n")) - len(lines[at].rstrip("\n" + delimiter))  # columns after the last name
+    shape = _Shape(delimiter, at + 1, Layout(None, ()), [plain(cell) for cell in header], len(header) + unnamed)
+    for place, cells in _full_rows(lines, shape):
+        yield place, dict(reversed(list(zip(header, cells, strict=False))))  # Of two like columns, the first counts.
 
 
 def _full_rows(lines: list[str], shape: _Shape) -> Iterator[tuple[str, list[str]]]:

@@ -18,7 +18,9 @@ _TEXTS_AT_ONCE = 8192
 class PreparedClipSet(ClipSet):
     def __init__(self, dataset: Dataset) -> None:
         if not dataset.holds_clips:
-            raise UserError(f"{dataset.root} holds photos or posts, not clips. Make clips with `vlp-jax prepare`.")
+            raise UserError(
+                f"{dataset.root} holds photos, posts or idioms, not clips. Make clips with `vlp-jax prepare`."
+            )
         self._dataset, stated = dataset, dataset.features.settings
         self.root, self.splits, self.videos = dataset.root, list(dataset.splits), dataset.pictures
         self.size, self.frames = (stated["height"], stated["width"]), stated["frames"]

@@ -28,7 +28,7 @@ def _restored(fields: Mapping[str, Any]) -> Post:
 
 class PreparedSet(PostSet):
     def __init__(self, dataset: Dataset) -> None:
-        dataset.refuse_clips()
+        dataset.require_images()
         if not all(split.holds_posts for split in dataset.splits.values()):
             raise UserError(
                 f"{dataset.root} is a data set of captions, not of posts. "

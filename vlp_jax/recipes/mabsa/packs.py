@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from vlp_jax.data.layout import Pack, lay, pad, segments
-from vlp_jax.data.planning import PackShape, Rows
+from vlp_jax.data.layout import Pack, lay, pad, runs, token_stream
+from vlp_jax.data.planning import PackShape
 from vlp_jax.recipes.mabsa.examples import Reading, Target
 
 
@@ -14,11 +14,11 @@ def with_encoder(readings: Sequence[Reading], starts: np.ndarray, shape: PackSha
     """`features` is an empty array of the features' width and type."""
     rows, room = shape.streams["encoder"], shape.longest["regions"]
     lengths, text_slots = np.array([(len(one.ids), one.text_slot) for one in readings]).T
-    stream = _stream([one.ids for one in readings], [one.positions for one in readings], starts, rows)
+    stream = token_stream([one.ids for one in readings], [one.positions for one in readings], starts, rows)
     # At a region's slot, its row of the features, counted from 1.
     numbers = [np.array([0, *(1 + room * n + np.arange(one.region_count))]) for n, one in enumerate(readings)]
-    keys, seen = _runs(starts, lengths, shape, "encoder")
-    text, pointable = _runs(starts + text_slots, lengths - text_slots - 1, shape, "text")  # </s> is not pointed at.
+    keys, seen = runs(starts, lengths, shape, "encoder")
+    text, pointable = runs(starts + text_slots, lengths - text_slots - 1, shape, "text")  # </s> is not pointed at.
     pack = {
         "encoder": stream | {"region": lay(numbers, starts, rows, np.int32)},
         "posts": {"keys": keys, "seen": seen, "text": text, "pointable": pointable},
@@ -33,14 +33,14 @@ def with_decoder(pack: Pack, targets: Sequence[Target], starts: np.ndarray, shap
     rows, capacity = shape.streams["decoder"], shape.lists["scored"]
     positions = [np.arange(len(one.ids)) for one in targets]
     places = [shape.longest["decoder"] * n + own for n, own in enumerate(positions)]
-    queries, _ = _runs(starts, np.array([len(own) for own in positions]), shape, "decoder")
+    queries, _ = runs(starts, np.array([len(own) for own in positions]), shape, "decoder")
     labels = np.concatenate([one.labels for one in targets])
     scored = {
         "slot": np.concatenate([start + one.scored for start, one in zip(starts, targets, strict=True)]),
         "post": np.repeat(np.arange(len(targets)), [len(one.scored) for one in targets]),
     }
     return pack | {
-        "decoder": _stream([one.ids for one in targets], positions, starts, rows)
+        "decoder": token_stream([one.ids for one in targets], positions, starts, rows)
         | {"query": lay(places, starts, rows, np.int32)},
         "posts": pack["posts"] | {"queries": queries},
         "scored": {name: pad(values, capacity, np.int32) for name, values in scored.items()}
@@ -51,18 +51,3 @@ def with_decoder(pack: Pack, targets: Sequence[Target], starts: np.ndarray, shap
 
 def by_post(values: Sequence[Any], shape: PackShape, length: str, dtype: Any) -> np.ndarray:
     return pad([pad(row, shape.longest[length], dtype) for row in values], shape.examples, dtype)
-
-
-def _stream(ids: Sequence[np.ndarray], positions: Sequence[np.ndarray], starts: np.ndarray, rows: Rows) -> Pack:
-    return {
-        "ids": lay(ids, starts, rows, np.int32),
-        "positions": lay(positions, starts, rows, np.int32),
-        "segments": segments([len(one) for one in ids], starts, rows),
-    }
-
-
-def _runs(starts: np.ndarray, lengths: np.ndarray, shape: PackShape, length: str) -> tuple[np.ndarray, np.ndarray]:
-    """Each post's consecutive slots as a padded row, and which of them are real."""
-    offsets = np.arange(shape.longest[length], dtype=np.int32)
-    real = offsets < pad(lengths, shape.examples, np.int32)[:, None]
-    return (pad(starts, shape.examples, np.int32)[:, None] + offsets) * real, real

@@ -1,0 +1,130 @@
+"""Which idioms there are, with their ids, labels and splits: from a lexicon, or the original's annotations folder."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from vlp_jax import files
+from vlp_jax.data.annotations.fields import spelt_value
+from vlp_jax.data.idioms.idiom import UNLABELLED, Idiom
+from vlp_jax.data.idioms.labels import Project
+from vlp_jax.data.idioms.lexicon import Lexicon, form, is_lexicon, read_lexicon
+from vlp_jax.data.idioms.records import IDIOM_NAMES, cell, read_records, text_of, tidy
+from vlp_jax.errors import UserError, some
+
+SLIDE, CHID, PRETRAINING = "idiomLexicon.tsv", "idiomList.txt", "idioms_pretrain.json"
+_LISTS = {"train": "train.json", "val": "dev.json", "test": "test.json", UNLABELLED: "unlabelled.json"}
+_PASSAGES = {"calo": ("data.jsonl", "extra.jsonl"), "slide": ("data.json",)}
+_TABLES = (".xlsx", ".tsv", ".csv")
+
+
+@dataclasses.dataclass(frozen=True)
+class Inventory:
+    project: Project
+    idioms: list[Idiom]
+    spellings: Mapping[str, str] = dataclasses.field(default_factory=dict)  # further ones, with their idioms
+    passages: Sequence[Path] = ()  # those of the original's folder
+    listed: bool = False  # whether lists say which idioms to use, so that passages add none
+
+
+def holds_idioms(path: Path, encoding: str | None) -> bool:
+    if path.is_dir():
+        return (path / SLIDE).is_file() or bool(_chid_root(path) or _lexicons(path, "*", encoding))
+    return is_lexicon(path, encoding)
+
+
+def read_inventory(path: Path, encoding: str | None = None) -> Inventory:
+    """`path` is a lexicon, a folder with one, or the original's `annotations` for calo, or its `slide` folder."""
+    if (path / SLIDE).is_file():
+        return _from_folder(read_lexicon(path / SLIDE, encoding), path, path, encoding)
+    if root := _chid_root(path):
+        found = _lexicons(root, "*", encoding) or _lexicons(root, "*/*", encoding)
+        return _from_folder(read_lexicon(_only(found, root), encoding), root, root / "affection", encoding)
+    file = _only(_lexicons(path, "*", encoding), path) if path.is_dir() else path
+    project, rows = read_lexicon(file, encoding)
+    merged = _merged(rows, project, {})
+    for row in rows:
+        if row.split != (other := merged[form(row.text, project)]).split and row.split and other.split:
+            raise UserError(f"{file} puts {row.text} in both {row.split} and {other.split}. Keep it in one split.")
+    idioms = [dataclasses.replace(idiom, number=number) for number, idiom in enumerate(merged.values())]
+    if any(i.split for i in idioms) and (loose := [i.text for i in idioms if i.labels and not i.split]):
+        raise UserError(f"{file} gives no split to {some(loose, 3)}. Give every labelled idiom a split, or none.")
+    return Inventory(project, idioms)
+
+
+def _merged(rows: Sequence[Idiom], project: str, spellings: Mapping[str, str]) -> dict[str, Idiom]:
+    """By form. As in the original, an idiom's first row gives its labels in calo, and its last in slide."""
+    merged: dict[str, Idiom] = {}
+    for row in rows:
+        first = merged.setdefault(key := form(spellings.get(row.text, row.text), project), row)
+        labels = (first.labels or row.labels) if project == "calo" else (row.labels or first.labels)
+        merged[key] = dataclasses.replace(first, labels=labels, split=first.split or row.split)
+    return merged
+
+
+def _from_folder(lexicon: Lexicon, root: Path, own: Path, encoding: str | None) -> Inventory:
+    project, mapping = lexicon.project, own / "idiom_span_mapping.json"
+    spellings = {key: str(text) for key, text in files.read_json_object(mapping).items()} if mapping.is_file() else {}
+    numbers = _calo_numbers(root, encoding) if project == "calo" else _slide_numbers(lexicon, root, encoding)
+    labelled, splits = _merged(lexicon.rows, project, spellings), dict[str, str]()
+    for split, name in _LISTS.items():
+        for text in _listed(own / name, encoding):
+            key = form(spellings.get(text, text), project)
+            if splits.setdefault(key, split) != split != UNLABELLED:
+                raise UserError(f"{own / name}: {text} is in {_LISTS[splits[key]]} too. Keep it in one split.")
+    idioms = []
+    for text, number in numbers.items():
+        row = labelled.get(key := form(text, project))
+        idioms.append(Idiom(text, number, row.labels if row else {}, splits.get(key)))
+    passages = [own / name for name in _PASSAGES[project] if (own / name).is_file()]
+    return Inventory(project, idioms, spellings, passages, bool(splits))
+
+
+def _calo_numbers(root: Path, encoding: str | None) -> dict[str, int]:
+    texts = dict.fromkeys([*_listed(root / CHID, encoding), *_column(root / PRETRAINING, encoding)])
+    return {text: number for number, text in enumerate(texts)}
+
+
+def _slide_numbers(lexicon: Lexicon, root: Path, encoding: str | None) -> dict[str, int]:
+    glossed = root / "idioms_dataset_2432"  # groups of three lines
+    lines = text_of(glossed, encoding).split("\n")[1::3] if glossed.is_file() else []
+    numbers, spelt = dict[str, int](), dict[str, set[str]]()
+    for text in (*(row.text for row in lexicon.rows), *_column(root / "idioms_580.csv", encoding), *lines):
+        known = spelt.setdefault(form(text := text.strip(), "slide"), set())
+        # A repeat of idiom 0 is numbered again, as in the original's vocabulary: checkpoints rely on these ids.
+        if not numbers.get(text) and (not known or text in known):
+            numbers[text] = len(numbers)
+        known.add(text)
+    return numbers
+
+
+def _listed(path: Path, encoding: str | None) -> list[str]:
+    if not path.is_file():
+        return []
+    value = spelt_value(text_of(path, encoding).strip())
+    if not isinstance(value, list):
+        raise UserError(f'{path} is not a list of idioms. Write it as ["first", "second"].')
+    return [tidy(item, str(path)) for item in value]
+
+
+def _column(path: Path, encoding: str | None) -> Iterator[str]:
+    records = read_records(path, encoding) if path.is_file() else ()
+    return (cell(record, IDIOM_NAMES, place) for place, record in records)
+
+
+def _chid_root(path: Path) -> Path | None:
+    places = [path, path.resolve().parent] if path.name == "affection" else [path]
+    return next((place for place in places if (place / CHID).is_file()), None)
+
+
+def _lexicons(folder: Path, pattern: str, encoding: str | None) -> list[Path]:
+    tables = (path for path in sorted(folder.glob(pattern)) if path.suffix.lower() in _TABLES and path.name != SLIDE)
+    return [path for path in tables if not path.name.startswith(("~$", ".")) and is_lexicon(path, encoding)]
+
+
+def _only(found: Sequence[Path], folder: Path) -> Path:
+    if not found:
+        raise UserError(f"{folder} holds no lexicon. Put CALO there as xlsx or TSV, or SLIDE as {SLIDE}.")
+    if len(found) > 1:
+        raise UserError(f"{folder} holds several lexicons: {some([p.name for p in found])}. Keep one of them there.")
+    return found[0]

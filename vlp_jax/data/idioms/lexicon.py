@@ -1,0 +1,121 @@
+"""Reads CALO, SLIDE and lexicons like them."""
+
+import re
+import unicodedata
+from pathlib import Path
+from typing import NamedTuple
+
+from vlp_jax.console import log
+from vlp_jax.data.annotations.decoding import glance
+from vlp_jax.data.annotations.entries import SPLITS, split_name
+from vlp_jax.data.annotations.fields import BLANKS, IMAGE_NAMES, SPLIT_NAMES, plain
+from vlp_jax.data.annotations.json_text import is_json, json_keys
+from vlp_jax.data.annotations.table_text import possible_headers
+from vlp_jax.data.annotations.workbook import is_workbook, sheet_text
+from vlp_jax.data.idioms.idiom import UNLABELLED, Idiom
+from vlp_jax.data.idioms.labels import CLASSES, EMOTION, SENTIMENT, Project
+from vlp_jax.data.idioms.records import (
+    CHINESE,
+    EMOTION_NAMES,
+    IDIOM_NAMES,
+    SENTIMENT_NAMES,
+    Record,
+    cell,
+    checked_idiom,
+    column,
+    read_records,
+)
+from vlp_jax.errors import UserError, some
+
+_COLUMNS = {EMOTION: EMOTION_NAMES, SENTIMENT: SENTIMENT_NAMES}
+_DROPPED = "inappropriate"  # SLIDE's label for what its annotators would not judge
+_STRAY = 0.001  # Up to this share of the rows may have an unknown label: the published CALO has such a row.
+_HAN = re.compile(r"[\u3400-\u9fff]")
+_PRONOUNS = {" someone's ": " ones ", " someones ": " ones ", " your ": " ones ", " my ": " ones ", " his ": " ones "}
+
+
+class Lexicon(NamedTuple):
+    project: Project
+    rows: list[Idiom]  # An idiom may have several. Their numbers are their places.
+
+
+class _LabelError(Exception):
+    pass
+
+
+def is_lexicon(path: Path, encoding: str | None) -> bool:
+    if not path.is_file():
+        return False
+    heads = [sheet_text(path, 50)] if is_workbook(path) else [glance(path, encoding), glance(path, CHINESE)]
+    for head in heads:
+        for header in [json_keys(head)] if is_json(head) else [cells for _, _, cells in possible_headers(head)]:
+            names = dict.fromkeys(map(plain, header))
+            pictured = names.keys() & IMAGE_NAMES - {"id", "name"}
+            if column(names, IDIOM_NAMES) and column(names, (*SENTIMENT_NAMES, *EMOTION_NAMES)) and not pictured:
+                return True
+    return False
+
+
+def read_lexicon(path: Path, encoding: str | None) -> Lexicon:
+    records = list(read_records(path, encoding))
+    names = {name: None for _, record in records for name in record}
+    if not column(names, IDIOM_NAMES) or not column(names, (*SENTIMENT_NAMES, *EMOTION_NAMES)):
+        raise UserError(
+            f"{path} has no rows under a header that names idioms and their labels. "
+            "Give CALO, SLIDE, or a table with the columns idiom,sentiment."
+        )
+    texts = [checked_idiom(cell(record, IDIOM_NAMES, place), place) for place, record in records]
+    chinese = 2 * sum(bool(_HAN.search(text)) for text in texts) > len(texts)
+    project: Project = "calo" if chinese or column(names, EMOTION_NAMES) else "slide"
+    # Elsewhere 0 may well mean negative, so a number is taken only where it must be CALO's.
+    coded = bool(column(names, (*EMOTION_NAMES, "极性", "極性")))
+
+    rows, faults = list[Idiom](), []
+    for text, (place, record) in zip(texts, records, strict=True):
+        if cell(record, SENTIMENT_NAMES, place).casefold() == _DROPPED:
+            continue
+        labels = {}
+        for head in CLASSES[project]:
+            try:
+                if (label := _label(cell(record, _COLUMNS[head], place), project, head, coded)) is not None:
+                    labels[head] = label
+            except _LabelError as error:
+                faults.append(f"{place}: {text} has {error}")
+        rows.append(Idiom(text, len(rows), labels, _split(record, place)))
+    if len(faults) > _STRAY * len(records):
+        more = f" and {len(faults) - 1:,} more like it" * (len(faults) > 1)
+        raise UserError(f"{faults[0]}. Correct that label{more}, or leave it blank.")
+    for fault in faults:
+        log.warning(f"{fault}. That label is left out.")
+    if not any(row.labels for row in rows):
+        raise UserError(f"{path} has no idiom with a label. Fill in its labels.")
+    return Lexicon(project, rows)
+
+
+def form(text: str, project: str) -> str:
+    """What the spellings of one idiom have in common."""
+    if project == "calo":
+        return text
+    text = text.lower()
+    for pronoun, placeholder in (_PRONOUNS | {" them ": " someone "}).items():
+        text = text.replace(pronoun, placeholder)
+    return re.sub(r"[,' -]", "", text)
+
+
+def _label(text: str, project: str, head: str, coded: bool) -> int | None:
+    classes, spelt = CLASSES[project][head], unicodedata.normalize("NFKC", text).casefold()
+    spelt = re.sub(r"(?<=\d)[.,]0+$", "", spelt)
+    for number, label in enumerate(classes):
+        if spelt in (label.english, label.chinese) or (coded and spelt == label.code.casefold()):
+            return number
+    if spelt in BLANKS:  # Only now, since the emotion NA is anger.
+        return None
+    known = some([label.code if coded else label.english for label in classes], len(classes))
+    raise _LabelError(f"the {head.removeprefix('fine_')} {text[:40]!r}, which is none of {known}")
+
+
+def _split(record: Record, place: str) -> str | None:
+    name = split_name(cell(record, SPLIT_NAMES, place)).replace("unlabeled", UNLABELLED)
+    if name not in ("", *SPLITS, UNLABELLED):
+        raise UserError(f"{place}: {name[:40]!r} is not a split. Use train, val, test or {UNLABELLED}.")
+    return name or None

@@ -1,0 +1,93 @@
+"""Reads the passages that use idioms: ChID's, with blanks, and sentences that spell their idiom out."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from vlp_jax.data.annotations.entries import MAX_CAPTION_CHARACTERS
+from vlp_jax.data.annotations.fields import spelt_value
+from vlp_jax.data.idioms.idiom import BLANK, Context
+from vlp_jax.data.idioms.records import CONTEXT_NAMES, IDIOM_NAMES, Record, cell, checked_idiom, read_records, tidy
+from vlp_jax.errors import UserError
+
+_BLANKS_APART = 20  # The original numbers blank i of passage n as 20n + i.
+_NUMBERED_BLANK = re.compile(r"#idiom\d+#")
+
+
+class AbsentIdiomError(UserError):
+    pass
+
+
+def read_passages(paths: Sequence[Path], encoding: str | None) -> Iterator[tuple[str, Context] | AbsentIdiomError]:
+    """Each use with its idiom's name, or the fault of a sentence in which the idiom cannot be found."""
+    passage, number = 0, -1
+    for path in paths:
+        first = number
+        for place, record in read_records(path, encoding):
+            number = max(number, _BLANKS_APART * passage - 1)
+            passage += 1
+            try:
+                for name, context in uses_in(record, place):
+                    if context.key:
+                        number += 1
+                        yield name, context._replace(key=f"#idiom{number:06d}#")
+            except AbsentIdiomError as error:
+                yield error
+        if number == first:
+            raise UserError(f"{path} holds no passages. Give ChID's lines, or a table with the columns idiom,sentence.")
+
+
+def uses_in(record: Record, place: str) -> list[tuple[str, Context]]:
+    name, text = cell(record, IDIOM_NAMES, place), _NUMBERED_BLANK.sub(BLANK, cell(record, CONTEXT_NAMES, place))
+    if "groundtruth" not in record:
+        return [(name, located(checked_idiom(name, place), text, place, record.get("span")))]
+    answers, parts = record["groundtruth"], _checked(text, place).split(BLANK)
+    answers = answers if isinstance(answers, list) else [answers]
+    if len(answers) != len(parts) - 1:
+        raise UserError(
+            f"{place}: {len(parts) - 1} blanks, and {len(answers)} in groundTruth. Give one for each blank."
+        )
+    spans = [checked_idiom(tidy(answer, place), place) for answer in answers]
+    return [
+        (
+            name if name and len(spans) == 1 else span,
+            Context(place, BLANK.join(parts[:at]), span, BLANK.join(parts[at:])),
+        )
+        for at, span in enumerate(spans, 1)
+    ]
+
+
+def located(idiom: str, text: str, place: str, span: Any = None) -> Context:
+    """The idiom stands at `span`, which is its spelling or a range of words; or else at a blank, or as it is spelt."""
+    if not _checked(text, place):
+        return Context("", "", idiom, "")
+    span = spelt_value(span) if isinstance(span, str) and span.startswith(("[", "(")) else span
+    if isinstance(span, list | tuple):
+        words = text.split()
+        if len(span) != 2 or not all(isinstance(at, int) for at in span) or not 0 <= span[0] < span[1] <= len(words):
+            raise UserError(
+                f"{place}: the span {str(span)[:40]} is not [start, end) of its {len(words)} words. Fix it."
+            )
+        left, own, right = (" ".join(part) for part in (words[: span[0]], words[span[0] : span[1]], words[span[1] :]))
+        return Context(place, left, checked_idiom(own, place), right)
+    spelling = checked_idiom(tidy(span, place) or idiom, place)
+    if BLANK in text:
+        left, _, right = text.partition(BLANK)
+        return Context(place, left, spelling, right)
+    pattern = re.sub("['\u2019]", "['\u2019]", re.escape(spelling))
+    # Latin letters must not run on at either end; Chinese has no spaces.
+    pattern = "(?<![a-z])" * spelling[0].isascii() + pattern + "(?![a-z])" * spelling[-1].isascii()
+    if not (found := re.search(pattern, text, re.IGNORECASE)):
+        raise AbsentIdiomError(
+            f"{place}: {spelling!r} is not in {text[:60]!r}. Spell it as the passage does, or mark its place as {BLANK}."
+        )
+    return Context(place, text[: found.start()], found[0], text[found.end() :])
+
+
+def _checked(text: str, place: str) -> str:
+    if len(text) > MAX_CAPTION_CHARACTERS:
+        raise UserError(
+            f"{place}: the passage has {len(text):,} characters, and the limit is {MAX_CAPTION_CHARACTERS:,}. Shorten it."
+        )
+    return text

@@ -1,0 +1,74 @@
+"""A lexicon, and any passages that use its idioms, as a data set that is split by idiom."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from vlp_jax import files
+from vlp_jax.console import log
+from vlp_jax.data.annotations.entries import SPLITS, Entry
+from vlp_jax.data.idioms.idiom import UNLABELLED, Context, Idiom
+from vlp_jax.data.idioms.inventory import Inventory, read_inventory
+from vlp_jax.data.idioms.labels import CLASSES, SENTIMENT
+from vlp_jax.data.idioms.lexicon import form
+from vlp_jax.data.idioms.passages import AbsentIdiomError, read_passages
+from vlp_jax.data.idioms.prepared import Used, write_idioms
+from vlp_jax.data.store import Dataset
+from vlp_jax.errors import UserError
+from vlp_jax.prepare.settings import SplitSettings
+from vlp_jax.prepare.splits import draw_splits
+
+
+def prepare_idioms(
+    lexicon: Path, passages: Sequence[Path], out: Path, splitting: SplitSettings, encoding: str | None
+) -> Dataset:
+    files.require_vacant(out)
+    inventory = read_inventory(lexicon, encoding)
+    used = _with_contexts(inventory, [*inventory.passages, *passages], encoding)
+    if inventory.listed:
+        used = [(idiom, contexts) for idiom, contexts in used if idiom.split]
+    labelled = {idiom.text: (idiom, contexts) for idiom, contexts in used if idiom.labels and idiom.split != UNLABELLED}
+    if not labelled:
+        raise UserError(f"None of the idioms that {lexicon} lists has a label. Check that its files belong together.")
+    unlabelled: list[Used] = [(dataclasses.replace(i, labels={}), c) for i, c in used if c and i.text not in labelled]
+    _describe(inventory.project, list(labelled.values()), len(unlabelled))
+
+    split_of = {text: idiom.split or "train" for text, (idiom, _) in labelled.items()}
+    if set(split_of.values()) == {"train"}:
+        drawn = draw_splits([Entry(text, None, {}) for text in labelled], splitting)
+        split_of = {entry.name: split for split, entries in drawn.items() for entry in entries}
+    else:
+        log.info(f"Keeping the splits of {lexicon}.")
+    splits = {split: [one for text, one in labelled.items() if split_of[text] == split] for split in SPLITS}
+    splits["train"] += unlabelled if splits["train"] else []
+    return write_idioms(inventory.project, splits, out)
+
+
+def _with_contexts(inventory: Inventory, passages: Sequence[Path], encoding: str | None) -> list[Used]:
+    """An idiom that only passages have joins without labels."""
+    found = {form(idiom.text, inventory.project): (idiom, list[Context]()) for idiom in inventory.idioms}
+    absent, read = [], 0
+    for use in read_passages(passages, encoding):
+        if isinstance(use, AbsentIdiomError):
+            absent.append(use)
+            continue
+        name, context = use
+        name = inventory.spellings.get(context.span) or inventory.spellings.get(name, name)
+        found.setdefault(form(name, inventory.project), (Idiom(name, len(found), {}), []))[1].append(context)
+        read += 1
+    if absent and not read:
+        raise absent[0]
+    if absent:
+        log.warning(f"Leaving out {len(absent):,} passage(s) in which the idiom was not found. The first: {absent[0]}")
+    if passages and not any(idiom.labels and contexts for idiom, contexts in found.values()):
+        raise UserError(f"No passage of {passages[0]} uses an idiom of the lexicon. Check that they belong together.")
+    return list(found.values())
+
+
+def _describe(project: str, labelled: Sequence[Used], unlabelled: int) -> None:
+    counts = collections.Counter(idiom.labels.get(SENTIMENT) for idiom, _ in labelled)
+    sentiments = ", ".join(f"{counts[n]:,} {label.english}" for n, label in enumerate(CLASSES[project][SENTIMENT]))
+    log.info(f"Read {len(labelled):,} labelled idioms for the project {project}: {sentiments}")
+    if with_passages := sum(bool(contexts) for _, contexts in labelled):
+        log.info(f"{with_passages:,} of them have passages, and so have {unlabelled:,} unlabelled idioms.")

@@ -1,0 +1,1 @@
+"""ChengyuBERT's idiom affection: the emotion and sentiment of Chinese and English idioms."""

@@ -1,0 +1,106 @@
+"""Scores a split, and writes the original's result files."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from vlp_jax import files
+from vlp_jax.data.idioms.idiom import Idiom
+from vlp_jax.data.idioms.labels import CLASSES
+from vlp_jax.data.layout import Pack
+from vlp_jax.metrics.classes import accuracy, macro_f1
+from vlp_jax.models.parameters import Params
+from vlp_jax.recipes.affection.examples import UNKNOWN, Examples, Selection
+from vlp_jax.recipes.affection.model import LATENT, Affection
+from vlp_jax.recipes.affection.objective import losses
+from vlp_jax.recipes.affection.tasks import AffectionTask
+from vlp_jax.train.recipe import Runner, bound
+
+TOP_CANDIDATES = 5
+
+
+def predicted(runner: Runner, model: Affection, task: AffectionTask) -> dict[int, dict[str, Any]]:
+    """By example: each head's `logits` and `losses`, a tree's `merges`, and the likeliest `candidates`."""
+
+    def predict(params: Params, pack: Pack) -> dict[str, Any]:
+        prediction = bound(model, params, None)(pack)
+        logits = dict(prediction.logits)
+        found = {"losses": losses(model.config, prediction, pack), "merges": prediction.merges_NK}
+        if LATENT in logits:
+            chances_NC = jax.nn.softmax(logits.pop(LATENT))
+            found["chances"], found["candidates"] = jax.lax.top_k(chances_NC, min(TOP_CANDIDATES, chances_NC.shape[1]))
+        return found | {"logits": logits}
+
+    return {
+        number: jax.tree.map(lambda rows, row=row: rows[row], results)
+        for plan, results in runner.map("affection", predict, task)
+        for row, number in enumerate(plan.drawn["example"].tolist())
+    }
+
+
+@dataclasses.dataclass
+class Evaluator:
+    model: Affection
+    split: str
+    selection: Selection
+    examples: Examples
+    per_pack: int
+    training: Sequence[Idiom]  # for the majority class
+
+    @functools.cached_property
+    def _alike_N(self) -> list[int]:
+        """For each example, the first that is the same to the model. Without context, most uses of an idiom are."""
+        if self.model.config.reads_context:
+            return list(range(len(self.examples)))
+        first: dict[tuple[int, bytes], int] = {}
+        idioms = enumerate(self.selection.idiom_N.tolist())
+        return [first.setdefault((idiom, self.examples.span(number).tobytes()), number) for number, idiom in idioms]
+
+    def __call__(self, runner: Runner) -> dict[str, float]:
+        found = predicted(runner, self.model, AffectionTask(self.examples, np.unique(self._alike_N), self.per_pack))
+        results = jax.tree.map(lambda *rows: np.stack(rows), *(found[number] for number in self._alike_N))
+        heads = {head.name: results["logits"][head.name] for head in self.model.config.heads}
+        self._keep(runner, heads, results.get("candidates"))
+
+        scores: dict[str, float] = {}
+        for head, logits_NC in heads.items():
+            if (self.examples.targets[head] != UNKNOWN).any():
+                scores |= {f"{head}/{name}": value for name, value in self._scores(head, logits_NC).items()}
+                scores[f"{head}/loss"] = float(results["losses"][head].mean())
+        means = {
+            name: float(np.mean([value for key, value in scores.items() if key.endswith(f"/{of_head}")]))
+            for name, of_head in (("acc", "example_acc"), ("idiom_macro_f1", "idiom_macro_f1"))
+        }
+        return means | {"loss": float(sum(loss_N.mean() for loss_N in results["losses"].values()))} | scores
+
+    def _scores(self, head: str, logits_NC: np.ndarray) -> dict[str, float]:
+        """An idiom's class comes from the mean of its examples' logits."""
+        known_N = self.examples.targets[head] != UNKNOWN
+        labels_N, logits_NC = self.examples.targets[head][known_N], logits_NC[known_N]
+        _, first_I, idiom_N = np.unique(self.selection.idiom_N[known_N], return_index=True, return_inverse=True)
+        sums_IC = np.zeros((len(first_I), logits_NC.shape[1]))
+        np.add.at(sums_IC, idiom_N, logits_NC)
+        guesses = {"example": (logits_NC.argmax(1), labels_N), "idiom": (sums_IC.argmax(1), labels_N[first_I])}
+        if seen := [idiom.labels[head] for idiom in self.training if head in idiom.labels]:
+            guesses["majority"] = np.full(len(first_I), np.bincount(seen).argmax()), labels_N[first_I]
+        return {
+            f"{way}_{name}": metric(*pair)
+            for way, pair in guesses.items()
+            for name, metric in (("acc", accuracy), ("macro_f1", macro_f1))
+        }
+
+    def _keep(self, runner: Runner, heads: Mapping[str, np.ndarray], candidates_NK: np.ndarray | None) -> None:
+        classes = CLASSES[self.model.config.project]
+        header = ["", "idiom", *(f"{h}_{label.chinese}_{n}" for h in heads for n, label in enumerate(classes[h]))]
+        logits = np.concatenate(list(heads.values()), axis=1).tolist()
+        rows = ([n, self.selection.idioms[idiom].text, *logits[n]] for n, idiom in enumerate(self.selection.idiom_N))
+        runner.keep(f"{self.split}_affection_results_{runner.step}_rank0.csv", files.csv_text([header, *rows]))
+        if candidates_NK is not None:
+            keys = (key.decode() for key in self.selection.uses["key"][self.selection.items])
+            text = files.csv_text(zip(keys, candidates_NK[:, 0].tolist(), strict=True))
+            for suffix in ("_rank0", ""):
+                runner.keep(f"{self.split}_results_{runner.step}{suffix}.csv", text)

@@ -1,0 +1,110 @@
+"""Idiom affection, as a recipe for the engine."""
+
+import dataclasses
+import re
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from vlp_jax.console import log
+from vlp_jax.data.idioms.demo import IDIOMS
+from vlp_jax.data.idioms.opening import open_idioms
+from vlp_jax.data.mixing import Source
+from vlp_jax.errors import UserError
+from vlp_jax.imagetext.closing import closing_words
+from vlp_jax.imagetext.starting import choose_tokenizer
+from vlp_jax.imagetext.tables import figure_table
+from vlp_jax.recipes.affection.evaluation import Evaluator
+from vlp_jax.recipes.affection.examples import Examples, Selection
+from vlp_jax.recipes.affection.model import Affection
+from vlp_jax.recipes.affection.objective import objective
+from vlp_jax.recipes.affection.settings import AffectionSettings
+from vlp_jax.recipes.affection.starting import KINDS, selected, starting_model
+from vlp_jax.recipes.affection.tasks import AffectionTask
+from vlp_jax.recipes.affection.weights import AFFECTION
+from vlp_jax.train.precision import activation_dtype
+from vlp_jax.train.recipe import Recipe, Role, Runner
+from vlp_jax.weights.folder import Model, ModelCard
+
+_UNREADABLE = 0.2  # of the idioms' pieces may be unknown before the encoder seems to be of another language
+
+
+def role(layers: int, path: str) -> Role:
+    block = re.search(r"/layer_(\d+)/", path)
+    layer = 1 + int(block[1]) if block else 0 if path.startswith("trunk/embeddings/") else layers + 1
+    return Role(not path.endswith(("/bias", "/scale")), layer, layers + 1, not path.startswith("trunk/pooler/"))
+
+
+class AffectionRecipe(Recipe):
+    settings_type, kinds, score = AffectionSettings, KINDS, "acc"
+    model: Affection
+
+    @classmethod
+    def starting_model(cls, settings: AffectionSettings) -> Model:
+        return starting_model(settings)
+
+    def __init__(self, settings: AffectionSettings, card: ModelCard) -> None:
+        self.settings, config = settings, AFFECTION.config_of(card)
+        self.data = open_idioms(settings.data.path, settings.data.annotations, settings.project)
+        if config.project != self.data.project:
+            raise UserError(
+                f"The model is for {config.project}, and {self.data.root} is of {self.data.project}. "
+                "Give data of its own project, or train from it in a new --workdir."
+            )
+        config = dataclasses.replace(config, max_txt_len=settings.data.max_txt_len or config.max_txt_len)
+        self.tokenizer = card.word_pieces or choose_tokenizer(
+            settings.tokenizer, (settings.init, card), None, self.data
+        )
+        self.model = Affection(config, settings.model.dropout, activation_dtype(settings.precision))
+        self.objectives = {"affection": objective(self.model)}
+        if settings.data.path == IDIOMS:
+            log.info("Data: synthetic idioms, in which one word has a mood.")
+        log.info(f"Variant: {config.variant.name}, {'with' if config.use_context else 'without'} context")
+
+    def role(self, path: str) -> Role:
+        return role(self.model.config.trunk.layers, path)
+
+    def sources(self) -> Sequence[Source]:
+        examples = self.examples("train")[1]
+        task = AffectionTask(examples, np.arange(len(examples)), self.settings.examples_per_pack)
+        return [Source("affection", "main", task, 1.0)]
+
+    def splits(self) -> Sequence[str]:
+        return self.data.splits
+
+    def evaluator(self, split: str, selecting: bool) -> Callable[[Runner], dict[str, float]]:
+        (selection, examples), heads = self.examples(split), self.model.config.heads
+        if not any(selection.class_counts(self.data.project, head.name).any() for head in heads):
+            raise UserError(f"No idiom in {split} of {self.data.root} has a {heads[0].name} label. Name another split.")
+        training = self.data.members("train") if "train" in self.data.splits else ()
+        return Evaluator(self.model, split, selection, examples, self.settings.examples_per_pack, training)
+
+    def examples(self, split: str) -> tuple[Selection, Examples]:
+        config = self.model.config
+        selection = selected(self.settings, self.data, split, self.tokenizer, config.variant.masked)
+        used, labelled = (
+            set(selection.idiom_N.tolist()),
+            [n for n, idiom in enumerate(selection.idioms) if idiom.labels],
+        )
+        if lacking := len(set(labelled) - used):
+            log.info(f"{split}: leaving out {lacking:,} of {len(labelled):,} labelled idioms, which have no passage.")
+        examples = Examples(selection, config, self.tokenizer)
+        if (longest := int(examples.width_N.max())) + 2 > config.trunk.positions:
+            raise UserError(f"An idiom in {split} has {longest} pieces, too many for the model. Leave it out.")
+        pieces = np.concatenate([examples.span(number) for number in range(0, len(examples), 1 + len(examples) // 500)])
+        if (unknown := np.mean(pieces == self.tokenizer.ids["[UNK]"])) > _UNREADABLE:
+            log.warning(
+                f"The tokeniser does not know {unknown:.0%} of the idioms' pieces in {split}. Check config.init."
+            )
+        return selection, examples
+
+    def summary(self, scores: Mapping[str, Mapping[str, float]], workdir: Path) -> str:
+        return f"{figure_table(scores)}\n\n{closing_words(self.settings, workdir, self._advice, IDIOMS, 'lexicon.tsv')}"
+
+    def _advice(self, model: str, data: str) -> str:
+        chinese = self.data.project == "calo"
+        idiom, context = ("心花怒放", "听到这个消息他心花怒放。") if chinese else ("see red", "It made me see red.")
+        passage = f" --context {shlex.quote(context)}" * self.model.config.reads_context
+        return f"Next, try it:\n  vlp-jax predict {model} --text {shlex.quote(idiom)}{passage}"

@@ -1,0 +1,70 @@
+"""The settings of `affection`. Where the original has the same option, its name is kept."""
+
+import dataclasses
+from typing import Literal
+
+import pydantic
+from pydantic import Field
+
+from vlp_jax.data.idioms.labels import Project
+from vlp_jax.errors import UserError, closest
+from vlp_jax.imagetext.settings import EncoderSettings
+from vlp_jax.recipes.affection.variants import VARIANTS, Reader, Variant, short_name
+from vlp_jax.train.settings import DataSettings, Section, Settings
+
+
+class IdiomData(DataSettings):
+    annotations: str = Field(
+        "", description="For the original's stores, its raw files; if unset, `annotations` above them."
+    )
+    max_txt_len: int | None = Field(
+        None, ge=6, description="Sets the window of a passage that is read; if unset, as the model was trained, or 128."
+    )
+    max_contexts: int | None = Field(None, ge=1, description="If set, the most passages of an idiom, in every split.")
+    use_unlabeled: bool = Field(True, description="Whether the masked view also trains on unlabelled idioms' passages.")
+
+
+class AffectionModelSettings(EncoderSettings):
+    variant: str = Field("", description="One of the original's 13 names, which sets the next four options.")
+    reader: Reader | None = Field(None, description="What makes one vector of the idiom's pieces.")
+    masked: bool | None = Field(None, description="Whether a second view has the passage with the idiom masked.")
+    latent: bool | None = Field(None, description="Whether the masked view also guesses among the training idioms.")
+    gate: bool | None = Field(None, description="Whether a gate mixes the two views, in place of joining them.")
+    use_context: bool | None = Field(None, description="Whether the idiom itself is read inside its passage.")
+
+    @pydantic.field_validator("variant")
+    @classmethod
+    def _registered(cls, name: str) -> str:
+        if name and short_name(name) not in VARIANTS:
+            raise ValueError(f"config.model.variant={name} is unknown. {closest(short_name(name), VARIANTS)}")
+        return short_name(name)
+
+    def chosen(self, otherwise: Variant) -> Variant:
+        """An option that is set outranks the name, and the name outranks `otherwise`."""
+        given = {f.name: value for f in dataclasses.fields(Variant) if (value := getattr(self, f.name)) is not None}
+        variant = dataclasses.replace(VARIANTS.get(self.variant, otherwise), **given)
+        if variant.needs_masked and self.masked is False:
+            raise UserError(
+                "config.model.masked=False, but co-attention, the latent idiom and the gate need the masked view. "
+                "Unset it, or choose max-pooling or compose as config.model.variant."
+            )
+        return dataclasses.replace(variant, masked=variant.masked or variant.needs_masked)
+
+
+class Encoders(Section):
+    calo: str = Field("", description="The BERT to start from for Chinese idioms, if `init` is unset.")
+    slide: str = Field("", description="The same for English idioms.")
+
+
+class AffectionSettings(Settings):
+    project: Project | None = Field(None, description="The data's own; needed only for a folder with stores of both.")
+    tokenizer: str = Field(
+        "", description="A vocab.txt, folder or hub name, if the starting weights bring none. Else one is learnt."
+    )
+    class_weights: Literal["original", "inverse", "none"] = Field(
+        "original", description="A class weighs by its count of examples, by the inverse of that, or like all others."
+    )
+    use_focal: bool = Field(False, description="Whether the heads have the focal loss, which has no class weights.")
+    encoders: Encoders = Encoders()
+    data: IdiomData = IdiomData()
+    model: AffectionModelSettings = AffectionModelSettings()
