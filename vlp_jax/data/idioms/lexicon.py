@@ -50,7 +50,7 @@ def is_lexicon(path: Path, encoding: str | None) -> bool:
     for head in heads:
         for header in [json_keys(head)] if is_json(head) else [cells for _, _, cells in possible_headers(head)]:
             names = dict.fromkeys(map(plain, header))
-            pictured = names.keys() & IMAGE_NAMES - {"id", "name"}
+            pictured = (names.keys() & IMAGE_NAMES) - {"id", "name"}
             if column(names, IDIOM_NAMES) and column(names, (*SENTIMENT_NAMES, *EMOTION_NAMES)) and not pictured:
                 return True
     return False
