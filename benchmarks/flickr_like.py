@@ -25,10 +25,16 @@ class Content:
 CLASSIFIED, TAGGED = Content(28996, 1601, tags=False), Content(30522, 0, tags=True)
 
 
+def write_vocabulary(folder: Path, size: int) -> list[str]:
+    """Returns its words, which are one piece each."""
+    words = [f"w{i}" for i in range(len(_SPECIALS), size)]
+    WordPiece((*_SPECIALS, *words), lowercase=True).save(folder)
+    return words
+
+
 def write(folder: Path, splits: Mapping[str, int] = TRAIN | VAL, content: Content = CLASSIFIED) -> tuple[Path, Path]:
     """`splits` has their numbers of images. Returns the data set's folder and the vocabulary's."""
-    words = (f"w{i}" for i in range(len(_SPECIALS), content.vocab_size))
-    WordPiece((*_SPECIALS, *words), lowercase=True).save(folder / "vocab")
+    write_vocabulary(folder / "vocab", content.vocab_size)
     rng = np.random.default_rng(0)
     writer = DatasetWriter(folder / "data", FeatureInfo("random", FEATURE_WIDTH, content.classes), "benchmark")
     for split, size in splits.items():

@@ -11,6 +11,7 @@ from vlp_jax.data.posts.post import SENTIMENTS
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.models.bert import BertConfig
 from vlp_jax.models.clip import TowerConfig
+from vlp_jax.recipes.affection.model import AffectionConfig
 from vlp_jax.recipes.clip4mc.model import Clip4mcConfig
 from vlp_jax.recipes.mabsa.model import MabsaConfig
 from vlp_jax.recipes.oscar.model import BOX_COLUMNS, OscarConfig
@@ -79,6 +80,11 @@ def clip_flops(model: Clip4mcConfig, text_lengths: np.ndarray, trained: int) -> 
     frames, patches = len(text_lengths) * model.frames, model.grid[0] * model.grid[1]
     stem = 2 * frames * patches * 3 * model.patch**2 * model.image.width
     return stem + tower(model.image, np.full(frames, 1 + patches)) + tower(model.text, text_lengths)
+
+
+def affection_flops(model: AffectionConfig, plan: PackPlan) -> float:
+    """Of the encoder. The heads add under a thousandth."""
+    return 6 * sum(_encoder_products(model.trunk, plan.drawn[view], plan.drawn["pieces"].sum()) for view in model.views)
 
 
 def _head_products(encoder: BertConfig, read: int) -> float:

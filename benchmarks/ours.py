@@ -12,7 +12,7 @@ class BaseModel:
     def __init__(self, name: str, data: Path, vocab: Path, layers: int, **further: Any) -> None:
         overrides: dict[str, Any] = {"data.path": str(data), "tokenizer": str(vocab), "packs_per_step": 1, "init": ""}
         towers = {"model.text.init": "", "model.text.layers": layers, "model.image.layers": layers}
-        overrides |= {"model.layers": layers} if name.startswith(("uniter", "oscar", "mabsa", "clip")) else towers
+        overrides |= towers if name in ("pretrain", "retrieval") else {"model.layers": layers}
         overrides |= further
         kind = RECIPES[name]
         self.settings = config.check_settings(kind.settings_type, config.read_config(f"{name}:base", overrides))

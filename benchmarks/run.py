@@ -22,6 +22,7 @@ CASES = {
     "mabsa_decode": "mabsa_decode",
     "clip4mc": "clip4mc",
     "clip4mc_reward": "clip4mc",
+    "affection": "affection",
 }
 
 

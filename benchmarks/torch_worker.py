@@ -16,6 +16,7 @@ from transformers import BertConfig
 
 from benchmarks import torch_clip4mc, torch_decoding, torch_mabsa, torch_models, torch_pointer_search
 from benchmarks.memory import release_memory
+from benchmarks.torch_affection import Affection
 from benchmarks.torch_oscar import Oscar
 
 
@@ -52,6 +53,8 @@ def _model(sizes: dict[str, Any]) -> Any:
         bart = torch_mabsa.base_config(sizes["vocab_size"], sizes["layers"])
         return torch_mabsa.Mabsa(bart, sizes["feature_width"], sizes["classes"])
     config = BertConfig(vocab_size=sizes["vocab_size"], num_hidden_layers=sizes["layers"])
+    if sizes["model"] == "Affection":
+        return Affection(config)
     if sizes["model"] == "Oscar":
         return Oscar(config, sizes["feature_width"] + 6)  # A region's row ends with its box.
     return getattr(torch_models, sizes["model"])(config, sizes["feature_width"], sizes["classes"])

@@ -187,13 +187,15 @@ def tiny_config(tiny_overrides, make_posts, make_clips):
 
     def make(overrides=(), recipe="pretrain"):
         tiny = copy.deepcopy(tiny_overrides)
-        if recipe.startswith(("uniter", "oscar", "mabsa")):
+        if recipe.startswith(("uniter", "oscar", "mabsa", "affection")):
             encoder = {"model": tiny["model.text"] | {"dropout": 0.1}}
             tiny = encoder | {key: value for key, value in tiny.items() if not key.startswith("model")}
         if recipe == "clip4mc":
             sizes = {"width": 16, "layers": 2, "patch_size": 4, "temporal_layers": 1, "temporal_heads": 1}
             tiny = {"model": sizes} | {key: value for key, value in tiny.items() if not key.startswith("model")}
             tiny["data.path"] = make_clips()
+        if recipe == "affection":
+            tiny |= {"data.path": "demo:idioms", "data.max_contexts": 1}
         return tiny | ({"data.path": make_posts()} if recipe.startswith("mabsa") else {}) | dict(overrides)
 
     return make

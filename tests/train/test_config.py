@@ -32,7 +32,8 @@ def test_base_is_the_published_recipe():
 @pytest.mark.parametrize("preset", ["demo", "small", "base"])
 def test_every_recipe_has_its_presets(recipe, preset):
     found = check_settings(RECIPES[recipe].settings_type, read_config(f"{recipe}:{preset}", {}))
-    synthetic = {"mabsa": "demo:posts", "clip4mc": "demo:clips"}.get(recipe.partition("_")[0], "demo:shapes")
+    demos = {"mabsa": "demo:posts", "clip4mc": "demo:clips", "affection": "demo:idioms"}
+    synthetic = demos.get(recipe.partition("_")[0], "demo:shapes")
     assert (found.recipe, found.data.path) == (recipe, synthetic if preset == "demo" else "")
 
 

@@ -1,4 +1,4 @@
-"""Caption photos, score photos or videos against sentences, or find the aspects of posts."""
+"""Caption photos, score photos or videos against sentences, find the aspects of posts, or judge idioms."""
 
 import argparse
 import contextlib
@@ -29,13 +29,13 @@ _OF_SAMPLING, _OF_SEARCH = {"temperature", "top_k", "top_p", "seed"}, {"num_beam
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a workdir[@best], model folder or PyTorch checkpoint")
-    inputs = "a picture, npz file, video, folder, file of posts or data set; posts may come as --text instead"
+    inputs = "a picture, npz file, video, folder, data set, or file of posts or idioms; those may come as --text too"
     # With nargs="*", an INPUT after an option would not be recognised.
     parser.add_argument("sources", metavar="INPUT", nargs="+", default=[], help=inputs).required = False
     parser.add_argument("--split", action="append", default=[], help="only this split of a data set; may be repeated")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
-    scoring = parser.add_argument_group("with a retrieval, video or aspect model")
-    scoring.add_argument("--text", action="append", default=[], help="a sentence to score, or a post; may be repeated")
+    scoring = parser.add_argument_group("with a retrieval, video, aspect or idiom model")
+    scoring.add_argument("--text", action="append", default=[], help="a sentence, post or idiom; may be repeated")
     scoring.add_argument("--texts", metavar="FILE", type=Path, help="further ones, one on each line")
     posts = parser.add_argument_group("with an aspect model, which also takes --num-beams (default: 4)")
     posts.add_argument("--image", action="append", default=[], help="the photo of each --text")
@@ -47,6 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     videos = parser.add_argument_group("with a video model")
     videos.add_argument("--window", metavar="S", type=float, help="seconds scored at a time (default: as trained)")
     videos.add_argument("--plot", metavar="FILE", type=Path, help="also draw the scores, as PNG, SVG or PDF")
+    idioms = parser.add_argument_group("with an idiom model")
+    idioms.add_argument("--context", action="append", default=[], help="a passage that uses each --text")
     captioning = parser.add_argument_group("with a caption model")
     for name, (kind, meaning) in _OPTIONS.items():
         captioning.add_argument(_flag(name), type=kind, metavar="N" if kind is int else "X", help=meaning)
@@ -66,6 +68,10 @@ def _lines(row: dict[str, Any]) -> str:
     if "aspects" in row:
         found = [[str(one["start"]), str(one["end"]), one["polarity"] or "-", one["term"]] for one in row["aspects"]]
         return "\n".join("\t".join(map(_printable, [row["id"], *line])) for line in found or [[]])
+    if "idiom" in row:
+        guesses = row["probabilities"] | ({"candidates": row["candidates"]} if row["candidates"] else {})
+        lines = [[row["idiom"], head, *(f"{k} {p:.3f}" for k, p in each.items())] for head, each in guesses.items()]
+        return "\n".join([*("\t".join(map(_printable, line)) for line in lines), *filter(None, [row["tree"]])])
     if "video" in row:
         times = [row["video"], f"{row['start']:.2f}", f"{row['end']:.2f}"]
         lines = [[*times, f"{one['score']:.4f}", one["text"]] for one in row["scores"]]
@@ -77,7 +83,7 @@ def _lines(row: dict[str, Any]) -> str:
 
 def _rows(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     from vlp_jax import search
-    from vlp_jax.cli import predict_aspects, predict_videos
+    from vlp_jax.cli import predict_aspects, predict_idioms, predict_videos
     from vlp_jax.search.batches import named_batches
     from vlp_jax.search.collection import read_sentences
     from vlp_jax.train.mesh import tune_process
@@ -90,11 +96,20 @@ def _rows(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
         )
     if not 1 <= options.get("sample", 1) <= 64:
         raise UserError(f"--sample is {args.sample}. Give 1 to 64.")
-    texts, model = args.text + (read_sentences(args.texts) if args.texts else []), search.load(args.model)
+    model = search.load(args.model)
     if isinstance(model, search.Index):
         raise UserError(f"{args.model} is an index. Query it with `vlp-jax search`.")
+    others = [*options, *(name for name in (*_OF_POSTS, "split") if getattr(args, name))]
+    if isinstance(model, search.IdiomModel):
+        if others := others + [name for name in ("window", "plot") if getattr(args, name) is not None]:
+            raise UserError(f"{_flag(others[0])} is not for idiom models such as {args.model}. Remove it.")
+        yield from predict_idioms.rows(model, args)
+        return
+    if args.context:
+        raise UserError(f"--context is for idiom models, and {args.model} is not one. Remove it.")
+    texts = args.text + (read_sentences(args.texts) if args.texts else [])
     if isinstance(model, search.VideoModel):
-        if others := [*options, *(name for name in (*_OF_POSTS, "split") if getattr(args, name))]:
+        if others:
             raise UserError(f"{_flag(others[0])} is not for video models such as {args.model}. Remove it.")
         yield from predict_videos.rows(model, args, texts)
         return

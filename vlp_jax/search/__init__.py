@@ -1,4 +1,4 @@
-"""Trained models in use: embedding, scoring, captioning, finding aspects, rewarding, indexing and searching."""
+"""Trained models in use: embedding, scoring, captioning, aspects, idioms, rewards, indexing and searching."""
 
 from pathlib import Path
 
@@ -6,6 +6,7 @@ from vlp_jax.catalogue import KINDS
 from vlp_jax.errors import UserError
 from vlp_jax.search import storage
 from vlp_jax.search.aspects import Aspect, AspectModel
+from vlp_jax.search.idioms import Feeling, IdiomModel
 from vlp_jax.search.index import Hit, Index
 from vlp_jax.search.models import CrossEncoder
 from vlp_jax.search.retriever import Retriever
@@ -21,7 +22,9 @@ __all__ = [
     "Caption",
     "Captioner",
     "CrossEncoder",
+    "Feeling",
     "Hit",
+    "IdiomModel",
     "Index",
     "Matcher",
     "Retriever",
@@ -31,11 +34,11 @@ __all__ = [
 ]
 
 
-def load(name: str) -> Retriever | CrossEncoder | Captioner | Matcher | AspectModel | VideoModel | Index:
+def load(name: str) -> Retriever | CrossEncoder | Captioner | Matcher | AspectModel | IdiomModel | VideoModel | Index:
     if (Path(name).expanduser() / storage.MANIFEST).is_file():
         return Index(name)
     model = load_model(name, KINDS)
-    for user in (Retriever, CrossEncoder, Captioner, Matcher, AspectModel, VideoModel):
+    for user in (Retriever, CrossEncoder, Captioner, Matcher, AspectModel, IdiomModel, VideoModel):
         if user.suits(model.card):
             return user(name, model)
     raise UserError(

@@ -25,7 +25,7 @@ from vlp_jax.recipes.mabsa.model import Mabsa
 from vlp_jax.recipes.mabsa.settings import DecodingSettings
 from vlp_jax.recipes.mabsa.tokens import Tuned
 from vlp_jax.recipes.mabsa.weights import MABSA
-from vlp_jax.search.loaded import Loaded, Picture, checked_options, listed
+from vlp_jax.search.loaded import Picture, RegionReader, checked_options, listed, power_of_two
 from vlp_jax.train.precision import activation_dtype
 from vlp_jax.weights.folder import Model, ModelCard
 
@@ -70,14 +70,14 @@ class _UsualShapes(DecodingTask):
 
     @functools.cached_property
     def shape(self) -> PackShape:
-        count, needs = min(self.per_pack, _power_of_two(len(self))), self.longest()
-        slots = _power_of_two(max(_SHORTEST_ROW, needs["encoder"]))
-        decoded = _power_of_two(needs["decoded"]) if self.given else int(self.decoded(np.array(slots)))
+        count, needs = min(self.per_pack, power_of_two(len(self))), self.longest()
+        slots = power_of_two(max(_SHORTEST_ROW, needs["encoder"]))
+        decoded = power_of_two(needs["decoded"]) if self.given else int(self.decoded(np.array(slots)))
         longest = {"encoder": slots, "text": slots, "regions": REGIONS * (needs["regions"] > 0), "decoded": decoded}
         return PackShape(count, {"encoder": Rows(max(1, count // 2), slots)}, {}, longest)
 
 
-class AspectModel(Loaded):
+class AspectModel(RegionReader):
     """A VLP-MABSA model that was fine-tuned for `task`."""
 
     kind = MABSA
@@ -213,8 +213,4 @@ def _slots(inputs: Inputs, number: int, given: bool) -> int:
         inputs.posts.post(number),
         inputs.sizes.pieces[number] + 2 + image_slots(inputs.region_counts[number]),
     )
-    return _power_of_two(max(_SHORTEST_ROW, int(needed))) if post.words and (post.aspects or not given) else 0
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+    return power_of_two(max(_SHORTEST_ROW, int(needed))) if post.words and (post.aspects or not given) else 0

@@ -37,12 +37,17 @@ class Loaded:
             raise UserError(f"{name} comes without a tokeniser. Convert it with `vlp-jax convert --tokenizer VOCAB`.")
         warn_of_assumed_heads(name, model.card)
         self._name, self._model, self._config = name, model, self.kind.config_of(model.card)
-        self._features = model.card.features or FeatureInfo("unknown", self._config.feature_width, 0)
         self._runner = PackRunner(make_mesh()).using(model.weights)
 
     @classmethod
     def suits(cls, card: ModelCard) -> bool:
         return card.kind == cls.kind.name
+
+
+class RegionReader(Loaded):
+    @functools.cached_property
+    def _features(self) -> FeatureInfo:
+        return self._model.card.features or FeatureInfo("unknown", self._config.feature_width, 0)
 
     def regions_of(self, images: Iterable[Picture]) -> list[Regions]:
         """Made as those of the model's training data were."""
@@ -108,6 +113,10 @@ def listed(given: Any, kind: Any, noun: str, wanted: str) -> list[Any]:
         if not isinstance(item, kind):
             raise UserError(f"{noun.capitalize()} {number} is a {type(item).__name__}. Give {wanted}.")
     return items
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 def check_lengths(texts: Iterable[str]) -> None:

@@ -20,13 +20,13 @@ from vlp_jax.recipes.lightningdot.evaluation import VIEWS, encoder
 from vlp_jax.recipes.lightningdot.model import TwoTowers
 from vlp_jax.recipes.lightningdot.weights import LIGHTNINGDOT
 from vlp_jax.search.given import GivenPairs, StoredRegions, paired, with_usual_shape
-from vlp_jax.search.loaded import Loaded, Picture, check_lengths, listed
+from vlp_jax.search.loaded import Picture, RegionReader, check_lengths, listed
 from vlp_jax.train.precision import activation_dtype
 from vlp_jax.weights.folder import Model
 from vlp_jax.weights.uniter import UNITER
 
 
-class Applied(Loaded):
+class Applied(RegionReader):
     """A model of captions and regions."""
 
     def __init__(self, name: str, model: Model) -> None:

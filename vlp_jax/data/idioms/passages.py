@@ -1,14 +1,25 @@
 """Reads the passages that use idioms: ChID's, with blanks, and sentences that spell their idiom out."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from vlp_jax.data.annotations.entries import MAX_CAPTION_CHARACTERS
 from vlp_jax.data.annotations.fields import spelt_value
+from vlp_jax.data.annotations.workbook import is_workbook
 from vlp_jax.data.idioms.idiom import BLANK, Context
-from vlp_jax.data.idioms.records import CONTEXT_NAMES, IDIOM_NAMES, Record, cell, checked_idiom, read_records, tidy
+from vlp_jax.data.idioms.records import (
+    CONTEXT_NAMES,
+    IDIOM_NAMES,
+    Record,
+    cell,
+    checked_idiom,
+    has_records,
+    read_records,
+    text_of,
+    tidy,
+)
 from vlp_jax.errors import UserError
 
 _BLANKS_APART = 20  # The original numbers blank i of passage n as 20n + i.
@@ -36,6 +47,20 @@ def read_passages(paths: Sequence[Path], encoding: str | None) -> Iterator[tuple
                 yield error
         if number == first:
             raise UserError(f"{path} holds no passages. Give ChID's lines, or a table with the columns idiom,sentence.")
+
+
+def read_uses(path: Path) -> list[tuple[str, Context]]:
+    """Of a lexicon, a file of passages, or a file with an idiom on each line."""
+    if path.is_file() and not is_workbook(path) and not has_records(path):
+        lines = {f"{path}, line {n}": line for n, line in enumerate(text_of(path, None).split("\n"), 1) if line.strip()}
+        if tabbed := [place for place, line in lines.items() if "\t" in line.strip()]:
+            raise UserError(f"{tabbed[0]} has several columns. Begin the file with a header, such as idiom,sentence.")
+        records: Iterable[tuple[str, Record]] = ((place, {"idiom": line}) for place, line in lines.items())
+    else:
+        records = read_records(path, None)
+    if uses := [use for place, record in records for use in uses_in(record, place)]:
+        return uses
+    raise UserError(f"{path} holds no idioms. Write one on each line, or a table with the columns idiom,sentence.")
 
 
 def uses_in(record: Record, place: str) -> list[tuple[str, Context]]:
@@ -70,7 +95,7 @@ def located(idiom: str, text: str, place: str, span: Any = None) -> Context:
                 f"{place}: the span {str(span)[:40]} is not [start, end) of its {len(words)} words. Fix it."
             )
         left, own, right = (" ".join(part) for part in (words[: span[0]], words[span[0] : span[1]], words[span[1] :]))
-        return Context(place, left, checked_idiom(own, place), right)
+        return Context(place, left + " " * bool(left), checked_idiom(own, place), " " * bool(right) + right)
     spelling = checked_idiom(tidy(span, place) or idiom, place)
     if BLANK in text:
         left, _, right = text.partition(BLANK)
@@ -80,14 +105,12 @@ def located(idiom: str, text: str, place: str, span: Any = None) -> Context:
     pattern = "(?<![a-z])" * spelling[0].isascii() + pattern + "(?![a-z])" * spelling[-1].isascii()
     if not (found := re.search(pattern, text, re.IGNORECASE)):
         raise AbsentIdiomError(
-            f"{place}: {spelling!r} is not in {text[:60]!r}. Spell it as the passage does, or mark its place as {BLANK}."
+            f"{place}: {spelling!r} is not in {text[:60]!r}. Spell it as the passage does, or put {BLANK} there."
         )
     return Context(place, text[: found.start()], found[0], text[found.end() :])
 
 
 def _checked(text: str, place: str) -> str:
     if len(text) > MAX_CAPTION_CHARACTERS:
-        raise UserError(
-            f"{place}: the passage has {len(text):,} characters, and the limit is {MAX_CAPTION_CHARACTERS:,}. Shorten it."
-        )
+        raise UserError(f"{place}: the passage has {len(text):,} characters. Shorten it to {MAX_CAPTION_CHARACTERS:,}.")
     return text

@@ -9,7 +9,7 @@ from typing import Any
 from vlp_jax.data.annotations.decoding import read_text
 from vlp_jax.data.annotations.fields import FormatError, plain, scalar, spelt_value
 from vlp_jax.data.annotations.json_text import is_json, json_documents
-from vlp_jax.data.annotations.table_text import table_records
+from vlp_jax.data.annotations.table_text import possible_headers, table_records
 from vlp_jax.data.annotations.workbook import is_workbook, sheet_text
 from vlp_jax.data.idioms.idiom import MAX_IDIOM_CHARACTERS
 from vlp_jax.errors import UserError
@@ -29,6 +29,12 @@ def text_of(path: Path, encoding: str | None) -> str:
     if not path.is_file():
         raise UserError(f"{path} {'is a folder' if path.is_dir() else 'does not exist'}. Give a file.")
     return sheet_text(path) if is_workbook(path) else read_text(path, encoding, CHINESE)
+
+
+def has_records(path: Path) -> bool:
+    """Whether a text file is JSON, or has a header that names a column of idioms."""
+    text = text_of(path, None)
+    return is_json(text) or any(_merit(cells) for _, _, cells in possible_headers(text))
 
 
 def read_records(path: Path, encoding: str | None) -> Iterator[tuple[str, Record]]:

@@ -99,8 +99,8 @@ class Affection(nn.Module):
 
         span, merges_NK, logits = Span.end_to_end(width_N, len(pack["places"])), None, {}
         if variant.reader.startswith("coattention"):
-            whole = variant.reader == "coattention-full"
-            other = Span(pack["context"]["slots"], pack["context"]["real"].at[:, 0].set(True)) if whole else span
+            whole = pack["context"] if variant.reader == "coattention-full" else None
+            other = Span.of(whole["start"], whole["count"], len(whole["places"])) if whole else span
             reader = CoAttention(std, self.dtype, name="coattention")
             own_ND, context_ND = reader(states[LITERAL], span, states[MASKED], other)
         elif variant.reader == "compose":
@@ -141,7 +141,7 @@ class Affection(nn.Module):
         two = jnp.arange(2)
         view = {"ids": two, "positions": two, "segments": jnp.ones((1, 2), jnp.int32)}
         levels = {str(level): {"example": 0 * two[level:], "place": two[: 2 - level]} for level in range(2)}
-        context = {"slots": two[None], "real": jnp.ones((1, 2), bool)}
+        context = {"start": two[:1], "count": two[1:] + 1, "places": two}
         return self(
             {LITERAL: view, MASKED: view, "width": two[1:] + 1, "places": two, "levels": levels, "context": context}
         )

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from vlp_jax.data.layout import Pack, pad, runs, token_stream
+from vlp_jax.data.layout import Pack, pad, token_stream
 from vlp_jax.data.planning import PackShape, choose_rows, roomy
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.recipes.affection.examples import UNKNOWN, Example, Examples
@@ -76,8 +76,8 @@ def lay_out(
         ids = [one.ids[view] for one in examples]
         pack[view] = token_stream(ids, [np.arange(len(own)) for own in ids], starts[view], shape.streams[view])
         if view == MASKED and config.variant.reader == "coattention-full":
-            slots, real = runs(starts[view], np.array([len(own) for own in ids]), shape, view)
-            pack["context"] = {"slots": slots, "real": real}
+            start_N, count_N = (pad(each, shape.examples, np.int32) for each in (starts[view], list(map(len, ids))))
+            pack["context"] = {"start": start_N, "count": count_N, "places": np.zeros(shape.longest[view], bool)}
         else:
             first_N = pad(starts[view] + [one.starts[view] for one in examples], shape.examples, np.int32)
             pack[view]["read"] = first_N[levels["pieces"]["example"]] + levels["pieces"]["place"]

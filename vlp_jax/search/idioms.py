@@ -1,0 +1,127 @@
+"""An affection model, applied to a caller's idioms."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from vlp_jax.console import log
+from vlp_jax.data.idioms.idiom import Context, Idiom, tokenised, use_arrays
+from vlp_jax.data.idioms.labels import CLASSES
+from vlp_jax.data.idioms.passages import located
+from vlp_jax.data.idioms.records import checked_idiom, tidy
+from vlp_jax.data.planning import PackShape, Rows
+from vlp_jax.errors import UserError, some
+from vlp_jax.recipes.affection.evaluation import predicted
+from vlp_jax.recipes.affection.examples import Examples, Selection
+from vlp_jax.recipes.affection.model import Affection
+from vlp_jax.recipes.affection.tasks import AffectionTask, node_needs
+from vlp_jax.recipes.affection.weights import AFFECTION
+from vlp_jax.search.loaded import Loaded, listed, power_of_two
+from vlp_jax.search.trees import composed, drawn
+from vlp_jax.train.precision import activation_dtype
+from vlp_jax.weights.folder import Model
+
+_PER_PACK, _SHORTEST_ROW, _FEWEST_PLACES = 16, 16, 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Feeling:
+    idiom: str
+    context: str | None  # None if the model did not read one
+    probabilities: dict[str, dict[str, float]]  # by head and class, the likeliest first
+    candidates: dict[str, float]  # of a latent variant: the training idioms that would best fill the masked place
+    pieces: tuple[str, ...]
+    merges: tuple[int, ...] | None  # of a tree reader: at each level, the place of the first of the two that it joins
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """The likeliest class of each head."""
+        return {head: next(iter(classes)) for head, classes in self.probabilities.items()}
+
+    @property
+    def tree(self) -> str | None:
+        """A drawing of the merges."""
+        return None if self.merges is None else drawn(composed(self.pieces, self.merges))
+
+
+class _UsualShapes(AffectionTask):
+    """Lengths and counts are powers of two, so that most calls compile nothing."""
+
+    @functools.cached_property
+    def shape(self) -> PackShape:
+        count, lengths = 1 if len(self) == 1 else self.per_pack, self.examples.lengths(self.items)
+        places = power_of_two(max(_FEWEST_PLACES, int(self.examples.width_N[self.items].max())))
+        longest = {view: power_of_two(max(_SHORTEST_ROW, int(length_N.max()))) for view, length_N in lengths.items()}
+        rows = {view: Rows(max(1, count // 2), length) for view, length in longest.items()}
+        nodes = node_needs(self.examples.config, np.full(max(1, count // 2), places), places)
+        return PackShape(count, rows, {name: int(n.sum()) for name, n in nodes.items()}, longest | {"idiom": places})
+
+
+class IdiomModel(Loaded):
+    """An affection model of the project calo or slide."""
+
+    kind = AFFECTION
+
+    def __init__(self, name: str, model: Model) -> None:
+        super().__init__(name, model)
+        assert model.card.word_pieces
+        self._tokenizer, self._module = model.card.word_pieces, Affection(self._config, dtype=activation_dtype("auto"))
+        self.project: str = self._config.project
+        self.variant: str = self._config.variant.name
+        self.reads_context: bool = self._config.reads_context
+
+    def predict(self, idioms: Iterable[str], contexts: Iterable[str | None] | None = None) -> list[Feeling]:
+        """A context spells its idiom out, or has #idiom# in its place."""
+        idioms = listed(idioms, str, "idiom", "a string")
+        contexts = [None] * len(idioms) if contexts is None else listed(contexts, str | None, "context", "a string")
+        if len(idioms) != len(contexts):
+            raise UserError(f"There are {len(idioms)} idioms and {len(contexts)} contexts. Give as many of each.")
+        uses = []
+        for number, (idiom, context) in enumerate(zip(idioms, contexts, strict=True), 1):
+            idiom = checked_idiom(tidy(idiom, place := f"Idiom {number}"), place)
+            uses.append((idiom, located(idiom, tidy(context, place), place)))
+        return self.of_uses(uses)
+
+    def of_uses(self, uses: Sequence[tuple[str, Context]]) -> list[Feeling]:
+        """Of idioms' names, each with where it stands."""
+        if not uses:
+            return []
+        arrays = use_arrays(tokenised(enumerate(context for _, context in uses), self._tokenizer))
+        selection = Selection([Idiom(name, -1, {}) for name, _ in uses], arrays, np.arange(len(uses)))
+        examples = Examples(selection, self._config, self._tokenizer)
+        self._warn(uses, examples)
+        sizes = np.array([power_of_two(max(_FEWEST_PLACES, width)) for width in examples.width_N.tolist()])
+        found: dict[int, dict[str, Any]] = {}
+        for size in np.unique(sizes):  # So that one long idiom does not slow the others.
+            task = _UsualShapes(examples, np.flatnonzero(sizes == size), _PER_PACK)
+            found |= predicted(self._runner, self._module, task)
+        return [self._feeling(*use, examples.span(number), found[number]) for number, use in enumerate(uses)]
+
+    def _warn(self, uses: Sequence[tuple[str, Context]], examples: Examples) -> None:
+        unknown = self._tokenizer.ids["[UNK]"]
+        if strange := [name[:40] for n, (name, _) in enumerate(uses) if 2 * np.mean(examples.span(n) == unknown) >= 1]:
+            log.warning(f"{self._name} does not know half or more of the pieces of {some(strange, 3)}.")
+        if self.reads_context and (bare := [name[:40] for name, context in uses if not context.key]):
+            log.warning(f"{self._name} was trained on idioms in their passages, and {some(bare, 3)} came without one.")
+        elif not self.reads_context and any(context.key for _, context in uses):
+            log.warning(f"{self._name} was trained on idioms alone, so it does not read their contexts.")
+
+    def _feeling(self, name: str, context: Context, span: np.ndarray, found: dict[str, Any]) -> Feeling:
+        config, probabilities = self._config, {}
+        for head in config.heads:
+            logits_C, classes = found["logits"][head.name].astype(float), CLASSES[config.project][head.name]
+            chances_C = np.exp(logits_C - np.logaddexp.reduce(logits_C))
+            probabilities[head.name] = {classes[c].english: float(chances_C[c]) for c in np.argsort(-chances_C)}
+        guessed = zip(found.get("candidates", ()), found.get("chances", ()), strict=True)
+        names = config.candidate_texts or [f"idiom {number}" for number in config.candidates]
+        return Feeling(
+            name,
+            "".join(context[1:]) if context.key and self.reads_context else None,
+            probabilities,
+            {names[place]: float(chance) for place, chance in guessed},
+            tuple(self._tokenizer.vocab[piece] for piece in span),
+            None if found["merges"] is None else tuple(found["merges"][: len(span) - 1].tolist()),
+        )
