@@ -42,7 +42,7 @@ def read_records(path: Path, encoding: str | None) -> Iterator[tuple[str, Record
     text, unit = text_of(path, encoding), "row" if is_workbook(path) else "line"
     try:
         for place, record in _objects(text) if is_json(text) else table_records(text, _merit):
-            fields = {plain(str(name)): value for name, value in reversed(record.items())}
+            fields = {plain(str(name)): value for name, value in reversed(list(record.items()))}
             yield f"{path}, {place.replace('line', unit, 1)}", fields
     except FormatError as error:
         raise UserError(f"{path}, {error}") from error
