@@ -1,33 +1,36 @@
-# make run | test | test-all | lint | setup. PYTHON and VENV may be overridden; ARGS is passed on to the command.
+# make run | test | test-all | lint | setup. PYTHON, VENV and CUDA may be overridden; ARGS is passed on to the command.
 VENV ?= .venv
 BIN := $(VENV)/bin
 # Python 3.12 and later get a newer, faster JAX. PYENV_VERSION makes pyenv's shims answer, and is harmless elsewhere.
 PYTHON ?= $(shell for v in 3.12 3.13 3 3.11; do \
 	PYENV_VERSION=$$v python$$v -c 'import sys, venv; assert sys.version_info >= (3, 11); print(sys.executable)' \
 	2>/dev/null && break; done)
-GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
+# CUDA=1 installs for NVIDIA GPUs, even on a machine that has none. By default the driver decides.
+CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo 1)
+GPU := $(filter 1,$(CUDA))
+READY := $(VENV)/.installed$(if $(GPU),-cuda)
 
 .PHONY: run test test-all lint setup
 
-run: $(VENV)/.installed
+run: $(READY)
 	$(BIN)/python -m vlp_jax.main --config=configs/pretrain.py $(ARGS)
 
-test: $(VENV)/.installed
+test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
 
-test-all: $(VENV)/.installed
+test-all: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
-lint: $(VENV)/.installed
+lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-setup: $(VENV)/.installed
+setup: $(READY)
 
-$(VENV)/.installed: pyproject.toml
+$(READY): pyproject.toml
 	@test -x $(BIN)/python || test -n "$(PYTHON)" || { echo "Python 3.11 or later is needed: make PYTHON=/path/to/python"; exit 2; }
 	test -x $(BIN)/python || "$(PYTHON)" -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable '.[dev$(GPU)]'
-	touch $@
+	$(BIN)/python -m pip install --quiet --editable '.[dev$(GPU:1=,cuda)]'
+	touch $(VENV)/.installed $@

@@ -32,7 +32,7 @@ def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Pat
         log.info("Writing the data, then compiling and warming up both sides.")
         words = np.array(write_vocabulary(scratch / "vocab", _CONTENT.vocab_size))
         write_idioms("calo", {"train": [_idiom(number, words, rng) for number in range(_IDIOMS)]}, scratch / "data")
-        base = BaseModel(case, scratch / "data", scratch / "vocab", layers, **{"encoders.calo": ""})
+        base = BaseModel(case, scratch / "data", scratch / "vocab", layers, **{"encoders.english": ""})
         ours = Trainer(base, (case,))
         # A step costs the same whatever its pack holds, so it counts as the mean of an epoch, last packs included.
         held, task = statistics.fmean(plan.examples for plan in ours.epoch(case)), ours.tasks[case]

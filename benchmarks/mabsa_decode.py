@@ -37,8 +37,7 @@ def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Pat
         log.info("Writing the data, then compiling and warming up both sides.")
         base = BaseModel("mabsa_finetune", *tweet_like.write(scratch, "val", _POSTS), layers)
         never_close(base)
-        runner, task = PackRunner(base.mesh), _task(base, _POSTS)
-        runner.params = base.params
+        runner, task = PackRunner(base.mesh).using(base.params), _task(base, _POSTS)
         batches = [_batch(task, posts) for posts in task.items[:_THEIR_POSTS].reshape(-1, _BATCH)]
         decode(runner, base.recipe.model, _task(base, 1))
         theirs.run("pointer_search", _batch(task, task.items[:1]))

@@ -19,7 +19,7 @@ def demo(config: ConfigDict) -> None:
 
 def small(config: ConfigDict) -> None:
     """A lexicon on a laptop: BERT with its embeddings frozen, for a few epochs. It reads no passages unless asked."""
-    config.encoders.update(calo="google-bert/bert-base-chinese", slide="google-bert/bert-base-uncased")
+    config.encoders.update(chinese="google-bert/bert-base-chinese", english="google-bert/bert-base-uncased")
     config.data.max_txt_len = 32
     config.optimizer.update(learning_rate=6e-5, warmup_fraction=0.1, clip_norm=1.0, eps=1e-8, freeze_below=1)
     config.update(class_weights="none", epochs=3, eval_every_epochs=0.5, log_every=20, checkpoint_every=0)
@@ -30,9 +30,9 @@ def small(config: ConfigDict) -> None:
 
 def base(config: ConfigDict) -> None:
     """The original's recipe with 20 passages of an idiom and the masked view. Without that view, its batch is 56."""
-    config.encoders.update(calo="hfl/chinese-bert-wwm-ext", slide="google-bert/bert-base-uncased")
+    config.encoders.update(chinese="hfl/chinese-bert-wwm-ext", english="google-bert/bert-base-uncased")
     config.model.variant = "max-pooling-masked"
-    config.data.update(max_txt_len=128, max_contexts=20, workers=1)
+    config.data.update(max_contexts=20, workers=1)
     config.optimizer.update(learning_rate=5e-5, warmup_steps=800, clip_norm=1.0, eps=1e-8, pack_mean_divisor=1)
     config.update(seed=77, steps=10_000, examples_per_pack=32, log_every=50, eval_every=100)
     config.update(final_checkpoint="best", final_splits=("all",))

@@ -6,7 +6,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 
-from vlp_jax.errors import UserError
+from vlp_jax.errors import Stopped, UserError
 
 log = logging.getLogger("vlp_jax")
 
@@ -41,6 +41,8 @@ def run_command(command: Callable[[], None]) -> int:
             file=sys.stderr,
         )
         return 2
+    except Stopped as stop:
+        return 128 + stop.signal
     except KeyboardInterrupt:
         print("Interrupted. The same command continues from what was saved.", file=sys.stderr)
         return 130
@@ -63,6 +65,7 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int, s
         bars.TimeRemainingColumn(),
         bars.TextColumn("{task.description}", markup=False),
     )
-    with bars.Progress(*columns, disable=not sys.stdout.isatty(), refresh_per_second=4) as bar:
+    shown = sys.stdout.isatty() and log.isEnabledFor(logging.INFO)
+    with bars.Progress(*columns, disable=not shown, refresh_per_second=4) as bar:
         task = bar.add_task("", total=total, completed=done)
         yield lambda done, note: bar.update(task, completed=done, description=note)

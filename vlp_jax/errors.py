@@ -1,4 +1,4 @@
-"""The error for faults that a user can put right."""
+"""The ways in which a command ends early: a fault that a user can put right, or a request to stop."""
 
 import difflib
 from collections.abc import Iterable, Sequence
@@ -6,6 +6,13 @@ from collections.abc import Iterable, Sequence
 
 class UserError(Exception):
     """Says what is wrong, where, and the remedy. Commands print it without a traceback and exit with status 2."""
+
+
+class Stopped(BaseException):
+    """A signal asked a run to end. Commands exit with 128 plus its number, as a shell reports it."""
+
+    def __init__(self, signal: int) -> None:
+        self.signal = signal
 
 
 def closest(word: str, known: Iterable[str]) -> str:

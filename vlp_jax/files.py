@@ -2,6 +2,8 @@
 
 import contextlib
 import csv
+import errno
+import fcntl
 import io
 import json
 import os
@@ -12,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from vlp_jax.errors import UserError
+
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 def cache_dir(topic: str) -> Path:
@@ -42,15 +46,38 @@ def staged(target: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def locked(path: Path, refusal: str = "", shared: bool = False) -> Iterator[bool]:
+    """Waits for a lock, or with `refusal` raises that. Yields False on a file system that has no locks.
+
+    The system releases the lock when its process ends in any way, so a stale one never blocks a new start.
+    """
+    with path.open("a+") as file:
+        try:
+            fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (fcntl.LOCK_NB if refusal else 0))
+            held = True
+        except BlockingIOError as error:
+            raise UserError(refusal) from error
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            held = False
+        yield held
+
+
 def require_vacant(folder: Path) -> None:
     """Refuses an output folder that would replace something."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} already exists. Choose another output folder, or delete this one first.")
 
 
-def write_text(path: Path, text: str) -> None:
-    with staged(path) as draft:
-        draft.write_text(text, encoding="utf-8")
+def write_text(path: Path, text: str, durable: bool = False) -> None:
+    """A `durable` file is on the disk before it appears, and so is whole even after a power cut."""
+    with staged(path) as draft, draft.open("w", encoding="utf-8") as file:
+        file.write(text)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -1,6 +1,8 @@
 """Trains or evaluates a recipe. Run again on the same workdir, training resumes."""
 
 import argparse
+import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,21 +11,42 @@ from vlp_jax import console
 from vlp_jax.errors import UserError, closest
 
 _OVERRIDE = "--config."
+_OWN_TO_A_HOST = re.compile(r"data\.(workers|(.*\.)?path)")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m vlp_jax.main",
         description=__doc__,
-        usage="%(prog)s --config=CONFIG[:PRESET] [--workdir=DIR] [--mode=train|eval] [--config.KEY=VALUE ...]",
+        usage="%(prog)s --config=CONFIG[:PRESET] [--workdir=DIR] [--mode=train|eval|check] [--config.KEY=VALUE ...]",
         epilog="--config.KEY=VALUE overrides a setting, as in --config.data.path=DIR. docs/config.md lists them all.",
         allow_abbrev=False,
     )
     parser.add_argument("--config", required=True, help="a config file or a shipped config's name, as pretrain:small")
     parser.add_argument("--workdir", type=Path, help="for checkpoints, logs and scores (default: runs/CONFIG-PRESET)")
-    parser.add_argument("--mode", choices=("train", "eval"), default="train")
+    parser.add_argument(
+        "--mode",
+        choices=("train", "eval", "check"),
+        default="train",
+        help="check validates and downloads all that training needs, and prints its size",
+    )
+    parser.add_argument("--devices", metavar="N", type=int, help="with --mode=check: plan for so many, on the CPU")
+    hosts = parser.add_argument_group("several hosts (srun and mpirun give the last two themselves)")
+    hosts.add_argument(
+        "--host-timeout", metavar="S", type=int, default=60, help="exit once another is silent so long (default: 60)"
+    )
+    hosts.add_argument("--coordinator", metavar="HOST:PORT", help="the host of process 0, and a free port on it")
+    hosts.add_argument("--processes", metavar="N", type=int, help="how many there are")
+    hosts.add_argument("--process", metavar="I", type=int, help="this one's number, from 0")
     args, rest = parser.parse_known_args(argv)
-    return console.run_command(lambda: _run(args, _overrides(rest)))
+    if args.devices is not None and (args.mode != "check" or not 1 <= args.devices <= 256):
+        parser.error("--devices goes with --mode=check, and is 1 to 256. To train on fewer, set CUDA_VISIBLE_DEVICES")
+    if args.host_timeout < 2:
+        parser.error("--host-timeout must be at least 2")
+    # JAX is imported only now, so that --help is quick, and so that data workers, which import this module, stay small.
+    from vlp_jax.train.launching import leaving
+
+    return leaving(lambda: console.run_command(lambda: _run(args, _overrides(rest))))
 
 
 def _overrides(arguments: list[str]) -> dict[str, str]:
@@ -39,11 +62,9 @@ def _overrides(arguments: list[str]) -> dict[str, str]:
 
 
 def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
-    # Imported here so that --help is quick, and so that data workers, which import this module, stay small.
     from vlp_jax.catalogue import RECIPES
-    from vlp_jax.train import checkpoints, config, mesh, run
+    from vlp_jax.train import checking, checkpoints, config, hosts, launching, memory, mesh, run
 
-    mesh.tune_process()
     values = config.read_config(args.config, overrides)
     name = str(values.get("recipe"))
     if name not in RECIPES:
@@ -53,7 +74,20 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
     workdir = (args.workdir or Path("runs") / f"{Path(file).stem}-{preset or 'demo'}").expanduser()
     if args.mode == "eval" and "init" not in overrides and checkpoints.saved_steps(workdir):
         settings = settings.model_copy(update={"init": ""})  # A preset's init is where training starts.
-    (run.train if args.mode == "train" else run.evaluate)(RECIPES[name], settings, workdir, mesh.make_mesh())
+
+    mesh.tune_process()
+    if args.devices:
+        mesh.imitate_devices(args.devices)
+    launch = launching.find_launch(args.coordinator, args.processes, args.process, os.environ)
+    with launching.joined(launch, args.host_timeout):
+        launching.require_given_gpus(os.environ)
+        flat = config.flatten(settings.model_dump(mode="json"))
+        shared = {f"values of config.{key}": flat[key] for key in flat if not _OWN_TO_A_HOST.fullmatch(key)}
+        hosts.require_same(shared | {"modes": args.mode}, "Start all with the same command.")
+        devices = mesh.make_mesh()
+        with memory.explained(settings, devices.size):
+            mode = {"train": run.train, "eval": run.evaluate, "check": checking.check}[args.mode]
+            mode(RECIPES[name], settings, workdir, devices)
 
 
 if __name__ == "__main__":

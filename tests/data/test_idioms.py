@@ -126,3 +126,60 @@ def test_an_idiom_is_found_however_its_place_is_given():
 def test_a_list_of_idioms_needs_no_header(tmp_path, text):
     (tmp_path / "list.txt").write_text(text, encoding="utf-16")
     assert [name for name, _ in read_uses(tmp_path / "list.txt")] == ["see red", "by, and large"]
+
+
+def test_a_list_keeps_entries_that_could_be_a_header_and_a_table_needs_one(tmp_path, messages):
+    (tmp_path / "list.txt").write_text("word, to the wise\nsee red\nphrase\nall ears\n")
+    assert [name for name, _ in read_uses(tmp_path / "list.txt")] == [
+        "word, to the wise",
+        "see red",
+        "phrase",
+        "all ears",
+    ]
+    (tmp_path / "uses.csv").write_text("see red,He saw red\n")
+    with pytest.raises(UserError, match="line 1 has several columns"):
+        read_uses(tmp_path / "uses.csv")
+    (tmp_path / "uses.csv").write_text("idiom,sentence\nsee red,He saw red\nface-to-face,We met face to face\n")
+    assert [use[1:] for _, use in read_uses(tmp_path / "uses.csv")] == [
+        ("", "see red", ""),
+        ("We met ", "face to face", ""),
+    ]
+    assert "uses.csv, line 2: 'see red' is not in" in messages.text
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("export.csv", f"content,groundTruth\nIt made me {BLANK},['see red']\n"),
+        ("by-idiom.json", '{"see red": ["It made me see red"]}'),
+    ],
+)
+def test_further_layouts_of_passages(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    ((idiom, context),) = read_passages([tmp_path / name], None)
+    assert (idiom, context[1:]) == ("see red", ("It made me ", "see red", ""))
+
+
+def test_gbk_that_begins_like_utf_8_and_traditional_labels(tmp_path):
+    (tmp_path / "mine.csv").write_bytes("idiom,sentiment\n庸庸碌碌,negative\n器宇不凡,褒義\n".encode("gbk"))
+    assert labels_in(tmp_path / "mine.csv") == {"庸庸碌碌": (2,), "器宇不凡": (1,)}
+
+
+def test_a_folder_with_only_the_originals_file_names_keeps_every_idiom_and_its_split(tmp_path):
+    (tmp_path / "calo.tsv").write_text(table(CALO, "\t"), encoding="utf-8")
+    (tmp_path / "idiomList.txt").write_text("['心花怒放']", encoding="utf-8")
+    assert labels_in(tmp_path) == LABELS
+    (tmp_path / "idiomLexicon.tsv").write_text("Idiom\tMaj. Label\tsplit\nsee red\tnegative\ttest\n")
+    assert [idiom.split for idiom in read_inventory(tmp_path).idioms] == ["test"]
+
+
+def test_english_idioms_with_emotions_are_still_english(tmp_path):
+    (tmp_path / "mine.csv").write_text(
+        "idiom,sentiment,emotion\none's all,negative,anger\nOne\u2019s All,negative,NA\n", "utf-8"
+    )
+    assert labels_in(tmp_path / "mine.csv") == {"one's all": (7, 2)}
+    (tmp_path / "mine.csv").write_text("idiom,sentiment,emotion\nsee red,0,anger\n")
+    with pytest.raises(UserError, match="has the sentiment '0'"):
+        labels_in(tmp_path / "mine.csv")
+    (tmp_path / "mine.csv").write_text("idiom,sentiment,emotion\nsee red,negative,\n")
+    assert read_inventory(tmp_path / "mine.csv").project == "slide"

@@ -65,7 +65,17 @@ def test_a_step_never_crosses_the_end_of_a_mined_sources_epoch():
     mixture = Mixture([Source("a", "set", Numbers(23), 1, mined=True)], 0, 5, Position(), 9)
     steps = [[mixture[5 * step + place] for place in range(5)] for step in range(9)]
     ends = next(number for number, step in enumerate(steps, 1) if step[-1][1].after.cursors["a/set"].epoch)
-    packs = [pack for step in steps[:ends] for pack in step]
-    assert sorted(n for pack, contents in packs if contents.examples for n in pack["examples"]) == list(range(23))
-    assert not packs[-1][1].examples and not any(packs[-1][0]["examples"])
-    assert steps[ends][0][1].examples
+    packs = [pack for step in steps[:ends] for pack, _ in step]
+    assert sorted(n for pack in packs if pack["noise"] for n in pack["examples"]) == list(range(23))
+    assert not packs[-1]["noise"] and sum(step[0][1].examples for step in steps[:ends]) == 23
+    assert steps[ends][0][0]["noise"]
+
+
+def test_a_process_loads_only_its_own_packs_and_knows_the_whole_step(monkeypatch):
+    whole, loaded, load = Mixture(SOURCES[:1], 0, 5, Position(), 40), [], Numbers.load
+    expected = [[whole[5 * step + place] for place in (3, 4)] for step in range(40)]
+    monkeypatch.setattr(Numbers, "load", lambda *arguments: loaded.append(1) or load(*arguments))
+    own = Mixture(SOURCES[:1], 0, 5, Position(), 40, range(3, 6))
+    found = [[own[3 * step + place] for place in range(3)] for step in range(40)]
+    assert [step[:2] for step in found] == expected and not any(step[2][0]["noise"] for step in found)
+    assert len(loaded) == 2 * 40 + 1  # and one to learn what an empty pack looks like

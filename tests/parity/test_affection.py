@@ -36,7 +36,6 @@ from vlp_jax.weights.sources import Source
 from vlp_jax.weights.tables import export_tensors, import_tensors
 
 COLUMNS = {"calo": {LATENT: 0, "fine_emotion": 2, "sentiment": 3}, "slide": {LATENT: 0, "sentiment": 1}}
-STORES = {"calo": "affection20_train.db", "slide": "slide20_train.db"}
 TREES = [name for name, variant in VARIANTS.items() if variant.reader == "compose"]
 
 
@@ -90,8 +89,9 @@ def packs_of(config, batches):
     ]
     longest = {view: max(int(need[view].max()) for need in needs) for view in config.views}
     lists = {name: 2 + max(int(need[name].sum()) for need in needs) for name in needs[0].keys() - longest}
-    rows = {view: Rows(4, 2 * length + 1) for view, length in longest.items()}
-    shape = PackShape(8, rows, lists, longest | {"idiom": places})
+    most = max(map(len, batches))
+    rows = {view: Rows(most // 2 + 1, 2 * length + 1) for view, length in longest.items()}
+    shape = PackShape(most + 2, rows, lists, longest | {"idiom": places})
     placements = [plan_packs(need, shape) for need in needs]
     return [lay_out(config, batch, one.starts, shape) for batch, (one,) in zip(batches, placements, strict=True)]
 
@@ -142,7 +142,7 @@ def test_outputs_gradients_and_trees(case_of, name):
         merges = prediction.merges_NK[row, : case.widths[row] - 1].tolist()
         assert merges[:-1] == [merge for merge in case.case["solo/merges"][row] if merge >= 0]
         if expected:
-            tree = composed(list("abcdefgh"[: case.widths[row]]), merges)
+            tree = composed(expected["nested"][0].split(), merges)
             assert nested(tree) == expected["nested"]
             assert drawn(tree).split("\n") == [line.rstrip() for line in expected["text"].splitlines()]
 
@@ -174,7 +174,9 @@ def test_training_with_fixed_noise(case_of, name):
 def test_trajectory(root, case_of, project, rule, devices):
     recorded = Recording(root / f"trajectory-{project}")
     case, given = case_of(recorded.meta["start_weights"].removeprefix("../")), recorded.meta["hparams"]
-    batches = [recorded.under(f"in/{number}/") for number in range(3)]
+    batches = [
+        recorded.under(f"in/{n}/") for n in sorted({key.split("/")[0] for key in recorded.under("in/")}, key=int)
+    ]
     widths = [np.full(*batch["gather_index"].shape[-2:]) for batch in batches]
     packs = packs_of(case.config, [examples_of(case.config, *pair) for pair in zip(batches, widths, strict=True)])
     same = {key: given[key] for key in ("learning_rate", "betas", "weight_decay", "warmup_steps")}
@@ -188,8 +190,10 @@ def test_trajectory(root, case_of, project, rule, devices):
 
     expected = recorded.under(f"{rule}/")
     for update, numbers in enumerate(np.arange(len(expected["loss"])).reshape(settings.steps, -1)):
-        state, report = stepper.steps["affection"](state, deal([packs[number % 3] for number in numbers], mesh))
-        sizes = [len(widths[number % 3]) for number in numbers]
+        state, report = stepper.steps["affection"](
+            state, deal([packs[number % len(packs)] for number in numbers], mesh)
+        )
+        sizes = [len(widths[number % len(packs)]) for number in numbers]
         close(means(report.outcome)["loss"], np.average(expected["loss"][numbers], weights=sizes))
         close(report.rate, expected["lr"][update], atol=0)
         close(report.grad_norm, expected["grad_norm"][update])
@@ -222,14 +226,29 @@ def expected(root, project):
 
 
 @pytest.fixture(scope="module")
+def options(root, project):
+    return json.loads((root / "data" / f"{project}.json").read_text(encoding="utf-8"))
+
+
+@pytest.fixture(scope="module")
+def bert(root, options):
+    return root / "data" / options["pretrained_model_name_or_path"]
+
+
+@pytest.fixture(scope="module")
+def stores(root, options):
+    return root / "data" / "txt" / options["pretrained_model_name_or_path"] / options["train_txt_db"]
+
+
+@pytest.fixture(scope="module")
 def annotations(root, project):
     return root / "data" / "annotations" / ("slide" if project == "slide" else "")
 
 
 @pytest.fixture(scope="module", params=["stores", "prepared"])
-def data(request, root, project, annotations, tmp_path_factory):
+def data(request, project, stores, annotations, tmp_path_factory):
     if request.param == "stores":
-        return root / "data" / "txt" / "tiny-bert" / STORES[project]
+        return stores
     out = tmp_path_factory.mktemp("idioms") / project
     assert cli(["prepare", str(annotations), "--out", str(out)]) == 0
     return out
@@ -244,8 +263,8 @@ def test_idioms_have_the_originals_ids_and_labels(annotations, expected):
         assert idioms[number].labels == {head: labels[head] for head in ("fine_emotion", "sentiment") if head in labels}
 
 
-def test_records(root, data, expected):
-    opened, tokenizer = open_idioms(str(data)), load_tokenizer(str(root / "data" / "tiny-bert"))
+def test_records(bert, data, expected):
+    opened, tokenizer = open_idioms(str(data)), load_tokenizer(str(bert))
     for split, records in expected["records"].items():
         uses, members, found = opened.uses(split, tokenizer), opened.members(split), []
         for key, idiom, start, left, width, right in zip(
@@ -257,15 +276,15 @@ def test_records(root, data, expected):
         assert sorted(found) == sorted((one["idiom"], one["input_ids"], one["position"]) for one in records.values())
 
 
-def test_examples_candidates_and_class_weights(root, data, expected):
+def test_examples_candidates_and_class_weights(bert, options, data, expected):
     def described(example):
         return [ids.tolist() for ids in example.ids.values()], list(example.starts.values()), example.targets
 
     for dataset in expected["datasets"]:
         settings = AffectionSettings(
             recipe="affection",
-            tokenizer=str(root / "data" / "tiny-bert"),
-            data={"path": str(data), "max_txt_len": 16, "use_unlabeled": dataset["use_unlabeled"]},
+            tokenizer=str(bert),
+            data={"path": str(data), "max_txt_len": options["max_txt_len"], "use_unlabeled": dataset["use_unlabeled"]},
             model={"masked": dataset["masked"], "latent": dataset["masked"], "use_context": dataset["use_context"]},
         )
         recipe = AffectionRecipe(settings, AffectionRecipe.starting_model(settings).card)
@@ -285,26 +304,25 @@ def rows_of(path):
     return list(csv.reader(path.read_text(encoding="utf-8-sig").splitlines()))
 
 
-def test_a_converted_run_gives_the_originals_result_files(root, project, tmp_path):
-    run, bert, model = root / f"run-{project}", root / "data" / "tiny-bert", tmp_path / "model"
+def test_a_converted_run_gives_the_originals_result_files(root, project, bert, stores, tmp_path):
+    run, model = root / f"run-{project}", tmp_path / "model"
+    meta = json.loads((run / "meta.json").read_text())
     hints = ["--model-config", str(bert / "config.json"), "--tokenizer", str(bert)]
     assert cli(["convert", str(run), str(model), *hints]) == 0
-    stores = root / "data" / "txt" / "tiny-bert" / STORES[project]
-    flags = [f"--config.init={model}", f"--config.data.path={stores}", "--config.data.max_txt_len=None"]
+    flags = [f"--config.init={model}", f"--config.data.path={stores}"]
     assert main(["--config=affection:base", "--mode=eval", f"--workdir={tmp_path / 'run'}", *flags]) == 0
 
     written = tmp_path / "run" / "predictions"
-    originals = {path.name.replace("_4", "_0"): rows_of(path) for path in (run / "results_solo").iterdir()}
+    originals = {
+        path.name.replace(f"_{meta['step']}", "_0"): rows_of(path) for path in (run / "results_solo").iterdir()
+    }
     assert {path.name for path in written.iterdir()} == originals.keys()
     for name, rows in originals.items():
         ours = rows_of(written / name)
         assert ours[0] == rows[0] and [row[:2] for row in ours] == [row[:2] for row in rows]
         close(*(np.array([row[2:] for row in table[1:]], float) for table in (ours, rows)))
 
-    scores, meta = (
-        json.loads((tmp_path / "run" / "eval.json").read_text())["val"],
-        json.loads((run / "meta.json").read_text()),
-    )
+    scores = json.loads((tmp_path / "run" / "eval.json").read_text())["val"]
     close(scores["acc"], 100 * meta["log_solo"]["val/acc"])
     for head in COLUMNS[project].keys() - {LATENT}:
         close(scores[f"{head}/idiom_acc"], meta["log_solo"][f"val/{head}"])

@@ -46,6 +46,14 @@ def test_a_lexicon_smaller_than_a_pack_trains_stops_early_and_closes_with_the_be
     assert capsys.readouterr().out.count("Stopped early") == 2 and saved_steps(tmp_path)[-1] == best["step"] + 15
 
 
+def test_the_script_of_the_idioms_picks_the_encoder(tiny_recipe, lexicon, golden):
+    encoders = {"encoders.chinese": "/nowhere/chinese.pt", "encoders.english": "/nowhere/english.pt"}
+    stores = next((golden / "affection/data/txt").glob("*/affection*_train.db"))
+    for path, script in ((lexicon["data.path"], "english"), (str(stores), "chinese")):
+        with pytest.raises(UserError, match=f"{script}.pt does not exist"):
+            tiny_recipe(encoders | {"data.path": path}, RECIPE)
+
+
 def test_the_masked_view_needs_passages(tiny_recipe, lexicon):
     with pytest.raises(UserError, match=r"has a passage. Prepare the data with --contexts"):
         tiny_recipe(lexicon | {"model.variant": "max-pooling-masked"}, RECIPE)

@@ -19,7 +19,7 @@ from vlp_jax.recipes.mabsa.settings import DecodingSettings
 from vlp_jax.recipes.mabsa.tokens import FIRST_POINTER, FIRST_TAG
 from vlp_jax.train.evaluation import PackRunner
 from vlp_jax.train.mesh import make_mesh
-from vlp_jax.train.run import with_steps
+from vlp_jax.train.plan import with_steps
 from vlp_jax.weights.sources import file_finder
 
 PRETRAIN, FINETUNE = "mabsa_pretrain", "mabsa_finetune"

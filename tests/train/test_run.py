@@ -17,7 +17,7 @@ import pytest
 from vlp_jax.catalogue import KINDS
 from vlp_jax.errors import UserError
 from vlp_jax.main import main
-from vlp_jax.train import workdir
+from vlp_jax.train import resuming, workdir
 from vlp_jax.train.checkpoints import read_progress, saved_steps
 from vlp_jax.train.loading import load_model
 from vlp_jax.weights.folder import save_model
@@ -182,13 +182,13 @@ def test_another_run_is_not_resumed(finished, flags, make_dataset, capsys):
 
 
 def test_a_setting_that_an_old_run_lacks_counts_as_its_default(tiny_settings, tmp_path):
-    saved = workdir.fixed_settings(tiny_settings())
+    saved = resuming.fixed_settings(tiny_settings())
     del saved["mrm_prob"]
-    workdir.check_same_settings(tmp_path, saved, tiny_settings())
+    resuming.check_same_settings(tmp_path, saved, tiny_settings())
     with pytest.raises(UserError, match=r"mrm_prob was 0\.15 and is now 0\.5"):
-        workdir.check_same_settings(tmp_path, saved, tiny_settings({"mrm_prob": 0.5}))
+        resuming.check_same_settings(tmp_path, saved, tiny_settings({"mrm_prob": 0.5}))
     with pytest.raises(UserError, match=r"extra\.weight was 2 and is now unset"):
-        workdir.check_same_settings(tmp_path, saved | {"data.more.extra.weight": 2}, tiny_settings())
+        resuming.check_same_settings(tmp_path, saved | {"data.more.extra.weight": 2}, tiny_settings())
 
 
 def test_another_tools_folder_is_left_alone(flags, tmp_path, capsys):

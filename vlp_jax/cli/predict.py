@@ -49,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     videos.add_argument("--plot", metavar="FILE", type=Path, help="also draw the scores, as PNG, SVG or PDF")
     idioms = parser.add_argument_group("with an idiom model")
     idioms.add_argument("--context", action="append", default=[], help="a passage that uses each --text")
+    idioms.add_argument("--encoding", metavar="NAME", help="of a file of idioms (default: Unicode, else GBK)")
     captioning = parser.add_argument_group("with a caption model")
     for name, (kind, meaning) in _OPTIONS.items():
         captioning.add_argument(_flag(name), type=kind, metavar="N" if kind is int else "X", help=meaning)
@@ -105,8 +106,8 @@ def _rows(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
             raise UserError(f"{_flag(others[0])} is not for idiom models such as {args.model}. Remove it.")
         yield from predict_idioms.rows(model, args)
         return
-    if args.context:
-        raise UserError(f"--context is for idiom models, and {args.model} is not one. Remove it.")
+    if args.context or args.encoding:
+        raise UserError(f"--context and --encoding are for idiom models, and {args.model} is not one. Remove them.")
     texts = args.text + (read_sentences(args.texts) if args.texts else [])
     if isinstance(model, search.VideoModel):
         if others:

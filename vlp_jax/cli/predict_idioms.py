@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vlp_jax.data.idioms.idiom import Context
 from vlp_jax.data.idioms.passages import read_uses
 from vlp_jax.errors import UserError
 from vlp_jax.search.idioms import Feeling, IdiomModel
@@ -22,7 +21,7 @@ def rows(model: IdiomModel, args: argparse.Namespace) -> Iterator[dict[str, Any]
     texts = args.text * len(args.context) if len(args.text) == 1 and args.context else args.text
     if args.context and len(args.context) != len(texts):
         raise UserError(f"There are {len(texts)} of --text and {len(args.context)} of --context. Give one for each.")
-    uses: Iterator[tuple[str, Context]] = iter([use for path in paths for use in read_uses(path)])
+    uses = iter([use for path in paths for use in read_uses(path, args.encoding, model.reads_context)])
     yield from map(_row, model.predict(texts, args.context or None))
     while batch := list(itertools.islice(uses, _BATCH)):
         yield from map(_row, model.of_uses(batch))

@@ -217,4 +217,6 @@ def _report(dataset: "Dataset", recipe: str) -> None:
         command += f" --config.eval_split={list(splits)[-1]}"
     if recipe == "pretrain" and not dataset.features.classes:
         command += " --config.tasks.mrckl=0"
+    if recipe == "affection" and all(split.caption_count for split in splits.values()):
+        command += " --config.model.variant=max-pooling-masked"
     log.info("Next: %s", command)

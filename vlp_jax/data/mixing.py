@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from vlp_jax.data.layout import Pack, emptied
-from vlp_jax.data.streams import Cursor, PackStream, Task
+from vlp_jax.data.layout import Pack
+from vlp_jax.data.streams import Cursor, PackPlan, PackStream, Task
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Position:
 
 @dataclasses.dataclass(frozen=True)
 class Contents:
-    """What the host needs to know of one pack or one step."""
+    """What the host needs to know of a step."""
 
     objective: str
     source: str
@@ -59,41 +59,53 @@ def source_at(step: int, seed: int, sources: Sequence[Source]) -> Source:
 
 
 class Mixture:
-    """The packs of steps `start.step + 1` to `steps`, by number, as a Grain source.
+    """One process's packs of steps `start.step + 1` to `steps`, by number and each with its step's contents.
 
-    A pack's cursor depends on all earlier packs, so reading walks forward through the plans, which touches no data.
+    It is a Grain source. `own` has that process's places in a step, and those beyond `packs_per_step` get empty packs.
+    A pack's cursor depends on all earlier packs, so reading walks forward through every plan, which touches no data.
     That is cheap for the rising numbers that a worker asks for. It is not thread-safe.
 
     The step in which a mined source's epoch ends is topped up with empty packs. The steps after it are void: whoever
     reads them must mine again, and go on with a new mixture.
     """
 
-    def __init__(self, sources: Sequence[Source], seed: int, packs_per_step: int, start: Position, steps: int) -> None:
-        self._sources, self._seed, self.packs_per_step = sources, seed, packs_per_step
-        self._start, self._steps = start, steps
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        seed: int,
+        packs_per_step: int,
+        start: Position,
+        steps: int,
+        own: range | None = None,
+    ) -> None:
+        self._sources, self._seed, self._packs_per_step = sources, seed, packs_per_step
+        self._start, self._steps, self.own = start, steps, own or range(packs_per_step)
         self._streams: dict[str, PackStream] = {}
-        self._cursors = dict(start.cursors)
-        self._walked = 0
+        self._planned: tuple[list[tuple[Cursor, PackPlan]], Contents] | None = None
 
     def __len__(self) -> int:
-        return max(0, self._steps - self._start.step) * self.packs_per_step
+        return max(0, self._steps - self._start.step) * len(self.own)
 
     def __getitem__(self, number: int) -> tuple[Pack, Contents]:
-        if number < self._walked:
-            self._cursors, self._walked = dict(self._start.cursors), 0
-        while True:
-            step = self._start.step + 1 + self._walked // self.packs_per_step
-            source = source_at(step, self._seed, self._sources)
-            if source.name not in self._streams:
-                self._streams[source.name] = PackStream(source.task, source.name, self._seed)
-            stream, cursor = self._streams[source.name], self._cursors.get(source.name, Cursor())
-            spare = source.mined and self._walked % self.packs_per_step > 0 and cursor == Cursor(cursor.epoch)
-            self._cursors[source.name] = cursor if spare else stream.after(cursor)
-            self._walked += 1
-            if self._walked > number:
+        step, place = self._start.step + 1 + number // len(self.own), self.own[number % len(self.own)]
+        if self._planned is None or step < self._planned[1].after.step:
+            self._planned = self._plan(self._start)
+        while self._planned[1].after.step < step:
+            self._planned = self._plan(self._planned[1].after)
+        packs, contents = self._planned
+        stream = self._streams[contents.source]
+        return stream.load(*packs[place]) if place < len(packs) else stream.empty, contents
+
+    def _plan(self, before: Position) -> tuple[list[tuple[Cursor, PackPlan]], Contents]:
+        source = source_at(before.step + 1, self._seed, self._sources)
+        if source.name not in self._streams:
+            self._streams[source.name] = PackStream(source.task, source.name, self._seed)
+        stream, cursor, packs = self._streams[source.name], before.cursors.get(source.name, Cursor()), []
+        for _ in range(self._packs_per_step):
+            packs.append((cursor, stream.plan(cursor)))
+            cursor = stream.after(cursor)
+            if source.mined and cursor == Cursor(cursor.epoch):
                 break
-        plan, after = stream.plan(cursor), Position(step, dict(self._cursors))
-        if spare:
-            return emptied(stream.load(cursor)), Contents(source.objective, source.name, 0, 0, 0, after)
-        contents = Contents(source.objective, source.name, plan.examples, plan.tokens, source.task.shape.slots, after)
-        return stream.load(cursor), contents
+        examples, tokens = sum(plan.examples for _, plan in packs), sum(plan.tokens for _, plan in packs)
+        after, slots = Position(before.step + 1, {**before.cursors, source.name: cursor}), source.task.shape.slots
+        return packs, Contents(source.objective, source.name, examples, tokens, len(packs) * slots, after)

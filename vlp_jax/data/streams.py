@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from vlp_jax.data.layout import Pack
+from vlp_jax.data.layout import Pack, emptied
 from vlp_jax.data.planning import PackShape, plan_packs
 
 _WINDOW_PACKS = 128  # Only a window's last packs are part empty, so this bounds their share.
@@ -75,8 +75,16 @@ class PackStream:
     def plan(self, cursor: Cursor) -> PackPlan:
         return self._window(cursor.epoch, cursor.window)[cursor.pack]
 
-    def load(self, cursor: Cursor) -> Pack:
-        return self.task.load(self.plan(cursor), self._rng(3, *cursor))
+    def load(self, cursor: Cursor, plan: PackPlan | None = None) -> Pack:
+        """Whoever has kept the cursor's plan can spare its window being planned again."""
+        return self.task.load(plan or self.plan(cursor), self._rng(3, *cursor))
+
+    @functools.cached_property
+    def empty(self) -> Pack:
+        """Only a loaded pack tells which arrays there are."""
+        first = self.task.draw(np.zeros(1, np.int32), self._rng(4))
+        (placement,) = plan_packs(first, self.task.shape)
+        return emptied(self.task.load(PackPlan(first, placement.starts), self._rng(4)))
 
     def after(self, cursor: Cursor) -> Cursor:
         epoch, window, pack = cursor

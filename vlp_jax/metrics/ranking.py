@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vlp_jax.metrics.recall import DEPTHS, candidate_ranks, recall_of_ranks
 
@@ -24,27 +25,36 @@ def nearest(query_D: np.ndarray, item_ID: np.ndarray, count: int) -> tuple[np.nd
     return best_K, score_K
 
 
-def top_items(query_QD: np.ndarray, item_ID: np.ndarray, count: int) -> np.ndarray:
-    """The best items of many queries, the best first, computed on the device."""
-    count = min(count, len(item_ID))
-    blocks = {start: jnp.asarray(item_ID[start:][:_ITEMS_AT_ONCE]) for start in range(0, len(item_ID), _ITEMS_AT_ONCE)}
+def top_items(query_QD: np.ndarray, item_ID: np.ndarray, count: int, mesh: Mesh | None = None) -> np.ndarray:
+    """The best items of many queries, the best first. The devices of `mesh` share out the queries."""
+    mesh, count = mesh or Mesh(np.array(jax.local_devices()[:1]), ("queries",)), min(count, len(item_ID))
+    whole, shared_out = (NamedSharding(mesh, spec) for spec in (PartitionSpec(), PartitionSpec(mesh.axis_names)))
+
+    def put(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
+        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+    blocks = {start: put(item_ID[start:][:_ITEMS_AT_ONCE], whole) for start in range(0, len(item_ID), _ITEMS_AT_ONCE)}
     found = []
-    for first in range(0, len(query_QD), _QUERIES_AT_ONCE):
-        queries = jnp.asarray(query_QD[first : first + _QUERIES_AT_ONCE])
-        best = (np.full((len(queries), count), -np.inf, np.float32), np.zeros((len(queries), count), np.int32))
+    for first in range(0, len(query_QD), _QUERIES_AT_ONCE * mesh.size):
+        some_QD = query_QD[first : first + _QUERIES_AT_ONCE * mesh.size]
+        queries = put(np.pad(some_QD, ((0, -len(some_QD) % mesh.size), (0, 0))), shared_out)
+        best = tuple(put(np.full((len(queries), count), v), shared_out) for v in (np.float32(-np.inf), np.int32(0)))
         for start, items in blocks.items():
-            best = _merged(best, queries, items, start, count)
-        found.append(np.asarray(best[1]))
+            best = _merger(mesh, count)(best, queries, items, start)
+        found.append(np.asarray(jax.device_put(best[1], whole))[: len(some_QD)])
     return np.concatenate(found)
 
 
-@functools.partial(jax.jit, static_argnames="count")
-def _merged(
-    best: tuple[jax.Array, jax.Array], query_QD: jax.Array, item_ID: jax.Array, start: int, count: int
-) -> tuple:
-    score_QK, item_QK = jax.lax.top_k(jnp.matmul(query_QD, item_ID.T, precision="highest"), min(count, len(item_ID)))
-    score_QK, kept_QK = jax.lax.top_k(jnp.concatenate([best[0], score_QK], 1), count)
-    return score_QK, jnp.take_along_axis(jnp.concatenate([best[1], start + item_QK], 1), kept_QK, 1)
+@functools.cache
+def _merger(mesh: Mesh, count: int) -> Callable[..., tuple[jax.Array, jax.Array]]:
+    def merged(best: tuple[jax.Array, jax.Array], query_QD: jax.Array, item_ID: jax.Array, start: jax.Array) -> tuple:
+        score_QI = jnp.matmul(query_QD, item_ID.T, precision="highest")
+        score_QK, item_QK = jax.lax.top_k(score_QI, min(count, len(item_ID)))
+        score_QK, kept_QK = jax.lax.top_k(jnp.concatenate([best[0], score_QK], 1), count)
+        return score_QK, jnp.take_along_axis(jnp.concatenate([best[1], start + item_QK], 1), kept_QK, 1)
+
+    own, whole = PartitionSpec(mesh.axis_names), PartitionSpec()
+    return jax.jit(jax.shard_map(merged, mesh=mesh, in_specs=(own, own, whole, whole), out_specs=own))
 
 
 def reranked_recall(
@@ -53,14 +63,15 @@ def reranked_recall(
     image_of_N: np.ndarray,
     depths: Sequence[int],
     score: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    mesh: Mesh | None = None,
 ) -> dict[int, dict[str, float]]:
     """Recall when each query's top candidates are put in the order of `score(captions, images)` alone, by depth.
 
     Items beyond the depth keep their places. `score` is called once, with each candidate pair once.
     """
     images, captioned, deepest = len(image_MD), np.unique(image_of_N), max(depths)
-    image_NK = top_items(text_ND, image_MD, max(deepest, *DEPTHS))
-    caption_CK = top_items(image_MD[captioned], text_ND, max(deepest, *DEPTHS)).astype(np.int64)
+    image_NK = top_items(text_ND, image_MD, max(deepest, *DEPTHS), mesh)
+    caption_CK = top_items(image_MD[captioned], text_ND, max(deepest, *DEPTHS), mesh).astype(np.int64)
     keys = (np.arange(len(text_ND))[:, None] * images + image_NK, caption_CK * images + captioned[:, None])
     distinct = np.union1d(*(key[:, :deepest] for key in keys))
     scores = score(*np.divmod(distinct, images))

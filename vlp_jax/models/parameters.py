@@ -24,12 +24,24 @@ def shapes_of(model: nn.Module) -> dict[str, jax.ShapeDtypeStruct]:
 
 
 def complete(model: nn.Module, given: Mapping[str, Any], seed: int, sharding: Any = None) -> Params:
-    """The `given` weights, and new ones for the rest, on the devices."""
+    """The `given` weights, and new ones for the rest, on the devices. `sharding` is one for all, or a dict by path."""
 
     def fresh() -> Params:
         return {path: value for path, value in initialise(model, jax.random.key(seed)).items() if path not in given}
 
-    return jax.jit(fresh, out_shardings=sharding)() | jax.device_put(dict(given), sharding)
+    of_fresh = {p: own for p, own in sharding.items() if p not in given} if isinstance(sharding, dict) else sharding
+    return jax.jit(fresh, out_shardings=of_fresh)() | placed(given, sharding)
+
+
+def placed(weights: Mapping[str, Any], sharding: Any) -> Params:
+    """Like `device_put`, which with several processes would send each array to all of them, to compare the copies."""
+
+    def put(weight: Any, own: Any) -> jax.Array:
+        if own is None or own.is_fully_addressable or isinstance(weight, jax.Array):
+            return jax.device_put(weight, own)
+        return jax.make_array_from_callback(weight.shape, own, weight.__getitem__)
+
+    return {path: put(w, sharding[path] if isinstance(sharding, dict) else sharding) for path, w in weights.items()}
 
 
 def parts_of(paths: Any) -> list[str]:

@@ -1,13 +1,39 @@
 """The transformer block."""
 
+import re
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax.typing import DTypeLike
 
 from vlp_jax.nn.attention import Attention, Memory
 from vlp_jax.nn.dropout import Dropout
 from vlp_jax.nn.layers import ACTIVATIONS, layer_norm, projected
+
+
+class Deferred(struct.PyTreeNode):
+    """In place of a block's parameter: a device's part of it, and how the block is to run."""
+
+    value: jax.Array
+    sliced: tuple[str, int] | None = struct.field(pytree_node=False)  # over which mesh axis, and along which of its own
+    remat: bool = struct.field(pytree_node=False)  # whether the backward pass computes the block again
+
+    def whole(self) -> jax.Array:
+        if self.sliced is None:
+            return self.value
+        return jax.lax.all_gather(self.value, self.sliced[0], axis=self.sliced[1], tiled=True)
+
+
+def is_in_block(path: str) -> bool:
+    """Every model names its blocks layer_N, and nothing else so."""
+    return bool(re.search(r"(^|/)layer_\d+/", path))
+
+
+def _is_deferred(node: Any) -> bool:
+    return isinstance(node, Deferred)
 
 
 class Block(nn.Module):
@@ -33,6 +59,20 @@ class Block(nn.Module):
         self, x_TD: jax.Array, visible_BLL: jax.Array, read_M: jax.Array | None = None, memory: Memory | None = None
     ) -> jax.Array:
         """With `read_M`, everything after the last attention's weights is computed for those positions only."""
+
+        def run(block: Block, x_TD: jax.Array) -> jax.Array:
+            return block._run(x_TD, visible_BLL, read_M, memory)
+
+        own = jax.tree.leaves(self.variables.get("params", {}), _is_deferred)
+        if not any(map(_is_deferred, own)):
+            return run(self, x_TD)
+        opened = nn.map_variables(run, "params", lambda tree: jax.tree.map(Deferred.whole, tree, is_leaf=_is_deferred))
+        return (nn.remat(opened) if own[0].remat else opened)(self, x_TD)
+
+    @nn.nowrap
+    def _run(
+        self, x_TD: jax.Array, visible_BLL: jax.Array, read_M: jax.Array | None, memory: Memory | None
+    ) -> jax.Array:
         x_TD = self._attended("attention", x_TD, visible_BLL, None if memory else read_M)
         if memory:
             x_TD = self._attended("cross_attention", x_TD, memory.visible_BQK, read_M, memory)

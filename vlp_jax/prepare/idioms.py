@@ -36,6 +36,7 @@ def prepare_idioms(
 
     split_of = {text: idiom.split or "train" for text, (idiom, _) in labelled.items()}
     if set(split_of.values()) == {"train"}:
+        log.info(f"The source holds nothing out, so the splits are drawn by idiom, with seed {splitting.seed}.")
         drawn = draw_splits([Entry(text, None, {}) for text in labelled], splitting)
         split_of = {entry.name: split for split, entries in drawn.items() for entry in entries}
     else:
@@ -47,7 +48,7 @@ def prepare_idioms(
 
 def _with_contexts(inventory: Inventory, passages: Sequence[Path], encoding: str | None) -> list[Used]:
     """An idiom that only passages have joins without labels."""
-    found = {form(idiom.text, inventory.project): (idiom, list[Context]()) for idiom in inventory.idioms}
+    found = {form(idiom.text): (idiom, list[Context]()) for idiom in inventory.idioms}
     absent, read = [], 0
     for use in read_passages(passages, encoding):
         if isinstance(use, AbsentIdiomError):
@@ -55,7 +56,7 @@ def _with_contexts(inventory: Inventory, passages: Sequence[Path], encoding: str
             continue
         name, context = use
         name = inventory.spellings.get(context.span) or inventory.spellings.get(name, name)
-        found.setdefault(form(name, inventory.project), (Idiom(name, len(found), {}), []))[1].append(context)
+        found.setdefault(form(name), (Idiom(name, len(found), {}), []))[1].append(context)
         read += 1
     if absent and not read:
         raise absent[0]

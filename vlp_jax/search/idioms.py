@@ -82,7 +82,8 @@ class IdiomModel(Loaded):
         uses = []
         for number, (idiom, context) in enumerate(zip(idioms, contexts, strict=True), 1):
             idiom = checked_idiom(tidy(idiom, place := f"Idiom {number}"), place)
-            uses.append((idiom, located(idiom, tidy(context, place), place)))
+            text = tidy(context, place)
+            uses.append((idiom, located(idiom, text, place) if self.reads_context else Context(text, "", idiom, "")))
         return self.of_uses(uses)
 
     def of_uses(self, uses: Sequence[tuple[str, Context]]) -> list[Feeling]:

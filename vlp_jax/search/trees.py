@@ -16,7 +16,10 @@ def composed(pieces: Sequence[str], merges: Sequence[int]) -> Any:
     labels, items = list(pieces), list[Any](pieces)
     for at in merges[:-1]:
         groups = [[item] for item in items]
-        groups[at : at + 2], labels[at : at + 2] = [items[at : at + 2]], [labels[at] + labels[at + 1]]
+        groups[at : at + 2], labels[at : at + 2] = (
+            [items[at : at + 2]],
+            [labels[at] + labels[at + 1].removeprefix("##")],
+        )
         items = list(itertools.starmap(Tree, zip(labels, groups, strict=True)))
     return Tree(" ".join(pieces), items)
 

@@ -1,7 +1,7 @@
-"""Asynchronous Orbax checkpoints: the last few, the best, and milestones."""
+"""Finds and reads a workdir's checkpoints."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +9,15 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from vlp_jax import files
+from vlp_jax.console import log
 from vlp_jax.data.mixing import Position
 from vlp_jax.data.streams import Cursor
 from vlp_jax.errors import UserError
+from vlp_jax.train import seals
 from vlp_jax.train.selection import Best
-from vlp_jax.train.settings import KeepSettings
 from vlp_jax.train.step import State
 from vlp_jax.weights.tables import Weights
 
-FORMAT_VERSION = 1
 FOLDER = "checkpoints"
 
 
@@ -30,6 +29,7 @@ class Progress:
     best: Best | None
     settings: dict[str, Any]  # those that a resumed run must share
     data: dict[str, Any]  # likewise, by source
+    unscored: bool = False  # whether this step's evaluation is still to come
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,94 +38,71 @@ class Mined:
     table: np.ndarray
 
 
-class _Retention(ocp.checkpoint_managers.PreservationPolicy):
-    def __init__(self, keep: KeepSettings) -> None:
-        self._keep = keep
-        self.best: Best | None = None
-
-    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        steps = [checkpoint.step for checkpoint in checkpoints]
-        wanted = {*sorted(steps)[-self._keep.last :], self.best and self.best.step}
-        return [step in wanted or bool(self._keep.every and step % self._keep.every == 0) for step in steps]
-
-
-class Checkpoints:
-    def __init__(self, workdir: Path, keep: KeepSettings) -> None:
-        self._retention = _Retention(keep)
-        options = ocp.CheckpointManagerOptions(preservation_policy=self._retention, cleanup_tmp_directories=True)
-        self._manager = ocp.CheckpointManager(workdir.resolve() / FOLDER, options=options)
-
-    def save(self, state: State, progress: Progress, mined: Mapping[str, Mined]) -> None:
-        """Returns once `state` is copied off the devices. The checkpoint appears later, whole."""
-        self._manager.wait_until_finished()  # The earlier save's clean-up must go by the earlier best.
-        self._retention.best = progress.best
-        record = files.format_stamp("checkpoint", FORMAT_VERSION) | dataclasses.asdict(progress)
-        record["mined"] = {name: [one.epoch, one.table.shape, one.table.dtype.str] for name, one in mined.items()}
-        items: dict[str, Any] = {
-            "params": ocp.args.StandardSave(state.params),
-            "optimizer": ocp.args.StandardSave(state._replace(params={}, fixed={})),
-            "progress": ocp.args.JsonSave(record),
-        }
-        if mined:
-            items["mined"] = ocp.args.StandardSave({name: one.table for name, one in mined.items()})
-        self._manager.save(progress.position.step, args=ocp.args.Composite(**items), force=True)
-
-    def close(self) -> None:
-        """Waits for the last save, and raises if it failed."""
-        self._manager.close()
+def folder_of(workdir: Path, step: int) -> Path:
+    return workdir / FOLDER / str(step)
 
 
 def saved_steps(workdir: Path) -> list[int]:
-    """A save in progress has a suffix on its folder's name."""
+    """A checkpoint that is being written or deleted, or is known to be damaged, has a suffix on its name."""
     return sorted(int(path.name) for path in (workdir / FOLDER).glob("*") if path.name.isdecimal())
 
 
-def _read_record(workdir: Path, step: int) -> dict[str, Any]:
-    path = workdir / FOLDER / str(step) / "progress" / "metadata"
-    if not path.is_file():
-        raise _damaged(path.parent.parent, "it has no record of progress")
-    fields = files.read_json_object(path)
-    files.check_format(fields, "checkpoint", FORMAT_VERSION, path)
-    return fields
+def last_whole_step(workdir: Path, item: str = "") -> int:
+    """Passes over damaged ones. It is 0 if there is none. With `item`, only that has to be whole."""
+    steps = saved_steps(workdir)
+    for step in reversed(steps):
+        try:
+            seals.verify(folder_of(workdir, step), item)
+            return step
+        except seals.DamagedError as error:
+            log.warning(f"{error.finding}, and is passed over.")
+    if len(steps) > 1:  # That is hardly chance, and starting again would throw away the logs.
+        raise UserError(f"No checkpoint in {workdir / FOLDER} is whole. Copy the workdir again, or give another.")
+    return 0
+
+
+def set_aside_after(workdir: Path, step: int) -> None:
+    """Makes room for the steps to be saved again, and deletes nothing."""
+    for later in (folder_of(workdir, saved) for saved in saved_steps(workdir) if saved > step):
+        names = (later.with_suffix(f".damaged{number or ''}") for number in itertools.count())
+        log.info(
+            f"Moved it to {later.rename(next(name for name in names if not name.exists()))}, which may be deleted."
+        )
+
+
+def read_progress(workdir: Path, step: int) -> Progress:
+    fields = seals.read_record(folder_of(workdir, step))
+    position = Position(step, {name: Cursor(*cursor) for name, cursor in fields["position"]["cursors"].items()})
+    best = fields["best"] and Best(**fields["best"])
+    return Progress(position, best, fields["settings"], fields["data"], fields["unscored"])
 
 
 def read_mined(workdir: Path, step: int) -> dict[str, Mined]:
-    listed = _read_record(workdir, step)["mined"]
+    listed = seals.read_record(folder_of(workdir, step))["mined"]
     like = {name: np.empty(shape, dtype) for name, (_, shape, dtype) in listed.items()}
     tables = _restore(workdir, step, "mined", like) if like else {}
     return {name: Mined(listed[name][0], table) for name, table in tables.items()}
 
 
-def read_progress(workdir: Path, step: int) -> Progress:
-    fields = _read_record(workdir, step)
-    cursors = {name: Cursor(*cursor) for name, cursor in fields["position"]["cursors"].items()}
-    return Progress(
-        Position(step, cursors), fields["best"] and Best(**fields["best"]), fields["settings"], fields["data"]
-    )
-
-
-def latest_progress(workdir: Path) -> Progress | None:
-    steps = saved_steps(workdir)
-    return read_progress(workdir, steps[-1]) if steps else None
-
-
 def restore(workdir: Path, step: int, like: State) -> State:
     """`like` gives the shapes, the types and the shardings, which need not be the ones that were saved."""
-    rest = _restore(workdir, step, "optimizer", like._replace(params={}))
+    rest = _restore(workdir, step, "optimizer", like._replace(params={}, fixed={}))
     return rest._replace(params=_restore(workdir, step, "params", like.params))
 
 
 def find_step(workdir: Path, which: str) -> int:
-    """`which` is "last", "best" or a number."""
+    """Of a checkpoint whose weights are whole. `which` is "last", "best" or a number."""
     steps = saved_steps(workdir)
     if not steps:
         raise UserError(f"{workdir} has no checkpoint yet. Train first, or name another workdir.")
-    if which == "last":
-        return steps[-1]
-    if which == "best" and (best := read_progress(workdir, steps[-1]).best):
+    if which == "last" and (step := last_whole_step(workdir, "params")):
+        return step
+    if which == "best" and (best := read_progress(workdir, last_whole_step(workdir, seals.RECORD) or steps[-1]).best):
         which = str(best.step)
+    which = str(steps[-1]) if which == "last" else which
     if not which.isdecimal() or int(which) not in steps:
         raise UserError(f"{workdir} has no checkpoint {which}. Use @last, or a step: {', '.join(map(str, steps))}.")
+    seals.verify(folder_of(workdir, int(which)), "params")
     return int(which)
 
 
@@ -134,13 +111,14 @@ def read_weights(workdir: Path, step: int, shapes: dict[str, jax.ShapeDtypeStruc
 
 
 def _restore(workdir: Path, step: int, item: str, like: Any) -> Any:
-    folder = workdir.resolve() / FOLDER / str(step)
+    folder = folder_of(workdir.resolve(), step)
     try:
         with ocp.StandardCheckpointer() as checkpointer:
             return checkpointer.restore(folder / item, like)
+    except (MemoryError, jax.errors.JaxRuntimeError):
+        raise
     except Exception as error:  # Orbax raises the bare class for unreadable arrays.
-        raise _damaged(folder, str(error).strip().splitlines()[0][:200]) from error
-
-
-def _damaged(folder: Path, reason: str) -> UserError:
-    return UserError(f"The checkpoint {folder} is damaged ({reason}). Move it away to go back to the one before it.")
+        raise UserError(
+            f"The checkpoint {folder} is whole, but cannot be read ({str(error).strip().splitlines()[0][:200]}). "
+            "Check the file system, and that the workdir's model.json is its own."
+        ) from error

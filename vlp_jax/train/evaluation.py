@@ -1,5 +1,6 @@
 """Runs a recipe's evaluation functions over the devices."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -15,58 +16,63 @@ from jax.sharding import PartitionSpec as P
 from vlp_jax import files
 from vlp_jax.data.layout import Pack
 from vlp_jax.data.streams import PackPlan, PackStream, Task
-from vlp_jax.models.parameters import Params
-from vlp_jax.train.mesh import AXIS, deal, replicated
+from vlp_jax.models.parameters import Params, placed
+from vlp_jax.train import hosts
+from vlp_jax.train.mesh import AXIS, deal, own_places, replicated
 from vlp_jax.train.recipe import Loss, Outcome
 
 _SEED = 0  # Masks and batches are the same in every evaluation of every run, so that scores can be compared.
 
 
+@dataclasses.dataclass(frozen=True)
 class PackRunner:
-    """A `Runner`. Set `params` before each evaluation; the compiled programs are kept."""
+    """A `Runner`, once `using` has given it weights. Its copies share their compiled programs."""
 
-    def __init__(self, mesh: Mesh, predictions: Path | None = None) -> None:
-        self.params: Params = {}
-        self.step = 0
-        self._mesh, self._predictions = mesh, predictions
-        self._programs: dict[str, Callable[[Params, Pack], Any]] = {}
+    mesh: Mesh
+    predictions: Path | None = None
+    check_stop: Callable[[], None] = lambda: None
+    params: Params = dataclasses.field(default_factory=dict)
+    step: int = 0
+    _programs: dict[str, Callable[[Params, Pack], Any]] = dataclasses.field(default_factory=dict)
 
     def map(self, name: str, function: Callable[[Params, Pack], Any], task: Task) -> Iterator[tuple[PackPlan, Any]]:
+        """A process loads only the packs of its own devices, and gets the results of all."""
         if name not in self._programs:
             self._programs[name] = self._compiled(name, function)
-        stream = PackStream(task, name, _SEED)
-        loaded = ((stream.plan(cursor), stream.load(cursor)) for cursor in stream.first_epoch())
+        stream, own = PackStream(task, name, _SEED), own_places(self.mesh.size, self.mesh)
+        planned = ((cursor, stream.plan(cursor)) for cursor in stream.first_epoch())
         running: list[tuple[PackPlan, Any, int]] = []
         while True:  # Each group of packs loads while the group before it runs.
-            group = list(itertools.islice(loaded, self._mesh.size))
-            results = (
-                self._programs[name](self.params, deal([pack for _, pack in group], self._mesh)) if group else None
-            )
+            self.check_stop()
+            group, results = list(itertools.islice(planned, self.mesh.size)), None
+            if group:
+                packs = [stream.load(*one) for one in group[own.start : own.stop]] or [stream.empty]
+                results = self._programs[name](self.params, deal(packs, self.mesh))
             for plan, earlier, row in running:
                 yield plan, jax.tree.map(lambda rows, row=row: np.asarray(rows)[row], earlier)
             if not group:
                 return
-            running = [(plan, results, row) for row, (plan, _) in enumerate(group)]
+            running = [(plan, results, row) for row, (_, plan) in enumerate(group)]
 
     def outcome(self, name: str, loss: Loss, task: Task) -> dict[str, float]:
-        outcomes = [outcome for _, outcome in self.map(name, lambda params, pack: loss(params, pack, None), task)]
-        return means(functools.reduce(merge, outcomes)) if outcomes else {}
+        outcomes = (outcome for _, outcome in self.map(name, lambda params, pack: loss(params, pack, None), task))
+        return means(functools.reduce(merge, outcomes)) if len(task) else {}
 
-    def using(self, weights: Mapping[str, Any]) -> "PackRunner":
-        other = PackRunner(self._mesh)
-        other.params, other._programs = jax.device_put(dict(weights), replicated(self._mesh)), self._programs
-        return other
+    def using(self, weights: Mapping[str, Any], step: int = 0) -> "PackRunner":
+        """Sliced weights are gathered here, once for all packs."""
+        return dataclasses.replace(self, params=placed(weights, replicated(self.mesh)), step=step)
 
     def keep(self, name: str, text: str) -> None:
-        if self._predictions:
-            files.write_text(self._predictions / name, text)
+        if self.predictions and hosts.is_first():
+            files.write_text(self.predictions / name, text)
 
     def _compiled(self, name: str, function: Callable[[Params, Pack], Any]) -> Callable[[Params, Pack], Any]:
         def on_device(params: Params, packs: Pack) -> Any:
             return jax.tree.map(lambda x: x[None], function(params, jax.tree.map(lambda rows: rows[0], packs)))
 
         on_device.__name__ = f"evaluate_{name}"
-        return jax.jit(jax.shard_map(on_device, mesh=self._mesh, in_specs=(P(), P(AXIS)), out_specs=P(AXIS)))
+        sharded = jax.shard_map(on_device, mesh=self.mesh, in_specs=(P(), P(AXIS)), out_specs=P(AXIS))
+        return jax.jit(sharded, out_shardings=replicated(self.mesh) if hosts.several() else None)
 
 
 def merge(first: Outcome, second: Outcome) -> Outcome:

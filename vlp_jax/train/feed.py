@@ -1,12 +1,12 @@
 """The Grain pipeline: packs load in worker processes, and a thread stacks each step's and sends them to the devices."""
 
 import contextlib
-import dataclasses
 import multiprocessing
 import os
 import signal
 import threading
 from collections.abc import Iterator, Sequence
+from multiprocessing import resource_tracker
 
 import grain
 import jax
@@ -17,6 +17,7 @@ from vlp_jax.console import log
 from vlp_jax.data.layout import Pack
 from vlp_jax.data.mixing import Contents, Mixture
 from vlp_jax.train.mesh import deal
+from vlp_jax.train.stopping import SIGNALS
 
 _STEPS_AHEAD = 2
 _LARGE_STEP = 2e9  # bytes
@@ -31,29 +32,45 @@ def feed(mixture: Mixture, workers: int, mesh: Mesh) -> Iterator[Iterator[tuple[
 
     def gather(loaded: Sequence[tuple[Pack, Contents]]) -> tuple[Pack, Contents]:
         nonlocal warned
-        packs, parts = zip(*loaded, strict=True)
+        packs, contents = zip(*loaded, strict=True)
         if not warned and (size := sum(array.nbytes for array in jax.tree.leaves(packs))) > _LARGE_STEP:
             warned = True
             log.warning(
                 f"A step's packs take {size / 1e9:.0f} GB, and the devices hold up to {_STEPS_AHEAD + 2} steps. "
                 "If memory runs out, lower config.packs_per_step."
             )
-        totals = {name: sum(getattr(part, name) for part in parts) for name in ("examples", "tokens", "slots")}
-        return deal(packs, mesh), dataclasses.replace(parts[-1], **totals)
+        return deal(packs, mesh), contents[0]
 
     flags.FLAGS.mark_as_parsed()  # Grain reads absl flags, and our command line is not absl's.
     packs = grain.MapDataset.source(mixture).to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
     options = grain.MultiprocessingOptions(num_workers=workers, per_worker_buffer_size=_PACKS_AHEAD_PER_WORKER)
-    steps = packs.mp_prefetch(options, worker_init_fn=_follow_parent).batch(mixture.packs_per_step, batch_fn=gather)
-    iterator = iter(grain.experimental.ThreadPrefetchIterDataset(steps, prefetch_buffer_size=_STEPS_AHEAD))
+    steps = packs.mp_prefetch(options, worker_init_fn=_follow_parent).batch(len(mixture.own), batch_fn=gather)
+    with _deaf_to_signals(workers):
+        iterator = iter(grain.experimental.ThreadPrefetchIterDataset(steps, prefetch_buffer_size=_STEPS_AHEAD))
+        iterator.start_prefetch()
     try:
         yield iterator
     finally:
         iterator.close()
 
 
+@contextlib.contextmanager
+def _deaf_to_signals(workers: int) -> Iterator[None]:
+    """Threads that start here, and the workers that they start, inherit the mask.
+
+    Terminals and schedulers signal every process of a job, and the trainer needs its workers to finish a step.
+    """
+    if workers:
+        resource_tracker.ensure_running()  # Starting it would lift the mask.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _follow_parent(worker: int, workers: int) -> None:
-    """Leaves Ctrl-C to the trainer, and ends this worker if the trainer is killed."""
+    """Ends this worker if the trainer is killed."""
     parent = multiprocessing.parent_process()
     if parent is None:
         return
@@ -62,5 +79,4 @@ def _follow_parent(worker: int, workers: int) -> None:
         parent.join()
         os._exit(1)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()

@@ -12,6 +12,7 @@ from vlp_jax.data.layout import Pack
 from vlp_jax.models.parameters import Params
 from vlp_jax.train.mesh import AXIS, pack_numbers
 from vlp_jax.train.recipe import Encoded, Loss, Objective, Outcome, Training
+from vlp_jax.train.sharding import usable
 
 _Weighing = Callable[[dict[str, jax.Array]], dict[str, jax.Array]]  # from each term's counts by pack, to its weights
 
@@ -24,17 +25,29 @@ class StepGradient:
     trainable: Collection[str]
     seed: int
     pack_mean_divisor: float | None
+    axes: dict[str, int] = dataclasses.field(default_factory=dict)  # of the parameters that a device has a slice of
+    remat: bool = False
 
     def __call__(self, params: Params, step: jax.Array, scale: jax.Array, packs: Pack) -> tuple[Params, Outcome]:
         # Marking the parameters as varying keeps `grad` from summing over devices once per pack.
-        params = jax.lax.pcast(params, AXIS, to="varying")
+        params = params | jax.lax.pcast(self._whole(params), AXIS, to="varying")
+        grads, outcome = self._of_own_packs(params, step, scale, packs)
+        # A slice's gradient is summed already, as the transpose of its gathering.
+        sums, outcome = jax.lax.psum((self._whole(grads), outcome), AXIS)
+        return grads | sums, outcome
+
+    def _whole(self, params: Params) -> Params:
+        return {path: value for path, value in params.items() if path not in self.axes}
+
+    def _of_own_packs(self, params: Params, step: jax.Array, scale: jax.Array, packs: Pack) -> tuple[Params, Outcome]:
+        given = functools.partial(usable, axes=self.axes, remat=self.remat)
         trainable = {path: params[path] for path in self.trainable}
         numbers = pack_numbers(packs)
 
         def on_pack(function: Loss | Callable[..., Encoded]) -> Callable[..., Any]:
             @jax.jit  # So that the model is traced once, although it is used twice.
             def run(trainable: Params, number: jax.Array, pack: Pack) -> Any:
-                return function(params | trainable, pack, Training.of(self.seed, step, number))
+                return function(given(params | trainable), pack, Training.of(self.seed, step, number))
 
             return run
 
@@ -44,13 +57,13 @@ class StepGradient:
         if contrast := self.objective.contrast:
 
             def compare(trainable: Params, everyone: Encoded, number: jax.Array) -> Outcome:
-                return contrast.compare(params | trainable, everyone, number)
+                return contrast.compare(given(params | trainable), everyone, number)
 
             if (advance := contrast.advance) and len(numbers) > 1:
                 frozen = {path: value for path, value in params.items() if path not in trainable}
-                packs = jax.lax.map(lambda pack: advance(frozen, pack, self.trainable), packs)
-            return jax.lax.psum(_cached(on_pack(contrast.encode), compare, weigh, trainable, numbers, packs), AXIS)
-        return jax.lax.psum(_accumulated(on_pack(self.objective.loss), weigh, trainable, numbers, packs), AXIS)
+                packs = jax.lax.map(lambda pack: advance(given(frozen), pack, self.trainable), packs)
+            return _cached(on_pack(contrast.encode), compare, weigh, trainable, numbers, packs)
+        return _accumulated(on_pack(self.objective.loss), weigh, trainable, numbers, packs)
 
     def _divisors(self, counts: jax.Array) -> jax.Array:
         """What to divide each of this device's packs' totals by."""

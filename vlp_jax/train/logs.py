@@ -1,8 +1,10 @@
 """Training figures: averaged over an interval, and written to metrics.jsonl and TensorBoard."""
 
+import collections
+import itertools
 import json
 import math
-import statistics
+import struct
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import Any
 
 from vlp_jax import files
 from vlp_jax.data.mixing import Contents
+from vlp_jax.train import hosts
 from vlp_jax.train.evaluation import means, merge
 from vlp_jax.train.recipe import Outcome
 from vlp_jax.train.step import Report
@@ -18,41 +21,42 @@ METRICS = "metrics.jsonl"
 
 
 class Interval:
-    """The steps since the last entry in the logs."""
+    """Sums over the steps since the last entry in the logs."""
 
     def __init__(self) -> None:
-        self._began = time.perf_counter()
-        self._steps: list[tuple[Contents, Report]] = []
-        self.waited = 0.0
+        self._began, self.waited = time.perf_counter(), 0.0
+        self._sums: dict[str, float] = collections.defaultdict(float)
+        self._by_source: dict[str, Outcome] = {}
+        self._scales: dict[str, float] = {}
+        self.last: tuple[Contents, Report] | None = None
 
     def add(self, contents: Contents, report: Report) -> None:
-        self._steps.append((contents, report))
+        """Skipped steps count towards the speed, but not towards the losses."""
+        self.last, added = (contents, report), {n: getattr(contents, n) for n in ("examples", "tokens", "slots")}
+        if not report.skipped_in_a_row:
+            added |= {"applied": 1, "loss": means(report.outcome)["loss"], "grad_norm": float(report.grad_norm)}
+            earlier = self._by_source.get(contents.source)
+            self._by_source[contents.source] = merge(earlier, report.outcome) if earlier else report.outcome
+        for name, value in added.items():
+            self._sums[name] += value
+        if report.loss_scale != 1:
+            self._scales[f"{contents.objective}/loss_scale"] = float(report.loss_scale)
 
     def figures(self) -> dict[str, float]:
-        """Skipped steps count towards the speed, but not towards the losses."""
-        seconds = time.perf_counter() - self._began
-        contents, last = [contents for contents, _ in self._steps], self._steps[-1][1]
-        applied = [(contents, report) for contents, report in self._steps if not report.skipped_in_a_row]
-        figures = {}
-        if applied:
-            figures["loss"] = statistics.fmean(means(report.outcome)["loss"] for _, report in applied)
-            figures["grad_norm"] = statistics.fmean(float(report.grad_norm) for _, report in applied)
-        by_source: dict[str, Outcome] = {}
-        for step, report in applied:
-            earlier = by_source.get(step.source)
-            by_source[step.source] = merge(earlier, report.outcome) if earlier else report.outcome
-        for source, outcome in sorted(by_source.items()):
+        assert self.last
+        seconds, sums, (contents, report) = time.perf_counter() - self._began, self._sums, self.last
+        figures = {name: sums[name] / sums["applied"] for name in ("loss", "grad_norm") if sums["applied"]}
+        for source, outcome in sorted(self._by_source.items()):
             figures |= {f"{source}/{name}": value for name, value in means(outcome).items()}
-        figures |= {f"{c.objective}/loss_scale": float(r.loss_scale) for c, r in self._steps if r.loss_scale != 1}
-        tokens = sum(step.tokens for step in contents)
         return figures | {
-            "epoch": contents[-1].after.epoch,
-            "learning_rate": float(last.rate),
-            "loss_scale": float(last.loss_scale),
-            "skipped_steps": int(last.skipped),
-            "fill": tokens / sum(step.slots for step in contents),
-            "examples_per_second": sum(step.examples for step in contents) / seconds,
-            "tokens_per_second": tokens / seconds,
+            **self._scales,
+            "epoch": contents.after.epoch,
+            "learning_rate": float(report.rate),
+            "loss_scale": float(report.loss_scale),
+            "skipped_steps": int(report.skipped),
+            "fill": sums["tokens"] / sums["slots"],
+            "examples_per_second": sums["examples"] / seconds,
+            "tokens_per_second": sums["tokens"] / seconds,
             "data_wait_seconds": self.waited,
         }
 
@@ -61,29 +65,65 @@ class MetricsLog:
     """One entry per step. Opening it drops the entries after `step`, which a resumed run will write again."""
 
     def __init__(self, workdir: Path, step: int, reports: Callable[[Sequence[Any]], Mapping[str, Any]]) -> None:
-        from tensorboardX import SummaryWriter
-
         self._path, self._reports = workdir / METRICS, reports
-        lines = self._path.read_text(encoding="utf-8").splitlines(keepends=True) if self._path.exists() else []
-        lines = [line for line in lines if _step_of(line) <= step]
-        files.write_text(self._path, "".join(lines))
-        self._evaluations = list(filter(_has_evaluation, map(json.loads, lines)))
-        self._events = SummaryWriter(str(workdir / "tensorboard"), purge_step=step + 1)
+        self._last: dict[str, Any] = {}
+        self._last_start = self._end = 0  # in the file
+        self._evaluations: dict[int, Any] = {}
+        if not hosts.is_first():
+            return
+        with self._path.open("a+b") as file:
+            file.seek(0)
+            for line in itertools.takewhile(lambda line: _step_of(line) <= step, file):
+                self._note(json.loads(line), self._end, len(line))
+            file.truncate(self._end)
+        self._events = Events(workdir / "tensorboard", step)
 
     def write(self, step: int, figures: Mapping[str, float]) -> None:
-        entry = {"step": step} | as_json(figures)
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(entry) + "\n")
-        if _has_evaluation(entry):
-            self._evaluations.append(entry)
-            for name, report in self._reports(self._evaluations).items():
-                files.write_json(self._path.with_name(name), report)
-        for name, value in figures.items():
-            self._events.add_scalar(name, value, step)
-        self._events.flush()
+        """Further figures of the last step join its entry."""
+        if not hosts.is_first():
+            return
+        entry, start = (self._last, self._last_start) if self._last.get("step") == step else ({"step": step}, self._end)
+        line = (json.dumps(entry := entry | as_json(figures)) + "\n").encode()
+        with self._path.open("r+b") as file:
+            file.seek(start)
+            try:
+                file.write(line)
+                file.truncate()
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, str(self._path)) from error
+        self._note(entry, start, len(line))
+        for name, report in self._reports([*self._evaluations.values()]).items() if step in self._evaluations else ():
+            files.write_json(self._path.with_name(name), report)
+        self._events.add(step, figures)
 
-    def close(self) -> None:
-        self._events.close()
+    def _note(self, entry: dict[str, Any], start: int, size: int) -> None:
+        self._last, self._last_start, self._end = entry, start, start + size
+        if "best_score" in entry:
+            self._evaluations[entry["step"]] = entry
+
+
+class Events:
+    """A file for TensorBoard, written at once. tensorboardX's writer has a thread, which a full disk would stall."""
+
+    def __init__(self, folder: Path, done: int) -> None:
+        from tensorboardX.proto.event_pb2 import SessionLog
+
+        folder.mkdir(exist_ok=True)
+        self._path = folder / f"events.out.tfevents.{time.time():.6f}.vlp_jax"
+        self._write(file_version="brain.Event:2")
+        self._write(step=done + 1, session_log=SessionLog(status=SessionLog.START))  # Hides what a killed run left.
+
+    def add(self, step: int, figures: Mapping[str, float]) -> None:
+        self._write(step=step, summary={"value": [{"tag": name, "simple_value": v} for name, v in figures.items()]})
+
+    def _write(self, **fields: Any) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.record_writer import masked_crc32c
+
+        data = Event(wall_time=time.time(), **fields).SerializeToString()
+        parts = (struct.pack("<Q", len(data)), data)
+        with self._path.open("ab") as file:
+            file.write(b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts))
 
 
 def as_json(figures: Mapping[str, float]) -> dict[str, float | None]:
@@ -91,13 +131,9 @@ def as_json(figures: Mapping[str, float]) -> dict[str, float | None]:
     return {name: value if math.isfinite(value) else None for name, value in figures.items()}
 
 
-def _has_evaluation(entry: Mapping[str, Any]) -> bool:
-    return "best_score" in entry
-
-
-def _step_of(line: str) -> float:
+def _step_of(line: bytes) -> float:
     """Infinite for a line that a kill cut short."""
     try:
-        return json.loads(line)["step"] if line.endswith("\n") else math.inf
+        return json.loads(line)["step"] if line.endswith(b"\n") else math.inf
     except (ValueError, KeyError, TypeError):
         return math.inf

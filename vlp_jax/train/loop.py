@@ -1,5 +1,6 @@
 """The training loop."""
 
+import collections
 import dataclasses
 import sys
 import time
@@ -9,11 +10,13 @@ import jax
 
 from vlp_jax import console
 from vlp_jax.console import log
-from vlp_jax.data.mixing import Contents, Position
-from vlp_jax.errors import UserError
+from vlp_jax.data.mixing import Contents
+from vlp_jax.errors import Stopped, UserError
 from vlp_jax.models.parameters import Params
-from vlp_jax.train.checkpoints import Checkpoints, Progress
+from vlp_jax.train import hosts
+from vlp_jax.train.checkpoints import Progress
 from vlp_jax.train.logs import Interval, MetricsLog
+from vlp_jax.train.saving import Saver
 from vlp_jax.train.selection import Selector
 from vlp_jax.train.settings import Settings
 from vlp_jax.train.step import Report, State, Stepper
@@ -28,83 +31,102 @@ class Loop:
     selector: Selector
     final_splits: list[str]
     metrics: MetricsLog
-    checkpoints: Checkpoints
+    saver: Saver
     supply: Supply
+    check_stop: Callable[[], None]
     progress: Progress
+    _unread: collections.deque[tuple[Contents, Report]] = dataclasses.field(default_factory=collections.deque)
+    _interval: Interval = dataclasses.field(default_factory=Interval)
+    _note: str = "compiling"  # for the bar
 
     def run(self, state: State) -> None:
-        first, last = self.progress.position.step + 1, self.settings.steps
-        interval, note = Interval(), "compiling"
-        unread: list[tuple[Contents, Report]] = []
-        with console.progress("training", last, first - 1) as show:
-            for step in range(first, last + 1):
-                show(step - 1, note)
-                self.supply.renew(state.params)
-                asked = time.perf_counter()
-                packs, contents = next(self.supply)
-                interval.waited += time.perf_counter() - asked
-                state, report = self.stepper.steps[contents.objective](state, packs)
+        step, settings = self.progress.position.step, self.settings
+        try:
+            with console.progress("training", settings.steps, step) as show:
+                if self.progress.unscored:
+                    self._score(state)
+                while step < settings.steps and not self.selector.exhausted(self.progress.best):
+                    show(step, self._note)
+                    self.check_stop()
+                    self.saver.check()
+                    state, step = self._step(state), step + 1
+                    if self._due(step, settings.log_every, settings.eval_every) or self._saves(step):
+                        self._log()  # First, so that the logs are complete up to any checkpoint.
+                    if self._saves(step):
+                        self._save(state)
+                    if self.progress.unscored:
+                        self._score(state)
+                show(step, self._note)
+        except Stopped:
+            self._log()
+            if step != self.saver.step:
+                self._save(state)
+            self.saver.wait()
+            log.info(f"Stopped after step {step}. The same command continues from there.")
+            raise
 
-                # A report is read once the next step is queued, so the devices never wait for the host.
-                unread.append((contents, report))
-                pause = self._due(step, self.settings.log_every) or self._evaluates(step) or self._saves(step)
-                while len(unread) > (0 if pause else 1):
-                    interval.add(*self._read(*unread.pop(0)))
-                if pause:
-                    note = self._record(state, contents.after, interval)
-                    interval = Interval()
-                    if self.selector.exhausted(self.progress.best):
-                        break
-            show(step, note)
+    def _step(self, state: State) -> State:
+        self.supply.renew(state.params)
+        asked = time.perf_counter()
+        packs, contents = next(self.supply)
+        self._interval.waited += time.perf_counter() - asked
+        state, report = self.stepper.steps[contents.objective](state, packs)
+        self._unread.append((contents, report))
+        self._read(leave=1)  # A report is read once the next step is queued, so the devices never wait for the host.
+        return state
 
     def _due(self, step: int, *periods: int) -> bool:
         return step == self.settings.steps or any(period and step % period == 0 for period in periods)
 
-    def _evaluates(self, step: int) -> bool:
-        return self._due(step, self.settings.eval_every)
-
     def _saves(self, step: int) -> bool:
         return self._due(step, self.settings.checkpoint_every, self.settings.keep.every)
 
-    def _read(self, contents: Contents, report: Report) -> tuple[Contents, Report]:
-        report = jax.device_get(report)
-        if report.skipped_in_a_row >= self.settings.stability.max_skipped:
-            raise UserError(
-                f"The loss or gradient was not finite in {report.skipped_in_a_row} steps in a row, up to step "
-                f"{contents.after.step} ({contents.source}). Check the features for NaN, or start again in a new "
-                "--workdir with a lower config.optimizer.learning_rate or a wider config.precision."
-            )
-        return contents, report
+    def _save(self, state: State) -> None:
+        self.saver.save(state, self.progress, self.supply.mined)
 
-    def _record(self, state: State, position: Position, interval: Interval) -> str:
-        """Logs before it saves, so that the logs are complete up to any checkpoint. Returns a note for the bar."""
-        step, split = position.step, self.selector.split
-        trained = interval.figures()
-        figures = {f"train/{name}": value for name, value in trained.items()}
-        note = _describe(trained)
-        (log.debug if sys.stdout.isatty() else log.info)(f"step {step}/{self.settings.steps}  {note}")
-
-        self.progress, ends = dataclasses.replace(self.progress, position=position), False
-        try:
-            if self._evaluates(step):
-                scores = self.evaluate(state.params, step, split)
-                best = self.selector.after(self.progress.best, step, scores)
-                self.progress, ends = dataclasses.replace(self.progress, best=best), self.selector.exhausted(best)
-                figures |= {f"{split}/{key}": value for key, value in scores.items()} | {"best_score": best.score}
-                metric = self.selector.metric
-                log.info(
-                    f"step {step}  {split} {metric} {scores[metric]:.4g} (best {best.score:.4g} at step {best.step})"
+    def _read(self, leave: int) -> None:
+        while len(self._unread) > leave:
+            contents, report = self._unread.popleft()
+            self._interval.add(contents, report := jax.device_get(report))
+            if report.skipped_in_a_row >= self.settings.stability.max_skipped:
+                raise UserError(
+                    f"The loss or gradient was not finite in {report.skipped_in_a_row} steps in a row, up to step "
+                    f"{contents.after.step} ({contents.source}). Check the features for NaN, or start again in a new "
+                    "--workdir with a lower config.optimizer.learning_rate or a wider config.precision."
                 )
-            for name in self.final_splits if ends or step == self.settings.steps else []:
-                figures |= {f"{name}/{key}": value for key, value in self.evaluate(state.params, step, name).items()}
-        except UserError:  # The training so far is not lost with a faulty evaluation.
-            ends = True
+
+    def _log(self) -> None:
+        """Brings `progress` and the logs up to the last step that was queued."""
+        self._read(leave=0)
+        if not self._interval.last:
+            return
+        position, figures, self._interval = self._interval.last[0].after, self._interval.figures(), Interval()
+        unscored = self._due(position.step, self.settings.eval_every)
+        self.progress = dataclasses.replace(self.progress, position=position, unscored=unscored)
+        self.metrics.write(position.step, {f"train/{name}": value for name, value in figures.items()})
+        self._note = _describe(figures)
+        (log.debug if sys.stdout.isatty() else log.info)(f"step {position.step}/{self.settings.steps}  {self._note}")
+
+    def _score(self, state: State) -> None:
+        step, split, metric = self.progress.position.step, self.selector.split, self.selector.metric
+        try:
+            scores = {split: self.evaluate(state.params, step, split)}
+            best = self.selector.after(self.progress.best, step, scores[split])
+            log.info(
+                f"step {step}  {split} {metric} {scores[split][metric]:.4g} (best {best.score:.4g} at step {best.step})"
+            )
+            ends = self.selector.exhausted(best) or step >= self.settings.steps
+            scores |= {name: self.evaluate(state.params, step, name) for name in self.final_splits if ends}
+        except UserError:
+            if not hosts.several():  # The training so far is not lost. Of several, the others may know of no fault.
+                self._save(state)
             raise
-        finally:
-            self.metrics.write(step, figures)
-            if ends or self._saves(step) or (self.progress.best and self.progress.best.step == step):
-                self.checkpoints.save(state, self.progress, self.supply.mined)
-        return note
+        figures = {f"{name}/{key}": value for name, own in scores.items() for key, value in own.items()}
+        self.metrics.write(step, figures | {"best_score": best.score})
+        self.progress = dataclasses.replace(self.progress, best=best, unscored=False)
+        if ends or step in (best.step, self.saver.step):
+            self._save(state)
+        self._interval = Interval()
 
 
 def _describe(figures: Mapping[str, float]) -> str:

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import platform
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,20 +19,41 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from malloc.h
 
 
 def make_mesh(devices: int | None = None) -> Mesh:
-    return Mesh(np.array(jax.devices()[:devices]), (AXIS,))
+    """Each process's devices lie together, so it has consecutive packs."""
+    return Mesh(np.array(sorted(jax.devices(), key=lambda device: device.process_index)[:devices]), (AXIS,))
+
+
+def imitate_devices(count: int) -> None:
+    """Call it before JAX starts."""
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", count)
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec())
 
 
+def own_places(packs: int, mesh: Mesh) -> range:
+    """Which of a step's packs go to this process's devices. Places from `packs` on are for empty ones."""
+    count = -(-packs // mesh.size) * len(mesh.local_devices)
+    return range(jax.process_index() * count, (jax.process_index() + 1) * count)
+
+
 def deal(packs: Sequence[Pack], mesh: Mesh) -> Pack:
-    """Stacks packs on a leading axis, in order, and adds empty ones until the devices divide it."""
-    spare = -len(packs) % mesh.size
+    """Stacks each process's own packs on a leading axis, in order, with empty ones until its devices divide them."""
+    spare = -len(packs) % len(mesh.local_devices)
     stacked = jax.tree.map(
         lambda *arrays: np.stack([*arrays, *(np.zeros_like(arrays[0]) for _ in range(spare))]), *packs
     )
-    return jax.device_put(stacked, NamedSharding(mesh, PartitionSpec(AXIS)))
+    return jax.make_array_from_process_local_data(NamedSharding(mesh, PartitionSpec(AXIS)), stacked)
+
+
+def own_rows(dealt: Any) -> list[Any]:
+    """The inverse of `deal`, on the host."""
+    leaves, structure = jax.tree.flatten(dealt)
+    shards = (sorted(leaf.addressable_shards, key=lambda shard: shard.index[0].start or 0) for leaf in leaves)
+    stacked = [np.concatenate([shard.data for shard in own]) for own in shards]
+    return [jax.tree.unflatten(structure, row) for row in zip(*stacked, strict=True)]
 
 
 def pack_numbers(packs: Pack) -> jax.Array:

@@ -104,9 +104,17 @@ class Role:
 
 
 class Runner(Protocol):
-    """Runs gradient-free functions of the current parameters over a task, once per example, on all devices."""
+    """Runs gradient-free functions of the current parameters over a task, once per example, on all devices.
 
-    step: int  # after which the parameters were saved; 0 if they are not a run's
+    Every process of a run makes the same calls, and gets all the results.
+    """
+
+    @property
+    def mesh(self) -> jax.sharding.Mesh: ...
+
+    @property
+    def step(self) -> int:
+        """After which the parameters were saved; 0 if they are not a run's."""
 
     def map(self, name: str, function: Callable[[Params, Pack], Any], task: Task) -> Iterator[tuple[PackPlan, Any]]:
         """Each pack's plan and result. A name stands for one function, which compiles once per pack shape."""

@@ -1,121 +1,113 @@
-"""Sets up a training run or an evaluation from settings."""
+"""Trains or evaluates in a workdir."""
 
 import contextlib
-import math
-from collections.abc import Sequence
+import dataclasses
+import functools
 from pathlib import Path
 
-import jax
-from clu import parameter_overview
 from jax.sharding import Mesh
 
 from vlp_jax import files
 from vlp_jax.console import log
-from vlp_jax.data.mixing import Position, Source
 from vlp_jax.errors import UserError
 from vlp_jax.models import parameters
-from vlp_jax.train import checkpoints, workdir
+from vlp_jax.train import checkpoints, hosts, seals, workdir
 from vlp_jax.train.evaluation import PackRunner
 from vlp_jax.train.loading import load_model, split_checkpoint
-from vlp_jax.train.logs import MetricsLog, as_json
+from vlp_jax.train.logs import MetricsLog
 from vlp_jax.train.loop import Loop
 from vlp_jax.train.mesh import replicated
-from vlp_jax.train.precision import activation_dtype
+from vlp_jax.train.plan import Plan, make_plan, with_pack_counts
 from vlp_jax.train.recipe import Recipe
+from vlp_jax.train.saving import Saver
+from vlp_jax.train.scoring import Scoreboard
 from vlp_jax.train.selection import Selector
 from vlp_jax.train.settings import Settings
-from vlp_jax.train.step import State, Stepper
+from vlp_jax.train.step import State
+from vlp_jax.train.stopping import stoppable
 from vlp_jax.train.supply import Supply
 from vlp_jax.weights.convert import warn_of_assumed_heads
-from vlp_jax.weights.folder import Model, read_card
-
-
-class _Scoreboard:
-    """Evaluates splits, and keeps eval.json up to date."""
-
-    def __init__(self, recipe: Recipe, splits: Sequence[str], selecting: str | None, folder: Path, mesh: Mesh) -> None:
-        self._evaluators = {split: recipe.evaluator(split, split == selecting) for split in splits}
-        self._runner, self._path = PackRunner(mesh, folder / workdir.PREDICTIONS), folder / workdir.SCORES
-        self.latest: dict[str, dict[str, float]] = {}
-
-    def __call__(self, params: parameters.Params, step: int, split: str) -> dict[str, float]:
-        self._runner.params, self._runner.step = params, step
-        self.latest[split] = self._evaluators[split](self._runner)
-        earlier = files.read_json_object(self._path) if self._path.exists() else {}
-        files.write_json(self._path, earlier | {split: as_json(self.latest[split])})
-        return self.latest[split]
 
 
 def train(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mesh) -> None:
     """Starts a run in `folder`, or continues the one that is there."""
-    settings = _with_pack_counts(settings)
     with workdir.occupy(folder):
-        earlier = checkpoints.latest_progress(folder)
-        if earlier:
-            workdir.check_same_settings(folder, earlier.settings, settings)
-        start = Model(read_card(folder), {}) if earlier else recipe_type.starting_model(settings)
-        recipe = recipe_type(settings, start.card)
-        sources, fixed = recipe.sources(), recipe.fixed_weights()
-        data = workdir.describe_data(sources, fixed)
-        if earlier:
-            workdir.check_same_data(folder, earlier.data, data)
-        settings = with_steps(settings, sources)
-        final_splits, selector = _final_splits(settings, recipe), Selector(settings, recipe.score)
-        scores = _Scoreboard(recipe, [settings.eval_split, *final_splits], settings.eval_split, folder, mesh)
-        shapes = parameters.shapes_of(recipe.model)
-        stepper = Stepper(recipe.objectives, {path: recipe.role(path) for path in shapes}, settings, mesh)
-        _describe(settings, sources, shapes, stepper, mesh)
-
-        files.write_json(folder / workdir.CONFIG, settings.model_dump(mode="json"))
-        if earlier:
-            state = checkpoints.restore(folder, earlier.position.step, _abstract_state(stepper, shapes, mesh))
-        else:
-            (folder / workdir.SCORES).unlink(missing_ok=True)  # Whatever it scored, it was not this run.
-            start.card.save(folder)
-            params = parameters.complete(recipe.model, start.weights, settings.seed, replicated(mesh))
-            state = stepper.initial_state(params)
-        state = state._replace(fixed=jax.device_put(fixed, replicated(mesh)))
-        del start, fixed  # The devices have the weights now.
-        progress = earlier or checkpoints.Progress(Position(), None, workdir.fixed_settings(settings), data)
-
-        done, of_last = progress.position.step, settings.final_checkpoint == "last"
-        if done >= settings.steps:
-            log.info(
-                f"{folder} is trained to step {done}. Raise config.{'epochs' if settings.epochs else 'steps'} to go on."
-            )
-        elif not selector.exhausted(progress.best):
+        plan = make_plan(recipe_type, settings, folder, mesh)
+        settings, progress, runner = plan.settings, plan.progress, PackRunner(mesh, folder / workdir.PREDICTIONS)
+        done, selector = progress.position.step, Selector(settings, plan.recipe.score)
+        hosts.once(lambda: _furnish(plan, folder))
+        if progress.unscored or (done < settings.steps and not selector.exhausted(progress.best)):
             log.info(f"Resuming {folder} after step {done}." if done else f"Training in {folder}.")
-            mined = checkpoints.read_mined(folder, done) if earlier else {}
-            with (
-                contextlib.closing(checkpoints.Checkpoints(folder, settings.keep)) as saver,
-                contextlib.closing(MetricsLog(folder, done, recipe.reports)) as metrics,
-                Supply(recipe, sources, settings, mesh, progress.position, mined) as supply,
-            ):
-                closing = final_splits if of_last else []
-                loop = Loop(settings, stepper, scores, selector, closing, metrics, saver, supply, progress)
-                loop.run(state)
-            progress = loop.progress
-        del state
+            progress = _trained(plan, selector, folder, runner)
+        elif done >= settings.steps:
+            longer = "epochs" if settings.epochs else "steps"
+            log.info(f"{folder} is trained to step {done}. Raise config.{longer} to go on.")
         last = progress.position.step
         if last < settings.steps:
             log.info(
                 f"Stopped early, at step {last}: no better {selector.metric} in over {selector.patience:,.0f} steps. "
                 "Raise config.best.patience to go on."
             )
-        step = checkpoints.find_step(folder, "best") if progress.best and not of_last else last
-        wanted = [settings.eval_split, *final_splits]
-        if unscored := [split for split in wanted if step != last or split not in scores.latest]:
-            params = jax.device_put(checkpoints.read_weights(folder, step, shapes), replicated(mesh))
-            for split in unscored:
-                scores(params, step, split)
-        log.info(
-            f"\nScores after step {step}{'' if of_last else ', the best'}:\n{recipe.summary(scores.latest, folder)}"
-        )
+        _close(plan, last, folder, runner)
+
+
+def _furnish(plan: Plan, folder: Path) -> None:
+    checkpoints.set_aside_after(folder, plan.progress.position.step)
+    files.write_json(folder / workdir.CONFIG, plan.settings.model_dump(mode="json"))
+    if not plan.progress.position.step:
+        (folder / workdir.SCORES).unlink(missing_ok=True)  # Whatever it scored, it was not this run.
+        plan.start.card.save(folder)
+
+
+def _trained(plan: Plan, selector: Selector, folder: Path, runner: PackRunner) -> checkpoints.Progress:
+    settings, done = plan.settings, plan.progress.position.step
+    mined = checkpoints.read_mined(folder, done) if done else {}
+    with stoppable(runner.mesh) as check_stop, contextlib.closing(Saver(folder, settings.keep, done)) as saver:
+        runner = dataclasses.replace(runner, check_stop=check_stop)
+        evaluate, metrics = functools.partial(plan.scores, runner), MetricsLog(folder, done, plan.recipe.reports)
+        closing = plan.final_splits if settings.final_checkpoint == "last" else []
+        with Supply(plan.recipe, plan.sources, settings, runner, plan.progress.position, mined) as supply:
+            parts = (evaluate, selector, closing, metrics, saver, supply, check_stop)
+            loop = Loop(settings, plan.stepper, *parts, plan.progress)
+            loop.run(_starting_state(plan, folder))
+    return loop.progress
+
+
+def _starting_state(plan: Plan, folder: Path) -> State:
+    stepper, shardings = plan.stepper, plan.stepper.layout.shardings
+    if done := plan.progress.position.step:
+        state = checkpoints.restore(folder, done, stepper.abstract_state(plan.shapes, {}))
+    else:
+        params = parameters.complete(plan.recipe.model, plan.start.weights, plan.settings.seed, shardings(plan.shapes))
+        state = stepper.initial_state(params)
+    state = state._replace(fixed=parameters.placed(plan.fixed, shardings(plan.fixed)))
+    plan.start, plan.fixed = dataclasses.replace(plan.start, weights={}), {}  # The devices have the weights now.
+    return state
+
+
+def _close(plan: Plan, last: int, folder: Path, runner: PackRunner) -> None:
+    """Scores the final checkpoint on the splits that the loop has not just scored it on."""
+    best = None
+    if plan.settings.final_checkpoint == "best":
+        try:
+            best = hosts.once(lambda: checkpoints.find_step(folder, "best"))
+        except UserError as error:
+            log.warning(f"{error} The scores below are of the last checkpoint.")
+    step, wanted = best or last, [plan.settings.eval_split, *plan.final_splits]
+    if unscored := [split for split in wanted if step != last or split not in plan.scores.latest]:
+        hosts.gathered(None)  # The first process has finished with the checkpoints.
+        params = parameters.placed(checkpoints.read_weights(folder, step, plan.shapes), replicated(runner.mesh))
+        for split in unscored:
+            plan.scores(runner, params, step, split)
+    log.info(
+        f"\nScores after step {step}{', the best' * bool(best)}:\n{plan.recipe.summary(plan.scores.latest, folder)}"
+    )
 
 
 def evaluate(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mesh) -> None:
     """Scores the workdir's `final_checkpoint`, or `init` if that is not merely where the workdir's run began."""
-    name, run = settings.init, checkpoints.latest_progress(folder)
+    name, done = settings.init, checkpoints.last_whole_step(folder, seals.RECORD)
+    run = checkpoints.read_progress(folder, done) if done else None
     if run and name in ("", run.settings["init"]):
         if name:
             log.warning(f"Scoring the run in {folder}, which began at {name}. To score that, give another --workdir.")
@@ -131,68 +123,11 @@ def evaluate(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: 
                 f"{name} is of the kind {model.card.kind}, which {settings.recipe} can only start from. Train first."
             )
         warn_of_assumed_heads(name, model.card)
-        recipe = recipe_type(_with_pack_counts(settings), model.card)
-        scores = _Scoreboard(recipe, [settings.eval_split], None, folder, mesh)
+        recipe = recipe_type(with_pack_counts(settings), model.card)
+        scores = Scoreboard(recipe, [settings.eval_split], None, folder)
         absent = parameters.shapes_of(recipe.model).keys() - model.weights.keys()
         if fresh := parameters.parts_of(path for path in absent if recipe.role(path).used):
             log.warning(f"{name} lacks {', '.join(fresh)}, so the figures that use them are those of random weights.")
         params = parameters.complete(recipe.model, model.weights, settings.seed, replicated(mesh))
-        scores(params, model.step, settings.eval_split)
+        scores(PackRunner(mesh, folder / workdir.PREDICTIONS), params, model.step, settings.eval_split)
         log.info(f"\nScores of {name}:\n{recipe.summary(scores.latest, folder)}")
-
-
-def _final_splits(settings: Settings, recipe: Recipe) -> list[str]:
-    others = [split for split in recipe.splits() if split != "train"] if "all" in settings.final_splits else []
-    named = (split for split in (*settings.final_splits, *others) if split in recipe.splits())
-    return [split for split in dict.fromkeys(named) if split != settings.eval_split]
-
-
-def _with_pack_counts(settings: Settings) -> Settings:
-    """`examples_per_step` becomes the fewest equal packs that are no larger than `examples_per_pack`."""
-    if not settings.examples_per_step:
-        return settings
-    packs = math.ceil(settings.examples_per_step / settings.examples_per_pack)
-    size = round(settings.examples_per_step / packs)
-    return settings.model_copy(update={"packs_per_step": packs, "examples_per_pack": size})
-
-
-def with_steps(settings: Settings, sources: Sequence[Source]) -> Settings:
-    in_epochs = {"steps": settings.epochs, "eval_every": settings.eval_every_epochs}
-    each = _steps_per_epoch(settings, sources)
-    return settings.model_copy(update={key: math.ceil(epochs * each) for key, epochs in in_epochs.items() if epochs})
-
-
-def _steps_per_epoch(settings: Settings, sources: Sequence[Source]) -> float:
-    """An epoch is as many examples, over all objectives, as the data sets hold; in turns, that for each objective."""
-    sizes: dict[str, int] = {}
-    for source in sources:
-        sizes[source.dataset] = max(sizes.get(source.dataset, 0), len(source.task))
-    rounds = len(sources) if all(source.in_turn for source in sources) else 1
-    examples = sum(max(size, settings.examples_per_pack) for size in sizes.values())  # A pack ends with its epoch.
-    return rounds * examples / (settings.examples_per_pack * settings.packs_per_step)
-
-
-def _abstract_state(stepper: Stepper, shapes: dict[str, jax.ShapeDtypeStruct], mesh: Mesh) -> State:
-    state = jax.eval_shape(stepper.initial_state, shapes)
-    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=replicated(mesh)), state)
-
-
-def _describe(
-    settings: Settings, sources: Sequence[Source], shapes: dict[str, jax.ShapeDtypeStruct], stepper: Stepper, mesh: Mesh
-) -> None:
-    log.debug(parameter_overview.get_parameter_overview(shapes, include_stats=False))
-    total, trained = (sum(shapes[path].size for path in paths) for paths in (shapes, stepper.trainable))
-    device = f"{mesh.size} x {mesh.devices.flat[0].device_kind}"
-    log.info(f"Model: {total:,} parameters, {trained:,} trained, in {activation_dtype(settings.precision)} on {device}")
-    log.info(
-        f"Plan: {settings.steps:,} steps of about {settings.examples_per_pack * settings.packs_per_step:,} examples "
-        f"in {settings.packs_per_step} pack(s), {settings.steps / _steps_per_epoch(settings, sources):.2f} epochs"
-    )
-    weights = sum(source.weight for source in sources)
-    for source in sources:
-        share = f"{source.weight / weights:.0%} of steps"
-        log.info(f"  {source.name}: {share}, {len(source.task):,} examples; a pack is {source.task.shape}")
-    if settings.optimizer.warmup_fraction is None and settings.optimizer.warmup_steps > settings.steps:
-        log.warning(f"The run ends before config.optimizer.warmup_steps={settings.optimizer.warmup_steps} do.")
-    if settings.packs_per_step < mesh.size:
-        log.warning(f"config.packs_per_step={settings.packs_per_step} leaves some of the {mesh.size} devices idle.")

@@ -91,6 +91,8 @@ class Settings(Section):
     precision: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="The activations' type; auto is bfloat16 on an accelerator and float32 on a CPU."
     )
+    fsdp: bool = Field(False, description="Whether each device keeps only a slice of the weights and their moments.")
+    remat: bool = Field(False, description="Whether the backward pass computes each block again, to save memory.")
     log_every: int = Field(10, ge=1, description="Steps between entries in the logs.")
     eval_every: int = Field(1000, ge=0, description="Steps between evaluations; with 0, only at the end.")
     eval_every_epochs: float | None = Field(None, gt=0, description="If set, decides `eval_every`.")

@@ -1,6 +1,7 @@
 """The training state, and the compiled step that advances it."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -15,10 +16,11 @@ from vlp_jax.train.gradients import StepGradient
 from vlp_jax.train.mesh import AXIS, replicated
 from vlp_jax.train.optimizers import make_optimizer, squared_norms, trainable_roles
 from vlp_jax.train.precision import LossScale
-from vlp_jax.train.proposing import proposer
+from vlp_jax.train.proposing import Proposer
 from vlp_jax.train.recipe import Objective, Outcome, Role
 from vlp_jax.train.schedules import make_schedule
 from vlp_jax.train.settings import Settings
+from vlp_jax.train.sharding import Layout
 
 
 class State(NamedTuple):
@@ -47,10 +49,15 @@ class Stepper:
         self, objectives: Mapping[str, Objective], roles: Mapping[str, Role], settings: Settings, mesh: Mesh
     ) -> None:
         self._objectives, self._settings, self._mesh = objectives, settings, mesh
+        self.layout = Layout(mesh, settings.fsdp, settings.remat)
         self.trainable = trainable_roles(roles, settings.optimizer)
         self._optimizer = make_optimizer(settings.optimizer, self.trainable)
         self._schedule = make_schedule(settings.optimizer, settings.steps)
-        self.steps = {name: self._compiled(name) for name in objectives}
+        self.proposers = {
+            name: Proposer(name, one.proposal, settings.seed, mesh) for name, one in objectives.items() if one.proposal
+        }
+        self.updates = {name: self._compiled(name) for name in objectives}
+        self.steps = {name: functools.partial(self._step, name) for name in objectives}
 
     def initial_state(self, params: Params) -> State:
         def rest(trainable: Params) -> State:
@@ -58,28 +65,40 @@ class Stepper:
             scales = dict.fromkeys(self._objectives, scale) if self._settings.precision == "float16" else {}
             return State({}, self._optimizer.init(trainable), scales, jnp.int32(0), jnp.int32(0), jnp.int32(0), {})
 
-        state = jax.jit(rest, out_shardings=replicated(self._mesh))({path: params[path] for path in self.trainable})
+        trainable = {path: params[path] for path in self.trainable}
+        state = jax.jit(rest, out_shardings=self.layout.shardings(jax.eval_shape(rest, trainable)))(trainable)
         return state._replace(params=params)
+
+    def abstract_state(self, shapes: Mapping[str, jax.ShapeDtypeStruct], fixed: Mapping[str, Any]) -> State:
+        """With shapes, types and shardings in place of arrays."""
+        return self.layout.abstract(jax.eval_shape(self.initial_state, shapes)._replace(fixed=dict(fixed)))
 
     def gradients(self, objective: str, state: State, packs: Pack) -> tuple[Params, Outcome]:
         """The gradient of the step's loss, for the trainable parameters."""
         scale = state.loss_scales[objective].value if state.loss_scales else jnp.float32(1)
         seed, divisor = self._settings.seed, self._settings.optimizer.pack_mean_divisor
-        on_device = StepGradient(self._objectives[objective], tuple(self.trainable), seed, divisor)
-        sharded = jax.shard_map(on_device, mesh=self._mesh, in_specs=(P(), P(), P(), P(AXIS)), out_specs=P())
-        grads, outcome = sharded(state.params | state.fixed, state.step + 1, scale, packs)
+        weights, layout, trainable = state.params | state.fixed, self.layout, tuple(self.trainable)
+        axes = {path: axis for path, weight in weights.items() if (axis := layout.axis(weight.shape)) is not None}
+        on_device = StepGradient(self._objectives[objective], trainable, seed, divisor, axes, layout.remat)
+        specs = layout.specs(weights)
+        inputs, outputs = (specs, P(), P(), P(AXIS)), ({path: specs[path] for path in trainable}, P())
+        sharded = jax.shard_map(on_device, mesh=self._mesh, in_specs=inputs, out_specs=outputs)
+        grads, outcome = sharded(weights, state.step + 1, scale, packs)
         return jax.tree.map(lambda grad: grad / scale, grads) if state.loss_scales else grads, outcome
 
-    def _compiled(self, objective: str) -> Callable[[State, Pack], tuple[State, Report]]:
+    def _step(self, objective: str, state: State, packs: Pack) -> tuple[State, Report]:
+        if proposer := self.proposers.get(objective):
+            packs = packs | {"judged": proposer(state.params | state.fixed, state.step, packs)}
+        return self.updates[objective](state, packs)
+
+    def _compiled(self, objective: str) -> Any:
         def step(state: State, packs: Pack) -> tuple[State, Report]:
-            return self._update(objective, state, *self.gradients(objective, state, packs))
+            after, report = self._update(objective, state, *self.gradients(objective, state, packs))
+            shardings = self.layout.shardings(after), replicated(self._mesh)
+            return jax.lax.with_sharding_constraint((after, report), shardings)
 
         step.__name__ = f"train_{objective}"  # The name in profiles and compilation logs.
-        compiled = jax.jit(step, donate_argnums=0, out_shardings=replicated(self._mesh))
-        if not (proposal := self._objectives[objective].proposal):
-            return compiled
-        judged = proposer(objective, proposal, self._settings.seed, self._mesh)
-        return lambda state, packs: compiled(state, judged(state.params | state.fixed, state.step, packs))
+        return jax.jit(step, donate_argnums=0)
 
     def _update(self, objective: str, state: State, grads: Params, outcome: Outcome) -> tuple[State, Report]:
         step, norm = state.step + 1, jnp.sqrt(squared_norms(grads).sum())

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import cast
 
 import numpy as np
-from jax.sharding import Mesh
 
 from vlp_jax.console import log
 from vlp_jax.data.layout import Pack
@@ -18,6 +17,7 @@ from vlp_jax.models.parameters import Params
 from vlp_jax.train.checkpoints import Mined
 from vlp_jax.train.evaluation import PackRunner
 from vlp_jax.train.feed import feed
+from vlp_jax.train.mesh import own_places
 from vlp_jax.train.recipe import Recipe
 from vlp_jax.train.settings import Settings
 
@@ -30,13 +30,13 @@ class Supply(contextlib.ExitStack):
         recipe: Recipe,
         sources: Sequence[Source],
         settings: Settings,
-        mesh: Mesh,
+        runner: PackRunner,
         position: Position,
         mined: Mapping[str, Mined],
     ) -> None:
         super().__init__()
-        self._recipe, self._sources, self._settings, self._mesh = recipe, sources, settings, mesh
-        self._position, self.mined, self._runner = position, dict(mined), PackRunner(mesh)
+        self._recipe, self._sources, self._settings, self._mesh = recipe, sources, settings, runner.mesh
+        self._position, self.mined, self._runner = position, dict(mined), runner
         self._steps: Iterator[tuple[Pack, Contents]] | None = None
 
     def renew(self, params: Params) -> None:
@@ -48,7 +48,8 @@ class Supply(contextlib.ExitStack):
                 self._steps, self.mined[source.name] = None, self._mine(source, epoch, params)
         if self._steps is None:
             settings, sources = self._settings, [self._for_this_epoch(source) for source in self._sources]
-            mixture = Mixture(sources, settings.seed, settings.packs_per_step, self._position, settings.steps)
+            own = own_places(settings.packs_per_step, self._mesh)
+            mixture = Mixture(sources, settings.seed, settings.packs_per_step, self._position, settings.steps, own)
             self._steps = self.enter_context(feed(mixture, settings.data.workers, self._mesh))
 
     def __next__(self) -> tuple[Pack, Contents]:
@@ -58,9 +59,9 @@ class Supply(contextlib.ExitStack):
         return packs, contents
 
     def _mine(self, source: Source, epoch: int, params: Params) -> Mined:
-        began, self._runner.params = time.perf_counter(), params
+        began = time.perf_counter()
         rng = np.random.default_rng([self._settings.seed, zlib.crc32(source.name.encode()), epoch])
-        table = self._recipe.mine(source, self._runner, rng)
+        table = self._recipe.mine(source, self._runner.using(params), rng)
         log.info(f"Mined {source.name} for epoch {epoch + 1} in {time.perf_counter() - began:.0f} s.")
         return Mined(epoch, table)
 

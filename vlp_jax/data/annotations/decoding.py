@@ -17,6 +17,7 @@ _BINARY = {
 }
 # Western words have accents here and there; other scripts have little else.
 _NOT_WESTERN = re.compile(rb"[\xa1-\xff]{4}|[\x81\x8d\x8f\x90\x9d]|(?:[\x81-\x83].){2}")
+_HAN = re.compile("[\\u3400-\\u9fff]{2}")
 _GLANCE = 65_536  # bytes
 _FENCE = re.compile(r"^```\w*$", re.MULTILINE)  # left around text that was copied from Markdown
 
@@ -39,7 +40,8 @@ def read_text(path: Path, encoding: str | None, eastern: str | None = None) -> s
             raise UserError(
                 f"{path}, byte {error.start}: not {error.encoding} text. Save it as UTF-8, or give its --encoding."
             ) from error
-        if eastern and _NOT_WESTERN.search(data) and not _NOT_WESTERN.search(data[: error.start].rpartition(b"\n")[0]):
+        # Whole lines of Chinese in UTF-8 before the fault mean two encodings. A little GBK may pass for other scripts.
+        if eastern and _NOT_WESTERN.search(data) and not _HAN.search(data[: error.start].rpartition(b"\n")[0].decode()):
             log.info(f"{path} is not Unicode, so it is read as {eastern}.")
             return read_text(path, eastern)
         text = _decode_western(data.removeprefix(codecs.BOM_UTF8), path)
@@ -68,7 +70,7 @@ def _decode_western(data: bytes, path: Path) -> str:
             if _NOT_WESTERN.search(line):
                 raise UserError(
                     f"{path}, line {number}: this is neither UTF-8 nor Windows-1252 text. "
-                    "Save the captions as UTF-8, or name its encoding, as in --encoding gbk."
+                    "Save it as UTF-8, or name its encoding, as in --encoding gbk."
                 ) from error
             lines.append(line.decode("cp1252"))
             guessed.append(number)

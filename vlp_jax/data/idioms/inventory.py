@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from vlp_jax import files
+from vlp_jax.console import log
 from vlp_jax.data.annotations.fields import spelt_value
 from vlp_jax.data.idioms.idiom import UNLABELLED, Idiom
 from vlp_jax.data.idioms.labels import Project
@@ -41,10 +42,14 @@ def read_inventory(path: Path, encoding: str | None = None) -> Inventory:
         found = _lexicons(root, "*", encoding) or _lexicons(root, "*/*", encoding)
         return _from_folder(read_lexicon(_only(found, root), encoding), root, root / "affection", encoding)
     file = _only(_lexicons(path, "*", encoding), path) if path.is_dir() else path
-    project, rows = read_lexicon(file, encoding)
+    return _of_lexicon(read_lexicon(file, encoding), file)
+
+
+def _of_lexicon(lexicon: Lexicon, file: Path) -> Inventory:
+    project, rows = lexicon
     merged = _merged(rows, project, {})
     for row in rows:
-        if row.split != (other := merged[form(row.text, project)]).split and row.split and other.split:
+        if row.split != (other := merged[form(row.text)]).split and row.split and other.split:
             raise UserError(f"{file} puts {row.text} in both {row.split} and {other.split}. Keep it in one split.")
     idioms = [dataclasses.replace(idiom, number=number) for number, idiom in enumerate(merged.values())]
     if any(i.split for i in idioms) and (loose := [i.text for i in idioms if i.labels and not i.split]):
@@ -54,29 +59,39 @@ def read_inventory(path: Path, encoding: str | None = None) -> Inventory:
 
 def _merged(rows: Sequence[Idiom], project: str, spellings: Mapping[str, str]) -> dict[str, Idiom]:
     """By form. As in the original, an idiom's first row gives its labels in calo, and its last in slide."""
-    merged: dict[str, Idiom] = {}
+    merged, disputed = dict[str, Idiom](), set[str]()
     for row in rows:
-        first = merged.setdefault(key := form(spellings.get(row.text, row.text), project), row)
+        first = merged.setdefault(key := form(spellings.get(row.text, row.text)), row)
         labels = (first.labels or row.labels) if project == "calo" else (row.labels or first.labels)
         merged[key] = dataclasses.replace(first, labels=labels, split=first.split or row.split)
+        disputed |= {first.text} if first.labels and row.labels and first.labels != row.labels else set()
+    if disputed:
+        which = "first" if project == "calo" else "last"
+        log.info(f"{len(disputed):,} idioms have rows that disagree, such as {min(disputed)}. The {which} row counts.")
     return merged
 
 
 def _from_folder(lexicon: Lexicon, root: Path, own: Path, encoding: str | None) -> Inventory:
     project, mapping = lexicon.project, own / "idiom_span_mapping.json"
     spellings = {key: str(text) for key, text in files.read_json_object(mapping).items()} if mapping.is_file() else {}
+    passages = [own / name for name in _PASSAGES[project] if (own / name).is_file()]
+    if not passages and not any((own / name).is_file() for name in _LISTS.values()):  # Only its name is the original's.
+        return _of_lexicon(lexicon, root)
     numbers = _calo_numbers(root, encoding) if project == "calo" else _slide_numbers(lexicon, root, encoding)
     labelled, splits = _merged(lexicon.rows, project, spellings), dict[str, str]()
     for split, name in _LISTS.items():
         for text in _listed(own / name, encoding):
-            key = form(spellings.get(text, text), project)
+            key = form(spellings.get(text, text))
             if splits.setdefault(key, split) != split != UNLABELLED:
                 raise UserError(f"{own / name}: {text} is in {_LISTS[splits[key]]} too. Keep it in one split.")
     idioms = []
     for text, number in numbers.items():
-        row = labelled.get(key := form(text, project))
-        idioms.append(Idiom(text, number, row.labels if row else {}, splits.get(key)))
-    passages = [own / name for name in _PASSAGES[project] if (own / name).is_file()]
+        row = labelled.get(key := form(text))
+        idioms.append(
+            Idiom(text, number, row.labels if row else {}, splits.get(key) if splits or not row else row.split)
+        )
+    if unnumbered := len(labelled.keys() - map(form, numbers)):
+        log.info(f"Leaving out {unnumbered:,} entries of the lexicon, which are in none of the idiom lists of {root}.")
     return Inventory(project, idioms, spellings, passages, bool(splits))
 
 
@@ -90,7 +105,7 @@ def _slide_numbers(lexicon: Lexicon, root: Path, encoding: str | None) -> dict[s
     lines = text_of(glossed, encoding).split("\n")[1::3] if glossed.is_file() else []
     numbers, spelt = dict[str, int](), dict[str, set[str]]()
     for text in (*(row.text for row in lexicon.rows), *_column(root / "idioms_580.csv", encoding), *lines):
-        known = spelt.setdefault(form(text := text.strip(), "slide"), set())
+        known = spelt.setdefault(form(text := text.strip()), set())
         # A repeat of idiom 0 is numbered again, as in the original's vocabulary: checkpoints rely on these ids.
         if not numbers.get(text) and (not known or text in known):
             numbers[text] = len(numbers)

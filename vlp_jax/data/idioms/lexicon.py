@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from vlp_jax.data.annotations.workbook import is_workbook, sheet_text
 from vlp_jax.data.idioms.idiom import UNLABELLED, Idiom
 from vlp_jax.data.idioms.labels import CLASSES, EMOTION, SENTIMENT, Project
 from vlp_jax.data.idioms.records import (
+    CERTAIN_NAMES,
     CHINESE,
     EMOTION_NAMES,
     IDIOM_NAMES,
@@ -31,6 +33,9 @@ _COLUMNS = {EMOTION: EMOTION_NAMES, SENTIMENT: SENTIMENT_NAMES}
 _DROPPED = "inappropriate"  # SLIDE's label for what its annotators would not judge
 _STRAY = 0.001  # Up to this share of the rows may have an unknown label: the published CALO has such a row.
 _HAN = re.compile(r"[\u3400-\u9fff]")
+_SIMPLIFIED = str.maketrans(
+    "義貶樂讚揚愛願憤傷懼煩悶惡責懷驚", "义贬乐赞扬爱愿愤伤惧烦闷恶责怀惊"
+)  # in the classes' names
 _PRONOUNS = {" someone's ": " ones ", " someones ": " ones ", " your ": " ones ", " my ": " ones ", " his ": " ones "}
 
 
@@ -51,7 +56,8 @@ def is_lexicon(path: Path, encoding: str | None) -> bool:
         for header in [json_keys(head)] if is_json(head) else [cells for _, _, cells in possible_headers(head)]:
             names = dict.fromkeys(map(plain, header))
             pictured = (names.keys() & IMAGE_NAMES) - {"id", "name"}
-            if column(names, IDIOM_NAMES) and column(names, (*SENTIMENT_NAMES, *EMOTION_NAMES)) and not pictured:
+            labelled = column(names, IDIOM_NAMES) and column(names, (*SENTIMENT_NAMES, *EMOTION_NAMES))
+            if (labelled or (column(names, CERTAIN_NAMES) and len(names) > 1)) and not pictured:
                 return True
     return False
 
@@ -60,15 +66,16 @@ def read_lexicon(path: Path, encoding: str | None) -> Lexicon:
     records = list(read_records(path, encoding))
     names = {name: None for _, record in records for name in record}
     if not column(names, IDIOM_NAMES) or not column(names, (*SENTIMENT_NAMES, *EMOTION_NAMES)):
+        found = f" (it has {some(list(names))})" * bool(names)
         raise UserError(
-            f"{path} has no rows under a header that names idioms and their labels. "
-            "Give CALO, SLIDE, or a table with the columns idiom,sentiment."
+            f"{path} has no rows under a header that names idioms and their labels{found}. "
+            "Call the columns idiom,sentiment or 词语,极性; of a workbook, only the first sheet is read."
         )
     texts = [checked_idiom(cell(record, IDIOM_NAMES, place), place) for place, record in records]
-    chinese = 2 * sum(bool(_HAN.search(text)) for text in texts) > len(texts)
-    project: Project = "calo" if chinese or column(names, EMOTION_NAMES) else "slide"
+    chinese, emotional = are_chinese(texts), any(cell(record, EMOTION_NAMES, place) for place, record in records)
+    project: Project = "calo" if chinese or emotional else "slide"
     # Elsewhere 0 may well mean negative, so a number is taken only where it must be CALO's.
-    coded = bool(column(names, (*EMOTION_NAMES, "极性", "極性")))
+    coded = bool(column(names, ("极性", "極性")))
 
     rows, faults = list[Idiom](), []
     for text, (place, record) in zip(texts, records, strict=True):
@@ -77,7 +84,9 @@ def read_lexicon(path: Path, encoding: str | None) -> Lexicon:
         labels = {}
         for head in CLASSES[project]:
             try:
-                if (label := _label(cell(record, _COLUMNS[head], place), project, head, coded)) is not None:
+                if (
+                    label := _label(cell(record, _COLUMNS[head], place), project, head, coded or head == EMOTION)
+                ) is not None:
                     labels[head] = label
             except _LabelError as error:
                 faults.append(f"{place}: {text} has {error}")
@@ -92,11 +101,15 @@ def read_lexicon(path: Path, encoding: str | None) -> Lexicon:
     return Lexicon(project, rows)
 
 
-def form(text: str, project: str) -> str:
+def are_chinese(texts: Sequence[str]) -> bool:
+    return 2 * sum(bool(_HAN.search(text)) for text in texts) > len(texts)
+
+
+def form(text: str) -> str:
     """What the spellings of one idiom have in common."""
-    if project == "calo":
+    if _HAN.search(text):
         return text
-    text = text.lower()
+    text = text.lower().replace("\u2019", "'")
     for pronoun, placeholder in (_PRONOUNS | {" them ": " someone "}).items():
         text = text.replace(pronoun, placeholder)
     return re.sub(r"[,' -]", "", text)
@@ -104,7 +117,7 @@ def form(text: str, project: str) -> str:
 
 def _label(text: str, project: str, head: str, coded: bool) -> int | None:
     classes, spelt = CLASSES[project][head], unicodedata.normalize("NFKC", text).casefold()
-    spelt = re.sub(r"(?<=\d)[.,]0+$", "", spelt)
+    spelt = re.sub(r"(?<=\d)[.,]0+$", "", spelt).translate(_SIMPLIFIED)
     for number, label in enumerate(classes):
         if spelt in (label.english, label.chinese) or (coded and spelt == label.code.casefold()):
             return number

@@ -1,13 +1,13 @@
 """Reads the passages that use idioms: ChID's, with blanks, and sentences that spell their idiom out."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from vlp_jax.console import log
 from vlp_jax.data.annotations.entries import MAX_CAPTION_CHARACTERS
 from vlp_jax.data.annotations.fields import spelt_value
-from vlp_jax.data.annotations.workbook import is_workbook
 from vlp_jax.data.idioms.idiom import BLANK, Context
 from vlp_jax.data.idioms.records import (
     CONTEXT_NAMES,
@@ -49,18 +49,30 @@ def read_passages(paths: Sequence[Path], encoding: str | None) -> Iterator[tuple
             raise UserError(f"{path} holds no passages. Give ChID's lines, or a table with the columns idiom,sentence.")
 
 
-def read_uses(path: Path) -> list[tuple[str, Context]]:
-    """Of a lexicon, a file of passages, or a file with an idiom on each line."""
-    if path.is_file() and not is_workbook(path) and not has_records(path):
-        lines = {f"{path}, line {n}": line for n, line in enumerate(text_of(path, None).split("\n"), 1) if line.strip()}
-        if tabbed := [place for place, line in lines.items() if "\t" in line.strip()]:
-            raise UserError(f"{tabbed[0]} has several columns. Begin the file with a header, such as idiom,sentence.")
-        records: Iterable[tuple[str, Record]] = ((place, {"idiom": line}) for place, line in lines.items())
-    else:
-        records = read_records(path, None)
-    if uses := [use for place, record in records for use in uses_in(record, place)]:
-        return uses
-    raise UserError(f"{path} holds no idioms. Write one on each line, or a table with the columns idiom,sentence.")
+def read_uses(path: Path, encoding: str | None = None, contexts: bool = True) -> list[tuple[str, Context]]:
+    """Of a lexicon, a file of passages, or a bare list. An idiom that is not in its sentence stands alone."""
+    text, uses, absent = text_of(path, encoding), list[tuple[str, Context]](), []
+    for place, record in read_records(path, encoding, text) if has_records(text) else _bare_lines(path, text):
+        try:
+            uses += uses_in(record, place)
+        except AbsentIdiomError as error:
+            uses.append((name := cell(record, IDIOM_NAMES, place), Context("", "", name, "")))
+            absent.append(error)
+    if absent and contexts:
+        log.warning(f"Reading {len(absent):,} idiom(s) without their passages. The first: {absent[0]}")
+    if not uses:
+        raise UserError(f"{path} holds no idioms. Write one on each line, or a table with the columns idiom,sentence.")
+    return uses
+
+
+def _bare_lines(path: Path, text: str) -> Iterator[tuple[str, Record]]:
+    separator = "[\t,;]" if path.suffix.lower() == ".csv" else "\t"
+    for number, line in enumerate(text.split("\n"), 1):
+        quoted = re.fullmatch(r'"([^"]*)"', line := line.strip())
+        if not quoted and re.search(separator, line):
+            raise UserError(f"{path}, line {number} has several columns. Begin with a header, such as idiom,sentence.")
+        if line:
+            yield f"{path}, line {number}", {"idiom": quoted[1] if quoted else line}
 
 
 def uses_in(record: Record, place: str) -> list[tuple[str, Context]]:
@@ -68,6 +80,7 @@ def uses_in(record: Record, place: str) -> list[tuple[str, Context]]:
     if "groundtruth" not in record:
         return [(name, located(checked_idiom(name, place), text, place, record.get("span")))]
     answers, parts = record["groundtruth"], _checked(text, place).split(BLANK)
+    answers = spelt_value(answers) if isinstance(answers, str) and answers.startswith("[") else answers
     answers = answers if isinstance(answers, list) else [answers]
     if len(answers) != len(parts) - 1:
         raise UserError(
@@ -100,7 +113,7 @@ def located(idiom: str, text: str, place: str, span: Any = None) -> Context:
     if BLANK in text:
         left, _, right = text.partition(BLANK)
         return Context(place, left, spelling, right)
-    pattern = re.sub("['\u2019]", "['\u2019]", re.escape(spelling))
+    pattern = "[ -]".join(re.sub("['\u2019]", "['\u2019]", re.escape(word)) for word in re.split("[ -]", spelling))
     # Latin letters must not run on at either end; Chinese has no spaces.
     pattern = "(?<![a-z])" * spelling[0].isascii() + pattern + "(?![a-z])" * spelling[-1].isascii()
     if not (found := re.search(pattern, text, re.IGNORECASE)):

@@ -16,8 +16,9 @@ from vlp_jax.errors import UserError
 
 CHINESE = "gb18030"  # which includes GBK and GB2312
 # In order of preference, and spelt as `plain` gives them.
-IDIOM_NAMES = ("idiom", "词语", "詞語", "成语", "成語", "idioms", "expression", "phrase", "word")
-SENTIMENT_NAMES = ("majlabel", "极性", "極性", "sentiment", "polarity", "label")
+CERTAIN_NAMES = ("idiom", "词语", "詞語", "成语", "成語", "idioms")  # No other kind of file has them.
+IDIOM_NAMES = (*CERTAIN_NAMES, "expression", "phrase", "word")
+SENTIMENT_NAMES = ("majlabel", "极性", "極性", "sentiment", "polarity", "label", "情感")
 EMOTION_NAMES = ("情感分类", "情感分類", "fineemotion", "emotion")
 CONTEXT_NAMES = ("content", "context", "sentence", "passage", "例句", "句子", "text")
 _INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1b\x7f\xad\u200b\u200e\u200f\u2060\ud800-\udfff]")
@@ -31,15 +32,15 @@ def text_of(path: Path, encoding: str | None) -> str:
     return sheet_text(path) if is_workbook(path) else read_text(path, encoding, CHINESE)
 
 
-def has_records(path: Path) -> bool:
-    """Whether a text file is JSON, or has a header that names a column of idioms."""
-    text = text_of(path, None)
-    return is_json(text) or any(_merit(cells) for _, _, cells in possible_headers(text))
+def has_records(text: str) -> bool:
+    """Whether it is JSON or has a header. In a bare list, "word" or "phrase" may well be an entry."""
+    headers = ((at, _merit(cells), plain("".join(cells[:1]))) for at, _, cells in possible_headers(text.lstrip()))
+    return is_json(text) or any(merit > 1 or (at == 0 and merit and first != "word") for at, merit, first in headers)
 
 
-def read_records(path: Path, encoding: str | None) -> Iterator[tuple[str, Record]]:
+def read_records(path: Path, encoding: str | None, text: str | None = None) -> Iterator[tuple[str, Record]]:
     """Each with its place, which names the file. A table without a column of idioms has none."""
-    text, unit = text_of(path, encoding), "row" if is_workbook(path) else "line"
+    text, unit = text or text_of(path, encoding), "row" if is_workbook(path) else "line"
     try:
         for place, record in _objects(text) if is_json(text) else table_records(text, _merit):
             fields = {plain(str(name)): value for name, value in reversed(list(record.items()))}
@@ -77,7 +78,7 @@ def checked_idiom(text: str, place: str) -> str:
 def _merit(header: list[str]) -> int:
     names = dict.fromkeys(map(plain, header))
     others = sum(bool(column(names, known)) for known in (SENTIMENT_NAMES, EMOTION_NAMES, CONTEXT_NAMES))
-    return 1 + others if column(names, IDIOM_NAMES) else 0
+    return 1 + others if column(names, (*IDIOM_NAMES, "groundtruth")) else 0
 
 
 def _objects(text: str) -> Iterator[tuple[str, Mapping[Any, Any]]]:
@@ -99,6 +100,6 @@ def _unpacked(place: str, value: Any, idiom: str, outer: bool) -> Iterator[tuple
     elif isinstance(value, dict):
         yield place, value | ({"idiom": idiom} if idiom and "idiom" not in value else {})
     elif isinstance(value, str):
-        yield place, {"idiom": value}
+        yield place, {"idiom": idiom, "sentence": value} if idiom else {"idiom": value}
     else:
         raise FormatError(f'{place}: not a valid object. Write it as {{"idiom": "see red", "sentence": "..."}}.')

@@ -10,6 +10,7 @@ import numpy as np
 
 from vlp_jax.console import log
 from vlp_jax.data.idioms.demo import IDIOMS
+from vlp_jax.data.idioms.lexicon import are_chinese
 from vlp_jax.data.idioms.opening import open_idioms
 from vlp_jax.data.mixing import Source
 from vlp_jax.errors import UserError
@@ -104,7 +105,7 @@ class AffectionRecipe(Recipe):
         return f"{figure_table(scores)}\n\n{closing_words(self.settings, workdir, self._advice, IDIOMS, 'lexicon.tsv')}"
 
     def _advice(self, model: str, data: str) -> str:
-        chinese = self.data.project == "calo"
+        chinese = are_chinese([idiom.text for idiom in self.data.members(self.data.splits[0])])
         idiom, context = ("心花怒放", "听到这个消息他心花怒放。") if chinese else ("see red", "It made me see red.")
         passage = f" --context {shlex.quote(context)}" * self.model.config.reads_context
         return f"Next, try it:\n  vlp-jax predict {model} --text {shlex.quote(idiom)}{passage}"

@@ -52,8 +52,8 @@ class AffectionModelSettings(EncoderSettings):
 
 
 class Encoders(Section):
-    calo: str = Field("", description="The BERT to start from for Chinese idioms, if `init` is unset.")
-    slide: str = Field("", description="The same for English idioms.")
+    chinese: str = Field("", description="The BERT to start from for Chinese idioms, if `init` is unset.")
+    english: str = Field("", description="The same for English idioms.")
 
 
 class AffectionSettings(Settings):

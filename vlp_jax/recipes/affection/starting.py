@@ -7,6 +7,7 @@ import numpy as np
 from vlp_jax.console import log
 from vlp_jax.data.idioms.idiom import IdiomSet
 from vlp_jax.data.idioms.labels import CLASSES
+from vlp_jax.data.idioms.lexicon import are_chinese
 from vlp_jax.data.idioms.opening import open_idioms
 from vlp_jax.data.tokenizer import WordPiece
 from vlp_jax.errors import UserError
@@ -30,7 +31,7 @@ def selected(settings: AffectionSettings, data: IdiomSet, split: str, tokenizer:
     idioms, uses = data.members(split), data.uses(split, tokenizer)
     selection = Selection.of(idioms, uses, masked, unlabelled, settings.data.max_contexts, drawn)
     if not any(idioms[place].labels for place in np.unique(selection.idiom_N)):
-        remedy = "Prepare the data with --contexts, or choose a variant without the masked view"
+        remedy = "Prepare the data with --contexts, or do without the masked view: --config.model.variant=max-pooling"
         raise UserError(
             f"No labelled idiom in {split} of {data.root} has a passage. {remedy}."
             if masked
@@ -50,7 +51,8 @@ def class_weights(counts_C: np.ndarray, scheme: str) -> tuple[float, ...]:
 
 def starting_model(settings: AffectionSettings) -> Model:
     data, wanted = open_idioms(settings.data.path, settings.data.annotations, settings.project), settings.model
-    name = settings.init or getattr(settings.encoders, data.project)
+    chinese = are_chinese([idiom.text for idiom in data.members("train")])
+    name = settings.init or (settings.encoders.chinese if chinese else settings.encoders.english)
     start = load_model(name, KINDS) if name else None
     earlier = AFFECTION.config_of(start.card) if start and start.card.kind == AFFECTION.name else None
     tokenizer = choose_tokenizer(settings.tokenizer, (name, start.card) if start else None, None, data)

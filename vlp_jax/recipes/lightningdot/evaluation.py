@@ -56,6 +56,7 @@ def retrieval_figures(runner: Runner, vectors: SplitVectors, reranking: Rerankin
     figures = retrieval_recall(text_NP, image_MP, image_of_N) | chance
     if reranking:
         score = functools.partial(reranking.scorer, runner.using(reranking.model.weights))
-        for depth, recalls in reranked_recall(text_NP, image_MP, image_of_N, reranking.depths, score).items():
+        by_depth = reranked_recall(text_NP, image_MP, image_of_N, reranking.depths, score, runner.mesh)
+        for depth, recalls in by_depth.items():
             figures |= {f"rerank{depth}/{key}": value for key, value in (recalls | chance).items()}
     return figures

@@ -1,17 +1,23 @@
 """Hard negatives: for each pair, wrong images and captions that the model ranks highly."""
 
 import numpy as np
+from jax.sharding import Mesh
 
 from vlp_jax.metrics.ranking import top_items
 
 
 def mine_negatives(
-    text_NP: np.ndarray, image_MP: np.ndarray, image_of_N: np.ndarray, count: int, rng: np.random.Generator
+    text_NP: np.ndarray,
+    image_MP: np.ndarray,
+    image_of_N: np.ndarray,
+    count: int,
+    rng: np.random.Generator,
+    mesh: Mesh | None = None,
 ) -> np.ndarray:
     """[captions, 2, count]: captions for the pair's image, and images for its caption. None is of the pair's image."""
     depth, images_M = min(max(2 * count + 10, 50), 1000), np.arange(len(image_MP))
-    caption_MK = _draw(top_items(image_MP, text_NP, depth), images_M, image_of_N, count, rng)
-    image_NK = _draw(top_items(text_NP, image_MP, depth), image_of_N, images_M, count, rng)
+    caption_MK = _draw(top_items(image_MP, text_NP, depth, mesh), images_M, image_of_N, count, rng)
+    image_NK = _draw(top_items(text_NP, image_MP, depth, mesh), image_of_N, images_M, count, rng)
     return np.stack([caption_MK[image_of_N], image_NK], 1).astype(np.int32)
 
 

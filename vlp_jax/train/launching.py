@@ -1,0 +1,130 @@
+"""Joins the other processes of a run, if flags, SLURM or Open MPI say that there are any, and leaves them."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import jax
+
+from vlp_jax.console import log
+from vlp_jax.errors import Stopped, UserError
+from vlp_jax.train import hosts
+
+_MEETING_SECONDS = 600
+_LOST_CONTACT = re.compile(r"gloo|nccl|coordination service|CoordinationService", re.IGNORECASE)
+_GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    processes: int
+    process: int
+    coordinator: str | None  # If None, JAX gets it from the scheduler.
+    scheduler: str | None = None  # by JAX's name
+    gpus: tuple[int, ...] | None = None  # this process's, among those that it sees; None for all
+
+
+def find_launch(
+    coordinator: str | None, processes: int | None, process: int | None, environment: Mapping[str, str]
+) -> Launch | None:
+    """From the three flags, or else the scheduler's variables. None for a run of one process."""
+    if coordinator and not re.fullmatch(r"\S+:\d{1,5}", coordinator):
+        raise UserError(f"--coordinator={coordinator} is not HOST:PORT. Give process 0's host and a free port on it.")
+    if processes is not None or process is not None:
+        if processes == 1 and not process:
+            return None
+        if processes is None or process is None or not coordinator or not 0 <= process < processes:
+            raise UserError("Give --coordinator=HOST:PORT, --processes=N and --process=0 to N-1 together.")
+        return Launch(processes, process, coordinator)
+
+    def number(name: str) -> int:
+        return int(environment.get(name, 0))
+
+    if (count := number("OMPI_COMM_WORLD_SIZE")) > 1:  # First, since mpirun may run inside a SLURM job.
+        if not coordinator and "OMPI_MCA_orte_hnp_uri" not in environment:
+            raise UserError("Open MPI 5 does not say where rank 0 runs. Give --coordinator=HOST:PORT of its host.")
+        gpus = _own_gpus(number("OMPI_COMM_WORLD_LOCAL_RANK"), number("OMPI_COMM_WORLD_LOCAL_SIZE"), environment)
+        return Launch(count, number("OMPI_COMM_WORLD_RANK"), coordinator, None if coordinator else "ompi", gpus)
+    if (count := number("SLURM_STEP_NUM_TASKS")) > 1:  # Only srun sets this. A batch script itself is one process.
+        beside = -(-count // max(1, number("SLURM_STEP_NUM_NODES")))
+        gpus = _own_gpus(number("SLURM_LOCALID"), 1 if "SLURM_GPUS_PER_TASK" in environment else beside, environment)
+        return Launch(count, number("SLURM_PROCID"), coordinator, None if coordinator else "slurm", gpus)
+    if coordinator and not {"OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"} & environment.keys():
+        raise UserError("--coordinator needs other processes. Add --processes and --process, or use srun or mpirun.")
+    return None
+
+
+def _own_gpus(rank: int, beside: int, environment: Mapping[str, str]) -> tuple[int, ...]:
+    """An equal share for each process of a machine. JAX by itself would take one GPU, even for a lone process."""
+    listed = environment.get("CUDA_VISIBLE_DEVICES")
+    visible = len(listed.split(",")) if listed else len(list(Path("/dev").glob("nvidia[0-9]*")))
+    share = visible // max(1, beside)
+    return tuple(range(rank * share, (rank + 1) * share) if share else range(max(1, visible)))
+
+
+def require_given_gpus(environment: Mapping[str, str]) -> None:
+    given = [name for name in _GPU_VARIABLES if environment.get(name, "") not in ("", "-1", "NoDevFiles")]
+    if given and jax.default_backend() == "cpu" and jax.config.jax_platforms != "cpu":
+        raise UserError(
+            f"This job was given GPUs ({given[0]}={environment[given[0]]}), but JAX finds none and would use the CPU. "
+            "Install with `make setup CUDA=1` and check the driver, or set JAX_PLATFORMS=cpu to use the CPU anyway."
+        )
+
+
+@contextlib.contextmanager
+def joined(launch: Launch | None, timeout: int) -> Iterator[None]:
+    """Enter before JAX starts. The runtime ends this process once another has been silent for `timeout` seconds."""
+    if launch is None:
+        yield
+        return
+    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM for itself.
+    local = re.match(r"(localhost|127\.[\d.]+|\[::1\]):", launch.coordinator or "")
+    log.setLevel(log.level if launch.process == 0 else logging.ERROR)
+    log.info(f"Waiting for {launch.processes - 1} more process(es).")
+    jax.distributed.initialize(
+        launch.coordinator,
+        launch.processes,
+        launch.process,
+        launch.gpus,
+        launch.scheduler or "deactivate",  # Detection would ask cloud metadata servers.
+        initialization_timeout=_MEETING_SECONDS,
+        heartbeat_timeout_seconds=timeout,
+        coordinator_bind_address=launch.coordinator if local else None,
+    )
+    if jax.device_count() != launch.processes * jax.local_device_count():
+        raise UserError("The processes have different numbers of devices. Give each as many.")
+    hosts.gathered(None)  # Connects them now, before their start-ups drift apart.
+    try:
+        yield
+    except Stopped:
+        jax.distributed.shutdown()  # All stop together, so this is no failure.
+        raise
+    except (RuntimeError, ValueError) as error:
+        if not _LOST_CONTACT.search(str(error)):
+            raise
+        raise UserError(
+            f"Process {launch.process} lost contact with another ({str(error).strip().splitlines()[0][:160]}). "
+            "See that one's output, then start all again: the run continues from its last checkpoint."
+        ) from error
+
+
+def leaving(command: Callable[[], int]) -> int:
+    """After a failure, ends one of several processes at once. An orderly exit would wait for all the others."""
+    try:
+        status = command()
+    except Exception:
+        if not jax.distributed.is_initialized():
+            raise
+        traceback.print_exc()
+        status = 1
+    if status and jax.distributed.is_initialized():
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    return status

@@ -1,0 +1,125 @@
+"""All that is decided and checked before a run's first step. It writes nothing to the workdir."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+from clu import parameter_overview
+from jax.sharding import Mesh
+
+from vlp_jax.console import log
+from vlp_jax.data.mixing import Position, Source
+from vlp_jax.models.parameters import shapes_of
+from vlp_jax.train import checkpoints, hosts, resuming
+from vlp_jax.train.checkpoints import Progress
+from vlp_jax.train.precision import activation_dtype
+from vlp_jax.train.recipe import Recipe
+from vlp_jax.train.scoring import Scoreboard
+from vlp_jax.train.settings import Settings
+from vlp_jax.train.step import Stepper
+from vlp_jax.weights.folder import Model, read_card
+from vlp_jax.weights.tables import Weights
+
+
+@dataclasses.dataclass
+class Plan:
+    settings: Settings  # with the derived ones filled in
+    recipe: Recipe
+    start: Model  # of a resumed run, without weights
+    fixed: Weights
+    sources: Sequence[Source]
+    shapes: dict[str, jax.ShapeDtypeStruct]
+    stepper: Stepper
+    final_splits: list[str]
+    scores: Scoreboard
+    progress: Progress
+
+    @property
+    def steps_per_epoch(self) -> float:
+        return _steps_per_epoch(self.settings, self.sources)
+
+
+def make_plan(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mesh) -> Plan:
+    """For a new run in `folder`, or for the one that is there, from its last whole checkpoint."""
+    settings, done = with_pack_counts(settings), hosts.once(lambda: checkpoints.last_whole_step(folder))
+    earlier = checkpoints.read_progress(folder, done) if done else None
+    if earlier:
+        resuming.check_same_settings(folder, earlier.settings, settings)
+    start = Model(read_card(folder), {}) if earlier else recipe_type.starting_model(settings)
+    recipe = recipe_type(settings, start.card)
+    sources, fixed = recipe.sources(), recipe.fixed_weights()
+    data = resuming.describe_data(sources, fixed)
+    if earlier:
+        resuming.check_same_data(folder, earlier.data, data)
+    if hosts.several():
+        tokenizer = start.card.tokenizer and start.card.tokenizer.fingerprint
+        weights = resuming.digest(start.weights)
+        things = {"training data": data, "models": start.card.config, "tokenisers": tokenizer, "weights": weights}
+        hosts.require_same(things, "Give every machine the same files.")
+
+    settings, shapes, final_splits = (
+        with_steps(settings, sources),
+        shapes_of(recipe.model),
+        _final_splits(settings, recipe),
+    )
+    scores = Scoreboard(recipe, [settings.eval_split, *final_splits], settings.eval_split, folder)
+    stepper = Stepper(recipe.objectives, {path: recipe.role(path) for path in shapes}, settings, mesh)
+    progress = earlier or Progress(Position(), None, resuming.fixed_settings(settings), data)
+    plan = Plan(settings, recipe, start, fixed, sources, shapes, stepper, final_splits, scores, progress)
+    _describe(plan, mesh)
+    return plan
+
+
+def _final_splits(settings: Settings, recipe: Recipe) -> list[str]:
+    others = [split for split in recipe.splits() if split != "train"] if "all" in settings.final_splits else []
+    named = (split for split in (*settings.final_splits, *others) if split in recipe.splits())
+    return [split for split in dict.fromkeys(named) if split != settings.eval_split]
+
+
+def with_pack_counts(settings: Settings) -> Settings:
+    """`examples_per_step` becomes the fewest equal packs that are no larger than `examples_per_pack`."""
+    if not settings.examples_per_step:
+        return settings
+    packs = math.ceil(settings.examples_per_step / settings.examples_per_pack)
+    size = round(settings.examples_per_step / packs)
+    return settings.model_copy(update={"packs_per_step": packs, "examples_per_pack": size})
+
+
+def with_steps(settings: Settings, sources: Sequence[Source]) -> Settings:
+    in_epochs = {"steps": settings.epochs, "eval_every": settings.eval_every_epochs}
+    each = _steps_per_epoch(settings, sources)
+    return settings.model_copy(update={key: math.ceil(epochs * each) for key, epochs in in_epochs.items() if epochs})
+
+
+def _steps_per_epoch(settings: Settings, sources: Sequence[Source]) -> float:
+    """An epoch is as many examples, over all objectives, as the data sets hold; in turns, that for each objective."""
+    sizes: dict[str, int] = {}
+    for source in sources:
+        sizes[source.dataset] = max(sizes.get(source.dataset, 0), len(source.task))
+    rounds = len(sources) if all(source.in_turn for source in sources) else 1
+    examples = sum(max(size, settings.examples_per_pack) for size in sizes.values())  # A pack ends with its epoch.
+    return rounds * examples / (settings.examples_per_pack * settings.packs_per_step)
+
+
+def _describe(plan: Plan, mesh: Mesh) -> None:
+    settings, sources, shapes, stepper = plan.settings, plan.sources, plan.shapes, plan.stepper
+    log.debug(parameter_overview.get_parameter_overview(shapes, include_stats=False))
+    total, trained = (sum(shapes[path].size for path in paths) for paths in (shapes, stepper.trainable))
+    device = (
+        f"{mesh.size} x {mesh.devices.flat[0].device_kind}" + f" in {jax.process_count()} processes" * hosts.several()
+    )
+    log.info(f"Model: {total:,} parameters, {trained:,} trained, in {activation_dtype(settings.precision)} on {device}")
+    log.info(
+        f"Plan: {settings.steps:,} steps of about {settings.examples_per_pack * settings.packs_per_step:,} examples "
+        f"in {settings.packs_per_step} pack(s), {settings.steps / plan.steps_per_epoch:.2f} epochs"
+    )
+    weights = sum(source.weight for source in sources)
+    for source in sources:
+        share = f"{source.weight / weights:.0%} of steps"
+        log.info(f"  {source.name}: {share}, {len(source.task):,} examples; a pack is {source.task.shape}")
+    if settings.optimizer.warmup_fraction is None and settings.optimizer.warmup_steps > settings.steps:
+        log.warning(f"The run ends before config.optimizer.warmup_steps={settings.optimizer.warmup_steps} do.")
+    if settings.packs_per_step < mesh.size:
+        log.warning(f"config.packs_per_step={settings.packs_per_step} leaves some of the {mesh.size} devices idle.")

@@ -1,0 +1,112 @@
+"""Writes checkpoints in the background, and keeps the last few, the best and the milestones."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+
+from vlp_jax.console import log
+from vlp_jax.errors import UserError
+from vlp_jax.train import hosts, seals
+from vlp_jax.train.checkpoints import FOLDER, Mined, Progress, folder_of, saved_steps
+from vlp_jax.train.settings import KeepSettings
+from vlp_jax.train.step import State
+
+_DRAFT, _DOOMED = ".draft", ".old"
+_LEFTOVER = re.compile(r"\d+\.(draft|old|.*orbax-checkpoint-tmp).*")
+_SLOWEST_SAVE_SECONDS = 3600
+
+
+class Saver:
+    """Every process writes its own arrays into a draft. The first then seals it, names it, and only then deletes."""
+
+    def __init__(self, workdir: Path, keep: KeepSettings, saved: int) -> None:
+        self._workdir, self._keep, self.step = workdir.resolve(), keep, saved  # the latest that was begun
+        self._record: dict[str, Any] = {}
+        options = ocp.AsyncOptions(timeout_secs=_SLOWEST_SAVE_SECONDS, post_finalization_callback=self._commit)
+        self._orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), async_options=options)
+        hosts.once(self._sweep)
+
+    def save(self, state: State, progress: Progress, mined: Mapping[str, Mined]) -> None:
+        """Returns once `state` is copied off the devices. Of a step that is saved, only `progress` is written again."""
+        self.wait()
+        tables = {name: [one.epoch, one.table.shape, one.table.dtype.str] for name, one in mined.items()}
+        record, again = dataclasses.asdict(progress) | {"mined": tables}, progress.position.step == self.step
+        self.step, self._record = progress.position.step, record
+        with self._explained():
+            if not again:
+                items = {"params": state.params, "optimizer": state._replace(params={}, fixed={})}
+                items |= {"mined": {name: one.table for name, one in mined.items()}} if mined else {}
+                arguments = ocp.args.Composite(**{name: ocp.args.StandardSave(tree) for name, tree in items.items()})
+                self._orbax.save(self._folder.with_suffix(_DRAFT), args=arguments)
+            elif hosts.is_first():
+                seals.seal(self._folder, record)
+                self._prune()
+
+    def check(self) -> None:
+        """Raises if the save in the background has failed."""
+        with self._explained():
+            self._orbax.check_for_errors()
+
+    def wait(self) -> None:
+        with self._explained():
+            self._orbax.wait_until_finished()
+
+    def close(self) -> None:
+        with contextlib.closing(self._orbax):
+            self.wait()
+
+    @property
+    def _folder(self) -> Path:
+        return folder_of(self._workdir, self.step)
+
+    def _commit(self) -> None:
+        draft = self._folder.with_suffix(_DRAFT)
+        seals.seal(draft, self._record)
+        draft.rename(self._folder)
+        descriptor = os.open(self._folder.parent, os.O_RDONLY)
+        with contextlib.suppress(OSError):  # Not every file system can.
+            os.fsync(descriptor)
+        os.close(descriptor)
+        self._prune()
+
+    def _prune(self) -> None:
+        steps, best = saved_steps(self._workdir), self._record["best"]
+        for step in steps[: -self._keep.last]:
+            if step != (best and best["step"]) and not (self._keep.every and step % self._keep.every == 0):
+                folder = folder_of(self._workdir, step)
+                shutil.rmtree(folder.rename(folder.with_suffix(_DOOMED)), ignore_errors=True)
+
+    def _sweep(self, warn: bool = True) -> None:
+        for path in (self._workdir / FOLDER).glob("*"):
+            if _LEFTOVER.fullmatch(path.name):
+                if warn and path.suffix != _DOOMED:
+                    log.warning(f"{path} is a half-written checkpoint. It is passed over, and deleted.")
+                shutil.rmtree(path, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (MemoryError, jax.errors.JaxRuntimeError):
+            raise
+        except Exception as error:  # TensorStore's errors have no class of their own.
+            if hosts.is_first():
+                self._sweep(warn=False)
+            cause = re.search(r"(?:OS error \d+: (?:\w+ )?|\[Errno \d+\] )([\w ]+)", text := str(error).strip())
+            kept = max(saved_steps(self._workdir), default=0)
+            raise UserError(
+                f"Saving {self._folder} failed ({cause[1] if cause else text.partition(chr(10))[0][:200]}). Check the "
+                f"free space, the quota and config.keep. The same command then {_going_on(kept)}."
+            ) from error
+
+
+def _going_on(kept: int) -> str:
+    return f"continues after step {kept}" if kept else "starts again"
