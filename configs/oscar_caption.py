@@ -1,4 +1,4 @@
-"""Oscar's captioning by cross-entropy. Presets: demo (the default), small, base and vinvl."""
+"""Oscar's captioning by cross-entropy. Presets: demo (the default), small, base, vinvl and large."""
 
 from ml_collections import ConfigDict
 
@@ -45,5 +45,14 @@ def vinvl(config: ConfigDict) -> None:
     config.update(epochs=60, label_smoothing=0.1, drop_worst_ratio=0.2, drop_worst_after=20_000)
 
 
+def large(config: ConfigDict) -> None:
+    """The published recipe for Oscar-large, as run on 8 GPUs. It starts from a pre-trained one: set init."""
+    base(config)
+    config.init = "google-bert/bert-large-uncased"
+    config.model.update(width=1024, layers=24, heads=16, ffn_width=4096)
+    config.optimizer.pack_mean_divisor = config.packs_per_step = 8
+    config.optimizer.learning_rate, config.examples_per_pack = 1e-5, 32
+
+
 def get_config(preset: str = "demo") -> ConfigDict:
-    return preset_config(CaptionSettings, "oscar_caption", preset, demo, small, base, vinvl)
+    return preset_config(CaptionSettings, "oscar_caption", preset, demo, small, base, vinvl, large)

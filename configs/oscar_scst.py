@@ -1,4 +1,4 @@
-"""Oscar's self-critical training for CIDEr. Presets: demo (the default), small, base and vinvl."""
+"""Oscar's self-critical training for CIDEr. Presets: demo (the default), small, base, vinvl and large."""
 
 from ml_collections import ConfigDict
 
@@ -46,5 +46,12 @@ def vinvl(config: ConfigDict) -> None:
     config.update(init="runs/oscar_caption-vinvl@best", epochs=75)
 
 
+def large(config: ConfigDict) -> None:
+    """The published recipe for Oscar-large, as run on 8 GPUs. It starts from oscar_caption:large."""
+    base(config)
+    config.optimizer.pack_mean_divisor = config.packs_per_step = 8
+    config.update(init="runs/oscar_caption-large@best", examples_per_pack=8)
+
+
 def get_config(preset: str = "demo") -> ConfigDict:
-    return preset_config(ScstSettings, "oscar_scst", preset, demo, small, base, vinvl)
+    return preset_config(ScstSettings, "oscar_scst", preset, demo, small, base, vinvl, large)

@@ -1,4 +1,4 @@
-"""UNITER pre-training. Presets: demo (the default), small and base."""
+"""UNITER pre-training. Presets: demo (the default), small, base and large."""
 
 from ml_collections import ConfigDict
 
@@ -36,5 +36,14 @@ def base(config: ConfigDict) -> None:
     config.update(examples_per_pack=88, packs_per_step=6 * 8)  # 10,240 padded tokens held 88 Flickr8k pairs.
 
 
+def large(config: ConfigDict) -> None:
+    """The published recipe for UNITER-large, as run on 16 GPUs."""
+    base(config)
+    config.init = "google-bert/bert-large-cased"
+    config.model.update(width=1024, layers=24, heads=16, ffn_width=4096)
+    config.optimizer.pack_mean_divisor = 16
+    config.update(steps=500_000, eval_every=10_000, examples_per_pack=53, packs_per_step=4 * 16)  # of 6,144 tokens
+
+
 def get_config(preset: str = "demo") -> ConfigDict:
-    return preset_config(UniterPretrainSettings, "uniter_pretrain", preset, demo, small, base)
+    return preset_config(UniterPretrainSettings, "uniter_pretrain", preset, demo, small, base, large)

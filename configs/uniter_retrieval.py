@@ -1,4 +1,4 @@
-"""UNITER fine-tuning for retrieval. Presets: demo (the default), small, base and base_hard."""
+"""UNITER fine-tuning for retrieval. Presets: demo (the default), small, base, base_hard and large."""
 
 from ml_collections import ConfigDict
 
@@ -41,5 +41,12 @@ def base_hard(config: ConfigDict) -> None:
     config.update(steps=5000, eval_every=500, checkpoint_every=500)
 
 
+def large(config: ConfigDict) -> None:
+    """The recipe of `base` at UNITER-large's size. It starts from a pre-trained one: set init."""
+    base(config)
+    config.init = "google-bert/bert-large-cased"
+    config.model.update(width=1024, layers=24, heads=16, ffn_width=4096)
+
+
 def get_config(preset: str = "demo") -> ConfigDict:
-    return preset_config(UniterRetrievalSettings, "uniter_retrieval", preset, demo, small, base, base_hard)
+    return preset_config(UniterRetrievalSettings, "uniter_retrieval", preset, demo, small, base, base_hard, large)

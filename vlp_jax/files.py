@@ -47,14 +47,14 @@ def staged(target: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def locked(path: Path, refusal: str = "", shared: bool = False) -> Iterator[bool]:
+def locked(path: Path, refusal: str = "") -> Iterator[bool]:
     """Waits for a lock, or with `refusal` raises that. Yields False on a file system that has no locks.
 
     The system releases the lock when its process ends in any way, so a stale one never blocks a new start.
     """
     with path.open("a+") as file:
         try:
-            fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (fcntl.LOCK_NB if refusal else 0))
+            fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if refusal else 0))
             held = True
         except BlockingIOError as error:
             raise UserError(refusal) from error

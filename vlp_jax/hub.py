@@ -4,6 +4,7 @@ import logging
 import re
 from pathlib import Path
 
+from vlp_jax import files
 from vlp_jax.errors import UserError
 
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -26,13 +27,19 @@ def fetch(name: str, filename: str) -> Path | None:
     known = huggingface_hub.try_to_load_from_cache(name, filename)
     if known is not None:  # A cached answer, present or absent, needs no network.
         return Path(known) if isinstance(known, str) else None
+    absent = files.cache_dir("hub") / f"{name}/{filename}.absent".replace("/", "--")
+    if absent.exists():
+        return None
     try:
         return Path(huggingface_hub.hf_hub_download(name, filename))
     except errors.RemoteEntryNotFoundError:
         return None
     except Exception as error:  # The client raises its HTTP library's errors, and that library varies by release.
         if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
-            return None  # A mirror's answer, which lacks the hub's own error code.
+            # A mirror's answer lacks the hub's own error code, so the client does not keep it for an offline node.
+            if isinstance(huggingface_hub.try_to_load_from_cache(name, "config.json"), str):
+                absent.touch()
+            return None
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise UserError(
             f"{name} is not a file or folder here, and its {filename} did not download from the Hugging Face hub "

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from vlp_jax.console import log
 from vlp_jax.errors import UserError
-from vlp_jax.prepare.settings import DEFAULT_DETECTOR, ClipSettings, RegionSettings, SplitSettings
+from vlp_jax.prepare.settings import DEFAULT_DETECTOR, WHOLE, ClipSettings, Part, RegionSettings, SplitSettings
 
 if TYPE_CHECKING:
     from vlp_jax.data.annotations.entries import Annotations
@@ -31,6 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the folder that image names start from (default: that of ANNOTATIONS, or images/ in it)",
     )
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="the data set folder to create")
+    parser.add_argument(
+        "--part", metavar="I/N", default="0/1", help="write only share I (from 0) of N; the last to end finishes --out"
+    )
 
     reading = parser.add_argument_group("reading ANNOTATIONS")
     reading.add_argument(
@@ -104,6 +107,7 @@ def run(args: argparse.Namespace) -> None:
     columns = Columns(args.video_column or args.image_column, args.caption_column, args.split_column)
     cutting = ClipSettings(*(getattr(args, field.name) for field in dataclasses.fields(ClipSettings)))
     splitting = SplitSettings(args.seed, args.val_fraction, args.test_fraction)
+    args.part = Part.parse(args.part)
     told = args.videos or args.video_column
     visual = told or images or args.features or args.no_images or columns != Columns()
     if args.kind == "idioms" or (
@@ -113,6 +117,8 @@ def run(args: argparse.Namespace) -> None:
 
         if visual or cutting != ClipSettings() or _detects(args):
             raise UserError("A lexicon of idioms has no images, clips or columns to name. Omit the options for those.")
+        if args.part != WHOLE:
+            raise UserError("A lexicon of idioms is prepared in one piece. Omit --part.")
         passages = [file.expanduser() for file in args.contexts]
         _report(prepare_idioms(path, passages, args.out.expanduser(), splitting, args.encoding), "affection")
         return
@@ -163,7 +169,7 @@ def _detects(args: argparse.Namespace) -> bool:
 
 def _build(
     args: argparse.Namespace, annotations: "Annotations", settings: RegionSettings, splitting: SplitSettings
-) -> "Dataset":
+) -> "Dataset | None":
     out = args.out.expanduser()
     if args.no_images or not any(entry.has_image for entry in annotations.entries):
         from vlp_jax.prepare.posts import prepare_bare_posts
@@ -173,19 +179,20 @@ def _build(
                 f"No post in {args.annotations} names an image. "
                 "Name their field with --image-column, or omit --images and --features."
             )
-        return prepare_bare_posts(annotations, out, splitting)
+        return prepare_bare_posts(annotations, out, splitting, args.part)
     if args.features:
         from vlp_jax.prepare.own_features import prepare_features
 
-        return prepare_features(annotations, args.features.expanduser(), out, args.features_name, settings, splitting)
+        folder = args.features.expanduser()
+        return prepare_features(annotations, folder, out, args.features_name, settings, splitting, args.part)
     from vlp_jax.prepare.photos import prepare_captioned_photos
 
-    return prepare_captioned_photos(annotations, out, args.detector, settings, splitting)
+    return prepare_captioned_photos(annotations, out, args.detector, settings, splitting, args.part)
 
 
 def _build_clips(
     args: argparse.Namespace, columns: "Columns", cutting: ClipSettings, splitting: SplitSettings
-) -> "Dataset":
+) -> "Dataset | None":
     from vlp_jax.data.clips.reading import read_mentions
     from vlp_jax.prepare.clips import prepare_clips, video_folder
 
@@ -194,10 +201,13 @@ def _build_clips(
     given = args.videos or args.images
     path, videos = Path(args.annotations).expanduser(), given and given.expanduser()
     mentions = read_mentions(path, videos, columns, args.encoding)
-    return prepare_clips(mentions, video_folder(path, videos, mentions), args.out.expanduser(), cutting, splitting)
+    folder = video_folder(path, videos, mentions)
+    return prepare_clips(mentions, folder, args.out.expanduser(), cutting, splitting, args.part)
 
 
-def _report(dataset: "Dataset", recipe: str) -> None:
+def _report(dataset: "Dataset | None", recipe: str) -> None:
+    if dataset is None:
+        return
     splits = dataset.splits
     log.info("Wrote %s", dataset.root)
     for name, split in splits.items():

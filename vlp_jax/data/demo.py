@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import filelock
 import numpy as np
 from PIL import Image, ImageDraw
 
@@ -36,7 +35,7 @@ FEATURES = FeatureInfo("demo thumbnails", 3 * _THUMBNAIL**2, 1 + len(_THINGS))
 def shapes_dataset() -> Path:
     """The folder of the data set, which is drawn on first use."""
     out = files.cache_dir("demo") / "shapes-1"
-    with filelock.FileLock(f"{out}.lock"):
+    with files.locked(Path(f"{out}.lock")):
         if not out.exists():
             writer = DatasetWriter(out, FEATURES, SHAPES)
             for number, (split, size) in enumerate(_SPLITS.items()):

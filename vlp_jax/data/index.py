@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 
 from vlp_jax import files
@@ -18,12 +17,21 @@ class Index:
         self.name = f"{kind}-1-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}"
         self._folder = files.cache_dir("index") / self.name
         self._arrays: dict[str, np.ndarray] = {}
-        with filelock.FileLock(f"{self._folder}.lock"):
-            if not self._folder.exists():
-                with files.staged(self._folder) as draft:
-                    draft.mkdir()
-                    for name, array in build().items():
-                        np.save(draft / f"{name}.npy", array)
+        if not self._folder.exists():
+            with files.locked(Path(f"{self._folder}.lock")):
+                self._write(build)
+
+    def _write(self, build: Callable[[], Mapping[str, np.ndarray]]) -> None:
+        if self._folder.exists():
+            return
+        try:
+            with files.staged(self._folder) as draft:
+                draft.mkdir()
+                for name, array in build().items():
+                    np.save(draft / f"{name}.npy", array)
+        except OSError:
+            if not self._folder.exists():  # Where locks do not reach across machines, another may have been quicker.
+                raise
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_arrays": {}}

@@ -17,6 +17,7 @@ from typing import IO, Any, Literal
 import ml_dtypes
 import numpy as np
 
+from vlp_jax.data.limits import MAX_RECORD_BYTES, OVERSIZED
 from vlp_jax.errors import UserError
 
 SAVED_SIGNATURES = (b"PK", b"\x80")
@@ -68,8 +69,10 @@ def read_pickle(path: Path) -> Any:
 
 
 def read_pickled_arrays(path: Path) -> Any:
-    """A plain pickle, in which NumPy's arrays of numbers and PyTorch's tensors become arrays."""
+    """A plain pickle of one example, in which NumPy's arrays of numbers and PyTorch's tensors become arrays."""
     with _open(path) as file, naming_damage(path):
+        if path.stat().st_size > MAX_RECORD_BYTES:
+            raise UserError(f"{path} is {OVERSIZED}. Write it again with fewer or smaller frames.")
         return _arrays(_Unpickler(file, path).load(), path)
 
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Generic, Self, TypeVar
 import pydantic
 from pydantic import Field
 
+from vlp_jax.data.limits import MAX_REGIONS
 from vlp_jax.train.settings import DataSettings, Section, Settings
 
 Name = Annotated[str, Field(pattern=r"^[\w-]+$")]
@@ -47,7 +48,7 @@ class RegionData(DataSettings, Generic[F]):
     max_bb: int | None = Field(
         None,
         ge=1,
-        le=1000,
+        le=MAX_REGIONS,
         description="The most regions read of an image; if unset, as the model was trained, or 100 (Oscar: 50).",
     )
 

@@ -1,8 +1,8 @@
 """From named images to a finished data set, a shard at a time, wherever their regions come from."""
 
 import collections
-import contextlib
 import dataclasses
+import glob
 import hashlib
 import json
 import sys
@@ -12,16 +12,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-import filelock
-
 from vlp_jax import console, files
 from vlp_jax.console import log
 from vlp_jax.data.annotations.entries import Entry
 from vlp_jax.data.frames import Frames
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.store import CaptionedImage, Dataset, DatasetWriter
-from vlp_jax.errors import UserError, some
-from vlp_jax.prepare.settings import SplitSettings
+from vlp_jax.errors import some
+from vlp_jax.prepare.settings import WHOLE, Part, SplitSettings
 from vlp_jax.prepare.splits import draw_splits, has_splits, keep_splits
 
 SKIPPED = "skipped.csv"
@@ -54,27 +52,53 @@ def write_dataset(
     splits: Mapping[str, Sequence[Entry]], skipped: Mapping[str, str], source: Source, out: Path
 ) -> Dataset:
     """`skipped` names the images that are already known to be left out, with the reason."""
-    shards, noun = _cut(splits, source.shard_limit), source.noun
-    with _exclusive(out):
-        writer = DatasetWriter(out, source.features, _job(source, shards))
-        todo = {key: entries for key, entries in shards.items() if not writer.has_shard(*key)}
-        total = _image_count(shards)
-        done = total - _image_count(todo)
-        if done:
-            log.info("Resuming: %d of %d %ss are done.", done, total, noun)
-        with console.progress(source.activity, total, done) as update:
-            tick = _ticker(update, total, done, noun)
-            for key, entries in todo.items():
-                writer.write_shard(*key, *_fill_shard(entries, source, tick))
-        shard_counts = collections.Counter(split for split, _ in shards)
-        skipped = {**skipped, **writer.skipped(shard_counts)}
-        if skipped:
-            files.write_text(writer.folder / SKIPPED, files.csv_text([(noun, "reason"), *sorted(skipped.items())]))
-        writer.finish(shard_counts, source.pictures)
+    write_part(splits, skipped, source, out, WHOLE)
+    return Dataset(out)
+
+
+def write_part(
+    splits: Mapping[str, Sequence[Entry]], skipped: Mapping[str, str], source: Source, out: Path, part: Part
+) -> Dataset | None:
+    """The part that ends last finishes the data set. Those before it get None."""
+    shards = _cut(splits, source.shard_limit)
+    job, refusal = _job(source, shards), f"Another run is writing {out}. Wait for it to end, or choose another --out."
+    with files.locked(_lock(out, f"{part.number}-of-{part.count}"), refusal):
+        with files.locked(_lock(out, "turn")):
+            writer = DatasetWriter(out, source.features, job)
+        _write_shards(dict(list(shards.items())[part.number :: part.count]), source, writer)
+        with files.locked(_lock(out, "turn")):
+            if writer.folder.exists():
+                if waiting := [place for place, key in enumerate(shards) if not writer.has_shard(*key)]:
+                    others = some([f"{n}/{part.count}" for n in sorted({place % part.count for place in waiting})])
+                    log.info(f"This part is done. {out} appears once these are too: {others}.")
+                    return None
+                _finish(writer, shards, skipped, source, out)
+    # Safe once the data set exists: whoever takes a lock after that is refused the folder.
+    for lock in out.resolve().parent.glob(f".{glob.escape(out.resolve().name)}@*.lock"):
+        lock.unlink(missing_ok=True)
+    return Dataset(out)
+
+
+def _write_shards(shards: Shards, source: Source, writer: DatasetWriter) -> None:
+    todo = {key: entries for key, entries in shards.items() if not writer.has_shard(*key)}
+    total = _image_count(shards)
+    if done := total - _image_count(todo):
+        log.info("Resuming: %d of %d %ss are done.", done, total, source.noun)
+    with console.progress(source.activity, total, done) as update:
+        tick = _ticker(update, total, done, source.noun)
+        for key, entries in todo.items():
+            writer.write_shard(*key, *_fill_shard(entries, source, tick))
+
+
+def _finish(writer: DatasetWriter, shards: Shards, skipped: Mapping[str, str], source: Source, out: Path) -> None:
+    shard_counts, noun = collections.Counter(split for split, _ in shards), source.noun
+    skipped = {**skipped, **writer.skipped(shard_counts)}
+    if skipped:
+        files.write_text(writer.folder / SKIPPED, files.csv_text([(noun, "reason"), *sorted(skipped.items())]))
+    writer.finish(shard_counts, source.pictures)
     if skipped:
         examples = some([f"{name} ({reason})" for name, reason in skipped.items()], most=3)
         log.warning(f"{noun.title()}s left out: {len(skipped)}, all listed in {out / SKIPPED}: {examples}.")
-    return Dataset(out)
 
 
 def sift(
@@ -122,19 +146,9 @@ def load_ahead(load: Callable[[str], T], names: Sequence[str]) -> Iterator[T]:
         yield from (future.result() for future in queue)
 
 
-@contextlib.contextmanager
-def _exclusive(out: Path) -> Iterator[None]:
-    """The system releases the lock of a process that is killed, so no stale lock can block a new start."""
-    path = out.resolve().with_name(f".{out.resolve().name}.lock")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(path).acquire(blocking=False)
-    except filelock.Timeout as error:
-        raise UserError(f"Another run is writing {out}. Wait for it to end, or choose another --out.") from error
-    with lock:
-        yield
-    # Safe once the data set exists: whoever takes the lock after that is refused the folder.
-    path.unlink(missing_ok=True)
+def _lock(out: Path, purpose: str) -> Path:
+    out.resolve().parent.mkdir(parents=True, exist_ok=True)
+    return out.resolve().with_name(f".{out.resolve().name}@{purpose}.lock")
 
 
 def _cut(splits: Mapping[str, Sequence[Entry]], limit: int) -> Shards:

@@ -14,8 +14,8 @@ from vlp_jax.data.clips.transcripts import Cue, joined
 from vlp_jax.data.frames import Frames, Span, frame_info
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError, some
-from vlp_jax.prepare.build import NOT_FOUND, Source, load_ahead, write_dataset
-from vlp_jax.prepare.settings import ClipSettings, SplitSettings
+from vlp_jax.prepare.build import NOT_FOUND, Source, load_ahead, write_part
+from vlp_jax.prepare.settings import WHOLE, ClipSettings, Part, SplitSettings
 from vlp_jax.prepare.splits import draw_splits, has_splits, keep_splits
 from vlp_jax.prepare.videos import UnreadableVideoError, Video, require_av
 
@@ -33,8 +33,13 @@ def video_folder(annotations: Path, given: Path | None, mentions: Sequence[Menti
 
 
 def prepare_clips(
-    mentions: Sequence[Mention], folder: ImageFolder, out: Path, settings: ClipSettings, splitting: SplitSettings
-) -> Dataset:
+    mentions: Sequence[Mention],
+    folder: ImageFolder,
+    out: Path,
+    settings: ClipSettings,
+    splitting: SplitSettings,
+    part: Part = WHOLE,
+) -> Dataset | None:
     files.require_vacant(out)
     require_av()
     files_named = {name: _file_name(folder, name) for name in {one.video for one in mentions}}
@@ -71,7 +76,6 @@ def prepare_clips(
         examples = some([f"{name} ({reason})" for name, reason in skipped.items()], 3)
         raise UserError(f"No clip can be read from {folder}: {examples}. Give the videos' folder with --videos.")
 
-    height, width = settings.size
     source = Source(
         frame_info(settings.frames, settings.size),
         lambda names: enumerate(load_ahead(read, names)),
@@ -79,10 +83,10 @@ def prepare_clips(
         pictures=str(folder),
         activity="Decoding",
         noun="clip",
-        shard_limit=max(1, _SHARD_BYTES // (3 * settings.frames * height * width)),
+        shard_limit=max(1, _SHARD_BYTES // settings.clip_bytes),
     )
     splits = keep_splits(present) if has_splits(entries) else _drawn(present, settings.split_by, splitting)
-    return write_dataset(splits, skipped, source, out)
+    return write_part(splits, skipped, source, out, part)
 
 
 def _file_name(folder: ImageFolder, written: str) -> str:

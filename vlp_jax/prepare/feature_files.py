@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from vlp_jax.data.limits import MAX_RECORD_BYTES, MAX_REGIONS, OVERSIZED
 from vlp_jax.data.regions import Regions, confident_count
 from vlp_jax.errors import UserError, some
 from vlp_jax.prepare.settings import RegionSettings
@@ -44,6 +45,8 @@ def load_features(path: Path, settings: RegionSettings) -> Regions:
             if file.read(2) != b"PK":
                 raise BadFeaturesError("not an npz file")
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                if sum(member.file_size for member in archive.zip.infolist()) > MAX_RECORD_BYTES:
+                    raise BadFeaturesError(f"it unpacks to {OVERSIZED}")
                 return _regions(archive, settings)
     except (*_DAMAGE, OSError, ValueError) as error:
         raise BadFeaturesError(getattr(error, "strerror", None) or f"damaged ({error})") from error
@@ -60,6 +63,8 @@ def _regions(archive: _Archive, settings: RegionSettings) -> Regions:
         if sizes_R2 is None:  # UNITER reads its own files' first rows, whatever their order.
             rows = np.argsort(-confidence_R.astype(np.float64), kind="stable")
         rows = rows[: max(1, confident_count(confidence_R, settings.conf_th, settings.min_bb, settings.max_bb))]
+    if len(rows) > MAX_REGIONS:
+        raise BadFeaturesError(f"it has {count:,} boxes, over the limit of {MAX_REGIONS:,}, and no conf to choose by")
     return _select(dataclasses.replace(regions, sizes_R2=sizes_R2), rows)
 
 

@@ -13,11 +13,11 @@ from vlp_jax.data.annotations.folder import files_below
 from vlp_jax.data.regions import ORIGINAL_DETECTOR, FeatureInfo, Regions
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError, some
-from vlp_jax.prepare.build import NOT_FOUND, Source, divide, load_ahead, sift, write_dataset
+from vlp_jax.prepare.build import NOT_FOUND, Source, divide, load_ahead, sift, write_dataset, write_part
 from vlp_jax.prepare.feature_files import BadFeaturesError, load_features
 from vlp_jax.prepare.feature_names import match_files
 from vlp_jax.prepare.photos import ALL
-from vlp_jax.prepare.settings import RegionSettings, SplitSettings
+from vlp_jax.prepare.settings import WHOLE, Part, RegionSettings, SplitSettings
 
 _UNNAMED = "an unnamed detector"
 _VOTERS = 15  # files that decide the width, so that one stray file does not
@@ -30,7 +30,8 @@ def prepare_features(
     kind: str | None,
     settings: RegionSettings,
     splitting: SplitSettings,
-) -> Dataset:
+    part: Part = WHOLE,
+) -> Dataset | None:
     files.require_vacant(out)
     entries = annotations.entries
     names = [entry.name for entry in entries if entry.captions and entry.has_image]
@@ -69,7 +70,7 @@ def prepare_features(
         pictures=str(annotations.images) if any(map(annotations.images.has, names[:100])) else None,
         activity="Reading",
     )
-    return write_dataset(divide(present, entries, splitting), skipped, source, out)
+    return write_part(divide(present, entries, splitting), skipped, source, out, part)
 
 
 def prepare_feature_files(folder: Path, out: Path, features: FeatureInfo) -> Dataset:

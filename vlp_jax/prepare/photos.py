@@ -13,18 +13,23 @@ from vlp_jax.data.annotations.folder import IMAGE_FILE, ImageFolder, files_below
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError
-from vlp_jax.prepare.build import Source, divide, load_ahead, sift, write_dataset
+from vlp_jax.prepare.build import Source, divide, load_ahead, sift, write_dataset, write_part
 from vlp_jax.prepare.detector import Detector
 from vlp_jax.prepare.images import UnreadableImageError, read_image
-from vlp_jax.prepare.settings import RegionSettings, SplitSettings
+from vlp_jax.prepare.settings import WHOLE, Part, RegionSettings, SplitSettings
 
 ALL = "all"  # the one split of a data set without captions
 _GLANCE = 32  # pixels, when the question is only whether a file can be read
 
 
 def prepare_captioned_photos(
-    annotations: Annotations, out: Path, detector_name: str, settings: RegionSettings, splitting: SplitSettings
-) -> Dataset:
+    annotations: Annotations,
+    out: Path,
+    detector_name: str,
+    settings: RegionSettings,
+    splitting: SplitSettings,
+    part: Part = WHOLE,
+) -> Dataset | None:
     files.require_vacant(out)
     entries, images = annotations.entries, annotations.images
     present, skipped = sift(entries, images.has, functools.partial(_load, images, _GLANCE))
@@ -38,7 +43,7 @@ def prepare_captioned_photos(
     log.info("Found %d of the %d images in %s", len(present), sum(entry.has_image for entry in entries), images)
     splits = divide(present, entries, splitting)
     log.info("Loading the detector %s", detector_name)
-    return write_dataset(splits, skipped, _source(images, Detector(detector_name, settings)), out)
+    return write_part(splits, skipped, _source(images, Detector(detector_name, settings)), out, part)
 
 
 def prepare_photos(folder: Path, out: Path, features: FeatureInfo, max_regions: int) -> Dataset:

@@ -12,8 +12,8 @@ from vlp_jax.data.posts.prepared import stored
 from vlp_jax.data.posts.reading import picture_folder, read_splits
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.store import Dataset
-from vlp_jax.prepare.build import Source, divide, write_dataset
-from vlp_jax.prepare.settings import SplitSettings
+from vlp_jax.prepare.build import Source, divide, write_part
+from vlp_jax.prepare.settings import WHOLE, Part, SplitSettings
 
 _LABELS = {"aspects": "aspects", "opinions": "opinions", "sentiment": "a sentiment", "pair": "an adjective-noun pair"}
 _NO_IMAGES = Source(FeatureInfo("no images", 0, 0), lambda names: (), origin="", pictures=None, activity="Writing")
@@ -34,11 +34,13 @@ def read_post_annotations(path: Path, images: Path | None, columns: Columns, enc
     return Annotations(entries, picture_folder(path, [entry.name for entry in entries if entry.has_image], images))
 
 
-def prepare_bare_posts(annotations: Annotations, out: Path, splitting: SplitSettings) -> Dataset:
+def prepare_bare_posts(
+    annotations: Annotations, out: Path, splitting: SplitSettings, part: Part = WHOLE
+) -> Dataset | None:
     """The words and labels alone. No detector is loaded."""
     files.require_vacant(out)
     entries = [dataclasses.replace(entry, has_image=False) for entry in annotations.entries]
-    return write_dataset(divide([], entries, splitting), {}, _NO_IMAGES, out)
+    return write_part(divide([], entries, splitting), {}, _NO_IMAGES, out, part)
 
 
 def has_polarities(annotations: Annotations) -> bool:

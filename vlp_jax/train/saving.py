@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,9 @@ class Saver:
     def __init__(self, workdir: Path, keep: KeepSettings, saved: int) -> None:
         self._workdir, self._keep, self.step = workdir.resolve(), keep, saved  # the latest that was begun
         self._record: dict[str, Any] = {}
-        options = ocp.AsyncOptions(timeout_secs=_SLOWEST_SAVE_SECONDS, post_finalization_callback=self._commit)
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[None] | None = None
+        options = ocp.AsyncOptions(timeout_secs=_SLOWEST_SAVE_SECONDS)
         self._orbax = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), async_options=options)
         hosts.once(self._sweep)
 
@@ -46,21 +49,24 @@ class Saver:
                 items |= {"mined": {name: one.table for name, one in mined.items()}} if mined else {}
                 arguments = ocp.args.Composite(**{name: ocp.args.StandardSave(tree) for name, tree in items.items()})
                 self._orbax.save(self._folder.with_suffix(_DRAFT), args=arguments)
+                self._pending = self._thread.submit(self._commit)
             elif hosts.is_first():
                 seals.seal(self._folder, record)
                 self._prune()
 
     def check(self) -> None:
         """Raises if the save in the background has failed."""
-        with self._explained():
-            self._orbax.check_for_errors()
+        if self._pending and self._pending.done():
+            self.wait()
 
     def wait(self) -> None:
+        pending, self._pending = self._pending, None
         with self._explained():
-            self._orbax.wait_until_finished()
+            if pending:
+                pending.result()
 
     def close(self) -> None:
-        with contextlib.closing(self._orbax):
+        with contextlib.closing(self._orbax), self._thread:
             self.wait()
 
     @property
@@ -68,6 +74,9 @@ class Saver:
         return folder_of(self._workdir, self.step)
 
     def _commit(self) -> None:
+        self._orbax.wait_until_finished()
+        if not hosts.is_first():
+            return
         draft = self._folder.with_suffix(_DRAFT)
         seals.seal(draft, self._record)
         draft.rename(self._folder)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
 import numpy as np
 
 from vlp_jax import files
@@ -22,7 +21,7 @@ _SIDE, _FRAMES, _STRIDE = 24, 4, 4
 def clips_dataset() -> Path:
     """The folder of the data set, which is drawn on first use."""
     out = files.cache_dir("demo") / "clips-1"
-    with filelock.FileLock(f"{out}.lock"):
+    with files.locked(Path(f"{out}.lock")):
         if not out.exists():
             writer = DatasetWriter(out, frame_info(_FRAMES, (_SIDE, _SIDE)), CLIPS)
             for number, (split, rounds) in enumerate(_ROUNDS.items()):

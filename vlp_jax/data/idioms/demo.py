@@ -3,7 +3,6 @@
 import itertools
 from pathlib import Path
 
-import filelock
 import numpy as np
 
 from vlp_jax import files
@@ -26,7 +25,7 @@ _CONTEXTS, _TELLING, _NEGATED = 3, 0.5, 0.3
 def idioms_dataset() -> Path:
     """The folder of the data set, which is made on first use."""
     out = files.cache_dir("demo") / "idioms-1"
-    with filelock.FileLock(f"{out}.lock"):
+    with files.locked(Path(f"{out}.lock")):
         if not out.exists():
             rng, moods = np.random.default_rng(0), [word for words in _MOODS for word in words]
             wordings = list(itertools.product(_VERBS, ("the", "a"), moods, _NOUNS))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vlp_jax.data.limits import MAX_RECORD_BYTES
 from vlp_jax.data.oscar_files.features import GEOMETRY
 from vlp_jax.data.oscar_files.tsv import AGAIN, Line, RowError, split_key
 
@@ -49,7 +50,7 @@ def skim(descriptor: int, start: int, width: int, listed_ends: Mapping[int, int]
         return None
     first, size = start + opening.end(), base64_size(int(boxes) * width)
     closing = (_JSON_CLOSING if brace else _PLAIN_CLOSING).match(os.pread(descriptor, _EDGE, first + size))
-    if not closing or listed_end not in (None, end := first + size + closing.end()):
+    if not closing or size > MAX_RECORD_BYTES or listed_end not in (None, end := first + size + closing.end()):
         return None
     return Row(key.decode(), int(boxes), first, size, end)
 

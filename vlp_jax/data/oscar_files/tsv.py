@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from vlp_jax.data.limits import MAX_RECORD_BYTES, OVERSIZED
 from vlp_jax.errors import UserError
 
 AGAIN = "Copy or download the file again."
@@ -40,7 +41,9 @@ def lines(path: Path, start: int = 0) -> Iterator[Line]:
                 raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8, or unpack it if it is compressed.")
             start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
         file.seek(start)
-        for data in file:
+        while data := file.readline(MAX_RECORD_BYTES + 1):
+            if len(data) > MAX_RECORD_BYTES:
+                raise UserError(f"{path}: the row at byte {start:,} is {OVERSIZED}. Check the file's line endings.")
             if not data.isspace():
                 yield Line(start, data)
             start += len(data)
@@ -50,7 +53,7 @@ def unended_line(path: Path) -> Line | None:
     """The last row if no line ending follows it, as in a file that was cut off."""
     with path.open("rb") as file:
         size = end = file.seek(0, os.SEEK_END)
-        while end:
+        while end and size - end <= MAX_RECORD_BYTES:
             start = file.seek(max(0, end - _TAIL))
             if (found := file.read(end - start).rfind(b"\n")) >= 0:
                 end = start + found + 1

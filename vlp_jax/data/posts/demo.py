@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import filelock
 import numpy as np
 
 from vlp_jax import files
@@ -28,7 +27,7 @@ _FEWEST_WORDS, _MOST_WORDS, _IMAGELESS = 5, 16, 0.1
 def posts_dataset() -> Path:
     """The folder of the data set, which is made on first use."""
     out = files.cache_dir("demo") / "posts-1"
-    with filelock.FileLock(f"{out}.lock"):
+    with files.locked(Path(f"{out}.lock")):
         if not out.exists():
             writer = DatasetWriter(out, demo.FEATURES, POSTS)
             for number, (split, size) in enumerate(_SPLITS.items()):

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import lmdb
 
+from vlp_jax.data.limits import MAX_RECORD_BYTES, OVERSIZED
 from vlp_jax.errors import UserError
 
 DATA = "data.mdb"
@@ -22,6 +23,11 @@ _opening = threading.Lock()
 
 class RecordError(Exception):
     """Its message says what is wrong with a record, in a few words."""
+
+
+def require_within_limit(size: int) -> None:
+    if size > MAX_RECORD_BYTES:
+        raise RecordError(f"it is {OVERSIZED}")
 
 
 class Database:
@@ -60,6 +66,7 @@ class Database:
             with self._environment.begin(buffers=True) as transaction:
                 if (record := transaction.get(key)) is None:
                     raise RecordError("it is missing")
+                require_within_limit(len(record))
                 return decode(memoryview(record))
         except (lmdb.Error, RecordError) as error:
             name = key.decode(errors="replace")

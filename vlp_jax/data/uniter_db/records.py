@@ -11,7 +11,8 @@ import lz4.frame
 import msgpack
 import numpy as np
 
-from vlp_jax.data.uniter_db.database import RecordError
+from vlp_jax.data.limits import MAX_RECORD_BYTES
+from vlp_jax.data.uniter_db.database import RecordError, require_within_limit
 
 _DAMAGE = (EOFError, KeyError, RuntimeError, TypeError, ValueError, zipfile.BadZipFile, zlib.error)
 
@@ -19,7 +20,7 @@ _DAMAGE = (EOFError, KeyError, RuntimeError, TypeError, ValueError, zipfile.BadZ
 def decode_caption(record: memoryview) -> dict[str, Any]:
     """A msgpack map in an LZ4 frame. Its `input_ids` come back as an array."""
     try:
-        fields = msgpack.unpackb(lz4.frame.decompress(record), strict_map_key=False, unicode_errors="replace")
+        fields = msgpack.unpackb(_decompress(record), strict_map_key=False, unicode_errors="replace")
         return fields | {"input_ids": np.fromiter(fields["input_ids"], np.int32)}
     except (*_DAMAGE, OverflowError) as error:
         raise RecordError(f"it is not an LZ4 frame of msgpack with input_ids: {error}") from error
@@ -31,11 +32,20 @@ def decode_arrays(record: memoryview, names: Sequence[str], rows: int | None) ->
         if record[:2] == b"PK":
             with zipfile.ZipFile(io.BytesIO(record)) as archive:
                 present = [name for name in names if f"{name}.npy" in archive.namelist()]
+                require_within_limit(sum(archive.getinfo(f"{name}.npy").file_size for name in present))
                 return {name: _inflate(archive.open(f"{name}.npy"), rows) for name in present}
         fields = msgpack.unpackb(record)
         return {name: _unpack(fields[name])[:rows] for name in names if name in fields}
     except (*_DAMAGE, IndexError) as error:
         raise RecordError(f"it is neither msgpack arrays nor an npz archive: {error}") from error
+
+
+def _decompress(record: memoryview) -> bytes:
+    if 255 * len(record) <= MAX_RECORD_BYTES:  # LZ4 packs no tighter.
+        return lz4.frame.decompress(record)
+    data = lz4.frame.LZ4FrameDecompressor().decompress(record, MAX_RECORD_BYTES + 1)
+    require_within_limit(len(data))
+    return data
 
 
 def _unpack(field: dict[bytes, Any]) -> np.ndarray:

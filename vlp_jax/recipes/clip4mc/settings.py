@@ -6,6 +6,7 @@ import pydantic
 from pydantic import Field
 
 from vlp_jax.data.clips.pickled import Channels
+from vlp_jax.data.limits import MAX_FRAMES
 from vlp_jax.recipes.clip4mc.model import Normalisation
 from vlp_jax.train.settings import DataSettings, Section, Settings
 
@@ -31,7 +32,9 @@ class VideoModelSettings(Section):
     temporal_heads: int = Field(8, ge=1, description="Of a new temporal encoder.")
     video_adapter_layers: int = Field(2, ge=0, description="Of a new adapter after the temporal encoder.")
     text_adapter_layers: int = Field(0, ge=0, description="Of a new adapter after the text tower.")
-    frames: int | None = Field(None, ge=1, le=256, description="Frames read of a clip; if unset, those stored, or 16.")
+    frames: int | None = Field(
+        None, ge=1, le=MAX_FRAMES, description="Frames read of a clip; if unset, those stored, or 16."
+    )
     normalisation: Normalisation | None = Field(
         None, description="Whose mean and deviation pixels get; if unset, the starting model's, or CLIP's."
     )
