@@ -63,7 +63,7 @@ def _overrides(arguments: list[str]) -> dict[str, str]:
 
 def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
     from vlp_jax.catalogue import RECIPES
-    from vlp_jax.train import checking, checkpoints, config, hosts, launching, memory, mesh, run
+    from vlp_jax.train import checking, checkpoints, config, hosts, launching, memory, mesh, run, saving
 
     values = config.read_config(args.config, overrides)
     name = str(values.get("recipe"))
@@ -76,6 +76,7 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
         settings = settings.model_copy(update={"init": ""})  # A preset's init is where training starts.
 
     mesh.tune_process()
+    saving.quieten_libraries()
     if args.devices:
         mesh.imitate_devices(args.devices)
     launch = launching.find_launch(args.coordinator, args.processes, args.process, os.environ)

@@ -1,6 +1,8 @@
 """`vlp-jax prepare --features`."""
 
 import csv
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -146,6 +148,32 @@ def test_an_interrupted_run_resumes(command, tmp_path, capsys, monkeypatch):
     dataset = Dataset(tmp_path / "out")
     assert sorted(dataset.split("train").regions(n).features_RD[0, 0] for n in range(60)) == list(range(60))
     assert dataset.pictures is None
+
+
+def test_parts_in_any_order_give_the_same_data_set(command, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(build, "_MIN_SHARD_IMAGES", 8)
+    arguments = command(60)
+    (tmp_path / "npz" / "7.npz").write_text("damaged")
+    assert cli.main([*arguments, f"--out={tmp_path}/whole"]) == 0
+    for part, waiting in (("2/3", "0/3, 1/3."), ("0/3", "1/3.")):
+        assert cli.main([*arguments, f"--part={part}"]) == 0
+        assert capsys.readouterr().out.rstrip().endswith(f"too: {waiting}") and not (tmp_path / "out").exists()
+    assert cli.main([*arguments, "--part=1/3", "--seed=1"]) == 2
+    assert cli.main([*arguments, "--part=3/3"]) == 2
+    assert cli.main([*arguments, "--part=1/3"]) == 0
+    for name in ("dataset.json", "skipped.csv"):
+        assert (tmp_path / "out" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["captions.csv", "npz", "out", "whole"]
+
+
+def test_parts_that_run_at_once_finish_the_data_set_once(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(build, "_MIN_SHARD_IMAGES", 8)
+    arguments, finish, finished, ready = command(60), DatasetWriter.finish, [], threading.Barrier(4, timeout=60)
+    monkeypatch.setattr(DatasetWriter, "finish", lambda *given: finished.append(finish(*given)))
+    monkeypatch.setattr(build, "_write_shards", lambda *given, real=build._write_shards: (real(*given), ready.wait()))
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(cli.main, ([*arguments, f"--part={n}/4"] for n in range(4)))) == [0] * 4
+    assert len(finished) == 1 and sum(map(len, Dataset(tmp_path / "out").splits.values())) == 60
 
 
 def test_the_wrong_folder_or_options_are_refused(command, tmp_path, capsys):

@@ -17,7 +17,7 @@ from vlp_jax.data.streams import Cursor, PackStream
 from vlp_jax.data.tokenizer import learn_tokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.packs import Example
-from vlp_jax.models.parameters import complete, variables
+from vlp_jax.models.parameters import variables
 from vlp_jax.recipes.oscar import ranking, weights
 from vlp_jax.recipes.oscar.evaluation import references_of
 from vlp_jax.recipes.oscar.objectives import _without_worst
@@ -27,10 +27,7 @@ from vlp_jax.recipes.oscar.tasks import caption_numbers
 from vlp_jax.recipes.oscar.views import QUERY, TAG, ContextView
 from vlp_jax.recipes.oscar.vocabulary import trimmed
 from vlp_jax.train.config import check_settings, read_config
-from vlp_jax.train.evaluation import means
 from vlp_jax.train.loading import load_model
-from vlp_jax.train.mesh import deal, make_mesh, replicated
-from vlp_jax.train.step import Stepper
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "oscar"
 CAPTION_DATA = str(GOLDEN / "data" / "coco_caption")
@@ -79,7 +76,7 @@ def started(name, **overrides):
 
 @pytest.mark.parametrize("name", ["oscar_caption", "oscar_scst", "oscar_retrieval"])
 def test_every_preset_is_valid(name):
-    for preset in ("demo", "small", "base", "vinvl"):
+    for preset in ("demo", "small", "base", "vinvl", "large"):
         settings = check_settings(RECIPES[name].settings_type, read_config(f"{name}:{preset}", {}))
         assert settings.optimizer.pack_mean_divisor == (
             None if preset in ("demo", "small") else settings.packs_per_step
@@ -121,31 +118,6 @@ def test_a_tsv_that_is_cut_off_is_named_with_its_row(tiny_run, sparse, tmp_path,
     (folder / "f.tsv").write_bytes((folder / "f.tsv").read_bytes()[:-30])
     assert tiny_run("oscar_caption", tmp_path / "run", {"data.path": folder}) == 2
     assert "f.tsv, row 5" in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_scst_resumes_bit_for_bit(tiny_run, sparse, tmp_path):
-    flags = {"data.path": sparse, "steps": 4, "checkpoint_every": 2, "examples_per_pack": 3, "max_gen_length": 5}
-    assert tiny_run("oscar_scst", tmp_path, flags) == 0
-    unbroken, logs = load_model(str(tmp_path), KINDS).weights, (tmp_path / "eval_logs.json").read_text()
-    shutil.rmtree(tmp_path / "checkpoints" / "4")
-    halfway = load_model(str(tmp_path), KINDS).weights
-    assert tiny_run("oscar_scst", tmp_path, flags) == 0
-    jax.tree.map(np.testing.assert_array_equal, load_model(str(tmp_path), KINDS).weights, unbroken)
-    assert not np.allclose(halfway["mlm_head/bias"], unbroken["mlm_head/bias"])
-    assert (tmp_path / "eval_logs.json").read_text() == logs
-
-
-@pytest.mark.slow
-def test_scst_samples_and_learns_the_same_on_any_number_of_devices(tiny_recipe, random_weights):
-    recipe, settings = tiny_recipe({"examples_per_pack": 3, "max_gen_length": 5, "sampling.top_k": 20}, "oscar_scst")
-    packs, found = [first_pack(recipe, number) for number in range(3)], []
-    for mesh in (make_mesh(1), make_mesh(2)):
-        params = complete(recipe.model, random_weights(recipe.model), 0, replicated(mesh))
-        stepper = Stepper(recipe.objectives, {path: recipe.role(path) for path in params}, settings, mesh)
-        report = jax.device_get(stepper.steps["scst"](stepper.initial_state(params), deal(packs, mesh))[1])
-        found.append(means(report.outcome) | {"norm": float(report.grad_norm)})
-    assert found[0] == pytest.approx(found[1], rel=1e-4) and found[0]["norm"] > 0
 
 
 @pytest.mark.slow

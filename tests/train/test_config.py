@@ -5,6 +5,8 @@ import pytest
 
 from vlp_jax.catalogue import RECIPES
 from vlp_jax.main import main
+from vlp_jax.models.parameters import shapes_of
+from vlp_jax.nn.block import is_in_block
 from vlp_jax.recipes.lightningdot.settings import PretrainSettings
 from vlp_jax.train.config import check_settings, declared, read_config
 
@@ -35,6 +37,14 @@ def test_every_recipe_has_its_presets(recipe, preset):
     demos = {"mabsa": "demo:posts", "clip4mc": "demo:clips", "affection": "demo:idioms"}
     synthetic = demos.get(recipe.partition("_")[0], "demo:shapes")
     assert (found.recipe, found.data.path) == (recipe, synthetic if preset == "demo" else "")
+
+
+@pytest.mark.parametrize("recipe", ["uniter_pretrain", "uniter_retrieval", "oscar_caption", "oscar_retrieval"])
+def test_the_large_presets_have_bert_larges_size(recipe, make_dataset):
+    values = read_config(f"{recipe}:large", {"init": "", "data.path": make_dataset()})
+    found = check_settings(RECIPES[recipe].settings_type, values)
+    shapes = shapes_of(RECIPES[recipe](found, RECIPES[recipe].starting_model(found).card).model)
+    assert sum(shape.size for path, shape in shapes.items() if is_in_block(path)) == 302_309_376
 
 
 def test_overrides_take_their_settings_type():

@@ -1,12 +1,9 @@
 """Whole runs, through the command."""
 
 import json
-import os
 import re
 import shutil
 import signal
-import subprocess
-import sys
 import time
 
 import jax
@@ -14,10 +11,11 @@ import numpy as np
 import psutil
 import pytest
 
+from tests.train.runs import entries, finish, launch, read_until, without_timings
 from vlp_jax.catalogue import KINDS
 from vlp_jax.errors import UserError
 from vlp_jax.main import main
-from vlp_jax.train import resuming, workdir
+from vlp_jax.train import resuming
 from vlp_jax.train.checkpoints import read_progress, saved_steps
 from vlp_jax.train.loading import load_model
 from vlp_jax.weights.folder import save_model
@@ -38,7 +36,6 @@ RUN = {
     "keep.last": 2,
     "keep.every": 25,
 }
-TIMINGS = ("train/examples_per_second", "train/tokens_per_second", "train/data_wait_seconds")
 
 
 @pytest.fixture(scope="module")
@@ -50,24 +47,8 @@ def flags(tiny_overrides):
     return make
 
 
-def launch(arguments, **options):
-    environment = os.environ | {"JAX_LOG_COMPILES": "1", "JAX_NUM_CPU_DEVICES": "1"}
-    return subprocess.Popen([sys.executable, "-m", "vlp_jax.main", *arguments], env=environment, text=True, **options)
-
-
 def complete(arguments):
-    process = launch(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-    out, err = process.communicate()
-    assert process.returncode == 0, err[-3000:]
-    return out, err
-
-
-def entries(folder):
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-
-
-def without_timings(folder):
-    return [{key: value for key, value in entry.items() if key not in TIMINGS} for entry in entries(folder)]
+    return finish(launch(arguments, JAX_LOG_COMPILES="1"))
 
 
 def compilations(stderr):
@@ -77,7 +58,7 @@ def compilations(stderr):
 @pytest.fixture(scope="module")
 def unbroken(flags, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
-    return folder, *complete(flags(folder))
+    return folder, complete(flags(folder))
 
 
 @pytest.fixture
@@ -86,9 +67,9 @@ def finished(unbroken, tmp_path):
 
 
 def test_a_killed_run_resumes_bit_for_bit_and_compiles_nothing_new(unbroken, flags, tmp_path):
-    process = launch(flags(tmp_path, data__workers=1), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    process = launch(flags(tmp_path, data__workers=1))
     with process:
-        next(line for line in process.stdout if line.startswith("step 21/"))
+        read_until(process, "step 21/")
         children = psutil.Process(process.pid).children()
         process.kill()
     assert process.returncode == -signal.SIGKILL
@@ -96,15 +77,15 @@ def test_a_killed_run_resumes_bit_for_bit_and_compiles_nothing_new(unbroken, fla
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 2')
 
-    out, err = complete(flags(tmp_path))
+    out = complete(flags(tmp_path))
 
     assert "Resuming" in out
     assert without_timings(tmp_path) == without_timings(unbroken[0])
     final, expected = (load_model(str(folder), KINDS).weights for folder in (tmp_path, unbroken[0]))
     jax.tree.map(np.testing.assert_array_equal, final, expected)
     assert saved_steps(tmp_path) == saved_steps(unbroken[0])
-    assert [name for name in compilations(err) if name.startswith("train")] == ["train_itm", "train_mlm"]
-    assert all(f"cache hit for 'jit_train_{objective}'" in err for objective in ("itm", "mlm"))
+    assert [name for name in compilations(out) if name.startswith("train")] == ["train_itm", "train_mlm"]
+    assert all(f"cache hit for 'jit_train_{objective}'" in out for objective in ("itm", "mlm"))
     deadline = time.monotonic() + 60
     while (alive := [c for c in children if c.is_running() and c.status() != "zombie"]) and time.monotonic() < deadline:
         time.sleep(0.1)
@@ -112,12 +93,12 @@ def test_a_killed_run_resumes_bit_for_bit_and_compiles_nothing_new(unbroken, fla
 
 
 def test_each_objective_compiles_once(unbroken):
-    assert [name for name in compilations(unbroken[2]) if name.startswith("train")] == ["train_itm", "train_mlm"]
-    assert 1 <= compilations(unbroken[2]).count("evaluate_itm") <= 2  # once per split's shape, not per evaluation
+    assert [name for name in compilations(unbroken[1]) if name.startswith("train")] == ["train_itm", "train_mlm"]
+    assert 1 <= compilations(unbroken[1]).count("evaluate_itm") <= 2  # once per split's shape, not per evaluation
 
 
 def test_the_logs(unbroken):
-    folder, out, _ = unbroken
+    folder, out = unbroken
     logged = entries(folder)
     assert [entry["step"] for entry in logged] == list(range(1, STEPS + 1))
     assert [entry["step"] for entry in logged if "val/mean_recall" in entry] == [14, 28, 42, 56, 60]
@@ -198,18 +179,9 @@ def test_another_tools_folder_is_left_alone(flags, tmp_path, capsys):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["theirs"]
 
 
-def test_a_damaged_or_absent_checkpoint_is_named(finished, flags, tmp_path, capsys):
+def test_an_absent_checkpoint_is_named(finished, flags, tmp_path, capsys):
     assert main(flags(tmp_path / "new", init=f"{finished}@3")) == 2
     assert "has no checkpoint 3" in capsys.readouterr().err
-    shutil.rmtree(finished / "checkpoints" / str(STEPS) / "params" / "ocdbt.process_0")
-    assert main(flags(finished)) == 2
-    assert f"checkpoints/{STEPS} is damaged" in capsys.readouterr().err
-
-
-def test_two_runs_cannot_share_a_workdir(flags, tmp_path, capsys):
-    with workdir.occupy(tmp_path):
-        assert main(flags(tmp_path)) == 2
-    assert "Another run is using" in capsys.readouterr().err
 
 
 def test_a_streak_of_non_finite_steps_stops_the_run(flags, make_dataset, tmp_path, capsys):

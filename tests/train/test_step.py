@@ -7,9 +7,10 @@ import jax
 import numpy as np
 import pytest
 
-from vlp_jax.data.streams import PackStream
+from vlp_jax.catalogue import RECIPES
+from vlp_jax.data.streams import Cursor, PackStream
 from vlp_jax.train.evaluation import means
-from vlp_jax.train.mesh import deal, make_mesh, replicated
+from vlp_jax.train.mesh import deal, make_mesh
 from vlp_jax.train.recipe import Training
 from vlp_jax.train.step import Stepper
 
@@ -20,7 +21,7 @@ class Rig:
         self.stepper = Stepper(recipe.objectives, {path: recipe.role(path) for path in weights}, settings, self.mesh)
 
     def state(self):
-        return self.stepper.initial_state(jax.device_put(self.weights, replicated(self.mesh)))
+        return self.stepper.initial_state(jax.device_put(self.weights, self.stepper.layout.shardings(self.weights)))
 
     def packs(self, objective, count):
         stream = PackStream(next(s.task for s in self.recipe.sources() if s.objective == objective), objective, 0)
@@ -140,13 +141,33 @@ def test_half_precision_follows_float32_and_empty_packs_add_nothing(rig, precisi
 @pytest.mark.slow
 def test_a_nan_skips_its_own_step_only(rig):
     run = rig()
-    (good,), (bad,) = run.packs("mrckl", 1), run.packs("mrckl", 1)
+    good, bad = run.packs("mrckl", 2)
     bad["regions"]["features"][bad["regions"]["is_region"]] = np.nan
-    state, report = run.step("mrckl", run.state(), [bad])
+    state, report = run.step("mrckl", run.state(), [good, bad])
     assert_same(state.params, run.weights)
-    state, report = run.step("mrckl", state, [good])
+    state, report = run.step("mrckl", state, [good, good])
     assert (int(report.skipped), int(report.skipped_in_a_row)) == (1, 0)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state))
+
+
+def precision_cases():
+    for recipe, precision in itertools.product(RECIPES, ("float32", "bfloat16", "float16")):
+        marks = [pytest.mark.slow] + [pytest.mark.exhaustive] * (recipe != "oscar_caption")
+        yield pytest.param(recipe, precision, marks=marks)
+
+
+@pytest.mark.parametrize(("name", "precision"), list(precision_cases()))
+def test_packs_with_nothing_to_score_give_finite_gradients(tiny_recipe, random_weights, name, precision):
+    recipe, settings = tiny_recipe({"precision": precision, "stability.loss_scale": 1}, name)
+    run = Rig(recipe, settings, random_weights(recipe.model), 1)
+    for source in recipe.sources():
+        stream = PackStream(source.task, source.name, 0)
+        packs = [stream.empty]
+        if not source.mined and "scored" in (pack := stream.load(Cursor())):
+            packs.append(pack | {"scored": packs[0]["scored"]})
+        for pack in packs:
+            _, report = run.step(source.objective, run.state(), [pack])
+            assert (report.skipped, report.grad_norm, means(report.outcome)["loss"]) == (0, 0, 0), source.name
 
 
 def test_frozen_parameters_have_no_state_and_do_not_move(rig):

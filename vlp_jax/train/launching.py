@@ -53,7 +53,8 @@ def find_launch(
         return Launch(count, number("OMPI_COMM_WORLD_RANK"), coordinator, None if coordinator else "ompi", gpus)
     if (count := number("SLURM_STEP_NUM_TASKS")) > 1:  # Only srun sets this. A batch script itself is one process.
         beside = -(-count // max(1, number("SLURM_STEP_NUM_NODES")))
-        gpus = _own_gpus(number("SLURM_LOCALID"), 1 if "SLURM_GPUS_PER_TASK" in environment else beside, environment)
+        bound = "SLURM_GPUS_PER_TASK" in environment  # Then a task sees only its own.
+        gpus = _own_gpus(0, 1, environment) if bound else _own_gpus(number("SLURM_LOCALID"), beside, environment)
         return Launch(count, number("SLURM_PROCID"), coordinator, None if coordinator else "slurm", gpus)
     if coordinator and not {"OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"} & environment.keys():
         raise UserError("--coordinator needs other processes. Add --processes and --process, or use srun or mpirun.")

@@ -2,12 +2,15 @@
 
 import contextlib
 import dataclasses
+import logging
 import os
 import re
 import shutil
+import sys
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from types import TracebackType
 from typing import Any
 
 import jax
@@ -109,12 +112,25 @@ class Saver:
         except Exception as error:  # TensorStore's errors have no class of their own.
             if hosts.is_first():
                 self._sweep(warn=False)
-            cause = re.search(r"(?:OS error \d+: (?:\w+ )?|\[Errno \d+\] )([\w ]+)", text := str(error).strip())
+            code = re.search(r"(?:os_error_code='|OS error |\[Errno )(\d+)", str(error))
+            cause = os.strerror(int(code[1])) if code else str(error).strip().partition("\n")[0][:200]
             kept = max(saved_steps(self._workdir), default=0)
             raise UserError(
-                f"Saving {self._folder} failed ({cause[1] if cause else text.partition(chr(10))[0][:200]}). Check the "
-                f"free space, the quota and config.keep. The same command then {_going_on(kept)}."
+                f"Saving {self._folder} failed ({cause}). Check the free space, the quota and config.keep. "
+                f"The same command then {_going_on(kept)}."
             ) from error
+
+
+def quieten_libraries() -> None:
+    """For a command. After a failed save they print a traceback for each array, which buries the one message."""
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    sys.excepthook = _report
+
+
+def _report(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    if str(error) != "Event loop is closed":  # A write that ends after Orbax has given up.
+        sys.__excepthook__(kind, error, trace)
 
 
 def _going_on(kept: int) -> str:
