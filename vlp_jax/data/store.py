@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import os
+import resource
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -25,7 +26,8 @@ IDIOMS = "idioms"  # the kind of features of a data set that has idioms in place
 _WITHOUT_IMAGES = {frames.KIND: (3, "video clips", "clip4mc"), IDIOMS: (4, "idioms", "affection")}
 _IMAGES, _CAPTIONS, _SUMMARY = "images.array_record", "captions.array_record", "shard.json"
 _BARE = "posts_without_regions"  # Only a shard or split of posts has this key.
-_OPEN_SHARDS = 128  # per process; well under the usual limit of 1,024 open files
+# Per process. Opening a shard costs as much as ten reads, but a process may often open only 1,024 files.
+_OPEN_SHARDS = min(2048, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,6 @@ import sys
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from types import TracebackType
 from typing import Any
 
 import jax
@@ -125,12 +124,12 @@ def quieten_libraries() -> None:
     """For a command. After a failed save they print a traceback for each array, which buries the one message."""
     for name in ("absl", "asyncio"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    sys.excepthook = _report
+    sys.unraisablehook = _report
 
 
-def _report(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    if str(error) != "Event loop is closed":  # A write that ends after Orbax has given up.
-        sys.__excepthook__(kind, error, trace)
+def _report(unraisable: Any) -> None:
+    if str(unraisable.exc_value) != "Event loop is closed":  # A write that ends after Orbax has given up.
+        sys.__unraisablehook__(unraisable)
 
 
 def _going_on(kept: int) -> str:
