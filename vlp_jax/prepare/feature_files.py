@@ -44,9 +44,9 @@ def load_features(path: Path, settings: RegionSettings) -> Regions:
         with path.open("rb") as file:
             if file.read(2) != b"PK":
                 raise BadFeaturesError("not an npz file")
+            if sum(member.file_size for member in zipfile.ZipFile(file).infolist()) > MAX_RECORD_BYTES:
+                raise BadFeaturesError(f"it unpacks to {OVERSIZED}")
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                if sum(member.file_size for member in archive.zip.infolist()) > MAX_RECORD_BYTES:
-                    raise BadFeaturesError(f"it unpacks to {OVERSIZED}")
                 return _regions(archive, settings)
     except (*_DAMAGE, OSError, ValueError) as error:
         raise BadFeaturesError(getattr(error, "strerror", None) or f"damaged ({error})") from error

@@ -1,0 +1,84 @@
+"""What a release wrote opens in every later one. Never change an archive here: write_archive.py adds another."""
+
+import hashlib
+import json
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.train.runs import arguments, without_timings
+from vlp_jax.catalogue import KINDS
+from vlp_jax.data.store import Dataset
+from vlp_jax.main import main
+from vlp_jax.models.parameters import shapes_of
+from vlp_jax.search import Index
+from vlp_jax.train import mesh
+from vlp_jax.train.loading import load_model
+from vlp_jax.weights.convert import kind_named
+
+ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
+QUERY = "a red dog"
+
+
+def digest(arrays):
+    return hashlib.sha256(b"".join(np.ascontiguousarray(array).tobytes() for array in arrays)).hexdigest()
+
+
+def data_summary(folder):
+    dataset, summary = Dataset(folder), {}
+    for name, split in dataset.splits.items():
+        listings = [listing for shard in split.listings() for listing in shard]
+        stored = [number for number, listing in enumerate(listings) if listing.region_count]
+        if dataset.holds_clips:
+            arrays = map(split.pixels, stored)
+        else:
+            arrays = (a for r in map(split.regions, stored) for a in (r.features_RD, r.boxes_R4, r.class_probs_RC))
+        texts = [[one.name, one.captions, list(one.posts), one.seconds, one.idiom] for one in listings]
+        summary[name] = [digest(arrays), hashlib.sha256(json.dumps(texts).encode()).hexdigest()]
+    return summary
+
+
+def model_summary(name):
+    model = load_model(str(name), KINDS)
+    kind = kind_named(model.card.kind, KINDS)
+    assert model.weights.keys() == shapes_of(kind.build(kind.config_of(model.card))).keys()
+    return [model.card.kind, model.card.tokenizer.fingerprint, digest(w for _, w in sorted(model.weights.items()))]
+
+
+def hits(root):
+    return {hit.image: hit.score for hit in Index(root / "index", data=str(root / "data" / "captions")).search(QUERY)}
+
+
+@pytest.fixture(scope="module", params=ARCHIVES, ids=lambda path: path.name)
+def stored(request, tmp_path_factory):
+    root = tmp_path_factory.mktemp("stored")
+    with tarfile.open(request.param) as archive:
+        archive.extractall(root, filter="data")
+    return root, json.loads((root / "expected.json").read_text())
+
+
+def test_data_sets(stored):
+    root, expected = stored
+    assert {path.name: data_summary(path) for path in (root / "data").iterdir()} == expected["data"]
+
+
+def test_model_folders_and_a_checkpoints_weights(stored):
+    root, expected = stored
+    assert {name: model_summary(root / name) for name in expected["models"]} == expected["models"]
+
+
+def test_an_index(stored):
+    root, expected = stored
+    assert hits(root) == pytest.approx(expected["hits"], abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_stopped_run_goes_on_as_it_would_have(stored, monkeypatch):
+    root, expected = stored
+    monkeypatch.setattr(mesh, "make_mesh", lambda real=mesh.make_mesh: real(1))
+    settings = expected["settings"] | {"data.path": root / "data" / "captions"}
+    assert main(arguments("retrieval", root / "run", settings)) == 0
+    for found, entry in zip(without_timings(root / "run"), expected["entries"], strict=True):
+        assert {key: found[key] for key in entry} == pytest.approx(entry, rel=0.01)
