@@ -15,7 +15,7 @@ def test_a_failed_output_leaves_the_old_one_and_nothing_else(tmp_path):
 
 
 def test_text_stays_text_in_a_spreadsheet(tmp_path):
-    files.write_csv(tmp_path / "t.csv", [("=1+1", "@a", "é,\n-")])
+    files.write_text(tmp_path / "t.csv", files.csv_text([("=1+1", "@a", "é,\n-")]))
     with (tmp_path / "t.csv").open(encoding="utf-8-sig", newline="") as file:
         assert list(csv.reader(file)) == [["'=1+1", "'@a", "é,\n-"]]
 
