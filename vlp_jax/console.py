@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator
 
@@ -52,6 +53,11 @@ def run_command(command: Callable[[], None]) -> int:
     return 0
 
 
+def on_terminal() -> bool:
+    """mpirun gives its processes a terminal even when it writes to a file itself."""
+    return sys.stdout.isatty() and "OMPI_COMM_WORLD_SIZE" not in os.environ
+
+
 @contextlib.contextmanager
 def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int, str], None]]:
     """Yields `update(done, note)`, which draws a bar on a terminal and does nothing elsewhere."""
@@ -65,7 +71,7 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int, s
         bars.TimeRemainingColumn(),
         bars.TextColumn("{task.description}", markup=False),
     )
-    shown = sys.stdout.isatty() and log.isEnabledFor(logging.INFO)
+    shown = on_terminal() and log.isEnabledFor(logging.INFO)
     with bars.Progress(*columns, disable=not shown, refresh_per_second=4) as bar:
         task = bar.add_task("", total=total, completed=done)
         yield lambda done, note: bar.update(task, completed=done, description=note)

@@ -15,7 +15,7 @@ from typing import Any
 
 from vlp_jax.errors import UserError
 
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+_UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 def cache_dir(topic: str) -> Path:
@@ -59,7 +59,7 @@ def locked(path: Path, refusal: str = "") -> Iterator[bool]:
         except BlockingIOError as error:
             raise UserError(refusal) from error
         except OSError as error:
-            if error.errno not in _NO_LOCKS:
+            if error.errno not in (errno.ENOLCK, *_UNSUPPORTED):
                 raise
             held = False
         yield held
@@ -78,6 +78,18 @@ def write_text(path: Path, text: str, durable: bool = False) -> None:
         if durable:
             file.flush()
             os.fsync(file.fileno())
+
+
+def flush(path: Path) -> None:
+    """Waits until a file, or the names in a folder, are on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EBADF, *_UNSUPPORTED):  # Not every file system can.
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -83,13 +83,42 @@ def test_a_run_passes_over_damaged_and_half_written_checkpoints(run, finished, u
     assert sorted(path.name for path in saved.iterdir()) == ["2", "4", "6", "6.damaged"]
 
 
-def test_a_named_checkpoint_is_not_replaced_by_another_and_a_workdir_without_any_is_kept(run, finished, capsys):
+@pytest.mark.parametrize("others", [DAMAGE["has changed"], shutil.rmtree], ids=["damaged too", "absent"])
+def test_a_named_checkpoint_is_not_replaced_and_a_workdir_without_a_whole_one_is_kept(run, finished, capsys, others):
     for step in (2, 4, 6):
-        DAMAGE["has changed"](finished / "checkpoints" / str(step))
+        (DAMAGE["has changed"] if step == 4 else others)(finished / "checkpoints" / str(step))
     with pytest.raises(UserError, match="checkpoints/4 is damaged"):
         checkpoints.find_step(finished, "4")
     assert run(finished) == 2
     assert "No checkpoint in" in capsys.readouterr().err and len(entries(finished)) == 6
+
+
+def test_evaluation_passes_over_a_damaged_best_checkpoint(run, finished, capsys):
+    folder = finished / "checkpoints" / "6"
+    seals.seal(folder, seals.read_record(folder) | {"best": seals.read_record(folder.with_name("4"))["best"]})
+    DAMAGE["has changed"](folder.with_name("4"))
+    assert run(finished, "eval", final_checkpoint="best") == 0
+    said = capsys.readouterr()
+    assert "checkpoints/4 is damaged" in said.err and "not of the best" in said.err and "of step 6" in said.out
+
+
+def test_a_checkpoint_and_the_log_are_on_the_disk_before_an_older_one_is_deleted(run, finished, monkeypatch):
+    flushed, found = set(), []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.add(os.fstat(descriptor).st_ino))
+
+    def prune(saver):
+        paths = (finished / "metrics.jsonl", finished / "checkpoints", *(finished / "checkpoints" / "7").rglob("*"))
+        found.append({path.stat().st_ino for path in paths} <= flushed)
+
+    monkeypatch.setattr(Saver, "_prune", prune)
+    assert run(finished, steps=7) == 0
+    assert found and all(found)
+
+
+def test_a_signal_during_the_last_save_is_not_lost(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(Saver, "close", lambda saver, real=Saver.close: (real(saver), signal.raise_signal(15)))
+    assert run(tmp_path) == 143
+    assert checkpoints.last_whole_step(tmp_path) == 6
 
 
 def test_a_later_releases_checkpoint_is_not_taken_for_damaged(finished):

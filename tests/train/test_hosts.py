@@ -11,6 +11,7 @@ from tests.train.runs import (
     assert_close,
     entries,
     finish,
+    launch,
     read_until,
     signalled,
     two_hosts,
@@ -98,6 +99,8 @@ ENDLESS = {"steps": 100_000, "tasks": {"mrfr_only_i": 1}, "optimizer.freeze": "t
 def test_a_signal_to_one_process_stops_both_at_one_step_and_a_death_ends_the_other(flags, tmp_path):
     command = [*flags("pretrain", tmp_path, ENDLESS), "--host-timeout=10"]
     with two_hosts(command, devices=1) as (first, second):
+        read_until(first, "step 2/")
+        assert "is running already" in finish(launch(second.args[3:]), 2)
         read_until(first, "step 5/")
         second.terminate()
         said, _ = finish(first, 143), finish(second, 143)

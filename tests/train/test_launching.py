@@ -1,7 +1,14 @@
+import signal
+import socket
+import sys
+
 import jax
 import pytest
 
+from tests.train.runs import finish, launch, read_until
+from vlp_jax import console
 from vlp_jax.errors import UserError
+from vlp_jax.main import main
 from vlp_jax.train.launching import Launch, find_launch, require_given_gpus
 
 EIGHT = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
@@ -37,6 +44,7 @@ def test_the_processes_and_their_gpus(flags, environment, expected):
     ("flags", "environment", "message"),
     [
         (("a", 2, 0), {}, "is not HOST:PORT"),
+        (("a:99999", 2, 0), {}, "is not HOST:PORT"),
         (("a:1", 2, 2), {}, "together"),
         ((None, 2, 0), {}, "together"),
         (("a:1", 2, None), {}, "together"),
@@ -47,6 +55,30 @@ def test_the_processes_and_their_gpus(flags, environment, expected):
 def test_an_incomplete_launch_is_refused(flags, environment, message):
     with pytest.raises(UserError, match=message):
         find_launch(*flags, environment)
+
+
+def test_a_port_or_a_number_that_is_taken_is_refused_and_ctrl_c_ends_the_wait(capsys):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        flags = ["--config=pretrain", f"--coordinator=127.0.0.1:{taken.getsockname()[1]}", "--processes=2"]
+        assert main([*flags, "--process=0"]) == 2
+    assert "is in use" in capsys.readouterr().err
+    with launch([*flags, "--process=0"]) as waiting:
+        try:
+            read_until(waiting, "Waiting for 1 more")
+            assert main([*flags, "--process=0"]) == 2
+            waiting.send_signal(signal.SIGINT)
+            waiting.wait(timeout=60)
+        finally:
+            waiting.kill()
+        finish(waiting, -signal.SIGINT)
+    assert "Process 0 of --coordinator" in capsys.readouterr().err
+
+
+def test_mpiruns_terminal_is_not_drawn_on(monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert console.on_terminal()
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
+    assert not console.on_terminal()
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="there is an accelerator")

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from vlp_jax import files
+from vlp_jax.errors import UserError
 
 
 class Index:
@@ -38,7 +39,12 @@ class Index:
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self._arrays:
-            self._arrays[name] = np.asarray(np.load(self._folder / f"{name}.npy", mmap_mode="r"))
+            try:
+                self._arrays[name] = np.asarray(np.load(self._folder / f"{name}.npy", mmap_mode="r"))
+            except (EOFError, ValueError, FileNotFoundError) as error:
+                raise UserError(
+                    f"The cached index {self._folder} is damaged ({name}.npy). Delete that folder: it is built again."
+                ) from error
         return self._arrays[name]
 
 

@@ -5,7 +5,6 @@ import dataclasses
 import glob
 import hashlib
 import json
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -48,6 +47,12 @@ class Source:
     shard_limit: int = _MAX_SHARD_IMAGES
 
 
+def refuse_early(out: Path, part: Part) -> None:
+    """Before the inputs are read. A later part cannot yet know whether it has anything to write."""
+    if part.number == 0:
+        files.require_vacant(out)
+
+
 def write_dataset(
     splits: Mapping[str, Sequence[Entry]], skipped: Mapping[str, str], source: Source, out: Path
 ) -> Dataset:
@@ -61,6 +66,10 @@ def write_part(
 ) -> Dataset | None:
     """The part that ends last finishes the data set. Those before it get None."""
     shards = _cut(splits, source.shard_limit)
+    if part.number >= max(1, len(shards)):  # The others may have finished already.
+        log.info(f"There are only {len(shards)} shards, so this part has nothing to write.")
+        return None
+    files.require_vacant(out)
     job, refusal = _job(source, shards), f"Another run is writing {out}. Wait for it to end, or choose another --out."
     with files.locked(_lock(out, f"{part.number}-of-{part.count}"), refusal):
         with files.locked(_lock(out, "turn")):
@@ -181,7 +190,7 @@ def _ticker(update: Callable[[int, str], None], total: int, done: int, noun: str
         done, now = done + 1, time.monotonic()
         rate = (done - first) / max(now - started, 1e-6)
         update(done, f"{rate:.1f} {noun}s/s")
-        if not sys.stdout.isatty() and (now - logged >= 30 or done == total):
+        if not console.on_terminal() and (now - logged >= 30 or done == total):
             logged = now
             log.info(f"{done}/{total} {noun}s, {rate:.1f} a second, {(total - done) / rate / 60:.0f} min left")
 

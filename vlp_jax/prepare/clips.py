@@ -5,7 +5,6 @@ import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.data.annotations.entries import Entry, Row, gather, image_name, split_name
 from vlp_jax.data.annotations.folder import ImageFolder
@@ -14,7 +13,7 @@ from vlp_jax.data.clips.transcripts import Cue, joined
 from vlp_jax.data.frames import Frames, Span, frame_info
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError, some
-from vlp_jax.prepare.build import NOT_FOUND, Source, load_ahead, write_part
+from vlp_jax.prepare.build import NOT_FOUND, Source, load_ahead, refuse_early, write_part
 from vlp_jax.prepare.settings import WHOLE, ClipSettings, Part, SplitSettings
 from vlp_jax.prepare.splits import draw_splits, has_splits, keep_splits
 from vlp_jax.prepare.videos import UnreadableVideoError, Video, require_av
@@ -40,7 +39,7 @@ def prepare_clips(
     splitting: SplitSettings,
     part: Part = WHOLE,
 ) -> Dataset | None:
-    files.require_vacant(out)
+    refuse_early(out, part)
     require_av()
     files_named = {name: _file_name(folder, name) for name in {one.video for one in mentions}}
     mentions = [dataclasses.replace(one, video=files_named[one.video]) for one in mentions]

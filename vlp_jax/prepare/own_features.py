@@ -6,14 +6,13 @@ import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.data.annotations.entries import Annotations, Entry
 from vlp_jax.data.annotations.folder import files_below
 from vlp_jax.data.regions import ORIGINAL_DETECTOR, FeatureInfo, Regions
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError, some
-from vlp_jax.prepare.build import NOT_FOUND, Source, divide, load_ahead, sift, write_dataset, write_part
+from vlp_jax.prepare.build import NOT_FOUND, Source, divide, load_ahead, refuse_early, sift, write_dataset, write_part
 from vlp_jax.prepare.feature_files import BadFeaturesError, load_features
 from vlp_jax.prepare.feature_names import match_files
 from vlp_jax.prepare.photos import ALL
@@ -32,7 +31,7 @@ def prepare_features(
     splitting: SplitSettings,
     part: Part = WHOLE,
 ) -> Dataset | None:
-    files.require_vacant(out)
+    refuse_early(out, part)
     entries = annotations.entries
     names = [entry.name for entry in entries if entry.captions and entry.has_image]
     if not (npz_files := [name for name in _files_in(folder) if name.lower().endswith(".npz")]):

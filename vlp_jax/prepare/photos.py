@@ -13,7 +13,7 @@ from vlp_jax.data.annotations.folder import IMAGE_FILE, ImageFolder, files_below
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError
-from vlp_jax.prepare.build import Source, divide, load_ahead, sift, write_dataset, write_part
+from vlp_jax.prepare.build import Source, divide, load_ahead, refuse_early, sift, write_dataset, write_part
 from vlp_jax.prepare.detector import Detector
 from vlp_jax.prepare.images import UnreadableImageError, read_image
 from vlp_jax.prepare.settings import WHOLE, Part, RegionSettings, SplitSettings
@@ -30,7 +30,7 @@ def prepare_captioned_photos(
     splitting: SplitSettings,
     part: Part = WHOLE,
 ) -> Dataset | None:
-    files.require_vacant(out)
+    refuse_early(out, part)
     entries, images = annotations.entries, annotations.images
     present, skipped = sift(entries, images.has, functools.partial(_load, images, _GLANCE))
     if not present:

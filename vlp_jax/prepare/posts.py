@@ -3,7 +3,6 @@
 import dataclasses
 from pathlib import Path
 
-from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.data.annotations.entries import Annotations, Entry
 from vlp_jax.data.annotations.fields import Columns
@@ -12,7 +11,7 @@ from vlp_jax.data.posts.prepared import stored
 from vlp_jax.data.posts.reading import picture_folder, read_splits
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.store import Dataset
-from vlp_jax.prepare.build import Source, divide, write_part
+from vlp_jax.prepare.build import Source, divide, refuse_early, write_part
 from vlp_jax.prepare.settings import WHOLE, Part, SplitSettings
 
 _LABELS = {"aspects": "aspects", "opinions": "opinions", "sentiment": "a sentiment", "pair": "an adjective-noun pair"}
@@ -38,7 +37,7 @@ def prepare_bare_posts(
     annotations: Annotations, out: Path, splitting: SplitSettings, part: Part = WHOLE
 ) -> Dataset | None:
     """The words and labels alone. No detector is loaded."""
-    files.require_vacant(out)
+    refuse_early(out, part)
     entries = [dataclasses.replace(entry, has_image=False) for entry in annotations.entries]
     return write_part(divide([], entries, splitting), {}, _NO_IMAGES, out, part)
 

@@ -48,7 +48,7 @@ def saved_steps(workdir: Path) -> list[int]:
 
 
 def last_whole_step(workdir: Path, item: str = "") -> int:
-    """Passes over damaged ones. It is 0 if there is none. With `item`, only that has to be whole."""
+    """Passes over damaged ones. It is 0 if none was saved. With `item`, only that has to be whole."""
     steps = saved_steps(workdir)
     for step in reversed(steps):
         try:
@@ -56,8 +56,10 @@ def last_whole_step(workdir: Path, item: str = "") -> int:
             return step
         except seals.DamagedError as error:
             log.warning(f"{error.finding}, and is passed over.")
-    if len(steps) > 1:  # That is hardly chance, and starting again would throw away the logs.
-        raise UserError(f"No checkpoint in {workdir / FOLDER} is whole. Copy the workdir again, or give another.")
+    if steps:  # Starting again would throw away the logs, and weights that a copy may yet restore.
+        raise UserError(
+            f"No checkpoint in {workdir / FOLDER} is whole. Restore it from a copy, or delete it to start again."
+        )
     return 0
 
 
@@ -95,11 +97,10 @@ def find_step(workdir: Path, which: str) -> int:
     steps = saved_steps(workdir)
     if not steps:
         raise UserError(f"{workdir} has no checkpoint yet. Train first, or name another workdir.")
-    if which == "last" and (step := last_whole_step(workdir, "params")):
-        return step
-    if which == "best" and (best := read_progress(workdir, last_whole_step(workdir, seals.RECORD) or steps[-1]).best):
+    if which == "last":
+        return last_whole_step(workdir, "params")
+    if which == "best" and (best := read_progress(workdir, last_whole_step(workdir, seals.RECORD)).best):
         which = str(best.step)
-    which = str(steps[-1]) if which == "last" else which
     if not which.isdecimal() or int(which) not in steps:
         raise UserError(f"{workdir} has no checkpoint {which}. Use @last, or a step: {', '.join(map(str, steps))}.")
     seals.verify(folder_of(workdir, int(which)), "params")

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import sys
 import time
 from collections.abc import Callable, Mapping
 
@@ -105,7 +104,7 @@ class Loop:
         self.progress = dataclasses.replace(self.progress, position=position, unscored=unscored)
         self.metrics.write(position.step, {f"train/{name}": value for name, value in figures.items()})
         self._note = _describe(figures)
-        (log.debug if sys.stdout.isatty() else log.info)(f"step {position.step}/{self.settings.steps}  {self._note}")
+        (log.debug if console.on_terminal() else log.info)(f"step {position.step}/{self.settings.steps}  {self._note}")
 
     def _score(self, state: State) -> None:
         step, split, metric = self.progress.position.step, self.selector.split, self.selector.metric

@@ -85,14 +85,17 @@ def _starting_state(plan: Plan, folder: Path) -> State:
     return state
 
 
+def _best_step(folder: Path) -> int | None:
+    try:
+        return hosts.once(lambda: checkpoints.find_step(folder, "best"))
+    except UserError as error:
+        log.warning(f"{error} The scores below are of the last checkpoint, and not of the best.")
+        return None
+
+
 def _close(plan: Plan, last: int, folder: Path, runner: PackRunner) -> None:
     """Scores the final checkpoint on the splits that the loop has not just scored it on."""
-    best = None
-    if plan.settings.final_checkpoint == "best":
-        try:
-            best = hosts.once(lambda: checkpoints.find_step(folder, "best"))
-        except UserError as error:
-            log.warning(f"{error} The scores below are of the last checkpoint.")
+    best = _best_step(folder) if plan.settings.final_checkpoint == "best" else None
     step, wanted = best or last, [plan.settings.eval_split, *plan.final_splits]
     if unscored := [split for split in wanted if step != last or split not in plan.scores.latest]:
         hosts.gathered(None)  # The first process has finished with the checkpoints.
@@ -111,7 +114,8 @@ def evaluate(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: 
     if run and name in ("", run.settings["init"]):
         if name:
             log.warning(f"Scoring the run in {folder}, which began at {name}. To score that, give another --workdir.")
-        name = f"{folder}@best" if settings.final_checkpoint == "best" and run.best else str(folder)
+        best = settings.final_checkpoint == "best" and run.best and _best_step(folder)
+        name = f"{folder}@best" if best else str(folder)
     elif run and split_checkpoint(name)[0].resolve() != folder.resolve():
         folder = folder / "other-model"  # The run's own scores stay as they are.
     if not name:

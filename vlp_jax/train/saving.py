@@ -15,10 +15,12 @@ from typing import Any
 import jax
 import orbax.checkpoint as ocp
 
+from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.errors import UserError
 from vlp_jax.train import hosts, seals
 from vlp_jax.train.checkpoints import FOLDER, Mined, Progress, folder_of, saved_steps
+from vlp_jax.train.logs import METRICS
 from vlp_jax.train.settings import KeepSettings
 from vlp_jax.train.step import State
 
@@ -81,11 +83,10 @@ class Saver:
             return
         draft = self._folder.with_suffix(_DRAFT)
         seals.seal(draft, self._record)
+        for path in (*draft.rglob("*"), draft, *self._workdir.glob(METRICS)):  # The log must reach as far.
+            files.flush(path)
         draft.rename(self._folder)
-        descriptor = os.open(self._folder.parent, os.O_RDONLY)
-        with contextlib.suppress(OSError):  # Not every file system can.
-            os.fsync(descriptor)
-        os.close(descriptor)
+        files.flush(self._folder.parent)
         self._prune()
 
     def _prune(self) -> None:
@@ -113,9 +114,10 @@ class Saver:
                 self._sweep(warn=False)
             code = re.search(r"(?:os_error_code='|OS error |\[Errno )(\d+)", str(error))
             cause = os.strerror(int(code[1])) if code else str(error).strip().partition("\n")[0][:200]
+            others = "the other processes' output, " if hosts.several() and not code else ""
             kept = max(saved_steps(self._workdir), default=0)
             raise UserError(
-                f"Saving {self._folder} failed ({cause}). Check the free space, the quota and config.keep. "
+                f"Saving {self._folder} failed ({cause}). Check {others}the free space, the quota and config.keep. "
                 f"The same command then {_going_on(kept)}."
             ) from error
 

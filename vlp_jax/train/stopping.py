@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from vlp_jax.console import log
 from vlp_jax.errors import Stopped
 from vlp_jax.train import hosts
 from vlp_jax.train.mesh import deal, replicated
@@ -40,3 +41,6 @@ def stoppable(mesh: Mesh) -> Iterator[Callable[[], None]]:
         for number in SIGNALS if threading.current_thread() is threading.main_thread() else ():
             stack.callback(signal.signal, number, signal.signal(number, handle))
         yield check
+        if late := max(hosts.gathered(received[0] if received else 0)):  # It came after the last check.
+            log.info("Stopped after the last step. The same command gives the closing scores.")
+            raise Stopped(late)
