@@ -16,6 +16,7 @@ from vlp_jax.data.uniter_db.records import decode_arrays, decode_caption
 from vlp_jax.errors import UserError
 from vlp_jax.prepare.feature_files import read_features
 from vlp_jax.prepare.settings import ClipSettings, RegionSettings
+from vlp_jax.prepare.videos import UnreadableVideoError, Video
 
 TOO_LARGE = "over the limit of 256 MiB"
 
@@ -55,3 +56,9 @@ def test_regions_and_frames(tmp_path):
         RegionSettings(max_bb=1001)
     with pytest.raises(UserError, match=TOO_LARGE):
         ClipSettings(frames=128, frame_size="1024x1024")
+
+
+def test_a_video_with_huge_frames(tmp_path, write_video):
+    path = write_video(tmp_path / "huge.mp4", np.zeros((1, 4322, 8192, 3), "u1"), preset="ultrafast")
+    with pytest.raises(UnreadableVideoError, match="more than 35,389,440 pixels"):
+        Video.open(path)
