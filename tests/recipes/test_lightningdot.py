@@ -144,6 +144,7 @@ def test_layers_of_each_tower(everything):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_demo_runs_with_sizes_in_examples_and_epochs(tmp_path, capsys):
     flags = ["--config.examples_per_step=100", "--config.epochs=0.1", "--config.final_splits="]
     assert main(["--config=configs/pretrain.py", f"--workdir={tmp_path}", *flags]) == 0

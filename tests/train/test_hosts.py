@@ -75,22 +75,25 @@ def test_two_processes_of_two_devices_equal_one_device(flags, alone, tmp_path, r
     assert len(list((tmp_path / "tensorboard").iterdir())) == 1
 
 
-def test_a_run_moves_from_three_devices_to_two_sharded_hosts_and_on_to_one_device(flags, alone, tmp_path, monkeypatch):
-    def run_on(devices):
+def test_a_run_moves_from_three_devices_to_two_sharded_hosts_and_on_to_one_device(flags, tmp_path, monkeypatch):
+    def run_on(devices, folder):
         monkeypatch.setattr(mesh, "make_mesh", lambda: real(devices))
-        return main(flags("pretrain", tmp_path))
+        return main(flags("pretrain", folder, mix))
 
-    expected, real = alone("pretrain"), mesh.make_mesh
+    expected, moved, real = tmp_path / "unbroken", tmp_path / "moved", mesh.make_mesh
+    mix = {"tasks": {"mlm_blind": 1, "mrfr_only_i": 1}}  # One tower each, so they compile quickly.
+    assert run_on(1, expected) == 0
+    assert all(any(f"train/{task}/main/loss" in entry for entry in entries(expected)) for task in mix["tasks"])
     with signalled(1):
-        assert run_on(3) == 143
-    with two_hosts(flags("pretrain", tmp_path, SHARDED | {"data.workers": 1, "checkpoint_every": 3})) as both:
+        assert run_on(3, moved) == 143
+    with two_hosts(flags("pretrain", moved, mix | SHARDED | {"data.workers": 1, "checkpoint_every": 3})) as both:
         for process in both:
             finish(process)
-    assert_close(tmp_path, expected)
-    shutil.rmtree(tmp_path / "checkpoints" / "5")
-    assert saved_steps(tmp_path) == [1, 3]
-    assert run_on(1) == 0
-    assert_close(tmp_path, expected)
+    assert_close(moved, expected)
+    shutil.rmtree(moved / "checkpoints" / "5")
+    assert saved_steps(moved) == [1, 3]
+    assert run_on(1, moved) == 0
+    assert_close(moved, expected)
 
 
 ENDLESS = {"steps": 100_000, "tasks": {"mrfr_only_i": 1}, "optimizer.freeze": "text,image", "checkpoint_every": 4}

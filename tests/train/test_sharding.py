@@ -1,9 +1,7 @@
 """FSDP and rematerialisation change where things lie and what is kept, and no result."""
 
-import functools
 import re
 
-import jax
 import numpy as np
 import pytest
 
@@ -37,14 +35,12 @@ def test_sliced_and_rematerialised_steps_equal_plain_ones(rig):
     assert sizes[1] < 0.35 * sizes[0]
 
 
-@pytest.mark.slow
 def test_rematerialising_needs_less_room(rig):
     def room(remat):
         run = rig(1, remat=remat, examples_per_pack=30, **{"model.layers": 4})
         (objective,) = run.recipe.objectives
         packs = deal(run.packs(objective, 1), run.mesh)
-        traced = jax.jit(functools.partial(run.stepper.gradients, objective)).trace(run.state(), packs)
-        return traced.lower().compile().memory_analysis().temp_size_in_bytes
+        return memory.working_bytes(run.stepper.updates[objective], run.state(), packs)
 
     assert room(True) < 0.7 * room(False)
 

@@ -47,7 +47,7 @@ def assert_same(first, second, **tolerances):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("objective", ["itm", "mlm"])
+@pytest.mark.parametrize("objective", ["itm", pytest.param("mlm", marks=pytest.mark.exhaustive)])
 def test_four_packs_give_the_same_steps_on_one_three_and_four_devices(rig, objective):
     results = []
     for devices in (1, 3, 4):

@@ -18,6 +18,12 @@ class Layout:
     fsdp: bool = False
     remat: bool = False
 
+    @property
+    def compiler_options(self) -> dict[str, str]:
+        """With this pass, JAX 0.10's CPU compiler merges a block's two forward passes again, and saves nothing."""
+        on_cpu = self.mesh.devices.flat[0].platform == "cpu"
+        return {"xla_disable_hlo_passes": "cse_barrier_expander"} if self.remat and on_cpu else {}
+
     def axis(self, shape: tuple[int, ...]) -> int | None:
         """The first that the devices divide. Vectors are too small to be worth a collective."""
         sliced = self.fsdp and self.mesh.size > 1 and len(shape) > 1

@@ -98,7 +98,7 @@ class Stepper:
             return jax.lax.with_sharding_constraint((after, report), shardings)
 
         step.__name__ = f"train_{objective}"  # The name in profiles and compilation logs.
-        return jax.jit(step, donate_argnums=0)
+        return jax.jit(step, donate_argnums=0, compiler_options=self.layout.compiler_options)
 
     def _update(self, objective: str, state: State, grads: Params, outcome: Outcome) -> tuple[State, Report]:
         step, norm = state.step + 1, jnp.sqrt(squared_norms(grads).sum())
