@@ -30,8 +30,8 @@ RENAMED = {
     "temporal/layer_": "temporal/",
     "/attention/": "/",
     "video_adapter/residual": "residual",
-    "video_adapter/layer_0": "adapter/0",
-    "video_adapter/layer_1": "adapter/2",
+    "video_adapter/linear_0": "adapter/0",
+    "video_adapter/linear_1": "adapter/2",
 }
 
 

@@ -7,7 +7,10 @@ import pytest
 
 from tests.train.runs import arguments
 from tests.train.test_step import Rig, assert_same
+from vlp_jax.catalogue import RECIPES
 from vlp_jax.main import main
+from vlp_jax.models.parameters import shapes_of
+from vlp_jax.nn.block import is_in_block
 from vlp_jax.train import memory
 from vlp_jax.train.mesh import deal
 
@@ -33,6 +36,14 @@ def test_sliced_and_rematerialised_steps_equal_plain_ones(rig):
         sizes.append(memory.held_bytes(state))
     assert_same(*results, rtol=1e-4, atol=1e-5)
     assert sizes[1] < 0.35 * sizes[0]
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_only_blocks_are_named_as_blocks(tiny_recipe, name):
+    """Any other module would be handed slices that it does not gather."""
+    paths = shapes_of(tiny_recipe((), name)[0].model)
+    blocks = {re.match(r".*layer_\d+/", path)[0] for path in paths if is_in_block(path)}
+    assert blocks and blocks == {path.removesuffix("ffn_in/kernel") for path in paths if path.endswith("ffn_in/kernel")}
 
 
 def test_rematerialising_needs_less_room(rig):

@@ -81,7 +81,7 @@ class Adapter(nn.Module):
             return x_BD
         kept, y_BD = jax.nn.sigmoid(self.param("residual", nn.initializers.constant(4.0), ())), x_BD
         for i in range(self.layers):
-            y_BD = projected(jax.nn.relu(y_BD) if i else y_BD, x_BD.shape[1], None, jnp.float32, f"layer_{i}")
+            y_BD = projected(jax.nn.relu(y_BD) if i else y_BD, x_BD.shape[1], None, jnp.float32, f"linear_{i}")
         return kept * x_BD + (1 - kept) * y_BD
 
 

@@ -67,7 +67,7 @@ def key_table(config: Clip4mcConfig, layout: Layout = NATIVE) -> Table:
     for side, layers in (("video", config.video_adapter), ("text", config.text_adapter)):
         table += [Entry(f"{side}_adapter/residual", layout.residual.format(side))] if layers else []
         for i in range(layers):
-            table += linear(f"{side}_adapter/layer_{i}", f"{layout.adapter.format(side)}.{layout.stride * i}")
+            table += linear(f"{side}_adapter/linear_{i}", f"{layout.adapter.format(side)}.{layout.stride * i}")
     aliases = layout.aliases if config.motion == "none" else _MOTION_ALIASES
 
     def copies(name: str) -> tuple[str, ...]:
