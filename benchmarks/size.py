@@ -18,17 +18,18 @@ from vlp_jax.data.store import CaptionedImage, DatasetWriter
 
 _SHARD, _WIDTH, _CLASSES = 4096, 2, 2  # Real features would take terabytes, and start-up reads none.
 _CAPTIONS_OF_FOUR_IMAGES = (1, 1, 3, 5)  # The published mix has about 2.3 for an image.
-_EARLY, _LATE = 200, 1000  # steps
+_EARLY, _EVERY = 200, 1000  # the steps at which memory is read
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the run.", allow_abbrev=False)
     parser.add_argument("captions", type=int)
+    parser.add_argument("--steps", type=int, default=_EVERY, help="of the later start (default: %(default)s)")
     args, more = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         flags = [f"--config.{key}={value}" for key, value in _write(folder, args.captions).items()]
-        first, later = (_start(folder, steps, [*flags, *more]) for steps in (1, _LATE))
+        first, later = (_start(folder, steps, [*flags, *more]) for steps in (1, max(2, args.steps)))
         index = sum(path.stat().st_size for path in (folder / "cache" / "index").rglob("*.npy"))
     print(json.dumps({"captions": args.captions, "index_gb": round(index / 1e9, 3), "first": first, "later": later}))
     return 0
@@ -71,7 +72,7 @@ def _start(folder: Path, steps: int, flags: list[str]) -> dict[str, float]:
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout
         for step, _ in enumerate((line for line in process.stdout if line.startswith("step ")), 1):
-            if step in (1, _EARLY, _LATE):
+            if step in (1, _EARLY) or step % _EVERY == 0:
                 used = psutil.Process(process.pid).memory_info()
                 figures[f"seconds_to_step_{step}"] = round(time.monotonic() - began, 1)
                 figures[f"unmapped_gb_at_step_{step}"] = round((used.rss - used.shared) / 1e9, 3)
