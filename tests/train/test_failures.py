@@ -99,7 +99,8 @@ def test_evaluation_passes_over_a_damaged_best_checkpoint(run, finished, capsys)
     DAMAGE["has changed"](folder.with_name("4"))
     assert run(finished, "eval", final_checkpoint="best") == 0
     said = capsys.readouterr()
-    assert "checkpoints/4 is damaged" in said.err and "not of the best" in said.err and "of step 6" in said.out
+    assert "checkpoints/4 is damaged" in said.err and "in place of the best" in said.err and "of step 6" in said.out
+    assert (finished / "other-model" / "eval.json").exists()
 
 
 def test_a_checkpoint_and_the_log_are_on_the_disk_before_an_older_one_is_deleted(run, finished, monkeypatch):
@@ -107,12 +108,13 @@ def test_a_checkpoint_and_the_log_are_on_the_disk_before_an_older_one_is_deleted
     monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.add(os.fstat(descriptor).st_ino))
 
     def prune(saver):
-        paths = (finished / "metrics.jsonl", finished / "checkpoints", *(finished / "checkpoints" / "7").rglob("*"))
-        found.append({path.stat().st_ino for path in paths} <= flushed)
+        paths = (finished / "metrics.jsonl", finished / "model.json", saved := finished / "checkpoints" / "7")
+        found.append({path.stat().st_ino for path in (*paths, *saved.rglob("*"))} <= flushed)
+        flushed.clear()
 
     monkeypatch.setattr(Saver, "_prune", prune)
     assert run(finished, steps=7) == 0
-    assert found and all(found)
+    assert found == [True, True]  # when it is saved, and when it has been scored
 
 
 def test_a_signal_during_the_last_save_is_not_lost(run, tmp_path, monkeypatch):

@@ -57,8 +57,10 @@ def last_whole_step(workdir: Path, item: str = "") -> int:
         except seals.DamagedError as error:
             log.warning(f"{error.finding}, and is passed over.")
     if steps:  # Starting again would throw away the logs, and weights that a copy may yet restore.
+        salvage = "" if item else f" If only the optimiser's state is damaged, add --config.init={workdir}."
         raise UserError(
-            f"No checkpoint in {workdir / FOLDER} is whole. Restore it from a copy, or delete it to start again."
+            f"No checkpoint in {workdir / FOLDER} is whole. Restore that folder from a copy, or train again in a new "
+            f"--workdir.{salvage}"
         )
     return 0
 

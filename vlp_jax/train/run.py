@@ -28,6 +28,8 @@ from vlp_jax.train.stopping import stoppable
 from vlp_jax.train.supply import Supply
 from vlp_jax.weights.convert import warn_of_assumed_heads
 
+_OTHER = "other-model"  # for the scores of any model but the run's final one, whose own stay as they are
+
 
 def train(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mesh) -> None:
     """Starts a run in `folder`, or continues the one that is there."""
@@ -89,7 +91,7 @@ def _best_step(folder: Path) -> int | None:
     try:
         return hosts.once(lambda: checkpoints.find_step(folder, "best"))
     except UserError as error:
-        log.warning(f"{error} The scores below are of the last checkpoint, and not of the best.")
+        log.warning(f"{error} Trying the last checkpoint in place of the best.")
         return None
 
 
@@ -114,10 +116,11 @@ def evaluate(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: 
     if run and name in ("", run.settings["init"]):
         if name:
             log.warning(f"Scoring the run in {folder}, which began at {name}. To score that, give another --workdir.")
-        best = settings.final_checkpoint == "best" and run.best and _best_step(folder)
-        name = f"{folder}@best" if best else str(folder)
+        name = f"{folder}@best" if settings.final_checkpoint == "best" and run.best else str(folder)
+        if name != str(folder) and not _best_step(folder):
+            name, folder = str(folder), folder / _OTHER
     elif run and split_checkpoint(name)[0].resolve() != folder.resolve():
-        folder = folder / "other-model"  # The run's own scores stay as they are.
+        folder = folder / _OTHER
     if not name:
         raise UserError(f"{folder} has no checkpoint to evaluate. Give a trained --workdir, or --config.init=MODEL.")
     with workdir.occupy(folder):

@@ -20,9 +20,9 @@ from vlp_jax.console import log
 from vlp_jax.errors import UserError
 from vlp_jax.train import hosts, seals
 from vlp_jax.train.checkpoints import FOLDER, Mined, Progress, folder_of, saved_steps
-from vlp_jax.train.logs import METRICS
 from vlp_jax.train.settings import KeepSettings
 from vlp_jax.train.step import State
+from vlp_jax.train.workdir import WRITTEN
 
 _DRAFT, _DOOMED = ".draft", ".old"
 _LEFTOVER = re.compile(r"\d+\.(draft|old|.*orbax-checkpoint-tmp).*")
@@ -55,7 +55,7 @@ class Saver:
                 self._orbax.save(self._folder.with_suffix(_DRAFT), args=arguments)
                 self._pending = self._thread.submit(self._commit)
             elif hosts.is_first():
-                seals.seal(self._folder, record)
+                self._seal(self._folder)
                 self._prune()
 
     def check(self) -> None:
@@ -82,12 +82,16 @@ class Saver:
         if not hosts.is_first():
             return
         draft = self._folder.with_suffix(_DRAFT)
-        seals.seal(draft, self._record)
-        for path in (*draft.rglob("*"), draft, *self._workdir.glob(METRICS)):  # The log must reach as far.
-            files.flush(path)
+        self._seal(draft)
         draft.rename(self._folder)
         files.flush(self._folder.parent)
         self._prune()
+
+    def _seal(self, folder: Path) -> None:
+        """And puts it on the disk, with the log and the model's description, which a resumed run needs too."""
+        seals.seal(folder, self._record)
+        for path in (*folder.rglob("*"), folder, *filter(Path.is_file, map(self._workdir.joinpath, WRITTEN))):
+            files.flush(path)
 
     def _prune(self) -> None:
         steps, best = saved_steps(self._workdir), self._record["best"]

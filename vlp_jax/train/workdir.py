@@ -21,7 +21,7 @@ from vlp_jax.train import hosts
 
 LOG, CONFIG, SCORES, PREDICTIONS = "log.txt", "config.json", "eval.json", "predictions"
 _LOCK, _MARK = ".lock", ".vlp_jax"
-_WRITTEN = (
+WRITTEN = (
     *(LOG, CONFIG, SCORES, PREDICTIONS, "metrics.jsonl", "eval_logs.json"),
     *("model.json", "vocab.txt", "tokenizer_config.json", "vocab.json", "merges.txt", "checkpoints"),
 )
@@ -52,7 +52,7 @@ def occupy(workdir: Path) -> Iterator[None]:
 def require_usable(workdir: Path) -> None:
     if workdir.exists() and not workdir.is_dir():
         raise UserError(f"--workdir={workdir} is a file. Name a folder.")
-    clashes = [name for name in _WRITTEN if (workdir / name).exists() and (workdir / name).stat().st_size]
+    clashes = [name for name in WRITTEN if (workdir / name).exists() and (workdir / name).stat().st_size]
     if clashes and not (workdir / _MARK).exists():
         raise UserError(f"--workdir={workdir} holds files that are not a run's ({some(clashes)}). Name a new folder.")
 

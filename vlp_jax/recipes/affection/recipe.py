@@ -62,7 +62,7 @@ class AffectionRecipe(Recipe):
         self.objectives = {"affection": objective(self.model)}
         if settings.data.path == IDIOMS:
             log.info("Data: synthetic idioms, in which one word has a mood.")
-        log.info(f"Variant: {config.variant.name}, {'with' if config.use_context else 'without'} context")
+        log.info(f"Variant: {config.variant.name}, use_context={config.use_context}")
 
     def role(self, path: str) -> Role:
         return role(self.model.config.trunk.layers, path)
