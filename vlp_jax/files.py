@@ -73,11 +73,10 @@ def require_vacant(folder: Path) -> None:
 
 def write_text(path: Path, text: str, durable: bool = False) -> None:
     """A `durable` file is on the disk before it appears, and so is whole even after a power cut."""
-    with staged(path) as draft, draft.open("w", encoding="utf-8") as file:
-        file.write(text)
+    with staged(path) as draft:
+        draft.write_text(text, encoding="utf-8")
         if durable:
-            file.flush()
-            os.fsync(file.fileno())
+            flush(draft)
 
 
 def flush(path: Path) -> None:

@@ -116,9 +116,12 @@ def evaluate(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: 
     if run and name in ("", run.settings["init"]):
         if name:
             log.warning(f"Scoring the run in {folder}, which began at {name}. To score that, give another --workdir.")
-        name = f"{folder}@best" if settings.final_checkpoint == "best" and run.best else str(folder)
-        if name != str(folder) and not _best_step(folder):
-            name, folder = str(folder), folder / _OTHER
+        name = str(folder)
+        if settings.final_checkpoint == "best" and run.best:
+            if _best_step(folder):
+                name += "@best"
+            else:
+                folder = folder / _OTHER
     elif run and split_checkpoint(name)[0].resolve() != folder.resolve():
         folder = folder / _OTHER
     if not name:
