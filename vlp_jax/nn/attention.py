@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from vlp_jax.nn.dropout import Dropout
+from vlp_jax.nn.dropout import keep_mask
 from vlp_jax.nn.layers import projected
 
 _MASKED = -1e30  # Finite, so that a query which may see nothing still gives a finite result.
@@ -16,6 +16,27 @@ _MASKED = -1e30  # Finite, so that a query which may see nothing still gives a f
 def same_segment(segments_BL: jax.Array) -> jax.Array:
     """The [B, L, L] mask that keeps attention inside each example of a packed row."""
     return segments_BL[:, :, None] == segments_BL[:, None, :]
+
+
+def plain_attention(
+    query_BHQE: jax.Array,
+    key_BHKE: jax.Array,
+    value_BHKE: jax.Array,
+    visible_BQK: jax.Array,
+    rate: float,
+    key: jax.Array | None,
+) -> jax.Array:
+    """In XLA's own operations. The query is scaled already, and there is dropout only with a key."""
+    scores_BHQK = jnp.einsum("bhqe,bhke->bhqk", query_BHQE, key_BHKE, preferred_element_type=jnp.float32)
+    weights_BHQK = jax.nn.softmax(jnp.where(visible_BQK[:, None], scores_BHQK, _MASKED)).astype(value_BHKE.dtype)
+    if rate and key is not None:
+        weights_BHQK = jnp.where(keep_mask(key, rate, weights_BHQK.shape), weights_BHQK * (1 / (1 - rate)), 0)
+    return jnp.einsum("bhqk,bhke->bhqe", weights_BHQK, value_BHKE)
+
+
+class _Key(nn.Module):
+    def __call__(self) -> jax.Array | None:
+        return self.make_rng("dropout") if self.has_rng("dropout") else None
 
 
 class Cached(NamedTuple):
@@ -86,9 +107,14 @@ class Attention(nn.Module):
                 self.put_variable("memory", "seen", (key_BHKE, value_BHKE))
             else:
                 key_BHKE, value_BHKE, _ = self._cached(key_BHKE, value_BHKE)
-        scores_BHQK = jnp.einsum("bhqe,bhke->bhqk", query_BHQE, key_BHKE, preferred_element_type=jnp.float32)
-        weights_BHQK = jax.nn.softmax(jnp.where(visible_BQK[:, None], scores_BHQK, _MASKED)).astype(self.dtype)
-        mixed_BHQE = jnp.einsum("bhqk,bhke->bhqe", Dropout(self.dropout)(weights_BHQK), value_BHKE)
+        mixed_BHQE = plain_attention(
+            query_BHQE,
+            key_BHKE,
+            value_BHKE,
+            visible_BQK,
+            self.dropout,
+            _Key(name="Dropout_0")() if self.dropout else None,
+        )
         mixed_TD = mixed_BHQE.swapaxes(1, 2).reshape(-1, self.heads * each)
         if back_T is not None:
             read_M = back_T if read_M is None else back_T[read_M]
