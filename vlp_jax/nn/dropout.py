@@ -5,13 +5,19 @@ import math
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 
 def _scramble(x: jax.Array) -> jax.Array:
     """MurmurHash3's 32-bit finaliser: a bijection in which each input bit affects each output bit."""
-    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)
+
+
+def is_kept(first: jax.Array, second: jax.Array, index: jax.Array, rate: float) -> jax.Array:
+    """From a key's two words and flat indices, all uint32. A kernel makes any tile of `keep_mask` with it."""
+    return _scramble(_scramble(index ^ first) ^ second) >= np.uint32(rate * 2**32)
 
 
 def keep_mask(key: jax.Array, rate: float, shape: tuple[int, ...]) -> jax.Array:
@@ -21,8 +27,7 @@ def keep_mask(key: jax.Array, rate: float, shape: tuple[int, ...]) -> jax.Array:
     drawing every bit from threefry is a loop of its own on a CPU.
     """
     first, second = jax.random.key_data(key)
-    index = jax.lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
-    return _scramble(_scramble(index ^ first) ^ second) >= jnp.uint32(rate * 2**32)
+    return is_kept(first, second, jax.lax.iota(jnp.uint32, math.prod(shape)).reshape(shape), rate)
 
 
 class Dropout(nn.Module):

@@ -1,0 +1,105 @@
+"""Attention that never stores its scores: which kernel does it, and a check that it is right on this device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from vlp_jax.nn.flash import flash_attention, padded
+from vlp_jax.nn.tiles import Tiles, TritonTiles
+from vlp_jax.nn.varying import varying_alike
+
+Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, float, jax.Array | None], jax.Array]
+
+_CUDNN_MULTIPLE, _CUDNN_WIDEST = 8, 128
+# As a share of the largest value. A GPU multiplies float32 as TF32, which has the digits of float16.
+_TOLERANCES = {"float32": 0.01, "float16": 0.01, "bfloat16": 0.04}
+
+
+def fused_attention(
+    query_BHQE: jax.Array,
+    key_BHKE: jax.Array,
+    value_BHKE: jax.Array,
+    visible_BQK: jax.Array,
+    rate: float,
+    key: jax.Array | None,
+) -> jax.Array:
+    """The query is scaled already, and the mask may have 1 for Q. A query that sees nothing gives zeros.
+
+    cuDNN's dropout has a static seed, which cannot follow the step, so dropout needs our own kernel.
+    """
+    dtype, width = query_BHQE.dtype, query_BHQE.shape[-1]
+    fits = dtype != jnp.float32 and width % _CUDNN_MULTIPLE == 0 and width <= _CUDNN_WIDEST
+    if jax.default_backend() == "gpu" and fits and (key is None or not rate):
+        return _by_cudnn(query_BHQE, key_BHKE, value_BHKE, visible_BQK)
+    return flash_attention(query_BHQE, key_BHKE, value_BHKE, visible_BQK, rate, key, _tiles())
+
+
+def _tiles() -> Tiles:
+    if jax.default_backend() == "cpu":
+        return Tiles()
+    if jax.default_backend() == "gpu" and TritonTiles.exists():
+        return TritonTiles()
+    raise NotImplementedError(f"JAX {jax.__version__} cannot lower the kernel for a {jax.default_backend().upper()}")
+
+
+def _by_cudnn(query_BHQE: jax.Array, key_BHKE: jax.Array, value_BHKE: jax.Array, visible_BQK: jax.Array) -> jax.Array:
+    """Its backward pass refuses odd lengths with a mask, and the mask must have a row for each query."""
+    (rows, _, queries, _), keys = query_BHQE.shape, key_BHKE.shape[2]
+    visible_BQK = padded(jnp.broadcast_to(visible_BQK, (rows, queries, keys)), _CUDNN_MULTIPLE, _CUDNN_MULTIPLE)
+    # The mask becomes a huge bias, which would swamp the statistics of a query that sees nothing.
+    blind_BQ1 = ~visible_BQK.any(2, keepdims=True)
+    inputs = (padded(x, _CUDNN_MULTIPLE, 1).swapaxes(1, 2) for x in (query_BHQE, key_BHKE, value_BHKE))
+    query, key, value, mask = varying_alike(*inputs, (visible_BQK | blind_BQ1)[:, None])
+    mixed_BQHE = jax.nn.dot_product_attention(query, key, value, mask=mask, scale=1.0, implementation="cudnn")
+    return jnp.where(blind_BQ1[..., None], 0, mixed_BQHE)[:, :queries].swapaxes(1, 2)
+
+
+def self_check(
+    reference: Attend, dtype: DTypeLike, head_width: int = 64, rates: tuple[float, ...] = (0.0, 0.1)
+) -> str | None:
+    """Why `fused_attention` cannot be used on this device, or None if its outputs and gradients are the reference's.
+
+    It compiles and runs small programs, so call it outside `jit`.
+    """
+    arrays, tolerance = _packed_case(dtype, head_width), _TOLERANCES[jnp.dtype(dtype).name]
+    for rate in rates:
+        where = f"in {jnp.dtype(dtype).name} at dropout {rate:g}"
+        try:
+            found = _results(fused_attention, rate, *arrays)
+        except Exception as error:  # Tracing, the compilers and the driver each have errors of their own.
+            first_line = str(error).strip().partition("\n")[0]
+            return f"{where} it does not run ({type(error).__name__}: {first_line})"
+        for name, expected in _results(reference, rate, *arrays).items():
+            if not np.isfinite(found[name]).all():
+                return f"{where} its {name} is not finite"
+            if (gap := np.abs(found[name] - expected).max() / np.abs(expected).max()) > tolerance:
+                return f"{where} its {name} is off by {gap:.1%} of the largest value"
+    return None
+
+
+def _packed_case(dtype: DTypeLike, width: int) -> tuple[np.ndarray, ...]:
+    """Rows of an odd length, whose examples cross the kernel's blocks, and whose last queries see nothing."""
+    segments_BL = np.array([np.repeat([1, 2, 3, 0], sizes) for sizes in ([40, 60, 45, 4], [9, 100, 10, 30])])
+    visible_BQK = (segments_BL[:, :, None] == segments_BL[:, None]) & (segments_BL[:, :, None] > 0)
+    query, key, value, cotangent = np.random.default_rng(0).normal(size=(4, 2, 2, segments_BL.shape[1], width))
+    return *(x.astype(jnp.dtype(dtype)) for x in (query * width**-0.5, key, value, cotangent)), visible_BQK
+
+
+def _results(attend: Attend, rate: float, *arrays: np.ndarray) -> dict[str, np.ndarray]:
+    @jax.jit
+    def run(key: jax.Array, *arrays: jax.Array) -> dict[str, Any]:
+        *inputs, cotangent_BHQE, visible_BQK = arrays
+
+        def seeing(query: jax.Array, keys: jax.Array, value: jax.Array) -> jax.Array:
+            """A product, so that what a blind query gives counts only if it is not finite."""
+            return attend(query, keys, value, visible_BQK, rate, key) * visible_BQK.any(2)[:, None, :, None]
+
+        mixed_BHQE, pull_back = jax.vjp(seeing, *inputs)
+        names = ("output", "query gradient", "key gradient", "value gradient")
+        return dict(zip(names, (mixed_BHQE, *pull_back(cotangent_BHQE)), strict=True))
+
+    return {name: np.asarray(x, np.float32) for name, x in run(jax.random.key(0), *arrays).items()}

@@ -1,0 +1,93 @@
+"""How a Pallas kernel is launched, and how it loads and multiplies tiles: all that differs between lowerings."""
+
+import dataclasses
+import importlib
+import importlib.util
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
+
+from vlp_jax.nn.varying import varying_alike
+
+Ref = Any  # Pallas's view of an array in the device's memory
+
+
+@dataclasses.dataclass
+class _View:
+    """Stands in for a `Ref`. It may be written outside a kernel's loops only."""
+
+    held: list[jax.Array]  # one array, which its views share
+    index: tuple[Any, ...] = ()
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.held[0].dtype
+
+    def __getitem__(self, index: Any) -> jax.Array:
+        return self.held[0][self.index][index]
+
+    def __setitem__(self, _: Any, x: jax.Array) -> None:
+        self.held[0] = self.held[0].at[self.index].set(x)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """Runs a kernel as ordinary JAX operations, on any device. That is slow, and serves to test its arithmetic."""
+
+    least_width = 16  # of a tile that is multiplied
+
+    def block(self, dtype: DTypeLike) -> int:
+        """Rows in a tile. In float32, the tiles of 64 rows that a kernel holds at once overflow shared memory."""
+        return 32 if dtype == jnp.float32 else 64
+
+    def launch(
+        self, kernel: Callable[..., None], grid: tuple[int, ...], inputs: Sequence[Any], outputs: Sequence[Any]
+    ) -> Sequence[jax.Array]:
+        """Calls `kernel(place in the grid, *inputs, *outputs)` for each place, with views of the whole arrays."""
+
+        def at(number: jax.Array, written: list[jax.Array]) -> list[jax.Array]:
+            refs = [_View([x]) for x in (*inputs, *written)]
+            kernel(jnp.unravel_index(number, grid), *refs)
+            return [ref[...] for ref in refs[len(inputs) :]]
+
+        # Pallas's own interpreter fails under `shard_map`'s check of varying axes.
+        unwritten = [varying_alike(jnp.full(output.shape, jnp.nan, output.dtype), *inputs)[0] for output in outputs]
+        return jax.lax.fori_loop(0, math.prod(grid), at, unwritten)
+
+    def part(self, ref: Ref, *index: Any) -> Ref:
+        return _View(ref.held, index) if isinstance(ref, _View) else ref.at[index]
+
+    def load(self, ref: Ref) -> jax.Array:
+        return ref[...]
+
+    def store(self, ref: Ref, x: jax.Array) -> None:
+        ref[...] = x.astype(ref.dtype)
+
+    def product(self, x_MK: jax.Array, ref: Ref, transposed: bool = False) -> jax.Array:
+        """With the tile at `ref` and in its type, accumulated in float32."""
+        contracted = (((1,), (int(transposed),)), ((), ()))
+        return jax.lax.dot_general(x_MK.astype(ref.dtype), ref[...], contracted, preferred_element_type=jnp.float32)
+
+
+class TritonTiles(Tiles):
+    """For NVIDIA GPUs from Ampere on. JAX 0.12 no longer has this lowering."""
+
+    _MODULE = "jax.experimental.pallas.triton"
+
+    @classmethod
+    def exists(cls) -> bool:
+        return importlib.util.find_spec(cls._MODULE) is not None
+
+    def launch(
+        self, kernel: Callable[..., None], grid: tuple[int, ...], inputs: Sequence[Any], outputs: Sequence[Any]
+    ) -> Sequence[jax.Array]:
+        def placed(*refs: Ref) -> None:
+            kernel([pl.program_id(axis) for axis in range(len(grid))], *refs)
+
+        options = importlib.import_module(self._MODULE).CompilerParams(num_warps=4, num_stages=2)
+        return pl.pallas_call(placed, tuple(outputs), grid=grid, name=kernel.__name__, compiler_params=options)(*inputs)
