@@ -23,7 +23,7 @@ class EncodedTexts:
         return self._index["lengths"]
 
     def __getitem__(self, number: int) -> np.ndarray:
-        start, end = self._index["starts"][number : number + 2]
+        start, end = self._index["starts"][number : number + 2].tolist()
         return self._index["pieces"][start:end].astype(np.int32)
 
 

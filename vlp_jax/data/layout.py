@@ -8,6 +8,7 @@ import numpy as np
 from vlp_jax.data.planning import PackShape, Rows
 
 Pack = dict[str, Any]  # nested dicts of arrays
+Lengths = Sequence[int] | np.ndarray
 
 
 def emptied(pack: Pack) -> Pack:
@@ -22,10 +23,28 @@ def lay(values: Sequence[np.ndarray], starts: np.ndarray, rows: Rows, dtype: Any
     return flat
 
 
-def segments(lengths: Sequence[int], starts: np.ndarray, rows: Rows) -> np.ndarray:
+def counting(lengths: Lengths) -> np.ndarray:
+    """0, 1, 2, ... for each length, end to end."""
+    ends = np.cumsum(lengths)
+    return np.arange(ends[-1], dtype=np.int32) - np.repeat(ends - lengths, lengths).astype(np.int32)
+
+
+def slots(starts: np.ndarray, lengths: Lengths) -> np.ndarray:
+    """Those of every example's tokens on the flat token axis, end to end."""
+    return np.repeat(starts, lengths) + counting(lengths)
+
+
+def spread(values: np.ndarray, slot_T: np.ndarray, rows: Rows) -> np.ndarray:
+    """Like `lay`, for values that are end to end already."""
+    flat = np.zeros((rows.slots, *values.shape[1:]), values.dtype)
+    flat[slot_T] = values
+    return flat
+
+
+def segments(lengths: Lengths, starts: np.ndarray, rows: Rows) -> np.ndarray:
     """[rows, length]: at each slot, its example's number in the pack, counted from 1."""
-    numbers = [np.full(length, number, np.int32) for number, length in enumerate(lengths, 1)]
-    return lay(numbers, starts, rows).reshape(rows.count, rows.length)
+    numbers = np.repeat(np.arange(1, len(lengths) + 1, dtype=np.int32), lengths)
+    return spread(numbers, slots(starts, lengths), rows).reshape(rows.count, rows.length)
 
 
 def pad(values: Any, capacity: int, dtype: Any) -> np.ndarray:

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 
 _UNSTEERED = 0.7  # of a pack is taken in queue order; the rest is picked so that all streams fill up together
+_CHEAP_ROW = 128  # slots
 _LOOKAHEAD = 3  # packs' worth of the queue to pick from
 
 
@@ -60,7 +61,8 @@ def choose_rows(sample: np.ndarray, longest: int, examples: int) -> Rows:
     group, sample = sample[0].size, sample.ravel()
     examples *= group
     tokens = examples * float(sample.mean())
-    shortest = round_up(max(longest, min(3 * sample.mean(), tokens)))
+    # Rows of three examples are easy to fill. Of long examples two must do, since attention grows with the square.
+    shortest = round_up(max(longest, min(np.clip(_CHEAP_ROW, 2 * sample.mean(), 3 * sample.mean()), tokens)))
     trial = np.random.default_rng(0).choice(sample, 512)
 
     def judge(length: int) -> tuple[float, Rows]:
@@ -176,26 +178,43 @@ def _place_groups(
 
 def _fill_rows(lengths: np.ndarray, rows: Rows) -> np.ndarray:
     """A row for each length, or -1. Each row takes the longest one left, and the subset that best fills the rest."""
-    row_of = np.full(len(lengths), -1)
-    sizes = lengths.tolist()
-    waiting = np.argsort(-lengths, kind="stable").tolist()
+    row_of, order = [-1] * len(lengths), np.argsort(-lengths, kind="stable")
+    waiting: dict[int, list[int]] = {}  # by length, the longest first
+    for item, size in zip(order.tolist(), lengths[order].tolist(), strict=True):
+        waiting.setdefault(size, []).append(item)
+
+    def take(size: int, place: int, row: int) -> None:
+        row_of[waiting[size].pop(place)] = row
+        if not waiting[size]:
+            del waiting[size]
+
     for row in range(rows.count):
         if not waiting:
             break
-        first = waiting.pop(0)
-        row_of[first] = row
-        room = rows.length - sizes[first]
-        sums = [1]  # Bit n of sums[i] is set if some of the first i waiting lengths add up to n.
-        for item in waiting:
-            if sums[-1] >> room:
+        longest = next(iter(waiting))
+        take(longest, 0, row)
+        for size, place in _best_subset(waiting, rows.length - longest):
+            take(size, place, row)
+    return np.array(row_of, int)
+
+
+def _best_subset(waiting: Mapping[int, list[int]], room: int) -> list[tuple[int, int]]:
+    """The length, and the place among those of that length, of each item that is taken. The last comes first."""
+    sums, within, tried = 1, (2 << room) - 1, []  # Bit n of sums is set if some of the tried lengths add up to n.
+    for size, items in waiting.items():
+        for place in range(len(items)):
+            if sums >> room or (more := (sums | sums << size) & within) == sums:
                 break
-            sums.append((sums[-1] | sums[-1] << sizes[item]) & ((2 << room) - 1))
-        total = sums[-1].bit_length() - 1
-        for i in reversed(range(len(sums) - 1)):
-            if not sums[i] >> total & 1:
-                total -= sizes[waiting[i]]
-                row_of[waiting.pop(i)] = row
-    return row_of
+            tried.append((sums, size, place))
+            sums = more
+        if sums >> room:
+            break
+    total, subset = sums.bit_length() - 1, []
+    for before, size, place in reversed(tried):
+        if not before >> total & 1:
+            total -= size
+            subset.append((size, place))
+    return subset
 
 
 def _starts(row_N: np.ndarray, length_N: np.ndarray, row_length: int) -> np.ndarray:

@@ -180,14 +180,14 @@ class Split:
                     raise UserError(f"{path} is missing. Copy the data set again, or prepare it again.")
 
     def _record(self, image: int) -> bytes:
-        shard = int(np.searchsorted(self._starts, image, side="right")) - 1
+        shard = int(self._starts.searchsorted(image, side="right")) - 1
         return self._read(shard, _IMAGES, [image - int(self._starts[shard])])[0]
 
     def _read(self, shard: int, name: str, numbers: list[int]) -> list[bytes]:
-        path = _shard_folder(self.root, self.name, shard) / name
         try:
-            return _reader(str(path), self.fingerprint).read(numbers)
+            return _reader(self.root, self.name, shard, name, self.fingerprint).read(numbers)
         except (RuntimeError, IndexError, ValueError) as error:
+            path = _shard_folder(self.root, self.name, shard) / name
             raise UserError(f"{path} is damaged ({error}). Copy the data set again, or prepare it again.") from error
 
 
@@ -240,9 +240,9 @@ def _shard_folder(root: Path, split: str, number: int) -> Path:
 
 
 @functools.lru_cache(_OPEN_SHARDS)
-def _reader(path: str, fingerprint: str) -> ArrayRecordReader:
+def _reader(root: Path, split: str, shard: int, name: str, fingerprint: str) -> ArrayRecordReader:
     del fingerprint  # Only part of the cache key: another data set may later stand at the same path.
-    return ArrayRecordReader(path, "readahead_buffer_size:0,max_parallelism:0")
+    return ArrayRecordReader(str(_shard_folder(root, split, shard) / name), "readahead_buffer_size:0,max_parallelism:0")
 
 
 def _encode_listing(image: CaptionedImage) -> bytes:

@@ -72,24 +72,26 @@ def lay_out(
         if name in ("regions", "joint") and examples[0].regions is not None:
             stream |= _regions(column("regions"), regions_at, rows)
             ends = regions_at + column("region_count")
-        stream["segments"] = layout.segments(list(ends - first), first, rows)
+        stream["segments"] = layout.segments(ends - first, first, rows)
         if examples[0].scored is not None:
             _mark_scored(stream, examples, first if examples[0].labels is not None else regions_at, shape)
     return pack | _targets(examples, shape.lists["scored"], class_probs) if "scored" in shape.lists else pack
 
 
 def _text(ids: Sequence[np.ndarray], starts: np.ndarray, rows: Rows) -> Pack:
+    lengths = np.array([len(one) for one in ids])
     return {
         "ids": layout.lay(ids, starts, rows, np.int32),
-        "positions": layout.lay([np.arange(len(one)) for one in ids], starts, rows, np.int32),
+        "positions": layout.spread(layout.counting(lengths), layout.slots(starts, lengths), rows),
     }
 
 
 def _regions(regions: Sequence[Regions], starts: np.ndarray, rows: Rows) -> Pack:
+    slot_T = layout.slots(starts, np.array([len(one) for one in regions]))
     return {
         "features": layout.lay([one.features_RD for one in regions], starts, rows),
         "geometry": layout.lay([one.geometry_R7 for one in regions], starts, rows),
-        "is_region": layout.lay([np.ones(len(one), bool) for one in regions], starts, rows),
+        "is_region": layout.spread(np.ones(len(slot_T), bool), slot_T, rows),
     }
 
 

@@ -56,8 +56,8 @@ class View:
         if self.reads("text"):
             described, seen = int(data.pairs.caption_images[item]), data.pieces(item)
             if self.masked == "text":
-                seen, positions = masking.mask_words(seen, count, data.tokenizer, rng)
-                scored, labels = positions + 1, data.pieces(item)[positions]
+                corrupted, positions = masking.mask_words(seen, count, data.tokenizer, rng)
+                seen, scored, labels = corrupted, positions + 1, seen[positions]
             ids = np.concatenate([[data.tokenizer.ids["[CLS]"]], seen, [data.tokenizer.ids["[SEP]"]]])
         if self.masked == "regions":
             scored = masking.mask_regions(example.region_count, count, rng)

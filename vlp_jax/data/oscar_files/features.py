@@ -37,8 +37,7 @@ class FeatureFile(abc.ABC):
         stored_RF = self._read(image, count) if count else np.zeros((0, self.stored_width), np.float32)
         if not np.isfinite(stored_RF).all():
             raise UserError(f"{self._place(image)}: the features include NaN or infinity. Extract them again.")
-        features_RD, boxes_R4, sizes_R2 = np.split(stored_RF, [-GEOMETRY, -2], axis=1)
-        return Regions(features_RD, boxes_R4, sizes_R2=sizes_R2)
+        return Regions(stored_RF[:, :-GEOMETRY], stored_RF[:, -GEOMETRY:-2], sizes_R2=stored_RF[:, -2:])
 
     def _bytes(self, start: int, size: int) -> bytes:
         """Opens the file each time, which costs little beside the read and leaves nothing to keep from a pickle."""

@@ -1,5 +1,6 @@
 """The encodings of the stores' values. None of them needs pickle."""
 
+import functools
 import io
 import math
 import zipfile
@@ -55,10 +56,16 @@ def _unpack(field: dict[bytes, Any]) -> np.ndarray:
 
 def _inflate(member: IO[bytes], rows: int | None) -> np.ndarray:
     """Inflating is most of the cost of a compressed record, so this stops after the rows that are wanted."""
-    npy = np.lib.format
     with member:
-        read_header = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
-        shape, by_column, dtype = read_header(member)
+        size = member.read(2 if np.lib.format.read_magic(member) == (1, 0) else 4)
+        shape, by_column, dtype = _parse_header(size, member.read(int.from_bytes(size, "little")))
         if by_column or rows is None or rows >= shape[0]:
             return np.frombuffer(member.read(), dtype).reshape(shape, order="F" if by_column else "C")[:rows]
         return np.frombuffer(member.read(rows * math.prod(shape[1:]) * dtype.itemsize), dtype).reshape(rows, *shape[1:])
+
+
+@functools.lru_cache(1024)
+def _parse_header(size: bytes, text: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """NumPy compiles the text as Python, which is slow, and a store has only a few hundred different ones."""
+    read = np.lib.format.read_array_header_1_0 if len(size) == 2 else np.lib.format.read_array_header_2_0
+    return read(io.BytesIO(size + text))

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from vlp_jax.data.layout import Pack, lay, pad, runs, token_stream
-from vlp_jax.data.planning import PackShape
+from vlp_jax.data.layout import Pack, lay, pad, runs, slots, spread, token_stream
+from vlp_jax.data.planning import PackShape, Rows
 from vlp_jax.recipes.mabsa.examples import Reading, Target
 
 
@@ -16,16 +16,17 @@ def with_encoder(readings: Sequence[Reading], starts: np.ndarray, shape: PackSha
     lengths, text_slots = np.array([(len(one.ids), one.text_slot) for one in readings]).T
     stream = token_stream([one.ids for one in readings], [one.positions for one in readings], starts, rows)
     # At a region's slot, its row of the features, counted from 1.
-    numbers = [np.array([0, *(1 + room * n + np.arange(one.region_count))]) for n, one in enumerate(readings)]
+    counts = [one.region_count for one in readings]
+    numbers = 1 + slots(room * np.arange(len(readings)), counts).astype(np.int32)
     keys, seen = runs(starts, lengths, shape, "encoder")
     text, pointable = runs(starts + text_slots, lengths - text_slots - 1, shape, "text")  # </s> is not pointed at.
     pack = {
-        "encoder": stream | {"region": lay(numbers, starts, rows, np.int32)},
+        "encoder": stream | {"region": spread(numbers, slots(starts + 1, counts), rows)},
         "posts": {"keys": keys, "seen": seen, "text": text, "pointable": pointable},
     }
     if room:
-        each = [pad(features if one.features_RF is None else one.features_RF, room, features.dtype) for one in readings]
-        return pack | {"features": pad(np.concatenate(each), room * shape.examples, features.dtype)}
+        each = [features if one.features_RF is None else one.features_RF for one in readings]
+        return pack | {"features": lay(each, room * np.arange(len(each)), Rows(shape.examples, room), features.dtype)}
     return pack
 
 
