@@ -1,4 +1,7 @@
+import itertools
 import shutil
+import threading
+from multiprocessing.shared_memory import SharedMemory
 
 import jax
 import numpy as np
@@ -7,7 +10,8 @@ import pytest
 from vlp_jax.data.mixing import Mixture, Position
 from vlp_jax.errors import UserError
 from vlp_jax.train.feed import feed
-from vlp_jax.train.mesh import make_mesh
+from vlp_jax.train.handover import Receiver
+from vlp_jax.train.mesh import deal, make_mesh
 
 
 def steps_of(sources, workers, start=None):
@@ -36,3 +40,49 @@ def test_a_workers_error_reaches_the_user_as_it_is(tiny_recipe, make_dataset):
     shutil.copy(f"{path}/dataset.json", f"{path}/train/00000/images.array_record")
     with pytest.raises(UserError, match=r"images\.array_record is damaged"):
         steps_of(sources, 1)
+
+
+def test_later_steps_reach_the_devices_while_the_loop_is_busy_with_one(tiny_recipe, monkeypatch):
+    dealt, two_more = [], threading.Event()
+
+    def watched(packs, mesh):
+        dealt.append((threading.current_thread(), deal(packs, mesh)))
+        if len(dealt) == 3:
+            two_more.set()
+        return dealt[-1][1]
+
+    monkeypatch.setattr("vlp_jax.train.feed.deal", watched)
+    with feed(Mixture(tiny_recipe()[0].sources(), 0, 2, Position(), 25), 0, make_mesh(2)) as steps:
+        next(steps)
+        assert two_more.wait(120)  # The limit only keeps a failure from hanging.
+        for (thread, early), (packs, _) in zip(dealt[1:3], steps, strict=False):
+            assert thread is not threading.current_thread()
+            assert packs["real"] is early["real"]
+            assert len(packs["real"].devices()) == 2
+
+
+def test_a_block_is_used_again_only_once_it_has_been_read():
+    def pack(value, size=5):
+        return {"a": {"b": np.full((size, 3), value, np.float16).T}, "c": np.array(value), "none": np.zeros((0, 2))}
+
+    receiver = Receiver()
+    sender, other = receiver.sender(), receiver.sender()
+    first, second = sender.send(pack(1)), other.send(pack(2))
+    with receiver.opened([first, second]) as packs:
+        third = sender.send(pack(3))
+        jax.tree.map(np.testing.assert_array_equal, packs, [pack(1), pack(2)])
+    large, fourth = sender.send(pack(5, 100_000)), sender.send(pack(4))
+    assert fourth.block == first.block
+    with receiver.opened([third, fourth, large]) as packs:
+        jax.tree.map(np.testing.assert_array_equal, packs, [pack(3), pack(4), pack(5, 100_000)])
+    receiver.remove_blocks()
+
+
+def test_stopping_early_leaves_no_shared_memory(tiny_recipe, monkeypatch):
+    receiver = Receiver()
+    monkeypatch.setattr("vlp_jax.train.feed.Receiver", lambda: receiver)
+    with feed(Mixture(tiny_recipe()[0].sources(), 0, 2, Position(), 1000), 2, make_mesh(2)) as steps:
+        list(itertools.islice(steps, 3))
+    for number in range(40):
+        with pytest.raises(FileNotFoundError):
+            SharedMemory(f"{receiver._prefix}{number}")

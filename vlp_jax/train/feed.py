@@ -7,6 +7,7 @@ import signal
 import threading
 from collections.abc import Iterator, Sequence
 from multiprocessing import resource_tracker
+from typing import Any
 
 import grain
 import jax
@@ -16,6 +17,8 @@ from jax.sharding import Mesh
 from vlp_jax.console import log
 from vlp_jax.data.layout import Pack
 from vlp_jax.data.mixing import Contents, Mixture
+from vlp_jax.train.allocator import keep_freed_memory
+from vlp_jax.train.handover import Receiver
 from vlp_jax.train.mesh import deal
 from vlp_jax.train.stopping import SIGNALS
 
@@ -27,24 +30,28 @@ _PACKS_AHEAD_PER_WORKER = 4
 @contextlib.contextmanager
 def feed(mixture: Mixture, workers: int, mesh: Mesh) -> Iterator[Iterator[tuple[Pack, Contents]]]:
     """Yields an iterator over steps. It gives the same steps whatever the number of workers."""
+    receiver, warned = Receiver(), False
+    sender = receiver.sender()
 
-    warned = False
-
-    def gather(loaded: Sequence[tuple[Pack, Contents]]) -> tuple[Pack, Contents]:
+    def gather(loaded: Sequence[tuple[Any, Contents]]) -> tuple[Pack, Contents]:
         nonlocal warned
-        packs, contents = zip(*loaded, strict=True)
-        if not warned and (size := sum(array.nbytes for array in jax.tree.leaves(packs))) > _LARGE_STEP:
-            warned = True
-            log.warning(
-                f"A step's packs take {size / 1e9:.0f} GB, and the devices hold up to {_STEPS_AHEAD + 2} steps. "
-                "If memory runs out, lower config.packs_per_step."
-            )
-        return deal(packs, mesh), contents[0]
+        arrived, contents = zip(*loaded, strict=True)
+        with receiver.opened(arrived) if workers else contextlib.nullcontext(arrived) as packs:
+            if not warned and (size := sum(array.nbytes for array in jax.tree.leaves(packs))) > _LARGE_STEP:
+                warned = True
+                log.warning(
+                    f"A step's packs take {size / 1e9:.0f} GB, and the devices hold up to {_STEPS_AHEAD + 2} steps. "
+                    "If memory runs out, lower config.packs_per_step."
+                )
+            return deal(packs, mesh), contents[0]  # Stacking copies them.
 
     flags.FLAGS.mark_as_parsed()  # Grain reads absl flags, and our command line is not absl's.
     packs = grain.MapDataset.source(mixture).to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
-    options = grain.MultiprocessingOptions(num_workers=workers, per_worker_buffer_size=_PACKS_AHEAD_PER_WORKER)
-    steps = packs.mp_prefetch(options, worker_init_fn=_follow_parent).batch(len(mixture.own), batch_fn=gather)
+    if workers:
+        options = grain.MultiprocessingOptions(num_workers=workers, per_worker_buffer_size=_PACKS_AHEAD_PER_WORKER)
+        parcels = packs.map(lambda loaded: (sender.send(loaded[0]), loaded[1]))
+        packs = parcels.mp_prefetch(options, worker_init_fn=_start_worker)
+    steps = packs.batch(len(mixture.own), batch_fn=gather)
     with _deaf_to_signals(workers):
         iterator = iter(grain.experimental.ThreadPrefetchIterDataset(steps, prefetch_buffer_size=_STEPS_AHEAD))
         iterator.start_prefetch()
@@ -52,6 +59,7 @@ def feed(mixture: Mixture, workers: int, mesh: Mesh) -> Iterator[Iterator[tuple[
         yield iterator
     finally:
         iterator.close()
+        receiver.remove_blocks()
 
 
 @contextlib.contextmanager
@@ -69,11 +77,12 @@ def _deaf_to_signals(workers: int) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _follow_parent(worker: int, workers: int) -> None:
-    """Ends this worker if the trainer is killed."""
+def _start_worker(worker: int, workers: int) -> None:
+    """Also ends this worker if the trainer is killed."""
     parent = multiprocessing.parent_process()
     if parent is None:
         return
+    keep_freed_memory()
 
     def watch() -> None:
         parent.join()
