@@ -6,8 +6,8 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from vlp_jax.nn import fused
-from vlp_jax.nn.attention import plain_attention
 from vlp_jax.nn.fused import fused_attention, self_check
+from vlp_jax.nn.plain import plain_attention
 from vlp_jax.nn.tiles import Tiles, TritonTiles
 
 
@@ -91,13 +91,18 @@ def test_fused_equals_plain_in_a_step():
     assert_close(*(in_a_step(attend, 0.2)(*step_case()) for attend in (fused_attention, plain_attention)))
 
 
-@pytest.mark.skipif(not TritonTiles.exists(), reason="this JAX has no Triton lowering")
-@pytest.mark.parametrize(("dtype", "width", "rate"), [(jnp.bfloat16, 64, 0.1), (jnp.float32, 24, 0.0)])
-def test_the_kernels_lower_to_triton(as_on_a_gpu, dtype, width, rate):
-    traced = in_a_step(fused_attention, rate).trace(*step_case(width, dtype))
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert "triton" in text
-    assert all(f"attention_{name}" in text for name in ("forward", "to_queries", "to_keys"))
+@pytest.mark.parametrize(("dtype", "width", "rate"), [(jnp.bfloat16, 80, 0.1), (jnp.float32, 24, 0.0)])
+def test_the_kernels_lower_for_a_gpu(as_on_a_gpu, monkeypatch, dtype, width, rate):
+    monkeypatch.setattr(fused, "_compute_capability", lambda: "9.0")
+    step, arguments = in_a_step(fused_attention, rate), step_case(width, dtype)
+    if dtype == jnp.float32 and not TritonTiles.exists():
+        with pytest.raises(NotImplementedError, match="needs bfloat16"):
+            step.trace(*arguments)
+        return
+    target = "__gpu$xla.gpu.triton" if TritonTiles.exists() else "mosaic_gpu_v2"
+    unstable = [jax.export.DisabledSafetyCheck.custom_call(target)]
+    text = jax.export.export(step, platforms=["cuda"], disabled_checks=unstable)(*arguments).mlir_module()
+    assert text.count(target) >= 3
     assert "stablehlo.dot_general" not in text
 
 
@@ -106,14 +111,14 @@ def test_what_cudnn_is_given_is_within_its_limits_and_means_the_same(as_on_a_gpu
 
     def stand_in(query, key, value, *, mask, scale, implementation):
         calls.append(implementation)
-        assert query.shape[1] % 2 == key.shape[1] % 2 == 0
+        assert query.shape[1] % 2 == key.shape[1] % 2 == query.shape[3] % 8 == 0
         assert mask.shape == (len(query), 1, query.shape[1], key.shape[1])
         mixed = by_xla(query, key, value, mask=mask, scale=scale)
         return jnp.where(mask.any(3).swapaxes(1, 2)[..., None], mixed, jnp.nan)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
     monkeypatch.setattr(fused, "_tiles", Tiles)
-    assert self_check(plain_attention, jnp.bfloat16, 16, rates=(0.0,)) is None
+    assert self_check(plain_attention, jnp.bfloat16, 20, rates=(0.0,)) is None
 
     def by_cudnn(dtype, width, rate, key):
         inputs, visible = case(5, 7, width, dtype, one_mask=True)
@@ -123,12 +128,12 @@ def test_what_cudnn_is_given_is_within_its_limits_and_means_the_same(as_on_a_gpu
 
     assert by_cudnn(jnp.float16, 64, 0.1, None)
     assert not by_cudnn(jnp.float16, 64, 0.1, jax.random.key(0))
-    assert not by_cudnn(jnp.float16, 20, 0.0, None)
+    assert not by_cudnn(jnp.float16, 136, 0.0, None)
     assert not by_cudnn(jnp.float32, 64, 0.0, None)
 
 
 def test_the_self_check_passes():
-    assert self_check(plain_attention, jnp.bfloat16) is None
+    assert self_check(plain_attention, jnp.bfloat16, rates=(0.1,)) is None
 
 
 @pytest.mark.parametrize(

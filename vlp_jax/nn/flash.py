@@ -81,6 +81,7 @@ class _Kernels:
             added_ME = tiles.product(self._dropout(place, other, given)(weights_MN), theirs(given.value))
             return top_M, fade_M * sum_M + weights_MN.sum(1), _spread(fade_M, 0, mixed_ME) * mixed_ME + added_ME
 
+        start: tuple[jax.Array, ...]
         start = (jnp.full(self.block, _MASKED, jnp.float32), _zeros(self.block), _zeros(query_ME.shape))
         top_M, sum_M, mixed_ME = self._visited(place, given, visit, start)
         sum_M = jnp.maximum(sum_M, 1)  # The top score adds 1, so this changes only a query that sees nothing.
@@ -116,10 +117,10 @@ class _Kernels:
         def visit(other: jax.Array, totals: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             theirs, dropout = functools.partial(self._rows, place, other), self._dropout(place, other, given, True)
             scores_MN = tiles.product(key_ME, theirs(given.query), True)
-            weights_MN = jnp.exp(scores_MN - _spread(tiles.load(theirs(log_sum)), 1, scores_MN))
+            weights_MN = jnp.exp(scores_MN - _spread(tiles.load(theirs(log_sum), 1), 1, scores_MN))
             weights_MN = jnp.where(self._visible(place, other, given), weights_MN, 0)
             d_weights_MN = dropout(tiles.product(value_ME, theirs(d_mixed), True))
-            d_scores_MN = weights_MN * (d_weights_MN - _spread(tiles.load(theirs(mean)), 1, scores_MN))
+            d_scores_MN = weights_MN * (d_weights_MN - _spread(tiles.load(theirs(mean), 1), 1, scores_MN))
             return (
                 totals[0] + tiles.product(d_scores_MN, theirs(given.query)),
                 totals[1] + tiles.product(dropout(weights_MN), theirs(d_mixed)),
@@ -135,8 +136,8 @@ class _Kernels:
         """With a program for each block of the mask's rows, head and row. The outputs have the types of `like`."""
         count = len(given)
 
-        def flat(place: Sequence[jax.Array], *refs: Ref) -> None:
-            kernel(place, _Given(*refs[:count]), *refs[count:])
+        def flat(tiles: Tiles, place: Sequence[jax.Array], *refs: Ref) -> None:
+            kernel(dataclasses.replace(self, tiles=tiles), place, _Given(*refs[:count]), *refs[count:])
 
         flat.__name__ = f"attention_{kernel.__name__}"  # The name in profiles.
         rows, blocks, _ = given.span.shape
@@ -203,7 +204,7 @@ def _attended(kernels: _Kernels, *arrays: jax.Array) -> jax.Array:
 def _forward(kernels: _Kernels, *arrays: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     *inputs, visible_BQK, words_2 = arrays
     like = (inputs[0], _zeros(inputs[0].shape[:3]))
-    mixed_BHQE, log_sum_BHQ = kernels.run(kernels.forward, kernels.given(inputs, visible_BQK, words_2), (), like)
+    mixed_BHQE, log_sum_BHQ = kernels.run(_Kernels.forward, kernels.given(inputs, visible_BQK, words_2), (), like)
     return mixed_BHQE, (*arrays, mixed_BHQE, log_sum_BHQ)
 
 
@@ -214,8 +215,8 @@ def _backward(kernels: _Kernels, kept: tuple[jax.Array, ...], d_mixed_BHQE: jax.
     mean_BHQ = jnp.sum(d_mixed_BHQE.astype(jnp.float32) * mixed_BHQE, -1)
     further = (d_mixed_BHQE, log_sum_BHQ, mean_BHQ)
     by_query, by_key = (kernels.given(inputs, mask, words_2) for mask in (visible_BQK, visible_BQK.swapaxes(1, 2)))
-    d_query = kernels.run(kernels.to_queries, by_query, further, inputs[:1])
-    return *d_query, *kernels.run(kernels.to_keys, by_key, further, inputs[1:]), None, None
+    d_query = kernels.run(_Kernels.to_queries, by_query, further, inputs[:1])
+    return *d_query, *kernels.run(_Kernels.to_keys, by_key, further, inputs[1:]), None, None
 
 
 _attended.defvjp(_forward, _backward)

@@ -31,8 +31,7 @@ def fused_attention(
 
     cuDNN's dropout has a static seed, which cannot follow the step, so dropout needs our own kernel.
     """
-    dtype, width = query_BHQE.dtype, query_BHQE.shape[-1]
-    fits = dtype != jnp.float32 and width % _CUDNN_MULTIPLE == 0 and width <= _CUDNN_WIDEST
+    fits = query_BHQE.dtype != jnp.float32 and query_BHQE.shape[-1] <= _CUDNN_WIDEST
     if jax.default_backend() == "gpu" and fits and (key is None or not rate):
         return _by_cudnn(query_BHQE, key_BHKE, value_BHKE, visible_BQK)
     return flash_attention(query_BHQE, key_BHKE, value_BHKE, visible_BQK, rate, key, _tiles())
@@ -41,21 +40,31 @@ def fused_attention(
 def _tiles() -> Tiles:
     if jax.default_backend() == "cpu":
         return Tiles()
-    if jax.default_backend() == "gpu" and TritonTiles.exists():
+    if jax.default_backend() != "gpu":
+        raise NotImplementedError("the kernel is for NVIDIA GPUs")
+    if TritonTiles.exists():
         return TritonTiles()
-    raise NotImplementedError(f"JAX {jax.__version__} cannot lower the kernel for a {jax.default_backend().upper()}")
+    if not _compute_capability().startswith("9."):
+        raise NotImplementedError("in this JAX the kernel needs a Hopper GPU; with JAX 0.10 it needs Ampere or later")
+    from vlp_jax.nn.hopper import HopperTiles  # It is written for the Mosaic GPU of JAX 0.12.
+
+    return HopperTiles()
+
+
+def _compute_capability() -> str:
+    return getattr(jax.local_devices()[0], "compute_capability", "")
 
 
 def _by_cudnn(query_BHQE: jax.Array, key_BHKE: jax.Array, value_BHKE: jax.Array, visible_BQK: jax.Array) -> jax.Array:
-    """Its backward pass refuses odd lengths with a mask, and the mask must have a row for each query."""
-    (rows, _, queries, _), keys = query_BHQE.shape, key_BHKE.shape[2]
+    """It needs a mask with a row for each query, even lengths for its backward pass, and a width that 8 divides."""
+    (rows, _, queries, width), keys = query_BHQE.shape, key_BHKE.shape[2]
     visible_BQK = padded(jnp.broadcast_to(visible_BQK, (rows, queries, keys)), _CUDNN_MULTIPLE, _CUDNN_MULTIPLE)
     # The mask becomes a huge bias, which would swamp the statistics of a query that sees nothing.
     blind_BQ1 = ~visible_BQK.any(2, keepdims=True)
-    inputs = (padded(x, _CUDNN_MULTIPLE, 1).swapaxes(1, 2) for x in (query_BHQE, key_BHKE, value_BHKE))
+    inputs = (padded(x, _CUDNN_MULTIPLE, _CUDNN_MULTIPLE).swapaxes(1, 2) for x in (query_BHQE, key_BHKE, value_BHKE))
     query, key, value, mask = varying_alike(*inputs, (visible_BQK | blind_BQ1)[:, None])
     mixed_BQHE = jax.nn.dot_product_attention(query, key, value, mask=mask, scale=1.0, implementation="cudnn")
-    return jnp.where(blind_BQ1[..., None], 0, mixed_BQHE)[:, :queries].swapaxes(1, 2)
+    return jnp.where(blind_BQ1[..., None], 0, mixed_BQHE)[:, :queries, :, :width].swapaxes(1, 2)
 
 
 def self_check(

@@ -48,11 +48,14 @@ class Tiles:
     def launch(
         self, kernel: Callable[..., None], grid: tuple[int, ...], inputs: Sequence[Any], outputs: Sequence[Any]
     ) -> Sequence[jax.Array]:
-        """Calls `kernel(place in the grid, *inputs, *outputs)` for each place, with views of the whole arrays."""
+        """Calls `kernel(tiles, place in the grid, *inputs, *outputs)` for each place, with views of the whole arrays.
+
+        Whatever the kernel multiplies by must have the type and the width of the first input.
+        """
 
         def at(number: jax.Array, written: list[jax.Array]) -> list[jax.Array]:
             refs = [_View([x]) for x in (*inputs, *written)]
-            kernel(jnp.unravel_index(number, grid), *refs)
+            kernel(self, jnp.unravel_index(number, grid), *refs)
             return [ref[...] for ref in refs[len(inputs) :]]
 
         # Pallas's own interpreter fails under `shard_map`'s check of varying axes.
@@ -62,7 +65,8 @@ class Tiles:
     def part(self, ref: Ref, *index: Any) -> Ref:
         return _View(ref.held, index) if isinstance(ref, _View) else ref.at[index]
 
-    def load(self, ref: Ref) -> jax.Array:
+    def load(self, ref: Ref, axis: int = 0) -> jax.Array:
+        """A tile, or a vector that will lie along `axis` of tiles."""
         return ref[...]
 
     def store(self, ref: Ref, x: jax.Array) -> None:
@@ -87,7 +91,7 @@ class TritonTiles(Tiles):
         self, kernel: Callable[..., None], grid: tuple[int, ...], inputs: Sequence[Any], outputs: Sequence[Any]
     ) -> Sequence[jax.Array]:
         def placed(*refs: Ref) -> None:
-            kernel([pl.program_id(axis) for axis in range(len(grid))], *refs)
+            kernel(self, [pl.program_id(axis) for axis in range(len(grid))], *refs)
 
         options = importlib.import_module(self._MODULE).CompilerParams(num_warps=4, num_stages=2)
         return pl.pallas_call(placed, tuple(outputs), grid=grid, name=kernel.__name__, compiler_params=options)(*inputs)
