@@ -1,67 +1,64 @@
 """The `affection` case: CALO's `max-pooling-masked` without context at base size, on one published batch a step."""
 
-import statistics
-from pathlib import Path
-from typing import Any
-
 import numpy as np
 
-from benchmarks.baseline import Batch, baseline, padded_rows
+from benchmarks.alternation import Turn
+from benchmarks.baseline import Batch, Call, padded_rows
 from benchmarks.flickr_like import Content, write_vocabulary
-from benchmarks.flops import affection_flops, matmul_flops
-from benchmarks.ours import BaseModel
-from benchmarks.results import summarised
-from benchmarks.training import Trainer
-from vlp_jax.console import log
+from benchmarks.flops import affection_flops
+from benchmarks.trainer import Trainer, TrainingCase
+from benchmarks.trial import Trial, step_repeats
 from vlp_jax.data.idioms.idiom import Context, Idiom
 from vlp_jax.data.idioms.labels import CLASSES
 from vlp_jax.data.idioms.prepared import Used, write_idioms
 from vlp_jax.recipes.affection.examples import Example
 from vlp_jax.recipes.affection.model import MASKED
-from vlp_jax.train.precision import activation_dtype
 
-_CONTENT = Content(21128, 0, tags=False)
-_IDIOMS, _PASSAGES_EACH, _STEPS = 1024, 8, 3  # One of the original's buckets.
+_NAME, _CONTENT = "affection", Content(21128, 0, tags=False)
+_IDIOMS, _PASSAGES_EACH = 1024, 8  # One of the original's buckets.
 # Of 2,004 ChID passages, at even quantiles: the pieces around the idiom, and the share of them that come before it.
 _PIECES, _BEFORE = (26, 90, 100, 105, 107, 108, 109, 110, 110, 111, 117), (0, 0.07, 0.15, 0.28, 0.6, 1)
 
 
-def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Path) -> dict[str, Any]:
-    rng, results = np.random.default_rng(0), []
-    with baseline(torch_python, "Affection", layers, scratch, _CONTENT) as theirs:
-        log.info("Writing the data, then compiling and warming up both sides.")
-        words = np.array(write_vocabulary(scratch / "vocab", _CONTENT.vocab_size))
-        write_idioms("calo", {"train": [_idiom(number, words, rng) for number in range(_IDIOMS)]}, scratch / "data")
-        base = BaseModel(case, scratch / "data", scratch / "vocab", layers, **{"encoders.english": ""})
-        ours = Trainer(base, (case,))
-        # A step costs the same whatever its pack holds, so it counts as the mean of an epoch, last packs included.
-        held, task = statistics.fmean(plan.examples for plan in ours.epoch(case)), ours.tasks[case]
-        bucket = np.argsort(-task.examples.lengths(task.items)[MASKED]).reshape(-1, base.settings.examples_per_pack)
+class Affection(TrainingCase):
+    unit, baseline_model, content = "passages", "Affection", _CONTENT
 
-        def batch_at(place: float) -> Batch:
-            return collate([task.examples.example(number) for number in bucket[int(place * len(bucket))]])
+    def __init__(self, trial: Trial) -> None:
+        super().__init__(trial)
+        rng, data, vocab = np.random.default_rng(0), trial.scratch / "data", trial.scratch / "vocab"
+        words = np.array(write_vocabulary(vocab, _CONTENT.vocab_size))
+        write_idioms("calo", {"train": [_idiom(number, words, rng) for number in range(_IDIOMS)]}, data)
+        base = trial.model(_NAME, data, vocab, **{"encoders.english": ""})
+        self.ours = Trainer(base, {_NAME: 1})
+        task = self.ours.tasks[_NAME]
+        lengths, size = task.examples.lengths(task.items), base.settings.examples_per_pack
+        self._examples, self._bucket = task.examples, np.argsort(-lengths[MASKED]).reshape(-1, size)
+        views = np.stack([lengths[view][self._bucket] for view in base.recipe.model.config.views])
+        self._widths = views.max((0, 2))
+        self._their_fill = float(views.mean() / self._widths.mean())
 
-        ours.step(case)
-        theirs.run(case, batch_at(0))
-        for number in range(rounds):
-            # The original's batches run from long to short, so a round takes evenly spaced ones.
-            batches = [batch_at(place) for place in (np.arange(_STEPS) + (number + 0.5) / rounds) / _STEPS]
-            their_speed = _STEPS * bucket.shape[1] / sum(theirs.run(case, batch) for batch in batches)
-            times, plans = zip(*(ours.step(case) for _ in range(_STEPS)), strict=True)
-            speed, ceiling = _STEPS * held / sum(times), matmul_flops(activation_dtype(base.settings.precision))
-            flops = sum(affection_flops(base.recipe.model.config, plan) for plan in plans)
-            log.info(f"round {number + 1}: {speed:.2f} examples/s against {their_speed:.2f}")
-            results.append(
-                {
-                    "ratio": speed / their_speed,
-                    "examples_per_second": speed,
-                    "baseline_examples_per_second": their_speed,
-                    "baseline_fill": float(np.concatenate([batch["mask"].ravel() for batch in batches]).mean()),
-                    "ceiling_share": flops / sum(times) / ceiling,
-                    "ceiling_gflops": ceiling / 1e9,
-                }
-            )
-    return summarised(results) | {"fill": round(ours.fill(), 4), "layers": layers, "torch": theirs.version}
+    def our_turn(self, number: int) -> Turn:
+        seconds, plan = self.ours.step(_NAME, number)
+        flops = affection_flops(self.ours.base.recipe.model.config, plan)
+        return Turn(seconds / self.ours.mean_examples(_NAME), flops / seconds)
+
+    def their_turn(self, number: int) -> list[Call]:
+        """The original's batches run from long to short, so the rounds take evenly spaced ones.
+
+        So few would miss the shortest. They give its time for a slot, and the whole bucket its slots for a passage.
+        """
+        row = int((number + 0.5) / self.trial.rounds * len(self._bucket))
+        weight = float(self._widths.mean() / self._widths[row]) / self._bucket.shape[1]
+        return [Call(_NAME, [self._batch(self._bucket[row])], weight, step_repeats())]
+
+    def their_warm_up(self) -> list[Call]:
+        return [Call(_NAME, [self._batch(self._bucket[[0, -1], 0])])]
+
+    def fills(self) -> dict[str, float]:
+        return {"baseline_fill": self._their_fill}
+
+    def _batch(self, numbers: np.ndarray) -> Batch:
+        return collate([self._examples.example(number) for number in numbers])
 
 
 def collate(examples: list[Example]) -> Batch:

@@ -1,6 +1,7 @@
 """The PyTorch side of a benchmark: its process, and batches padded as the originals pad them."""
 
 import contextlib
+import dataclasses
 import json
 import math
 import subprocess
@@ -8,10 +9,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from benchmarks import flickr_like
+from benchmarks.trial import Trial, accelerated
+from vlp_jax.console import log
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.tasks import PairTask
@@ -19,45 +21,84 @@ from vlp_jax.train.precision import activation_dtype
 
 Batch = dict[str, np.ndarray]
 
+_ATTEMPTS = 3
+_VERSION = "import importlib.metadata as m; m.version('transformers'); print(m.version('torch'))"
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A piece of the baseline's work. Its seconds for a unit of the case are the weighted sum over a turn's calls."""
+
+    task: str
+    batches: Sequence[Batch]
+    weight: float = 1.0
+    repeats: int = 1
+    decoded: int | None = None  # the tokens that every sequence must have
+    update_share: float = 1.0  # of the optimiser's time that counts, if the call is a part of a step
+    variant: str = ""  # names a further baseline, which has ratios of its own
+
 
 class Baseline:
-    def __init__(self, process: Any, scratch: Path) -> None:
-        self._process, self._scratch = process, scratch
-        self.version: str = json.loads(process.stdout.readline())["torch"]
+    latest: dict[str, float]  # answer, whose memory and compilation figures cover all calls so far
 
-    def run(self, task: str, *batches: dict[str, Any]) -> float:
-        """Returns the seconds that it took, without loading."""
-        return self.answer(task, *batches)["seconds"]
+    def __init__(self, process: Any, scratch: Path, version: str) -> None:
+        self._process, self._scratch, self.version = process, scratch, version
 
-    def answer(self, task: str, *batches: dict[str, Any]) -> dict[str, float]:
-        paths = [str(self._scratch / f"batch{number}.npz") for number in range(len(batches))]
-        for path, batch in zip(paths, batches, strict=True):
-            np.savez(path, **batch)
-        print(json.dumps([task, *paths]), file=self._process.stdin, flush=True)
-        answer = json.loads(self._process.stdout.readline())
+    def run(self, call: Call, compiled: bool = False, repeats: int = 1) -> dict[str, float]:
+        paths = [str(self._scratch / f"batch{number}.npz") for number in range(len(call.batches))]
+        for path, batch in zip(paths, call.batches, strict=True):
+            np.savez(path, **batch)  # type: ignore[arg-type]
+        request = {"task": call.task, "paths": paths, "compiled": compiled, "repeats": repeats}
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(json.dumps(request).encode() + b"\n")
+        if not (line := self._process.stdout.readline()):
+            raise RuntimeError(f"The baseline ended with status {self._process.wait()} in {call.task}.")
+        self.latest = answer = json.loads(line)
         if not math.isfinite(answer["result"]):
-            raise RuntimeError(f"The baseline's {task} was not finite.")
+            raise RuntimeError(f"The baseline's {call.task} was not finite.")
+        if call.decoded not in (None, answer.get("fewest_tokens")):
+            raise RuntimeError(f"The baseline must decode {call.decoded} tokens, not {answer['fewest_tokens']:.0f}.")
         return answer
+
+    def seconds(self, call: Call, compiled: bool) -> float:
+        """Without loading, and of a run in which nothing was compiled."""
+        if accelerated():  # Its libraries choose kernels and claim memory for each new shape.
+            self.run(call, compiled)
+        for _ in range(_ATTEMPTS):
+            answer = self.run(call, compiled, call.repeats)
+            if not answer["new_graphs"]:
+                return answer["seconds"] - (1 - call.update_share) * answer.get("update_seconds", 0)
+            log.info(f"The baseline compiled during {call.task}, which is timed again.")
+        raise RuntimeError(f"The baseline compiled in each of {_ATTEMPTS} runs of {call.task}.")
+
+    def release(self) -> None:
+        self.run(Call("release", ()))
 
 
 @contextlib.contextmanager
-def baseline(
-    python: str, model: str, layers: int, scratch: Path, content: flickr_like.Content = flickr_like.CLASSIFIED
-) -> Iterator[Baseline]:
+def baseline(trial: Trial, model: str, content: flickr_like.Content = flickr_like.CLASSIFIED) -> Iterator[Baseline]:
+    """Returns at once, while the process still builds its model."""
     sizes = {
         "model": model,
         "vocab_size": content.vocab_size,
         "feature_width": flickr_like.FEATURE_WIDTH,
         "classes": content.classes,
-        "layers": layers,
-        "device": "cpu" if jax.default_backend() == "cpu" else "cuda",
-        "dtype": activation_dtype("auto").name,
+        "layers": trial.layers,
+        "device": "cuda" if accelerated() else "cpu",
+        "dtype": activation_dtype(trial.overrides.get("precision", "auto")).name,
+        "compiled": trial.compiled,
     }
-    if subprocess.run([python, "-c", "import torch, transformers"], capture_output=True).returncode:
+    python, root = trial.torch_python, Path(__file__).parent.parent
+    found = subprocess.run([python, "-c", _VERSION], capture_output=True, text=True)
+    if found.returncode:
         raise UserError(f"{python} lacks the bench extra. Run pip install '.[bench]', or give --torch-python.")
-    command, root = [python, "-m", "benchmarks.torch_worker", json.dumps(sizes)], Path(__file__).parent.parent
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=root) as process:
-        yield Baseline(process, scratch)
+    command = [python, "-m", "benchmarks.torch_worker", json.dumps(sizes)]
+    with subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=root) as process:
+        try:
+            yield Baseline(process, trial.scratch, found.stdout.strip())
+        except BaseException:
+            process.kill()
+            raise
 
 
 def token_buckets(task: PairTask, size: int, rng: np.random.Generator) -> list[dict[str, np.ndarray]]:

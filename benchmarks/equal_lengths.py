@@ -1,4 +1,4 @@
-"""Makes both sides write sequences of the full length, and checks that they did for captions."""
+"""Makes our side write sequences of the full length, as the baseline does, and checks that it did."""
 
 import numpy as np
 
@@ -19,8 +19,6 @@ def never_close(base: BaseModel) -> None:
     base.params[bias], base.params[WORDS] = base.params[bias] + 1, base.params[WORDS].at[END].set(-1)
 
 
-def require_whole(base: BaseModel, ours: float, theirs: float) -> None:
-    """Of the numbers of tokens after [CLS]."""
-    steps = base.recipe.lengths.generated - 1
-    if not np.allclose([ours, theirs], steps):
-        raise RuntimeError(f"Captions must have {steps} tokens, but ours had {ours} and the baseline's {theirs}.")
+def require_decoded(expected: int, found: float) -> None:
+    if not np.isclose(found, expected):
+        raise RuntimeError(f"We must decode {expected} tokens, not {found:g}.")

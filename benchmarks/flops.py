@@ -107,13 +107,15 @@ def _encoder_products(encoder: BertConfig, lengths: np.ndarray, read: int, seen:
     return keys_and_values + dense + (whole * (lengths * seen).sum() + read * seen.mean()) * 2 * width
 
 
-def matmul_flops(dtype: np.dtype) -> float:
+def matmul_flops(dtype: np.dtype, compiler_options: dict[str, Any] | None = None) -> float:
     """The best rate of a large matrix product."""
-    size = 4096 if jax.default_backend() == "cpu" else 8192
-    matrix, product = jnp.ones((size, size), dtype), jax.jit(jnp.matmul)
-    times = []
+    size, queued = (4096, 1) if jax.default_backend() == "cpu" else (8192, 10)
+    matrix = jnp.ones((size, size), dtype)
+    product, times = jax.jit(jnp.matmul, compiler_options=compiler_options).lower(matrix, matrix).compile(), []
     for _ in range(4):
         began = time.perf_counter()
-        product(matrix, matrix).block_until_ready()
-        times.append(time.perf_counter() - began)
+        for _ in range(queued):
+            result = product(matrix, matrix)
+        result.block_until_ready()
+        times.append((time.perf_counter() - began) / queued)
     return 2 * size**3 / min(times)

@@ -1,18 +1,16 @@
 """The `mabsa_decode` case: beam search for aspects and their polarities with VLP-MABSA at base size."""
 
 import time
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from benchmarks import tweet_like
-from benchmarks.baseline import Batch, baseline
-from benchmarks.equal_lengths import never_close
+from benchmarks.alternation import Case, Turn
+from benchmarks.baseline import Batch, Call
+from benchmarks.equal_lengths import never_close, require_decoded
 from benchmarks.mabsa_batches import for_decoding
 from benchmarks.ours import BaseModel
-from benchmarks.results import summarised
-from vlp_jax.console import log
+from benchmarks.trial import Trial
 from vlp_jax.recipes.mabsa.extraction import DecodingTask, decode
 from vlp_jax.recipes.mabsa.settings import DecodingSettings
 from vlp_jax.recipes.mabsa.tokens import PREFIX
@@ -27,32 +25,42 @@ _CLASSES = 10
 _SETTINGS = DecodingSettings(num_beams=_BEAMS, max_len=len(PREFIX) + _CLASSES + 1, max_len_a=0)
 
 
-def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Path) -> dict[str, Any]:
+class MabsaDecode(Case):
     """Our time includes reading, tokenising and packing. The baseline's batches are ready in memory.
 
     Times are per post: the baseline is so slow that it decodes only the first of the posts that we do.
     """
-    layers, results = min(layers, tweet_like.LAYERS), []
-    with baseline(torch_python, "Mabsa", layers, scratch, tweet_like.CONTENT) as theirs:
-        log.info("Writing the data, then compiling and warming up both sides.")
-        base = BaseModel("mabsa_finetune", *tweet_like.write(scratch, "val", _POSTS), layers)
+
+    unit, baseline_model, content, most_layers = "posts", "Mabsa", tweet_like.CONTENT, tweet_like.LAYERS
+
+    def __init__(self, trial: Trial) -> None:
+        super().__init__(trial)
+        self._base = base = trial.model("mabsa_finetune", *tweet_like.write(trial.scratch, "val", _POSTS))
         never_close(base)
-        runner, task = PackRunner(base.mesh).using(base.params), _task(base, _POSTS)
-        batches = [_batch(task, posts) for posts in task.items[:_THEIR_POSTS].reshape(-1, _BATCH)]
-        decode(runner, base.recipe.model, _task(base, 1))
-        theirs.run("pointer_search", _batch(task, task.items[:1]))
-        for number in range(rounds):
-            answers, began = [theirs.answer("pointer_search", batch) for batch in batches], time.perf_counter()
-            bodies = decode(runner, base.recipe.model, task)
-            seconds, their_seconds = time.perf_counter() - began, sum(answer["seconds"] for answer in answers)
-            if (lengths := {*map(len, bodies), *(answer["fewest_tokens"] for answer in answers)}) != {_CLASSES}:
-                raise RuntimeError(f"Both sides must decode {_CLASSES} classes, but they decoded {sorted(lengths)}.")
-            ours, baseline_seconds = seconds / _POSTS, their_seconds / _THEIR_POSTS
-            log.info(f"round {number + 1}: {ours:.2f} s a post against {baseline_seconds:.2f}")
-            times = {"seconds_per_post": ours, "baseline_seconds_per_post": baseline_seconds}
-            results.append({"ratio": baseline_seconds / ours} | times)
-    sizes = {"posts": _POSTS, "baseline_posts": _THEIR_POSTS, "beams": _BEAMS, "classes": _CLASSES}
-    return summarised(results) | sizes | {"layers": layers, "torch": theirs.version}
+        self._runner, self._task = PackRunner(base.mesh).using(base.params), _task(base, _POSTS)
+
+    def prepare(self) -> None:
+        decode(self._runner, self._base.recipe.model, _task(self._base, 1))
+
+    def our_turn(self, number: int) -> Turn:
+        began = time.perf_counter()
+        bodies = decode(self._runner, self._base.recipe.model, self._task)
+        seconds = time.perf_counter() - began
+        for body in bodies:
+            require_decoded(_CLASSES, len(body))
+        return Turn(seconds / _POSTS)
+
+    def their_turn(self, number: int) -> list[Call]:
+        return [self._call(posts) for posts in self._task.items[:_THEIR_POSTS].reshape(-1, _BATCH)]
+
+    def their_warm_up(self) -> list[Call]:
+        return [self._call(self._task.items[:3])]
+
+    def facts(self) -> dict[str, int]:
+        return {"posts": _POSTS, "baseline_posts": _THEIR_POSTS, "beams": _BEAMS, "classes": _CLASSES}
+
+    def _call(self, posts: np.ndarray) -> Call:
+        return Call("pointer_search", [_batch(self._task, posts)], 1 / _THEIR_POSTS, decoded=_CLASSES)
 
 
 def _task(base: BaseModel, posts: int) -> DecodingTask:

@@ -1,59 +1,63 @@
 """The `mabsa_pretrain` case: base size, and a step on one published batch for each of the five tasks in turn."""
 
 import statistics
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks import tweet_like
-from benchmarks.baseline import Batch, baseline
-from benchmarks.flops import mabsa_flops, matmul_flops
+from benchmarks.alternation import Turn
+from benchmarks.baseline import Call
+from benchmarks.flops import mabsa_flops
 from benchmarks.mabsa_batches import for_training
-from benchmarks.ours import BaseModel
-from benchmarks.results import summarised
-from benchmarks.training import Trainer
-from vlp_jax.console import log
+from benchmarks.trainer import Trainer, TrainingCase
+from benchmarks.trial import Trial, step_repeats
 from vlp_jax.data.byte_pairs import PAD
-from vlp_jax.train.precision import activation_dtype
 
-_POSTS, _WARM_UP_POSTS = 4096, 2
+_POSTS, _WARM_UP_POSTS = 4096, 6
 
 
-def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Path) -> dict[str, Any]:
+class MabsaPretrain(TrainingCase):
     """A time per post is that of all five tasks."""
-    rng, layers, results = np.random.default_rng(0), min(layers, tweet_like.LAYERS), []
-    with baseline(torch_python, "Mabsa", layers, scratch, tweet_like.CONTENT) as theirs:
-        log.info("Writing the data, then compiling and warming up both sides.")
-        base = BaseModel(case, *tweet_like.write(scratch, "train", _POSTS), layers)
-        ours, size = Trainer(base, tuple(base.recipe.objectives)), base.settings.examples_per_pack
-        # A step costs the same whatever its pack holds, so it counts as the mean of an epoch, last packs included.
-        held = {name: statistics.fmean(plan.examples for plan in ours.epoch(name)) for name in ours.cycle}
 
-        def batch_of(name: str, posts: int) -> Batch:
-            return for_training(ours.tasks[name], rng.choice(len(ours.tasks[name]), posts, replace=False), rng)
+    unit, baseline_model, content, most_layers = "posts", "Mabsa", tweet_like.CONTENT, tweet_like.LAYERS
 
-        for name in ours.cycle:
-            ours.step(name)
-            theirs.run(name, batch_of(name, size if name == "mlm" else _WARM_UP_POSTS))  # One claims the memory.
-        for number in range(rounds):
-            batches = {name: batch_of(name, size) for name in ours.cycle}
-            their_seconds = sum(theirs.run(name, batch) for name, batch in batches.items()) / size
-            steps = {name: ours.step(name) for name in ours.cycle}
-            ceiling = matmul_flops(activation_dtype(base.settings.precision))
-            seconds = sum(taken / held[name] for name, (taken, _) in steps.items())
-            flops = sum(mabsa_flops(base.recipe.model.config, name, plan) for name, (_, plan) in steps.items())
-            real = np.concatenate([batch[ids].ravel() != PAD for batch in batches.values() for ids in ("ids", "fed")])
-            log.info(f"round {number + 1}: {seconds:.3f} s a post against {their_seconds:.3f}")
-            results.append(
-                {
-                    "ratio": their_seconds / seconds,
-                    "seconds_per_post": seconds,
-                    "baseline_seconds_per_post": their_seconds,
-                    "baseline_fill": float(real.mean()),
-                    "ceiling_share": flops / sum(taken for taken, _ in steps.values()) / ceiling,
-                    "ceiling_gflops": ceiling / 1e9,
-                }
-            )
-    packs = {"fill": round(ours.fill(), 4), "posts_per_pack": round(statistics.fmean(held.values()), 1)}
-    return summarised(results) | packs | {"layers": layers, "torch": theirs.version}
+    def __init__(self, trial: Trial) -> None:
+        super().__init__(trial)
+        self.ours = Trainer(trial.model(trial.case, *tweet_like.write(trial.scratch, "train", _POSTS)))
+        self._size = self.ours.base.settings.examples_per_pack
+
+    def our_turn(self, number: int) -> Turn:
+        steps, config = (
+            {name: self.ours.step(name, number) for name in self.ours.mix},
+            self.ours.base.recipe.model.config,
+        )
+        flops = sum(mabsa_flops(config, name, plan) for name, (_, plan) in steps.items())
+        seconds = sum(taken / self.ours.mean_examples(name) for name, (taken, _) in steps.items())
+        return Turn(seconds, flops / sum(taken for taken, _ in steps.values()))
+
+    def their_turn(self, number: int) -> list[Call]:
+        rng = np.random.default_rng(number)
+        return [self._call(name, self._size, rng) for name in self.ours.mix]
+
+    def their_warm_up(self) -> list[Call]:
+        return [self._call(name, _WARM_UP_POSTS, np.random.default_rng(0)) for name in self.ours.mix]
+
+    def their_claim(self) -> Call:
+        return self._call("mlm", self._size, np.random.default_rng(0))
+
+    def fills(self) -> dict[str, float]:
+        batches = [call.batches[0] for number in range(self.trial.rounds) for call in self.their_turn(number)]
+        real = np.concatenate([batch[ids].ravel() != PAD for batch in batches for ids in ("ids", "fed")])
+        return {"baseline_fill": float(real.mean())}
+
+    def facts(self) -> dict[str, Any]:
+        return super().facts() | {
+            "posts_per_pack": round(statistics.fmean(map(self.ours.mean_examples, self.ours.mix)), 1)
+        }
+
+    def _call(self, name: str, posts: int, rng: np.random.Generator) -> Call:
+        task = self.ours.tasks[name]
+        return Call(
+            name, [for_training(task, rng.choice(len(task), posts, replace=False), rng)], 1 / posts, step_repeats()
+        )

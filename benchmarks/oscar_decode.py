@@ -2,18 +2,16 @@
 
 import functools
 import time
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from benchmarks import flickr_like
-from benchmarks.baseline import baseline
-from benchmarks.equal_lengths import never_end, require_whole
+from benchmarks.alternation import Case, Turn
+from benchmarks.baseline import Call
+from benchmarks.equal_lengths import never_end, require_decoded
 from benchmarks.oscar_batches import for_decoding
 from benchmarks.ours import BaseModel
-from benchmarks.results import summarised
-from vlp_jax.console import log
+from benchmarks.trial import Trial, accelerated
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.imagetext.tasks import share_shape
 from vlp_jax.imagetext.views import Selection
@@ -23,34 +21,50 @@ from vlp_jax.recipes.oscar.tasks import ImageTask
 from vlp_jax.recipes.oscar.views import ContextView
 from vlp_jax.train.evaluation import PackRunner
 
-_IMAGES, _BEAMS = 8, 5
+_IMAGES, _CPU_IMAGES, _BEAMS = 8, 2, 5
 
 
-def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Path) -> dict[str, Any]:
-    """Our time includes reading, packing and turning ids into text. The baseline's batch is ready in memory."""
-    rng, results = np.random.default_rng(0), []
-    with baseline(torch_python, "Oscar", layers, scratch, flickr_like.TAGGED) as theirs:
-        log.info("Writing the data, then compiling and warming up both sides.")
-        base = BaseModel("oscar_caption", *flickr_like.write(scratch, {"val": _IMAGES}, flickr_like.TAGGED), layers)
+class OscarDecode(Case):
+    """Our time includes reading, packing and turning ids into text. The baseline's batch is ready in memory.
+
+    It pads every image to the same slots, and two images' beams keep a CPU busy, so there it decodes only two.
+    """
+
+    unit, baseline_model, content = "images", "Oscar", flickr_like.TAGGED
+
+    def __init__(self, trial: Trial) -> None:
+        super().__init__(trial)
+        base = trial.model("oscar_caption", *flickr_like.write(trial.scratch, {"val": _IMAGES}, flickr_like.TAGGED))
         never_end(base)
-        recipe, runner, task = base.recipe, PackRunner(base.mesh).using(base.params), _task(base)
-        search = functools.partial(recipe.generator.search, DecodingSettings(num_beams=_BEAMS))
-        examples = task.sample(PackPlan(task.draw(np.arange(_IMAGES), rng), {}), rng)
+        self._recipe, self._runner, self._task = base.recipe, PackRunner(base.mesh).using(base.params), _task(base)
+        self._steps, rng = base.recipe.lengths.generated - 1, np.random.default_rng(0)
+        drawn = self._task.draw(np.arange(_IMAGES if accelerated() else _CPU_IMAGES), rng)
+        self._theirs = self._task.sample(PackPlan(drawn, {}), rng)
 
-        def captions() -> list[str]:
-            return [own[0][0] for _, own in captions_by_image(runner, "captions", search, task, recipe.generator)]
+    def prepare(self) -> None:
+        self._captions()
 
-        captions()
-        theirs.run("beam_search", for_decoding(recipe, examples[:1], _BEAMS))
-        for number in range(rounds):
-            answer, began = theirs.answer("beam_search", for_decoding(recipe, examples, _BEAMS)), time.perf_counter()
-            texts = captions()
-            seconds, their_seconds = time.perf_counter() - began, answer["seconds"]
-            require_whole(base, 1 + min(len(text.split()) for text in texts), answer["fewest_tokens"])
-            log.info(f"round {number + 1}: {seconds:.1f} s against {their_seconds:.1f}")
-            times = {"seconds_per_image": seconds / _IMAGES, "baseline_seconds_per_image": their_seconds / _IMAGES}
-            results.append({"ratio": their_seconds / seconds} | times)
-    return summarised(results) | {"images": _IMAGES, "beams": _BEAMS, "layers": layers, "torch": theirs.version}
+    def our_turn(self, number: int) -> Turn:
+        began = time.perf_counter()
+        texts = self._captions()
+        seconds = time.perf_counter() - began
+        require_decoded(self._steps, 1 + min(len(text.split()) for text in texts))
+        return Turn(seconds / _IMAGES)
+
+    def their_turn(self, number: int) -> list[Call]:
+        batch = for_decoding(self._recipe, self._theirs, _BEAMS)
+        return [Call("beam_search", [batch], 1 / len(self._theirs), decoded=self._steps)]
+
+    def their_warm_up(self) -> list[Call]:
+        return [Call("beam_search", [for_decoding(self._recipe, self._theirs[:1], 2)])]
+
+    def facts(self) -> dict[str, int]:
+        return {"images": _IMAGES, "baseline_images": len(self._theirs), "beams": _BEAMS}
+
+    def _captions(self) -> list[str]:
+        generator = self._recipe.generator
+        search = functools.partial(generator.search, DecodingSettings(num_beams=_BEAMS))
+        return [own[0][0] for _, own in captions_by_image(self._runner, "captions", search, self._task, generator)]
 
 
 def _task(base: BaseModel) -> ImageTask:

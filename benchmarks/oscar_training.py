@@ -1,71 +1,88 @@
 """The `oscar_caption` and `oscar_scst` cases: a step on one of our packs, and the baseline's on the same examples."""
 
 import statistics
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks import flickr_like
-from benchmarks.baseline import Baseline, baseline
-from benchmarks.equal_lengths import never_end, require_whole
-from benchmarks.flops import caption_flops, matmul_flops, scst_flops
-from benchmarks.memory import release_memory
+from benchmarks.alternation import Turn
+from benchmarks.baseline import Call
+from benchmarks.equal_lengths import never_end, require_decoded
+from benchmarks.flops import caption_flops, scst_flops
 from benchmarks.oscar_batches import for_decoding, padded
 from benchmarks.ours import BaseModel
-from benchmarks.results import summarised
-from benchmarks.training import Trainer
-from vlp_jax.console import log
-from vlp_jax.data.streams import PackPlan
-from vlp_jax.train.precision import activation_dtype
+from benchmarks.trainer import Trainer, TrainingCase
+from benchmarks.trial import Trial, accelerated, step_repeats
+
+_CPU_IMAGES = 4  # As many as the baseline's SCST takes at a time there.
 
 
-class _Caption:
-    objective, warm_up_examples = "caption", None
+class _Oscar(TrainingCase):
+    baseline_model, content = "Oscar", flickr_like.TAGGED
+    objective: str
 
-    def __init__(self, base: BaseModel) -> None:
-        self.ours, self._config = Trainer(base, (self.objective,)), base.recipe.model.config
+    def __init__(self, trial: Trial) -> None:
+        super().__init__(trial)
+        base = trial.model(trial.case, *flickr_like.write(trial.scratch, flickr_like.TRAIN, flickr_like.TAGGED))
+        self._adjust(base)
+        self.ours, self._config = Trainer(base, {self.objective: 1}), base.recipe.model.config
+        self._plans = self.ours.epochs[self.objective]
 
-    def their_step(self, theirs: Baseline, examples: list[Any], rng: np.random.Generator) -> float:
-        return theirs.run(self.objective, padded(examples, self._config.lengths, self._config.max_regions))
+    def _adjust(self, base: BaseModel) -> None:
+        pass
 
-    def flops(self, plan: PackPlan) -> float:
-        return caption_flops(self._config, plan)
+    def _examples(self, number: int) -> list[Any]:
+        return self.ours.tasks[self.objective].sample(self._plans[number], np.random.default_rng(number))
+
+
+class OscarCaption(_Oscar):
+    unit, objective = "captions", "caption"
+
+    def our_turn(self, number: int) -> Turn:
+        seconds, plan = self.ours.step(self.objective, number)
+        return Turn(seconds / plan.examples, caption_flops(self._config, plan) / seconds)
+
+    def their_turn(self, number: int) -> list[Call]:
+        return [self._call(self._examples(number))]
+
+    def their_warm_up(self) -> list[Call]:
+        return [self._call(self._examples(0)[:4])]
 
     def fills(self) -> dict[str, float]:
-        plans, slots = self.ours.epoch(self.objective), self._config.lengths.text + self._config.max_regions
-        tokens = sum(plan.tokens for plan in plans) / sum(plan.examples for plan in plans)
-        return {"fill": self.ours.fill(), "baseline_fill": tokens / slots}
+        tokens = sum(plan.tokens for plan in self._plans) / sum(plan.examples for plan in self._plans)
+        return {"baseline_fill": tokens / (self._config.lengths.text + self._config.max_regions)}
+
+    def _call(self, examples: list[Any]) -> Call:
+        batch = padded(examples, self._config.lengths, self._config.max_regions)
+        return Call(self.objective, [batch], 1 / len(examples), step_repeats())
 
 
-class _Scst:
-    objective, warm_up_examples = "scst", 1  # A whole step takes the baseline minutes.
+class OscarScst(_Oscar):
+    """The baseline's rewards are made up, so only our side pays for CIDEr-D."""
 
-    def __init__(self, base: BaseModel) -> None:
-        never_end(base)
-        self.ours, self._config = Trainer(base, (self.objective,)), base.recipe.model.config
-        self._samples: int = base.recipe.critic.samples
+    unit, objective = "images", "scst"
+    memory = "returned"  # At base size, each side needs over 10 GB for its step.
 
-    def their_step(self, theirs: Baseline, examples: list[Any], rng: np.random.Generator) -> float:
-        """Its rewards are made up, so only our side pays for CIDEr-D."""
-        batch = for_decoding(self.ours.base.recipe, examples, self._samples)
-        advantage = rng.standard_normal((len(examples), self._samples), np.float32)
-        release_memory()  # At base size, each side needs over 10 GB for its step.
-        answer = theirs.answer(self.objective, batch | {"advantage": advantage})
-        theirs.run("release")
-        our_mean = float(self.ours.report.outcome.metrics["length"].compute())
-        require_whole(self.ours.base, our_mean, answer["fewest_tokens"])
-        return answer["seconds"]
+    def our_turn(self, number: int) -> Turn:
+        seconds, plan = self.ours.step(self.objective, number)
+        require_decoded(self._steps, float(self.ours.report.outcome.metrics["length"].compute()))
+        return Turn(seconds / plan.examples, scst_flops(self._config, plan, self._samples) / seconds)
 
-    def flops(self, plan: PackPlan) -> float:
-        return scst_flops(self._config, plan, self._samples)
+    def their_turn(self, number: int) -> list[Call]:
+        """It pads every image to the same slots, so on a CPU, where a step takes it minutes, a part tells the whole."""
+        examples = self._examples(number)
+        part = examples if accelerated() else examples[:_CPU_IMAGES]
+        return [self._call(part, self._samples, len(part) / len(examples))]
+
+    def their_warm_up(self) -> list[Call]:
+        return [self._call(self._examples(0)[:2], 1, 1)]
 
     def fills(self) -> dict[str, float]:
         """Of the pass with gradients: the tags and regions, and a word and a [MASK] for each step of each sample."""
-        plans, shape = self.ours.epoch(self.objective), self.ours.tasks[self.objective].shape
-        images = statistics.fmean(plan.examples for plan in plans)
-        context = statistics.fmean(plan.tokens for plan in plans) - images  # Nothing sees an image's [CLS].
-        lengths, sample = self._config.lengths, 2 * (self._config.lengths.generated - 1)
+        shape, images = self.ours.tasks[self.objective].shape, self.ours.mean_examples(self.objective)
+        context = statistics.fmean(plan.tokens for plan in self._plans) - images  # Nothing sees an image's [CLS].
+        lengths, sample = self._config.lengths, 2 * self._steps
         written = self._samples * sample
         return {
             "fill": (context + images * written) / (shape.slots + shape.examples * written),
@@ -73,32 +90,12 @@ class _Scst:
             "baseline_fill": (context / images + sample) / (lengths.tag_slots + self._config.max_regions + sample),
         }
 
+    def _adjust(self, base: BaseModel) -> None:
+        never_end(base)
+        self._samples: int = base.recipe.critic.samples
+        self._steps: int = base.recipe.lengths.generated - 1
 
-def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Path) -> dict[str, Any]:
-    rng, results = np.random.default_rng(0), []
-    with baseline(torch_python, "Oscar", layers, scratch, flickr_like.TAGGED) as theirs:
-        log.info("Writing the data, then compiling and warming up both sides.")
-        base = BaseModel(case, *flickr_like.write(scratch, flickr_like.TRAIN, flickr_like.TAGGED), layers)
-        sides = _Scst(base) if case == "oscar_scst" else _Caption(base)
-        ours, task = sides.ours, sides.ours.tasks[sides.objective]
-        _, plan = ours.step(sides.objective)
-        sides.their_step(theirs, task.sample(plan, rng)[: sides.warm_up_examples], rng)
-        for number in range(rounds):
-            seconds, plan = ours.step(sides.objective)
-            ceiling = matmul_flops(activation_dtype(base.settings.precision))
-            their_seconds = sides.their_step(theirs, task.sample(plan, rng), rng)
-            log.info(f"round {number + 1}: {plan.examples} examples in {seconds:.1f} s against {their_seconds:.1f}")
-            results.append(
-                {
-                    "ratio": their_seconds / seconds,
-                    "examples": plan.examples,
-                    "seconds": seconds,
-                    "baseline_seconds": their_seconds,
-                    "examples_per_second": plan.examples / seconds,
-                    "baseline_examples_per_second": plan.examples / their_seconds,
-                    "ceiling_share": sides.flops(plan) / seconds / ceiling,
-                    "ceiling_gflops": ceiling / 1e9,
-                }
-            )
-    fills = {name: round(fill, 4) for name, fill in sides.fills().items()}
-    return summarised(results) | fills | {"layers": layers, "torch": theirs.version}
+    def _call(self, examples: list[Any], samples: int, share: float) -> Call:
+        advantage = np.random.default_rng(0).standard_normal((len(examples), samples), np.float32)
+        batch = for_decoding(self.ours.base.recipe, examples, samples) | {"advantage": advantage}
+        return Call(self.objective, [batch], 1 / len(examples), decoded=self._steps, update_share=share)

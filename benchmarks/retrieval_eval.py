@@ -1,16 +1,13 @@
 """The `retrieval_eval` case: two-way recall of a split with LightningDOT at base size."""
 
 import time
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from benchmarks import flickr_like
-from benchmarks.baseline import baseline, collate
-from benchmarks.ours import BaseModel
-from benchmarks.results import summarised
-from vlp_jax.console import log
+from benchmarks.alternation import Case, Turn
+from benchmarks.baseline import Call, collate
+from benchmarks.trial import Trial
 from vlp_jax.imagetext.tasks import PairTask
 from vlp_jax.imagetext.views import BOTH, Selection, View
 from vlp_jax.train.evaluation import PackRunner
@@ -18,23 +15,36 @@ from vlp_jax.train.evaluation import PackRunner
 _BATCH = 80  # the original's valid_batch_size
 
 
-def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Path) -> dict[str, Any]:
+class RetrievalEval(Case):
     """Our time includes reading, planning and layout. The baseline's batches are ready in memory."""
-    rng, results = np.random.default_rng(0), []
-    with baseline(torch_python, "Towers", layers, scratch) as theirs:
-        log.info("Writing the data, then compiling and warming up both sides.")
-        base = BaseModel("retrieval", *flickr_like.write(scratch, flickr_like.VAL), layers)
-        evaluate, runner = base.recipe.evaluator("val", selecting=False), PackRunner(base.mesh).using(base.params)
-        tokenizer = base.recipe.tokenizer
+
+    unit, baseline_model = "captions", "Towers"
+
+    def __init__(self, trial: Trial) -> None:
+        super().__init__(trial)
+        base, rng = (
+            trial.model("retrieval", *flickr_like.write(trial.scratch, flickr_like.VAL)),
+            np.random.default_rng(0),
+        )
+        self._evaluate = base.recipe.evaluator("val", selecting=False)
+        self._runner, tokenizer = PackRunner(base.mesh).using(base.params), base.recipe.tokenizer
         task = PairTask(Selection(base.recipe.main.pairs("val", tokenizer, 100), tokenizer, 510, True), View(BOTH))
-        parts = np.split(np.arange(len(task)), range(_BATCH, len(task), _BATCH))
-        batches = [collate(task, task.draw(part, rng), rng) for part in parts]
-        evaluate(runner)
-        theirs.run("retrieve", batches[0])
-        for number in range(rounds):
-            their_seconds, began = theirs.run("retrieve", *batches), time.perf_counter()
-            evaluate(runner)
-            seconds = time.perf_counter() - began
-            log.info(f"round {number + 1}: {seconds:.1f} s against {their_seconds:.1f}")
-            results.append({"ratio": their_seconds / seconds, "seconds": seconds, "baseline_seconds": their_seconds})
-    return summarised(results) | {"captions": len(task), "layers": layers, "torch": theirs.version}
+        self._captions, parts = len(task), np.split(np.arange(len(task)), range(_BATCH, len(task), _BATCH))
+        self._batches = [collate(task, task.draw(part, rng), rng) for part in parts]
+
+    def prepare(self) -> None:
+        self._evaluate(self._runner)
+
+    def our_turn(self, number: int) -> Turn:
+        began = time.perf_counter()
+        self._evaluate(self._runner)
+        return Turn((time.perf_counter() - began) / self._captions)
+
+    def their_turn(self, number: int) -> list[Call]:
+        return [Call("retrieve", self._batches, 1 / self._captions)]
+
+    def their_warm_up(self) -> list[Call]:
+        return [Call("retrieve", [{name: rows[:10] for name, rows in self._batches[0].items()}])]
+
+    def facts(self) -> dict[str, int]:
+        return {"captions": self._captions}

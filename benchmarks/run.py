@@ -3,57 +3,111 @@
 import argparse
 import importlib
 import json
+import os
 import shutil
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from vlp_jax import console
 
-CASES = {
-    "pretrain": "training",
-    "uniter_pretrain": "training",
-    "retrieval_eval": "retrieval_eval",
-    "search": "search",
-    "oscar_caption": "oscar_training",
-    "oscar_decode": "oscar_decode",
-    "oscar_scst": "oscar_training",
-    "mabsa_pretrain": "mabsa_training",
-    "mabsa_decode": "mabsa_decode",
-    "clip4mc": "clip4mc",
-    "clip4mc_reward": "clip4mc",
-    "affection": "affection",
+AGAINST_PYTORCH = {  # the module, and its `alternation.Case`
+    "pretrain": ("training", "Pretrain"),
+    "uniter_pretrain": ("training", "UniterPretrain"),
+    "mabsa_pretrain": ("mabsa_training", "MabsaPretrain"),
+    "clip4mc": ("clip4mc", "Clip4mc"),
+    "oscar_caption": ("oscar_training", "OscarCaption"),
+    "affection": ("affection", "Affection"),
+    "oscar_scst": ("oscar_training", "OscarScst"),
+    "retrieval_eval": ("retrieval_eval", "RetrievalEval"),
+    "mabsa_decode": ("mabsa_decode", "MabsaDecode"),
+    "oscar_decode": ("oscar_decode", "OscarDecode"),
+    "clip4mc_reward": ("clip4mc", "Clip4mcReward"),
 }
+OTHERS = {"search": "search", "loading": "loading", "prepare": "preparing"}  # the module, which has `measure`
+CASES = (*AGAINST_PYTORCH, *OTHERS)
+MAIN_CASES = tuple(case for case in AGAINST_PYTORCH if case != "clip4mc_reward")
+
+_OVERRIDE = "--config."
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    """Those that the commands which run several cases have too."""
+    parser.add_argument(
+        "--rounds", metavar="N", type=int, choices=range(1, 16), default=3, help="turns of each side (default: 3)"
+    )
+    parser.add_argument(
+        "--layers",
+        metavar="N",
+        type=int,
+        choices=range(1, 49),
+        default=12,
+        help="per stack, for a quick look (default: 12, base size; BART stops at 6)",
+    )
+    parser.add_argument(
+        "--torch-python",
+        metavar="PATH",
+        type=lambda name: str(Path(shutil.which(name) or name).absolute()),
+        default=sys.executable,
+        help="an interpreter with the bench extra (default: this one)",
+    )
+    parser.add_argument("--no-compile", action="store_true", help="leave out the side that uses torch.compile")
+
+
+def command(case: str, args: argparse.Namespace, *flags: str) -> list[str]:
+    """That runs a case with the options of `add_options`."""
+    options = [f"--rounds={args.rounds}", f"--layers={args.layers}", f"--torch-python={args.torch_python}"]
+    return [sys.executable, "-m", "benchmarks.run", case, *options, *["--no-compile"] * args.no_compile, *flags]
+
+
+def result_of(case: str, status: int, lines: list[str]) -> dict[str, Any]:
+    """From the exit status and the output of `command`, in which a library's last words may follow the result."""
+    found = [line for line in lines if line.startswith('{"case"')]
+    if found and not status:
+        return json.loads(found[-1])
+    return {"case": case, "error": f"failed with status {status}: {lines[-1][:200] if lines else 'no output'}"}
+
+
+def empty_caches(folder: Path) -> dict[str, str]:
+    """The variables with which both sides compile everything afresh."""
+    names = ("JAX_COMPILATION_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+    return {name: str(folder / name.split("_")[0].lower()) for name in names}
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.run",
+        description=__doc__,
+        epilog="--config.KEY=VALUE overrides a setting of our side. The baseline follows precision and batch size.",
+        allow_abbrev=False,
+    )
     parser.add_argument("case", choices=CASES)
-    parser.add_argument("--rounds", type=int, default=3, help="turns of each side (default: 3)")
-    parser.add_argument(
-        "--layers", type=int, default=12, help="per stack, for a quick look (default: 12, base size; BART stops at 6)"
-    )
-    parser.add_argument(
-        "--torch-python", default=sys.executable, help="an interpreter with the bench extra (default: this one)"
-    )
-    args = parser.parse_args()
-    if not 1 <= args.rounds <= 15 or args.layers < 1:
-        parser.error("--rounds must be 1 to 15, which is an epoch of the data, and --layers at least 1")
+    add_options(parser)
+    parser.add_argument("--gate", metavar="FILE", type=Path, help="once prepared, make it, and time when it is removed")
+    args, rest = parser.parse_known_args()
+    if unknown := [flag for flag in rest if not flag.startswith(_OVERRIDE) or "=" not in flag]:
+        parser.error(f"{unknown[0]} is not a flag of this command. Write a setting as --config.KEY=VALUE")
+    if args.case in OTHERS and (rest or args.gate):
+        parser.error(f"{args.case} takes neither --config.KEY=VALUE nor --gate")
+    overrides = dict(flag.removeprefix(_OVERRIDE).split("=", 1) for flag in rest)
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The baseline needs the GPU's memory too.
+    return console.run_command(lambda: print(json.dumps({"case": args.case} | _measure(args, overrides))))
 
-    def measure() -> None:
-        from vlp_jax.train.mesh import tune_process
 
-        tune_process()
-        case = importlib.import_module(f"benchmarks.{CASES[args.case]}")
-        python = str(Path(shutil.which(args.torch_python) or args.torch_python).absolute())
-        with tempfile.TemporaryDirectory() as scratch:
-            print(
-                json.dumps(
-                    {"case": args.case} | case.measure(args.case, args.rounds, args.layers, python, Path(scratch))
-                )
-            )
+def _measure(args: argparse.Namespace, overrides: dict[str, str]) -> dict[str, Any]:
+    from benchmarks.alternation import compare
+    from benchmarks.trial import Trial
+    from vlp_jax.train.mesh import tune_process
 
-    return console.run_command(measure)
+    tune_process()
+    with tempfile.TemporaryDirectory() as scratch:
+        asked = args.case, args.rounds, args.layers, args.torch_python, Path(scratch)
+        if args.case in OTHERS:
+            return importlib.import_module(f"benchmarks.{OTHERS[args.case]}").measure(*asked)
+        module, name = AGAINST_PYTORCH[args.case]
+        kind = getattr(importlib.import_module(f"benchmarks.{module}"), name)
+        return compare(kind, Trial(*asked, not args.no_compile, overrides, args.gate))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The baseline of `affection`: eager PyTorch on transformers' BERT, organised as the original is."""
+"""The baseline of `affection`: PyTorch on transformers' BERT, organised as the original is."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The baseline of CLIP4MC's cases: eager PyTorch on transformers' CLIP layers, organised as the original is."""
+"""The baseline of CLIP4MC's cases: PyTorch on transformers' CLIP layers, organised as the original is."""
 
 import math
 from collections.abc import Mapping
@@ -36,7 +36,7 @@ class _Tower(nn.Module):
         return x
 
 
-class _TemporalBlock(nn.Module):
+class TemporalBlock(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.attention_norm, self.ffn_norm = nn.LayerNorm(width), nn.LayerNorm(width)
@@ -63,7 +63,7 @@ class Clip4mc(nn.Module):
         )
         self.text = _Tower(s["text_width"], s["text_layers"], s["text_heads"], s["context_length"], out)
         self.times, self.temporal_norm = nn.Parameter(torch.randn(s["temporal_max_len"], out)), nn.LayerNorm(out)
-        self.temporal = nn.Sequential(*(_TemporalBlock(out, s["temporal_heads"]) for _ in range(s["temporal_depth"])))
+        self.temporal = nn.Sequential(*(TemporalBlock(out, s["temporal_heads"]) for _ in range(s["temporal_depth"])))
         self.adapter = nn.Sequential(nn.Linear(out, out), nn.ReLU(), nn.Linear(out, out))
         self.residual, self.logit_scale = (nn.Parameter(torch.tensor(value)) for value in (4.0, math.log(1 / 0.07)))
         for frozen in (self.patches, self.first, self.stem_norm, self.words):
@@ -107,15 +107,18 @@ class BertAdam:
         self._model = model
         self._state = {p: (torch.zeros_like(p), torch.zeros_like(p)) for p in model.parameters() if p.requires_grad}
 
-    def step(self, rate: float = 1e-5) -> None:
+    def step(self) -> None:
         nn.utils.clip_grad_norm_(list(self._state), 1.0)
         with torch.no_grad():
             for p, (first, second) in self._state.items():
                 nn.utils.clip_grad_norm_(p, 1.0)
-                first.mul_(0.9).add_(p.grad, alpha=0.1)
-                second.mul_(0.98).addcmul_(p.grad, p.grad, value=0.02)
-                p.sub_(first / (second.sqrt() + 1e-6) + 0.2 * p, alpha=rate)
+                self.update(p, p.grad, first, second)
             self._model.logit_scale.clamp_(-math.log(100), math.log(100))
+
+    def update(self, p: Any, grad: Any, first: Any, second: Any) -> None:
+        first.mul_(0.9).add_(grad, alpha=0.1)
+        second.mul_(0.98).addcmul_(grad, grad, value=0.02)
+        p.sub_(first / (second.sqrt() + 1e-6) + 0.2 * p, alpha=1e-5)
 
 
 class Rewarder:

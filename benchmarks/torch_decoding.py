@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.torch_oscar import Oscar
 
-_CHUNK = 4  # Images. At base size, the graph of an image's five samples takes over 1 GB.
+_CPU_CHUNK = 4  # Images. At base size, the graph of an image's five samples takes over 1 GB.
 
 Choice = Callable[[Any, int], Any]  # from logits and the position, to ids
 Hypothesis = tuple[float, list[int]]
@@ -113,9 +113,9 @@ def self_critical(model: Oscar, batch: dict[str, Any], decoding: Decoding, autoc
     """Accumulates the gradient for `batch["advantage"]`. Returns the loss, and the fewest tokens of any caption."""
     with torch.no_grad(), autocast:
         counts = [draw(model.eval(), batch, decoding._replace(lanes=1), lambda logits, _: logits.argmax(-1))[1]]
-    losses = []
-    for first in range(0, len(batch["ids"]), _CHUNK):
-        chunk = {name: rows[first : first + _CHUNK] for name, rows in batch.items()}
+    losses, size = [], _CPU_CHUNK if batch["ids"].is_cpu else len(batch["ids"])
+    for first in range(0, len(batch["ids"]), size):
+        chunk = {name: rows[first : first + size] for name, rows in batch.items()}
         with autocast:
             log_prob, count = draw(model.train(), chunk, decoding, _at_random)
         loss = -(log_prob * chunk["advantage"].ravel()).sum() / batch["advantage"].numel()

@@ -1,4 +1,4 @@
-"""The baseline of VLP-MABSA's cases: eager PyTorch on transformers' BART, organised as the original is."""
+"""The baseline of VLP-MABSA's cases: PyTorch on transformers' BART, organised as the original is."""
 
 from typing import Any
 
@@ -18,6 +18,8 @@ def base_config(vocab_size: int, layers: int) -> BartConfig:
 
 
 class Mabsa(nn.Module):
+    COMPILED = ("word_loss", "point")
+
     def __init__(self, config: BartConfig, feature_width: int, classes: int) -> None:
         super().__init__()
         width, self.bart = config.d_model, BartModel(config)
@@ -42,8 +44,11 @@ class Mabsa(nn.Module):
         if task == "ae_oe":
             logits = self.point(states, ids, encoded, batch["class_tokens"])
             return functional.cross_entropy(logits.flatten(0, 1), batch["labels"].ravel())
-        logits = functional.linear(states[:, 1:], self.bart.shared.weight, getattr(self, f"{task}_bias"))
-        return functional.cross_entropy(logits.flatten(0, 1), batch["labels"][:, 1:].ravel())
+        return self.word_loss(states, getattr(self, f"{task}_bias"), batch["labels"])
+
+    def word_loss(self, states: Any, bias: Any, labels: Any) -> Any:
+        logits = functional.linear(states[:, 1:], self.bart.shared.weight, bias)
+        return functional.cross_entropy(logits.flatten(0, 1), labels[:, 1:].ravel())
 
     def encode(self, batch: dict[str, Any]) -> Any:
         words = self.bart.shared(batch["ids"])

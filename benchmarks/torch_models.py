@@ -1,4 +1,4 @@
-"""The baselines: LightningDOT and UNITER in eager PyTorch, on transformers' layers, organised as the originals are."""
+"""The baselines: LightningDOT and UNITER in PyTorch, on transformers' layers, organised as the originals are."""
 
 from typing import Any
 
@@ -14,6 +14,8 @@ def _mlp(width: int, inner: int, *tail: nn.Module) -> nn.Module:
 
 class _RegionReader(nn.Module):
     """A BERT with region embeddings, and the heads that are tied to it."""
+
+    COMPILED: tuple[str, ...] = ("word_loss",)
 
     def __init__(self, config: BertConfig, feature_width: int, classes: int) -> None:
         super().__init__()
@@ -38,11 +40,14 @@ class _RegionReader(nn.Module):
 
     def masked_loss(self, task: str, states: Any, batch: dict[str, Any]) -> Any:
         if task == "mlm":
-            logits = functional.linear(self.mlm(states), self.bert.embeddings.word_embeddings.weight, self.mlm_bias)
-            return functional.cross_entropy(logits, batch["labels"][batch["labels"] >= 0])
+            return self.word_loss(states, batch["labels"][batch["labels"] >= 0])
         if task == "mrfr":
             return functional.mse_loss(self.mrfr(states) @ self.features.weight + self.mrfr_bias, batch["targets"])
         return functional.kl_div(self.mrc(states).log_softmax(-1), batch["targets"], reduction="none").mean()
+
+    def word_loss(self, states: Any, labels: Any) -> Any:
+        logits = functional.linear(self.mlm(states), self.bert.embeddings.word_embeddings.weight, self.mlm_bias)
+        return functional.cross_entropy(logits, labels)
 
 
 class Towers(_RegionReader):
@@ -78,6 +83,8 @@ class Towers(_RegionReader):
 
 
 class Uniter(_RegionReader):
+    COMPILED = ("word_loss", "transport_step")
+
     def __init__(self, config: BertConfig, feature_width: int, classes: int) -> None:
         super().__init__(config, feature_width, classes)
         self.itm = nn.Linear(config.hidden_size, 2)
@@ -93,19 +100,22 @@ class Uniter(_RegionReader):
         if task != "itm":
             return self.masked_loss(task, states[functional.pad(batch["hidden"], (words, 0)).gather(1, order)], batch)
         apart = torch.zeros_like(padded, dtype=states.dtype).scatter(1, index, states).float()
-        distance = _transport(apart[:, :words], apart[:, words:], batch["text_mask"], batch["region_mask"])
+        distance = self._transport(apart[:, :words], apart[:, words:], batch["text_mask"], batch["region_mask"])
         matching = functional.cross_entropy(self.itm(self.bert.pooler(states)), batch["match"])
         return matching + 0.1 * (distance * (2 * batch["match"] - 1)).mean()
 
+    def _transport(self, words: Any, regions: Any, word_mask: Any, region_mask: Any) -> Any:
+        real = word_mask[:, :, None] * region_mask[:, None]
+        words, regions = (functional.normalize(states, dim=2, eps=1e-5) for states in (words, regions))
+        cost = (1 - words @ regions.mT) * real
+        with torch.no_grad():
+            kernel, plan, sigma = torch.exp(-2 * cost) * real, real.float(), word_mask / word_mask.sum(1, keepdim=True)
+            for _ in range(50):
+                plan, sigma = self.transport_step(plan, sigma, kernel, word_mask, region_mask)
+        return (cost * plan).sum((1, 2))
 
-def _transport(words: Any, regions: Any, word_mask: Any, region_mask: Any) -> Any:
-    real = word_mask[:, :, None] * region_mask[:, None]
-    cost = (1 - functional.normalize(words, dim=2, eps=1e-5) @ functional.normalize(regions, dim=2, eps=1e-5).mT) * real
-    with torch.no_grad():
-        kernel, plan, sigma = torch.exp(-2 * cost) * real, real.float(), word_mask / word_mask.sum(1, keepdim=True)
-        for _ in range(50):
-            plan = plan * kernel
-            delta = 1 / (region_mask.sum(1, keepdim=True) * (sigma[:, None] @ plan)[:, 0] + 1e4 * (1 - region_mask))
-            sigma = 1 / (word_mask.sum(1, keepdim=True) * (plan @ delta[..., None])[..., 0] + 1e4 * (1 - word_mask))
-            plan = sigma[..., None] * plan * delta[:, None]
-    return (cost * plan).sum((1, 2))
+    def transport_step(self, plan: Any, sigma: Any, kernel: Any, word_mask: Any, region_mask: Any) -> tuple[Any, Any]:
+        plan = plan * kernel
+        delta = 1 / (region_mask.sum(1, keepdim=True) * (sigma[:, None] @ plan)[:, 0] + 1e4 * (1 - region_mask))
+        sigma = 1 / (word_mask.sum(1, keepdim=True) * (plan @ delta[..., None])[..., 0] + 1e4 * (1 - word_mask))
+        return sigma[..., None] * plan * delta[:, None], sigma

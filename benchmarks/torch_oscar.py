@@ -1,4 +1,4 @@
-"""The baseline of Oscar's cases: the 2021 release's captioning model in eager PyTorch, on transformers' layers."""
+"""The baseline of Oscar's cases: the 2021 release's captioning model in PyTorch, on transformers' layers."""
 
 from typing import Any
 
@@ -10,6 +10,8 @@ from transformers.models.bert.modeling_bert import BertPredictionHeadTransform
 
 
 class Oscar(nn.Module):
+    COMPILED = ("layer_after", "head")
+
     def __init__(self, config: BertConfig, region_width: int, region_norm_eps: float = 1e-12) -> None:
         super().__init__()
         width, self.bert = config.hidden_size, BertModel(config, add_pooling_layer=False)
@@ -34,10 +36,13 @@ class Oscar(nn.Module):
         inputs, bias = [], _additive(mask)
         for number, layer in enumerate(self.bert.encoder.layer):
             inputs.append(states)
-            seen = torch.cat([history[number], states], 1) if history else states
-            states = layer.attention.output(_attend(layer.attention.self, states, seen, bias), states)
-            states = layer.feed_forward_chunk(states)
+            states = self.layer_after(layer, history[number] if history else None, states, bias)
         return states, inputs
+
+    def layer_after(self, layer: Any, earlier: Any, states: Any, bias: Any) -> Any:
+        seen = states if earlier is None else torch.cat([earlier, states], 1)
+        states = layer.attention.output(_attend(layer.attention.self, states, seen, bias), states)
+        return layer.feed_forward_chunk(states)
 
     def head(self, states: Any) -> Any:
         return self.decoder(self.transform(states))

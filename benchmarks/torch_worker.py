@@ -1,10 +1,11 @@
 """Runs a baseline in a process of its own, which needs nothing of vlp_jax. Its argument is the sizes, as JSON.
 
-Each line of its input is a JSON list: a task, and the files of its batches. It answers with the seconds and a result.
+Each line of its input is a JSON object, as `baseline.Baseline` writes it, and is answered by one.
 """
 
 import functools
 import json
+import os
 import sys
 import time
 from typing import Any
@@ -14,10 +15,12 @@ import torch
 from torch import nn
 from transformers import BertConfig
 
-from benchmarks import torch_clip4mc, torch_decoding, torch_mabsa, torch_models, torch_pointer_search
-from benchmarks.memory import release_memory
+from benchmarks import torch_clip4mc, torch_compiling, torch_decoding, torch_mabsa, torch_models, torch_pointer_search
+from benchmarks.memory import peak_resident_bytes, release_memory
 from benchmarks.torch_affection import Affection
 from benchmarks.torch_oscar import Oscar
+
+_RATE, _BETA1 = 5e-5, 0.9
 
 
 class AdamW:
@@ -27,8 +30,7 @@ class AdamW:
         self._parameters, self._beta2, self._decay = dict(model.named_parameters()), beta2, decay
         self._state: dict[str, list[Any]] = {}
 
-    def step(self, rate: float = 5e-5, beta1: float = 0.9) -> None:
-        beta2 = self._beta2
+    def step(self) -> None:
         with torch.no_grad():
             for name, p in self._parameters.items():
                 if p.grad is None:
@@ -37,13 +39,14 @@ class AdamW:
                     self._state[name] = [0, torch.zeros_like(p), torch.zeros_like(p)]
                 self._state[name][0] += 1
                 count, first, second = self._state[name]
-                first.mul_(beta1).add_(p.grad, alpha=1 - beta1)
-                second.mul_(beta2).addcmul_(p.grad, p.grad, value=1 - beta2)
-                p.addcdiv_(
-                    first, second.sqrt().add_(1e-6), value=-rate * (1 - beta2**count) ** 0.5 / (1 - beta1**count)
-                )
-                if self._decay and p.ndim > 1:
-                    p.mul_(1 - rate * self._decay)
+                self.update(p, p.grad, first, second, -_RATE * (1 - self._beta2**count) ** 0.5 / (1 - _BETA1**count))
+
+    def update(self, p: Any, grad: Any, first: Any, second: Any, size: Any) -> None:
+        first.mul_(_BETA1).add_(grad, alpha=1 - _BETA1)
+        second.mul_(self._beta2).addcmul_(grad, grad, value=1 - self._beta2)
+        p.addcdiv_(first, second.sqrt().add_(1e-6), value=size)
+        if self._decay and p.ndim > 1:
+            p.mul_(1 - _RATE * self._decay)
 
 
 def _model(sizes: dict[str, Any]) -> Any:
@@ -75,57 +78,91 @@ def _endless_search(model: torch_mabsa.Mabsa, batch: dict[str, Any]) -> list[tor
     return torch_pointer_search.beam_search(model, batch, beams, max_len, max_len_a=0)
 
 
-def main() -> None:
-    sizes = json.loads(sys.argv[1])
-    device, dtype = torch.device(sizes["device"]), getattr(torch, sizes["dtype"])
-    model = _model(sizes).to(device)
-    # VLP-MABSA's pre-training has neither weight decay nor clipping, and BertAdam does its own.
-    own: dict[str, Any] = {"Mabsa": functools.partial(AdamW, beta2=0.999, decay=0), "Clip4mc": torch_clip4mc.BertAdam}
-    optimizer, rewarders = own.get(sizes["model"], AdamW)(model), list[torch_clip4mc.Rewarder]()
-    autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+class Worker:
+    def __init__(self, sizes: dict[str, Any]) -> None:
+        self._device, dtype = torch.device(sizes["device"]), getattr(torch, sizes["dtype"])
+        self._model = _model(sizes).to(self._device)
+        # VLP-MABSA's pre-training has neither weight decay nor clipping, and BertAdam does its own.
+        own: dict[str, Any] = {
+            "Mabsa": functools.partial(AdamW, beta2=0.999, decay=0),
+            "Clip4mc": torch_clip4mc.BertAdam,
+        }
+        self._optimizer, self._clips = own.get(sizes["model"], AdamW)(self._model), sizes["model"] not in own
+        self._autocast = torch.autocast(self._device.type, dtype, enabled=dtype != torch.float32)
+        self._regions = torch_compiling.Regions(self._model, self._optimizer) if sizes["compiled"] else None
+        self._rewarder: torch_clip4mc.Rewarder | None = None
 
-    def update(loss: Any) -> dict[str, float]:
-        if sizes["model"] not in own:
-            nn.utils.clip_grad_norm_(model.parameters(), 5.0)
-        optimizer.step()
-        model.zero_grad(set_to_none=False)  # As before PyTorch 2, which is what the published recipes ran on.
-        return {"result": loss.item()}  # Waits for the device.
+    def answer(self, task: str, paths: list[str], compiled: bool, repeats: int) -> dict[str, float]:
+        """The device is awaited only after the last of the repeats."""
+        batches = [{name: torch.from_numpy(a).to(self._device) for name, a in np.load(p).items()} for p in paths]
+        if self._regions:
+            self._regions.switch(compiled)
+        graphs, began = torch_compiling.graphs(), self._now()
+        for _ in range(repeats):
+            found = self._run(task, [dict(batch) for batch in batches])
+        seconds = (self._now() - began) / repeats
+        if compiled and not torch_compiling.graphs():
+            raise RuntimeError("torch.compile compiled nothing. Unset TORCHDYNAMO_DISABLE, or give --no-compile.")
+        on_cpu = self._device.type == "cpu"
+        return {name: float(value) for name, value in found.items()} | {
+            "seconds": seconds,
+            "new_graphs": torch_compiling.graphs() - graphs,
+            "compile_seconds": torch_compiling.seconds(),
+            "cache_hits": torch_compiling.cache_hits(),
+            "peak_bytes": peak_resident_bytes() if on_cpu else torch.cuda.max_memory_allocated(),
+        }
 
-    def run(task: str, batches: list[dict[str, Any]]) -> dict[str, float]:
+    def _now(self) -> float:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    def _run(self, task: str, batches: list[dict[str, Any]]) -> dict[str, Any]:
+        model = self._model
         if task == "release":
             release_memory()
             return {"result": 0.0}
-        if task == "retrieve":
-            with torch.no_grad(), autocast:
-                return {"result": model.eval().retrieve(batches).item()}
+        if task in ("retrieve", "beam_search", "pointer_search", "whole", "cached"):
+            with torch.no_grad(), self._autocast:
+                return self._infer(model.eval(), task, batches)
         (batch,) = batches
-        if task == "beam_search":
-            with torch.no_grad(), autocast:
-                best = torch_decoding.beam_search(model.eval(), batch, _endless_decoding(model, batch))
-            return {"result": sum(score for score, _ in best), "fewest_tokens": min(len(ids) for _, ids in best) - 1}
-        if task == "pointer_search":
-            with torch.no_grad(), autocast:
-                best = _endless_search(model.eval(), batch)
-            return {"result": sum(score for score, _ in best), "fewest_tokens": min(len(ids) for _, ids in best)}
-        if task in ("whole", "cached"):
-            with torch.no_grad(), autocast:
-                if not rewarders:
-                    rewarders.append(torch_clip4mc.Rewarder(model.eval(), batch["text"], batch["video"].shape[1]))
-                return {"result": getattr(rewarders[0], task)(batch["video"]).sum().item()}
         if task == "scst":
-            loss, fewest = torch_decoding.self_critical(model, batch, _endless_decoding(model, batch), autocast)
-            return update(loss) | {"fewest_tokens": fewest}
-        with autocast:
+            loss, fewest = torch_decoding.self_critical(model, batch, _endless_decoding(model, batch), self._autocast)
+            began = self._now()
+            self._update()
+            return {"result": loss, "fewest_tokens": fewest, "update_seconds": self._now() - began}
+        with self._autocast:
             loss = model.train()(task, batch)
         loss.backward()
-        return update(loss)
+        self._update()
+        return {"result": loss.detach()}
 
-    print(json.dumps({"torch": torch.__version__}), flush=True)
-    for task, *paths in map(json.loads, sys.stdin):
-        batches = [{name: torch.from_numpy(a).to(device) for name, a in np.load(path).items()} for path in paths]
-        began = time.perf_counter()
-        answer = run(task, batches)
-        print(json.dumps({"seconds": time.perf_counter() - began} | answer), flush=True)
+    def _infer(self, model: Any, task: str, batches: list[dict[str, Any]]) -> dict[str, Any]:
+        if task == "retrieve":
+            return {"result": model.retrieve(batches)}
+        (batch,) = batches
+        if task == "beam_search":
+            best = torch_decoding.beam_search(model, batch, _endless_decoding(model, batch))
+            return {"result": sum(score for score, _ in best), "fewest_tokens": min(len(ids) for _, ids in best) - 1}
+        if task == "pointer_search":
+            best = _endless_search(model, batch)
+            return {"result": sum(score for score, _ in best), "fewest_tokens": min(len(ids) for _, ids in best)}
+        self._rewarder = self._rewarder or torch_clip4mc.Rewarder(model, batch["text"], batch["video"].shape[1])
+        return {"result": getattr(self._rewarder, task)(batch["video"]).sum()}
+
+    def _update(self) -> None:
+        if self._clips:
+            nn.utils.clip_grad_norm_(self._model.parameters(), 5.0)
+        self._optimizer.step()
+        self._model.zero_grad(set_to_none=False)  # As before PyTorch 2, which is what the published recipes ran on.
+
+
+def main() -> None:
+    with os.fdopen(os.dup(1), "w") as answers:
+        os.dup2(2, 1)  # What a compiler prints must not pass for an answer.
+        worker = Worker(json.loads(sys.argv[1]))
+        for line in sys.stdin:
+            print(json.dumps(worker.answer(**json.loads(line))), file=answers, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,107 @@
+"""Our side of a training case: the real step, on one pack."""
+
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+
+from benchmarks.alternation import Case
+from benchmarks.flops import matmul_flops
+from benchmarks.ours import BaseModel
+from benchmarks.trial import accelerated, step_repeats
+from vlp_jax.data.layout import Pack
+from vlp_jax.data.streams import PackPlan, PackStream
+from vlp_jax.train.mesh import deal
+from vlp_jax.train.precision import activation_dtype
+from vlp_jax.train.step import Report, Stepper
+from vlp_jax.train.utilisation import peak_flops
+
+
+class Trainer:
+    report: Report  # of the latest step
+
+    def __init__(self, base: BaseModel, mix: dict[str, int] | None = None) -> None:
+        """`mix` has each objective's steps in a cycle. By default they take turns."""
+        self.base, self.mix = base, mix or dict.fromkeys(base.recipe.objectives, 1)
+        self.tasks: dict[str, Any] = {source.objective: source.task for source in base.recipe.sources()}
+        self._streams = {name: PackStream(self.tasks[name], name, base.settings.seed) for name in self.mix}
+        self._cursors = {name: list(stream.first_epoch()) for name, stream in self._streams.items()}
+        self.epochs = {name: list(map(self._streams[name].plan, own)) for name, own in self._cursors.items()}
+        roles = {path: base.recipe.role(path) for path in base.params}
+        self.stepper = Stepper(base.recipe.objectives, roles, base.settings, base.mesh)
+        self._state = self.stepper.initial_state(base.params)
+
+    def compile(self) -> None:
+        """Ahead of time, since a step on a CPU takes about as long as its compilation."""
+        state, updates = self._state, self.stepper.updates
+        with ThreadPoolExecutor(len(self.mix) if accelerated() else 1) as pool:
+            compiling = {}
+            for name in self.mix:
+                packs = self._packs(name, 0)
+                if proposer := self.stepper.proposers.get(name):
+                    packs = packs | {"judged": proposer(state.params | state.fixed, state.step, packs)}
+                compiling[name] = pool.submit(updates[name].lower(state, packs).compile)
+                self.stepper.meter.count(name, state.params | state.fixed, packs)
+            updates |= {name: program.result() for name, program in compiling.items()}
+
+    def step(self, objective: str, number: int) -> tuple[float, PackPlan]:
+        """The seconds of a step on the epoch's pack of that number, without loading."""
+        packs, repeats = self._packs(objective, number), step_repeats()
+        if accelerated():
+            self._queue(objective, packs, 1)
+        began = time.perf_counter()
+        self._queue(objective, packs, repeats)
+        seconds = (time.perf_counter() - began) / repeats
+        if self.report.skipped:
+            raise RuntimeError(f"Our {objective} step was not finite.")
+        return seconds, self.epochs[objective][number]
+
+    def mean_examples(self, objective: str) -> float:
+        """A step costs the same whatever its pack holds, so it may count as an epoch's mean, last packs included."""
+        return statistics.fmean(plan.examples for plan in self.epochs[objective])
+
+    def fill(self) -> float:
+        """Over a whole epoch of each objective, part-empty last packs included, weighted by the mix."""
+        tokens = slots = 0.0
+        for name, steps in self.mix.items():
+            tokens += steps * statistics.fmean(plan.tokens for plan in self.epochs[name])
+            slots += steps * self.tasks[name].shape.slots
+        return tokens / slots
+
+    def _packs(self, objective: str, number: int) -> Pack:
+        pack = self._streams[objective].load(self._cursors[objective][number], self.epochs[objective][number])
+        return jax.block_until_ready(deal([pack], self.base.mesh))
+
+    def _queue(self, objective: str, packs: Pack, steps: int) -> None:
+        for _ in range(steps):
+            self._state, self.report = self.stepper.steps[objective](self._state, packs)
+        jax.block_until_ready((self._state, self.report))
+
+
+class TrainingCase(Case):
+    memory = "claimed"
+    ours: Trainer
+
+    def prepare(self) -> None:
+        self.ours.compile()
+
+    def our_claim(self) -> None:
+        self.ours.step(next(iter(self.ours.mix)), 0)
+
+    def shares(self, flops: float) -> dict[str, float]:
+        dtype = activation_dtype(self.ours.base.settings.precision)
+        ceiling = matmul_flops(dtype, self.ours.stepper.layout.compiler_options)
+        shares, peak = (
+            {"ceiling_share": flops / ceiling, "ceiling_gflops": ceiling / 1e9},
+            peak_flops(jax.devices()[0], dtype),
+        )
+        return shares | {"utilisation": flops / peak} if peak else shares
+
+    def facts(self) -> dict[str, Any]:
+        return {name: round(fill, 4) for name, fill in ({"fill": self.ours.fill()} | self.fills()).items()}
+
+    def fills(self) -> dict[str, float]:
+        """The baseline's, and ours if it is not that of the packs."""
+        raise NotImplementedError
