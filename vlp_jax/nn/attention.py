@@ -1,5 +1,6 @@
 """Multi-head attention, for every model."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -7,36 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from vlp_jax.nn.dropout import keep_mask
 from vlp_jax.nn.layers import projected
+from vlp_jax.nn.plain import plain_attention
 
-_MASKED = -1e30  # Finite, so that a query which may see nothing still gives a finite result.
+Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, float, jax.Array | None], jax.Array]
 
 
 def same_segment(segments_BL: jax.Array) -> jax.Array:
     """The [B, L, L] mask that keeps attention inside each example of a packed row."""
     return segments_BL[:, :, None] == segments_BL[:, None, :]
-
-
-def plain_attention(
-    query_BHQE: jax.Array,
-    key_BHKE: jax.Array,
-    value_BHKE: jax.Array,
-    visible_BQK: jax.Array,
-    rate: float,
-    key: jax.Array | None,
-) -> jax.Array:
-    """In XLA's own operations. The query is scaled already, and there is dropout only with a key."""
-    scores_BHQK = jnp.einsum("bhqe,bhke->bhqk", query_BHQE, key_BHKE, preferred_element_type=jnp.float32)
-    weights_BHQK = jax.nn.softmax(jnp.where(visible_BQK[:, None], scores_BHQK, _MASKED)).astype(value_BHKE.dtype)
-    if rate and key is not None:
-        weights_BHQK = jnp.where(keep_mask(key, rate, weights_BHQK.shape), weights_BHQK * (1 / (1 - rate)), 0)
-    return jnp.einsum("bhqk,bhke->bhqe", weights_BHQK, value_BHKE)
-
-
-class _Key(nn.Module):
-    def __call__(self) -> jax.Array | None:
-        return self.make_rng("dropout") if self.has_rng("dropout") else None
 
 
 class Cached(NamedTuple):
@@ -75,6 +55,7 @@ class Attention(nn.Module):
     dtype: DTypeLike = jnp.float32
     head_width: int | None = None  # if the heads do not share out the input's width
     use_bias: bool = True
+    attend: Attend = plain_attention
 
     @nn.compact
     def __call__(
@@ -107,14 +88,8 @@ class Attention(nn.Module):
                 self.put_variable("memory", "seen", (key_BHKE, value_BHKE))
             else:
                 key_BHKE, value_BHKE, _ = self._cached(key_BHKE, value_BHKE)
-        mixed_BHQE = plain_attention(
-            query_BHQE,
-            key_BHKE,
-            value_BHKE,
-            visible_BQK,
-            self.dropout,
-            _Key(name="Dropout_0")() if self.dropout else None,
-        )
+        key = self.make_rng("dropout") if self.dropout and self.has_rng("dropout") else None
+        mixed_BHQE = self.attend(query_BHQE, key_BHKE, value_BHKE, visible_BQK, 0 if key is None else self.dropout, key)
         mixed_TD = mixed_BHQE.swapaxes(1, 2).reshape(-1, self.heads * each)
         if back_T is not None:
             read_M = back_T if read_M is None else back_T[read_M]

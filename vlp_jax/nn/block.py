@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from flax import struct
 from jax.typing import DTypeLike
 
-from vlp_jax.nn.attention import Attention, Memory
+from vlp_jax.nn.attention import Attend, Attention, Memory
 from vlp_jax.nn.dropout import Dropout
 from vlp_jax.nn.layers import ACTIVATIONS, layer_norm, projected
+from vlp_jax.nn.plain import plain_attention
 
 
 class Deferred(struct.PyTreeNode):
@@ -20,6 +21,7 @@ class Deferred(struct.PyTreeNode):
     value: jax.Array
     sliced: tuple[str, int] | None = struct.field(pytree_node=False)  # over which mesh axis, and along which of its own
     remat: bool = struct.field(pytree_node=False)  # whether the backward pass computes the block again
+    attend: Attend = struct.field(pytree_node=False)
 
     def whole(self) -> jax.Array:
         if self.sliced is None:
@@ -60,22 +62,23 @@ class Block(nn.Module):
     ) -> jax.Array:
         """With `read_M`, everything after the last attention's weights is computed for those positions only."""
 
-        def run(block: Block, x_TD: jax.Array) -> jax.Array:
-            return block._run(x_TD, visible_BLL, read_M, memory)
-
         own = jax.tree.leaves(self.variables.get("params", {}), _is_deferred)
         if not any(map(_is_deferred, own)):
-            return run(self, x_TD)
+            return self._run(x_TD, visible_BLL, read_M, memory, plain_attention)
+
+        def run(block: Block, x_TD: jax.Array) -> jax.Array:
+            return block._run(x_TD, visible_BLL, read_M, memory, own[0].attend)
+
         opened = nn.map_variables(run, "params", lambda tree: jax.tree.map(Deferred.whole, tree, is_leaf=_is_deferred))
         return (nn.remat(opened) if own[0].remat else opened)(self, x_TD)
 
     @nn.nowrap
     def _run(
-        self, x_TD: jax.Array, visible_BLL: jax.Array, read_M: jax.Array | None, memory: Memory | None
+        self, x_TD: jax.Array, visible_BLL: jax.Array, read_M: jax.Array | None, memory: Memory | None, attend: Attend
     ) -> jax.Array:
-        x_TD = self._attended("attention", x_TD, visible_BLL, None if memory else read_M)
+        x_TD = self._attended("attention", attend, x_TD, visible_BLL, None if memory else read_M)
         if memory:
-            x_TD = self._attended("cross_attention", x_TD, memory.visible_BQK, read_M, memory)
+            x_TD = self._attended("cross_attention", attend, x_TD, memory.visible_BQK, read_M, memory)
 
         norm, width = layer_norm(self.norm_eps, self.dtype, "ffn_norm"), self.ffn_width
         given_TD = norm(x_TD) if self.pre_norm else x_TD
@@ -88,10 +91,16 @@ class Block(nn.Module):
 
     @nn.nowrap
     def _attended(
-        self, name: str, x_TD: jax.Array, visible_BQK: jax.Array, read_M: jax.Array | None, memory: Memory | None = None
+        self,
+        name: str,
+        attend: Attend,
+        x_TD: jax.Array,
+        visible_BQK: jax.Array,
+        read_M: jax.Array | None,
+        memory: Memory | None = None,
     ) -> jax.Array:
         rate = self.dropout if self.attention_dropout is None else self.attention_dropout
-        options = (self.init_std, self.dtype, self.head_width, self.attention_bias)
+        options = (self.init_std, self.dtype, self.head_width, self.attention_bias, attend)
         attention = Attention(self.heads, rate, *options, name=name)
         norm = layer_norm(self.norm_eps, self.dtype, f"{name}_norm")
         query_TD = norm(x_TD) if self.pre_norm else x_TD
