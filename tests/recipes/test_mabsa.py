@@ -14,6 +14,7 @@ from vlp_jax.data.posts.reading import read_posts
 from vlp_jax.data.streams import PackStream
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.aspects import aspect_scores, read_spans
+from vlp_jax.recipes.mabsa import generation
 from vlp_jax.recipes.mabsa.extraction import DecodingTask, decode
 from vlp_jax.recipes.mabsa.settings import DecodingSettings
 from vlp_jax.recipes.mabsa.tokens import FIRST_POINTER, FIRST_TAG
@@ -141,6 +142,20 @@ def test_constrained_decoding_gives_only_well_formed_spans(tiny_recipe, random_w
         ]
 
     assert any(faults(False)) and not any(faults(True))
+
+
+@pytest.mark.slow
+def test_a_cache_that_grows_decodes_as_a_whole_one(tiny_recipe, random_weights, monkeypatch):
+    recipe, _ = tiny_recipe({}, FINETUNE)
+    settings = DecodingSettings(num_beams=2, constrained=True, max_len=12, max_len_a=0)
+
+    def bodies(room):
+        monkeypatch.setattr(generation, "_USUAL", room)
+        runner = PackRunner(make_mesh(1)).using(random_weights(recipe.model))
+        return decode(runner, recipe.model, DecodingTask(recipe.inputs("train"), np.arange(30), 8, settings, False))
+
+    whole = bodies(100)
+    assert max(map(len, whole)) > 2 and bodies(2) == whole
 
 
 def test_macro_f1_is_the_mean_of_each_polaritys_f1():

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from vlp_jax.decoding.decoder import Decoded, Decoder, Prefixes
 from vlp_jax.decoding.shaping import Shaping
+from vlp_jax.nn.extremes import top_k
 
 
 class _State(NamedTuple):
@@ -37,7 +38,7 @@ def beam_search(
         logits_NKV, cache = decoder.step(state.cache, prefixes)
         sums_NKV = state.sum_NK[:, :, None] + shaping.log_probs(logits_NKV, prefixes.ids_NKG, position)
         # Of C = 2K candidates, K go on even if every beam's best is to end.
-        sum_NC, flat_NC = jax.lax.top_k(sums_NKV.reshape(inputs, -1), 2 * beams)
+        sum_NC, flat_NC = top_k(sums_NKV.reshape(inputs, -1), 2 * beams)
         parent_NC, id_NC = jnp.divmod(flat_NC, sums_NKV.shape[2])
         done_N = state.done_N | (state.finished.score_NK[:, -1] >= sum_NC[:, 0] / longest_N**length_penalty)
 

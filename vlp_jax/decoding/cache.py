@@ -27,9 +27,16 @@ def with_room(cache: Any, room: int) -> Any:
     return _each(cache, lambda one: Cached(jnp.pad(one.key_BHKE, widths), jnp.pad(one.value_BHKE, widths), one.offset))
 
 
+def slots(cache: Any) -> int:
+    return jax.tree.leaves(cache)[0].shape[2]
+
+
 def writing_at(cache: Any, offset: ArrayLike) -> Any:
     return _each(cache, lambda one: one._replace(offset=jnp.asarray(offset, jnp.int32)))
 
 
 def _each(cache: Any, change: Callable[[Cached], Cached]) -> Any:
-    return jax.tree.map(change, cache, is_leaf=lambda node: isinstance(node, Cached))
+    def is_cached(node: Any) -> bool:
+        return isinstance(node, Cached)
+
+    return jax.tree.map(lambda node: change(node) if is_cached(node) else node, cache, is_leaf=is_cached)

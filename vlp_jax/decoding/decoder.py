@@ -7,7 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
-State = TypeVar("State")
+from vlp_jax.decoding.cache import with_room
+
+State = TypeVar("State", bound=tuple)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Decoder:
     length: int  # G, with the start and end symbols
     symbols: Symbols
     length_N: jax.Array | None = None  # if `step` ends some inputs' sequences before G
+    room: int | None = None  # if `cache` holds only so many positions, and is to grow once a sequence needs more
 
     def begin(self) -> Prefixes:
         ids_NKG = jnp.full((len(self.real_N), self.lanes, self.length), self.symbols.pad)
@@ -65,8 +68,12 @@ class Decoder:
         return Prefixes(ids_NKG.at[:, :, 0].set(self.symbols.start), lanes_NKG, jnp.int32(1))
 
     def loop(self, going: Callable[[State], jax.Array], advance: Callable[[State], State], state: State) -> State:
+        """`state` holds the cache, and begins with the prefixes."""
         # Inside `shard_map`, a loop's state must have the type of a value that differs between devices from the start.
         state = jax.tree.map(lambda leaf: jnp.where(self.real_N[0], leaf, leaf), state)
+        if self.room and self.room < self.length:
+            state = jax.lax.while_loop(lambda state: going(state) & (state[0].length <= self.room), advance, state)
+            state = with_room(state, (self.length - self.room) * self.lanes)
         return jax.lax.while_loop(going, advance, state)
 
 

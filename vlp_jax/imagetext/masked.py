@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from clu.metrics import Average
 
 from vlp_jax.data.layout import Pack
+from vlp_jax.nn.extremes import ranks_first
 from vlp_jax.nn.losses import cross_entropy, kl_terms, over
 from vlp_jax.train.recipe import Outcome
 
@@ -38,8 +39,8 @@ def masked_outcome(task: str, output_MK: jax.Array, pack: Pack) -> Outcome:
         per_class = Average(kl.total / output_MK.shape[-1], kl.count)
         return Outcome({task: per_class}, {"kl": kl, "acc": over(output_MK.argmax(-1) == probs_MC.argmax(-1), real_M)})
     labels_M = pack["labels"] if task == "mlm" else _best_object(pack["class_probs"])
-    guess_M = output_MK.argmax(-1) if task == "mlm" else _best_object(output_MK)
-    return Outcome({task: over(cross_entropy(output_MK, labels_M), real_M)}, {"acc": over(guess_M == labels_M, real_M)})
+    right_M = ranks_first(output_MK, labels_M) if task == "mlm" else _best_object(output_MK) == labels_M
+    return Outcome({task: over(cross_entropy(output_MK, labels_M), real_M)}, {"acc": over(right_M, real_M)})
 
 
 def _best_object(scores_MC: jax.Array) -> jax.Array:

@@ -22,6 +22,7 @@ from vlp_jax.recipes.mabsa.tokens import CLOSE, FIRST_POINTER, FIRST_TAG, PREFIX
 
 FREE, ANY_POLARITY = 0, -1  # Any other value of a template is the class that must come.
 SHARED = len(PREFIX) - 1
+_USUAL = 17  # positions, which hold five aspects. Each step reads the whole cache, so it begins with no more.
 _SYMBOLS = Symbols(start=PREFIX[-1], end=CLOSE, pad=CLOSE)
 
 
@@ -51,15 +52,17 @@ def _decoder(model: Mabsa, params: Params, pack: Pack, lanes: int, constrained: 
     (tags_CD, targets_TD), state = primed
     targets_NCD = jnp.concatenate([jnp.tile(tags_CD, (count, 1, 1)), targets_TD[posts["text"]]], 1)
 
-    def states(mabsa: Mabsa, prefixes: Prefixes) -> jax.Array:
+    def states(mabsa: Mabsa, prefixes: Prefixes, slots: int) -> jax.Array:
         (words_UD,) = mabsa.trunk.look_up(jnp.take_along_axis(token_NC, prefixes.last_NK, 1).ravel())
         visible_NKS = jnp.pad(prefixes.visible(prefixes.length - 1), ((0, 0), (0, 0), (SHARED, 0)), constant_values=1)
         position_U = jnp.full(len(words_UD), SHARED + prefixes.length - 1)
-        return mabsa.trunk.decoder(words_UD, position_U, visible_NKS, Memory(None, seen_N1K)).reshape(count, lanes, -1)
+        states_UD = mabsa.trunk.decoder(words_UD, position_U, visible_NKS[:, :, :slots], Memory(None, seen_N1K))
+        return states_UD.reshape(count, lanes, -1)
 
     def step(cache: Any, prefixes: Prefixes) -> tuple[jax.Array, Any]:
         known = given | {"cache": caches.writing_at(cache, SHARED + (prefixes.length - 1) * lanes)}
-        stepped: Any = model.apply(known | {"memory": state["memory"]}, prefixes, method=states, mutable="cache")
+        known |= {"memory": state["memory"]}
+        stepped: Any = model.apply(known, prefixes, caches.slots(cache), method=states, mutable="cache")
         scores_NKC = jnp.einsum("nkd,ncd->nkc", stepped[0], targets_NCD, preferred_element_type=jnp.float32)
         tags_NKC, pointers_NKJ = jnp.split(scores_NKC, [FIRST_POINTER], 2)
         logits_NKC = model.class_logits(tags_NKC, pointers_NKJ, posts["pointable"][:, None])
@@ -68,8 +71,9 @@ def _decoder(model: Mabsa, params: Params, pack: Pack, lanes: int, constrained: 
         fixed_N1C = jnp.where(wanted_N11 == ANY_POLARITY, _is_polarity(class_C), class_C == wanted_N11)
         return excluding(logits_NKC, jnp.where(wanted_N11 == FREE, free_NKC, fixed_N1C)), stepped[1]["cache"]
 
-    cache = caches.with_room(state["cache"], length * lanes)
-    return Decoder(step, cache, posts["seen"][:, 0], lanes, length, _SYMBOLS, length_N)
+    room = _USUAL if length > 2 * _USUAL else length
+    cache = caches.with_room(state["cache"], room * lanes)
+    return Decoder(step, cache, posts["seen"][:, 0], lanes, length, _SYMBOLS, length_N, room)
 
 
 def _well_formed(task: str, prefixes: Prefixes, word_start_NJ: jax.Array, length_N: jax.Array) -> jax.Array:

@@ -7,6 +7,7 @@ from clu.metrics import Average
 
 from vlp_jax.data.layout import Pack
 from vlp_jax.models.parameters import Params
+from vlp_jax.nn.extremes import ranks_first
 from vlp_jax.nn.losses import cross_entropy, over, smoothed_kl
 from vlp_jax.recipes.oscar.model import Oscar
 from vlp_jax.train.recipe import Objective, Outcome, Training, bound
@@ -20,7 +21,7 @@ def caption_objective(model: Oscar, smoothing: float, drop_ratio: float, drop_af
         term = over(loss_M, real_M)
         if training and drop_ratio:
             term = _without_worst(loss_M, real_M, drop_ratio, training.step > drop_after)
-        return Outcome({"caption": term}, {"acc": over(logits_MV.argmax(-1) == pack["labels"], real_M)})
+        return Outcome({"caption": term}, {"acc": over(ranks_first(logits_MV, pack["labels"]), real_M)})
 
     return Objective(loss)
 
