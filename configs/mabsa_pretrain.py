@@ -13,7 +13,7 @@ def demo(config: ConfigDict) -> None:
     config.model.update(width=64, layers=1, heads=4, ffn_width=128, init_std=0.1)
     config.model.update(dropout=0.0, pointer_dropout=0.0, pointer_mlp_dropout=0.0)
     config.optimizer.update(learning_rate=3e-3, warmup_steps=50)
-    config.update(examples_per_pack=32, steps=1500, log_every=250, eval_every=750, checkpoint_every=750)
+    config.update(examples_per_pack=32, steps=1000, log_every=250, eval_every=500, checkpoint_every=500)
     config.final_splits = ()
 
 

@@ -31,6 +31,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="check validates and downloads all that training needs, and prints its size",
     )
     parser.add_argument("--devices", metavar="N", type=int, help="with --mode=check: plan for so many, on the CPU")
+    parser.add_argument(
+        "--profile",
+        metavar="STEP",
+        type=int,
+        nargs="?",
+        const=0,
+        help="traces five steps for XProf: from STEP, or after the first twenty",
+    )
     hosts = parser.add_argument_group("several hosts (srun and mpirun give the last two themselves)")
     hosts.add_argument(
         "--host-timeout", metavar="S", type=int, default=60, help="exit once another is silent so long (default: 60)"
@@ -41,6 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args, rest = parser.parse_known_args(argv)
     if args.devices is not None and (args.mode != "check" or not 1 <= args.devices <= 256):
         parser.error("--devices goes with --mode=check, and is 1 to 256. To train on fewer, set CUDA_VISIBLE_DEVICES")
+    if args.profile is not None and args.mode != "train":
+        parser.error("--profile goes with --mode=train")
     if args.host_timeout < 2:
         parser.error("--host-timeout must be at least 2")
     # JAX is imported only now, so that --help is quick, and so that data workers, which import this module, stay small.
@@ -87,8 +97,10 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
         hosts.require_same(shared | {"modes": args.mode}, "Start all with the same command.")
         devices = mesh.make_mesh()
         with memory.explained(settings, devices.size):
-            mode = {"train": run.train, "eval": run.evaluate, "check": checking.check}[args.mode]
-            mode(RECIPES[name], settings, workdir, devices)
+            if args.mode == "train":
+                run.train(RECIPES[name], settings, workdir, devices, args.profile)
+            else:
+                (run.evaluate if args.mode == "eval" else checking.check)(RECIPES[name], settings, workdir, devices)
 
 
 if __name__ == "__main__":

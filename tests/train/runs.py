@@ -17,7 +17,7 @@ from vlp_jax.train.checkpoints import saved_steps
 from vlp_jax.train.loading import load_model
 from vlp_jax.train.loop import Loop
 
-TIMINGS = ("train/examples_per_second", "train/tokens_per_second", "train/data_wait_seconds")
+TIMINGS = ("train/examples_per_second", "train/tokens_per_second", "train/data_wait_seconds", "train/utilisation")
 
 
 def arguments(recipe, workdir, overrides):

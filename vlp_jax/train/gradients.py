@@ -10,6 +10,8 @@ import jax.numpy as jnp
 
 from vlp_jax.data.layout import Pack
 from vlp_jax.models.parameters import Params
+from vlp_jax.nn.attention import Attend
+from vlp_jax.nn.plain import plain_attention
 from vlp_jax.train.mesh import AXIS, pack_numbers
 from vlp_jax.train.recipe import Encoded, Loss, Objective, Outcome, Training
 from vlp_jax.train.sharding import usable
@@ -27,6 +29,7 @@ class StepGradient:
     pack_mean_divisor: float | None
     axes: dict[str, int] = dataclasses.field(default_factory=dict)  # of the parameters that a device has a slice of
     remat: bool = False
+    attend: Attend = plain_attention
 
     def __call__(self, params: Params, step: jax.Array, scale: jax.Array, packs: Pack) -> tuple[Params, Outcome]:
         # Marking the parameters as varying keeps `grad` from summing over devices once per pack.
@@ -40,7 +43,7 @@ class StepGradient:
         return {path: value for path, value in params.items() if path not in self.axes}
 
     def _of_own_packs(self, params: Params, step: jax.Array, scale: jax.Array, packs: Pack) -> tuple[Params, Outcome]:
-        given = functools.partial(usable, axes=self.axes, remat=self.remat)
+        given = functools.partial(usable, axes=self.axes, remat=self.remat, attend=self.attend)
         trainable = {path: params[path] for path in self.trainable}
         numbers = pack_numbers(packs)
 

@@ -30,9 +30,10 @@ class Interval:
         self._scales: dict[str, float] = {}
         self.last: tuple[Contents, Report] | None = None
 
-    def add(self, contents: Contents, report: Report) -> None:
+    def add(self, contents: Contents, report: Report, seconds_at_peak: float) -> None:
         """Skipped steps count towards the speed, but not towards the losses."""
         self.last, added = (contents, report), {n: getattr(contents, n) for n in ("examples", "tokens", "slots")}
+        added["seconds_at_peak"] = seconds_at_peak
         if not report.skipped_in_a_row:
             added |= {"applied": 1, "loss": means(report.outcome)["loss"], "grad_norm": float(report.grad_norm)}
             earlier = self._by_source.get(contents.source)
@@ -48,6 +49,8 @@ class Interval:
         figures = {name: sums[name] / sums["applied"] for name in ("loss", "grad_norm") if sums["applied"]}
         for source, outcome in sorted(self._by_source.items()):
             figures |= {f"{source}/{name}": value for name, value in means(outcome).items()}
+        if sums["seconds_at_peak"]:
+            figures["utilisation"] = sums["seconds_at_peak"] / seconds
         return figures | {
             **self._scales,
             "epoch": contents.after.epoch,

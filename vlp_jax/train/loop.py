@@ -15,6 +15,7 @@ from vlp_jax.models.parameters import Params
 from vlp_jax.train import hosts
 from vlp_jax.train.checkpoints import Progress
 from vlp_jax.train.logs import Interval, MetricsLog
+from vlp_jax.train.profiling import Profiler
 from vlp_jax.train.saving import Saver
 from vlp_jax.train.selection import Selector
 from vlp_jax.train.settings import Settings
@@ -33,6 +34,7 @@ class Loop:
     saver: Saver
     supply: Supply
     check_stop: Callable[[], None]
+    profiler: Profiler
     progress: Progress
     _unread: collections.deque[tuple[Contents, Report]] = dataclasses.field(default_factory=collections.deque)
     _interval: Interval = dataclasses.field(default_factory=Interval)
@@ -48,7 +50,8 @@ class Loop:
                     show(step, self._note)
                     self.check_stop()
                     self.saver.check()
-                    state, step = self._step(state), step + 1
+                    with self.profiler.around(step + 1, finish=lambda: self._read(leave=0)):
+                        state, step = self._step(state), step + 1
                     if self._due(step, settings.log_every, settings.eval_every) or self._saves(step):
                         self._log()  # First, so that the logs are complete up to any checkpoint.
                     if self._saves(step):
@@ -86,7 +89,8 @@ class Loop:
     def _read(self, leave: int) -> None:
         while len(self._unread) > leave:
             contents, report = self._unread.popleft()
-            self._interval.add(contents, report := jax.device_get(report))
+            report = jax.device_get(report)
+            self._interval.add(contents, report, self.stepper.meter.seconds_at_peak(contents))
             if report.skipped_in_a_row >= self.settings.stability.max_skipped:
                 raise UserError(
                     f"The loss or gradient was not finite in {report.skipped_in_a_row} steps in a row, up to step "
@@ -131,4 +135,5 @@ class Loop:
 def _describe(figures: Mapping[str, float]) -> str:
     loss = f"loss {figures['loss']:.3f}" if "loss" in figures else "no finite loss"
     skipped = f"  {figures['skipped_steps']} skipped" if figures["skipped_steps"] else ""
-    return f"{loss}  {figures['examples_per_second']:,.0f} examples/s{skipped}"
+    used = f"  {figures['utilisation']:.0%} utilisation" if "utilisation" in figures else ""
+    return f"{loss}  {figures['examples_per_second']:,.0f} examples/s{used}{skipped}"

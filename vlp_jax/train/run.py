@@ -18,6 +18,7 @@ from vlp_jax.train.logs import MetricsLog
 from vlp_jax.train.loop import Loop
 from vlp_jax.train.mesh import replicated
 from vlp_jax.train.plan import Plan, make_plan, with_pack_counts
+from vlp_jax.train.profiling import Profiler, profiled_steps
 from vlp_jax.train.recipe import Recipe
 from vlp_jax.train.saving import Saver
 from vlp_jax.train.scoring import Scoreboard
@@ -31,16 +32,17 @@ from vlp_jax.weights.convert import warn_of_assumed_heads
 _OTHER = "other-model"  # for the scores of any model but the run's final one, whose own stay as they are
 
 
-def train(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mesh) -> None:
-    """Starts a run in `folder`, or continues the one that is there."""
+def train(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mesh, profile: int | None = None) -> None:
+    """Starts a run in `folder`, or continues the one that is there. `profile` is as for `profiled_steps`."""
     with workdir.occupy(folder):
         plan = make_plan(recipe_type, settings, folder, mesh)
         settings, progress, runner = plan.settings, plan.progress, PackRunner(mesh, folder / workdir.PREDICTIONS)
         done, selector = progress.position.step, Selector(settings, plan.recipe.score)
+        profiler = Profiler(folder / "tensorboard", profiled_steps(profile, done, settings.steps))
         hosts.once(lambda: _furnish(plan, folder))
         if progress.unscored or (done < settings.steps and not selector.exhausted(progress.best)):
             log.info(f"Resuming {folder} after step {done}." if done else f"Training in {folder}.")
-            progress = _trained(plan, selector, folder, runner)
+            progress = _trained(plan, selector, folder, runner, profiler)
         elif done >= settings.steps:
             longer = "epochs" if settings.epochs else "steps"
             log.info(f"{folder} is trained to step {done}. Raise config.{longer} to go on.")
@@ -61,15 +63,17 @@ def _furnish(plan: Plan, folder: Path) -> None:
         plan.start.card.save(folder)
 
 
-def _trained(plan: Plan, selector: Selector, folder: Path, runner: PackRunner) -> checkpoints.Progress:
+def _trained(
+    plan: Plan, selector: Selector, folder: Path, runner: PackRunner, profiler: Profiler
+) -> checkpoints.Progress:
     settings, done = plan.settings, plan.progress.position.step
     mined = checkpoints.read_mined(folder, done) if done else {}
     with stoppable(runner.mesh) as check_stop, contextlib.closing(Saver(folder, settings.keep, done)) as saver:
         runner = dataclasses.replace(runner, check_stop=check_stop)
         evaluate, metrics = functools.partial(plan.scores, runner), MetricsLog(folder, done, plan.recipe.reports)
         closing = plan.final_splits if settings.final_checkpoint == "last" else []
-        with Supply(plan.recipe, plan.sources, settings, runner, plan.progress.position, mined) as supply:
-            parts = (evaluate, selector, closing, metrics, saver, supply, check_stop)
+        with Supply(plan.recipe, plan.sources, settings, runner, plan.progress.position, mined) as supply, profiler:
+            parts = (evaluate, selector, closing, metrics, saver, supply, check_stop, profiler)
             loop = Loop(settings, plan.stepper, *parts, plan.progress)
             loop.run(_starting_state(plan, folder))
     return loop.progress

@@ -71,7 +71,7 @@ class BestSettings(Section):
         "", description="The figure of `eval_split` that picks the best checkpoint, if not the recipe's."
     )
     lowest: bool | None = Field(
-        None, description="Whether less is better; if unset, only for a name that ends in loss."
+        None, description="Whether less is better; if unset, only for a loss, which negative_loss is not."
     )
     patience: int | None = Field(
         None, ge=1, description="If set, training stops at an evaluation that is more steps than this after the best."
@@ -93,6 +93,10 @@ class Settings(Section):
     )
     fsdp: bool = Field(False, description="Whether each device keeps only a slice of the weights and their moments.")
     remat: bool = Field(False, description="Whether the backward pass computes each block again, to save memory.")
+    attention: Literal["xla", "fused"] = Field(
+        "xla", description="In training; fused is cuDNN's or our Pallas kernel, if it passes a check at the start."
+    )
+    peak_tflops: float = Field(0, ge=0, description="Of one device, for `train/utilisation`; with 0, by its name.")
     log_every: int = Field(10, ge=1, description="Steps between entries in the logs.")
     eval_every: int = Field(1000, ge=0, description="Steps between evaluations; with 0, only at the end.")
     eval_every_epochs: float | None = Field(None, gt=0, description="If set, decides `eval_every`.")

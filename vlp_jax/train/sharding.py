@@ -8,7 +8,9 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vlp_jax.models.parameters import Params
+from vlp_jax.nn.attention import Attend
 from vlp_jax.nn.block import Deferred, is_in_block
+from vlp_jax.nn.plain import plain_attention
 from vlp_jax.train.mesh import AXIS
 
 
@@ -48,13 +50,13 @@ class Layout:
         return jax.tree.map(placed, tree, self.shardings(tree))
 
 
-def usable(slices: Params, axes: dict[str, int], remat: bool) -> dict[str, Any]:
+def usable(slices: Params, axes: dict[str, int], remat: bool, attend: Attend) -> dict[str, Any]:
     """Inside `shard_map`: what a model takes as its parameters. `axes` says along which each sliced one is cut.
 
     A block gathers its own as it runs, and with `remat` again in the backward pass, so that they are not kept between.
     """
-    found = {}
+    found, plain = {}, not remat and not axes and attend is plain_attention
     for path, own in slices.items():
-        deferred = Deferred(own, (AXIS, axes[path]) if path in axes else None, remat)
-        found[path] = deferred if is_in_block(path) and (remat or axes) else deferred.whole()
+        deferred = Deferred(own, (AXIS, axes[path]) if path in axes else None, remat, attend)
+        found[path] = deferred if is_in_block(path) and not plain else deferred.whole()
     return found

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 from vlp_jax.data.layout import Pack
 from vlp_jax.models.parameters import Params
 from vlp_jax.train.gradients import StepGradient
+from vlp_jax.train.kernels import chosen_attention
 from vlp_jax.train.mesh import AXIS, replicated
 from vlp_jax.train.optimizers import make_optimizer, squared_norms, trainable_roles
 from vlp_jax.train.precision import LossScale
@@ -21,6 +22,7 @@ from vlp_jax.train.recipe import Objective, Outcome, Role
 from vlp_jax.train.schedules import make_schedule
 from vlp_jax.train.settings import Settings
 from vlp_jax.train.sharding import Layout
+from vlp_jax.train.utilisation import Meter
 
 
 class State(NamedTuple):
@@ -50,6 +52,7 @@ class Stepper:
     ) -> None:
         self._objectives, self._settings, self._mesh = objectives, settings, mesh
         self.layout = Layout(mesh, settings.fsdp, settings.remat)
+        self._attend = chosen_attention(settings)
         self.trainable = trainable_roles(roles, settings.optimizer)
         self._optimizer = make_optimizer(settings.optimizer, self.trainable)
         self._schedule = make_schedule(settings.optimizer, settings.steps)
@@ -57,6 +60,7 @@ class Stepper:
             name: Proposer(name, one.proposal, settings.seed, mesh) for name, one in objectives.items() if one.proposal
         }
         self.updates = {name: self._compiled(name) for name in objectives}
+        self.meter = Meter(objectives, self.trainable, settings, mesh)
         self.steps = {name: functools.partial(self._step, name) for name in objectives}
 
     def initial_state(self, params: Params) -> State:
@@ -79,7 +83,9 @@ class Stepper:
         seed, divisor = self._settings.seed, self._settings.optimizer.pack_mean_divisor
         weights, layout, trainable = state.params | state.fixed, self.layout, tuple(self.trainable)
         axes = {path: axis for path, weight in weights.items() if (axis := layout.axis(weight.shape)) is not None}
-        on_device = StepGradient(self._objectives[objective], trainable, seed, divisor, axes, layout.remat)
+        on_device = StepGradient(
+            self._objectives[objective], trainable, seed, divisor, axes, layout.remat, self._attend
+        )
         specs = layout.specs(weights)
         inputs, outputs = (specs, P(), P(), P(AXIS)), ({path: specs[path] for path in trainable}, P())
         sharded = jax.shard_map(on_device, mesh=self._mesh, in_specs=inputs, out_specs=outputs)
@@ -89,6 +95,7 @@ class Stepper:
     def _step(self, objective: str, state: State, packs: Pack) -> tuple[State, Report]:
         if proposer := self.proposers.get(objective):
             packs = packs | {"judged": proposer(state.params | state.fixed, state.step, packs)}
+        self.meter.count(objective, state.params | state.fixed, packs)
         return self.updates[objective](state, packs)
 
     def _compiled(self, objective: str) -> Any:
