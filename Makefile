@@ -1,4 +1,5 @@
-# make run | test | test-all | lint | setup. PYTHON, VENV and CUDA may be overridden; ARGS is passed on to the command.
+# make run | test | test-all | lint | gpu-check | setup.
+# PYTHON, VENV and CUDA may be overridden; ARGS is passed on to the command.
 VENV ?= .venv
 BIN := $(VENV)/bin
 # Python 3.12 and later get a newer, faster JAX. PYENV_VERSION makes pyenv's shims answer, and is harmless elsewhere.
@@ -10,7 +11,7 @@ CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo 1)
 GPU := $(filter 1,$(CUDA))
 READY := $(VENV)/.installed$(if $(GPU),-cuda)
 
-.PHONY: run test test-all lint setup
+.PHONY: run test test-all lint gpu-check setup
 
 run: $(READY)
 	$(BIN)/python -m vlp_jax.main --config=configs/pretrain.py $(ARGS)
@@ -26,6 +27,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# It needs no network once `make setup` has run. If PyTorch is in another environment: ARGS=--torch-python=PATH
+gpu-check: $(READY)
+	$(BIN)/python -m benchmarks.gpu --out runs/gpu-check $(ARGS)
 
 setup: $(READY)
 

@@ -51,9 +51,6 @@ class Affection(TrainingCase):
         weight = float(self._widths.mean() / self._widths[row]) / self._bucket.shape[1]
         return [Call(_NAME, [self._batch(self._bucket[row])], weight, step_repeats())]
 
-    def their_warm_up(self) -> list[Call]:
-        return [Call(_NAME, [self._batch(self._bucket[[0, -1], 0])])]
-
     def fills(self) -> dict[str, float]:
         return {"baseline_fill": self._their_fill}
 

@@ -46,9 +46,12 @@ class Case(abc.ABC):
     @abc.abstractmethod
     def their_turn(self, number: int) -> list[Call]: ...
 
-    @abc.abstractmethod
     def their_warm_up(self) -> list[Call]:
-        """Small calls that reach every parameter and graph. No axis may have size 1, on which graphs specialise."""
+        """Calls that reach every parameter and graph, on a CPU, where they may be small.
+
+        Graphs specialise on an axis of size 1, and with gradients also on whether a batch has over 4,096 slots.
+        """
+        return self.their_turn(0)
 
     def our_claim(self) -> None:
         raise NotImplementedError
@@ -90,7 +93,7 @@ def _prepare(case: Case, theirs: Baseline) -> None:
     def warm_up() -> None:
         for call in calls:
             theirs.run(call, case.trial.compiled)
-        if case.trial.compiled:
+        if case.trial.compiled and case.memory != "claimed":
             theirs.run(calls[0])
         theirs.release()
 

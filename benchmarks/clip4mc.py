@@ -44,10 +44,6 @@ class Clip4mc(TrainingCase):
     def their_turn(self, number: int) -> list[Call]:
         return [Call(self._name, [self._batch(number)], 1 / _CLIPS, step_repeats())]
 
-    def their_warm_up(self) -> list[Call]:
-        batch = self._batch(0)
-        return [Call(self._name, [batch | {"video": batch["video"][:, :2]}])]
-
     def fills(self) -> dict[str, float]:
         config, ids = self._config, np.array([self._pack(number)["ids"] for number in range(self.trial.rounds)])
         image, text = config.frames * (1 + config.grid[0] * config.grid[1]), float((ids.argmax(2) + 1).mean())

@@ -107,7 +107,7 @@ def _encoder_products(encoder: BertConfig, lengths: np.ndarray, read: int, seen:
     return keys_and_values + dense + (whole * (lengths * seen).sum() + read * seen.mean()) * 2 * width
 
 
-def matmul_flops(dtype: np.dtype, compiler_options: dict[str, Any] | None = None) -> float:
+def matmul_flops(dtype: np.dtype, compiler_options: dict[str, Any]) -> float:
     """The best rate of a large matrix product."""
     size, queued = (4096, 1) if jax.default_backend() == "cpu" else (8192, 10)
     matrix = jnp.ones((size, size), dtype)

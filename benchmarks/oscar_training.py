@@ -46,9 +46,6 @@ class OscarCaption(_Oscar):
     def their_turn(self, number: int) -> list[Call]:
         return [self._call(self._examples(number))]
 
-    def their_warm_up(self) -> list[Call]:
-        return [self._call(self._examples(0)[:4])]
-
     def fills(self) -> dict[str, float]:
         tokens = sum(plan.tokens for plan in self._plans) / sum(plan.examples for plan in self._plans)
         return {"baseline_fill": tokens / (self._config.lengths.text + self._config.max_regions)}
@@ -66,7 +63,8 @@ class OscarScst(_Oscar):
 
     def our_turn(self, number: int) -> Turn:
         seconds, plan = self.ours.step(self.objective, number)
-        require_decoded(self._steps, float(self.ours.report.outcome.metrics["length"].compute()))
+        lengths = self.ours.report.outcome.metrics["length"]
+        require_decoded(self._steps, float(lengths.total) / float(lengths.count))  # A division in JAX would compile.
         return Turn(seconds / plan.examples, scst_flops(self._config, plan, self._samples) / seconds)
 
     def their_turn(self, number: int) -> list[Call]:

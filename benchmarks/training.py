@@ -9,7 +9,7 @@ from benchmarks.flops import needed_flops
 from benchmarks.trainer import Trainer, TrainingCase
 from benchmarks.trial import Trial, step_repeats
 
-_WARM_UP_PAIRS = 6
+_WARM_UP_PAIRS, _LONG_PAIRS = 6, 44  # So many of the longest pairs have over 4,096 slots.
 
 
 class Pretrain(TrainingCase):
@@ -48,10 +48,11 @@ class Pretrain(TrainingCase):
         """Pairs of unlike lengths: transformers drops a mask that hides nothing, and that is another graph."""
         places = np.linspace(0, 0.99, _WARM_UP_PAIRS)
         rows = {name: [self._at(name, place) for place in places] for name in self.ours.mix}
-        return [
+        small = [
             self._call(name, {key: np.concatenate([one[key][:1] for one in own]) for key in own[0]})
             for name, own in rows.items()
         ]
+        return [*small, self._call("itm", {key: column[:_LONG_PAIRS] for key, column in self._at("itm", 0).items()})]
 
     def their_claim(self) -> Call:
         return self._call("itm", self._at("itm", 0.25))

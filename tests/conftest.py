@@ -28,6 +28,9 @@ def pytest_configure(config):
         os.environ["VLP_JAX_CACHE"] = cache = tempfile.mkdtemp(prefix="vlp_jax_tests_")
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(cache) / "xla")
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+    if os.environ.get("VLP_TEST_DEVICE") == "default":  # JAX's choice, which is an accelerator if there is one.
+        os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")  # A GPU would round float32 to TF32.
+        return
     os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # Tiny models: compiling is the cost.
