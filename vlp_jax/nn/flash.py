@@ -20,6 +20,7 @@ from vlp_jax.nn.varying import varying_alike
 
 _MASKED = -1e30
 _State = TypeVar("_State")
+_Running = tuple[jax.Array, jax.Array, jax.Array]  # the top score so far, and the sums of weights and of values
 
 
 def flash_attention(
@@ -71,7 +72,7 @@ class _Kernels:
         tiles, own = self.tiles, functools.partial(self._rows, place, place[0])
         query_ME = tiles.load(own(given.query))
 
-        def visit(other: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def visit(other: jax.Array, state: _Running) -> _Running:
             before_M, sum_M, mixed_ME = state
             theirs, visible_MN = functools.partial(self._rows, place, other), self._visible(place, other, given)
             scores_MN = jnp.where(visible_MN, tiles.product(query_ME, theirs(given.key), True), _MASKED)
@@ -81,7 +82,6 @@ class _Kernels:
             added_ME = tiles.product(self._dropout(place, other, given)(weights_MN), theirs(given.value))
             return top_M, fade_M * sum_M + weights_MN.sum(1), _spread(fade_M, 0, mixed_ME) * mixed_ME + added_ME
 
-        start: tuple[jax.Array, ...]
         start = (jnp.full(self.block, _MASKED, jnp.float32), _zeros(self.block), _zeros(query_ME.shape))
         top_M, sum_M, mixed_ME = self._visited(place, given, visit, start)
         sum_M = jnp.maximum(sum_M, 1)  # The top score adds 1, so this changes only a query that sees nothing.
