@@ -11,6 +11,7 @@ from vlp_jax.nn.attention import same_segment
 from vlp_jax.nn.block import Block
 from vlp_jax.nn.dropout import Dropout
 from vlp_jax.nn.layers import ACTIVATIONS, dense, layer_norm, torch_dense
+from vlp_jax.nn.products import product
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +121,7 @@ class TiedHead(nn.Module):
     @nn.compact
     def __call__(self, x_MD: jax.Array, table_VD: jax.Array) -> jax.Array:
         x_MD = Transform(self.config, self.dtype, self.activation, self.torch_init, name="transform")(x_MD)
-        output_MV = jnp.einsum("md,vd->mv", x_MD, table_VD.astype(self.dtype), preferred_element_type=jnp.float32)
+        output_MV = product("md,vd->mv", x_MD, table_VD, self.dtype)
         return output_MV + self.param("bias", nn.initializers.zeros, (len(table_VD),)) if self.biased else output_MV
 
 

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from vlp_jax.nn.block import Block
 from vlp_jax.nn.layers import layer_norm
+from vlp_jax.nn.products import product
 
 _normal = nn.initializers.normal
 
@@ -96,11 +97,12 @@ class _Words(nn.Module):
 class _Head(nn.Module):
     width: int
     norm_eps: float
+    dtype: DTypeLike
 
     @nn.compact
     def __call__(self, x_BD: jax.Array) -> jax.Array:
         projection = self.param("projection", _normal(x_BD.shape[1] ** -0.5), (x_BD.shape[1], self.width))
-        return layer_norm(self.norm_eps, jnp.float32, "norm")(x_BD) @ projection
+        return product("bd,de->be", layer_norm(self.norm_eps, jnp.float32, "norm")(x_BD), projection, self.dtype)
 
 
 class Tower(nn.Module):
@@ -132,7 +134,7 @@ class Tower(nn.Module):
                 )
                 x = block(x, visible_BQL, jnp.arange(rows) * len(slot_L) + read_B if last else None)
             else:
-                x = _Head(self.config.embed_width, c.norm_eps, name="head")(x)
+                x = _Head(self.config.embed_width, c.norm_eps, self.dtype, name="head")(x)
         return Partway(x, read_B, given.done + len(layers))
 
 

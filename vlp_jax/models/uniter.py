@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from vlp_jax.models.bert import Bert, BertConfig, TiedHead, Transform, head_dense
 from vlp_jax.nn.attention import same_segment
 from vlp_jax.nn.layers import dense, layer_norm
+from vlp_jax.nn.products import score_dense
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,8 +119,8 @@ class UniterWithHeads(nn.Module):
         self.mrfr_head = TiedHead(trunk, self.dtype)
         self.mrc_head = RegionClassifier(trunk, self.config.classes, self.dtype)
         self.nce_head = NceHead(trunk, self.dtype)
-        self.itm_head = dense(2, trunk.init_std, jnp.float32)
-        self.rank_head = dense(1, trunk.init_std, jnp.float32)
+        self.itm_head = score_dense(2, trunk.init_std, self.dtype)
+        self.rank_head = score_dense(1, trunk.init_std, self.dtype)
 
     def word_logits(self, pack: Mapping[str, Any]) -> jax.Array:
         return self.mlm_head(self._scored_states(pack), self.trunk.embeddings.words)

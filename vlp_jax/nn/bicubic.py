@@ -2,7 +2,9 @@
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
+
+from vlp_jax.nn.products import product
 
 _A = -0.75
 
@@ -17,10 +19,18 @@ def resampling(size: int, wanted: int, start: ArrayLike, length: ArrayLike) -> j
     return jnp.sum(jnp.where(d_O4 <= 1, near_O4, far_O4)[..., None] * jax.nn.one_hot(source_O4, size), axis=1)
 
 
-def resized(x_NHWC: ArrayLike, size: tuple[int, int], box_4: jax.Array | None = None) -> jax.Array:
-    """The box (top, left, height, width) of each picture, or all of it, at the height and width `size`."""
+def resized(
+    x_NHWC: ArrayLike, size: tuple[int, int], box_4: jax.Array | None = None, dtype: DTypeLike = jnp.float32
+) -> jax.Array:
+    """The box (top, left, height, width) of each picture, or all of it, at the height and width `size`.
+
+    The result is float32, whichever `dtype` the products run in.
+    """
     x_NHWC = jnp.asarray(x_NHWC, jnp.float32)
     height, width = x_NHWC.shape[1:3]
     top, left, rows, columns = jnp.array([0, 0, height, width]) if box_4 is None else box_4
     down_OH, across_PW = resampling(height, size[0], top, rows), resampling(width, size[1], left, columns)
-    return jnp.einsum("oh,nhwc,pw->nopc", down_OH, x_NHWC, across_PW, precision="highest")
+    if dtype == jnp.float32:
+        return jnp.einsum("oh,nhwc,pw->nopc", down_OH, x_NHWC, across_PW, precision="highest")
+    x_NOWC = product("oh,nhwc->nowc", down_OH, x_NHWC, dtype, exact=True)
+    return product("nowc,pw->nopc", x_NOWC, across_PW, dtype, exact=True)

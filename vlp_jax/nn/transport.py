@@ -3,6 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from vlp_jax.nn.products import product
+
 _BETA, _ITERATIONS = 0.5, 50
 _PADDING = 1e4  # in a denominator that would be zero
 
@@ -12,9 +14,8 @@ def cosine_cost(words_NTD: jax.Array, regions_NRD: jax.Array, real_NTR: jax.Arra
         x = x.astype(jnp.float32)
         return x * jax.lax.rsqrt(jnp.maximum(jnp.sum(x * x, -1, keepdims=True), 1e-10))
 
-    return jnp.where(
-        real_NTR, 1 - jnp.einsum("ntd,nrd->ntr", unit(words_NTD), unit(regions_NRD), precision="highest"), 0
-    )
+    cosine_NTR = product("ntd,nrd->ntr", unit(words_NTD), unit(regions_NRD), words_NTD.dtype, exact=True)
+    return jnp.where(real_NTR, 1 - cosine_NTR, 0)
 
 
 def transport_plan(cost_NTR: jax.Array, real_NTR: jax.Array) -> jax.Array:

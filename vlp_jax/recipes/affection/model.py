@@ -13,6 +13,7 @@ from vlp_jax.data.layout import Pack
 from vlp_jax.models.bert import Bert, BertConfig
 from vlp_jax.nn.dropout import Dropout
 from vlp_jax.nn.layers import dense
+from vlp_jax.nn.products import product
 from vlp_jax.recipes.affection.readers import CoAttention, GumbelTree, Span, max_pooled
 from vlp_jax.recipes.affection.variants import Variant
 
@@ -64,8 +65,8 @@ class NormedDense(nn.Module):
         shape, bound = (x_ND.shape[1], self.width), x_ND.shape[1] ** -0.5
         direction = self.param("direction", lambda key: jax.random.uniform(key, shape, minval=-bound, maxval=bound))
         length = jnp.linalg.norm(direction)
-        kernel = (direction * (self.param("length", lambda _: length) / length)).astype(self.dtype)
-        output_NC = jnp.matmul(x_ND.astype(self.dtype), kernel, preferred_element_type=jnp.float32)
+        kernel = direction * (self.param("length", lambda _: length) / length)
+        output_NC = product("nd,dc->nc", x_ND, kernel, self.dtype)
         return output_NC + self.param("bias", nn.initializers.zeros, (self.width,))
 
 
@@ -134,7 +135,7 @@ class Affection(nn.Module):
         config, normal = self.config, nn.initializers.normal(self.config.trunk.init_std)
         table_CD = self.param("idioms", normal, (config.idiom_rows or len(config.candidates), config.trunk.width))
         table_CD = (table_CD[jnp.array(config.candidates)] if config.idiom_rows else table_CD).astype(self.dtype)
-        logits_NC = jnp.einsum("nd,cd->nc", context_ND, table_CD, preferred_element_type=jnp.float32)
+        logits_NC = product("nd,cd->nc", context_ND, table_CD, self.dtype)
         return logits_NC, jax.nn.softmax(logits_NC).astype(self.dtype) @ table_CD
 
     def probe(self) -> Prediction:

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from vlp_jax.nn.layers import dense
 from vlp_jax.nn.losses import excluding
+from vlp_jax.nn.products import product
 
 
 class Span(NamedTuple):
@@ -41,7 +42,7 @@ class CoAttention(nn.Module):
         """A summary of each side, in which a token weighs by its best match on the other side."""
         projected_NID = dense(masked_TD.shape[1], self.init_std, self.dtype, "affinity")(masked_TD)[other.rows_NW]
         literal_NWD, masked_NID = literal_SD[own.rows_NW], masked_TD[other.rows_NW]
-        affinity_NIW = jnp.einsum("nid,nwd->niw", projected_NID, literal_NWD, preferred_element_type=jnp.float32)
+        affinity_NIW = product("nid,nwd->niw", projected_NID, literal_NWD, self.dtype)
         affinity_NIW = excluding(affinity_NIW, other.real_NW[:, :, None] & own.real_NW[:, None, :])
         return tuple(
             jnp.einsum("nw,nwd->nd", jax.nn.softmax(affinity_NIW.max(axis)).astype(self.dtype), states_NWD)

@@ -74,6 +74,7 @@ class Adapter(nn.Module):
     """A few layers, mixed with their input. At first the input has 98% of the weight."""
 
     layers: int
+    dtype: DTypeLike
 
     @nn.compact
     def __call__(self, x_BD: jax.Array) -> jax.Array:
@@ -81,7 +82,7 @@ class Adapter(nn.Module):
             return x_BD
         kept, y_BD = jax.nn.sigmoid(self.param("residual", nn.initializers.constant(4.0), ())), x_BD
         for i in range(self.layers):
-            y_BD = projected(jax.nn.relu(y_BD) if i else y_BD, x_BD.shape[1], None, jnp.float32, f"linear_{i}")
+            y_BD = projected(jax.nn.relu(y_BD) if i else y_BD, x_BD.shape[1], None, self.dtype, f"linear_{i}")
         return kept * x_BD + (1 - kept) * y_BD
 
 
@@ -94,14 +95,15 @@ class Clip4mc(Clip):
         self.temporal = Temporal(c.temporal, self.dtype) if c.temporal else None
         self.over_gaps = Temporal(c.over_gaps, self.dtype) if c.over_gaps else None
         self.motion_norm = layer_norm(_NORM_EPS, jnp.float32)
-        self.video_adapter, self.text_adapter = Adapter(c.video_adapter), Adapter(c.text_adapter)
+        self.video_adapter = Adapter(c.video_adapter, self.dtype)
+        self.text_adapter = Adapter(c.text_adapter, self.dtype)
 
     @nn.nowrap
     def pictures(self, frames_BTHWC: jax.Array, crop_B4: jax.Array | None = None) -> Partway:
         """The image tower's input, of RGB values up to 255. A crop is (top, left, height, width)."""
         size = self.config.image_size
         if crop_B4 is not None:
-            cropped = jax.vmap(lambda frames, box: resized(frames, size, box))(frames_BTHWC, crop_B4)
+            cropped = jax.vmap(lambda frames, box: resized(frames, size, box, self.dtype))(frames_BTHWC, crop_B4)
             frames_BTHWC = jnp.round(cropped.clip(0, 255))
         mean_C, std_C = jnp.array(_MEAN_AND_STD[self.config.normalisation])
         return Partway.of_images((frames_BTHWC.reshape(-1, *size, 3).astype(jnp.float32) / 255 - mean_C) / std_C)

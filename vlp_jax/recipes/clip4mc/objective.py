@@ -10,6 +10,7 @@ from vlp_jax.data.layout import Pack
 from vlp_jax.models.clip import Partway, layer_of
 from vlp_jax.models.parameters import Params
 from vlp_jax.nn.losses import excluding, floored_cross_entropy, over
+from vlp_jax.nn.products import product
 from vlp_jax.recipes.clip4mc.model import Clip4mc
 from vlp_jax.recipes.clip4mc.settings import Swap
 from vlp_jax.train.recipe import Contrast, Encoded, Objective, Outcome, Training, bound
@@ -54,7 +55,7 @@ class VideoText:
         terms, scores_2BC = {}, jnp.zeros(())
         for branch, weight in _WEIGHTS[self.model.config.motion].items():
             both_2CD = jnp.stack([vectors[branch], vectors["text"]])
-            cosines_2BC = jnp.einsum("wbd,wcd->wbc", both_2CD[:, own_B], both_2CD[::-1], precision="highest")
+            cosines_2BC = product("wbd,wcd->wbc", both_2CD[:, own_B], both_2CD[::-1], self.model.dtype, exact=True)
             loss_2B = floored_cross_entropy(excluding(scale * cosines_2BC, counted_BC), target_B2.T)
             terms[branch], scores_2BC = over(weight * loss_2B.mean(0), real_B), scores_2BC + cosines_2BC
         metrics = {"acc": (excluding(scores_2BC, counted_BC).argmax(2) == own_B).mean(0)}

@@ -10,6 +10,7 @@ from vlp_jax.data.layout import Pack
 from vlp_jax.imagetext.gathering import paired_rows
 from vlp_jax.models.parameters import Params
 from vlp_jax.nn.losses import contrastive, excluding, over, softened_kl
+from vlp_jax.nn.products import product
 from vlp_jax.recipes.lightningdot.distillation import Distiller
 from vlp_jax.recipes.lightningdot.model import TwoTowers
 from vlp_jax.train.recipe import Contrast, Encoded, Objective, Outcome, Training, bound
@@ -48,7 +49,7 @@ class Matching:
             if "generated" in packs.vectors:  # In both directions, as in the original's train_itm.py.
                 item_KNP = item_KNP + self.generated_weight * (packs.vectors["generated"] - item_KNP)
             query_BP = packs.vectors[queries][number, :: self.group]
-            scores_BKN = jnp.einsum("bp,knp->bkn", query_BP, item_KNP, precision="highest")
+            scores_BKN = product("bp,knp->bkn", query_BP, item_KNP, self.model.dtype, exact=True)
             return scores_BKN.reshape(len(query_BP), -1) / self.model.config.temperature
 
         return against("text", "regions"), against("regions", "text")

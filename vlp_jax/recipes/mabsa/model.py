@@ -17,6 +17,7 @@ from vlp_jax.nn.attention import Across, Memory, same_segment
 from vlp_jax.nn.dropout import Dropout
 from vlp_jax.nn.layers import dense, torch_dense
 from vlp_jax.nn.losses import excluding
+from vlp_jax.nn.products import product
 from vlp_jax.recipes.mabsa.tokens import ADDED, Layout, Tokens, Tuned
 
 TEXT_START = REGIONS + 2
@@ -162,4 +163,4 @@ class Mabsa(nn.Module):
 
 
 def _products(x_MD: jax.Array, rows_KD: jax.Array) -> jax.Array:
-    return jnp.einsum("md,kd->mk", x_MD, rows_KD, preferred_element_type=jnp.float32)
+    return product("md,kd->mk", x_MD, rows_KD, x_MD.dtype)

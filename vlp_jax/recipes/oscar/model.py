@@ -13,6 +13,7 @@ from vlp_jax.models.bert import Bert, BertConfig, TiedHead
 from vlp_jax.nn.attention import same_segment
 from vlp_jax.nn.dropout import Dropout
 from vlp_jax.nn.layers import dense, layer_norm
+from vlp_jax.nn.products import score_dense
 from vlp_jax.recipes.oscar.views import CAPTION, QUERY, TAG, Lengths
 
 BOX_COLUMNS = 6  # the corners, the width and the height, which follow the detector's values
@@ -72,13 +73,14 @@ class PairClassifier(nn.Module):
     config: Classifier
     init_std: float
     dropout: float
+    dtype: DTypeLike
 
     @nn.compact
     def __call__(self, x_ND: jax.Array) -> jax.Array:
         x_ND = Dropout(self.dropout)(x_ND)
         if scale := self.config.hidden_scale:
-            x_ND = jax.nn.relu(dense(scale * x_ND.shape[1], self.init_std, jnp.float32, "hidden")(x_ND))
-        return dense(self.config.labels, self.init_std, jnp.float32, "output")(x_ND)
+            x_ND = jax.nn.relu(dense(scale * x_ND.shape[1], self.init_std, self.dtype, "hidden")(x_ND))
+        return score_dense(self.config.labels, self.init_std, self.dtype, "output")(x_ND)
 
 
 class Oscar(nn.Module):
@@ -98,7 +100,7 @@ class Oscar(nn.Module):
                 "decoder", nn.initializers.normal(trunk.init_std), (trunk.vocab_size, trunk.width)
             )
         if config.classifier:
-            self.match_head = PairClassifier(config.classifier, trunk.init_std, self.dropout)
+            self.match_head = PairClassifier(config.classifier, trunk.init_std, self.dropout, self.dtype)
 
     def caption_states(self, stream: Pack, read_M: jax.Array | None) -> jax.Array:
         return self.trunk.encoder(self.trunk.embed(stream), caption_mask(stream), read_M)

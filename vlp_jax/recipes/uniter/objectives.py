@@ -11,6 +11,7 @@ from vlp_jax.imagetext.masked import base_task, masked_outcome, predictions
 from vlp_jax.models.parameters import Params
 from vlp_jax.models.uniter import UniterWithHeads
 from vlp_jax.nn.losses import cross_entropy, excluding, over
+from vlp_jax.nn.products import product
 from vlp_jax.nn.transport import transport_distance
 from vlp_jax.train.recipe import Objective, Outcome, Training, bound
 
@@ -47,7 +48,7 @@ def nce_logits(model: UniterWithHeads, pack: Pack) -> tuple[jax.Array, jax.Array
     real_K = jnp.concatenate([pack["scored"]["real"], nce["real_negatives"], nce["unscored"]])
     key_KD = model.nce_keys(jnp.concatenate([nce["targets"], nce["negatives"], pack["joint"]["features"]]))
     query_MD = model.nce_queries(pack)
-    logits_MK = jnp.einsum("md,kd->mk", query_MD, key_KD, preferred_element_type=jnp.float32)
+    logits_MK = product("md,kd->mk", query_MD, key_KD, model.dtype)
     return logits_MK, real_K, query_MD.astype(jnp.float32), key_KD[: len(query_MD)].astype(jnp.float32)
 
 

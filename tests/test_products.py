@@ -1,0 +1,28 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from vlp_jax.nn.bicubic import resized
+from vlp_jax.nn.products import product
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize(("exact", "tolerance"), [(False, 1e-2), (True, 3e-5)])
+def test_a_narrow_product_and_its_gradients_are_near_the_wide_ones(dtype, exact, tolerance):
+    rng = np.random.default_rng(0)
+    x, y, cotangent = (rng.standard_normal(shape, np.float32) for shape in ((5, 16), (3, 7, 16), (5, 3, 7)))
+
+    def results(dtype):
+        output, pull_back = jax.vjp(lambda x, y: product("bp,knp->bkn", x, y, dtype, exact), x, y)
+        return output, *pull_back(cotangent)
+
+    for found, expected in zip(*jax.jit(lambda: (results(dtype), results(jnp.float32)))(), strict=True):
+        assert found.dtype == jnp.float32
+        np.testing.assert_allclose(found, expected, atol=tolerance * np.abs(expected).max())
+
+
+def test_a_crop_in_bfloat16_is_within_a_hundredth_of_a_grey_level():
+    frames, box = np.random.default_rng(0).integers(256, size=(2, 12, 20, 3)), jnp.array([1, 3, 9, 14])
+    narrow, wide = jax.jit(lambda: [resized(frames, (12, 20), box, dtype) for dtype in (jnp.bfloat16, jnp.float32)])()
+    np.testing.assert_allclose(narrow, wide, atol=0.01)
