@@ -16,6 +16,8 @@ from benchmarks.results import peak_bytes, rounded, summarised
 from benchmarks.trial import Trial, accelerated
 from vlp_jax.console import log
 
+Memory = Literal["kept", "claimed", "returned"]
+
 
 class Turn(NamedTuple):
     seconds: float  # for a unit of the case
@@ -31,7 +33,7 @@ class Case(abc.ABC):
     most_layers: int | None = None
     # Where a CPU's memory cannot hold both sides' scratch space, a side either returns it when the other takes over and
     # claims it again in an untimed step, or, if such a step takes too long, returns it after every step.
-    memory: Literal["kept", "claimed", "returned"] = "kept"
+    memory: Memory = "kept"
 
     def __init__(self, trial: Trial) -> None:
         self.trial = trial

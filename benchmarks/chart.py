@@ -41,6 +41,5 @@ def draw(results: Mapping[str, Result], path: Path) -> None:
     chart.legend(loc="outside upper center", ncols=2, frameon=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     # Text stays text, and the same figures give the same file.
-    style = {"svg.fonttype": "none", "svg.hashsalt": "speed"}
-    with matplotlib.rc_context(style):
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed"}):
         chart.savefig(path, facecolor="white", metadata={"Date": None} if path.suffix == ".svg" else None)

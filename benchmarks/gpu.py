@@ -156,11 +156,11 @@ def _checks(out: Path, scratch: Path, variables: Mapping[str, str]) -> list[Job]
 
 
 def _cases(args: argparse.Namespace, out: Path, scratch: Path, variables: Mapping[str, str]) -> list[Job]:
-    flags = {"pretrain": [], _FUSED: ["--config.attention=fused"]} | {case: [] for case in run.MAIN_CASES}
     jobs = []
-    for name, own in flags.items():
+    for name in dict.fromkeys(("pretrain", _FUSED, *run.MAIN_CASES)):
+        case, flags = ("pretrain", ["--config.attention=fused"]) if name == _FUSED else (name, [])
         gate = scratch / f"{name}.gate"
-        command = run.command("pretrain" if name == _FUSED else name, args, f"--gate={gate}", *own)
+        command = run.command(case, args, f"--gate={gate}", *flags)
         threads = {"TORCHINDUCTOR_COMPILE_THREADS": os.environ.get("TORCHINDUCTOR_COMPILE_THREADS", "4")}
         own_variables = {**variables, **run.empty_caches(scratch / name), **threads}
         jobs.append(Job(name, command, out / f"{name}.log", own_variables, gate, _CASE_SLOTS))

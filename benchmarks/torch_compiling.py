@@ -35,9 +35,9 @@ class Regions:
         """The `force_eager` stance would leave a wrapper around each call, and slow an eager side bound by launches."""
         for owner, name, method in self._methods:
             if compiled:
-                vars(owner)[name] = method
-            else:
-                vars(owner).pop(name, None)
+                setattr(owner, name, method)
+            elif name in vars(owner):
+                delattr(owner, name)
 
 
 def _for_any_size(update: Callable[..., None]) -> Callable[..., None]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from benchmarks.alternation import Case
+from benchmarks.alternation import Case, Memory
 from benchmarks.flops import matmul_flops
 from benchmarks.ours import BaseModel
 from benchmarks.trial import accelerated, step_repeats
@@ -81,7 +81,7 @@ class Trainer:
 
 
 class TrainingCase(Case):
-    memory = "claimed"
+    memory: Memory = "claimed"
     ours: Trainer
 
     def prepare(self) -> None:

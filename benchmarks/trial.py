@@ -21,7 +21,7 @@ class Trial:
     overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of our config
     gate: Path | None = None  # made once both sides are prepared; the timing waits until it is removed
 
-    def model(self, name: str, data: Path, vocab: Path, **further: Any) -> BaseModel:
+    def model(self, name: str, data: Path, vocab: Path, /, **further: Any) -> BaseModel:
         return BaseModel(name, data, vocab, self.layers, **further | dict(self.overrides))
 
 
