@@ -186,7 +186,9 @@ def _build(
         folder = args.features.expanduser()
         return prepare_features(annotations, folder, out, args.features_name, settings, splitting, args.part)
     from vlp_jax.prepare.photos import prepare_captioned_photos
+    from vlp_jax.train.mesh import tune_process
 
+    tune_process()
     return prepare_captioned_photos(annotations, out, args.detector, settings, splitting, args.part)
 
 

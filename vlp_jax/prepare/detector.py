@@ -22,7 +22,7 @@ from vlp_jax.prepare.settings import RegionSettings
 from vlp_jax.weights.detr import load_detr
 
 _CELL = 32  # pixels to a cell of the ResNet's last map
-_CANVAS_SHARES = (0.5, 0.75, 1.0)  # of the longer side; lying or standing, they make five compiled shapes
+_CANVAS_SHARES = (1 / 2, 2 / 3, 3 / 4, 1)  # of the longer side; lying or standing, they make up to seven shapes
 
 
 class _Candidates(NamedTuple):

@@ -43,7 +43,7 @@ def prepare_captioned_photos(
     log.info("Found %d of the %d images in %s", len(present), sum(entry.has_image for entry in entries), images)
     splits = divide(present, entries, splitting)
     log.info("Loading the detector %s", detector_name)
-    return write_part(splits, skipped, _source(images, Detector(detector_name, settings)), out, part)
+    return write_part(splits, skipped, photo_source(images, Detector(detector_name, settings)), out, part)
 
 
 def prepare_photos(folder: Path, out: Path, features: FeatureInfo, max_regions: int) -> Dataset:
@@ -65,11 +65,11 @@ def prepare_photos(folder: Path, out: Path, features: FeatureInfo, max_regions: 
             f"({_load(images, _GLANCE, names[0])}). Convert them to JPEG or PNG."
         )
     log.info("Found %d pictures in %s. Loading the detector %s", len(names), folder, features.kind)
-    source = _source(images, Detector.from_features(features), max_regions)
+    source = photo_source(images, Detector.from_features(features), max_regions)
     return write_dataset({ALL: [Entry(name, ALL, {}) for name in names]}, skipped, source, out)
 
 
-def _source(images: ImageFiles, detector: Detector, max_regions: int | None = None) -> Source:
+def photo_source(images: ImageFiles, detector: Detector, max_regions: int | None = None) -> Source:
     def regions(names: Sequence[str]) -> Iterator[tuple[int, Regions | str]]:
         unreadable = {}
 
