@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from vlp_jax.nn.dropout import Dropout
 from vlp_jax.nn.layers import projected
 from vlp_jax.nn.plain import plain_attention
 
@@ -88,7 +89,7 @@ class Attention(nn.Module):
                 self.put_variable("memory", "seen", (key_BHKE, value_BHKE))
             else:
                 key_BHKE, value_BHKE, _ = self._cached(key_BHKE, value_BHKE)
-        key = self.make_rng("dropout") if self.dropout and self.has_rng("dropout") else None
+        key = Dropout(self.dropout).key()
         mixed_BHQE = self.attend(query_BHQE, key_BHKE, value_BHKE, visible_BQK, 0 if key is None else self.dropout, key)
         mixed_TD = mixed_BHQE.swapaxes(1, 2).reshape(-1, self.heads * each)
         if back_T is not None:

@@ -35,7 +35,10 @@ class Dropout(nn.Module):
 
     rate: float
 
+    def key(self) -> jax.Array | None:
+        return self.make_rng("dropout") if self.rate and self.has_rng("dropout") else None
+
     def __call__(self, x: jax.Array) -> jax.Array:
-        if self.rate == 0 or not self.has_rng("dropout"):
+        if (key := self.key()) is None:
             return x
-        return jnp.where(keep_mask(self.make_rng("dropout"), self.rate, x.shape), x * (1 / (1 - self.rate)), 0)
+        return jnp.where(keep_mask(key, self.rate, x.shape), x * (1 / (1 - self.rate)), 0)
