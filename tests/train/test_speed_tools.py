@@ -83,9 +83,12 @@ def test_a_trace_of_steps_that_are_not_taken_is_refused(first, done, remedy):
 
 
 def test_a_kernel_that_fails_its_check_is_not_used(monkeypatch, messages):
-    monkeypatch.setattr(fused, "fused_attention", lambda *inputs: 1.1 * plain_attention(*inputs))
-    assert chosen_attention(Settings(recipe="", attention="fused")) is plain_attention
-    assert "config.attention=fused failed its check" in messages.text
+    monkeypatch.setattr(fused, "fused_attention", lambda *x: plain_attention(*x) * (1.5 if x[4] else 1.001))
+    attend = jax.jit(chosen_attention(Settings(recipe="", attention="fused")), static_argnums=4)
+    for rate, factor in ((0.0, 1.001), (0.2, 1)):
+        inputs = (*[jnp.ones((1, 1, 4, 8))] * 3, jnp.ones((1, 4, 4), bool), rate, jax.random.key(0))
+        np.testing.assert_allclose(attend(*inputs), factor * plain_attention(*inputs), rtol=1e-5)
+    assert messages.text.count("failed its check") == 1 and "heads of width 8 at dropout 0.2 use XLA's" in messages.text
 
 
 @pytest.mark.slow
@@ -109,10 +112,11 @@ def test_a_second_start_compiles_nothing_and_the_fused_kernel_takes_the_same_ste
     assert events.count("train") == 3
 
     calls = []
-    monkeypatch.setattr(fused, "self_check", lambda *_: None)  # It has tests of its own.
-    monkeypatch.setattr(fused, "fused_attention", lambda *x, real=fused.fused_attention: calls.append(1) or real(*x))
+    monkeypatch.setattr(
+        fused, "fused_attention", lambda *x, real=fused.fused_attention: calls.append(x[0].shape[0]) or real(*x)
+    )
     assert tiny_run(RECIPE, tmp_path / "fused", run | {"attention": "fused"}) == 0
-    assert calls
+    assert len(set(calls)) > 1  # in the check, and in the step
     assert_close(tmp_path / "fused", tmp_path / "first")
 
 
