@@ -80,12 +80,13 @@ def compare(kind: type[Case], trial: Trial) -> dict[str, Any]:
         if trial.gate:
             _wait_at(trial.gate)
         rounds = Rounds(case, theirs, compilations).run()
+        their_ceiling = {"baseline_ceiling_gflops": rounded(theirs.run(Call("ceiling", ()))["result"] / 1e9)}
     if trial.compiled:
         compiling["baseline_compile_seconds"] = round(theirs.latest["compile_seconds"], 1)
         compiling["baseline_cache_hits"] = theirs.latest["cache_hits"]
     peaks = {"peak_gb": rounded(peak_bytes() / 1e9), "baseline_peak_gb": rounded(theirs.latest["peak_bytes"] / 1e9)}
     asked = {"layers": trial.layers, "torch": theirs.version, "overrides": dict(trial.overrides)}
-    return summarised(rounds) | {"unit": case.unit} | case.facts() | peaks | compiling | asked
+    return summarised(rounds) | {"unit": case.unit} | case.facts() | their_ceiling | peaks | compiling | asked
 
 
 def _prepare(case: Case, theirs: Baseline) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import flickr_like
+from benchmarks import flickr_like, mkl
 from benchmarks.trial import Trial, accelerated
 from vlp_jax.console import log
 from vlp_jax.data.streams import PackPlan
@@ -93,7 +93,8 @@ def baseline(trial: Trial, model: str, content: flickr_like.Content = flickr_lik
     if found.returncode:
         raise UserError(f"{python} lacks the bench extra. Run pip install '.[bench]', or give --torch-python.")
     command = [python, "-m", "benchmarks.torch_worker", json.dumps(sizes)]
-    with subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=root) as process:
+    pipe, variables = subprocess.PIPE, mkl.unhindered(trial.scratch)
+    with subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, cwd=root, env=variables) as process:
         try:
             yield Baseline(process, trial.scratch, found.stdout.strip())
         except BaseException:

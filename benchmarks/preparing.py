@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from PIL import Image
 
+from benchmarks import mkl
 from benchmarks.flops import matmul_flops
 from benchmarks.results import summarised
 from vlp_jax.console import log
@@ -77,7 +78,8 @@ def _baseline(python: str, job: dict[str, Any]) -> Iterator[Any]:
     if subprocess.run([python, "-c", "import torch, transformers"], capture_output=True).returncode:
         raise UserError(f"{python} lacks the bench extra. Run pip install '.[bench]', or give --torch-python.")
     command, root = [python, "-m", "benchmarks.torch_detr", json.dumps(job)], Path(__file__).parent.parent
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=root) as process:
+    pipe, variables = subprocess.PIPE, mkl.unhindered(Path(job["photos"]).parent)
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, cwd=root, env=variables) as process:
         yield process
 
 

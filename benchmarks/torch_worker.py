@@ -81,7 +81,7 @@ def _endless_search(model: torch_mabsa.Mabsa, batch: dict[str, Any]) -> list[tor
 class Worker:
     def __init__(self, sizes: dict[str, Any]) -> None:
         self._device, dtype = torch.device(sizes["device"]), getattr(torch, sizes["dtype"])
-        self._model = _model(sizes).to(self._device)
+        self._model, self._dtype = _model(sizes).to(self._device), dtype
         # VLP-MABSA's pre-training has neither weight decay nor clipping, and BertAdam does its own.
         own: dict[str, Any] = {
             "Mabsa": functools.partial(AdamW, beta2=0.999, decay=0),
@@ -122,6 +122,8 @@ class Worker:
         if task == "release":
             release_memory()
             return {"result": 0.0}
+        if task == "ceiling":
+            return {"result": self._matmul_flops()}
         if task in ("retrieve", "beam_search", "pointer_search", "whole", "cached"):
             with torch.no_grad(), self._autocast:
                 return self._infer(model.eval(), task, batches)
@@ -136,6 +138,14 @@ class Worker:
         loss.backward()
         self._update()
         return {"result": loss.detach()}
+
+    def _matmul_flops(self) -> float:
+        matrix, times = torch.ones(4096, 4096, dtype=self._dtype, device=self._device), []
+        for _ in range(4):
+            began = self._now()
+            matrix @ matrix
+            times.append(self._now() - began)
+        return 2 * len(matrix) ** 3 / min(times)
 
     def _infer(self, model: Any, task: str, batches: list[dict[str, Any]]) -> dict[str, Any]:
         if task == "retrieve":
