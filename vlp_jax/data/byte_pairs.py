@@ -18,6 +18,7 @@ from vlp_jax.errors import UserError
 VOCAB, MERGES = "vocab.json", "merges.txt"
 START, PAD, END = 0, 1, 2
 _FIRST, _LAST = ("<s>", "<pad>", "</s>", "<unk>"), "<mask>"
+_REMEMBERED_WORDS = 1 << 17
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,9 +49,16 @@ class BytePairs(PairVocabulary):
 
     def encode_words(self, words: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The pieces of words that each have a space before them, and the place of each word's first piece."""
-        spaced = [" " + word.encode(errors="replace").decode() for word in words]
-        encoding = self._engine.encode(spaced, is_pretokenized=True)
-        return np.array(encoding.ids, np.int32), np.array(encoding.word_ids).searchsorted(np.arange(len(words)))
+        pieces = list(map(self._word_pieces, words))
+        counts = np.fromiter(map(len, pieces), int, len(pieces))
+        return np.fromiter(itertools.chain.from_iterable(pieces), np.int32), counts.cumsum() - counts
+
+    @functools.cached_property
+    def _word_pieces(self) -> Callable[[str], list[int]]:
+        """Training reads a post again in every epoch, and a call of the engine costs more than all the rest."""
+        return functools.lru_cache(_REMEMBERED_WORDS)(
+            lambda word: self.encode(" " + word.encode(errors="replace").decode())
+        )
 
     @functools.cached_property
     def _engine(self) -> tokenizers.Tokenizer:

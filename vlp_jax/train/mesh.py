@@ -1,9 +1,6 @@
 """The devices, and how packs are dealt over them."""
 
-import ctypes
-import importlib.util
 import os
-import platform
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,9 +10,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vlp_jax import files
 from vlp_jax.data.layout import Pack
+from vlp_jax.train.allocator import keep_freed_memory
 
 AXIS = "data"
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from malloc.h
 
 
 def make_mesh(devices: int | None = None) -> Mesh:
@@ -40,7 +37,7 @@ def own_places(packs: int, mesh: Mesh) -> range:
 
 
 def deal(packs: Sequence[Pack], mesh: Mesh) -> Pack:
-    """Stacks each process's own packs on a leading axis, in order, with empty ones until its devices divide them."""
+    """Stacks copies of each process's own packs on a leading axis, with empty ones until its devices divide them."""
     spare = -len(packs) % len(mesh.local_devices)
     stacked = jax.tree.map(
         lambda *arrays: np.stack([*arrays, *(np.zeros_like(arrays[0]) for _ in range(spare))]), *packs
@@ -65,12 +62,9 @@ def pack_numbers(packs: Pack) -> jax.Array:
 def tune_process() -> None:
     """For a command, not for a library: these settings hold for the whole process. Call it before JAX starts."""
     cache_compilations()
-    accelerated = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
-    if (not accelerated or os.environ.get("JAX_PLATFORMS") == "cpu") and platform.libc_ver()[0] == "glibc":
-        # XLA allocates a step's gigabytes of scratch anew each time. By default glibc returns them to the system, and
-        # faulting them in again takes a sixth of a base-size step. Only its main arena can keep blocks that large.
-        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
-            ctypes.CDLL(None).mallopt(option, value)
+    # On a CPU, XLA allocates a step's gigabytes of scratch anew each time, and faulting them in takes a sixth of the
+    # step. For an accelerator, the host stacks each step's packs, which is then four times as fast.
+    keep_freed_memory()
 
 
 def cache_compilations() -> None:

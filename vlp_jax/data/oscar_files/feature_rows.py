@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+import pybase64
 
 from vlp_jax.data.limits import MAX_RECORD_BYTES
 from vlp_jax.data.oscar_files.features import GEOMETRY
@@ -75,7 +76,7 @@ def decode(text: bytes) -> bytes:
     if b"\\" in text:  # Some writers of JSON escape slashes, and some writers of base64 break lines.
         text = text.replace(b"\\/", b"/").replace(b"\\n", b"")
     try:
-        return binascii.a2b_base64(text, strict_mode=True)
+        return pybase64.b64decode(text, validate=True)
     except binascii.Error as error:
         raise RowError(f"the features are not valid base64 ({error}). {AGAIN}") from error
 

@@ -5,11 +5,11 @@ import io
 import math
 import struct
 import zipfile
-import zlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from isal import isal_zlib
 
 from vlp_jax.data.uniter_db.database import require_within_limit
 
@@ -64,14 +64,17 @@ def _reader(record: memoryview, member: _Member) -> Callable[[int], bytes]:
     signature, *sizes = _LOCAL_HEADER.unpack_from(record, member.offset)
     if signature != b"PK\x03\x04":
         raise zipfile.BadZipFile(f"{member.name} is not where its directory says")
-    inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+    inflater = isal_zlib.decompressobj(-isal_zlib.MAX_WBITS)
     rest: bytes | memoryview = record[member.offset + _LOCAL_HEADER.size + sum(sizes) :][: member.stored_size]
 
     def read(size: int) -> bytes:
         nonlocal rest
         if size <= 0:  # zlib takes 0 for no limit.
             return b""
-        data, rest = inflater.decompress(rest, size), inflater.unconsumed_tail
+        try:
+            data, rest = inflater.decompress(rest, size), inflater.unconsumed_tail
+        except isal_zlib.error as error:
+            raise zipfile.BadZipFile(f"{member.name} cannot be inflated: {error}") from error
         return data
 
     return read
@@ -87,7 +90,7 @@ def _array(read: Callable[[int], bytes], member: _Member, rows: int | None) -> n
     if not by_column and rows is not None and rows < shape[0]:
         data = read(min(left, rows * math.prod(shape[1:]) * dtype.itemsize))
         return np.frombuffer(data, dtype).reshape(rows, *shape[1:])
-    if zlib.crc32(data := read(left), zlib.crc32(header)) != member.crc:
+    if isal_zlib.crc32(data := read(left), isal_zlib.crc32(header)) != member.crc:
         raise zipfile.BadZipFile(f"Bad CRC-32 for file {member.name!r}")
     return np.frombuffer(data, dtype).reshape(shape, order="F" if by_column else "C")[:rows]
 

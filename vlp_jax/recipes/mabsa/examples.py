@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from vlp_jax.data.byte_pairs import END, START
 from vlp_jax.data.posts.post import POLARITIES, Post, Span
@@ -47,21 +48,21 @@ def image_slots(regions: np.ndarray | int) -> np.ndarray:
 
 def reading(config: MabsaConfig, pieces: np.ndarray, regions: Regions | None, hidden: Sequence[int] = ()) -> Reading:
     """Fewer regions leave a gap in the positions, so that the text has those it was trained with."""
-    ids, positions = np.array([START, *pieces, END]), config.text_start + np.arange(len(pieces) + 2)
+    ids, positions = _joined([START], pieces, [END]), config.text_start + np.arange(len(pieces) + 2)
     if not regions:
         return Reading(ids, positions, None)
     tokens, features_RF = config.tokens, regions.features_RD.copy()
     features_RF[list(hidden)] = 0
     return Reading(
-        np.array([tokens["img"], *_region_ids(tokens, len(regions), hidden), tokens["/img"], *ids]),
-        np.array([*range(1 + len(regions)), config.text_start - 1, *positions]),
+        _joined([tokens["img"]], _region_ids(tokens, len(regions), hidden), [tokens["/img"]], ids),
+        _joined(np.arange(1 + len(regions)), [config.text_start - 1], positions),
         features_RF,
     )
 
 
 def words_target(prompt: int, pieces: np.ndarray) -> Target:
     """Masked words are trained as the original does it: the decoder writes the whole text, masked or not."""
-    return Target(np.array([START, prompt, *pieces]), np.arange(1, len(pieces) + 2), np.array([*pieces, END]))
+    return Target(_joined([START, prompt], pieces), np.arange(1, len(pieces) + 2), _joined(pieces, [END]))
 
 
 def sentiment_target(tokens: Tokens, sentiment: int) -> Target:
@@ -70,8 +71,8 @@ def sentiment_target(tokens: Tokens, sentiment: int) -> Target:
 
 def regions_target(tokens: Tokens, hidden: Sequence[int], probs_RC: np.ndarray) -> Target:
     """It ends with the last hidden region, since nothing after that is read."""
-    ids = [START, tokens["mrm"], *_region_ids(tokens, max(hidden, default=-1) + 1, hidden)]
-    return Target(np.array(ids), np.array(hidden, int) + 2, probs_RC[list(hidden)])
+    ids = _joined([START, tokens["mrm"]], _region_ids(tokens, max(hidden, default=-1) + 1, hidden))
+    return Target(ids, np.array(hidden, int) + 2, probs_RC[list(hidden)])
 
 
 def pointer_target(config: MabsaConfig, post: Post, text: Text) -> Target:
@@ -96,5 +97,11 @@ def body(task: str, text: Text, aspects: Sequence[Span], opinions: Sequence[Span
     return [value for span in ordered for value in (*ends([span]), tags.get(span.polarity or "", FIRST_TAG))]
 
 
+def _joined(*parts: ArrayLike) -> np.ndarray:
+    return np.concatenate(parts, dtype=int, casting="unsafe")  # An empty list would make floats.
+
+
 def _region_ids(tokens: Tokens, count: int, hidden: Sequence[int]) -> np.ndarray:
-    return np.where(np.isin(np.arange(count), hidden), tokens["cls"], tokens["img_feat"])
+    ids = np.full(count, tokens["img_feat"])
+    ids[list(hidden)] = tokens["cls"]
+    return ids
