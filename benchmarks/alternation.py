@@ -11,12 +11,14 @@ from typing import Any, Literal, NamedTuple
 from benchmarks import flickr_like
 from benchmarks.baseline import Baseline, Call, baseline
 from benchmarks.compilations import Compilations
-from benchmarks.memory import release_memory
+from benchmarks.memory import release_memory, resident_bytes
 from benchmarks.results import peak_bytes, rounded, summarised
 from benchmarks.trial import Trial, accelerated
 from vlp_jax.console import log
 
 Memory = Literal["kept", "claimed", "returned"]
+
+_SETTLED_BYTES = 1e9
 
 
 class Turn(NamedTuple):
@@ -141,14 +143,18 @@ class Rounds:
         if takes_over and self._memory == "claimed":
             self._theirs.release()
             self._case.our_claim()
-        for _ in range(2):
-            programs, turn = self._compilations.programs, self._case.our_turn(number)
+        for attempt in range(3):
+            programs, resident = self._compilations.programs, resident_bytes()
+            turn = self._case.our_turn(number)
             if self._memory == "returned":
                 release_memory()
-            if programs == self._compilations.programs:
+            if programs != self._compilations.programs:
+                log.info("We compiled during our turn, which is timed again.")
+            elif not attempt and (grown := resident_bytes() - resident) > _SETTLED_BYTES:
+                log.info(f"Our heap grew by {grown / 1e9:.1f} GB, as it does only early in a run. It is timed again.")
+            else:
                 return {"per_second": 1 / turn.seconds} | self._case.shares(turn.flops)
-            log.info("We compiled during our turn, which is timed again.")
-        raise RuntimeError("We compiled in two turns running.")
+        raise RuntimeError("We compiled in each of three turns.")
 
     def _their_turn(self, number: int, takes_over: bool) -> dict[tuple[bool, str], float]:
         """Seconds for a unit, by whether it was compiled, and by variant."""

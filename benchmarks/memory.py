@@ -13,6 +13,12 @@ def release_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def resident_bytes() -> int:
+    """0 where the system does not say."""
+    pages = Path("/proc/self/statm")
+    return int(pages.read_text().split()[1]) * resource.getpagesize() if pages.exists() else 0
+
+
 def peak_resident_bytes() -> int:
     status = Path("/proc/self/status")
     for line in status.read_text().splitlines() if status.exists() else ():
