@@ -13,6 +13,7 @@ from vlp_jax.data.mixing import Contents
 from vlp_jax.errors import Stopped, UserError
 from vlp_jax.models.parameters import Params
 from vlp_jax.train import hosts
+from vlp_jax.train.allocator import return_freed_memory
 from vlp_jax.train.checkpoints import Progress
 from vlp_jax.train.logs import Interval, MetricsLog
 from vlp_jax.train.profiling import Profiler
@@ -38,6 +39,7 @@ class Loop:
     progress: Progress
     _unread: collections.deque[tuple[Contents, Report]] = dataclasses.field(default_factory=collections.deque)
     _interval: Interval = dataclasses.field(default_factory=Interval)
+    _begun: set[str] = dataclasses.field(default_factory=set)  # objectives
     _note: str = "compiling"  # for the bar
 
     def run(self, state: State) -> None:
@@ -75,6 +77,11 @@ class Loop:
         state, report = self.stepper.steps[contents.objective](state, packs)
         self._unread.append((contents, report))
         self._read(leave=1)  # A report is read once the next step is queued, so the devices never wait for the host.
+        if contents.objective not in self._begun:
+            # What a first step sets up pins its scratch space in the heap, where the next one's may no longer fit.
+            self._begun.add(contents.objective)
+            self._read(leave=0)
+            return_freed_memory()
         return state
 
     def _due(self, step: int, *periods: int) -> bool:
