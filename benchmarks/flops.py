@@ -75,7 +75,9 @@ def clip_flops(model: Clip4mcConfig, text_lengths: np.ndarray, trained: int) -> 
 
     def tower(sizes: TowerConfig, lengths: np.ndarray) -> float:
         whole, top = (BertConfig(0, sizes.width, n, sizes.heads, sizes.ffn_width) for n in (sizes.layers, trained))
-        return 2 * _encoder_products(whole, lengths, len(lengths)) + 4 * _encoder_products(top, lengths, len(lengths))
+        spared = lengths.sum() * 2 * sizes.width**2  # The last block's one query needs no keys and values projected.
+        forward, backward = (_encoder_products(part, lengths, len(lengths)) - spared for part in (whole, top))
+        return 2 * forward + 4 * backward
 
     frames, patches = len(text_lengths) * model.frames, model.grid[0] * model.grid[1]
     stem = 2 * frames * patches * 3 * model.patch**2 * model.image.width

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import itertools
 
@@ -63,6 +64,21 @@ def test_beam_search_equals_one_without_a_cache(beams, alpha, best, penalty, oth
         scores, sequences = zip(*plain_beam_search(number, beams, alpha, best, penalty, (2, *other_ends)), strict=True)
         assert ids_NKG[number].tolist() == [ids + [0] * (LENGTH - len(ids)) for ids in sequences]
         np.testing.assert_allclose(score_NK[number], scores, rtol=1e-4, atol=1e-5)
+
+
+def test_beam_search_takes_no_step_after_the_answer_is_certain():
+    table_NHV, steps = np.zeros((1, VOCAB**LENGTH, VOCAB), np.float32), []
+    table_NHV[:, :, SYMBOLS.end] = 20
+    decoder = toy(2, table_NHV=table_NHV)
+
+    def step(cache, prefixes):
+        jax.debug.callback(steps.append, prefixes.length)
+        return decoder.step(cache, prefixes)
+
+    ids_NKG, _ = jax.device_get(beam_search(dataclasses.replace(decoder, step=step), Shaping()))
+    jax.effects_barrier()
+    assert ids_NKG.tolist() == [[[1, 2, 0, 0, 0]]]
+    assert steps == [1]
 
 
 def test_greedy_decoding_takes_the_likeliest_and_closes_what_is_cut_off():

@@ -33,6 +33,9 @@ def beam_search(
     inputs, beams, last, symbols = len(decoder.real_N), decoder.lanes, decoder.length - 1, decoder.symbols
     longest_N = counted(last if decoder.length_N is None else decoder.length_N - 1)
 
+    def settled(finished: Decoded, best_sum_N: jax.Array) -> jax.Array:
+        return finished.score_NK[:, -1] >= best_sum_N / longest_N**length_penalty
+
     def advance(state: _State) -> _State:
         prefixes, position = state.prefixes, state.prefixes.length
         logits_NKV, cache = decoder.step(state.cache, prefixes)
@@ -40,7 +43,7 @@ def beam_search(
         # Of C = 2K candidates, K go on even if every beam's best is to end.
         sum_NC, flat_NC = top_k(sums_NKV.reshape(inputs, -1), 2 * beams)
         parent_NC, id_NC = jnp.divmod(flat_NC, sums_NKV.shape[2])
-        done_N = state.done_N | (state.finished.score_NK[:, -1] >= sum_NC[:, 0] / longest_N**length_penalty)
+        done_N = state.done_N | settled(state.finished, sum_NC[:, 0])
 
         goes_on_NC = ~symbols.ends(id_NC) & (position < last)
         offered_NC = ~goes_on_NC & (goes_on_NC.cumsum(1) < beams) & ~done_N[:, None]
@@ -50,6 +53,7 @@ def beam_search(
         sum_NK, kept_NK = jax.lax.top_k(jnp.where(goes_on_NC, sum_NC, -jnp.inf), beams)
         parent_NK, id_NK = (jnp.take_along_axis(x_NC, kept_NK, 1) for x_NC in (parent_NC, id_NC))
         finished = _merged(state.finished, Decoded(ended_NCG, score_NC))
+        done_N |= settled(finished, sum_NK[:, 0])  # Sums only fall, so the next step would find the same.
         return _State(prefixes.reordered(parent_NK).extended(id_NK), cache, sum_NK, finished, done_N)
 
     nothing = Decoded(jnp.full((inputs, best, decoder.length), symbols.pad), jnp.full((inputs, best), -jnp.inf, "f4"))

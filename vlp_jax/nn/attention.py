@@ -79,23 +79,41 @@ class Attention(nn.Module):
 
         key_BK, query_BQ, back_T = across or Across()
         query_BHQE = by_head("query", query_TD, query_BQ) * each**-0.5
+        key, keeps = Dropout(self.dropout).key(), self.is_mutable_collection("memory" if across else "cache")
+        plain = key is None and not (across or keeps or self.is_initializing())
+        if plain and len(query_TD) == rows and read_M is None and key_SD is not None and key_SD is value_SD:
+            mixed_BHE = self._for_one_query(query_BHQE[:, :, 0], key_SD.reshape(rows, -1, key_SD.shape[1]), visible_BQK)
+            return projected(mixed_BHE.reshape(rows, -1), width, self.init_std, self.dtype, "output", self.use_bias)
         if key_SD is None or value_SD is None:
             remembered: tuple[jax.Array, jax.Array] = self.get_variable("memory", "seen")
             key_BHKE, value_BHKE = remembered
         else:
             key_BHKE, value_BHKE = by_head("key", key_SD, key_BK), by_head("value", value_SD, key_BK)
-        if self.is_mutable_collection("memory" if across else "cache") and not self.is_initializing():
+        if keeps and not self.is_initializing():
             if across:
                 self.put_variable("memory", "seen", (key_BHKE, value_BHKE))
             else:
                 key_BHKE, value_BHKE, _ = self._cached(key_BHKE, value_BHKE)
-        key = Dropout(self.dropout).key()
         mixed_BHQE = self.attend(query_BHQE, key_BHKE, value_BHKE, visible_BQK, 0 if key is None else self.dropout, key)
         mixed_TD = mixed_BHQE.swapaxes(1, 2).reshape(-1, self.heads * each)
         if back_T is not None:
             read_M = back_T if read_M is None else back_T[read_M]
         mixed_TD = mixed_TD if read_M is None else mixed_TD[read_M]
         return projected(mixed_TD, width, self.init_std, self.dtype, "output", self.use_bias)
+
+    def _for_one_query(self, query_BHE: jax.Array, seen_BKD: jax.Array, visible_B1K: jax.Array) -> jax.Array:
+        """Projects the query back and the mixture forward, in place of K keys and values.
+
+        The keys' bias moves all scores alike, and the values' is added once, since the weights sum to 1.
+        """
+        keys, values = (self.get_variable("params", name) for name in ("key", "value"))
+        by_head = (-1, *query_BHE.shape[1:])
+        key_DHE, value_DHE = (own["kernel"].astype(self.dtype).reshape(by_head) for own in (keys, values))
+        asked_B1HD = jnp.einsum("bhe,dhe->bhd", query_BHE, key_DHE)[:, None]
+        seen_B1KD = seen_BKD[:, None].astype(self.dtype)
+        mixed_BHD = plain_attention(asked_B1HD, seen_B1KD, seen_B1KD, visible_B1K, 0, None)[:, 0]
+        mixed_BHE = jnp.einsum("bhd,dhe->bhe", mixed_BHD, value_DHE)
+        return mixed_BHE + values["bias"].astype(self.dtype).reshape(by_head) if self.use_bias else mixed_BHE
 
     def _cached(self, key_BHKE: jax.Array, value_BHKE: jax.Array) -> Cached:
         cached = Cached(key_BHKE, value_BHKE, jnp.int32(0))

@@ -14,6 +14,7 @@ from vlp_jax.decoding.beam import beam_search
 from vlp_jax.decoding.decoder import Decoded, Decoder, Prefixes, Symbols
 from vlp_jax.decoding.sampling import draw, likeliest
 from vlp_jax.decoding.shaping import Shaping
+from vlp_jax.decoding.weights import by_output
 from vlp_jax.models.parameters import Params, variables
 from vlp_jax.nn.attention import Across, Memory
 from vlp_jax.nn.losses import excluding
@@ -35,7 +36,7 @@ def search(model: Mabsa, beams: int, constrained: bool, params: Params, pack: Pa
 
 
 def _decoder(model: Mabsa, params: Params, pack: Pack, lanes: int, constrained: bool) -> Decoder:
-    posts, template_NG, given = pack["posts"], pack["template"], variables(params)
+    posts, template_NG, weights = pack["posts"], pack["template"], by_output(params)
     (count, length), seen_N1K = template_NG.shape, posts["seen"][:, None]
     fed_C = jnp.array(model.config.tokens.classes(model.config.task).fed)
     token_NC = jnp.concatenate([jnp.tile(fed_C, (count, 1)), pack["encoder"]["ids"][posts["text"]]], 1)
@@ -48,7 +49,7 @@ def _decoder(model: Mabsa, params: Params, pack: Pack, lanes: int, constrained: 
         mabsa.trunk.decoder(words_UD, jnp.tile(jnp.arange(SHARED), count), earlier_NPP, memory)
         return mabsa.pointer_targets(encoded)
 
-    primed: Any = model.apply(given, method=prime, mutable=["cache", "memory"])
+    primed: Any = model.apply(variables(params), method=prime, mutable=["cache", "memory"])
     (tags_CD, targets_TD), state = primed
     targets_NCD = jnp.concatenate([jnp.tile(tags_CD, (count, 1, 1)), targets_TD[posts["text"]]], 1)
 
@@ -60,7 +61,7 @@ def _decoder(model: Mabsa, params: Params, pack: Pack, lanes: int, constrained: 
         return states_UD.reshape(count, lanes, -1)
 
     def step(cache: Any, prefixes: Prefixes) -> tuple[jax.Array, Any]:
-        known = given | {"cache": caches.writing_at(cache, SHARED + (prefixes.length - 1) * lanes)}
+        known = variables(weights()) | {"cache": caches.writing_at(cache, SHARED + (prefixes.length - 1) * lanes)}
         known |= {"memory": state["memory"]}
         stepped: Any = model.apply(known, prefixes, caches.slots(cache), method=states, mutable="cache")
         scores_NKC = jnp.einsum("nkd,ncd->nkc", stepped[0], targets_NCD, preferred_element_type=jnp.float32)

@@ -17,6 +17,7 @@ from vlp_jax.decoding.beam import beam_search
 from vlp_jax.decoding.decoder import Decoded, Decoder, Prefixes, Symbols
 from vlp_jax.decoding.sampling import at_random, draw, likeliest
 from vlp_jax.decoding.shaping import Shaping
+from vlp_jax.decoding.weights import by_output
 from vlp_jax.models.parameters import Params, variables
 from vlp_jax.recipes.oscar.model import Oscar
 from vlp_jax.recipes.oscar.settings import DecodingSettings
@@ -50,7 +51,7 @@ class Generator:
 
     def decoder(self, params: Params, pack: Pack, lanes: int, key: jax.Array | None = None) -> Decoder:
         cache, context_NC = self._context(params, pack, self.length * lanes, key)
-        slots = context_NC.shape[1]
+        slots, weights = context_NC.shape[1], by_output(params)
 
         def step(cache: Any, prefixes: Prefixes) -> tuple[jax.Array, Any]:
             """Encodes each lane's last token, and a [MASK] at the next position, whose slot the next step reuses."""
@@ -59,7 +60,7 @@ class Generator:
             position_Q = jnp.repeat(jnp.stack([position - 1, position]), lanes)
             history_NQS = jnp.concatenate([prefixes.visible(position - 1), prefixes.visible(position)], 1)
             return self._logits(
-                params, cache, prefixes.last_NK, position_Q, context_NC, history_NQS, _folded(key, position)
+                weights(), cache, prefixes.last_NK, position_Q, context_NC, history_NQS, _folded(key, position)
             )
 
         return Decoder(step, cache, pack["real"], lanes, self.length, self.symbols)
