@@ -143,6 +143,7 @@ class Rounds:
         if takes_over and self._memory == "claimed":
             self._theirs.release()
             self._case.our_claim()
+        settling = self._memory != "returned"  # Where memory is returned, every turn of both sides pays for its pages.
         for attempt in range(3):
             programs, resident = self._compilations.programs, resident_bytes()
             turn = self._case.our_turn(number)
@@ -150,7 +151,7 @@ class Rounds:
                 release_memory()
             if programs != self._compilations.programs:
                 log.info("We compiled during our turn, which is timed again.")
-            elif not attempt and (grown := resident_bytes() - resident) > _SETTLED_BYTES:
+            elif settling and not attempt and (grown := resident_bytes() - resident) > _SETTLED_BYTES:
                 log.info(f"Our heap grew by {grown / 1e9:.1f} GB, as it does only early in a run. It is timed again.")
             else:
                 return {"per_second": 1 / turn.seconds} | self._case.shares(turn.flops)

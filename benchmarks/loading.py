@@ -1,6 +1,7 @@
 """The `loading` case: the input pipeline alone, in examples per second of CPU time, with 36 x 2048 features."""
 
 import binascii
+import functools
 import io
 import itertools
 import multiprocessing
@@ -14,7 +15,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import psutil
+import pybase64
+from isal import isal_zlib
 
 from benchmarks import tweet_like
 from benchmarks.results import summarised
@@ -59,7 +63,9 @@ def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Pat
                     rates[source.objective], share = worker.submit(_worker_rate, source, workers, bare).result()
                     shares.append(share)
                 log.info(f"{name}: {', '.join(f'{objective} {rate:,.0f}' for objective, rate in rates.items())}")
-                result |= {name: min(rates.values())} | ({f"{name}_share": min(shares)} if bare else {})
+                result[name] = min(rates.values())
+                if bare:
+                    result[f"{name}_share"], result[f"{name}_share_of_our_decoder"] = np.min(shares, 0).tolist()
             results.append({"ratio": min(result["tsv_share"], result["compressed_lmdb_share"])} | result)
     fed = _fed_rates(presets["store"], rounds)
     return summarised([one | other for one, other in zip(results, fed, strict=True)]) | {"images": _IMAGES}
@@ -93,22 +99,31 @@ def _read_through(folder: Path) -> None:
 
 
 class _Bare(NamedTuple):
-    decode: Callable[[Any], object]
+    decoders: tuple[Callable[[Any], object], ...]  # Python's own, which the originals use, and ours
     records: Sequence[Any]
 
-    def seconds(self, count: int) -> float:
-        began = time.process_time()
-        for record in itertools.islice(itertools.cycle(self.records), count):
-            self.decode(record)
-        return time.process_time() - began
+    def seconds(self, count: int) -> np.ndarray:
+        marks = [time.process_time()]
+        for decode in self.decoders:
+            for record in itertools.islice(itertools.cycle(self.records), count):
+                decode(record)
+            marks.append(time.process_time())
+        return np.diff(marks)
 
 
 def _bare_decoding(form: str, source: Source, texts: Sequence[bytes], archives: Sequence[bytes]) -> _Bare | None:
     """Of bytes that are in memory already, and of no array that the objective leaves unread."""
     if form == "compressed_lmdb":
         names = ["features", "norm_bb", *["soft_labels"] * source.objective.startswith("mrc")]
-        return _Bare(_inflate, [[_deflated(archive, name) for name in names] for archive in archives])
-    return _Bare(binascii.a2b_base64, texts) if form == "tsv" else None
+        return _Bare(
+            (_inflate, functools.partial(_inflate, quickly=True)),
+            [[_deflated(archive, name) for name in names] for archive in archives],
+        )
+    return (
+        _Bare((binascii.a2b_base64, functools.partial(pybase64.b64decode, validate=True)), texts)
+        if form == "tsv"
+        else None
+    )
 
 
 def _deflated(archive: bytes, name: str) -> tuple[bytes, int]:
@@ -118,17 +133,18 @@ def _deflated(archive: bytes, name: str) -> tuple[bytes, int]:
     return archive[start : start + member.compress_size], member.file_size
 
 
-def _inflate(members: Sequence[tuple[bytes, int]]) -> list[bytes]:
-    return [zlib.decompress(stream, -zlib.MAX_WBITS, size) for stream, size in members]
+def _inflate(members: Sequence[tuple[bytes, int]], quickly: bool = False) -> list[bytes]:
+    decompress: Any = isal_zlib.decompress if quickly else zlib.decompress
+    return [decompress(stream, -zlib.MAX_WBITS, size) for stream, size in members]
 
 
-def _worker_rate(source: Source, workers: int, bare: _Bare | None) -> tuple[float, float]:
-    """And its share of bare decoding, which takes turns with it. Each worker plans all packs, and loads its own."""
+def _worker_rate(source: Source, workers: int, bare: _Bare | None) -> tuple[float, np.ndarray]:
+    """And its shares of bare decoding, which takes turns with it. Each worker plans all packs, and loads its own."""
     stream, cursor, packs = PackStream(source.task, source.name, 0), Cursor(), 0
     stream.load(cursor)  # This opens the files.
     while cursor.epoch == cursor.window == 0:  # A whole window, since it is planned at once.
         cursor, packs = stream.after(cursor), packs + 1
-    mixture, examples, seconds, bare_seconds = Mixture([source], 0, 1, Position(), packs), 0, 0.0, 0.0
+    mixture, examples, seconds, bare_seconds = Mixture([source], 0, 1, Position(), packs), 0, 0.0, np.zeros(2)
     for number in range(0, packs, workers):
         began = time.process_time()
         loaded = mixture[number][1].examples

@@ -87,6 +87,8 @@ class Schedule:
         except subprocess.TimeoutExpired:
             _signal(process, signal.SIGKILL)
             process.wait()
+            if self._longest_turn < deadline - began:  # It hangs, and the budget is not to blame.
+                job.status = process.returncode
             self._running.remove((job, process))
             self._say(job, "ran out of time")
         for other, own in others:

@@ -115,6 +115,13 @@ def test_the_budget_ends_what_runs_and_leaves_out_the_rest(tmp_path):
         os.kill(int(slow.lines()[0]), 0)
 
 
+def test_a_job_that_hangs_in_its_turn_has_failed(tmp_path):
+    code = f"import time; open({str(tmp_path / 'gate')!r}, 'w').close(); time.sleep(60)"
+    job = Job("hanging", python(code), tmp_path / "log", gate=tmp_path / "gate")
+    Schedule([job], slots=1, longest_turn=0.2).run(time.monotonic() + 50)
+    assert gpu.case_result(job)["error"].startswith("failed")
+
+
 def test_nothing_else_runs_while_a_job_is_timed(tmp_path):
     ticks, gate, done = (str(tmp_path / name) for name in ("ticks", "gate", "done"))
     ticking = f"import os, time\nwhile not os.path.exists({done!r}): print(flush=True); time.sleep(0.005)"

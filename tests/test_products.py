@@ -22,6 +22,12 @@ def test_a_narrow_product_and_its_gradients_are_near_the_wide_ones(dtype, exact,
         np.testing.assert_allclose(found, expected, atol=tolerance * np.abs(expected).max())
 
 
+def test_a_scaled_loss_does_not_overflow_the_scores_in_float16():
+    x, y = np.full((2, 4), 0.5, np.float32), np.full((3, 4), 0.25, np.float32)
+    gradient = jax.grad(lambda x: 1e6 * product("bp,np->bn", x, y, jnp.float16, exact=True).sum())(x)
+    np.testing.assert_allclose(gradient, 0.75e6)
+
+
 def test_a_crop_in_bfloat16_is_within_a_hundredth_of_a_grey_level():
     frames, box = np.random.default_rng(0).integers(256, size=(2, 12, 20, 3)), jnp.array([1, 3, 9, 14])
     narrow, wide = jax.jit(lambda: [resized(frames, (12, 20), box, dtype) for dtype in (jnp.bfloat16, jnp.float32)])()

@@ -49,8 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args, rest = parser.parse_known_args(argv)
     if args.devices is not None and (args.mode != "check" or not 1 <= args.devices <= 256):
         parser.error("--devices goes with --mode=check, and is 1 to 256. To train on fewer, set CUDA_VISIBLE_DEVICES")
-    if args.profile is not None and args.mode != "train":
-        parser.error("--profile goes with --mode=train")
+    if args.profile is not None and (args.mode != "train" or args.profile < 0):
+        parser.error("--profile goes with --mode=train, and its STEP counts from 1")
     if args.host_timeout < 2:
         parser.error("--host-timeout must be at least 2")
     # JAX is imported only now, so that --help is quick, and so that data workers, which import this module, stay small.

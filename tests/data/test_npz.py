@@ -22,7 +22,8 @@ def archive(method=zipfile.ZIP_DEFLATED, version=(1, 0), comment=b""):
 
 @pytest.mark.parametrize("rows", [None, 1, 7, 9])
 @pytest.mark.parametrize("form", [{}, {"method": zipfile.ZIP_STORED}, {"version": (2, 0)}, {"comment": b"mine"}])
-def test_every_form_of_archive_gives_its_first_rows(form, rows):
+def test_every_form_of_archive_gives_its_first_rows(form, rows, monkeypatch):
+    monkeypatch.setattr("vlp_jax.data.uniter_db.npz._ALWAYS_CHECKED", 0)
     found = decode_arrays(memoryview(archive(**form)), [*ARRAYS, "absent"], rows)
     assert list(found) == list(ARRAYS)
     for name, array in ARRAYS.items():
@@ -30,12 +31,13 @@ def test_every_form_of_archive_gives_its_first_rows(form, rows):
 
 
 @pytest.mark.filterwarnings("ignore:.*created on Python 2")
-def test_damage_anywhere_is_refused_or_changes_no_value():
+@pytest.mark.parametrize("rows", [None, 1])
+def test_damage_anywhere_is_refused_or_changes_no_value(rows):
     whole = archive()
     for place in range(2, len(whole)):
         for record in (whole[:place], whole[:place] + bytes([whole[place] ^ 4]) + whole[place + 1 :]):
             try:
-                found = decode_arrays(memoryview(record), list(ARRAYS), None)
+                found = decode_arrays(memoryview(record), list(ARRAYS), rows)
             except RecordError:
                 continue
-            assert all(np.array_equal(array, ARRAYS[name]) for name, array in found.items())
+            assert all(np.array_equal(array, ARRAYS[name][:rows]) for name, array in found.items())

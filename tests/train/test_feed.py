@@ -1,3 +1,4 @@
+import errno
 import itertools
 import shutil
 import threading
@@ -78,11 +79,23 @@ def test_a_block_is_used_again_only_once_it_has_been_read():
     receiver.remove_blocks()
 
 
+def test_full_shared_memory_is_named_with_its_remedy(monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("os.posix_fallocate", full)
+    receiver = Receiver()
+    with pytest.raises(UserError, match=r"/dev/shm has no room .* --shm-size"):
+        receiver.sender().send({"a": np.zeros(9)})
+    receiver.remove_blocks()
+
+
 def test_stopping_early_leaves_no_shared_memory(tiny_recipe, monkeypatch):
     receiver = Receiver()
     monkeypatch.setattr("vlp_jax.train.feed.Receiver", lambda: receiver)
     with feed(Mixture(tiny_recipe()[0].sources(), 0, 2, Position(), 1000), 2, make_mesh(2)) as steps:
         list(itertools.islice(steps, 3))
+        SharedMemory(f"{receiver._prefix}0")
     for number in range(40):
         with pytest.raises(FileNotFoundError):
             SharedMemory(f"{receiver._prefix}{number}")

@@ -76,10 +76,11 @@ def test_which_steps_are_traced(first, done, steps, expected):
     assert list(profiled_steps(first, done, steps)) == list(expected)
 
 
-@pytest.mark.parametrize(("first", "done", "remedy"), [(3, 4, "one of 5 to 9"), (10, 0, "1 to 9"), (0, 9, "a new")])
-def test_a_trace_of_steps_that_are_not_taken_is_refused(first, done, remedy):
-    with pytest.raises(UserError, match=remedy):
-        profiled_steps(first, done, 9)
+def test_a_step_that_is_past_lets_the_run_go_on_and_one_after_its_end_is_refused(messages):
+    assert not profiled_steps(3, 4, 9) and not profiled_steps(0, 9, 9)
+    assert messages.text.count("traces nothing") == 2
+    with pytest.raises(UserError, match="one of 5 to 9"):
+        profiled_steps(10, 4, 9)
 
 
 def test_a_kernel_that_fails_its_check_is_not_used(monkeypatch, messages):

@@ -30,6 +30,10 @@ def keep_mask(key: jax.Array, rate: float, shape: tuple[int, ...]) -> jax.Array:
     return is_kept(first, second, jax.lax.iota(jnp.uint32, math.prod(shape)).reshape(shape), rate)
 
 
+def dropped(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:
+    return jnp.where(keep_mask(key, rate, x.shape), x * (1 / (1 - rate)), 0) if rate and key is not None else x
+
+
 class Dropout(nn.Module):
     """Active exactly when `apply` is given a "dropout" key, so models need no `deterministic` argument."""
 
@@ -39,6 +43,4 @@ class Dropout(nn.Module):
         return self.make_rng("dropout") if self.rate and self.has_rng("dropout") else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        if (key := self.key()) is None:
-            return x
-        return jnp.where(keep_mask(key, self.rate, x.shape), x * (1 / (1 - self.rate)), 0)
+        return dropped(x, self.rate, self.key())

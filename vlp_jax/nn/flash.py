@@ -15,10 +15,10 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from vlp_jax.nn.dropout import is_kept
+from vlp_jax.nn.plain import MASKED
 from vlp_jax.nn.tiles import Ref, Tiles
 from vlp_jax.nn.varying import varying_alike
 
-_MASKED = -1e30
 _State = TypeVar("_State")
 _Running = tuple[jax.Array, jax.Array, jax.Array]  # the top score so far, and the sums of weights and of values
 
@@ -75,14 +75,14 @@ class _Kernels:
         def visit(other: jax.Array, state: _Running) -> _Running:
             before_M, sum_M, mixed_ME = state
             theirs, visible_MN = functools.partial(self._rows, place, other), self._visible(place, other, given)
-            scores_MN = jnp.where(visible_MN, tiles.product(query_ME, theirs(given.key), True), _MASKED)
+            scores_MN = jnp.where(visible_MN, tiles.product(query_ME, theirs(given.key), True), MASKED)
             top_M = jnp.maximum(before_M, scores_MN.max(1))
             weights_MN = jnp.where(visible_MN, jnp.exp(scores_MN - _spread(top_M, 0, scores_MN)), 0)
             fade_M = jnp.exp(before_M - top_M)
             added_ME = tiles.product(self._dropout(place, other, given)(weights_MN), theirs(given.value))
             return top_M, fade_M * sum_M + weights_MN.sum(1), _spread(fade_M, 0, mixed_ME) * mixed_ME + added_ME
 
-        start = (jnp.full(self.block, _MASKED, jnp.float32), _zeros(self.block), _zeros(query_ME.shape))
+        start = (jnp.full(self.block, MASKED, jnp.float32), _zeros(self.block), _zeros(query_ME.shape))
         top_M, sum_M, mixed_ME = self._visited(place, given, visit, start)
         sum_M = jnp.maximum(sum_M, 1)  # The top score adds 1, so this changes only a query that sees nothing.
         tiles.store(own(mixed), mixed_ME * _spread(1 / sum_M, 0, mixed_ME))

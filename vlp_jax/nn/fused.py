@@ -1,6 +1,5 @@
 """Attention that never stores its scores: which kernel does it, and a check that it is right on this device."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,11 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from vlp_jax.nn.attention import Attend
 from vlp_jax.nn.flash import flash_attention, padded
 from vlp_jax.nn.tiles import Tiles, TritonTiles
 from vlp_jax.nn.varying import varying_alike
-
-Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, float, jax.Array | None], jax.Array]
 
 _CUDNN_MULTIPLE, _CUDNN_WIDEST = 8, 128
 # As a share of the largest value. A GPU multiplies float32 as TF32, which has the digits of float16.

@@ -33,7 +33,7 @@ def score_dense(width: int, init_std: float, dtype: DTypeLike, name: str | None 
     return nn.Dense(width, dtype=jnp.float32, kernel_init=normal, dot_general=multiply, name=name)
 
 
-def _wide(spec: str, x: jax.Array, y: jax.Array) -> jax.Array:
+def wide(spec: str, x: jax.Array, y: jax.Array) -> jax.Array:
     return jnp.einsum(spec, x, y, preferred_element_type=jnp.float32)
 
 
@@ -47,9 +47,9 @@ def _split(x: jax.Array, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array]:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _narrow(spec: str, dtype: jnp.dtype, exact: bool, x: jax.Array, y: jax.Array) -> jax.Array:
     if not exact:
-        return _wide(spec, x.astype(dtype), y.astype(dtype))
+        return wide(spec, x.astype(dtype), y.astype(dtype))
     (x, x_rest), (y, y_rest) = _split(x, dtype), _split(y, dtype)
-    return _wide(spec, x, y) + (_wide(spec, x, y_rest) + _wide(spec, x_rest, y))
+    return wide(spec, x, y) + (wide(spec, x, y_rest) + wide(spec, x_rest, y))
 
 
 def _forward(
@@ -62,8 +62,11 @@ def _backward(
     spec: str, dtype: jnp.dtype, exact: bool, operands: tuple[jax.Array, jax.Array], cotangent: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     (x, y), (left, right, result) = operands, spec.replace("->", ",").split(",")
-    d_x = _narrow(f"{result},{right}->{left}", dtype, exact, cotangent, y)
-    d_y = _narrow(f"{result},{left}->{right}", dtype, exact, cotangent, x)
+    size: Any = 1
+    if exact and dtype == jnp.float16:  # The loss scale and the temperature together would pass its largest number.
+        size = jnp.maximum(jnp.abs(cotangent).max(), 1)
+    d_x = size * _narrow(f"{result},{right}->{left}", dtype, exact, cotangent / size, y)
+    d_y = size * _narrow(f"{result},{left}->{right}", dtype, exact, cotangent / size, x)
     return d_x.astype(x.dtype), d_y.astype(y.dtype)
 
 

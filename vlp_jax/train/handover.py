@@ -6,9 +6,11 @@ Grain makes a new block for every array. Faulting its pages in and freeing them 
 import contextlib
 import dataclasses
 import itertools
+import os
 import secrets
 from collections.abc import Iterator, Sequence
 from multiprocessing.shared_memory import SharedMemory
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,7 +18,9 @@ import numpy as np
 
 from vlp_jax.data.layout import Pack
 from vlp_jax.data.planning import round_up
+from vlp_jax.errors import UserError
 
+_FOLDER = Path("/dev/shm")  # where Linux keeps the blocks
 _HEADER = 64  # bytes, the first of which is 1 from when a worker fills the block until the trainer has read it
 
 
@@ -38,12 +42,14 @@ class Sender:
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
         self._blocks: list[SharedMemory] = []
+        self._reserved: dict[str, int] = {}
 
     def send(self, pack: Pack) -> Parcel:
         arrays, structure = jax.tree.flatten(pack)
         *offsets, size = itertools.accumulate((round_up(array.nbytes, _HEADER) for array in arrays), initial=_HEADER)
         free = (block for block in self._blocks if block.size >= size and not _busy(block)[0])
         block = next(free, None) or self._new_block(size)
+        self._reserve(block, size)
         _busy(block)[0] = 1
         parcel = Parcel(block.name, structure, [(at, a.shape, a.dtype) for at, a in zip(offsets, arrays, strict=True)])
         for shared, array in zip(parcel.arrays(block), arrays, strict=True):
@@ -57,6 +63,21 @@ class Sender:
                 self._blocks.append(SharedMemory(f"{self._prefix}{number}", create=True, size=1 << size.bit_length()))
                 break
         return self._blocks[-1]
+
+    def _reserve(self, block: SharedMemory, size: int) -> None:
+        """Writing to a page that the system has no room for would kill the worker without a word."""
+        path = _FOLDER / block.name
+        if size <= self._reserved.get(block.name, 0) or not path.exists():
+            return
+        try:
+            with path.open("r+b") as file:
+                os.posix_fallocate(file.fileno(), 0, size)
+        except OSError as error:
+            raise UserError(
+                f"{_FOLDER} has no room for another pack of {size / 1e6:.1f} MB ({error.strerror}). Enlarge it (in "
+                "Docker, with --shm-size), or lower config.data.workers; with 0 it is not needed."
+            ) from error
+        self._reserved[block.name] = size
 
 
 class Receiver:

@@ -17,9 +17,11 @@ def profiled_steps(first: int | None, done: int, steps: int) -> range:
     if first is None:
         return range(0)
     first = first or max(done + 1, min(done + _WARM_UP, steps - _STEPS) + 1)
-    if not done < first <= steps:
-        left = f"one of {done + 1} to {steps}" if done < steps else "a new --workdir, or more config.steps"
-        raise UserError(f"--profile: this start does not take step {first}. Give {left}.")
+    if first <= done or done >= steps:  # The command that began a run must also continue it.
+        log.warning(f"--profile traces nothing, since the run is at step {done} already.")
+        return range(0)
+    if first > steps:
+        raise UserError(f"--profile={first} lies after the run's end. Give one of {done + 1} to {steps}.")
     return range(first, min(first + _STEPS, steps + 1))
 
 

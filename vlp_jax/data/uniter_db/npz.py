@@ -17,6 +17,7 @@ _END = struct.Struct("<4s6xH2I2x")  # a signature, and the directory's entries, 
 _ENTRY = struct.Struct("<4s6xH4x3I3H8xI")
 _LOCAL_HEADER = struct.Struct("<4s22x2H")  # a signature, and the sizes of the name and the extra field that follow
 _PREAMBLE = 12  # bytes of an npy file that tell its version and the size of its header
+_ALWAYS_CHECKED = 4096  # bytes. Only what is read to its end can be held to its checksum.
 _LONGEST_HEADER = 10_000  # as in NumPy
 
 
@@ -87,7 +88,7 @@ def _array(read: Callable[[int], bytes], member: _Member, rows: int | None) -> n
     size += 10 if header[6] == 1 else 12
     header += read(min(size, _PREAMBLE + _LONGEST_HEADER) - _PREAMBLE)
     (shape, by_column, dtype), left = _parse_header(header), max(0, member.size - len(header))
-    if not by_column and rows is not None and rows < shape[0]:
+    if not by_column and rows is not None and rows < shape[0] and member.size > _ALWAYS_CHECKED:
         data = read(min(left, rows * math.prod(shape[1:]) * dtype.itemsize))
         return np.frombuffer(data, dtype).reshape(rows, *shape[1:])
     if isal_zlib.crc32(data := read(left), isal_zlib.crc32(header)) != member.crc:
