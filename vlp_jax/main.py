@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vlp_jax import console
-from vlp_jax.errors import UserError, closest
+from vlp_jax.errors import UserError
 
 _OVERRIDE = "--config."
 _OWN_TO_A_HOST = re.compile(r"data\.(workers|(.*\.)?path)")
@@ -72,35 +72,20 @@ def _overrides(arguments: list[str]) -> dict[str, str]:
 
 
 def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
-    from vlp_jax.catalogue import RECIPES
-    from vlp_jax.train import checking, checkpoints, config, hosts, launching, memory, mesh, run, saving
+    from vlp_jax.running import make_job
+    from vlp_jax.train import config, hosts, launching, mesh
 
-    values = config.read_config(args.config, overrides)
-    name = str(values.get("recipe"))
-    if name not in RECIPES:
-        raise UserError(f"config.recipe={name} is not a recipe. {closest(name, RECIPES)}")
-    settings = config.check_settings(RECIPES[name].settings_type, values)
-    file, preset = config.split_preset(args.config)
-    workdir = (args.workdir or Path("runs") / f"{Path(file).stem}-{preset or 'demo'}").expanduser()
-    if args.mode == "eval" and "init" not in overrides and checkpoints.saved_steps(workdir):
-        settings = settings.model_copy(update={"init": ""})  # A preset's init is where training starts.
-
+    job = make_job(args.mode, args.config, overrides, args.workdir)
     mesh.tune_process()
-    saving.quieten_libraries()
     if args.devices:
         mesh.imitate_devices(args.devices)
     launch = launching.find_launch(args.coordinator, args.processes, args.process, os.environ)
     with launching.joined(launch, args.host_timeout):
         launching.require_given_gpus(os.environ)
-        flat = config.flatten(settings.model_dump(mode="json"))
+        flat = config.flatten(job.settings.model_dump(mode="json"))
         shared = {f"values of config.{key}": flat[key] for key in flat if not _OWN_TO_A_HOST.fullmatch(key)}
         hosts.require_same(shared | {"modes": args.mode}, "Start all with the same command.")
-        devices = mesh.make_mesh()
-        with memory.explained(settings, devices.size):
-            if args.mode == "train":
-                run.train(RECIPES[name], settings, workdir, devices, args.profile)
-            else:
-                (run.evaluate if args.mode == "eval" else checking.check)(RECIPES[name], settings, workdir, devices)
+        job.run(args.profile)
 
 
 if __name__ == "__main__":

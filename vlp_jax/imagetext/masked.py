@@ -31,16 +31,19 @@ def masked_outcome(task: str, output_MK: jax.Array, pack: Pack) -> Outcome:
     if task == "mrfr":
         stream = pack["regions"] if "regions" in pack else pack["joint"]
         targets_MF = stream["features"][stream["scored"]].astype(jnp.float32)
-        return Outcome({task: over(jnp.mean((output_MK - targets_MF) ** 2, -1), real_M)}, {})
+        outputs = {"real": real_M, "features": output_MK, "labels": targets_MF}
+        return Outcome({task: over(jnp.mean((output_MK - targets_MF) ** 2, -1), real_M)}, {}, outputs)
     if task == "mrckl":
         probs_MC = pack["class_probs"]
         kl = over(kl_terms(output_MK, probs_MC).sum(-1), real_M)
         # The originals train on the mean over regions and classes, and validate on the mean over regions.
         per_class = Average(kl.total / output_MK.shape[-1], kl.count)
-        return Outcome({task: per_class}, {"kl": kl, "acc": over(output_MK.argmax(-1) == probs_MC.argmax(-1), real_M)})
+        metrics = {"kl": kl, "acc": over(output_MK.argmax(-1) == probs_MC.argmax(-1), real_M)}
+        return Outcome({task: per_class}, metrics, {"real": real_M, "logits": output_MK, "labels": probs_MC})
     labels_M = pack["labels"] if task == "mlm" else _best_object(pack["class_probs"])
     right_M = ranks_first(output_MK, labels_M) if task == "mlm" else _best_object(output_MK) == labels_M
-    return Outcome({task: over(cross_entropy(output_MK, labels_M), real_M)}, {"acc": over(right_M, real_M)})
+    outputs = {"real": real_M, "logits": output_MK, "labels": labels_M}
+    return Outcome({task: over(cross_entropy(output_MK, labels_M), real_M)}, {"acc": over(right_M, real_M)}, outputs)
 
 
 def _best_object(scores_MC: jax.Array) -> jax.Array:

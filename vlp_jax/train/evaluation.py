@@ -55,7 +55,7 @@ class PackRunner:
             running = [(plan, results, row) for row, (_, plan) in enumerate(group)]
 
     def outcome(self, name: str, loss: Loss, task: Task) -> dict[str, float]:
-        outcomes = (outcome for _, outcome in self.map(name, lambda params, pack: loss(params, pack, None), task))
+        outcomes = (outcome for _, outcome in self.map(name, lambda params, pack: loss(params, pack, None).sums(), task))
         return means(functools.reduce(merge, outcomes)) if len(task) else {}
 
     def using(self, weights: Mapping[str, Any], step: int = 0) -> "PackRunner":
@@ -83,5 +83,5 @@ def merge(first: Outcome, second: Outcome) -> Outcome:
 
 def means(outcome: Outcome) -> dict[str, float]:
     """`loss`, its terms if there are several, and the metrics."""
-    terms, metrics = ({name: float(a.compute()) for name, a in group.items() if a.count} for group in outcome)
+    terms, metrics = ({name: float(a.compute()) for name, a in group.items() if a.count} for group in outcome[:2])
     return {"loss": sum(terms.values())} | (terms if len(outcome.terms) > 1 else {}) | metrics

@@ -12,9 +12,10 @@ from vlp_jax.data.layout import Pack
 from vlp_jax.models.parameters import Params
 from vlp_jax.nn.attention import Attend
 from vlp_jax.nn.plain import plain_attention
+from vlp_jax.train.extra_losses import ExtraLosses
 from vlp_jax.train.mesh import AXIS, pack_numbers
-from vlp_jax.train.recipe import Encoded, Loss, Objective, Outcome, Training
-from vlp_jax.train.sharding import usable
+from vlp_jax.train.recipe import Encoded, Objective, Outcome, Training
+from vlp_jax.train.sharding import Opened, usable
 
 _Weighing = Callable[[dict[str, jax.Array]], dict[str, jax.Array]]  # from each term's counts by pack, to its weights
 
@@ -30,6 +31,7 @@ class StepGradient:
     axes: dict[str, int] = dataclasses.field(default_factory=dict)  # of the parameters that a device has a slice of
     remat: bool = False
     attend: Attend = plain_attention
+    extra_losses: ExtraLosses = dataclasses.field(default_factory=ExtraLosses)
 
     def __call__(self, params: Params, step: jax.Array, scale: jax.Array, packs: Pack) -> tuple[Params, Outcome]:
         # Marking the parameters as varying keeps `grad` from summing over devices once per pack.
@@ -47,7 +49,7 @@ class StepGradient:
         trainable = {path: params[path] for path in self.trainable}
         numbers = pack_numbers(packs)
 
-        def on_pack(function: Loss | Callable[..., Encoded]) -> Callable[..., Any]:
+        def on_pack(function: Callable[[Params, Pack, Training], Any]) -> Callable[..., Any]:
             @jax.jit  # So that the model is traced once, although it is used twice.
             def run(trainable: Params, number: jax.Array, pack: Pack) -> Any:
                 return function(given(params | trainable), pack, Training.of(self.seed, step, number))
@@ -57,16 +59,20 @@ class StepGradient:
         def weigh(counts: dict[str, jax.Array]) -> dict[str, jax.Array]:
             return {name: scale / self._divisors(per_pack) for name, per_pack in counts.items()}
 
+        def loss(weights: Params, pack: Pack, training: Training) -> Outcome:
+            return self.extra_losses.added(self.objective.loss(weights, pack, training), Opened(weights), step)
+
         if contrast := self.objective.contrast:
 
             def compare(trainable: Params, everyone: Encoded, number: jax.Array) -> Outcome:
-                return contrast.compare(given(params | trainable), everyone, number)
+                weights = given(params | trainable)
+                return self.extra_losses.added(contrast.compare(weights, everyone, number), Opened(weights), step)
 
             if (advance := contrast.advance) and len(numbers) > 1:
                 frozen = {path: value for path, value in params.items() if path not in trainable}
                 packs = jax.lax.map(lambda pack: advance(given(frozen), pack, self.trainable), packs)
             return _cached(on_pack(contrast.encode), compare, weigh, trainable, numbers, packs)
-        return _accumulated(on_pack(self.objective.loss), weigh, trainable, numbers, packs)
+        return _accumulated(on_pack(loss), weigh, trainable, numbers, packs)
 
     def _divisors(self, counts: jax.Array) -> jax.Array:
         """What to divide each of this device's packs' totals by."""

@@ -46,6 +46,11 @@ class Outcome(NamedTuple):
 
     terms: dict[str, Average]  # The loss is the sum of their means. A weighted term scales its total.
     metrics: dict[str, Average]
+    outputs: Mapping[str, jax.Array] | None = None  # For `extra_losses`: a row for each scored thing, and `real`.
+
+    def sums(self) -> "Outcome":
+        """The part that can be added up over packs."""
+        return Outcome(self.terms, self.metrics)
 
 
 Loss = Callable[[Params, Pack, Training | None], Outcome]

@@ -1,5 +1,6 @@
 """The settings that every recipe has. Each is declared once, with its default, its limits and its meaning."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -79,6 +80,19 @@ class BestSettings(Section):
     patience_fraction: float | None = Field(None, gt=0, description="If set, decides `best.patience` from `steps`.")
 
 
+def name_of(function: Any) -> str:
+    """How a workdir records a user's function or class. It is never looked up by that name."""
+    return getattr(function, "__name__", None) or name_of(getattr(function, "func", type(function)))
+
+
+class ExtraLoss(Section):
+    function: Annotated[Callable[..., Any], pydantic.PlainSerializer(name_of, when_used="json")] = Field(
+        description="A Python function of a pack's forward pass, whose mean is added to the loss."
+    )
+    weight: float = Field(1.0, description="Multiplies it. With 0, it is only logged.")
+    objectives: Annotated[tuple[str, ...], CommaList] = Field((), description="Those it is added to; if empty, all.")
+
+
 class Settings(Section):
     recipe: str = Field(description="What to train.")
     seed: int = Field(0, ge=0, lt=2**31, description="Fixes every random choice.")
@@ -106,6 +120,7 @@ class Settings(Section):
         ("test",), description="Also evaluated at the end, where the data has them; `all` for every one but `train`."
     )
     final_checkpoint: Literal["last", "best"] = Field("last", description="Whose scores close the run.")
+    extra_losses: dict[str, ExtraLoss] = {}  # noqa: RUF012
     data: DataSettings = DataSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     stability: StabilitySettings = StabilitySettings()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -60,3 +61,20 @@ def usable(slices: Params, axes: dict[str, int], remat: bool, attend: Attend) ->
         deferred = Deferred(own, (AXIS, axes[path]) if path in axes else None, remat, attend)
         found[path] = deferred if is_in_block(path) and not plain else deferred.whole()
     return found
+
+
+class Opened(Mapping[str, jax.Array]):
+    """What `usable` gave, as plain arrays, for code that has none of our blocks. A slice is gathered when it is read."""
+
+    def __init__(self, params: Mapping[str, Any]) -> None:
+        self._params = params
+
+    def __getitem__(self, path: str) -> jax.Array:
+        value = self._params[path]
+        return value.whole() if isinstance(value, Deferred) else value
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._params)
+
+    def __len__(self) -> int:
+        return len(self._params)

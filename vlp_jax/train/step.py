@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from vlp_jax.data.layout import Pack
 from vlp_jax.models.parameters import Params
+from vlp_jax.train.extra_losses import ExtraLosses, check_objectives
 from vlp_jax.train.gradients import StepGradient
 from vlp_jax.train.kernels import chosen_attention
 from vlp_jax.train.mesh import AXIS, replicated
@@ -50,6 +51,7 @@ class Stepper:
     def __init__(
         self, objectives: Mapping[str, Objective], roles: Mapping[str, Role], settings: Settings, mesh: Mesh
     ) -> None:
+        check_objectives(settings.extra_losses, objectives)
         self._objectives, self._settings, self._mesh = objectives, settings, mesh
         self.layout = Layout(mesh, settings.fsdp, settings.remat)
         self._attend = chosen_attention(settings)
@@ -83,8 +85,9 @@ class Stepper:
         seed, divisor = self._settings.seed, self._settings.optimizer.pack_mean_divisor
         weights, layout, trainable = state.params | state.fixed, self.layout, tuple(self.trainable)
         axes = {path: axis for path, weight in weights.items() if (axis := layout.axis(weight.shape)) is not None}
+        extra_losses = ExtraLosses(objective, self._settings.extra_losses)
         on_device = StepGradient(
-            self._objectives[objective], trainable, seed, divisor, axes, layout.remat, self._attend
+            self._objectives[objective], trainable, seed, divisor, axes, layout.remat, self._attend, extra_losses
         )
         specs = layout.specs(weights)
         inputs, outputs = (specs, P(), P(), P(AXIS)), ({path: specs[path] for path in trainable}, P())

@@ -44,7 +44,11 @@ def outcome(
         f"{name}_acc": over(prediction.logits[name].argmax(1) == target["label"], target["known"])
         for name, target in pack["targets"].items()
     }
-    return Outcome(terms, metrics)
+    outputs = {"real": pack["width"] > 0}
+    for name, target in pack["targets"].items():
+        outputs[f"{name}_logits"] = prediction.logits[name]
+        outputs[f"{name}_labels"] = jnp.where(target["known"], target["label"], -1)
+    return Outcome(terms, metrics, outputs)
 
 
 def objective(model: Affection) -> Objective:

@@ -62,7 +62,8 @@ class VideoText:
         metrics["scale"] = jnp.broadcast_to(scale, size)
         if self.swap:
             metrics["swapped"] = (target_B2 != own_B[:, None]).mean(1)
-        return Outcome(terms, {name: over(values_B, real_B) for name, values_B in metrics.items()})
+        outputs = {"real": real_B} | {name: vector_CD[own_B] for name, vector_CD in vectors.items()}
+        return Outcome(terms, {name: over(values_B, real_B) for name, values_B in metrics.items()}, outputs)
 
     def targets(self, labels: dict[str, jax.Array], own_B: jax.Array, negative_BC: jax.Array) -> jax.Array:
         """The column that each pair should pick, from clip to caption and from caption to clip."""

@@ -69,7 +69,8 @@ class Matching:
             teacher_IB = packs.labels["teacher"][number]
             student_IB = i2t_BC[: len(teacher_IB), own_B]
             terms["distillation"] = _distilled(self.distiller, student_IB, teacher_IB, real_B)
-        return Outcome(terms, {"acc": over(right_B, real_B)})
+        text_BP, image_BP = (packs.vectors[name][number, :: self.group] for name in ("text", "regions"))
+        return Outcome(terms, {"acc": over(right_B, real_B)}, {"real": real_B, "text": text_BP, "image": image_BP})
 
     def _teacher_scores(self, distiller: Distiller, params: Params, pack: Pack) -> jax.Array:
         teacher, pair_B = distiller.variables(params), jnp.arange(0, len(pack["real"]), self.group)

@@ -14,6 +14,7 @@ def objective(model: Mabsa, name: str) -> Objective:
         labels, real_M = pack["labels"], pack["scored"]["real"]
         loss_M = kl_terms(logits_MC, labels).sum(-1) if name == "mrm" else cross_entropy(logits_MC, labels)
         right_M = ranks_first(logits_MC, labels.argmax(-1) if name == "mrm" else labels)
-        return Outcome({name: over(loss_M, real_M)}, {"acc": over(right_M, real_M)})
+        outputs = {"real": real_M, "logits": logits_MC, "labels": labels}
+        return Outcome({name: over(loss_M, real_M)}, {"acc": over(right_M, real_M)}, outputs)
 
     return Objective(loss)

@@ -69,4 +69,5 @@ def policy_outcome(log_prob_NS: jax.Array, pack: Pack) -> Outcome:
     judged, real_N = pack["judged"], pack["real"]
     loss_NS = -log_prob_NS * (judged["reward"] - judged["baseline"])
     metrics = {name: over(judged[name].mean(1), real_N) for name in ("reward", "baseline")}
-    return Outcome({"scst": over(loss_NS.mean(1), real_N)}, metrics)
+    outputs = {"real": real_N, "log_probs": log_prob_NS, "rewards": judged["reward"]}
+    return Outcome({"scst": over(loss_NS.mean(1), real_N)}, metrics, outputs)

@@ -21,7 +21,8 @@ def caption_objective(model: Oscar, smoothing: float, drop_ratio: float, drop_af
         term = over(loss_M, real_M)
         if training and drop_ratio:
             term = _without_worst(loss_M, real_M, drop_ratio, training.step > drop_after)
-        return Outcome({"caption": term}, {"acc": over(ranks_first(logits_MV, pack["labels"]), real_M)})
+        outputs = {"real": real_M, "logits": logits_MV, "labels": pack["labels"]}
+        return Outcome({"caption": term}, {"acc": over(ranks_first(logits_MV, pack["labels"]), real_M)}, outputs)
 
     return Objective(loss)
 
@@ -43,7 +44,8 @@ def match_objective(model: Oscar) -> Objective:
             loss_N, guess_N = (logits_NC[:, 0] - match_N) ** 2, logits_NC[:, 0] >= 0
         else:
             loss_N, guess_N = cross_entropy(logits_NC, match_N.astype(jnp.int32)), logits_NC.argmax(1) == 1
-        return Outcome({"match": over(loss_N, real_N)}, {"acc": over(guess_N == match_N, real_N)})
+        outputs = {"real": real_N, "logits": logits_NC, "labels": match_N.astype(jnp.int32)}
+        return Outcome({"match": over(loss_N, real_N)}, {"acc": over(guess_N == match_N, real_N)}, outputs)
 
     return Objective(loss)
 

@@ -28,8 +28,9 @@ def itm_objective(model: UniterWithHeads, ot_weight: float, ot_pos_only: bool) -
         logits_N2 = model.match_logits(states_TD[first_N] if ot_weight else states_TD)
         terms = {"itm": over(cross_entropy(logits_N2, match_N.astype(jnp.int32)), real_N)}
         metrics = {"acc": over(logits_N2.argmax(-1) == match_N, real_N)}
+        outputs = {"real": real_N, "logits": logits_N2, "labels": match_N.astype(jnp.int32)}
         if not ot_weight:
-            return Outcome(terms, metrics)
+            return Outcome(terms, metrics, outputs)
 
         real_NTR = pack["has_tokens"][:, :, None] & pack["has_regions"][:, None]
         distance_N = transport_distance(states_TD[token_slots(pack)], states_TD[region_slots(pack)], real_NTR)
@@ -37,7 +38,7 @@ def itm_objective(model: UniterWithHeads, ot_weight: float, ot_pos_only: bool) -
         if training:  # The original's validation loss leaves this term out.
             terms["ot"] = over(ot_weight * signed_N, real_N & (match_N | (not ot_pos_only)))
         parts = {"ot_loss": signed_N, "ot_pos": distance_N * match_N, "ot_neg": distance_N * ~match_N}
-        return Outcome(terms, metrics | {name: over(part_N, real_N) for name, part_N in parts.items()})
+        return Outcome(terms, metrics | {name: over(part_N, real_N) for name, part_N in parts.items()}, outputs)
 
     return _objective(model, outcome)
 
@@ -64,7 +65,8 @@ def nce_objective(model: UniterWithHeads, temperature: float) -> Objective:
             "l2": jnp.mean((query_MD - key_MD) ** 2, -1),
         }
         terms = {"mrm_nce": over(cross_entropy(logits_MK, own_M), real_M)}
-        return Outcome(terms, {name: over(value_M, real_M) for name, value_M in metrics.items()})
+        outputs = {"real": real_M, "logits": logits_MK, "labels": own_M}
+        return Outcome(terms, {name: over(value_M, real_M) for name, value_M in metrics.items()}, outputs)
 
     return _objective(model, outcome)
 
@@ -99,7 +101,8 @@ def hinge_terms(scores_GS: jax.Array, margin: float) -> jax.Array:
 
 def _ranked(scores_GS: jax.Array, real_G: jax.Array, margin: float) -> Outcome:
     beaten = over((scores_GS[:, :1] > scores_GS[:, 1:]).mean(1), real_G)
-    return Outcome({"rank": over(hinge_terms(scores_GS, margin).mean(1), real_G)}, {"acc": beaten})
+    terms = {"rank": over(hinge_terms(scores_GS, margin).mean(1), real_G)}
+    return Outcome(terms, {"acc": beaten}, {"real": real_G, "scores": scores_GS})
 
 
 def _objective(model: UniterWithHeads, outcome: Callable[[UniterWithHeads, Pack, bool], Outcome]) -> Objective:

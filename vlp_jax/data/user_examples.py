@@ -1,0 +1,79 @@
+"""Packs of the examples that a user's own recipe lists. All have one shape, so a pack is just so many rows."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from vlp_jax.data.layout import Pack, pad
+from vlp_jax.data.planning import PackShape, Rows
+from vlp_jax.data.streams import PackPlan
+from vlp_jax.errors import UserError
+
+_FINGERPRINTED = 64
+_NARROWER = {"float64": np.float32, "int64": np.int32, "uint64": np.uint32}  # as JAX would make them
+
+
+@dataclasses.dataclass(frozen=True)
+class ExampleTask:
+    examples: Sequence[Mapping[str, Any]]
+    size: int  # of a pack
+    origin: str
+
+    @functools.cached_property
+    def shape(self) -> PackShape:
+        return PackShape(self.size, {"rows": Rows(1, self.size)})
+
+    @functools.cached_property
+    def first(self) -> dict[str, np.ndarray]:
+        return self._read(0)
+
+    @property
+    def layout(self) -> dict[str, tuple[str, tuple[int, ...]]]:
+        return {name: (array.dtype.name, array.shape) for name, array in self.first.items()}
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Of an even sample, since the examples may be read from files one at a time."""
+        numbers = np.unique(np.linspace(0, len(self) - 1, _FINGERPRINTED, dtype=int))
+        return hashlib.sha256(b"".join(rows.tobytes() for rows in self._stacked(numbers).values())).hexdigest()
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def draw(self, examples: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        return {"example": examples, "rows": np.ones_like(examples)}
+
+    def load(self, plan: PackPlan, rng: np.random.Generator) -> Pack:
+        batch = {name: pad(rows, self.size, rows.dtype) for name, rows in self._stacked(plan.drawn["example"]).items()}
+        return {"batch": batch, "real": np.arange(self.size) < plan.examples}
+
+    def _stacked(self, numbers: np.ndarray) -> dict[str, np.ndarray]:
+        examples = {number: self._read(number) for number in numbers.tolist()}
+        for number, example in examples.items():
+            alike = example.keys() == self.first.keys() and all(
+                own.shape == self.first[name].shape and np.can_cast(own.dtype, self.first[name].dtype, "same_kind")
+                for name, own in example.items()
+            )
+            if not alike:
+                raise UserError(
+                    f"Example {number} of {self.origin} is {_described(example)}, and example 0 is "
+                    f"{_described(self.first)}. Give all the same keys, types and shapes, with padding if need be."
+                )
+        return {
+            name: np.array([one[name] for one in examples.values()], first.dtype) for name, first in self.first.items()
+        }
+
+    def _read(self, number: int) -> dict[str, np.ndarray]:
+        example = self.examples[number]
+        arrays = {name: np.asarray(value) for name, value in example.items()} if isinstance(example, Mapping) else {}
+        if not arrays or any(array.dtype.kind not in "biuf" for array in arrays.values()):
+            raise UserError(f"Example {number} of {self.origin} is not a dict of numbers and arrays. Make it one.")
+        return {name: own.astype(_NARROWER.get(own.dtype.name, own.dtype), copy=False) for name, own in arrays.items()}
+
+
+def _described(example: Mapping[str, np.ndarray]) -> str:
+    return ", ".join(f"{name}: {array.dtype}{list(array.shape)}" for name, array in example.items())
