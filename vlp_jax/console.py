@@ -5,7 +5,8 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TextIO
 
 from vlp_jax.errors import Stopped, UserError
 
@@ -17,9 +18,34 @@ class _Printer(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
-            print(f"warning: {record.getMessage()}", file=sys.stderr, flush=True)
+            _write(f"warning: {record.getMessage()}\n", sys.stderr)
         else:
-            print(record.getMessage(), flush=True)
+            _write(f"{record.getMessage()}\n", sys.stdout)
+
+
+def _write(text: str, stream: TextIO) -> bool:
+    """False if the reader, such as `head`, has gone. Whatever the stream gets after that is dropped."""
+    try:
+        print(text, end="", file=stream, flush=True)
+    except BrokenPipeError:
+        with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), stream.fileno())
+        return False
+    return True
+
+
+def print_results(lines: Callable[[], Iterable[str]]) -> None:
+    """Standard output carries these alone, for as long as it is read. Meanwhile messages go to standard error."""
+    results = sys.stdout
+    with contextlib.redirect_stdout(sys.stderr):
+        for line in lines():
+            if not _write(f"{line}\n", results):
+                return
+
+
+def printable(text: str) -> str:
+    """For one line of a terminal, or one cell of it."""
+    return "".join(c if c.isprintable() else " " for c in text)
 
 
 def run_command(command: Callable[[], None]) -> int:
@@ -32,20 +58,19 @@ def run_command(command: Callable[[], None]) -> int:
     log.addHandler(printer)
     try:
         command()
+        _write("", sys.stdout)  # Left to Python's own flush at exit, a closed pipe would be an error.
     except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
+        _write(f"error: {error}\n", sys.stderr)
         return 2
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
-        print(
-            f"error: {place}{error.strerror or error}. Check the path, its permissions and the free space.",
-            file=sys.stderr,
-        )
+        remedy = "Check the path, its permissions and the free space."
+        _write(f"error: {place}{error.strerror or error}. {remedy}\n", sys.stderr)
         return 2
     except Stopped as stop:
         return 128 + stop.signal
     except KeyboardInterrupt:
-        print("Interrupted. The same command continues from what was saved.", file=sys.stderr)
+        _write("Interrupted. The same command continues from what was saved.\n", sys.stderr)
         return 130
     finally:
         log.removeHandler(printer)

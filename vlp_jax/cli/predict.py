@@ -1,14 +1,12 @@
 """Caption photos, score photos or videos against sentences, find the aspects of posts, or judge idioms."""
 
 import argparse
-import contextlib
 import json
-import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from vlp_jax.console import print_results, printable
 from vlp_jax.errors import UserError
 
 _OPTIONS: dict[str, tuple[type, str]] = {
@@ -56,30 +54,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    results = sys.stdout
-    with contextlib.redirect_stdout(sys.stderr):  # Standard output carries the results alone.
-        try:
-            for text in [json.dumps(list(_rows(args)), indent=2)] if args.json else map(_lines, _rows(args)):
-                print(text, file=results, flush=True)
-        except BrokenPipeError:  # The reader, such as `head`, has enough. Python would flush once more as it exits.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), results.fileno())
+    print_results(lambda: [json.dumps(list(_rows(args)), indent=2)] if args.json else map(_lines, _rows(args)))
 
 
 def _lines(row: dict[str, Any]) -> str:
     if "aspects" in row:
         found = [[str(one["start"]), str(one["end"]), one["polarity"] or "-", one["term"]] for one in row["aspects"]]
-        return "\n".join("\t".join(map(_printable, [row["id"], *line])) for line in found or [[]])
+        return "\n".join("\t".join(map(printable, [row["id"], *line])) for line in found or [[]])
     if "idiom" in row:
         guesses = row["probabilities"] | ({"candidates": row["candidates"]} if row["candidates"] else {})
         lines = [[row["idiom"], head, *(f"{k} {p:.3f}" for k, p in each.items())] for head, each in guesses.items()]
-        return "\n".join([*("\t".join(map(_printable, line)) for line in lines), *filter(None, [row["tree"]])])
+        return "\n".join([*("\t".join(map(printable, line)) for line in lines), *filter(None, [row["tree"]])])
     if "video" in row:
         times = [row["video"], f"{row['start']:.2f}", f"{row['end']:.2f}"]
         lines = [[*times, f"{one['score']:.4f}", one["text"]] for one in row["scores"]]
-        return "\n".join("\t".join(map(_printable, line)) for line in lines)
+        return "\n".join("\t".join(map(printable, line)) for line in lines)
     cells = [row["caption"]] if "caption" in row else [f"{row['score']:.4f}", row["text"]]
     lines = [cells, *([other["caption"]] for other in row.get("others", ()))]
-    return "\n".join("\t".join(map(_printable, [row["image_id"], *line])) for line in lines)
+    return "\n".join("\t".join(map(printable, [row["image_id"], *line])) for line in lines)
 
 
 def _rows(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
@@ -158,7 +150,3 @@ def _captions(model: Any, names: Any, images: Any, options: dict[str, Any]) -> I
 
 def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
-
-
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else " " for c in text)

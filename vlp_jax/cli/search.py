@@ -1,14 +1,13 @@
 """Find an index's images or clips from a sentence, or its captions from an image or a clip."""
 
 import argparse
-import contextlib
 import dataclasses
 import json
-import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vlp_jax.console import log
+from vlp_jax.console import log, print_results, printable
 from vlp_jax.errors import UserError
 
 
@@ -31,23 +30,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from vlp_jax.data.frames import Span
-
     if (args.text is None) == (args.image is None):
         raise UserError('Give one query: a sentence, as in `vlp-jax search INDEX "a dog"`, or --image PHOTO.')
     if args.html and args.html.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--html is {args.html}. Give a file name that ends in .html.")
-    with contextlib.redirect_stdout(sys.stderr):  # Standard output carries the results alone.
-        hits = _search(args)
+    print_results(lambda: _lines(args, _search(args)))
+
+
+def _lines(args: argparse.Namespace, hits: list[Any]) -> Iterator[str]:
+    from vlp_jax.data.frames import Span
+
     if args.json:
         rows = [{"rank": rank} | dataclasses.asdict(hit) for rank, hit in enumerate(hits, 1)]
-        print(json.dumps(rows, indent=2, default=str))
+        yield json.dumps(rows, indent=2, default=str)
         return
     for rank, hit in enumerate(hits, 1):
         score = hit.score if hit.rerank_score is None else hit.rerank_score
         place = Span(str(hit.path), hit.start, hit.end) if hit.path else hit.image
-        label = str(hit.caption if args.image else place)
-        print(f"{rank:3}  {score:8.3f}  {''.join(c if c.isprintable() else ' ' for c in label)}")
+        yield f"{rank:3}  {score:8.3f}  {printable(str(hit.caption if args.image else place))}"
 
 
 def _search(args: argparse.Namespace) -> list[Any]:
