@@ -15,9 +15,16 @@ def test_a_failed_output_leaves_the_old_one_and_nothing_else(tmp_path):
 
 
 def test_text_stays_text_in_a_spreadsheet(tmp_path):
-    files.write_text(tmp_path / "t.csv", files.csv_text([("=1+1", "@a", "é,\n-")]))
+    cells = ["=1+1", "@a", " +1", '"=1"', "\uff1d1", "a;=1", "é,\n-", "a-b=c", "", -0.5]
+    files.write_text(tmp_path / "t.csv", files.csv_text([cells]))
     with (tmp_path / "t.csv").open(encoding="utf-8-sig", newline="") as file:
-        assert list(csv.reader(file)) == [["'=1+1", "'@a", "é,\n-"]]
+        (row,) = csv.reader(file)
+    assert row == ["'=1+1", "'@a", "' +1", '\'"=1"', "'\uff1d1", "a;'=1", "é,\n'-", "a-b=c", "", "-0.5"]
+
+
+def test_json_keeps_a_path_that_is_not_utf_8(tmp_path):
+    files.write_json(tmp_path / "a.json", value := {"folder": b"caf\xe9".decode(errors="surrogateescape")})
+    assert files.read_json_object(tmp_path / "a.json") == value
 
 
 def test_a_later_format_is_refused():

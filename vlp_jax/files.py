@@ -1,4 +1,4 @@
-"""Outputs that appear whole or not at all, versioned JSON, and the cache folder."""
+"""Outputs that appear whole or not at all, text and JSON files, and the cache folder."""
 
 import contextlib
 import csv
@@ -7,15 +7,19 @@ import fcntl
 import io
 import json
 import os
+import re
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from vlp_jax.errors import UserError
 
 _UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP)
+# Where a cell could start and be a formula. In many countries a spreadsheet cuts every line at its semicolons.
+_FORMULA = re.compile(r'(?:^|(?<=[;\t\r\n]))(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])')
+_SPELT_VALUE = re.compile(r"true|false|null|-?(0|[1-9]\d{0,17})(\.\d+)?(e[-+]?\d{1,2})?", re.ASCII)
 
 
 def cache_dir(topic: str) -> Path:
@@ -74,7 +78,7 @@ def require_vacant(folder: Path) -> None:
 def write_text(path: Path, text: str, durable: bool = False) -> None:
     """A `durable` file is on the disk before it appears, and so is whole even after a power cut."""
     with staged(path) as draft:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")  # A path may hold any bytes.
         if durable:
             flush(draft)
 
@@ -95,23 +99,74 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
+def cell_text(text: str) -> str:
+    """With an apostrophe before whatever a spreadsheet could take for a formula."""
+    return _FORMULA.sub("'", text)
+
+
 def csv_text(rows: Iterable[Iterable[str | float]]) -> str:
-    """Safe in a spreadsheet: an apostrophe keeps text from being a formula, and a BOM tells that it is not ASCII."""
-    text, signs = io.StringIO(), tuple("=+-@\t\r")
-    csv.writer(text).writerows([f"'{c}" if isinstance(c, str) and c.startswith(signs) else c for c in r] for r in rows)
+    """Safe in a spreadsheet: text stays text, and a BOM tells that it is not ASCII."""
+    text = io.StringIO()
+    csv.writer(text).writerows([cell_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
     return "\ufeff" * (not text.getvalue().isascii()) + text.getvalue()
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
+def read_unicode(path: Path) -> str:
+    """UTF-8, 16 or 32, without its byte order mark and with "\\n" for every line ending. Nothing else is changed."""
     try:
-        value = json.loads(path.read_bytes())  # Given bytes, json detects UTF-16 and skips a BOM.
+        data = path.read_bytes()
+        return with_newlines(data.decode(json.detect_encoding(data)))  # which tells those apart in any text
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except ValueError as error:
+    except UnicodeDecodeError as error:
+        line = 1 + error.object.count(b"\n", 0, error.start)
+        raise UserError(f"{path}, line {line}: this is not Unicode text. Save the file as UTF-8.") from error
+
+
+def with_newlines(text: str) -> str:
+    return re.sub(r"\r{1,2}\n|\r", "\n", text) if "\r" in text else text
+
+
+class RepeatedKeyError(ValueError):
+    pass
+
+
+def unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Makes a JSON object. Of two values for one key, `json` would quietly keep the last."""
+    if len(fields := dict(pairs)) < len(pairs):
+        for key, value in pairs:
+            if value is not fields[key] and value != fields[key]:
+                raise RepeatedKeyError(f'"{key[:80]}" is given twice. Give it once; several values go in one list.')
+    return fields
+
+
+def read_json(path: Path, make_object: Callable[[list[tuple[str, Any]]], Any] | None = unrepeated) -> Any:
+    try:
+        return json.loads(read_unicode(path), object_pairs_hook=make_object)
+    except RepeatedKeyError as error:
+        raise UserError(f"{path}: {error}") from error
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}. Repair it, or restore it from a copy.") from error
-    if not isinstance(value, dict):
+
+
+def read_json_object(path: Path, huge: bool = False) -> dict[str, Any]:
+    """A `huge` one is a program's list of millions, and is not searched for repeated keys."""
+    if not isinstance(value := read_json(path, None if huge else unrepeated), dict):
         raise UserError(f"{path} must hold a JSON object. Repair it, or restore it from a copy.")
     return value
+
+
+def read_options(path: Path) -> dict[str, Any]:
+    """The JSON config of a model or tokeniser. "12" and 12.0 are 12 there, and "False" is false."""
+
+    def meant(key: str, value: Any) -> Any:
+        if isinstance(value, dict) and key.endswith(("config", "cfg")):
+            return {name: meant(name, inner) for name, inner in value.items()}
+        if isinstance(value, str) and _SPELT_VALUE.fullmatch(spelt := value.strip().lower()):
+            value = json.loads(spelt)
+        return int(value) if isinstance(value, float) and value.is_integer() else value
+
+    return meant("config", read_json_object(path))
 
 
 def format_stamp(name: str, version: int) -> dict[str, Any]:

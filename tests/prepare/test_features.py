@@ -160,9 +160,11 @@ def test_parts_in_any_order_give_the_same_data_set(command, tmp_path, capsys, mo
         assert capsys.readouterr().out.rstrip().endswith(f"too: {waiting}") and not (tmp_path / "out").exists()
     assert cli.main([*arguments, "--part=1/3", "--seed=1"]) == 2
     assert cli.main([*arguments, "--part=3/3"]) == 2
+    assert [cli.main([*arguments, "--part=98/99", f"--seed={seed}"]) for seed in (0, 1)] == [0, 2]
     assert cli.main([*arguments, "--part=1/3"]) == 0
     assert cli.main([*arguments, "--part=98/99"]) == 0 and "nothing to write" in capsys.readouterr().out
-    assert cli.main([*arguments, "--part=1/3"]) == 2 and "already exists" in capsys.readouterr().err
+    for flags in (["--part=1/3"], ["--part=98/99", "--seed=1"], ["--part=98/99", f"--out={tmp_path}/npz"]):
+        assert cli.main([*arguments, *flags]) == 2 and "already exists" in capsys.readouterr().err
     for name in ("dataset.json", "skipped.csv"):
         assert (tmp_path / "out" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["captions.csv", "npz", "out", "whole"]

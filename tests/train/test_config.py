@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from vlp_jax.catalogue import RECIPES
+from vlp_jax.errors import UserError
 from vlp_jax.main import main
 from vlp_jax.models.parameters import shapes_of
 from vlp_jax.nn.block import is_in_block
@@ -111,6 +112,21 @@ def test_a_fault_in_a_config_file_names_its_line(tmp_path, capsys):
     (tmp_path / "mine.py").write_bytes(b"\xef\xbb\xbfdef get_config():\r\n    return undefined\r\n")
     assert main([f"--config={tmp_path / 'mine.py'}"]) == 2
     assert "mine.py, line 2: NameError" in capsys.readouterr().err
+
+
+def test_a_checkouts_path_finds_the_shipped_config_unless_that_file_is_there(tmp_path, monkeypatch, messages):
+    monkeypatch.chdir(tmp_path)
+    assert read_config("configs/retrieval.py:base", {}) == read_config("retrieval:base", {})
+    assert "the one that comes with vlp-jax" in messages.text
+    (tmp_path / "configs").mkdir()
+    (tmp_path / "configs/retrieval.py").write_text("def get_config(): return {'seed': 7}")
+    assert read_config("configs/retrieval.py", {}) == {"seed": 7}
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert read_config("~/configs/retrieval.py", {}) == {"seed": 7}
+    (tmp_path / "theirs.json").write_text("{}")
+    for spec, message in (("mine/retrieval.py", "neither a file"), ("theirs.json", "vlp-jax migrate")):
+        with pytest.raises(UserError, match=message):
+            read_config(spec, {})
 
 
 def test_the_manual_lists_every_setting_and_no_other():

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a folder of photos or videos, or what data.path takes")
     parser.add_argument("--out", metavar="INDEX", type=Path, required=True, help="the index folder to create")
     parser.add_argument("--split", action="append", default=[], help="only this split of a data set; may be repeated")
-    parser.add_argument("--captions", metavar="FILE", type=Path, help="further sentences to index, one on each line")
+    parser.add_argument("--captions", metavar="FILE", type=Path, help="further sentences: one on each line, or a table")
     parser.add_argument("--approximate", action="store_true", help="also build FAISS graphs (the faiss extra)")
     parser.add_argument("--channels", choices=("bgr", "rgb"), type=str.lower, help="of CLIP4MC's pickles")
 

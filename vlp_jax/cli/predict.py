@@ -34,7 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     scoring = parser.add_argument_group("with a retrieval, video, aspect or idiom model")
     scoring.add_argument("--text", action="append", default=[], help="a sentence, post or idiom; may be repeated")
-    scoring.add_argument("--texts", metavar="FILE", type=Path, help="further ones, one on each line")
+    scoring.add_argument("--texts", metavar="FILE", type=Path, help="further ones: one on each line, or a table")
+    scoring.add_argument("--encoding", metavar="NAME", help="of a file of those, such as gbk, if it is not Unicode")
     posts = parser.add_argument_group("with an aspect model, which also takes --num-beams (default: 4)")
     posts.add_argument("--image", action="append", default=[], help="the photo of each --text")
     posts.add_argument("--images", metavar="DIR", type=Path, help="the photos of a file of posts (default: beside it)")
@@ -47,7 +48,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     videos.add_argument("--plot", metavar="FILE", type=Path, help="also draw the scores, as PNG, SVG or PDF")
     idioms = parser.add_argument_group("with an idiom model")
     idioms.add_argument("--context", action="append", default=[], help="a passage that uses each --text")
-    idioms.add_argument("--encoding", metavar="NAME", help="of a file of idioms (default: Unicode, else GBK)")
     captioning = parser.add_argument_group("with a caption model")
     for name, (kind, meaning) in _OPTIONS.items():
         captioning.add_argument(_flag(name), type=kind, metavar="N" if kind is int else "X", help=meaning)
@@ -77,8 +77,8 @@ def _lines(row: dict[str, Any]) -> str:
 def _rows(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     from vlp_jax import search
     from vlp_jax.cli import predict_aspects, predict_idioms, predict_videos
+    from vlp_jax.data.annotations.texts import read_sentences
     from vlp_jax.search.batches import named_batches
-    from vlp_jax.search.collection import read_sentences
     from vlp_jax.train.mesh import tune_process
 
     tune_process()
@@ -98,9 +98,10 @@ def _rows(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
             raise UserError(f"{_flag(others[0])} is not for idiom models such as {args.model}. Remove it.")
         yield from predict_idioms.rows(model, args)
         return
-    if args.context or args.encoding:
-        raise UserError(f"--context and --encoding are for idiom models, and {args.model} is not one. Remove them.")
-    texts = args.text + (read_sentences(args.texts) if args.texts else [])
+    if args.context:
+        raise UserError(f"--context is for idiom models, and {args.model} is not one. Remove it.")
+    of_lines = args.texts and not isinstance(model, search.AspectModel)  # That one keeps their spaces.
+    texts = args.text + (read_sentences(args.texts, args.encoding) if of_lines else [])
     if isinstance(model, search.VideoModel):
         if others:
             raise UserError(f"{_flag(others[0])} is not for video models such as {args.model}. Remove it.")

@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from vlp_jax.data.annotations.texts import read_texts
 from vlp_jax.errors import UserError
 from vlp_jax.search.aspects import AspectModel, post_of, text_of
-from vlp_jax.search.collection import read_lines
 from vlp_jax.search.post_files import Posted, PostReader
 
 _BATCH = 64
@@ -21,7 +21,9 @@ def rows(model: AspectModel, args: argparse.Namespace) -> Iterator[dict[str, Any
     )
     if given and options:
         raise UserError("Given aspects are judged without a search. Remove --num-beams and --unconstrained.")
-    reader = PostReader(model, args.split, args.images, args.no_images, given)
+    reader = PostReader(
+        model, args.split, args.images and args.images.expanduser(), args.no_images, given, args.encoding
+    )
     posts = itertools.chain(_typed(args, given), *map(reader.posts_in, args.sources))
     while batch := list(itertools.islice(posts, _BATCH)):
         own, images = zip(*batch, strict=True)
@@ -35,7 +37,7 @@ def _typed(args: argparse.Namespace, given: bool) -> list[Posted]:
     """A line of --texts has its number, and is kept as it is, so that ids and offsets hold in that file."""
     if args.text and args.texts:
         raise UserError("--text and --texts would number their posts alike. Give one of them.")
-    texts = read_lines(args.texts) if args.texts else dict(enumerate(args.text, 1))
+    texts = read_texts(args.texts, args.encoding) if args.texts else dict(enumerate(args.text, 1))
     if not texts and not args.sources:
         raise UserError(f'{args.model} reads posts. Give --text "The soup was great", or a file of posts.')
     if args.image and args.no_images:

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "annotations",
         metavar="ANNOTATIONS",
-        help="a Karpathy or COCO JSON, CSV, TSV or JSON Lines file, a TensorFlow Datasets name, "
+        help="a CSV, TSV, Excel, JSON or JSON Lines file, such as Karpathy's or COCO's, a TensorFlow Datasets name, "
         "a folder of posts with train.json, dev.json and test.json, a WebVTT or SRT file, "
         "a folder of videos with their transcripts, or a lexicon of idioms",
     )

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import itertools
 import json
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ import numpy as np
 import tokenizers
 
 from vlp_jax import files
+from vlp_jax.console import log
 from vlp_jax.errors import UserError
 
 VOCAB, MERGES = "vocab.json", "merges.txt"
@@ -56,9 +58,7 @@ class BytePairs(PairVocabulary):
     @functools.cached_property
     def _word_pieces(self) -> Callable[[str], list[int]]:
         """Training reads a post again in every epoch, and a call of the engine costs more than all the rest."""
-        return functools.lru_cache(_REMEMBERED_WORDS)(
-            lambda word: self.encode(" " + word.encode(errors="replace").decode())
-        )
+        return functools.lru_cache(_REMEMBERED_WORDS)(lambda word: self.encode(_spaced(word)))
 
     @functools.cached_property
     def _engine(self) -> tokenizers.Tokenizer:
@@ -77,9 +77,11 @@ class Listed(NamedTuple):
         """The pieces in the order of their ids; none unless those count up from 0."""
         ids = self.ids
         numbered = isinstance(ids, dict) and {str(number) for number in ids.values()} == set(map(str, range(len(ids))))
-        return tuple(sorted(ids, key=ids.__getitem__)) if numbered else ()
+        return tuple(sorted(ids, key=lambda piece: int(ids[piece]))) if numbered else ()
 
     def pairs(self) -> tuple[tuple[str, str], ...]:
+        if isinstance(self.ids, dict) and not self.vocab():
+            raise UserError(f"{self.origin}: the ids do not count up from 0 as whole numbers. Restore it from a copy.")
         pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in self.merges]
         for number, pair in enumerate(pairs, 1):
             if len(pair) != 2 or not all(piece in self.ids for piece in (*pair, "".join(pair))):
@@ -92,8 +94,10 @@ class Listed(NamedTuple):
 def read_listed(find: Callable[[str], Path | None]) -> Listed | None:
     """The vocabulary among a model's files, or None if there is none."""
     if (path := find(VOCAB)) and (listed := find(MERGES)):
-        lines = listed.read_bytes().decode("utf-8-sig", errors="replace").replace("\r", "").split("\n")
-        return Listed(files.read_json_object(path), [m for m in lines if m and not m.startswith("#version")], path)
+        lines = (line.split() for line in files.read_unicode(listed).split("\n") if not line.startswith("#version"))
+        if not (merges := list(filter(None, lines))):
+            log.warning(f"{listed} lists no merges, so every byte is a piece. If it was cut off, copy it again.")
+        return Listed(files.read_json_object(path), merges, path)
     model = files.read_json_object(path).get("model") if (path := find("tokenizer.json")) else None
     if path and isinstance(model, dict) and "merges" in model:
         return Listed(model.get("vocab"), model["merges"], path)
@@ -111,9 +115,13 @@ def learn_byte_pairs(words: Iterable[str], size: int = 2000) -> BytePairs:
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=size, special_tokens=list(_FIRST), initial_alphabet=alphabet, show_progress=False
     )
-    engine.train_from_iterator((" " + word.encode(errors="replace").decode() for word in words), trainer)
+    engine.train_from_iterator(map(_spaced, words), trainer)
     model = json.loads(engine.to_str())["model"]
     return _checked(Listed(model["vocab"] | {_LAST: len(model["vocab"])}, model["merges"], "The learnt tokeniser"))
+
+
+def _spaced(word: str) -> str:
+    return " " + unicodedata.normalize("NFC", word).encode(errors="replace").decode()
 
 
 def _with_bytes(model: Any) -> tokenizers.Tokenizer:

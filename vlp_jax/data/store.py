@@ -25,6 +25,7 @@ MANIFEST = "dataset.json"
 IDIOMS = "idioms"  # the kind of features of a data set that has idioms in place of images
 _WITHOUT_IMAGES = {frames.KIND: (3, "video clips", "clip4mc"), IDIOMS: (4, "idioms", "affection")}
 _IMAGES, _CAPTIONS, _SUMMARY = "images.array_record", "captions.array_record", "shard.json"
+_JOB = "job.json"
 _BARE = "posts_without_regions"  # Only a shard or split of posts has this key.
 # Per process. Opening a shard costs as much as ten reads, but a process may often open only 1,024 files.
 _OPEN_SHARDS = min(2048, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
@@ -62,18 +63,15 @@ class DatasetWriter:
         files.require_vacant(out)
         if out.resolve().is_mount():
             raise UserError(f"{out} is a mount point, which cannot be replaced. Give a new folder inside it.")
-        self._out, self._features = out.resolve(), features
-        self.folder = self._out.with_name(self._out.name + ".partial")
-        self._job_file = self.folder / "job.json"
+        self._out, self._features, self._job = out.resolve(), features, job
+        self.folder = partial_folder(out)
+        self._job_file = self.folder / _JOB
         if not self._job_file.exists():
             files.require_vacant(self.folder)
             with files.staged(self.folder) as draft:
                 files.write_json(draft / self._job_file.name, {"job": job})
         elif files.read_json_object(self._job_file).get("job") != job:
-            raise UserError(
-                f"{self.folder} holds unfinished work on other inputs or settings. "
-                "Repeat the earlier command to finish it, or delete that folder."
-            )
+            raise _other_work(self.folder)
 
     def start_afresh(self) -> None:
         for split in filter(Path.is_dir, list(self.folder.iterdir())):
@@ -129,7 +127,12 @@ class DatasetWriter:
                     splits[split][_BARE] = sum(summary[_BARE] for summary in summaries)
         other = _WITHOUT_IMAGES.get(self._features.kind)
         version = other[0] if other else 1 + any(_BARE in entry for entry in splits.values())
-        manifest = {"features": dataclasses.asdict(self._features), "images": images, "splits": splits}
+        manifest = {
+            "features": dataclasses.asdict(self._features),
+            "images": images,
+            "splits": splits,
+            "job": self._job,
+        }
         files.write_json(self.folder / MANIFEST, files.format_stamp("dataset", version) | manifest)
         for abandoned in self.folder.glob("*/.*.tmp"):
             shutil.rmtree(abandoned)
@@ -194,7 +197,7 @@ class Split:
 class Dataset:
     def __init__(self, root: Path) -> None:
         if not (root / MANIFEST).is_file():
-            unfinished = root.resolve().with_name(root.resolve().name + ".partial").exists()
+            unfinished = partial_folder(root).exists()
             remedy = "Its preparation is unfinished: run the same" if unfinished else "Make one with the"
             raise UserError(f"{root} is not a data set: it has no {MANIFEST}. {remedy} `vlp-jax prepare` command.")
         manifest = files.read_json_object(root / MANIFEST)
@@ -229,6 +232,35 @@ class Dataset:
 def is_prepared(folder: Path) -> bool:
     """Karpathy's annotations are called dataset.json too, and often lie among the photos."""
     return (folder / MANIFEST).is_file() and any(folder.glob(f"*/00000/{_SUMMARY}"))
+
+
+def partial_folder(out: Path) -> Path:
+    return out.resolve().with_name(out.resolve().name + ".partial")
+
+
+def require_free_or_own(out: Path, job: str) -> None:
+    """Refuses `out` unless nothing is there but this job's work, finished or not. Others may be writing it."""
+    if _job_in(partial_folder(out) / _JOB) not in (None, job):
+        raise _other_work(partial_folder(out))
+    try:
+        files.require_vacant(out)
+    except UserError:
+        if _job_in(out / MANIFEST) != job:
+            raise
+
+
+def _job_in(path: Path) -> object:
+    try:
+        return files.read_json_object(path).get("job")
+    except UserError:
+        return None
+
+
+def _other_work(folder: Path) -> UserError:
+    return UserError(
+        f"{folder} holds unfinished work on other inputs or settings. "
+        "Repeat the earlier command to finish it, or delete that folder."
+    )
 
 
 def _existing_folder(name: str | None) -> Path | None:

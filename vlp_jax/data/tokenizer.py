@@ -4,12 +4,15 @@ import collections
 import dataclasses
 import functools
 import hashlib
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import tokenizers
 
 from vlp_jax import files
+from vlp_jax.console import log
+from vlp_jax.data.byte_pairs import Listed
 from vlp_jax.errors import UserError
 
 _VOCAB, _OPTIONS = "vocab.txt", "tokenizer_config.json"
@@ -47,7 +50,8 @@ class WordPiece:
         engine = tokenizers.Tokenizer(tokenizers.models.WordPiece(self.ids, unk_token="[UNK]"))
         engine.normalizer = _normalizer(self.lowercase, self.strip_accents)
         engine.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
-        return lambda texts: [encoding.ids for encoding in engine.encode_batch_fast(list(texts))]
+        composed = functools.partial(unicodedata.normalize, "NFC")  # A cased vocabulary has its accents so.
+        return lambda texts: [encoding.ids for encoding in engine.encode_batch_fast(list(map(composed, texts)))]
 
     def decode(self, ids: Iterable[int]) -> str:
         """Readable text, though not always the original: spaces, and perhaps case, are lost in encoding."""
@@ -64,15 +68,18 @@ def read_tokenizer(find: Callable[[str], Path | None], vocab_file: Path | None =
         vocab = _read_lines(path)
     elif path := find("tokenizer.json"):
         model = files.read_json_object(path).get("model")
-        ids = model.get("vocab") if isinstance(model, dict) else None
-        vocab = tuple(sorted(ids, key=ids.__getitem__)) if isinstance(ids, dict) else ()
+        vocab = Listed(model.get("vocab") if isinstance(model, dict) else None, (), path).vocab()
     else:
         return None
     if lacking := [name for name in _SPECIALS if name not in vocab]:
         raise UserError(f"{path} is not a BERT vocabulary: it lacks {', '.join(lacking)}. Give a WordPiece vocab.txt.")
-    options = files.read_json_object(found) if (found := find(_OPTIONS)) else {}
+    options = files.read_options(found) if (found := find(_OPTIONS)) else {}
+    for key in ("do_lower_case", "strip_accents"):
+        if options.get(key) not in (None, True, False):
+            raise UserError(f"{found}: {key} is {options[key]!r:.40}. Write true or false.")
     cased = any(piece.isascii() and piece.isalpha() and not piece.islower() for piece in vocab)
-    return WordPiece(vocab, options.get("do_lower_case", not cased), options.get("strip_accents"))
+    stripped = options.get("strip_accents")
+    return WordPiece(vocab, bool(options.get("do_lower_case", not cased)), None if stripped is None else bool(stripped))
 
 
 def learn_tokenizer(texts: Iterable[str], most_words: int = 8000) -> WordPiece:
@@ -86,15 +93,22 @@ def learn_tokenizer(texts: Iterable[str], most_words: int = 8000) -> WordPiece:
     return WordPiece((*_SPECIALS, *characters, *(f"##{c}" for c in characters), *words), lowercase=True)
 
 
+def fewest_pieces(text: str) -> int:
+    """With any vocabulary, each word, punctuation mark and Chinese character is at least one piece."""
+    cleaned = _normalizer(True, None).normalize_str(text)
+    return len(tokenizers.pre_tokenizers.BertPreTokenizer().pre_tokenize_str(cleaned))
+
+
 def _normalizer(lowercase: bool, strip_accents: bool | None) -> tokenizers.normalizers.Normalizer:
     return tokenizers.normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strip_accents)
 
 
 def _read_lines(path: Path) -> tuple[str, ...]:
-    data = path.read_bytes()
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
     # Not splitlines(): the Chinese vocabulary has U+2028 as a piece.
-    return tuple(line.strip(" \t") for line in text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n").split("\n"))
+    vocab = tuple(line.strip(" \t") for line in files.read_unicode(path).rstrip("\n \t").split("\n"))
+    if "" in vocab[:-1]:
+        log.warning(
+            f"{path}, line {vocab.index('') + 1} is blank, and counts as a piece. "
+            "Unless the model was trained so, delete it: it shifts the ids of all later pieces."
+        )
+    return vocab

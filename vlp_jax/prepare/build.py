@@ -16,7 +16,7 @@ from vlp_jax.console import log
 from vlp_jax.data.annotations.entries import Entry
 from vlp_jax.data.frames import Frames
 from vlp_jax.data.regions import FeatureInfo, Regions
-from vlp_jax.data.store import CaptionedImage, Dataset, DatasetWriter
+from vlp_jax.data.store import CaptionedImage, Dataset, DatasetWriter, require_free_or_own
 from vlp_jax.errors import some
 from vlp_jax.prepare.settings import WHOLE, Part, SplitSettings
 from vlp_jax.prepare.splits import draw_splits, has_splits, keep_splits
@@ -66,11 +66,13 @@ def write_part(
 ) -> Dataset | None:
     """The part that ends last finishes the data set. Those before it get None."""
     shards = _cut(splits, source.shard_limit)
+    job = _job(source, shards)
     if part.number >= max(1, len(shards)):  # The others may have finished already.
+        require_free_or_own(out, job)
         log.info(f"There are only {len(shards)} shards, so this part has nothing to write.")
         return None
     files.require_vacant(out)
-    job, refusal = _job(source, shards), f"Another run is writing {out}. Wait for it to end, or choose another --out."
+    refusal = f"Another run is writing {out}. Wait for it to end, or choose another --out."
     with files.locked(_lock(out, f"{part.number}-of-{part.count}"), refusal):
         with files.locked(_lock(out, "turn")):
             writer = DatasetWriter(out, source.features, job)

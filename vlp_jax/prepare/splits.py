@@ -1,6 +1,7 @@
 """Divides images into splits."""
 
 import hashlib
+import unicodedata
 from collections.abc import Sequence
 
 from vlp_jax.data.annotations.entries import SPLITS, Entry
@@ -21,7 +22,11 @@ def keep_splits(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
 
 def draw_splits(entries: Sequence[Entry], settings: SplitSettings) -> dict[str, list[Entry]]:
     """The draw depends on the seed and the images' names, and not on their order."""
-    rest = sorted(entries, key=lambda entry: hashlib.sha256(f"{settings.seed}/{entry.name}".encode()).digest())
+
+    def lot(entry: Entry) -> bytes:
+        return hashlib.sha256(unicodedata.normalize("NFC", f"{settings.seed}/{entry.name}").encode()).digest()
+
+    rest = sorted(entries, key=lot)
     held_out = {}
     for name, fraction in (("val", settings.val_fraction), ("test", settings.test_fraction)):
         wanted = max(1, round(fraction * len(entries))) if fraction else 0

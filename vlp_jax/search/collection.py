@@ -1,11 +1,9 @@
 """What an index is made from: photos, a data set, and further sentences."""
 
-import os
 from pathlib import Path
 
 from vlp_jax.console import log
 from vlp_jax.data import demo
-from vlp_jax.data.annotations.decoding import read_text
 from vlp_jax.data.annotations.folder import IMAGE_FILE, files_below
 from vlp_jax.data.corpus import Corpus, PreparedCorpus, names_original_data, open_corpus
 from vlp_jax.data.regions import FeatureInfo
@@ -57,17 +55,3 @@ def _is_current(earlier: Dataset, photos: Path, features: FeatureInfo) -> bool:
     # The files that it lacks must have been there, and unreadable, when it was written.
     unchanged = done <= names and all((photos / name).lstat().st_ctime < written for name in names)
     return unchanged and (earlier.features, earlier.pictures) == (features, photos.resolve())
-
-
-def read_sentences(path: Path) -> list[str]:
-    return [" ".join(line.split()) for line in read_lines(path).values()]
-
-
-def read_lines(path: Path) -> dict[int, str]:
-    """Those that are not blank, by their number."""
-    if not os.path.isfile(path.expanduser()):  # noqa: PTH113 - unlike Path's, it is False for an impossible name
-        raise UserError(f"The captions {path} are not a file. Give a text file, or in Python a list of sentences.")
-    lines = {n: line for n, line in enumerate(read_text(path.expanduser(), None).split("\n"), 1) if line.strip()}
-    if not lines:
-        raise UserError(f"{path} is empty. Write one sentence on each line.")
-    return lines

@@ -27,6 +27,7 @@ class PostReader:
     images: Path | None  # the folder of a file's photos
     text_only: bool
     aspects: bool  # whether a file's own are needed
+    encoding: str | None = None
 
     def posts_in(self, source: str) -> Iterator[Posted]:
         """The source is opened and checked at once, and its images are read as they are needed."""
@@ -41,7 +42,8 @@ class PostReader:
         if self.splits:
             raise UserError(f"{path} is one file, and only a data set has splits. Leave out --split.")
         try:
-            posts = read_posts(path, self.images, unread=LABELS - {"aspects"} if self.aspects else LABELS)
+            unread = LABELS - {"aspects"} if self.aspects else LABELS
+            posts = read_posts(path, self.images, encoding=self.encoding, unread=unread)
         except UserError as error:
             raise UserError(f"{error}{' For a post on each line, use --texts.' * (path.suffix == '.txt')}") from error
         if not self._reads_images(path, any(post.image for post in posts)):

@@ -10,6 +10,7 @@ import numpy as np
 from vlp_jax import console, files
 from vlp_jax.console import log
 from vlp_jax.data.annotations.folder import files_below
+from vlp_jax.data.annotations.texts import read_sentences
 from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.pairs import Pairs
 from vlp_jax.errors import UserError
@@ -19,7 +20,7 @@ from vlp_jax.imagetext.views import Selection
 from vlp_jax.recipes.lightningdot.evaluation import VIEWS, encoder
 from vlp_jax.search import storage
 from vlp_jax.search.approximate import require_faiss, write_graph
-from vlp_jax.search.collection import absolute_name, open_unless_photos, read_sentences, stored_regions
+from vlp_jax.search.collection import absolute_name, open_unless_photos, stored_regions
 from vlp_jax.search.given import GivenPairs
 from vlp_jax.search.index import Index
 from vlp_jax.search.models import Embedder

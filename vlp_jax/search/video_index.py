@@ -10,6 +10,7 @@ import numpy as np
 from vlp_jax import console, files
 from vlp_jax.console import log
 from vlp_jax.data.annotations.folder import files_below
+from vlp_jax.data.annotations.texts import read_sentences
 from vlp_jax.data.clips.clip_set import Clips
 from vlp_jax.data.clips.opening import names_clip_set, open_clips
 from vlp_jax.data.clips.pickled import Channels
@@ -21,7 +22,6 @@ from vlp_jax.prepare.videos import UnreadableVideoError, Video
 from vlp_jax.recipes.clip4mc.recipe import checked_tokens
 from vlp_jax.search import storage
 from vlp_jax.search.approximate import require_faiss, write_graph
-from vlp_jax.search.collection import read_sentences
 from vlp_jax.search.index import Index
 from vlp_jax.search.video import VideoEmbedder
 from vlp_jax.weights.folder import save_model

@@ -1,6 +1,7 @@
 """From a config file and command-line overrides to checked settings."""
 
 import ast
+import codecs
 import difflib
 import re
 import runpy
@@ -13,6 +14,7 @@ from typing import Any, TypeVar
 import ml_collections
 import pydantic
 
+from vlp_jax.console import log
 from vlp_jax.errors import UserError, closest
 from vlp_jax.train.settings import Section, Settings
 
@@ -54,9 +56,7 @@ def read_config(spec: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """`spec` is FILE[:PRESET] or NAME[:PRESET]; `overrides` has dotted keys."""
     name, preset = split_preset(spec)
     shipped = shipped_configs()
-    path = Path(name) if Path(name).is_file() else shipped.get(name)
-    if path is None:
-        raise UserError(f"--config={name} is neither a file nor a shipped config. {closest(Path(name).stem, shipped)}")
+    path = _config_file(name, shipped)
     try:
         get_config = runpy.run_path(str(path)).get("get_config")
         if get_config is None:
@@ -101,6 +101,22 @@ def declared(section: type[Section], prefix: str = "") -> Iterator[tuple[str, py
             yield from declared(
                 inner, prefix + name + (".NAME." if typing.get_origin(field.annotation) is dict else ".")
             )
+
+
+def _config_file(name: str, shipped: Mapping[str, Path]) -> Path:
+    path = Path(name).expanduser()
+    if path.is_file():
+        if path.suffix.lower() in (".json", ".yaml", ".yml"):
+            raise UserError(f"--config={name} is not Python. Of an original's config, `vlp-jax migrate` makes one.")
+        if path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise UserError(f"{path} is UTF-16, which Python cannot run. Save it as UTF-8.")
+        return path
+    if path.stem in shipped and path == Path("configs", f"{path.stem}.py"):
+        log.info(f"There is no {name} in this folder, so the config is the one that comes with vlp-jax.")
+        return shipped[path.stem]
+    if name not in shipped:
+        raise UserError(f"--config={name} is neither a file nor a shipped config. {closest(path.stem, shipped)}")
+    return shipped[name]
 
 
 def _override(config: dict[str, Any], key: str, value: Any) -> None:

@@ -234,7 +234,7 @@ def _read(source: Source, heads: Sequence[int]) -> Reading:
             "logit_bias shows. ResNet and SigLIP models do not fit: choose one such as ViT-B/16."
         )
     if names is OPENAI and not config and (own := source.find("open_clip_config.json")):
-        config = files.read_json_object(own)
+        config = files.read_options(own)
     stated = Stated.of(source, config)
     if names is OPENAI and stated.quick_gelu is None and not stated.activation:
         stated.quick_gelu = "input_resolution" in source.tensors or _in_halves(source)

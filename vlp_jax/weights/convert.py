@@ -76,7 +76,7 @@ class Kind:
 def convert(name: str, kinds: Sequence[Kind], hints: Hints) -> Model:
     source = open_source(name)
     if hints.model_config:
-        source = dataclasses.replace(source, config=files.read_json_object(hints.model_config))
+        source = dataclasses.replace(source, config=files.read_options(hints.model_config))
     kind = kind_named(hints.kind, kinds) if hints.kind else _detect(source, kinds)
     reading = kind.read(source, hints.heads)
     shapes = {path: leaf.shape for path, leaf in parameters.shapes_of(kind.build(reading.config)).items()}

@@ -48,7 +48,7 @@ def open_source(source: str) -> Source:
         config = run_config
     tensors = {_modern_name(name): tensor for name, tensor in read_tensors(weights).items()}
     origin = str(weights) if path.exists() else source
-    return Source(origin, tensors, files.read_json_object(config) if config else {}, find)
+    return Source(origin, tensors, files.read_options(config) if config else {}, find)
 
 
 def _search_folder(folder: Path) -> Path:

@@ -1,13 +1,14 @@
 """Readers of the files and data sets in which people keep images' captions. docs/data.md lists the formats."""
 
+import dataclasses
 from pathlib import Path
 
-from vlp_jax.data.annotations.decoding import read_text
-from vlp_jax.data.annotations.entries import Annotations, Entry, gather
-from vlp_jax.data.annotations.fields import Columns, FormatError
+from vlp_jax.data.annotations.document import read_document
+from vlp_jax.data.annotations.entries import Annotations, Entry, gather, one_for_each_file
+from vlp_jax.data.annotations.fields import Columns
 from vlp_jax.data.annotations.folder import ImageFolder, default_folder
 from vlp_jax.data.annotations.json_text import is_json, json_rows
-from vlp_jax.data.annotations.table_text import table_rows
+from vlp_jax.data.annotations.table_text import caption_merit, table_rows
 from vlp_jax.data.annotations.tfds_source import is_tfds, read_tfds
 from vlp_jax.errors import UserError
 
@@ -23,16 +24,16 @@ def read_annotations(source: str, images: Path | None, columns: Columns, encodin
         raise UserError(f"{source} does not exist. Give a file of captions, or a TFDS name without --images.")
     entries = read_entries(path, columns, encoding)
     folder = ImageFolder(images) if images else default_folder(path, [entry.name for entry in entries])
-    return Annotations(entries, folder)
+    return Annotations(one_for_each_file(entries, folder, path), folder)
 
 
 def read_entries(path: Path, columns: Columns, encoding: str | None = None) -> list[Entry]:
     """The format is told from the contents, since a file's suffix often misleads."""
-    text = read_text(path, encoding)
-    if not text.strip():
+    document = read_document(path, encoding, caption_merit(columns))
+    if not document.text.strip():
         raise UserError(f"{path} is empty. Give the file that holds the captions.")
-    rows = json_rows if is_json(text) else table_rows
-    try:
-        return gather(rows(text, columns), path)
-    except FormatError as error:
-        raise UserError(f"{path}, {error}") from error
+    with document.blamed():
+        rows = (json_rows if is_json(document.text) else table_rows)(document.text, columns)
+        if document.is_sheet:
+            rows = (dataclasses.replace(row, place=document.place(row.place)) for row in rows)
+        return gather(rows, document.origin)

@@ -5,12 +5,12 @@ import json
 import re
 from pathlib import Path
 
+from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.errors import UserError
 
 _BINARY = {
-    b"PK\x03\x04": "an Excel workbook or a zip archive. Save the sheet as CSV, or unpack the archive",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "an old or a locked Office file. Save it as xlsx without a password, or as CSV",
     b"\x1f\x8b": "compressed with gzip. Unpack it",
     b"\xff\xd8\xff": "an image. Give the file of captions, and the images' folder with --images",
     b"PAR1": "a Parquet file. Export it as CSV or JSON Lines",
@@ -46,18 +46,18 @@ def read_text(path: Path, encoding: str | None, eastern: str | None = None) -> s
             return read_text(path, eastern)
         text = _decode_western(data.removeprefix(codecs.BOM_UTF8), path)
     text = text.replace("\ufeff", "").replace("\0", "").rstrip("\x1a")
-    return _FENCE.sub("", re.sub(r"\r{1,2}\n|\r", "\n", text))
+    return _FENCE.sub("", files.with_newlines(text))
 
 
-def glance(path: Path, encoding: str | None) -> str:
-    """Enough of a file's start to tell what it holds. Whatever is wrong with the file is for its reader to say."""
+def read_start(path: Path, encoding: str | None) -> str:
+    """Whatever is wrong with the file is for its reader to say."""
     try:
         with path.open("rb") as file:
             data = file.read(_GLANCE)
         head = data.decode(encoding or json.detect_encoding(data), "replace")
     except (OSError, LookupError):
         return ""
-    return re.sub(r"[\ufeff\0]|```\w*", "", head).replace("\r\n", "\n").replace("\r", "\n")
+    return files.with_newlines(re.sub(r"[\ufeff\0]|```\w*", "", head))
 
 
 def _decode_western(data: bytes, path: Path) -> str:
@@ -70,7 +70,7 @@ def _decode_western(data: bytes, path: Path) -> str:
             if _NOT_WESTERN.search(line):
                 raise UserError(
                     f"{path}, line {number}: this is neither UTF-8 nor Windows-1252 text. "
-                    "Save it as UTF-8, or name its encoding, as in --encoding gbk."
+                    "Save it as UTF-8, or tell `prepare` or `predict` its encoding, as in --encoding gbk."
                 ) from error
             lines.append(line.decode("cp1252"))
             guessed.append(number)

@@ -8,10 +8,14 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from vlp_jax.console import log
+from vlp_jax.data.annotations.folder import IMAGE_FILE, loose_name
 from vlp_jax.errors import UserError
 
 SPLITS = ("train", "val", "test")
 MAX_CAPTION_CHARACTERS = 10_000
+BLANKS = ("", "na", "n/a", "#n/a", "nan", "null")  # as spreadsheets and data frames spell an empty cell
+_NO_TEXT = frozenset({*BLANKS, "#name?", "#ref!", "#value!", "#div/0!", "#null!", "#num!", "#error!"})
+_WHOLE = re.compile(r"(\d+)\.0+", re.ASCII)  # A data frame writes ids so if one is blank.
 _SPLIT_SYNONYMS = {
     **dict.fromkeys(("training", "restval"), "train"),
     **dict.fromkeys(("valid", "validation", "dev", "development", "eval"), "val"),
@@ -80,7 +84,7 @@ def gather(rows: Iterable[Row], origin: object) -> list[Entry]:
         entry = entries.setdefault(unicodedata.normalize("NFKC", name), Entry(name, None, {}))
         first_places.setdefault(entry.name, row.place)
         _set_split(entry, row.split, place)
-        if caption:
+        if is_text(caption):
             caption_id = _UNPRINTABLE.sub("", row.caption_id)
             if not caption_id or caption_id in caption_ids or "#" in caption_id:
                 caption_id = f"{entry.name}#{len(entry.captions)}"
@@ -105,12 +109,42 @@ def gather(rows: Iterable[Row], origin: object) -> list[Entry]:
     return list(entries.values())
 
 
+def one_for_each_file(entries: Sequence[Entry], images: ImageFiles, origin: object) -> list[Entry]:
+    """Joins the entries of names such as Dog.JPG and dog.jpg, if they find one file: it must stay in one split."""
+    alike: dict[str, list[Entry]] = {}
+    kept = []
+    for entry in entries:
+        earlier = alike.setdefault(loose_name(IMAGE_FILE.sub("", entry.name)), [])
+        if same := next((one for one in earlier if images.file(one.name) == images.file(entry.name)), None):
+            _set_split(same, entry.split or "", f"{origin}, at {entry.name}")
+            same.captions |= entry.captions
+        else:
+            earlier.append(entry)
+            kept.append(entry)
+    return kept
+
+
 def _tidy(caption: str) -> str:
     return unicodedata.normalize("NFC", " ".join(_UNPRINTABLE.sub("", caption).split()))
 
 
+def is_text(cell: str) -> bool:
+    """Whether it is neither blank nor what a spreadsheet shows for a formula that failed."""
+    return cell.strip().lower() not in _NO_TEXT
+
+
+def without_point(text: str) -> str:
+    return found[1] if (found := _WHOLE.fullmatch(text)) else text
+
+
 def image_name(text: str) -> str:
-    return _UNPRINTABLE.sub("", text).strip().replace("\\", "/").removeprefix("./")
+    return without_point(_UNPRINTABLE.sub("", text).strip()).replace("\\", "/").removeprefix("./")
+
+
+def id_key(value: object) -> str:
+    """One spelling for 42, 42.0, "42" and "000042", and for accents however they are encoded."""
+    text = without_point(str(int(value) if isinstance(value, float) and value.is_integer() else value).strip())
+    return text.lstrip("0") or "0" if text.isascii() and text.isdigit() else unicodedata.normalize("NFC", text)
 
 
 def _set_split(entry: Entry, text: str, place: str) -> None:

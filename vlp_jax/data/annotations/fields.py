@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import json
 import re
+import unicodedata
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -23,7 +24,6 @@ _CAPTION_NAMES = (
     "comment", "alttext", "alt", "title",
 )  # fmt: skip
 SPLIT_NAMES = ("split", "subset", "partition", "set")
-BLANKS = ("", "na", "n/a", "#n/a", "nan", "null")  # as spreadsheets and data frames spell an empty cell
 _FOLDER_NAMES = ("filepath", "folder")
 _CAPTION_ID_NAMES = ("sentid", "captionid", "id")
 
@@ -34,8 +34,8 @@ class FormatError(Exception):
 
 @functools.lru_cache(1024)  # The same few keys come with every record.
 def plain(name: str) -> str:
-    """A column's name without its case, spaces and punctuation."""
-    return re.sub(r"[\W_]", "", name.casefold())
+    """A column's name without its case, spaces and punctuation, however its accents are encoded."""
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 @dataclasses.dataclass(frozen=True)

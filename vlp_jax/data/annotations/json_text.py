@@ -6,13 +6,14 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from vlp_jax.data.annotations.entries import Row
+from vlp_jax import files
+from vlp_jax.data.annotations.entries import Row, id_key
 from vlp_jax.data.annotations.fields import Columns, FormatError, Layout, find_layout, lacking, plain, scalar
 from vlp_jax.data.annotations.folder import IMAGE_FILE
 
 _GAP = re.compile(r"(?:[\s,]|(?://|#).*)*+")  # between values, and comment lines too
 _START = re.compile(_GAP.pattern + r'(\{|\[\s*[\[\]{"])')
-_DECODER = json.JSONDecoder(strict=False)  # Allows a tab or a line break inside a string.
+_DECODER = json.JSONDecoder(object_pairs_hook=files.unrepeated, strict=False)  # A string may hold a line break.
 _layout = functools.lru_cache(256)(find_layout)
 
 
@@ -74,6 +75,8 @@ def json_documents(text: str) -> Iterator[tuple[str, Any]]:
                 f"line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
                 "Repair it there, or copy the file again if it is cut off."
             ) from error
+        except files.RepeatedKeyError as error:
+            raise FormatError(f"line {line} or later: {error}") from error
         except (RecursionError, ValueError) as error:
             raise FormatError(
                 f"line {line}: the JSON is nested too deeply, or has a huge number. Repair it."
@@ -136,4 +139,4 @@ def _id(record: Any, key: str, place: str) -> str:
     value = next((value for name, value in _object(record, place).items() if plain(name) == plain(key)), None)
     if not (text := scalar(value, place)):
         raise FormatError(f'{place}: "{key}" is missing. Add it, or delete this entry.')
-    return (text.lstrip("0") or "0") if text.isdecimal() else text
+    return id_key(text)

@@ -11,10 +11,11 @@ from vlp_jax.data.annotations.fields import Columns, FormatError, Layout, find_l
 from vlp_jax.data.annotations.folder import IMAGE_FILE
 
 _DELIMITERS = "\t,;|"
-_HEAD_LINES = 50  # The header may come after a title and notes.
+HEAD_LINES = 50  # The header may come after a title and notes.
 _CAPTION_NUMBER = re.compile(r"(?<=\w)#\d+$")  # dog.jpg#0
 
 Cells = tuple[int, list[str]]  # the line on which a row starts, and its cells
+Merit = Callable[[list[str]], int]  # how well a row would do as the header: 0 if not at all
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,32 +25,41 @@ class _Shape:
     layout: Layout
     header: list[str] | None
     width: int
+    unnamed: int = 0  # columns after the last name
 
 
 def table_rows(text: str, columns: Columns) -> Iterator[Row]:
     lines = io.StringIO(text).readlines()
-    shape = _find_shape(lines[:_HEAD_LINES], columns)
+    shape = _find_shape(lines[:HEAD_LINES], columns)
     for place, cells in _full_rows(lines, shape):
         for row in shape.layout.rows(cells, place):
             yield dataclasses.replace(row, image=_CAPTION_NUMBER.sub("", row.image))
 
 
+def caption_merit(columns: Columns) -> Merit:
+    """A header is better than an image's name with a caption."""
+
+    def merit(cells: list[str]) -> int:
+        layout = find_layout(cells, columns)
+        return 2 if layout.image is not None and layout.captions else len(cells) > 1 and any(map(_is_image_name, cells))
+
+    return merit
+
+
 def possible_headers(text: str) -> Iterator[tuple[int, str, list[str]]]:
     """Each of the first lines, counted from 0, with each delimiter and the cells that it gives."""
-    for at, line in enumerate(text.split("\n", _HEAD_LINES)[:_HEAD_LINES]):
+    for at, line in enumerate(text.split("\n", HEAD_LINES)[:HEAD_LINES]):
         yield from ((at, delimiter, _split(line, delimiter)) for delimiter in _DELIMITERS)
 
 
-def table_records(text: str, merit: Callable[[list[str]], int]) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each row's place and its cells by column. The header is the first line of most merit; none has merit 0."""
+def table_records(text: str, merit: Merit) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each row's place and its cells by column. The header is the first line of most merit."""
     at, delimiter, header = max(possible_headers(text), key=lambda found: (merit(found[2]), -found[0], len(found[2])))
     if not merit(header):
         return
     lines = io.StringIO(text).readlines()
-    unnamed = len(lines[at].rstrip("\n")) - len(lines[at].rstrip("\n" + delimiter))  # columns after the last name
-    shape = _Shape(delimiter, at + 1, Layout(None, ()), [plain(cell) for cell in header], len(header) + unnamed)
-    for place, cells in _full_rows(lines, shape):
-        yield place, dict(reversed(list(zip(header, cells, strict=False))))  # Of two like columns, the first counts.
+    for place, cells in _full_rows(lines, _headed_shape(lines[at], at, delimiter, Layout(None, ()))):
+        yield place, dict(reversed(list(zip(header, cells, strict=True))))  # Of two like columns, the first counts.
 
 
 def _full_rows(lines: list[str], shape: _Shape) -> Iterator[tuple[str, list[str]]]:
@@ -60,16 +70,16 @@ def _full_rows(lines: list[str], shape: _Shape) -> Iterator[tuple[str, list[str]
             raise
         # Such files are often written with no quoting at all, and then a quotation mark is part of the caption.
         table = [(at + 1, lines[at].split(shape.delimiter)) for at in range(shape.first_line, len(lines))]
-    for line, cells in table:
-        cells = _trimmed(cells)
+    for line, untrimmed in table:
+        cells = _trimmed(untrimmed)
         if not cells or [plain(cell) for cell in cells] == shape.header:  # Joined files repeat their header.
             continue
-        if len(cells) > shape.width:
+        if len(cells) > shape.width and len(untrimmed) > shape.width + shape.unnamed:
             raise FormatError(
                 f"line {line}: {len(cells)} cells, where the table has {shape.width} columns. "
                 f"Put quotation marks around a text that contains {shape.delimiter!r}."
             )
-        yield f"line {line}", cells + [""] * (shape.width - len(cells))
+        yield f"line {line}", (cells + [""] * shape.width)[: shape.width]
 
 
 def _trimmed(cells: list[str]) -> list[str]:
@@ -101,7 +111,7 @@ def _find_shape(head: list[str], columns: Columns) -> _Shape:
             if layout.image is not None and layout.captions:
                 if columns.split and layout.split is None:
                     raise lacking("split", cells, f"line {at + 1}")
-                return _Shape(delimiter, at + 1, layout, [plain(cell) for cell in cells], len(cells))
+                return _headed_shape(line, at, delimiter, layout)
         cells = max(readings.values(), key=len)
         if len(cells) > len(widest[1]):
             widest = at + 1, cells
@@ -116,6 +126,12 @@ def _unknown_header(header: Cells, columns: Columns) -> FormatError:
             "semicolons, tabs or |."
         )
     return lacking("image" if find_layout(cells, columns).image is None else "caption", cells, f"line {line}")
+
+
+def _headed_shape(line: str, at: int, delimiter: str, layout: Layout) -> _Shape:
+    header = [plain(cell) for cell in _split(line, delimiter)]
+    unnamed = line[len(line.rstrip(f'\n" {delimiter}')) :].count(delimiter)
+    return _Shape(delimiter, at + 1, layout, header, len(header), unnamed)
 
 
 def _headless_shape(cells: list[str], delimiter: str, at: int) -> _Shape:
@@ -136,7 +152,8 @@ def _quoted_cells(lines: list[str], shape: _Shape) -> Iterator[Cells]:
     line = shape.first_line + 1
     try:
         for cells in reader:
-            if _swallowed_a_row(cells, shape.delimiter):
+            spanned = lines[line - 1 : shape.first_line + reader.line_num]
+            if len(spanned) > 1 and _swallowed_a_row(cells, spanned, shape):
                 raise csv.Error("it runs on into the next rows")
             yield line, cells
             line = shape.first_line + reader.line_num + 1
@@ -147,6 +164,10 @@ def _quoted_cells(lines: list[str], shape: _Shape) -> Iterator[Cells]:
         ) from error
 
 
-def _swallowed_a_row(cells: list[str], delimiter: str) -> bool:
+def _swallowed_a_row(cells: list[str], lines: list[str], shape: _Shape) -> bool:
+    """Whether one of the lines of these cells names an image or, where rows name none, each has a row's tabs."""
+    delimiter, tabs = shape.delimiter, {line.count("\t") for line in lines if line.strip()}
+    if delimiter == "\t" and shape.layout.image is None and shape.width > 1 and tabs == {len(cells) - 1}:
+        return True
     later_lines = (line for cell in cells for line in cell.split("\n")[1:] if delimiter in line)
     return any(IMAGE_FILE.search(part) for line in later_lines for part in line.split(delimiter))

@@ -7,7 +7,7 @@ from vlp_jax.data.clips import demo
 from vlp_jax.data.clips.clip_set import ClipSet
 from vlp_jax.data.clips.pickled import Channels, PickledClipSet
 from vlp_jax.data.clips.prepared import PreparedClipSet
-from vlp_jax.data.store import MANIFEST, Dataset, is_prepared
+from vlp_jax.data.store import MANIFEST, Dataset, is_prepared, partial_folder
 from vlp_jax.errors import UserError
 
 _LOG = "log.json"
@@ -24,7 +24,7 @@ def open_clips(path: str, channels: Channels | None, option: str = "--config.dat
     if not path:
         raise UserError(f"config.data.path is not set. {_FORMS}")
     root = demo.clips_dataset() if path == demo.CLIPS else Path(path).expanduser()
-    if (root / MANIFEST).is_file() or root.resolve().with_name(f"{root.resolve().name}.partial").exists():
+    if (root / MANIFEST).is_file() or partial_folder(root).exists():
         if channels == "bgr":
             log.warning(f"{option}bgr is for CLIP4MC's pickles, and does nothing to {root}.")
         return PreparedClipSet(Dataset(root))

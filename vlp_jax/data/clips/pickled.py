@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -30,12 +29,14 @@ class PickledClipSet(ClipSet):
     def __init__(self, path: Path, channels: Channels | None, option: str) -> None:
         """`option` is how the user would state `channels`."""
         try:
-            listed = {split_name(name): names for name, names in files.read_json_object(path).items() if names}
+            stated = {name: names for name, names in files.read_json_object(path).items() if names}
         except UserError as error:
             raise UserError(f"{error} If it holds captions, make a data set of it with `vlp-jax prepare`.") from error
-        for name, names in listed.items():
+        listed: dict[str, list[str]] = {}
+        for name, names in stated.items():
             if not isinstance(names, list) or not all(isinstance(one, str) for one in names):
                 raise UserError(f"{path} is not CLIP4MC's log file: {name} is not a list of folders. {_LAYOUT}")
+            listed.setdefault(split_name(name), []).extend(names)  # Karpathy's restval joins train.
         if not listed:
             raise UserError(f"{path} lists no clips. {_LAYOUT}")
         self.root, self.splits, self._listed = path, list(listed), listed
@@ -112,7 +113,7 @@ class _PickledClips(Clips):
 
 
 def _posix(name: str) -> str:
-    return name.replace("\\", "/")
+    return name.strip().replace("\\", "/")
 
 
 def _base(log_file: Path, first: str) -> Path:
@@ -151,7 +152,7 @@ def _read_size(path: Path) -> float:
     if not path.exists():
         return np.nan
     try:
-        sizes = np.array(json.loads(path.read_bytes()), np.float32)
+        sizes = np.array(files.read_json(path), np.float32)
     except (ValueError, TypeError) as error:
         raise UserError(f"{path} is not a JSON list of numbers ({error}). Repair it, or delete it.") from error
     return float(sizes.max()) if sizes.size else np.nan

@@ -3,11 +3,13 @@
 import dataclasses
 import re
 import statistics
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
 from vlp_jax.console import log
-from vlp_jax.data.annotations.decoding import glance, read_text
+from vlp_jax.data.annotations.document import glance, read_document
+from vlp_jax.data.annotations.entries import is_text
 from vlp_jax.data.annotations.fields import Columns, FormatError, plain
 from vlp_jax.data.annotations.folder import IMAGE_FILE, files_below
 from vlp_jax.data.annotations.json_text import is_json, json_keys
@@ -16,6 +18,7 @@ from vlp_jax.data.clips.records import (
     VIDEO_FILE,
     VIDEO_NAME,
     Mention,
+    clip_merit,
     find_keys,
     mentions_in,
     records_of_json,
@@ -25,7 +28,7 @@ from vlp_jax.data.clips.transcripts import is_subtitles, subtitle_cues
 from vlp_jax.data.posts.reading import holds_posts
 from vlp_jax.errors import UserError, some
 
-_TRANSCRIPTS = (".vtt", ".srt", ".json", ".csv", ".tsv")  # in order of preference
+_TRANSCRIPTS = (".vtt", ".srt", ".json", ".csv", ".tsv", ".xlsx")  # in order of preference
 _LONGEST_CUE = 300  # A transcript of whole numbers whose typical cue is longer than this counts in milliseconds.
 
 
@@ -33,8 +36,12 @@ def holds_clips(path: Path, columns: Columns, encoding: str | None) -> bool:
     """Tells clips from photos and posts, by the files that are named and by the names of the fields."""
     if path.is_dir():
         return not holds_posts(path, columns, encoding) and any(_transcripts_below(path))
-    head = glance(path, encoding)
-    if VIDEO_FILE.search(path.name) or _holds_subtitles(path, head):
+    heads = glance(path, encoding)
+    return bool(VIDEO_FILE.search(path.name)) or any(_is_of_clips(head, path, columns, encoding) for head in heads)
+
+
+def _is_of_clips(head: str, path: Path, columns: Columns, encoding: str | None) -> bool:
+    if _holds_subtitles(path, head):
         return True
     if is_json(head):
         headers, cells = [json_keys(head)], re.findall(r'"([^"\n]{1,300})"', head)
@@ -78,14 +85,18 @@ def _holds_subtitles(path: Path, text: str) -> bool:
     return not is_json(text) and (is_subtitles(text) or (path.suffix.lower() in (".srt", ".vtt") and "-->" in text))
 
 
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
 def _stems(name: str) -> list[str]:
     """The names that the video of a transcript may have: cows.en.vtt goes with cows.en.mp4, or else cows.mp4."""
-    stem = name.casefold().rpartition(".")[0]
+    stem = _folded(name).rpartition(".")[0]
     return [stem, re.sub(r"\.[a-z]{2,3}(?:[-_]\w+)*$", "", stem), VIDEO_FILE.sub("", stem)]
 
 
 def _by_stem(names: Sequence[str]) -> dict[str, str]:
-    return {VIDEO_FILE.sub("", name).casefold(): name for name in reversed(names) if VIDEO_FILE.search(name)}
+    return {_folded(VIDEO_FILE.sub("", name)): name for name in reversed(names) if VIDEO_FILE.search(name)}
 
 
 def _video_beside(path: Path, videos: Path | None = None) -> str | None:
@@ -108,25 +119,24 @@ def _read_file(
     path: Path, own: str | None, columns: Columns, encoding: str | None, alone: bool = True
 ) -> list[Mention]:
     """`own` is the video that has this file's name. In a folder only timed texts count: the rest is metadata."""
-    text = read_text(path, encoding)
-    try:
+    document = read_document(path, encoding, clip_merit(columns))
+    text = document.text
+    with document.blamed():
         if _holds_subtitles(path, text):
             mentions = [Mention(cue.place, own or "", cue.text, cue.start, cue.end) for cue in subtitle_cues(text)]
         else:
             records = (records_of_json if is_json(text) else records_of_table)(text, columns)
             mentions = _in_seconds(list(mentions_in(records, own or "", columns)), own, path)
-        kept = [one for one in mentions if one.text and (alone or one.start is not None)]
+        kept = [one for one in mentions if is_text(one.text) and (alone or one.start is not None)]
         for one in kept:
             _check(one)
-    except FormatError as error:
-        raise UserError(f"{path}, {error}") from error
     if not kept and alone:
         raise UserError(f"{path} holds no captions. Check that it is the right file, or give --caption-column.")
     if not kept:
         log.warning(f"{path} holds no timed texts, so its video is left out.")
-    elif blank := [one.place for one in mentions if not one.text]:
+    elif blank := [document.place(one.place) for one in mentions if not is_text(one.text)]:
         log.warning(f"{path}: entries without a caption: {len(blank)}, the first at {blank[0]}.")
-    return [dataclasses.replace(one, place=f"{path}, {one.place}") for one in kept]
+    return [dataclasses.replace(one, place=document.at(one.place)) for one in kept]
 
 
 def _check(one: Mention) -> None:

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from vlp_jax.data.annotations.entries import BLANKS
 from vlp_jax.data.annotations.fields import (
-    BLANKS,
     SPLIT_NAMES,
     Columns,
     FormatError,
@@ -20,7 +20,7 @@ from vlp_jax.data.annotations.fields import (
     spelt_value,
 )
 from vlp_jax.data.annotations.json_text import json_documents, json_records
-from vlp_jax.data.annotations.table_text import possible_headers, table_records
+from vlp_jax.data.annotations.table_text import Merit, possible_headers, table_records
 from vlp_jax.data.clips.transcripts import seconds
 from vlp_jax.data.frames import Span
 
@@ -93,12 +93,16 @@ def records_of_json(text: str, columns: Columns) -> Records:
     return (found for place, record in records for found in _unfolded(place, record, columns))
 
 
-def records_of_table(text: str, columns: Columns) -> Records:
+def clip_merit(columns: Columns) -> Merit:
     def merit(header: list[str]) -> int:
         keys = find_keys(tuple(header), columns)
         return bool(keys.texts) * (bool(keys.video) + bool(keys.start))
 
-    rows = [row for row in possible_headers(text) if len(row[2]) > 1]
+    return merit
+
+
+def records_of_table(text: str, columns: Columns) -> Records:
+    merit, rows = clip_merit(columns), [row for row in possible_headers(text) if len(row[2]) > 1]
     if not text.strip() or any(merit(cells) for _, _, cells in rows):
         return table_records(text, merit)
     at, mark, cells = max(rows, key=lambda row: (-row[0], len(row[2])), default=(0, "", []))
@@ -171,7 +175,11 @@ def _spans(record: Mapping[Any, Any], keys: Keys, place: str, texts: int) -> lis
     def time(key: str | None) -> float | None:
         if key is None or scalar(record[key], place).lower() in BLANKS:
             return None
-        return seconds(record[key], place) / (1000 if re.search("ms$|milli", plain(key)) else 1)
+        if not re.search("ms$|milli", plain(key)):
+            return seconds(record[key], place)
+        if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", text := record[key] if isinstance(record[key], str) else ""):
+            raise FormatError(f"{place}: {key} is {text}, which could be thousands. Write it without a separator.")
+        return seconds(record[key], place) / 1000
 
     if keys.span and not keys.start:
         value = spelt_value(record[keys.span]) if isinstance(record[keys.span], str) else record[keys.span]

@@ -1,16 +1,16 @@
 """Which idioms there are, with their ids, labels and splits: from a lexicon, or the original's annotations folder."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import unicodedata
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from vlp_jax import files
 from vlp_jax.console import log
-from vlp_jax.data.annotations.fields import spelt_value
 from vlp_jax.data.idioms.idiom import UNLABELLED, Idiom
 from vlp_jax.data.idioms.labels import Project
 from vlp_jax.data.idioms.lexicon import Lexicon, form, is_lexicon, read_lexicon
-from vlp_jax.data.idioms.records import IDIOM_NAMES, cell, read_records, text_of, tidy
+from vlp_jax.data.idioms.records import IDIOM_NAMES, cell, list_in, open_document, records_in, tidy
 from vlp_jax.errors import UserError, some
 
 SLIDE, CHID, PRETRAINING = "idiomLexicon.tsv", "idiomList.txt", "idioms_pretrain.json"
@@ -73,7 +73,8 @@ def _merged(rows: Sequence[Idiom], project: str, spellings: Mapping[str, str]) -
 
 def _from_folder(lexicon: Lexicon, root: Path, own: Path, encoding: str | None) -> Inventory:
     project, mapping = lexicon.project, own / "idiom_span_mapping.json"
-    spellings = {key: str(text) for key, text in files.read_json_object(mapping).items()} if mapping.is_file() else {}
+    stated = files.read_json_object(mapping) if mapping.is_file() else {}
+    spellings = {tidy(key, str(mapping)): tidy(text, str(mapping)) for key, text in stated.items()}
     passages = [own / name for name in _PASSAGES[project] if (own / name).is_file()]
     if not passages and not any((own / name).is_file() for name in _LISTS.values()):  # Only its name is the original's.
         return _of_lexicon(lexicon, root)
@@ -101,8 +102,7 @@ def _calo_numbers(root: Path, encoding: str | None) -> dict[str, int]:
 
 
 def _slide_numbers(lexicon: Lexicon, root: Path, encoding: str | None) -> dict[str, int]:
-    glossed = root / "idioms_dataset_2432"  # groups of three lines
-    lines = text_of(glossed, encoding).split("\n")[1::3] if glossed.is_file() else []
+    lines = _glossed(root / "idioms_dataset_2432", encoding)
     numbers, spelt = dict[str, int](), dict[str, set[str]]()
     for text in (*(row.text for row in lexicon.rows), *_column(root / "idioms_580.csv", encoding), *lines):
         known = spelt.setdefault(form(text := text.strip()), set())
@@ -113,18 +113,28 @@ def _slide_numbers(lexicon: Lexicon, root: Path, encoding: str | None) -> dict[s
     return numbers
 
 
+def _glossed(path: Path, encoding: str | None) -> list[str]:
+    """The middle one of each group of three lines, of which the first may be blank."""
+    lines = open_document(path, encoding).text.rstrip().split("\n") if path.is_file() else []
+    if len(lines) % 3:
+        log.warning(f"{path} has {len(lines):,} lines, and is read in threes. A line too many changes the idioms' ids.")
+    return [unicodedata.normalize("NFC", line) for line in lines[1::3]]
+
+
 def _listed(path: Path, encoding: str | None) -> list[str]:
     if not path.is_file():
         return []
-    value = spelt_value(text_of(path, encoding).strip())
-    if not isinstance(value, list):
+    if (value := list_in(path, encoding)) is None:
         raise UserError(f'{path} is not a list of idioms. Write it as ["first", "second"].')
     return [tidy(item, str(path)) for item in value]
 
 
-def _column(path: Path, encoding: str | None) -> Iterator[str]:
-    records = read_records(path, encoding) if path.is_file() else ()
-    return (cell(record, IDIOM_NAMES, place) for place, record in records)
+def _column(path: Path, encoding: str | None) -> list[str]:
+    if not path.is_file():
+        return []
+    if not (texts := [cell(record, IDIOM_NAMES, place) for place, record in records_in(open_document(path, encoding))]):
+        log.warning(f"{path} has no idioms in a column or key called idiom, so it gives no ids.")
+    return texts
 
 
 def _chid_root(path: Path) -> Path | None:

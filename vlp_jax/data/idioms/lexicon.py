@@ -7,13 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vlp_jax.console import log
-from vlp_jax.data.annotations.decoding import glance
-from vlp_jax.data.annotations.entries import SPLITS, split_name
-from vlp_jax.data.annotations.fields import BLANKS, IMAGE_NAMES, SPLIT_NAMES, plain
-from vlp_jax.data.annotations.json_text import is_json, json_keys
-from vlp_jax.data.annotations.table_text import possible_headers
-from vlp_jax.data.annotations.workbook import is_workbook, sheet_text
-from vlp_jax.data.idioms.idiom import UNLABELLED, Idiom
+from vlp_jax.data.annotations.document import glance, headers_in
+from vlp_jax.data.annotations.entries import BLANKS, SPLITS, split_name
+from vlp_jax.data.annotations.fields import IMAGE_NAMES, SPLIT_NAMES, plain
+from vlp_jax.data.idioms.idiom import MAX_IDIOM_PIECES, UNLABELLED, Idiom
 from vlp_jax.data.idioms.labels import CLASSES, EMOTION, SENTIMENT, Project
 from vlp_jax.data.idioms.records import (
     CERTAIN_NAMES,
@@ -25,7 +22,8 @@ from vlp_jax.data.idioms.records import (
     cell,
     checked_idiom,
     column,
-    read_records,
+    open_document,
+    records_in,
 )
 from vlp_jax.errors import UserError, some
 
@@ -51,9 +49,8 @@ class _LabelError(Exception):
 def is_lexicon(path: Path, encoding: str | None) -> bool:
     if not path.is_file():
         return False
-    heads = [sheet_text(path, 50)] if is_workbook(path) else [glance(path, encoding), glance(path, CHINESE)]
-    for head in heads:
-        for header in [json_keys(head)] if is_json(head) else [cells for _, _, cells in possible_headers(head)]:
+    for head in glance(path, encoding, CHINESE):
+        for header in headers_in(head):
             names = dict.fromkeys(map(plain, header))
             pictured = (names.keys() & IMAGE_NAMES) - {"id", "name"}
             labelled = column(names, IDIOM_NAMES) and column(names, (*SENTIMENT_NAMES, *EMOTION_NAMES))
@@ -63,15 +60,20 @@ def is_lexicon(path: Path, encoding: str | None) -> bool:
 
 
 def read_lexicon(path: Path, encoding: str | None) -> Lexicon:
-    records = list(read_records(path, encoding))
+    records = list(records_in(open_document(path, encoding, (*SENTIMENT_NAMES, *EMOTION_NAMES))))
     names = {name: None for _, record in records for name in record}
     if not column(names, IDIOM_NAMES) or not column(names, (*SENTIMENT_NAMES, *EMOTION_NAMES)):
         found = f" (it has {some(list(names))})" * bool(names)
         raise UserError(
             f"{path} has no rows under a header that names idioms and their labels{found}. "
-            "Call the columns idiom,sentiment or 词语,极性; of a workbook, only the first sheet is read."
+            "Call the columns idiom,sentiment or 词语,极性."
         )
     texts = [checked_idiom(cell(record, IDIOM_NAMES, place), place) for place, record in records]
+    if long := [place for text, (place, _) in zip(texts, records, strict=True) if len(text) > 2 * MAX_IDIOM_PIECES]:
+        log.warning(
+            f"{len(long):,} idiom(s) may pass the limit of {MAX_IDIOM_PIECES} word pieces, the first at {long[0]}. "
+            "That depends on the tokeniser: try the run with --mode=check."
+        )
     chinese, emotional = are_chinese(texts), any(cell(record, EMOTION_NAMES, place) for place, record in records)
     project: Project = "calo" if chinese or emotional else "slide"
     # Elsewhere 0 may well mean negative, so a number is taken only where it must be CALO's.

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from vlp_jax.console import log
+from vlp_jax.data.annotations.document import Document
 from vlp_jax.data.annotations.entries import MAX_CAPTION_CHARACTERS
 from vlp_jax.data.annotations.fields import spelt_value
+from vlp_jax.data.annotations.texts import lone_cells
 from vlp_jax.data.idioms.idiom import BLANK, Context
 from vlp_jax.data.idioms.records import (
     CONTEXT_NAMES,
@@ -16,8 +18,8 @@ from vlp_jax.data.idioms.records import (
     cell,
     checked_idiom,
     has_records,
-    read_records,
-    text_of,
+    open_document,
+    records_in,
     tidy,
 )
 from vlp_jax.errors import UserError
@@ -35,7 +37,7 @@ def read_passages(paths: Sequence[Path], encoding: str | None) -> Iterator[tuple
     passage, number = 0, -1
     for path in paths:
         first = number
-        for place, record in read_records(path, encoding):
+        for place, record in records_in(open_document(path, encoding, CONTEXT_NAMES)):
             number = max(number, _BLANKS_APART * passage - 1)
             passage += 1
             try:
@@ -51,8 +53,8 @@ def read_passages(paths: Sequence[Path], encoding: str | None) -> Iterator[tuple
 
 def read_uses(path: Path, encoding: str | None = None, contexts: bool = True) -> list[tuple[str, Context]]:
     """Of a lexicon, a file of passages, or a bare list. An idiom that is not in its sentence stands alone."""
-    text, uses, absent = text_of(path, encoding), list[tuple[str, Context]](), []
-    for place, record in read_records(path, encoding, text) if has_records(text) else _bare_lines(path, text):
+    document, uses, absent = open_document(path, encoding), list[tuple[str, Context]](), []
+    for place, record in records_in(document) if has_records(document.text) else _bare_lines(document, path):
         try:
             uses += uses_in(record, place)
         except AbsentIdiomError as error:
@@ -65,14 +67,10 @@ def read_uses(path: Path, encoding: str | None = None, contexts: bool = True) ->
     return uses
 
 
-def _bare_lines(path: Path, text: str) -> Iterator[tuple[str, Record]]:
-    separator = "[\t,;]" if path.suffix.lower() == ".csv" else "\t"
-    for number, line in enumerate(text.split("\n"), 1):
-        quoted = re.fullmatch(r'"([^"]*)"', line := line.strip())
-        if not quoted and re.search(separator, line):
-            raise UserError(f"{path}, line {number} has several columns. Begin with a header, such as idiom,sentence.")
-        if line:
-            yield f"{path}, line {number}", {"idiom": quoted[1] if quoted else line}
+def _bare_lines(document: Document, path: Path) -> Iterator[tuple[str, Record]]:
+    with document.blamed():
+        for number, text in lone_cells(document, path.suffix.lower(), "idiom,sentence"):
+            yield document.at(f"line {number}"), {"idiom": text}
 
 
 def uses_in(record: Record, place: str) -> list[tuple[str, Context]]:

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vlp_jax.data.annotations.decoding import read_text
+from vlp_jax.data.annotations.document import Document, read_document
 from vlp_jax.data.annotations.fields import FormatError, plain, scalar, spelt_value
 from vlp_jax.data.annotations.json_text import is_json, json_documents
 from vlp_jax.data.annotations.table_text import possible_headers, table_records
-from vlp_jax.data.annotations.workbook import is_workbook, sheet_text
-from vlp_jax.data.idioms.idiom import MAX_IDIOM_CHARACTERS
+from vlp_jax.data.idioms.idiom import MAX_IDIOM_CHARACTERS, MAX_IDIOM_PIECES
+from vlp_jax.data.tokenizer import fewest_pieces
 from vlp_jax.errors import UserError
 
 CHINESE = "gb18030"  # which includes GBK and GB2312
@@ -26,10 +26,13 @@ _INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1b\x7f\xad\u200b\u200e\u200f\u2060\ud
 Record = dict[str, Any]  # by plain name
 
 
-def text_of(path: Path, encoding: str | None) -> str:
+def open_document(path: Path, encoding: str | None, needed: Sequence[str] = IDIOM_NAMES) -> Document:
+    """Of a workbook, a sheet that has idioms and one of the `needed` columns."""
     if not path.is_file():
         raise UserError(f"{path} {'is a folder' if path.is_dir() else 'does not exist'}. Give a file.")
-    return sheet_text(path) if is_workbook(path) else read_text(path, encoding, CHINESE)
+    return read_document(
+        path, encoding, lambda header: any(plain(n) in needed for n in header) * _merit(header), CHINESE
+    )
 
 
 def has_records(text: str) -> bool:
@@ -38,15 +41,18 @@ def has_records(text: str) -> bool:
     return is_json(text) or any(merit > 1 or (at == 0 and merit and first != "word") for at, merit, first in headers)
 
 
-def read_records(path: Path, encoding: str | None, text: str | None = None) -> Iterator[tuple[str, Record]]:
+def records_in(document: Document) -> Iterator[tuple[str, Record]]:
     """Each with its place, which names the file. A table without a column of idioms has none."""
-    text, unit = text or text_of(path, encoding), "row" if is_workbook(path) else "line"
-    try:
+    text = document.text
+    with document.blamed():
         for place, record in _objects(text) if is_json(text) else table_records(text, _merit):
-            fields = {plain(str(name)): value for name, value in reversed(list(record.items()))}
-            yield f"{path}, {place.replace('line', unit, 1)}", fields
-    except FormatError as error:
-        raise UserError(f"{path}, {error}") from error
+            yield document.at(place), {plain(str(name)): value for name, value in reversed(list(record.items()))}
+
+
+def list_in(path: Path, encoding: str | None = None) -> list[Any] | None:
+    """As JSON or as a Python literal. None if the file holds anything else."""
+    value = spelt_value(open_document(path, encoding).text.strip())
+    return value if isinstance(value, list) else None
 
 
 def column(record: Mapping[str, Any], names: Sequence[str]) -> str | None:
@@ -71,6 +77,10 @@ def checked_idiom(text: str, place: str) -> str:
     if len(text) > MAX_IDIOM_CHARACTERS:
         raise UserError(
             f"{place}: the idiom has {len(text):,} characters, and the limit is {MAX_IDIOM_CHARACTERS}. Shorten it."
+        )
+    if len(text) > MAX_IDIOM_PIECES and (pieces := fewest_pieces(text)) > MAX_IDIOM_PIECES:
+        raise UserError(
+            f"{place}: the idiom has at least {pieces} word pieces, and the limit is {MAX_IDIOM_PIECES}. Shorten it."
         )
     return text
 

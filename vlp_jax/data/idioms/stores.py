@@ -8,10 +8,9 @@ from pathlib import Path
 
 from vlp_jax import files
 from vlp_jax.data.annotations.entries import split_name
-from vlp_jax.data.annotations.fields import spelt_value
 from vlp_jax.data.idioms.idiom import UNLABELLED, Idiom, IdiomSet, Use, Uses, checked_span, use_arrays
 from vlp_jax.data.idioms.inventory import SLIDE, read_inventory
-from vlp_jax.data.idioms.records import text_of
+from vlp_jax.data.idioms.records import list_in
 from vlp_jax.data.index import Index, stamp
 from vlp_jax.data.tokenizer import WordPiece
 from vlp_jax.data.uniter_db.database import AGAIN, DATA, Database
@@ -78,8 +77,8 @@ class StoredIdioms(IdiomSet):
         return list((unlabelled | {n: dataclasses.replace(idiom, split=split) for n, idiom in own.items()}).values())
 
     def _listed(self, path: Path) -> dict[int, Idiom]:
-        numbers = spelt_value(text_of(path, None))
-        if not isinstance(numbers, list) or not all(isinstance(number, int) for number in numbers):
+        numbers = list_in(path)
+        if numbers is None or not all(isinstance(number, int) for number in numbers):
             raise UserError(f"{path} is not a list of idioms' ids. {AGAIN}")
         if unknown := [number for number in numbers if number not in self._idioms]:
             raise UserError(
@@ -90,10 +89,10 @@ class StoredIdioms(IdiomSet):
 
     def _read_uses(self, store: Path, members: Sequence[Idiom], tokenizer: WordPiece) -> Iterator[Use]:
         database, places = Database(store), {idiom.number: place for place, idiom in enumerate(members)}
-        spans = files.read_json_object(store / _SPANS) if self.project == "slide" else {}
+        spans = files.read_json_object(store / _SPANS, huge=True) if self.project == "slide" else {}
         encode, mask = tokenizer.encoder(), tokenizer.ids["[MASK]"]
         pieces = functools.cache(lambda text: checked_span(text, encode([text])[0] or [tokenizer.ids["[UNK]"]]))
-        for key in files.read_json_object(store / _ORDER):
+        for key in files.read_json_object(store / _ORDER, huge=True):
             record = database.read(key.encode(), decode_caption)
             ids, at = record["input_ids"], record.get("position")
             if not isinstance(at, int) or not isinstance(record.get("idiom"), int) or not 0 <= at < len(ids):

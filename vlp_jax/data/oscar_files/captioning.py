@@ -1,14 +1,16 @@
 """The captioning layout: a YAML file for each split names its features, labels and captions."""
 
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from vlp_jax import files
+from vlp_jax.data.annotations.entries import id_key
+from vlp_jax.data.annotations.fields import plain
+from vlp_jax.data.named_paths import NamedPaths
 from vlp_jax.data.oscar_files.feature_tsv import FeatureTsv
-from vlp_jax.data.oscar_files.keys import image_key
 from vlp_jax.data.oscar_files.labels import check_label_end, read_label_rows
 from vlp_jax.data.oscar_files.pairs import Contents, SplitFiles
 from vlp_jax.errors import UserError
@@ -24,10 +26,10 @@ def split_descriptions(folder: Path) -> dict[str, Path]:
 
 class CaptionSplit(SplitFiles):
     def __init__(self, description: Path) -> None:
-        fields = _read_yaml(description)
-        self.features = FeatureTsv(_named_file(description, fields, "feature"))
-        self._labels = _named_file(description, fields, "label")
-        self._captions = _named_file(description, fields, "caption") if fields.get("caption") else None
+        named = NamedPaths(description, _read_yaml(description), ("feature", "label", "caption"))
+        self.features = FeatureTsv(_named_file(named, "feature"))
+        self._labels = _named_file(named, "label")
+        self._captions = _named_file(named, "caption") if named.given("caption") else None
         self.text_files = [path for path in (self._labels, self._captions) if path]
 
     def check_ends(self) -> None:
@@ -50,7 +52,7 @@ class CaptionSplit(SplitFiles):
     def _compare_keys(self, names: Sequence[str]) -> None:
         keys = self.features.image_keys()
         for row, (name, key) in enumerate(zip(names, keys, strict=False), start=1):
-            if image_key(name) != image_key(key):
+            if id_key(name) != id_key(key):
                 raise UserError(
                     f"{self._labels}, row {row}: the image is {name}, but that row of {self.features.path} has {key}. "
                     "Give both files the same images in the same order."
@@ -67,14 +69,13 @@ def _describes_split(path: Path) -> bool:
         fields = _read_yaml(path)
     except UserError:
         return path.is_file() and b".tsv" in path.read_bytes()  # A damaged one is kept, so that its fault is told.
-    return any(str(fields.get(key)).endswith(".tsv") for key in ("feature", "label"))
+    named = (str(value) for key, value in fields.items() if plain(str(key)).rstrip("s") in ("feature", "label"))
+    return any(name.strip().lower().endswith(".tsv") for name in named)
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
-        fields = yaml.safe_load(path.read_bytes())
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+        fields = yaml.safe_load(files.read_unicode(path))
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())} Correct it.") from error
     if not isinstance(fields, dict):
@@ -82,34 +83,30 @@ def _read_yaml(path: Path) -> dict[str, Any]:
     return fields
 
 
-def _named_file(description: Path, fields: Mapping[str, Any], key: str) -> Path:
-    if not isinstance(name := fields.get(key), str) or not name:
-        raise UserError(f"{description} names no {key} file. Add a line `{key}: FILE`.")
-    for path in (Path(name).expanduser(), description.parent / name):
-        if path.is_file():
-            return path.absolute()
-    raise UserError(
-        f"{description} names the {key} file {name}, which is neither in {description.parent} nor in the current "
-        "folder. Put it there, or correct the name."
-    )
+def _named_file(named: NamedPaths, key: str) -> Path:
+    if not (path := named.find(key)):
+        raise UserError(f"{named.path} names no {key} file. Add a line `{key}: FILE`.")
+    if not path.is_file():
+        raise UserError(
+            f"{named.path} names the {key} file {named.given(key)}, which is neither in {named.path.parent} nor in "
+            "the current folder. Put it there, or correct the name."
+        )
+    return path
 
 
 def _read_captions(path: Path, images: Mapping[str, int], labels: Path) -> tuple[list[str], list[str], list[int]]:
     """Each caption's id, text and image."""
-    try:
-        entries = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON: {error}. Repair it, or restore it from a copy.") from error
+    entries = files.read_json(path, None)
     entries = entries.get("annotations") if isinstance(entries, dict) else entries
     if not isinstance(entries, list):
         raise UserError(f'{path} is not a list of {{"image_id": ..., "caption": ...}}. Give the file of captions.')
-    by_key = {image_key(name): image for name, image in images.items()}
+    by_key = {id_key(name): image for name, image in images.items()}
     ids, texts, shown = [], [], []
     for number, entry in enumerate(entries):
         if not isinstance(entry, dict) or "image_id" not in entry or not isinstance(entry.get("caption"), str):
             raise UserError(f'{path}, entry {number + 1}: it needs an "image_id" and a "caption" string. Correct it.')
         key = entry["image_id"]
-        if (image := images.get(str(key), by_key.get(image_key(key)))) is None:
+        if (image := images.get(str(key), by_key.get(id_key(key)))) is None:
             raise UserError(
                 f"{path}, entry {number + 1}: the image {key} is not in {labels}. "
                 "Remove the caption, or give the labels and features that have its image."

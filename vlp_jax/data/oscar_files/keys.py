@@ -1,17 +1,12 @@
-"""Image keys, which Oscar's files spell now as numbers and now as text."""
+"""Oscar's `torch.save` files, whose image keys are now numbers and now text."""
 
 import json
 from pathlib import Path
 from typing import Any
 
+from vlp_jax.data.annotations.entries import id_key
 from vlp_jax.data.pickles import read_saved
 from vlp_jax.errors import UserError
-
-
-def image_key(value: object) -> str:
-    """One spelling for 42, 42.0, "42" and "000042"."""
-    text = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
-    return text.lstrip("0") or "0" if text.isascii() and text.isdigit() else text
 
 
 def read_by_image(path: Path, what: str) -> dict[str, Any]:
@@ -21,7 +16,7 @@ def read_by_image(path: Path, what: str) -> dict[str, Any]:
         raise UserError(f"{path} must hold a dict from image keys to {what}, and not an empty one. Check the path.")
     by_image = {}
     for spelling, value in saved.items():
-        if (key := image_key(spelling)) in by_image:
+        if (key := id_key(spelling)) in by_image:
             raise UserError(f"{path} has the image {key} twice, in two spellings. Keep one.")
         by_image[key] = value
     return by_image

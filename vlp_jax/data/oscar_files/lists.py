@@ -2,21 +2,17 @@
 
 from pathlib import Path
 
-from vlp_jax.data.oscar_files.keys import as_list, image_key, read_by_image
+from vlp_jax import files
+from vlp_jax.data.annotations.entries import id_key
+from vlp_jax.data.oscar_files.keys import as_list, read_by_image
 from vlp_jax.errors import UserError
 
 
 def read_image_keys(path: Path) -> list[str]:
     """Oscar's `--eval_img_keys_file`: the images to evaluate on, in order."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8, with one image key on each line.") from error
     lines: dict[str, int] = {}
-    for number, line in enumerate(text.split("\n"), start=1):
-        if not (key := image_key(line)):
+    for number, line in enumerate(files.read_unicode(path).split("\n"), start=1):
+        if not (key := id_key(line)):
             continue
         if not key.isprintable():
             raise UserError(f"{path}, line {number}: {key[:40]!r} is not a key. Give one on each line, in UTF-8.")
@@ -38,7 +34,7 @@ def read_candidates(path: Path) -> dict[str, list[tuple[str, int]]]:
                 f"{path}: the candidates of image {key} are not a list of [image key, caption number]. "
                 "Give a file such as minival_caption_indexs_top20.pt."
             )
-        candidates[key] = [(image_key(image), number) for image, number in pairs]
+        candidates[key] = [(id_key(image), number) for image, number in pairs]
     return candidates
 
 

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from vlp_jax import files
 from vlp_jax.console import log
+from vlp_jax.data.annotations.entries import id_key
 from vlp_jax.data.oscar_files.feature_tensors import FeatureTensors
 from vlp_jax.data.oscar_files.feature_tsv import FeatureTsv
-from vlp_jax.data.oscar_files.keys import as_list, image_key, read_by_image
+from vlp_jax.data.oscar_files.keys import as_list, read_by_image
 from vlp_jax.data.oscar_files.labels import check_label_end, read_label_rows, read_saved_labels
 from vlp_jax.data.oscar_files.pairs import Contents, SplitFiles
 from vlp_jax.errors import UserError, some
@@ -89,10 +90,10 @@ class _Split2021(_RetrievalSplit):
             check_label_end(self._labels)
 
     def _feature_rows(self, captioned: Sequence[str]) -> dict[str, int]:
-        keys = [image_key(key) for key in self.features.image_keys()]
+        keys = [id_key(key) for key in self.features.image_keys()]
         rows = {key: row for row, key in enumerate(keys)}
         if self._row_numbers in self.text_files:
-            stated = {image_key(key): row for key, row in files.read_json_object(self._row_numbers).items()}
+            stated = {id_key(key): row for key, row in files.read_json_object(self._row_numbers).items()}
             for key in captioned:
                 if key in rows and key in stated:
                     rows[key] = self._checked(key, stated[key], keys)
@@ -107,7 +108,7 @@ class _Split2021(_RetrievalSplit):
         )
 
     def _read_tags(self, labels: Path, images: Mapping[str, int]) -> dict[str, str]:
-        return {image_key(key): tags for key, tags in read_label_rows(labels, lambda key: image_key(key) in images)}
+        return {id_key(key): tags for key, tags in read_label_rows(labels, lambda key: id_key(key) in images)}
 
 
 class _Split2020(_RetrievalSplit):

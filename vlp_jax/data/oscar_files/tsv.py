@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from vlp_jax import files
 from vlp_jax.data.limits import MAX_RECORD_BYTES, OVERSIZED
 from vlp_jax.errors import UserError
 
@@ -28,6 +29,8 @@ class RowError(Exception):
     """Its message says what is wrong with a row, and the remedy."""
 
     def at(self, path: Path, row: int, line: Line | None = None) -> UserError:
+        if line and b"\r" in line.data.rstrip():
+            return UserError(f"{path}, row {row}: the lines end in CR alone. Save the file with LF or CRLF.")
         if line and not line.data.endswith(b"\n"):
             return UserError(f"{path}, row {row}: the file seems to be cut off in this row, where {self}")
         return UserError(f"{path}, row {row}: {self}")
@@ -77,8 +80,8 @@ def split_key(data: bytes) -> tuple[str, int]:
 def listed_ends(path: Path) -> dict[int, int]:
     """From each row's start to its end, by the `.lineidx` beside the file. It may be stale, so this is only a hint."""
     try:
-        starts = [int(word) for word in path.with_suffix(".lineidx").read_text(encoding="utf-8-sig").split()]
-    except (OSError, ValueError):
+        starts = [int(word) for word in files.read_unicode(path.with_suffix(".lineidx")).split()]
+    except (UserError, ValueError):
         return {}
     size = path.stat().st_size
     return {start: end for start, end in itertools.pairwise([*starts, size]) if start < end <= size}

@@ -1,10 +1,12 @@
 """A post's spans and sentiment from the values in a file, and the checks that all sources share."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vlp_jax.data.annotations.fields import BLANKS, FormatError, plain, scalar, spelt_value
+from vlp_jax.data.annotations.entries import BLANKS
+from vlp_jax.data.annotations.fields import FormatError, plain, scalar, spelt_value
 from vlp_jax.data.posts.post import POLARITIES, SENTIMENTS, Span
 from vlp_jax.data.posts.words import word_spans
 
@@ -101,6 +103,7 @@ def _words_between(start: int, end: int, offsets: Sequence[tuple[int, int]], pla
 
 
 def _find(term: str, words: Sequence[str], was_cut: bool, place: str) -> tuple[int, int]:
+    term, words = unicodedata.normalize("NFC", term), [unicodedata.normalize("NFC", word) for word in words]
     wanted = [term[start:end] for start, end in word_spans(term)] if was_cut else term.split()
     starts = [at for at in range(len(words)) if wanted and list(words[at : at + len(wanted)]) == wanted]
     if len(starts) != 1:

@@ -11,8 +11,8 @@ from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.data.annotations.fields import FormatError
 from vlp_jax.data.index import Index, stamp
+from vlp_jax.data.named_paths import NamedPaths
 from vlp_jax.data.posts import labels
-from vlp_jax.data.posts.info_file import InfoFile
 from vlp_jax.data.posts.post import SENTIMENTS, Post, Span
 from vlp_jax.data.posts.records import pair_words
 from vlp_jax.errors import UserError
@@ -21,17 +21,18 @@ _DROPPED = ("3151", "3910", "5995")  # by the original's dataset.py; its list of
 _SCORES = "bi-concepts"
 
 
-def read_mvsa(info: InfoFile, texts: Path) -> list[Post]:
+def read_mvsa(info: NamedPaths, texts: Path) -> list[Post]:
     sentiment_file, pair_file = info.existing("senti_dir"), info.existing("ANP_dir")
     sentiments = files.read_json_object(sentiment_file) if sentiment_file else {}
-    listed = sentiments if sentiment_file else [file.stem for file in texts.glob("[!.]*.txt")]
+    text_files = {file.stem: file for file in texts.glob("[!.]*.[tT][xX][tT]")}
+    listed = sentiments if sentiment_file else text_files
     names = sorted(set(listed) - set(_DROPPED), key=lambda name: (labels.whole_number(name) or 0, name))
     pairs = _pairs(pair_file, len(names)) if pair_file else [None] * len(names)
     aspects, opinions = _SpanFile(info, "aspect", names), _SpanFile(info, "opinion", names)
-    posts = []
+    posts, guessed = [], list[Path]()
     try:
         for name, pair in zip(names, pairs, strict=True):
-            if words := _words(texts / f"{name}.txt"):
+            if words := _words(text_files.get(name) or texts / f"{name}.txt", guessed):
                 place = f"{sentiment_file}, post {name}"
                 sentiment = labels.coded_sentiment(sentiments[name], SENTIMENTS, place) if sentiments else None
                 spans = aspects.spans(name, len(words)), opinions.spans(name, len(words))
@@ -42,21 +43,28 @@ def read_mvsa(info: InfoFile, texts: Path) -> list[Post]:
         raise UserError(f"{info.path} names no posts. Check text_dir, which holds <id>.txt files, and senti_dir.")
     if len(posts) < len(names):
         log.warning("%s: posts without words are left out: %d.", texts, len(names) - len(posts))
+    if guessed:
+        log.warning(f"Texts that are not Unicode are read as Windows-1252: {len(guessed)}, the first {guessed[0]}.")
     return posts
 
 
-def _words(path: Path) -> tuple[str, ...]:
+def _words(path: Path, guessed: list[Path]) -> tuple[str, ...]:
+    """One file among thousands does not stop a run for its encoding. It joins `guessed`."""
     try:
         data = path.read_bytes()
     except OSError as error:
         raise FormatError(f"{path}: {error.strerror}. Restore it, or check text_dir in the info file.") from error
-    text = data.decode(json.detect_encoding(data), "replace")
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", "replace")
+        guessed.append(path)
     labels.check_size(len(text), len(text.split()), str(path))
     return tuple(text.split())
 
 
 class _SpanFile:
-    def __init__(self, info: InfoFile, kind: str, names: list[str]) -> None:
+    def __init__(self, info: NamedPaths, kind: str, names: list[str]) -> None:
         self._path, self._key = info.existing(f"{kind}_span_path"), f"{kind}_spans"
         self._entries = files.read_json_object(self._path) if self._path else {}
         if self._path and (absent := [name for name in names if name not in self._entries]):
@@ -95,13 +103,14 @@ def _pairs(path: Path, count: int) -> list[str | None]:
 
 
 def _first_pairs(path: Path) -> list[str]:
-    def first_only(fields: dict[str, Any]) -> Any:
+    def first_only(pairs: list[tuple[str, Any]]) -> Any:
+        fields = dict(pairs)
         # The original takes the first in the file, not the best; DeepSentiBank sorts them.
         return {_SCORES: next(iter(fields[_SCORES]), "")} if _SCORES in fields else fields
 
     try:
-        return [image[_SCORES] for image in json.loads(path.read_bytes(), object_hook=first_only)["images"]]
-    except (KeyError, TypeError, ValueError) as error:
+        return [image[_SCORES] for image in files.read_json(path, first_only)["images"]]
+    except (KeyError, TypeError) as error:
         raise UserError(
             f'{path} is not a list of pairs ({error}). Write {{"images": [{{"{_SCORES}": {{"cute_dog": 0.4}}}}]}}.'
         ) from error

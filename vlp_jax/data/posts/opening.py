@@ -5,18 +5,23 @@ from pathlib import Path
 from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.data.annotations.entries import SPLITS
+from vlp_jax.data.annotations.fields import plain
 from vlp_jax.data.demo import SHAPES
+from vlp_jax.data.named_paths import NamedPaths
 from vlp_jax.data.posts import demo
 from vlp_jax.data.posts.in_place import InPlaceSet
-from vlp_jax.data.posts.info_file import InfoFile
 from vlp_jax.data.posts.mvsa import read_mvsa
 from vlp_jax.data.posts.post import PostSet
 from vlp_jax.data.posts.prepared import PreparedSet
 from vlp_jax.data.posts.reading import holds_posts, picture_files, read_splits, split_files
 from vlp_jax.data.posts.region_folder import FEATURES, RegionFolder
-from vlp_jax.data.store import MANIFEST, Dataset
+from vlp_jax.data.store import MANIFEST, Dataset, partial_folder
 from vlp_jax.errors import UserError, some
 
+_INFO_KEYS = (
+    *("data_dir", "text_dir", "img_region_dir", "senti_dir", "ANP_dir", "ANP_class_dir"),
+    *("aspect_span_path", "opinion_span_path"),
+)
 _FORMS = (
     "Give a folder made by `vlp-jax prepare` from posts, a folder with train.json, dev.json and test.json, "
     f"one of the original's info files, or {demo.POSTS}."
@@ -31,7 +36,7 @@ def open_posts(path: str) -> PostSet:
     root = demo.posts_dataset() if path == demo.POSTS else Path(path).expanduser()
     if root.is_file():
         return _open_info(root)
-    if (root / MANIFEST).is_file() or root.resolve().with_name(f"{root.resolve().name}.partial").exists():
+    if (root / MANIFEST).is_file() or partial_folder(root).exists():
         return PreparedSet(Dataset(root))
     if not root.is_dir() or not split_files(root):
         raise UserError(f"{root} {'holds no posts' if root.exists() else 'does not exist'}. {_FORMS}")
@@ -40,7 +45,9 @@ def open_posts(path: str) -> PostSet:
 
 def is_info_file(path: Path) -> bool:
     try:
-        return path.stat().st_size < 2**16 and bool(files.read_json_object(path).keys() & {"data_dir", "text_dir"})
+        return path.stat().st_size < 2**16 and bool(
+            {"datadir", "textdir"} & {*map(plain, files.read_json_object(path))}
+        )
     except UserError:
         return False
 
@@ -48,7 +55,7 @@ def is_info_file(path: Path) -> bool:
 def _open_info(path: Path) -> PostSet:
     if holds_posts(path):
         raise UserError(f"{path} is one file of posts. Make a data set of it with `vlp-jax prepare`, and give that.")
-    info = InfoFile(path, files.read_json_object(path))
+    info = NamedPaths(path, files.read_json_object(path), _INFO_KEYS)
     regions = info.find("img_region_dir")
     if folder := info.existing("data_dir"):
         return _open_twitter(path, folder, regions)

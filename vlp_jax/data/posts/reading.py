@@ -3,20 +3,19 @@
 import dataclasses
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from vlp_jax.console import log
-from vlp_jax.data.annotations.decoding import glance, read_text
+from vlp_jax.data.annotations.document import glance, headers_in, read_document
 from vlp_jax.data.annotations.entries import SPLITS, split_name
 from vlp_jax.data.annotations.fields import Columns, FormatError
 from vlp_jax.data.annotations.folder import ImageFolder, default_folder
-from vlp_jax.data.annotations.json_text import is_json, json_keys, json_records
-from vlp_jax.data.annotations.table_text import possible_headers, table_records
+from vlp_jax.data.annotations.json_text import is_json, json_records
+from vlp_jax.data.annotations.table_text import table_records
 from vlp_jax.data.posts.post import Post
 from vlp_jax.data.posts.records import Record, check_split, find_keys, names_posts, read_record
 from vlp_jax.errors import UserError
 
-_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv")
+_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".xlsx")
 _USUAL = Columns()
 
 
@@ -42,11 +41,8 @@ def read_splits(
     has_splits = any(record.split for record in records)
     splits: dict[str | None, list[Post]] = {}
     for record in records:
-        try:
-            if has_splits:
-                check_split(record)
-        except FormatError as error:
-            raise UserError(f"{path}, {error}") from error
+        if has_splits:
+            check_split(record)
         splits.setdefault(record.split, []).append(record.post)
     return splits
 
@@ -65,9 +61,7 @@ def holds_posts(path: Path, columns: Columns = _USUAL, encoding: str | None = No
     """Tells posts from captions by the names of the fields."""
     if path.is_dir():
         return any(holds_posts(file, columns, encoding) for file in _candidates(path))
-    if is_json(head := glance(path, encoding)):
-        return names_posts(json_keys(head), columns)
-    return any(names_posts(cells, columns) for _, _, cells in possible_headers(head))
+    return any(names_posts(header, columns) for head in glance(path, encoding) for header in headers_in(head))
 
 
 def picture_folder(path: Path, names: Sequence[str], images: Path | None = None) -> ImageFolder:
@@ -90,14 +84,19 @@ def _read_file(
 ) -> list[Record]:
     if path.is_dir() or not path.exists():
         problem = "is a folder" if path.is_dir() else "does not exist"
-        raise UserError(f"{path} {problem}. Give a JSON, JSON Lines, CSV or TSV file of posts.")
+        raise UserError(f"{path} {problem}. Give a JSON, JSON Lines, CSV, TSV or Excel file of posts.")
+
+    def merit(header: list[str]) -> int:
+        roles = find_keys(tuple(header), columns)
+        return len(roles) if roles.keys() & {"words", "text"} else 0
+
+    document = read_document(path, encoding, merit)
+    with document.blamed():
+        found = list(json_records(document.text) if is_json(document.text) else table_records(document.text, merit))
     try:
-        found = list(_objects(read_text(path, encoding), columns))
-        records = [
-            read_record(value, number, place, columns, unread) for number, (place, value) in enumerate(found, start=1)
-        ]
+        records = [read_record(value, n, document.at(at), columns, unread) for n, (at, value) in enumerate(found, 1)]
     except FormatError as error:
-        raise UserError(f"{path}, {error}") from error
+        raise UserError(str(error)) from error
     if not any(record.post.words for record in records):
         raise UserError(
             f"{path} holds no posts. Give JSON with a text or words for each, "
@@ -107,16 +106,8 @@ def _read_file(
         if name and not any(role in find_keys(tuple(value), columns) for _, value in found):
             raise UserError(f"{path} has no field {name!r}. Correct --{role}-column.")
     if blank := [record.place for record in records if not record.post.words]:
-        log.warning("%s: posts without words are left out: %d, the first at %s.", path, len(blank), blank[0])
+        log.warning("Posts without words are left out: %d, the first at %s.", len(blank), blank[0])
     return _with_implied_images([record for record in records if record.post.words], path, images)
-
-
-def _objects(text: str, columns: Columns) -> Iterator[tuple[str, Any]]:
-    def merit(header: list[str]) -> int:
-        roles = find_keys(tuple(header), columns)
-        return len(roles) if roles.keys() & {"words", "text"} else 0
-
-    return json_records(text) if is_json(text) else table_records(text, merit)
 
 
 def _with_implied_images(records: list[Record], path: Path, images: Path | None) -> list[Record]:

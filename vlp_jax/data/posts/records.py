@@ -6,12 +6,12 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from vlp_jax.data.annotations.entries import SPLITS, image_name, split_name
+from vlp_jax.data.annotations.entries import SPLITS, image_name, is_text, split_name, without_point
 from vlp_jax.data.annotations.fields import IMAGE_NAMES, SPLIT_NAMES, Columns, FormatError, plain, scalar, spelt_value
 from vlp_jax.data.posts import labels
 from vlp_jax.data.posts.post import SENTIMENTS, Post
 from vlp_jax.data.posts.words import word_spans
-from vlp_jax.errors import some
+from vlp_jax.errors import UserError, some
 
 # In order of preference, and spelt as `plain` gives them.
 _NAMES = {
@@ -89,7 +89,7 @@ def read_record(record: Any, number: int, place: str, columns: Columns, unread: 
 def check_split(record: Record) -> None:
     if record.split not in SPLITS:
         found = f"the split is {record.split[:40]!r}" if record.split else "this post has no split, though others do"
-        raise FormatError(f"{record.place}: {found}. Give every post one of train, val and test, or give none.")
+        raise UserError(f"{record.place}: {found}. Give every post one of train, val and test, or give none.")
 
 
 def pair_words(name: str) -> str | None:
@@ -102,7 +102,7 @@ def _text(value: Any, place: str) -> str:
 
 
 def _name(value: Any, place: str) -> str:
-    return re.sub(r"^(\d+)\.0$", r"\1", _text(value, place).strip())  # A data frame writes ids so if one is blank.
+    return without_point(_text(value, place).strip())
 
 
 def _words(fields: Mapping[str, Any], place: str) -> tuple[tuple[str, ...], str | None]:
@@ -120,7 +120,7 @@ def _words(fields: Mapping[str, Any], place: str) -> tuple[tuple[str, ...], str 
         return words, None
     text = _text(fields.get("text"), place)
     labels.check_size(len(text), 0, place)
-    words = tuple(text[start:end] for start, end in word_spans(text))
+    words = tuple(text[start:end] for start, end in word_spans(text)) if is_text(text) else ()
     labels.check_size(0, len(words), place)
     return words, text
 

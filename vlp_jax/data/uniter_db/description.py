@@ -12,6 +12,7 @@ from pydantic import Field
 
 from vlp_jax import files
 from vlp_jax.data.annotations.entries import split_name
+from vlp_jax.data.named_paths import named_path
 from vlp_jax.data.uniter_db.variants import FIXED_COUNT, Rule, Wanted
 from vlp_jax.errors import UserError, closest
 
@@ -52,7 +53,6 @@ def read_description(path: Path) -> tuple[dict[str, Places], Wanted]:
             f"{path} is neither a data set's folder nor a list of stores, such as {_EXAMPLE}. "
             "To make a data set from captions, use `vlp-jax prepare`."
         )
-    json.loads(path.read_bytes(), object_pairs_hook=lambda pairs: _refuse_repeats(pairs, path))
     try:
         description = _Description.model_validate(document)
     except pydantic.ValidationError as error:
@@ -78,16 +78,10 @@ def description_text(splits: Mapping[str, Places]) -> str:
 
 
 def _folder(entry: str, file: Path, key: str) -> Path:
-    folder = file.parent / Path(entry.replace("\\", "/")).expanduser()
+    folder = named_path(entry, file.parent)
     if not folder.is_dir():
         raise UserError(f"{file}: {key} names {folder}, which is not a folder. Give a path from the file's own folder.")
     return folder
-
-
-def _refuse_repeats(pairs: list[tuple[str, Any]], path: Path) -> None:
-    """JSON would keep the last of them, and a run would quietly lose the other stores."""
-    if repeated := [key for key, count in collections.Counter(key for key, _ in pairs).items() if count > 1]:
-        raise UserError(f'{path}: "{repeated[0]}" is given twice. Give it once; several stores go in one list.')
 
 
 def _explain(fault: Any) -> str:

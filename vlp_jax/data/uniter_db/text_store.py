@@ -85,7 +85,7 @@ class TextStore:
         if (self.folder / _LENGTHS).stat().st_size > _WORTH_A_MESSAGE:
             log.info("Indexing %s, which happens once.", self.folder)
         lengths = read_counts(self.folder / _LENGTHS, least=0)
-        images = {name: number for number, name in enumerate(files.read_json_object(self.folder / _IMAGES))}
+        images = {name: n for n, name in enumerate(files.read_json_object(self.folder / _IMAGES, huge=True))}
         ids = byte_strings(lengths)
         stored = among(ids, np.array(list(self._database.keys()), "S"))
         if not stored.all():
@@ -102,7 +102,7 @@ class TextStore:
 
     def _caption_images(self, ids: Sequence[str], images: Mapping[str, int]) -> np.ndarray:
         path = self.folder / _IMAGE_OF
-        image_of = files.read_json_object(path)
+        image_of = files.read_json_object(path, huge=True)
         names = map(image_of.get, ids)
         numbers = np.fromiter((images.get(name, -1) if isinstance(name, str) else -1 for name in names), np.int32)
         if numbers.min() >= 0:
@@ -117,7 +117,7 @@ class TextStore:
 
 def read_counts(path: Path, least: int) -> dict[str, int]:
     """A side file that maps names to numbers of word pieces or of regions."""
-    counts = files.read_json_object(path)
+    counts = files.read_json_object(path, huge=True)
     if not counts:
         raise UserError(f"{path} lists nothing. {AGAIN}")
     for name, count in counts.items():

@@ -54,7 +54,7 @@ def _matches(tensors: Mapping[str, np.ndarray]) -> bool:
 
 def _read(source: Source, heads: Sequence[int]) -> Reading:
     tensors, run = source.tensors, Path(source.origin).resolve().parent.parent
-    options = files.read_json_object(run / "log" / "hps.json") if (run / "log" / "hps.json").is_file() else {}
+    options = files.read_options(run / "log" / "hps.json") if (run / "log" / "hps.json").is_file() else {}
     options |= source.config
     if "use_context" not in options:
         log.warning(
@@ -118,7 +118,7 @@ def _encoder_config(encoders: Sequence[str]) -> dict[str, Any]:
     for name in encoders:
         try:
             if path := file_finder(name)("config.json"):
-                return files.read_json_object(path)
+                return files.read_options(path)
         except UserError as error:
             log.debug(error)
     return {}

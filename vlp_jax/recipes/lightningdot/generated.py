@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from vlp_jax import files
+from vlp_jax.data.annotations.entries import id_key
 from vlp_jax.data.tokenizer import WordPiece
 from vlp_jax.errors import UserError, some
 
@@ -33,7 +34,9 @@ class GeneratedCaptions:
 
 
 def read_generated(path: Path, images: Sequence[str], tokenizer: WordPiece, positions: int) -> GeneratedCaptions:
-    listed = files.read_json_object(path)
+    stated = files.read_json_object(path)
+    by_key = {id_key(name): value for name, value in stated.items()}
+    listed = {name: by_key[id_key(name)] for name in images if id_key(name) in by_key} | stated
     if absent := [name for name in images if name not in listed]:
         raise UserError(f"{path} has no captions for {some(absent, 3)}. Add them, under the data set's image names.")
     encode, sequences = tokenizer.encoder(), []

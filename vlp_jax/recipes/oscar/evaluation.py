@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable, Iterator
 
+from vlp_jax import files
 from vlp_jax.data.layout import Pack
 from vlp_jax.data.pairs import Pairs
 from vlp_jax.decoding.decoder import Decoded
@@ -44,10 +45,8 @@ def scored(runner: Runner, stem: str, pairs: Pairs, captions: list[Captions]) ->
     names, references = pairs.image_names(), references_of(pairs)
     judged = [image for image, texts in enumerate(references) if texts]
     cells = (json.dumps([{"caption": text, "conf": conf} for text, conf in own]) for own in captions)
-    runner.keep(
-        f"{stem}.tsv",
-        "".join(f"{' '.join(n.splitlines()).expandtabs(1)}\t{c}\n" for n, c in zip(names, cells, strict=True)),
-    )
+    keys = (files.cell_text(" ".join(name.splitlines()).expandtabs(1)) for name in names)
+    runner.keep(f"{stem}.tsv", "".join(f"{key}\t{cell}\n" for key, cell in zip(keys, cells, strict=True)))
     results = [{"image_id": names[image], "caption": captions[image][0][0]} for image in judged]
     runner.keep(f"{stem}_coco_format.json", json.dumps(results))
     listed = ({"image_id": names[image], "caption": text} for image in judged for text in references[image])

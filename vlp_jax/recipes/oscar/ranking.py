@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vlp_jax.data.oscar_files.keys import image_key
+from vlp_jax.data.annotations.entries import id_key
 from vlp_jax.data.oscar_files.lists import read_candidates, read_image_keys
 from vlp_jax.errors import UserError, some
 from vlp_jax.imagetext.scoring import PairScorer, places_in
@@ -24,7 +24,7 @@ from vlp_jax.train.recipe import Runner
 def listed_images(data: Selection, path: Path | None) -> np.ndarray:
     if path is None:
         return np.arange(len(data.pairs.region_counts))
-    numbers = {image_key(name): number for number, name in enumerate(data.pairs.image_names())}
+    numbers = {id_key(name): number for number, name in enumerate(data.pairs.image_names())}
     keys = read_image_keys(path)
     if unknown := [key for key in keys if key not in numbers]:
         raise UserError(f"{path} lists images that {data.split} lacks: {some(unknown)}. Check config.eval_split.")
@@ -42,7 +42,7 @@ def own_captions(data: Selection, image_M: np.ndarray, most: int | None) -> np.n
 
 def listed_captions(data: Selection, path: Path, image_M: np.ndarray, most: int | None) -> np.ndarray:
     """[images, candidates]"""
-    lists, names = read_candidates(path), [image_key(name) for name in data.pairs.image_names()]
+    lists, names = read_candidates(path), [id_key(name) for name in data.pairs.image_names()]
     keys = zip((names[image] for image in data.pairs.caption_images), caption_numbers(data.pairs).tolist(), strict=True)
     numbers = {key: caption for caption, key in enumerate(keys)}
     if lacking := [names[image] for image in image_M if not lists.get(names[image])]:
