@@ -1,14 +1,12 @@
 """Caption photos, score photos or videos against sentences, find the aspects of posts, or judge idioms."""
 
 import argparse
-import contextlib
 import json
-import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from vlp_jax.console import print_results, printable
 from vlp_jax.errors import UserError
 
 _OPTIONS: dict[str, tuple[type, str]] = {
@@ -36,7 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     scoring = parser.add_argument_group("with a retrieval, video, aspect or idiom model")
     scoring.add_argument("--text", action="append", default=[], help="a sentence, post or idiom; may be repeated")
-    scoring.add_argument("--texts", metavar="FILE", type=Path, help="further ones, one on each line")
+    scoring.add_argument("--texts", metavar="FILE", type=Path, help="further ones: one on each line, or a table")
+    scoring.add_argument("--encoding", metavar="NAME", help="of a file of those, such as gbk, if it is not Unicode")
     posts = parser.add_argument_group("with an aspect model, which also takes --num-beams (default: 4)")
     posts.add_argument("--image", action="append", default=[], help="the photo of each --text")
     posts.add_argument("--images", metavar="DIR", type=Path, help="the photos of a file of posts (default: beside it)")
@@ -49,44 +48,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     videos.add_argument("--plot", metavar="FILE", type=Path, help="also draw the scores, as PNG, SVG or PDF")
     idioms = parser.add_argument_group("with an idiom model")
     idioms.add_argument("--context", action="append", default=[], help="a passage that uses each --text")
-    idioms.add_argument("--encoding", metavar="NAME", help="of a file of idioms (default: Unicode, else GBK)")
     captioning = parser.add_argument_group("with a caption model")
     for name, (kind, meaning) in _OPTIONS.items():
         captioning.add_argument(_flag(name), type=kind, metavar="N" if kind is int else "X", help=meaning)
 
 
 def run(args: argparse.Namespace) -> None:
-    results = sys.stdout
-    with contextlib.redirect_stdout(sys.stderr):  # Standard output carries the results alone.
-        try:
-            for text in [json.dumps(list(_rows(args)), indent=2)] if args.json else map(_lines, _rows(args)):
-                print(text, file=results, flush=True)
-        except BrokenPipeError:  # The reader, such as `head`, has enough. Python would flush once more as it exits.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), results.fileno())
+    print_results(lambda: [json.dumps(list(_rows(args)), indent=2)] if args.json else map(_lines, _rows(args)))
 
 
 def _lines(row: dict[str, Any]) -> str:
     if "aspects" in row:
         found = [[str(one["start"]), str(one["end"]), one["polarity"] or "-", one["term"]] for one in row["aspects"]]
-        return "\n".join("\t".join(map(_printable, [row["id"], *line])) for line in found or [[]])
+        return "\n".join("\t".join(map(printable, [row["id"], *line])) for line in found or [[]])
     if "idiom" in row:
         guesses = row["probabilities"] | ({"candidates": row["candidates"]} if row["candidates"] else {})
         lines = [[row["idiom"], head, *(f"{k} {p:.3f}" for k, p in each.items())] for head, each in guesses.items()]
-        return "\n".join([*("\t".join(map(_printable, line)) for line in lines), *filter(None, [row["tree"]])])
+        return "\n".join([*("\t".join(map(printable, line)) for line in lines), *filter(None, [row["tree"]])])
     if "video" in row:
         times = [row["video"], f"{row['start']:.2f}", f"{row['end']:.2f}"]
         lines = [[*times, f"{one['score']:.4f}", one["text"]] for one in row["scores"]]
-        return "\n".join("\t".join(map(_printable, line)) for line in lines)
+        return "\n".join("\t".join(map(printable, line)) for line in lines)
     cells = [row["caption"]] if "caption" in row else [f"{row['score']:.4f}", row["text"]]
     lines = [cells, *([other["caption"]] for other in row.get("others", ()))]
-    return "\n".join("\t".join(map(_printable, [row["image_id"], *line])) for line in lines)
+    return "\n".join("\t".join(map(printable, [row["image_id"], *line])) for line in lines)
 
 
 def _rows(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     from vlp_jax import search
     from vlp_jax.cli import predict_aspects, predict_idioms, predict_videos
+    from vlp_jax.data.annotations.texts import read_sentences
     from vlp_jax.search.batches import named_batches
-    from vlp_jax.search.collection import read_sentences
     from vlp_jax.train.mesh import tune_process
 
     tune_process()
@@ -106,9 +98,10 @@ def _rows(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
             raise UserError(f"{_flag(others[0])} is not for idiom models such as {args.model}. Remove it.")
         yield from predict_idioms.rows(model, args)
         return
-    if args.context or args.encoding:
-        raise UserError(f"--context and --encoding are for idiom models, and {args.model} is not one. Remove them.")
-    texts = args.text + (read_sentences(args.texts) if args.texts else [])
+    if args.context:
+        raise UserError(f"--context is for idiom models, and {args.model} is not one. Remove it.")
+    of_lines = args.texts and not isinstance(model, search.AspectModel)  # That one keeps their spaces.
+    texts = args.text + (read_sentences(args.texts, args.encoding) if of_lines else [])
     if isinstance(model, search.VideoModel):
         if others:
             raise UserError(f"{_flag(others[0])} is not for video models such as {args.model}. Remove it.")
@@ -158,7 +151,3 @@ def _captions(model: Any, names: Any, images: Any, options: dict[str, Any]) -> I
 
 def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
-
-
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else " " for c in text)
