@@ -25,7 +25,7 @@ from vlp_jax.recipes.affection.settings import AffectionSettings
 from vlp_jax.recipes.affection.tasks import lay_out, node_needs
 from vlp_jax.recipes.affection.variants import VARIANTS
 from vlp_jax.recipes.affection.weights import AFFECTION
-from vlp_jax.search.trees import composed, drawn
+from vlp_jax.report.trees import composed, drawn
 from vlp_jax.train.evaluation import means
 from vlp_jax.train.mesh import deal, make_mesh, replicated
 from vlp_jax.train.recipe import bound
@@ -316,7 +316,7 @@ def test_a_converted_run_gives_the_originals_result_files(root, project, bert, s
     originals = {
         path.name.replace(f"_{meta['step']}", "_0"): rows_of(path) for path in (run / "results_solo").iterdir()
     }
-    assert {path.name for path in written.iterdir()} == originals.keys()
+    assert {path.name for path in written.glob("*.csv")} == originals.keys()
     for name, rows in originals.items():
         ours = rows_of(written / name)
         assert ours[0] == rows[0] and [row[:2] for row in ours] == [row[:2] for row in rows]

@@ -103,8 +103,11 @@ def test_retrieval_puts_each_vector_with_its_caption_and_image(tiny_recipe, make
             stream = PackStream(task, name, 0)
             return [(stream.plan(c), np.eye(30)[stream.load(c)["image"]]) for c in stream.first_epoch()]
 
-        def outcome(self, name, loss, task):
+        def outcome(self, name, loss, task, guesses):
             return {}
+
+        def offer(self, table):
+            pass
 
     scores = recipe.evaluator("train", True)(Oracle())
     assert scores["mean_recall"] == scores["vg/mean_recall"] == 100

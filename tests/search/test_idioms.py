@@ -9,7 +9,7 @@ import pytest
 import vlp_jax
 from vlp_jax.cli import main
 from vlp_jax.errors import UserError
-from vlp_jax.search.trees import composed, drawn
+from vlp_jax.report.trees import composed, drawn
 
 IDIOM, CONTEXT = "paint the moon", "Sadly we PAINT the moon again"
 

@@ -4,9 +4,16 @@ import argparse
 from collections.abc import Sequence
 
 from vlp_jax import __version__, console
-from vlp_jax.cli import convert, index, predict, prepare, search
+from vlp_jax.cli import convert, index, predict, prepare, report, search
 
-_COMMANDS = {"prepare": prepare, "convert": convert, "index": index, "search": search, "predict": predict}
+_COMMANDS = {
+    "prepare": prepare,
+    "convert": convert,
+    "index": index,
+    "search": search,
+    "predict": predict,
+    "report": report,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

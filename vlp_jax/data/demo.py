@@ -74,6 +74,16 @@ def draw(rng: np.random.Generator) -> Regions:
     )
 
 
+def redrawn(regions: Regions, side: int) -> Image.Image:
+    """The drawing that `draw` made these regions of, without its noise."""
+    canvas = Image.new("RGB", (side, side), (30, 30, 30))
+    for name, (left, top, right, bottom) in zip(regions.tags[1:], (side * regions.boxes_R4[1:]).tolist(), strict=True):
+        colour, outline = name.split()
+        corners = [(left + u * (right - left), top + v * (bottom - top)) for u, v in _OUTLINES[outline]]
+        ImageDraw.Draw(canvas).polygon(corners, fill=COLOURS[colour])
+    return canvas
+
+
 def _describe(names: tuple[str, ...], rng: np.random.Generator) -> str:
     *others, last = (f"a {names[i]}" for i in rng.permutation(len(names)))
     return f"{rng.choice(_OPENINGS)}{', '.join(others)} and {last}"

@@ -17,6 +17,7 @@ from vlp_jax.imagetext.settings import PairSettings
 from vlp_jax.imagetext.starting import regions_to_read
 from vlp_jax.imagetext.tasks import PairTask, share_shape
 from vlp_jax.imagetext.views import Selection
+from vlp_jax.train.predictions import Guesses
 from vlp_jax.train.recipe import Objective, Recipe, Role, Runner
 from vlp_jax.weights.convert import load_tokenizer
 from vlp_jax.weights.folder import ModelCard
@@ -49,8 +50,10 @@ def preset_for(layers: int) -> str:
     return "base" if layers >= 12 else "small"
 
 
-def validation_figures(runner: Runner, name: str, objective: Objective, task: PairTask) -> dict[str, float]:
-    figures = runner.outcome(name, objective.loss, task)
+def validation_figures(
+    runner: Runner, name: str, objective: Objective, task: PairTask, guesses: Guesses | None = None
+) -> dict[str, float]:
+    figures = runner.outcome(name, objective.loss, task, guesses)
     if "kl" in figures:  # The originals validate mrckl per region.
         figures["loss"] = figures.pop("kl")
     return {f"{name}/{key}": value for key, value in figures.items()}
@@ -138,7 +141,9 @@ class PairRecipe(Recipe):
             for key, value in score(runner, name).items()
         }
 
-    def validator(self, data: Mapping[str, Selection]) -> Callable[[Runner, str], dict[str, float]]:
+    def validator(
+        self, data: Mapping[str, Selection], guesses: Callable[[str, PairTask], Guesses | None] = lambda *_: None
+    ) -> Callable[[Runner, str], dict[str, float]]:
         """Like `scorer`, for the losses and metrics of the objectives that each data set is trained with."""
         tasks: dict[tuple[str, str], PairTask] = {}
         for objective in self.objectives:
@@ -151,8 +156,8 @@ class PairRecipe(Recipe):
         def validate(runner: Runner, name: str) -> dict[str, float]:
             figures: dict[str, float] = {}
             for key, objective in self.objectives.items():
-                if (key, name) in tasks:
-                    figures |= validation_figures(runner, key, objective, tasks[key, name])
+                if task := tasks.get((key, name)):
+                    figures |= validation_figures(runner, key, objective, task, guesses(key, task))
             return figures
 
         return validate
@@ -163,7 +168,7 @@ class PairRecipe(Recipe):
 
     def _select(self, name: str, split: str, longest: int, cut: bool) -> Selection:
         pairs = self.corpora[name].pairs(split, self.tokenizer, self._max_regions)
-        return Selection(pairs, self.tokenizer, longest, cut, split)
+        return Selection(pairs, self.tokenizer, longest, cut, split, f"{name}." * (name != self.settings.data.name))
 
     def _check(self, corpus: Corpus, shares: Mapping[str, float], card: ModelCard) -> None:
         features, intake = corpus.features, self.intake

@@ -8,6 +8,7 @@ import numpy as np
 from vlp_jax.console import log
 from vlp_jax.data.planning import PackShape
 from vlp_jax.imagetext.mapping import PerExample, collected
+from vlp_jax.imagetext.rankings import Rankings, in_order
 from vlp_jax.imagetext.tasks import PairTask, share_shape
 from vlp_jax.imagetext.views import Selection, View
 from vlp_jax.metrics.recall import DEPTHS, candidate_ranks, recall_of_ranks
@@ -89,6 +90,7 @@ def among_candidates(
     image_of_N, count = scorer.data.pairs.caption_images[caption_N], min(count, len(image_M))
     image_NK = image_M[(places_in(image_M, image_of_N)[:, None] + np.arange(count)[::-1]) % len(image_M)]
     scores_NK = scorer(runner, caption_N.repeat(count), image_NK.ravel()).reshape(-1, count)
+    Rankings.of(scorer.data).offer_for_captions(runner, caption_N, lambda n: in_order(image_NK[n], scores_NK[n]))
     figures = recall_of_ranks(text_to_image=candidate_ranks(scores_NK, image_NK == image_of_N[:, None]))
     figures["chance_mean_recall"] = 100 * float(np.mean([min(1, k / count) for k in DEPTHS]))
     return {f"candidates/{key}": value for key, value in figures.items()}

@@ -21,6 +21,7 @@ class Selection:
     longest_caption: int  # in pieces
     cut_captions: bool  # A longer caption is cut to that length, or else left out.
     split: str = ""
+    prefix: str = ""  # of the names of its predictions, in a data set other than the main one
 
     def pieces(self, caption: int) -> np.ndarray:
         return self.pairs.pieces(caption)[: self.longest_caption]

@@ -19,8 +19,8 @@ from vlp_jax.recipes.affection.examples import Examples, Selection
 from vlp_jax.recipes.affection.model import Affection
 from vlp_jax.recipes.affection.tasks import AffectionTask, node_needs
 from vlp_jax.recipes.affection.weights import AFFECTION
+from vlp_jax.report.trees import composed, drawn
 from vlp_jax.search.loaded import Loaded, listed, power_of_two
-from vlp_jax.search.trees import composed, drawn
 from vlp_jax.train.precision import activation_dtype
 from vlp_jax.weights.folder import Model
 

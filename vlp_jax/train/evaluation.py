@@ -1,7 +1,6 @@
 """Runs a recipe's evaluation functions over the devices."""
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -19,6 +18,7 @@ from vlp_jax.data.streams import PackPlan, PackStream, Task
 from vlp_jax.models.parameters import Params, placed
 from vlp_jax.train import hosts
 from vlp_jax.train.mesh import AXIS, deal, own_places, replicated
+from vlp_jax.train.predictions import Guesses, Table
 from vlp_jax.train.recipe import Loss, Outcome
 
 _SEED = 0  # Masks and batches are the same in every evaluation of every run, so that scores can be compared.
@@ -33,6 +33,7 @@ class PackRunner:
     check_stop: Callable[[], None] = lambda: None
     params: Params = dataclasses.field(default_factory=dict)
     step: int = 0
+    offer: Callable[[Table], None] = lambda table: None
     _programs: dict[str, Callable[[Params, Pack], Any]] = dataclasses.field(default_factory=dict)
 
     def map(self, name: str, function: Callable[[Params, Pack], Any], task: Task) -> Iterator[tuple[PackPlan, Any]]:
@@ -54,9 +55,17 @@ class PackRunner:
                 return
             running = [(plan, results, row) for row, (_, plan) in enumerate(group)]
 
-    def outcome(self, name: str, loss: Loss, task: Task) -> dict[str, float]:
-        outcomes = (outcome for _, outcome in self.map(name, lambda params, pack: loss(params, pack, None), task))
-        return means(functools.reduce(merge, outcomes)) if len(task) else {}
+    def outcome(self, name: str, loss: Loss, task: Task, guesses: Guesses | None = None) -> dict[str, float]:
+        def both(params: Params, pack: Pack) -> tuple[Outcome, Any]:
+            return loss(params, pack, None), guesses and guesses.guess(params, pack)
+
+        total, examples = None, list[tuple[PackPlan, Any, int]]()
+        for plan, (outcome, guessed) in self.map(name, both, task):
+            total = outcome if total is None else merge(total, outcome)
+            examples += [(plan, guessed, place) for place in range(plan.examples)] if guesses else []
+        if guesses:
+            self.offer(Table(guesses.name, len(examples), lambda number: guesses.row(*examples[number])))
+        return {} if total is None else means(total)
 
     def using(self, weights: Mapping[str, Any], step: int = 0) -> "PackRunner":
         """Sliced weights are gathered here, once for all packs."""

@@ -1,4 +1,4 @@
-"""Training figures: averaged over an interval, and written to metrics.jsonl and TensorBoard."""
+"""Training figures: averaged over an interval, and written to metrics.jsonl, TensorBoard and a tracker."""
 
 import collections
 import itertools
@@ -14,10 +14,10 @@ from vlp_jax import files
 from vlp_jax.data.mixing import Contents
 from vlp_jax.train import hosts
 from vlp_jax.train.evaluation import means, merge
+from vlp_jax.train.names import METRICS
 from vlp_jax.train.recipe import Outcome
 from vlp_jax.train.step import Report
-
-METRICS = "metrics.jsonl"
+from vlp_jax.train.tracking import Tracker
 
 
 class Interval:
@@ -67,8 +67,10 @@ class Interval:
 class MetricsLog:
     """One entry per step. Opening it drops the entries after `step`, which a resumed run will write again."""
 
-    def __init__(self, workdir: Path, step: int, reports: Callable[[Sequence[Any]], Mapping[str, Any]]) -> None:
-        self._path, self._reports = workdir / METRICS, reports
+    def __init__(
+        self, workdir: Path, step: int, reports: Callable[[Sequence[Any]], Mapping[str, Any]], tracker: Tracker
+    ) -> None:
+        self._path, self._reports, self._tracker = workdir / METRICS, reports, tracker
         self._last: dict[str, Any] = {}
         self._last_start = self._end = 0  # in the file
         self._evaluations: dict[int, Any] = {}
@@ -98,6 +100,7 @@ class MetricsLog:
         for name, report in self._reports([*self._evaluations.values()]).items() if step in self._evaluations else ():
             files.write_json(self._path.with_name(name), report)
         self._events.add(step, figures)
+        self._tracker.add(step, figures)
 
     def _note(self, entry: dict[str, Any], start: int, size: int) -> None:
         self._last, self._last_start, self._end = entry, start, start + size

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from vlp_jax.console import log
 from vlp_jax.data.mixing import Position, Source
 from vlp_jax.models.parameters import shapes_of
-from vlp_jax.train import checkpoints, hosts, resuming
+from vlp_jax.train import checkpoints, hosts, resuming, tracking
 from vlp_jax.train.checkpoints import Progress
 from vlp_jax.train.precision import activation_dtype
 from vlp_jax.train.recipe import Recipe
@@ -43,6 +43,7 @@ class Plan:
 
 def make_plan(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mesh) -> Plan:
     """For a new run in `folder`, or for the one that is there, from its last whole checkpoint."""
+    tracking.require_extra(settings)
     settings, done = with_pack_counts(settings), hosts.once(lambda: checkpoints.last_whole_step(folder))
     earlier = checkpoints.read_progress(folder, done) if done else None
     if earlier:
@@ -64,7 +65,7 @@ def make_plan(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh:
         shapes_of(recipe.model),
         _final_splits(settings, recipe),
     )
-    scores = Scoreboard(recipe, [settings.eval_split, *final_splits], settings.eval_split, folder)
+    scores = Scoreboard(recipe, settings, [settings.eval_split, *final_splits], folder)
     stepper = Stepper(recipe.objectives, {path: recipe.role(path) for path in shapes}, settings, mesh)
     progress = earlier or Progress(Position(), None, resuming.fixed_settings(settings), data)
     plan = Plan(settings, recipe, start, fixed, sources, shapes, stepper, final_splits, scores, progress)

@@ -15,6 +15,7 @@ from vlp_jax.data.layout import Pack
 from vlp_jax.data.mixing import Source
 from vlp_jax.data.streams import PackPlan, Task
 from vlp_jax.models.parameters import Params, variables
+from vlp_jax.train.predictions import Guesses, Table
 from vlp_jax.train.settings import Settings
 from vlp_jax.weights.convert import Kind
 from vlp_jax.weights.folder import Model, ModelCard
@@ -119,8 +120,12 @@ class Runner(Protocol):
     def map(self, name: str, function: Callable[[Params, Pack], Any], task: Task) -> Iterator[tuple[PackPlan, Any]]:
         """Each pack's plan and result. A name stands for one function, which compiles once per pack shape."""
 
-    def outcome(self, name: str, loss: Loss, task: Task) -> dict[str, float]:
-        """`loss`, and the mean of each metric."""
+    def outcome(self, name: str, loss: Loss, task: Task, guesses: Guesses | None = None) -> dict[str, float]:
+        """`loss`, and the mean of each metric. With `guesses`, it also offers their table."""
+
+    @property
+    def offer(self) -> Callable[[Table], None]:
+        """Takes per-example predictions, of which the engine saves as many as `keep.predictions` says."""
 
     def using(self, weights: Weights) -> "Runner":
         """A runner of another model."""

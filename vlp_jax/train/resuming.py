@@ -19,6 +19,7 @@ _FIXED = "fixed_weights"
 # Settings that do not change what a step does to the weights, apart from stretching the schedule.
 _MAY_CHANGE = re.compile(
     r"steps|epochs|fsdp|remat|attention|peak_tflops|(log|eval|checkpoint)_every(_epochs)?|eval_split|final_\w+"
+    r"|wandb_project"
     r"|(keep|best|stability|rerank|decoding)\..*|eval_\w+_file|data\.(workers|annotations|(.*\.)?path)|teacher\.model"
 )
 

@@ -11,7 +11,7 @@ from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.errors import UserError
 from vlp_jax.models import parameters
-from vlp_jax.train import checkpoints, hosts, seals, workdir
+from vlp_jax.train import checkpoints, hosts, names, seals, workdir
 from vlp_jax.train.evaluation import PackRunner
 from vlp_jax.train.loading import load_model, split_checkpoint
 from vlp_jax.train.logs import MetricsLog
@@ -27,6 +27,7 @@ from vlp_jax.train.settings import Settings
 from vlp_jax.train.step import State
 from vlp_jax.train.stopping import stoppable
 from vlp_jax.train.supply import Supply
+from vlp_jax.train.tracking import tracked
 from vlp_jax.weights.convert import warn_of_assumed_heads
 
 _OTHER = "other-model"  # for the scores of any model but the run's final one, whose own stay as they are
@@ -34,15 +35,16 @@ _OTHER = "other-model"  # for the scores of any model but the run's final one, w
 
 def train(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mesh, profile: int | None = None) -> None:
     """Starts a run in `folder`, or continues the one that is there. `profile` is as for `profiled_steps`."""
-    with workdir.occupy(folder):
+    with workdir.occupy(folder), contextlib.ExitStack() as stack:
         plan = make_plan(recipe_type, settings, folder, mesh)
-        settings, progress, runner = plan.settings, plan.progress, PackRunner(mesh, folder / workdir.PREDICTIONS)
+        settings, progress, runner = plan.settings, plan.progress, PackRunner(mesh, folder / names.PREDICTIONS)
         done, selector = progress.position.step, Selector(settings, plan.recipe.score)
         profiler = Profiler(folder / "tensorboard", profiled_steps(profile, done, settings.steps))
         hosts.once(lambda: _furnish(plan, folder))
+        metrics = MetricsLog(folder, done, plan.recipe.reports, stack.enter_context(tracked(settings, folder)))
         if progress.unscored or (done < settings.steps and not selector.exhausted(progress.best)):
             log.info(f"Resuming {folder} after step {done}." if done else f"Training in {folder}.")
-            progress = _trained(plan, selector, folder, runner, profiler)
+            progress = _trained(plan, selector, folder, runner, metrics, profiler)
         elif done >= settings.steps:
             longer = "epochs" if settings.epochs else "steps"
             log.info(f"{folder} is trained to step {done}. Raise config.{longer} to go on.")
@@ -52,25 +54,25 @@ def train(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mes
                 f"Stopped early, at step {last}: no better {selector.metric} in over {selector.patience:,.0f} steps. "
                 "Raise config.best.patience to go on."
             )
-        _close(plan, last, folder, runner)
+        _close(plan, last, folder, runner, metrics)
 
 
 def _furnish(plan: Plan, folder: Path) -> None:
     checkpoints.set_aside_after(folder, plan.progress.position.step)
-    files.write_json(folder / workdir.CONFIG, plan.settings.model_dump(mode="json"))
+    files.write_json(folder / names.CONFIG, plan.settings.model_dump(mode="json"))
     if not plan.progress.position.step:
-        (folder / workdir.SCORES).unlink(missing_ok=True)  # Whatever it scored, it was not this run.
+        workdir.delete_results(folder)
         plan.start.card.save(folder)
 
 
 def _trained(
-    plan: Plan, selector: Selector, folder: Path, runner: PackRunner, profiler: Profiler
+    plan: Plan, selector: Selector, folder: Path, runner: PackRunner, metrics: MetricsLog, profiler: Profiler
 ) -> checkpoints.Progress:
     settings, done = plan.settings, plan.progress.position.step
     mined = checkpoints.read_mined(folder, done) if done else {}
     with stoppable(runner.mesh) as check_stop, contextlib.closing(Saver(folder, settings.keep, done)) as saver:
         runner = dataclasses.replace(runner, check_stop=check_stop)
-        evaluate, metrics = functools.partial(plan.scores, runner), MetricsLog(folder, done, plan.recipe.reports)
+        evaluate = functools.partial(plan.scores, runner)
         closing = plan.final_splits if settings.final_checkpoint == "last" else []
         with Supply(plan.recipe, plan.sources, settings, runner, plan.progress.position, mined) as supply, profiler:
             parts = (evaluate, selector, closing, metrics, saver, supply, check_stop, profiler)
@@ -99,8 +101,8 @@ def _best_step(folder: Path) -> int | None:
         return None
 
 
-def _close(plan: Plan, last: int, folder: Path, runner: PackRunner) -> None:
-    """Scores the final checkpoint on the splits that the loop has not just scored it on."""
+def _close(plan: Plan, last: int, folder: Path, runner: PackRunner, metrics: MetricsLog) -> None:
+    """Scores the final checkpoint on the splits that the loop has not just scored it on, and logs that."""
     best = _best_step(folder) if plan.settings.final_checkpoint == "best" else None
     step, wanted = best or last, [plan.settings.eval_split, *plan.final_splits]
     if unscored := [split for split in wanted if step != last or split not in plan.scores.latest]:
@@ -108,6 +110,10 @@ def _close(plan: Plan, last: int, folder: Path, runner: PackRunner) -> None:
         params = parameters.placed(checkpoints.read_weights(folder, step, plan.shapes), replicated(runner.mesh))
         for split in unscored:
             plan.scores(runner, params, step, split)
+    logged = wanted if best else [split for split in unscored if split != plan.settings.eval_split]
+    figures = {f"{split}/{key}": value for split in logged for key, value in plan.scores.latest[split].items()}
+    if figures:
+        metrics.write(last, {names.BEST + key: v for key, v in {"step": best, **figures}.items()} if best else figures)
     log.info(
         f"\nScores after step {step}{', the best' * bool(best)}:\n{plan.recipe.summary(plan.scores.latest, folder)}"
     )
@@ -138,10 +144,13 @@ def evaluate(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: 
             )
         warn_of_assumed_heads(name, model.card)
         recipe = recipe_type(with_pack_counts(settings), model.card)
-        scores = Scoreboard(recipe, [settings.eval_split], None, folder)
+        own = split_checkpoint(name)[0].resolve() == folder.resolve()
+        scores = Scoreboard(recipe, settings, [settings.eval_split], folder, "" if own else name)
         absent = parameters.shapes_of(recipe.model).keys() - model.weights.keys()
         if fresh := parameters.parts_of(path for path in absent if recipe.role(path).used):
             log.warning(f"{name} lacks {', '.join(fresh)}, so the figures that use them are those of random weights.")
         params = parameters.complete(recipe.model, model.weights, settings.seed, replicated(mesh))
-        scores(PackRunner(mesh, folder / workdir.PREDICTIONS), params, model.step, settings.eval_split)
+        scores(PackRunner(mesh, folder / names.PREDICTIONS), params, model.step, settings.eval_split)
+        if hosts.is_first() and not own and not (folder / names.METRICS).exists():  # A run's settings stay.
+            files.write_json(folder / names.CONFIG, settings.model_dump(mode="json") | {"init": name})
         log.info(f"\nScores of {name}:\n{recipe.summary(scores.latest, folder)}")

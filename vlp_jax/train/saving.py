@@ -20,9 +20,9 @@ from vlp_jax.console import log
 from vlp_jax.errors import UserError
 from vlp_jax.train import hosts, seals
 from vlp_jax.train.checkpoints import FOLDER, Mined, Progress, folder_of, saved_steps
+from vlp_jax.train.names import WRITTEN
 from vlp_jax.train.settings import KeepSettings
 from vlp_jax.train.step import State
-from vlp_jax.train.workdir import WRITTEN
 
 _DRAFT, _DOOMED = ".draft", ".old"
 _LEFTOVER = re.compile(r"\d+\.(draft|old|.*orbax-checkpoint-tmp).*")

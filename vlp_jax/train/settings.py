@@ -64,6 +64,9 @@ class StabilitySettings(Section):
 class KeepSettings(Section):
     last: int = Field(3, ge=1, description="How many of the latest checkpoints to keep. The best is kept too.")
     every: int = Field(0, ge=0, description="Also saves and keeps a milestone at multiples of this step.")
+    predictions: Literal["sample", "all", "none"] = Field(
+        "sample", description="Of which examples each evaluation saves the predictions."
+    )
 
 
 class BestSettings(Section):
@@ -98,6 +101,7 @@ class Settings(Section):
     )
     peak_tflops: float = Field(0, ge=0, description="Of one device, for `train/utilisation`; with 0, by its name.")
     log_every: int = Field(10, ge=1, description="Steps between entries in the logs.")
+    wandb_project: str = Field("", description="If set, the entries also go to this project of Weights & Biases.")
     eval_every: int = Field(1000, ge=0, description="Steps between evaluations; with 0, only at the end.")
     eval_every_epochs: float | None = Field(None, gt=0, description="If set, decides `eval_every`.")
     checkpoint_every: int = Field(1000, ge=0, description="Steps between checkpoints; with 0, only the best and last.")

@@ -4,6 +4,7 @@ import contextlib
 import importlib.metadata
 import logging
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -18,13 +19,8 @@ from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.errors import UserError, some
 from vlp_jax.train import hosts
+from vlp_jax.train.names import LOCK, LOG, MARK, RESULTS, WRITTEN
 
-LOG, CONFIG, SCORES, PREDICTIONS = "log.txt", "config.json", "eval.json", "predictions"
-_LOCK, _MARK = ".lock", ".vlp_jax"
-WRITTEN = (
-    *(LOG, CONFIG, SCORES, PREDICTIONS, "metrics.jsonl", "eval_logs.json"),
-    *("model.json", "vocab.txt", "tokenizer_config.json", "vocab.json", "merges.txt", "checkpoints"),
-)
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
 
 
@@ -53,18 +49,27 @@ def require_usable(workdir: Path) -> None:
     if workdir.exists() and not workdir.is_dir():
         raise UserError(f"--workdir={workdir} is a file. Name a folder.")
     clashes = [name for name in WRITTEN if (workdir / name).exists() and (workdir / name).stat().st_size]
-    if clashes and not (workdir / _MARK).exists():
+    if clashes and not (workdir / MARK).exists():
         raise UserError(f"--workdir={workdir} holds files that are not a run's ({some(clashes)}). Name a new folder.")
+
+
+def delete_results(workdir: Path) -> None:
+    """For a run that starts at step 0. Whatever they scored, it was not this run."""
+    for path in map(workdir.joinpath, RESULTS):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
 def _held(workdir: Path) -> Iterator[None]:
     require_usable(workdir)
-    if not (workdir / _MARK).exists():
-        files.write_text(workdir / _MARK, "This folder is a vlp_jax workdir.\n")
+    if not (workdir / MARK).exists():
+        files.write_text(workdir / MARK, "This folder is a vlp_jax workdir.\n")
     refusal = f"Another run is using {workdir}. Stop it, or give another --workdir."
     with (
-        files.locked(workdir / _LOCK, refusal) as held,
+        files.locked(workdir / LOCK, refusal) as held,
         contextlib.closing(_LogFile(workdir / LOG, "a", "utf-8")) as file,
     ):
         log.addHandler(file)

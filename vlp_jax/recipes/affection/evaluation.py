@@ -12,12 +12,14 @@ from vlp_jax import files
 from vlp_jax.data.idioms.idiom import Idiom
 from vlp_jax.data.idioms.labels import CLASSES
 from vlp_jax.data.layout import Pack
+from vlp_jax.data.tokenizer import WordPiece
 from vlp_jax.metrics.classes import accuracy, macro_f1
 from vlp_jax.models.parameters import Params
 from vlp_jax.recipes.affection.examples import UNKNOWN, Examples, Selection
-from vlp_jax.recipes.affection.model import LATENT, Affection
+from vlp_jax.recipes.affection.model import LATENT, LITERAL, MASKED, Affection
 from vlp_jax.recipes.affection.objective import losses
 from vlp_jax.recipes.affection.tasks import AffectionTask
+from vlp_jax.train.predictions import Row, Table
 from vlp_jax.train.recipe import Runner, bound
 
 TOP_CANDIDATES = 5
@@ -50,6 +52,7 @@ class Evaluator:
     examples: Examples
     per_pack: int
     training: Sequence[Idiom]  # for the majority class
+    tokenizer: WordPiece
 
     @functools.cached_property
     def _alike_N(self) -> list[int]:
@@ -65,6 +68,9 @@ class Evaluator:
         results = jax.tree.map(lambda *rows: np.stack(rows), *(found[number] for number in self._alike_N))
         heads = {head.name: results["logits"][head.name] for head in self.model.config.heads}
         self._keep(runner, heads, results.get("candidates"))
+        runner.offer(
+            Table("idioms", len(self.examples), lambda number: self._row(number, found[self._alike_N[number]]))
+        )
 
         scores: dict[str, float] = {}
         for head, logits_NC in heads.items():
@@ -91,6 +97,27 @@ class Evaluator:
             f"{way}_{name}": metric(*pair)
             for way, pair in guesses.items()
             for name, metric in (("acc", accuracy), ("macro_f1", macro_f1))
+        }
+
+    def _row(self, number: int, found: Mapping[str, Any]) -> Row:
+        config, uses, use, heads = self.model.config, self.selection.uses, self.selection.items[number], {}
+        for head in config.heads:
+            logits_C, label = found["logits"][head.name].astype(float), self.examples.targets[head.name][number]
+            names = [one.english for one in CLASSES[config.project][head.name]]
+            heads[head.name] = {
+                "label": None if label == UNKNOWN else names[label],
+                "predicted": names[logits_C.argmax()],
+                "probability": 1 / np.exp(logits_C - logits_C.max()).sum(),
+            }
+        span, read = self.examples.span(number), self.examples.example(number).ids
+        passage = read.get(LITERAL if config.use_context else MASKED) if uses["key"][use] else None
+        return {
+            "id": uses["key"][use].decode() or None,
+            "idiom": self.selection.idioms[uses["idiom"][use]].text,
+            "context": None if passage is None else self.tokenizer.decode(passage[1:-1]),
+            "heads": heads,
+            "pieces": [self.tokenizer.vocab[piece] for piece in span],
+            "merges": None if found["merges"] is None else found["merges"][: len(span) - 1],
         }
 
     def _keep(self, runner: Runner, heads: Mapping[str, np.ndarray], candidates_NK: np.ndarray | None) -> None:

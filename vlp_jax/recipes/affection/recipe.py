@@ -80,7 +80,8 @@ class AffectionRecipe(Recipe):
         if not any(selection.class_counts(self.data.project, head.name).any() for head in heads):
             raise UserError(f"No idiom in {split} of {self.data.root} has a {heads[0].name} label. Name another split.")
         training = self.data.members("train") if "train" in self.data.splits else ()
-        return Evaluator(self.model, split, selection, examples, self.settings.examples_per_pack, training)
+        per_pack = self.settings.examples_per_pack
+        return Evaluator(self.model, split, selection, examples, per_pack, training, self.tokenizer)
 
     def examples(self, split: str) -> tuple[Selection, Examples]:
         config = self.model.config

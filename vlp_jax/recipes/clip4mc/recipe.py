@@ -79,7 +79,7 @@ class Clip4mcRecipe(Recipe):
             )
         videos = VideoTask(clips, self.settings.examples_per_pack, config.frames)
         texts = TextTask(clips, TEXTS_PER_PACK, checked_tokens(clips, config, self.tokenizer))
-        return lambda runner: scored(runner, self.model, videos, texts)
+        return lambda runner: scored(runner, self.model, videos, texts, self.tokenizer)
 
     def summary(self, scores: Mapping[str, Mapping[str, float]], workdir: Path) -> str:
         closing = closing_words(self.settings, workdir, _advice, CLIPS, "captions.csv --videos videos/")

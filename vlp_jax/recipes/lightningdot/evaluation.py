@@ -1,7 +1,6 @@
 """Retrieval over a whole split, with and without re-ranking."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 
 import jax
@@ -10,6 +9,7 @@ import numpy as np
 from vlp_jax.data.layout import Pack
 from vlp_jax.imagetext.cross import CrossModel
 from vlp_jax.imagetext.mapping import PerExample, collected
+from vlp_jax.imagetext.rankings import Rankings, by_product, reordered
 from vlp_jax.imagetext.scoring import PairScorer
 from vlp_jax.imagetext.tasks import PairTask, share_shape
 from vlp_jax.imagetext.views import Selection, View
@@ -49,14 +49,46 @@ class Reranking:
     depths: Sequence[int]
 
 
+@dataclasses.dataclass
+class _Rescoring:
+    """Scores the candidate pairs, which come in ascending order, and keeps the scores for the predictions."""
+
+    scorer: PairScorer
+    runner: Runner
+    text_NP: np.ndarray
+    image_MP: np.ndarray
+
+    def __call__(self, caption_K: np.ndarray, image_K: np.ndarray) -> np.ndarray:
+        self._key_K = caption_K * len(self.image_MP) + image_K
+        self._score_K = self.scorer(self.runner, caption_K, image_K)
+        return self._score_K
+
+    def offer(self, runner: Runner, rankings: Rankings, depth: int) -> None:
+        of_caption, of_image = by_product(self.text_NP, self.image_MP), by_product(self.image_MP, self.text_NP)
+        rankings.offer_both(
+            runner,
+            lambda n: reordered(of_caption(n), depth, lambda image_D: self._kept(n, image_D)),
+            lambda m: reordered(of_image(m), depth, lambda caption_D: self._kept(caption_D, m)),
+        )
+
+    def _kept(self, caption: np.ndarray | int, image: np.ndarray | int) -> np.ndarray:
+        """The host may round differently from the devices, and so choose a last candidate that was not scored."""
+        key_D = np.asarray(caption, np.int64) * len(self.image_MP) + image
+        at_D = np.searchsorted(self._key_K, key_D).clip(max=len(self._key_K) - 1)
+        return np.where(self._key_K[at_D] == key_D, self._score_K[at_D], np.nan)
+
+
 def retrieval_figures(runner: Runner, vectors: SplitVectors, reranking: Reranking | None) -> dict[str, float]:
     text_NP, image_MP = vectors(runner)
-    image_of_N = vectors.tasks["text"].pairs.caption_images
+    data = vectors.tasks["text"].data
+    image_of_N = data.pairs.caption_images
+    Rankings.of(data).offer_vectors(runner, text_NP, image_MP)
     chance = {"chance_mean_recall": chance_mean_recall(image_of_N, len(image_MP))}
     figures = retrieval_recall(text_NP, image_MP, image_of_N) | chance
     if reranking:
-        score = functools.partial(reranking.scorer, runner.using(reranking.model.weights))
+        score = _Rescoring(reranking.scorer, runner.using(reranking.model.weights), text_NP, image_MP)
         by_depth = reranked_recall(text_NP, image_MP, image_of_N, reranking.depths, score, runner.mesh)
         for depth, recalls in by_depth.items():
+            score.offer(runner, Rankings.of(data, f"rerank{depth}_"), depth)
             figures |= {f"rerank{depth}/{key}": value for key, value in (recalls | chance).items()}
     return figures

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import json
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from vlp_jax.recipes.mabsa.model import Mabsa
 from vlp_jax.recipes.mabsa.settings import DecodingSettings
 from vlp_jax.recipes.mabsa.tasks import PostTask
 from vlp_jax.recipes.mabsa.tokens import CLOSE, FIRST_POINTER, FIRST_TAG, PREFIX
+from vlp_jax.train.predictions import Row, Table
 from vlp_jax.train.recipe import Runner
 
 _SLACK = 1.15  # Rows are left part empty, since a place in the search costs as much empty as taken.
@@ -82,14 +85,26 @@ def spans_of(body: list[int], text: Text, task: str) -> list[Span]:
 
 def scored(runner: Runner, model: Mabsa, task: DecodingTask, split: str) -> dict[str, float]:
     """Aspects behind the cut of a long post count as missed."""
-    predicted, name, gold, lines = decode(runner, model, task), model.config.task, [], []
+    predicted, name, gold, entries = decode(runner, model, task), model.config.task, [], []
     for number, body in zip(task.items.tolist(), predicted, strict=True):
         text = task.inputs.text(post := task.inputs.posts.post(number))
         gold.append(examples.body(name, text, post.aspects or ()))
-        aspects = [
-            {"from": start, "to": end, "term": post.words[start:end]} | ({"polarity": polarity} if polarity else {})
-            for start, end, polarity in spans_of(body, text, name)
-        ]
-        lines.append(json.dumps({"id": post.name, "words": post.words, "image_id": post.image, "aspects": aspects}))
-    runner.keep(f"{split}.json", "[\n" + ",\n".join(lines) + "\n]\n")
+        aspects = _listed(spans_of(body, text, name), post.words)
+        entries.append({"id": post.name, "words": post.words, "image_id": post.image, "aspects": aspects})
+    runner.keep(f"{split}.json", "[\n" + ",\n".join(map(json.dumps, entries)) + "\n]\n")
+
+    def row(place: int) -> Row:
+        post = task.inputs.posts.post(task.items[place])
+        labels = sorted(span._replace(polarity=None) if name == "mate" else span for span in set(post.aspects or ()))
+        spans = {"aspects": entries[place]["aspects"], "labels": _listed(labels, post.words)}
+        return {"id": post.name, "image": post.image, "words": post.words} | spans
+
+    runner.offer(Table("aspects", len(entries), row))
     return aspect_scores(predicted, gold, FIRST_POINTER, name != "mate")
+
+
+def _listed(spans: Iterable[Span], words: Sequence[str]) -> list[dict[str, Any]]:
+    return [
+        {"from": start, "to": end, "term": words[start:end]} | ({"polarity": polarity} if polarity else {})
+        for start, end, polarity in spans
+    ]

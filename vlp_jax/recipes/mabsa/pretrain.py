@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from vlp_jax.console import log
 from vlp_jax.data.mixing import Source
 from vlp_jax.errors import UserError
+from vlp_jax.recipes.mabsa.guesses import guesses_of
 from vlp_jax.recipes.mabsa.objectives import objective
 from vlp_jax.recipes.mabsa.recipe import MabsaRecipe
 from vlp_jax.recipes.mabsa.settings import PretrainSettings
@@ -48,7 +49,10 @@ class MabsaPretrain(MabsaRecipe):
             raise UserError(f"No post in {split} of {self.data.root} serves config.tasks. Set another eval_split.")
 
         def validate(runner: Runner) -> dict[str, float]:
-            each = {name: runner.outcome(name, self.objectives[name].loss, task) for name, task in tasks.items()}
+            each = {
+                name: runner.outcome(name, self.objectives[name].loss, task, guesses_of(self.model, task))
+                for name, task in tasks.items()
+            }
             figures = {f"{name}/{key}": value for name, own in each.items() for key, value in own.items()}
             return figures | {self.score: -sum(own["loss"] for own in each.values())}
 

@@ -54,8 +54,7 @@ class _Captioning(OscarRecipe):
 
         def score(runner: Runner, name: str) -> dict[str, float]:
             found = dict(captions_by_image(runner, "captions", search, tasks[name], self.generator))
-            stem = data[name].split if name == self.settings.data.name else f"{name}.{data[name].split}"
-            return scored(runner, stem, data[name].pairs, [found[image] for image in range(len(found))])
+            return scored(runner, data[name], [found[image] for image in range(len(found))])
 
         return score
 

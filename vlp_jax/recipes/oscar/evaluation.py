@@ -8,9 +8,11 @@ from vlp_jax.data.layout import Pack
 from vlp_jax.data.pairs import Pairs
 from vlp_jax.decoding.decoder import Decoded
 from vlp_jax.imagetext.tasks import PairTask
+from vlp_jax.imagetext.views import Selection
 from vlp_jax.metrics.captions import caption_scores
 from vlp_jax.models.parameters import Params
 from vlp_jax.recipes.oscar.generation import Generator
+from vlp_jax.train.predictions import Row, Table
 from vlp_jax.train.recipe import Runner
 
 Captions = list[tuple[str, float]]  # an image's texts with their confidences, the best first
@@ -39,9 +41,15 @@ def captions_by_image(
             )
 
 
-def scored(runner: Runner, stem: str, pairs: Pairs, captions: list[Captions]) -> dict[str, float]:
+def scored(runner: Runner, data: Selection, captions: list[Captions]) -> dict[str, float]:
     """Images without a reference are captioned, but not scored."""
-    names, references = pairs.image_names(), references_of(pairs)
+    stem, names, references = data.prefix + data.split, data.pairs.image_names(), references_of(data.pairs)
+
+    def row(image: int) -> Row:
+        text, confidence = captions[image][0]
+        return {"image": names[image], "caption": text, "confidence": confidence, "references": references[image]}
+
+    runner.offer(Table(f"{data.prefix}captions", len(names), row))
     judged = [image for image, texts in enumerate(references) if texts]
     cells = (json.dumps([{"caption": text, "conf": conf} for text, conf in own]) for own in captions)
     runner.keep(

@@ -5,6 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from vlp_jax.imagetext.rankings import Rankings, in_order
 from vlp_jax.imagetext.scoring import PAIRS_PER_PACK, PairScorer, among_candidates, warn_if_many
 from vlp_jax.imagetext.tables import Scores, recall_table
 from vlp_jax.imagetext.tasks import PairTask
@@ -54,15 +57,13 @@ class OscarRetrieval(OscarRecipe):
         image_M = ranking.listed_images(data, keys)
         if lists:
             caption_MK = ranking.listed_captions(data, lists, image_M, settings.num_captions_per_img_val)
-            return lambda runner: ranking.list_figures(
-                ranking.list_scores(runner, scorer, image_M, caption_MK), data, image_M, caption_MK
-            )
+            return lambda runner: _among_listed(runner, scorer, image_M, caption_MK)
         caption_N = ranking.own_captions(data, image_M, settings.num_captions_per_img_val)
         if selecting and settings.eval_candidates:
             return lambda runner: among_candidates(runner, scorer, caption_N, image_M, settings.eval_candidates)
         if selecting:
             warn_if_many(len(caption_N) * len(image_M))
-        return lambda runner: ranking.cross_figures(scorer.matrix(runner, caption_N, image_M), data, caption_N, image_M)
+        return lambda runner: _among_all(runner, scorer, caption_N, image_M)
 
     def _file(self, name: str) -> Path | None:
         return self.data_file(name) if name else None
@@ -77,3 +78,17 @@ class OscarRetrieval(OscarRecipe):
 
     def advice(self, model: str, data: str) -> str:
         return f'Next, score sentences with it:\n  {self.predict_command(model, data)} --text "a dog" --text "a cat"'
+
+
+def _among_listed(runner: Runner, scorer: PairScorer, image_M: np.ndarray, caption_MK: np.ndarray) -> dict[str, float]:
+    scores_MK = ranking.list_scores(runner, scorer, image_M, caption_MK)
+    Rankings.of(scorer.data).offer_for_images(
+        runner, image_M, lambda m: in_order(caption_MK[m], scores_MK[m], ties_to_last=True)
+    )
+    return ranking.list_figures(scores_MK, scorer.data, image_M, caption_MK)
+
+
+def _among_all(runner: Runner, scorer: PairScorer, caption_N: np.ndarray, image_M: np.ndarray) -> dict[str, float]:
+    scores_NM = scorer.matrix(runner, caption_N, image_M)
+    Rankings.of(scorer.data).offer_matrix(runner, scores_NM, caption_N, image_M, ties_to_last=True)
+    return ranking.cross_figures(scores_NM, scorer.data, caption_N, image_M)

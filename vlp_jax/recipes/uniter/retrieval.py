@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.cross import pair_scorer
+from vlp_jax.imagetext.rankings import Rankings
 from vlp_jax.imagetext.scoring import PAIRS_PER_PACK, PairScorer, among_candidates, warn_if_many
 from vlp_jax.imagetext.tables import Scores, recall_table
 from vlp_jax.imagetext.tasks import PairTask
@@ -57,5 +58,6 @@ class UniterRetrieval(UniterRecipe):
 
 def _among_all(runner: Runner, scorer: PairScorer) -> dict[str, float]:
     scores_NM, image_of_N = scorer.matrix(runner, *scorer.everything()), scorer.data.pairs.caption_images
+    Rankings.of(scorer.data).offer_matrix(runner, scores_NM, *scorer.everything(), ties_to_last=False)
     chance = chance_mean_recall(image_of_N, scores_NM.shape[1])
     return matrix_recall(scores_NM, image_of_N) | {"chance_mean_recall": chance}

@@ -1,0 +1,35 @@
+"""Write one self-contained HTML page of runs: their scores, settings, curves and examples."""
+
+import argparse
+from pathlib import Path
+
+from vlp_jax.console import log
+from vlp_jax.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("workdirs", metavar="WORKDIR", type=Path, nargs="+", help="a run, or a folder of runs")
+    parser.add_argument("--out", metavar="PAGE", type=Path, default="report.html", help="(default: report.html)")
+    parser.add_argument("--csv", metavar="TABLE", type=Path, help="also write the scores and the settings that differ")
+    parser.add_argument(
+        "--images", "--videos", metavar="DIR", type=Path, help="the folder of the pictures, if they or the data moved"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from vlp_jax import files
+    from vlp_jax.report.comparison import as_csv, grouped
+    from vlp_jax.report.page import write_report
+    from vlp_jax.report.runs import read_runs
+
+    out, table, images = (path and path.expanduser() for path in (args.out, args.csv, args.images))
+    for flag, path, suffixes in (("--out", out, (".html", ".htm")), ("--csv", table, (".csv",))):
+        if path and (path.suffix.lower() not in suffixes or path.is_dir()):
+            raise UserError(f"{flag} is {path}. Give a file name that ends in {suffixes[0]}.")
+    if images and not images.is_dir():
+        raise UserError(f"--images is {images}, which is not a folder. Give the one that holds the pictures.")
+    groups = grouped(read_runs(args.workdirs))
+    write_report(out, groups, images)
+    if table:
+        files.write_text(table, as_csv(groups))
+    log.info(f"Wrote {out}" + f" and {table}" * bool(table))

@@ -1,0 +1,103 @@
+"""Small copies of photos and clips, for a page."""
+
+import functools
+import io
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from vlp_jax.data import demo
+from vlp_jax.data.annotations.folder import IMAGE_FILE, ImageFolder
+from vlp_jax.data.clips.demo import CLIPS, clips_dataset
+from vlp_jax.data.clips.records import VIDEO_FILE
+from vlp_jax.data.frames import Span, spread_frames
+from vlp_jax.data.posts.demo import POSTS, posts_dataset
+from vlp_jax.data.store import Dataset, is_prepared
+from vlp_jax.errors import UserError
+from vlp_jax.prepare.images import UnreadableImageError, fit, read_image
+from vlp_jax.prepare.videos import UnreadableVideoError, Video
+from vlp_jax.report.markup import Html, data_url, tag
+
+_STILL = (125, 200)  # the height and width of each of the four frames that show a clip
+_THUMBNAIL = 256  # pixels on the longer side
+_DEMOS = {demo.SHAPES: demo.shapes_dataset, POSTS: posts_dataset, CLIPS: clips_dataset}
+
+
+def of_file(path: Path | None, name: str, clip: bool, size: int) -> Html:
+    if path is None:
+        return tag("div.absent", "no picture file")
+    return _embedded(name, lambda: _stills(path, Span.of(name)) if clip else read_image(path, size))
+
+
+class Album:
+    """The pictures of a split: from the data set if it holds them, and else from their files."""
+
+    def __init__(self, data: str, split: str, folder: Path | None) -> None:
+        self._data, self._split, self._folder = data, split, folder
+        self.missing: set[str] = set()
+        self.picture = functools.cache(self._picture)
+
+    def _picture(self, name: str, clip: bool) -> Html:
+        if self._dataset and name in self._stored:
+            return _embedded(name, functools.partial(self._stored_picture, self._dataset, self._stored[name]))
+        folder, file = self._videos if clip else self._photos, Span.of(name).video if clip else name
+        if folder and folder.has(file):
+            return of_file(folder.file(file), name, clip, _THUMBNAIL)
+        self.missing.add(name)
+        return tag("div.absent", name)
+
+    @functools.cached_property
+    def _dataset(self) -> Dataset | None:
+        try:
+            root = _DEMOS[self._data]() if self._data in _DEMOS else Path(self._data)
+            return Dataset(root) if is_prepared(root) else None
+        except (UserError, OSError):
+            return None
+
+    @functools.cached_property
+    def _stored(self) -> dict[str, int]:
+        if not self._dataset or not (self._dataset.holds_clips or self._dataset.features == demo.FEATURES):
+            return {}
+        try:
+            listed = (one for shard in self._dataset.split(self._split).listings() for one in shard)
+            return {one.name: place for place, one in enumerate(listed) if one.region_count}
+        except UserError:
+            return {}
+
+    def _stored_picture(self, dataset: Dataset, place: int) -> Image.Image:
+        split = dataset.splits[self._split]
+        if not dataset.holds_clips:
+            return demo.redrawn(split.regions(place), _THUMBNAIL)
+        pixels_THWC = split.pixels(place)
+        return fit(_grid(pixels_THWC[spread_frames(len(pixels_THWC), 4)]), _THUMBNAIL)
+
+    @functools.cached_property
+    def _photos(self) -> ImageFolder | None:
+        return self._root and ImageFolder(self._root, IMAGE_FILE)
+
+    @functools.cached_property
+    def _videos(self) -> ImageFolder | None:
+        return self._root and ImageFolder(self._root, VIDEO_FILE)
+
+    @property
+    def _root(self) -> Path | None:
+        return self._folder or (self._dataset.pictures if self._dataset else None)
+
+
+def _embedded(name: str, make: Callable[[], Image.Image]) -> Html:
+    try:
+        make().save(data := io.BytesIO(), "JPEG", quality=82)
+    except (UnreadableImageError, UnreadableVideoError, UserError) as error:
+        return tag("div.absent", str(error))
+    return tag("img", alt=name, title=name, src=data_url("image/jpeg", data.getvalue()))
+
+
+def _stills(path: Path, span: Span) -> Image.Image:
+    return _grid(Video.open(path).clip(span.start, span.end, 4, _STILL))
+
+
+def _grid(pixels_4HWC: np.ndarray) -> Image.Image:
+    _, height, width, _ = pixels_4HWC.shape
+    return Image.fromarray(pixels_4HWC.reshape(2, 2, height, width, 3).swapaxes(1, 2).reshape(2 * height, 2 * width, 3))

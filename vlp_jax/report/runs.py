@@ -1,0 +1,200 @@
+"""What a report knows of a workdir. It only reads, and a file that is absent or damaged costs only its own part."""
+
+import contextlib
+import dataclasses
+import fcntl
+import functools
+import math
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pydantic
+
+from vlp_jax import files
+from vlp_jax.console import log
+from vlp_jax.errors import UserError, some
+from vlp_jax.report.history import History, as_float, read_history
+from vlp_jax.train import names, seals
+from vlp_jax.train.config import flatten
+
+FINISHED, STOPPED_EARLY, EVALUATED = "finished", "stopped early", "evaluation only"
+RUNNING, FAILED, UNFINISHED = "running", "failed", "unfinished"
+_START = re.compile(r"Training in .*|Resuming .* after step (\d+)\.")
+
+
+class Saved(pydantic.BaseModel):
+    rows: int
+    examples: int
+
+
+class Evaluation(pydantic.BaseModel):
+    """A split's entry in eval_info.json, which runs of the first release lack."""
+
+    step: int | None = None
+    model: str | None = None
+    data: str = ""
+    metric: str = ""
+    predictions: dict[str, Saved] = {}
+
+
+@dataclasses.dataclass
+class Diary:
+    """What log.txt says."""
+
+    resumed: list[int] = dataclasses.field(default_factory=list)  # after these steps
+    devices: str = ""
+    error: str = ""  # that ended the latest training
+
+
+class Run:
+    def __init__(self, folder: Path, name: str) -> None:
+        self.folder, self.name, self.notes = folder, name, list[str]()
+        self._held = _is_held(folder / names.LOCK)  # First: a run that ends meanwhile then counts as finished.
+        self.settings = flatten(self._object(names.CONFIG))
+        self.history = read_history(path) if (path := folder / names.METRICS).is_file() else History()
+        if lines := self.history.damaged:
+            self.note(f"{path} has damaged lines, which are passed over: {some([f'{n:,}' for n in lines])}.")
+        self.scores = {
+            split: {metric: as_float(value) for metric, value in own.items()}
+            for split, own in self._object(names.SCORES).items()
+            if isinstance(own, dict)
+        }
+        self.evaluations = {split: Evaluation() for split in self.scores} | self._evaluations()
+        self.diary = _read_diary(folder / names.LOG)
+
+    def note(self, text: str) -> None:
+        log.warning(text)
+        self.notes.append(text)
+
+    @property
+    def recipe(self) -> str:
+        return str(self.settings.get("recipe", ""))
+
+    @property
+    def eval_split(self) -> str:
+        return str(self.settings.get("eval_split", "val"))
+
+    @property
+    def steps(self) -> float:
+        """As planned, or NaN."""
+        return as_float(self.settings.get("steps"))
+
+    @functools.cached_property
+    def metric(self) -> str:
+        """That which picks the best checkpoint."""
+        if (own := self.evaluations.get(self.eval_split)) and own.metric:
+            return own.metric
+        for checkpoint in (self.folder / "checkpoints").glob("*"):
+            with contextlib.suppress(UserError, OSError):
+                if best := seals.read_record(checkpoint)["best"]:
+                    return best["criterion"].split(" ")[1]
+        return ""
+
+    @functools.cached_property
+    def best_step(self) -> int | None:
+        """The evaluation since which the best score has stood."""
+        if "best_score" not in self.history.series:
+            return None
+        step_N, best_N = self.history.series["best_score"]
+        earlier = np.flatnonzero(~np.isclose(best_N, best_N[-1], rtol=0, atol=0, equal_nan=True))
+        return int(step_N[earlier[-1] + 1 if len(earlier) else 0])
+
+    @property
+    def speed(self) -> float:
+        """The median of the examples per second, which leaves out compiling. NaN if it is not known."""
+        series = self.history.series.get("train/examples_per_second")
+        return float(np.nanmedian(series.value_N)) if series and np.isfinite(series.value_N).any() else math.nan
+
+    @functools.cached_property
+    def state(self) -> str:
+        if self.best_step is not None and self.history.series["best_score"].step_N[-1] == self.history.step:
+            if self.history.step >= self.steps:
+                return FINISHED
+            share, patience = (as_float(self.settings.get(f"best.{k}")) for k in ("patience_fraction", "patience"))
+            if self.history.step - self.best_step > (share * self.steps if share > 0 else patience):
+                return STOPPED_EARLY
+        if self._held:
+            return RUNNING
+        if self.scores and not self.history.step:
+            return EVALUATED
+        return FAILED if self.diary.error else UNFINISHED
+
+    @property
+    def complete(self) -> bool:
+        return self.state in (FINISHED, STOPPED_EARLY, EVALUATED)
+
+    def _object(self, name: str) -> dict[str, Any]:
+        try:
+            return files.read_json_object(self.folder / name) if (self.folder / name).exists() else {}
+        except UserError as error:
+            self.note(str(error))
+            return {}
+
+    def _evaluations(self) -> dict[str, Evaluation]:
+        try:
+            return {split: Evaluation.model_validate(own) for split, own in self._object(names.SCORES_INFO).items()}
+        except pydantic.ValidationError:
+            self.note(f"{self.folder / names.SCORES_INFO} is damaged. Delete it, and evaluate again.")
+            return {}
+
+
+def read_runs(paths: Sequence[Path]) -> list[Run]:
+    """A folder of workdirs stands for them all. As `runs/*` may name other things too, those are passed over."""
+    folders, others = {}, []
+    for path in map(Path.expanduser, paths):
+        if not path.exists():
+            stem = Path(str(path).rpartition("@")[0] or path)
+            remedy = f"A report is of whole runs, so give {stem}" if _is_workdir(stem) else "Give a run's --workdir"
+            raise UserError(f"{path} does not exist. {remedy}.")
+        found = [path] if _is_workdir(path) else sorted(filter(_is_workdir, path.glob("*")), key=_natural)
+        others += [] if found else [str(path)]
+        folders |= {one.resolve(): one for one in found if one.resolve() not in folders}
+    if not folders:
+        raise UserError(f"There is no run in {some(others)}. Give a --workdir of training, such as runs/pretrain-demo.")
+    if others:
+        log.warning(f"Passing over what is not a run: {some(others)}.")
+    absolute = [Path(os.path.abspath(folder)) for folder in folders.values()]  # noqa: PTH100 - keeps a link's name
+    return [Run(folder, _short_name(own, absolute)) for folder, own in zip(folders.values(), absolute, strict=True)]
+
+
+def _is_workdir(path: Path) -> bool:
+    return any(os.path.isfile(path / name) for name in (names.MARK, names.METRICS, names.SCORES))  # noqa: PTH113
+
+
+def _natural(path: Path) -> list[str]:
+    return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", path.name)]
+
+
+def _short_name(path: Path, all_paths: Sequence[Path]) -> str:
+    """The fewest last parts that tell it from the others."""
+    for count in range(1, len(path.parts)):
+        if sum(other.parts[-count:] == path.parts[-count:] for other in all_paths) == 1:
+            return "/".join(path.parts[-count:])
+    return str(path)
+
+
+def _is_held(lock: Path) -> bool:
+    try:
+        with lock.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def _read_diary(path: Path) -> Diary:
+    diary, devices, training = Diary(), "", True
+    with contextlib.suppress(OSError), path.open(encoding="utf-8", errors="replace") as file:
+        for line in map(str.rstrip, file):
+            if line.startswith("devices: "):  # Every start has this line, an evaluation's and a refused one's too.
+                devices, training = line.removeprefix("devices: ").removesuffix(" in 1 process(es)"), not diary.devices
+                diary.devices = diary.devices or devices
+            elif start := _START.fullmatch(line):
+                diary, training = Diary([*diary.resumed, int(start[1])] if start[1] else [], devices), True
+            elif line.startswith("error: ") and training:
+                diary.error = line.removeprefix("error: ")
+    return diary
