@@ -48,16 +48,28 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else " " for c in text)
 
 
-def run_command(command: Callable[[], None]) -> int:
-    """Runs a command with messages switched on, and returns its exit status."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A user's path may not fit the terminal's encoding.
-    printer = _Printer(logging.INFO)
+@contextlib.contextmanager
+def printing(shown: bool = True) -> Iterator[None]:
+    """Switches messages on, so that a workdir's log has them all. Unless they are `shown`, only warnings are printed."""
+    printer, level, propagate = _Printer(logging.INFO if shown else logging.WARNING), log.level, log.propagate
     log.setLevel(logging.DEBUG)
     log.propagate = False
     log.addHandler(printer)
     try:
-        command()
+        yield
+    finally:
+        log.removeHandler(printer)
+        log.setLevel(level)
+        log.propagate = propagate
+
+
+def run_command(command: Callable[[], None]) -> int:
+    """Runs a command with messages switched on, and returns its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A user's path may not fit the terminal's encoding.
+    try:
+        with printing():
+            command()
         _write("", sys.stdout)  # Left to Python's own flush at exit, a closed pipe would be an error.
     except UserError as error:
         _write(f"error: {error}\n", sys.stderr)
@@ -72,10 +84,11 @@ def run_command(command: Callable[[], None]) -> int:
     except KeyboardInterrupt:
         _write("Interrupted. The same command continues from what was saved.\n", sys.stderr)
         return 130
-    finally:
-        log.removeHandler(printer)
-        log.propagate = True
     return 0
+
+
+def _silenced() -> bool:
+    return any(isinstance(handler, _Printer) and handler.level > logging.INFO for handler in log.handlers)
 
 
 def on_terminal() -> bool:
@@ -96,7 +109,7 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int, s
         bars.TimeRemainingColumn(),
         bars.TextColumn("{task.description}", markup=False),
     )
-    shown = on_terminal() and log.isEnabledFor(logging.INFO)
+    shown = on_terminal() and log.isEnabledFor(logging.INFO) and not _silenced()
     with bars.Progress(*columns, disable=not shown, refresh_per_second=4) as bar:
         task = bar.add_task("", total=total, completed=done)
         yield lambda done, note: bar.update(task, completed=done, description=note)

@@ -73,10 +73,11 @@ def _overrides(arguments: list[str]) -> dict[str, str]:
 
 def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
     from vlp_jax.running import make_job
-    from vlp_jax.train import config, hosts, launching, mesh
+    from vlp_jax.train import config, hosts, launching, mesh, saving
 
     job = make_job(args.mode, args.config, overrides, args.workdir)
     mesh.tune_process()
+    saving.quieten_libraries()
     if args.devices:
         mesh.imitate_devices(args.devices)
     launch = launching.find_launch(args.coordinator, args.processes, args.process, os.environ)

@@ -1,6 +1,5 @@
 """From a config to a run, for the command and for `vlp_jax.fit`."""
 
-import contextlib
 import inspect
 import os
 import signal
@@ -13,7 +12,7 @@ import jax
 from vlp_jax import console
 from vlp_jax.catalogue import RECIPES
 from vlp_jax.errors import Stopped, UserError, closest
-from vlp_jax.train import checking, checkpoints, config, memory, mesh, run, saving
+from vlp_jax.train import checking, checkpoints, config, memory, mesh, run
 from vlp_jax.train.recipe import Recipe
 from vlp_jax.train.run import Scores
 from vlp_jax.train.settings import Settings
@@ -26,7 +25,6 @@ class Job(NamedTuple):
     workdir: Path
 
     def run(self, profile: int | None = None) -> Scores:
-        saving.quieten_libraries()
         devices = mesh.make_mesh()
         arguments = self.recipe, self.settings, self.workdir, devices
         with memory.explained(self.settings, devices.size):
@@ -63,7 +61,7 @@ def _recipe(named: Any) -> tuple[type[Recipe], str]:
 def from_code(mode: str, spec: Any, overrides: Mapping[str, Any], workdir: Any, verbose: bool) -> Scores:
     if not jax.config.values["jax_compilation_cache_dir"]:
         mesh.cache_compilations()
-    with console.printing() if verbose else contextlib.nullcontext():
+    with console.printing(verbose):
         named = os.fspath(spec) if isinstance(spec, os.PathLike) else spec
         try:
             return make_job(mode, named, overrides, workdir and Path(workdir)).run()

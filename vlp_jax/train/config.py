@@ -2,7 +2,9 @@
 
 import ast
 import codecs
+import copy
 import difflib
+import os
 import re
 import runpy
 import traceback
@@ -52,22 +54,13 @@ def split_preset(spec: str) -> tuple[str, str | None]:
     return (found[1], found[2]) if found else (spec, None)
 
 
-def read_config(spec: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """`spec` is FILE[:PRESET] or NAME[:PRESET]; `overrides` has dotted keys."""
-    name, preset = split_preset(spec)
-    shipped = shipped_configs()
-    path = _config_file(name, shipped)
-    try:
-        get_config = runpy.run_path(str(path)).get("get_config")
-        if get_config is None:
-            raise UserError(f"{path} defines no get_config(preset). Start from a copy of {shipped['pretrain']}.")
-        config = ml_collections.ConfigDict(get_config(preset) if preset else get_config()).to_dict()
-    except UserError:
-        raise
-    except Exception as error:  # A config is the user's own program, and may raise anything.
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        place = f"{path}, line {lines[-1]}" if lines else path
-        raise UserError(f"{place}: {type(error).__name__}: {error}. Correct the config file.") from error
+def read_config(spec: str | Mapping[str, Any] | ml_collections.ConfigDict, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """`spec` is FILE[:PRESET], NAME[:PRESET] or the settings themselves; `overrides` has dotted keys."""
+    config = _from_file(spec) if isinstance(spec, str) else {}
+    if not isinstance(spec, str):
+        given = spec.to_dict() if isinstance(spec, ml_collections.ConfigDict) else spec
+        for key, value in flatten(given).items():
+            _override(config, key, value)
     # A flag for a setting also unsets the preset's value of the setting that would decide it.
     outranked = {decider: None for key, decider in _DECIDERS.items() if key in overrides and decider not in overrides}
     for key, value in (outranked | dict(overrides)).items():
@@ -103,6 +96,23 @@ def declared(section: type[Section], prefix: str = "") -> Iterator[tuple[str, py
             )
 
 
+def _from_file(spec: str) -> dict[str, Any]:
+    name, preset = split_preset(spec)
+    shipped = shipped_configs()
+    path = _config_file(name, shipped)
+    try:
+        get_config = runpy.run_path(str(path)).get("get_config")
+        if get_config is None:
+            raise UserError(f"{path} defines no get_config(preset). Start from a copy of {shipped['pretrain']}.")
+        return ml_collections.ConfigDict(get_config(preset) if preset else get_config()).to_dict()
+    except UserError:
+        raise
+    except Exception as error:  # A config is the user's own program, and may raise anything.
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        place = f"{path}, line {lines[-1]}" if lines else path
+        raise UserError(f"{place}: {type(error).__name__}: {error}. Correct the config file.") from error
+
+
 def _config_file(name: str, shipped: Mapping[str, Path]) -> Path:
     path = Path(name).expanduser()
     if path.is_file():
@@ -132,7 +142,9 @@ def _override(config: dict[str, Any], key: str, value: Any) -> None:
             value = ast.literal_eval(value)
         except (SyntaxError, ValueError) as error:
             raise UserError(f"config.{key}={value} is not a dict. Write it as {{'key': value}}.") from error
-    config[name] = None if value == "None" else value
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    config[name] = None if value == "None" else copy.copy(value) if isinstance(value, dict) else value
 
 
 def _explain(fault: Any, settings_type: type[Settings]) -> str:
