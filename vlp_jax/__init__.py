@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 from vlp_jax.errors import UserError
 
 if TYPE_CHECKING:
+    from ml_collections import ConfigDict
+
     from vlp_jax.train.custom import CustomRecipe
     from vlp_jax.train.extra_losses import Forward
 
-__all__ = ["CustomRecipe", "Forward", "UserError", "evaluate", "fit", "load"]
+__all__ = ["CustomRecipe", "Forward", "UserError", "evaluate", "fit", "get_config", "load"]
 __version__ = "0.1.0"
 
 _Path = str | os.PathLike[str]
@@ -29,8 +31,17 @@ def load(path: _Path) -> Any:
     return search.load(os.fspath(path))
 
 
+def get_config(config: _Path) -> "ConfigDict":
+    """The settings of what `--config` takes, such as "retrieval:small", to change and build on."""
+    from ml_collections import ConfigDict
+
+    from vlp_jax.train.config import read_config
+
+    return ConfigDict(read_config(os.fspath(config), {}), type_safe=False)
+
+
 def fit(
-    config: _Path | Mapping[str, Any],
+    config: "_Path | Mapping[str, Any] | ConfigDict",
     overrides: Mapping[str, Any] | None = None,
     *,
     workdir: _Path | None = None,
@@ -46,7 +57,7 @@ def fit(
 
 
 def evaluate(
-    config: _Path | Mapping[str, Any],
+    config: "_Path | Mapping[str, Any] | ConfigDict",
     overrides: Mapping[str, Any] | None = None,
     *,
     workdir: _Path | None = None,
