@@ -376,6 +376,7 @@ ROWS = [["image", "caption"], ["7", "A dog"]]
         ("captions", "image,caption\n7,A dog\n8,#NAME?\n", "without a caption: 1, the first at line 3"),
         ("captions", "image,caption,split\n7,A dog,train\n007.jpg,A pet,test\n", "split test here, and in train"),
         ("captions", "image,caption,\n7,A dog, fast,\n", "line 2: 3 cells"),
+        ("captions", "image,caption,\n7,A dog, fast\n8,A pet\n", "line 2: 3 cells"),
         ("captions", '{"8.jpg": "A dog", "8.jpg": "A pet"}', '"8.jpg" is given twice'),
         ("posts", "text,sentiment\nHi,neutral\n#NAME?,neutral\n", "without words are left out: 1"),
         ("clips", 'video,start_ms,end_ms,text\na.mp4,"1,500",4000,Hi\n', "start_ms is 1,500, which could be"),

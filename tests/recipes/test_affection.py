@@ -10,6 +10,7 @@ from vlp_jax.data.idioms.idiom import UNLABELLED, Idiom, Use, use_arrays
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.classes import macro_f1
 from vlp_jax.recipes.affection.examples import Selection, window
+from vlp_jax.recipes.affection.recipe import AffectionRecipe
 from vlp_jax.recipes.affection.starting import class_weights
 from vlp_jax.recipes.affection.variants import VARIANTS, Variant
 from vlp_jax.train.checkpoints import saved_steps
@@ -57,6 +58,17 @@ def test_the_script_of_the_idioms_picks_the_encoder(tiny_recipe, lexicon, golden
 def test_the_masked_view_needs_passages(tiny_recipe, lexicon):
     with pytest.raises(UserError, match=r"has a passage. Prepare the data with --contexts"):
         tiny_recipe(lexicon | {"model.variant": "max-pooling-masked"}, RECIPE)
+
+
+def test_evaluation_follows_use_context_and_names_a_variant_that_it_cannot(tiny_settings, messages):
+    trained = tiny_settings({"model.variant": "compose"}, RECIPE)
+    card = AffectionRecipe.starting_model(trained).card
+    assert not AffectionRecipe(trained, card).model.config.use_context and "config.model" not in messages.text
+    asked = tiny_settings({"model.variant": "max-pooling", "model.use_context": True}, RECIPE)
+    config = AffectionRecipe(asked, card).model.config
+    assert (config.variant.name, config.use_context) == ("compose", True)
+    assert "names the variant max-pooling, but the model is compose" in messages.text
+    assert "trained with use_context=False" in messages.text
 
 
 def test_the_names_and_the_options_agree(tiny_settings):

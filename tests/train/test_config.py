@@ -129,6 +129,18 @@ def test_a_checkouts_path_finds_the_shipped_config_unless_that_file_is_there(tmp
             read_config(spec, {})
 
 
+@pytest.mark.parametrize(
+    ("recipe", "key", "value"), [("retrieval", "score", "dot"), ("clip4mc", "normalisation", "minecraft")]
+)
+def test_evaluation_names_an_option_that_only_training_applies(tiny_settings, messages, recipe, key, value):
+    trained = tiny_settings({}, recipe)
+    card = RECIPES[recipe].starting_model(trained).card
+    RECIPES[recipe](trained, card)
+    assert "is not used" not in messages.text
+    RECIPES[recipe](tiny_settings({f"model.{key}": value}, recipe), card)
+    assert f"config.model.{key}={value} is not used" in messages.text
+
+
 def test_the_manual_lists_every_setting_and_no_other():
     manual = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
     listed = set(re.findall(r"^\| `([\w.]+)` \|", manual.partition("## Settings")[2], re.MULTILINE))

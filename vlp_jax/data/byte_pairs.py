@@ -8,7 +8,7 @@ import json
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -19,6 +19,7 @@ from vlp_jax.errors import UserError
 
 VOCAB, MERGES = "vocab.json", "merges.txt"
 START, PAD, END = 0, 1, 2
+WORD_FORM: Final = "NFC"  # Accents are composed, however the file spelt them.
 _FIRST, _LAST = ("<s>", "<pad>", "</s>", "<unk>"), "<mask>"
 _REMEMBERED_WORDS = 1 << 17
 
@@ -121,7 +122,7 @@ def learn_byte_pairs(words: Iterable[str], size: int = 2000) -> BytePairs:
 
 
 def _spaced(word: str) -> str:
-    return " " + unicodedata.normalize("NFC", word).encode(errors="replace").decode()
+    return " " + unicodedata.normalize(WORD_FORM, word).encode(errors="replace").decode()
 
 
 def _with_bytes(model: Any) -> tokenizers.Tokenizer:

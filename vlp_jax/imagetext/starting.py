@@ -102,3 +102,13 @@ def regions_to_read(wanted: int | None, trained: int | None, usual: int = 100) -
             "To keep its own number, set --config.data.max_bb=None."
         )
     return wanted or trained or usual
+
+
+def warn_of_unused_options(wanted: object, **own: object) -> None:
+    """Only training applies these options of config.model. Evaluation scores a model with its `own`."""
+    for key, value in own.items():
+        if (asked := getattr(wanted, key, None)) not in (None, value):
+            log.warning(
+                f"config.model.{key}={asked} is not used: the model is scored as it was trained, with {key}={value}. "
+                "To change that, train from it."
+            )

@@ -70,11 +70,14 @@ def _full_rows(lines: list[str], shape: _Shape) -> Iterator[tuple[str, list[str]
             raise
         # Such files are often written with no quoting at all, and then a quotation mark is part of the caption.
         table = [(at + 1, lines[at].split(shape.delimiter)) for at in range(shape.first_line, len(lines))]
+    # A spreadsheet gives all rows one length. In a typed file, a cell under no name may be the rest of a text.
+    lengths = {len(cells) for _, cells in table if _trimmed(cells)}
+    room = shape.width + shape.unnamed * (shape.delimiter == "\t" or len(lengths) == 1)
     for line, untrimmed in table:
         cells = _trimmed(untrimmed)
         if not cells or [plain(cell) for cell in cells] == shape.header:  # Joined files repeat their header.
             continue
-        if len(cells) > shape.width and len(untrimmed) > shape.width + shape.unnamed:
+        if len(cells) > shape.width and len(untrimmed) > room:
             raise FormatError(
                 f"line {line}: {len(cells)} cells, where the table has {shape.width} columns. "
                 f"Put quotation marks around a text that contains {shape.delimiter!r}."

@@ -28,7 +28,7 @@ def read_texts(path: Path, encoding: str | None = None) -> dict[int, str]:
     document, suffix = read_document(path, encoding, _merit), path.suffix.lower()
     with document.blamed():
         if suffix in (".json", ".jsonl") and is_json(document.text):
-            texts = dict(enumerate(filter(is_text, _json_texts(document.text)), 1))
+            texts = _numbered(_json_texts(document.text))
         elif document.is_sheet or suffix in (".csv", ".tsv") or _begins_as_captions(document.text):
             texts = _table_texts(document, suffix)
         else:
@@ -49,9 +49,8 @@ def lone_cells(document: Document, suffix: str, header: str) -> Iterator[tuple[i
 
 
 def _text_columns(header: list[str]) -> list[int]:
-    return [*find_layout(header, Columns()).captions] or [n for n, h in enumerate(header) if plain(h) in _POST_NAMES][
-        :1
-    ]
+    posts = [at for at, name in enumerate(header) if plain(name) in _POST_NAMES]
+    return [*find_layout(header, Columns()).captions] or posts[:1]
 
 
 def _merit(header: list[str]) -> int:
@@ -72,7 +71,12 @@ def _table_texts(document: Document, suffix: str) -> dict[int, str]:
         texts = [text for place, record in table_records(document.text, _merit) for text in _texts_of(record, place)]
     else:
         return dict(lone_cells(document, suffix, "id,text"))
-    return dict(enumerate(filter(is_text, texts), 1))
+    return _numbered(texts)
+
+
+def _numbered(texts: list[str]) -> dict[int, str]:
+    """A blank keeps its number, so that the others can be matched with their rows."""
+    return {number: text for number, text in enumerate(texts, 1) if is_text(text)}
 
 
 def _json_texts(text: str) -> list[str]:

@@ -1,6 +1,5 @@
 """Idiom affection, as a recipe for the engine."""
 
-import dataclasses
 import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +21,7 @@ from vlp_jax.recipes.affection.examples import Examples, Selection
 from vlp_jax.recipes.affection.model import Affection
 from vlp_jax.recipes.affection.objective import objective
 from vlp_jax.recipes.affection.settings import AffectionSettings
-from vlp_jax.recipes.affection.starting import KINDS, selected, starting_model
+from vlp_jax.recipes.affection.starting import KINDS, as_asked, selected, starting_model
 from vlp_jax.recipes.affection.tasks import AffectionTask
 from vlp_jax.recipes.affection.weights import AFFECTION
 from vlp_jax.train.precision import activation_dtype
@@ -54,7 +53,7 @@ class AffectionRecipe(Recipe):
                 f"The model is for {config.project}, and {self.data.root} is of {self.data.project}. "
                 "Give data of its own project, or train from it in a new --workdir."
             )
-        config = dataclasses.replace(config, max_txt_len=settings.data.max_txt_len or config.max_txt_len)
+        config = as_asked(config, settings)
         self.tokenizer = card.word_pieces or choose_tokenizer(
             settings.tokenizer, (settings.init, card), None, self.data
         )

@@ -79,6 +79,24 @@ def starting_model(settings: AffectionSettings) -> Model:
     return Model(ModelCard(AFFECTION.name, dataclasses.asdict(config), tokenizer, None), _fitting(weights, config))
 
 
+def as_asked(config: AffectionConfig, settings: AffectionSettings) -> AffectionConfig:
+    """Evaluation follows the settings of what a model reads. Its variant lies in its weights."""
+    wanted, own = settings.model, config.variant
+    if (variant := wanted.chosen(own)) != own:
+        log.warning(
+            f"config.model names the variant {variant.name}, but the model is {own.name}, and is scored as that. "
+            f"To change it, train from it; to keep it, set --config.model.variant={own.name}."
+        )
+    use_context = config.use_context if wanted.use_context is None else wanted.use_context
+    if use_context != config.use_context:
+        log.warning(
+            f"The model was trained with use_context={config.use_context}, and config.model gives it {use_context}. "
+            "To keep its own, set --config.model.use_context=None."
+        )
+    length = settings.data.max_txt_len or config.max_txt_len
+    return dataclasses.replace(config, use_context=use_context, max_txt_len=length)
+
+
 def _carried_rows(table_CD: np.ndarray, earlier: AffectionConfig, config: AffectionConfig, seed: int) -> np.ndarray:
     """The idioms that the earlier model was trained on keep their vectors."""
     rows = earlier.candidates if earlier.idiom_rows else range(len(earlier.candidates))

@@ -16,6 +16,7 @@ from vlp_jax.data.index import Index
 from vlp_jax.data.mixing import Source
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.closing import closing_words
+from vlp_jax.imagetext.starting import warn_of_unused_options
 from vlp_jax.imagetext.tables import figure_table
 from vlp_jax.metrics.recall import DEPTHS
 from vlp_jax.models.clip import layer_of
@@ -44,8 +45,10 @@ class Clip4mcRecipe(Recipe):
 
     def __init__(self, settings: Clip4mcSettings, card: ModelCard) -> None:
         self.settings, self.data = settings, open_clips(settings.data.path, settings.data.channels)
-        self.model = Clip4mc(CLIP4MC.config_of(card), activation_dtype(settings.precision))
-        self.data.require_size(self.model.config.image_size, settings.init or "the model")
+        config = CLIP4MC.config_of(card)
+        warn_of_unused_options(settings.model, frames=config.frames, normalisation=config.normalisation)
+        self.model = Clip4mc(config, activation_dtype(settings.precision))
+        self.data.require_size(config.image_size, settings.init or "the model")
         self.tokenizer = tokenizer_of(settings, card)
         swap = settings.swap if settings.loss == "swap" else None
         self.objectives = {_OBJECTIVE: VideoText(self.model, swap).objective()}

@@ -8,6 +8,7 @@ from vlp_jax.data.corpus import open_corpus
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.cross import CrossModel, pair_scorer
 from vlp_jax.imagetext.recipe import Intake, PairRecipe, role_in_stack
+from vlp_jax.imagetext.starting import warn_of_unused_options
 from vlp_jax.imagetext.tables import Scores, recall_table
 from vlp_jax.imagetext.views import Selection
 from vlp_jax.recipes.lightningdot.distillation import Distiller
@@ -37,6 +38,9 @@ class TwoTowerRecipe(PairRecipe):
         config = LIGHTNINGDOT.config_of(card)
         intake = Intake(config.text.positions, config.feature_width, config.classes, config.max_regions)
         super().__init__(settings, card, intake)
+        warn_of_unused_options(
+            settings.model, score=config.score, temperature=config.temperature, cls_concat=config.cls_concat
+        )
         self.model = TwoTowers(config, settings.model.dropout, activation_dtype(settings.precision))
         self.distiller = None
         if settings.teacher.model:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vlp_jax.data.byte_pairs import BytePairs
+from vlp_jax.data.byte_pairs import WORD_FORM, BytePairs
 from vlp_jax.data.index import Index
 from vlp_jax.data.posts.post import REGIONS, Post, Posts, PostSet, Span
 from vlp_jax.data.regions import Regions
@@ -72,7 +72,7 @@ class Inputs:
         """Posts without a fingerprint, such as a caller's, leave nothing in the cache folder."""
         if not self.posts.fingerprint:
             return Sizes(*self._measure())
-        inputs = (self.posts.fingerprint, self.tokenizer.fingerprint, self.limit)
+        inputs = (self.posts.fingerprint, self.tokenizer.fingerprint, self.limit, WORD_FORM)
         return Sizes(*Index("posts", inputs, lambda: {"sizes": self._measure()})["sizes"])
 
     def _measure(self) -> np.ndarray:
