@@ -1,0 +1,55 @@
+"""Works out a workdir's scores again from its saved predictions."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+from vlp_jax.metrics.captions import caption_scores
+
+
+def rows_of(folder, split, table):
+    with (folder / "predictions" / f"{split}.{table}.jsonl").open(encoding="utf-8") as file:
+        return list(map(json.loads, file))
+
+
+def assert_predictions_give_the_scores(folder):
+    """Of a run with keep.predictions=all. Returns the names of its tables."""
+    scores, info = (json.loads((folder / name).read_text()) for name in ("eval.json", "eval_info.json"))
+    assert scores and scores.keys() == info.keys()
+    for split, own in scores.items():
+        assert info[split]["predictions"]
+        own = {key.removeprefix("candidates/"): value for key, value in own.items()}
+        for table, saved in info[split]["predictions"].items():
+            rows = rows_of(folder, split, table)
+            assert 0 < len(rows) == saved["rows"] == saved["examples"]
+            dataset, _, name = table.rpartition(".")
+            found = {f"{dataset}/{key}".lstrip("/"): value for key, value in _figures(name, rows).items()}
+            assert found and found == pytest.approx({key: own[key] for key in found}, rel=1e-3), table
+    return {table for own in info.values() for table in own["predictions"]}
+
+
+def _figures(table, rows):
+    if "found" in rows[0]:
+        for row in rows:
+            assert [hit["right"] for hit in row["found"]] == [hit["image"] == row["image"] for hit in row["found"]]
+            assert not any(hit["right"] for hit in row["found"][: (row["rank"] or 99) - 1])
+        way = re.sub(r"^(rerank\d+)_", r"\1/", table)
+        return {f"{way}_r{k}": 100 * np.mean([(row["rank"] or np.inf) <= k for row in rows]) for k in (1, 5, 10)}
+    if "references" in rows[0]:
+        return caption_scores(*([row[key] for row in rows] for key in ("caption", "references")))
+    if "heads" in rows[0]:
+        known = {head: [row["heads"][head] for row in rows if row["heads"][head]["label"]] for head in rows[0]["heads"]}
+        return {f"{head}/example_acc": 100 * _accuracy(own) for head, own in known.items() if own}
+    if "labels" in rows[0]:
+        ours, theirs = ({(r["id"], s["from"], s["to"]) for r in rows for s in r[key]} for key in ("aspects", "labels"))
+        return {"ae_rec": round(100 * len(ours & theirs) / len(theirs), 2)}
+    targets = [target for row in rows for target in row["targets"]]
+    if "error" in targets[0]:
+        return {f"{table}/loss": np.mean([target["error"] for target in targets])}
+    return {f"{table}/acc": _accuracy(targets)}
+
+
+def _accuracy(targets):
+    return np.mean([one["right"] if "right" in one else one["label"] == one["predicted"] for one in targets])
