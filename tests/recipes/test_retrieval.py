@@ -10,6 +10,7 @@ import pytest
 from scipy.special import log_softmax
 
 import vlp_jax
+from tests.train.predicted import assert_predictions_give_the_scores
 from vlp_jax.catalogue import KINDS
 from vlp_jax.data.streams import Cursor, PackStream
 from vlp_jax.errors import UserError
@@ -82,7 +83,7 @@ def test_another_teacher_is_not_resumed_with(tuned, tiny_run, tiny_model, tmp_pa
 
 @pytest.mark.slow
 def test_re_ranking_everything_gives_the_cross_encoders_own_recall(tuned, tiny_run, tiny_recipe, teacher, tmp_path):
-    settings = {"init": tuned[0], "rerank.model": teacher, "rerank.depths": "1,14"}
+    settings = {"init": tuned[0], "rerank.model": teacher, "rerank.depths": "1,14", "keep.predictions": "all"}
     assert tiny_run("retrieval", tmp_path, settings, "eval") == 0
     scores, recipe = json.loads((tmp_path / "eval.json").read_text())["val"], tiny_recipe()[0]
     pairs, cross = recipe.main.pairs("val", recipe.tokenizer, 100), vlp_jax.load(teacher)
@@ -90,6 +91,7 @@ def test_re_ranking_everything_gives_the_cross_encoders_own_recall(tuned, tiny_r
     expected = matrix_recall(matrix, pairs.caption_images)
     assert {key: scores[f"rerank14/{key}"] for key in expected} == pytest.approx(expected)
     assert {key: scores[f"rerank1/{key}"] for key in expected} == {key: scores[key] for key in expected}
+    assert "rerank14_image_to_text" in assert_predictions_give_the_scores(tmp_path)
 
 
 @pytest.mark.parametrize(("images", "each", "count"), [(200, 5, 3), (2, 1, 4), (3, 70, 2), (60, 2, 30)])

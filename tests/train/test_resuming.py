@@ -5,6 +5,8 @@ import signal
 import numpy as np
 import pytest
 
+from tests.report.pages import assert_examples_are_drawn
+from tests.train.predicted import assert_predictions_give_the_scores
 from tests.train.runs import arguments, assert_identical, entries, signalled, weights
 from vlp_jax.catalogue import RECIPES
 from vlp_jax.main import main
@@ -15,6 +17,7 @@ pytestmark = pytest.mark.slow
 
 STEPS, STOP = 7, 3
 FEW_STEPS = {"steps": STEPS, "log_every": 1, "eval_every": 2, "checkpoint_every": 0, "final_splits": ""}
+FEW_STEPS |= {"keep.predictions": "all"}
 HALF = {"precision": "float16", "stability.growth_interval": 2, "stability.loss_scale": 2**12}
 DROPOUT = {"model.dropout": 0.1}
 SPECIAL = {
@@ -40,6 +43,8 @@ def test_a_demo_that_is_stopped_and_resumed_equals_an_unbroken_one(recipe, tiny_
     assert main(arguments(recipe, broken, settings)) == 0
 
     assert_identical(broken, unbroken)
+    assert_predictions_give_the_scores(broken)
+    assert_examples_are_drawn(broken)
     last = saved_steps(broken)[-1]
     assert read_progress(broken, last) == read_progress(unbroken, last)
     assert any(not np.array_equal(weight, halfway[path]) for path, weight in weights(broken).items())

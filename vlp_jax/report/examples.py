@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from vlp_jax.errors import some
 from vlp_jax.report.markup import Content, Html, folded, number, tag
 from vlp_jax.report.pictures import Album
 from vlp_jax.report.runs import Run
@@ -20,8 +21,7 @@ _RIGHT, _WRONG = "\N{CHECK MARK}", "\N{BALLOT X}"
 
 def examples(run: Run, images: Path | None) -> list[Html]:
     """Of the split that picks the best checkpoint, if there is one, and of the main data set."""
-    splits = [split for split, evaluation in run.evaluations.items() if evaluation.predictions]
-    if not splits:
+    if not (splits := run.predicted_splits):
         return []
     split = run.eval_split if run.eval_split in splits else splits[0]
     evaluation, parts = run.evaluations[split], list[Html]()
@@ -34,10 +34,8 @@ def examples(run: Run, images: Path | None) -> list[Html]:
             cards = tag("div.examples", (_card(row, picture) for row in rows))
             parts.append(tag("div", tag("h4", title), cards) if len(parts) < _UNFOLDED_TABLES else folded(title, cards))
     if album.missing:
-        place = images or evaluation.data
-        run.note(
-            f"{len(album.missing)} pictures of {run.name} are not found from {place}. Name their folder with --images."
-        )
+        missing, place = some(sorted(album.missing), 2), f" in {images}" * bool(images)
+        run.note(f"Pictures of {run.name} are not found{place}: {missing}. Name their folder with --images.")
     return parts
 
 
@@ -62,7 +60,8 @@ def _card(row: Any, picture: Picture) -> Html:
         return next(draw(row, picture) for key, draw in kinds.items() if key in row)
     except (StopIteration, LookupError, TypeError, ValueError, AttributeError):
         fields = row.items() if isinstance(row, dict) else [("", row)]
-        return _example(None, (tag("p", tag("span.note", f"{key} "), _text(value)) for key, value in fields))
+        lines = (tag("p", tag("span.note", f"{key} "), _text(value)) for key, value in fields)
+        return tag("article.example.plain", tag("div", lines))
 
 
 def _example(picture: Content, *body: Content) -> Html:

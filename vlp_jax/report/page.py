@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vlp_jax import __version__
+from vlp_jax.errors import some
 from vlp_jax.report import curves, tables
 from vlp_jax.report.comparison import Group, as_csv
 from vlp_jax.report.examples import examples
@@ -56,4 +57,7 @@ def _examples(groups: Sequence[Group], images: Path | None) -> list[Html]:
         if len(parts) < _MOST_WITH_EXAMPLES and (own := examples(run, images)):
             alone = len(groups) == 1 == len(groups[0].runs)
             parts.append(folded(run.name, own) if parts else tag("div", None if alone else tag("h3", run.name), own))
+    if bare := [group.runs[0].name for group in groups if group.splits and not group.runs[0].predicted_splits]:
+        remedy = "Evaluate again with --mode=eval --config.keep.predictions=sample to get examples."
+        parts.append(tag("p.note", f"No predictions are saved of {some(bare)}. {remedy}"))
     return parts

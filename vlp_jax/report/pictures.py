@@ -37,13 +37,13 @@ class Album:
     def __init__(self, data: str, split: str, folder: Path | None) -> None:
         self._data, self._split, self._folder = data, split, folder
         self.missing: set[str] = set()
-        self.picture = functools.cache(self._picture)
+        self.picture, self._folders = functools.cache(self._picture), functools.cache(self._open_folders)
 
     def _picture(self, name: str, clip: bool) -> Html:
         if self._dataset and name in self._stored:
             return _embedded(name, functools.partial(self._stored_picture, self._dataset, self._stored[name]))
-        folder, file = self._videos if clip else self._photos, Span.of(name).video if clip else name
-        if folder and folder.has(file):
+        file = Span.of(name).video if clip else name
+        if folder := next((folder for folder in self._folders(clip) if folder.has(file)), None):
             return of_file(folder.file(file), name, clip, _THUMBNAIL)
         self.missing.add(name)
         return tag("div.absent", name)
@@ -73,17 +73,10 @@ class Album:
         pixels_THWC = split.pixels(place)
         return fit(_grid(pixels_THWC[spread_frames(len(pixels_THWC), 4)]), _THUMBNAIL)
 
-    @functools.cached_property
-    def _photos(self) -> ImageFolder | None:
-        return self._root and ImageFolder(self._root, IMAGE_FILE)
-
-    @functools.cached_property
-    def _videos(self) -> ImageFolder | None:
-        return self._root and ImageFolder(self._root, VIDEO_FILE)
-
-    @property
-    def _root(self) -> Path | None:
-        return self._folder or (self._dataset.pictures if self._dataset else None)
+    def _open_folders(self, clip: bool) -> list[ImageFolder]:
+        """The data set's own comes first, since the other is given for all runs of a report."""
+        roots = (self._dataset.pictures if self._dataset else None, self._folder)
+        return [ImageFolder(root, VIDEO_FILE if clip else IMAGE_FILE) for root in roots if root]
 
 
 def _embedded(name: str, make: Callable[[], Image.Image]) -> Html:

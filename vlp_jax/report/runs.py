@@ -32,7 +32,7 @@ class Saved(pydantic.BaseModel):
 
 
 class Evaluation(pydantic.BaseModel):
-    """A split's entry in eval_info.json, which runs of the first release lack."""
+    """A split's entry in eval_info.json, which an older run may lack."""
 
     step: int | None = None
     model: str | None = None
@@ -77,6 +77,10 @@ class Run:
     @property
     def eval_split(self) -> str:
         return str(self.settings.get("eval_split", "val"))
+
+    @property
+    def predicted_splits(self) -> list[str]:
+        return [split for split, evaluation in self.evaluations.items() if evaluation.predictions]
 
     @property
     def steps(self) -> float:

@@ -23,10 +23,10 @@ class Scoreboard:
     ) -> None:
         selecting = settings.eval_split if model is None else None
         self._evaluators = {split: recipe.evaluator(split, split == selecting) for split in splits}
-        self._folder, self._keep, data = folder, settings.keep.predictions, Path(settings.data.path).expanduser()
+        self._folder, self._keep, data = folder, settings.keep.predictions, settings.data.path
         self._info = {
             "model": model or None,
-            "data": str(data.resolve()) if data.exists() else settings.data.path,
+            "data": str(path.resolve()) if data and (path := Path(data).expanduser()).exists() else data,
             "metric": settings.best.metric or recipe.score,
         }
         self.latest: dict[str, dict[str, float]] = {}
