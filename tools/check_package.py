@@ -35,7 +35,7 @@ def main() -> None:
         _require_all_files(next(Path("env/lib").glob("*/site-packages")))
         _run(command, "--version")
         shutil.copytree(_CHECKPOINT, "theirs")
-        _run(command, "convert", "theirs/model_step_10.pt", "model", f"--heads={_HEADS}")
+        _run(command, "convert", "theirs/model_step_10.pt", "model", "--heads=4")
         _run(command, "export", "model", "--out=exported")
         for demo in args.demos:
             _run(python, "-m", "vlp_jax.main", f"--config={demo}", *(() if args.whole else _FEW_STEPS))

@@ -59,7 +59,7 @@ def fit(folder, overrides=None, **settings):
 
 def test_the_scores_are_means_over_the_examples_of_the_loaded_model(tmp_path, capsys):
     scores = fit(tmp_path, {"keep.predictions": "all"})
-    errors = abs(Line.load(tmp_path)({"x": POINTS[20:]}) - TARGETS[20:])
+    errors = abs(np.asarray(Line.load(tmp_path)({"x": POINTS[20:]})) - TARGETS[20:])
     assert scores["val"] == pytest.approx({"loss": np.mean((errors / TARGETS[20:]) ** 2), "error": errors.mean()})
     assert vlp_jax.evaluate(SETTINGS, workdir=tmp_path, verbose=False) == scores
     assert entries(tmp_path)[-1]["train/skipped_steps"] == 0
@@ -107,7 +107,8 @@ def test_extra_losses_have_their_value_and_gradient(tmp_path, monkeypatch, devic
         "train/main/main/weighted_size": 3 * size,
         "train/main/main/norm": norm,
     }
-    assert {key: entries(tmp_path)[0][key] for key in expected} == pytest.approx(expected, rel=1e-5)
+    for key, value in expected.items():
+        assert entries(tmp_path)[0][key] == pytest.approx(float(value), rel=1e-5), key
 
 
 def test_a_resumed_run_keeps_its_extra_losses(tmp_path):

@@ -73,7 +73,7 @@ class CustomRecipe(Recipe):
         def from_pytorch(source: Any, heads: Any) -> Any:
             raise UserError(f"{source.origin} is not a run of {cls.__name__}. Name the workdir of one.")
 
-        cls.kinds = (Kind(cls.__name__, _Config, cls._build, lambda tensors: True, from_pytorch),)
+        cls.kinds = (Kind(cls.__name__.lower(), _Config, cls._build, lambda tensors: True, from_pytorch),)
 
     @classmethod
     @abc.abstractmethod
@@ -133,7 +133,9 @@ class CustomRecipe(Recipe):
     def _tasks(cls, settings: CustomSettings) -> dict[str, ExampleTask]:
         splits, source = cls.examples(settings.data.path), f"{cls.__name__}.examples"
         if not isinstance(splits, Mapping) or not len(splits.get("train", ())):
-            raise UserError(f"{source} gives no training examples. Return a dict such as {{'train': [...], 'val': [...]}}.")
+            raise UserError(
+                f"{source} gives no training examples. Return a dict such as {{'train': [...], 'val': [...]}}."
+            )
         return {
             split: ExampleTask(own, settings.examples_per_pack, f"the split {split} of {source}")
             for split, own in splits.items()
@@ -144,7 +146,9 @@ class CustomRecipe(Recipe):
     def _build(cls, config: _Config, dtype: Any = jnp.float32) -> _Probed:
         if not hasattr(cls, "network"):
             raise UserError(f"{cls.__name__} has no `network`. Set it to a class of flax.linen.Module.")
-        declared = {field.name: field for field in dataclasses.fields(cls.network) if field.name not in ("parent", "name")}
+        declared = {
+            field.name: field for field in dataclasses.fields(cls.network) if field.name not in ("parent", "name")
+        }
         for key in config.fields.keys() - declared.keys():
             raise UserError(f"config.model.{key} is not a field of {cls.network.__name__}. {closest(key, declared)}")
         fields = jax.tree.map(_hashable, config.fields, is_leaf=lambda node: isinstance(node, list))

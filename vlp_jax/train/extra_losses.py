@@ -65,7 +65,9 @@ class ExtraLosses:
             values = loss.function(Forward(_Outputs(outputs, asker), real_N, params, step))
             if not isinstance(values, jax.Array) or values.shape not in ((), real_N.shape):
                 found = f"the shape {values.shape}" if isinstance(values, jax.Array) else f"a {type(values).__name__}"
-                raise UserError(f"{asker} returns {found}. Return a JAX scalar, or a value for each row: {real_N.shape}.")
+                raise UserError(
+                    f"{asker} returns {found}. Return a JAX scalar, or a value for each row: {real_N.shape}."
+                )
             values_N = jnp.broadcast_to(values, real_N.shape)
             terms[f"weighted_{name}"], metrics[name] = over(loss.weight * values_N, real_N), over(values_N, real_N)
         return Outcome(terms, metrics)
