@@ -1,0 +1,198 @@
+"""The manual's links lead somewhere, its commands are accepted, and those that can run here do.
+
+Made-up files stand in for the user's. Where a command would download a model, it gets a tiny one with random weights.
+"""
+
+import functools
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pytest
+
+from tests.manual import PAGES, ROOT, blocks, headings
+from tests.prepare.conftest import picture, tiny_detr
+from vlp_jax import cli, console, main
+from vlp_jax.catalogue import RECIPES
+from vlp_jax.running import make_job
+from vlp_jax.train import mesh
+from vlp_jax.train.config import split_preset
+
+__all__ = ["picture", "tiny_detr"]
+
+# A command that has one of these is checked, and not run.
+NOT_RUN = {
+    r":(base|base_hard|large)\b": "a published recipe, on the original's files",
+    r"google-bert/|coco_captions": "a download",
+    r"wandb_project": "a service",
+    r"^migrate |RUN/ckpt|LightningDot\.pt": "the original's files, on which tests/migration and tests/weights run",
+    r"/data/uniter": "the original's stores",
+}
+CHECKED_ONLY = ("performance", "scaling", "original-data", "migrating")  # public data sets, clusters, the originals
+QUICKER = ("README", "python", "idioms", "posts", "clips")
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_a_file_and_a_heading(page):
+    text = re.sub(r"`[^`\n]*`|^```.*?^```", "", PAGES[page].read_text(), flags=re.MULTILINE | re.DOTALL)
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = PAGES[page].parent / name if name else PAGES[page]
+        assert target.exists(), name
+        assert not anchor or anchor in headings(target), f"{name}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    assert set(re.findall(r"^\| \[.*?\]\(docs/(.*?)\.md\)", PAGES["README"].read_text(), re.M)) == PAGES.keys() - {
+        "README"
+    }
+
+
+def write_named(program):
+    """A program that begins with a file's name is that file."""
+    if named := re.match(r"# (\w+\.py)\n", program):
+        Path(named[1]).write_text(program)
+    return bool(named)
+
+
+def test_every_command_has_known_flags_and_valid_settings(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "configs", "configs")
+    monkeypatch.setattr(main, "_run", lambda args, overrides: make_job(args.mode, args.config, overrides, args.workdir))
+    seen = set()
+    for block in (block for page in PAGES for block in blocks(page)):
+        write_named(block.program)
+        for name, *flags in block.commands:
+            seen.add(name)
+            if name == "main":
+                assert main.main(flags) == 0, flags
+                continue
+            with monkeypatch.context() as patch:
+                patch.setattr(console, "run_command", lambda command: 0)
+                cli.main([name, *flags])  # argparse exits if it refuses them
+    assert seen == {"main", *cli._COMMANDS}
+
+
+@pytest.fixture(scope="module")
+def own_files(tmp_path_factory, picture, write_video):
+    """A folder with the files that the manual's user has."""
+    folder, rng = tmp_path_factory.mktemp("user"), np.random.default_rng(0)
+    for name in ("photos", "holiday", "videos", "downloads", "npz", "twitter2015", "mvsa_single/images"):
+        (folder / name).mkdir(parents=True)
+
+    def write(name, lines):
+        (folder / name).write_text("\n".join(lines) + "\n")
+
+    things, feelings = ("dog", "cat", "ball", "tree", "boat"), ("positive", "neutral", "negative")
+    for name in ("photo.jpg", "dog.jpg", "beach.jpg", "new.jpg", "lunch.jpg", "holiday/1.jpg"):
+        picture(len(name)).save(folder / name)
+    texts = [f"a {things[number % 5]} near the {things[number // 5 % 5]}" for number in range(30)]
+    for number in range(30):
+        for place in ("photos", "mvsa_single/images"):
+            picture(number).save(folder / place / f"{number}.jpg")
+        boxes = {"boxes": [[0, 0, 9, 9], [5, 5, 20, 30]], "image_w": 64, "image_h": 48}
+        np.savez(folder / f"npz/{number}.npz", features=rng.normal(size=(2, 8)), **boxes)
+    for name in ("clip.mp4", *(f"{place}/{number}.mp4" for place in ("videos", "downloads") for number in range(12))):
+        write_video(folder / name, rng.integers(256, size=(20, 16, 32, 3), dtype=np.uint8), rate=1)
+    for number in range(12):
+        write(f"downloads/{number}.vtt", ["WEBVTT", "", "00:00:01.000 --> 00:00:15.000", " ".join(texts[number:][:6])])
+    write("captions.csv", ["image,caption", *(f"{number}.jpg,{text}" for number, text in enumerate(texts))])
+    write("clips.csv", ["video,caption", *(f"{number}.mp4,{text}" for number, text in enumerate(texts[:12]))])
+    write(
+        "posts.csv", ["text,image,sentiment", *(f"{t},photos/{n}.jpg,{feelings[n % 3]}" for n, t in enumerate(texts))]
+    )
+    aspects = [{"from": 1, "to": 2, "polarity": "POS"}]
+    for split, numbers in {"train": range(20), "dev": range(20, 25), "test": range(25, 30)}.items():
+        tweets = [{"words": texts[n].split(), "image_id": f"{n}.jpg", "aspects": aspects} for n in numbers]
+        write(f"twitter2015/{split}.json", [json.dumps(tweets)])
+        write(
+            f"mvsa_single/{split}.json",
+            [json.dumps([{"id": n, "text": texts[n], "emotion_label": n % 3} for n in numbers])],
+        )
+    write("idiomLexicon.tsv", ["Idiom\tMaj. Label", *(f"{t}\t{feelings[n % 3]}" for n, t in enumerate(texts[:25]))])
+    write("sentences.csv", ["idiom,sentence", *(f"{text},It was {text} again" for text in texts[:25])])
+    book, idioms = openpyxl.Workbook(), [f"一{first}千{last}" for first in "日刻诺字落" for last in "金里丈年秋"]
+    for row in (("词语", "情感分类", "极性"), *((idiom, "PA", number % 3) for number, idiom in enumerate(idioms))):
+        book.active.append(row)
+    book.save(folder / "情感词汇本体.xlsx")
+    write("chid.jsonl", [json.dumps({"content": "他说#idiom#。", "groundTruth": [idiom]}) for idiom in idioms])
+    return folder
+
+
+class User:
+    """Follows a page. What the page takes for granted, such as a run of another page, is made first."""
+
+    def __init__(self, tiny_config, detector):
+        self.tiny_config, self.detector, self.done = tiny_config, detector, 0
+
+    def follow(self, block):
+        for words in block.commands:
+            if not self.is_left_out(" ".join(words)):
+                self.provide(" ".join(words), words[words.index("--out") + 1] if "--out" in words else None)
+                self.run(*words)
+                self.done += 1
+        if block.program and not write_named(block.program) and not self.is_left_out(block.program):
+            self.provide(block.program)
+            given = {"frames": np.zeros((2, 16, 32, 3), np.uint8), "began": [True, False], "np": np}
+            exec(block.program, given | {"features": np.ones((1, 8)), "boxes": np.ones((1, 4)), "__name__": "example"})
+            self.done += 1
+
+    def is_left_out(self, text):
+        return any(re.search(pattern, text) for pattern in NOT_RUN)
+
+    def provide(self, text, output=None):
+        if output and Path(output).is_dir():
+            shutil.rmtree(output)
+        if "my-data" in text and output != "my-data" and not Path("my-data").exists():
+            self.run("prepare", "captions.csv", "--images", "photos", "--out", "my-data")
+        if '.index("photos", "my-index")' in text:
+            shutil.rmtree("my-index", ignore_errors=True)
+        wanted = re.findall(rf"(?<!workdir=)runs/({'|'.join(RECIPES)})-(\w+)", text)
+        if "--mode=eval" in text and "init=" not in text:
+            wanted += [(re.search(r"--config=(\w+)", text)[1], "demo")]
+        for recipe, preset in wanted:
+            if not Path(f"runs/{recipe}-{preset}").exists():
+                photos = recipe.startswith(("pretrain", "retrieval", "uniter", "oscar")) and preset != "demo"
+                if photos:
+                    self.provide("my-data")
+                self.run("main", f"--config={recipe}:{preset}", *["--config.data.path=my-data"] * photos)
+
+    def run(self, name, *flags):
+        if name == "main":
+            assert main.main(self.made_tiny(list(flags))) == 0, flags
+            return
+        if name == "prepare" and "--videos" in flags:
+            flags = ("clips.csv", *flags[1:], "--frame-size", "16", "32")
+        elif name == "prepare" and (
+            "--images" in flags or (flags[0] in ("mvsa_single", "posts.csv") and "--no-images" not in flags)
+        ):
+            flags = (*flags, f"--detector={self.detector}", "--size=64")
+        assert cli.main([name, *flags]) == 0, flags
+
+    def made_tiny(self, flags):
+        (config,) = (flag for flag in flags if flag.startswith("--config="))
+        file, preset = split_preset(config.removeprefix("--config="))
+        if (recipe := Path(file).stem) not in RECIPES:
+            return flags
+        tiny = self.tiny_config({"steps": 2, "optimizer.warmup_steps": 1}, recipe)
+        tiny = [f"--config.{key}={value}" for key, value in tiny.items() if key != "data.path"]
+        rest = [flag for flag in flags if flag != config]
+        return [f"--config={recipe}", f"--workdir=runs/{recipe}-{preset or 'demo'}", *tiny, *rest]
+
+
+def pages_to_follow():
+    for page in (page for page in PAGES if page not in CHECKED_ONLY and blocks(page)):
+        yield pytest.param(page, marks=[] if page in QUICKER else [pytest.mark.exhaustive])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", pages_to_follow())
+def test_a_page_can_be_followed(page, own_files, tiny_config, tiny_detr, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(own_files, tmp_path / "home"))
+    monkeypatch.setattr(mesh, "make_mesh", functools.partial(mesh.make_mesh, 1))
+    user = User(tiny_config, tiny_detr)
+    for block in blocks(page):
+        user.follow(block)
+    assert user.done
