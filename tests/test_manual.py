@@ -164,7 +164,7 @@ class User:
             assert main.main(self.made_tiny(list(flags))) == 0, flags
             return
         if name == "prepare" and "--videos" in flags:
-            flags = ("clips.csv", *flags[1:], "--frame-size", "16", "32")
+            flags = ("clips.csv", *flags[1:], "--frame-size=16x32")
         elif name == "prepare" and (
             "--images" in flags or (flags[0] in ("mvsa_single", "posts.csv") and "--no-images" not in flags)
         ):
@@ -188,7 +188,7 @@ def pages_to_follow():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", pages_to_follow())
+@pytest.mark.parametrize("page", list(pages_to_follow()))
 def test_a_page_can_be_followed(page, own_files, tiny_config, tiny_detr, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(own_files, tmp_path / "home"))
     monkeypatch.setattr(mesh, "make_mesh", functools.partial(mesh.make_mesh, 1))
