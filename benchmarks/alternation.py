@@ -88,6 +88,7 @@ def compare(kind: type[Case], trial: Trial) -> dict[str, Any]:
         compiling["baseline_cache_hits"] = theirs.latest["cache_hits"]
     peaks = {"peak_gb": rounded(peak_bytes() / 1e9), "baseline_peak_gb": rounded(theirs.latest["peak_bytes"] / 1e9)}
     asked = {"layers": trial.layers, "torch": theirs.version, "overrides": dict(trial.overrides)}
+    asked["base_size"] = trial.layers == (kind.most_layers or 12)
     return summarised(rounds) | {"unit": case.unit} | case.facts() | their_ceiling | peaks | compiling | asked
 
 

@@ -61,7 +61,7 @@ def main(argv: list[str] | None = None) -> int:
         "--budget", metavar="S", type=int, default=_BUDGET_SECONDS, help="seconds (default: %(default)s)"
     )
     parser.add_argument(
-        "--only", metavar="NAME", nargs="+", help="the checks and cases to run, as the report names them"
+        "--only", metavar="NAME", nargs="+", help="of the report's checks and cases; the others keep their results"
     )
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, with one layer, one round and few cases")
     run.add_options(parser)
@@ -78,7 +78,7 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _check(args: argparse.Namespace, deadline: float) -> bool:
-    """Whether all checks passed, and no case failed."""
+    """Whether all checks passed, no case failed, and one was measured."""
     out = args.out.absolute()
     variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
@@ -99,11 +99,14 @@ def _check(args: argparse.Namespace, deadline: float) -> bool:
         ]
         out.mkdir(parents=True, exist_ok=True)
         for job in jobs:
-            job.output.unlink(missing_ok=True)
+            if job.name in wanted or not args.only:
+                job.output.unlink(missing_ok=True)
         slots, turn = (_CASE_SLOTS, args.budget) if args.rehearse else (_SLOTS, _LONGEST_TURN_SECONDS)
         Schedule([job for job in jobs if job.name in wanted], slots, turn).run(deadline)
         verdicts = {job.name: _verdict(job, scratch) for job in checks}
     results = {job.name: case_result(job) for job in cases}
+    if args.only:
+        results, verdicts = _kept(out / "results.json", results, wanted), _kept(out / "checks.json", verdicts, wanted)
     parts = (
         speed_table(results),
         f"Measured on: {machines(results.values()) or 'nothing'}. A case's compiling includes its `paused_seconds`.",
@@ -112,12 +115,18 @@ def _check(args: argparse.Namespace, deadline: float) -> bool:
     )
     report = "\n\n".join(parts) + "\n"
     files.write_text(out / "results.json", json.dumps(results, indent=1) + "\n")
+    files.write_json(out / "checks.json", verdicts)
     files.write_text(out / "report.md", report)
     log.info(f"\n{report}")
-    failures = [one.get("error", "") for one in results.values()]
-    return all(verdicts[name] == "passed" for name in verdicts if name in wanted) and not any(
-        text.startswith("failed") for text in failures
-    )
+    faults = [one.get("error", "") for name, one in results.items() if name in wanted]
+    failed = any(text.startswith("failed") for text in faults) or (bool(faults) and all(faults))
+    return not failed and all(verdicts[name] == "passed" for name in verdicts if name in wanted)
+
+
+def _kept(path: Path, found: dict[str, Any], wanted: list[str]) -> dict[str, Any]:
+    """With what an earlier run found for the names that were not asked for."""
+    earlier = files.read_json_object(path) if path.exists() else {}
+    return {name: own if name in wanted else earlier.get(name, own) for name, own in found.items()}
 
 
 def _require_gpu(torch_python: str, variables: Mapping[str, str]) -> None:

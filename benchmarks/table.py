@@ -31,12 +31,11 @@ def markdown(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def machines(results: Iterable[Result]) -> str:
-    names = {
-        f"{one['cpu']}, {one['cores']} core{'s' * (one['cores'] > 1)}" if one["device"] == "cpu" else one["device"]
-        for one in results
-        if "device" in one
-    }
-    return "; ".join(sorted(names))
+    def name(one: Result) -> str:
+        cpu = f"{one['cpu']}, {one['cores']} core{'s' * (one['cores'] > 1)}" if one["device"] == "cpu" else None
+        return (cpu or one["device"]) + ("" if one.get("base_size", True) else f", with --layers {one['layers']}")
+
+    return "; ".join(sorted({name(one) for one in results if "device" in one}))
 
 
 def figure(value: float) -> str:

@@ -206,3 +206,22 @@ def test_one_graph_serves_all_layers():
         before = torch_compiling.graphs()
         model(torch.randint(9, (3, 5)))
         assert torch_compiling.graphs() - before == stacks
+
+
+def test_a_part_of_the_gpu_check_keeps_the_other_results_and_fails_if_it_measured_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(gpu.Schedule, "run", lambda *_: None)  # Time runs out before any job starts.
+    earlier = {"case": "clip4mc", "ratio": 1.5, "device": "a GPU", "base_size": False, "layers": 1}
+    (tmp_path / "results.json").write_text(json.dumps({"clip4mc": earlier, "affection": earlier}))
+    (tmp_path / "checks.json").write_text(json.dumps({"fused_attention": "passed"}))
+    (tmp_path / "clip4mc.log").write_text("kept")
+    assert gpu.main([f"--out={tmp_path}", "--rehearse", "--only", "affection"]) == 1
+    report = (tmp_path / "report.md").read_text()
+    for line in (
+        "| `clip4mc` | 1.50 |",
+        "| `affection` | not run |",
+        "| fused_attention | passed |",
+        "with --layers 1",
+    ):
+        assert line in report
+    assert (tmp_path / "clip4mc.log").read_text() == "kept"

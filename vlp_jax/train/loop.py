@@ -143,4 +143,5 @@ def _describe(figures: Mapping[str, float]) -> str:
     loss = f"loss {figures['loss']:.3f}" if "loss" in figures else "no finite loss"
     skipped = f"  {figures['skipped_steps']} skipped" if figures["skipped_steps"] else ""
     used = f"  {figures['utilisation']:.0%} utilisation" if "utilisation" in figures else ""
-    return f"{loss}  {figures['examples_per_second']:,.0f} examples/s{used}{skipped}"
+    rate = figures["examples_per_second"]
+    return f"{loss}  {rate:{',.0f' if rate >= 10 else '.2g'}} examples/s{used}{skipped}"
