@@ -1,12 +1,20 @@
 """The `vlp-jax` command. Each subcommand's file has `add_arguments` and `run`, and imports heavy modules in `run`."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 
 from vlp_jax import __version__, console
-from vlp_jax.cli import convert, index, predict, prepare, search
+from vlp_jax.cli import convert, index, migrate, predict, prepare, search
 
-_COMMANDS = {"prepare": prepare, "convert": convert, "index": index, "search": search, "predict": predict}
+_COMMANDS = {
+    "prepare": prepare,
+    "convert": convert,
+    "index": index,
+    "search": search,
+    "predict": predict,
+    "migrate": migrate,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,5 +25,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
         command.add_arguments(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
-    args = parser.parse_args(argv)
+    ours, theirs = migrate.split_off_command(sys.argv[1:] if argv is None else argv)
+    args = parser.parse_args(ours, argparse.Namespace(theirs=theirs))
     return console.run_command(lambda: _COMMANDS[args.command].run(args))

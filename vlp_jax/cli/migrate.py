@@ -1,0 +1,75 @@
+"""Write the config that does what an original's training command did."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from vlp_jax.console import log
+from vlp_jax.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s SYSTEM [FILE] [--out FILE.py] [--gpus N] [--mount THEIRS=OURS] [-- COMMAND]"
+    parser.epilog = (
+        "After -- comes the original's command, with or without its launcher, or only its flags. "
+        "Its optimiser state is not imported. docs/migrating.md has examples."
+    )
+    parser.add_argument("system", metavar="SYSTEM", help="lightningdot, uniter, oscar, mabsa, clip4mc or affection")
+    parser.add_argument(
+        "file", metavar="FILE", type=Path, nargs="?", help="its JSON config, hps.json, training_args.bin or config.yaml"
+    )
+    parser.add_argument("--out", metavar="FILE.py", type=Path, help="the config to create (default: my_RECIPE.py)")
+    parser.add_argument("--gpus", metavar="N", type=int, help="how many the original ran on (default: the launcher's)")
+    parser.add_argument(
+        "--mount",
+        metavar="THEIRS=OURS",
+        action="append",
+        default=[],
+        help="where a folder in its paths is now, as in /txt=/data/txt_db; may be repeated",
+    )
+
+
+def split_off_command(words: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
+    """argparse would forget where -- stood, and take the first word after it for FILE."""
+    at = words.index("--") if words and words[0] == "migrate" and "--" in words else len(words)
+    return words[:at], words[at + 1 :]
+
+
+def run(args: argparse.Namespace) -> None:
+    from vlp_jax.catalogue import RECIPES
+    from vlp_jax.migration import request, writing
+    from vlp_jax.migration.systems import SYSTEMS
+    from vlp_jax.migration.table import Fate
+
+    if args.gpus is not None and args.gpus < 1:
+        raise UserError(f"--gpus is {args.gpus}. Give the number that the original ran on, at least 1.")
+    system, scripts = request.find_system(args.system, SYSTEMS)
+    file, mounts = args.file and args.file.expanduser(), dict(map(_mount, args.mount))
+    draft = request.make_draft(
+        system, scripts, file, args.theirs, gpus=args.gpus, mounts=mounts, environment=os.environ
+    )
+    script = draft.script
+    out = (args.out or Path(f"my_{script.recipe}.py")).expanduser()
+    if out.suffix != ".py":
+        raise UserError(f"--out is {out}, and a config is a Python file. Give a name that ends in .py.")
+    if out.exists():
+        raise UserError(f"{out} already exists. Choose another --out, or delete this one first.")
+    written = writing.write_config(draft, system.title, RECIPES[script.recipe].settings_type, out)
+
+    mapped = sum(draft.fate_of(name)[0] is Fate.MAPPED for name in draft.given)
+    log.info(f"{system.title}'s {script.file} becomes {script.recipe}. Mapped: {mapped} of {len(draft.given)} options.")
+    for line in writing.unmapped(draft):
+        log.info(line)
+    for note in draft.notes:
+        log.warning(note)
+    if script.trains:
+        log.info(f"{draft.batch}\n{writing.FRESH_OPTIMISER}")
+    log.info(f"Wrote {', '.join(map(str, written))}. Next:\n  " + "\n  ".join(writing.commands(draft, out)))
+
+
+def _mount(text: str) -> tuple[str, str]:
+    theirs, _, ours = text.partition("=")
+    if not theirs or not ours:
+        raise UserError(f"--mount {text} is not of the form THEIRS=OURS. Write it as in /txt=/data/txt_db.")
+    return theirs, ours
