@@ -1,23 +1,25 @@
-"""Takes a pasted command apart: variables, launcher, script and flags. Nothing in it is run."""
+"""Takes a pasted command apart: variables, launcher, script and flags."""
 
 import dataclasses
 import itertools
 import math
 import re
-import shlex
-from collections.abc import Mapping, Sequence
-from pathlib import PurePath
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path, PurePath
 
 from vlp_jax.errors import UserError
+from vlp_jax.migration import shell
 
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+SHELL_SCRIPTS = (".sh", ".slurm", ".sbatch")
+PASTED = "The command after --"
+_MOST_BYTES = 100_000  # of a shell script
 _END = re.compile(r"\d*>.*|&>.*|\|&?|&&?|\|\||;")
 _BY_TORCH = (("--nproc_per_node", "--nproc-per-node"), ("--nnodes",))
-_BY_MPI = (("-np", "--np", "-n", "--num-proc", "--ntasks"),)
+_BY_COUNT = (("-np", "--np", "-n", "--num-proc", "--ntasks", "--num_processes", "--num_gpus"),)
 # The flags whose product is the number of processes. Where one launcher starts another, the first here counts.
 _LAUNCHERS = {
-    **dict.fromkeys(("torchrun", "torch.distributed.launch", "torch.distributed.run"), _BY_TORCH),
-    **dict.fromkeys(("horovodrun", "mpirun", "mpiexec", "srun"), _BY_MPI),
+    **dict.fromkeys(("torchrun", "torch.distributed.launch", "torch.distributed.run", "launch.py"), _BY_TORCH),
+    **dict.fromkeys(("accelerate", "deepspeed", "horovodrun", "mpirun", "mpiexec", "srun"), _BY_COUNT),
 }
 
 
@@ -30,35 +32,40 @@ class Command:
     flags: Sequence[tuple[str, Sequence[str]]]  # in order, without their dashes
 
     def processes(self) -> tuple[int, str] | None:
-        """How many the launcher starts, and its name; None without a launcher."""
+        """How many the launcher starts, or 0 if it does not say, and its name. None without a launcher."""
         words = [part for word in self.launcher for part in word.split("=", 1)]
         names = [PurePath(word).name for word in words]
         name = next((name for name in _LAUNCHERS if name in names), None)
         if name is None:
             return None
-        values = dict(itertools.pairwise(words[names.index(name) :]))
-        factors = [next((values[flag] for flag in flags if flag in values), None) for flags in _LAUNCHERS[name]]
-        counts = [factor or ("1" if _LAUNCHERS[name] is _BY_TORCH else "") for factor in factors]
-        if not all(re.fullmatch(r"0*[1-9][0-9]{0,5}", count) for count in counts):
-            raise UserError(
-                f"`{' '.join(self.launcher)}` does not state its number of processes. Give it with --gpus, before --."
-            )
-        return math.prod(map(int, counts)), name
+        values = dict(itertools.pairwise([*words[names.index(name) :], ""]))
+        usual = "1" if _LAUNCHERS[name] is _BY_TORCH else ""
+        counts = [next((values[flag] for flag in flags if flag in values), usual) for flags in _LAUNCHERS[name]]
+        return math.prod(int(count) if re.fullmatch(r"[0-9]{1,6}", count) else 0 for count in counts), name
 
     def visible_gpus(self) -> int | None:
         listed = self.variables.get("CUDA_VISIBLE_DEVICES", "")
         return listed.count(",") + 1 if re.fullmatch(r"(\d+|GPU-[\w-]+)(,(\d+|GPU-[\w-]+))*", listed) else None
 
 
-def parse_command(words: Sequence[str]) -> Command:
-    """`words` may also be one string with a whole command."""
-    words = split_words(words[0]) if len(words) == 1 else [word for word in words if word.strip() not in ("\\", "`")]
-    words = list(itertools.takewhile(lambda word: not _END.fullmatch(word), words))
-    start = next((at for at, word in enumerate(words) if not _ASSIGNMENT.fullmatch(word)), len(words))
+def parse_command(words: Sequence[str], scripts: Collection[str], environment: Mapping[str, str]) -> Command:
+    """`words` may also be one string with a whole command. `scripts` are the names of the files to look for."""
+    if len(words) == 1:
+        words = _chosen(shell.commands(words[0], PASTED, environment), scripts, PASTED)
+    else:  # Line breaks that were pasted from another shell leave words behind.
+        words = [word for word in words if not word or word.strip() not in ("", "\\", "`")]
+        words = list(itertools.takewhile(lambda word: not _END.fullmatch(word), words))
+    words = _looked_into(words, scripts, environment)
+    start = next((at for at, word in enumerate(words) if not shell.ASSIGNMENT.fullmatch(word)), len(words))
     before, script, rest = words[:start], "", words[start:]
     if rest and not rest[0].startswith("-"):
-        at, script = _find_script(words, start)
-        before, rest = words[:at], words[at + 1 :]
+        if not (named := _named_scripts(words)):
+            raise UserError(
+                f"{PASTED} begins with {rest[0]!r} and names no script. "
+                "Give the whole command, as in `python train.py --seed 1`, or only its flags."
+            )
+        at = next((at for at in named if named[at] in scripts), min(named))
+        before, script, rest = words[:at], named[at], words[at + 1 :]
 
     arguments: list[str] = []
     flags: list[tuple[str, list[str]]] = []
@@ -68,29 +75,56 @@ def parse_command(words: Sequence[str]) -> Command:
             flags.append((name, [value] if equals else []))
         else:
             (flags[-1][1] if flags else arguments).append(word)
-    launcher = [word for word in before if not _ASSIGNMENT.fullmatch(word)]
-    return Command(assignments(before), launcher, script, arguments, flags)
+    launcher = [word for word in before if not shell.ASSIGNMENT.fullmatch(word)]
+    return Command(shell.assignments(before), launcher, script, arguments, flags)
 
 
-def split_words(text: str) -> list[str]:
+def _named_scripts(words: Sequence[str]) -> dict[int, str]:
+    """By their places in `words`."""
+    named = {}
+    for at, word in enumerate(words):
+        if word.endswith((".py", *SHELL_SCRIPTS)) and word[0] != "-" and not shell.ASSIGNMENT.fullmatch(word):
+            named[at] = re.split(r"[/\\]", word)[-1]
+        elif at and words[at - 1] == "-m" and word not in _LAUNCHERS:
+            named[at] = f"{word.rpartition('.')[2]}.py"
+    return named
+
+
+def _runs_one_of(words: Sequence[str], scripts: Collection[str]) -> bool:
+    return any(name in scripts for name in _named_scripts(words).values())
+
+
+def _chosen(commands: Iterable[list[str]], scripts: Collection[str], origin: str) -> list[str]:
+    """The command that runs one of `scripts`, or else the last."""
+    every = list(commands)
+    found = [words for words in every if _runs_one_of(words, scripts)]
+    if len(found) > 1:
+        raise UserError(f"{origin} starts {len(found)} runs. Paste the command of one of them after --.")
+    return (found or every or [[]])[-1]
+
+
+def _looked_into(words: Sequence[str], scripts: Collection[str], environment: Mapping[str, str]) -> Sequence[str]:
+    """Puts the command inside `bash -c TEXT`, or inside a shell script, in its place."""
+    for at, word in enumerate(words):
+        given = {**environment, **shell.assignments(words[:at])}
+        if _runs_one_of(words[: at + 1], scripts) or (at == 0 and word.startswith("-")):
+            break
+        if at > 1 and words[at - 1] == "-c" and PurePath(words[at - 2]).name in ("bash", "sh", "zsh"):
+            return [*words[:at], *_chosen(shell.commands(word, PASTED, given), scripts, PASTED)]
+        if word.endswith(SHELL_SCRIPTS) and not _runs_one_of(words, scripts) and at in _named_scripts(words):
+            inner = _chosen(shell.commands(_script_text(Path(word)), word, given, words[at + 1 :]), scripts, word)
+            if not _runs_one_of(inner, scripts):
+                raise UserError(f"{word} has no line that runs {' or '.join(scripts)}. Paste that command after --.")
+            return [*words[:at], *inner]
+    return words
+
+
+def _script_text(path: Path) -> str:
     try:
-        return shlex.split(re.sub(r"\\[ \t]*\r?\n|(?<!\S)#.*", " ", text))
-    except ValueError as error:
-        raise UserError(f"The command after -- cannot be read ({error}). Check its quotes.") from error
-
-
-def assignments(words: Sequence[str]) -> dict[str, str]:
-    return {found[1]: found[2] for word in words if (found := _ASSIGNMENT.fullmatch(word))}
-
-
-def _find_script(words: Sequence[str], start: int) -> tuple[int, str]:
-    for at in range(start, len(words)):
-        word = words[at]
-        if word.endswith((".py", ".sh")) and not word.startswith("-") and not _ASSIGNMENT.fullmatch(word):
-            return at, re.split(r"[/\\]", word)[-1]
-        if at and words[at - 1] == "-m" and word not in _LAUNCHERS:
-            return at, f"{word.rpartition('.')[2]}.py"
-    raise UserError(
-        f"The command after -- begins with {words[start]!r} and names no script. "
-        "Give the whole command, as in `python train.py --seed 1`, or only its flags."
-    )
+        with path.expanduser().open("rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path, or paste its command.") from error
+    if len(content) > _MOST_BYTES:
+        raise UserError(f"{path} has more than {_MOST_BYTES:,} bytes. Paste its command after --.")
+    return content.decode("utf-8-sig", errors="surrogateescape")
