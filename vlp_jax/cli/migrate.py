@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("system", metavar="SYSTEM", help="lightningdot, uniter, oscar, mabsa, clip4mc or affection")
     parser.add_argument(
-        "file", metavar="FILE", type=Path, nargs="?", help="its JSON config, hps.json, training_args.bin or config.yaml"
+        "file", metavar="FILE", type=Path, nargs="?", help="its JSON or YAML config, a run's folder, or a shell script"
     )
     parser.add_argument("--out", metavar="FILE.py", type=Path, help="the config to create (default: my_RECIPE.py)")
     parser.add_argument("--gpus", metavar="N", type=int, help="how many the original ran on (default: the launcher's)")
@@ -40,7 +41,6 @@ def run(args: argparse.Namespace) -> None:
     from vlp_jax.catalogue import RECIPES
     from vlp_jax.migration import request, writing
     from vlp_jax.migration.systems import SYSTEMS
-    from vlp_jax.migration.table import Fate
 
     if args.gpus is not None and args.gpus < 1:
         raise UserError(f"--gpus is {args.gpus}. Give the number that the original ran on, at least 1.")
@@ -57,10 +57,9 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"{out} already exists. Choose another --out, or delete this one first.")
     written = writing.write_config(draft, system.title, RECIPES[script.recipe].settings_type, out)
 
-    mapped = sum(draft.fate_of(name)[0] is Fate.MAPPED for name in draft.given)
-    log.info(f"{system.title}'s {script.file} becomes {script.recipe}. Mapped: {mapped} of {len(draft.given)} options.")
-    for line in writing.unmapped(draft):
-        log.info(line)
+    log.info(f"{system.title}'s {script.file} becomes a config for {script.recipe}.")
+    for line in writing.report(draft):
+        log.info(textwrap.fill(line, 120, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False))
     for note in draft.notes:
         log.warning(note)
     if script.trains:

@@ -12,6 +12,7 @@ from vlp_jax.migration import shell
 
 SHELL_SCRIPTS = (".sh", ".slurm", ".sbatch")
 PASTED = "The command after --"
+_SHELLS = ("bash", "sh", "zsh")
 _MOST_BYTES = 100_000  # of a shell script
 _END = re.compile(r"\d*>.*|&>.*|\|&?|&&?|\|\||;")
 _BY_TORCH = (("--nproc_per_node", "--nproc-per-node"), ("--nnodes",))
@@ -105,18 +106,19 @@ def _chosen(commands: Iterable[list[str]], scripts: Collection[str], origin: str
 
 def _looked_into(words: Sequence[str], scripts: Collection[str], environment: Mapping[str, str]) -> Sequence[str]:
     """Puts the command inside `bash -c TEXT`, or inside a shell script, in its place."""
-    for at, word in enumerate(words):
+    shells = (at for at in range(2, len(words)) if words[at - 1] == "-c" and PurePath(words[at - 2]).name in _SHELLS)
+    if at := next(shells, 0):
         given = {**environment, **shell.assignments(words[:at])}
-        if _runs_one_of(words[: at + 1], scripts) or (at == 0 and word.startswith("-")):
-            break
-        if at > 1 and words[at - 1] == "-c" and PurePath(words[at - 2]).name in ("bash", "sh", "zsh"):
-            return [*words[:at], *_chosen(shell.commands(word, PASTED, given), scripts, PASTED)]
-        if word.endswith(SHELL_SCRIPTS) and not _runs_one_of(words, scripts) and at in _named_scripts(words):
-            inner = _chosen(shell.commands(_script_text(Path(word)), word, given, words[at + 1 :]), scripts, word)
-            if not _runs_one_of(inner, scripts):
-                raise UserError(f"{word} has no line that runs {' or '.join(scripts)}. Paste that command after --.")
-            return [*words[:at], *inner]
-    return words
+        words = [*words[:at], *_chosen(shell.commands(words[at], PASTED, given), scripts, PASTED)]
+    files = [at for at, name in _named_scripts(words).items() if name.endswith(SHELL_SCRIPTS)]
+    if not files or _runs_one_of(words, scripts) or words[0].startswith("-"):
+        return words
+    before, (file, *arguments) = words[: files[0]], words[files[0] :]
+    given = {**environment, **shell.assignments(before)}
+    inner = _chosen(shell.commands(_script_text(Path(file)), file, given, arguments), scripts, file)
+    if not _runs_one_of(inner, scripts):
+        raise UserError(f"{file} has no line that runs one of {', '.join(scripts)}. Paste that command after --.")
+    return [*before, *inner]
 
 
 def _script_text(path: Path) -> str:

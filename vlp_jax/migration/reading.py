@@ -11,10 +11,12 @@ from typing import Any
 import pydantic
 
 from vlp_jax.errors import UserError
+from vlp_jax.migration import shell
 from vlp_jax.migration.command import Command
-from vlp_jax.migration.table import AnyText, Gpus, Option, Script, Switch01, System
+from vlp_jax.migration.table import AnyText, Fate, Gpus, Option, Script, Switch01, System
 
 _RECORDED_GPUS = ("n_gpu", "num_gpus")  # in the options that a run saved
+_MOST_FAULTS = 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +62,7 @@ def read_options(
             notes.append(f"{place} {raw[0]} switched it ON in the original, which takes any text for true. It is on.")
         values[name] = Given(value, place)
 
-    flags = _flags(script, command, stored, notes, faults)
+    flags = _flags(script, command, stored if system.file_flag else {}, notes, faults)
     for name, raw in stored.items():
         if name not in flags:
             take(name, f"{name} in {file}", raw, _from_file)
@@ -71,6 +73,8 @@ def read_options(
         for name in stored:
             if variables.get(name.upper()):
                 take(name, name.upper(), variables[name.upper()], _from_variable)
+                if name.upper() not in command.variables:
+                    notes.append(f"{name} is taken from this shell's {name.upper()}, as the original takes it.")
         notes += [
             f"{name} had no effect: a variable only replaces a key that the JSON has."
             for name in command.variables
@@ -82,17 +86,23 @@ def read_options(
 
 
 def listed(faults: Sequence[str]) -> str:
-    return faults[0] if len(faults) == 1 else f"{len(faults)} things stand in the way:\n  " + "\n  ".join(faults)
+    shown = [*faults[:_MOST_FAULTS], *["..."] * (len(faults) > _MOST_FAULTS)]
+    return faults[0] if len(faults) == 1 else f"{len(faults)} things stand in the way:\n  " + "\n  ".join(shown)
+
+
+def unresolved(words: Sequence[Any]) -> str:
+    """The end of a sentence about the first of the shell's variables that is left in `words`, or else nothing."""
+    if not (found := shell.UNRESOLVED.search(" ".join(map(str, words)))):
+        return ""
+    remedy = f", or put {found[0][1:]}=VALUE before vlp-jax" if found[0][1:].isidentifier() else ""
+    return f"uses {found[0]}, whose value is not known. Write the value in its place{remedy}."
 
 
 def _choose_script(system: System, candidates: Sequence[Script], command: Command, stored: Mapping[str, Any]) -> Script:
     files = list(dict.fromkeys(script.file for script in candidates))
     if command.script:
         if command.script not in files:
-            remedy = "Paste the Python command that it runs" if command.script.endswith(".sh") else "Check the system"
-            raise UserError(
-                f"{command.script} is not among these scripts of {system.title}: {', '.join(files)}. {remedy}."
-            )
+            raise UserError(f"{command.script} is not covered here. Give a command of one of: {', '.join(files)}.")
         candidates = [script for script in candidates if script.file == command.script]
     given = {**stored, **{name: words[0] if words else True for name, words in command.flags}}
 
@@ -118,7 +128,9 @@ def _flags(
 ) -> dict[str, list[Any]]:
     flags: dict[str, list[Any]] = {n: [word] for n, word in zip(script.positional, command.arguments, strict=False)}
     if stray := command.arguments[len(script.positional) :]:
-        faults.append(f"{stray[0]!r} belongs to no flag of {script.file}. Write a flag as --name VALUE.")
+        fault = unresolved(stray)
+        odd = f"{stray[0]!r} belongs to no flag of {script.file}. Write a flag as --name VALUE."
+        faults.append(f"The command {fault}" if fault else odd)
     for typed, words in command.flags:
         name = _spelt_out(typed, script)
         if name != typed and name in stored:
@@ -131,6 +143,10 @@ def _flags(
 
 
 def _from_words(option: Option, words: Sequence[Any]) -> Any:
+    if option.fate is Fate.DROPPED and option.kind is str and len(words) < 2:
+        return "".join(words)  # Such as an output folder, which may well be a variable that is not set.
+    if fault := unresolved(words):
+        raise ValueError(fault)
     if option.kind is bool:
         if words:
             raise ValueError(f"is a switch, and takes no value. Remove {words[0]!r}, or the whole flag.")
@@ -145,6 +161,8 @@ def _from_words(option: Option, words: Sequence[Any]) -> Any:
 
 
 def _from_variable(option: Option, text: str) -> Any:
+    if fault := unresolved([text]):
+        raise ValueError(fault)
     return _checked(option, re.split(r"[\s,]+", text) if typing.get_origin(option.kind) in (list, tuple) else text)
 
 
@@ -190,15 +208,20 @@ def _count_gpus(
     if gpus:
         return gpus, "--gpus"
     if launched := command.processes():
+        if not launched[0]:
+            raise UserError(
+                f"`{' '.join(command.launcher)}` does not state its number of processes. Give --gpus N, before --."
+            )
         return launched
     if script.gpus is Gpus.VISIBLE and (visible := command.visible_gpus()):
         return visible, "CUDA_VISIBLE_DEVICES"
     for name in _RECORDED_GPUS:
-        if name in values and values[name].value:
+        if name in values and (values[name].value or 0) > 0:
             return values[name].value, values[name].place
     if command.launcher and script.gpus is Gpus.LAUNCHED:
         return 1, "no launcher"
-    if file and (named := re.search(r"(?<!\d)([1-9]\d{0,3})gpu", file.name)):
-        return int(named[1]), f"the name of {file.name}"
+    for name in (file.name if file else "", Path(str(values["config"].value)).name if "config" in values else ""):
+        if named := re.search(r"(?<!\d)([1-9]\d{0,3})gpu", name):
+            return int(named[1]), f"the name of {name}"
     notes.append("Nothing tells how many GPUs the original ran on, so the batch is that of one. If not, give --gpus.")
     return 1, "assumed"

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from vlp_jax.migration.command import Command
     from vlp_jax.migration.draft import Draft
 
-Count = pydantic.PositiveInt
+Count = Annotated[int, pydantic.Field(ge=1, le=10**9)]
 Switch01 = Annotated[bool, "takes a value, 0 or 1"]
 AnyText = Annotated[bool, "argparse's type=bool, for which any text is true"]
 
@@ -98,7 +98,7 @@ class Script:
     positional: Sequence[str] = ()  # options that follow the file of options, for a script that takes no flags
 
     def option(self, name: str) -> Option | None:
-        matching = (option for pattern, option in self.options.items() if fnmatch.fnmatchcase(name, pattern))
+        matching = (option for key, option in self.options.items() if "*" in key and fnmatch.fnmatchcase(name, key))
         return self.options.get(name) or next(matching, None)
 
 
@@ -108,7 +108,9 @@ class System:
     scripts: Sequence[Script]
     read_file: Callable[[Path], dict[str, Any]] = files.read_json_object
     file_flag: str = ""  # the flag that names that file
+    saved_as: str = ""  # where a run's folder keeps its options
     usual_file: Callable[[], Path | None] = lambda: None
     reads_environment: bool = False  # whether NAME outranks the file's `name`, and the flag too
     mounts: Mapping[str, str] = dataclasses.field(default_factory=dict)  # of its container, from its checkout
-    unwrap: Callable[["Command"], "Command"] = lambda command: command  # for its own shell scripts
+    # Its own shell scripts that are past reading, each with the command that it stands for.
+    wrappers: Mapping[str, Callable[["Command"], "Command"]] = dataclasses.field(default_factory=dict)

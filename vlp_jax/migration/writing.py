@@ -21,6 +21,7 @@ FRESH_OPTIMISER = (
     "The original's optimiser state is not imported. From one of its checkpoints, training takes the weights alone, "
     "and starts at step 0 with fresh moments and the whole schedule."
 )
+_FASTER = ("precision", "auto", "The original ran in float32. This is bfloat16 on an accelerator:")
 _WIDTH = 120
 
 
@@ -35,16 +36,17 @@ def write_config(draft: Draft, title: str, settings_type: type[Settings], out: P
     return [out, *besides]
 
 
-def unmapped(draft: Draft) -> Iterator[str]:
-    """The options that the user gave and that no setting stands for, with the reasons."""
-    for fate in (Fate.IDLE, Fate.DROPPED):
-        by_reason = collections.defaultdict(list)
-        for name in draft.given:
-            if draft.fate_of(name)[0] is fate:
-                by_reason[draft.fate_of(name)[1]].append(name)
+def report(draft: Draft) -> Iterator[str]:
+    """What became of each option that the user gave."""
+    by_fate: dict[Fate, dict[str, list[str]]] = {fate: collections.defaultdict(list) for fate in Fate}
+    for name in draft.given:
+        fate, why = draft.fate_of(name)
+        by_fate[fate]["" if fate is Fate.MAPPED else f": {why}"].append(name)
+    for fate, by_reason in by_fate.items():
         if by_reason:
             yield f"{fate.value}:"
-            yield from (f"  {', '.join(names)}: {why}" for why, names in by_reason.items())
+        for why, names in by_reason.items():
+            yield f"  {', '.join(names)}{why}"
 
 
 def commands(draft: Draft, out: Path) -> list[str]:
@@ -73,7 +75,7 @@ def _config_text(draft: Draft, title: str, settings_type: type[Settings], out: P
     remarks = [FRESH_OPTIMISER, draft.batch] if script.trains else []
     lines = [f'"""The options of {title}\'s {script.file}, as `vlp-jax migrate` wrote them."""', ""]
     lines += [f"# {_printable(commands(draft, out)[-1])}"]
-    for paragraph in (remarks, draft.notes, list(unmapped(draft))):
+    for paragraph in (remarks, draft.notes, list(report(draft))):
         lines += ["#", *(line for text in paragraph for line in _comment(text))] if paragraph else []
     lines += [
         "",
@@ -90,8 +92,10 @@ def _config_text(draft: Draft, title: str, settings_type: type[Settings], out: P
         groups[key.partition(".")[0] if "." in key else ""].append(_assignment(key, setting, draft, out))
     for name in sorted(groups, key=lambda name: (name != "data", name != "", name)):
         lines += [*groups[name], ""]
-    for key, value, effect in script.offers:
-        lines += [*_comment(effect, "    "), f"    # config.{key} = {_literal(value, out)}", ""]
+    values = {key: setting.value for key, setting in draft.settings.items()}
+    for key, value, effect in [*[_FASTER] * (values.get("precision") == "float32"), *script.offers]:
+        if key not in values or values[key] != value:
+            lines += [*_comment(effect, "    "), f"    # config.{key} = {_literal(value, out)}", ""]
     lines += ["", 'def get_config(preset: str = "migrated") -> ConfigDict:']
     lines += [f'    return preset_config({settings_type.__name__}, "{script.recipe}", preset, migrated)', ""]
     return "\n".join(lines)

@@ -8,7 +8,8 @@ import numpy as np
 from vlp_jax.data.annotations.entries import split_name
 from vlp_jax.data.uniter_db.text_store import read_counts
 from vlp_jax.errors import UserError
-from vlp_jax.migration.command import Command, assignments, split_words
+from vlp_jax.migration import shell
+from vlp_jax.migration.command import Command
 from vlp_jax.migration.draft import Draft, exists
 from vlp_jax.migration.systems import common
 from vlp_jax.migration.table import Count, Fate, Script, System, dropped, idle, only, ruled, to
@@ -27,16 +28,22 @@ def _variant(name: str) -> str:
     return short_name(name)
 
 
-def _unwrap(command: Command) -> Command:
-    if command.script != "docker_train.sh":
-        return command
-    if not command.arguments or command.arguments[0] != "affection":
-        raise UserError("docker_train.sh is known only with affection as its first argument. Check the command.")
-    variables = {**command.variables, **assignments(split_words(" ".join(command.arguments[1:])))}
-    flags = [("config", [f"/src/config/{variables['CONFIG_FILE']}"])] if variables.get("CONFIG_FILE") else []
+def _in_container(command: Command) -> Command:
+    """Only the variables in its second argument reach the container."""
+    if not command.arguments or command.arguments[0] != "affection" or command.flags:
+        raise UserError('docker_train.sh is known only as: docker_train.sh affection "NAME=VALUE ...". Check it.')
+    words = [word for line in shell.commands(" ".join(command.arguments[1:]), command.script, {}) for word in line]
+    flags = [("config", [f"/src/config/{file}"])] if (file := command.variables.get("CONFIG_FILE")) else []
     gpus = command.visible_gpus() or 1
     launcher = ["horovodrun", "-np", str(gpus)] if gpus > 1 else ["python"]
-    return Command(variables, launcher, "train_affection.py", [], [*flags, *command.flags])
+    return Command(shell.assignments(words), launcher, "train_affection.py", [], flags)
+
+
+def _all_variants(command: Command) -> Command:
+    raise UserError(
+        f"{command.script} starts 13 runs. Migrate one, as in: CONFIG_FILE=affection/slide/NAME.json bash "
+        'docker_train.sh affection "MODEL=affection-compose NUM_TRAIN_STEPS=10000 VALID_STEPS=100"'
+    )
 
 
 def _store(draft: Draft) -> str:
@@ -47,7 +54,10 @@ def _store(draft: Draft) -> str:
 
 def _data(draft: Draft) -> None:
     draft.set("data.path", draft.places.path(_store(draft)), "train_txt_db", why="which names its other splits too")
-    draft.set("data.annotations", draft.places.path("/annotations"), why="the original's /annotations")
+    if exists(annotations := draft.places.locate("/annotations")):
+        draft.set("data.annotations", str(annotations), why="the original's /annotations")
+    else:
+        draft.notes.append("/annotations is not here, so a folder of that name is looked for above the stores.")
     draft.set("init", draft.places.model(draft["pretrained_model_name_or_path"]), "pretrained_model_name_or_path")
     draft.required("val_txt_db")
     train, splits = _STORE.fullmatch(draft["train_txt_db"]), {}
@@ -116,4 +126,12 @@ _SCRIPT = Script(
     fixed={"final_checkpoint": "best", "best.patience_fraction": 0.3},
 )
 _MOUNTS = {"/src": ".", "/txt": "data/txt_db", "/annotations": "data/annotations", "/pretrain": "data/pretrained"}
-AFFECTION = System("ChengyuBERT", [_SCRIPT], file_flag="config", reads_environment=True, mounts=_MOUNTS, unwrap=_unwrap)
+AFFECTION = System(
+    "ChengyuBERT",
+    [_SCRIPT],
+    file_flag="config",
+    saved_as=common.HPS,
+    reads_environment=True,
+    mounts=_MOUNTS,
+    wrappers={"docker_train.sh": _in_container, "run_affection.sh": _all_variants},
+)

@@ -1,6 +1,8 @@
 """CLIP4MC's two scripts, which have the same flags, and the config.yaml that both read."""
 
 import math
+import os
+import re
 from pathlib import Path
 from typing import Any, Literal
 
@@ -8,12 +10,13 @@ import yaml
 
 from vlp_jax import files
 from vlp_jax.errors import UserError
-from vlp_jax.migration.draft import Draft
+from vlp_jax.migration.draft import Draft, exists
 from vlp_jax.migration.systems import common
 from vlp_jax.migration.table import AnyText, Count, Fate, Script, System, dropped, idle, only, ruled, to
 from vlp_jax.train.config import flatten
 
 _PLACEHOLDER, _CLIP = "/path/of/ViT-B-16", "openai/clip-vit-base-patch16"
+_SOURCE, _NO_LOG_FILE = "process/static.py", "/json/file/of/dataset"
 _CLIPS_PER_PACK = 10
 _SCHEDULES = {"warmup_cosine": "whole_cosine", "warmup_linear": "linear", "warmup_constant": "constant"}
 _PIXELS = {
@@ -144,8 +147,14 @@ def _batch(draft: Draft) -> None:
 
 
 def _data(draft: Draft) -> None:
-    draft.wanted["data.path"] = "LOG.json"
-    draft.notes.append("The original has its log file's path in process/static.py. Give that as config.data.path.")
+    """No option names the log file. Its users write its path into the source."""
+    source = draft.places.locate(_SOURCE)
+    stated = re.search(rb"""dataset_info_path *= *["']([^"'\n]+)["']""", source.read_bytes() if exists(source) else b"")
+    if stated and (log_file := os.fsdecode(stated[1])) != _NO_LOG_FILE:
+        draft.set("data.path", draft.places.path(log_file), why=f"from {_SOURCE}")
+    else:
+        draft.wanted["data.path"] = "LOG.json"
+        draft.notes.append(f"The original has its log file's path in {_SOURCE}. Give that as config.data.path.")
 
 
 def _script(file: str, loss: str, **more: Any) -> Script:

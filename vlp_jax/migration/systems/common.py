@@ -12,6 +12,7 @@ RECORDED = "A run records it; it is no option."
 WORKDIR = "A run lives in its --workdir, which keeps the last three checkpoints and the best."
 EVALUATION_BATCH = "Evaluation sizes its own packs."
 DEVICES = "JAX finds the devices; JAX_PLATFORMS=cpu keeps it on the CPU."
+HPS = "log/hps.json"
 _BUCKET, _GROUP = 8192, 8
 SAMPLED = 16 * _BUCKET  # examples whose lengths are looked at
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from vlp_jax.migration.draft import Draft
+from vlp_jax.migration.draft import Draft, exists
 from vlp_jax.migration.systems import common, stores
 from vlp_jax.migration.table import Count, Fate, Gpus, Option, Script, System, dropped, idle, idled, only, ruled, to
 from vlp_jax.recipes.lightningdot.settings import TwoTowerTasks
@@ -67,6 +67,15 @@ def _matching(draft: Draft) -> None:
         draft.notes.append("cls_concat is empty, so the towers are not fused. For the paper's model, set it to add.")
 
 
+def _resuming(draft: Draft) -> None:
+    folder = draft.places.locate(draft["output_dir"] or "") / "ckpt"
+    if draft["output_dir"] and exists(folder) and any(folder.glob("model_step_*.pt")):
+        draft.notes.append(
+            f"The original would resume from {folder}, and this config starts anew. "
+            f"To start from the last weights there, add --config.init={folder.parent}."
+        )
+
+
 def _batch(draft: Draft) -> None:
     accumulation = draft["gradient_accumulation_steps"]
     packs, options = accumulation * draft.gpus, ("train_batch_size", "gradient_accumulation_steps")
@@ -118,7 +127,7 @@ _PRETRAIN = Script(
         **idle(common.UNREAD, normalized_logits=bool, fix_txt_encoder=bool, fix_img_encoder=bool),
         **idle(common.RECORDED, train_state=Any),
     },
-    rules=(stores.pretraining_data(TwoTowerTasks), _model, _teacher, _matching, stores.constant_rate),
+    rules=(stores.pretraining_data(TwoTowerTasks), _model, _teacher, _matching, _resuming, stores.constant_rate),
     fixed=_TRAINING,
     offers=[_SAME_IMAGE],
 )
@@ -138,6 +147,7 @@ _READING = {
     **idle(common.UNREAD, inf_minibatch_size=int, cls_concat=str, seperate_caption_encoder=bool, no_cuda=bool),
     **idle(common.UNREAD, local_rank=int, img_meta=str, txt_db_mapping=str, img_db_mapping=str, pretrain_mapping=str),
     **idle(common.UNREAD, project_name=str, expr_name_prefix=str, val_batch_size=int),
+    **idle(common.RECORDED, config=str),
 }
 _FINE_TUNING = {
     **_teaching(1.0),
@@ -186,4 +196,4 @@ _EVALUATE = Script(
     trains=False,
     positional=("biencoder_checkpoint",),
 )
-LIGHTNINGDOT = System("LightningDOT", (_PRETRAIN, _FINE_TUNE, _EVALUATE), file_flag="config")
+LIGHTNINGDOT = System("LightningDOT", (_PRETRAIN, _FINE_TUNE, _EVALUATE), file_flag="config", saved_as=common.HPS)

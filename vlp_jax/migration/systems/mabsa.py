@@ -26,6 +26,7 @@ _BART = "facebook/bart-base"
 _RATES = ("dropout", "attention_dropout", "activation_dropout")
 _ADAM = {"optimizer.betas": (0.9, 0.999), "optimizer.weight_decay": 0.0, "optimizer.clip_norm": 0.0}
 _OVERWRITING = ("model.overwrite_pieces", True, "From plain BART, the original also overwrites 11 pre-trained rows:")
+_UNREAD_KEYS = ("num_attributes", "num_relations", "image_feature_size")
 _NAMES_LOG = "It only names the log folder."
 _TASK = "The script decides the task. Name the one that you mean after --."
 
@@ -35,6 +36,7 @@ def _shared(epochs: int, rate: float, batch: int) -> dict[str, Option]:
         "dataset": ruled(None, list[tuple[str, str]], repeats=True),
         "checkpoint": ruled(None),
         "bart_model": ruled(_BART),
+        "model_config": ruled(None),
         "bart_init": only(1, "The original stops at any other value too. Remove it."),
         "seed": to("seed", 42),
         "epochs": to("epochs", epochs),
@@ -96,18 +98,28 @@ def _mvsa(draft: Draft) -> None:
     draft.set("tasks.mrm", draft["mrm_enabled"] and not draft["no_mrm"], "mrm_enabled", "no_mrm")
 
 
+def _model_config(draft: Draft) -> dict[str, Any]:
+    return _stated(draft.places.locate(draft["model_config"])) if draft["model_config"] else {}
+
+
+def _sizes(draft: Draft) -> None:
+    why = "The sizes and rates are those of bart_model, as in the original."
+    if dead := [key for key in _model_config(draft) if key.endswith("_loss_factor") or key in _UNREAD_KEYS]:
+        why += f" Its {', '.join(dead)} had no effect."
+    draft.account(Fate.DROPPED, why, "model_config")
+
+
 def _head_dropout(draft: Draft) -> None:
-    stated = _stated(draft.places.locate(draft["model_config"])) if draft["model_config"] else {}
-    if draft["classif_dropout"] is None:
-        draft.set("model.classif_dropout", stated.get("classif_dropout", 0.0), "classif_dropout")
-    else:
+    if draft["classif_dropout"] is not None:
         draft.set("model.classif_dropout", draft["classif_dropout"], "classif_dropout")
-    why = "Only its classif_dropout is read. The sizes are BART's, and its loss factors never had an effect."
-    draft.account(Fate.DROPPED, why if stated else "It is not here; the sizes are BART's.", "model_config")
+    elif rate := _model_config(draft).get("classif_dropout"):
+        draft.set("model.classif_dropout", rate, "model_config", "classif_dropout")
 
 
 def _twitter(draft: Draft) -> None:
     _set_data(draft, draft.required("dataset")[0][1])
+    if len(draft["dataset"]) > 1:
+        draft.notes.append("Only the first --dataset is read, as in the original.")
 
 
 _PRETRAIN = Script(
@@ -116,8 +128,7 @@ _PRETRAIN = Script(
     {
         **_shared(epochs=42, rate=1e-5, batch=32),
         "task": only("", _TASK, ["pretrain"]),
-        "model_config": ruled(None),
-        "classif_dropout": ruled(None, float),
+        "classif_dropout": ruled(None, float, otherwise="It is unset."),
         "mlm_enabled": to("tasks.mlm", True, Switch01),
         "mrm_enabled": ruled(True, Switch01),
         "no_mrm": ruled(False),
@@ -132,7 +143,7 @@ _PRETRAIN = Script(
         **idle(common.UNREAD, validate_loss=bool, validate_score=bool, max_img_num=int, lm_max_len=int),
         **idle(common.UNREAD, ANP_loss_type=str, anp_enabled=int, ae_enabled=int, oe_enabled=int),
     },
-    rules=(_mvsa, _start, _head_dropout),
+    rules=(_mvsa, _start, _sizes, _head_dropout),
     # The original trains on every post, and has no validation.
     fixed={**_ADAM, "optimizer.decay": "constant", "data.held_out": 0.0, "eval_split": "train", "eval_every": 0},
     offers=[_OVERWRITING],
@@ -152,12 +163,11 @@ def _fine_tuning(file: str, task: str, theirs: str, options: dict[str, Option]) 
             "max_len": to("decoding.max_len", 10),
             "max_len_a": to("decoding.max_len_a", 0.6),
             **dropped("The checkpoint that is best on val is always kept.", is_check=int, check_info=str),
-            **dropped("The sizes are BART's, and its rates and loss factors never had an effect.", model_config=str),
             **idle("Fine-tuning has no such head.", classif_dropout=float),
             **idle(common.UNREAD, lr_decay_every=int, lr_decay_ratio=float),
             **options,
         },
-        rules=(_twitter, _start),
+        rules=(_twitter, _start, _sizes),
         fixed={**_ADAM, "task": task, "optimizer.whole_warmup": False, "final_checkpoint": "best"},
         offers=[_OVERWRITING],
         gpus=Gpus.IRRELEVANT,
@@ -178,14 +188,18 @@ _SUBTASK = {
     **idle(_NAMES_LOG, is_sample=int, sample_num=int, start_idx=int),
     **idle(common.UNREAD, ANP_loss_type=str),
 }
+_POLARITY = {
+    **_SUBTASK,
+    "task": only("twitter_sc", _TASK),  # Its own default, twitter_ae, crashes it.
+    **idle("It is given the spans, and picks each polarity greedily.", num_beams=int),
+}
 MABSA = System(
     "VLP-MABSA",
     (
         _PRETRAIN,
         _fine_tuning("MAESC_training.py", "jmasa", "", _JOINT),
         _fine_tuning("twitter_ae_training.py", "mate", "twitter_ae", _SUBTASK | {"task": only("twitter_ae", _TASK)}),
-        # Its own default, twitter_ae, crashes it.
-        _fine_tuning("twitter_sc_training.py", "masc", "twitter_sc", _SUBTASK | {"task": only("twitter_sc", _TASK)}),
+        _fine_tuning("twitter_sc_training.py", "masc", "twitter_sc", _POLARITY),
     ),
     _read_file,
 )

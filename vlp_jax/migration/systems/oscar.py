@@ -30,7 +30,7 @@ _TRAINING_ONLY = "It acts only in training."
 _SCST_ONLY = "It acts only in training with --scst."
 _FLOAT32 = {"precision": "float32"}
 _ADAM = {**_FLOAT32, "optimizer.betas": (0.9, 0.999)}
-_FASTER = ("precision", "auto", "The original is all float32. This is bfloat16 on an accelerator:")
+_CANDIDATES = 20  # as many as the published validation ranks
 
 _BOTH = {
     **{name: ruled(False) for name in ("do_train", "do_test", "do_eval")},
@@ -78,8 +78,6 @@ def _training(batch: int, rate: float, epochs: int) -> dict[str, Option]:
 
 
 def _read_file(path: Path) -> dict[str, Any]:
-    if path.is_dir():
-        path /= "training_args.bin"
     if path.suffix != ".bin":
         return files.read_json_object(path)
     if not isinstance(saved := read_saved(path), dict) or "data_dir" not in saved:
@@ -94,7 +92,8 @@ def _evaluates(given: Mapping[str, Any]) -> bool:
 def _features(draft: Draft) -> None:
     if draft["img_feature_type"].startswith("dis_code"):
         raise draft.refusal("img_feature_type", "The original cannot train on discrete codes either. Use frcnn.")
-    draft.account(Fate.MAPPED, "", "img_feature_type", "do_train", "do_test", "do_eval")
+    draft.account(Fate.MAPPED, "", "do_train", "do_test", "do_eval")
+    draft.account(Fate.DROPPED, "The data's files tell it.", "img_feature_type")
 
 
 def _model_config(draft: Draft) -> dict[str, Any]:
@@ -159,6 +158,7 @@ def _caption_splits(draft: Draft) -> None:
     there = (path for path in (val, test, train) if exists(path) and path.parent == train.parent)
     draft.set("eval_split", (val if needed else next(there, val)).stem, "val_yaml")
     draft.set("final_splits", (test.stem,) if draft["do_test"] else (), "do_test", "test_yaml")
+    draft.account(Fate.IDLE, "Training reads do_test alone.", "do_eval")
 
 
 def _evaluated_captions(draft: Draft) -> None:
@@ -227,9 +227,9 @@ _CROSS_ENTROPY = Script(
     "run_captioning.py",
     "oscar_caption",
     _CAPTIONING | _CAPTION_INPUTS | _CAPTION_TRAINING | _MASKING | idled(_SAMPLING, _SCST_ONLY),
-    rules=(_caption_splits, _features, _start, _letter_case, _schedule, _drop_worst),
+    rules=(_features, _caption_splits, _start, _letter_case, _schedule, _drop_worst),
     fixed=_ADAM,
-    offers=[_FASTER, _BEAMS_2020],
+    offers=[_BEAMS_2020],
     gpus=Gpus.VISIBLE,
     sign=lambda given: not _evaluates(given) and not given.get("scst"),
 )
@@ -241,10 +241,9 @@ _SCST = Script(
     | _CAPTION_TRAINING
     | idled(_MASKING, "It belongs to the cross-entropy loss, which --scst replaces.")
     | _SAMPLING,
-    rules=(_caption_splits, _features, _start, _schedule, _rewards),
+    rules=(_features, _caption_splits, _start, _schedule, _rewards),
     fixed={**_ADAM, "reward": "2021"},
     offers=[
-        _FASTER,
         _BEAMS_2020,
         ("reward", "2020", "That release also drew one sample of 40 slots, and counted its epochs over captions:"),
     ],
@@ -257,7 +256,7 @@ _CAPTION_TEST = Script(
     _CAPTIONING | idled(_CAPTION_INPUTS, _RESTORED) | idled(_CAPTION_TRAINING | _MASKING | _SAMPLING, _TRAINING_ONLY),
     rules=(_evaluated_captions, _features, _evaluated_model),
     fixed=_FLOAT32,
-    offers=[_FASTER, _BEAMS_2020],
+    offers=[_BEAMS_2020],
     gpus=Gpus.IRRELEVANT,
     sign=_evaluates,
     trains=False,
@@ -275,7 +274,8 @@ def _retrieval_data(draft: Draft) -> None:
     if draft["cross_image_eval"] and draft["eval_caption_index_file"]:
         raise draft.refusal("cross_image_eval", "It excludes eval_caption_index_file, as in the original. Remove one.")
     draft.account(Fate.MAPPED, "", "cross_image_eval")
-    if not (draft["cross_image_eval"] or draft["eval_caption_index_file"]):
+    evaluates = draft["evaluate_during_training"] or draft["do_test"] or draft["do_eval"]
+    if evaluates and not (draft["cross_image_eval"] or draft["eval_caption_index_file"]):
         draft.notes.append(
             "Evaluation ranks every caption with every image. Without cross_image_eval or eval_caption_index_file, "
             "the original saw only true pairs."
@@ -289,11 +289,14 @@ def _retrieval_splits(draft: Draft) -> None:
         return
     there = (split for split in ("minival", "val", test, "train") if exists(folder / f"{split}_captions.pt"))
     draft.set("eval_split", "minival" if draft["evaluate_during_training"] else next(there, "minival"))
+    if not (draft["evaluate_during_training"] or draft["cross_image_eval"] or draft["eval_caption_index_file"]):
+        draft.set("eval_candidates", _CANDIDATES, why="the original had no validation, so the closing one is short")
     draft.set("final_splits", (test,) if draft["do_test"] or draft["do_eval"] else (), "do_test", "test_split")
 
 
 def _region_norm(draft: Draft) -> None:
-    ours = _model_config(draft).get("img_layer_norm_eps", 1e-12)
+    stated = _model_config(draft)
+    ours = stated.get("img_layer_norm_eps", 1e-12) if stated.get("use_img_layernorm") else 1e-12
     if draft["use_img_layernorm"] and draft["img_layer_norm_eps"] != ours:
         raise draft.refusal(
             "img_layer_norm_eps", f"It is the starting model's, {ours}. Give that, or change it in its config.json."
@@ -336,7 +339,7 @@ _RETRIEVAL = Script(
     _RETRIEVING | _PAIR_INPUTS | _PAIR_MODEL | _PAIR_TRAINING,
     rules=(_retrieval_data, _retrieval_splits, _features, _start, _letter_case, _schedule, _region_norm, _classifier),
     fixed=_ADAM,
-    offers=[_FASTER, ("model.use_img_layernorm", None, "The 2020 release left the regions' norm to the checkpoint:")],
+    offers=[("model.use_img_layernorm", None, "The 2020 release left the regions' norm to the checkpoint:")],
     gpus=Gpus.VISIBLE,
     sign=lambda given: not _evaluates(given),
 )
@@ -349,9 +352,13 @@ _RETRIEVAL_TEST = Script(
     | idled(_PAIR_TRAINING, _TRAINING_ONLY),
     rules=(_retrieval_data, _retrieval_splits, _features, _evaluated_model),
     fixed=_FLOAT32,
-    offers=[_FASTER],
     gpus=Gpus.IRRELEVANT,
     sign=_evaluates,
     trains=False,
 )
-OSCAR = System("Oscar", (_CROSS_ENTROPY, _SCST, _CAPTION_TEST, _RETRIEVAL, _RETRIEVAL_TEST), _read_file)
+OSCAR = System(
+    "Oscar",
+    (_CROSS_ENTROPY, _SCST, _CAPTION_TEST, _RETRIEVAL, _RETRIEVAL_TEST),
+    _read_file,
+    saved_as="training_args.bin",
+)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import pydantic
@@ -49,7 +49,8 @@ class DataSet(pydantic.BaseModel, extra="forbid"):
 
 
 def caption_limit(default: int) -> Option:
-    return to("data.max_txt_len", default, convert=lambda limit: _ALL_PIECES if limit == -1 else limit)
+    kind = Annotated[int, pydantic.Field(ge=-1)]
+    return to("data.max_txt_len", default, kind, lambda limit: _ALL_PIECES if limit == -1 else limit)
 
 
 REGIONS = {
@@ -59,13 +60,14 @@ REGIONS = {
     "num_bb": ruled(36, Count, otherwise="It counts only with conf_th -1."),
     "compressed_db": ruled(False),
 }
+DECAY = to("optimizer.decay", "linear", Literal["linear", "invsqrt", "constant"])  # only in LightningDOT's copy
 PRETRAINING = {
     **common.loop_options("adamw", weight_decay=0.01, grad_norm=2.0, warmup_steps=10_000),
     **common.TOKEN_BUDGET,
     **REGIONS,
     "max_txt_len": caption_limit(60),
     "mrm_prob": to("mrm_prob", 0.15),
-    "decay": to("optimizer.decay", "linear", Literal["linear", "invsqrt", "constant"]),
+    "decay": DECAY,
     "train_datasets": ruled(None, list[DataSet]),
     "val_datasets": ruled(None, list[DataSet]),
 }
@@ -120,6 +122,11 @@ def retrieval_data(draft: Draft) -> None:
             options += [f"{split}_txt_db", f"{split}_img_db"]
     if not splits:
         draft.required("test_txt_db")
+    set_stores(draft, splits, *options)
+
+
+def set_stores(draft: Draft, splits: Mapping[str, tuple[Sequence[str], Sequence[str]]], *options: str) -> None:
+    """A split is its text stores and its image stores."""
     draft.set("data.path", _listing(draft, "stores", splits), *options)
     _set_tokenizer(draft, next(iter(splits.values()))[0][0])
     if not draft.script.trains:
@@ -146,6 +153,8 @@ def pretraining_data(tasks_type: type[Tasks]) -> Rule:
             draft.set("data.more", {name: entries[name] for name in further}, "train_datasets", "val_datasets")
         _set_tokenizer(draft, sets[0].db[0])
         common.set_summed_batch(draft, _examples(draft, sets))
+        if short := sorted(task for task in trained_tasks(draft) if task.endswith(("_blind", "_only_i"))):
+            draft.notes.append(f"Packs of {', '.join(short)} hold as many examples as others. The original's held more.")
 
     return rule
 
@@ -193,8 +202,8 @@ def _examples(draft: Draft, sets: Sequence[DataSet]) -> float:
         least = 8 * (draft["train_batch_size"] // (8 * (regions + limit)))
         draft.notes.append(
             f"examples_per_pack={usual:.0f} is an estimate, since train_batch_size counts tokens and the stores could "
-            f"not be measured ({str(error).partition('. ')[0]}). With the longest examples allowed it would be {least}. "
-            "For the true figure, migrate where the stores are."
+            f"not be measured ({str(error).partition('. ')[0]}). With the longest examples allowed it would be "
+            f"{least}. For the true figure, migrate where the stores are."
         )
         return usual
     means = [common.examples_in_budget(draft, own) for own in lengths]
@@ -225,9 +234,8 @@ def _regions(folder: Path, names: np.ndarray, wanted: Wanted) -> np.ndarray:
     if wanted.num_bb:
         return np.full(len(names), wanted.num_bb)
     counts = np.zeros(len(names), int)
-    for store in finding.choose_image_stores(names, finding.open_image_stores(finding.image_folders(folder), wanted))[
-        0
-    ]:
+    candidates = finding.open_image_stores(finding.image_folders(folder), wanted)
+    for store in finding.choose_image_stores(names, candidates)[0]:
         held = store.holds(names)
         counts[held] = store.region_counts(names[held].tolist())
     if not counts.all():
