@@ -13,7 +13,7 @@ from vlp_jax.train.config import check_settings, flatten, read_config
 @dataclasses.dataclass
 class Migrated:
     path: Path
-    said: str  # on one line
+    said: str  # the warnings and then the rest, on one line
     settings: dict
 
     def __getitem__(self, key):
@@ -31,7 +31,7 @@ def settings_of(config):
 
 @pytest.fixture
 def attempt(tmp_path, monkeypatch, capsys):
-    """Runs the command in an empty folder, with `options` in their.json. Gives its status, its output and the config."""
+    """Runs the command in an empty folder, with `options` in their.json. Gives its status, output and config."""
     monkeypatch.chdir(tmp_path)
     numbers = itertools.count()
 
@@ -41,7 +41,7 @@ def attempt(tmp_path, monkeypatch, capsys):
             Path("their.json").write_text(json.dumps(options))
         file = ["their.json"] * (options is not None and not any("their.json" in word for word in words))
         status = main(["migrate", system, *file, *map(str, ours), "--out", str(out), "--", *words])
-        return status, " ".join("".join(capsys.readouterr()).split()), out
+        return status, " ".join("".join(reversed(capsys.readouterr())).split()), out
 
     return run
 

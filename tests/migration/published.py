@@ -75,16 +75,21 @@ def clip4mc(script):
 
 
 def affection(project="slide", masked=True):
-    family, encoder = {"slide": ("slide", "bert-base-uncased"), "calo": ("affection", "hfl/chinese-bert-wwm-ext")}[project]
+    family, encoder = {"slide": ("slide", "bert-base-uncased"), "calo": ("affection", "hfl/chinese-bert-wwm-ext")}[
+        project
+    ]
     stores = {f"{split}_txt_db": f"{family}20_{split.replace('val', 'dev')}.db" for split in ("train", "val", "test")}
     options = LOOP | stores | {"project": project, "pretrained_model_name_or_path": encoder, "model": "unregistered"}
     options |= {"dataset_cls": "x", "eval_dataset_cls": "x-eval", "len_idiom_vocab": 33237, "location_only": False}
     options |= {"use_context": False, "use_focal": False, "max_txt_len": 128, "seed": 77, "adam_epsilon": 1e-8}
     options |= {"train_batch_size": 5000 if masked else 8000, "val_batch_size": 20_000, "grad_norm": 1.0}
     options |= {"gradient_accumulation_steps": 1, "num_train_steps": 18_000, "valid_steps": 1000, "warmup_steps": 800}
-    return options | ({"use_unlabeled": False} if masked else {}) | ({"calo_file": "c.xlsx"} if project == "calo" else {})
+    return (
+        options | ({"use_unlabeled": False} if masked else {}) | ({"calo_file": "c.xlsx"} if project == "calo" else {})
+    )
 
 
 def affection_command(variant):
     variables = f"NUM_TRAIN_STEPS=10000 VALID_STEPS=100 MODEL=affection-{variant} DROPOUT=0.1 WEIGHT_DECAY=0.01"
-    return f'CUDA_VISIBLE_DEVICES=0 bash docker_train.sh affection "{variables}{" USE_UNLABELED=1" * ("masked" in variant)}"'
+    variables += " USE_UNLABELED=1" * ("masked" in variant)
+    return f'CUDA_VISIBLE_DEVICES=0 bash docker_train.sh affection "{variables}"'

@@ -45,17 +45,22 @@ def test_launchers(migrate, command, gpus):
         f"cd Oscar && export CUDA_VISIBLE_DEVICES=0,1; python {SCRIPT}",
         f"N=2\r\ntorchrun --nproc_per_node $N \\\r\n  {SCRIPT} \\ \r\n  --seed 88  # it's the default\r\n",
         f"torchrun --nproc_per_node 2 oscar/run_captioning.py\n  {FLAGS}\n  --output_dir runs/$(date +%s)",
-        f'for lr in "1e-3"\ndo\n echo python {SCRIPT}\n horovodrun -np ${{N:-2}} python {SCRIPT} --learning_rate ${{lr}}\ndone',
+        f'for lr in "1e-3"\ndo\n echo python {SCRIPT}\n'
+        f"horovodrun -np ${{N:-2}} python {SCRIPT} --learning_rate ${{lr}}\ndone",
     ],
 )
 def test_shell_text_pasted_or_in_a_file(migrate, text):
     Path("my run.sh").write_text(f"#!/bin/bash\n{text}", encoding="utf-8-sig", newline="")
-    for migrated in (migrate("oscar", text), migrate("oscar", ["sh", "my run.sh"]), migrate("oscar", ours=["my run.sh"])):
+    for migrated in (
+        migrate("oscar", text),
+        migrate("oscar", ["sh", "my run.sh"]),
+        migrate("oscar", ours=["my run.sh"]),
+    ):
         assert (migrated["packs_per_step"], migrated["optimizer.learning_rate"]) == (2, 1e-3)
 
 
 def test_a_shell_scripts_arguments_and_open_variables(migrate, refusal):
-    Path("run.sh").write_text(f'for seed in 1 2; do python {SCRIPT} --seed $seed --warmup_steps ${{1:-5}}; done')
+    Path("run.sh").write_text(f"for seed in 1 2; do python {SCRIPT} --seed $seed --warmup_steps ${{1:-5}}; done")
     assert "--seed uses $seed, whose value is not known" in refusal("oscar", "bash run.sh")
     migrated = migrate("oscar", "seed=2 bash run.sh 9")
     assert (migrated["seed"], migrated["optimizer.warmup_steps"]) == (2, 9)
@@ -103,11 +108,14 @@ def test_where_the_number_of_gpus_comes_from(migrate):
 
 def test_words_are_those_that_bash_finds():
     rng, lines = random.Random(0), []
-    pieces = ["a", "1e-3", "é", "/", "=", "a#", "\\ ", "\\$", "\\;", "'b $A; \"'", "${A}", "${B}", "${C:-d}", '"$B \' |"', '""']
+    pieces = ["a", "1e-3", "é", "/", "=", "a#", "\\ ", "\\$", "\\;", "'b $A; \"'", '""']
+    pieces += ["${A}", "${B}", "${C:-d}", '"$B \' |"']
     for _ in range(200):
         words = ("".join(rng.choices(pieces, k=rng.randint(1, 4))) for _ in range(rng.randint(1, 5)))
-        lines.append("show" + "".join(rng.choice([" ", "\t", " \\\n  "]) + word for word in words))
-    text = "A=x; B=\"it's  y\"\n" + "".join(line + rng.choice(["\n", " ; ", " && ", " # it's\n"]) for line in lines) + ":"
+        lines.append("show" + "".join(rng.choice([" ", "\t", " \\\n  "]) + word for word in words) + "z")
+    text = (
+        'A=x; B="it\'s  y"\n' + "".join(line + rng.choice(["\n", " ; ", " && ", " # it's\n"]) for line in lines) + ":"
+    )
     show = "show() { printf '%s\\1' \"$@\"; echo; }\n"
     printed = subprocess.run(["bash", "-c", show + text], capture_output=True, encoding="utf-8", check=True, env={})
     ours = [words[1:] for words in shell.commands(text, "text", {}) if words[0] == "show"]
@@ -116,7 +124,21 @@ def test_words_are_those_that_bash_finds():
 
 def test_any_text_is_parsed_or_refused():
     rng, parsed = random.Random(0), 0
-    pieces = [*"'\"\\$(){};&|<>#=`\n ", "--", "-m", "-c", "-np", "bash", "a.py", "for", "in", "export", "torchrun", "A=", "2"]
+    pieces = [
+        *"'\"\\$(){};&|<>#=`\n ",
+        "--",
+        "-m",
+        "-c",
+        "-np",
+        "bash",
+        "a.py",
+        "for",
+        "in",
+        "export",
+        "torchrun",
+        "A=",
+        "2",
+    ]
     for _ in range(3000):
         words = rng.choices(pieces, k=rng.randint(0, 8))
         with contextlib.suppress(UserError):

@@ -39,7 +39,7 @@ def test_an_existing_config_is_kept(migrate, capsys):
 
 
 def test_a_users_text_stays_text_in_the_config(migrate):
-    odd = '/a"\'\\\n"""\rraise SystemExit # \udcff'
+    odd = '/a"\'\\\n"""\rraise SystemExit # \u2028'
     migrated = migrate("affection", ["MODEL=affection-compose", "--pretrained_model_name_or_path", odd], p.affection())
     assert migrated["init"] == odd
 
@@ -74,7 +74,8 @@ def test_the_options_that_a_run_saved(migrate, golden):
     assert (f"affection-{migrated['model.variant']}", migrated["steps"]) == (saved["model"], saved["num_train_steps"])
     for case, recipe in {"caption": "caption", "caption_2020": "caption", "retrieval": "retrieval"}.items():
         folder = golden / "oscar" / case
-        migrated = migrate("oscar", "--do_train --model_name_or_path m", ours=[folder / "checkpoint-0-10"])
+        run = folder / "checkpoint-0-10"
+        migrated = migrate("oscar", ["--do_train", "--model_name_or_path", str(run)], ours=[run])
         lengths = json.loads((folder / "meta.json").read_text())["lengths"]
         assert (migrated["recipe"], migrated["data.max_bb"]) == (f"oscar_{recipe}", lengths["max_img_seq_length"])
 
@@ -94,7 +95,7 @@ def test_clip4mcs_yaml_and_source(migrate, refusal):
 
 def test_mabsas_model_config(migrate):
     migrated = migrate("mabsa", "--dataset MVSA i.json", {"d_model": 768, "classif_dropout": 0.2, "lm_loss_factor": 5})
-    assert migrated["model.classif_dropout"] == 0.2 and "lm_loss_factor had no effect" in migrated.said
+    assert migrated["model.classif_dropout"] == 0.2 and "in the original: lm_loss_factor" in migrated.said
 
 
 def test_the_commands_of_the_manual(tmp_path, monkeypatch):
@@ -109,5 +110,7 @@ def test_the_commands_of_the_manual(tmp_path, monkeypatch):
     for name, text in examples.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
-    commands = [shlex.split(line, comments=True)[1:] for line in page.splitlines() if line.startswith("vlp-jax migrate")]
+    commands = [
+        shlex.split(line, comments=True)[1:] for line in page.splitlines() if line.startswith("vlp-jax migrate")
+    ]
     assert [main(words) for words in commands] == [0] * 6

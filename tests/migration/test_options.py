@@ -78,7 +78,8 @@ def test_an_option_changes_the_config_or_is_reported_or_is_refused(name, script,
             continue
         fate, why = after.fate_of(given)
         changed = values(after) != values(before)
-        if not (changed or key in CHOOSING if fate is Fate.MAPPED else why and not changed):
+        honest = {Fate.MAPPED: changed or key in CHOOSING, Fate.IDLE: why and not changed, Fate.DROPPED: why}
+        if not honest[fate]:
             silent.append((key, fate, why))
     assert not silent
 

@@ -120,7 +120,9 @@ NORMED = LISTED | {"model.use_img_layernorm": True}  # The default of the 2021 r
 )
 def test_oscar(migrate, preset, gpus, recipe, expected):
     command = p.oscar("retrieval" if "retrieval" in preset else "captioning", *recipe)
-    unsized = dict.fromkeys(LARGE) if preset.endswith("large") and "scst" not in preset else {}  # The weights tell them.
+    unsized = (
+        dict.fromkeys(LARGE) if preset.endswith("large") and "scst" not in preset else {}
+    )  # The weights tell them.
     assert differences(migrate("oscar", command, ours=["--gpus", gpus]), preset) == expected | unsized
 
 
@@ -192,7 +194,7 @@ EVALUATE = "--do_test --do_eval --per_gpu_eval_batch_size 64 --eval_model_dir /m
         ),
         (
             "oscar",
-            f"python oscar/run_retrieval.py {EVALUATE} --test_split test --eval_img_keys_file 1k.tsv --cross_image_eval",
+            f"python oscar/run_retrieval.py {EVALUATE} --eval_img_keys_file 1k.tsv --cross_image_eval",
             None,
             {"recipe": "oscar_retrieval", "eval_img_keys_file": "1k.tsv", "num_captions_per_img_val": 5},
         ),

@@ -77,6 +77,7 @@ class Draft:
         self.gpus, self._gpus_from = reading.gpus, reading.gpus_from
         self.settings: dict[str, Setting] = {}
         self.fates: dict[str, tuple[Fate, str]] = {}
+        self.further: list[str] = []  # keys of another file of the user's, to report beside the options
         self.notes = list(reading.notes)
         self.wanted: dict[str, str] = {}  # settings that only the user knows, each with a placeholder
         self.batch = ""
@@ -117,8 +118,7 @@ class Draft:
 
     def fate_of(self, name: str) -> tuple[Fate, str]:
         option = self.script.option(name)
-        assert option is not None
-        return self.fates.get(name, (option.fate, option.why))
+        return self.fates[name] if name in self.fates or option is None else (option.fate, option.why)
 
 
 def translate(reading: Reading, places: Places) -> Draft:

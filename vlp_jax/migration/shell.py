@@ -10,7 +10,7 @@ ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 UNRESOLVED = re.compile(r"\$(?:\w+|\{[^}]*\}|\(\.\.\.\))")  # what `commands` leaves of a value that it cannot know
 _VARIABLE = r"\$(\w+)|\$\{(\w+)(?::?-([^{}\n]{0,200}))?\}|\$\([^\n)]{0,200}\)+|`[^\n`]{0,200}`"
 _PIECE = re.compile(
-    r"(?P<blank>\\[ \t]*\n|\n(?=[ \t]*--)|(?<!\S)#[^\n]*|(?:(?<!\S)\d|&)?[<>]+&?[ \t]*[^\s;|&]*)"
+    r"(?P<blank>\\[ \t]*\n|\n(?=[ \t]*--)|(?<!\S)(?<!\\ )#[^\n]*|(?:(?<!\S)\d|&)?[<>]+&?[ \t]*[^\s;|&]*)"
     r'|(?P<end>[\n;|&])|(?P<arguments>"\$@"|\$[@*])'
     rf"""|(?P<literal>'[^']*'|\\.)|"(?:\\.|[^"\\])*"|{_VARIABLE}|.""",
     re.DOTALL,

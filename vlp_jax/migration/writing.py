@@ -39,7 +39,7 @@ def write_config(draft: Draft, title: str, settings_type: type[Settings], out: P
 def report(draft: Draft) -> Iterator[str]:
     """What became of each option that the user gave."""
     by_fate: dict[Fate, dict[str, list[str]]] = {fate: collections.defaultdict(list) for fate in Fate}
-    for name in draft.given:
+    for name in [*draft.given, *draft.further]:
         fate, why = draft.fate_of(name)
         by_fate[fate]["" if fate is Fate.MAPPED else f": {why}"].append(name)
     for fate, by_reason in by_fate.items():

@@ -103,10 +103,9 @@ def _model_config(draft: Draft) -> dict[str, Any]:
 
 
 def _sizes(draft: Draft) -> None:
-    why = "The sizes and rates are those of bart_model, as in the original."
-    if dead := [key for key in _model_config(draft) if key.endswith("_loss_factor") or key in _UNREAD_KEYS]:
-        why += f" Its {', '.join(dead)} had no effect."
-    draft.account(Fate.DROPPED, why, "model_config")
+    draft.account(Fate.DROPPED, "The sizes and rates are those of bart_model, as in the original.", "model_config")
+    draft.further = [key for key in _model_config(draft) if key.endswith("_loss_factor") or key in _UNREAD_KEYS]
+    draft.account(Fate.IDLE, "Nothing reads these keys of model_config.", *draft.further)
 
 
 def _head_dropout(draft: Draft) -> None:

@@ -154,7 +154,9 @@ def pretraining_data(tasks_type: type[Tasks]) -> Rule:
         _set_tokenizer(draft, sets[0].db[0])
         common.set_summed_batch(draft, _examples(draft, sets))
         if short := sorted(task for task in trained_tasks(draft) if task.endswith(("_blind", "_only_i"))):
-            draft.notes.append(f"Packs of {', '.join(short)} hold as many examples as others. The original's held more.")
+            draft.notes.append(
+                f"Packs of {', '.join(short)} hold as many examples as others. The original's held more."
+            )
 
     return rule
 
@@ -183,7 +185,8 @@ def _validation_sets(draft: Draft, sets: Sequence[DataSet]) -> dict[str, DataSet
     paired = {one.name: one for one in listed if one.name in {own.name for own in sets}}
     if not listed:
         draft.set("eval_split", "train", "val_datasets", why="there are none")
-    paired = paired or {sets[0].name: one for one in listed[:1]}
+    elif not paired:
+        paired[sets[0].name] = listed[0]
     if left := [one.name for one in listed if one not in paired.values()]:
         draft.notes.append(f"val_datasets: {', '.join(left)} will not be scored, since no training set has that name.")
     if any(set(paired[one.name].tasks) != set(one.tasks) for one in sets if one.name in paired):
