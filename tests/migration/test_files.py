@@ -33,7 +33,7 @@ def test_damaged_or_absent_files_are_named(refusal):
 
 def test_an_existing_config_is_kept(migrate, capsys):
     text = migrate("uniter", (), p.UNITER_FLICKR).path.read_text()
-    assert main(["migrate", "uniter", "their.json", "--out", "config0.py", "--", "--seed", "1"]) == 2
+    assert main(["migrate", "uniter", "--out", "config0.py", "their.json", "--", "--seed", "1"]) == 2
     assert "already exists" in capsys.readouterr().err
     assert Path("config0.py").read_text() == text
 

@@ -32,9 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def split_off_command(words: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
-    """argparse would forget where -- stood, and take the first word after it for FILE."""
-    at = words.index("--") if words and words[0] == "migrate" and "--" in words else len(words)
-    return words[:at], words[at + 1 :]
+    """argparse would take the first word after -- for FILE, and would miss a FILE that follows an option."""
+    if not words or words[0] != "migrate":
+        return words, ()
+    end = words.index("--") if "--" in words else len(words)
+    options = [at for at in range(end) if words[at].startswith("-")]
+    later = {*options, *(at + 1 for at in options if "=" not in words[at])}
+    return [words[at] for at in sorted(range(end), key=later.__contains__)], words[end + 1 :]
 
 
 def run(args: argparse.Namespace) -> None:

@@ -72,6 +72,7 @@ _PRETRAIN = Script(
         "ot_pos_only": to("ot_pos_only", False),
         "neg_size": ruled(128, otherwise=_NCE),
         "nce_temp": ruled(1.0, otherwise=_NCE),
+        **idle(common.UNREAD, from_scratch=bool, ans2label=str),  # left in some of that copy's configs
     },
     rules=(stores.pretraining_data(UniterTasks), _model, _contrast, stores.constant_rate),
 )
