@@ -83,9 +83,11 @@ def test_the_options_that_a_run_saved(migrate, golden):
 def test_clip4mcs_yaml_and_source(migrate, refusal):
     config = {"vit_config": {"width": 768}, "temporal_encoder_config": {"depth": 3, "embed_dim": None}}
     config["data_config"] = {"image_size": [160, 256], "tokenizer": "clip"}
+    config["fuse_encoder_config"] = {"depth": 2, "num_heads": 8}
     Path("config.yaml").write_text(yaml.safe_dump(config), "utf-8-sig", newline="\r\n")
     migrated = migrate("clip4mc")
     assert migrated["model.temporal_layers"] == 3 and "--config.data.path=LOG.json" in migrated.said
+    assert "in the original: data_config.tokenizer, fuse_encoder_config.*: Not used" in migrated.said
     Path("process").mkdir()
     Path("process/static.py").write_text('def f():\n    dataset_info_path = "/data/log.json"\n')
     assert migrate("clip4mc")["data.path"] == "/data/log.json"

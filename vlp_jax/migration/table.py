@@ -101,6 +101,11 @@ class Script:
         matching = (option for key, option in self.options.items() if "*" in key and fnmatch.fnmatchcase(name, key))
         return self.options.get(name) or next(matching, None)
 
+    def label(self, name: str) -> str:
+        """In the report, a pattern stands for its names, unless some of those have entries of their own."""
+        whole = (key for key in self.options if "*" in key and fnmatch.filter(self.options, key) == [key])
+        return next((key for key in whole if fnmatch.fnmatchcase(name, key)), name)
+
 
 @dataclasses.dataclass(frozen=True)
 class System:

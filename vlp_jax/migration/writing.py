@@ -41,12 +41,12 @@ def report(draft: Draft) -> Iterator[str]:
     by_fate: dict[Fate, dict[str, list[str]]] = {fate: collections.defaultdict(list) for fate in Fate}
     for name in [*draft.given, *draft.further]:
         fate, why = draft.fate_of(name)
-        by_fate[fate]["" if fate is Fate.MAPPED else f": {why}"].append(name)
+        by_fate[fate]["" if fate is Fate.MAPPED else f": {why}"].append(draft.script.label(name))
     for fate, by_reason in by_fate.items():
         if by_reason:
             yield f"{fate.value}:"
         for why, names in by_reason.items():
-            yield f"  {', '.join(names)}{why}"
+            yield f"  {', '.join(dict.fromkeys(names))}{why}"
 
 
 def commands(draft: Draft, out: Path) -> list[str]:

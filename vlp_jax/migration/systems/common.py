@@ -7,7 +7,7 @@ import numpy as np
 from vlp_jax.migration.draft import Draft
 from vlp_jax.migration.table import Count, Option, dropped, idle, ruled, to
 
-UNREAD = "The script does nothing with it."
+UNREAD = "Not used by the script."
 RECORDED = "A run records it; it is no option."
 WORKDIR = "A run lives in its --workdir, which keeps the last three checkpoints and the best."
 EVALUATION_BATCH = "Evaluation sizes its own packs."
