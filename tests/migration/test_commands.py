@@ -42,6 +42,7 @@ def test_launchers(migrate, command, gpus):
 @pytest.mark.parametrize(
     "text",
     [
+        f"torchrun\xa0--nproc_per_node 2 \\\r {SCRIPT}\r",
         f"cd Oscar && export CUDA_VISIBLE_DEVICES=0,1; python {SCRIPT}",
         f"N=2\r\ntorchrun --nproc_per_node $N \\\r\n  {SCRIPT} \\ \r\n  --seed 88  # it's the default\r\n",
         f"torchrun --nproc_per_node 2 oscar/run_captioning.py\n  {FLAGS}\n  --output_dir runs/$(date +%s)",

@@ -84,7 +84,7 @@ def _named_scripts(words: Sequence[str]) -> dict[int, str]:
     """By their places in `words`."""
     named = {}
     for at, word in enumerate(words):
-        if word.endswith((".py", *SHELL_SCRIPTS)) and word[0] != "-" and not shell.ASSIGNMENT.fullmatch(word):
+        if word.lower().endswith((".py", *SHELL_SCRIPTS)) and word[0] != "-" and not shell.ASSIGNMENT.fullmatch(word):
             named[at] = re.split(r"[/\\]", word)[-1]
         elif at and words[at - 1] == "-m" and word not in _LAUNCHERS:
             named[at] = f"{word.rpartition('.')[2]}.py"
@@ -110,7 +110,7 @@ def _looked_into(words: Sequence[str], scripts: Collection[str], environment: Ma
     if at := next(shells, 0):
         given = {**environment, **shell.assignments(words[:at])}
         words = [*words[:at], *_chosen(shell.commands(words[at], PASTED, given), scripts, PASTED)]
-    files = [at for at, name in _named_scripts(words).items() if name.endswith(SHELL_SCRIPTS)]
+    files = [at for at, name in _named_scripts(words).items() if name.lower().endswith(SHELL_SCRIPTS)]
     if not files or _runs_one_of(words, scripts) or words[0].startswith("-"):
         return words
     before, (file, *arguments) = words[: files[0]], words[files[0] :]

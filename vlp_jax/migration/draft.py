@@ -113,7 +113,7 @@ class Draft:
 
     def describe(self, name: str) -> str:
         if name in self.given:
-            return f"{self.given[name].place} ({self[name]!r:.80})"
+            return self.given[name].place + ("" if isinstance(self[name], list) else f" ({self[name]!r:.80})")
         return f"{name} ({self[name]!r}, the original's default)"
 
     def fate_of(self, name: str) -> tuple[Fate, str]:

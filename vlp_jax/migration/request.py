@@ -37,7 +37,7 @@ def make_draft(
         raise UserError("There is nothing to migrate. Give the original's file of options, or -- and its command.")
     places, known = Places(mounts, system.mounts), [*dict.fromkeys(s.file for s in system.scripts), *system.wrappers]
     command = parse_command(words, known, environment)
-    if file and file.suffix in SHELL_SCRIPTS:
+    if file and file.suffix.lower() in SHELL_SCRIPTS:
         if command.script or command.arguments:
             raise UserError(f"There are two commands, that of {file} and the one after --. Give only one.")
         variables = [f"{name}={value}" for name, value in command.variables.items()]

@@ -10,7 +10,7 @@ ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 UNRESOLVED = re.compile(r"\$(?:\w+|\{[^}]*\}|\(\.\.\.\))")  # what `commands` leaves of a value that it cannot know
 _VARIABLE = r"\$(\w+)|\$\{(\w+)(?::?-([^{}\n]{0,200}))?\}|\$\([^\n)]{0,200}\)+|`[^\n`]{0,200}`"
 _PIECE = re.compile(
-    r"(?P<blank>\\[ \t]*\n|\n(?=[ \t]*--)|(?<!\S)(?<!\\ )#[^\n]*|(?:(?<!\S)\d|&)?[<>]+&?[ \t]*[^\s;|&]*)"
+    r"(?P<blank>\xa0|\\[ \t]*\n|\n(?=[ \t]*--)|(?<!\S)(?<!\\ )#[^\n]*|(?:(?<!\S)\d|&)?[<>]+&?[ \t]*[^\s;|&]*)"
     r'|(?P<end>[\n;|&])|(?P<arguments>"\$@"|\$[@*])'
     rf"""|(?P<literal>'[^']*'|\\.)|"(?:\\.|[^"\\])*"|{_VARIABLE}|.""",
     re.DOTALL,
@@ -53,7 +53,7 @@ def commands(text: str, origin: str, given: Mapping[str, str], arguments: Sequen
 
 def _statements(text: str) -> Iterator[list[re.Match[str]]]:
     pieces: list[re.Match[str]] = []
-    for piece in _PIECE.finditer(text.replace("\r\n", "\n")):
+    for piece in _PIECE.finditer(re.sub(r"\r\n?", "\n", text)):
         if piece["end"]:
             yield pieces
             pieces = []
