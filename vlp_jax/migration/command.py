@@ -1,0 +1,132 @@
+"""Takes a pasted command apart: variables, launcher, script and flags."""
+
+import dataclasses
+import itertools
+import math
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path, PurePath
+
+from vlp_jax.errors import UserError
+from vlp_jax.migration import shell
+
+SHELL_SCRIPTS = (".sh", ".slurm", ".sbatch")
+PASTED = "The command after --"
+_SHELLS = ("bash", "sh", "zsh")
+_MOST_BYTES = 100_000  # of a shell script
+_END = re.compile(r"\d*>.*|&>.*|\|&?|&&?|\|\||;")
+_BY_TORCH = (("--nproc_per_node", "--nproc-per-node"), ("--nnodes",))
+_BY_COUNT = (("-np", "--np", "-n", "--num-proc", "--ntasks", "--num_processes", "--num_gpus"),)
+# The flags whose product is the number of processes. Where one launcher starts another, the first here counts.
+_LAUNCHERS = {
+    **dict.fromkeys(("torchrun", "torch.distributed.launch", "torch.distributed.run", "launch.py"), _BY_TORCH),
+    **dict.fromkeys(("accelerate", "deepspeed", "horovodrun", "mpirun", "mpiexec", "srun"), _BY_COUNT),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Command:
+    variables: Mapping[str, str]
+    launcher: Sequence[str]  # all before the script but the variables
+    script: str  # a file's name without its folder; empty if there are only flags
+    arguments: Sequence[str]  # between the script and its first flag
+    flags: Sequence[tuple[str, Sequence[str]]]  # in order, without their dashes
+
+    def processes(self) -> tuple[int, str] | None:
+        """How many the launcher starts, or 0 if it does not say, and its name. None without a launcher."""
+        words = [part for word in self.launcher for part in word.split("=", 1)]
+        names = [PurePath(word).name for word in words]
+        name = next((name for name in _LAUNCHERS if name in names), None)
+        if name is None:
+            return None
+        values = dict(itertools.pairwise([*words[names.index(name) :], ""]))
+        usual = "1" if _LAUNCHERS[name] is _BY_TORCH else ""
+        counts = [next((values[flag] for flag in flags if flag in values), usual) for flags in _LAUNCHERS[name]]
+        return math.prod(int(count) if re.fullmatch(r"[0-9]{1,6}", count) else 0 for count in counts), name
+
+    def visible_gpus(self) -> int | None:
+        listed = self.variables.get("CUDA_VISIBLE_DEVICES", "")
+        return listed.count(",") + 1 if re.fullmatch(r"(\d+|GPU-[\w-]+)(,(\d+|GPU-[\w-]+))*", listed) else None
+
+
+def parse_command(words: Sequence[str], scripts: Collection[str], environment: Mapping[str, str]) -> Command:
+    """`words` may also be one string with a whole command. `scripts` are the names of the files to look for."""
+    if len(words) == 1:
+        words = _chosen(shell.commands(words[0], PASTED, environment), scripts, PASTED)
+    else:  # Line breaks that were pasted from another shell leave words behind.
+        words = [word for word in words if not word or word.strip() not in ("", "\\", "`")]
+        words = list(itertools.takewhile(lambda word: not _END.fullmatch(word), words))
+    words = _looked_into(words, scripts, environment)
+    start = next((at for at, word in enumerate(words) if not shell.ASSIGNMENT.fullmatch(word)), len(words))
+    before, script, rest = words[:start], "", words[start:]
+    if rest and not rest[0].startswith("-"):
+        if not (named := _named_scripts(words)):
+            raise UserError(
+                f"{PASTED} begins with {rest[0]!r} and names no script. "
+                "Give the whole command, as in `python train.py --seed 1`, or only its flags."
+            )
+        at = next((at for at in named if named[at] in scripts), min(named))
+        before, script, rest = words[:at], named[at], words[at + 1 :]
+
+    arguments: list[str] = []
+    flags: list[tuple[str, list[str]]] = []
+    for word in rest:
+        if word.startswith("--") and len(word) > 2:
+            name, equals, value = word[2:].partition("=")
+            flags.append((name, [value] if equals else []))
+        else:
+            (flags[-1][1] if flags else arguments).append(word)
+    launcher = [word for word in before if not shell.ASSIGNMENT.fullmatch(word)]
+    return Command(shell.assignments(before), launcher, script, arguments, flags)
+
+
+def _named_scripts(words: Sequence[str]) -> dict[int, str]:
+    """By their places in `words`."""
+    named = {}
+    for at, word in enumerate(words):
+        if word.lower().endswith((".py", *SHELL_SCRIPTS)) and word[0] != "-" and not shell.ASSIGNMENT.fullmatch(word):
+            named[at] = re.split(r"[/\\]", word)[-1]
+        elif at and words[at - 1] == "-m" and word not in _LAUNCHERS:
+            named[at] = f"{word.rpartition('.')[2]}.py"
+    return named
+
+
+def _runs_one_of(words: Sequence[str], scripts: Collection[str]) -> bool:
+    return any(name in scripts for name in _named_scripts(words).values())
+
+
+def _chosen(commands: Iterable[list[str]], scripts: Collection[str], origin: str) -> list[str]:
+    """The command that runs one of `scripts`, or else the last."""
+    every = list(commands)
+    found = [words for words in every if _runs_one_of(words, scripts)]
+    if len(found) > 1:
+        raise UserError(f"{origin} starts {len(found)} runs. Paste the command of one of them after --.")
+    return (found or every or [[]])[-1]
+
+
+def _looked_into(words: Sequence[str], scripts: Collection[str], environment: Mapping[str, str]) -> Sequence[str]:
+    """Puts the command inside `bash -c TEXT`, or inside a shell script, in its place."""
+    shells = (at for at in range(2, len(words)) if words[at - 1] == "-c" and PurePath(words[at - 2]).name in _SHELLS)
+    if at := next(shells, 0):
+        given = {**environment, **shell.assignments(words[:at])}
+        words = [*words[:at], *_chosen(shell.commands(words[at], PASTED, given), scripts, PASTED)]
+    files = [at for at, name in _named_scripts(words).items() if name.lower().endswith(SHELL_SCRIPTS)]
+    if not files or _runs_one_of(words, scripts) or words[0].startswith("-"):
+        return words
+    before, (file, *arguments) = words[: files[0]], words[files[0] :]
+    given = {**environment, **shell.assignments(before)}
+    inner = _chosen(shell.commands(_script_text(Path(file)), file, given, arguments), scripts, file)
+    if not _runs_one_of(inner, scripts):
+        raise UserError(f"{file} has no line that runs one of {', '.join(scripts)}. Paste that command after --.")
+    return [*before, *inner]
+
+
+def _script_text(path: Path) -> str:
+    try:
+        with path.expanduser().open("rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path, or paste its command.") from error
+    if len(content) > _MOST_BYTES:
+        raise UserError(f"{path} has more than {_MOST_BYTES:,} bytes. Paste its command after --.")
+    return content.decode("utf-8-sig", errors="surrogateescape")
