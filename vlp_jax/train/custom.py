@@ -176,7 +176,7 @@ class CustomRecipe(Recipe):
         outputs, values = self._values(params, pack, training)
         means = {name: over(own_N, pack["real"]) for name, own_N in values.items()}
         named = outputs if isinstance(outputs, Mapping) else {"outputs": outputs}
-        return Outcome({"loss": means.pop("loss")}, means, {**named, "real": pack["real"]})
+        return Outcome({"own_loss": means.pop("loss")}, means, {**named, "real": pack["real"]})
 
 
 def _hashable(value: Any) -> Any:
