@@ -50,7 +50,7 @@ def printable(text: str) -> str:
 
 @contextlib.contextmanager
 def printing(shown: bool = True) -> Iterator[None]:
-    """Switches messages on, so that a workdir's log has them all. Unless they are `shown`, only warnings are printed."""
+    """Switches messages on, so that a workdir's log has them all. Unless `shown`, only warnings are printed."""
     printer, level, propagate = _Printer(logging.INFO if shown else logging.WARNING), log.level, log.propagate
     log.setLevel(logging.DEBUG)
     log.propagate = False

@@ -65,7 +65,7 @@ def test_markup_stays_text(tmp_path):
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 def test_a_browser_takes_markup_for_text_too(tmp_path):
     page = page_with(MARKUP, tmp_path)
-    quiet = "gpu quic background-networking component-update sync".split()
+    quiet = ["gpu", "quic", "background-networking", "component-update", "sync"]
     flags = ["--headless", "--no-first-run", "--host-resolver-rules=MAP * ~NOTFOUND", *(f"--disable-{q}" for q in quiet)]
     flags += [f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0), "--dump-dom"]
     command = ["chromium", *flags, (tmp_path / "page.html").as_uri()]

@@ -64,7 +64,7 @@ def usable(slices: Params, axes: dict[str, int], remat: bool, attend: Attend) ->
 
 
 class Opened(Mapping[str, jax.Array]):
-    """What `usable` gave, as plain arrays, for code that has none of our blocks. A slice is gathered when it is read."""
+    """What `usable` gave, as plain arrays, for code without our blocks. A slice is gathered when it is read."""
 
     def __init__(self, params: Mapping[str, Any]) -> None:
         self._params = params
