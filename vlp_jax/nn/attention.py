@@ -106,7 +106,7 @@ class Attention(nn.Module):
 
         The keys' bias moves all scores alike, and the values' is added once, since the weights sum to 1.
         """
-        keys, values = (self.get_variable("params", name) for name in ("key", "value"))
+        keys, values = (self.variables["params"][name] for name in ("key", "value"))
         by_head = (-1, *query_BHE.shape[1:])
         key_DHE, value_DHE = (own["kernel"].astype(self.dtype).reshape(by_head) for own in (keys, values))
         asked_B1HD = jnp.einsum("bhe,dhe->bhd", query_BHE, key_DHE)[:, None]

@@ -74,7 +74,7 @@ def _reader(record: memoryview, member: _Member) -> Callable[[int], bytes]:
             return b""
         try:
             data, rest = inflater.decompress(rest, size), inflater.unconsumed_tail
-        except isal_zlib.error as error:
+        except isal_zlib.error as error:  # type: ignore[misc]  # Its stub declares an instance.
             raise zipfile.BadZipFile(f"{member.name} cannot be inflated: {error}") from error
         return data
 

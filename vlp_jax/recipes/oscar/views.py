@@ -41,7 +41,9 @@ class _Tagged(View):
     def _with_tags(self, data: Selection, example: Example, room: int, first_position: int) -> Example:
         assert example.ids is not None
         slots, words = int(self._tag_slots(data, np.array(example.image), room)), len(example.ids)
-        tags = np.append(data.pairs.tags(example.image)[: slots - 1], data.tokenizer.ids["[SEP]"]) if slots else []
+        tags = np.zeros(0, int)
+        if slots:
+            tags = np.append(data.pairs.tags(example.image)[: slots - 1], data.tokenizer.ids["[SEP]"])
         positions = np.arange(words) if example.positions is None else example.positions
         parts = np.full(words, CAPTION) if example.parts is None else example.parts
         return dataclasses.replace(
