@@ -15,16 +15,17 @@ from pathlib import Path
 import openpyxl
 import pytest
 
-from vlp_jax import files
+from vlp_jax import cli, files
 from vlp_jax.data.annotations import read_annotations
 from vlp_jax.data.annotations.entries import Entry
 from vlp_jax.data.annotations.fields import Columns
-from vlp_jax.data.annotations.texts import read_sentences
+from vlp_jax.data.annotations.texts import read_sentences, read_texts
 from vlp_jax.data.byte_pairs import learn_byte_pairs, read_listed
 from vlp_jax.data.clips.opening import open_clips
 from vlp_jax.data.clips.reading import holds_clips, read_mentions
 from vlp_jax.data.corpus import open_corpus
 from vlp_jax.data.idioms.inventory import holds_idioms, read_inventory
+from vlp_jax.data.idioms.opening import open_idioms
 from vlp_jax.data.idioms.passages import read_passages, read_uses
 from vlp_jax.data.oscar_files.lists import read_image_keys
 from vlp_jax.data.posts.opening import open_posts
@@ -47,6 +48,10 @@ def kind_of(path):
     """As `prepare` tells it."""
     told = {"idioms": holds_idioms(path, None), "clips": holds_clips(path, Columns(), None), "posts": holds_posts(path)}
     return next((kind for kind in told if told[kind]), "captions")
+
+
+def above(path, name):
+    return next(folder / name for folder in path.parents if (folder / name).exists())
 
 
 def captions(path):
@@ -82,7 +87,7 @@ def annotations(path):
 
 
 def mvsa(path):
-    return list(open_posts(str(path.with_name("info.json"))).split("train"))
+    return list(open_posts(str(above(path, "info.json"))).split("train"))
 
 
 def oscar(path):
@@ -92,15 +97,14 @@ def oscar(path):
 
 
 def stores(path):
-    root = next(folder for folder in path.parents if (folder / "stores.json").exists())
-    split = find_catalogue(str(root / "stores.json")).splits["train"]
+
+    split = find_catalogue(str(above(path, "stores.json"))).splits["train"]
     (text,), (images,) = split.texts, split.images
     return text.index["digest"].item(), text.tokenizer_name, images.region_counts(text.index["image_names"]).tolist()
 
 
 def pickled_clips(path):
-    root = next(folder for folder in path.parents if (folder / "log.json").exists())
-    return open_clips(str(root), "rgb").split("train").fingerprint
+    return open_clips(str(above(path, "log.json").parent), "rgb").split("train").fingerprint
 
 
 def byte_pairs(path):
@@ -208,6 +212,9 @@ READERS = {
     "lexicon": alone(lexicon, "l.tsv", "Idiom\tMaj. Label\ndéjà vu\tneutral\nby, and large\tpositive\n"),
     "passages": alone(passages, "p.csv", 'idiom,sentence\ndéjà vu,"It was déjà vu, again"\n'),
     "passages, as ChID's": alone(passages, "p.jsonl", lines({"content": "A #idiom# café", "groundTruth": ["déjà vu"]})),
+    "passages, as EPIE's": alone(
+        passages, "p.jsonl", lines({"idiom": "see red", "sentence": "The café saw red", "span": [2, 4]})
+    ),
     "idioms to judge": alone(uses, "i.txt", "déjà vu\nby, and large\n"),
     **{f"affection's {name}": Reader(annotations, name, SLIDE, table=name.endswith("sv")) for name in SLIDE},
     "sentences": alone(read_sentences, "s.txt", "A café, by night\nText, and a dog\n"),
@@ -326,6 +333,8 @@ def test_a_file_as_people_save_it_gives_the_clean_result_or_names_the_cause(tmp_
         ("sentences", "a.jpg#0\tA dog\n", ["A dog"]),
         ("sentences in a table", 'A dog\n"A ""big"", red dog"\n', ["A dog", 'A "big", red dog']),
         ("sentences in a table", "Caption\nA dog, fast\n", ["A dog, fast"]),
+        ("sentences in a table", "Prompt\nA dog\n", ["A dog"]),
+        ("clips", "video,start,end,text\na.mp4,1.5e+00,1.25E+01,Hi\n", ("clips", [("a.mp4", ["Hi"], 1.5, 12.5)])),
         ("sentences in JSON", indented(COCO), ["A dog, fast", "A café"]),
         (
             "clips",
@@ -351,6 +360,24 @@ def test_keys_of_paths_have_any_case_and_either_slash(tmp_path):
 def test_a_quotation_mark_in_a_tsv_of_posts_swallows_no_row(tmp_path):
     (tmp_path / "p.tsv").write_text('text\tsentiment\n"Hi\tpositive\nthere"\tneutral\n')
     assert [(post.text, post.sentiment) for post in read_posts(tmp_path / "p.tsv")] == [('"Hi', 2), ('there"', 1)]
+
+
+def test_texts_in_a_table_are_numbered_by_their_rows(tmp_path):
+    (tmp_path / "t.csv").write_text("id,tweet,note,note\n7,Hi,,a\n8,,,b\n9,Bye,,c\n")
+    assert read_texts(tmp_path / "t.csv") == {1: "Hi", 3: "Bye"}
+
+
+def test_one_workbook_holds_a_lexicon_and_its_passages_on_any_sheets(tmp_path):
+    sheets = {
+        "About": [["Idiom", "what it means"]],
+        "Uses": [["idiom", "sentence"], ["see red", "I see red now"]],
+        "Labels": [["idiom", "sentiment"], ["see red", "negative"]],
+    }
+    (path := tmp_path / "l.xlsx").write_bytes(workbook(**sheets))
+    assert cli.main(["prepare", str(path), "--contexts", str(path), "--out", str(tmp_path / "out")]) == 0
+    idioms = open_idioms(str(tmp_path / "out"), "", None)
+    assert [(idiom.text, idiom.labels) for idiom in idioms.members("train")] == [("see red", {"sentiment": 2})]
+    assert list(idioms.texts("train")) == ["I  see red  now"]
 
 
 def test_a_workbook_keeps_offsets_and_times_as_they_were_typed(tmp_path):
@@ -382,6 +409,7 @@ ROWS = [["image", "caption"], ["7", "A dog"]]
         ("clips", 'video,start_ms,end_ms,text\na.mp4,"1,500",4000,Hi\n', "start_ms is 1,500, which could be"),
         ("lexicon", f"idiom,sentiment\n{'好' * 49},neutral\n", "line 2: the idiom has at least 49 word pieces"),
         ("lexicon", f"idiom,sentiment\n{'lengthy ' * 13},neutral\n", "may pass the limit of 48 word pieces"),
+        ("lexicon", "词语,极性,情感分类,极性\n心花怒放,,PA,1\n", "line 1: columns 2 and 4 are both called 极性"),
         ("sentences in a table", "A dog, fast\n", "line 1 has several columns"),
         ("affection's idioms_580.csv", "1,all ears\n", "so it gives no ids"),
         ("affection's idioms_dataset_2432", "\n1\nall ears\ngloss", "has 4 lines, and is read in threes"),

@@ -58,8 +58,24 @@ def table_records(text: str, merit: Merit) -> Iterator[tuple[str, dict[str, str]
     if not merit(header):
         return
     lines = io.StringIO(text).readlines()
-    for place, cells in _full_rows(lines, _headed_shape(lines[at], at, delimiter, Layout(None, ()))):
-        yield place, dict(reversed(list(zip(header, cells, strict=True))))  # Of two like columns, the first counts.
+    rows = list(_full_rows(lines, _headed_shape(lines[at], at, delimiter, Layout(None, ()))))
+    _check_namesakes(header, [cells for _, cells in rows], merit, f"line {at + 1}")
+    for place, cells in rows:
+        yield place, dict(reversed(list(zip(header, cells, strict=True))))
+
+
+def _check_namesakes(header: list[str], rows: list[list[str]], merit: Merit, place: str) -> None:
+    """Of two columns of one name the first counts, as CALO needs. If the other is fuller, they may have been moved."""
+    names = [plain(name) for name in header]
+    for later, name in enumerate(names):
+        first = names.index(name)
+        if name and first < later and sum(bool(row[later]) - bool(row[first]) for row in rows) > 0:
+            others = [other for other in header if plain(other) != name]
+            if merit(others) < merit(header):
+                raise FormatError(
+                    f"{place}: columns {first + 1} and {later + 1} are both called {header[first]}. "
+                    "Rename the one that is not meant."
+                )
 
 
 def _full_rows(lines: list[str], shape: _Shape) -> Iterator[tuple[str, list[str]]]:

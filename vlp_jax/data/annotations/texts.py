@@ -14,7 +14,7 @@ from vlp_jax.data.annotations.json_text import is_json, json_records, json_rows
 from vlp_jax.data.annotations.table_text import caption_merit, possible_headers, table_records, table_rows
 from vlp_jax.errors import UserError
 
-_POST_NAMES = ("tweet", "post", "review", "content")
+_OTHER_NAMES = ("tweet", "post", "review", "content", "prompt", "query")  # besides those of captions
 
 
 def read_sentences(path: Path, encoding: str | None = None) -> list[str]:
@@ -49,8 +49,8 @@ def lone_cells(document: Document, suffix: str, header: str) -> Iterator[tuple[i
 
 
 def _text_columns(header: list[str]) -> list[int]:
-    posts = [at for at, name in enumerate(header) if plain(name) in _POST_NAMES]
-    return [*find_layout(header, Columns()).captions] or posts[:1]
+    others = [at for at, name in enumerate(header) if plain(name) in _OTHER_NAMES]
+    return [*find_layout(header, Columns()).captions] or others[:1]
 
 
 def _merit(header: list[str]) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 from vlp_jax.data.annotations.fields import FormatError
 
 _CLOCK = re.compile(r"(?:(?:(\d{1,4}):)?(\d{1,5}):)?(\d{1,7}(?:[.,]\d*)?|\.\d+)\s*s?", re.ASCII)
+_EXPONENT = re.compile(r"\d\.\d+e[-+]\d\d", re.ASCII | re.IGNORECASE)  # as NumPy saves a table
 _STAMP = r"\d{1,5}:\d\d[\d:.,]{0,12}"
 _TIMING = re.compile(rf"\s*({_STAMP})\s*(?:[-\u2010-\u2015]{{1,3}} ?>|\u2192)\s*(\S*).*")
 _BROKEN_TIMING = re.compile(rf"\W*\S{{0,24}}[.,]\d{{3}}\W+{_STAMP}[.,]\d{{3}}\b.*|.{{0,24}}-->\s*{_STAMP}.*")
@@ -30,6 +31,8 @@ class Cue:
 
 def seconds(value: Any, place: str) -> float:
     """Of a number, or of [[hours:]minutes:]seconds."""
+    if isinstance(value, str) and _EXPONENT.fullmatch(value.strip()):
+        value = float(value)
     if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 1e7:
         return float(value)
     if not isinstance(value, str) or not (found := _CLOCK.fullmatch(value.strip())):

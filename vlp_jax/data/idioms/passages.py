@@ -7,7 +7,7 @@ from typing import Any
 
 from vlp_jax.console import log
 from vlp_jax.data.annotations.document import Document
-from vlp_jax.data.annotations.entries import MAX_CAPTION_CHARACTERS
+from vlp_jax.data.annotations.entries import MAX_CAPTION_CHARACTERS, id_key
 from vlp_jax.data.annotations.fields import spelt_value
 from vlp_jax.data.annotations.texts import lone_cells
 from vlp_jax.data.idioms.idiom import BLANK, Context
@@ -101,11 +101,12 @@ def located(idiom: str, text: str, place: str, span: Any = None) -> Context:
     span = spelt_value(span) if isinstance(span, str) and span.startswith(("[", "(")) else span
     if isinstance(span, list | tuple):
         words = text.split()
-        if len(span) != 2 or not all(isinstance(at, int) for at in span) or not 0 <= span[0] < span[1] <= len(words):
+        ends = [int(at) if re.fullmatch("[0-9]{1,9}", at) else -1 for at in map(id_key, span)]
+        if len(ends) != 2 or not 0 <= ends[0] < ends[1] <= len(words):
             raise UserError(
                 f"{place}: the span {str(span)[:40]} is not [start, end) of its {len(words)} words. Fix it."
             )
-        left, own, right = (" ".join(part) for part in (words[: span[0]], words[span[0] : span[1]], words[span[1] :]))
+        left, own, right = (" ".join(part) for part in (words[: ends[0]], words[ends[0] : ends[1]], words[ends[1] :]))
         return Context(place, left + " " * bool(left), checked_idiom(own, place), " " * bool(right) + right)
     spelling = checked_idiom(tidy(span, place) or idiom, place)
     if BLANK in text:

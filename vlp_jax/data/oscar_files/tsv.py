@@ -29,8 +29,6 @@ class RowError(Exception):
     """Its message says what is wrong with a row, and the remedy."""
 
     def at(self, path: Path, row: int, line: Line | None = None) -> UserError:
-        if line and b"\r" in line.data.rstrip():
-            return UserError(f"{path}, row {row}: the lines end in CR alone. Save the file with LF or CRLF.")
         if line and not line.data.endswith(b"\n"):
             return UserError(f"{path}, row {row}: the file seems to be cut off in this row, where {self}")
         return UserError(f"{path}, row {row}: {self}")
@@ -45,6 +43,8 @@ def lines(path: Path, start: int = 0) -> Iterator[Line]:
             start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
         file.seek(start)
         while data := file.readline(MAX_RECORD_BYTES + 1):
+            if data.partition(b"\r")[2].strip():
+                raise UserError(f"{path}, from byte {start:,}: the lines end in CR alone. Save it with LF or CRLF.")
             if len(data) > MAX_RECORD_BYTES:
                 raise UserError(f"{path}: the row at byte {start:,} is {OVERSIZED}. Check the file's line endings.")
             if not data.isspace():
