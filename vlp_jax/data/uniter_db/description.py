@@ -53,6 +53,7 @@ def read_description(path: Path) -> tuple[dict[str, Places], Wanted]:
             f"{path} is neither a data set's folder nor a list of stores, such as {_EXAMPLE}. "
             "To make a data set from captions, use `vlp-jax prepare`."
         )
+    files.read_json(path, lambda pairs: _refuse_repeats(pairs, path))
     try:
         description = _Description.model_validate(document)
     except pydantic.ValidationError as error:
@@ -82,6 +83,12 @@ def _folder(entry: str, file: Path, key: str) -> Path:
     if not folder.is_dir():
         raise UserError(f"{file}: {key} names {folder}, which is not a folder. Give a path from the file's own folder.")
     return folder
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]], path: Path) -> None:
+    """Even with one value: that is a line which was copied, and meant to name other stores."""
+    if repeated := [key for key, count in collections.Counter(key for key, _ in pairs).items() if count > 1]:
+        raise UserError(f'{path}: "{repeated[0]}" is given twice. Give it once; several stores go in one list.')
 
 
 def _explain(fault: Any) -> str:
