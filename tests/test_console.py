@@ -16,6 +16,21 @@ sys.exit(console.run_command(command))
 """
 
 
+def unread(*arguments, quiet=False):
+    """Runs Python with an output whose reader has gone, and if `quiet` with such an error stream too."""
+    reader, writer = os.pipe()
+    os.close(reader)
+    errors, buffered = writer if quiet else subprocess.PIPE, os.environ | {"PYTHONUNBUFFERED": ""}
+    ran = subprocess.run([sys.executable, *arguments], stdout=writer, stderr=errors, env=buffered, timeout=60)
+    os.close(writer)
+    return ran.returncode, ran.stderr or b""
+
+
+@pytest.mark.parametrize("module", ["vlp_jax.cli", "vlp_jax.main"])
+def test_help_outlives_a_closed_pipe(module):
+    assert unread("-m", module, "--help") == (0, b"")
+
+
 @pytest.mark.parametrize(
     ("line", "status"),
     [
@@ -26,10 +41,5 @@ sys.exit(console.run_command(command))
     ],
 )
 def test_a_closed_pipe_stops_results_but_no_work_and_keeps_the_status(tmp_path, line, status):
-    reader, writer = os.pipe()
-    os.close(reader)
-    command = [sys.executable, "-c", COMMAND.format(line), tmp_path / "finished"]
-    buffered = os.environ | {"PYTHONUNBUFFERED": ""}
-    ran = subprocess.run(command, stdout=writer, stderr=writer if status else subprocess.PIPE, env=buffered, timeout=60)
-    os.close(writer)
-    assert (ran.returncode, ran.stderr or b"", (tmp_path / "finished").exists()) == (status, b"", not status)
+    assert unread("-c", COMMAND.format(line), tmp_path / "finished", quiet=bool(status)) == (status, b"")
+    assert (tmp_path / "finished").exists() == (not status)

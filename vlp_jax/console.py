@@ -48,6 +48,15 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else " " for c in text)
 
 
+@contextlib.contextmanager
+def flushed() -> Iterator[None]:
+    """Left to Python's own flush at exit, a closed pipe would be an error, even after --help."""
+    try:
+        yield
+    finally:
+        _write("", sys.stdout)
+
+
 def run_command(command: Callable[[], None]) -> int:
     """Runs a command with messages switched on, and returns its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -57,8 +66,8 @@ def run_command(command: Callable[[], None]) -> int:
     log.propagate = False
     log.addHandler(printer)
     try:
-        command()
-        _write("", sys.stdout)  # Left to Python's own flush at exit, a closed pipe would be an error.
+        with flushed():
+            command()
     except UserError as error:
         _write(f"error: {error}\n", sys.stderr)
         return 2

@@ -14,6 +14,7 @@ _OVERRIDE = "--config."
 _OWN_TO_A_HOST = re.compile(r"data\.(workers|(.*\.)?path)")
 
 
+@console.flushed()
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m vlp_jax.main",

@@ -6,6 +6,7 @@ import dataclasses
 import datetime
 import io
 import json
+import os
 import re
 import shutil
 import unicodedata
@@ -37,6 +38,7 @@ from vlp_jax.prepare.settings import SplitSettings
 from vlp_jax.prepare.splits import draw_splits
 from vlp_jax.recipes.lightningdot.generated import read_generated
 from vlp_jax.train.config import read_config
+from vlp_jax.train.workdir import require_usable
 from vlp_jax.weights.convert import load_tokenizer
 from vlp_jax.weights.sources import file_finder
 
@@ -378,6 +380,20 @@ def test_one_workbook_holds_a_lexicon_and_its_passages_on_any_sheets(tmp_path):
     idioms = open_idioms(str(tmp_path / "out"), "", None)
     assert [(idiom.text, idiom.labels) for idiom in idioms.members("train")] == [("see red", {"sentiment": 2})]
     assert list(idioms.texts("train")) == ["I  see red  now"]
+
+
+@pytest.mark.parametrize("name", ["données 数据 (2)", os.fsdecode(b"caf\xe9")], ids=["utf-8", "latin-1"])
+def test_a_data_set_is_written_and_read_in_a_folder_of_any_name(tmp_path, name):
+    path = READERS["lexicon"].stage(tmp_path / name)
+    assert cli.main(["prepare", str(path), "--out", str(path.parent / name), "--val-fraction=0"]) == 0
+    idioms = open_idioms(str(path.parent / name), "", None)
+    assert {idiom.text for split in idioms.splits for idiom in idioms.members(split)} == {"déjà vu", "by, and large"}
+
+
+def test_a_workdir_in_which_nothing_could_be_saved_is_refused_at_once(tmp_path):
+    require_usable(tmp_path / "données 数据")
+    with pytest.raises(UserError, match="is not UTF-8"):
+        require_usable(tmp_path / os.fsdecode(b"caf\xe9"))
 
 
 def test_a_workbook_keeps_offsets_and_times_as_they_were_typed(tmp_path):

@@ -9,6 +9,7 @@ from vlp_jax.cli import convert, index, predict, prepare, search
 _COMMANDS = {"prepare": prepare, "convert": convert, "index": index, "search": search, "predict": predict}
 
 
+@console.flushed()
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="vlp-jax", epilog="To train or evaluate: python -m vlp_jax.main --config=pretrain"

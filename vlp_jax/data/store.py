@@ -92,7 +92,7 @@ class DatasetWriter:
         with files.staged(_shard_folder(self.folder, split, number)) as draft:
             draft.mkdir()
             for name, records in contents.items():
-                writer = ArrayRecordWriter(str(draft / name), "group_size:1,uncompressed")
+                writer = ArrayRecordWriter(bytes(draft / name), "group_size:1,uncompressed")
                 for record in records:
                     writer.write(record)
                     digest.update(record)
@@ -274,7 +274,8 @@ def _shard_folder(root: Path, split: str, number: int) -> Path:
 @functools.lru_cache(_OPEN_SHARDS)
 def _reader(root: Path, split: str, shard: int, name: str, fingerprint: str) -> ArrayRecordReader:
     del fingerprint  # Only part of the cache key: another data set may later stand at the same path.
-    return ArrayRecordReader(str(_shard_folder(root, split, shard) / name), "readahead_buffer_size:0,max_parallelism:0")
+    path = bytes(_shard_folder(root, split, shard) / name)  # As text, it would have to be UTF-8.
+    return ArrayRecordReader(path, "readahead_buffer_size:0,max_parallelism:0")
 
 
 def _encode_listing(image: CaptionedImage) -> bytes:

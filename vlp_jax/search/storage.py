@@ -76,7 +76,7 @@ class Side:
         return np.asarray(np.memmap(path, "<f4", "r", shape=(self.count, self.width)))
 
     def write_records(self, records: Iterable[Any]) -> None:
-        writer = ArrayRecordWriter(str(self.file("array_record")), "group_size:256,uncompressed")
+        writer = ArrayRecordWriter(bytes(self.file("array_record")), "group_size:256,uncompressed")
         for record in records:
             writer.write(msgpack.packb(record))
         writer.close()
@@ -93,7 +93,7 @@ class Side:
 
     @functools.cached_property
     def _reader(self) -> ArrayRecordReader:
-        return ArrayRecordReader(str(self.file("array_record")), "readahead_buffer_size:0,max_parallelism:0")
+        return ArrayRecordReader(bytes(self.file("array_record")), "readahead_buffer_size:0,max_parallelism:0")
 
 
 def sides(folder: Path, manifest: Manifest) -> tuple[Side, Side]:

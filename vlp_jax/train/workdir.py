@@ -50,6 +50,8 @@ def occupy(workdir: Path) -> Iterator[None]:
 
 
 def require_usable(workdir: Path) -> None:
+    if any("\udc80" <= letter <= "\udcff" for letter in str(workdir.absolute())):  # Orbax cannot save there.
+        raise UserError(f"The path {workdir.absolute()} is not UTF-8. Give another --workdir, or set LC_ALL=C.UTF-8.")
     if workdir.exists() and not workdir.is_dir():
         raise UserError(f"--workdir={workdir} is a file. Name a folder.")
     clashes = [name for name in WRITTEN if (workdir / name).exists() and (workdir / name).stat().st_size]
