@@ -63,14 +63,22 @@ def printing(shown: bool = True) -> Iterator[None]:
         log.propagate = propagate
 
 
+@contextlib.contextmanager
+def flushed() -> Iterator[None]:
+    """Left to Python's own flush at exit, a closed pipe would be an error, even after --help."""
+    try:
+        yield
+    finally:
+        _write("", sys.stdout)
+
+
 def run_command(command: Callable[[], None]) -> int:
     """Runs a command with messages switched on, and returns its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A user's path may not fit the terminal's encoding.
     try:
-        with printing():
+        with printing(), flushed():
             command()
-        _write("", sys.stdout)  # Left to Python's own flush at exit, a closed pipe would be an error.
     except UserError as error:
         _write(f"error: {error}\n", sys.stderr)
         return 2

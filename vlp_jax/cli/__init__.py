@@ -18,6 +18,7 @@ _COMMANDS = {
 }
 
 
+@console.flushed()
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="vlp-jax", epilog="To train or evaluate: python -m vlp_jax.main --config=pretrain"
