@@ -4,9 +4,16 @@ import argparse
 from collections.abc import Sequence
 
 from vlp_jax import __version__, console
-from vlp_jax.cli import convert, index, predict, prepare, search
+from vlp_jax.cli import convert, export, index, predict, prepare, search
 
-_COMMANDS = {"prepare": prepare, "convert": convert, "index": index, "search": search, "predict": predict}
+_COMMANDS = {
+    "prepare": prepare,
+    "convert": convert,
+    "export": export,
+    "index": index,
+    "search": search,
+    "predict": predict,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,6 +1,7 @@
 """Turn PyTorch weights into a model folder."""
 
 import argparse
+import functools
 from pathlib import Path
 
 
@@ -24,11 +25,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="attention heads; two for two towers, or for encoder and decoder (default: the config's, or width / 64)",
     )
     parser.add_argument("--tokenizer", help="a vocab.txt, a folder or a hub name (default: the one beside SOURCE)")
+    parser.add_argument(
+        "--verify", action="store_true", help="compare the result with PyTorch and transformers (the bench extra)"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    from vlp_jax.catalogue import KINDS
+    from vlp_jax.catalogue import EXPORTERS, KINDS
     from vlp_jax.weights.convert import Hints, convert_to_folder
+    from vlp_jax.weights.verify import require_bench, verify
 
+    if args.verify:
+        require_bench()
+    check = functools.partial(verify, args.source, exporters=EXPORTERS) if args.verify else None
     hints = Hints(args.kind, args.model_config, tuple(args.heads or ()), args.tokenizer)
-    convert_to_folder(args.source, args.out, KINDS, hints)
+    convert_to_folder(args.source, args.out, KINDS, hints, check)

@@ -33,7 +33,7 @@ STORAGE_DTYPES: dict[str, np.dtype] = {
     "ByteStorage": np.dtype(np.uint8),
     "BoolStorage": np.dtype(np.bool_),
 }
-_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 # What parsing arbitrary bytes as a pickle or a zip file can raise.
 _PARSE_ERRORS = (
     ArithmeticError, AssertionError, AttributeError, EOFError, LookupError, MemoryError, RuntimeError, TypeError,
@@ -232,7 +232,7 @@ def _read_zip(file: IO[bytes], path: Path, weights: bool) -> tuple[Any, Callable
 def _read_legacy(file: IO[bytes], path: Path, weights: bool) -> tuple[Any, Callable[[str], _Bytes]]:
     """Five pickles (magic number, version, platform, content, storage keys), then each storage's length and bytes."""
     unpickler = functools.partial(_Unpickler, file, path, weights)
-    if unpickler().load() != _LEGACY_MAGIC:
+    if unpickler().load() != LEGACY_MAGIC:
         raise UserError(
             f"{path} is a plain pickle, not a torch.save file. Give the file that holds {_wanted(weights)}."
         )

@@ -48,6 +48,10 @@ def trunk_table(config: BartConfig, words: str, encoder: str, decoders: Sequence
     ]
 
 
+def key_table(config: BartConfig, prefix: str) -> Table:
+    return trunk_table(config, f"{prefix}shared.weight", f"{prefix}encoder.", [f"{prefix}decoder."])
+
+
 def read_trunk(source: Source, words: str, encoder: str, decoder: str, heads: Sequence[int]) -> tuple[BartConfig, bool]:
     """Sizes come from the tensors and the rest from the config. Also says whether a head count is assumed."""
     stated = source.config
@@ -83,8 +87,7 @@ def _read(source: Source, heads: Sequence[int]) -> Reading:
     shared, *tied = (f"{prefix}{n}.weight" for n in ("shared", "encoder.embed_tokens", "decoder.embed_tokens"))
     words = next((name for name in tied if name in source.tensors), shared)
     config, assumed = read_trunk(source, words, f"{prefix}encoder.", f"{prefix}decoder.", heads)
-    table = trunk_table(config, shared, f"{prefix}encoder.", [f"{prefix}decoder."])
-    return Reading(config, table, (), config.vocab_size, None, assumed)
+    return Reading(config, key_table(config, prefix), (), config.vocab_size, None, assumed)
 
 
 BART = Kind("bart", BartConfig, PlainBart, lambda tensors: _prefix(tensors) is not None, _read, read_byte_pairs)

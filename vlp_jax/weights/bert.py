@@ -48,6 +48,10 @@ def with_mlm_head(table: Table, trunk: str) -> Table:
     ]
 
 
+def key_table(config: BertConfig, prefix: str) -> Table:
+    return with_mlm_head(under("trunk/", prefix, trunk_table(config)), "trunk/")
+
+
 def trunk_prefix(tensors: Mapping[str, np.ndarray]) -> str | None:
     return next((p for p in _PREFIXES if any(name.startswith(f"{p}encoder.layer.") for name in tensors)), None)
 
@@ -116,7 +120,7 @@ def read_only_trunk(source: Source, heads: Sequence[int]) -> tuple[str, BertConf
 
 def _read(source: Source, heads: Sequence[int]) -> Reading:
     prefix, config, assumed = read_only_trunk(source, heads)
-    table = with_mlm_head(under("trunk/", prefix, trunk_table(config)), "trunk/")
+    table = key_table(config, prefix)
     return Reading(config, table, ("trunk/pooler/", "mlm_head/"), config.vocab_size, None, assumed)
 
 

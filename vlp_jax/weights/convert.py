@@ -18,7 +18,9 @@ from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.tokenizer import WordPiece, read_tokenizer
 from vlp_jax.errors import UserError, closest, some
 from vlp_jax.models import parameters
+from vlp_jax.weights.companion import COMPANION, read_companion
 from vlp_jax.weights.folder import Model, ModelCard, Tokenizer, has_card, save_model
+from vlp_jax.weights.origin import Origin
 from vlp_jax.weights.sources import Source, file_finder, open_source
 from vlp_jax.weights.tables import Table, import_tensors
 
@@ -65,12 +67,12 @@ class Kind:
     read: Callable[[Source, Sequence[int]], Reading]  # the second argument: head counts that the user gave
     read_tokenizer: Callable[[Callable[[str], Path | None]], Tokenizer | None] = read_tokenizer
 
-    def config_of(self, card: ModelCard) -> Any:
+    def config_of(self, card: ModelCard, file: object = "the model's model.json") -> Any:
         try:
             return pydantic.TypeAdapter(self.config_type).validate_python(card.config)
         except pydantic.ValidationError as error:
             place = ".".join(map(str, error.errors()[0]["loc"]))
-            raise UserError(f"config.{place} in the model's model.json is damaged. Restore it from a copy.") from error
+            raise UserError(f"config.{place} in {file} is damaged. Restore it from a copy.") from error
 
 
 def convert(name: str, kinds: Sequence[Kind], hints: Hints) -> Model:
@@ -79,6 +81,8 @@ def convert(name: str, kinds: Sequence[Kind], hints: Hints) -> Model:
         source = dataclasses.replace(source, config=files.read_json_object(hints.model_config))
     kind = kind_named(hints.kind, kinds) if hints.kind else _detect(source, kinds)
     reading = kind.read(source, hints.heads)
+    if exported := read_companion(source, kind.name, outranked=bool(hints.model_config or hints.heads)):
+        reading = _as_exported(reading, kind, exported, source.file.with_name(COMPANION))
     shapes = {path: leaf.shape for path, leaf in parameters.shapes_of(kind.build(reading.config)).items()}
     imported = import_tensors(source.tensors, reading.table, shapes, source.origin, reading.optional)
 
@@ -92,10 +96,12 @@ def convert(name: str, kinds: Sequence[Kind], hints: Hints) -> Model:
     if isinstance(tokenizer, WordPiece) and reading.lowercase is not None:
         tokenizer = dataclasses.replace(tokenizer, lowercase=reading.lowercase)
     card = ModelCard(kind.name, dataclasses.asdict(reading.config), tokenizer, reading.features, reading.heads_assumed)
-    return Model(card, imported.weights)
+    return Model(card, imported.weights, origin=Origin.of(source, reading.table))
 
 
-def convert_to_folder(name: str, out: Path, kinds: Sequence[Kind], hints: Hints) -> None:
+def convert_to_folder(
+    name: str, out: Path, kinds: Sequence[Kind], hints: Hints, check: Callable[[Model], None] | None = None
+) -> None:
     files.require_vacant(out)
     if has_card(Path(name)):
         raise UserError(f"{name} is already a vlp_jax model. Use it as it is, with --config.init={name}.")
@@ -111,6 +117,8 @@ def convert_to_folder(name: str, out: Path, kinds: Sequence[Kind], hints: Hints)
     if not all(np.isfinite(output).all() for output in jax.tree.leaves(outputs)):
         raise UserError(f"{name} gives NaN or infinity in a forward pass. Use an earlier checkpoint of that run.")
     log.info(f"  forward pass on {jax.devices()[0].platform}: finite")
+    if check:
+        check(model)
     save_model(model, out)
     log.info(f"Wrote {out}. Start from it with --config.init={out}")
 
@@ -168,6 +176,18 @@ def _detect(source: Source, kinds: Sequence[Kind]) -> Kind:
     raise UserError(
         f"{source.origin} is not a model of a known kind ({', '.join(kind.name for kind in kinds)}): its tensors are "
         f"{some(sorted(source.tensors), 3)}. If it should be one, converting with --kind lists what it lacks."
+    )
+
+
+def _as_exported(reading: Reading, kind: Kind, card: ModelCard, file: Path) -> Reading:
+    """Tensors that only the original needs, and that export therefore made up, drop out of the table."""
+    config = kind.config_of(card, file)
+    paths = parameters.shapes_of(kind.build(config))
+    table = [entry for entry in reading.table if entry.ours in paths]
+    if len(table) != len(paths):
+        raise UserError(f"{file} describes a larger model than the weights beside it. Restore it, or move it away.")
+    return dataclasses.replace(
+        reading, config=config, table=table, features=card.features, heads_assumed=card.heads_assumed
     )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from vlp_jax import files, hub
 from vlp_jax.errors import UserError, some
-from vlp_jax.weights.torch_file import read_tensors
+from vlp_jax.weights.torch_file import read_wrapped
 
 _WEIGHT_FILES = (
     *("model.safetensors", "pytorch_model.bin", "model.pt"),
@@ -25,6 +25,9 @@ class Source:
     tensors: dict[str, np.ndarray]
     config: dict[str, Any]  # Hugging Face's config.json or UNITER's log/model.json; empty if there is none
     find: Callable[[str], Path | None]  # another file of the same model, by name
+    file: Path = Path()  # of the tensors
+    wrapper: str | None = None  # the key under which the file has them
+    spellings: dict[str, str] = dataclasses.field(default_factory=dict)  # the file's own name for each of `tensors`
 
 
 def file_finder(source: str) -> Callable[[str], Path | None]:
@@ -46,9 +49,11 @@ def open_source(source: str) -> Source:
     run_config = weights.resolve().parent.parent / "log" / "model.json"
     if config is None and run_config.is_file():
         config = run_config
-    tensors = {_modern_name(name): tensor for name, tensor in read_tensors(weights).items()}
+    stored, wrapper = read_wrapped(weights)
+    spellings = {modern_name(name): name for name in stored}
+    tensors = {name: stored[spelt] for name, spelt in spellings.items()}
     origin = str(weights) if path.exists() else source
-    return Source(origin, tensors, files.read_json_object(config) if config else {}, find)
+    return Source(origin, tensors, files.read_json_object(config) if config else {}, find, weights, wrapper, spellings)
 
 
 def _search_folder(folder: Path) -> Path:
@@ -67,7 +72,7 @@ def _search_folder(folder: Path) -> Path:
     raise UserError(f"{folder} has {problem}. Give the path of the file itself.")
 
 
-def _modern_name(name: str) -> str:
+def modern_name(name: str) -> str:
     for pattern, replacement in _RENAMES:
         name = re.sub(pattern, replacement, name)
     return name

@@ -1,7 +1,7 @@
 """Key tables: which PyTorch tensor each of our parameters is. One table per model serves both directions."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 import numpy as np
 
@@ -17,6 +17,10 @@ class Entry:
     axes: tuple[int, ...] | None = None  # ours = theirs.transpose(axes)
     copies: tuple[str, ...] = ()  # other names of a tied tensor; as in the originals, a copy wins if they disagree
     part: tuple[int, int] = (0, 1)  # which of how many equal parts of theirs it is, along the first axis
+
+    def names_in(self, tensors: Container[str]) -> list[str]:
+        """The one that wins comes first."""
+        return [name for name in (*self.copies, self.theirs) if name in tensors]
 
 
 Table = list[Entry]
@@ -57,7 +61,7 @@ def import_tensors(
 
     `optional` lists path prefixes of parts that a file may lack, but only as a whole.
     """
-    names = {e.ours: next((name for name in (*e.copies, e.theirs) if name in tensors), None) for e in table}
+    names = {e.ours: next(iter(e.names_in(tensors)), None) for e in table}
     lacking = tuple(part for part in optional if not any(n for path, n in names.items() if path.startswith(part)))
     missing = list({e.theirs: None for e in table if names[e.ours] is None and not e.ours.startswith(lacking)})
     if missing:

@@ -22,12 +22,17 @@ _WRAPPER_KEYS = ("model_dict", "state_dict", "model")
 
 def read_tensors(path: Path) -> dict[str, np.ndarray]:
     """The file's state dict, out of its wrapper if it has one, in the stored types."""
+    return read_wrapped(path)[0]
+
+
+def read_wrapped(path: Path) -> tuple[dict[str, np.ndarray], str | None]:
+    """The state dict, and the key under which the file has it, if any."""
     with path.open("rb") as file:
         head = file.read(64)
     if head.startswith(b"version https://git-lfs"):
         raise UserError(f"{path} is a Git LFS pointer, not the weights. Fetch them with `git lfs pull`.")
     if head[8:9] == b"{":
-        return _read_safetensors(path)
+        return _read_safetensors(path), None
     if head.startswith(pickles.SAVED_SIGNATURES):
         return _state_dict(pickles.read_saved(path, weights=True), path)
     raise UserError(f"{path} is neither a safetensors nor a torch.save file. Check the path, or download it again.")
@@ -41,14 +46,14 @@ def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
         }
 
 
-def _state_dict(content: Any, path: Path) -> dict[str, np.ndarray]:
-    if isinstance(content, Mapping):
-        content = next((content[key] for key in _WRAPPER_KEYS if isinstance(content.get(key), Mapping)), content)
-    items = content.items() if isinstance(content, Mapping) else ()
+def _state_dict(content: Any, path: Path) -> tuple[dict[str, np.ndarray], str | None]:
+    content = content if isinstance(content, Mapping) else {}
+    wrapper = next((key for key in _WRAPPER_KEYS if isinstance(content.get(key), Mapping)), None)
+    items = (content[wrapper] if wrapper else content).items()
     tensors = {str(name): value for name, value in items if isinstance(value, np.ndarray)}
     if not tensors:
         raise UserError(
             f"{path} holds no named weights (a train_state file has only optimiser state). "
             "Give the model's file, such as model_step_N.pt."
         )
-    return tensors
+    return tensors, wrapper

@@ -13,7 +13,7 @@ from vlp_jax.weights.sources import Source
 from vlp_jax.weights.tables import Entry, Table, layer_norm, linear, tie, under
 
 HEADS = ("mlm_head/", "mrfr_head/", "mrc_head/", "itm_head/")
-_ORIGINAL_CLASSES = 1601
+ORIGINAL_WIDTH, ORIGINAL_CLASSES = 2048, 1601  # of the originals' detector
 _CLASSIFIER = "region_classifier.net.3"
 
 
@@ -47,7 +47,7 @@ def read_features(source: Source, prefix: str) -> FeatureInfo:
     """A PyTorch file does not name its detector, so it is taken to be the originals'."""
     width = bert.matrix_shape(source, f"{prefix}img_embeddings.img_linear.weight")[1]
     has_classifier = f"{_CLASSIFIER}.weight" in source.tensors
-    classes = bert.matrix_shape(source, f"{_CLASSIFIER}.weight")[0] if has_classifier else _ORIGINAL_CLASSES
+    classes = bert.matrix_shape(source, f"{_CLASSIFIER}.weight")[0] if has_classifier else ORIGINAL_CLASSES
     return FeatureInfo(ORIGINAL_DETECTOR, width, classes)
 
 

@@ -18,7 +18,7 @@ from vlp_jax.weights.convert import Kind, Reading
 from vlp_jax.weights.sources import Source, file_finder
 from vlp_jax.weights.tables import Entry, Table, linear, under
 
-_CANDIDATES, _TABLE = "enlarged_candidates", "idiom_embedding.weight"
+CANDIDATES, _TABLE = "enlarged_candidates", "idiom_embedding.weight"
 _USUAL = {21128: "google-bert/bert-base-chinese", 30522: "google-bert/bert-base-uncased"}  # by vocabulary size
 _LSTM = [
     Entry("input/kernel", "weight_ih", axes=(1, 0)),
@@ -48,6 +48,10 @@ def key_table(config: AffectionConfig) -> Table:
     return table
 
 
+def class_weight_names(project: Project) -> dict[str, str]:
+    return {head: f"loss_fct.{head + '_' if project == 'calo' else ''}loss_fct.weight" for head in CLASSES[project]}
+
+
 def _matches(tensors: Mapping[str, np.ndarray]) -> bool:
     return "channel1_linear.weight" in tensors and any(name.startswith("classifier.") for name in tensors)
 
@@ -67,7 +71,7 @@ def _read(source: Source, heads: Sequence[int]) -> Reading:
     _, trunk, assumed = bert.read_only_trunk(source, heads)
 
     project: Project = "calo" if any(name.startswith(f"classifier.{EMOTION}") for name in tensors) else "slide"
-    buffers = {head: f"loss_fct.{head + '_' if project == 'calo' else ''}loss_fct.weight" for head in CLASSES[project]}
+    buffers = class_weight_names(project)
     weights = {head: tensors.get(name, np.ones(len(CLASSES[project][head]))) for head, name in buffers.items()}
     config = AffectionConfig(
         trunk,
@@ -79,16 +83,16 @@ def _read(source: Source, heads: Sequence[int]) -> Reading:
         bool(options.get("use_focal")),
     )
     if config.variant.latent:
-        rows, candidates = bert.matrix_shape(source, _TABLE)[0], tensors.get(_CANDIDATES, np.zeros(0))
+        rows, candidates = bert.matrix_shape(source, _TABLE)[0], tensors.get(CANDIDATES, np.zeros(0))
         if candidates.ndim != 1 or not len(candidates) or not 0 <= candidates.min() <= candidates.max() < rows:
-            raise UserError(f"{source.origin} lacks {_CANDIDATES} that fit its {_TABLE}. Use another copy.")
+            raise UserError(f"{source.origin} lacks {CANDIDATES} that fit its {_TABLE}. Use another copy.")
         config = dataclasses.replace(config, candidates=tuple(candidates.astype(int).tolist()), idiom_rows=rows)
     log.info(
         f"{source.origin}: {config.variant.name} for {project}, {'with' if config.use_context else 'without'} context"
     )
     if len(list(run.glob("ckpt/model_step_*.pt"))) > 1:
         log.info(f"  {run} has several steps. To convert another, such as the best, name its file.")
-    used = (_CANDIDATES, *buffers.values())
+    used = (CANDIDATES, *buffers.values())
     return Reading(config, key_table(config), ("trunk/pooler/",), trunk.vocab_size, None, assumed, None, encoders, used)
 
 

@@ -19,7 +19,7 @@ Normalisation = Literal["clip", "minecraft"]
 HEAD_WIDTH = 64  # of the temporal encoder, however wide its input is
 GAPS = {"none": (), "simple": (1,), "full": (1, 2, 4, 3)}  # between the frames that the motion branch compares
 _NORM_EPS = 1e-5
-_MEAN_AND_STD = {
+MEAN_AND_STD = {
     "clip": ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)),
     "minecraft": ((0.3331, 0.3245, 0.3051), (0.2439, 0.2493, 0.2873)),
 }
@@ -105,7 +105,7 @@ class Clip4mc(Clip):
         if crop_B4 is not None:
             cropped = jax.vmap(lambda frames, box: resized(frames, size, box, self.dtype))(frames_BTHWC, crop_B4)
             frames_BTHWC = jnp.round(cropped.clip(0, 255))
-        mean_C, std_C = jnp.array(_MEAN_AND_STD[self.config.normalisation])
+        mean_C, std_C = jnp.array(MEAN_AND_STD[self.config.normalisation])
         return Partway.of_images((frames_BTHWC.reshape(-1, *size, 3).astype(jnp.float32) / 255 - mean_C) / std_C)
 
     def frame_features(self, frames_BTHWC: jax.Array) -> jax.Array:

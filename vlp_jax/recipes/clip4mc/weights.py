@@ -54,7 +54,8 @@ _REKEYED = Layout(  # the copy of MineCLIP that Plan4MC and COPL use
     mineclip_names("image_encoder.", "text_encoder.", "logit_scale"),
     *("temporal_encoder.model.", "reward_adapter.{}_adapter", "reward_adapter.{}_residual_weight"),
 )
-_LAYOUTS = (NATIVE, _official("model."), _official(""), _REKEYED)
+MINECLIP = _official("model.")
+_LAYOUTS = (NATIVE, MINECLIP, _official(""), _REKEYED)
 
 
 def key_table(config: Clip4mcConfig, layout: Layout = NATIVE) -> Table:

@@ -27,13 +27,17 @@ def key_table(config: MabsaConfig) -> Table:
     pretraining = config.task == "pretraining"
     table = bart.trunk_table(config.trunk, _WORDS, "encoder.", _DECODERS if pretraining else ["decoder.decoder."])
     table += linear("regions/features", _PROJECTION) if config.feature_width else []
-    table += _two_layers("pointer_head", f"{'span_' * pretraining}decoder.encoder_mlp", "0", "3")
+    table += _two_layers("pointer_head", f"{pointer_prefix(pretraining)}encoder_mlp", "0", "3")
     if pretraining:
         table += _two_layers("sentiment_head", "senti_decoder.senti_head", "dense", "out_proj")
         table += _two_layers("mrm_head", _MRM, "dense", "out_proj") if config.classes else []
         table.append(Entry("mlm_head/bias", "mlm_decoder.final_logits_bias"))
         table.append(Entry("anp_head/bias", "anp_generate_decoder.final_logits_bias"))
     return table
+
+
+def pointer_prefix(pretraining: bool) -> str:
+    return "span_decoder." if pretraining else "decoder."
 
 
 def _two_layers(ours: str, theirs: str, hidden: str, output: str) -> Table:
@@ -69,7 +73,7 @@ def _base_vocab(source: Source, rows: int) -> int:
 
 def _identify(source: Source, base: int, rows: int, pretraining: bool) -> tuple[Trained, Layout, int]:
     """The task, the layout, and how many of the added tokens we know: from the tokens that its classes are fed as."""
-    mapping = source.tensors.get("span_decoder.mapping" if pretraining else "decoder.mapping")
+    mapping = source.tensors.get(f"{pointer_prefix(pretraining)}mapping")
     if rows == base + ADDED_ROWS:
         if mapping is None and pretraining:
             log.info(f"{source.origin} does not tell the order of its tokens. Taking that of 2023.")

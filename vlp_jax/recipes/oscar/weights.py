@@ -17,7 +17,7 @@ from vlp_jax.weights.convert import Kind, Reading
 from vlp_jax.weights.sources import Source
 from vlp_jax.weights.tables import Entry, Table, layer_norm, linear, under
 
-_FLAGS, _DECODER = "training_args.bin", "cls.predictions.decoder.weight"
+FLAGS_FILE, _DECODER = "training_args.bin", "cls.predictions.decoder.weight"
 
 
 class _Flags(pydantic.BaseModel):
@@ -96,9 +96,9 @@ def _head(source: Source) -> Any:
 
 
 def _read_flags(source: Source) -> _Flags:
-    if not (path := source.find(_FLAGS)):
+    if not (path := source.find(FLAGS_FILE)):
         log.warning(
-            f"{source.origin} has no {_FLAGS} beside it, so it is taken to have the published lengths and tags."
+            f"{source.origin} has no {FLAGS_FILE} beside it, so it is taken to have the published lengths and tags."
         )
         return _Flags()
     try:

@@ -1,0 +1,101 @@
+"""Exports CLIP4MC, under its own names or under MineCLIP's."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from vlp_jax.console import log
+from vlp_jax.data.frames import USUAL_FRAMES
+from vlp_jax.models.clip import ClipConfig, TowerConfig
+from vlp_jax.recipes.clip4mc.model import MEAN_AND_STD, Clip4mcConfig
+from vlp_jax.recipes.clip4mc.weights import CLIP4MC, MINECLIP, NATIVE, key_table
+from vlp_jax.weights.clip import POSITIONS
+from vlp_jax.weights.export import CONFIG, Documents, Exporter, Trunk, UnfitError, Writing
+from vlp_jax.weights.folder import ModelCard
+from vlp_jax.weights.tables import Weights
+from vlp_jax.weights.trunks import CLIP_EXPORTER, CLIP_PARTS, PREPROCESSOR, clip_json, preprocessor_json
+
+_KERNEL = "image/stem/kernel"
+
+
+def _write(config: Clip4mcConfig, weights: Weights, layout: str | None) -> Writing:
+    """Only MineCLIP has a model without a temporal encoder."""
+    _require_fit(config, weights)
+    if config.temporal and layout is None:
+        return Writing(config, weights, key_table(config))
+    if config.motion != "none":
+        raise UnfitError("MineCLIP has no motion branch")
+    if config.normalisation != "minecraft":
+        config, weights = dataclasses.replace(config, normalisation="minecraft"), _for_minecraft(config, weights)
+        log.info("Folded the pixels' mean and deviation into the first layer, since MineCLIP has its own.")
+    return Writing(config, weights, key_table(config, MINECLIP), wrapper="state_dict")
+
+
+def _require_fit(config: Clip4mcConfig, weights: Weights) -> None:
+    for tower in (config.image, config.text):
+        fixed = TowerConfig(tower.width, tower.layers, tower.heads, 4 * tower.width)
+        if odd := [key for key, value in vars(fixed).items() if getattr(tower, key) != value]:
+            raise UnfitError(f"its towers have the {odd[0]} {getattr(fixed, odd[0])}, not {getattr(tower, odd[0])}")
+    for side, layers in (("video", config.video_adapter), ("text", config.text_adapter)):
+        for name in ("kernel", "bias"):
+            hidden = [weights[f"{side}_adapter/linear_{i}/{name}"] for i in range(layers - 1)]
+            if not all(np.array_equal(other, hidden[0]) for other in hidden):
+                raise UnfitError(f"the first {layers - 1} of {layers} {side} adapter layers would share one matrix")
+
+
+def _for_minecraft(config: Clip4mcConfig, weights: Weights) -> Weights:
+    """The patches' projection has no bias, so their positions take the constant."""
+    (mean_C, std_C), (their_mean_C, their_std_C) = (
+        np.array(MEAN_AND_STD[n]) for n in (config.normalisation, "minecraft")
+    )
+    kernel_PPCD, positions_LD = weights[_KERNEL], weights[POSITIONS].copy()
+    positions_LD[1:] += np.einsum("pqcd,c->d", kernel_PPCD, (their_mean_C - mean_C) / std_C)
+    kernel_PPCD = (kernel_PPCD * (their_std_C / std_C)[:, None]).astype(np.float32)
+    return weights | {_KERNEL: kernel_PPCD, POSITIONS: positions_LD}
+
+
+def _describe(config: Clip4mcConfig, card: ModelCard, names: Collection[str]) -> Documents:
+    if config.frames != USUAL_FRAMES:
+        log.warning(f"This model reads {config.frames} frames of a clip. The original's loader takes {USUAL_FRAMES}.")
+    if config.normalisation != "minecraft":
+        log.warning("This model normalises pixels as CLIP does. Give the original the config.yaml beside the weights.")
+    towers = {key: value for key, value in clip_json(config).items() if key.endswith("_config")}
+    ours = {CONFIG: towers | {"image_size": list(config.image_size), "frames": config.frames}}
+    return ours | ({"config.yaml": _their_config(config)} if NATIVE.towers.first in names else {})
+
+
+def _their_config(config: Clip4mcConfig) -> dict[str, Any]:
+    """The sections that the original reads."""
+    width, (mean, std) = config.embed_width, MEAN_AND_STD[config.normalisation]
+
+    def sizes(tower: TowerConfig) -> dict[str, int]:
+        return {"width": tower.width, "layers": tower.layers, "heads": tower.heads}
+
+    pictures = {"pretrained_resolution": 224, "image_resolution": list(config.image_size), "patch_size": config.patch}
+    words = {"context_length": config.positions, "vocab_size": config.vocab_size}
+    stated: dict[str, Any] = {
+        "data_config": {"image_size": list(config.image_size), "image_mean": list(mean), "image_std": list(std)},
+        "vit_config": pictures | sizes(config.image) | {"output_dim": width},
+        "gpt_config": words | sizes(config.text) | {"embed_dim": width},
+        "video_adapter_config": {"adapter_layers": config.video_adapter, "feature_dim": width},
+        "text_adapter_config": {"adapter_layers": config.text_adapter, "feature_dim": width},
+    }
+    if own := config.temporal:
+        stated["temporal_encoder_config"] = {
+            **{"input_dim": width, "embed_dim": None, "depth": own.layers, "num_heads": own.heads},
+            **{"max_seq_len": own.positions, "ff_glu": True, "ff_swish": True},
+            **{"attn_one_kv_head": False, "rel_pos_bias": False},
+        }
+    return stated
+
+
+def _trunks(config: Clip4mcConfig) -> list[Trunk]:
+    clip = ClipConfig(**{field.name: getattr(config, field.name) for field in dataclasses.fields(ClipConfig)})
+    mean, std = MEAN_AND_STD[config.normalisation]
+    preprocessor = preprocessor_json(clip) | {"image_mean": mean, "image_std": std}
+    return [Trunk(CLIP_EXPORTER, clip, CLIP_PARTS, documents={PREPROCESSOR: preprocessor})]
+
+
+CLIP4MC_EXPORTER = Exporter(CLIP4MC, _write, _describe, _trunks, ("mineclip",))

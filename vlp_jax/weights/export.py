@@ -1,0 +1,161 @@
+"""From one of our models to the original's files, by the key tables that import uses."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import yaml
+
+from vlp_jax import files
+from vlp_jax.console import log
+from vlp_jax.data.regions import ORIGINAL_DETECTOR
+from vlp_jax.errors import UserError, closest, some
+from vlp_jax.models.parameters import initialise, parts_of, shapes_of
+from vlp_jax.weights.companion import COMPANION, write_companion
+from vlp_jax.weights.convert import Kind, warn_of_assumed_heads
+from vlp_jax.weights.folder import Model, ModelCard
+from vlp_jax.weights.sources import modern_name
+from vlp_jax.weights.tables import Table, Weights, export_tensors
+from vlp_jax.weights.torch_writing import write_safetensors, write_saved
+
+SAFETENSORS, SAVED, CONFIG = "model.safetensors", "pytorch_model.bin", "config.json"
+TRANSFORMERS = "transformers"  # the layout that every kind has
+
+Documents = dict[str, Any]  # by file name; the ending tells JSON, YAML and `torch.save` apart
+
+
+class UnfitError(Exception):
+    """The original's network cannot compute what this model does. Says why, as a clause."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Writing:
+    """What a kind makes of a model: one that computes the same, from the original's parameters alone."""
+
+    config: Any
+    weights: Weights
+    table: Table
+    buffers: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)  # by the original's names
+    wrapper: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Trunk:
+    """A BERT, BART or CLIP inside a model."""
+
+    exporter: "Exporter"
+    config: Any
+    parts: tuple[str, ...] = ("trunk/",)  # the beginnings of its paths
+    within: str = ""  # what the whole model's paths have before those
+    theirs: str = ""  # what tells its names from another trunk's, in a file that has two
+    documents: Documents = dataclasses.field(default_factory=dict)
+
+    def weights(self, whole: Weights) -> Weights:
+        paths = (path for path in shapes_of(self.exporter.kind.build(self.config)) if path.startswith(self.parts))
+        return {path: whole[self.within + path] for path in paths if self.within + path in whole}
+
+
+@dataclasses.dataclass(frozen=True)
+class Exporter:
+    kind: Kind
+    write: Callable[[Any, Weights, str | None], Writing]  # the last argument: one of `layouts`, or None for the usual
+    describe: Callable[[Any, ModelCard, Collection[str]], Documents]  # given the tensors' names. It may also warn.
+    trunks: Callable[[Any], Sequence[Trunk]]
+    layouts: tuple[str, ...] = ()
+
+
+def exporter_of(card: ModelCard, exporters: Sequence[Exporter]) -> Exporter:
+    return next(exporter for exporter in exporters if exporter.kind.name == card.kind)
+
+
+def made_up(kind: Kind, config: Any, whole: Any) -> Weights:
+    """New values for the parameters that only the `whole` config has: the original's strict load needs them."""
+    if config == whole:
+        return {}
+    own = shapes_of(kind.build(config))
+    fresh = jax.jit(lambda: {p: w for p, w in initialise(kind.build(whole), jax.random.key(0)).items() if p not in own})
+    if added := jax.device_get(fresh()):
+        log.warning(
+            f"The original always has {some(parts_of(added))}, which this model lacks. It is written untrained."
+        )
+    return added
+
+
+def export_to_folder(name: str, model: Model, out: Path, exporters: Sequence[Exporter], layout: str | None) -> None:
+    files.require_vacant(out)
+    exporter, card, extra = exporter_of(model.card, exporters), model.card, {}
+    config, origin = exporter.kind.config_of(card), None if layout else model.origin
+    if layout and layout not in (offered := (TRANSFORMERS, *exporter.layouts)):
+        raise UserError(f"--layout {layout} does not fit {name}, of the kind {card.kind}. {closest(layout, offered)}")
+    if layout == TRANSFORMERS:
+        trunk = exporter.trunks(config)[0]
+        card = dataclasses.replace(card, kind=trunk.exporter.kind.name, features=None)
+        model, extra = Model(card, trunk.weights(model.weights)), trunk.documents
+        exporter, config, layout = trunk.exporter, trunk.config, None
+
+    if origin:
+        tensors, wrapper = origin.tensors(model.weights), origin.record.wrapper
+    else:
+        writing = _writing(name, exporter, config, model.weights, layout)
+        tensors, wrapper, config = _tensors(name, writing), writing.wrapper, writing.config
+    card = dataclasses.replace(card, config=dataclasses.asdict(config))
+    documents = exporter.describe(config, card, set(map(modern_name, tensors))) | extra
+    if origin and CONFIG in documents:  # The source's config also has what we do not read, such as its dropout.
+        documents[CONFIG] = origin.record.config | documents[CONFIG]
+    _warn(name, card)
+
+    with files.staged(out) as draft:
+        draft.mkdir()
+        write_safetensors(draft / SAFETENSORS, tensors, {"format": "pt"})
+        write_saved(draft / SAVED, {wrapper: tensors} if wrapper else tensors)
+        for file, content in documents.items():
+            _write_document(draft / file, content)
+        if card.tokenizer:
+            card.tokenizer.save(draft)
+        write_companion(draft, card, tensors)
+    log.info(f"{name}: {len(tensors)} tensors of the kind {card.kind}" + (", as its source had them" if origin else ""))
+    log.info(f"Wrote {out}: {', '.join(sorted(path.name for path in out.iterdir()))}")
+
+
+def _writing(name: str, exporter: Exporter, config: Any, weights: Weights, layout: str | None) -> Writing:
+    try:
+        return exporter.write(config, weights, layout)
+    except UnfitError as error:
+        raise UserError(
+            f"The original cannot run {name}: {error}. Train it without that, or export its trunk alone with "
+            f"--layout {TRANSFORMERS}."
+        ) from error
+
+
+def _tensors(name: str, writing: Writing) -> dict[str, np.ndarray]:
+    weights, paths = writing.weights, {entry.ours for entry in writing.table}
+    if unnamed := sorted(weights.keys() - paths):
+        raise UserError(f"The original has no place for {some(unnamed)} of {name}. Use the model with vlp_jax.")
+    if spoilt := [path for path, weight in weights.items() if not np.isfinite(weight).all()]:
+        raise UserError(f"{name} holds NaN or infinity in {some(spoilt)}. Export an earlier checkpoint of that run.")
+    if absent := parts_of(paths - weights.keys()):
+        log.warning(f"{name} has no {some(absent, 12)}, so neither have the files.")
+    return export_tensors(weights, [entry for entry in writing.table if entry.ours in weights]) | dict(writing.buffers)
+
+
+def _warn(name: str, card: ModelCard) -> None:
+    warn_of_assumed_heads(name, card)
+    if card.tokenizer is None:
+        log.warning(f"{name} has no tokeniser, so none is written.")
+    if card.features and card.features.kind != ORIGINAL_DETECTOR:
+        log.warning(
+            f"{name} reads features from {card.features}, {card.features.width} wide, and not the original's "
+            f"{ORIGINAL_DETECTOR}. Give it the same there. {COMPANION} says how they were made."
+        )
+
+
+def _write_document(path: Path, content: Any) -> None:
+    if path.suffix == ".json":
+        files.write_json(path, content)
+    elif path.suffix == ".yaml":
+        files.write_text(path, yaml.safe_dump(content, sort_keys=False))
+    else:
+        write_saved(path, content)
