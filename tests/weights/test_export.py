@@ -162,7 +162,11 @@ def test_tied_copies_that_disagree_go_back_as_they_were(golden, export, tmp_path
 
 @pytest.mark.parametrize("recipe", sorted(RECIPES.keys() - {"pretrain", "retrieval"}))
 def test_export_then_import_gives_the_same_model(recipe, tiny_model, export):
-    plain = {"oscar": {"model.standardise_features": False}, "affection": {"model.variant": "compose-masked"}}
+    plain = {
+        "oscar": {"model.standardise_features": False},
+        "affection": {"model.variant": "compose-masked"},
+        "clip4mc": {"model.normalisation": "minecraft"},
+    }
     folder = tiny_model(recipe, plain.get(recipe.partition("_")[0], {}))
     model, out = load_model(folder, KINDS), export(folder)
     for file in FILES:
@@ -172,7 +176,7 @@ def test_export_then_import_gives_the_same_model(recipe, tiny_model, export):
 
     bare = as_the_original_reads(out)
     assert_same(bare.weights, model.weights)
-    unsaid = ("idle_heads", "max_regions", "seconds", "normalisation")
+    unsaid = ("idle_heads", "max_regions", "seconds")
     ours, theirs = ({k: v for k, v in described(m.card)[0]["config"].items() if k not in unsaid} for m in (model, bare))
     assert theirs == ours
 
@@ -186,7 +190,7 @@ def test_what_an_earlier_release_wrote_exports(export, tmp_path):
         model = load_model(str(tmp_path / "stored" / name), KINDS)
         again = load_model(str(export(tmp_path / "stored" / name, out=str(number))), KINDS)
         assert (again.card.features, again.card.tokenizer) == (model.card.features, model.card.tokenizer)
-        folded = ("trunk/regions/", "image/trunk/embeddings/", "mlm_head/bias", "idioms")
+        folded = ("trunk/regions/", "image/trunk/embeddings/", "mlm_head/bias", "idioms", "image/stem/")
         ours, theirs = ({p: w for p, w in m.weights.items() if not p.startswith(folded)} for m in (model, again))
         assert_same(theirs, ours)
 
@@ -209,6 +213,7 @@ def test_lightningdots_image_token_is_folded_and_its_cosine_is_told(tiny_model, 
     assert "Divide both towers' vectors by their lengths" in capsys.readouterr().err
     again = load_model(str(out), KINDS).card
     assert (again.config["score"], again.features) == ("cosine", model.card.features)
+    assert json.loads((out / "img_config.json").read_text())["output_hidden_states"] is False
 
     rng, slots = np.random.default_rng(0), np.arange(4)
     regions = {"features": rng.random((4, 20), "f4"), "geometry": rng.random((4, 7), "f4"), "is_region": slots > 0}
@@ -260,10 +265,15 @@ def test_a_calo_model_without_emotions_gets_that_head_untrained(checkpoint, expo
     assert_same(load_model(str(out), KINDS).weights, weights)
 
 
-def test_mineclips_layout_takes_its_own_normalisation(tiny_model, export):
-    folder = tiny_model("clip4mc", {"model.normalisation": "clip"})
-    model, out = load_model(folder, KINDS), export(folder, "--layout", "MineCLIP")
-    assert read_wrapped(out / FILES[1])[1] == "state_dict"
+@pytest.mark.parametrize(("flags", "adapter"), [([], 2), (["--layout", "MineCLIP"], 3)])
+def test_clips_normalisation_is_folded_into_minecrafts(flags, adapter, tiny_model, export):
+    folder = tiny_model("clip4mc", {"model.normalisation": "clip", "model.video_adapter_layers": adapter})
+    model, out = load_model(folder, KINDS), export(folder, *flags)
+    stated = yaml.safe_load((out / "config.yaml").read_text())
+    if flags:
+        assert (stated["pool_type"], stated["mlp_adapter_spec"]) == ("attn.d1.nh1.glusw", "v0-3.t0")
+    else:
+        assert stated["video_adapter_config"]["adapter_layers"] == 2
     frames = np.random.default_rng(0).integers(256, size=(1, 2, 8, 16, 3))
     assert_computes_the_same(model, as_the_original_reads(out), lambda module: module.frame_features(frames))
 

@@ -64,6 +64,12 @@ def test_a_corrupted_table_fails(name, golden, tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.torch
+def test_heads_that_contradict_a_transformers_config_fail(golden, tmp_path, capsys):
+    assert cli.main(["convert", str(golden / BART), str(tmp_path / "out"), "--verify", "--heads", "2"]) == 2
+    assert "other outputs here than in transformers" in capsys.readouterr().err
+
+
+@pytest.mark.torch
 def test_an_export_that_differs_from_the_file_fails(golden, tmp_path, monkeypatch, capsys):
     def wrong(weights, table, real=origin.export_tensors):
         return real(weights, table) | {"itm_output.bias": np.ones(2, np.float32)}

@@ -3,6 +3,7 @@
 A file's tensors reach `transformers` by the patterns below and not by the key tables, which they are to check.
 """
 
+import copy
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -43,10 +44,14 @@ _TEXT_NAMES = (
 _IN_BLOCKS = {".ln_": ".layer_norm", ".attn.": ".self_attn.", ".c_fc.": ".fc1.", ".c_proj.": ".fc2."}
 
 
-def built_from(trunk: Trunk, tensors: Tensors) -> Any:
-    """The trunk in `transformers`, with the tensors of a PyTorch file. Raises KeyError for one that it lacks."""
-    stated, state = _PAIRS[trunk.exporter.kind.name].adapted(trunk, tensors)
-    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**stated))
+def built_from(trunk: Trunk, tensors: Tensors, config: Mapping[str, Any]) -> Any:
+    """The trunk in `transformers`, with a file's tensors, and with its `config` or else our reading of the sizes.
+
+    Raises KeyError for a tensor that the file lacks, and RuntimeError for one of another shape.
+    """
+    ours, state = _PAIRS[trunk.exporter.kind.name].adapted(trunk, tensors)
+    stated = transformers.AutoConfig.for_model(**copy.deepcopy(config or ours))
+    model = transformers.AutoModel.from_config(stated, dtype=torch.float32)
     wanted = [name for name in model.state_dict() if name in state or not name.startswith("pooler.")]
     model.load_state_dict({name: torch.tensor(state[name]) for name in wanted}, strict=False)
     return model

@@ -75,13 +75,13 @@ def import_tensors(
 
 
 def export_tensors(weights: Mapping[str, np.ndarray], table: Table) -> dict[str, np.ndarray]:
-    """The inverse of `import_tensors`, tied copies included."""
-    parts: dict[str, dict[int, np.ndarray]] = {}
+    """The inverse of `import_tensors`. A tied tensor is one array under each of its names."""
+    parts: dict[tuple[str, ...], dict[int, np.ndarray]] = {}
     for entry in table:
         weight = np.transpose(weights[entry.ours], np.argsort(entry.axes)) if entry.axes else weights[entry.ours]
-        for name in (entry.theirs, *entry.copies):
-            parts.setdefault(name, {})[entry.part[0]] = weight
-    return {name: np.concatenate([p[i] for i in sorted(p)]) if len(p) > 1 else p[0] for name, p in parts.items()}
+        parts.setdefault((entry.theirs, *entry.copies), {})[entry.part[0]] = weight
+    whole = {names: np.concatenate([p[i] for i in sorted(p)]) if len(p) > 1 else p[0] for names, p in parts.items()}
+    return {name: tensor for names, tensor in whole.items() for name in names}
 
 
 def _convert(tensor: np.ndarray, entry: Entry, shape: tuple[int, ...], place: str) -> np.ndarray:

@@ -19,7 +19,7 @@ from vlp_jax.weights.tables import Weights
 from vlp_jax.weights.torch_writing import write_saved
 
 TOLERANCE = 1e-4  # of an output's largest value
-_REMEDY = "Nothing was written. Check --kind and the model's config; without --verify, it converts as it is."
+_REMEDY = "Nothing was written. Check --kind, --heads and the model's config; without --verify, it converts as it is."
 
 
 def require_bench() -> None:
@@ -34,12 +34,16 @@ def require_bench() -> None:
 
 
 def verify(name: str, model: Model, exporters: Sequence[Exporter]) -> None:
+    assert model.origin
     source, exporter = open_source(name), exporter_of(model.card, exporters)
     theirs = _as_torch_reads(source)
-    _check_round_trip(source.origin, model, theirs)
-    modern = {modern_name(key): tensor for key, tensor in theirs.items()}
+    _check_round_trip(source.origin, model.origin.tensors(model.weights), theirs)
+
+    modern, config = {modern_name(key): tensor for key, tensor in theirs.items()}, model.origin.record.config
+    if config.get("model_type") != model.card.kind:  # Only a plain BERT, BART or CLIP has a config for transformers.
+        config = {}
     for trunk in exporter.trunks(exporter.kind.config_of(model.card)):
-        _check_trunk(source.origin, trunk, model.weights, modern)
+        _check_trunk(source.origin, trunk, model.weights, modern, config)
 
 
 def _as_torch_reads(source: Source) -> dict[str, np.ndarray]:
@@ -68,10 +72,9 @@ def _arrays(state: Mapping[Any, Any]) -> dict[str, np.ndarray]:
     return {str(key): value.detach().float().numpy() for key, value in state.items() if torch.is_tensor(value)}
 
 
-def _check_round_trip(place: str, model: Model, theirs: Mapping[str, np.ndarray]) -> None:
-    assert model.origin
+def _check_round_trip(place: str, exported: Mapping[str, np.ndarray], theirs: Mapping[str, np.ndarray]) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        write_saved(Path(folder) / SAVED, model.origin.tensors(model.weights))
+        write_saved(Path(folder) / SAVED, exported)
         ours = _arrays(_load(Path(folder) / SAVED))
     same = {key for key in ours.keys() & theirs.keys() if np.array_equal(ours[key], theirs[key], equal_nan=True)}
     if unlike := sorted((ours.keys() | theirs.keys()) - same):
@@ -79,14 +82,19 @@ def _check_round_trip(place: str, model: Model, theirs: Mapping[str, np.ndarray]
     log.info(f"  verify: exported again and opened by torch.load, all {len(same)} tensors equal the file's")
 
 
-def _check_trunk(place: str, trunk: Trunk, weights: Weights, theirs: Mapping[str, np.ndarray]) -> None:
+def _check_trunk(
+    place: str, trunk: Trunk, weights: Weights, theirs: Mapping[str, np.ndarray], config: Mapping[str, Any]
+) -> None:
     from vlp_jax.weights import counterparts
 
     title = f"{trunk.within.replace('/', ' ')}{trunk.exporter.kind.name.upper()}"
     try:
-        counterpart = counterparts.built_from(trunk, theirs)
+        counterpart = counterparts.built_from(trunk, theirs, config)
     except KeyError as error:
         raise UserError(f"transformers finds no {error.args[0]} in the {title} of {place}. {_REMEDY}") from error
+    except (RuntimeError, ValueError) as error:
+        reason = " ".join(str(error).split())[:300]
+        raise UserError(f"transformers cannot load the {title} of {place} ({reason}). {_REMEDY}") from error
     found = counterparts.differences(trunk, weights, counterpart)
     shown = ", ".join(f"{output} {difference:.1e}" for output, difference in found.items())
     if not all(difference <= TOLERANCE for difference in found.values()):

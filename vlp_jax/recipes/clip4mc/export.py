@@ -22,22 +22,29 @@ _KERNEL = "image/stem/kernel"
 
 def _write(config: Clip4mcConfig, weights: Weights, layout: str | None) -> Writing:
     """Only MineCLIP has a model without a temporal encoder."""
-    _require_fit(config, weights)
-    if config.temporal and layout is None:
-        return Writing(config, weights, key_table(config))
-    if config.motion != "none":
+    _require_openai_towers(config)
+    native = config.temporal and layout is None
+    if native:
+        _require_shared_adapter_layers(config, weights)
+    elif config.motion != "none":
         raise UnfitError("MineCLIP has no motion branch")
     if config.normalisation != "minecraft":
         config, weights = dataclasses.replace(config, normalisation="minecraft"), _for_minecraft(config, weights)
-        log.info("Folded the pixels' mean and deviation into the first layer, since MineCLIP has its own.")
+        log.info("Folded the pixels' mean and deviation into the first layer, since the original has Minecraft's.")
+    if native:
+        return Writing(config, weights, key_table(config))
     return Writing(config, weights, key_table(config, MINECLIP), wrapper="state_dict")
 
 
-def _require_fit(config: Clip4mcConfig, weights: Weights) -> None:
+def _require_openai_towers(config: Clip4mcConfig) -> None:
     for tower in (config.image, config.text):
         fixed = TowerConfig(tower.width, tower.layers, tower.heads, 4 * tower.width)
         if odd := [key for key, value in vars(fixed).items() if getattr(tower, key) != value]:
             raise UnfitError(f"its towers have the {odd[0]} {getattr(fixed, odd[0])}, not {getattr(tower, odd[0])}")
+
+
+def _require_shared_adapter_layers(config: Clip4mcConfig, weights: Weights) -> None:
+    """CLIP4MC's adapter.py repeats one module for all layers but the last."""
     for side, layers in (("video", config.video_adapter), ("text", config.text_adapter)):
         for name in ("kernel", "bias"):
             hidden = [weights[f"{side}_adapter/linear_{i}/{name}"] for i in range(layers - 1)]
@@ -47,9 +54,8 @@ def _require_fit(config: Clip4mcConfig, weights: Weights) -> None:
 
 def _for_minecraft(config: Clip4mcConfig, weights: Weights) -> Weights:
     """The patches' projection has no bias, so their positions take the constant."""
-    (mean_C, std_C), (their_mean_C, their_std_C) = (
-        np.array(MEAN_AND_STD[n]) for n in (config.normalisation, "minecraft")
-    )
+    mean_C, std_C = np.array(MEAN_AND_STD[config.normalisation])
+    their_mean_C, their_std_C = np.array(MEAN_AND_STD["minecraft"])
     kernel_PPCD, positions_LD = weights[_KERNEL], weights[POSITIONS].copy()
     positions_LD[1:] += np.einsum("pqcd,c->d", kernel_PPCD, (their_mean_C - mean_C) / std_C)
     kernel_PPCD = (kernel_PPCD * (their_std_C / std_C)[:, None]).astype(np.float32)
@@ -59,36 +65,55 @@ def _for_minecraft(config: Clip4mcConfig, weights: Weights) -> Weights:
 def _describe(config: Clip4mcConfig, card: ModelCard, names: Collection[str]) -> Documents:
     if config.frames != USUAL_FRAMES:
         log.warning(f"This model reads {config.frames} frames of a clip. The original's loader takes {USUAL_FRAMES}.")
-    if config.normalisation != "minecraft":
-        log.warning("This model normalises pixels as CLIP does. Give the original the config.yaml beside the weights.")
+    if config.motion != "none":
+        log.warning("This model has a motion branch. Use the original's commit 428f5cc, not its last.")
     towers = {key: value for key, value in clip_json(config).items() if key.endswith("_config")}
-    ours = {CONFIG: towers | {"image_size": list(config.image_size), "frames": config.frames}}
-    return ours | ({"config.yaml": _their_config(config)} if NATIVE.towers.first in names else {})
+    return {
+        CONFIG: towers | {"image_size": list(config.image_size), "frames": config.frames},
+        "config.yaml": _sections(config) if NATIVE.towers.first in names else _mineclips_arguments(config),
+    }
 
 
-def _their_config(config: Clip4mcConfig) -> dict[str, Any]:
-    """The sections that the original reads."""
-    width, (mean, std) = config.embed_width, MEAN_AND_STD[config.normalisation]
+def _sections(config: Clip4mcConfig) -> dict[str, Any]:
+    """Those of CLIP4MC's config.yaml that describe the network."""
 
     def sizes(tower: TowerConfig) -> dict[str, int]:
         return {"width": tower.width, "layers": tower.layers, "heads": tower.heads}
 
+    width = config.embed_width
     pictures = {"pretrained_resolution": 224, "image_resolution": list(config.image_size), "patch_size": config.patch}
     words = {"context_length": config.positions, "vocab_size": config.vocab_size}
-    stated: dict[str, Any] = {
-        "data_config": {"image_size": list(config.image_size), "image_mean": list(mean), "image_std": list(std)},
+    sections: dict[str, Any] = {
         "vit_config": pictures | sizes(config.image) | {"output_dim": width},
         "gpt_config": words | sizes(config.text) | {"embed_dim": width},
         "video_adapter_config": {"adapter_layers": config.video_adapter, "feature_dim": width},
         "text_adapter_config": {"adapter_layers": config.text_adapter, "feature_dim": width},
     }
     if own := config.temporal:
-        stated["temporal_encoder_config"] = {
-            **{"input_dim": width, "embed_dim": None, "depth": own.layers, "num_heads": own.heads},
-            **{"max_seq_len": own.positions, "ff_glu": True, "ff_swish": True},
-            **{"attn_one_kv_head": False, "rel_pos_bias": False},
+        sections["temporal_encoder_config"] = {
+            "input_dim": width,
+            "embed_dim": None,
+            "depth": own.layers,
+            "num_heads": own.heads,
+            "max_seq_len": own.positions,
+            "ff_glu": True,
+            "ff_swish": True,
+            "attn_one_kv_head": False,
+            "rel_pos_bias": False,
         }
-    return stated
+    return sections
+
+
+def _mineclips_arguments(config: Clip4mcConfig) -> dict[str, Any]:
+    temporal = config.temporal
+    return {
+        "arch": "vit_base_p16",
+        "resolution": list(config.image_size),
+        "pool_type": f"attn.d{temporal.layers}.nh{temporal.heads}.glusw" if temporal else "avg",
+        "image_feature_dim": config.embed_width,
+        "hidden_dim": config.embed_width,
+        "mlp_adapter_spec": f"v0-{config.video_adapter}.t{config.text_adapter}",
+    }
 
 
 def _trunks(config: Clip4mcConfig) -> list[Trunk]:

@@ -60,7 +60,8 @@ def _describe(config: TwoTowerConfig, card: ModelCard, names: Collection[str]) -
         "cls_concat": "" if config.cls_concat == "none" else config.cls_concat,
         "max_bb": config.max_regions,
     }
-    return {CONFIG: bert_sizes(config.text), "img_config.json": bert_sizes(config.image), "hps.json": options}
+    image = bert_sizes(config.image) | {"output_hidden_states": False}  # which its image tower reads without a default
+    return {CONFIG: bert_sizes(config.text), "img_config.json": image, "hps.json": options}
 
 
 def _trunks(config: TwoTowerConfig) -> list[Trunk]:
