@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import yaml
 
+from tests.weights.cases import exhaustive
 from vlp_jax.catalogue import EXPORTERS, KINDS, RECIPES
 from vlp_jax.data.pickles import read_saved
 from vlp_jax.errors import UserError
@@ -17,6 +18,7 @@ from vlp_jax.models.parameters import variables
 from vlp_jax.recipes.affection.variants import VARIANTS
 from vlp_jax.train.loading import load_model
 from vlp_jax.weights.convert import Hints, convert, kind_named
+from vlp_jax.weights.export import export_to_folder
 from vlp_jax.weights.folder import read_model, save_model
 from vlp_jax.weights.torch_file import read_tensors, read_wrapped
 
@@ -103,28 +105,33 @@ def test_every_kind_and_every_golden_checkpoint_is_covered(golden):
 
 
 @pytest.mark.parametrize("name", [*USUAL, *OTHERS, *(pytest.param(name, marks=pytest.mark.slow) for name in RECORDED)])
-def test_import_then_export_is_exact(name, checkpoint, export, tmp_path, monkeypatch):
+def test_import_then_export_is_exact(name, checkpoint, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     source = checkpoint(name)
-    (tensors, wrapper), model = read_wrapped(source), load_model(str(source), KINDS)
+    tensors, wrapper = read_wrapped(source)
+    save_model(convert(str(source), KINDS, Hints()), tmp_path / "model")
+    model = read_model(tmp_path / "model")
     assert not [name for name in model.origin.unused if not name.endswith(CARRIED)]
-    save_model(model, tmp_path / "model")
-    out = export(tmp_path / "model")
+    export_to_folder(name, model, out := tmp_path / "out", EXPORTERS, None)
     for file in FILES:
         assert_same(read_tensors(out / file), tensors)
     assert read_wrapped(out / FILES[1])[1] == wrapper
 
-    again = load_model(str(out), KINDS)
-    assert described(again.card) == described(model.card)
-    assert_same(again.weights, model.weights)
     if name in USUAL:  # The table alone also gives it, as for a model that was trained.
-        (tmp_path / "model" / "origin.json").unlink()
-        found, found_wrapper = read_wrapped(export(tmp_path / "model", out="by_table") / FILES[1])
+        export_to_folder(name, dataclasses.replace(model, origin=None), out := tmp_path / "usual", EXPORTERS, None)
+        found, found_wrapper = read_wrapped(out / FILES[1])
         assert_same(found, {n: t.astype(np.float32) if t.dtype == np.float16 else t for n, t in tensors.items()})
         assert found_wrapper == wrapper
 
 
-@pytest.mark.parametrize("case", ["caption", "caption_2020", "retrieval"])
+@pytest.mark.parametrize("name", exhaustive(*USUAL, *OTHERS))
+def test_an_exported_checkpoint_imports_as_the_same_model(name, checkpoint, export):
+    model, again = (load_model(str(path), KINDS) for path in (checkpoint(name), export(checkpoint(name))))
+    assert described(again.card) == described(model.card)
+    assert_same(again.weights, model.weights)
+
+
+@pytest.mark.parametrize("case", ["caption", *exhaustive("caption_2020", "retrieval")])
 def test_oscars_config_and_flags_are_the_originals(case, golden, export):
     source = golden / "oscar" / case / "checkpoint-0-10"
     out = export(source)
@@ -160,7 +167,9 @@ def test_tied_copies_that_disagree_go_back_as_they_were(golden, export, tmp_path
     assert_same(read_tensors(export(tmp_path / "in.safetensors") / FILES[1]), tensors)
 
 
-@pytest.mark.parametrize("recipe", sorted(RECIPES.keys() - {"pretrain", "retrieval"}))
+@pytest.mark.parametrize(
+    "recipe", ["uniter_retrieval", *exhaustive(*sorted(RECIPES.keys() - {"pretrain", "retrieval", "uniter_retrieval"}))]
+)
 def test_export_then_import_gives_the_same_model(recipe, tiny_model, export):
     plain = {
         "oscar": {"model.standardise_features": False},
@@ -181,18 +190,20 @@ def test_export_then_import_gives_the_same_model(recipe, tiny_model, export):
     assert theirs == ours
 
 
-def test_what_an_earlier_release_wrote_exports(export, tmp_path):
+@pytest.mark.parametrize(
+    "name", ["run@2", *exhaustive("run", *(f"models/{kind}" for kind in ("mabsa", "uniter", "affection", "oscar")))]
+)
+def test_a_run_or_a_model_of_an_earlier_release_exports(name, export, tmp_path):
     with tarfile.open(Path(__file__).parents[1] / "stored" / "1.tar.xz") as archive:
         archive.extractall(tmp_path / "stored", filter="data")
-    names = json.loads((tmp_path / "stored" / "expected.json").read_text())["models"]
-    assert any("@" in name for name in names)
-    for number, name in enumerate(names):
-        model = load_model(str(tmp_path / "stored" / name), KINDS)
-        again = load_model(str(export(tmp_path / "stored" / name, out=str(number))), KINDS)
-        assert (again.card.features, again.card.tokenizer) == (model.card.features, model.card.tokenizer)
-        folded = ("trunk/regions/", "image/trunk/embeddings/", "mlm_head/bias", "idioms", "image/stem/")
-        ours, theirs = ({p: w for p, w in m.weights.items() if not p.startswith(folded)} for m in (model, again))
-        assert_same(theirs, ours)
+    model, again = (
+        load_model(str(path), KINDS) for path in (tmp_path / "stored" / name, export(tmp_path / "stored" / name))
+    )
+    assert model.step == {"run@2": 2, "run": 3}.get(name, 0)
+    assert (again.card.features, again.card.tokenizer) == (model.card.features, model.card.tokenizer)
+    folded = ("trunk/regions/", "image/trunk/embeddings/", "mlm_head/bias", "idioms")
+    ours, theirs = ({p: w for p, w in m.weights.items() if not p.startswith(folded)} for m in (model, again))
+    assert_same(theirs, ours)
 
 
 def test_oscars_standardisation_is_folded_into_the_projection(tiny_model, export, tmp_path):
@@ -205,6 +216,7 @@ def test_oscars_standardisation_is_folded_into_the_projection(tiny_model, export
     assert_computes_the_same(model, as_the_original_reads(out), lambda m: m.trunk.regions(features_TF, geometry_T7))
 
 
+@pytest.mark.slow
 def test_lightningdots_image_token_is_folded_and_its_cosine_is_told(tiny_model, export, capsys):
     folder = tiny_model("pretrain")
     model, out = load_model(folder, KINDS), export(folder)
@@ -227,6 +239,7 @@ def test_lightningdots_image_token_is_folded_and_its_cosine_is_told(tiny_model, 
     assert_computes_the_same(model, theirs, outputs)
 
 
+@pytest.mark.slow
 def test_a_text_only_mabsa_gets_the_originals_positions_and_parts(tiny_model, export, golden, capsys):
     folder = tiny_model("mabsa_finetune", {"text_only": True})
     model, out = load_model(folder, KINDS), export(folder)
@@ -244,6 +257,8 @@ def test_a_text_only_mabsa_gets_the_originals_positions_and_parts(tiny_model, ex
     assert_computes_the_same(model, theirs, encoded)
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_latent_idioms_get_the_rows_of_their_ids(tiny_model, export):
     folder = tiny_model("affection", {"model.variant": "max-pooling-masked-latent-idiom"})
     model, out = load_model(folder, KINDS), export(folder)
@@ -253,6 +268,8 @@ def test_latent_idioms_get_the_rows_of_their_ids(tiny_model, export):
     assert_computes_the_same(model, theirs, "probe")
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_calo_model_without_emotions_gets_that_head_untrained(checkpoint, export, tmp_path, capsys):
     source = checkpoint("affection/run-calo/ckpt/model_step_4.pt")
     model = load_model(str(source), KINDS)
@@ -265,7 +282,8 @@ def test_a_calo_model_without_emotions_gets_that_head_untrained(checkpoint, expo
     assert_same(load_model(str(out), KINDS).weights, weights)
 
 
-@pytest.mark.parametrize(("flags", "adapter"), [([], 2), (["--layout", "MineCLIP"], 3)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("flags", "adapter"), [([], 2), *exhaustive((["--layout", "MineCLIP"], 3))])
 def test_clips_normalisation_is_folded_into_minecrafts(flags, adapter, tiny_model, export):
     folder = tiny_model("clip4mc", {"model.normalisation": "clip", "model.video_adapter_layers": adapter})
     model, out = load_model(folder, KINDS), export(folder, *flags)
@@ -282,7 +300,7 @@ def test_clips_normalisation_is_folded_into_minecrafts(flags, adapter, tiny_mode
     ("source", "layout"),
     [
         ("lightningdot/checkpoints/uniter_bert_prefix.pt", "lightningdot"),
-        ("clip4mc/mineclip_official/attn.pth", "mineclip"),
+        *exhaustive(("clip4mc/mineclip_official/attn.pth", "mineclip")),
     ],
 )
 def test_a_named_layout_is_the_originals(source, layout, golden, export):
@@ -293,12 +311,14 @@ def test_a_named_layout_is_the_originals(source, layout, golden, export):
 @pytest.mark.parametrize(
     ("recipe", "overrides", "part", "flags", "reason"),
     [
-        ("clip4mc", {"model.video_adapter_layers": 3}, {}, [], "adapter layers would share one matrix"),
-        ("clip4mc", {}, {"text": {"activation": "gelu"}}, [], "the activation quick_gelu, not gelu"),
-        ("affection", {"model.variant": "compose-masked", "model.gate": True}, {}, [], "not among its 13 variants"),
         ("uniter_pretrain", {}, {"trunk": {"norm_eps": 1e-5}}, [], "the epsilon 1e-12, not 1e-05"),
-        ("oscar_caption", {}, {"trunk": {"activation": "quick_gelu"}}, [], "lacks the activation quick_gelu"),
-        ("oscar_caption", {}, {}, ["--layout", "mineclip"], "does not fit"),
+        *exhaustive(
+            ("clip4mc", {"model.video_adapter_layers": 3}, {}, [], "adapter layers would share one matrix"),
+            ("clip4mc", {}, {"text": {"activation": "gelu"}}, [], "the activation quick_gelu, not gelu"),
+            ("affection", {"model.variant": "compose-masked", "model.gate": True}, {}, [], "not among its 13 variants"),
+            ("oscar_caption", {}, {"trunk": {"activation": "quick_gelu"}}, [], "lacks the activation quick_gelu"),
+            ("oscar_caption", {}, {}, ["--layout", "mineclip"], "does not fit"),
+        ),
     ],
 )
 def test_what_the_original_cannot_run_is_refused(

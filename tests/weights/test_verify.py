@@ -4,6 +4,7 @@ import sys
 import numpy as np
 import pytest
 
+from tests.weights.cases import exhaustive
 from vlp_jax import catalogue, cli
 from vlp_jax.train.loading import load_model
 from vlp_jax.weights import bart, bert, clip, origin
@@ -12,7 +13,7 @@ from vlp_jax.weights.verify import TOLERANCE
 
 UNITER, BART = "uniter/checkpoints/model_step_10.pt", "mabsa/bart/model.safetensors"
 OPEN_CLIP, CLIP4MC = "clip4mc/clip_open_clip/epoch_1.pt", "clip4mc/model/pytorch_model.bin.0"
-QUICK = [UNITER, BART, OPEN_CLIP]
+TRUNKS = [UNITER, *exhaustive(BART, OPEN_CLIP)]
 REST = [
     "affection/run-calo/ckpt/model_step_4.pt",
     "clip4mc/clip_hf/model.safetensors",
@@ -41,7 +42,7 @@ def test_without_the_extra_it_says_so_first(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("name", QUICK + REST)
+@pytest.mark.parametrize("name", TRUNKS + exhaustive(*REST))
 def test_a_sound_conversion_passes(name, checkpoint, tmp_path, capsys):
     assert cli.main(["convert", str(checkpoint(name)), str(tmp_path / "out"), "--verify"]) == 0
     out = capsys.readouterr().out
@@ -51,7 +52,7 @@ def test_a_sound_conversion_passes(name, checkpoint, tmp_path, capsys):
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("name", QUICK)
+@pytest.mark.parametrize("name", TRUNKS)
 def test_a_corrupted_table_fails(name, golden, tmp_path, monkeypatch, capsys):
     """Such a table still gives the file back exactly."""
     for module in (bert, clip):
@@ -64,6 +65,8 @@ def test_a_corrupted_table_fails(name, golden, tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_heads_that_contradict_a_transformers_config_fail(golden, tmp_path, capsys):
     assert cli.main(["convert", str(golden / BART), str(tmp_path / "out"), "--verify", "--heads", "2"]) == 2
     assert "other outputs here than in transformers" in capsys.readouterr().err
@@ -85,9 +88,12 @@ def test_an_export_that_differs_from_the_file_fails(golden, tmp_path, monkeypatc
     [
         ("lightningdot/checkpoints/bert_gamma_beta.pt", []),
         (BART, []),
-        ("clip4mc/clip_hf/model.safetensors", []),
-        ("oscar_caption", []),
-        *((name, ["--layout", "transformers"]) for name in (OPEN_CLIP, "pretrain", "mabsa_finetune", "clip4mc")),
+        (OPEN_CLIP, ["--layout", "transformers"]),
+        *exhaustive(
+            ("clip4mc/clip_hf/model.safetensors", []),
+            ("oscar_caption", []),
+            *((name, ["--layout", "transformers"]) for name in ("pretrain", "mabsa_finetune", "clip4mc")),
+        ),
     ],
 )
 def test_an_exported_trunk_gives_our_outputs_in_transformers(name, flags, golden, tiny_model, export):
