@@ -49,7 +49,7 @@ OTHERS = [
     "mabsa/bart/model.safetensors",
 ]
 _RECORDINGS = (
-    *("affection/backbone", *(f"affection/{name}" for name in VARIANTS), "clip4mc/model", "clip4mc/motion_2023"),
+    *("affection/backbone", "clip4mc/model", "clip4mc/motion_2023"),
     *("lightningdot/finetune", "lightningdot/pretrain", "mabsa", "oscar/caption", "oscar/caption_2020"),
     *("oscar/retrieval", "uniter/pretrain", "uniter/retrieval"),
 )
@@ -57,6 +57,7 @@ RECORDED = [
     *(f"{folder}/weights.safetensors" for folder in _RECORDINGS),
     *("lightningdot/pretrain/weights_teacher.safetensors", "uniter/pretrain/weights_nce.safetensors"),
 ]
+OF_VARIANTS = [f"affection/{name}/weights.safetensors" for name in VARIANTS]
 # All that may pass through without being one of our parameters.
 CARRIED = (
     *("position_ids", "enlarged_candidates", "loss_fct.weight", "decoder.mapping", "decoder.causal_masks"),
@@ -101,10 +102,14 @@ def test_every_kind_and_every_golden_checkpoint_is_covered(golden):
     assert {exporter.kind for exporter in EXPORTERS} == set(KINDS)
     patterns = ("weights*.safetensors", "model.safetensors", "*.pt", "*.pth", "*.bin.*", "pytorch_model.bin")
     found = {str(path.relative_to(golden)) for pattern in patterns for path in golden.rglob(pattern)}
-    assert {name for name in found if "/data/" not in name and "/expected/" not in name} == {*USUAL, *OTHERS, *RECORDED}
+    checkpoints = {name for name in found if "/data/" not in name and "/expected/" not in name}
+    assert checkpoints == {*USUAL, *OTHERS, *RECORDED, *OF_VARIANTS}
 
 
-@pytest.mark.parametrize("name", [*USUAL, *OTHERS, *(pytest.param(name, marks=pytest.mark.slow) for name in RECORDED)])
+@pytest.mark.parametrize(
+    "name",
+    [*USUAL, *OTHERS, *(pytest.param(name, marks=pytest.mark.slow) for name in RECORDED), *exhaustive(*OF_VARIANTS)],
+)
 def test_import_then_export_is_exact(name, checkpoint, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     source = checkpoint(name)
@@ -282,8 +287,7 @@ def test_a_calo_model_without_emotions_gets_that_head_untrained(checkpoint, expo
     assert_same(load_model(str(out), KINDS).weights, weights)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("flags", "adapter"), [([], 2), *exhaustive((["--layout", "MineCLIP"], 3))])
+@pytest.mark.parametrize(("flags", "adapter"), exhaustive(([], 2), (["--layout", "MineCLIP"], 3)))
 def test_clips_normalisation_is_folded_into_minecrafts(flags, adapter, tiny_model, export):
     folder = tiny_model("clip4mc", {"model.normalisation": "clip", "model.video_adapter_layers": adapter})
     model, out = load_model(folder, KINDS), export(folder, *flags)

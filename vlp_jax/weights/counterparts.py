@@ -98,7 +98,7 @@ def _their_bert(model: Any, ids_BL: Any) -> Outputs:
 
 
 def _adapted_bart(trunk: Trunk, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
-    state = {}
+    state: dict[str, np.ndarray] = {}
     for stack in ("encoder", "decoder"):
         below = _below(tensors, "embed_positions.weight", f"{stack}.embed_positions")
         state |= {f"{stack}.{name}": tensor for name, tensor in below.items()}
@@ -133,7 +133,7 @@ def _adapted_clip(trunk: Trunk, tensors: Tensors) -> tuple[dict[str, Any], Tenso
 
 
 def _renamed(tower: Tensors, names: tuple[tuple[str, str], ...]) -> dict[str, np.ndarray]:
-    state = {}
+    state: dict[str, np.ndarray] = {}
     for name, tensor in tower.items():
         if renamed := next((new + name[found.end() :] for old, new in names if (found := re.match(old, name))), None):
             for old, new in _IN_BLOCKS.items():
