@@ -5,11 +5,12 @@ import sys
 from collections.abc import Sequence
 
 from vlp_jax import __version__, console
-from vlp_jax.cli import convert, index, migrate, predict, prepare, report, search
+from vlp_jax.cli import convert, export, index, migrate, predict, prepare, report, search
 
 _COMMANDS = {
     "prepare": prepare,
     "convert": convert,
+    "export": export,
     "index": index,
     "search": search,
     "predict": predict,

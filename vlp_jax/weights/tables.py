@@ -1,7 +1,7 @@
 """Key tables: which PyTorch tensor each of our parameters is. One table per model serves both directions."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 import numpy as np
 
@@ -17,6 +17,10 @@ class Entry:
     axes: tuple[int, ...] | None = None  # ours = theirs.transpose(axes)
     copies: tuple[str, ...] = ()  # other names of a tied tensor; as in the originals, a copy wins if they disagree
     part: tuple[int, int] = (0, 1)  # which of how many equal parts of theirs it is, along the first axis
+
+    def names_in(self, tensors: Container[str]) -> list[str]:
+        """The one that wins comes first."""
+        return [name for name in (*self.copies, self.theirs) if name in tensors]
 
 
 Table = list[Entry]
@@ -57,7 +61,7 @@ def import_tensors(
 
     `optional` lists path prefixes of parts that a file may lack, but only as a whole.
     """
-    names = {e.ours: next((name for name in (*e.copies, e.theirs) if name in tensors), None) for e in table}
+    names = {e.ours: next(iter(e.names_in(tensors)), None) for e in table}
     lacking = tuple(part for part in optional if not any(n for path, n in names.items() if path.startswith(part)))
     missing = list({e.theirs: None for e in table if names[e.ours] is None and not e.ours.startswith(lacking)})
     if missing:
@@ -71,13 +75,13 @@ def import_tensors(
 
 
 def export_tensors(weights: Mapping[str, np.ndarray], table: Table) -> dict[str, np.ndarray]:
-    """The inverse of `import_tensors`, tied copies included."""
-    parts: dict[str, dict[int, np.ndarray]] = {}
+    """The inverse of `import_tensors`. A tied tensor is one array under each of its names."""
+    parts: dict[tuple[str, ...], dict[int, np.ndarray]] = {}
     for entry in table:
         weight = np.transpose(weights[entry.ours], np.argsort(entry.axes)) if entry.axes else weights[entry.ours]
-        for name in (entry.theirs, *entry.copies):
-            parts.setdefault(name, {})[entry.part[0]] = weight
-    return {name: np.concatenate([p[i] for i in sorted(p)]) if len(p) > 1 else p[0] for name, p in parts.items()}
+        parts.setdefault((entry.theirs, *entry.copies), {})[entry.part[0]] = weight
+    whole = {names: np.concatenate([p[i] for i in sorted(p)]) if len(p) > 1 else p[0] for names, p in parts.items()}
+    return {name: tensor for names, tensor in whole.items() for name in names}
 
 
 def _convert(tensor: np.ndarray, entry: Entry, shape: tuple[int, ...], place: str) -> np.ndarray:
