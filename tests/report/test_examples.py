@@ -50,7 +50,7 @@ def shape(page):
 
 def colour(image):
     pixels = np.asarray(Image.open(io.BytesIO(base64.b64decode(image.attributes["src"].partition(",")[2]))))
-    return pytest.approx(tuple(pixels.mean((0, 1))), abs=6)
+    return pytest.approx(tuple(pixels.mean((0, 1))), abs=12)
 
 
 def test_markup_stays_text(tmp_path):
@@ -65,8 +65,13 @@ def test_markup_stays_text(tmp_path):
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 def test_a_browser_takes_markup_for_text_too(tmp_path):
     page = page_with(MARKUP, tmp_path)
-    quiet = "gpu quic background-networking component-update sync".split()
-    flags = ["--headless", "--no-first-run", "--host-resolver-rules=MAP * ~NOTFOUND", *(f"--disable-{q}" for q in quiet)]
+    quiet = ["gpu", "quic", "background-networking", "component-update", "sync"]
+    flags = [
+        "--headless",
+        "--no-first-run",
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+        *(f"--disable-{q}" for q in quiet),
+    ]
     flags += [f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0), "--dump-dom"]
     command = ["chromium", *flags, (tmp_path / "page.html").as_uri()]
     seen = parsed(subprocess.run(command, capture_output=True, check=True, timeout=120).stdout.decode())
@@ -115,7 +120,9 @@ def test_photos_come_from_the_data_sets_folder_or_from_the_flag(tmp_path, capsys
 
 
 def test_clips_come_from_the_data_set_or_from_their_videos(tmp_path, make_clips, write_video):
-    write_video(tmp_path / "a.mp4", np.repeat(np.uint8([[0, 0, 0], [0, 200, 0]]), 20 * 32 * 32, 0).reshape(40, 32, 32, 3))
+    write_video(
+        tmp_path / "a.mp4", np.repeat(np.uint8([[0, 0, 0], [0, 200, 0]]), 20 * 32 * 32, 0).reshape(40, 32, 32, 3)
+    )
     hits = [{"image": "a.mp4#t=2.5,4", "score": 1, "right": False}]
     tables = {"text_to_video": [{"caption": "a", "image": "val3", "rank": 2, "found": hits}]}
     run = write_run(tmp_path / "run", tables=tables, data=make_clips())

@@ -26,8 +26,8 @@ def table_of(path):
 def test_one_run(tmp_path, out):
     page = report(out, write_run(tmp_path / "run"))
     facts = {name.text: value.text for name, value in zip(page.all("dt"), page.all("dd"), strict=True)}
-    assert facts == {"val acc": "20.0", "steps": "30", "best at step": "20", "examples/s": "118"}
-    assert page.section("scores").rows() == {"": ["val"], "after step": ["30"], "acc": ["20.0"], "chance": ["1.00"]}
+    assert facts == {"val acc": "20.00", "steps": "30", "best at step": "20", "examples/s": "118"}
+    assert page.section("scores").rows() == {"": ["val"], "after step": ["30"], "acc": ["20.00"], "chance": ["1.000"]}
     assert {name: [*page.section(name).charts()] for name in ("evaluation", "objectives", "throughput")} == {
         "evaluation": ["val/acc"],
         "objectives": ["itm/main/loss"],
@@ -43,7 +43,7 @@ def test_seeds_share_a_column_and_the_csv_has_their_mean_and_deviation(tmp_path,
         write_run(tmp_path / "runs" / f"s{seed}", (1, 2, score), seed=seed, log_every=1 + seed)
     write_run(tmp_path / "runs" / "t", (1, 2, 5), seed=7, log_every=1, optimizer={"learning_rate": 0.5})
     page = report(out, tmp_path / "runs", "--csv", tmp_path / "t.csv")
-    assert page.section("scores").rows()["acc"] == ["30.0 ± 26.5", "5.00"]
+    assert page.section("scores").rows()["acc"] == ["30.00 ± 26.46", "5.000"]
     differences = page.section("settings").all("table")[0].rows()
     assert differences == {
         "": ["s0, s1, s23 seeds", "t"],
@@ -67,9 +67,9 @@ def test_seeds_share_a_column_and_the_csv_has_their_mean_and_deviation(tmp_path,
     ("second", "cells"),
     [
         ({"seed": 1, "scores": (1, 2, None)}, ["NaN"]),
-        ({"seed": 1, "scores": (1, 2)}, ["20.0", "2.00"]),
-        ({"seed": 0, "scores": (1, 2, 3)}, ["20.0", "3.00"]),
-        ({"seed": 1, "scores": (1, 2, 3), "init": "other"}, ["20.0", "3.00"]),
+        ({"seed": 1, "scores": (1, 2)}, ["20.00", "2.000"]),
+        ({"seed": 0, "scores": (1, 2, 3)}, ["20.00", "3.000"]),
+        ({"seed": 1, "scores": (1, 2, 3), "init": "other"}, ["20.00", "3.000"]),
     ],
     ids=["diverged", "unfinished", "same seed", "another setting"],
 )
@@ -115,7 +115,7 @@ def test_an_absent_or_damaged_file_costs_only_its_own_part(tmp_path, out, capsys
     path = write_run(tmp_path / "run") / name
     path.unlink() if contents is None else path.write_bytes(contents)
     page = report(out, tmp_path / "run", write_run(tmp_path / "whole", (1, 2, 77), seed=1, init="x"))
-    assert "77.0" in page.section("scores").text
+    assert "77.00" in page.section("scores").text
     assert len(page.charts()["itm/main/loss"].all(".series")) == 1 + (name != "metrics.jsonl")
     if contents and not contents.endswith(b"}}\n"):
         assert str(path) in capsys.readouterr().err and str(path) in page.all(".problem")[0].text
@@ -127,7 +127,7 @@ def test_a_run_without_eval_info_takes_its_metric_from_a_checkpoint(tmp_path, ou
     (write_run(tmp_path / "run") / "eval_info.json").unlink()
     (saved := tmp_path / "run" / "checkpoints" / "30").mkdir(parents=True)
     seals.seal(saved, {"best": {"criterion": "highest acc on val"}})
-    assert report(out, tmp_path / "run").section("scores").all("tr.main")[0].text == "acc20.0"
+    assert report(out, tmp_path / "run").section("scores").all("tr.main")[0].text == "acc20.00"
 
 
 @pytest.mark.parametrize(

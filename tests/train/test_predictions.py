@@ -25,7 +25,8 @@ def run(tiny_run):
 
 @pytest.fixture(scope="module")
 def original(run, tmp_path_factory):
-    assert run(folder := tmp_path_factory.mktemp("run")) == 0
+    folder = tmp_path_factory.mktemp("run")
+    assert run(folder) == 0
     return folder
 
 
