@@ -46,7 +46,7 @@ class _Axis:
 
     def ticks(self, least: float = 0) -> dict[float, str]:
         """Round values, no closer than `least`, and their labels."""
-        rough = max((self.high - self.low) / 5, least, self.logarithmic)
+        rough = max((self.high - self.low) / 6, least, self.logarithmic)
         unit = 10.0 ** math.floor(math.log10(rough))
         gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
         places = [gap * n for n in range(math.ceil(self.low / gap - 1e-9), math.floor(self.high / gap + 1e-9) + 1)]
@@ -125,7 +125,7 @@ def _path(xs: Iterable[float], ys: Iterable[float]) -> str:
 
 def _short(value: float) -> str:
     size = abs(value)
-    if 0 < size < 0.001 or size >= 1e9:
+    if 0 < size < 1e-4 or size >= 1e9:
         digits, power = f"{value:.3e}".split("e")
         return f"{float(digits):g}e{int(power)}"
     unit, suffix = (1e6, "M") if size >= 1e6 else (1e3, "k") if size >= 1e3 else (1, "")

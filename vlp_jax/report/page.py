@@ -47,7 +47,7 @@ def _scores(groups: Sequence[Group]) -> list[Html]:
         return []
     repeats = "Runs that differ only by seed share a column: mean ± standard deviation. "
     link = tag("a", "Save as CSV", href=data_url("text/csv", as_csv(groups).encode()), download="scores.csv")
-    return [tag("p.note", repeats * any(len(group.runs) > 1 for group in groups), link), *found]
+    return [tag("p.note", repeats * any(len(group.runs) > 1 for group in groups), link), tag("div.tables", found)]
 
 
 def _examples(groups: Sequence[Group], images: Path | None) -> list[Html]:

@@ -1,5 +1,7 @@
 """The runs' states, scores and settings."""
 
+import collections
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -61,7 +63,7 @@ def _score_table(groups: Sequence[Group], named: bool) -> Html:
     columns = [(group, split) for group in groups for split in group.splits]
     runs = [run for group in groups for run in group.runs]
     main = {run.metric for run in runs}
-    metrics = distinct(metric for run in runs for own in run.scores.values() for metric in own)
+    holders = collections.Counter(metric for run in runs for metric in distinct(itertools.chain(*run.scores.values())))
 
     def origin(label: str, text: Callable[[Evaluation], str | None], least: int) -> Content:
         """A row, if at least so many different things can be said."""
@@ -82,7 +84,7 @@ def _score_table(groups: Sequence[Group], named: bool) -> Html:
         origin("after step", lambda one: str(one.step or ""), 1),
         (
             _row(metric, (_score(group, split, metric) for group, split in columns), "main" * (metric in main))
-            for metric in sorted(metrics, key=lambda metric: metric not in main)
+            for metric in sorted(holders, key=lambda metric: (metric not in main, -holders[metric]))
         ),
     )
     return _table(head, body)
