@@ -64,7 +64,7 @@ def test_a_sample_all_or_none(run, finished):
     assert run(finished, {"keep.predictions": "all", "final_splits": "test"}) == 0
     assert_predictions_give_the_scores(finished)
     whole = rows_of(finished, "val", "idioms")
-    assert len(whole) > 24 and sample == [whole[place * len(whole) // 24] for place in range(24)]
+    assert len(whole) > len(sample) == 24 and sample == [row for row in whole if row in sample] != whole[:24]
     assert run(finished, {"keep.predictions": "none"}, "eval") == 0
     assert [path.name for path in finished.glob("predictions/*.jsonl")] == ["test.idioms.jsonl"]
 

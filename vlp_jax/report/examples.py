@@ -1,6 +1,7 @@
 """A few of the predictions that a run's latest evaluation saved."""
 
 import json
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ def examples(run: Run, images: Path | None) -> list[Html]:
     album = Album(evaluation.data, split, images)
     for table, saved in evaluation.predictions.items():
         path, picture = run.folder / names.predictions_file(split, table), _finder(album, "video" in table)
-        if "." not in table and (rows := _spread_rows(run, path, saved.rows)):
+        if "." not in table and (rows := _some_rows(run, path, saved.rows)):
             title = f"{table.replace('_', ' ')}: {len(rows)} of {saved.examples:,} in {split}"
             title += f", after step {evaluation.step:,}" if evaluation.step else ""
             cards = tag("div.examples", (_card(row, picture) for row in rows))
@@ -43,8 +44,8 @@ def _finder(album: Album, clips: bool) -> Picture:
     return lambda name: album.picture(name, clips)
 
 
-def _spread_rows(run: Run, path: Path, count: int) -> list[Any]:
-    wanted = {place * count // _SHOWN for place in range(_SHOWN)}
+def _some_rows(run: Run, path: Path, count: int) -> list[Any]:
+    wanted = set(random.Random(0).sample(range(count), min(count, _SHOWN)))
     try:
         with path.open("rb") as file:
             return [json.loads(line) for place, line in enumerate(file) if place in wanted]
@@ -95,9 +96,9 @@ def _ranking(row: Row, picture: Picture) -> Html:
         tag(
             f"figure.{'right' * hit['right']}",
             picture(hit["image"]),
-            tag("figcaption.note", f"{place}. {_score(hit['score'])}", f" {_RIGHT}" * hit["right"]),
+            tag("figcaption.note", f"{_RIGHT} " * hit["right"], _score(hit["score"])),
         )
-        for place, hit in enumerate(found, 1)
+        for hit in found
     )
     return tag("article.example.strip", tag("p", _text(row["caption"]), " ", verdict), tag("div", own, hits))
 
@@ -161,18 +162,21 @@ def _branch(tree: Any) -> Html:
 
 
 def _guesses(row: Row, picture: Picture) -> Html:
+    def named(answer: str | int) -> Content:
+        return tag("q", _text(answer)) if isinstance(answer, str) else f"class {answer}"
+
     def chip(target: Row) -> Html:
         more = (f" {k} {_score(v) if isinstance(v, float) else v}" for k, v in target.items() if k in _DETAILS)
         if "label" not in target:
             return _chip(target["right"], more) if "right" in target else tag("span.chip", more)
-        right, said = target["label"] == target["predicted"], _text(target["predicted"])
-        return _chip(right, said, None if right else [", not ", _text(target["label"])], tag("small", more))
+        right, said = target["label"] == target["predicted"], named(target["predicted"])
+        return _chip(right, said, None if right else [", not ", named(target["label"])], tag("small", more))
 
     targets = sorted(row["targets"], key=lambda target: target.get("label") == target.get("predicted"))
     hidden = sorted((target["word"], target["word"] + 1, "") for target in targets if "word" in target)
     return _example(
         picture(row["image"]) if row["image"] else None,
         tag("p", _marked(row["words"], hidden), dir="auto"),
-        tag("p", ([chip(target), " "] for target in targets[:_TARGETS])),
+        tag("p", ([chip(target), " "] for target in targets[:_TARGETS])) if targets else tag("p.note", "none masked"),
         tag("p.note", f"and {len(targets) - _TARGETS} more") if len(targets) > _TARGETS else None,
     )

@@ -92,5 +92,10 @@ def _stills(path: Path, span: Span) -> Image.Image:
 
 
 def _grid(pixels_4HWC: np.ndarray) -> Image.Image:
+    """Grey lines part the frames."""
     _, height, width, _ = pixels_4HWC.shape
-    return Image.fromarray(pixels_4HWC.reshape(2, 2, height, width, 3).swapaxes(1, 2).reshape(2 * height, 2 * width, 3))
+    gap = max(1, width // 64)
+    grid = Image.new("RGB", (2 * width + gap, 2 * height + gap), "grey")
+    for place, pixels_HWC in enumerate(pixels_4HWC):
+        grid.paste(Image.fromarray(pixels_HWC), (place % 2 * (width + gap), place // 2 * (height + gap)))
+    return grid

@@ -27,7 +27,7 @@ _START = re.compile(r"Training in .*|Resuming .* after step (\d+)\.")
 
 
 class Saved(pydantic.BaseModel):
-    rows: int
+    rows: int = pydantic.Field(ge=0, lt=2**53)
     examples: int
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import random
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -37,13 +38,14 @@ class Guesses:
 
 
 def save(path: Path, table: Table, whole: bool) -> int:
-    """Returns the number of rows. A sample is spread evenly, and so is the same in every evaluation of a split."""
-    count = table.examples if whole else min(SAMPLE, table.examples)
+    """Returns the number of rows. A sample is the same in every evaluation of a split."""
+    every = range(table.examples)
+    numbers = every if whole else sorted(random.Random(0).sample(every, min(SAMPLE, len(every))))
     # A name that is not Unicode gets the escape that JSON has for it.
     with files.staged(path) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
-        for place in range(count):
-            file.write(json.dumps(_plain(table.row(place * table.examples // count)), ensure_ascii=False) + "\n")
-    return count
+        for number in numbers:
+            file.write(json.dumps(_plain(table.row(number)), ensure_ascii=False) + "\n")
+    return len(numbers)
 
 
 def _plain(value: Any) -> Any:
