@@ -37,7 +37,7 @@ def finished(original, tmp_path):
 
 @pytest.fixture
 def wandb(monkeypatch):
-    module = mock.Mock(__spec__=importlib.machinery.ModuleSpec("wandb", None))
+    module = mock.Mock(__spec__=importlib.machinery.ModuleSpec("wandb", None, origin="mock"))
     monkeypatch.setitem(sys.modules, "wandb", module)
     for name in ("WANDB_RUN_ID", "WANDB_NAME"):
         monkeypatch.delenv(name, raising=False)
@@ -113,6 +113,8 @@ def test_a_fault_of_wandb_refuses_a_start_but_stops_no_training(run, wandb, fini
     wandb.init.side_effect, wandb.init.return_value.log.side_effect = None, BrokenPipeError()
     assert run(finished, more) == 0
     assert capsys.readouterr().err.count("Weights & Biases failed") == 1 and entries(finished)[-1]["step"] == 8
-    monkeypatch.setitem(sys.modules, "wandb", None)
-    assert run(finished, more, "check") == 2
-    assert "needs the wandb extra" in capsys.readouterr().err
+    wandb.__spec__.origin = None  # as of a folder named wandb
+    for absent in (wandb, None):
+        monkeypatch.setitem(sys.modules, "wandb", absent)
+        assert run(finished, more, "check") == 2
+        assert "needs the wandb extra" in capsys.readouterr().err

@@ -1,10 +1,10 @@
 """Copies a run's log entries to Weights & Biases, if `wandb_project` asks for that."""
 
 import contextlib
-import importlib.util
 import os
 import uuid
 from collections.abc import Iterator, Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,8 @@ from vlp_jax.train.settings import Settings
 
 
 def require_extra(settings: Settings) -> None:
-    """Only the first process needs it."""
-    if settings.wandb_project and not hosts.once(lambda: bool(importlib.util.find_spec("wandb"))):
+    """Only the first process needs it. A folder of W&B's logs can be imported too, but has no origin."""
+    if settings.wandb_project and not hosts.once(lambda: getattr(find_spec("wandb"), "origin", None)):
         raise UserError("config.wandb_project needs the wandb extra. Run pip install '.[wandb]'.")
 
 
@@ -40,7 +40,8 @@ class Tracker:
                 name=os.environ.get("WANDB_NAME") or folder.resolve().name,
                 dir=str(folder),
                 resume="allow",
-                settings=wandb.Settings(console="off"),  # It would wrap the streams that the progress bar swaps.
+                # It would wrap the streams that the progress bar swaps, and bury our closing scores under its own.
+                settings=wandb.Settings(console="off", quiet=True),
             )
             self._run.config.update(settings.model_dump(mode="json"), allow_val_change=True)
             # W&B drops entries that go back on its own count of steps, as those of a killed run's successor do.
