@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 
+from tests.train.predicted import assert_predictions_give_the_scores
 from vlp_jax.catalogue import KINDS, RECIPES
 from vlp_jax.data.planning import plan_packs
 from vlp_jax.data.streams import PackStream
@@ -118,3 +119,5 @@ def test_from_the_originals_checkpoint_and_mixed_stores_to_a_fine_tuned_ranker(t
     assert tiny_run("uniter_retrieval", tmp_path / "tuned", data | HARD | {"eval_candidates": 4}) == 0
     scores = json.loads((tmp_path / "tuned" / "eval.json").read_text())["train"]
     assert (scores["candidates/text_to_image_r5"], scores["candidates/chance_mean_recall"]) == (100, 75)
+    tables = [assert_predictions_give_the_scores(tmp_path / name) for name in ("pre", "zero", "tuned")]
+    assert tables == [{"itm", "all.mrm_nce"}, {"text_to_image", "image_to_text"}, {"text_to_image"}]

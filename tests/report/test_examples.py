@@ -119,6 +119,25 @@ def test_photos_come_from_the_data_sets_folder_or_from_the_flag(tmp_path, capsys
     assert len(report(out, run, "--images", tmp_path / "moved").all("img")) == 3
 
 
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("flickr30k_000000002216.npz", "2216.jpg"),
+        ("coco_val2014_000000391895.npz", "COCO_val2014_000000391895.jpg"),
+        ("391895", "train2014/COCO_train2014_000000391895.jpg"),
+        ("391895", "000000391895.jpg"),
+        ("dog.npz", "Dog.PNG"),
+    ],
+)
+def test_a_photo_is_found_by_the_name_that_an_original_gives_it(tmp_path, name, file):
+    (path := tmp_path / "photos" / file).parent.mkdir(parents=True)
+    Image.new("RGB", (9, 9)).save(path)
+    rows = [{"image": one, "caption": "a", "confidence": 1, "references": []} for one in (name, "my_2216.jpg")]
+    run = write_run(tmp_path / "run", tables={"captions": rows})
+    page = report(tmp_path / "a.html", run, "--images", tmp_path / "photos")
+    assert [image.attributes["alt"] for image in page.all("img")] == [name]
+
+
 def test_clips_come_from_the_data_set_or_from_their_videos(tmp_path, make_clips, write_video):
     write_video(
         tmp_path / "a.mp4", np.repeat(np.uint8([[0, 0, 0], [0, 200, 0]]), 20 * 32 * 32, 0).reshape(40, 32, 32, 3)

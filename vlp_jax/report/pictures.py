@@ -2,6 +2,8 @@
 
 import functools
 import io
+import itertools
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -42,9 +44,9 @@ class Album:
     def _picture(self, name: str, clip: bool) -> Html:
         if self._dataset and name in self._stored:
             return _embedded(name, functools.partial(self._stored_picture, self._dataset, self._stored[name]))
-        file = Span.of(name).video if clip else name
-        if folder := next((folder for folder in self._folders(clip) if folder.has(file)), None):
-            return of_file(folder.file(file), name, clip, _THUMBNAIL)
+        for folder, file in itertools.product(self._folders(clip), [Span.of(name).video] if clip else _files_of(name)):
+            if folder.has(file):
+                return of_file(folder.file(file), name, clip, _THUMBNAIL)
         self.missing.add(name)
         return tag("div.absent", name)
 
@@ -77,6 +79,16 @@ class Album:
         """The data set's own comes first, since the other is given for all runs of a report."""
         roots = (self._dataset.pictures if self._dataset else None, self._folder)
         return [ImageFolder(root, VIDEO_FILE if clip else IMAGE_FILE) for root in roots if root]
+
+
+def _files_of(name: str) -> list[str]:
+    """The originals name a photo by its number, or by its feature file: flickr30k_000000002216.npz is 2216.jpg."""
+    files = [name, name.removesuffix(".npz")]
+    if found := re.fullmatch(r"(\d{1,12})|\w+_(\d{12})\.npz", name):
+        number = int(found[1] or found[2])
+        coco = {part: f"COCO_{part}_{number:012d}" for part in ("val2014", "train2014")}
+        files += [str(number), *coco.values(), *map("/".join, coco.items())]
+    return files
 
 
 def _embedded(name: str, make: Callable[[], Image.Image]) -> Html:

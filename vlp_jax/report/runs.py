@@ -148,7 +148,7 @@ class Run:
 
 def read_runs(paths: Sequence[Path]) -> list[Run]:
     """A folder of workdirs stands for them all. As `runs/*` may name other things too, those are passed over."""
-    folders, others = {}, []
+    folders, others = dict[Path, Path](), list[str]()
     for path in map(Path.expanduser, paths):
         if not path.exists():
             stem = Path(str(path).rpartition("@")[0] or path)
