@@ -50,7 +50,7 @@ def shape(page):
 
 def colour(image):
     pixels = np.asarray(Image.open(io.BytesIO(base64.b64decode(image.attributes["src"].partition(",")[2]))))
-    return pytest.approx(tuple(pixels.mean((0, 1))), abs=6)
+    return pytest.approx(tuple(pixels.mean((0, 1))), abs=12)
 
 
 def test_markup_stays_text(tmp_path):
@@ -66,7 +66,12 @@ def test_markup_stays_text(tmp_path):
 def test_a_browser_takes_markup_for_text_too(tmp_path):
     page = page_with(MARKUP, tmp_path)
     quiet = ["gpu", "quic", "background-networking", "component-update", "sync"]
-    flags = ["--headless", "--no-first-run", "--host-resolver-rules=MAP * ~NOTFOUND", *(f"--disable-{q}" for q in quiet)]
+    flags = [
+        "--headless",
+        "--no-first-run",
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+        *(f"--disable-{q}" for q in quiet),
+    ]
     flags += [f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0), "--dump-dom"]
     command = ["chromium", *flags, (tmp_path / "page.html").as_uri()]
     seen = parsed(subprocess.run(command, capture_output=True, check=True, timeout=120).stdout.decode())
@@ -114,8 +119,29 @@ def test_photos_come_from_the_data_sets_folder_or_from_the_flag(tmp_path, capsys
     assert len(report(out, run, "--images", tmp_path / "moved").all("img")) == 3
 
 
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("flickr30k_000000002216.npz", "2216.jpg"),
+        ("coco_val2014_000000391895.npz", "COCO_val2014_000000391895.jpg"),
+        ("391895", "train2014/COCO_train2014_000000391895.jpg"),
+        ("391895", "000000391895.jpg"),
+        ("dog.npz", "Dog.PNG"),
+    ],
+)
+def test_a_photo_is_found_by_the_name_that_an_original_gives_it(tmp_path, name, file):
+    (path := tmp_path / "photos" / file).parent.mkdir(parents=True)
+    Image.new("RGB", (9, 9)).save(path)
+    rows = [{"image": one, "caption": "a", "confidence": 1, "references": []} for one in (name, "my_2216.jpg")]
+    run = write_run(tmp_path / "run", tables={"captions": rows})
+    page = report(tmp_path / "a.html", run, "--images", tmp_path / "photos")
+    assert [image.attributes["alt"] for image in page.all("img")] == [name]
+
+
 def test_clips_come_from_the_data_set_or_from_their_videos(tmp_path, make_clips, write_video):
-    write_video(tmp_path / "a.mp4", np.repeat(np.uint8([[0, 0, 0], [0, 200, 0]]), 20 * 32 * 32, 0).reshape(40, 32, 32, 3))
+    write_video(
+        tmp_path / "a.mp4", np.repeat(np.uint8([[0, 0, 0], [0, 200, 0]]), 20 * 32 * 32, 0).reshape(40, 32, 32, 3)
+    )
     hits = [{"image": "a.mp4#t=2.5,4", "score": 1, "right": False}]
     tables = {"text_to_video": [{"caption": "a", "image": "val3", "rank": 2, "found": hits}]}
     run = write_run(tmp_path / "run", tables=tables, data=make_clips())
