@@ -30,3 +30,11 @@ def test_json_keeps_a_path_that_is_not_utf_8(tmp_path):
 def test_a_later_format_is_refused():
     with pytest.raises(UserError, match="here has model format 2, and this release reads up to 1"):
         files.check_format(files.format_stamp("model", 2), "model", 1, "here")
+
+
+def test_a_size_in_a_models_config_is_whole_or_unset(tmp_path):
+    (path := tmp_path / "config.json").write_text('{"num_hidden_layers": null, "hidden_size": "8", "act": null}')
+    assert files.read_options(path) == {"hidden_size": 8, "act": None}
+    path.write_text('{"text_config": {"num_attention_heads": "twelve"}}')
+    with pytest.raises(UserError, match=r'config\.json: num_attention_heads is "twelve"'):
+        files.read_options(path)

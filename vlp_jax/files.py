@@ -19,6 +19,9 @@ from vlp_jax.errors import UserError
 _UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP)
 # Where a cell could start and be a formula. In many countries a spreadsheet cuts every line at its semicolons.
 _FORMULA = re.compile(r'(?:^|(?<=[;\t\r\n]))(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])')
+_SIZE = re.compile(
+    r"\w*(hidden|intermediate|vocab)_size|\w+_(hidden_layers|attention_heads)|(en|de)coder_layers|d_model"
+)
 _SPELT_VALUE = re.compile(r"true|false|null|-?(0|[1-9]\d{0,17})(\.\d+)?(e[-+]?\d{1,2})?", re.ASCII)
 
 
@@ -157,14 +160,18 @@ def read_json_object(path: Path, huge: bool = False) -> dict[str, Any]:
 
 
 def read_options(path: Path) -> dict[str, Any]:
-    """The JSON config of a model or tokeniser. "12" and 12.0 are 12 there, and "False" is false."""
+    """The JSON config of a model or tokeniser. "12" and 12.0 are 12, "False" is false, and a null size is unset."""
 
     def meant(key: str, value: Any) -> Any:
         if isinstance(value, dict) and key.endswith(("config", "cfg")):
-            return {name: meant(name, inner) for name, inner in value.items()}
+            found = {name: meant(name, inner) for name, inner in value.items()}
+            return {name: inner for name, inner in found.items() if inner is not None or not _SIZE.fullmatch(name)}
         if isinstance(value, str) and _SPELT_VALUE.fullmatch(spelt := value.strip().lower()):
             value = json.loads(spelt)
-        return int(value) if isinstance(value, float) and value.is_integer() else value
+        value = int(value) if isinstance(value, float) and value.is_integer() else value
+        if _SIZE.fullmatch(key) and value is not None and type(value) is not int:
+            raise UserError(f"{path}: {key} is {json.dumps(value)}. Make it a whole number, or remove it.")
+        return value
 
     return meant("config", read_json_object(path))
 
