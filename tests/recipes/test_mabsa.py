@@ -52,7 +52,7 @@ def test_pretraining_takes_turns_validates_and_says_what_the_data_lacks(tiny_run
     turns = [{key.split("/")[1] for key in entry if key.endswith("/main/loss")} for entry in entries(tmp_path / "pre")]
     assert turns == [{"mlm"}, {"sentiment"}] * 2
     scores = json.loads((tmp_path / "pre" / "eval.json").read_text())["val"]
-    assert scores["negative_loss"] == pytest.approx(-scores["mlm/loss"] - scores["sentiment/loss"])
+    assert scores["loss"] == pytest.approx(scores["mlm/loss"] + scores["sentiment/loss"])
 
 
 @pytest.mark.slow

@@ -77,7 +77,7 @@ def test_another_teacher_is_not_resumed_with(tuned, tiny_run, tiny_model, tmp_pa
     other = tiny_model("uniter_retrieval", {"model.ffn_width": 8})
     copy = shutil.copytree(tuned[0], tmp_path / "copy")
     assert tiny_run("retrieval", copy, tuned[1] | {"teacher.model": other}) == 2
-    assert "the teacher's weights have changed" in capsys.readouterr().err
+    assert "the other model that training reads have changed" in capsys.readouterr().err
 
 
 @pytest.mark.slow

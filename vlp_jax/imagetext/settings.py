@@ -1,6 +1,6 @@
 """The settings of every recipe that reads captions and regions."""
 
-from typing import Annotated, Any, Generic, Self, TypeVar
+from typing import Annotated, Any, Generic, Self, TypeVar, get_args
 
 import pydantic
 from pydantic import Field
@@ -66,6 +66,11 @@ class PairData(RegionData[F], Generic[F]):
         return self.max_txt_len
 
 
+def reinit_field(parts: Any) -> Any:
+    """Of `model.reinit`. `parts` is the `Literal` of the names that it takes."""
+    return Field((), description=f"Parts that ignore the starting weights, of: {', '.join(get_args(parts))}.")
+
+
 class EncoderSettings(Section):
     layers: int | None = Field(
         None, ge=1, description="The depth: so many of the starting weights' first blocks; if unset, all, or 12."
@@ -80,6 +85,8 @@ class EncoderSettings(Section):
 
 
 class PairSettings(Settings):
+    may_change = (*Settings.may_change, "data.more.*.path")
+
     tokenizer: str = Field(
         "", description="A vocab.txt, folder or hub name, if the starting weights bring none. Else one is learnt."
     )

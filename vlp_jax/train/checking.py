@@ -23,7 +23,7 @@ _SAMPLED_PACKS = 512
 
 
 def check(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mesh) -> None:
-    workdir.require_usable(folder)
+    workdir.require_usable(folder, recipe_type.report_files)
     plan = make_plan(recipe_type, settings, folder, mesh)
     log.info(f"An epoch is {plan.steps_per_epoch:,.1f} steps.")
     packs = {source.objective: _sample(source, plan.settings.seed) for source in plan.sources}

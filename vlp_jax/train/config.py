@@ -30,6 +30,7 @@ _DECIDERS = {
     "best.patience": "best.patience_fraction",
 }
 _PACKAGE = Path(__file__).parent.parent
+_SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
 def preset_config(
@@ -45,8 +46,7 @@ def preset_config(
 
 
 def shipped_configs() -> dict[str, Path]:
-    folder = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-    return {path.stem: path for path in folder.glob("*.py")}
+    return {path.stem: path for path in _SHIPPED.glob("*.py")}
 
 
 def split_preset(spec: str) -> tuple[str, str | None]:
@@ -103,7 +103,7 @@ def _from_file(spec: str) -> dict[str, Any]:
     try:
         get_config = runpy.run_path(str(path)).get("get_config")
         if get_config is None:
-            raise UserError(f"{path} defines no get_config(preset). Start from a copy of {shipped['pretrain']}.")
+            raise UserError(f"{path} defines no get_config(preset). Start from a copy of one in {_SHIPPED}.")
         return ml_collections.ConfigDict(get_config(preset) if preset else get_config()).to_dict()
     except UserError:
         raise

@@ -2,7 +2,7 @@
 
 LOG, CONFIG, METRICS, LOCK, MARK = "log.txt", "config.json", "metrics.jsonl", ".lock", ".vlp_jax"
 SCORES, SCORES_INFO, PREDICTIONS, WANDB = "eval.json", "eval_info.json", "predictions", "wandb.json"
-RESULTS = (SCORES, SCORES_INFO, PREDICTIONS, WANDB, "eval_logs.json")  # which a run that starts again deletes
+RESULTS = (SCORES, SCORES_INFO, PREDICTIONS, WANDB)  # which a run that starts again deletes
 WRITTEN = (
     *(LOG, CONFIG, METRICS, *RESULTS),
     *("model.json", "vocab.txt", "tokenizer_config.json", "vocab.json", "merges.txt", "checkpoints"),

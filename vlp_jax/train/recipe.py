@@ -143,6 +143,7 @@ class Recipe(abc.ABC):
     settings_type: ClassVar[type[Settings]]
     kinds: ClassVar[tuple[Kind, ...]]  # of the model it trains, and then of those it can start from
 
+    report_files: ClassVar[tuple[str, ...]] = ()  # the names that `reports` gives
     score: str  # the key of the evaluation that picks the best checkpoint, unless config.best names another
     model: nn.Module
     objectives: Mapping[str, Objective]

@@ -1,8 +1,8 @@
 """What a resumed run must share with the one that was saved."""
 
 import dataclasses
+import fnmatch
 import hashlib
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,17 +16,13 @@ from vlp_jax.train.settings import Settings
 from vlp_jax.weights.tables import Weights
 
 _FIXED = "fixed_weights"
-# Settings that do not change what a step does to the weights, apart from stretching the schedule.
-_MAY_CHANGE = re.compile(
-    r"steps|epochs|fsdp|remat|attention|peak_tflops|(log|eval|checkpoint)_every(_epochs)?|eval_split|final_\w+"
-    r"|wandb_project"
-    r"|(keep|best|stability|rerank|decoding)\..*|eval_\w+_file|data\.(workers|annotations|(.*\.)?path)|teacher\.model"
-)
 
 
 def fixed_settings(settings: Settings) -> dict[str, Any]:
     """The settings that a resumed run must share, by dotted key."""
-    return {k: v for k, v in flatten(settings.model_dump(mode="json")).items() if not _MAY_CHANGE.fullmatch(k)}
+    flat = flatten(settings.model_dump(mode="json"))
+    free = {key for pattern in settings.may_change for key in fnmatch.filter(flat, pattern)}
+    return {key: value for key, value in flat.items() if key not in free}
 
 
 def digest(weights: Weights) -> str:
@@ -56,7 +52,7 @@ def check_same_settings(workdir: Path, saved: Mapping[str, Any], settings: Setti
 
 def check_same_data(workdir: Path, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     if saved[_FIXED] != now[_FIXED]:  # That changes the packs too, which would only confuse.
-        _refuse(workdir, ["the teacher's weights have changed"])
+        _refuse(workdir, ["the weights of the other model that training reads have changed"])
     changed = [name for name in {**saved, **now} if saved.get(name) != now.get(name)]
     _refuse(workdir, [f"the data of {name} has changed ({_how(saved.get(name), now.get(name))})" for name in changed])
 

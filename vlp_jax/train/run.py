@@ -38,7 +38,7 @@ def train(
     recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mesh, profile: int | None = None
 ) -> Scores:
     """Starts a run in `folder`, or continues the one that is there. `profile` is as for `profiled_steps`."""
-    with workdir.occupy(folder), contextlib.ExitStack() as stack:
+    with workdir.occupy(folder, recipe_type.report_files), contextlib.ExitStack() as stack:
         plan = make_plan(recipe_type, settings, folder, mesh)
         settings, progress, runner = plan.settings, plan.progress, PackRunner(mesh, folder / names.PREDICTIONS)
         done, selector = progress.position.step, Selector(settings, plan.recipe.score)
@@ -65,7 +65,7 @@ def _furnish(plan: Plan, folder: Path) -> None:
     checkpoints.set_aside_after(folder, plan.progress.position.step)
     files.write_json(folder / names.CONFIG, plan.settings.model_dump(mode="json"))
     if not plan.progress.position.step:
-        workdir.delete_results(folder)
+        workdir.delete_results(folder, plan.recipe.report_files)
         plan.start.card.save(folder)
 
 
@@ -140,7 +140,7 @@ def evaluate(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: 
         folder = folder / _OTHER
     if not name:
         raise UserError(f"{folder} has no checkpoint to evaluate. Give a trained --workdir, or --config.init=MODEL.")
-    with workdir.occupy(folder):
+    with workdir.occupy(folder, recipe_type.report_files):
         model = load_model(name, recipe_type.kinds)
         if model.card.kind != recipe_type.kinds[0].name:
             raise UserError(

@@ -19,8 +19,7 @@ class Best:
 class Selector:
     def __init__(self, settings: Settings, usual_metric: str) -> None:
         best, self.split, self.metric = settings.best, settings.eval_split, settings.best.metric or usual_metric
-        is_loss = self.metric.endswith("loss") and not self.metric.endswith("negative_loss")
-        self._sign = -1 if (is_loss if best.lowest is None else best.lowest) else 1
+        self._sign = -1 if (self.metric.endswith("loss") if best.lowest is None else best.lowest) else 1
         self._criterion = f"{'lowest' if self._sign < 0 else 'highest'} {self.metric} on {self.split}"
         self.patience = best.patience_fraction * settings.steps if best.patience_fraction else best.patience or math.inf
 

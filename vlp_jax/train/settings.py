@@ -1,7 +1,7 @@
 """The settings that every recipe has. Each is declared once, with its default, its limits and its meaning."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import pydantic
 from pydantic import Field
@@ -15,6 +15,7 @@ def _listed(value: Any) -> Any:
 
 
 CommaList = pydantic.BeforeValidator(_listed)
+AnyCase = pydantic.BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -74,9 +75,7 @@ class BestSettings(Section):
     metric: str = Field(
         "", description="The figure of `eval_split` that picks the best checkpoint, if not the recipe's."
     )
-    lowest: bool | None = Field(
-        None, description="Whether less is better; if unset, only for a loss, which negative_loss is not."
-    )
+    lowest: bool | None = Field(None, description="Whether less is better; if unset, only for a loss.")
     patience: int | None = Field(
         None, ge=1, description="If set, training stops at an evaluation that is more steps than this after the best."
     )
@@ -97,6 +96,14 @@ class ExtraLoss(Section):
 
 
 class Settings(Section):
+    # Patterns of the keys that a resumed run may change. They leave what a step does to the weights as it is, apart
+    # from stretching the schedule. Data and other models may move, since they are known by their fingerprints.
+    may_change: ClassVar[tuple[str, ...]] = (
+        *("steps", "epochs", "log_every", "eval_every*", "checkpoint_every", "eval_split", "final_splits"),
+        *("final_checkpoint", "fsdp", "remat", "attention", "peak_tflops", "wandb_project"),
+        *("keep.*", "best.*", "stability.*", "data.workers", "data.path"),
+    )
+
     recipe: str = Field(description="What to train.")
     seed: int = Field(0, ge=0, lt=2**31, description="Fixes every random choice.")
     steps: int = Field(1000, ge=1, description="Optimiser steps.")

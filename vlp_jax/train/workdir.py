@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jax
@@ -36,26 +36,27 @@ class _LogFile(logging.FileHandler):
 
 
 @contextlib.contextmanager
-def occupy(workdir: Path) -> Iterator[None]:
+def occupy(workdir: Path, report_files: Sequence[str]) -> Iterator[None]:
     """The first process holds the workdir for this run, and copies its messages to the log."""
     with contextlib.ExitStack() as stack:
-        hosts.once(lambda: stack.enter_context(_held(workdir)))
+        hosts.once(lambda: stack.enter_context(_held(workdir, report_files)))
         if hosts.several():
             _require_shared(workdir)
         yield
 
 
-def require_usable(workdir: Path) -> None:
+def require_usable(workdir: Path, report_files: Sequence[str]) -> None:
     if workdir.exists() and not workdir.is_dir():
         raise UserError(f"--workdir={workdir} is a file. Name a folder.")
-    clashes = [name for name in WRITTEN if (workdir / name).exists() and (workdir / name).stat().st_size]
+    ours = map(workdir.joinpath, (*WRITTEN, *report_files))
+    clashes = [path.name for path in ours if path.exists() and path.stat().st_size]
     if clashes and not (workdir / MARK).exists():
         raise UserError(f"--workdir={workdir} holds files that are not a run's ({some(clashes)}). Name a new folder.")
 
 
-def delete_results(workdir: Path) -> None:
+def delete_results(workdir: Path, report_files: Sequence[str]) -> None:
     """For a run that starts at step 0. Whatever they scored, it was not this run."""
-    for path in map(workdir.joinpath, RESULTS):
+    for path in map(workdir.joinpath, (*RESULTS, *report_files)):
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
         else:
@@ -63,8 +64,8 @@ def delete_results(workdir: Path) -> None:
 
 
 @contextlib.contextmanager
-def _held(workdir: Path) -> Iterator[None]:
-    require_usable(workdir)
+def _held(workdir: Path, report_files: Sequence[str]) -> Iterator[None]:
+    require_usable(workdir, report_files)
     if not (workdir / MARK).exists():
         files.write_text(workdir / MARK, "This folder is a vlp_jax workdir.\n")
     refusal = f"Another run is using {workdir}. Stop it, or give another --workdir."

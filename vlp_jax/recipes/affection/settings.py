@@ -57,6 +57,8 @@ class Encoders(Section):
 
 
 class AffectionSettings(Settings):
+    may_change = (*Settings.may_change, "data.annotations")
+
     project: Project | None = Field(None, description="The data's own; needed only for a folder with stores of both.")
     tokenizer: str = Field(
         "", description="A vocab.txt, folder or hub name, if the starting weights bring none. Else one is learnt."

@@ -1,10 +1,11 @@
 """The settings of CLIP4MC. Where the original has the same flag, its name is kept."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import pydantic
 from pydantic import Field
 
+from vlp_jax.train.settings import AnyCase
 from vlp_jax.data.clips.pickled import Channels
 from vlp_jax.data.limits import MAX_FRAMES
 from vlp_jax.recipes.clip4mc.model import Normalisation
@@ -12,13 +13,8 @@ from vlp_jax.train.settings import DataSettings, Section, Settings
 
 
 class ClipData(DataSettings):
-    channels: Channels | None = Field(None, description="The order of colours in CLIP4MC's pickles, which need it.")
+    channels: Annotated[Channels | None, AnyCase] = Field(None, description="The order of colours in CLIP4MC's pickles, which need it.")
     crop: bool = Field(True, description="Whether training reads a random box of each clip, at the full size.")
-
-    @pydantic.field_validator("channels", mode="before")
-    @classmethod
-    def _any_case(cls, channels: object) -> object:
-        return channels.lower() if isinstance(channels, str) else channels
 
 
 class VideoModelSettings(Section):

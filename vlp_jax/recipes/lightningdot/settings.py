@@ -1,11 +1,12 @@
 """The settings of LightningDOT pre-training and fine-tuning."""
 
 import re
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
 
+from vlp_jax.imagetext.settings import reinit_field
 from vlp_jax.imagetext.settings import FurtherData, FurtherTasks, PairData, PairSettings, PretrainingSettings, Tasks
 from vlp_jax.train.settings import CommaList, Section
 
@@ -48,9 +49,7 @@ class ModelSettings(Section):
         None, gt=0, description="Scores are divided by this in the loss; if unset, as the model was trained, or 1."
     )
     dropout: float = Field(0.1, ge=0, lt=1, description="The dropout rate of hidden states and attention weights.")
-    reinit: Annotated[tuple[Part, ...], CommaList] = Field(
-        (), description=f"Parts that ignore the starting weights, of: {', '.join(get_args(Part))}."
-    )
+    reinit: Annotated[tuple[Part, ...], CommaList] = reinit_field(Part)
 
 
 class FusedModelSettings(ModelSettings):
@@ -85,6 +84,8 @@ class Rerank(Section):
 
 
 class TwoTowerSettings(PairSettings):
+    may_change = (*PairSettings.may_change, "teacher.model", "rerank.*")
+
     data: PairData[Any] = PairData[FurtherData]()
     negatives: Literal["pack", "step"] = Field(
         "pack", description="Whether a pair's negatives come from its own pack or from the whole step."
@@ -125,6 +126,8 @@ class RetrievalData(PairData[FurtherData]):
 
 
 class RetrievalSettings(TwoTowerSettings):
+    may_change = (*TwoTowerSettings.may_change, "data.generated.path")
+
     hard_negatives: int = Field(0, ge=0, le=100, description="Mined images, and as many captions, added to each pair.")
     data: RetrievalData = RetrievalData()
     teacher: RankingTeacher = RankingTeacher(weight=1.0)

@@ -16,7 +16,7 @@ from vlp_jax.weights.folder import Model, ModelCard
 
 
 class MabsaPretrain(MabsaRecipe):
-    settings_type, score = PretrainSettings, "negative_loss"
+    settings_type, score = PretrainSettings, "loss"
     settings: PretrainSettings
 
     @classmethod
@@ -54,7 +54,7 @@ class MabsaPretrain(MabsaRecipe):
                 for name, task in tasks.items()
             }
             figures = {f"{name}/{key}": value for name, own in each.items() for key, value in own.items()}
-            return figures | {self.score: -sum(own["loss"] for own in each.values())}
+            return figures | {"loss": sum(own["loss"] for own in each.values())}
 
         return validate
 

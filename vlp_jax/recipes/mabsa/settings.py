@@ -1,10 +1,12 @@
 """The settings of VLP-MABSA's recipes. Where the original has the same flag, its name is kept."""
 
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Literal, Self
 
 import pydantic
 from pydantic import Field
 
+from vlp_jax.train.settings import AnyCase
+from vlp_jax.imagetext.settings import reinit_field
 from vlp_jax.imagetext.settings import EncoderSettings
 from vlp_jax.recipes.mabsa.tokens import Tuned
 from vlp_jax.train.settings import CommaList, DataSettings, Fraction, Section, Settings
@@ -31,9 +33,7 @@ class MabsaModelSettings(EncoderSettings):
     overwrite_pieces: bool = Field(
         False, description="Whether a new token's row also replaces that of its name's first piece, as in the original."
     )
-    reinit: Annotated[tuple[Part, ...], CommaList] = Field(
-        (), description=f"Parts that ignore the starting weights, of: {', '.join(get_args(Part))}."
-    )
+    reinit: Annotated[tuple[Part, ...], CommaList] = reinit_field(Part)
 
 
 class MabsaSettings(Settings):
@@ -77,10 +77,7 @@ class DecodingSettings(Section):
 
 
 class FinetuneSettings(MabsaSettings):
-    task: Tuned = Field("jmasa", description="Spans with their polarities, spans alone, or polarities of given spans.")
-    decoding: DecodingSettings = DecodingSettings()
+    may_change = (*MabsaSettings.may_change, "decoding.*")
 
-    @pydantic.field_validator("task", mode="before")
-    @classmethod
-    def _any_case(cls, task: object) -> object:
-        return task.lower() if isinstance(task, str) else task
+    task: Annotated[Tuned, AnyCase] = Field("jmasa", description="Spans with their polarities, spans alone, or polarities of given spans.")
+    decoding: DecodingSettings = DecodingSettings()

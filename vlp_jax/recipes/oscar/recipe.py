@@ -17,9 +17,11 @@ from vlp_jax.train.precision import activation_dtype
 from vlp_jax.train.recipe import Role
 from vlp_jax.weights.folder import Model, ModelCard
 
+_EVAL_LOGS = "eval_logs.json"
+
 
 class OscarRecipe(PairRecipe):
-    kinds = KINDS
+    kinds, report_files = KINDS, (_EVAL_LOGS,)
     trains: ClassVar[str]  # a value of `OscarConfig.task`
     unused: ClassVar[tuple[str, ...]] = ()
     model: Oscar
@@ -86,4 +88,4 @@ class OscarRecipe(PairRecipe):
                 logs.append(
                     {"epoch": entry["train/epoch"], "global_step": entry["step"], **figures, f"best_{best}": record}
                 )
-        return {"eval_logs.json": logs}
+        return {_EVAL_LOGS: logs}

@@ -1,10 +1,11 @@
 """The settings of Oscar's recipes. Where the original has the same flag, its name is kept."""
 
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
 
+from vlp_jax.imagetext.settings import reinit_field
 from vlp_jax.decoding.shaping import Shaping
 from vlp_jax.imagetext.settings import EncoderSettings, FurtherData, PairSettings, RegionData
 from vlp_jax.recipes.oscar.model import MaskType
@@ -18,9 +19,7 @@ class OscarModelSettings(EncoderSettings):
     """What is unset is taken from a starting model that was trained for the same task."""
 
     attention_dropout: Fraction | None = Field(None, description="If set, the rate of attention weights alone.")
-    reinit: Annotated[tuple[Part, ...], CommaList] = Field(
-        (), description=f"Parts that ignore the starting weights, of: {', '.join(get_args(Part))}."
-    )
+    reinit: Annotated[tuple[Part, ...], CommaList] = reinit_field(Part)
     use_img_layernorm: bool | None = Field(
         None, description="Whether regions have a norm; if unset, as in a starting Oscar, or else they do."
     )
@@ -93,6 +92,8 @@ class OscarSettings(PairSettings):
 
 
 class CaptioningSettings(OscarSettings):
+    may_change = (*OscarSettings.may_change, "decoding.*")
+
     model: CaptionModelSettings = CaptionModelSettings()
     max_gen_length: int | None = Field(
         None, ge=3, description="Slots of a generated caption, with [CLS] and [SEP]; if unset, as trained, or 20."
@@ -140,6 +141,8 @@ class ScstSettings(CaptioningSettings):
 
 
 class MatchSettings(OscarSettings):
+    may_change = (*OscarSettings.may_change, "eval_img_keys_file", "eval_caption_index_file")
+
     model: MatchModelSettings = MatchModelSettings()
     num_captions_per_img_train: int | None = Field(
         None, ge=1, description="If set, only an image's first so many captions are trained on."

@@ -34,7 +34,7 @@ class UniterPretrain(UniterRecipe):
             "mrm_nce": nce_objective(self.model, settings.nce_temp),
         }
         self.objectives = {name: own.get(name) or masked_objective(self.model, name) for name in settings.objectives}
-        self.score = "itm/acc" if "itm" in settings.shares() else "negative_loss"
+        self.score = "itm/acc" if "itm" in settings.shares() else "loss"
 
     def task(self, objective: str, data: Selection, training: bool) -> PairTask:
         settings = self.settings
@@ -57,9 +57,7 @@ class UniterPretrain(UniterRecipe):
         def score(runner: Runner, name: str) -> dict[str, float]:
             figures = validate(runner, name)
             losses = [value for key, value in figures.items() if key.endswith("/loss")]
-            return figures | (
-                {"negative_loss": -statistics.fmean(losses)} if losses and self.score != "itm/acc" else {}
-            )
+            return figures | ({"loss": statistics.fmean(losses)} if losses and self.score == "loss" else {})
 
         return score
 

@@ -1,10 +1,11 @@
 """The settings of UNITER pre-training and fine-tuning."""
 
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
 
+from vlp_jax.imagetext.settings import reinit_field
 from vlp_jax.imagetext.settings import (
     EncoderSettings,
     FurtherData,
@@ -30,9 +31,7 @@ class UniterTasks(Tasks):
 
 
 class UniterModelSettings(EncoderSettings):
-    reinit: Annotated[tuple[Part, ...], CommaList] = Field(
-        (), description=f"Parts that ignore the starting weights, of: {', '.join(get_args(Part))}."
-    )
+    reinit: Annotated[tuple[Part, ...], CommaList] = reinit_field(Part)
 
 
 class UniterSettings(PairSettings):
