@@ -26,3 +26,8 @@ def some(names: Sequence[str], most: int = 5) -> str:
     """The first few of `names`, and how many more there are."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's message, which may be empty or pages long."""
+    return str(error).strip().partition("\n")[0][:200].rstrip(".") or type(error).__name__

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from vlp_jax import files
-from vlp_jax.errors import UserError
+from vlp_jax.errors import UserError, first_line
 
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILE_ENDINGS = (".pt", ".pth", ".bin", ".safetensors", ".ckpt", ".txt", ".json")
@@ -40,8 +40,7 @@ def fetch(name: str, filename: str) -> Path | None:
             if isinstance(huggingface_hub.try_to_load_from_cache(name, "config.json"), str):
                 absent.touch()
             return None
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise UserError(
             f"{name} is not a file or folder here, and its {filename} did not download from the Hugging Face hub "
-            f"({reason}). Check the name and the network, or give the path of a local copy."
+            f"({first_line(error)}). Check the name and the network, or give the path of a local copy."
         ) from error

@@ -12,7 +12,7 @@ import orbax.checkpoint as ocp
 from vlp_jax.console import log
 from vlp_jax.data.mixing import Position
 from vlp_jax.data.streams import Cursor
-from vlp_jax.errors import UserError
+from vlp_jax.errors import UserError, first_line
 from vlp_jax.train import seals
 from vlp_jax.train.selection import Best
 from vlp_jax.train.step import State
@@ -122,6 +122,6 @@ def _restore(workdir: Path, step: int, item: str, like: Any) -> Any:
         raise
     except Exception as error:  # Orbax raises the bare class for unreadable arrays.
         raise UserError(
-            f"The checkpoint {folder} is whole, but cannot be read ({str(error).strip().splitlines()[0][:200]}). "
+            f"The checkpoint {folder} is whole, but cannot be read ({first_line(error)}). "
             "Check the file system, and that the workdir's model.json is its own."
         ) from error

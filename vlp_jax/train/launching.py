@@ -17,7 +17,7 @@ import jax
 
 from vlp_jax import files
 from vlp_jax.console import log
-from vlp_jax.errors import Stopped, UserError
+from vlp_jax.errors import Stopped, UserError, first_line
 from vlp_jax.train import hosts
 
 _MEETING_SECONDS = 600
@@ -101,7 +101,7 @@ def joined(launch: Launch | None, timeout: int) -> Iterator[None]:
             if not _LOST_CONTACT.search(str(error)):
                 raise
             raise UserError(
-                f"Process {launch.process} lost contact with another ({str(error).strip().splitlines()[0][:160]}). "
+                f"Process {launch.process} lost contact with another ({first_line(error)}). "
                 "See that one's output, then start all again: the run continues from its last checkpoint."
             ) from error
 

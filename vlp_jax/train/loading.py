@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import jax
+
 from vlp_jax.console import log
 from vlp_jax.errors import UserError, some
 from vlp_jax.models.parameters import shapes_of
@@ -34,14 +36,23 @@ def load_model(name: str, kinds: Sequence[Kind]) -> folder.Model:
             raise UserError(f"{path} is not a workdir, so @{which} names nothing. Check the path.")
         return convert(name, kinds, Hints())
 
-    card = folder.read_card(path)
-    kind = kind_named(card.kind, kinds)
-    shapes = shapes_of(kind.build(kind.config_of(card)))
     if which or not (path / folder.WEIGHTS).exists():
-        step = checkpoints.find_step(path, which or "last")
-        log.info(f"{path}: the weights of step {step}")
-        return folder.Model(card, checkpoints.read_weights(path, step, shapes), step)
+        return load_checkpoint(path, checkpoints.find_step(path, which or "last"), kinds)
     model = folder.read_model(path)
+    shapes = _shapes(model.card, kinds)
     if odd := [p for p, weight in model.weights.items() if p not in shapes or weight.shape != shapes[p].shape]:
         raise UserError(f"{path / folder.WEIGHTS} does not fit {folder.CARD} at {some(odd)}. Convert the model again.")
     return model
+
+
+def load_checkpoint(workdir: Path, step: int, kinds: Sequence[Kind]) -> folder.Model:
+    """Of a step that `checkpoints.find_step` has found to be whole."""
+    card = folder.read_card(workdir)
+    shapes = _shapes(card, kinds)
+    log.info(f"{workdir}: the weights of step {step}")
+    return folder.Model(card, checkpoints.read_weights(workdir, step, shapes), step)
+
+
+def _shapes(card: folder.ModelCard, kinds: Sequence[Kind]) -> dict[str, jax.ShapeDtypeStruct]:
+    kind = kind_named(card.kind, kinds)
+    return shapes_of(kind.build(kind.config_of(card)))

@@ -60,11 +60,8 @@ def make_plan(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh:
         things = {"training data": data, "models": start.card.config, "tokenisers": tokenizer, "weights": weights}
         hosts.require_same(things, "Give every machine the same files.")
 
-    settings, shapes, final_splits = (
-        with_steps(settings, sources),
-        shapes_of(recipe.model),
-        _final_splits(settings, recipe),
-    )
+    settings, shapes = with_steps(settings, sources), shapes_of(recipe.model)
+    final_splits = _final_splits(settings, recipe)
     scores = Scoreboard(recipe, settings, [settings.eval_split, *final_splits], folder)
     stepper = Stepper(recipe.objectives, {path: recipe.role(path) for path in shapes}, settings, mesh)
     progress = earlier or Progress(Position(), None, resuming.fixed_settings(settings), data)

@@ -13,7 +13,7 @@ from vlp_jax.errors import UserError
 from vlp_jax.models import parameters
 from vlp_jax.train import checkpoints, hosts, names, seals, workdir
 from vlp_jax.train.evaluation import PackRunner
-from vlp_jax.train.loading import load_model, split_checkpoint
+from vlp_jax.train.loading import load_checkpoint, load_model, split_checkpoint
 from vlp_jax.train.logs import MetricsLog
 from vlp_jax.train.loop import Loop
 from vlp_jax.train.mesh import replicated
@@ -76,11 +76,20 @@ def _trained(
     mined = checkpoints.read_mined(folder, done) if done else {}
     with stoppable(runner.mesh) as check_stop, contextlib.closing(Saver(folder, settings.keep, done)) as saver:
         runner = dataclasses.replace(runner, check_stop=check_stop)
-        evaluate = functools.partial(plan.scores, runner)
-        closing = plan.final_splits if settings.final_checkpoint == "last" else []
         with Supply(plan.recipe, plan.sources, settings, runner, plan.progress.position, mined) as supply, profiler:
-            parts = (evaluate, selector, closing, metrics, saver, supply, check_stop, profiler)
-            loop = Loop(settings, plan.stepper, *parts, plan.progress)
+            loop = Loop(
+                settings=settings,
+                stepper=plan.stepper,
+                evaluate=functools.partial(plan.scores, runner),
+                selector=selector,
+                final_splits=plan.final_splits if settings.final_checkpoint == "last" else [],
+                metrics=metrics,
+                saver=saver,
+                supply=supply,
+                check_stop=check_stop,
+                profiler=profiler,
+                progress=plan.progress,
+            )
             loop.run(_starting_state(plan, folder))
     return loop.progress
 
@@ -123,32 +132,40 @@ def _close(plan: Plan, last: int, folder: Path, runner: PackRunner, metrics: Met
     )
 
 
+def _to_score(settings: Settings, folder: Path) -> tuple[str, int | None, Path]:
+    """The model's name, its step if it is the run's best checkpoint, and the folder for its scores."""
+    name, done = settings.init, checkpoints.last_whole_step(folder, seals.RECORD)
+    if not done:
+        if not name:
+            raise UserError(f"{folder} has no checkpoint to evaluate. Give a trained --workdir, or --config.init=MODEL.")
+        return name, None, folder
+    run = checkpoints.read_progress(folder, done)
+    if name not in ("", run.settings["init"]):
+        return name, None, folder if _lies_in(name, folder) else folder / _OTHER
+    if name:
+        log.warning(f"Scoring the run in {folder}, which began at {name}. To score that, give another --workdir.")
+    if settings.final_checkpoint == "last" or not run.best:
+        return str(folder), None, folder
+    best = _best_step(folder)
+    return (f"{folder}@best", best, folder) if best else (str(folder), None, folder / _OTHER)
+
+
+def _lies_in(model: str, folder: Path) -> bool:
+    return split_checkpoint(model)[0].resolve() == folder.resolve()
+
+
 def evaluate(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mesh) -> Scores:
     """Scores the workdir's `final_checkpoint`, or `init` if that is not merely where the workdir's run began."""
-    name, done = settings.init, checkpoints.last_whole_step(folder, seals.RECORD)
-    run = checkpoints.read_progress(folder, done) if done else None
-    if run and name in ("", run.settings["init"]):
-        if name:
-            log.warning(f"Scoring the run in {folder}, which began at {name}. To score that, give another --workdir.")
-        name = str(folder)
-        if settings.final_checkpoint == "best" and run.best:
-            if _best_step(folder):
-                name += "@best"
-            else:
-                folder = folder / _OTHER
-    elif run and split_checkpoint(name)[0].resolve() != folder.resolve():
-        folder = folder / _OTHER
-    if not name:
-        raise UserError(f"{folder} has no checkpoint to evaluate. Give a trained --workdir, or --config.init=MODEL.")
+    name, best, folder = _to_score(settings, folder)
     with workdir.occupy(folder, recipe_type.report_files):
-        model = load_model(name, recipe_type.kinds)
+        model = load_checkpoint(folder, best, recipe_type.kinds) if best else load_model(name, recipe_type.kinds)
         if model.card.kind != recipe_type.kinds[0].name:
             raise UserError(
                 f"{name} is of the kind {model.card.kind}, which {settings.recipe} can only start from. Train first."
             )
         warn_of_assumed_heads(name, model.card)
         recipe = recipe_type(with_pack_counts(settings), model.card)
-        own = split_checkpoint(name)[0].resolve() == folder.resolve()
+        own = _lies_in(name, folder)
         scores = Scoreboard(recipe, settings, [settings.eval_split], folder, "" if own else name)
         absent = parameters.shapes_of(recipe.model).keys() - model.weights.keys()
         if fresh := parameters.parts_of(path for path in absent if recipe.role(path).used):

@@ -17,7 +17,7 @@ import orbax.checkpoint as ocp
 
 from vlp_jax import files
 from vlp_jax.console import log
-from vlp_jax.errors import UserError
+from vlp_jax.errors import UserError, first_line
 from vlp_jax.train import hosts, seals
 from vlp_jax.train.checkpoints import FOLDER, Mined, Progress, folder_of, saved_steps
 from vlp_jax.train.names import WRITTEN
@@ -117,7 +117,7 @@ class Saver:
             if hosts.is_first():
                 self._sweep(warn=False)
             code = re.search(r"(?:os_error_code='|OS error |\[Errno )(\d+)", str(error))
-            cause = os.strerror(int(code[1])) if code else str(error).strip().partition("\n")[0][:200]
+            cause = os.strerror(int(code[1])) if code else first_line(error)
             others = "the other processes' output, " if hosts.several() and not code else ""
             kept = max(saved_steps(self._workdir), default=0)
             raise UserError(

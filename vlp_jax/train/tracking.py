@@ -10,7 +10,7 @@ from typing import Any
 
 from vlp_jax import files
 from vlp_jax.console import log
-from vlp_jax.errors import UserError
+from vlp_jax.errors import UserError, first_line
 from vlp_jax.train import hosts, names
 from vlp_jax.train.settings import Settings
 
@@ -47,7 +47,7 @@ class Tracker:
             self._run.define_metric("*", step_metric="step")
         except Exception as error:  # Its errors have no common class.
             raise UserError(
-                f"Weights & Biases did not start ({_reason(error)}). Run `wandb login`, set WANDB_MODE=offline, "
+                f"Weights & Biases did not start ({first_line(error)}). Run `wandb login`, set WANDB_MODE=offline, "
                 "or leave out config.wandb_project."
             ) from error
         files.write_json(path, {"id": name})
@@ -68,7 +68,7 @@ class Tracker:
             yield
         except Exception as error:
             if not self._failed:
-                log.warning(f"Weights & Biases failed ({_reason(error)}), and gets no more. {names.METRICS} has all.")
+                log.warning(f"Weights & Biases failed ({first_line(error)}), and gets no more. {names.METRICS} has all.")
             self._failed = True
 
 
@@ -83,7 +83,3 @@ def tracked(settings: Settings, folder: Path) -> Iterator[Tracker]:
         status = 0
     finally:
         tracker.finish(status)
-
-
-def _reason(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200].rstrip(".") or type(error).__name__
