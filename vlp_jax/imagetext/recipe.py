@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from vlp_jax.nn.block import block_number
 from vlp_jax.console import log
 from vlp_jax.data import demo
 from vlp_jax.data.corpus import Corpus, check_same_tokenizer, open_corpus
@@ -14,7 +15,7 @@ from vlp_jax.errors import UserError
 from vlp_jax.imagetext.closing import closing_words
 from vlp_jax.imagetext.negatives import has_negatives
 from vlp_jax.imagetext.settings import PairSettings
-from vlp_jax.imagetext.starting import regions_to_read
+from vlp_jax.imagetext.starting import regions_to_read, require_split, word_pieces_of
 from vlp_jax.imagetext.tasks import PairTask, share_shape
 from vlp_jax.imagetext.views import Selection
 from vlp_jax.train.predictions import Guesses
@@ -40,8 +41,7 @@ class Intake:
 
 def role_in_stack(path: str, layers: int, used: bool) -> Role:
     """A stack is the embeddings, `layers` blocks, and on top everything else."""
-    block = re.search(r"/layer_(\d+)/", path)
-    layer = 1 + int(block[1]) if block else 0 if re.search("/embeddings/|/regions/", path) else 1 + layers
+    layer = block_number(path) or (0 if re.search("/embeddings/|/regions/", path) else 1 + layers)
     return Role(not _UNDECAYED.fullmatch(path), layer, 1 + layers, used)
 
 
@@ -67,9 +67,7 @@ class PairRecipe(Recipe):
         self.shares = {name: shares for name, (_, shares) in settings.mixture.items()}
         self.main = self.corpora[settings.data.name]
         check_same_tokenizer(list(self.corpora.values()))
-        if card.tokenizer is None and not settings.tokenizer:
-            raise UserError(f"{settings.init} comes without a tokeniser. Name it with --config.tokenizer.")
-        self.tokenizer = card.word_pieces or load_tokenizer(settings.tokenizer)
+        self.tokenizer = word_pieces_of(settings.init, card, settings.tokenizer)
         for name, corpus in self.corpora.items():
             self._check(corpus, self.shares[name], card)
         if settings.data.path == demo.SHAPES:
@@ -122,10 +120,7 @@ class PairRecipe(Recipe):
     def evaluator(self, split: str, selecting: bool) -> Callable[[Runner], dict[str, float]]:
         """Figures of the data set at `data.path` have plain names, and those of the others its name in front."""
         main = self.settings.data.name
-        if split not in self.splits():
-            raise UserError(
-                f"{self.main.root} has no split {split!r}. Set config.eval_split to one of {', '.join(self.splits())}."
-            )
+        require_split(self.main.root, split, self.splits())
         names = [name for name, corpus in self.corpora.items() if split in corpus.splits]
         data = {name: self._select(name, split, self.intake.positions - 2, True) for name in names}
         data = {name: of_set for name, of_set in data.items() if len(of_set.pairs.caption_images)}

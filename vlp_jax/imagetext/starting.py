@@ -7,6 +7,7 @@ from pathlib import Path
 
 import flax.linen as nn
 
+from vlp_jax.train.settings import Section
 from vlp_jax.console import log
 from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.idioms.idiom import IdiomSet
@@ -21,53 +22,70 @@ from vlp_jax.weights.convert import load_tokenizer
 from vlp_jax.weights.folder import ModelCard
 from vlp_jax.weights.tables import Weights
 
-_CAPTIONS_TO_LEARN_FROM = 200_000
+CAPTIONS_TO_LEARN_FROM = 200_000
 
 
 def choose_tokenizer(
     named: str, reader: tuple[str, ModelCard] | None, fallback: WordPiece | None, corpus: Corpus | IdiomSet
 ) -> WordPiece:
     """`reader` is the starting model that will read the text. Only its own tokeniser suits it, so that comes first."""
-    if reader and reader[1].word_pieces:
-        if named:
+    if reader:
+        if named and reader[1].word_pieces:
             log.info(f"Using the tokeniser of {reader[0]}, not config.tokenizer.")
-        return reader[1].word_pieces
+        return word_pieces_of(*reader, named)
     if named:
         return load_tokenizer(named)
-    if reader:
-        raise UserError(f"{reader[0]} comes without a tokeniser. Name it with --config.tokenizer.")
-    return fallback or learn_tokenizer(itertools.islice(corpus.texts("train"), _CAPTIONS_TO_LEARN_FROM))
+    return fallback or learn_tokenizer(itertools.islice(corpus.texts("train"), CAPTIONS_TO_LEARN_FROM))
+
+
+def word_pieces_of(name: str, card: ModelCard, named: str) -> WordPiece:
+    """The model's own, or else the tokeniser that is `named`."""
+    if not card.word_pieces and not named:
+        raise UserError(f"{name} comes without a tokeniser. Name it with --config.tokenizer.")
+    return card.word_pieces or load_tokenizer(named)
+
+
+def heads_for(width: int, wanted: int | None, section: str = "model") -> int:
+    """Unless a number is wanted, heads are 64 wide."""
+    if width % (heads := wanted or max(1, width // 64)):
+        raise UserError(f"config.{section}.heads={heads} does not divide the width {width}. Change it.")
+    return heads
+
+
+def warn_of_other_sizes(wanted: Section, name: str, sizes: Mapping[str, int], section: str = "model") -> None:
+    """`sizes` are those of the starting model `name`, which a run keeps whatever is `wanted`."""
+    defaults = type(wanted)()
+    if ignored := [key for key, size in sizes.items() if getattr(wanted, key) not in (getattr(defaults, key), size)]:
+        theirs = ", ".join(f"{key}={sizes[key]}" for key in ignored)
+        log.warning(f"Keeping the sizes of {name} ({theirs}), and not those of config.{section}.")
+
+
+def kept_layers(wanted: int | None, name: str, depth: int) -> int:
+    """How many of the first blocks of the starting model `name` a run keeps."""
+    if (layers := wanted or depth) > depth:
+        raise UserError(f"config.model.layers={layers}, but {name} has {depth}. Lower it, or unset it.")
+    if layers < depth:
+        log.warning(f"Keeping the first {layers} of the {depth} blocks of {name} (config.model.layers).")
+    return layers
 
 
 def fitted_trunk(wanted: EncoderSettings, name: str, card: ModelCard | None, pieces: int) -> BertConfig:
     """`card` is that of the starting model `name`: BERT, or a kind whose config has a `trunk`."""
     if card is None:
         width = wanted.width or 768
-        trunk = BertConfig(pieces, width, 12, wanted.heads or max(1, width // 64), wanted.ffn_width or 4 * width)
+        heads, ffn_width = heads_for(width, wanted.heads), wanted.ffn_width or 4 * width
+        trunk = BertConfig(pieces, width, wanted.layers or 12, heads, ffn_width)
     else:
         trunk = BERT.config_of(dataclasses.replace(card, config=card.config.get("trunk", card.config)))
         if card.heads_assumed and wanted.heads:
-            trunk = dataclasses.replace(trunk, heads=wanted.heads)
+            trunk = dataclasses.replace(trunk, heads=heads_for(trunk.width, wanted.heads))
         elif card.heads_assumed:
             log.warning(f"{name} does not state its attention heads: taking {trunk.heads}. See config.model.heads.")
-        if ignored := [
-            k for k in ("width", "heads", "ffn_width") if getattr(wanted, k) not in (None, getattr(trunk, k))
-        ]:
-            theirs = ", ".join(f"{key}={getattr(trunk, key)}" for key in ignored)
-            log.warning(f"The model has the sizes of {name} ({theirs}), not those of config.model.")
-        if wanted.layers and wanted.layers > trunk.layers:
-            raise UserError(
-                f"config.model.layers={wanted.layers}, but {name} has {trunk.layers}. Lower it, or unset it."
-            )
-        if wanted.layers and wanted.layers < trunk.layers:
-            log.warning(
-                f"Keeping the first {wanted.layers} of the {trunk.layers} blocks of {name} (config.model.layers)."
-            )
+        warn_of_other_sizes(wanted, name, {key: getattr(trunk, key) for key in ("width", "heads", "ffn_width")})
+        trunk = dataclasses.replace(trunk, layers=kept_layers(wanted.layers, name, trunk.layers))
         if trunk.vocab_size < pieces:
             raise UserError(f"{name} knows {trunk.vocab_size:,} word pieces, not {pieces:,}. Give its own tokeniser.")
-    if trunk.width % trunk.heads:
-        raise UserError(f"config.model.heads={trunk.heads} does not divide the width {trunk.width}. Change it.")
-    return dataclasses.replace(trunk, layers=wanted.layers or trunk.layers, init_std=wanted.init_std or trunk.init_std)
+    return dataclasses.replace(trunk, init_std=wanted.init_std or trunk.init_std)
 
 
 def fitted_weights(
@@ -77,9 +95,13 @@ def fitted_weights(
     reinit: Sequence[str],
     data: Path,
     features: FeatureInfo | None,
-    unused: tuple[str, ...] = (),
+    trained_on: FeatureInfo | None,
+    unused: tuple[str, ...],
 ) -> Weights:
-    """Those of `weights` that `model` starts from. `parts` has the path prefixes of each name in `reinit`."""
+    """Those of `weights` that `model` starts from. `parts` has the path prefixes of each name in `reinit`.
+
+    `features` are those of `data`, and `trained_on` those that the weights' feature projection has learnt.
+    """
     shapes, fresh = shapes_of(model), tuple(path for part in reinit for path in parts[part])
     weights = {path: weight for path, weight in weights.items() if path in shapes and not path.startswith(fresh)}
     if misfits := [path for path, weight in weights.items() if weight.shape != shapes[path].shape]:
@@ -92,7 +114,15 @@ def fitted_weights(
         )
     if weights and (new := parts_of(path for path in shapes if path not in weights and not path.startswith(unused))):
         log.info(f"Starting afresh: {', '.join(new)}")
+    if trained_on and features and "feature_projection" not in reinit:
+        trained_on.warn_if_unlike(features, "Add feature_projection to config.model.reinit.")
     return weights
+
+
+def require_split(data: Path, split: str, splits: Sequence[str]) -> None:
+    if split not in splits:
+        remedy = "Add one" if split == "train" else f"Set config.eval_split to one of {', '.join(splits)}"
+        raise UserError(f"{data} has no split {split!r}. {remedy}.")
 
 
 def regions_to_read(wanted: int | None, trained: int | None, usual: int = 100) -> int:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from vlp_jax.nn.block import Block
+from vlp_jax.nn.block import Block, block_number
 from vlp_jax.nn.layers import layer_norm
 from vlp_jax.nn.products import product
 
@@ -60,8 +60,7 @@ class Partway:
 
 
 def layer_of(path: str, tower: TowerConfig) -> int:
-    block = re.search(r"/layer_(\d+)/", path)
-    return 1 + int(block[1]) if block else 0 if "/stem/" in path else tower.layers + 1
+    return block_number(path) or (0 if "/stem/" in path else tower.layers + 1)
 
 
 class _Patches(nn.Module):

@@ -29,9 +29,14 @@ class Deferred(struct.PyTreeNode):
         return jax.lax.all_gather(self.value, self.sliced[0], axis=self.sliced[1], tiled=True)
 
 
+def block_number(path: str) -> int | None:
+    """From 1, of the block that a parameter is in. Every model names its blocks layer_0 and on, and nothing else so."""
+    found = re.search(r"(?:^|/)layer_(\d+)/", path)
+    return 1 + int(found[1]) if found else None
+
+
 def is_in_block(path: str) -> bool:
-    """Every model names its blocks layer_N, and nothing else so."""
-    return bool(re.search(r"(^|/)layer_\d+/", path))
+    return block_number(path) is not None
 
 
 def _is_deferred(node: Any) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from vlp_jax.nn.block import block_number
 from vlp_jax.console import log
 from vlp_jax.data.idioms.demo import IDIOMS
 from vlp_jax.data.idioms.lexicon import are_chinese
@@ -14,7 +15,7 @@ from vlp_jax.data.idioms.opening import open_idioms
 from vlp_jax.data.mixing import Source
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.closing import closing_words
-from vlp_jax.imagetext.starting import choose_tokenizer
+from vlp_jax.imagetext.starting import word_pieces_of
 from vlp_jax.imagetext.tables import figure_table
 from vlp_jax.recipes.affection.evaluation import Evaluator
 from vlp_jax.recipes.affection.examples import Examples, Selection
@@ -32,8 +33,7 @@ _UNREADABLE = 0.2  # of the idioms' pieces may be unknown before the encoder see
 
 
 def role(layers: int, path: str) -> Role:
-    block = re.search(r"/layer_(\d+)/", path)
-    layer = 1 + int(block[1]) if block else 0 if path.startswith("trunk/embeddings/") else layers + 1
+    layer = block_number(path) or (0 if path.startswith("trunk/embeddings/") else layers + 1)
     return Role(not path.endswith(("/bias", "/scale")), layer, layers + 1, not path.startswith("trunk/pooler/"))
 
 
@@ -54,9 +54,7 @@ class AffectionRecipe(Recipe):
                 "Give data of its own project, or train from it in a new --workdir."
             )
         config = as_asked(config, settings)
-        self.tokenizer = card.word_pieces or choose_tokenizer(
-            settings.tokenizer, (settings.init, card), None, self.data
-        )
+        self.tokenizer = word_pieces_of(settings.init, card, settings.tokenizer)
         self.model = Affection(config, settings.model.dropout, activation_dtype(settings.precision))
         self.objectives = {"affection": objective(self.model)}
         if settings.data.path == IDIOMS:
@@ -85,10 +83,8 @@ class AffectionRecipe(Recipe):
     def examples(self, split: str) -> tuple[Selection, Examples]:
         config = self.model.config
         selection = selected(self.settings, self.data, split, self.tokenizer, config.variant.masked)
-        used, labelled = (
-            set(selection.idiom_N.tolist()),
-            [n for n, idiom in enumerate(selection.idioms) if idiom.labels],
-        )
+        used = set(selection.idiom_N.tolist())
+        labelled = [n for n, idiom in enumerate(selection.idioms) if idiom.labels]
         if lacking := len(set(labelled) - used):
             log.info(f"{split}: leaving out {lacking:,} of {len(labelled):,} labelled idioms, which have no passage.")
         examples = Examples(selection, config, self.tokenizer)

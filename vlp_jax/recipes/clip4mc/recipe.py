@@ -16,7 +16,7 @@ from vlp_jax.data.index import Index
 from vlp_jax.data.mixing import Source
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.closing import closing_words
-from vlp_jax.imagetext.starting import warn_of_unused_options
+from vlp_jax.imagetext.starting import require_split, warn_of_unused_options
 from vlp_jax.imagetext.tables import figure_table
 from vlp_jax.metrics.recall import DEPTHS
 from vlp_jax.models.clip import layer_of
@@ -72,9 +72,7 @@ class Clip4mcRecipe(Recipe):
         return self.data.splits
 
     def evaluator(self, split: str, selecting: bool) -> Callable[[Runner], dict[str, float]]:
-        if split not in self.data.splits:
-            others = ", ".join(self.data.splits)
-            raise UserError(f"{self.data.root} has no split {split!r}. Set config.eval_split to one of {others}.")
+        require_split(self.data.root, split, self.data.splits)
         clips, config = self.data.split(split), self.model.config
         if selecting and len(clips) <= max(DEPTHS):
             log.warning(

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 
+from vlp_jax.imagetext.starting import CAPTIONS_TO_LEARN_FROM, heads_for, warn_of_other_sizes
 from vlp_jax.console import log
 from vlp_jax.data.clip_pairs import CLIP_PIECES, ClipPairs, learn_clip_pairs
 from vlp_jax.data.clips.clip_set import ClipSet
@@ -19,7 +20,6 @@ from vlp_jax.weights.folder import Model, ModelCard
 from vlp_jax.weights.tables import Weights
 
 KINDS = (CLIP4MC, CLIP)
-_CAPTIONS_TO_LEARN_FROM = 200_000
 
 
 def starting_model(settings: Clip4mcSettings) -> Model:
@@ -30,11 +30,11 @@ def starting_model(settings: Clip4mcSettings) -> Model:
     if start:
         warn_of_assumed_heads(settings.init, start.card)
         config, weights = video_config(start.card), start.weights
-        if wanted.width and wanted.width != config.image.width:
-            log.warning(f"The model has the sizes of {settings.init}, not those of config.model.")
+        sizes = {key: getattr(config.image, key) for key in ("width", "layers", "heads")}
+        warn_of_other_sizes(wanted, settings.init, sizes | {"patch_size": config.patch})
     else:
         if tokenizer is None and data.has_texts:
-            tokenizer = learn_clip_pairs(itertools.islice(train.texts(None), _CAPTIONS_TO_LEARN_FROM))
+            tokenizer = learn_clip_pairs(itertools.islice(train.texts(None), CAPTIONS_TO_LEARN_FROM))
         config = _new_towers(wanted, len(tokenizer) if tokenizer else CLIP_PIECES)
     frames = wanted.frames or data.frames
     if not start or start.card.kind == CLIP.name:
@@ -61,9 +61,7 @@ def tokenizer_of(settings: Clip4mcSettings, card: ModelCard | None) -> ClipPairs
 
 def _new_towers(wanted: VideoModelSettings, pieces: int) -> Clip4mcConfig:
     def tower(width: int) -> TowerConfig:
-        if width % (heads := wanted.heads or max(1, width // 64)):
-            raise UserError(f"config.model.heads={heads} does not divide the width {width}. Change it.")
-        return TowerConfig(width, wanted.layers, heads, 4 * width)
+        return TowerConfig(width, wanted.layers, heads_for(width, wanted.heads), 4 * width)
 
     image, text = tower(wanted.width or 768), tower(wanted.width or 512)
     return Clip4mcConfig(image, text, text.width, wanted.patch_size, (1, 1), pieces)

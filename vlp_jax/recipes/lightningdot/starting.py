@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from vlp_jax.imagetext.starting import heads_for, warn_of_other_sizes
 from vlp_jax.console import log
 from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.tokenizer import WordPiece
@@ -47,11 +48,8 @@ def starting_model(settings: TwoTowerSettings, corpus: Corpus, unused: tuple[str
     reader, fallback = (text.name, text.card) if text else None, image.card.word_pieces if image else None
     tokenizer = choose_tokenizer(settings.tokenizer, reader, fallback, corpus)
     config = _model_config(settings, donors, tokenizer, corpus)
-    weights = fitted_weights(
-        weights, TwoTowers(config), _PATHS, settings.model.reinit, corpus.root, corpus.features, unused
-    )
-    if "image/trunk/regions/features/kernel" in weights and (trained_on := donors["image"].card.features):
-        trained_on.warn_if_unlike(corpus.features, "Add feature_projection to config.model.reinit.")
+    reinit, trained_on = settings.model.reinit, image.card.features if image else None
+    weights = fitted_weights(weights, TwoTowers(config), _PATHS, reinit, corpus.root, corpus.features, trained_on, unused)
     return Model(ModelCard(LIGHTNINGDOT.name, dataclasses.asdict(config), tokenizer, corpus.features), weights)
 
 
@@ -80,16 +78,14 @@ def _donor(name: str, model: Model, tower: str, wanted: Tower) -> _Donor:
         config = UNITER.config_of(card).trunk if card.kind == UNITER.name else BERT.config_of(card)
         weights = {f"{tower}/{path}": weight for path, weight in model.weights.items() if path.startswith("trunk/")}
     if card.heads_assumed and wanted.heads and wanted.width in (None, config.width):
-        config = dataclasses.replace(config, heads=wanted.heads)
+        config = dataclasses.replace(config, heads=heads_for(config.width, wanted.heads, f"model.{tower}"))
     elif card.heads_assumed:
         log.warning(
             f"{name} does not state its attention heads: taking {config.heads}. "
             f"To change that, set config.model.{tower}.heads."
         )
-    sizes = ("layers", "width", "heads", "ffn_width")
-    if ignored := [key for key in sizes if getattr(wanted, key) not in (getattr(Tower(), key), getattr(config, key))]:
-        theirs = ", ".join(f"{key}={getattr(config, key)}" for key in ignored)
-        log.warning(f"The {tower} tower has the sizes of {name} ({theirs}), not those of config.model.{tower}.")
+    sizes = {key: getattr(config, key) for key in ("layers", "width", "heads", "ffn_width")}
+    warn_of_other_sizes(wanted, name, sizes, f"model.{tower}")
     return _Donor(name, card, config, weights, two_towers)
 
 
@@ -100,13 +96,9 @@ def _model_config(
     towers = {tower: donor.config for tower, donor in donors.items()}
     for tower in ("text", "image"):
         if tower not in towers:
-            towers[tower] = _new_tower(getattr(wanted, tower), next(iter(towers.values()), None), tokenizer)
+            towers[tower] = _new_tower(tower, getattr(wanted, tower), next(iter(towers.values()), None), tokenizer)
     for tower, config in towers.items():
         source = donors[tower].name if tower in donors else f"config.model.{tower}"
-        if config.width % config.heads:
-            raise UserError(
-                f"config.model.{tower}.heads={config.heads} does not divide the width {config.width}. Change it."
-            )
         if config.width != towers["text"].width:
             raise UserError(
                 f"The image tower ({source}) is {config.width} wide and the text tower {towers['text'].width}. "
@@ -150,9 +142,9 @@ def _scoring(wanted: ModelSettings, earlier: TwoTowerConfig | None) -> dict[str,
     return before | given
 
 
-def _new_tower(wanted: Tower, other: BertConfig | None, tokenizer: WordPiece) -> BertConfig:
+def _new_tower(tower: str, wanted: Tower, other: BertConfig | None, tokenizer: WordPiece) -> BertConfig:
     width = wanted.width or (other.width if other else 768)
-    heads = wanted.heads or (other.heads if other else max(1, width // 64))
+    heads = heads_for(width, wanted.heads or (other.heads if other else None), f"model.{tower}")
     return BertConfig(
         len(tokenizer), width, wanted.layers, heads, wanted.ffn_width or 4 * width, init_std=wanted.init_std
     )

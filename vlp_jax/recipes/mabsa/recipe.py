@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from vlp_jax.imagetext.starting import require_split
+from vlp_jax.nn.block import block_number
 from vlp_jax.console import log
 from vlp_jax.data.posts.demo import POSTS
 from vlp_jax.data.posts.opening import open_posts
@@ -55,11 +57,11 @@ class MabsaRecipe(Recipe):
 
     def role(self, path: str) -> Role:
         """The stack is the embeddings, the encoder's blocks, the decoder's, and the heads."""
-        trunk, block = self.model.config.trunk, re.search(r"/layer_(\d+)/", path)
+        trunk = self.model.config.trunk
         top = 1 + trunk.encoder.layers + trunk.decoder.layers
         layer = 0 if path.startswith(("trunk/", "regions/")) else top
-        if block:
-            layer = 1 + int(block[1]) + trunk.encoder.layers * path.startswith("trunk/decoder/")
+        if block := block_number(path):
+            layer = block + trunk.encoder.layers * path.startswith("trunk/decoder/")
         return Role(not path.endswith(("/bias", "/scale")), layer, top, path not in FIXED)
 
     def task(self, objective: str, split: str, rate: float = 0.0) -> TrainingTask:
@@ -81,9 +83,7 @@ class MabsaRecipe(Recipe):
         return f"{figure_table(scores)}\n\n{closing}"
 
     def _inputs(self, split: str) -> Inputs:
-        if split not in self._splits:
-            remedy = "Add one" if split == "train" else f"Set config.eval_split to one of {', '.join(self._splits)}"
-            raise UserError(f"{self.data.root} has no split {split!r}. {remedy}.")
+        require_split(self.data.root, split, self.splits())
         limit = min(self.settings.data.max_txt_len, self.model.config.most_pieces)
         inputs = Inputs(self._splits[split], self.tokenizer, self.model.config, limit, self._images)
         if split == "val" and split not in self.data.splits:

@@ -6,7 +6,7 @@ from vlp_jax.console import log
 from vlp_jax.data.byte_pairs import BytePairs, learn_byte_pairs
 from vlp_jax.data.posts.opening import open_posts
 from vlp_jax.errors import UserError
-from vlp_jax.imagetext.starting import fitted_weights
+from vlp_jax.imagetext.starting import fitted_weights, heads_for, kept_layers, warn_of_other_sizes
 from vlp_jax.models.bart import BartConfig, StackConfig
 from vlp_jax.recipes.mabsa.model import TEXT_START, Mabsa, MabsaConfig, Trained
 from vlp_jax.recipes.mabsa.settings import MabsaModelSettings, MabsaSettings
@@ -51,9 +51,8 @@ def starting_model(settings: MabsaSettings, task: Trained) -> Model:
         TEXT_START if features else earlier.text_start if earlier else 0,
     )
     weights = _with_tokens(start.weights, earlier, config, tokenizer, settings) if start else {}
-    weights = fitted_weights(weights, Mabsa(config), _PATHS, wanted.reinit, data.root, features, FIXED)
-    if "regions/features/kernel" in weights and start and start.card.features and features:
-        start.card.features.warn_if_unlike(features, "Add feature_projection to config.model.reinit.")
+    trained_on = start.card.features if start else None
+    weights = fitted_weights(weights, Mabsa(config), _PATHS, wanted.reinit, data.root, features, trained_on, FIXED)
     return Model(ModelCard(MABSA.name, dataclasses.asdict(config), tokenizer, features), weights)
 
 
@@ -68,22 +67,14 @@ def tokenizer_of(settings: MabsaSettings, card: ModelCard, pieces: int) -> ByteP
 
 def _new_trunk(wanted: MabsaModelSettings) -> BartConfig:
     width = wanted.width or 768
-    stack = StackConfig(wanted.layers or 6, wanted.heads or max(1, width // 64), wanted.ffn_width or 4 * width)
-    if width % stack.heads:
-        raise UserError(f"config.model.heads={stack.heads} does not divide the width {width}. Change it.")
+    stack = StackConfig(wanted.layers or 6, heads_for(width, wanted.heads), wanted.ffn_width or 4 * width)
     return BartConfig(0, width, stack, stack)
 
 
 def _fitted(trunk: BartConfig, wanted: MabsaModelSettings, name: str) -> BartConfig:
     sizes = {"width": trunk.width, "heads": trunk.encoder.heads, "ffn_width": trunk.encoder.ffn_width}
-    if ignored := [f"{key}={size}" for key, size in sizes.items() if getattr(wanted, key) not in (None, size)]:
-        log.warning(f"The model has the sizes of {name} ({', '.join(ignored)}), not those of config.model.")
-    depth = max(trunk.encoder.layers, trunk.decoder.layers)
-    if (layers := wanted.layers or depth) > depth:
-        raise UserError(f"config.model.layers={layers}, but {name} has {depth}. Lower it, or unset it.")
-    if layers < depth:
-        log.warning(f"Keeping the first {layers} of the {depth} blocks in each half of {name} (config.model.layers).")
-    return first_layers(trunk, layers)
+    warn_of_other_sizes(wanted, name, sizes)
+    return first_layers(trunk, kept_layers(wanted.layers, name, max(trunk.encoder.layers, trunk.decoder.layers)))
 
 
 def _with_tokens(

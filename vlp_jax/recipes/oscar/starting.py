@@ -64,9 +64,8 @@ def starting_model(settings: OscarSettings, unused: tuple[str, ...]) -> Model:
         config = dataclasses.replace(config, standardised=True)
     if config.head and _WORDS in weights and "mlm_head" not in wanted.reinit:
         weights |= _head_weights(weights, config.head == "tied", settings.init)
-    weights = fitted_weights(weights, Oscar(config), _PATHS, wanted.reinit, corpus.root, corpus.features, unused)
-    if "trunk/regions/features/kernel" in weights and start and start.card.features:
-        start.card.features.warn_if_unlike(corpus.features, "Add feature_projection to config.model.reinit.")
+    model, trained_on = Oscar(config), start.card.features if start else None
+    weights = fitted_weights(weights, model, _PATHS, wanted.reinit, corpus.root, corpus.features, trained_on, unused)
     if config.standardised and _MEAN not in weights:
         weights |= _feature_statistics(corpus.pairs("train", tokenizer, config.max_regions))
     return Model(ModelCard(OSCAR.name, dataclasses.asdict(config), tokenizer, corpus.features), weights)

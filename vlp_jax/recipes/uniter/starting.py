@@ -38,9 +38,6 @@ def starting_model(settings: UniterSettings, corpus: Corpus, ranks: bool, unused
     weights = dict(start.weights) if start else {}
     if ranks and "rank_head/bias" not in weights and "itm_head/bias" in weights:  # It starts as the logit of a match.
         weights |= {f"rank_head/{name}": weights[f"itm_head/{name}"][..., 1:].copy() for name in ("kernel", "bias")}
-    weights = fitted_weights(
-        weights, UniterWithHeads(config), _PATHS, settings.model.reinit, corpus.root, corpus.features, unused
-    )
-    if "trunk/regions/features/kernel" in weights and start and start.card.features:
-        start.card.features.warn_if_unlike(corpus.features, "Add feature_projection to config.model.reinit.")
+    model, trained_on = UniterWithHeads(config), start.card.features if start else None
+    weights = fitted_weights(weights, model, _PATHS, settings.model.reinit, corpus.root, corpus.features, trained_on, unused)
     return Model(ModelCard(UNITER.name, dataclasses.asdict(config), tokenizer, corpus.features), weights)
