@@ -32,7 +32,7 @@ from vlp_jax.recipes.lightningdot.distillation import Distiller
 from vlp_jax.recipes.lightningdot.evaluation import SplitVectors, retrieval_figures
 from vlp_jax.recipes.lightningdot.matching import Matching
 from vlp_jax.recipes.lightningdot.model import TwoTowers
-from vlp_jax.recipes.lightningdot.objectives import masked_objective
+from vlp_jax.imagetext.masked import masked_objective
 from vlp_jax.recipes.lightningdot.pretrain import Pretrain, view_of
 from vlp_jax.recipes.lightningdot.retrieval import Retrieval
 from vlp_jax.recipes.lightningdot.settings import RetrievalSettings, Teacher
@@ -206,7 +206,7 @@ def test_distillation(gold, task):
     output = jax.jit(lambda: predictions(teacher.module.bind(variables(teacher.weights)), task, pack))()
     output = np.asarray(output)[pack["scored"]["real"]]
     close(jax.nn.log_softmax(output) if task == "mrckl" else output, gold.case[f"kd.{task}.teacher_output"])
-    objective = masked_objective(model, task, distiller)
+    objective = masked_objective(model, task, distiller.masked_term)
     outcome = gold.trainer(model, fixed=distiller.weights).check_gradients(f"kd.{task}", objective, pack)
     # The term is small beside the task's loss, so it is also compared alone.
     added = gold.case[f"kd.{task}.loss"] - gold.case[f"{task}.{recorded['cls_concat']}.loss"]

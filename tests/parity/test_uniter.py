@@ -21,6 +21,7 @@ from tests.parity.recorded import (
     runner_of,
     sample_stores,
 )
+from vlp_jax.imagetext.masked import masked_objective
 from vlp_jax import cli
 from vlp_jax.catalogue import KINDS
 from vlp_jax.data.corpus import open_corpus
@@ -81,7 +82,7 @@ class Golden(Recording):
     def objective(self, name):
         if name == "itm":
             return objectives.itm_objective(self.model, self.meta["itm_ot_lambda"], ot_pos_only=False)
-        return objectives.masked_objective(self.model, name)
+        return masked_objective(self.model, name)
 
     def run(self, function):
         """Of the bound model."""

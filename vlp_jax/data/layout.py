@@ -29,6 +29,14 @@ def counting(lengths: Lengths) -> np.ndarray:
     return np.arange(ends[-1], dtype=np.int32) - np.repeat(ends - lengths, lengths).astype(np.int32)
 
 
+def places_in_groups(group_N: np.ndarray) -> np.ndarray:
+    """For each entry, how many before it are of the same group."""
+    order_N = np.argsort(group_N, kind="stable")
+    place_N, grouped_N = np.empty_like(order_N), group_N[order_N]
+    place_N[order_N] = np.arange(len(order_N)) - np.searchsorted(grouped_N, grouped_N)
+    return place_N
+
+
 def slots(starts: np.ndarray, lengths: Lengths) -> np.ndarray:
     """Those of every example's tokens on the flat token axis, end to end."""
     return np.repeat(starts, lengths) + counting(lengths)

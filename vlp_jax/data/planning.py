@@ -51,6 +51,11 @@ def round_up(value: float, multiple: int = 8) -> int:
     return math.ceil(value / multiple) * multiple
 
 
+def even_sample(examples: int, size: int) -> np.ndarray:
+    """The numbers of `size` examples whose lengths are to decide a shape. Of too few, each is repeated."""
+    return np.linspace(0, examples, size, endpoint=False).astype(int)
+
+
 def roomy(sample: np.ndarray, examples: int) -> float:
     """A total of needs like these that few packs reach, so that it seldom stops one from filling up."""
     return float(examples * sample.mean() + 2 * sample.std() * examples**0.5)

@@ -1,7 +1,9 @@
 """The losses at masked words and regions, which UNITER and LightningDOT share."""
 
+from collections.abc import Callable
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from clu.metrics import Average
@@ -9,9 +11,26 @@ from clu.metrics import Average
 from vlp_jax.data.layout import Pack
 from vlp_jax.nn.extremes import ranks_first
 from vlp_jax.nn.losses import cross_entropy, kl_terms, over
-from vlp_jax.train.recipe import Outcome
+from vlp_jax.models.parameters import Params
+from vlp_jax.train.recipe import Objective, Outcome, Training, bound
 
 HEADS = {"mlm": "mlm_head", "mrfr": "mrfr_head", "mrc": "mrc_head", "mrckl": "mrc_head"}
+
+
+def masked_objective(
+    model: nn.Module, name: str, distil: Callable[[str, jax.Array, Params, Pack], Average] | None = None
+) -> Objective:
+    """In training, `distil` adds a term for the task and the model's predictions."""
+    task = base_task(name)
+
+    def loss(params: Params, pack: Pack, training: Training | None) -> Outcome:
+        output_MK = predictions(bound(model, params, training), task, pack)
+        outcome = _outcome(task, output_MK, pack)
+        if distil and training:
+            outcome.terms["distillation"] = distil(task, output_MK, params, pack)
+        return outcome
+
+    return Objective(loss)
 
 
 def base_task(objective: str) -> str:
@@ -26,7 +45,7 @@ def predictions(model: Any, task: str, pack: Pack) -> jax.Array:
     return model.region_features(pack) if task == "mrfr" else model.region_logits(pack)
 
 
-def masked_outcome(task: str, output_MK: jax.Array, pack: Pack) -> Outcome:
+def _outcome(task: str, output_MK: jax.Array, pack: Pack) -> Outcome:
     real_M = pack["scored"]["real"]
     if task == "mrfr":
         stream = pack["regions"] if "regions" in pack else pack["joint"]

@@ -11,7 +11,7 @@ import numpy as np
 from vlp_jax.data import masking
 from vlp_jax.data.layout import Pack
 from vlp_jax.data.pairs import Pairs
-from vlp_jax.data.planning import PackShape, choose_rows, roomy, round_up
+from vlp_jax.data.planning import PackShape, choose_rows, even_sample, roomy, round_up
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.imagetext.packs import Example, lay_out
 from vlp_jax.imagetext.views import Selection, View
@@ -106,7 +106,7 @@ def share_shape(tasks: Sequence[PairTask], weights: Sequence[float], examples: i
     samples, limits = [], [task.longest() for task in tasks]
     for task, weight in zip(tasks, weights, strict=True):
         size = math.ceil(_SAMPLE / group * weight / sum(weights))
-        samples.append(task.draw(np.linspace(0, len(task), size, endpoint=False).astype(int), rng))
+        samples.append(task.draw(even_sample(len(task), size), rng))
     longest = {name: max(limit[name] for limit in limits) for name in limits[0]}
 
     def sampled(name: str) -> np.ndarray:

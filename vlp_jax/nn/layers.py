@@ -31,12 +31,17 @@ def dense(width: int, init_std: float, dtype: DTypeLike, name: str | None = None
     return nn.Dense(width, use_bias, dtype=dtype, kernel_init=nn.initializers.normal(init_std), name=name)
 
 
-def torch_dense(fan_in: int, width: int, dtype: DTypeLike, name: str | None = None, use_bias: bool = True) -> nn.Dense:
-    """PyTorch's initialisation: weights and biases uniform within 1/sqrt(fan_in)."""
+def torch_uniform(fan_in: int) -> Callable[..., jax.Array]:
+    """PyTorch's initialisation of weights and biases: uniform within 1/sqrt(fan_in)."""
 
     def uniform(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> jax.Array:
         return jax.random.uniform(key, shape, dtype, -(fan_in**-0.5), fan_in**-0.5)
 
+    return uniform
+
+
+def torch_dense(fan_in: int, width: int, dtype: DTypeLike, name: str | None = None, use_bias: bool = True) -> nn.Dense:
+    uniform = torch_uniform(fan_in)
     return nn.Dense(width, use_bias, dtype=dtype, kernel_init=uniform, bias_init=uniform, name=name)
 
 

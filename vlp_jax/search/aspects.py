@@ -25,7 +25,7 @@ from vlp_jax.recipes.mabsa.model import Mabsa
 from vlp_jax.recipes.mabsa.settings import DecodingSettings
 from vlp_jax.recipes.mabsa.tokens import Tuned
 from vlp_jax.recipes.mabsa.weights import MABSA
-from vlp_jax.search.loaded import Picture, RegionReader, checked_options, listed, power_of_two
+from vlp_jax.search.loaded import Picture, RegionReader, check_lengths, checked_options, listed, power_of_two
 from vlp_jax.train.precision import activation_dtype
 from vlp_jax.weights.folder import Model, ModelCard
 
@@ -172,8 +172,7 @@ def text_of(post: Post) -> str:
 
 
 def post_of(text: str, aspects: Sequence[Any] = ()) -> Post:
-    if len(text) > MAX_CAPTION_CHARACTERS:
-        raise UserError(f"A text has {len(text):,} characters. Shorten it to {MAX_CAPTION_CHARACTERS:,}.")
+    check_lengths([text])
     places = word_spans(text)
     spans = sorted({span for aspect in aspects for span in _spans(text, places, aspect)})
     return Post("", tuple(text[start:end] for start, end in places), aspects=tuple(spans), text=text)
@@ -209,8 +208,6 @@ def _terms(given: Any) -> list[Any]:
 
 def _slots(inputs: Inputs, number: int, given: bool) -> int:
     """The length of the rows that a post is decoded in, or 0 if there is nothing to decode."""
-    post, needed = (
-        inputs.posts.post(number),
-        inputs.sizes.pieces[number] + 2 + image_slots(inputs.region_counts[number]),
-    )
+    post = inputs.posts.post(number)
+    needed = inputs.sizes.pieces[number] + 2 + image_slots(inputs.region_counts[number])
     return power_of_two(max(_SHORTEST_ROW, int(needed))) if post.words and (post.aspects or not given) else 0

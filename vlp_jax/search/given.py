@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from vlp_jax.search.loaded import power_of_two
 from vlp_jax.data.pairs import Pairs
 from vlp_jax.data.planning import PackShape, Rows
 from vlp_jax.data.regions import Regions
@@ -79,7 +80,7 @@ def paired(pieces: Sequence[Sequence[int]], regions: Sequence[Regions]) -> Given
 def with_usual_shape(task: PairTask) -> PairTask:
     """A row is a power of two long, and there is one or a full pack of them, so most calls compile nothing."""
     (stream,) = task.view.streams
-    length = max(_SHORTEST_ROW, 1 << (task.longest()[stream] - 1).bit_length())
+    length = max(_SHORTEST_ROW, power_of_two(task.longest()[stream]))
     rows = Rows(1 if len(task) == 1 else max(1, _PACK_SLOTS // length), length)
     task.shape = PackShape(rows.slots // 8, {stream: rows})
     return task

@@ -44,11 +44,8 @@ class Retriever(Embedder):
         """Indexes a folder of photos, or a data set with its captions. `captions` adds sentences, or a file of them."""
         if not isinstance(source, str | os.PathLike):
             raise UserError(f"The source is a {type(source).__name__}. Give the path of a folder or a data set.")
-        name, folder, splits = (
-            os.fspath(source),
-            Path(out).expanduser(),
-            [splits] if isinstance(splits, str) else splits,
-        )
+        name, folder = os.fspath(source), Path(out).expanduser()
+        splits = [splits] if isinstance(splits, str) else splits
         files.require_vacant(folder)
         if approximate:
             require_faiss()

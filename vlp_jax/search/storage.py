@@ -97,9 +97,8 @@ class Side:
 
 
 def sides(folder: Path, manifest: Manifest) -> tuple[Side, Side]:
-    return Side(folder, "images", manifest.images, manifest.width), Side(
-        folder, "captions", manifest.captions, manifest.width
-    )
+    images = Side(folder, "images", manifest.images, manifest.width)
+    return images, Side(folder, "captions", manifest.captions, manifest.width)
 
 
 def _damaged(path: Path, reason: str) -> UserError:

@@ -107,10 +107,8 @@ class Captioner(_Tagged):
         """At random. The options are `count`, `seed`, `max_gen_length` and those of `config.sampling`."""
         given = checked_options(_Sampling, options)
         generator, shaping = self._generator(given.max_gen_length), given.shaping
-        sample, name = (
-            functools.partial(generator.sample, shaping, given.count),
-            (shaping, given.count, generator.length),
-        )
+        sample = functools.partial(generator.sample, shaping, given.count)
+        name = (shaping, given.count, generator.length)
         return self._decode(repr(name), sample, generator, images, _IMAGES_PER_PACK, given.seed)
 
     def _generator(self, length: int | None) -> Generator:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vlp_jax.data.layout import places_in_groups
 from vlp_jax.data.idioms.idiom import UNLABELLED, Idiom, Uses
 from vlp_jax.data.idioms.labels import CLASSES
 from vlp_jax.data.tokenizer import WordPiece
@@ -36,10 +37,8 @@ class Selection:
         wanted_I = np.array([unlabelled or idiom.split != UNLABELLED for idiom in idioms], bool)
         items = np.flatnonzero(wanted_I[uses["idiom"]] & ((uses["key"] != b"") | (not masked)))
         if most:
-            order = np.random.default_rng(0).permutation(len(items)) if drawn else np.arange(len(items))
-            order = order[np.argsort(uses["idiom"][items[order]], kind="stable")]
-            grouped = uses["idiom"][items[order]]
-            items = np.sort(items[order[np.arange(len(order)) - np.searchsorted(grouped, grouped) < most]])
+            items = items[np.random.default_rng(0).permutation(len(items))] if drawn else items
+            items = np.sort(items[places_in_groups(uses["idiom"][items]) < most])
         return cls(idioms, uses, items)
 
     def __len__(self) -> int:

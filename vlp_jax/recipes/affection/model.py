@@ -12,7 +12,7 @@ from vlp_jax.data.idioms.labels import CLASSES, Project
 from vlp_jax.data.layout import Pack
 from vlp_jax.models.bert import Bert, BertConfig
 from vlp_jax.nn.dropout import Dropout
-from vlp_jax.nn.layers import dense
+from vlp_jax.nn.layers import dense, torch_uniform
 from vlp_jax.nn.products import product
 from vlp_jax.recipes.affection.readers import CoAttention, GumbelTree, Span, max_pooled
 from vlp_jax.recipes.affection.variants import Variant
@@ -62,8 +62,7 @@ class NormedDense(nn.Module):
 
     @nn.compact
     def __call__(self, x_ND: jax.Array) -> jax.Array:
-        shape, bound = (x_ND.shape[1], self.width), x_ND.shape[1] ** -0.5
-        direction = self.param("direction", lambda key: jax.random.uniform(key, shape, minval=-bound, maxval=bound))
+        direction = self.param("direction", torch_uniform(x_ND.shape[1]), (x_ND.shape[1], self.width))
         length = jnp.linalg.norm(direction)
         kernel = direction * (self.param("length", lambda _: length) / length)
         output_NC = product("nd,dc->nc", x_ND, kernel, self.dtype)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from vlp_jax.nn.layers import dense
+from vlp_jax.nn.layers import dense, torch_dense, torch_uniform
 from vlp_jax.nn.losses import excluding
 from vlp_jax.nn.products import product
 
@@ -59,11 +59,8 @@ class Lstm(nn.Module):
     def __call__(self, x_SD: jax.Array, rows_NW: jax.Array) -> jax.Array:
         """[N, W, 2, D]: the hidden state and the cell at each place."""
         width = x_SD.shape[1]
-
-        def uniform(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> jax.Array:
-            return jax.random.uniform(key, shape, dtype, -(width**-0.5), width**-0.5)
-
-        given_SG = nn.Dense(4 * width, dtype=self.dtype, kernel_init=uniform, bias_init=uniform, name="input")(x_SD)
+        uniform = torch_uniform(width)
+        given_SG = torch_dense(width, 4 * width, self.dtype, "input")(x_SD)
         kernel_DG = self.param("kernel", uniform, (width, 4 * width)).astype(self.dtype)
         given_WNG = given_SG[rows_NW.T] + self.param("bias", uniform, (4 * width,))
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from vlp_jax.data.layout import Pack, pad, token_stream
-from vlp_jax.data.planning import PackShape, choose_rows, roomy
+from vlp_jax.data.layout import Pack, counting, pad, token_stream
+from vlp_jax.data.planning import PackShape, choose_rows, even_sample, roomy
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.recipes.affection.examples import UNKNOWN, Example, Examples
 from vlp_jax.recipes.affection.model import MASKED, AffectionConfig
@@ -27,7 +27,7 @@ def _level(level: int) -> str:
 
 def shape_for(config: AffectionConfig, lengths: Mapping[str, np.ndarray], width_N: np.ndarray, count: int) -> PackShape:
     """Of a pack that holds `count` such examples on average, and any one."""
-    sample = np.linspace(0, len(width_N), min(_SAMPLE, 64 * len(width_N)), endpoint=False).astype(int)
+    sample = even_sample(len(width_N), min(_SAMPLE, 64 * len(width_N)))
     places = max(2, int(width_N.max()))
     longest = {view: int(length_N.max()) for view, length_N in lengths.items()}
     streams = {view: choose_rows(length_N[sample], longest[view], count) for view, length_N in lengths.items()}
@@ -92,5 +92,4 @@ def lay_out(
 
 def _nodes(count_N: np.ndarray, capacity: int) -> dict[str, np.ndarray]:
     example_P = np.repeat(np.arange(len(count_N)), count_N)
-    place_P = np.arange(len(example_P)) - (count_N.cumsum() - count_N)[example_P]
-    return {"example": pad(example_P, capacity, np.int32), "place": pad(place_P, capacity, np.int32)}
+    return {"example": pad(example_P, capacity, np.int32), "place": pad(counting(count_N), capacity, np.int32)}

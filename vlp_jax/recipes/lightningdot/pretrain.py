@@ -9,7 +9,7 @@ from vlp_jax.imagetext.recipe import preset_for
 from vlp_jax.imagetext.tasks import PairTask
 from vlp_jax.imagetext.views import BOTH, Selection, View, masked_view
 from vlp_jax.recipes.lightningdot.matching import Matching
-from vlp_jax.recipes.lightningdot.objectives import masked_objective
+from vlp_jax.imagetext.masked import masked_objective
 from vlp_jax.recipes.lightningdot.recipe import TwoTowerRecipe
 from vlp_jax.recipes.lightningdot.settings import PretrainSettings
 from vlp_jax.train.recipe import Runner
@@ -32,8 +32,9 @@ class Pretrain(TwoTowerRecipe):
     def __init__(self, settings: PretrainSettings, card: ModelCard) -> None:
         super().__init__(settings, card)
         itm = Matching(self.model, settings.same_image_negatives).objective(settings.negatives == "step")
+        distil = self.distiller.masked_term if self.distiller else None
         self.objectives = {
-            name: itm if name == "itm" else masked_objective(self.model, name, self.distiller)
+            name: itm if name == "itm" else masked_objective(self.model, name, distil)
             for name in settings.objectives
         }
         if self.distiller:

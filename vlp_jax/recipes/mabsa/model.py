@@ -15,7 +15,7 @@ from vlp_jax.data.posts.post import REGIONS, SENTIMENTS
 from vlp_jax.models.bart import Bart, BartConfig, Dropouts
 from vlp_jax.nn.attention import Across, Memory, same_segment
 from vlp_jax.nn.dropout import Dropout
-from vlp_jax.nn.layers import dense, torch_dense
+from vlp_jax.nn.layers import projected, torch_dense
 from vlp_jax.nn.losses import excluding
 from vlp_jax.nn.products import product
 from vlp_jax.recipes.mabsa.tokens import ADDED, Layout, Tokens, Tuned
@@ -77,13 +77,11 @@ class _TwoLayers(nn.Module):
 
     @nn.compact
     def __call__(self, x_MD: jax.Array) -> jax.Array:
-        def layer(name: str, outputs: int) -> nn.Dense:
-            if self.init_std:
-                return dense(outputs, self.init_std, self.dtype, name)
-            return torch_dense(x_MD.shape[1], outputs, self.dtype, name)
+        def layer(name: str, x_MD: jax.Array, outputs: int, rate: float) -> jax.Array:
+            return projected(Dropout(rate)(x_MD), outputs, self.init_std, self.dtype, name)
 
-        hidden_MD = self.activation(layer("hidden", x_MD.shape[1])(Dropout(self.dropouts[0])(x_MD)))
-        return layer("output", self.outputs)(Dropout(self.dropouts[1])(hidden_MD))
+        hidden_MD = self.activation(layer("hidden", x_MD, x_MD.shape[1], self.dropouts[0]))
+        return layer("output", hidden_MD, self.outputs, self.dropouts[1])
 
 
 class _WordHead(nn.Module):

@@ -8,7 +8,7 @@ import numpy as np
 
 from vlp_jax.data.layout import Pack
 from vlp_jax.data.masking import corrupt
-from vlp_jax.data.planning import PackShape, choose_rows, roomy, round_up
+from vlp_jax.data.planning import PackShape, choose_rows, even_sample, roomy, round_up
 from vlp_jax.data.posts.post import REGIONS
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.recipes.mabsa import examples, packs
@@ -70,7 +70,7 @@ class PostTask:
         return {"post": post_N, "encoder": encoder, "text": pieces + 1, "regions": regions}
 
     def sample(self) -> dict[str, np.ndarray]:
-        return self.draw(np.linspace(0, len(self), _SAMPLE, endpoint=False).astype(int), np.random.default_rng(0))
+        return self.draw(even_sample(len(self), _SAMPLE), np.random.default_rng(0))
 
     def with_encoder(self, readings: Sequence[Reading], plan: PackPlan, shape: PackShape) -> Pack:
         no_features = np.zeros((0, self.inputs.config.feature_width), self.inputs.feature_type)

@@ -40,7 +40,7 @@ class _Captioning(OscarRecipe):
 
     def role(self, path: str) -> Role:
         frozen = self.settings.freeze_embedding and path == "trunk/embeddings/words"
-        return dataclasses.replace(super().role(path), used=False) if frozen else super().role(path)
+        return dataclasses.replace(super().role(path), frozen=frozen)
 
     def scorer(self, data: Mapping[str, Selection], selecting: bool) -> Callable[[Runner, str], dict[str, float]]:
         tasks = {name: ImageTask(one, ContextView(lengths=self.lengths)) for name, one in data.items()}

@@ -30,10 +30,8 @@ class OscarRetrieval(OscarRecipe):
 
     def __init__(self, settings: MatchSettings, card: ModelCard) -> None:
         super().__init__(settings, card)
-        self.objectives, self._view = (
-            {"match": match_objective(self.model)},
-            MatchView(lengths=self.model.config.lengths),
-        )
+        self.objectives = {"match": match_objective(self.model)}
+        self._view = MatchView(lengths=self.model.config.lengths)
         self._prefix = "candidates/" if settings.eval_candidates or settings.eval_caption_index_file else ""
         self.score = f"{self._prefix}mean_recall"
 

@@ -5,7 +5,7 @@ import functools
 
 import numpy as np
 
-from vlp_jax.data.layout import Pack
+from vlp_jax.data.layout import Pack, places_in_groups
 from vlp_jax.data.pairs import Pairs
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.imagetext.negatives import other_captions, other_images
@@ -15,10 +15,7 @@ from vlp_jax.recipes.oscar.views import QueriedView
 
 def caption_numbers(pairs: Pairs) -> np.ndarray:
     """Each caption's place among those of its image."""
-    order = np.argsort(pairs.caption_images, kind="stable")
-    numbers, images = np.empty_like(order), pairs.caption_images[order]
-    numbers[order] = np.arange(len(order)) - np.searchsorted(images, images)
-    return numbers
+    return places_in_groups(pairs.caption_images)
 
 
 @dataclasses.dataclass

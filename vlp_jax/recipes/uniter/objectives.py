@@ -16,11 +16,6 @@ from vlp_jax.nn.transport import transport_distance
 from vlp_jax.train.recipe import Objective, Outcome, Training, bound
 
 
-def masked_objective(model: UniterWithHeads, name: str) -> Objective:
-    task = base_task(name)
-    return _objective(model, lambda model, pack, _: masked_outcome(task, predictions(model, task, pack), pack))
-
-
 def itm_objective(model: UniterWithHeads, ot_weight: float, ot_pos_only: bool) -> Objective:
     def outcome(model: UniterWithHeads, pack: Pack, training: bool) -> Outcome:
         first_N, real_N, match_N = pack["joint"]["first"], pack["real"], pack["image"] == pack["described"]

@@ -5,6 +5,7 @@ import functools
 import statistics
 from collections.abc import Callable, Mapping
 
+from vlp_jax.imagetext.masked import masked_objective
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.negatives import has_negatives
 from vlp_jax.imagetext.recipe import preset_for
@@ -12,7 +13,7 @@ from vlp_jax.imagetext.tables import Scores, figure_table
 from vlp_jax.imagetext.tasks import PairTask
 from vlp_jax.imagetext.views import BOTH, Selection, View, masked_view
 from vlp_jax.recipes.uniter.guesses import guesses_of
-from vlp_jax.recipes.uniter.objectives import itm_objective, masked_objective, nce_objective
+from vlp_jax.recipes.uniter.objectives import itm_objective, nce_objective
 from vlp_jax.recipes.uniter.recipe import UniterRecipe
 from vlp_jax.recipes.uniter.settings import UniterPretrainSettings
 from vlp_jax.recipes.uniter.tasks import MatchTask, NceTask
