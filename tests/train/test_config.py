@@ -1,3 +1,5 @@
+import fnmatch
+import itertools
 import re
 from pathlib import Path
 
@@ -46,6 +48,16 @@ def test_the_large_presets_have_bert_larges_size(recipe, make_dataset):
     found = check_settings(RECIPES[recipe].settings_type, values)
     shapes = shapes_of(RECIPES[recipe](found, RECIPES[recipe].starting_model(found).card).model)
     assert sum(shape.size for path, shape in shapes.items() if is_in_block(path)) == 302_309_376
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_what_a_resumed_run_may_change_names_the_recipes_own_settings(recipe):
+    settings_type = RECIPES[recipe].settings_type
+    keys = [key for key, _ in declared(settings_type)]
+    free = [fnmatch.filter(keys, pattern) for pattern in settings_type.may_change]
+    assert all(free)
+    places = {key for key in keys if key.endswith((".path", "_file", ".model")) or key.startswith("decoding.")}
+    assert places <= set(itertools.chain(*free))
 
 
 def test_overrides_take_their_settings_type():

@@ -8,6 +8,7 @@ import os
 import resource
 import shutil
 import signal
+from pathlib import Path
 
 import jax
 import pytest
@@ -101,6 +102,14 @@ def test_evaluation_passes_over_a_damaged_best_checkpoint(run, finished, capsys)
     said = capsys.readouterr()
     assert "checkpoints/4 is damaged" in said.err and "in place of the best" in said.err and "of step 6" in said.out
     assert (finished / "other-model" / "eval.json").exists()
+
+
+def test_evaluation_reads_the_best_checkpoint_once_for_its_checksums(run, finished, monkeypatch):
+    best, summed, real = checkpoints.find_step(finished, "best"), [], seals._summed
+    monkeypatch.setattr(seals, "_summed", lambda path: summed.append(path) or real(path))
+    assert run(finished, "eval", final_checkpoint="best") == 0
+    weights = checkpoints.folder_of(finished, best) / "params"
+    assert sorted(summed) == sorted(filter(Path.is_file, weights.rglob("*")))
 
 
 def test_a_checkpoint_and_the_log_are_on_the_disk_before_an_older_one_is_deleted(run, finished, monkeypatch):

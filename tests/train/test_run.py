@@ -172,6 +172,12 @@ def test_a_setting_that_an_old_run_lacks_counts_as_its_default(tiny_settings, tm
         resuming.check_same_settings(tmp_path, saved | {"data.more.extra.weight": 2}, tiny_settings())
 
 
+def test_a_folder_with_a_file_that_only_this_recipe_writes_is_left_alone(tmp_path, capsys):
+    (tmp_path / "eval_logs.json").write_text("[]")
+    assert main(["--config=oscar_caption", f"--workdir={tmp_path}"]) == 2
+    assert "not a run's (eval_logs.json)" in capsys.readouterr().err
+
+
 def test_another_tools_folder_is_left_alone(flags, tmp_path, capsys):
     (tmp_path / "log.txt").write_text("theirs")
     assert main(flags(tmp_path)) == 2

@@ -1,1 +1,1 @@
-"""What the recipes that read captions and regions have in common."""
+"""What several recipes have in common. Most of it is for those that read captions and regions."""

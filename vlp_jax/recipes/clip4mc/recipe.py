@@ -25,7 +25,7 @@ from vlp_jax.recipes.clip4mc.model import Clip4mc, Clip4mcConfig
 from vlp_jax.recipes.clip4mc.objective import VideoText
 from vlp_jax.recipes.clip4mc.settings import Clip4mcSettings
 from vlp_jax.recipes.clip4mc.starting import KINDS, starting_model, tokenizer_of
-from vlp_jax.recipes.clip4mc.tasks import PairTask, TextTask, VideoTask
+from vlp_jax.recipes.clip4mc.tasks import CaptionedClipTask, TextTask, VideoTask
 from vlp_jax.recipes.clip4mc.weights import CLIP4MC
 from vlp_jax.train.precision import activation_dtype
 from vlp_jax.train.recipe import Recipe, Role, Runner
@@ -65,7 +65,7 @@ class Clip4mcRecipe(Recipe):
         if settings.loss == "swap" and (unknown := int(np.isnan(clips.entity_sizes).sum())):
             log.warning(f"{unknown:,} of {len(clips):,} clips have no entity size, so their labels are never swapped.")
         tokens, frames = checked_tokens(clips, self.model.config, self.tokenizer), self.model.config.frames
-        task = PairTask(clips, settings.examples_per_pack, tokens, frames, settings.data.crop)
+        task = CaptionedClipTask(clips, settings.examples_per_pack, tokens, frames, settings.data.crop)
         return [Source(_OBJECTIVE, "main", task, 1.0)]
 
     def splits(self) -> Sequence[str]:

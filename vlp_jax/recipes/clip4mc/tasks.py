@@ -58,7 +58,7 @@ class TextTask(_ClipTask):
 
 
 @dataclasses.dataclass(frozen=True)
-class PairTask(TextTask):
+class CaptionedClipTask(TextTask):
     """An example is a caption with its clip."""
 
     frames: int
