@@ -21,7 +21,7 @@ from tests.parity.recorded import (
 )
 from vlp_jax.catalogue import KINDS
 from vlp_jax.imagetext.cross import CrossModel
-from vlp_jax.imagetext.masked import predictions
+from vlp_jax.imagetext.masked import masked_objective, predictions
 from vlp_jax.imagetext.recipe import validation_figures
 from vlp_jax.imagetext.views import BOTH, View
 from vlp_jax.metrics.ranking import nearest, reranked_recall, top_items
@@ -32,7 +32,6 @@ from vlp_jax.recipes.lightningdot.distillation import Distiller
 from vlp_jax.recipes.lightningdot.evaluation import SplitVectors, retrieval_figures
 from vlp_jax.recipes.lightningdot.matching import Matching
 from vlp_jax.recipes.lightningdot.model import TwoTowers
-from vlp_jax.imagetext.masked import masked_objective
 from vlp_jax.recipes.lightningdot.pretrain import Pretrain, view_of
 from vlp_jax.recipes.lightningdot.retrieval import Retrieval
 from vlp_jax.recipes.lightningdot.settings import RetrievalSettings, Teacher

@@ -21,7 +21,6 @@ from tests.parity.recorded import (
     runner_of,
     sample_stores,
 )
-from vlp_jax.imagetext.masked import masked_objective
 from vlp_jax import cli
 from vlp_jax.catalogue import KINDS
 from vlp_jax.data.corpus import open_corpus
@@ -29,7 +28,7 @@ from vlp_jax.data.tokenizer import read_tokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.cross import pair_scorer
 from vlp_jax.imagetext.gathering import region_slots, token_slots
-from vlp_jax.imagetext.masked import predictions
+from vlp_jax.imagetext.masked import masked_objective, predictions
 from vlp_jax.imagetext.recipe import role_in_stack, validation_figures
 from vlp_jax.imagetext.views import BOTH, View, masked_view
 from vlp_jax.metrics.recall import matrix_recall

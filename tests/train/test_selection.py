@@ -25,7 +25,8 @@ def test_the_first_of_the_highest_scores_is_the_best_and_nan_is_the_worst():
 
 
 @pytest.mark.parametrize(
-    ("best", "step"), [({"metric": "loss"}, 20), ({"lowest": True}, 20), ({}, 30), ({"metric": "loss", "lowest": False}, 30)]
+    ("best", "step"),
+    [({"metric": "loss"}, 20), ({"lowest": True}, 20), ({}, 30), ({"metric": "loss", "lowest": False}, 30)],
 )
 def test_less_is_better_for_a_loss_or_when_told(best, step):
     assert history(selector(**best), [2, 1, 3])[-1][0] == step

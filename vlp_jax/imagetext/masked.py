@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from clu.metrics import Average
 
 from vlp_jax.data.layout import Pack
+from vlp_jax.models.parameters import Params
 from vlp_jax.nn.extremes import ranks_first
 from vlp_jax.nn.losses import cross_entropy, kl_terms, over
-from vlp_jax.models.parameters import Params
 from vlp_jax.train.recipe import Objective, Outcome, Training, bound
 
 HEADS = {"mlm": "mlm_head", "mrfr": "mrfr_head", "mrc": "mrc_head", "mrckl": "mrc_head"}

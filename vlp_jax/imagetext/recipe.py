@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from vlp_jax.nn.block import block_number
 from vlp_jax.console import log
 from vlp_jax.data import demo
 from vlp_jax.data.corpus import Corpus, check_same_tokenizer, open_corpus
@@ -18,9 +17,9 @@ from vlp_jax.imagetext.settings import PairSettings
 from vlp_jax.imagetext.starting import regions_to_read, require_split, word_pieces_of
 from vlp_jax.imagetext.tasks import PairTask, share_shape
 from vlp_jax.imagetext.views import Selection
+from vlp_jax.nn.block import block_number
 from vlp_jax.train.predictions import Guesses
 from vlp_jax.train.recipe import Objective, Recipe, Role, Runner
-from vlp_jax.weights.convert import load_tokenizer
 from vlp_jax.weights.folder import ModelCard
 
 # The originals exempt names with "bias" or "LayerNorm.weight", and so decay the scales of their other norms.

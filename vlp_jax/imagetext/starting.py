@@ -7,7 +7,6 @@ from pathlib import Path
 
 import flax.linen as nn
 
-from vlp_jax.train.settings import Section
 from vlp_jax.console import log
 from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.idioms.idiom import IdiomSet
@@ -17,6 +16,7 @@ from vlp_jax.errors import UserError
 from vlp_jax.imagetext.settings import EncoderSettings
 from vlp_jax.models.bert import BertConfig
 from vlp_jax.models.parameters import parts_of, shapes_of
+from vlp_jax.train.settings import Section
 from vlp_jax.weights.bert import BERT
 from vlp_jax.weights.convert import load_tokenizer
 from vlp_jax.weights.folder import ModelCard

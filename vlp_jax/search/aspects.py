@@ -11,7 +11,6 @@ from typing import Any, get_args
 import numpy as np
 
 from vlp_jax.console import log
-from vlp_jax.data.annotations.entries import MAX_CAPTION_CHARACTERS
 from vlp_jax.data.planning import PackShape, Rows
 from vlp_jax.data.posts.post import REGIONS, Post, Posts, Span
 from vlp_jax.data.posts.region_folder import bare_regions

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from vlp_jax.search.loaded import power_of_two
 from vlp_jax.data.pairs import Pairs
 from vlp_jax.data.planning import PackShape, Rows
 from vlp_jax.data.regions import Regions
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.tasks import PairTask
+from vlp_jax.search.loaded import power_of_two
 
 _SHORTEST_ROW, _PACK_SLOTS = 16, 1024
 

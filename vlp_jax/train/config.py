@@ -54,7 +54,9 @@ def split_preset(spec: str) -> tuple[str, str | None]:
     return (found[1], found[2]) if found else (spec, None)
 
 
-def read_config(spec: str | Mapping[str, Any] | ml_collections.ConfigDict, overrides: Mapping[str, Any]) -> dict[str, Any]:
+def read_config(
+    spec: str | Mapping[str, Any] | ml_collections.ConfigDict, overrides: Mapping[str, Any]
+) -> dict[str, Any]:
     """`spec` is FILE[:PRESET], NAME[:PRESET] or the settings themselves; `overrides` has dotted keys."""
     config = _from_file(spec) if isinstance(spec, str) else {}
     if not isinstance(spec, str):

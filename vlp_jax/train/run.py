@@ -137,7 +137,9 @@ def _to_score(settings: Settings, folder: Path) -> tuple[str, int | None, Path]:
     name, done = settings.init, checkpoints.last_whole_step(folder, seals.RECORD)
     if not done:
         if not name:
-            raise UserError(f"{folder} has no checkpoint to evaluate. Give a trained --workdir, or --config.init=MODEL.")
+            raise UserError(
+                f"{folder} has no checkpoint to evaluate. Give a trained --workdir, or --config.init=MODEL."
+            )
         return name, None, folder
     run = checkpoints.read_progress(folder, done)
     if name not in ("", run.settings["init"]):

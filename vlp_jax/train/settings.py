@@ -131,7 +131,7 @@ class Settings(Section):
         ("test",), description="Also evaluated at the end, where the data has them; `all` for every one but `train`."
     )
     final_checkpoint: Literal["last", "best"] = Field("last", description="Whose scores close the run.")
-    extra_losses: dict[str, ExtraLoss] = {}  # noqa: RUF012
+    extra_losses: dict[str, ExtraLoss] = {}
     data: DataSettings = DataSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     stability: StabilitySettings = StabilitySettings()

@@ -68,7 +68,9 @@ class Tracker:
             yield
         except Exception as error:
             if not self._failed:
-                log.warning(f"Weights & Biases failed ({first_line(error)}), and gets no more. {names.METRICS} has all.")
+                log.warning(
+                    f"Weights & Biases failed ({first_line(error)}), and gets no more. {names.METRICS} has all."
+                )
             self._failed = True
 
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vlp_jax.data.layout import places_in_groups
 from vlp_jax.data.idioms.idiom import UNLABELLED, Idiom, Uses
 from vlp_jax.data.idioms.labels import CLASSES
+from vlp_jax.data.layout import places_in_groups
 from vlp_jax.data.tokenizer import WordPiece
 from vlp_jax.recipes.affection.model import LATENT, LITERAL, AffectionConfig
 

@@ -1,13 +1,11 @@
 """Idiom affection, as a recipe for the engine."""
 
-import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from vlp_jax.nn.block import block_number
 from vlp_jax.console import log
 from vlp_jax.data.idioms.demo import IDIOMS
 from vlp_jax.data.idioms.lexicon import are_chinese
@@ -17,6 +15,7 @@ from vlp_jax.errors import UserError
 from vlp_jax.imagetext.closing import closing_words
 from vlp_jax.imagetext.starting import word_pieces_of
 from vlp_jax.imagetext.tables import figure_table
+from vlp_jax.nn.block import block_number
 from vlp_jax.recipes.affection.evaluation import Evaluator
 from vlp_jax.recipes.affection.examples import Examples, Selection
 from vlp_jax.recipes.affection.model import Affection

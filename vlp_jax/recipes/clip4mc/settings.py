@@ -2,18 +2,18 @@
 
 from typing import Annotated, Literal
 
-import pydantic
 from pydantic import Field
 
-from vlp_jax.train.settings import AnyCase
 from vlp_jax.data.clips.pickled import Channels
 from vlp_jax.data.limits import MAX_FRAMES
 from vlp_jax.recipes.clip4mc.model import Normalisation
-from vlp_jax.train.settings import DataSettings, Section, Settings
+from vlp_jax.train.settings import AnyCase, DataSettings, Section, Settings
 
 
 class ClipData(DataSettings):
-    channels: Annotated[Channels | None, AnyCase] = Field(None, description="The order of colours in CLIP4MC's pickles, which need it.")
+    channels: Annotated[Channels | None, AnyCase] = Field(
+        None, description="The order of colours in CLIP4MC's pickles, which need it."
+    )
     crop: bool = Field(True, description="Whether training reads a random box of each clip, at the full size.")
 
 

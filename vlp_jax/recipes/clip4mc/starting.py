@@ -3,12 +3,12 @@
 import dataclasses
 import itertools
 
-from vlp_jax.imagetext.starting import CAPTIONS_TO_LEARN_FROM, heads_for, warn_of_other_sizes
 from vlp_jax.console import log
 from vlp_jax.data.clip_pairs import CLIP_PIECES, ClipPairs, learn_clip_pairs
 from vlp_jax.data.clips.clip_set import ClipSet
 from vlp_jax.data.clips.opening import open_clips
 from vlp_jax.errors import UserError
+from vlp_jax.imagetext.starting import CAPTIONS_TO_LEARN_FROM, heads_for, warn_of_other_sizes
 from vlp_jax.models.clip import TowerConfig
 from vlp_jax.recipes.clip4mc.model import Clip4mcConfig, TemporalConfig
 from vlp_jax.recipes.clip4mc.settings import Clip4mcSettings, VideoModelSettings

@@ -4,12 +4,11 @@ import dataclasses
 from collections.abc import Callable, Mapping
 
 from vlp_jax.errors import UserError
-from vlp_jax.imagetext.masked import HEADS, base_task
+from vlp_jax.imagetext.masked import HEADS, base_task, masked_objective
 from vlp_jax.imagetext.recipe import preset_for
 from vlp_jax.imagetext.tasks import PairTask
 from vlp_jax.imagetext.views import BOTH, Selection, View, masked_view
 from vlp_jax.recipes.lightningdot.matching import Matching
-from vlp_jax.imagetext.masked import masked_objective
 from vlp_jax.recipes.lightningdot.recipe import TwoTowerRecipe
 from vlp_jax.recipes.lightningdot.settings import PretrainSettings
 from vlp_jax.train.recipe import Runner
@@ -34,8 +33,7 @@ class Pretrain(TwoTowerRecipe):
         itm = Matching(self.model, settings.same_image_negatives).objective(settings.negatives == "step")
         distil = self.distiller.masked_term if self.distiller else None
         self.objectives = {
-            name: itm if name == "itm" else masked_objective(self.model, name, distil)
-            for name in settings.objectives
+            name: itm if name == "itm" else masked_objective(self.model, name, distil) for name in settings.objectives
         }
         if self.distiller:
             taught = [base_task(name) for name in self.objectives if name != "itm"]

@@ -6,8 +6,15 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import Field
 
-from vlp_jax.imagetext.settings import reinit_field
-from vlp_jax.imagetext.settings import FurtherData, FurtherTasks, PairData, PairSettings, PretrainingSettings, Tasks
+from vlp_jax.imagetext.settings import (
+    FurtherData,
+    FurtherTasks,
+    PairData,
+    PairSettings,
+    PretrainingSettings,
+    Tasks,
+    reinit_field,
+)
 from vlp_jax.train.settings import CommaList, Section
 
 Part = Literal["mlm_head", "mrfr_head", "mrc_head", "text_projection", "image_projection", "feature_projection"]

@@ -3,12 +3,11 @@
 import dataclasses
 from typing import Any
 
-from vlp_jax.imagetext.starting import heads_for, warn_of_other_sizes
 from vlp_jax.console import log
 from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.tokenizer import WordPiece
 from vlp_jax.errors import UserError
-from vlp_jax.imagetext.starting import choose_tokenizer, fitted_weights, regions_to_read
+from vlp_jax.imagetext.starting import choose_tokenizer, fitted_weights, heads_for, regions_to_read, warn_of_other_sizes
 from vlp_jax.models.bert import BertConfig
 from vlp_jax.recipes.lightningdot.model import TwoTowerConfig, TwoTowers
 from vlp_jax.recipes.lightningdot.settings import ModelSettings, Tower, TwoTowerSettings
@@ -49,7 +48,9 @@ def starting_model(settings: TwoTowerSettings, corpus: Corpus, unused: tuple[str
     tokenizer = choose_tokenizer(settings.tokenizer, reader, fallback, corpus)
     config = _model_config(settings, donors, tokenizer, corpus)
     reinit, trained_on = settings.model.reinit, image.card.features if image else None
-    weights = fitted_weights(weights, TwoTowers(config), _PATHS, reinit, corpus.root, corpus.features, trained_on, unused)
+    weights = fitted_weights(
+        weights, TwoTowers(config), _PATHS, reinit, corpus.root, corpus.features, trained_on, unused
+    )
     return Model(ModelCard(LIGHTNINGDOT.name, dataclasses.asdict(config), tokenizer, corpus.features), weights)
 
 

@@ -2,21 +2,20 @@
 
 import abc
 import functools
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from vlp_jax.imagetext.starting import require_split
-from vlp_jax.nn.block import block_number
 from vlp_jax.console import log
 from vlp_jax.data.posts.demo import POSTS
 from vlp_jax.data.posts.opening import open_posts
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.closing import closing_words
+from vlp_jax.imagetext.starting import require_split
 from vlp_jax.imagetext.tables import figure_table
 from vlp_jax.models.bart import Dropouts
+from vlp_jax.nn.block import block_number
 from vlp_jax.recipes.mabsa.inputs import Inputs, splits_of
 from vlp_jax.recipes.mabsa.model import HeadDropouts, Mabsa
 from vlp_jax.recipes.mabsa.settings import MabsaSettings

@@ -5,11 +5,9 @@ from typing import Annotated, Literal, Self
 import pydantic
 from pydantic import Field
 
-from vlp_jax.train.settings import AnyCase
-from vlp_jax.imagetext.settings import reinit_field
-from vlp_jax.imagetext.settings import EncoderSettings
+from vlp_jax.imagetext.settings import EncoderSettings, reinit_field
 from vlp_jax.recipes.mabsa.tokens import Tuned
-from vlp_jax.train.settings import CommaList, DataSettings, Fraction, Section, Settings
+from vlp_jax.train.settings import AnyCase, CommaList, DataSettings, Fraction, Section, Settings
 
 Part = Literal["feature_projection", "pointer_head", "mrm_head", "sentiment_head"]
 
@@ -79,5 +77,7 @@ class DecodingSettings(Section):
 class FinetuneSettings(MabsaSettings):
     may_change = (*MabsaSettings.may_change, "decoding.*")
 
-    task: Annotated[Tuned, AnyCase] = Field("jmasa", description="Spans with their polarities, spans alone, or polarities of given spans.")
+    task: Annotated[Tuned, AnyCase] = Field(
+        "jmasa", description="Spans with their polarities, spans alone, or polarities of given spans."
+    )
     decoding: DecodingSettings = DecodingSettings()

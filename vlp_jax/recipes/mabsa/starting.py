@@ -2,7 +2,6 @@
 
 import dataclasses
 
-from vlp_jax.console import log
 from vlp_jax.data.byte_pairs import BytePairs, learn_byte_pairs
 from vlp_jax.data.posts.opening import open_posts
 from vlp_jax.errors import UserError

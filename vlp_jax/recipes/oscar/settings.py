@@ -5,9 +5,8 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import Field
 
-from vlp_jax.imagetext.settings import reinit_field
 from vlp_jax.decoding.shaping import Shaping
-from vlp_jax.imagetext.settings import EncoderSettings, FurtherData, PairSettings, RegionData
+from vlp_jax.imagetext.settings import EncoderSettings, FurtherData, PairSettings, RegionData, reinit_field
 from vlp_jax.recipes.oscar.model import MaskType
 from vlp_jax.recipes.oscar.rewards import Style
 from vlp_jax.train.settings import CommaList, Fraction, Section

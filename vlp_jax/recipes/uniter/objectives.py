@@ -7,7 +7,6 @@ import jax.numpy as jnp
 
 from vlp_jax.data.layout import Pack
 from vlp_jax.imagetext.gathering import paired_rows, region_slots, token_slots
-from vlp_jax.imagetext.masked import base_task, masked_outcome, predictions
 from vlp_jax.models.parameters import Params
 from vlp_jax.models.uniter import UniterWithHeads
 from vlp_jax.nn.losses import cross_entropy, excluding, over

@@ -5,8 +5,8 @@ import functools
 import statistics
 from collections.abc import Callable, Mapping
 
-from vlp_jax.imagetext.masked import masked_objective
 from vlp_jax.errors import UserError
+from vlp_jax.imagetext.masked import masked_objective
 from vlp_jax.imagetext.negatives import has_negatives
 from vlp_jax.imagetext.recipe import preset_for
 from vlp_jax.imagetext.tables import Scores, figure_table

@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import Field
 
-from vlp_jax.imagetext.settings import reinit_field
 from vlp_jax.imagetext.settings import (
     EncoderSettings,
     FurtherData,
@@ -14,6 +13,7 @@ from vlp_jax.imagetext.settings import (
     PairSettings,
     PretrainingSettings,
     Tasks,
+    reinit_field,
 )
 from vlp_jax.train.settings import CommaList
 

@@ -39,5 +39,7 @@ def starting_model(settings: UniterSettings, corpus: Corpus, ranks: bool, unused
     if ranks and "rank_head/bias" not in weights and "itm_head/bias" in weights:  # It starts as the logit of a match.
         weights |= {f"rank_head/{name}": weights[f"itm_head/{name}"][..., 1:].copy() for name in ("kernel", "bias")}
     model, trained_on = UniterWithHeads(config), start.card.features if start else None
-    weights = fitted_weights(weights, model, _PATHS, settings.model.reinit, corpus.root, corpus.features, trained_on, unused)
+    weights = fitted_weights(
+        weights, model, _PATHS, settings.model.reinit, corpus.root, corpus.features, trained_on, unused
+    )
     return Model(ModelCard(UNITER.name, dataclasses.asdict(config), tokenizer, corpus.features), weights)
