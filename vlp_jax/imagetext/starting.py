@@ -57,7 +57,7 @@ def warn_of_other_sizes(wanted: Section, name: str, sizes: Mapping[str, int], se
     defaults = type(wanted)()
     if ignored := [key for key, size in sizes.items() if getattr(wanted, key) not in (getattr(defaults, key), size)]:
         theirs = ", ".join(f"{key}={sizes[key]}" for key in ignored)
-        log.warning(f"Keeping the sizes of {name} ({theirs}), and not those of config.{section}.")
+        log.warning(f"Keeping the sizes of {name} ({theirs}), not those of config.{section}.")
 
 
 def kept_layers(wanted: int | None, name: str, depth: int) -> int:
