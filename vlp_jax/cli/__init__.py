@@ -1,10 +1,11 @@
 """The `vlp-jax` command. Each subcommand's file has `add_arguments` and `run`, and imports heavy modules in `run`."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 
 from vlp_jax import __version__, console
-from vlp_jax.cli import convert, index, predict, prepare, report, search
+from vlp_jax.cli import convert, index, migrate, predict, prepare, report, search
 
 _COMMANDS = {
     "prepare": prepare,
@@ -13,6 +14,7 @@ _COMMANDS = {
     "search": search,
     "predict": predict,
     "report": report,
+    "migrate": migrate,
 }
 
 
@@ -24,5 +26,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
         command.add_arguments(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
-    args = parser.parse_args(argv)
+    ours, theirs = migrate.split_off_command(sys.argv[1:] if argv is None else argv)
+    args = parser.parse_args(ours, argparse.Namespace(theirs=theirs))
     return console.run_command(lambda: _COMMANDS[args.command].run(args))
