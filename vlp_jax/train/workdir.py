@@ -46,6 +46,8 @@ def occupy(workdir: Path, report_files: Sequence[str]) -> Iterator[None]:
 
 
 def require_usable(workdir: Path, report_files: Sequence[str]) -> None:
+    if any("\udc80" <= letter <= "\udcff" for letter in str(workdir.absolute())):  # Orbax cannot save there.
+        raise UserError(f"The path {workdir.absolute()} is not UTF-8. Give another --workdir, or set LC_ALL=C.UTF-8.")
     if workdir.exists() and not workdir.is_dir():
         raise UserError(f"--workdir={workdir} is a file. Name a folder.")
     ours = map(workdir.joinpath, (*WRITTEN, *report_files))
