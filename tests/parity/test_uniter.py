@@ -28,7 +28,7 @@ from vlp_jax.data.tokenizer import read_tokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.cross import pair_scorer
 from vlp_jax.imagetext.gathering import region_slots, token_slots
-from vlp_jax.imagetext.masked import predictions
+from vlp_jax.imagetext.masked import masked_objective, predictions
 from vlp_jax.imagetext.recipe import role_in_stack, validation_figures
 from vlp_jax.imagetext.views import BOTH, View, masked_view
 from vlp_jax.metrics.recall import matrix_recall
@@ -81,7 +81,7 @@ class Golden(Recording):
     def objective(self, name):
         if name == "itm":
             return objectives.itm_objective(self.model, self.meta["itm_ot_lambda"], ot_pos_only=False)
-        return objectives.masked_objective(self.model, name)
+        return masked_objective(self.model, name)
 
     def run(self, function):
         """Of the bound model."""

@@ -16,7 +16,7 @@ from vlp_jax.data.index import Index
 from vlp_jax.data.mixing import Source
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.closing import closing_words
-from vlp_jax.imagetext.starting import warn_of_unused_options
+from vlp_jax.imagetext.starting import require_split, warn_of_unused_options
 from vlp_jax.imagetext.tables import figure_table
 from vlp_jax.metrics.recall import DEPTHS
 from vlp_jax.models.clip import layer_of
@@ -25,7 +25,7 @@ from vlp_jax.recipes.clip4mc.model import Clip4mc, Clip4mcConfig
 from vlp_jax.recipes.clip4mc.objective import VideoText
 from vlp_jax.recipes.clip4mc.settings import Clip4mcSettings
 from vlp_jax.recipes.clip4mc.starting import KINDS, starting_model, tokenizer_of
-from vlp_jax.recipes.clip4mc.tasks import PairTask, TextTask, VideoTask
+from vlp_jax.recipes.clip4mc.tasks import CaptionedClipTask, TextTask, VideoTask
 from vlp_jax.recipes.clip4mc.weights import CLIP4MC
 from vlp_jax.train.precision import activation_dtype
 from vlp_jax.train.recipe import Recipe, Role, Runner
@@ -65,16 +65,14 @@ class Clip4mcRecipe(Recipe):
         if settings.loss == "swap" and (unknown := int(np.isnan(clips.entity_sizes).sum())):
             log.warning(f"{unknown:,} of {len(clips):,} clips have no entity size, so their labels are never swapped.")
         tokens, frames = checked_tokens(clips, self.model.config, self.tokenizer), self.model.config.frames
-        task = PairTask(clips, settings.examples_per_pack, tokens, frames, settings.data.crop)
+        task = CaptionedClipTask(clips, settings.examples_per_pack, tokens, frames, settings.data.crop)
         return [Source(_OBJECTIVE, "main", task, 1.0)]
 
     def splits(self) -> Sequence[str]:
         return self.data.splits
 
     def evaluator(self, split: str, selecting: bool) -> Callable[[Runner], dict[str, float]]:
-        if split not in self.data.splits:
-            others = ", ".join(self.data.splits)
-            raise UserError(f"{self.data.root} has no split {split!r}. Set config.eval_split to one of {others}.")
+        require_split(self.data.root, split, self.data.splits)
         clips, config = self.data.split(split), self.model.config
         if selecting and len(clips) <= max(DEPTHS):
             log.warning(

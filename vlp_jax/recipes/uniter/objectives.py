@@ -7,18 +7,12 @@ import jax.numpy as jnp
 
 from vlp_jax.data.layout import Pack
 from vlp_jax.imagetext.gathering import paired_rows, region_slots, token_slots
-from vlp_jax.imagetext.masked import base_task, masked_outcome, predictions
 from vlp_jax.models.parameters import Params
 from vlp_jax.models.uniter import UniterWithHeads
 from vlp_jax.nn.losses import cross_entropy, excluding, over
 from vlp_jax.nn.products import product
 from vlp_jax.nn.transport import transport_distance
 from vlp_jax.train.recipe import Objective, Outcome, Training, bound
-
-
-def masked_objective(model: UniterWithHeads, name: str) -> Objective:
-    task = base_task(name)
-    return _objective(model, lambda model, pack, _: masked_outcome(task, predictions(model, task, pack), pack))
 
 
 def itm_objective(model: UniterWithHeads, ot_weight: float, ot_pos_only: bool) -> Objective:

@@ -6,13 +6,14 @@ import statistics
 from collections.abc import Callable, Mapping
 
 from vlp_jax.errors import UserError
+from vlp_jax.imagetext.masked import masked_objective
 from vlp_jax.imagetext.negatives import has_negatives
 from vlp_jax.imagetext.recipe import preset_for
 from vlp_jax.imagetext.tables import Scores, figure_table
 from vlp_jax.imagetext.tasks import PairTask
 from vlp_jax.imagetext.views import BOTH, Selection, View, masked_view
 from vlp_jax.recipes.uniter.guesses import guesses_of
-from vlp_jax.recipes.uniter.objectives import itm_objective, masked_objective, nce_objective
+from vlp_jax.recipes.uniter.objectives import itm_objective, nce_objective
 from vlp_jax.recipes.uniter.recipe import UniterRecipe
 from vlp_jax.recipes.uniter.settings import UniterPretrainSettings
 from vlp_jax.recipes.uniter.tasks import MatchTask, NceTask
@@ -34,7 +35,7 @@ class UniterPretrain(UniterRecipe):
             "mrm_nce": nce_objective(self.model, settings.nce_temp),
         }
         self.objectives = {name: own.get(name) or masked_objective(self.model, name) for name in settings.objectives}
-        self.score = "itm/acc" if "itm" in settings.shares() else "negative_loss"
+        self.score = "itm/acc" if "itm" in settings.shares() else "loss"
 
     def task(self, objective: str, data: Selection, training: bool) -> PairTask:
         settings = self.settings
@@ -57,9 +58,7 @@ class UniterPretrain(UniterRecipe):
         def score(runner: Runner, name: str) -> dict[str, float]:
             figures = validate(runner, name)
             losses = [value for key, value in figures.items() if key.endswith("/loss")]
-            return figures | (
-                {"negative_loss": -statistics.fmean(losses)} if losses and self.score != "itm/acc" else {}
-            )
+            return figures | ({"loss": statistics.fmean(losses)} if losses and self.score == "loss" else {})
 
         return score
 
