@@ -39,7 +39,7 @@ def test_what_is_written_is_read_across_full_and_empty_shards(tmp_path):
     assert (dataset.features, list(dataset.splits)) == (FEATURES, ["train"])
     split = pickle.loads(pickle.dumps(dataset.split("train")))
     assert (len(split), split.caption_count) == (3, 3)
-    listings = [listing for shard in split.listings() for listing in shard]
+    listings = list(split.listings())
     assert listings == [Listing(f"{n}.jpg", n + 1, {f"c{n}": f"café {n}"}) for n in range(3)]
     for number in (2, 0, 1):
         np.testing.assert_equal(vars(split.regions(number)), vars(image(number).regions))

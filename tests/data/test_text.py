@@ -61,7 +61,7 @@ def test_real_vocabularies_give_the_ids_of_transformers(name, hub_model):
 def test_the_index_holds_each_caption_for_each_tokeniser(make_dataset):
     corpus = open_corpus(make_dataset())
     split = Dataset(corpus.root).split("train")
-    listings = [listing for shard in split.listings() for listing in shard]
+    listings = list(split.listings())
     texts = [text for listing in listings for text in listing.captions.values()]
     assert list(corpus.texts("train")) == texts
     for tokenizer in (learn_tokenizer(texts), learn_tokenizer(texts, most_words=2)):

@@ -70,7 +70,7 @@ def test_photos_become_a_data_set_and_bad_ones_are_listed(photos, command, tmp_p
     assert (dataset.features.width, dataset.features.classes) == (12, 4)
     again = Detector.from_features(dataset.features)
     for split in dataset.splits.values():
-        for position, listing in enumerate(next(split.listings())):
+        for position, listing in enumerate(split.listings()):
             number = listing.name.removesuffix(".png")
             assert (listing.region_count, list(listing.captions.values())) == (4, [f"photo {number}", f"view {number}"])
             (regions,) = again.regions([read_image(images / listing.name, 64)])
@@ -93,7 +93,7 @@ def test_the_splits_of_the_source_are_kept(photos, command, tmp_path, capsys):
     (tmp_path / "captions.csv").write_text("image,caption,split\n0.png,a,Testing\n1.png,b,train\n2.png,c,train\n")
     assert cli.main(command()) == 0
     splits = Dataset(tmp_path / "out").splits
-    assert {name: [image.name for image in next(split.listings())] for name, split in splits.items()} == {
+    assert {name: [image.name for image in split.listings()] for name, split in splits.items()} == {
         "train": ["1.png", "2.png"],
         "test": ["0.png"],
     }

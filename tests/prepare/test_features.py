@@ -120,7 +120,7 @@ def test_good_files_become_a_data_set_and_the_others_are_listed(command, tmp_pat
     found = {
         listing.name: (split.regions(number).features_RD[0, 0], split.regions(number).tags)
         for split in Dataset(tmp_path / "out").splits.values()
-        for number, listing in enumerate(next(split.listings()))
+        for number, listing in enumerate(split.listings())
     }
     assert found == {f"{number}.jpg": (number, ("a", "b", "c")) for number in range(3, 8)}
     with (tmp_path / "out" / "skipped.csv").open(encoding="utf-8-sig") as file:

@@ -29,7 +29,7 @@ def digest(arrays):
 def data_summary(folder):
     dataset, summary = Dataset(folder), {}
     for name, split in dataset.splits.items():
-        listings = [listing for shard in split.listings() for listing in shard]
+        listings = list(split.listings())
         stored = [number for number, listing in enumerate(listings) if listing.region_count]
         if dataset.holds_clips:
             arrays = map(split.pixels, stored)

@@ -9,12 +9,12 @@ from vlp_jax.data.oscar_files.catalogue import Layout, find_layout
 from vlp_jax.data.oscar_files.pairs import OscarPairs, SplitFiles, stored_texts
 from vlp_jax.data.pairs import Pairs, PreparedPairs
 from vlp_jax.data.regions import FeatureInfo
-from vlp_jax.data.store import MANIFEST, Dataset
+from vlp_jax.data.store import MANIFEST, Dataset, require_known_split
 from vlp_jax.data.tokenizer import WordPiece
 from vlp_jax.data.uniter_db.catalogue import Catalogue, find_catalogue
 from vlp_jax.data.uniter_db.pairs import StorePairs
 from vlp_jax.data.uniter_db.text_store import require_one_tokenizer
-from vlp_jax.errors import UserError, closest
+from vlp_jax.errors import UserError
 
 
 class Corpus(abc.ABC):
@@ -71,8 +71,7 @@ class StoreCorpus(Corpus):
         )
 
     def pairs(self, split: str, tokenizer: WordPiece, max_regions: int) -> Pairs:
-        if split not in self.splits:
-            raise UserError(f"The data set {self.root} has no split {split!r}. {closest(split, self.splits)}")
+        require_known_split(self.root, split, self.splits)
         return StorePairs(self._catalogue.splits[split], self.features, tokenizer, max_regions)
 
 
@@ -88,8 +87,7 @@ class OscarCorpus(Corpus):
         return OscarPairs(self._split(split), tokenizer, max_regions)
 
     def _split(self, split: str) -> SplitFiles:
-        if split not in self._files:
-            raise UserError(f"The data set {self.root} has no split {split!r}. {closest(split, self.splits)}")
+        require_known_split(self.root, split, self._files)
         if isinstance(found := self._files[split], UserError):
             raise found
         return found

@@ -1,5 +1,6 @@
 """Synthetic data for the demos: drawings of coloured shapes, with captions."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -32,17 +33,25 @@ _CELL, _GRID, _THUMBNAIL, _CAPTIONS = 32, 3, 6, 3
 FEATURES = FeatureInfo("demo thumbnails", 3 * _THUMBNAIL**2, 1 + len(_THINGS))
 
 
-def shapes_dataset() -> Path:
-    """The folder of the data set, which is drawn on first use."""
-    out = files.cache_dir("demo") / "shapes-1"
+def made_once(name: str, write: Callable[[Path], None]) -> Path:
+    """The folder of a synthetic data set, which is written on first use."""
+    out = files.cache_dir("demo") / name
     with files.locked(Path(f"{out}.lock")):
         if not out.exists():
-            writer = DatasetWriter(out, FEATURES, SHAPES)
-            for number, (split, size) in enumerate(_SPLITS.items()):
-                rng = np.random.default_rng(number)
-                writer.write_shard(split, 0, [_captioned(f"{split}-{i}", rng) for i in range(size)])
-            writer.finish(dict.fromkeys(_SPLITS, 1))
+            write(out)
     return out
+
+
+def shapes_dataset() -> Path:
+    return made_once("shapes-1", _write)
+
+
+def _write(out: Path) -> None:
+    writer = DatasetWriter(out, FEATURES, SHAPES)
+    for number, (split, size) in enumerate(_SPLITS.items()):
+        rng = np.random.default_rng(number)
+        writer.write_shard(split, 0, [_captioned(f"{split}-{i}", rng) for i in range(size)])
+    writer.finish(dict.fromkeys(_SPLITS, 1))
 
 
 def _captioned(name: str, rng: np.random.Generator) -> CaptionedImage:

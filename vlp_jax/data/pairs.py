@@ -109,7 +109,7 @@ class PreparedPairs(TextPairs):
         return self._split.regions(image).first(self._max_regions)
 
     def image_names(self) -> list[str]:
-        return [listing.name for listings in self._split.listings() for listing in listings]
+        return [listing.name for listing in self._split.listings()]
 
     def captions(self) -> Iterator[tuple[str, str]]:
         return self._split.captions()
@@ -119,6 +119,6 @@ class PreparedPairs(TextPairs):
 
 
 def _build_index(split: Split) -> dict[str, np.ndarray]:
-    counts = ((len(listing.captions), listing.region_count) for listings in split.listings() for listing in listings)
+    counts = ((len(listing.captions), listing.region_count) for listing in split.listings())
     captions, regions = np.fromiter(counts, (np.int32, 2)).T
     return {"caption_images": np.repeat(np.arange(len(split), dtype=np.int32), captions), "region_counts": regions}

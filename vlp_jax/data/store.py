@@ -6,7 +6,7 @@ import hashlib
 import os
 import resource
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -166,15 +166,15 @@ class Split:
         fields = msgpack.unpackb(self._record(clip))
         return np.frombuffer(fields["pixels"], np.uint8).reshape(fields["shape"])
 
-    def listings(self) -> Iterator[list[Listing]]:
-        """The images in order, a shard at a time."""
+    def listings(self) -> Iterator[Listing]:
+        """The images in order. It reads a shard at a time."""
         for shard, size in enumerate(np.diff(self._starts)):
             if size:
-                yield [Listing(*msgpack.unpackb(record)) for record in self._read(shard, _CAPTIONS, list(range(size)))]
+                yield from (Listing(*msgpack.unpackb(one)) for one in self._read(shard, _CAPTIONS, list(range(size))))
 
     def captions(self) -> Iterator[tuple[str, str]]:
         """Each caption's id and text, in order."""
-        return (caption for listings in self.listings() for listing in listings for caption in listing.captions.items())
+        return (caption for listing in self.listings() for caption in listing.captions.items())
 
     def check_files(self) -> None:
         for shard in range(len(self._starts) - 1):
@@ -223,8 +223,7 @@ class Dataset:
             )
 
     def split(self, name: str) -> Split:
-        if name not in self.splits:
-            raise UserError(f"The data set {self.root} has no split {name!r}. {closest(name, self.splits)}")
+        require_known_split(self.root, name, self.splits)
         self.splits[name].check_files()
         return self.splits[name]
 
@@ -314,3 +313,8 @@ def _decode_regions(record: bytes) -> Regions:
     probs_RC = None if fields["class_probs"] is None else table("class_probs", "<f2")
     sizes_R2 = table("sizes", "<f4") if "sizes" in fields else None
     return Regions(table("features", "<f2"), table("boxes", "<f4"), probs_RC, tuple(fields["tags"]), sizes_R2)
+
+
+def require_known_split(root: object, name: str, splits: Collection[str]) -> None:
+    if name not in splits:
+        raise UserError(f"The data set {root} has no split {name!r}. {closest(name, splits)}")

@@ -63,7 +63,7 @@ class Album:
         if not self._dataset or not (self._dataset.holds_clips or self._dataset.features == demo.FEATURES):
             return {}
         try:
-            listed = (one for shard in self._dataset.split(self._split).listings() for one in shard)
+            listed = self._dataset.split(self._split).listings()
             return {one.name: place for place, one in enumerate(listed) if one.region_count}
         except UserError:
             return {}

@@ -51,7 +51,7 @@ def stored_regions(folder: Path, index: Path, features: FeatureInfo, detect: boo
 
 def _is_current(earlier: Dataset, photos: Path, features: FeatureInfo) -> bool:
     written, names = (earlier.root / MANIFEST).stat().st_mtime, set(filter(IMAGE_FILE.search, files_below(photos)))
-    done = {listing.name for listings in earlier.split(ALL).listings() for listing in listings}
+    done = {listing.name for listing in earlier.split(ALL).listings()}
     # The files that it lacks must have been there, and unreadable, when it was written.
     unchanged = done <= names and all((photos / name).lstat().st_ctime < written for name in names)
     return unchanged and (earlier.features, earlier.pictures) == (features, photos.resolve())

@@ -8,7 +8,8 @@ import numpy as np
 
 from vlp_jax.data.clip_pairs import ClipPairs
 from vlp_jax.data.index import Index
-from vlp_jax.errors import UserError, closest
+from vlp_jax.data.store import require_known_split
+from vlp_jax.errors import UserError
 
 
 class Clips(abc.ABC):
@@ -60,8 +61,7 @@ class ClipSet(abc.ABC):
     has_texts: bool = True  # False if the captions are stored as CLIP's tokens
 
     def split(self, name: str) -> Clips:
-        if name not in self.splits:
-            raise UserError(f"The data set {self.root} has no split {name!r}. {closest(name, self.splits)}")
+        require_known_split(self.root, name, self.splits)
         return self._split(name)
 
     def require_size(self, size: tuple[int, int], reader: str) -> None:

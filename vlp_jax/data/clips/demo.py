@@ -5,8 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vlp_jax import files
-from vlp_jax.data.demo import COLOURS
+from vlp_jax.data.demo import COLOURS, made_once
 from vlp_jax.data.frames import Frames, frame_info
 from vlp_jax.data.store import CaptionedImage, DatasetWriter
 
@@ -19,18 +18,17 @@ _SIDE, _FRAMES, _STRIDE = 24, 4, 4
 
 
 def clips_dataset() -> Path:
-    """The folder of the data set, which is drawn on first use."""
-    out = files.cache_dir("demo") / "clips-1"
-    with files.locked(Path(f"{out}.lock")):
-        if not out.exists():
-            writer = DatasetWriter(out, frame_info(_FRAMES, (_SIDE, _SIDE)), CLIPS)
-            for number, (split, rounds) in enumerate(_ROUNDS.items()):
-                rng = np.random.default_rng(number)
-                drawn = enumerate(clip for _ in range(rounds) for clip in _round(rng))
-                clips = [CaptionedImage(f"{split}-{i}", one, {f"{split}-{i}": text}) for i, (one, text) in drawn]
-                writer.write_shard(split, 0, clips)
-            writer.finish(dict.fromkeys(_ROUNDS, 1))
-    return out
+    return made_once("clips-1", _write)
+
+
+def _write(out: Path) -> None:
+    writer = DatasetWriter(out, frame_info(_FRAMES, (_SIDE, _SIDE)), CLIPS)
+    for number, (split, rounds) in enumerate(_ROUNDS.items()):
+        rng = np.random.default_rng(number)
+        drawn = enumerate(clip for _ in range(rounds) for clip in _round(rng))
+        clips = [CaptionedImage(f"{split}-{i}", one, {f"{split}-{i}": text}) for i, (one, text) in drawn]
+        writer.write_shard(split, 0, clips)
+    writer.finish(dict.fromkeys(_ROUNDS, 1))
 
 
 def _round(rng: np.random.Generator) -> Iterator[tuple[Frames, str]]:

@@ -57,13 +57,13 @@ class _PreparedClips(Clips):
         return pixels_THWC[spread_frames(len(pixels_THWC), count)]
 
     def names(self) -> Iterator[str]:
-        return (listing.name for listings in self._split.listings() for listing in listings)
+        return (listing.name for listing in self._split.listings())
 
     def texts(self, tokenizer: ClipPairs | None) -> Iterator[str]:
         return (text for _, text in self._split.captions())
 
     def _listed(self) -> dict[str, np.ndarray]:
-        rows = [(len(one.captions), one.seconds, one.entity_size) for part in self._split.listings() for one in part]
+        rows = [(len(one.captions), one.seconds, one.entity_size) for one in self._split.listings()]
         counts, seconds, sizes = np.array(rows, np.float32).T
         clips = np.repeat(np.arange(len(rows), dtype=np.int32), counts.astype(int))
         return {"caption_clips": clips, "seconds": seconds, "entity_sizes": sizes}

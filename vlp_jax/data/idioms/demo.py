@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vlp_jax import files
+from vlp_jax.data.demo import made_once
 from vlp_jax.data.idioms.idiom import Context, Idiom
 from vlp_jax.data.idioms.labels import SENTIMENT
 from vlp_jax.data.idioms.prepared import Used, write_idioms
@@ -23,15 +23,14 @@ _CONTEXTS, _TELLING, _NEGATED = 3, 0.5, 0.3
 
 
 def idioms_dataset() -> Path:
-    """The folder of the data set, which is made on first use."""
-    out = files.cache_dir("demo") / "idioms-1"
-    with files.locked(Path(f"{out}.lock")):
-        if not out.exists():
-            rng, moods = np.random.default_rng(0), [word for words in _MOODS for word in words]
-            wordings = list(itertools.product(_VERBS, ("the", "a"), moods, _NOUNS))
-            made = (_invent(number, wordings[pick], rng) for number, pick in enumerate(rng.permutation(len(wordings))))
-            write_idioms("slide", {split: list(itertools.islice(made, size)) for split, size in _SPLITS.items()}, out)
-    return out
+    return made_once("idioms-1", _write)
+
+
+def _write(out: Path) -> None:
+    rng, moods = np.random.default_rng(0), [word for words in _MOODS for word in words]
+    wordings = list(itertools.product(_VERBS, ("the", "a"), moods, _NOUNS))
+    made = (_invent(number, wordings[pick], rng) for number, pick in enumerate(rng.permutation(len(wordings))))
+    write_idioms("slide", {split: list(itertools.islice(made, size)) for split, size in _SPLITS.items()}, out)
 
 
 def _invent(number: int, words: tuple[str, ...], rng: np.random.Generator) -> Used:

@@ -53,7 +53,7 @@ class PreparedIdioms(IdiomSet):
         return (" ".join(context[1:]) for _, context in self._contexts(split))
 
     def _listings(self, split: str) -> Iterator[Listing]:
-        return (listing for listings in self._dataset.split(split).listings() for listing in listings)
+        return self._dataset.split(split).listings()
 
     def _read_members(self, split: str) -> list[Idiom]:
         return [

@@ -12,10 +12,11 @@ from vlp_jax.data.idioms.idiom import UNLABELLED, Idiom, IdiomSet, Use, Uses, ch
 from vlp_jax.data.idioms.inventory import SLIDE, read_inventory
 from vlp_jax.data.idioms.records import list_in
 from vlp_jax.data.index import Index, stamp
+from vlp_jax.data.store import require_known_split
 from vlp_jax.data.tokenizer import WordPiece
 from vlp_jax.data.uniter_db.database import AGAIN, DATA, Database
 from vlp_jax.data.uniter_db.records import decode_caption
-from vlp_jax.errors import UserError, closest, some
+from vlp_jax.errors import UserError, some
 
 _NAME = re.compile(r"((?:affection|slide)\d*)_(\w+)\.db")  # a family, such as slide20, and a split
 _ORDER, _SPANS = "id2len.json", "span_idiom_mapping.json"
@@ -65,8 +66,7 @@ class StoredIdioms(IdiomSet):
         raise UserError(f"The passages of {self.root} are word pieces already. Set config.init to the stores' BERT.")
 
     def _store(self, split: str) -> Path:
-        if split not in self._stores:
-            raise UserError(f"The data set {self.root} has no split {split!r}. {closest(split, self.splits)}")
+        require_known_split(self.root, split, self._stores)
         return self._stores[split]
 
     def _read_members(self, split: str) -> list[Idiom]:

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 
-from vlp_jax import files
 from vlp_jax.data import demo
 from vlp_jax.data.posts.post import POLARITIES, Post, Span
 from vlp_jax.data.posts.prepared import stored
@@ -25,16 +24,15 @@ _FEWEST_WORDS, _MOST_WORDS, _IMAGELESS = 5, 16, 0.1
 
 
 def posts_dataset() -> Path:
-    """The folder of the data set, which is made on first use."""
-    out = files.cache_dir("demo") / "posts-1"
-    with files.locked(Path(f"{out}.lock")):
-        if not out.exists():
-            writer = DatasetWriter(out, demo.FEATURES, POSTS)
-            for number, (split, size) in enumerate(_SPLITS.items()):
-                rng = np.random.default_rng([1, number])
-                writer.write_shard(split, 0, [_invent(f"{split}-{i}", rng) for i in range(size)])
-            writer.finish(dict.fromkeys(_SPLITS, 1))
-    return out
+    return demo.made_once("posts-1", _write)
+
+
+def _write(out: Path) -> None:
+    writer = DatasetWriter(out, demo.FEATURES, POSTS)
+    for number, (split, size) in enumerate(_SPLITS.items()):
+        rng = np.random.default_rng([1, number])
+        writer.write_shard(split, 0, [_invent(f"{split}-{i}", rng) for i in range(size)])
+    writer.finish(dict.fromkeys(_SPLITS, 1))
 
 
 def _invent(name: str, rng: np.random.Generator) -> CaptionedImage:

@@ -11,7 +11,8 @@ from vlp_jax.console import log
 from vlp_jax.data.posts.post import Post, Posts, PostSet
 from vlp_jax.data.posts.region_folder import RegionFolder
 from vlp_jax.data.regions import FeatureInfo, Regions
-from vlp_jax.errors import UserError, closest
+from vlp_jax.data.store import require_known_split
+from vlp_jax.errors import UserError
 
 
 class InPlaceSet(PostSet):
@@ -34,8 +35,7 @@ class InPlaceSet(PostSet):
         return None
 
     def split(self, name: str) -> Posts:
-        if name not in self.splits:
-            raise UserError(f"The data set {self.root} has no split {name!r}. {closest(name, self.splits)}")
+        require_known_split(self.root, name, self.splits)
         return _InPlacePosts(self, name)
 
 

@@ -60,7 +60,7 @@ class _PreparedPosts(Posts):
 
     @functools.cached_property
     def _located(self) -> list[_Located]:
-        pictures = enumerate(listing for listings in self._split.listings() for listing in listings)
+        pictures = enumerate(self._split.listings())
         return [_Located(_restored(post), n, listing.region_count) for n, listing in pictures for post in listing.posts]
 
     def __len__(self) -> int:
