@@ -31,17 +31,17 @@ def load(path: _Path) -> Any:
     return search.load(os.fspath(path))
 
 
-def get_config(config: _Path) -> "ConfigDict":
+def get_config(config: _Path, overrides: Mapping[str, Any] | None = None) -> "ConfigDict":
     """The settings of what `--config` takes, such as "retrieval:small", to change and build on."""
     from ml_collections import ConfigDict
 
-    from vlp_jax.train.config import read_config
+    from vlp_jax.train.config import flatten, read_config
 
-    return ConfigDict(read_config(os.fspath(config), {}), type_safe=False)
+    return ConfigDict(read_config(os.fspath(config), flatten(overrides or {})), type_safe=False)
 
 
 def fit(
-    config: "_Path | Mapping[str, Any] | ConfigDict",
+    config: "_Path | Mapping[str, Any] | ConfigDict | type[CustomRecipe]",
     overrides: Mapping[str, Any] | None = None,
     *,
     workdir: _Path | None = None,
@@ -57,7 +57,7 @@ def fit(
 
 
 def evaluate(
-    config: "_Path | Mapping[str, Any] | ConfigDict",
+    config: "_Path | Mapping[str, Any] | ConfigDict | type[CustomRecipe]",
     overrides: Mapping[str, Any] | None = None,
     *,
     workdir: _Path | None = None,

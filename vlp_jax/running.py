@@ -1,6 +1,6 @@
 """From a config to a run, for the command and for `vlp_jax.fit`."""
 
-import inspect
+import multiprocessing
 import os
 import signal
 from collections.abc import Mapping
@@ -13,6 +13,8 @@ from vlp_jax import console
 from vlp_jax.catalogue import RECIPES
 from vlp_jax.errors import Stopped, UserError, closest
 from vlp_jax.train import checking, checkpoints, config, memory, mesh, run
+from vlp_jax.train.adapting import adapted
+from vlp_jax.train.custom import CustomRecipe
 from vlp_jax.train.recipe import Recipe
 from vlp_jax.train.run import Scores
 from vlp_jax.train.settings import Settings
@@ -43,28 +45,30 @@ def make_job(mode: str, spec: str | Mapping[str, Any], overrides: Mapping[str, A
         file, preset = config.split_preset(spec)
         name = f"{Path(file).stem}-{preset or 'demo'}"
     workdir = (workdir or Path("runs") / name).expanduser()
-    if mode == "eval" and "init" not in overrides and checkpoints.saved_steps(workdir):
+    if mode == "eval" and isinstance(spec, str) and "init" not in overrides and checkpoints.saved_steps(workdir):
         settings = settings.model_copy(update={"init": ""})  # A preset's init is where training starts.
     return Job(mode, recipe, settings, workdir)
 
 
 def _recipe(named: Any) -> tuple[type[Recipe], str]:
-    if isinstance(named, type) and issubclass(named, Recipe):
-        if inspect.isabstract(named):
-            raise UserError(f"{named.__name__} lacks the method {min(named.__abstractmethods__)}. Define it.")
-        return named, named.__name__
+    if isinstance(named, type) and issubclass(named, CustomRecipe):
+        return adapted(named), named.name or named.__name__
     if not isinstance(named, str) or named not in RECIPES:
         raise UserError(f"config.recipe={named} is not a recipe. {closest(str(named), RECIPES)}")
     return RECIPES[named], named
 
 
 def from_code(mode: str, spec: Any, overrides: Mapping[str, Any], workdir: Any, verbose: bool) -> Scores:
+    if getattr(multiprocessing.current_process(), "_inheriting", False):  # A worker is importing the user's script.
+        raise UserError('With config.data.workers, put your script\'s work under `if __name__ == "__main__":`.')
     if not jax.config.values["jax_compilation_cache_dir"]:
         mesh.cache_compilations()
     with console.printing(verbose):
-        named = os.fspath(spec) if isinstance(spec, os.PathLike) else spec
+        named = (
+            os.fspath(spec) if isinstance(spec, os.PathLike) else {"recipe": spec} if isinstance(spec, type) else spec
+        )
         try:
-            return make_job(mode, named, overrides, workdir and Path(workdir)).run()
+            return make_job(mode, named, config.flatten(overrides), workdir and Path(workdir)).run()
         except Stopped as stop:
             signal.raise_signal(stop.signal)  # The run is saved, so now the program's own handler has its turn.
             raise SystemExit(128 + stop.signal) from None

@@ -40,8 +40,7 @@ class Linear(nn.Module):
 class Line(vlp_jax.CustomRecipe):
     network = Linear
 
-    @classmethod
-    def examples(cls, path):
+    def examples(self, path):
         rows = [{"x": x, "y": y} for x, y in zip(POINTS, TARGETS, strict=True)]
         return {"train": rows[:20], "val": rows[20:]}
 
@@ -124,6 +123,60 @@ def changed(**members):
     return type("Changed", (Line,), members)
 
 
+class Stateful(nn.Module):
+    @nn.compact
+    def __call__(self, batch):
+        return nn.BatchNorm(use_running_average=True)(batch["x"])
+
+
+def test_a_loss_without_weight_cannot_spoil_a_step(tmp_path):
+    fit(tmp_path, **extra(lambda forward: jnp.linalg.norm(forward.params["layer_0/bias"]), weight=0), steps=1)
+    assert [entries(tmp_path)[0][f"train/{key}"] for key in ("skipped_steps", "main/main/mine")] == [0, 0]
+
+
+def test_a_quiet_run_warns_of_steps_that_were_not_finite(tmp_path, capsys):
+    fit(tmp_path, **extra(lambda forward: jnp.linalg.norm(forward.params["layer_0/bias"])), steps=1)
+    assert "none was finite" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("members", "pick"), [({"minimise": "error"}, min), ({"maximise": "error"}, max)])
+def test_the_best_checkpoint_follows_the_recipes_direction(tmp_path, members, pick):
+    scores = fit(tmp_path, recipe=changed(**members), eval_every=2, final_checkpoint="best")
+    errors = [entry["val/error"] for entry in entries(tmp_path) if "val/error" in entry]
+    assert len(set(errors)) == 3 and scores["val"]["error"] == pytest.approx(pick(errors))
+
+
+def test_another_recipe_starts_from_the_weights_that_fit(tmp_path, capsys):
+    fit(tmp_path / "first", {"model.widths": "4,1"})
+    loss = lambda self, outputs, batch: {"loss": self.options["scale"] * outputs}  # noqa: E731
+    second, frozen = changed(options={"scale": 1}, loss=loss), {"optimizer": {"freeze": "layer_0"}}
+    settings = {"recipe": second, "init": tmp_path / "first", "model.widths": (4, 2), "options.scale": "0"}
+    assert fit(tmp_path / "second", frozen, **settings) == {"val": {"loss": 0}}
+    assert "layer_1/bias, layer_1/kernel, so those start afresh" in capsys.readouterr().err
+    kernels = [Line.load(tmp_path / name).variables["params"]["layer_0"]["kernel"] for name in ("first", "second")]
+    np.testing.assert_array_equal(*kernels)
+    other = vlp_jax.evaluate(SETTINGS | {"init": tmp_path / "second"}, workdir=tmp_path / "first", verbose=False)
+    assert other != vlp_jax.evaluate(SETTINGS, workdir=tmp_path / "first", verbose=False)
+    with pytest.raises(UserError, match=r"YourRecipe\.load"):
+        vlp_jax.load(tmp_path / "first")
+
+
+def test_a_run_on_random_examples_resumes(tmp_path):
+    class Noisy(list):
+        def __getitem__(self, number):
+            return {"x": np.random.default_rng().normal(size=3), "y": 4.0}
+
+    recipe = changed(examples=lambda self, path: {"train": Noisy(range(9)), "val": Noisy(range(3))})
+    for steps in (1, 2):
+        fit(tmp_path, recipe=recipe, steps=steps)
+    assert "Resuming" in (tmp_path / "log.txt").read_text()
+
+
+def test_a_nested_override_keeps_the_rest_of_its_section():
+    config = vlp_jax.get_config("retrieval:small", {"optimizer": {"weight_decay": 0.5}})
+    assert (config.optimizer.weight_decay, config.optimizer.learning_rate) == (0.5, 1e-4)
+
+
 def extra(function, name="mine", **settings):
     return {"extra_losses": {name: {"function": function, **settings}}}
 
@@ -139,13 +192,18 @@ def extra(function, name="mine", **settings):
         (extra("module.function"), "config.extra_losses.mine.function='module.function' is not allowed"),
         ({"model.width": 3}, "config.model.width is not a field of Linear. Did you mean widths?"),
         ({"eval_split": "dev"}, "is not a split"),
+        ({"options.scale": 2}, "config.options.scale is not in Line.options"),
+        ({"recipe": changed(network=Linear())}, "not an instance"),
+        ({"recipe": changed(network=Stateful)}, "Stateful keeps batch_stats"),
+        ({"recipe": changed(examples=lambda self, path: {"train": {"x": POINTS}})}, "Make it a sequence"),
+        ({"recipe": changed(examples=lambda self, path: {"train": [{"x": 2**31}]})}, "does not fit in 32 bits"),
         ({"recipe": vlp_jax.CustomRecipe}, "lacks the method examples"),
         ({"recipe": changed(loss=lambda self, outputs, batch: outputs)}, "must return a dict"),
         ({"recipe": changed(loss=lambda self, outputs, batch: {"loss": outputs.mean()})}, "leave the mean"),
-        ({"recipe": changed(examples=lambda path: {"val": []})}, "gives no training examples"),
-        ({"recipe": changed(examples=lambda path: {"train": [{"x": "text"}]})}, "is not a dict of numbers"),
+        ({"recipe": changed(examples=lambda self, path: {"val": []})}, "gives no training examples"),
+        ({"recipe": changed(examples=lambda self, path: {"train": [{"x": "text"}]})}, "is not a dict of numbers"),
         (
-            {"recipe": changed(examples=lambda path: {"train": [{"x": [1]}, {"x": [0.5]}]})},
+            {"recipe": changed(examples=lambda self, path: {"train": [{"x": [1]}, {"x": [0.5]}]})},
             "Example 1 of the split train of Changed.examples is x: float32[1], and example 0 is x: int32[1]",
         ),
     ],

@@ -31,15 +31,12 @@ class ExampleTask:
     def first(self) -> dict[str, np.ndarray]:
         return self._read(0)
 
-    @property
-    def layout(self) -> dict[str, tuple[str, tuple[int, ...]]]:
-        return {name: (array.dtype.name, array.shape) for name, array in self.first.items()}
-
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Of an even sample, since the examples may be read from files one at a time."""
+        """Of an even sample, since the examples may be read from files one at a time. Random ones have none."""
         numbers = np.unique(np.linspace(0, len(self) - 1, _FINGERPRINTED, dtype=int))
-        return hashlib.sha256(b"".join(rows.tobytes() for rows in self._stacked(numbers).values())).hexdigest()
+        first, again = (b"".join(rows.tobytes() for rows in self._stacked(numbers).values()) for _ in range(2))
+        return hashlib.sha256(first).hexdigest() if first == again else ""
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -72,7 +69,12 @@ class ExampleTask:
         arrays = {name: np.asarray(value) for name, value in example.items()} if isinstance(example, Mapping) else {}
         if not arrays or any(array.dtype.kind not in "biuf" for array in arrays.values()):
             raise UserError(f"Example {number} of {self.origin} is not a dict of numbers and arrays. Make it one.")
-        return {name: own.astype(_NARROWER.get(own.dtype.name, own.dtype), copy=False) for name, own in arrays.items()}
+        narrow = {
+            name: own.astype(_NARROWER.get(own.dtype.name, own.dtype), copy=False) for name, own in arrays.items()
+        }
+        for name in (name for name, own in arrays.items() if own.dtype.kind in "iu" and (own != narrow[name]).any()):
+            raise UserError(f"{name} of example {number} of {self.origin} does not fit in 32 bits. Renumber it.")
+        return narrow
 
 
 def _described(example: Mapping[str, np.ndarray]) -> str:

@@ -24,7 +24,7 @@ class Forward:
 
 class _Outputs(dict[str, jax.Array]):
     def __init__(self, outputs: Mapping[str, jax.Array], asker: str) -> None:
-        super().__init__((name, _widened(rows)) for name, rows in outputs.items() if name != "real")
+        super().__init__((name, jax.tree.map(_widened, rows)) for name, rows in outputs.items() if name != "real")
         self._asker = asker
 
     def __missing__(self, name: str) -> jax.Array:
@@ -69,5 +69,7 @@ class ExtraLosses:
                     f"{asker} returns {found}. Return a JAX scalar, or a value for each row: {real_N.shape}."
                 )
             values_N = jnp.broadcast_to(values, real_N.shape)
-            terms[f"weighted_{name}"], metrics[name] = over(loss.weight * values_N, real_N), over(values_N, real_N)
+            metrics[name] = over(values_N, real_N)
+            if loss.weight:  # Zero times a gradient that is not finite would spoil the step.
+                terms[f"weighted_{name}"] = over(loss.weight * values_N, real_N)
         return Outcome(terms, metrics)

@@ -115,6 +115,8 @@ class Loop:
         self.progress = dataclasses.replace(self.progress, position=position, unscored=unscored)
         self.metrics.write(position.step, {f"train/{name}": value for name, value in figures.items()})
         self._note = _describe(figures)
+        if "loss" not in figures and self.settings.precision != "float16":  # There, a scale may still be falling.
+            log.warning(f"No step since the last entry was applied, at step {position.step}: none was finite.")
         (log.debug if console.on_terminal() else log.info)(f"step {position.step}/{self.settings.steps}  {self._note}")
 
     def _score(self, state: State) -> None:

@@ -145,6 +145,7 @@ class Recipe(abc.ABC):
 
     report_files: ClassVar[tuple[str, ...]] = ()  # the names that `reports` gives
     score: str  # the key of the evaluation that picks the best checkpoint, unless config.best names another
+    lowest: bool | None = None  # whether less of it is better; if unset, only for a loss
     model: nn.Module
     objectives: Mapping[str, Objective]
 

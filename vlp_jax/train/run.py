@@ -41,7 +41,7 @@ def train(
     with workdir.occupy(folder, recipe_type.report_files), contextlib.ExitStack() as stack:
         plan = make_plan(recipe_type, settings, folder, mesh)
         settings, progress, runner = plan.settings, plan.progress, PackRunner(mesh, folder / names.PREDICTIONS)
-        done, selector = progress.position.step, Selector(settings, plan.recipe.score)
+        done, selector = progress.position.step, Selector(settings, plan.recipe.score, plan.recipe.lowest)
         profiler = Profiler(folder / "tensorboard", profiled_steps(profile, done, settings.steps))
         hosts.once(lambda: _furnish(plan, folder))
         metrics = MetricsLog(folder, done, plan.recipe.reports, stack.enter_context(tracked(settings, folder)))

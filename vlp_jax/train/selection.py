@@ -17,9 +17,10 @@ class Best:
 
 
 class Selector:
-    def __init__(self, settings: Settings, usual_metric: str) -> None:
+    def __init__(self, settings: Settings, usual_metric: str, usually_lowest: bool | None = None) -> None:
         best, self.split, self.metric = settings.best, settings.eval_split, settings.best.metric or usual_metric
-        self._sign = -1 if (self.metric.endswith("loss") if best.lowest is None else best.lowest) else 1
+        lowest = usually_lowest if best.lowest is None and self.metric == usual_metric else best.lowest
+        self._sign = -1 if (self.metric.endswith("loss") if lowest is None else lowest) else 1
         self._criterion = f"{'lowest' if self._sign < 0 else 'highest'} {self.metric} on {self.split}"
         self.patience = best.patience_fraction * settings.steps if best.patience_fraction else best.patience or math.inf
 

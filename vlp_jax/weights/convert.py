@@ -25,6 +25,7 @@ from vlp_jax.weights.sources import Source, file_finder, open_source
 from vlp_jax.weights.tables import Table, import_tensors
 
 BART_PIECES = 50265
+CUSTOM_KIND = "custom"
 # Bare checkpoints do not carry their tokeniser; the originals used these.
 _TOKENIZER_BY_VOCAB_SIZE = {
     28996: "google-bert/bert-base-cased",
@@ -133,6 +134,8 @@ def warn_of_assumed_heads(name: str, card: ModelCard) -> None:
 
 def kind_named(name: str, kinds: Sequence[Kind]) -> Kind:
     by_name = {kind.name: kind for kind in kinds}
+    if name == CUSTOM_KIND and name not in by_name:
+        raise UserError("This model is of a recipe of your own. Open it with that class: YourRecipe.load(WORKDIR).")
     if name.lower() not in by_name:
         raise UserError(f"{name!r} is not a kind of model that fits here. {closest(name, by_name)}")
     return by_name[name.lower()]
