@@ -154,10 +154,17 @@ class User:
             wanted += [(re.search(r"--config=(\w+)", text)[1], "demo")]
         for recipe, preset in wanted:
             if not Path(f"runs/{recipe}-{preset}").exists():
-                photos = recipe.startswith(("pretrain", "retrieval", "uniter", "oscar")) and preset != "demo"
-                if photos:
-                    self.provide("my-data")
-                self.run("main", f"--config={recipe}:{preset}", *["--config.data.path=my-data"] * photos)
+                data = [] if preset == "demo" else self.data_for(recipe)
+                self.run("main", f"--config={recipe}:{preset}", *data)
+
+    def data_for(self, recipe):
+        """With photos, so that the model can be given new ones."""
+        if recipe in ("clip4mc", "affection"):
+            return []
+        source, out = ("twitter2015", "twitter") if recipe.startswith("mabsa") else ("captions.csv", "my-data")
+        if not Path(out).exists():
+            self.run("prepare", source, "--images", "photos", "--out", out)
+        return [f"--config.data.path={out}"]
 
     def run(self, name, *flags):
         if name == "main":
