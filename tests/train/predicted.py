@@ -46,6 +46,7 @@ def _figures(table, rows):
         ours, theirs = ({(r["id"], s["from"], s["to"]) for r in rows for s in r[key]} for key in ("aspects", "labels"))
         return {"ae_rec": round(100 * len(ours & theirs) / len(theirs), 2)}
     targets = [target for row in rows for target in row["targets"]]
+    assert min((target["region"] for target in targets if "region" in target), default=0) == 0
     if "error" in targets[0]:
         return {f"{table}/loss": np.mean([target["error"] for target in targets])}
     return {f"{table}/acc": _accuracy(targets)}

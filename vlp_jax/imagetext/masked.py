@@ -59,12 +59,12 @@ def _outcome(task: str, output_MK: jax.Array, pack: Pack) -> Outcome:
         per_class = Average(kl.total / output_MK.shape[-1], kl.count)
         metrics = {"kl": kl, "acc": over(output_MK.argmax(-1) == probs_MC.argmax(-1), real_M)}
         return Outcome({task: per_class}, metrics, {"real": real_M, "logits": output_MK, "labels": probs_MC})
-    labels_M = pack["labels"] if task == "mlm" else _best_object(pack["class_probs"])
-    right_M = ranks_first(output_MK, labels_M) if task == "mlm" else _best_object(output_MK) == labels_M
+    labels_M = pack["labels"] if task == "mlm" else best_object(pack["class_probs"])
+    right_M = ranks_first(output_MK, labels_M) if task == "mlm" else best_object(output_MK) == labels_M
     outputs = {"real": real_M, "logits": output_MK, "labels": labels_M}
     return Outcome({task: over(cross_entropy(output_MK, labels_M), real_M)}, {"acc": over(right_M, real_M)}, outputs)
 
 
-def _best_object(scores_MC: jax.Array) -> jax.Array:
+def best_object(scores_MC: jax.Array) -> jax.Array:
     """Class 0 is the background."""
     return 1 + scores_MC[:, 1:].argmax(-1)

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from vlp_jax.console import log
@@ -12,6 +12,7 @@ from vlp_jax.data.corpus import Corpus, check_same_tokenizer, open_corpus
 from vlp_jax.data.mixing import Source
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.closing import closing_words
+from vlp_jax.imagetext.guesses import guesses_of
 from vlp_jax.imagetext.negatives import has_negatives
 from vlp_jax.imagetext.settings import PairSettings
 from vlp_jax.imagetext.starting import regions_to_read, require_split, word_pieces_of
@@ -136,9 +137,12 @@ class PairRecipe(Recipe):
         }
 
     def validator(
-        self, data: Mapping[str, Selection], guesses: Callable[[str, PairTask], Guesses | None] = lambda *_: None
+        self, data: Mapping[str, Selection], unlisted: Collection[str] = ()
     ) -> Callable[[Runner, str], dict[str, float]]:
-        """Like `scorer`, for the losses and metrics of the objectives that each data set is trained with."""
+        """Like `scorer`, for the losses and metrics of the objectives that each data set is trained with.
+
+        The `unlisted` ones give no predictions.
+        """
         tasks: dict[tuple[str, str], PairTask] = {}
         for objective in self.objectives:
             made = {name: self.task(objective, data[name], False) for name in data if objective in self.shares[name]}
@@ -151,7 +155,8 @@ class PairRecipe(Recipe):
             figures: dict[str, float] = {}
             for key, objective in self.objectives.items():
                 if task := tasks.get((key, name)):
-                    figures |= validation_figures(runner, key, objective, task, guesses(key, task))
+                    guesses = None if key in unlisted else guesses_of(key, objective.loss, task)
+                    figures |= validation_figures(runner, key, objective, task, guesses)
             return figures
 
         return validate

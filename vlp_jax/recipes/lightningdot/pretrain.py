@@ -47,7 +47,7 @@ class Pretrain(TwoTowerRecipe):
         return PairTask(data, view, region_rate=self.settings.mrm_prob)
 
     def scorer(self, data: Mapping[str, Selection], selecting: bool) -> Callable[[Runner, str], dict[str, float]]:
-        retrieval, validation = super().scorer(data, selecting), self.validator(data)
+        retrieval, validation = super().scorer(data, selecting), self.validator(data, unlisted=["itm"])
         return lambda runner, name: retrieval(runner, name) | validation(runner, name)
 
     def advice(self, model: str, data: str) -> str:

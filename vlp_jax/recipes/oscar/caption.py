@@ -82,7 +82,7 @@ class OscarCaption(_Captioning):
         return CaptionTask(data, view, self.settings.mask_prob, self.settings.max_masked_tokens)
 
     def scorer(self, data: Mapping[str, Selection], selecting: bool) -> Callable[[Runner, str], dict[str, float]]:
-        score, validate = super().scorer(data, selecting), self.validator(data)
+        score, validate = super().scorer(data, selecting), self.validator(data, unlisted=self.objectives)
         return lambda runner, name: score(runner, name) | validate(runner, name)
 
     def advice(self, model: str, data: str) -> str:

@@ -1,7 +1,6 @@
 """UNITER pre-training, as a recipe for the engine."""
 
 import dataclasses
-import functools
 import statistics
 from collections.abc import Callable, Mapping
 
@@ -12,7 +11,6 @@ from vlp_jax.imagetext.recipe import preset_for
 from vlp_jax.imagetext.tables import Scores, figure_table
 from vlp_jax.imagetext.tasks import PairTask
 from vlp_jax.imagetext.views import BOTH, Selection, View, masked_view
-from vlp_jax.recipes.uniter.guesses import guesses_of
 from vlp_jax.recipes.uniter.objectives import itm_objective, nce_objective
 from vlp_jax.recipes.uniter.recipe import UniterRecipe
 from vlp_jax.recipes.uniter.settings import UniterPretrainSettings
@@ -46,7 +44,7 @@ class UniterPretrain(UniterRecipe):
         return PairTask(data, masked_view(objective), region_rate=settings.mrm_prob)
 
     def scorer(self, data: Mapping[str, Selection], selecting: bool) -> Callable[[Runner, str], dict[str, float]]:
-        validate, main = self.validator(data, functools.partial(guesses_of, self.model)), self.settings.data.name
+        validate, main = self.validator(data), self.settings.data.name
         if selecting and not self.shares[main]:
             raise UserError("config.tasks are all 0, so nothing can pick the best checkpoint. Give one a share.")
         if selecting and self.score == "itm/acc" and not has_negatives(self.task("itm", data[main], False)):
