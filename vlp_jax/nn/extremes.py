@@ -6,7 +6,8 @@ import jax.numpy as jnp
 
 def top_k(scores_V: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     """If XLA merges a slice of the results into the operation, it sorts all scores, which is 70 times slower."""
-    values_K, places_K = jax.lax.optimization_barrier(jax.lax.top_k(scores_V, k))
+    # One barrier around both would make JAX 0.10's compiler abort.
+    values_K, places_K = map(jax.lax.optimization_barrier, jax.lax.top_k(scores_V, k))
     return values_K, places_K
 
 
