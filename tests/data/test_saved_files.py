@@ -391,9 +391,9 @@ def test_a_data_set_is_written_and_read_in_a_folder_of_any_name(tmp_path, name):
 
 
 def test_a_workdir_in_which_nothing_could_be_saved_is_refused_at_once(tmp_path):
-    require_usable(tmp_path / "données 数据")
+    require_usable(tmp_path / "données 数据", ())
     with pytest.raises(UserError, match="is not UTF-8"):
-        require_usable(tmp_path / os.fsdecode(b"caf\xe9"))
+        require_usable(tmp_path / os.fsdecode(b"caf\xe9"), ())
 
 
 def test_a_workbook_keeps_offsets_and_times_as_they_were_typed(tmp_path):

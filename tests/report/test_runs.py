@@ -84,7 +84,8 @@ def test_the_csv_is_safe_in_a_spreadsheet(tmp_path, out):
     report(out, *runs, "--csv", tmp_path / "t.csv")
     assert (tmp_path / "t.csv").read_bytes().startswith(b"\xef\xbb\xbf")
     found = [(row["name"], row["config.init"], row["val/acc"]) for row in table_of(tmp_path / "t.csv")]
-    assert found == [(f"'{name}", f"'{name}", "-3.5") for name in names]
+    guarded = ["'=cmd|' calc'!A0", "'+1", "'@SUM(A1)", "'-é, \"x\"\n'=1"]  # A line break may begin a cell too.
+    assert found == [(name, name, "-3.5") for name in guarded]
 
 
 def test_states(tmp_path, out):

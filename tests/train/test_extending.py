@@ -67,7 +67,9 @@ def test_the_scores_are_means_over_the_examples_of_the_loaded_model(tmp_path, ca
     assert not capsys.readouterr().out and "Scores after step 6" in (tmp_path / "log.txt").read_text()
 
 
-def test_ctrl_c_saves_and_reaches_the_program_and_the_run_resumes_exactly(tmp_path):
+def test_ctrl_c_saves_and_reaches_the_program_and_the_run_resumes_exactly(tmp_path, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     expected = fit(tmp_path / "whole")
     with signalled(3, signal.SIGINT), pytest.raises(KeyboardInterrupt):
         fit(tmp_path / "cut")
