@@ -44,7 +44,7 @@ def everything(tiny_recipe, random_weights):
 def test_a_pack_scores_as_its_examples_do_alone(everything, objective):
     recipe, tasks, weights = everything
     packed, alone = packed_and_alone(tasks[objective])
-    loss = jax.jit(lambda pack: recipe.objectives[objective].loss(weights, pack, None))
+    loss = jax.jit(lambda pack: recipe.objectives[objective].loss(weights, pack, None).sums())
     expected = jax.tree.map(lambda *parts: sum(parts), *map(loss, alone))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), loss(packed), expected)
 

@@ -86,7 +86,7 @@ class PackRunner:
 
 def merge(first: Outcome, second: Outcome) -> Outcome:
     """On the host, in float64: counts of feature values soon pass 32 bits."""
-    first, second = jax.tree.map(np.float64, (first, second))
+    first, second = jax.tree.map(np.float64, (first.sums(), second.sums()))
     return jax.tree.map(Average.merge, first, second, is_leaf=lambda node: isinstance(node, Average))
 
 
