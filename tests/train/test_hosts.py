@@ -75,6 +75,7 @@ def test_two_processes_of_two_devices_equal_one_device(flags, alone, tmp_path, r
     assert len(list((tmp_path / "tensorboard").iterdir())) == 1
 
 
+@pytest.mark.exhaustive
 def test_a_run_moves_from_three_devices_to_two_sharded_hosts_and_on_to_one_device(flags, tmp_path, monkeypatch):
     def run_on(devices, folder):
         monkeypatch.setattr(mesh, "make_mesh", lambda: real(devices))

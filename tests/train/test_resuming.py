@@ -25,9 +25,12 @@ SPECIAL = {
     "oscar_caption": HALF,
     "affection": {"optimizer.learning_rate": 1e-6, "best.patience": 3, "data.max_contexts": 1},
 }
+SLOWEST = ("mabsa_pretrain", "uniter_pretrain", "oscar_retrieval")
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(
+    "recipe", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name in SLOWEST)) for name in RECIPES]
+)
 def test_a_demo_that_is_stopped_and_resumed_equals_an_unbroken_one(recipe, tiny_config, tmp_path, monkeypatch):
     """The demo's own model and objectives, with dropout, and on so little data that epochs end."""
     monkeypatch.setattr(mesh, "make_mesh", lambda real=mesh.make_mesh: real(1))
