@@ -63,12 +63,13 @@ def from_code(mode: str, spec: Any, overrides: Mapping[str, Any], workdir: Any, 
         raise UserError('With config.data.workers, put your script\'s work under `if __name__ == "__main__":`.')
     if not jax.config.values["jax_compilation_cache_dir"]:
         mesh.cache_compilations()
+    if isinstance(spec, os.PathLike):
+        spec = os.fspath(spec)
+    elif isinstance(spec, type):
+        spec = {"recipe": spec}
     with console.printing(verbose):
-        named = (
-            os.fspath(spec) if isinstance(spec, os.PathLike) else {"recipe": spec} if isinstance(spec, type) else spec
-        )
         try:
-            return make_job(mode, named, config.flatten(overrides), workdir and Path(workdir)).run()
+            return make_job(mode, spec, config.flatten(overrides), workdir and Path(workdir)).run()
         except Stopped as stop:
             signal.raise_signal(stop.signal)  # The run is saved, so now the program's own handler has its turn.
             raise SystemExit(128 + stop.signal) from None

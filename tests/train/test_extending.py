@@ -163,6 +163,14 @@ def test_another_recipe_starts_from_the_weights_that_fit(tmp_path, capsys):
         vlp_jax.load(tmp_path / "first")
 
 
+def test_a_run_lists_its_examples_once(tmp_path):
+    paths = []
+    recipe = changed(examples=lambda self, path: paths.append(path) or Line.examples(self, path))
+    for name in ("first", "second"):
+        fit(tmp_path / name, {"data.path": name}, recipe=recipe, steps=1)
+    assert paths == ["first", "second"]
+
+
 def test_a_run_on_random_examples_resumes(tmp_path):
     class Noisy(list):
         def __getitem__(self, number):

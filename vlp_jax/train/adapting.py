@@ -82,6 +82,15 @@ class _Probed(nn.Module):
 class _Adapted(Recipe):
     custom: ClassVar[type[CustomRecipe]]
     settings_type, kinds = CustomSettings, (CUSTOM,)
+    _found: ClassVar[tuple[CustomRecipe, dict[str, ExampleTask]] | None] = None
+
+    @classmethod
+    def _opened(cls, settings: CustomSettings) -> tuple[CustomRecipe, dict[str, ExampleTask]]:
+        """The user's recipe and its splits. `adapted` makes a class for each job, which lists its examples once."""
+        if cls._found is None:
+            own = _instance(cls.custom, settings)
+            cls._found = own, _tasks(own, settings)
+        return cls._found
 
     @classmethod
     def starting_model(cls, settings: CustomSettings) -> Model:
@@ -89,7 +98,7 @@ class _Adapted(Recipe):
         start = load_model_of_kind(settings.init, CUSTOM) if settings.init else None
         earlier = CUSTOM.config_of(start.card).fields if start else {}
         fields = {key: own for key, own in earlier.items() if key in fields_of(cls.custom.network)} | settings.model
-        shapes = _shapes(_probed(cls.custom, fields, _tasks(_instance(cls.custom, settings), settings)["train"]))
+        shapes = _shapes(_probed(cls.custom, fields, cls._opened(settings)[1]["train"]))
         weights = {path: own for path, own in start.weights.items() if shapes.get(path) == own.shape} if start else {}
         if start and not weights:
             raise UserError(
@@ -100,8 +109,8 @@ class _Adapted(Recipe):
         return Model(ModelCard(CUSTOM.name, dataclasses.asdict(CustomConfig(fields, shapes)), None, None), weights)
 
     def __init__(self, settings: CustomSettings, card: ModelCard) -> None:
-        config, self._own = CUSTOM.config_of(card), _instance(self.custom, settings)
-        self._splits, dtype = _tasks(self._own, settings), activation_dtype(settings.precision)
+        self._own, self._splits = self._opened(settings)
+        config, dtype = CUSTOM.config_of(card), activation_dtype(settings.precision)
         self.model = _probed(self.custom, config.fields | settings.model, self._splits["train"], dtype)
         if differing := sorted({path for path, _ in _shapes(self.model).items() ^ config.shapes.items()}):
             raise UserError(

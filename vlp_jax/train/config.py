@@ -58,8 +58,10 @@ def read_config(
     spec: str | Mapping[str, Any] | ml_collections.ConfigDict, overrides: Mapping[str, Any]
 ) -> dict[str, Any]:
     """`spec` is FILE[:PRESET], NAME[:PRESET] or the settings themselves; `overrides` has dotted keys."""
-    config = _from_file(spec) if isinstance(spec, str) else {}
-    if not isinstance(spec, str):
+    if isinstance(spec, str):
+        config = _from_file(spec)
+    else:
+        config = {}
         given = spec.to_dict() if isinstance(spec, ml_collections.ConfigDict) else spec
         for key, value in flatten(given).items():
             _override(config, key, value)
