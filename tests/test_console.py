@@ -1,8 +1,12 @@
+import contextlib
+import logging
 import os
 import subprocess
 import sys
 
 import pytest
+
+from vlp_jax import console
 
 COMMAND = """
 import itertools, pathlib, sys
@@ -43,3 +47,10 @@ def test_help_outlives_a_closed_pipe(module):
 def test_a_closed_pipe_stops_results_but_no_work_and_keeps_the_status(tmp_path, line, status):
     assert unread("-c", COMMAND.format(line), tmp_path / "finished", quiet=bool(status)) == (status, b"")
     assert (tmp_path / "finished").exists() == (not status)
+
+
+def test_a_message_that_is_not_unicode_reaches_a_log_file(tmp_path, monkeypatch):
+    with contextlib.closing(logging.FileHandler(tmp_path / "log.txt", encoding="utf-8")) as file:
+        monkeypatch.setattr(console.log, "handlers", [file])
+        console.log.warning("caf\udce9.png is 100% é")
+    assert (tmp_path / "log.txt").read_text(encoding="utf-8") == "caf\\udce9.png is 100% é\n"

@@ -10,7 +10,15 @@ from typing import TextIO
 
 from vlp_jax.errors import Stopped, UserError
 
+
+def _encodable(record: logging.LogRecord) -> bool:
+    """A path or a user's text may hold bytes that are not Unicode, for which a handler would drop the message."""
+    record.msg, record.args = record.getMessage().encode(errors="backslashreplace").decode(), None
+    return True
+
+
 log = logging.getLogger("vlp_jax")
+log.addFilter(_encodable)
 
 
 class _Printer(logging.Handler):
