@@ -1,4 +1,4 @@
-"""Outputs that appear whole or not at all, text and JSON files, and the cache folder."""
+"""Outputs that appear whole or not at all, text, JSON and YAML files, and the cache folder."""
 
 import contextlib
 import csv
@@ -135,7 +135,7 @@ class RepeatedKeyError(ValueError):
 
 
 def unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Makes a JSON object. Of two values for one key, `json` would quietly keep the last."""
+    """Makes an object. Of two values for one key, `json` and `yaml` would quietly keep the last."""
     if len(fields := dict(pairs)) < len(pairs):
         for key, value in pairs:
             if value is not fields[key] and value != fields[key]:
@@ -157,6 +157,23 @@ def read_json_object(path: Path, huge: bool = False) -> dict[str, Any]:
     if not isinstance(value := read_json(path, None if huge else unrepeated), dict):
         raise UserError(f"{path} must hold a JSON object. Repair it, or restore it from a copy.")
     return value
+
+
+def read_yaml(path: Path) -> Any:
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+            own = [pair for pair in node.value if pair[0].tag == "tag:yaml.org,2002:str"]  # `<<` may be overridden.
+            unrepeated([(key.value, self.construct_object(value, deep=True)) for key, value in own])
+            return super().construct_mapping(node, deep)
+
+    try:
+        return yaml.load(read_unicode(path), Loader)
+    except RepeatedKeyError as error:
+        raise UserError(f"{path}: {error}") from error
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}. Repair it.") from error
 
 
 def read_options(path: Path) -> dict[str, Any]:

@@ -262,7 +262,12 @@ def test_faults_of_captioning_files_are_named(tmp_path, change, message):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("feature: f.tsv\n", "names no label file"), ("feature: [f.tsv\n", "not valid YAML")]
+    ("text", "message"),
+    [
+        ("feature: f.tsv\n", "names no label file"),
+        ("feature: [f.tsv\n", "not valid YAML"),
+        ("feature: old.tsv\nlabel: l.tsv\nfeature: f.tsv\n", '"feature" is given twice'),
+    ],
 )
 def test_faults_of_a_yaml_file_are_named(tmp_path, text, message):
     (write(tmp_path) / "train.yaml").write_text(text)

@@ -38,6 +38,15 @@ def test_an_existing_config_is_kept(migrate, capsys):
     assert Path("config0.py").read_text() == text
 
 
+def test_the_list_of_stores_of_a_renamed_config_is_kept(migrate, capsys):
+    migrate("lightningdot", (), p.DOT_COCO).path.rename("renamed.py")
+    (listing,) = Path().glob("config0.*.json")
+    text, again = listing.read_text(), ["migrate", "lightningdot", "their.json", "--out", "config0.py"]
+    assert main([*again, "--mount", "/txt=elsewhere"]) == 2
+    assert f"{listing} already exists" in capsys.readouterr().err and not Path("config0.py").exists()
+    assert main(again) == 0 and listing.read_text() == text
+
+
 def test_a_users_text_stays_text_in_the_config(migrate):
     odd = '/a"\'\\\n"""\rraise SystemExit # \u2028'
     migrated = migrate("affection", ["MODEL=affection-compose", "--pretrained_model_name_or_path", odd], p.affection())
@@ -93,6 +102,10 @@ def test_clip4mcs_yaml_and_source(migrate, refusal):
     assert migrate("clip4mc")["data.path"] == "/data/log.json"
     Path("config.yaml").write_text(yaml.safe_dump(config | {"temporal_encoder_config": {"ff_glu": False}}))
     assert "temporal_encoder_config.ff_glu in config.yaml (False) is refused" in refusal("clip4mc")
+    Path("config.yaml").write_text("vit_config: {}\ntemporal_encoder_config:\n  depth: 2\n  depth: 3\n")
+    assert 'config.yaml: "depth" is given twice' in refusal("clip4mc")
+    Path("config.yaml").write_text("vit_config: {}\ntemporal_encoder_config:\n  <<: {depth: 2}\n  depth: 3\n")
+    assert migrate("clip4mc")["model.temporal_layers"] == 3
 
 
 def test_mabsas_model_config(migrate):

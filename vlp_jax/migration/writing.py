@@ -29,9 +29,16 @@ def write_config(draft: Draft, title: str, settings_type: type[Settings], out: P
     """Writes nothing unless the config loads and passes its checks. Gives the files, of which `out` is the first."""
     text = _config_text(draft, title, settings_type, out)
     _check(text, draft, settings_type)
-    besides = {out.with_name(_file_name(one, out)): one for s in draft.settings.values() for one in _besides(s.value)}
-    for path, beside in besides.items():
-        files.write_text(path, json.dumps(beside.content, indent=2, ensure_ascii=not _is_plain(beside.content)) + "\n")
+    besides = {
+        out.with_name(_file_name(one, out)): json.dumps(one.content, indent=2, ensure_ascii=not _is_plain(one.content))
+        for setting in draft.settings.values()
+        for one in _besides(setting.value)
+    }
+    for path, own in besides.items():  # A config that was renamed still reads its lists.
+        if path.exists() and files.read_json(path) != json.loads(own):
+            raise UserError(f"{path} already exists, with other contents. Choose another --out, or delete it first.")
+    for path, own in besides.items():
+        files.write_text(path, own + "\n")
     files.write_text(out, text)
     return [out, *besides]
 

@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from vlp_jax import files
 from vlp_jax.data.annotations.entries import id_key
 from vlp_jax.data.annotations.fields import plain
@@ -74,11 +72,7 @@ def _describes_split(path: Path) -> bool:
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        fields = yaml.safe_load(files.read_unicode(path))
-    except (yaml.YAMLError, ValueError) as error:
-        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())} Correct it.") from error
-    if not isinstance(fields, dict):
+    if not isinstance(fields := files.read_yaml(path), dict):
         raise UserError(f"{path} does not describe a split. Give it lines such as `feature: train.feature.tsv`.")
     return fields
 

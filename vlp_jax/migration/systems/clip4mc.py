@@ -6,8 +6,6 @@ import re
 from pathlib import Path
 from typing import Any, Literal
 
-import yaml
-
 from vlp_jax import files
 from vlp_jax.errors import UserError
 from vlp_jax.migration.draft import Draft, exists
@@ -83,10 +81,7 @@ _OPTIONS = {
 def _read_file(path: Path) -> dict[str, Any]:
     if path.suffix.lower() == ".json":
         return flatten(files.read_json_object(path))
-    try:
-        stated = yaml.safe_load(path.read_bytes())
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}. Repair it.") from error
+    stated = files.read_yaml(path)
     if not isinstance(stated, dict) or not all(isinstance(key, str) for key in stated):
         raise UserError(f"{path} is not CLIP4MC's config.yaml. Give that file, or leave it out for the published one.")
     return flatten({key: _with_text_keys(value) for key, value in stated.items()})
