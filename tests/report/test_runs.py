@@ -92,7 +92,7 @@ def test_states(tmp_path, out):
     write_run(tmp_path / "a")
     write_run(tmp_path / "b", (3, 2, 1), steps=99, best={"patience": 15})
     write_run(tmp_path / "c", (1,))
-    (write_run(tmp_path / "d", (1,)) / "log.txt").write_text("devices: 1 x cpu\nTraining in d.\nerror: It diverged.\n")
+    (write_run(tmp_path / "d", (1,)) / "status.json").write_text('{"error": "It diverged."}')
     write_run(tmp_path / "e", (1,))
     (write_run(tmp_path / "f") / "metrics.jsonl").unlink()
     with files.locked(tmp_path / "e" / ".lock"):
@@ -110,25 +110,16 @@ def test_runs_of_one_name_are_told_apart_and_a_run_stands_once(tmp_path, out, ca
     assert "not a run: " in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", ["config.json", "eval.json", "eval_info.json", "metrics.jsonl"])
+@pytest.mark.parametrize("name", ["config.json", "eval.json", "eval_info.json", "metrics.jsonl", "status.json"])
 @pytest.mark.parametrize("contents", [None, b"", b'{"val": \xff\n', b"[1]\n", b'{"val": {"step": [], "acc": "x"}}\n'])
 def test_an_absent_or_damaged_file_costs_only_its_own_part(tmp_path, out, capsys, name, contents):
     path = write_run(tmp_path / "run") / name
-    path.unlink() if contents is None else path.write_bytes(contents)
+    path.unlink(missing_ok=True) if contents is None else path.write_bytes(contents)
     page = report(out, tmp_path / "run", write_run(tmp_path / "whole", (1, 2, 77), seed=1, init="x"))
     assert "77.00" in page.section("scores").text
     assert len(page.charts()["itm/main/loss"].all(".series")) == 1 + (name != "metrics.jsonl")
     if contents and not contents.endswith(b"}}\n"):
         assert str(path) in capsys.readouterr().err and str(path) in page.all(".problem")[0].text
-
-
-def test_a_run_without_eval_info_takes_its_metric_from_a_checkpoint(tmp_path, out):
-    from vlp_jax.train import seals
-
-    (write_run(tmp_path / "run") / "eval_info.json").unlink()
-    (saved := tmp_path / "run" / "checkpoints" / "30").mkdir(parents=True)
-    seals.seal(saved, {"best": {"criterion": "highest acc on val"}})
-    assert report(out, tmp_path / "run").section("scores").all("tr.main")[0].text == "acc20.00"
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from pathlib import Path
 import jax
 import pytest
 
+from tests.report.pages import report
 from tests.train.runs import arguments, assert_identical, entries, finish, launch, read_until, signalled
 from vlp_jax.errors import UserError
 from vlp_jax.train import checkpoints, seals
@@ -210,6 +211,24 @@ def test_running_out_of_memory_names_the_settings_to_change(run, tmp_path, monke
     said = capsys.readouterr().err.splitlines()[-1]
     assert "out of memory" in said and "config.remat=True" in said and "config.examples_per_pack" in said
     assert "config.fsdp=True" not in said  # It would not help one device.
+
+
+def test_a_report_tells_where_a_run_was_resumed_and_what_broke_it_off(run, finished, tmp_path, monkeypatch):
+    def told(folder):
+        (card,) = report(tmp_path / "report.html", folder).all(".run")
+        return card.all(".state")[0].text, card.all(".note")[0].text, [one.text for one in card.all(".problem")]
+
+    assert run(finished, seed=9) == run(tmp_path / "refused", **{"data.path": "absent"}) == 2
+    state, about, problems = told(finished)
+    assert (state, problems) == ("finished", []) and about.endswith(f"{jax.device_count()} x cpu")
+    state, _, (problem,) = told(tmp_path / "refused")
+    assert state == "failed" and "absent" in problem
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Stepper, "_step", lambda *_: 1 / 0)
+        run(finished, steps=8)
+    state, about, problems = told(finished)
+    assert (state, problems) == ("failed", ["ZeroDivisionError: division by zero"]) and about.endswith("after step 6")
 
 
 def test_nothing_is_kept_for_each_step(run, tmp_path, monkeypatch):

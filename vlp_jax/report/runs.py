@@ -1,7 +1,5 @@
 """What a report knows of a workdir. It only reads, and a file that is absent or damaged costs only its own part."""
 
-import contextlib
-import dataclasses
 import fcntl
 import functools
 import math
@@ -18,12 +16,12 @@ from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.errors import UserError, some
 from vlp_jax.report.history import History, as_float, read_history
-from vlp_jax.train import names, seals
+from vlp_jax.train import names
 from vlp_jax.train.config import flatten
+from vlp_jax.train.status import Status, read_status
 
 FINISHED, STOPPED_EARLY, EVALUATED = "finished", "stopped early", "evaluation only"
 RUNNING, FAILED, UNFINISHED = "running", "failed", "unfinished"
-_START = re.compile(r"Training in .*|Resuming .* after step (\d+)\.")
 
 
 class Saved(pydantic.BaseModel):
@@ -32,22 +30,13 @@ class Saved(pydantic.BaseModel):
 
 
 class Evaluation(pydantic.BaseModel):
-    """A split's entry in eval_info.json, which an older run may lack."""
+    """A split's entry in eval_info.json."""
 
     step: int | None = None
     model: str | None = None
     data: str = ""
     metric: str = ""
     predictions: dict[str, Saved] = {}
-
-
-@dataclasses.dataclass
-class Diary:
-    """What log.txt says."""
-
-    resumed: list[int] = dataclasses.field(default_factory=list)  # after these steps
-    devices: str = ""
-    error: str = ""  # that ended the latest training
 
 
 class Run:
@@ -64,7 +53,7 @@ class Run:
             if isinstance(own, dict)
         }
         self.evaluations = {split: Evaluation() for split in self.scores} | self._evaluations()
-        self.diary = _read_diary(folder / names.LOG)
+        self.status = self._status()
 
     def note(self, text: str) -> None:
         log.warning(text)
@@ -87,16 +76,10 @@ class Run:
         """As planned, or NaN."""
         return as_float(self.settings.get("steps"))
 
-    @functools.cached_property
+    @property
     def metric(self) -> str:
         """That which picks the best checkpoint."""
-        if (own := self.evaluations.get(self.eval_split)) and own.metric:
-            return own.metric
-        for checkpoint in (self.folder / "checkpoints").glob("*"):
-            with contextlib.suppress(UserError, OSError):
-                if best := seals.read_record(checkpoint)["best"]:
-                    return best["criterion"].split(" ")[1]
-        return ""
+        return self.evaluations.get(self.eval_split, Evaluation()).metric
 
     @functools.cached_property
     def best_step(self) -> int | None:
@@ -125,7 +108,7 @@ class Run:
             return RUNNING
         if self.scores and not self.history.step:
             return EVALUATED
-        return FAILED if self.diary.error else UNFINISHED
+        return FAILED if self.status.error else UNFINISHED
 
     @property
     def complete(self) -> bool:
@@ -137,6 +120,13 @@ class Run:
         except UserError as error:
             self.note(str(error))
             return {}
+
+    def _status(self) -> Status:
+        try:
+            return read_status(self.folder)
+        except UserError as error:
+            self.note(str(error))
+            return Status()
 
     def _evaluations(self) -> dict[str, Evaluation]:
         try:
@@ -188,17 +178,3 @@ def _is_held(lock: Path) -> bool:
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False
-
-
-def _read_diary(path: Path) -> Diary:
-    diary, devices, training = Diary(), "", True
-    with contextlib.suppress(OSError), path.open(encoding="utf-8", errors="replace") as file:
-        for line in map(str.rstrip, file):
-            if line.startswith("devices: "):  # Every start has this line, an evaluation's and a refused one's too.
-                devices, training = line.removeprefix("devices: ").removesuffix(" in 1 process(es)"), not diary.devices
-                diary.devices = diary.devices or devices
-            elif start := _START.fullmatch(line):
-                diary, training = Diary([*diary.resumed, int(start[1])] if start[1] else [], devices), True
-            elif line.startswith("error: ") and training:
-                diary.error = line.removeprefix("error: ")
-    return diary

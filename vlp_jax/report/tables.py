@@ -27,8 +27,8 @@ def _card(run: Run, classes: str) -> Html:
         facts["best at step"] = f"{run.best_step:,}"
     if not math.isnan(run.speed):
         facts["examples/s"] = f"{run.speed:,.{0 if run.speed >= 100 else 1}f}"
-    resumed = f"resumed after step {some([str(step) for step in run.diary.resumed])}" * bool(run.diary.resumed)
-    about = (run.recipe, setting_text(run.settings.get("data.path", "")), run.diary.devices, resumed)
+    resumed = f"resumed after step {some([str(step) for step in run.status.resumed])}" * bool(run.status.resumed)
+    about = (run.recipe, setting_text(run.settings.get("data.path", "")), run.status.devices, resumed)
     title = tag(
         "h3",
         swatch(classes) if run.history.step else None,
@@ -39,7 +39,7 @@ def _card(run: Run, classes: str) -> Html:
         "article.run",
         tag("div", title, tag("p.note", " · ".join(filter(None, about)))),
         tag("dl", (tag("div", tag("dt", name), tag("dd", value)) for name, value in facts.items())),
-        (tag("p.problem", text) for text in [*[run.diary.error] * (run.state == FAILED), *run.notes]),
+        (tag("p.problem", text) for text in [*[run.status.error] * (run.state == FAILED), *run.notes]),
     )
 
 

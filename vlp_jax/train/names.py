@@ -2,9 +2,10 @@
 
 LOG, CONFIG, METRICS, LOCK, MARK = "log.txt", "config.json", "metrics.jsonl", ".lock", ".vlp_jax"
 SCORES, SCORES_INFO, PREDICTIONS, WANDB = "eval.json", "eval_info.json", "predictions", "wandb.json"
+STATUS = "status.json"
 RESULTS = (SCORES, SCORES_INFO, PREDICTIONS, WANDB)  # which a run that starts again deletes
 WRITTEN = (
-    *(LOG, CONFIG, METRICS, *RESULTS),
+    *(LOG, CONFIG, METRICS, STATUS, *RESULTS),
     *("model.json", "vocab.txt", "tokenizer_config.json", "vocab.json", "merges.txt", "checkpoints"),
 )
 BEST = "best/"  # in metrics.jsonl, before the closing scores of the best checkpoint

@@ -11,7 +11,7 @@ from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.errors import UserError
 from vlp_jax.models import parameters
-from vlp_jax.train import checkpoints, hosts, names, seals, workdir
+from vlp_jax.train import checkpoints, hosts, names, seals, status, workdir
 from vlp_jax.train.evaluation import PackRunner
 from vlp_jax.train.loading import load_checkpoint, load_model, split_checkpoint
 from vlp_jax.train.logs import MetricsLog
@@ -39,6 +39,7 @@ def train(
 ) -> Scores:
     """Starts a run in `folder`, or continues the one that is there. `profile` is as for `profiled_steps`."""
     with workdir.occupy(folder, recipe_type.report_files), contextlib.ExitStack() as stack:
+        begin = stack.enter_context(status.recorded(folder, workdir.devices_in_words())) if hosts.is_first() else None
         plan = make_plan(recipe_type, settings, folder, mesh)
         settings, progress, runner = plan.settings, plan.progress, PackRunner(mesh, folder / names.PREDICTIONS)
         done, selector = progress.position.step, Selector(settings, plan.recipe.score, plan.recipe.lowest)
@@ -47,6 +48,8 @@ def train(
         metrics = MetricsLog(folder, done, plan.recipe.reports, stack.enter_context(tracked(settings, folder)))
         if progress.unscored or (done < settings.steps and not selector.exhausted(progress.best)):
             log.info(f"Resuming {folder} after step {done}." if done else f"Training in {folder}.")
+            if begin:
+                begin(done)
             progress = _trained(plan, selector, folder, runner, metrics, profiler)
         elif done >= settings.steps:
             longer = "epochs" if settings.epochs else "steps"

@@ -110,8 +110,13 @@ def _start_record() -> str:
         f"command: {shlex.join(sys.orig_argv)}\n"
         f"commit: {_commit()}\n"
         f"versions: vlp-jax {vlp_jax.__version__}, Python {sys.version.split()[0]}, {versions}\n"
-        f"devices: {jax.device_count()} x {jax.devices()[0].device_kind} in {jax.process_count()} process(es)"
+        f"devices: {devices_in_words()}"
     )
+
+
+def devices_in_words() -> str:
+    processes = f" in {jax.process_count()} processes" * hosts.several()
+    return f"{jax.device_count()} x {jax.devices()[0].device_kind}{processes}"
 
 
 def _commit() -> str:
