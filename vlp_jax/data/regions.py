@@ -22,6 +22,8 @@ class Regions:
         return len(self.features_RD)
 
     def first(self, count: int) -> "Regions":
+        if count >= len(self):
+            return self
         probs_RC, sizes_R2 = (None if rows is None else rows[:count] for rows in (self.class_probs_RC, self.sizes_R2))
         return Regions(self.features_RD[:count], self.boxes_R4[:count], probs_RC, self.tags[:count], sizes_R2)
 

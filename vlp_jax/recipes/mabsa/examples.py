@@ -1,7 +1,9 @@
 """What the encoder and the decoder read of one post under each objective. Random choices come as arguments."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -30,7 +32,7 @@ class Reading:
 
     @property
     def text_slot(self) -> int:
-        return int(image_slots(self.region_count))
+        return image_slots(self.region_count)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,22 +44,30 @@ class Target:
     labels: np.ndarray  # of each: a class, or a row of probabilities
 
 
-def image_slots(regions: np.ndarray | int) -> np.ndarray:
-    return np.where(regions, np.add(regions, 2), 0)
+def image_slots(regions: Any) -> Any:
+    """Of a count, or of an array of them."""
+    return (regions > 0) * (regions + 2)
 
 
 def reading(config: MabsaConfig, pieces: np.ndarray, regions: Regions | None, hidden: Sequence[int] = ()) -> Reading:
     """Fewer regions leave a gap in the positions, so that the text has those it was trained with."""
-    ids, positions = _joined([START], pieces, [END]), config.text_start + np.arange(len(pieces) + 2)
+    count = len(regions or ())
+    before, positions = _frame(config.tokens, config.text_start, count, len(pieces))
+    ids, features_RF = _joined(before, pieces, [END]), regions.features_RD if regions else None
+    if len(hidden) and features_RF is not None:
+        features_RF, hidden_H = features_RF.copy(), np.array(hidden)
+        features_RF[hidden_H], ids[1 + hidden_H] = 0, config.tokens["cls"]
+    return Reading(ids, positions, features_RF)
+
+
+@functools.lru_cache(4096)
+def _frame(tokens: Tokens, text_start: int, regions: int, pieces: int) -> tuple[np.ndarray, np.ndarray]:
+    """The ids before the text's pieces, and all positions. Posts of one size share them, so they are not written to."""
+    positions = text_start + np.arange(pieces + 2)
     if not regions:
-        return Reading(ids, positions, None)
-    tokens, features_RF = config.tokens, regions.features_RD.copy()
-    features_RF[list(hidden)] = 0
-    return Reading(
-        _joined([tokens["img"]], _region_ids(tokens, len(regions), hidden), [tokens["/img"]], ids),
-        _joined(np.arange(1 + len(regions)), [config.text_start - 1], positions),
-        features_RF,
-    )
+        return np.array([START]), positions
+    ids = _joined([tokens["img"]], _region_ids(tokens, regions, ()), [tokens["/img"], START])
+    return ids, _joined(np.arange(1 + regions), [text_start - 1], positions)
 
 
 def words_target(prompt: int, pieces: np.ndarray) -> Target:

@@ -36,6 +36,7 @@ def with_decoder(pack: Pack, targets: Sequence[Target], starts: np.ndarray, shap
     places = [shape.longest["decoder"] * n + own for n, own in enumerate(positions)]
     queries, _ = runs(starts, np.array([len(own) for own in positions]), shape, "decoder")
     labels = np.concatenate([one.labels for one in targets])
+    stored = np.float16 if labels.dtype == np.float16 else np.float32  # The device widens probabilities.
     scored = {
         "slot": np.concatenate([start + one.scored for start, one in zip(starts, targets, strict=True)]),
         "post": np.repeat(np.arange(len(targets)), [len(one.scored) for one in targets]),
@@ -46,7 +47,7 @@ def with_decoder(pack: Pack, targets: Sequence[Target], starts: np.ndarray, shap
         "posts": pack["posts"] | {"queries": queries},
         "scored": {name: pad(values, capacity, np.int32) for name, values in scored.items()}
         | {"real": np.arange(capacity) < len(labels)},
-        "labels": pad(labels, capacity, np.int32 if labels.ndim == 1 else np.float32),
+        "labels": pad(labels, capacity, np.int32 if labels.ndim == 1 else stored),
     }
 
 

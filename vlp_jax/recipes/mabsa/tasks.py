@@ -112,7 +112,7 @@ class TrainingTask(PostTask):
     def load(self, plan: PackPlan, rng: np.random.Generator) -> Pack:
         hidden_NR = plan.drawn.get("hidden", np.zeros((plan.examples, 0)))
         rows = zip(plan.drawn["post"].tolist(), hidden_NR, strict=True)
-        made = [self.example(number, np.flatnonzero(hidden_R).tolist(), rng) for number, hidden_R in rows]
+        made = [self.example(number, hidden_R.nonzero()[0].tolist(), rng) for number, hidden_R in rows]
         pack = self.with_encoder([reading for reading, _ in made], plan, self.shape)
         return packs.with_decoder(pack, [target for _, target in made], plan.starts["decoder"], self.shape)
 
@@ -121,7 +121,7 @@ class TrainingTask(PostTask):
         text, regions = inputs.text(post), inputs.regions(number, class_probs=self.objective == "mrm")
         pieces = text.pieces
         if self.objective == "mlm":
-            picked = np.flatnonzero(rng.random(len(pieces)) < self.rate)
+            picked = (rng.random(len(pieces)) < self.rate).nonzero()[0]
             pieces = corrupt(
                 pieces, picked, rng.random(len(picked)), config.base_vocab - 1, range(config.base_vocab), rng
             )
