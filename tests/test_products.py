@@ -3,8 +3,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from vlp_jax.nn import turned
 from vlp_jax.nn.bicubic import resized
+from vlp_jax.nn.layers import dense
 from vlp_jax.nn.products import product
+from vlp_jax.train.utilisation import product_flops
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
@@ -32,3 +35,15 @@ def test_a_crop_in_bfloat16_is_within_a_hundredth_of_a_grey_level():
     frames, box = np.random.default_rng(0).integers(256, size=(2, 12, 20, 3)), jnp.array([1, 3, 9, 14])
     narrow, wide = jax.jit(lambda: [resized(frames, (12, 20), box, dtype) for dtype in (jnp.bfloat16, jnp.float32)])()
     np.testing.assert_allclose(narrow, wide, atol=0.01)
+
+
+@pytest.mark.parametrize("widths", [(1, 2), (2, 1)], ids=["widening", "narrowing"])
+@pytest.mark.parametrize("wanted", [(0,), (1,), (0, 1)], ids=["input", "kernel", "both"])
+def test_a_large_dense_layer_computes_the_gradients_that_are_wanted_and_no_other(widths, wanted):
+    rng, (tokens, inner, outer) = np.random.default_rng(0), turned.LEAST_SIZE * np.array([1, *widths]) + (3, 0, 0)
+    x, kernel, d = (rng.standard_normal(s, np.float32) for s in ((tokens, inner), (inner, outer), (tokens, outer)))
+    layer = dense(int(outer), 0.02, jnp.float32, use_bias=False)
+    gradients = jax.grad(lambda x, kernel: jnp.sum(d * layer.apply({"params": {"kernel": kernel}}, x)), wanted)
+    for found, place in zip(jax.jit(gradients)(x, kernel), wanted, strict=True):
+        np.testing.assert_allclose(found, (d @ kernel.T, x.T @ d)[place], atol=1e-3)
+    assert product_flops(jax.make_jaxpr(gradients)(x, kernel).jaxpr) == 2 * x.size * outer * (1 + len(wanted))

@@ -10,6 +10,7 @@ from tests.train.test_step import Rig, assert_same
 from vlp_jax.catalogue import RECIPES
 from vlp_jax.main import main
 from vlp_jax.models.parameters import shapes_of
+from vlp_jax.nn import turned
 from vlp_jax.nn.block import is_in_block
 from vlp_jax.train import memory
 from vlp_jax.train.mesh import deal
@@ -26,9 +27,10 @@ def rig(tiny_recipe, random_weights):
     return make
 
 
-def test_sliced_and_rematerialised_steps_equal_plain_ones(rig):
+def test_sliced_and_rematerialised_steps_equal_plain_ones(rig, monkeypatch):
     results, sizes = [], []
-    for run in (rig(1), rig(4, fsdp=True, remat=True)):
+    for run, least in ((rig(1), turned.LEAST_SIZE), (rig(4, fsdp=True, remat=True), 1)):
+        monkeypatch.setattr(turned, "LEAST_SIZE", least)  # The second takes the products of a large model.
         (objective,), state = run.recipe.objectives, run.state()
         for _ in range(2):
             state, report = run.step(objective, state, run.packs(objective, 5))

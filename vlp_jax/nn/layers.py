@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from vlp_jax.nn.turned import dense_product
+
 
 def gelu(x: jax.Array) -> jax.Array:
     """The exact form. `jax.nn.gelu` defaults to the tanh form, and builds its exact one on the slower erfc."""
@@ -28,7 +30,8 @@ def layer_norm(eps: float, dtype: DTypeLike, name: str | None = None) -> nn.Laye
 
 def dense(width: int, init_std: float, dtype: DTypeLike, name: str | None = None, use_bias: bool = True) -> nn.Dense:
     """BERT's initialisation: normal weights, not truncated, and zero biases."""
-    return nn.Dense(width, use_bias, dtype=dtype, kernel_init=nn.initializers.normal(init_std), name=name)
+    normal = nn.initializers.normal(init_std)
+    return nn.Dense(width, use_bias, dtype=dtype, kernel_init=normal, dot_general=dense_product, name=name)
 
 
 def torch_uniform(fan_in: int) -> Callable[..., jax.Array]:
@@ -42,7 +45,9 @@ def torch_uniform(fan_in: int) -> Callable[..., jax.Array]:
 
 def torch_dense(fan_in: int, width: int, dtype: DTypeLike, name: str | None = None, use_bias: bool = True) -> nn.Dense:
     uniform = torch_uniform(fan_in)
-    return nn.Dense(width, use_bias, dtype=dtype, kernel_init=uniform, bias_init=uniform, name=name)
+    return nn.Dense(
+        width, use_bias, dtype, kernel_init=uniform, bias_init=uniform, dot_general=dense_product, name=name
+    )
 
 
 def projected(
