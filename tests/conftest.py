@@ -1,3 +1,4 @@
+import atexit
 import copy
 import functools
 import importlib.util
@@ -22,18 +23,21 @@ TINY = {  # The demo, cut down until it compiles in seconds.
 WORDS = ["a", "the", "dog", "cat", "runs", "sits", "red", "blue", "ball", "tree", "under", "near"]
 
 
-def pytest_configure(config):
-    """Set before JAX starts. Commands that the tests launch inherit all of it."""
-    if not hasattr(config, "workerinput"):
+def set_environment():
+    """Before JAX is imported, as another conftest.py may do before any hook runs. Launched commands inherit it."""
+    if "PYTEST_XDIST_WORKER" not in os.environ:
         os.environ["VLP_JAX_CACHE"] = cache = tempfile.mkdtemp(prefix="vlp_jax_tests_")
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(cache) / "xla")
-        config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+        atexit.register(shutil.rmtree, cache, ignore_errors=True)
     if os.environ.get("VLP_TEST_DEVICE") == "default":  # JAX's choice, which is an accelerator if there is one.
         os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")  # A GPU would round float32 to TF32.
         return
     os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # Tiny models: compiling is the cost.
+
+
+set_environment()
 
 
 def pytest_runtest_setup(item):
