@@ -98,7 +98,7 @@ def names_original_data(path: str) -> bool:
     return bool(find_layout(path) or find_catalogue(path))
 
 
-def open_corpus(path: str) -> Corpus:
+def open_corpus(path: str, held_out: float = 0.0) -> Corpus:
     """docs/original-data.md lists the forms of `path` that name the originals' files."""
     if not path:
         raise UserError(

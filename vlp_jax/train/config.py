@@ -20,7 +20,8 @@ from vlp_jax.console import log
 from vlp_jax.errors import UserError, closest
 from vlp_jax.train.settings import Section, Settings
 
-S = TypeVar("S", bound=Settings)
+S = TypeVar("S", bound=Section)
+T = TypeVar("T", bound=Settings)
 _USUAL_NAMES = {"lr": "learning_rate", "batch_size": "examples_per_step", "num_workers": "workers", "fp16": "precision"}
 _DECIDERS = {
     "steps": "epochs",
@@ -72,7 +73,7 @@ def read_config(
     return config
 
 
-def check_settings(settings_type: type[S], config: Mapping[str, Any]) -> S:
+def check_settings(settings_type: type[T], config: Mapping[str, Any]) -> T:
     try:
         return settings_type.model_validate(config)
     except pydantic.ValidationError as error:
@@ -85,6 +86,14 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in config.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
     return flat
+
+
+def replaced(section: S, key: str, value: Any) -> S:
+    """Return a copy of `section` with another value at the dotted `key`."""
+    name, _, rest = key.partition(".")
+    if rest:
+        value = replaced(getattr(section, name), rest, value)
+    return section.model_copy(update={name: value})
 
 
 def declared(section: type[Section], prefix: str = "") -> Iterator[tuple[str, pydantic.fields.FieldInfo]]:

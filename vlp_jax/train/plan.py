@@ -47,6 +47,7 @@ def make_plan(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh:
     settings, done = with_pack_counts(settings), hosts.once(lambda: checkpoints.last_whole_step(folder))
     earlier = checkpoints.read_progress(folder, done) if done else None
     if earlier:
+        settings = resuming.with_earlier_values(settings, earlier.settings)
         resuming.check_same_settings(folder, earlier.settings, settings)
     start = Model(read_card(folder), {}) if earlier else recipe_type.starting_model(settings)
     recipe = recipe_type(settings, start.card)

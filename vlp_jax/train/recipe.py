@@ -109,6 +109,14 @@ class Role:
     limit: float | None = None  # on its size, after each update
 
 
+@dataclasses.dataclass(frozen=True)
+class SplitFacts:
+    """What tells one split from another, and how large it is."""
+
+    fingerprint: str  # changes when the split's contents do, and not when it is moved
+    counts: dict[str, int]  # by plural noun. The first counts what is scored independently, such as images.
+
+
 class Runner(Protocol):
     """Runs gradient-free functions of the current parameters over a task, once per example, on all devices.
 
@@ -144,8 +152,10 @@ class Recipe(abc.ABC):
     kinds: ClassVar[tuple[Kind, ...]]  # of the model it trains, and then of those it can start from
 
     report_files: ClassVar[tuple[str, ...]] = ()  # the names that `reports` gives
+    prepare_arguments: ClassVar[str] = ""  # with which `vlp-jax prepare` makes real data of the demo's kind
     score: str  # the key of the evaluation that picks the best checkpoint, unless config.best names another
     lowest: bool | None = None  # whether less of it is better; if unset, only for a loss
+    perfect_score: float = 100  # A figure `chance_X` is the chance level of X, and this is the most that X can be.
     model: nn.Module
     objectives: Mapping[str, Objective]
 
@@ -175,6 +185,10 @@ class Recipe(abc.ABC):
 
     @abc.abstractmethod
     def splits(self) -> Sequence[str]: ...
+
+    def describe(self, split: str) -> SplitFacts:
+        """Return the fingerprint and size of a split that `evaluator` has accepted."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def evaluator(self, split: str, selecting: bool) -> Callable[[Runner], dict[str, float]]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from vlp_jax.data.mixing import Source
 from vlp_jax.errors import UserError, some
-from vlp_jax.train.config import flatten
+from vlp_jax.train.config import flatten, replaced
 from vlp_jax.train.settings import Settings
 from vlp_jax.weights.tables import Weights
 
@@ -42,9 +42,17 @@ def describe_data(sources: Sequence[Source], fixed: Weights) -> dict[str, Any]:
     return described | {_FIXED: digest(fixed)}
 
 
+def with_earlier_values(settings: Settings, saved: Mapping[str, Any]) -> Settings:
+    """Return the settings with which a saved run goes on: one that is newer than the run takes its earlier value."""
+    for key, value in settings.earlier_values.items():
+        if key not in saved:
+            settings = replaced(settings, key, value)
+    return settings
+
+
 def check_same_settings(workdir: Path, saved: Mapping[str, Any], settings: Settings) -> None:
-    # A setting that the saved run lacks came with a later release, and its default is how that run behaved.
-    defaults = fixed_settings(type(settings)(recipe=settings.recipe))
+    # A setting that the saved run lacks came with a later release.
+    defaults = fixed_settings(with_earlier_values(type(settings)(recipe=settings.recipe), saved))
     before, now = defaults | dict(saved), defaults | fixed_settings(settings)
     changed = [key for key in before | now if before.get(key) != now.get(key)]
     _refuse(workdir, [f"config.{k} was {before.get(k, 'unset')} and is now {now.get(k, 'unset')}" for k in changed])

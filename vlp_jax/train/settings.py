@@ -1,6 +1,6 @@
 """The settings that every recipe has. Each is declared once, with its default, its limits and its meaning."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 import pydantic
@@ -26,6 +26,9 @@ class Section(pydantic.BaseModel):
 class DataSettings(Section):
     path: str = Field("", description="The data set.")
     workers: int = Field(0, ge=0, description="Processes that load packs; with 0, a thread does.")
+    held_out: float = Field(
+        0.05, ge=0, le=0.5, description="The share of `train` that serves as `val`, if there is none."
+    )
 
 
 class OptimizerSettings(Section):
@@ -103,6 +106,10 @@ class Settings(Section):
         *("final_checkpoint", "fsdp", "remat", "attention", "peak_tflops", "wandb_project"),
         *("keep.*", "best.*", "stability.*", "data.workers", "data.path"),
     )
+    # For a checkpoint that is older than a setting, the value with which it was trained, if that is not the default.
+    earlier_values: ClassVar[Mapping[str, Any]] = {"data.held_out": 0.0}
+    # Patterns of the keys that change the scores of given weights on a given split, as a wider beam does.
+    scoring_keys: ClassVar[tuple[str, ...]] = ()
 
     recipe: str = Field(description="What to train.")
     seed: int = Field(0, ge=0, lt=2**31, description="Fixes every random choice.")
@@ -137,3 +144,8 @@ class Settings(Section):
     stability: StabilitySettings = StabilitySettings()
     keep: KeepSettings = KeepSettings()
     best: BestSettings = BestSettings()
+
+    @property
+    def held_out(self) -> float:
+        """The share of train to draw a missing `val` from. A run that validates on another split draws none."""
+        return self.data.held_out if self.eval_split == "val" else 0.0

@@ -20,7 +20,9 @@ def names_clip_set(path: str) -> bool:
     return path == demo.CLIPS or is_prepared(root) or root.suffix.lower() == ".json" or (root / _LOG).is_file()
 
 
-def open_clips(path: str, channels: Channels | None, option: str = "--config.data.channels=") -> ClipSet:
+def open_clips(
+    path: str, channels: Channels | None, option: str = "--config.data.channels=", held_out: float = 0.0
+) -> ClipSet:
     if not path:
         raise UserError(f"config.data.path is not set. {_FORMS}")
     root = demo.clips_dataset() if path == demo.CLIPS else Path(path).expanduser()

@@ -12,7 +12,7 @@ from vlp_jax.errors import UserError
 _FORMS = f"Give a folder made by `vlp-jax prepare LEXICON --out DIR`, one of the original's stores, or {demo.IDIOMS}."
 
 
-def open_idioms(path: str, annotations: str = "", project: str | None = None) -> IdiomSet:
+def open_idioms(path: str, annotations: str = "", project: str | None = None, held_out: float = 0.0) -> IdiomSet:
     if not path:
         raise UserError(f"config.data.path is not set. {_FORMS}")
     root = demo.idioms_dataset() if path == demo.IDIOMS else Path(path).expanduser()
