@@ -19,14 +19,11 @@ from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.store import CaptionedImage, Dataset, DatasetWriter, require_free_or_own
 from vlp_jax.errors import some
 from vlp_jax.prepare.settings import WHOLE, Part, SplitSettings
-from vlp_jax.prepare.splits import draw_splits, has_splits, keep_splits
 
 SKIPPED = "skipped.csv"
-NOT_FOUND = "file not found"
 _MIN_SHARD_IMAGES = 128  # An interruption costs one shard at most...
 _MAX_SHARDS = 100  # ...but training should be able to keep all of a split's shards open.
 _MAX_SHARD_IMAGES = 4096  # A shard's regions wait in memory until it is written.
-_TINY_SET = 50
 _THREADS, _IMAGES_AHEAD = 4, 32
 
 T = TypeVar("T")
@@ -104,46 +101,26 @@ def _write_shards(shards: Shards, source: Source, writer: DatasetWriter) -> None
 def _finish(writer: DatasetWriter, shards: Shards, skipped: Mapping[str, str], source: Source, out: Path) -> None:
     shard_counts, noun = collections.Counter(split for split, _ in shards), source.noun
     skipped = {**skipped, **writer.skipped(shard_counts)}
-    if skipped:
-        files.write_text(writer.folder / SKIPPED, files.csv_text([(noun, "reason"), *sorted(skipped.items())]))
+    write_skipped(writer.folder, skipped, noun)
     writer.finish(shard_counts, source.pictures)
+    report_skipped(out, skipped)
+
+
+def write_skipped(folder: Path, skipped: Mapping[str, str], noun: str) -> None:
+    if skipped:
+        files.write_text(folder / SKIPPED, files.csv_text([(noun, "reason"), *sorted(skipped.items())]))
+
+
+def report_skipped(out: Path, skipped: Mapping[str, str]) -> None:
     if skipped:
         examples = some([f"{name} ({reason})" for name, reason in skipped.items()], most=3)
-        log.warning(f"{noun.title()}s left out: {len(skipped)}, all listed in {out / SKIPPED}: {examples}.")
-
-
-def sift(
-    entries: Sequence[Entry], exists: Callable[[str], bool], load: Callable[[str], object]
-) -> tuple[list[Entry], dict[str, str]]:
-    """The usable entries, and why the others are not. `load` returns a text, the reason, if a file is of no use."""
-    present: list[Entry] = []
-    skipped = {}
-    # Opening the files of a tiny set now keeps a damaged one from being all that a split is given.
-    tiny = len(entries) <= _TINY_SET
-    for entry in (entry for entry in entries if entry.has_image):
-        if not entry.captions:
-            skipped[entry.name] = "no caption"
-        elif not exists(entry.name):
-            skipped[entry.name] = NOT_FOUND
-        elif (tiny or not present) and isinstance(reason := load(entry.name), str):
-            skipped[entry.name] = reason
-        else:
-            present.append(entry)
-    return present, skipped
+        log.warning(f"Left out: {len(skipped)}, all listed in {out / SKIPPED}: {examples}.")
 
 
 def divide(present: Sequence[Entry], entries: Sequence[Entry], splitting: SplitSettings) -> dict[str, list[Entry]]:
-    """The splits of the `present` ones among the source's `entries`. Other posts are kept too, without an image."""
-    found = {entry.name for entry in present}
-    kept = [
-        entry if entry.name in found else dataclasses.replace(entry, has_image=False)
-        for entry in entries
-        if entry.name in found or entry.posts
-    ]
-    if has_splits(entries):
-        return keep_splits(kept)
-    log.info("The source holds nothing out, so the splits are drawn by image, with seed %d.", splitting.seed)
-    return draw_splits(kept, splitting)
+    from vlp_jax.prepare.plan import divide_images
+
+    return divide_images(present, entries, splitting, [])
 
 
 def load_ahead(load: Callable[[str], T], names: Sequence[str]) -> Iterator[T]:

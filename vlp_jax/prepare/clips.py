@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from vlp_jax.console import log
@@ -11,11 +11,14 @@ from vlp_jax.data.annotations.folder import ImageFolder
 from vlp_jax.data.clips.records import VIDEO_FILE, Mention
 from vlp_jax.data.clips.transcripts import Cue, joined
 from vlp_jax.data.frames import Frames, Span, frame_info
+from vlp_jax.data.splits import copy_groups
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError, some
-from vlp_jax.prepare.build import NOT_FOUND, Source, load_ahead, refuse_early, write_part
+from vlp_jax.prepare.build import Source, load_ahead, refuse_early
+from vlp_jax.prepare.contents import file_copies
+from vlp_jax.prepare.plan import NOT_FOUND, Plan, writer_from
 from vlp_jax.prepare.settings import WHOLE, ClipSettings, Part, SplitSettings
-from vlp_jax.prepare.splits import draw_splits, has_splits, keep_splits
+from vlp_jax.prepare.splits import ContentsOf, Splits, divide, draw_splits, has_splits, keep_splits
 from vlp_jax.prepare.videos import UnreadableVideoError, Video, require_av
 
 _SHARD_BYTES = 2**29  # A shard's frames wait in memory until it is written.
@@ -40,6 +43,13 @@ def prepare_clips(
     part: Part = WHOLE,
 ) -> Dataset | None:
     refuse_early(out, part)
+    return plan_clips(mentions, folder, settings, splitting).write(out, part)
+
+
+def plan_clips(
+    mentions: Sequence[Mention], folder: ImageFolder, settings: ClipSettings, splitting: SplitSettings
+) -> Plan:
+    """Plans a data set of the clips that `mentions` describe, whose videos are in `folder`."""
     require_av()
     files_named = {name: _file_name(folder, name) for name in {one.video for one in mentions}}
     mentions = [dataclasses.replace(one, video=files_named[one.video]) for one in mentions]
@@ -84,8 +94,8 @@ def prepare_clips(
         noun="clip",
         shard_limit=max(1, _SHARD_BYTES // settings.clip_bytes),
     )
-    splits = keep_splits(present) if has_splits(entries) else _drawn(present, settings.split_by, splitting)
-    return write_part(splits, skipped, source, out, part)
+    splits = _divided(present, file_copies(_videos(present), folder.file), settings, splitting, has_splits(entries))
+    return Plan("clips", splits, skipped, writer_from(lambda: source))
 
 
 def _file_name(folder: ImageFolder, written: str) -> str:
@@ -130,32 +140,61 @@ def _entries(mentions: Sequence[Mention]) -> list[Entry]:
         splits.setdefault(split_name(one.split), []).append(Row(one.place, _name(one), one.text, one.split))
     if "" in splits and len(splits) > 1:
         raise UserError(f"{splits[''][0].place}: it has no split, though others have. Give all a split, or none.")
-    entries = [entry for rows in splits.values() for entry in gather(rows, None) if entry.captions]
-    if shared := len(entries) - len({entry.name for entry in entries}):
-        log.warning(f"Clips are in more than one split, {shared:,} times, so scores will not be those of new videos.")
-    return entries
+    return [entry for rows in splits.values() for entry in gather(rows, None) if entry.captions]
 
 
-def _drawn(entries: Sequence[Entry], by: str, splitting: SplitSettings) -> dict[str, list[Entry]]:
-    if by == "videos" and len(_videos(entries)) < 3:
-        log.warning("There are too few videos to hold any out, so the splits share videos.")
-        by = "clips"
-    log.info(
-        f"The source holds nothing out, so the splits are drawn by {by.removesuffix('s')}, with seed {splitting.seed}."
-    )
-    if by == "clips":
-        return draw_splits(entries, splitting)
-    if by == "videos":
-        drawn = draw_splits([Entry(video, None, {}) for video in _videos(entries)], splitting)
-        split_of = {video.name: split for split, videos in drawn.items() for video in videos}
-        return keep_splits([dataclasses.replace(e, split=split_of[Span.of(e.name).video]) for e in entries])
+def _divided(
+    entries: Sequence[Entry],
+    videos: Mapping[str, Hashable],
+    settings: ClipSettings,
+    splitting: SplitSettings,
+    given: bool,
+) -> Splits:
+    """Returns the splits of the clips. `videos` gives equal files the same key."""
+
+    def same_video(entry: Entry) -> list[Hashable]:
+        return [videos[Span.of(entry.name).video]]
+
+    def same_clip(entry: Entry) -> list[Hashable]:
+        span = Span.of(entry.name)
+        return [(videos[span.video], span.start, span.end)]
+
+    def drawing(members: Sequence[Entry], shares: SplitSettings) -> Splits:
+        if settings.split_by == "captions":
+            return _draw_captions(members, shares, same_clip)
+        if settings.split_by == "videos":
+            splits_wanted = 1 + bool(shares.val_fraction) + bool(shares.test_fraction)
+            if len({videos[video] for video in _videos(members)}) >= splits_wanted:
+                return _draw_videos(members, shares, same_video)
+            log.warning("There are too few videos to hold any out, so the splits share videos.")
+        return draw_splits(members, shares, same_clip)
+
+    contents = same_video if settings.split_by == "videos" else same_clip
+    return divide(entries, splitting, contents, given=given, noun="clip", drawing=drawing)
+
+
+def _draw_videos(entries: Sequence[Entry], splitting: SplitSettings, same_video: ContentsOf) -> Splits:
+    drawn = draw_splits([Entry(video, None, {}) for video in _videos(entries)], splitting, same_video)
+    split_of = {video.name: split for split, videos in drawn.items() for video in videos}
+    return keep_splits([dataclasses.replace(entry, split=split_of[Span.of(entry.name).video]) for entry in entries])
+
+
+def _draw_captions(entries: Sequence[Entry], splitting: SplitSettings, same_clip: ContentsOf) -> Splits:
+    """Holds out some captions of every clip. Captions that say the same, of one clip or its copies, stay together."""
     parts = []
-    for entry in entries:
-        wordings: dict[str, dict[str, str]] = {}  # Captions that say the same stay together.
-        for key, text in entry.captions.items():
-            wordings.setdefault(f"{entry.name}/{text.casefold().rstrip('.!')}", {})[key] = text
-        for split, drawn_ones in draw_splits([Entry(w, None, own) for w, own in wordings.items()], splitting).items():
-            parts.append(Entry(entry.name, split, {k: text for one in drawn_ones for k, text in one.captions.items()}))
+    for group in copy_groups([same_clip(entry) for entry in entries]):
+        copies = [entries[position] for position in group]
+        name = min(entry.name for entry in copies)
+        wordings: dict[str, list[tuple[str, str, str]]] = {}
+        for entry in copies:
+            for key, text in entry.captions.items():
+                wordings.setdefault(f"{name}/{text.casefold().rstrip('.!')}", []).append((entry.name, key, text))
+        for split, drawn in draw_splits([Entry(wording, None, {}) for wording in wordings], splitting).items():
+            captions: dict[str, dict[str, str]] = {}
+            for wording in drawn:
+                for clip, key, text in wordings[wording.name]:
+                    captions.setdefault(clip, {})[key] = text
+            parts += [Entry(clip, split, own) for clip, own in captions.items()]
     if all(part.split == "train" for part in parts):
         log.warning("No clip has two different captions, so nothing is held out. Choose another --split-by.")
     return keep_splits(parts)

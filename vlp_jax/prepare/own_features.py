@@ -12,10 +12,12 @@ from vlp_jax.data.annotations.folder import files_below
 from vlp_jax.data.regions import ORIGINAL_DETECTOR, FeatureInfo, Regions
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError, some
-from vlp_jax.prepare.build import NOT_FOUND, Source, divide, load_ahead, refuse_early, sift, write_dataset, write_part
+from vlp_jax.prepare.build import Source, load_ahead, refuse_early, write_dataset
+from vlp_jax.prepare.contents import archive_copies, file_copies
 from vlp_jax.prepare.feature_files import BadFeaturesError, load_features
 from vlp_jax.prepare.feature_names import match_files
 from vlp_jax.prepare.photos import ALL
+from vlp_jax.prepare.plan import NOT_FOUND, Plan, divide_images, kind_of, sift, writer_from
 from vlp_jax.prepare.settings import WHOLE, Part, RegionSettings, SplitSettings
 
 _UNNAMED = "an unnamed detector"
@@ -32,6 +34,13 @@ def prepare_features(
     part: Part = WHOLE,
 ) -> Dataset | None:
     refuse_early(out, part)
+    return plan_features(annotations, folder, kind, settings, splitting).write(out, part)
+
+
+def plan_features(
+    annotations: Annotations, folder: Path, kind: str | None, settings: RegionSettings, splitting: SplitSettings
+) -> Plan:
+    """Plans a data set of captions or posts whose regions are in the npz files below `folder`."""
     entries = annotations.entries
     names = [entry.name for entry in entries if entry.captions and entry.has_image]
     if not (npz_files := [name for name in _files_in(folder) if name.lower().endswith(".npz")]):
@@ -69,7 +78,11 @@ def prepare_features(
         pictures=str(annotations.images) if any(map(annotations.images.has, names[:100])) else None,
         activity="Reading",
     )
-    return write_part(divide(present, entries, splitting), skipped, source, out, part)
+    copies = [archive_copies((entry.name for entry in present), lambda name: folder / matches[name][0])]
+    if source.pictures:  # A detector on a GPU need not give two copies of a picture the same bits.
+        copies.append(file_copies((entry.name for entry in present), annotations.images.file))
+    splits = divide_images(present, entries, splitting, copies)
+    return Plan(kind_of(entries), splits, skipped, writer_from(lambda: source))
 
 
 def prepare_feature_files(folder: Path, out: Path, features: FeatureInfo) -> Dataset:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from PIL import Image
 
@@ -13,10 +14,14 @@ from vlp_jax.data.annotations.folder import IMAGE_FILE, ImageFolder, files_below
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError
-from vlp_jax.prepare.build import Source, divide, load_ahead, refuse_early, sift, write_dataset, write_part
-from vlp_jax.prepare.detector import Detector
+from vlp_jax.prepare.build import Source, load_ahead, refuse_early, write_dataset
+from vlp_jax.prepare.contents import file_copies
 from vlp_jax.prepare.images import UnreadableImageError, read_image
+from vlp_jax.prepare.plan import Plan, divide_images, kind_of, sift, writer_from
 from vlp_jax.prepare.settings import WHOLE, Part, RegionSettings, SplitSettings
+
+if TYPE_CHECKING:
+    from vlp_jax.prepare.detector import Detector  # It imports JAX, which a plan does without.
 
 ALL = "all"  # the one split of a data set without captions
 _GLANCE = 32  # pixels, when the question is only whether a file can be read
@@ -31,6 +36,13 @@ def prepare_captioned_photos(
     part: Part = WHOLE,
 ) -> Dataset | None:
     refuse_early(out, part)
+    return plan_photos(annotations, detector_name, settings, splitting).write(out, part)
+
+
+def plan_photos(
+    annotations: Annotations, detector_name: str, settings: RegionSettings, splitting: SplitSettings
+) -> Plan:
+    """Plans a data set of captions or posts whose pictures go through the detector."""
     entries, images = annotations.entries, annotations.images
     present, skipped = sift(entries, images.has, functools.partial(_load, images, _GLANCE))
     if not present:
@@ -41,13 +53,22 @@ def prepare_captioned_photos(
             f"({skipped[first.name]}). Give the folder that the names start from with --images{otherwise}."
         )
     log.info("Found %d of the %d images in %s", len(present), sum(entry.has_image for entry in entries), images)
-    splits = divide(present, entries, splitting)
-    log.info("Loading the detector %s", detector_name)
-    return write_part(splits, skipped, photo_source(images, Detector(detector_name, settings)), out, part)
+    copies = file_copies((entry.name for entry in present), images.file)
+    splits = divide_images(present, entries, splitting, [copies])
+
+    def source() -> Source:
+        from vlp_jax.prepare.detector import Detector
+
+        log.info("Loading the detector %s", detector_name)
+        return photo_source(images, Detector(detector_name, settings))
+
+    return Plan(kind_of(entries), splits, skipped, writer_from(source))
 
 
 def prepare_photos(folder: Path, out: Path, features: FeatureInfo, max_regions: int) -> Dataset:
     """Every picture below `folder`, with features of the given kind and no captions, in the split `ALL`."""
+    from vlp_jax.prepare.detector import Detector
+
     files.require_vacant(out)
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. Give the folder that holds the pictures.")
@@ -69,7 +90,7 @@ def prepare_photos(folder: Path, out: Path, features: FeatureInfo, max_regions: 
     return write_dataset({ALL: [Entry(name, ALL, {}) for name in names]}, skipped, source, out)
 
 
-def photo_source(images: ImageFiles, detector: Detector, max_regions: int | None = None) -> Source:
+def photo_source(images: ImageFiles, detector: "Detector", max_regions: int | None = None) -> Source:
     def regions(names: Sequence[str]) -> Iterator[tuple[int, Regions | str]]:
         unreadable = {}
 
