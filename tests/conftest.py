@@ -29,6 +29,8 @@ def set_environment():
         os.environ["VLP_JAX_CACHE"] = cache = tempfile.mkdtemp(prefix="vlp_jax_tests_")
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(cache) / "xla")
         atexit.register(shutil.rmtree, cache, ignore_errors=True)
+        paths = [str(Path(__file__).parent / "launched"), os.environ.get("PYTHONPATH")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     if os.environ.get("VLP_TEST_DEVICE") == "default":  # JAX's choice, which is an accelerator if there is one.
         os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")  # A GPU would round float32 to TF32.
         return

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from vlp_jax import __version__, console
+from vlp_jax import __version__, console, gpus
 from vlp_jax.cli import convert, export, index, migrate, predict, prepare, report, search
 
 _COMMANDS = {
@@ -30,4 +30,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_arguments(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
     ours, theirs = migrate.split_off_command(sys.argv[1:] if argv is None else argv)
     args = parser.parse_args(ours, argparse.Namespace(theirs=theirs))
+    gpus.allocate_on_demand()  # None of these commands trains.
     return console.run_command(lambda: _COMMANDS[args.command].run(args))

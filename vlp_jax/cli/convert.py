@@ -4,6 +4,8 @@ import argparse
 import functools
 from pathlib import Path
 
+from vlp_jax.gpus import require_given_gpus
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a safetensors or torch.save file, a folder, or a hub name")
@@ -35,6 +37,7 @@ def run(args: argparse.Namespace) -> None:
     from vlp_jax.weights.convert import Hints, convert_to_folder
     from vlp_jax.weights.verify import require_bench, verify
 
+    require_given_gpus()
     if args.verify:
         require_bench()
     check = functools.partial(verify, args.source, exporters=EXPORTERS) if args.verify else None

@@ -18,12 +18,12 @@ import jax
 from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.errors import Stopped, UserError, first_line
+from vlp_jax.gpus import require_given_gpus as require_given_gpus
 from vlp_jax.train import hosts
 
 _MEETING_SECONDS = 600
 _LOST_CONTACT = re.compile(r"gloo|nccl|coordination service|CoordinationService", re.IGNORECASE)
 _LOOPBACK = re.compile(r"(localhost|127\.[\d.]+|\[::1\]):")
-_GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,15 +72,6 @@ def _own_gpus(rank: int, beside: int, environment: Mapping[str, str]) -> tuple[i
     visible = len(listed.split(",")) if listed else len(list(Path("/dev").glob("nvidia[0-9]*")))
     share = visible // max(1, beside)
     return tuple(range(rank * share, (rank + 1) * share) if share else range(max(1, visible)))
-
-
-def require_given_gpus(environment: Mapping[str, str]) -> None:
-    given = [name for name in _GPU_VARIABLES if environment.get(name, "") not in ("", "-1", "NoDevFiles")]
-    if given and jax.default_backend() == "cpu" and jax.config.jax_platforms != "cpu":
-        raise UserError(
-            f"This job was given GPUs ({given[0]}={environment[given[0]]}), but JAX finds none and would use the CPU. "
-            "Install with `make setup CUDA=1` and check the driver, or set JAX_PLATFORMS=cpu to use the CPU anyway."
-        )
 
 
 @contextlib.contextmanager
