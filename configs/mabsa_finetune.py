@@ -7,6 +7,13 @@ from vlp_jax.recipes.mabsa.settings import FinetuneSettings
 from vlp_jax.train.config import preset_config
 
 
+def _as_published(config: ConfigDict) -> None:
+    config.init = "facebook/bart-base"
+    config.optimizer.update(learning_rate=7e-5, betas=(0.9, 0.999), weight_decay=0.0, clip_norm=0.0, clip_value=5.0)
+    config.optimizer.update(warmup_fraction=0.1, whole_warmup=False)
+    config.update(seed=66, epochs=35, examples_per_pack=16, log_every=50, eval_every_epochs=1, final_checkpoint="best")
+
+
 def demo(config: ConfigDict) -> None:
     """A tiny model from scratch on synthetic posts: no network and no files."""
     config.data.path = POSTS
@@ -18,17 +25,15 @@ def demo(config: ConfigDict) -> None:
 
 def small(config: ConfigDict) -> None:
     """Real posts on a laptop: the published recipe in fewer epochs."""
-    base(config)
+    _as_published(config)
     config.update(epochs=10, eval_every_epochs=2, checkpoint_every=0)
     config.keep.last = 1
 
 
 def base(config: ConfigDict) -> None:
     """The published recipe of jmasa on Twitter-2015. It starts from a pre-trained VLP-MABSA: set init."""
-    config.init = "facebook/bart-base"
-    config.optimizer.update(learning_rate=7e-5, betas=(0.9, 0.999), weight_decay=0.0, clip_norm=0.0, clip_value=5.0)
-    config.optimizer.update(warmup_fraction=0.1, whole_warmup=False)
-    config.update(seed=66, epochs=35, examples_per_pack=16, log_every=50, eval_every_epochs=1, final_checkpoint="best")
+    _as_published(config)
+    config.decoding.update(constrained=False, max_len=10)
 
 
 def get_config(preset: str = "demo") -> ConfigDict:

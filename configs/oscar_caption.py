@@ -32,6 +32,7 @@ def base(config: ConfigDict) -> None:
     """The published COCO recipe, as run on 4 GPUs. It starts from a pre-trained Oscar: set init."""
     config.init = "google-bert/bert-base-uncased"
     config.data.workers = 4
+    config.spacing = "original"
     config.optimizer.update(learning_rate=3e-5, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.05, clip_norm=1.0)
     config.optimizer.pack_mean_divisor = config.packs_per_step = 4
     config.update(seed=88, epochs=30, examples_per_pack=64, log_every=20, eval_every=5000, checkpoint_every=5000)

@@ -31,7 +31,8 @@ def small(config: ConfigDict) -> None:
 
 def base(config: ConfigDict) -> None:
     """The published recipe, as run on 8 GPUs. It starts the image tower from UNITER: set model.image.init."""
-    config.data.workers = 3
+    config.data.update(workers=3, long_captions="drop")
+    config.teacher.mean = "element"
     config.model.text.init = "google-bert/bert-base-cased"
     config.model.update(project_dim=768, score="dot", temperature=1.0)
     config.optimizer.update(learning_rate=5e-5, warmup_steps=10_000, pack_mean_divisor=8)

@@ -38,7 +38,8 @@ def small(config: ConfigDict) -> None:
 def base(config: ConfigDict) -> None:
     """The published Flickr30k recipe; COCO takes 20 epochs. It starts from a pre-trained LightningDOT: set init."""
     _as_published(config)
-    config.data.workers = 2
+    config.data.update(workers=2, long_captions="drop")
+    config.teacher.mean = "element"
     config.model.text.init = "google-bert/bert-base-cased"
     config.optimizer.learning_rate = 2e-5
     config.update(seed=42, epochs=15, examples_per_pack=64, log_every=100)

@@ -29,7 +29,7 @@ def small(config: ConfigDict) -> None:
 def base(config: ConfigDict) -> None:
     """The published recipe, as run on 8 GPUs, with the task mix of COCO."""
     config.init = "google-bert/bert-base-cased"
-    config.data.workers = 4
+    config.data.update(workers=4, long_captions="drop")
     config.tasks.update(itm=6, mlm=8, mrfr=4, mrckl=4)
     config.optimizer.update(learning_rate=5e-5, warmup_steps=10_000, pack_mean_divisor=8)
     config.update(seed=42, steps=200_000, log_every=100, eval_every=5000, checkpoint_every=1000)

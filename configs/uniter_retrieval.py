@@ -28,7 +28,7 @@ def small(config: ConfigDict) -> None:
 def base(config: ConfigDict) -> None:
     """The published Flickr30k recipe, as run on 8 GPUs. It starts from a pre-trained UNITER: set init."""
     config.init = "google-bert/bert-base-cased"
-    config.data.workers = 4
+    config.data.update(workers=4, long_captions="drop")
     config.optimizer.update(learning_rate=5e-5, warmup_steps=2000, clip_norm=2.0, pack_mean_divisor=8)
     config.update(seed=42, steps=20_000, log_every=100, eval_every=2000, examples_per_pack=40, packs_per_step=4 * 8)
 

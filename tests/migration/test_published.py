@@ -147,7 +147,7 @@ def test_mabsa_fine_tuning(migrate, recipe, expected):
 
 
 def test_mabsa_pre_training(migrate):
-    unvalidated = {"data.held_out": 0, "eval_split": "train", "eval_every": 0, "eval_every_epochs": None}
+    unvalidated = {"eval_every": 0, "eval_every_epochs": None}
     assert differences(migrate("mabsa", p.MABSA_PRETRAIN), "mabsa_pretrain:base") == FLOAT32 | unvalidated
 
 

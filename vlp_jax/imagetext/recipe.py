@@ -8,19 +8,19 @@ from pathlib import Path
 
 from vlp_jax.console import log
 from vlp_jax.data import demo
-from vlp_jax.data.corpus import Corpus, check_same_tokenizer, open_corpus
+from vlp_jax.data.corpus import Corpus, check_same_tokenizer
 from vlp_jax.data.mixing import Source
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.closing import closing_words
 from vlp_jax.imagetext.guesses import guesses_of
 from vlp_jax.imagetext.negatives import has_negatives
 from vlp_jax.imagetext.settings import PairSettings
-from vlp_jax.imagetext.starting import regions_to_read, require_split, word_pieces_of
+from vlp_jax.imagetext.starting import open_mixture, regions_to_read, require_split, word_pieces_of
 from vlp_jax.imagetext.tasks import PairTask, share_shape
 from vlp_jax.imagetext.views import Selection
 from vlp_jax.nn.block import block_number
 from vlp_jax.train.predictions import Guesses
-from vlp_jax.train.recipe import Objective, Recipe, Role, Runner
+from vlp_jax.train.recipe import Objective, Recipe, Role, Runner, SplitFacts
 from vlp_jax.weights.folder import ModelCard
 
 # The originals exempt names with "bias" or "LayerNorm.weight", and so decay the scales of their other norms.
@@ -59,11 +59,19 @@ def validation_figures(
     return {f"{name}/{key}": value for key, value in figures.items()}
 
 
+def _tell_of_long_captions(name: str, data: Selection) -> None:
+    if count := int((data.pairs.caption_lengths > data.longest_caption).sum()):
+        fate = "cut to that length" if data.cut_captions else "left out of training"
+        log.info(f"{name}: {count:,} captions have over {data.longest_caption} word pieces and are {fate}.")
+
+
 class PairRecipe(Recipe):
+    prepare_arguments = "captions.csv --images photos/"
+
     def __init__(self, settings: PairSettings, card: ModelCard, intake: Intake) -> None:
         self.settings, self.intake = settings, intake
         self._max_regions = regions_to_read(settings.data.max_bb, intake.max_regions)
-        self.corpora = {name: open_corpus(path) for name, (path, _) in settings.mixture.items()}
+        self.corpora = open_mixture(settings)
         self.shares = {name: shares for name, (_, shares) in settings.mixture.items()}
         self.main = self.corpora[settings.data.name]
         check_same_tokenizer(list(self.corpora.values()))
@@ -90,9 +98,15 @@ class PairRecipe(Recipe):
     def splits(self) -> Sequence[str]:
         return self.main.splits
 
+    def describe(self, split: str) -> SplitFacts:
+        having = [corpus for corpus in self.corpora.values() if split in corpus.splits]
+        main, *further = (corpus.pairs(split, self.tokenizer, self._max_regions) for corpus in having)
+        fingerprint = "-".join(pairs.fingerprint for pairs in (main, *further))
+        return SplitFacts(fingerprint, {"images": len(main.region_counts), "captions": len(main.caption_images)})
+
     def sources(self) -> Sequence[Source]:
-        limit = self.settings.data.caption_limit
-        longest, cut = min(limit or self.intake.positions, self.intake.positions - 2), limit is None
+        room, cut = self.intake.positions - 2, self.settings.data.cuts_captions
+        longest = min(self.settings.data.caption_limit or room, room)
         data = {name: self._select(name, "train", longest, cut) for name, shares in self.shares.items() if shares}
         sources, captioned = [], set()
         for objective in self.objectives:
@@ -102,7 +116,11 @@ class PairRecipe(Recipe):
                 if not len(task):
                     raise UserError(
                         f"{self.corpora[name].root} has no training caption of 1 to {longest} word pieces. "
-                        + ("Add captions." if cut else "Raise config.data.max_txt_len.")
+                        + (
+                            "Add captions."
+                            if cut
+                            else "Raise config.data.max_txt_len, or set config.data.long_captions=cut."
+                        )
                     )
                 if task.recombines and not has_negatives(task):
                     raise UserError(f"{self.corpora[name].root} has one training image, so no negatives. Add images.")
@@ -112,9 +130,7 @@ class PairRecipe(Recipe):
                 Source(objective, name, task, shares[name], hasattr(task, "with_mined")) for name, task in tasks.items()
             ]
         for name in sorted(captioned):
-            if too_long := int((data[name].pairs.caption_lengths > longest).sum()):
-                fate = "cut to that length" if cut else "left out of training"
-                log.info(f"{name}: {too_long:,} captions have over {longest} word pieces and are {fate}.")
+            _tell_of_long_captions(name, data[name])
         return sources
 
     def evaluator(self, split: str, selecting: bool) -> Callable[[Runner], dict[str, float]]:
@@ -129,6 +145,8 @@ class PairRecipe(Recipe):
                 f"The split {split} of {self.main.root} has no captions to score against. Name others in "
                 "config.eval_split and config.final_splits (which may be empty), and use `vlp-jax predict` on this one."
             )
+        for name, of_set in data.items():
+            _tell_of_long_captions(f"{name}, {split}", of_set)
         score = self.scorer(data, selecting)
         return lambda runner: {
             key if name == main else f"{name}/{key}": value
@@ -162,7 +180,7 @@ class PairRecipe(Recipe):
         return validate
 
     def summary(self, scores: Mapping[str, Mapping[str, float]], workdir: Path) -> str:
-        then = closing_words(self.settings, workdir, self.advice, demo.SHAPES, "captions.csv --images photos/")
+        then = closing_words(self.settings, workdir, self.advice, demo.SHAPES, self.prepare_arguments)
         return f"{self.table(scores)}\n\n{then}"
 
     def _select(self, name: str, split: str, longest: int, cut: bool) -> Selection:

@@ -1,6 +1,6 @@
 """The settings of every recipe that reads captions and regions."""
 
-from typing import Annotated, Any, Generic, Self, TypeVar, get_args
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar, get_args
 
 import pydantic
 from pydantic import Field
@@ -54,12 +54,24 @@ class RegionData(DataSettings, Generic[F]):
 
     @property
     def caption_limit(self) -> int | None:
-        """With None, a caption that the model cannot read whole is cut, and not left out."""
+        """The most word pieces of a training caption. With None, the model's own room is the limit."""
         return None
+
+    @property
+    def cuts_captions(self) -> bool:
+        """Whether a longer caption is cut to the limit, and not left out."""
+        return True
 
 
 class PairData(RegionData[F], Generic[F]):
-    max_txt_len: int = Field(60, ge=1, description="Training leaves out captions with more word pieces.")
+    max_txt_len: int = Field(60, ge=1, description="The most word pieces of a training caption.")
+    long_captions: Literal["cut", "drop"] = Field(
+        "cut", description="Whether a longer one is cut to that length, or left out as in the originals."
+    )
+
+    @property
+    def cuts_captions(self) -> bool:
+        return self.long_captions == "cut"
 
     @property
     def caption_limit(self) -> int | None:
@@ -86,6 +98,7 @@ class EncoderSettings(Section):
 
 class PairSettings(Settings):
     may_change = (*Settings.may_change, "data.more.*.path")
+    scoring_keys = ("data.max_bb",)
 
     tokenizer: str = Field(
         "", description="A vocab.txt, folder or hub name, if the starting weights bring none. Else one is learnt."

@@ -8,12 +8,12 @@ from pathlib import Path
 import flax.linen as nn
 
 from vlp_jax.console import log
-from vlp_jax.data.corpus import Corpus
+from vlp_jax.data.corpus import Corpus, open_corpus
 from vlp_jax.data.idioms.idiom import IdiomSet
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.tokenizer import WordPiece, learn_tokenizer
 from vlp_jax.errors import UserError
-from vlp_jax.imagetext.settings import EncoderSettings
+from vlp_jax.imagetext.settings import EncoderSettings, PairSettings
 from vlp_jax.models.bert import BertConfig
 from vlp_jax.models.parameters import parts_of, shapes_of
 from vlp_jax.train.settings import Section
@@ -23,6 +23,14 @@ from vlp_jax.weights.folder import ModelCard
 from vlp_jax.weights.tables import Weights
 
 CAPTIONS_TO_LEARN_FROM = 200_000
+
+
+def open_mixture(settings: PairSettings) -> dict[str, Corpus]:
+    """Open a run's data sets, by name. Only the first, at `data.path`, has a missing `val` drawn for it."""
+    return {
+        name: open_corpus(path, settings.held_out if name == settings.data.name else 0.0)
+        for name, (path, _) in settings.mixture.items()
+    }
 
 
 def choose_tokenizer(

@@ -5,8 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 
+import numpy as np
+
 from vlp_jax.metrics.cider import ORDERS, Frequencies, Gram, cider, ngrams
-from vlp_jax.metrics.ptb import tokenize
+from vlp_jax.metrics.words import scored_words
 
 METRICS = (*(f"Bleu_{order}" for order in ORDERS), "ROUGE_L", "CIDEr")
 _RECALL_WEIGHT = 1.2**2
@@ -14,12 +16,24 @@ _RECALL_WEIGHT = 1.2**2
 
 def caption_scores(candidates: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
     """From raw text, one candidate per image. CIDEr weighs n-grams by these images, so one image alone scores 0."""
-    given = [tokenize(text) for text in candidates]
-    wanted = [[tokenize(text) for text in texts] for texts in references]
+    given = [scored_words(text) for text in candidates]
+    wanted = [[scored_words(text) for text in texts] for texts in references]
     images, frequencies = list(zip(given, wanted, strict=True)), Frequencies.of(wanted)
     rouge = fmean(rouge_l(text, texts) for text, texts in images)
     consensus = fmean(cider([text], texts, frequencies)[0] for text, texts in images)
     return dict(zip(METRICS, [*bleu(given, wanted), rouge, consensus], strict=True))
+
+
+def chance_cider(candidates: Sequence[str], references: Sequence[Sequence[str]]) -> float:
+    """Return the CIDEr of these captions when each is given to another image, as if the images had been ignored.
+
+    The images form one fixed random cycle, since neighbours in a data set are often alike.
+    """
+    wanted = [[scored_words(text) for text in texts] for texts in references]
+    frequencies = Frequencies.of(wanted)
+    cycle = np.random.default_rng(0).permutation(len(wanted))
+    moves = zip(cycle, np.roll(cycle, 1), strict=True)
+    return fmean(cider([scored_words(candidates[own])], wanted[other], frequencies)[0] for own, other in moves)
 
 
 def bleu(candidates: Sequence[str], references: Sequence[Sequence[str]]) -> list[float]:

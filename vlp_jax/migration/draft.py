@@ -121,6 +121,20 @@ class Draft:
         return self.fates[name] if name in self.fates or option is None else (option.fate, option.why)
 
 
+def _keep_test_for_the_end(draft: Draft) -> None:
+    """Where the original validates on a test split, validate on `val` and score that split once, after training."""
+    chosen, final = draft.settings.get("eval_split"), draft.settings.get("final_splits")
+    if not chosen or not chosen.value.startswith("test"):
+        return
+    splits = tuple(dict.fromkeys([chosen.value, *(final.value if final else ())]))
+    draft.set("eval_split", "val", why=f"and not {chosen.value}, which must not choose the best checkpoint")
+    draft.set("final_splits", splits, *chosen.options, *(final.options if final else ()))
+    draft.notes.append(
+        f"The original evaluates on {chosen.value} while it trains. Here the best checkpoint is chosen on val, which "
+        f"is drawn from train if the data has none, and {chosen.value} is scored once, at the end."
+    )
+
+
 def translate(reading: Reading, places: Places) -> Draft:
     """Every refusal is told at once."""
     draft, faults = Draft(reading, places), []
@@ -141,6 +155,8 @@ def translate(reading: Reading, places: Places) -> Draft:
             faults.append(str(error))
     if faults:
         raise UserError(listed(list(dict.fromkeys(faults))))
+    if draft.script.trains:
+        _keep_test_for_the_end(draft)
     if places.absent:
         draft.notes.append(
             f"Not found here: {some(list(places.absent), 3)}. Relative paths start from the working folder, and "

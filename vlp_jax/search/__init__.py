@@ -4,6 +4,7 @@ from pathlib import Path
 
 from vlp_jax.catalogue import KINDS
 from vlp_jax.errors import UserError
+from vlp_jax.gpus import require_given_gpus
 from vlp_jax.search import storage
 from vlp_jax.search.aspects import Aspect, AspectModel
 from vlp_jax.search.idioms import Feeling, IdiomModel
@@ -35,6 +36,7 @@ __all__ = [
 
 
 def load(name: str) -> Retriever | CrossEncoder | Captioner | Matcher | AspectModel | IdiomModel | VideoModel | Index:
+    require_given_gpus()
     if (Path(name).expanduser() / storage.MANIFEST).is_file():
         return Index(name)
     model = load_model(name, KINDS)

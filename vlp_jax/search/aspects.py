@@ -59,11 +59,6 @@ class GivenPosts(Posts):
         return dataclasses.replace(own := self._regions[number], features_RD=own.features_RD.astype(np.float32))
 
 
-class _Options(DecodingSettings):
-    constrained: bool = True
-    max_len: int = 28  # room for eight aspects in the shortest post, where the original has room for two
-
-
 class _UsualShapes(DecodingTask):
     """Lengths and counts are powers of two, so that most calls compile nothing."""
 
@@ -128,7 +123,7 @@ class AspectModel(RegionReader):
             raise UserError(f"{self._name} finds aspects, and knows no polarities. Give it no aspects.")
         if not given and self.task == "masc":
             raise UserError(f"{self._name} gives the polarity of known aspects. Name them: --aspect, or `classify`.")
-        settings, tokenizer = checked_options(_Options, options), self._model.card.byte_pairs
+        settings, tokenizer = checked_options(DecodingSettings, options), self._model.card.byte_pairs
         assert tokenizer
         regions, limit = self._regions(images, len(posts)), self._config.most_pieces
         inputs = Inputs(GivenPosts(posts, regions), tokenizer, self._config, limit, True)

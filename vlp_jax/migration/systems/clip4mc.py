@@ -159,7 +159,6 @@ def _script(file: str, loss: str, **more: Any) -> Script:
         "model.frames": 16,
         "eval_split": "test",
         "eval_every_epochs": 1,
-        "final_splits": (),
         "optimizer.clip_norm": 1.0,
         "optimizer.whole_warmup": False,
         "optimizer.count_from_zero": True,

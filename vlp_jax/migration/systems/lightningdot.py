@@ -10,7 +10,12 @@ from vlp_jax.recipes.lightningdot.settings import TwoTowerTasks
 _OVERWRITTEN = "biencoder_checkpoint replaces both towers."
 _NO_TEACHER = "It acts only with teacher_checkpoint and a kd_loss_weight above 0."
 _SCORING = {"model.score": "dot", "model.temperature": 1.0}
-_TRAINING = {**_SCORING, "negatives": "pack"}  # Neither script shares negatives between micro-batches or GPUs.
+_TRAINING = {
+    **_SCORING,
+    **stores.LONG_CAPTIONS,
+    "negatives": "pack",  # Neither script shares negatives between micro-batches or GPUs.
+    "teacher.mean": "element",
+}
 _SAME_IMAGE = ("same_image_negatives", True, "The original also takes captions of one image as each other's negatives:")
 
 

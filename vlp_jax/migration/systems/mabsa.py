@@ -98,6 +98,10 @@ def _mvsa(draft: Draft) -> None:
     draft.set("tasks.mrm", draft["mrm_enabled"] and not draft["no_mrm"], "mrm_enabled", "no_mrm")
 
 
+def _no_validation(draft: Draft) -> None:
+    draft.set("data.held_out", 0.02, why="the original has no validation, so these posts are held out for the scores")
+
+
 def _model_config(draft: Draft) -> dict[str, Any]:
     return _stated(draft.places.locate(draft["model_config"])) if draft["model_config"] else {}
 
@@ -142,9 +146,8 @@ _PRETRAIN = Script(
         **idle(common.UNREAD, validate_loss=bool, validate_score=bool, max_img_num=int, lm_max_len=int),
         **idle(common.UNREAD, ANP_loss_type=str, anp_enabled=int, ae_enabled=int, oe_enabled=int),
     },
-    rules=(_mvsa, _start, _sizes, _head_dropout),
-    # The original trains on every post, and has no validation.
-    fixed={**_ADAM, "optimizer.decay": "constant", "data.held_out": 0.0, "eval_split": "train", "eval_every": 0},
+    rules=(_mvsa, _no_validation, _start, _sizes, _head_dropout),
+    fixed={**_ADAM, "optimizer.decay": "constant", "eval_every": 0},
     offers=[_OVERWRITING],
     gpus=Gpus.IRRELEVANT,
     sign=lambda given: given.get("task") == "pretrain" or given.get("dataset") == "MVSA",
@@ -167,7 +170,13 @@ def _fine_tuning(file: str, task: str, theirs: str, options: dict[str, Option]) 
             **options,
         },
         rules=(_twitter, _start, _sizes),
-        fixed={**_ADAM, "task": task, "optimizer.whole_warmup": False, "final_checkpoint": "best"},
+        fixed={
+            **_ADAM,
+            "task": task,
+            "decoding.constrained": False,
+            "optimizer.whole_warmup": False,
+            "final_checkpoint": "best",
+        },
         offers=[_OVERWRITING],
         gpus=Gpus.IRRELEVANT,
         sign=lambda given: given.get("task", "") == theirs and given.get("dataset") != "MVSA",

@@ -154,9 +154,9 @@ def _caption_splits(draft: Draft) -> None:
         if path.parent != train.parent:
             raise draft.refusal(option, f"A run reads all splits from one folder. Move it to {train.parent}.")
     draft.set("data.path", draft.places.path(str(train.parent)), "data_dir", "train_yaml")
-    # A run ends with an evaluation even where the original had none, so it needs a split that is there.
-    there = (path for path in (val, test, train) if exists(path) and path.parent == train.parent)
-    draft.set("eval_split", (val if needed else next(there, val)).stem, "val_yaml")
+    # A run ends with an evaluation even where the original had none. A missing `val` is drawn from train.
+    usable = needed or (exists(val) and val.parent == train.parent)
+    draft.set("eval_split", val.stem if usable else "val", "val_yaml")
     draft.set("final_splits", (test.stem,) if draft["do_test"] else (), "do_test", "test_yaml")
     draft.account(Fate.IDLE, "Training reads do_test alone.", "do_eval")
 
@@ -228,7 +228,7 @@ _CROSS_ENTROPY = Script(
     "oscar_caption",
     _CAPTIONING | _CAPTION_INPUTS | _CAPTION_TRAINING | _MASKING | idled(_SAMPLING, _SCST_ONLY),
     rules=(_features, _caption_splits, _start, _letter_case, _schedule, _drop_worst),
-    fixed=_ADAM,
+    fixed={**_ADAM, "spacing": "original"},
     offers=[_BEAMS_2020],
     gpus=Gpus.VISIBLE,
     sign=lambda given: not _evaluates(given) and not given.get("scst"),
@@ -287,8 +287,8 @@ def _retrieval_splits(draft: Draft) -> None:
     if not draft.script.trains:
         draft.set("eval_split", test, "test_split")
         return
-    there = (split for split in ("minival", "val", test, "train") if exists(folder / f"{split}_captions.pt"))
-    draft.set("eval_split", "minival" if draft["evaluate_during_training"] else next(there, "minival"))
+    usable = draft["evaluate_during_training"] or exists(folder / "minival_captions.pt") or not exists(folder)
+    draft.set("eval_split", "minival" if usable else "val")  # A missing `val` is drawn from train.
     if not (draft["evaluate_during_training"] or draft["cross_image_eval"] or draft["eval_caption_index_file"]):
         draft.set("eval_candidates", _CANDIDATES, why="the original had no validation, so the closing one is short")
     draft.set("final_splits", (test,) if draft["do_test"] or draft["do_eval"] else (), "do_test", "test_split")

@@ -53,6 +53,7 @@ def caption_limit(default: int) -> Option:
     return to("data.max_txt_len", default, kind, lambda limit: _ALL_PIECES if limit == -1 else limit)
 
 
+LONG_CAPTIONS = {"data.long_captions": "drop"}
 REGIONS = {
     "conf_th": ruled(0.2),
     "max_bb": ruled(100, Count, otherwise="With conf_th -1, num_bb counts."),
@@ -184,7 +185,7 @@ def _validation_sets(draft: Draft, sets: Sequence[DataSet]) -> dict[str, DataSet
     listed: list[DataSet] = draft["val_datasets"] or []
     paired = {one.name: one for one in listed if one.name in {own.name for own in sets}}
     if not listed:
-        draft.set("eval_split", "train", "val_datasets", why="there are none")
+        draft.set("eval_split", "val", "val_datasets", why="there are none, so one is drawn from train")
     elif not paired:
         paired[sets[0].name] = listed[0]
     if left := [one.name for one in listed if one not in paired.values()]:

@@ -75,6 +75,7 @@ _PRETRAIN = Script(
         **idle(common.UNREAD, from_scratch=bool, ans2label=str),  # left in some of that copy's configs
     },
     rules=(stores.pretraining_data(UniterTasks), _model, _contrast, stores.constant_rate),
+    fixed=stores.LONG_CAPTIONS,
 )
 _PLAIN = Script(
     "train_itm.py",
@@ -90,6 +91,7 @@ _PLAIN = Script(
         **idle("It acts only with steps_per_hard_neg.", hard_neg_pool_size=int),
     },
     rules=(stores.retrieval_data, _model, _plain_batch, _validation, stores.constant_rate),
+    fixed=stores.LONG_CAPTIONS,
     sign=lambda given: "train_txt_dbs" in given and not _is_hard(given),
 )
 _HARD = Script(
@@ -104,6 +106,7 @@ _HARD = Script(
         **idle(common.UNREAD, gradient_accumulation_steps=int),
     },
     rules=(stores.retrieval_data, _model, _hard_batch, _validation, stores.constant_rate),
+    fixed=stores.LONG_CAPTIONS,
     sign=_is_hard,
 )
 _INFERENCE = Script(

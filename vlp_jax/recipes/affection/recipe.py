@@ -1,5 +1,6 @@
 """Idiom affection, as a recipe for the engine."""
 
+import hashlib
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -25,7 +26,7 @@ from vlp_jax.recipes.affection.starting import KINDS, as_asked, selected, starti
 from vlp_jax.recipes.affection.tasks import AffectionTask
 from vlp_jax.recipes.affection.weights import AFFECTION
 from vlp_jax.train.precision import activation_dtype
-from vlp_jax.train.recipe import Recipe, Role, Runner
+from vlp_jax.train.recipe import Recipe, Role, Runner, SplitFacts
 from vlp_jax.weights.folder import Model, ModelCard
 
 _UNREADABLE = 0.2  # of the idioms' pieces may be unknown before the encoder seems to be of another language
@@ -38,6 +39,7 @@ def role(layers: int, path: str) -> Role:
 
 class AffectionRecipe(Recipe):
     settings_type, kinds, score = AffectionSettings, KINDS, "acc"
+    prepare_arguments = "lexicon.tsv"
     model: Affection
 
     @classmethod
@@ -46,7 +48,7 @@ class AffectionRecipe(Recipe):
 
     def __init__(self, settings: AffectionSettings, card: ModelCard) -> None:
         self.settings, config = settings, AFFECTION.config_of(card)
-        self.data = open_idioms(settings.data.path, settings.data.annotations, settings.project)
+        self.data = open_idioms(settings.data.path, settings.data.annotations, settings.project, settings.held_out)
         if config.project != self.data.project:
             raise UserError(
                 f"The model is for {config.project}, and {self.data.root} is of {self.data.project}. "
@@ -70,6 +72,12 @@ class AffectionRecipe(Recipe):
 
     def splits(self) -> Sequence[str]:
         return self.data.splits
+
+    def describe(self, split: str) -> SplitFacts:
+        members = self.data.members(split)
+        contents = repr(members) + self.data.uses(split, self.tokenizer)["digest"].item()
+        labelled = sum(bool(idiom.labels) for idiom in members)
+        return SplitFacts(hashlib.sha256(contents.encode()).hexdigest(), {"idioms": labelled})
 
     def evaluator(self, split: str, selecting: bool) -> Callable[[Runner], dict[str, float]]:
         (selection, examples), heads = self.examples(split), self.model.config.heads
@@ -96,10 +104,13 @@ class AffectionRecipe(Recipe):
             )
         return selection, examples
 
-    def summary(self, scores: Mapping[str, Mapping[str, float]], workdir: Path) -> str:
-        return f"{figure_table(scores)}\n\n{closing_words(self.settings, workdir, self._advice, IDIOMS, 'lexicon.tsv')}"
+    def table(self, scores: Mapping[str, Mapping[str, float]]) -> str:
+        return figure_table(scores)
 
-    def _advice(self, model: str, data: str) -> str:
+    def summary(self, scores: Mapping[str, Mapping[str, float]], workdir: Path) -> str:
+        return f"{figure_table(scores)}\n\n{closing_words(self.settings, workdir, self.advice, IDIOMS, 'lexicon.tsv')}"
+
+    def advice(self, model: str, data: str) -> str:
         chinese = are_chinese([idiom.text for idiom in self.data.members(self.data.splits[0])])
         idiom, context = ("心花怒放", "听到这个消息他心花怒放。") if chinese else ("see red", "It made me see red.")
         passage = f" --context {shlex.quote(context)}" * self.model.config.reads_context

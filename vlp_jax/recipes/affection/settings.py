@@ -1,7 +1,8 @@
 """The settings of `affection`. Where the original has the same option, its name is kept."""
 
 import dataclasses
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
 
 import pydantic
 from pydantic import Field
@@ -58,13 +59,15 @@ class Encoders(Section):
 
 class AffectionSettings(Settings):
     may_change = (*Settings.may_change, "data.annotations")
+    earlier_values: ClassVar[Mapping[str, Any]] = {**Settings.earlier_values, "class_weights": "original"}
+    scoring_keys = ("model.use_context", "data.max_txt_len", "data.max_contexts")
 
     project: Project | None = Field(None, description="The data's own; needed only for a folder with stores of both.")
     tokenizer: str = Field(
         "", description="A vocab.txt, folder or hub name, if the starting weights bring none. Else one is learnt."
     )
-    class_weights: Literal["original", "inverse", "none"] = Field(
-        "original", description="A class weighs by its count of examples, by the inverse of that, or like all others."
+    class_weights: Literal["none", "inverse", "original"] = Field(
+        "none", description="A class weighs like all others, by the inverse of its count, or by its count."
     )
     use_focal: bool = Field(False, description="Whether the heads have the focal loss, which has no class weights.")
     encoders: Encoders = Encoders()

@@ -1,7 +1,8 @@
 """The settings of LightningDOT pre-training and fine-tuning."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 from pydantic import Field
@@ -74,8 +75,9 @@ class Teacher(Section):
     model: str = Field("", description="A frozen UNITER to distil, in any form that `init` takes.")
     temperature: float = Field(1.0, gt=0, description="Divides both models' outputs.")
     weight: float = Field(0.5, gt=0, description="Of the distillation term, beside the whole task loss.")
-    mean: Literal["element", "row"] = Field(
-        "element", description="Whether the KL term is a mean over elements, as in the original, or over rows."
+    mean: Literal["row", "element"] = Field(
+        "row",
+        description="Whether the KL term is a mean over rows, or over elements, which weakens it as in the original.",
     )
 
 
@@ -92,6 +94,12 @@ class Rerank(Section):
 
 class TwoTowerSettings(PairSettings):
     may_change = (*PairSettings.may_change, "teacher.model", "rerank.*")
+    earlier_values: ClassVar[Mapping[str, Any]] = {
+        **PairSettings.earlier_values,
+        "data.long_captions": "drop",
+        "teacher.mean": "element",
+    }
+    scoring_keys = (*PairSettings.scoring_keys, "rerank.*")
 
     data: PairData[Any] = PairData[FurtherData]()
     negatives: Literal["pack", "step"] = Field(

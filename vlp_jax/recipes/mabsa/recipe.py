@@ -24,12 +24,13 @@ from vlp_jax.recipes.mabsa.tasks import NEEDS, TrainingTask, usable
 from vlp_jax.recipes.mabsa.tokens import ADDED
 from vlp_jax.recipes.mabsa.weights import MABSA
 from vlp_jax.train.precision import activation_dtype
-from vlp_jax.train.recipe import Recipe, Role
+from vlp_jax.train.recipe import Recipe, Role, SplitFacts
 from vlp_jax.weights.folder import ModelCard
 
 
 class MabsaRecipe(Recipe):
     kinds = KINDS
+    prepare_arguments = "posts.json --images photos/"
     model: Mabsa
 
     def __init__(self, settings: MabsaSettings, card: ModelCard) -> None:
@@ -54,6 +55,9 @@ class MabsaRecipe(Recipe):
     def splits(self) -> Sequence[str]:
         return list(self._splits)
 
+    def describe(self, split: str) -> SplitFacts:
+        return SplitFacts(self._splits[split].fingerprint, {"posts": len(self._splits[split])})
+
     def role(self, path: str) -> Role:
         """The stack is the embeddings, the encoder's blocks, the decoder's, and the heads."""
         trunk = self.model.config.trunk
@@ -76,6 +80,9 @@ class MabsaRecipe(Recipe):
         if 0 < len(items) < total:
             log.info(f"{split}: {objective} leaves out {total - len(items):,} posts without {NEEDS[objective]}.")
         return items
+
+    def table(self, scores: Mapping[str, Mapping[str, float]]) -> str:
+        return figure_table(scores)
 
     def summary(self, scores: Mapping[str, Mapping[str, float]], workdir: Path) -> str:
         closing = closing_words(self.settings, workdir, self.advice, POSTS, "posts.json --images photos/")

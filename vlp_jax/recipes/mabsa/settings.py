@@ -1,6 +1,7 @@
 """The settings of VLP-MABSA's recipes. Where the original has the same flag, its name is kept."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 from pydantic import Field
@@ -14,9 +15,7 @@ Part = Literal["feature_projection", "pointer_head", "mrm_head", "sentiment_head
 
 class PostData(DataSettings):
     max_txt_len: int = Field(256, ge=1, description="A post is cut to so many pieces.")
-    held_out: float = Field(
-        0.05, ge=0, le=0.5, description="The share of `train` that serves as `val`, if there is none."
-    )
+    held_out_with_copies: bool = Field(True, description="Whether a held-out post takes its copies with it.")
 
 
 class MabsaModelSettings(EncoderSettings):
@@ -35,6 +34,9 @@ class MabsaModelSettings(EncoderSettings):
 
 
 class MabsaSettings(Settings):
+    earlier_values: ClassVar[Mapping[str, Any]] = {"data.held_out_with_copies": False}
+    scoring_keys = ("text_only", "data.max_txt_len")
+
     tokenizer: str = Field("", description="BART's folder or hub name, if the starting weights bring no tokeniser.")
     text_only: bool = Field(False, description="Leaves out the images, as on a data set that has none.")
     data: PostData = PostData()
@@ -68,14 +70,15 @@ class PretrainSettings(MabsaSettings):
 
 class DecodingSettings(Section):
     num_beams: int = Field(4, ge=1, le=64, description="Beams; with 1, decoding is greedy.")
-    max_len: int = Field(10, ge=0, le=1024, description="The most classes decoded, with the prefix of 3 and the end.")
+    max_len: int = Field(28, ge=0, le=1024, description="The most classes decoded, with the prefix of 3 and the end.")
     max_len_a: float = Field(0.6, ge=0, le=10, description="So many more for each slot that the encoder reads.")
-    constrained: bool = Field(False, description="Whether only well-formed, disjoint spans of words can be decoded.")
+    constrained: bool = Field(True, description="Whether only well-formed, disjoint spans of words can be decoded.")
     posts_per_pack: int = Field(32, ge=1, le=4096, description="Posts that a device decodes at once.")
 
 
 class FinetuneSettings(MabsaSettings):
     may_change = (*MabsaSettings.may_change, "decoding.*")
+    scoring_keys = (*MabsaSettings.scoring_keys, "decoding.*")
 
     task: Annotated[Tuned, AnyCase] = Field(
         "jmasa", description="Spans with their polarities, spans alone, or polarities of given spans."

@@ -31,6 +31,7 @@ from vlp_jax.weights.folder import ModelCard
 
 class _Captioning(OscarRecipe):
     trains, score, unused = "captioning", "CIDEr", ("trunk/pooler/",)
+    perfect_score = 10
     settings: CaptioningSettings
 
     def __init__(self, settings: CaptioningSettings, card: ModelCard) -> None:

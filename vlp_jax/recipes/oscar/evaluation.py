@@ -10,7 +10,7 @@ from vlp_jax.data.pairs import Pairs
 from vlp_jax.decoding.decoder import Decoded
 from vlp_jax.imagetext.tasks import PairTask
 from vlp_jax.imagetext.views import Selection
-from vlp_jax.metrics.captions import caption_scores
+from vlp_jax.metrics.captions import caption_scores, chance_cider
 from vlp_jax.models.parameters import Params
 from vlp_jax.recipes.oscar.generation import Generator
 from vlp_jax.train.predictions import Row, Table
@@ -63,4 +63,5 @@ def scored(runner: Runner, data: Selection, captions: list[Captions]) -> dict[st
         "images": [{"id": names[image]} for image in judged],
     }
     runner.keep(f"{stem}_references.json", json.dumps(coco | {"type": "captions", "info": {}, "licenses": []}))
-    return caption_scores([result["caption"] for result in results], [references[image] for image in judged])
+    written, wanted = [result["caption"] for result in results], [references[image] for image in judged]
+    return caption_scores(written, wanted) | {"chance_CIDEr": chance_cider(written, wanted)}

@@ -11,7 +11,7 @@ import numpy as np
 from vlp_jax.data.pickles import read_pickle
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.cider import Frequencies, cider
-from vlp_jax.metrics.ptb import tokenize
+from vlp_jax.metrics.words import scored_words, split_unspaced
 
 Style = Literal["normalised", "2021", "2020"]
 _END = " <eos>"  # So that a caption which stops in mid-phrase loses some n-grams.
@@ -20,8 +20,10 @@ _END = " <eos>"  # So that a caption which stops in mid-phrase loses some n-gram
 def compared_form(text: str, style: Style) -> str:
     """The originals compare lower-case samples with raw references, so a capitalised word never matches."""
     if style == "2020":
-        return text
-    return (tokenize(text) if style == "normalised" else text.strip().removesuffix(".")) + _END
+        return split_unspaced(text)
+    if style == "2021":
+        return split_unspaced(text.strip().removesuffix(".")) + _END
+    return scored_words(text) + _END
 
 
 def frequencies_of(references: Sequence[Sequence[str]]) -> Frequencies:

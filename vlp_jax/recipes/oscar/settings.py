@@ -1,6 +1,7 @@
 """The settings of Oscar's recipes. Where the original has the same flag, its name is kept."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 from pydantic import Field
@@ -86,22 +87,33 @@ class SamplingSettings(Section):
 
 
 class OscarSettings(PairSettings):
+    scoring_keys = (*PairSettings.scoring_keys, "model.add_od_labels", "model.max_seq*_length", "model.att_mask_type")
+
     model: OscarModelSettings = OscarModelSettings()
     data: RegionData[FurtherData] = RegionData[FurtherData]()
 
 
 class CaptioningSettings(OscarSettings):
     may_change = (*OscarSettings.may_change, "decoding.*")
+    scoring_keys = (*OscarSettings.scoring_keys, "decoding.*", "max_gen_length")
 
     model: CaptionModelSettings = CaptionModelSettings()
     max_gen_length: int | None = Field(
-        None, ge=3, description="Slots of a generated caption, with [CLS] and [SEP]; if unset, as trained, or 20."
+        None,
+        ge=3,
+        description="Slots of a generated caption, with its two marks; if unset, as trained, or 20, or as the data needs.",
     )
     freeze_embedding: bool = Field(False, description="Freezes the word table, and so a tied head's matrix.")
     decoding: DecodingSettings = DecodingSettings()
 
 
 class CaptionSettings(CaptioningSettings):
+    earlier_values: ClassVar[Mapping[str, Any]] = {**CaptioningSettings.earlier_values, "spacing": "original"}
+
+    spacing: Literal["learnt", "original"] = Field(
+        "learnt",
+        description="Whether captions get the training captions' spacing, or the original's rules for English.",
+    )
     mask_prob: float = Field(0.15, gt=0, le=1, description="The share of a caption's slots that are masked.")
     max_masked_tokens: int = Field(3, ge=1, description="The most that are masked in one caption.")
     score_every_token: bool = Field(
@@ -141,6 +153,12 @@ class ScstSettings(CaptioningSettings):
 
 class MatchSettings(OscarSettings):
     may_change = (*OscarSettings.may_change, "eval_img_keys_file", "eval_caption_index_file")
+    scoring_keys = (
+        *OscarSettings.scoring_keys,
+        "eval_img_keys_file",
+        "eval_caption_index_file",
+        "num_captions_per_img_val",
+    )
 
     model: MatchModelSettings = MatchModelSettings()
     num_captions_per_img_train: int | None = Field(

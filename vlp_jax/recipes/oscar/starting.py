@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from vlp_jax.console import log
-from vlp_jax.data.corpus import open_corpus
 from vlp_jax.data.index import spread
 from vlp_jax.data.pairs import Pairs
 from vlp_jax.errors import UserError
-from vlp_jax.imagetext.starting import choose_tokenizer, fitted_trunk, fitted_weights, regions_to_read
+from vlp_jax.imagetext.starting import choose_tokenizer, fitted_trunk, fitted_weights, open_mixture, regions_to_read
 from vlp_jax.recipes.oscar.inputs import as_asked, changed
 from vlp_jax.recipes.oscar.model import Classifier, Oscar, OscarConfig
 from vlp_jax.recipes.oscar.settings import CaptioningSettings, MatchSettings, OscarSettings, ScstSettings
@@ -33,7 +32,8 @@ _PATHS = {  # of the parts that `model.reinit` names
 
 
 def starting_model(settings: OscarSettings, unused: tuple[str, ...]) -> Model:
-    corpus, wanted = open_corpus(settings.data.path), settings.model
+    corpora = open_mixture(settings)
+    corpus, wanted = corpora[settings.data.name], settings.model
     start = load_model(settings.init, KINDS) if settings.init else None
     earlier = OSCAR.config_of(start.card) if start and start.card.kind == OSCAR.name else None
     if isinstance(settings, ScstSettings) and settings.init and not (earlier and earlier.task == "captioning"):
@@ -42,7 +42,7 @@ def starting_model(settings: OscarSettings, unused: tuple[str, ...]) -> Model:
     trunk = fitted_trunk(wanted, settings.init, start.card if start else None, len(tokenizer))
     weights = dict(start.weights) if start else {}
     if wanted.trim_vocabulary:
-        tokenizer, kept = trimmed(tokenizer, [open_corpus(path) for path, _ in settings.mixture.values()])
+        tokenizer, kept = trimmed(tokenizer, list(corpora.values()))
         trunk = dataclasses.replace(trunk, vocab_size=len(kept))
         weights |= {path: weights[path][kept] for path in (_WORDS, "decoder", "mlm_head/bias") if path in weights}
 

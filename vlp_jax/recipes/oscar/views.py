@@ -43,7 +43,7 @@ class _Tagged(View):
         slots, words = int(self._tag_slots(data, np.array(example.image), room)), len(example.ids)
         tags = np.zeros(0, int)
         if slots:
-            tags = np.append(data.pairs.tags(example.image)[: slots - 1], data.tokenizer.ids["[SEP]"])
+            tags = np.append(data.pairs.tags(example.image)[: slots - 1], [data.tokenizer.ids["[SEP]"]])
         positions = np.arange(words) if example.positions is None else example.positions
         parts = np.full(words, CAPTION) if example.parts is None else example.parts
         return dataclasses.replace(
@@ -69,9 +69,9 @@ class CaptionView(_Tagged):
         )
 
     def _caption(self, data: Selection, example: Example, item: int, count: int, rng: np.random.Generator) -> Example:
-        true = np.append(data.pieces(item), data.tokenizer.ids["[SEP]"])
+        true = np.append(data.pieces(item), [data.tokenizer.ids["[SEP]"]])
         seen, places = masking.mask_words(true, count, data.tokenizer, rng)
-        ids = np.append(data.tokenizer.ids["[CLS]"], seen)
+        ids = np.append([data.tokenizer.ids["[CLS]"]], seen)
         return dataclasses.replace(example, ids=ids, scored=places + 1, labels=true[places])
 
 
@@ -90,7 +90,7 @@ class QueriedView(CaptionView):
             positions=np.append(place, place + 1),
             parts=np.repeat([CAPTION, QUERY], len(place)),
             scored=len(place) + place,
-            labels=np.append(data.pieces(item), ids["[SEP]"]),
+            labels=np.append(data.pieces(item), [ids["[SEP]"]]),
         )
 
 
