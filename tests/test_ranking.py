@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from vlp_jax.metrics import ranking
+from vlp_jax.metrics.relevance import Relevance
 
 
 @pytest.mark.parametrize(("seed", "count"), [(0, 1), (1, 5), (2, 20), (3, 100)])
@@ -23,7 +24,7 @@ def test_re_ranking_scores_each_candidate_pair_once_and_no_other():
         asked.extend(zip(captions.tolist(), pictures.tolist(), strict=True))
         return np.zeros(len(captions))
 
-    ranking.reranked_recall(text, images, np.arange(60) // 2, [2, 3], score)
+    ranking.reranked_recall(text, images, Relevance(np.arange(60) // 2, 30), [2, 3], score)
     scores = text @ images.T
     candidates = (scores >= np.sort(scores, 1)[:, -3:-2]) | (scores >= np.sort(scores, 0)[-3:-2])
     assert sorted(asked) == list(map(tuple, np.argwhere(candidates).tolist()))

@@ -14,6 +14,7 @@ from vlp_jax.catalogue import KINDS
 from vlp_jax.data.clip_pairs import of_merges
 from vlp_jax.data.clips.opening import open_clips
 from vlp_jax.data.layout import pad
+from vlp_jax.metrics.relevance import Relevance
 from vlp_jax.metrics.video_text import video_text_figures
 from vlp_jax.models.clip import Partway, TowerConfig
 from vlp_jax.models.parameters import complete, shapes_of
@@ -263,7 +264,8 @@ def test_schedules(recording, name):
 @pytest.mark.parametrize("name", ["distinct", "ties", "constant"])
 def test_metrics(recording, name):
     scores = recording("functions").case[f"metrics/{name}"]
-    found = video_text_figures(np.eye(len(scores), dtype=scores.dtype), scores, np.arange(len(scores)))
+    relevance = Relevance(np.arange(len(scores)), len(scores))
+    found = video_text_figures(np.eye(len(scores), dtype=scores.dtype), scores, relevance, ties="repeated")
     for way, theirs in (("video_to_text", "v2t"), ("text_to_video", "t2v")):
         for key, value in recording("functions").meta["metrics"][name][theirs].items():
             own = {"MedianR": "median_rank", "MeanR": "mean_rank"}.get(key, key.lower())

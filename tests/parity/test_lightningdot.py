@@ -26,6 +26,7 @@ from vlp_jax.imagetext.recipe import validation_figures
 from vlp_jax.imagetext.views import BOTH, View
 from vlp_jax.metrics.ranking import nearest, reranked_recall, top_items
 from vlp_jax.metrics.recall import retrieval_recall
+from vlp_jax.metrics.relevance import Relevance
 from vlp_jax.models.parameters import variables
 from vlp_jax.nn.losses import cross_entropy, kl_terms
 from vlp_jax.recipes.lightningdot.distillation import Distiller
@@ -269,7 +270,7 @@ def test_ranking_and_re_ranking(golden):
     for key, queries, items in (("t2i", text, images), ("i2t", images, text)):
         np.testing.assert_array_equal(top_items(queries, items, 10), ranking.case[f"top10.{key}"])
         np.testing.assert_array_equal([nearest(query, items, 10)[0] for query in queries], ranking.case[f"top10.{key}"])
-    for way, recalls in as_recorded(retrieval_recall(text, images, image_of)).items():
+    for way, recalls in as_recorded(retrieval_recall(text, images, Relevance(image_of, len(images)))).items():
         assert recalls == pytest.approx(ranking.meta["eval"][way])
 
     first = ranking.meta["first_stage"]
@@ -280,7 +281,8 @@ def test_ranking_and_re_ranking(golden):
         assert (found_image.mean(), found_text.mean()) == pytest.approx(expected)
 
     depths = [int(depth) for depth in ranking.meta["rerank"]["image_retrieval"]]
-    for depth, figures in reranked_recall(text, images, image_of, depths, lambda n, m: cross[n, m]).items():
+    reranked = reranked_recall(text, images, Relevance(image_of, len(images)), depths, lambda n, m: cross[n, m])
+    for depth, figures in reranked.items():
         for way, recalls in as_recorded(figures).items():
             assert recalls == pytest.approx(ranking.meta["rerank"][way][str(depth)]), (way, depth)
 

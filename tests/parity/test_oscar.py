@@ -19,12 +19,14 @@ from vlp_jax.data.regions import Regions
 from vlp_jax.decoding.sampling import draw, likeliest, rescored
 from vlp_jax.decoding.shaping import Shaping
 from vlp_jax.imagetext.packs import Example
+from vlp_jax.imagetext.scoring import candidate_figures
 from vlp_jax.imagetext.views import Selection
 from vlp_jax.main import main
 from vlp_jax.metrics.captions import METRICS, bleu, caption_scores, rouge_l
 from vlp_jax.metrics.cider import Frequencies, cider
 from vlp_jax.metrics.ptb import tokenize
-from vlp_jax.metrics.recall import DEPTHS, recall_of_ranks
+from vlp_jax.metrics.recall import DEPTHS, Standing, matrix_standings, recall_figures
+from vlp_jax.metrics.relevance import Relevance
 from vlp_jax.models.parameters import variables
 from vlp_jax.recipes.oscar import ranking
 from vlp_jax.recipes.oscar.critic import policy_outcome
@@ -489,6 +491,15 @@ def test_other_classifiers_import(cases, key, tmp_path):
     check_classifier(case, key, case.recipe({"init": str(folder)}, new_run=True))
 
 
+def recorded_recalls(case, key):
+    """The original gives a list of c that lacks the image's captions the rank c, and so finds it in any deeper top."""
+    if key != "rerank":
+        return case.meta["eval"][key]
+    size, recalls = case.case["rerank/scores"].shape[1], case.meta["eval"][key]["i2t_retrieval"]
+    lacking = np.mean(case.case["rerank/i2t_ranks"] == size)
+    return {"i2t_retrieval": {f"R@{k}": recalls[f"R@{k}"] - lacking * (k > size) for k in DEPTHS}}
+
+
 def check_recalls(figures, expected, prefix=""):
     for theirs, ours in WAYS.items():
         if recalls := expected.get(f"{theirs}_retrieval"):
@@ -499,10 +510,12 @@ def check_recalls(figures, expected, prefix=""):
 def test_cross_ranks(cases, key):
     case = cases("retrieval")
     scores_NM = case.case[f"{key}/scores"].T
-    ranks = ranking.cross_ranks(scores_NM, np.arange(scores_NM.shape[1]).repeat(len(scores_NM) // scores_NM.shape[1]))
+    captions, images = scores_NM.shape
+    relevance = Relevance(np.arange(images).repeat(captions // images), images)
+    standings = matrix_standings(scores_NM, relevance, np.arange(captions), np.arange(images))
     for theirs, ours in WAYS.items():
-        np.testing.assert_array_equal(ranks[ours], case.case[f"{key}/{theirs}_ranks"])
-    check_recalls(recall_of_ranks(**ranks), case.meta["eval"][key])
+        np.testing.assert_array_equal(standings[ours].ahead, case.case[f"{key}/{theirs}_ranks"])
+    check_recalls(recall_figures(standings), case.meta["eval"][key])
 
 
 @pytest.mark.parametrize("key", ["cross", "subset"])
@@ -527,10 +540,10 @@ def test_candidate_lists(cases):
     scores_MK = ranking.list_scores(runner_of(case.weights), case.plain.pair_scorer(data), image_M, caption_MK)
     close(jax.nn.sigmoid(scores_MK), expected_MK)
     own_MK = data.pairs.caption_images[caption_MK] == image_M[:, None]
-    np.testing.assert_array_equal(ranking.list_ranks(expected_MK, own_MK), case.case["rerank/i2t_ranks"])
-    check_recalls(
-        ranking.list_figures(expected_MK, data, image_M, caption_MK), case.meta["eval"]["rerank"], "candidates/"
-    )
+    ranks_M = Standing.of(expected_MK, own_MK).expected_ranks()
+    np.testing.assert_array_equal(ranks_M, case.case["rerank/i2t_ranks"])
+    figures = candidate_figures("image_to_text", expected_MK, data, caption_MK, image_M[:, None])
+    check_recalls(figures, recorded_recalls(case, "rerank"), "candidates/")
 
 
 @pytest.mark.slow
@@ -546,4 +559,4 @@ def test_evaluating_the_retrieval_checkpoint(cases, key, tmp_path):
         lists = next(case.data.glob("minival_caption_index*")).name
         flags = {"eval_split": "minival", "eval_caption_index_file": lists, "num_captions_per_img_val": columns}
     figures = evaluated(case, "oscar_retrieval", tmp_path, **flags)
-    check_recalls(figures, case.meta["eval"][key], "candidates/" * (key == "rerank"))
+    check_recalls(figures, recorded_recalls(case, key), "candidates/" * (key == "rerank"))

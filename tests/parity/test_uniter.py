@@ -32,6 +32,7 @@ from vlp_jax.imagetext.masked import masked_objective, predictions
 from vlp_jax.imagetext.recipe import role_in_stack, validation_figures
 from vlp_jax.imagetext.views import BOTH, View, masked_view
 from vlp_jax.metrics.recall import matrix_recall
+from vlp_jax.metrics.relevance import Relevance
 from vlp_jax.models.parameters import variables
 from vlp_jax.models.uniter import UniterWithHeads
 from vlp_jax.nn.losses import cross_entropy, kl_terms
@@ -221,10 +222,10 @@ def test_every_pair_of_the_stores(ranker, golden, tmp_path, zero_shot):
 
 
 def test_recall(ranker):
-    figures, expected = (
-        matrix_recall(ranker.case["metrics.scores"], ranker.case["metrics.txt2img"]),
-        ranker.meta["metrics_correct"],
-    )
+    scores, expected = ranker.case["metrics.scores"], ranker.meta["metrics_correct"]
+    relevance = Relevance(ranker.case["metrics.txt2img"], scores.shape[1])
+    figures = matrix_recall(scores, relevance, *map(np.arange, scores.shape))
+    del figures["chance_mean_recall"]
     ways = {"text_to_image": "img", "image_to_text": "txt"}
     keys = {f"{ours}_r{k}": f"{theirs}_r{k}" for ours, theirs in ways.items() for k in (1, 5, 10)}
     assert figures == pytest.approx({ours: 100 * expected[k] for ours, k in (keys | {"mean_recall": "r_mean"}).items()})

@@ -9,6 +9,7 @@ import pytest
 from vlp_jax.data.streams import PackStream
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.mapping import collected
+from vlp_jax.metrics.relevance import Relevance
 from vlp_jax.metrics.video_text import video_text_figures
 from vlp_jax.models.parameters import shapes_of
 from vlp_jax.recipes.clip4mc.evaluation import video_encoder
@@ -81,7 +82,7 @@ def test_a_random_swap_is_as_likely_as_the_size_says_and_picks_any_negative():
     rng, rows = np.random.default_rng(0), 12_000
     sizes = np.repeat(np.float32([0, 0.01, 0.03]), rows // 3)
     labels = {"entity_size": sizes, "swap_draw": rng.random((rows, 2)), "target_draw": rng.random((rows, 2))}
-    negative = np.tile([True, False, False, True, True], (rows, 1))
+    negative = np.tile([True, False, False, True, True], (2, rows, 1))
     targets = np.asarray(VideoText(None, Swap()).targets(labels, np.ones(rows, int), negative))
     np.testing.assert_allclose((targets != 1).reshape(3, -1).mean(1), [0.5, 0.25, 0], atol=0.02)
     np.testing.assert_allclose(
@@ -99,14 +100,14 @@ def test_random_boxes_fit_and_have_the_stated_areas_and_shapes():
 
 def test_a_clip_is_found_through_its_best_caption_and_nan_finds_nothing():
     texts, clip_of = np.float32([[1, 0], [1, 0], [0.1, 0.9], [0.2, 0.8]]), np.array([0, 0, 0, 1])
-    figures = video_text_figures(texts, np.eye(2, dtype=np.float32), clip_of)
+    figures = video_text_figures(texts, np.eye(2, dtype=np.float32), Relevance(clip_of, 2))
     assert (figures["text_to_video_r1"], figures["video_to_text_r1"], figures["video_to_text_mean_rank"]) == (
         75,
         50,
         1.5,
     )
-    broken = video_text_figures(np.full((20, 2), np.nan), np.ones((20, 2)), np.arange(20))
-    assert broken["mean_recall"] == pytest.approx(broken["chance_mean_recall"])
+    broken = video_text_figures(np.full((20, 2), np.nan), np.ones((20, 2)), Relevance(np.arange(20), 20))
+    assert (broken["mean_recall"], broken["text_to_video_mean_rank"]) == (0, 20)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from vlp_jax.data.tokenizer import learn_tokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.packs import Example
 from vlp_jax.models.parameters import variables
-from vlp_jax.recipes.oscar import ranking, weights
+from vlp_jax.recipes.oscar import weights
 from vlp_jax.recipes.oscar.evaluation import references_of
 from vlp_jax.recipes.oscar.objectives import _without_worst
 from vlp_jax.recipes.oscar.rewards import read_frequencies, rewards
@@ -248,15 +248,6 @@ def test_standardised_features_are_measured_once_and_stay_fixed(tiny_settings, t
     later = RECIPES["oscar_scst"].starting_model(tiny_settings({"init": folder}, "oscar_scst"))
     assert later.card.config["standardised"]
     jax.tree.map(np.testing.assert_array_equal, later.weights, load_model(folder, KINDS).weights)
-
-
-def test_a_tie_goes_to_the_higher_index():
-    ranks = ranking.cross_ranks(np.zeros((4, 2)), np.array([0, 0, 1, 1]))
-    assert {way: rank.tolist() for way, rank in ranks.items()} == {
-        "text_to_image": [1, 1, 0, 0],
-        "image_to_text": [2, 0],
-    }
-    assert ranking.list_ranks(np.zeros((3, 3)), np.array([[1, 0, 0], [0, 0, 1], [0, 0, 0]], bool)).tolist() == [2, 0, 3]
 
 
 def test_only_the_normalised_reward_sees_through_case_and_commas():

@@ -15,6 +15,7 @@ from vlp_jax.catalogue import KINDS
 from vlp_jax.data.streams import Cursor, PackStream
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.recall import matrix_recall
+from vlp_jax.metrics.relevance import Relevance
 from vlp_jax.models.parameters import variables
 from vlp_jax.recipes.lightningdot.mining import mine_negatives
 from vlp_jax.train.checkpoints import read_mined, saved_steps
@@ -88,7 +89,7 @@ def test_re_ranking_everything_gives_the_cross_encoders_own_recall(tuned, tiny_r
     scores, recipe = json.loads((tmp_path / "eval.json").read_text())["val"], tiny_recipe()[0]
     pairs, cross = recipe.main.pairs("val", recipe.tokenizer, 100), vlp_jax.load(teacher)
     matrix = np.array([cross.score([text], list(map(pairs.regions, range(7)))) for _, text in pairs.captions()])
-    expected = matrix_recall(matrix, pairs.caption_images)
+    expected = matrix_recall(matrix, pairs.relevance(recipe.tokenizer, 510), np.arange(14), np.arange(7))
     assert {key: scores[f"rerank14/{key}"] for key in expected} == pytest.approx(expected)
     assert {key: scores[f"rerank1/{key}"] for key in expected} == {key: scores[key] for key in expected}
     assert "rerank14_image_to_text" in assert_predictions_give_the_scores(tmp_path)
@@ -99,7 +100,8 @@ def test_mined_negatives_are_hard_and_never_of_the_positives_image(images, each,
     rng, image_of = np.random.default_rng(0), np.arange(images).repeat(each)
     pictures = rng.normal(size=(images, 16)).astype(np.float32)
     text = pictures[image_of] + 0.1 * rng.normal(size=(len(image_of), 16)).astype(np.float32)
-    captions, others = mine_negatives(text, pictures, image_of, count, rng).transpose(1, 0, 2)
+    table = mine_negatives(text, pictures, np.arange(len(text)), Relevance(image_of, images), count, rng)
+    captions, others = table.transpose(1, 0, 2)
     assert (image_of[captions] != image_of[:, None]).all() and (others != image_of[:, None]).all()
     if images == 200:
         for drawn, scores in ((others, text @ pictures.T), (captions, pictures[image_of] @ text.T)):

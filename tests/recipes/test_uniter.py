@@ -68,7 +68,7 @@ def test_itm_mismatches_its_share_of_the_captions(tiny_recipe, make_dataset):
     task = tiny_recipe(settings, "uniter_pretrain")[0].sources()[0].task
     captions, images = task.choose(np.zeros(4000, int), np.random.default_rng(0))
     assert np.mean(task.pairs.caption_images[captions] != images) == pytest.approx(0.3, abs=0.025)
-    with pytest.raises(UserError, match="one training image, so no negatives"):
+    with pytest.raises(UserError, match="no negatives"):
         tiny_recipe({"data.path": make_dataset(train=1)}, "uniter_pretrain")[0].sources()
 
 

@@ -21,6 +21,7 @@ def assert_predictions_give_the_scores(folder):
     for split, own in scores.items():
         assert info[split]["predictions"]
         own = {key.removeprefix("candidates/"): value for key, value in own.items()}
+        own |= {key.replace("equal_text/", ""): value for key, value in own.items() if "equal_text/" in key}
         for table, saved in info[split]["predictions"].items():
             rows = rows_of(folder, split, table)
             assert 0 < len(rows) == saved["rows"] == saved["examples"]
@@ -33,7 +34,7 @@ def assert_predictions_give_the_scores(folder):
 def _figures(table, rows):
     if "found" in rows[0]:
         for row in rows:
-            assert [hit["right"] for hit in row["found"]] == [hit["image"] == row["image"] for hit in row["found"]]
+            assert all(hit["right"] for hit in row["found"] if hit["image"] == row["image"])
             assert not any(hit["right"] for hit in row["found"][: (row["rank"] or 99) - 1])
         way = re.sub(r"^(rerank\d+)_", r"\1/", table)
         return {f"{way}_r{k}": 100 * np.mean([(row["rank"] or np.inf) <= k for row in rows]) for k in (1, 5, 10)}

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from vlp_jax.data.encoded import EncodedTexts
+from vlp_jax.data.equal_texts import equal_text_index, final_mark_ids
 from vlp_jax.data.index import Index
 from vlp_jax.data.regions import Regions
 from vlp_jax.data.store import Split
 from vlp_jax.data.tokenizer import WordPiece
+from vlp_jax.metrics.relevance import Relevance
 
 
 class Pairs(abc.ABC):
@@ -57,6 +59,26 @@ class Pairs(abc.ABC):
     def captions(self) -> Iterator[tuple[str, str]]:
         """Each caption's id and text, in order."""
 
+    def relevance(self, tokenizer: WordPiece, longest: int) -> Relevance:
+        """Return which captions are right for which images, for a model that reads `longest` pieces of a caption."""
+        key, images = (tokenizer.fingerprint, longest), len(self.region_counts)
+        if key not in self._equal_texts:
+            read = min(longest, int(self.caption_lengths.max(initial=0)))  # Limits that cut nothing share an index.
+            inputs = (self._cache_key, tokenizer.fingerprint, read)
+            tokens = (self.pieces(caption)[:read] for caption in range(len(self.caption_images)))
+            marks = final_mark_ids(tokenizer.vocab)
+            self._equal_texts[key] = equal_text_index(inputs, tokens, marks, self.caption_images, images)
+        return Relevance.of(self.caption_images, images, self._equal_texts[key])
+
+    @functools.cached_property
+    def _equal_texts(self) -> dict[tuple[str, int], Index]:
+        return {}
+
+    @property
+    def _cache_key(self) -> str:
+        """Changes with any caption. A fingerprint that only samples the captions will not do."""
+        return self.fingerprint
+
 
 class TextPairs(Pairs):
     """Captions and tags that are stored as text. `index` has `caption_images` and `region_counts`, and its name
@@ -72,6 +94,10 @@ class TextPairs(Pairs):
     @abc.abstractmethod
     def _tag_texts(self) -> Iterable[str]:
         """For each image, its tags joined by spaces."""
+
+    @property
+    def _cache_key(self) -> str:
+        return self._index.name
 
     @functools.cached_property
     def _tags(self) -> EncodedTexts:

@@ -73,7 +73,9 @@ class PackStream:
         self._window = functools.lru_cache(1)(self._plan_window)
 
     def plan(self, cursor: Cursor) -> PackPlan:
-        return self._window(cursor.epoch, cursor.window)[cursor.pack]
+        plans = self._window(cursor.epoch, cursor.window)
+        # A saved cursor may lie past the end, if the release that saved it drew other negatives for this window.
+        return plans[min(cursor.pack, len(plans) - 1)]
 
     def load(self, cursor: Cursor, plan: PackPlan | None = None) -> Pack:
         """Whoever has kept the cursor's plan can spare its window being planned again."""

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from vlp_jax.imagetext.tasks import relevance_of
 from vlp_jax.imagetext.views import Selection
 from vlp_jax.metrics.recall import DEPTHS
+from vlp_jax.metrics.relevance import Relevance
 from vlp_jax.train.predictions import Row, Table
 from vlp_jax.train.recipe import Runner
 
@@ -15,9 +17,7 @@ Ranking = tuple[np.ndarray, np.ndarray]  # candidates and their scores, the best
 Ranker = Callable[[int], Ranking]  # of a query's place
 
 
-def in_order(item_K: np.ndarray, score_K: np.ndarray, ties_to_last: bool = False) -> Ranking:
-    if ties_to_last:
-        item_K, score_K = item_K[::-1], score_K[::-1]
+def in_order(item_K: np.ndarray, score_K: np.ndarray) -> Ranking:
     order_K = np.argsort(-score_K, kind="stable")
     return item_K[order_K], score_K[order_K]
 
@@ -35,11 +35,14 @@ def by_product(query_QD: np.ndarray, item_ID: np.ndarray) -> Ranker:
 
 @dataclasses.dataclass
 class Rankings:
-    """Names and texts are read only if a row is saved."""
+    """Makes the rows of a split's predictions, in which an equal caption is right.
+
+    Names and texts are read only if a row is saved.
+    """
 
     read_names: Callable[[], Iterable[str]]
     read_texts: Callable[[], Iterable[str]]
-    image_of_N: np.ndarray
+    relevance: Relevance
     prefix: str = ""
     noun: str = "image"
 
@@ -49,7 +52,7 @@ class Rankings:
         return cls(
             pairs.image_names,
             lambda: (text for _, text in pairs.captions()),
-            pairs.caption_images,
+            relevance_of(data),
             data.prefix + prefix,
         )
 
@@ -58,30 +61,28 @@ class Rankings:
 
     def offer_both(self, runner: Runner, of_caption: Ranker, of_image: Ranker) -> None:
         """For a whole split."""
-        captioned = np.unique(self.image_of_N)
-        self.offer_for_captions(runner, np.arange(len(self.image_of_N)), of_caption)
+        captioned = np.unique(self.relevance.image_of_N)
+        self.offer_for_captions(runner, np.arange(len(self.relevance.image_of_N)), of_caption)
         self.offer_for_images(runner, captioned, lambda place: of_image(captioned[place]))
 
-    def offer_matrix(
-        self, runner: Runner, scores_NM: np.ndarray, caption_N: np.ndarray, image_M: np.ndarray, ties_to_last: bool
-    ) -> None:
-        column_C = np.flatnonzero(np.isin(image_M, self.image_of_N[caption_N]))
-        self.offer_for_captions(runner, caption_N, lambda n: in_order(image_M, scores_NM[n], ties_to_last))
-        self.offer_for_images(
-            runner, image_M[column_C], lambda c: in_order(caption_N, scores_NM[:, column_C[c]], ties_to_last)
-        )
+    def offer_matrix(self, runner: Runner, scores_NM: np.ndarray, caption_N: np.ndarray, image_M: np.ndarray) -> None:
+        column_C = np.flatnonzero(np.isin(image_M, self.relevance.image_of_N[caption_N]))
+        self.offer_for_captions(runner, caption_N, lambda n: in_order(image_M, scores_NM[n]))
+        self.offer_for_images(runner, image_M[column_C], lambda c: in_order(caption_N, scores_NM[:, column_C[c]]))
 
     def offer_for_captions(self, runner: Runner, caption_Q: np.ndarray, ranker: Ranker) -> None:
         def row(place: int) -> Row:
             caption, (image_K, score_K) = caption_Q[place], ranker(place)
-            return self._caption(caption) | _found(self._image, image_K, score_K, image_K == self.image_of_N[caption])
+            right_K = self.relevance.right(caption, image_K)
+            return self._caption(caption) | _found(self._image, image_K, score_K, right_K)
 
         runner.offer(Table(f"{self.prefix}text_to_{self.noun}", len(caption_Q), row))
 
     def offer_for_images(self, runner: Runner, image_Q: np.ndarray, ranker: Ranker) -> None:
         def row(place: int) -> Row:
             image, (caption_K, score_K) = image_Q[place], ranker(place)
-            return self._image(image) | _found(self._caption, caption_K, score_K, self.image_of_N[caption_K] == image)
+            right_K = self.relevance.right(caption_K, image)
+            return self._image(image) | _found(self._caption, caption_K, score_K, right_K)
 
         runner.offer(Table(f"{self.prefix}{self.noun}_to_text", len(image_Q), row))
 
@@ -97,7 +98,7 @@ class Rankings:
         return {"image": self._names[image]}
 
     def _caption(self, caption: int) -> dict[str, object]:
-        return {"caption": self._texts[caption]} | self._image(self.image_of_N[caption])
+        return {"caption": self._texts[caption]} | self._image(self.relevance.image_of_N[caption])
 
 
 def _found(

@@ -9,11 +9,12 @@ from vlp_jax.console import log
 from vlp_jax.data.planning import PackShape
 from vlp_jax.imagetext.mapping import PerExample, collected
 from vlp_jax.imagetext.rankings import Rankings, in_order
-from vlp_jax.imagetext.tasks import PairTask, share_shape
+from vlp_jax.imagetext.tasks import PairTask, relevance_of, share_shape
 from vlp_jax.imagetext.views import Selection, View
-from vlp_jax.metrics.recall import DEPTHS, candidate_ranks, recall_of_ranks
+from vlp_jax.metrics.recall import Figures, Standing, matrix_recall, recall_figures, with_equal_text
 from vlp_jax.train.recipe import Runner
 
+CANDIDATES = "candidates/"  # stands before the figures that rank only some of a split for each query
 PAIRS_PER_PACK = 128  # in evaluation; in training, `examples_per_pack` counts whole groups
 _PAIRS_AT_ONCE, _PAIRS_IN_SILENCE, _MANY_PAIRS = 1 << 20, 40_000, 10_000_000
 
@@ -83,14 +84,29 @@ def warn_if_many(pairs: int) -> None:
         log.warning(f"Each evaluation will score {pairs:,} pairs. To score fewer, set config.eval_candidates=400.")
 
 
+def among_all(runner: Runner, scorer: PairScorer, caption_N: np.ndarray, image_M: np.ndarray) -> Figures:
+    """Score every given caption with every given image, and return the recalls."""
+    scores_NM = scorer.matrix(runner, caption_N, image_M)
+    Rankings.of(scorer.data).offer_matrix(runner, scores_NM, caption_N, image_M)
+    return matrix_recall(scores_NM, relevance_of(scorer.data), caption_N, image_M)
+
+
 def among_candidates(
     runner: Runner, scorer: PairScorer, caption_N: np.ndarray, image_M: np.ndarray, count: int
-) -> dict[str, float]:
-    """Each caption against the images that follow its own. Its own comes last, so that a tie is not a success."""
+) -> Figures:
+    """Score each caption with its own image and with those that follow it, and return the recalls."""
     image_of_N, count = scorer.data.pairs.caption_images[caption_N], min(count, len(image_M))
     image_NK = image_M[(places_in(image_M, image_of_N)[:, None] + np.arange(count)[::-1]) % len(image_M)]
     scores_NK = scorer(runner, caption_N.repeat(count), image_NK.ravel()).reshape(-1, count)
     Rankings.of(scorer.data).offer_for_captions(runner, caption_N, lambda n: in_order(image_NK[n], scores_NK[n]))
-    figures = recall_of_ranks(text_to_image=candidate_ranks(scores_NK, image_NK == image_of_N[:, None]))
-    figures["chance_mean_recall"] = 100 * float(np.mean([min(1, k / count) for k in DEPTHS]))
-    return {f"candidates/{key}": value for key, value in figures.items()}
+    return candidate_figures("text_to_image", scores_NK, scorer.data, caption_N[:, None], image_NK)
+
+
+def candidate_figures(
+    way: str, scores_QK: np.ndarray, data: Selection, caption: np.ndarray, image: np.ndarray
+) -> Figures:
+    """Return the recalls of one direction over lists of candidates. `caption` and `image` broadcast to the scores."""
+    figures = with_equal_text(
+        lambda one: recall_figures({way: Standing.of(scores_QK, one.right(caption, image))}), relevance_of(data)
+    )
+    return {CANDIDATES + name: value for name, value in figures.items()}

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from vlp_jax.metrics.recall import DEPTHS
+from vlp_jax.metrics.recall import DEPTHS, EQUAL_TEXT
 
 Scores = Mapping[str, Mapping[str, float]]  # by split
 
@@ -29,7 +29,7 @@ def recall_table(scores: Scores) -> str:
         lines.append(
             f"{label:{width}}  {'  '.join(ways)}  {row['mean_recall']:11.1f}  {row['chance_mean_recall']:8.1f}"
         )
-    return "\n".join(lines)
+    return "\n".join(lines + _equal_text_note(scores))
 
 
 def figure_table(scores: Scores) -> str:
@@ -40,4 +40,10 @@ def figure_table(scores: Scores) -> str:
     for name in names:
         cells = (f"{figures[name]:10.3f}" if name in figures else f"{'-':>10}" for figures in scores.values())
         lines.append(f"{name:{width}}{''.join(cells)}")
-    return "\n".join(lines)
+    return "\n".join(lines + _equal_text_note(scores))
+
+
+def _equal_text_note(scores: Scores) -> list[str]:
+    if not any(EQUAL_TEXT in name for figures in scores.values() for name in figures):
+        return []
+    return [f"Captions repeat. {EQUAL_TEXT} accepts an equal caption, and the other figures count it as a miss."]

@@ -1,5 +1,6 @@
 """Which examples an objective reads, how much of them is masked, and what shape of pack holds them."""
 
+import copy
 import dataclasses
 import functools
 import math
@@ -15,6 +16,7 @@ from vlp_jax.data.planning import PackShape, choose_rows, even_sample, roomy, ro
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.imagetext.packs import Example, lay_out
 from vlp_jax.imagetext.views import Selection, View
+from vlp_jax.metrics.relevance import Relevance
 
 _SAMPLE = 100_000  # sequences whose lengths decide a pack's shape
 
@@ -27,6 +29,9 @@ class PairTask:
     view: View
     region_rate: float = dataclasses.field(default=0.0, kw_only=True)
     shape: PackShape = dataclasses.field(init=False)
+    text_slots: int = dataclasses.field(default=0, init=False)  # how many shared texts a pack can list for an image
+    accepts_equal: bool = dataclasses.field(default=True, init=False)  # whether `relevance` knows of equal captions
+    contrasts: ClassVar[bool] = False  # whether the loss takes other examples as negatives
     recombines: ClassVar[bool] = False  # whether `choose` may put any caption with any image
     slack: ClassVar[float] = 1  # Above 1, rows are left part empty so that a pack reaches its number of examples.
 
@@ -38,6 +43,11 @@ class PairTask:
     def fingerprint(self) -> str:
         return self.pairs.fingerprint
 
+    @property
+    def relevance(self) -> Relevance:
+        relevance = relevance_of(self.data)
+        return relevance if self.accepts_equal else relevance.own
+
     @functools.cached_property
     def items(self) -> np.ndarray:
         """The image or caption that each example is."""
@@ -46,6 +56,19 @@ class PairTask:
         lengths = self.pairs.caption_lengths
         usable = (lengths <= self.data.longest_caption) | self.data.cut_captions
         return np.flatnonzero(usable & (lengths > 0) if self.view.masked == "text" else usable).astype(np.int32)
+
+    @functools.cached_property
+    def grouped_items(self) -> tuple[np.ndarray, np.ndarray]:
+        """The captions in order of their groups, and those groups: the shared text, or else -1 minus the image."""
+        text_N = self.relevance.texts(self.items)
+        group_N = np.where(text_N > 0, text_N, -1 - self.pairs.caption_images[self.items])
+        order_N = np.argsort(group_N, kind="stable")
+        return self.items[order_N], group_N[order_N]
+
+    @functools.cached_property
+    def telling_items(self) -> np.ndarray:
+        """The captions that are wrong for at least one image."""
+        return self.items[self.relevance.image_counts(self.items) < self.relevance.images]
 
     def __len__(self) -> int:
         return len(self.items)
@@ -98,6 +121,11 @@ class PairTask:
         return [self.view.completed(self.data, *row, rng) for row in zip(bare, items, counts, strict=True)]
 
 
+def relevance_of(data: Selection) -> Relevance:
+    """Return which captions of a split are right for which of its images."""
+    return data.pairs.relevance(data.tokenizer, data.longest_caption)
+
+
 def share_shape(tasks: Sequence[PairTask], weights: Sequence[float], examples: int) -> None:
     """Gives tasks of one view the one shape that holds `examples` on average, and any single example of theirs."""
     view, rng = tasks[0].view, np.random.default_rng(0)
@@ -106,7 +134,9 @@ def share_shape(tasks: Sequence[PairTask], weights: Sequence[float], examples: i
     samples, limits = [], [task.longest() for task in tasks]
     for task, weight in zip(tasks, weights, strict=True):
         size = math.ceil(_SAMPLE / group * weight / sum(weights))
-        samples.append(task.draw(even_sample(len(task), size), rng))
+        plain = copy.copy(task)
+        plain.accepts_equal = False  # Checkpoints record the shape, so it depends on the lengths alone.
+        samples.append(plain.draw(even_sample(len(task), size), rng))
     longest = {name: max(limit[name] for limit in limits) for name in limits[0]}
 
     def sampled(name: str) -> np.ndarray:
@@ -119,5 +149,6 @@ def share_shape(tasks: Sequence[PairTask], weights: Sequence[float], examples: i
     streams = {name: choose_rows(sampled(name), longest[name], int(tasks[0].slack * examples)) for name in view.streams}
     padded = {name: longest[name] for name in ("tokens", "region_count") if view.padded}
     shape = PackShape(tasks[0].most_examples(examples), streams, lists, padded)
+    text_slots = max(task.relevance.most_texts if task.contrasts else 0 for task in tasks)
     for task in tasks:
-        task.shape = shape
+        task.shape, task.text_slots = shape, text_slots

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from vlp_jax.metrics.recall import DEPTHS, candidate_ranks, recall_of_ranks
+from vlp_jax.metrics.recall import DEPTHS, Figures, with_equal_text
+from vlp_jax.metrics.relevance import Relevance
 
 _QUERIES_AT_ONCE, _ITEMS_AT_ONCE = 2048, 32768
 
@@ -60,31 +61,40 @@ def _merger(mesh: Mesh, count: int) -> Callable[..., tuple[jax.Array, jax.Array]
 def reranked_recall(
     text_ND: np.ndarray,
     image_MD: np.ndarray,
-    image_of_N: np.ndarray,
+    relevance: Relevance,
     depths: Sequence[int],
     score: Callable[[np.ndarray, np.ndarray], np.ndarray],
     mesh: Mesh | None = None,
-) -> dict[int, dict[str, float]]:
+) -> dict[int, Figures]:
     """Recall when each query's top candidates are put in the order of `score(captions, images)` alone, by depth.
 
-    Items beyond the depth keep their places. `score` is called once, with each candidate pair once.
+    The order is that of a search: ties, and items beyond the depth, keep their places.
+    `score` is called once, with each candidate pair once.
     """
-    images, captioned, deepest = len(image_MD), np.unique(image_of_N), max(depths)
+    images, captioned, deepest = len(image_MD), np.unique(relevance.image_of_N), max(depths)
     image_NK = top_items(text_ND, image_MD, max(deepest, *DEPTHS), mesh)
     caption_CK = top_items(image_MD[captioned], text_ND, max(deepest, *DEPTHS), mesh).astype(np.int64)
     keys = (np.arange(len(text_ND))[:, None] * images + image_NK, caption_CK * images + captioned[:, None])
     distinct = np.union1d(*(key[:, :deepest] for key in keys))
     scores = score(*np.divmod(distinct, images))
     t2i_NK, i2t_CK = (scores[np.searchsorted(distinct, key[:, :deepest])] for key in keys)
-    right_NK, right_CK = image_NK == image_of_N[:, None], image_of_N[caption_CK] == captioned[:, None]
-    return {
-        depth: recall_of_ranks(
-            text_to_image=_ranks_after(t2i_NK, right_NK, depth), image_to_text=_ranks_after(i2t_CK, right_CK, depth)
-        )
-        for depth in depths
-    }
+
+    def figures_at(depth: int, one: Relevance) -> Figures:
+        right_NK = one.right(np.arange(len(text_ND))[:, None], image_NK)
+        right_CK = one.right(caption_CK, captioned[:, None])
+        ranks = {
+            "text_to_image": _ranks_after(t2i_NK, right_NK, depth),
+            "image_to_text": _ranks_after(i2t_CK, right_CK, depth),
+        }
+        recalls = {f"{way}_r{k}": 100 * float(np.mean(rank_Q < k)) for way, rank_Q in ranks.items() for k in DEPTHS}
+        return recalls | {"mean_recall": float(np.mean(list(recalls.values())))}
+
+    return {depth: with_equal_text(functools.partial(figures_at, depth), relevance) for depth in depths}
 
 
 def _ranks_after(scores_QK: np.ndarray, right_QK: np.ndarray, depth: int) -> np.ndarray:
-    before_Q = np.where(right_QK.any(1), right_QK.argmax(1), np.inf)
-    return np.where(before_Q < depth, candidate_ranks(scores_QK[:, :depth], right_QK[:, :depth]), before_Q)
+    """Return the place of each query's first right item, once its first `depth` items are sorted by their scores."""
+    order_QD = np.argsort(-scores_QK[:, :depth], axis=1, kind="stable")
+    scored_right_QD = right_QK[:, :depth] & np.isfinite(scores_QK[:, :depth])
+    sorted_QK = np.concatenate([np.take_along_axis(scored_right_QD, order_QD, 1), right_QK[:, depth:]], axis=1)
+    return np.where(sorted_QK.any(1), sorted_QK.argmax(1), np.inf)

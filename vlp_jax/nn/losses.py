@@ -1,12 +1,15 @@
 """Losses per position, in float32, and the sums and counts they are reported as."""
 
 import math
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 import optax
 from clu.metrics import Average
 
+# If texts repeat, a pack has these: the number of each caption's shared text, and a list for each image. 0 is none.
+SHARED_TEXTS = ("caption_text", "image_texts")
 _EXCLUDED = -1e30  # Finite, so that a row with nothing in it has a finite loss and gradient.
 
 
@@ -49,6 +52,21 @@ def softened_kl(student_MK: jax.Array, teacher_MK: jax.Array, temperature: float
 def excluding(scores: jax.Array, allowed: jax.Array) -> jax.Array:
     """Scores that a softmax gives no weight to where they are not allowed."""
     return jnp.where(allowed, scores, _EXCLUDED)
+
+
+def has_equal_caption(labels: Mapping[str, jax.Array], own_B: jax.Array, pairs: int) -> tuple[jax.Array, jax.Array]:
+    """Return where an image has a caption's shared text, for some pairs of a step against all its `pairs`.
+
+    `labels` are those of the stacked packs. The first result has a row for each pair's caption and a column for each
+    image, and the second a row for each pair's image and a column for each caption.
+    """
+    if "caption_text" not in labels:
+        nowhere_BC = jnp.zeros((len(own_B), pairs), bool)
+        return nowhere_BC, nowhere_BC
+    text_C = labels["caption_text"].reshape(pairs)
+    texts_CW = labels["image_texts"].reshape(pairs, -1)
+    text_C = jnp.where(text_C > 0, text_C, -1)  # so that it never meets the padding of a list
+    return (text_C[own_B, None, None] == texts_CW).any(2), (texts_CW[own_B, None] == text_C[:, None]).any(2)
 
 
 def contrastive(scores_NK: jax.Array, own_N: jax.Array, negative_NK: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -32,6 +32,10 @@ class StorePairs(Pairs):
         return {name: value for name, value in vars(self).items() if name != "region_counts"}
 
     @property
+    def _cache_key(self) -> str:
+        return self._index.name
+
+    @property
     def caption_images(self) -> np.ndarray:
         return self._index["caption_images"]
 

@@ -10,7 +10,7 @@ from vlp_jax.data.clip_pairs import ClipPairs
 from vlp_jax.data.layout import Pack
 from vlp_jax.imagetext.mapping import collected
 from vlp_jax.imagetext.rankings import Rankings
-from vlp_jax.metrics.video_text import video_text_figures
+from vlp_jax.metrics.video_text import Ties, video_text_figures
 from vlp_jax.models.clip import Partway
 from vlp_jax.models.parameters import Params
 from vlp_jax.recipes.clip4mc.model import Clip4mc
@@ -37,7 +37,7 @@ def video_encoder(model: Clip4mc) -> Callable[[Params, Pack], jax.Array]:
 
 
 def scored(
-    runner: Runner, model: Clip4mc, videos: VideoTask, texts: TextTask, tokenizer: ClipPairs | None
+    runner: Runner, model: Clip4mc, videos: VideoTask, texts: TextTask, tokenizer: ClipPairs | None, ties: Ties
 ) -> dict[str, float]:
     video_MD, backwards_MD = collected(runner, "videos", video_encoder(model), videos).swapaxes(0, 1)
     text_ND, clip_N = collected(runner, "texts", text_encoder(model), texts), texts.clips.caption_clips
@@ -46,7 +46,7 @@ def scored(
         """Captions that are stored as tokens can be scored without a tokeniser, but not read."""
         return texts.clips.texts(tokenizer) if tokenizer else (f"caption {n}" for n in range(len(clip_N)))
 
-    Rankings(texts.clips.names, captions, clip_N, noun="video").offer_vectors(runner, text_ND, video_MD)
+    Rankings(texts.clips.names, captions, texts.relevance, noun="video").offer_vectors(runner, text_ND, video_MD)
     lead_N = np.einsum("nd,nd->n", text_ND, (video_MD - backwards_MD)[clip_N])
     order = 100 * float(np.where(np.abs(lead_N) < _ROUNDING, 0.5, lead_N > 0).mean())
-    return video_text_figures(text_ND, video_MD, clip_N) | {"order_acc": order}
+    return video_text_figures(text_ND, video_MD, texts.relevance, ties) | {"order_acc": order, "chance_order_acc": 50.0}

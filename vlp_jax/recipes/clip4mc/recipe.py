@@ -18,17 +18,17 @@ from vlp_jax.errors import UserError
 from vlp_jax.imagetext.closing import closing_words
 from vlp_jax.imagetext.starting import require_split, warn_of_unused_options
 from vlp_jax.imagetext.tables import figure_table
-from vlp_jax.metrics.recall import DEPTHS
+from vlp_jax.metrics.recall import selecting_recall
 from vlp_jax.models.clip import layer_of
 from vlp_jax.recipes.clip4mc.evaluation import scored
 from vlp_jax.recipes.clip4mc.model import Clip4mc, Clip4mcConfig
 from vlp_jax.recipes.clip4mc.objective import VideoText
 from vlp_jax.recipes.clip4mc.settings import Clip4mcSettings
 from vlp_jax.recipes.clip4mc.starting import KINDS, starting_model, tokenizer_of
-from vlp_jax.recipes.clip4mc.tasks import CaptionedClipTask, TextTask, VideoTask
+from vlp_jax.recipes.clip4mc.tasks import CaptionedClipTask, TextTask, VideoTask, find_equal_texts
 from vlp_jax.recipes.clip4mc.weights import CLIP4MC
 from vlp_jax.train.precision import activation_dtype
-from vlp_jax.train.recipe import Recipe, Role, Runner
+from vlp_jax.train.recipe import Recipe, Role, Runner, SplitFacts
 from vlp_jax.weights.folder import Model, ModelCard
 
 TEXTS_PER_PACK = 128
@@ -37,6 +37,7 @@ _OBJECTIVE = "video_text"
 
 class Clip4mcRecipe(Recipe):
     settings_type, kinds, score = Clip4mcSettings, KINDS, "mean_recall"
+    prepare_arguments = "captions.csv --videos videos/"
     model: Clip4mc
 
     @classmethod
@@ -44,7 +45,8 @@ class Clip4mcRecipe(Recipe):
         return starting_model(settings)
 
     def __init__(self, settings: Clip4mcSettings, card: ModelCard) -> None:
-        self.settings, self.data = settings, open_clips(settings.data.path, settings.data.channels)
+        self.settings = settings
+        self.data = open_clips(settings.data.path, settings.data.channels, held_out=settings.held_out)
         config = CLIP4MC.config_of(card)
         warn_of_unused_options(settings.model, frames=config.frames, normalisation=config.normalisation)
         self.model = Clip4mc(config, activation_dtype(settings.precision))
@@ -65,26 +67,41 @@ class Clip4mcRecipe(Recipe):
         if settings.loss == "swap" and (unknown := int(np.isnan(clips.entity_sizes).sum())):
             log.warning(f"{unknown:,} of {len(clips):,} clips have no entity size, so their labels are never swapped.")
         tokens, frames = checked_tokens(clips, self.model.config, self.tokenizer), self.model.config.frames
-        task = CaptionedClipTask(clips, settings.examples_per_pack, tokens, frames, settings.data.crop)
+        equal_texts = find_equal_texts(clips, tokens, self.tokenizer)
+        task = CaptionedClipTask(clips, settings.examples_per_pack, tokens, equal_texts, frames, settings.data.crop)
+        if (task.relevance.image_counts(np.arange(len(task))) == len(clips)).all():
+            raise UserError(
+                f"The split train of {self.data.root} has no negatives to learn from: all clips have the same "
+                "captions, as the model reads them. Add clips with other captions."
+            )
         return [Source(_OBJECTIVE, "main", task, 1.0)]
 
     def splits(self) -> Sequence[str]:
         return self.data.splits
 
+    def describe(self, split: str) -> SplitFacts:
+        clips = self.data.split(split)
+        return SplitFacts(clips.fingerprint, {"clips": len(clips), "captions": len(clips.caption_clips)})
+
     def evaluator(self, split: str, selecting: bool) -> Callable[[Runner], dict[str, float]]:
         require_split(self.data.root, split, self.data.splits)
         clips, config = self.data.split(split), self.model.config
-        if selecting and len(clips) <= max(DEPTHS):
-            log.warning(
-                f"{split} has only {len(clips)} clip(s), so recall says little, and so does the choice of @best."
-            )
         videos = VideoTask(clips, self.settings.examples_per_pack, config.frames)
-        texts = TextTask(clips, TEXTS_PER_PACK, checked_tokens(clips, config, self.tokenizer))
-        return lambda runner: scored(runner, self.model, videos, texts, self.tokenizer)
+        tokens = checked_tokens(clips, config, self.tokenizer)
+        texts = TextTask(clips, TEXTS_PER_PACK, tokens, find_equal_texts(clips, tokens, self.tokenizer))
+        if selecting:
+            self.score = selecting_recall(texts.relevance)
+        return lambda runner: scored(runner, self.model, videos, texts, self.tokenizer, self.settings.ties)
+
+    def table(self, scores: Mapping[str, Mapping[str, float]]) -> str:
+        return figure_table(scores)
+
+    def advice(self, model: str, data: str) -> str:
+        return f'Next, try it:\n  vlp-jax predict {model} clip.mp4 --text "milk a cow" --text "chop a tree"'
 
     def summary(self, scores: Mapping[str, Mapping[str, float]], workdir: Path) -> str:
-        closing = closing_words(self.settings, workdir, _advice, CLIPS, "captions.csv --videos videos/")
-        return f"{figure_table(scores)}\n\n{closing}"
+        closing = closing_words(self.settings, workdir, self.advice, CLIPS, self.prepare_arguments)
+        return f"{self.table(scores)}\n\n{closing}"
 
 
 def role_of(path: str, config: Clip4mcConfig, settings: Clip4mcSettings) -> Role:
@@ -115,7 +132,3 @@ def checked_tokens(clips: Clips, config: Clip4mcConfig, tokenizer: ClipPairs | N
             f"with its largest, {config.vocab_size - 1}. Tokenise the texts with the model's own tokeniser."
         )
     return tokens
-
-
-def _advice(model: str, data: str) -> str:
-    return f'Next, try it:\n  vlp-jax predict {model} clip.mp4 --text "milk a cow" --text "chop a tree"'

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from vlp_jax.data.clips.pickled import Channels
 from vlp_jax.data.limits import MAX_FRAMES
+from vlp_jax.metrics.video_text import Ties
 from vlp_jax.recipes.clip4mc.model import Normalisation
 from vlp_jax.train.settings import AnyCase, DataSettings, Section, Settings
 
@@ -45,10 +46,16 @@ class Swap(Section):
 
 
 class Clip4mcSettings(Settings):
+    may_change = (*Settings.may_change, "ties")
+    scoring_keys = ("ties",)
+
     tokenizer: str = Field("", description="CLIP's folder or hub name, if the starting weights bring no tokeniser.")
     loss: Literal["plain", "swap"] = Field("plain", description="MineCLIP's InfoNCE, or CLIP4MC's with swapped labels.")
     video_freeze_layer: int = Field(0, ge=0, description="Freezes the video side's layers below this one.")
     text_freeze_layer: int = Field(0, ge=0, description="Freezes the text side's layers below this one.")
+    ties: Ties = Field(
+        "shared", description="Whether a query with tied scores counts once, or at each tied rank as in the original."
+    )
     swap: Swap = Swap()
     data: ClipData = ClipData()
     model: VideoModelSettings = VideoModelSettings()

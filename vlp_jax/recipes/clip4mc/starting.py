@@ -23,7 +23,8 @@ KINDS = (CLIP4MC, CLIP)
 
 
 def starting_model(settings: Clip4mcSettings) -> Model:
-    data, wanted = open_clips(settings.data.path, settings.data.channels), settings.model
+    data = open_clips(settings.data.path, settings.data.channels, held_out=settings.held_out)
+    wanted = settings.model
     train, start = data.split("train"), load_model(settings.init, KINDS) if settings.init else None
     tokenizer = tokenizer_of(settings, start.card if start else None)
     weights: Weights = {}

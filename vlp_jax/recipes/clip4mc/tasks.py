@@ -6,11 +6,14 @@ import math
 
 import numpy as np
 
+from vlp_jax.data.clip_pairs import ClipPairs
 from vlp_jax.data.clips.clip_set import Clips
+from vlp_jax.data.equal_texts import equal_text_index, final_mark_ids
 from vlp_jax.data.index import Index
 from vlp_jax.data.layout import Pack, pad
 from vlp_jax.data.planning import PackShape, Rows
 from vlp_jax.data.streams import PackPlan
+from vlp_jax.metrics.relevance import Relevance
 
 _AREAS, _ASPECTS, _TRIES = (0.2, 1.0), (3 / 4, 4 / 3), 10
 
@@ -49,6 +52,11 @@ class VideoTask(_ClipTask):
 @dataclasses.dataclass(frozen=True)
 class TextTask(_ClipTask):
     tokens: Index
+    equal_texts: Index  # from `find_equal_texts`
+
+    @property
+    def relevance(self) -> Relevance:
+        return Relevance.of(self.clips.caption_clips, len(self.clips), self.equal_texts)
 
     def __len__(self) -> int:
         return len(self.clips.caption_clips)
@@ -73,10 +81,22 @@ class CaptionedClipTask(TextTask):
             "swap_draw": pad(rng.random((len(clips), 2), np.float32), self.size, np.float32),
             "target_draw": pad(rng.random((len(clips), 2), np.float32), self.size, np.float32),
         }
+        relevance = self.relevance
+        if relevance.repeats:
+            pack["caption_text"] = pad(relevance.texts(plan.drawn["example"]), self.size, np.int32)
+            pack["image_texts"] = pad(relevance.image_texts(clips, relevance.most_texts), self.size, np.int32)
         if self.crop:
             height, width = pack["frames"].shape[2:4]
             pack["crop"] = pad([random_box(height, width, rng) for _ in clips], self.size, np.int32)
         return pack
+
+
+def find_equal_texts(clips: Clips, tokens: Index, tokenizer: ClipPairs | None) -> Index:
+    """Return the tables of a split's `Relevance`. Without a tokeniser, a final full stop cannot be told from a word."""
+    spellings = [tokenizer.decode([0, number]) for number in range(len(tokenizer))] if tokenizer else []
+    words = (ids[1 : ids.argmax()] for ids in tokens["ids"])  # The end token has the largest id.
+    inputs = (clips.fingerprint, tokens.name)
+    return equal_text_index(inputs, words, final_mark_ids(spellings), clips.caption_clips, len(clips))
 
 
 def random_box(height: int, width: int, rng: np.random.Generator) -> tuple[int, int, int, int]:

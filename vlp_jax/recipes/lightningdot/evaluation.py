@@ -11,10 +11,10 @@ from vlp_jax.imagetext.cross import CrossModel
 from vlp_jax.imagetext.mapping import PerExample, collected
 from vlp_jax.imagetext.rankings import Rankings, by_product, reordered
 from vlp_jax.imagetext.scoring import PairScorer
-from vlp_jax.imagetext.tasks import PairTask, share_shape
+from vlp_jax.imagetext.tasks import PairTask, relevance_of, share_shape
 from vlp_jax.imagetext.views import Selection, View
 from vlp_jax.metrics.ranking import reranked_recall
-from vlp_jax.metrics.recall import chance_mean_recall, retrieval_recall
+from vlp_jax.metrics.recall import retrieval_recall
 from vlp_jax.models.parameters import Params, variables
 from vlp_jax.recipes.lightningdot.model import TwoTowers
 from vlp_jax.train.recipe import Runner
@@ -81,13 +81,13 @@ class _Rescoring:
 def retrieval_figures(runner: Runner, vectors: SplitVectors, reranking: Reranking | None) -> dict[str, float]:
     text_NP, image_MP = vectors(runner)
     data = vectors.tasks["text"].data
-    image_of_N = data.pairs.caption_images
+    relevance = relevance_of(data)
     Rankings.of(data).offer_vectors(runner, text_NP, image_MP)
-    chance = {"chance_mean_recall": chance_mean_recall(image_of_N, len(image_MP))}
-    figures = retrieval_recall(text_NP, image_MP, image_of_N) | chance
+    figures = retrieval_recall(text_NP, image_MP, relevance)
+    chance = {name: value for name, value in figures.items() if name.endswith("chance_mean_recall")}
     if reranking:
         score = _Rescoring(reranking.scorer, runner.using(reranking.model.weights), text_NP, image_MP)
-        by_depth = reranked_recall(text_NP, image_MP, image_of_N, reranking.depths, score, runner.mesh)
+        by_depth = reranked_recall(text_NP, image_MP, relevance, reranking.depths, score, runner.mesh)
         for depth, recalls in by_depth.items():
             score.offer(runner, Rankings.of(data, f"rerank{depth}_"), depth)
             figures |= {f"rerank{depth}/{key}": value for key, value in (recalls | chance).items()}

@@ -9,7 +9,7 @@ from clu.metrics import Average
 from vlp_jax.data.layout import Pack
 from vlp_jax.imagetext.gathering import paired_rows
 from vlp_jax.models.parameters import Params
-from vlp_jax.nn.losses import contrastive, excluding, over, softened_kl
+from vlp_jax.nn.losses import SHARED_TEXTS, contrastive, excluding, has_equal_caption, over, softened_kl
 from vlp_jax.nn.products import product
 from vlp_jax.recipes.lightningdot.distillation import Distiller
 from vlp_jax.recipes.lightningdot.model import TwoTowers
@@ -36,7 +36,7 @@ class Matching:
     def encode(self, params: Params, pack: Pack, training: Training | None) -> Encoded:
         model = bound(self.model, params, training)
         vectors = {name: model.vectors(pack, name) for name in _STREAMS if name in pack}
-        labels = {name: pack[name] for name in ("real", "image", "described")}
+        labels = {name: pack[name] for name in ("real", "image", "described", *SHARED_TEXTS) if name in pack}
         if self.distiller:
             labels["teacher"] = self._teacher_scores(self.distiller, params, pack)
         return Encoded(vectors, labels)
@@ -59,16 +59,19 @@ class Matching:
         own_B = number * size + jnp.arange(0, size, self.group)
         real_C, image_C, described_C = (packs.labels[name].ravel() for name in ("real", "image", "described"))
         real_B, (t2i_BC, i2t_BC) = real_C[own_B], self.scores(packs, number)
-        ways = [
-            contrastive(scores_BC, own_B, real_C & (self.same_image_negatives | (image_C[own_B, None] != shows_C)))
-            for scores_BC, shows_C in ((t2i_BC, image_C), (i2t_BC, described_C))
-        ]
+        t2i_equal_BC, i2t_equal_BC = has_equal_caption(packs.labels, own_B, len(real_C))
+        ways = []
+        for scores_BC, shows_C, equal_BC in ((t2i_BC, image_C, t2i_equal_BC), (i2t_BC, described_C, i2t_equal_BC)):
+            negative_BC = jnp.where(image_C[own_B, None] == shows_C, self.same_image_negatives, ~equal_BC)
+            ways.append(contrastive(scores_BC, own_B, real_C & negative_BC))
         loss_B, right_B = (jnp.stack(both).mean(0) for both in zip(*ways, strict=True))
         terms = {"itm": over(loss_B, real_B)}
         if self.distiller:
             teacher_IB = packs.labels["teacher"][number]
             student_IB = i2t_BC[: len(teacher_IB), own_B]
-            terms["distillation"] = _distilled(self.distiller, student_IB, teacher_IB, real_B)
+            repeated_BB = i2t_equal_BC[:, own_B] & (image_C[own_B, None] != described_C[own_B])
+            candidate_IB = real_B & ~repeated_BB[: len(teacher_IB)]
+            terms["distillation"] = _distilled(self.distiller, student_IB, teacher_IB, candidate_IB, real_B)
         text_BP, image_BP = (packs.vectors[name][number, :: self.group] for name in ("text", "regions"))
         return Outcome(terms, {"acc": over(right_B, real_B)}, {"real": real_B, "text": text_BP, "image": image_BP})
 
@@ -82,8 +85,10 @@ class Matching:
         return jax.lax.map(against_all_captions, pair_B[: self.taught_images])
 
 
-def _distilled(distiller: Distiller, student_IB: jax.Array, teacher_IB: jax.Array, real_B: jax.Array) -> Average:
+def _distilled(
+    distiller: Distiller, student_IB: jax.Array, teacher_IB: jax.Array, candidate_IB: jax.Array, real_B: jax.Array
+) -> Average:
     settings = distiller.settings
-    kl_I = softened_kl(excluding(student_IB, real_B), excluding(teacher_IB, real_B), settings.temperature)
+    kl_I = softened_kl(excluding(student_IB, candidate_IB), excluding(teacher_IB, candidate_IB), settings.temperature)
     rows = over(settings.weight * kl_I, real_B[: len(kl_I)])
     return rows if settings.mean == "row" else Average(rows.total, rows.count * real_B.sum())

@@ -11,6 +11,7 @@ from vlp_jax.imagetext.views import BOTH, Selection, View, masked_view
 from vlp_jax.recipes.lightningdot.matching import Matching
 from vlp_jax.recipes.lightningdot.recipe import TwoTowerRecipe
 from vlp_jax.recipes.lightningdot.settings import PretrainSettings
+from vlp_jax.recipes.lightningdot.tasks import ContrastTask
 from vlp_jax.train.recipe import Runner
 from vlp_jax.weights.folder import ModelCard
 
@@ -44,6 +45,8 @@ class Pretrain(TwoTowerRecipe):
 
     def task(self, objective: str, data: Selection, training: bool) -> PairTask:
         view = view_of(objective, self.model.config.cls_concat != "none", training and self.distiller is not None)
+        if objective == "itm":
+            return ContrastTask(data, view)
         return PairTask(data, view, region_rate=self.settings.mrm_prob)
 
     def scorer(self, data: Mapping[str, Selection], selecting: bool) -> Callable[[Runner, str], dict[str, float]]:

@@ -10,7 +10,9 @@ from vlp_jax.imagetext.cross import CrossModel, pair_scorer
 from vlp_jax.imagetext.recipe import Intake, PairRecipe, role_in_stack
 from vlp_jax.imagetext.starting import warn_of_unused_options
 from vlp_jax.imagetext.tables import Scores, recall_table
+from vlp_jax.imagetext.tasks import relevance_of
 from vlp_jax.imagetext.views import Selection
+from vlp_jax.metrics.recall import selecting_recall
 from vlp_jax.recipes.lightningdot.distillation import Distiller
 from vlp_jax.recipes.lightningdot.evaluation import Reranking, SplitVectors, retrieval_figures
 from vlp_jax.recipes.lightningdot.model import TwoTowerConfig, TwoTowers
@@ -32,7 +34,7 @@ class TwoTowerRecipe(PairRecipe):
 
     @classmethod
     def starting_model(cls, settings: TwoTowerSettings) -> Model:
-        return starting_model(settings, open_corpus(settings.data.path), cls.unused)
+        return starting_model(settings, open_corpus(settings.data.path, settings.held_out), cls.unused)
 
     def __init__(self, settings: TwoTowerSettings, card: ModelCard) -> None:
         config = LIGHTNINGDOT.config_of(card)
@@ -65,6 +67,8 @@ class TwoTowerRecipe(PairRecipe):
             raise UserError(f"{teacher.name} reads captions of {room} word pieces. Set config.data.max_txt_len={room}.")
 
     def scorer(self, data: Mapping[str, Selection], selecting: bool) -> Callable[[Runner, str], dict[str, float]]:
+        if selecting:
+            self.score = selecting_recall(relevance_of(data[self.settings.data.name]))
         vectors = {name: SplitVectors(self.model, one, self.settings.examples_per_pack) for name, one in data.items()}
         rerankings = {} if selecting or not self.settings.rerank.model else self._rerankings(data)
         return lambda runner, name: retrieval_figures(runner, vectors[name], rerankings.get(name))

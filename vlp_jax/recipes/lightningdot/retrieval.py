@@ -54,8 +54,7 @@ class Retrieval(TwoTowerRecipe):
     def mine(self, source: Source, runner: Runner, rng: np.random.Generator) -> np.ndarray:
         task = cast(HardNegativeTask, source.task)
         text_NP, image_MP = SplitVectors(self.model, task.data, self.settings.examples_per_pack)(runner)
-        image_of_N = task.pairs.caption_images[task.items]
-        return mine_negatives(text_NP, image_MP, image_of_N, task.negatives, rng, runner.mesh)
+        return mine_negatives(text_NP, image_MP, task.items, task.relevance, task.negatives, rng, runner.mesh)
 
     def advice(self, model: str, data: str) -> str:
         return (

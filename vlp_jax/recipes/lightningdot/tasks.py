@@ -1,19 +1,35 @@
-"""The examples of fine-tuning: pairs that bring hard negatives and generated captions along."""
+"""The examples of the contrastive loss. In fine-tuning, a pair may bring hard negatives and generated captions."""
 
 import copy
 import dataclasses
 
 import numpy as np
 
+from vlp_jax.data.layout import Pack, pad
 from vlp_jax.data.streams import PackPlan
-from vlp_jax.imagetext.negatives import other_captions, other_images
+from vlp_jax.imagetext.negatives import other_captions, other_images, with_wrong_captions, with_wrong_images
 from vlp_jax.imagetext.packs import Example
 from vlp_jax.imagetext.tasks import PairTask
 from vlp_jax.recipes.lightningdot.generated import GeneratedCaptions
 
 
 @dataclasses.dataclass
-class FineTuningTask(PairTask):
+class ContrastTask(PairTask):
+    """Pairs that are each other's negatives. If texts repeat, a pack also says which shared texts each one has."""
+
+    contrasts = True
+
+    def load(self, plan: PackPlan, rng: np.random.Generator) -> Pack:
+        pack = super().load(plan, rng)
+        if self.text_slots:
+            caption_N, image_N, capacity = plan.drawn["item"].ravel(), plan.drawn["image"].ravel(), len(pack["real"])
+            pack["caption_text"] = pad(self.relevance.texts(caption_N), capacity, np.int32)
+            pack["image_texts"] = pad(self.relevance.image_texts(image_N, self.text_slots), capacity, np.int32)
+        return pack
+
+
+@dataclasses.dataclass
+class FineTuningTask(ContrastTask):
     generated: GeneratedCaptions | None = None
 
     @property
@@ -44,7 +60,9 @@ class HardNegativeTask(FineTuningTask):
     def choose(self, examples: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         caption_N, image_N = super().choose(examples, rng)
         if self.table is None:
-            caption_NK, image_NK = (draw(self, image_N, self.negatives, rng) for draw in (other_captions, other_images))
+            caption_NK = other_captions(self, image_N, self.negatives, rng)
+            image_NK = other_images(self, caption_N, self.negatives, rng)
         else:
-            caption_NK, image_NK = self.items[self.table[examples, 0]], self.table[examples, 1]
+            caption_NK = with_wrong_captions(self, image_N, self.items[self.table[examples, 0]], rng)
+            image_NK = with_wrong_images(self, caption_N, self.table[examples, 1], rng)
         return np.column_stack([caption_N, caption_NK]), np.column_stack([image_N, image_NK])

@@ -1,4 +1,4 @@
-"""Which pairs a retrieval evaluation scores, and their ranks. As in the original, a tie goes to the higher index."""
+"""Which pairs a retrieval evaluation scores."""
 
 from pathlib import Path
 
@@ -9,14 +9,6 @@ from vlp_jax.data.oscar_files.lists import read_candidates, read_image_keys
 from vlp_jax.errors import UserError, some
 from vlp_jax.imagetext.scoring import PairScorer, places_in
 from vlp_jax.imagetext.views import Selection
-from vlp_jax.metrics.recall import (
-    DEPTHS,
-    candidate_ranks,
-    chance_in_top,
-    chance_mean_recall,
-    matrix_ranks,
-    recall_of_ranks,
-)
 from vlp_jax.recipes.oscar.tasks import caption_numbers
 from vlp_jax.train.recipe import Runner
 
@@ -59,33 +51,3 @@ def listed_captions(data: Selection, path: Path, image_M: np.ndarray, most: int 
 
 def list_scores(runner: Runner, scorer: PairScorer, image_M: np.ndarray, caption_MK: np.ndarray) -> np.ndarray:
     return scorer(runner, caption_MK.ravel(), image_M.repeat(caption_MK.shape[1])).reshape(caption_MK.shape)
-
-
-def list_ranks(scores_MK: np.ndarray, own_MK: np.ndarray) -> np.ndarray:
-    """An image whose list has none of its own captions ranks after the last, even if that is within the top 10."""
-    ranks_M = candidate_ranks(scores_MK[:, ::-1], own_MK[:, ::-1])
-    return np.where(own_MK.any(1), ranks_M, own_MK.shape[1])
-
-
-def cross_ranks(scores_NM: np.ndarray, place_N: np.ndarray) -> dict[str, np.ndarray]:
-    """`place_N` is the column of each caption's image."""
-    backwards = matrix_ranks(scores_NM[::-1, ::-1], scores_NM.shape[1] - 1 - place_N[::-1])
-    return {way: ranks[::-1] for way, ranks in backwards.items()}
-
-
-def cross_figures(
-    scores_NM: np.ndarray, data: Selection, caption_N: np.ndarray, image_M: np.ndarray
-) -> dict[str, float]:
-    place_N = places_in(image_M, data.pairs.caption_images[caption_N])
-    chance = chance_mean_recall(place_N, len(image_M))
-    return recall_of_ranks(**cross_ranks(scores_NM, place_N)) | {"chance_mean_recall": chance}
-
-
-def list_figures(
-    scores_MK: np.ndarray, data: Selection, image_M: np.ndarray, caption_MK: np.ndarray
-) -> dict[str, float]:
-    own_MK, size = data.pairs.caption_images[caption_MK] == image_M[:, None], caption_MK.shape[1]
-    figures = recall_of_ranks(image_to_text=list_ranks(scores_MK, own_MK))
-    chances = [1 if k > size else chance_in_top(own_MK.sum(1), size, k).mean() for k in DEPTHS]
-    figures["chance_mean_recall"] = 100 * float(np.mean(chances))
-    return {f"candidates/{key}": value for key, value in figures.items()}

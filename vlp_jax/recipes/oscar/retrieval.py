@@ -8,11 +8,19 @@ from typing import Any
 import numpy as np
 
 from vlp_jax.imagetext.rankings import Rankings, in_order
-from vlp_jax.imagetext.scoring import PAIRS_PER_PACK, PairScorer, among_candidates, warn_if_many
+from vlp_jax.imagetext.scoring import (
+    CANDIDATES,
+    PAIRS_PER_PACK,
+    PairScorer,
+    among_all,
+    among_candidates,
+    candidate_figures,
+    warn_if_many,
+)
 from vlp_jax.imagetext.tables import Scores, recall_table
-from vlp_jax.imagetext.tasks import PairTask
+from vlp_jax.imagetext.tasks import PairTask, relevance_of
 from vlp_jax.imagetext.views import Selection
-from vlp_jax.metrics.recall import DEPTHS
+from vlp_jax.metrics.recall import DEPTHS, selecting_recall
 from vlp_jax.recipes.oscar import ranking
 from vlp_jax.recipes.oscar.objectives import match_objective, match_scores
 from vlp_jax.recipes.oscar.recipe import OscarRecipe
@@ -32,7 +40,7 @@ class OscarRetrieval(OscarRecipe):
         super().__init__(settings, card)
         self.objectives = {"match": match_objective(self.model)}
         self._view = MatchView(lengths=self.model.config.lengths)
-        self._prefix = "candidates/" if settings.eval_candidates or settings.eval_caption_index_file else ""
+        self._prefix = CANDIDATES if settings.eval_candidates or settings.eval_caption_index_file else ""
         self.score = f"{self._prefix}mean_recall"
 
     def task(self, objective: str, data: Selection, training: bool) -> PairTask:
@@ -42,6 +50,8 @@ class OscarRetrieval(OscarRecipe):
         return PairScorer(functools.partial(match_scores, self.model), self._view, data, PAIRS_PER_PACK)
 
     def scorer(self, data: Mapping[str, Selection], selecting: bool) -> Callable[[Runner, str], dict[str, float]]:
+        if selecting:
+            self.score = self._prefix + selecting_recall(relevance_of(data[self.settings.data.name]))
         scorers = {name: self._scorer(name, one, selecting) for name, one in data.items()}
         return lambda runner, name: scorers[name](runner)
 
@@ -61,7 +71,7 @@ class OscarRetrieval(OscarRecipe):
             return lambda runner: among_candidates(runner, scorer, caption_N, image_M, settings.eval_candidates)
         if selecting:
             warn_if_many(len(caption_N) * len(image_M))
-        return lambda runner: _among_all(runner, scorer, caption_N, image_M)
+        return lambda runner: among_all(runner, scorer, caption_N, image_M)
 
     def _file(self, name: str) -> Path | None:
         return self.data_file(name) if name else None
@@ -80,13 +90,5 @@ class OscarRetrieval(OscarRecipe):
 
 def _among_listed(runner: Runner, scorer: PairScorer, image_M: np.ndarray, caption_MK: np.ndarray) -> dict[str, float]:
     scores_MK = ranking.list_scores(runner, scorer, image_M, caption_MK)
-    Rankings.of(scorer.data).offer_for_images(
-        runner, image_M, lambda m: in_order(caption_MK[m], scores_MK[m], ties_to_last=True)
-    )
-    return ranking.list_figures(scores_MK, scorer.data, image_M, caption_MK)
-
-
-def _among_all(runner: Runner, scorer: PairScorer, caption_N: np.ndarray, image_M: np.ndarray) -> dict[str, float]:
-    scores_NM = scorer.matrix(runner, caption_N, image_M)
-    Rankings.of(scorer.data).offer_matrix(runner, scores_NM, caption_N, image_M, ties_to_last=True)
-    return ranking.cross_figures(scores_NM, scorer.data, caption_N, image_M)
+    Rankings.of(scorer.data).offer_for_images(runner, image_M, lambda m: in_order(caption_MK[m], scores_MK[m]))
+    return candidate_figures("image_to_text", scores_MK, scorer.data, caption_MK, image_M[:, None])

@@ -8,7 +8,7 @@ import numpy as np
 from vlp_jax.data.layout import Pack, places_in_groups
 from vlp_jax.data.pairs import Pairs
 from vlp_jax.data.streams import PackPlan
-from vlp_jax.imagetext.negatives import other_captions, other_images
+from vlp_jax.imagetext.negatives import other_captions, other_images, with_wrong_pairs
 from vlp_jax.imagetext.tasks import PairTask
 from vlp_jax.recipes.oscar.views import QueriedView
 
@@ -71,7 +71,8 @@ class MatchTask(PairTask):
         caption_N, image_N = super().choose(examples, rng)
         keeps_image_N = rng.random(len(examples)) < 0.5
         wrong_caption_N = np.where(keeps_image_N, other_captions(self, image_N, 1, rng)[:, 0], caption_N)
-        wrong_image_N = np.where(keeps_image_N, image_N, other_images(self, image_N, 1, rng)[:, 0])
+        wrong_image_N = np.where(keeps_image_N, image_N, other_images(self, caption_N, 1, rng)[:, 0])
+        wrong_caption_N, wrong_image_N = with_wrong_pairs(self, wrong_caption_N, wrong_image_N, rng)
         return np.column_stack([caption_N, wrong_caption_N]), np.column_stack([image_N, wrong_image_N])
 
     def most_examples(self, mean: int) -> int:

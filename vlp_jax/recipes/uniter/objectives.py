@@ -1,6 +1,7 @@
 """UNITER's losses of one pack."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from vlp_jax.data.layout import Pack
 from vlp_jax.imagetext.gathering import paired_rows, region_slots, token_slots
 from vlp_jax.models.parameters import Params
 from vlp_jax.models.uniter import UniterWithHeads
-from vlp_jax.nn.losses import cross_entropy, excluding, over
+from vlp_jax.nn.losses import cross_entropy, excluding, kl_terms, over
 from vlp_jax.nn.products import product
 from vlp_jax.nn.transport import transport_distance
 from vlp_jax.train.recipe import Objective, Outcome, Training, bound
@@ -39,8 +40,7 @@ def itm_objective(model: UniterWithHeads, ot_weight: float, ot_pos_only: bool) -
 
 def nce_logits(model: UniterWithHeads, pack: Pack) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
     """The logits, which columns are real, the queries, and their own keys, which are the first columns."""
-    nce = pack["nce"]
-    real_K = jnp.concatenate([pack["scored"]["real"], nce["real_negatives"], nce["unscored"]])
+    nce, real_K = pack["nce"], _real_nce_keys(pack)
     key_KD = model.nce_keys(jnp.concatenate([nce["targets"], nce["negatives"], pack["joint"]["features"]]))
     query_MD = model.nce_queries(pack)
     logits_MK = product("md,kd->mk", query_MD, key_KD, model.dtype)
@@ -86,6 +86,38 @@ def hard_rank_objective(model: UniterWithHeads, pool: int, kept: int, margin: fl
         return _ranked(scores_B.reshape(-1, 1 + kept), pack["real"][::pool], margin)
 
     return Objective(loss)
+
+
+def with_chance(name: str, objective: Objective) -> Objective:
+    """Add to an evaluation what its chance level is worked out from.
+
+    For itm that is `matches`, the share of true pairs. For the others it is `chance_loss`, the loss of a model that
+    finds all answers equally likely, or that predicts zeros for features.
+    """
+
+    def loss(params: Params, pack: Pack, training: Training | None) -> Outcome:
+        outcome = objective.loss(params, pack, training)
+        if training is None and (outputs := outcome.outputs):
+            if name == "itm":
+                outcome.metrics["matches"] = over(outputs["labels"], outputs["real"])
+            else:
+                outcome.metrics["chance_loss"] = over(_blank_loss(name, outputs, pack), outputs["real"])
+        return outcome
+
+    return dataclasses.replace(objective, loss=loss)
+
+
+def _blank_loss(name: str, outputs: Mapping[str, jax.Array], pack: Pack) -> jax.Array:
+    if name.startswith("mrfr"):
+        return jnp.mean(outputs["labels"] ** 2, -1)
+    if name.startswith("mrckl"):
+        return kl_terms(jnp.zeros_like(outputs["logits"]), outputs["labels"]).sum(-1)
+    answers = _real_nce_keys(pack).sum() if name == "mrm_nce" else outputs["logits"].shape[1]
+    return jnp.full(len(outputs["real"]), jnp.log(answers))
+
+
+def _real_nce_keys(pack: Pack) -> jax.Array:
+    return jnp.concatenate([pack["scored"]["real"], pack["nce"]["real_negatives"], pack["nce"]["unscored"]])
 
 
 def hinge_terms(scores_GS: jax.Array, margin: float) -> jax.Array:

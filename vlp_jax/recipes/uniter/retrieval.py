@@ -4,12 +4,11 @@ from collections.abc import Callable, Mapping
 
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.cross import pair_scorer
-from vlp_jax.imagetext.rankings import Rankings
-from vlp_jax.imagetext.scoring import PAIRS_PER_PACK, PairScorer, among_candidates, warn_if_many
+from vlp_jax.imagetext.scoring import CANDIDATES, PAIRS_PER_PACK, among_all, among_candidates, warn_if_many
 from vlp_jax.imagetext.tables import Scores, recall_table
-from vlp_jax.imagetext.tasks import PairTask
+from vlp_jax.imagetext.tasks import PairTask, relevance_of
 from vlp_jax.imagetext.views import BOTH, Selection, View
-from vlp_jax.metrics.recall import chance_mean_recall, matrix_recall
+from vlp_jax.metrics.recall import selecting_recall
 from vlp_jax.recipes.uniter.objectives import hard_rank_objective, rank_objective
 from vlp_jax.recipes.uniter.recipe import UniterRecipe
 from vlp_jax.recipes.uniter.settings import UniterRetrievalSettings
@@ -32,7 +31,8 @@ class UniterRetrieval(UniterRecipe):
         drawn, kept, margin = settings.negative_size, settings.hard_neg_size, settings.margin
         plain = rank_objective(self.model, 1 + 2 * drawn, margin)
         self.objectives = {"rank": hard_rank_objective(self.model, 1 + drawn, kept, margin) if kept else plain}
-        self.score = "candidates/mean_recall" if settings.eval_candidates else "mean_recall"
+        self._prefix = CANDIDATES if settings.eval_candidates else ""
+        self.score = f"{self._prefix}mean_recall"
 
     def task(self, objective: str, data: Selection, training: bool) -> PairTask:
         hard = self.settings.hard_neg_size > 0
@@ -40,11 +40,13 @@ class UniterRetrieval(UniterRecipe):
 
     def scorer(self, data: Mapping[str, Selection], selecting: bool) -> Callable[[Runner, str], dict[str, float]]:
         scorers = {name: pair_scorer(self.model, one, PAIRS_PER_PACK) for name, one in data.items()}
+        if selecting:
+            self.score = self._prefix + selecting_recall(relevance_of(data[self.settings.data.name]))
         if selecting and (count := self.settings.eval_candidates):
             return lambda runner, name: among_candidates(runner, scorers[name], *scorers[name].everything(), count)
         if selecting:
             warn_if_many(sum(len(one.pairs.caption_images) * len(one.pairs.region_counts) for one in data.values()))
-        return lambda runner, name: _among_all(runner, scorers[name])
+        return lambda runner, name: among_all(runner, scorers[name], *scorers[name].everything())
 
     def table(self, scores: Scores) -> str:
         return recall_table(scores)
@@ -54,10 +56,3 @@ class UniterRetrieval(UniterRecipe):
             "Next, re-rank a search with it, if these scores beat those of the index's own model:\n"
             f'  vlp-jax search my-index "a dog in the snow" --rerank {model}'
         )
-
-
-def _among_all(runner: Runner, scorer: PairScorer) -> dict[str, float]:
-    scores_NM, image_of_N = scorer.matrix(runner, *scorer.everything()), scorer.data.pairs.caption_images
-    Rankings.of(scorer.data).offer_matrix(runner, scores_NM, *scorer.everything(), ties_to_last=False)
-    chance = chance_mean_recall(image_of_N, scores_NM.shape[1])
-    return matrix_recall(scores_NM, image_of_N) | {"chance_mean_recall": chance}

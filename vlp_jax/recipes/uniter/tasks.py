@@ -9,7 +9,7 @@ from vlp_jax.data import layout
 from vlp_jax.data.layout import Pack
 from vlp_jax.data.planning import round_up
 from vlp_jax.data.streams import PackPlan
-from vlp_jax.imagetext.negatives import other_captions, other_images
+from vlp_jax.imagetext.negatives import other_captions, other_images, with_wrong_pairs
 from vlp_jax.imagetext.tasks import PairTask
 
 
@@ -23,7 +23,8 @@ class MatchTask(PairTask):
     def choose(self, examples: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         caption_N, image_N = super().choose(examples, rng)
         wrong_N = rng.random(len(examples)) < self.negative_rate
-        return caption_N, np.where(wrong_N, other_images(self, image_N, 1, rng)[:, 0], image_N)
+        image_N = np.where(wrong_N, other_images(self, caption_N, 1, rng)[:, 0], image_N)
+        return with_wrong_pairs(self, caption_N, image_N, rng)
 
 
 @dataclasses.dataclass
@@ -39,11 +40,11 @@ class RankTask(PairTask):
 
     def choose(self, examples: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         caption_N, image_N = super().choose(examples, rng)
-        image_NK, caption_NK = (draw(self, image_N, self.negatives, rng) for draw in (other_images, other_captions))
+        image_NK = other_images(self, caption_N, self.negatives, rng)
+        caption_NK = other_captions(self, image_N, self.negatives, rng)
         captions = [*[caption_N] * (1 + self.negatives + self.pooled), caption_NK]
-        return np.column_stack(captions), np.column_stack(
-            [image_N, image_NK, *[image_N] * (self.negatives + self.pooled)]
-        )
+        images = [image_N, image_NK, *[image_N] * (self.negatives + self.pooled)]
+        return with_wrong_pairs(self, np.column_stack(captions), np.column_stack(images), rng)
 
     def most_examples(self, mean: int) -> int:
         """The picked pairs are trained in padded rows, of which a spare group would cost many."""
