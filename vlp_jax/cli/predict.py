@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     posts.add_argument("--images", metavar="DIR", type=Path, help="the photos of a file of posts (default: beside it)")
     posts.add_argument("--aspect", action="append", default=[], help="a term of --text to judge; may be repeated")
     posts.add_argument("--given-aspects", action="store_true", help="judge the aspects that INPUT lists")
-    posts.add_argument("--no-images", action="store_true", help="read the texts of INPUT alone")
+    posts.add_argument("--no-images", action="store_true", help="read the texts alone, though the model reads images")
     posts.add_argument("--unconstrained", action="store_true", help="decode as the original, which allows bad spans")
     videos = parser.add_argument_group("with a video model")
     videos.add_argument("--window", metavar="S", type=float, help="seconds scored at a time (default: as trained)")

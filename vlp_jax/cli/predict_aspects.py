@@ -24,7 +24,13 @@ def rows(model: AspectModel, args: argparse.Namespace) -> Iterator[dict[str, Any
     reader = PostReader(
         model, args.split, args.images and args.images.expanduser(), args.no_images, given, args.encoding
     )
-    posts = itertools.chain(_typed(args, given), *map(reader.posts_in, args.sources))
+    typed = _typed(args, given)
+    if typed and model.reads_images and not (args.image or args.no_images):
+        raise UserError(
+            f"{args.model} was trained on posts with their images. Give each text's --image, "
+            "or --no-images for posts that have none."
+        )
+    posts = itertools.chain(typed, *map(reader.posts_in, args.sources))
     while batch := list(itertools.islice(posts, _BATCH)):
         own, images = zip(*batch, strict=True)
         if given and (unlabelled := [post.name for post in own if post.aspects is None]):

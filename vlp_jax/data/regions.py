@@ -1,13 +1,17 @@
 """An image as a set of regions, and the description of how those were made."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from vlp_jax.console import log
+from vlp_jax.errors import UserError
 
 ORIGINAL_DETECTOR = "bottom-up-attention"  # the kind of the features that the originals' data and weights go with
+UNNAMED_DETECTOR = "an unnamed detector"  # the kind of a user's own features, unless they are given a name
+_MEANS, _TAGS = "means", "tags"  # optional keys of `FeatureInfo.settings`
+_FEWEST_IMAGES, _FEWEST_COLUMNS, _MOST_COLUMNS = 8, 64, 1024  # for means that tell detectors apart
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,13 +56,65 @@ class FeatureInfo:
         """Whether our own detector made them, and so can make more."""
         return "weights_sha256" in self.settings
 
-    def warn_if_unlike(self, given: "FeatureInfo", remedy: str) -> None:
-        """For a model that was trained on these features and meets `given`. A detector is known by its weights."""
-        ours, theirs = ((f.settings.get("weights_sha256", f.kind), f.settings.get("size")) for f in (self, given))
+    @property
+    def has_tags(self) -> bool:
+        """Whether the images are known to come with tags. Our own detector always gives them."""
+        return self.from_photos or self.settings.get(_TAGS, False)
+
+    def with_tags(self) -> "FeatureInfo":
+        return self if self.has_tags else dataclasses.replace(self, settings=self.settings | {_TAGS: True})
+
+    def with_means(self, samples: Sequence[Regions]) -> "FeatureInfo":
+        """Record each feature's mean over some images, by which a detector without a name is known again."""
+        means = _feature_means(samples)
+        return self if means is None else dataclasses.replace(self, settings=self.settings | {_MEANS: means})
+
+    def is_like(self, other: "FeatureInfo") -> bool:
+        """Whether one detector made both. Ours is known by its weights, another by its name, or else by its means."""
+        ours, theirs = ((f.settings.get("weights_sha256", f.kind), f.settings.get("size")) for f in (self, other))
         if ours != theirs:
-            log.warning(
-                f"The model was trained on features from {self}, but this data has features from {given}. {remedy}"
+            return False
+        return self.kind != UNNAMED_DETECTOR or not _unrelated(self.settings.get(_MEANS), other.settings.get(_MEANS))
+
+    def require_like(self, given: "FeatureInfo", model: object, data: object) -> None:
+        """Refuse to run a model that was trained on these features on `data`, if that has others."""
+        if self.is_like(given):
+            return
+        source = f"from {given}" if str(given) != str(self) else "from another one"
+        if self.from_photos:
+            remedy = "Prepare the photos with the model's detector and size"
+        elif self.kind != given.kind and not given.from_photos:
+            remedy = (
+                f"If one detector made both, prepare the data with --features-name '{self.kind}'. Otherwise use its own"
             )
+        else:
+            remedy = "Make the features as those of its training data were made"
+        raise UserError(
+            f"{model} reads features from {self}, but {data} has features {source}. "
+            f"{remedy}, or fine-tune the model on these first (--config.init=MODEL)."
+        )
+
+    def could_have_made(self, images: Sequence[Regions]) -> bool:
+        """Whether feature files, which name no detector, may be of this kind."""
+        if self.from_photos:  # Only the extractor of the originals states the boxes' sizes.
+            return all(regions.sizes_R2 is None for regions in images)
+        return not _unrelated(self.settings.get(_MEANS), _feature_means(images))
+
+
+def _feature_means(images: Sequence[Regions]) -> list[float] | None:
+    """Return each feature's mean, or None if there are too few values, or if the means differ only by chance."""
+    means_ND = np.array([one.features_RD[:, :_MOST_COLUMNS].mean(0, dtype=float) for one in images if len(one)])
+    if len(means_ND) < _FEWEST_IMAGES or means_ND.shape[1] < _FEWEST_COLUMNS:
+        return None
+    mean_D, sampling_variance = means_ND.mean(0), means_ND.var(0).mean() / len(means_ND)
+    return [float(f"{mean:.3g}") for mean in mean_D] if mean_D.var() > 3 * sampling_variance else None
+
+
+def _unrelated(first: Sequence[float] | None, second: Sequence[float] | None) -> bool:
+    """Two networks order their features at random, so their means are uncorrelated. One's are not, on any pictures."""
+    if first is None or second is None or len(first) != len(second):
+        return False
+    return bool(np.corrcoef(first, second)[0, 1] < min(0.2, 3 / np.sqrt(len(first))))
 
 
 def confident_count(confidence_R: np.ndarray, conf_th: float, min_bb: int, max_bb: int) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.layout import Pack
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.tokenizer import WordPiece
@@ -43,7 +44,7 @@ class CrossModel:
     def score_head(self) -> str:
         return "rank_head" if self.module.config.ranks else "itm_head"
 
-    def require(self, heads: Sequence[str], features: FeatureInfo | None) -> None:
+    def require(self, heads: Sequence[str], features: FeatureInfo | None, data: object = "the data") -> None:
         """That these heads are trained, and that the model can read these features."""
         if lacking := [head for head in heads if not any(path.startswith(head) for path in self.weights)]:
             raise UserError(f"{self.name} has no {lacking[0]}, which is needed here. Use a UNITER model that has it.")
@@ -58,7 +59,11 @@ class CrossModel:
                 "wide. Use a UNITER model that was trained on this kind of data."
             )
         if features and self.card.features:
-            self.card.features.warn_if_unlike(features, f"That model is {self.name}; train it on this kind of data.")
+            self.card.features.require_like(features, self.name, data)
+
+    def require_data(self, corpus: Corpus) -> None:
+        """Refuse a data set whose features the model was not trained on."""
+        self.require([], corpus.features, corpus.root)
 
     def tokenizer_or(self, other: WordPiece) -> WordPiece:
         """A bare PyTorch file has no tokeniser, and takes that of the model which it works with."""

@@ -5,10 +5,12 @@ import dataclasses
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
+from typing import ClassVar
 
 from vlp_jax.console import log
 from vlp_jax.data import demo
 from vlp_jax.data.corpus import Corpus, check_same_tokenizer
+from vlp_jax.data.coverage import Use, require_coverage, sampled_texts, train_from
 from vlp_jax.data.mixing import Source
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.closing import closing_words
@@ -67,9 +69,10 @@ def _tell_of_long_captions(name: str, data: Selection) -> None:
 
 class PairRecipe(Recipe):
     prepare_arguments = "captions.csv --images photos/"
+    writes_text: ClassVar[bool] = False  # whether the vocabulary must also keep the captions' accents
 
     def __init__(self, settings: PairSettings, card: ModelCard, intake: Intake) -> None:
-        self.settings, self.intake = settings, intake
+        self.settings, self.intake, self.trained_on = settings, intake, card.features
         self._max_regions = regions_to_read(settings.data.max_bb, intake.max_regions)
         self.corpora = open_mixture(settings)
         self.shares = {name: shares for name, (_, shares) in settings.mixture.items()}
@@ -77,7 +80,7 @@ class PairRecipe(Recipe):
         check_same_tokenizer(list(self.corpora.values()))
         self.tokenizer = word_pieces_of(settings.init, card, settings.tokenizer)
         for name, corpus in self.corpora.items():
-            self._check(corpus, self.shares[name], card)
+            self._check(corpus, self.shares[name])
         if settings.data.path == demo.SHAPES:
             log.info("Data: synthetic drawings of coloured shapes with generated captions, not photographs.")
 
@@ -97,6 +100,20 @@ class PairRecipe(Recipe):
 
     def splits(self) -> Sequence[str]:
         return self.main.splits
+
+    def check_inputs(self, splits: Sequence[str]) -> None:
+        training = "train" in splits and len(splits) > 1  # An evaluation names one split.
+        for corpus in self.corpora.values():
+            if self.trained_on:
+                reader = f"The model of {self.main.root}" if training else "The model"
+                self.trained_on.require_like(corpus.features, reader, corpus.root)
+            for split in splits:
+                use = Use.TRAINING if training and split == "train" else Use.SCORING
+                texts, place = sampled_texts(corpus, split), f"{split} of {corpus.root}"
+                require_coverage(self.tokenizer, texts, place, self.vocabulary_remedy, use, writes=self.writes_text)
+
+    def vocabulary_remedy(self, encoder: str) -> str:
+        return train_from(encoder, self.settings.encoder_flags(encoder))
 
     def describe(self, split: str) -> SplitFacts:
         having = [corpus for corpus in self.corpora.values() if split in corpus.splits]
@@ -187,11 +204,9 @@ class PairRecipe(Recipe):
         pairs = self.corpora[name].pairs(split, self.tokenizer, self._max_regions)
         return Selection(pairs, self.tokenizer, longest, cut, split, f"{name}." * (name != self.settings.data.name))
 
-    def _check(self, corpus: Corpus, shares: Mapping[str, float], card: ModelCard) -> None:
+    def _check(self, corpus: Corpus, shares: Mapping[str, float]) -> None:
         features, intake = corpus.features, self.intake
         corpus.require_width(intake.feature_width, "the model")
-        if card.features:
-            card.features.warn_if_unlike(features, "Prepare all data with one detector.")
         classified = [name for name in shares if name.startswith("mrc")]
         if classified and (features.classes != intake.classes or not features.classes):
             found = f"probabilities of {features.classes} classes, and the model predicts {intake.classes}"

@@ -109,6 +109,10 @@ class PairSettings(Settings):
         """The objectives' shares on the data set at `data.path`, or on a further one."""
         raise NotImplementedError
 
+    def encoder_flags(self, encoder: str) -> str:
+        """Return the flags that start this run from a pretrained encoder, or with "" from a learnt vocabulary."""
+        return f"--config.init={encoder}" + (" --config.tokenizer=" if self.tokenizer else "")
+
     @property
     def mixture(self) -> dict[str, tuple[str, dict[str, float]]]:
         """Each data set's path and its objectives' shares, by name. The first is the one at `data.path`."""

@@ -9,6 +9,7 @@ import flax.linen as nn
 
 from vlp_jax.console import log
 from vlp_jax.data.corpus import Corpus, open_corpus
+from vlp_jax.data.coverage import TEXTS_TO_READ, sampled_texts
 from vlp_jax.data.idioms.idiom import IdiomSet
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.tokenizer import WordPiece, learn_tokenizer
@@ -21,8 +22,6 @@ from vlp_jax.weights.bert import BERT
 from vlp_jax.weights.convert import load_tokenizer
 from vlp_jax.weights.folder import ModelCard
 from vlp_jax.weights.tables import Weights
-
-CAPTIONS_TO_LEARN_FROM = 200_000
 
 
 def open_mixture(settings: PairSettings) -> dict[str, Corpus]:
@@ -40,10 +39,12 @@ def choose_tokenizer(
     if reader:
         if named and reader[1].word_pieces:
             log.info(f"Using the tokeniser of {reader[0]}, not config.tokenizer.")
-        return word_pieces_of(*reader, named)
-    if named:
-        return load_tokenizer(named)
-    return fallback or learn_tokenizer(itertools.islice(corpus.texts("train"), CAPTIONS_TO_LEARN_FROM))
+        tokenizer = word_pieces_of(*reader, named)
+    elif named:
+        tokenizer = load_tokenizer(named)
+    else:
+        tokenizer = fallback or learn_tokenizer(itertools.islice(corpus.texts("train"), TEXTS_TO_READ))
+    return tokenizer.suited_to(sampled_texts(corpus, "train"))
 
 
 def word_pieces_of(name: str, card: ModelCard, named: str) -> WordPiece:
@@ -122,8 +123,11 @@ def fitted_weights(
         )
     if weights and (new := parts_of(path for path in shapes if path not in weights and not path.startswith(unused))):
         log.info(f"Starting afresh: {', '.join(new)}")
-    if trained_on and features and "feature_projection" not in reinit:
-        trained_on.warn_if_unlike(features, "Add feature_projection to config.model.reinit.")
+    if trained_on and features and "feature_projection" not in reinit and not trained_on.is_like(features):
+        log.warning(
+            f"The starting model was trained on features from {trained_on}, and is fine-tuned on others, from "
+            f"{features}. To learn their projection afresh, add feature_projection to config.model.reinit."
+        )
     return weights
 
 

@@ -15,7 +15,7 @@ from vlp_jax.data.planning import PackShape, Rows
 from vlp_jax.data.posts.post import REGIONS, Post, Posts, Span
 from vlp_jax.data.posts.region_folder import bare_regions
 from vlp_jax.data.posts.words import word_spans
-from vlp_jax.data.regions import FeatureInfo, Regions
+from vlp_jax.data.regions import Regions
 from vlp_jax.errors import UserError
 from vlp_jax.recipes.mabsa.examples import image_slots
 from vlp_jax.recipes.mabsa.extraction import DecodingTask, decode, spans_of
@@ -89,9 +89,6 @@ class AspectModel(RegionReader):
     def reads_images(self) -> bool:
         return self._config.feature_width > 0
 
-    def check_features(self, features: FeatureInfo) -> None:
-        self._features.warn_if_unlike(features, "The results will be poor. Give the photos themselves.")
-
     def extract(
         self,
         texts: Iterable[str],
@@ -146,6 +143,11 @@ class AspectModel(RegionReader):
         return bare_regions(path) or super()._from_file(path)
 
     def _regions(self, images: Iterable[Picture | None] | None, count: int) -> list[Regions | None]:
+        if images is None and count and self.reads_images:
+            raise UserError(
+                f"{self._name} was trained on posts with their images, and none is given. "
+                "Give an image for each text, or None for a post that has no image."
+            )
         images = [None] * count if images is None else listed(images, Picture | None, "image", "a path or None")
         if len(images) != count:
             raise UserError(f"There are {count} texts and {len(images)} images. Give an image or None for each text.")

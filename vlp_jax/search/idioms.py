@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from vlp_jax.console import log
+from vlp_jax.data.coverage import require_readable
 from vlp_jax.data.idioms.idiom import Context, Idiom, tokenised, use_arrays
 from vlp_jax.data.idioms.labels import CLASSES
 from vlp_jax.data.idioms.passages import located
@@ -76,6 +77,8 @@ class IdiomModel(Loaded):
     def predict(self, idioms: Iterable[str], contexts: Iterable[str | None] | None = None) -> list[Feeling]:
         """A context spells its idiom out, or has #idiom# in its place."""
         idioms = listed(idioms, str, "idiom", "a string")
+        if contexts is None and idioms and self.reads_context:
+            raise self.lacking_passages("Give a context for each, or None for an idiom that has none")
         contexts = [None] * len(idioms) if contexts is None else listed(contexts, str | None, "context", "a string")
         if len(idioms) != len(contexts):
             raise UserError(f"There are {len(idioms)} idioms and {len(contexts)} contexts. Give as many of each.")
@@ -93,7 +96,9 @@ class IdiomModel(Loaded):
         arrays = use_arrays(tokenised(enumerate(context for _, context in uses), self._tokenizer))
         selection = Selection([Idiom(name, -1, {}) for name, _ in uses], arrays, np.arange(len(uses)))
         examples = Examples(selection, self._config, self._tokenizer)
-        self._warn(uses, examples)
+        spans = [examples.span(number).tolist() for number in range(len(uses))]
+        require_readable(self._tokenizer, [context.span for _, context in uses], spans, self._name)
+        self._warn(uses)
         sizes = np.array([power_of_two(max(_FEWEST_PLACES, width)) for width in examples.width_N.tolist()])
         found: dict[int, dict[str, Any]] = {}
         for size in np.unique(sizes):  # So that one long idiom does not slow the others.
@@ -101,10 +106,10 @@ class IdiomModel(Loaded):
             found |= predicted(self._runner, self._module, task)
         return [self._feeling(*use, examples.span(number), found[number]) for number, use in enumerate(uses)]
 
-    def _warn(self, uses: Sequence[tuple[str, Context]], examples: Examples) -> None:
-        unknown = self._tokenizer.ids["[UNK]"]
-        if strange := [name[:40] for n, (name, _) in enumerate(uses) if 2 * np.mean(examples.span(n) == unknown) >= 1]:
-            log.warning(f"{self._name} does not know half or more of the pieces of {some(strange, 3)}.")
+    def lacking_passages(self, remedy: str) -> UserError:
+        return UserError(f"{self._name} was trained on idioms in their passages, and these come without. {remedy}.")
+
+    def _warn(self, uses: Sequence[tuple[str, Context]]) -> None:
         if self.reads_context and (bare := [name[:40] for name, context in uses if not context.key]):
             log.warning(f"{self._name} was trained on idioms in their passages, and {some(bare, 3)} came without one.")
         elif not self.reads_context and any(context.key for _, context in uses):

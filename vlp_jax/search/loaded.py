@@ -55,12 +55,25 @@ class RegionReader(Loaded):
         found: dict[int, Any] = {
             i: one if isinstance(one, Regions) else self._stored(one) for i, one in enumerate(images)
         }
+        self._require_own_files([found[i] for i, one in enumerate(images) if is_feature_file(one)])
         if photos := [i for i, regions in found.items() if regions is None]:
             found |= self._detector.stream((i, self.picture(images[i])) for i in photos)
         return [found[i] for i in range(len(images))]
 
+    def check_features(self, features: FeatureInfo, data: object = "the data") -> None:
+        """Refuse data whose features the model was not trained on."""
+        if self._model.card.features:
+            self._model.card.features.require_like(features, self._name, data)
+
+    def _require_own_files(self, read: list[Regions]) -> None:
+        if not self._features.could_have_made(read):
+            raise UserError(
+                f"{self._name} reads features from {self._features}, and these npz files are from another detector. "
+                "Give images as its training data had them, or fine-tune the model on these first (--config.init=MODEL)."
+            )
+
     def _stored(self, image: Any) -> Regions | None:
-        if isinstance(image, Image.Image) or not os.fspath(image).lower().endswith(".npz"):
+        if not is_feature_file(image):
             return None
         regions = self._from_file(Path(image).expanduser())
         self._require_width(regions, str(image))
@@ -103,6 +116,10 @@ class RegionReader(Loaded):
     def _detector(self) -> Detector:
         self.require_detector()
         return Detector.from_features(self._features)
+
+
+def is_feature_file(image: Picture) -> bool:
+    return isinstance(image, str | os.PathLike) and os.fspath(image).lower().endswith(".npz")
 
 
 def listed(given: Any, kind: Any, noun: str, wanted: str) -> list[Any]:

@@ -9,9 +9,10 @@ import numpy as np
 
 from vlp_jax.console import log
 from vlp_jax.data.corpus import Corpus
+from vlp_jax.data.coverage import require_readable
+from vlp_jax.data.pairs import Pairs
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.tokenizer import WordPiece
-from vlp_jax.errors import some
 from vlp_jax.imagetext.cross import CrossModel, pair_scores
 from vlp_jax.imagetext.mapping import PerExample, collected
 from vlp_jax.imagetext.tasks import PairTask
@@ -35,17 +36,17 @@ class Applied(RegionReader):
         self.tokenizer, self._encode = model.card.word_pieces, model.card.word_pieces.encoder()
 
     def _run(self, name: str, function: PerExample, pairs: GivenPairs, view: View, positions: int) -> np.ndarray:
+        if len(pairs.caption_lengths) and pairs.caption_lengths.max() > positions - 2:
+            log.warning(f"{self._name} reads the first {positions - 2} word pieces of a text, and longer ones are cut.")
         task = PairTask(Selection(pairs, self.tokenizer, positions - 2, cut_captions=True), view)
         return collected(self._runner, name, function, with_usual_shape(task)) if len(task) else np.zeros(0, np.float32)
 
     def _pieces(self, texts: Iterable[str]) -> list[list[int]]:
         texts = listed(texts, str, "text", "a string")
         check_lengths(texts)
-        pieces = self._encode([text.encode(errors="replace").decode() for text in texts])
-        if unknown := {
-            text: None for text, ids in zip(texts, pieces, strict=True) if set(ids) <= {self.tokenizer.ids["[UNK]"]}
-        }:
-            log.warning(f"The model knows no word of {some([ascii(text[:40]) for text in unknown], 3)}.")
+        texts = [text.encode(errors="replace").decode() for text in texts]
+        pieces = self._encode(texts)
+        require_readable(self.tokenizer, texts, pieces, self._name)
         return pieces
 
     def _regions(self, images: Iterable[Picture]) -> list[Regions]:
@@ -55,6 +56,8 @@ class Applied(RegionReader):
         """The names and regions of a data set's images. The splits are checked at once."""
         self._check(corpus)
         parts = [corpus.pairs(split, self.tokenizer, self._config.max_regions) for split in splits]
+        for split, pairs in zip(splits, parts, strict=True):
+            self._check_split(pairs, f"{split} of {corpus.root}")
         return (
             (name, StoredRegions.of(pairs.regions(image, class_probs=False), pairs.tags(image)))
             for pairs in parts
@@ -63,7 +66,10 @@ class Applied(RegionReader):
 
     def _check(self, corpus: Corpus) -> None:
         corpus.require_width(self._config.feature_width, self._name)
-        self._features.warn_if_unlike(corpus.features, "The results will be poor. Give the photos themselves.")
+        self.check_features(corpus.features, corpus.root)
+
+    def _check_split(self, pairs: Pairs, place: str) -> None:
+        """Refuse a split whose images lack something that the model was trained with."""
 
     def _fitted(self, regions: Regions, number: int) -> Regions:
         self._require_width(regions, f"Image {number + 1}")
@@ -126,8 +132,8 @@ class CrossEncoder(PairModel):
         )
         super().__init__(name, Model(card, model.weights))
 
-    def check_features(self, features: FeatureInfo) -> None:
-        self._cross.require([], features)
+    def check_features(self, features: FeatureInfo, data: object = "the data") -> None:
+        self._cross.require([], features, data)
 
     def score(self, texts: Iterable[str], images: Iterable[Picture]) -> np.ndarray:
         """The raw score of each text with the image at its place. A list of one goes with all of the other list."""

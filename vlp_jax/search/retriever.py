@@ -12,6 +12,7 @@ from vlp_jax.console import log
 from vlp_jax.data.annotations.folder import files_below
 from vlp_jax.data.annotations.texts import read_sentences
 from vlp_jax.data.corpus import Corpus
+from vlp_jax.data.coverage import Use, require_coverage, sampled_texts, train_from
 from vlp_jax.data.pairs import Pairs
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.mapping import by_pack
@@ -65,6 +66,9 @@ class Retriever(Embedder):
             corpus = stored_regions(place, folder, self._features, detect)
 
         pairs = {s: corpus.pairs(s, self.tokenizer, self._config.max_regions) for s in splits or corpus.splits}
+        for split in pairs:
+            place_of_texts = f"{split} of {corpus.root}"
+            require_coverage(self.tokenizer, sampled_texts(corpus, split), place_of_texts, _remedy, Use.SCORING)
         manifest = self._manifest(corpus, data, pairs, len(sentences))
         with files.staged(folder) as draft:
             save_model(self._model, draft / storage.MODEL)
@@ -108,6 +112,10 @@ class Retriever(Embedder):
                     vectors[first + examples], done = found, done + len(examples)
                     show(done, side.name)
         vectors.flush()
+
+
+def _remedy(encoder: str) -> str:
+    return train_from(encoder, f"--config.model.text.init={encoder}")
 
 
 def _write_records(images: storage.Side, captions: storage.Side, parts: Sequence[Pairs], sentences: list[str]) -> None:

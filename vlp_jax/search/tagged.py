@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import zlib
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 import pydantic
@@ -12,20 +12,22 @@ import pydantic
 from vlp_jax.console import log
 from vlp_jax.data import layout
 from vlp_jax.data.layout import Pack
+from vlp_jax.data.pairs import Pairs
 from vlp_jax.data.planning import PackShape, Rows, round_up
 from vlp_jax.data.streams import PackPlan
+from vlp_jax.errors import UserError
 from vlp_jax.imagetext.tasks import PairTask
 from vlp_jax.imagetext.views import Selection
 from vlp_jax.recipes.oscar.evaluation import captions_by_image
 from vlp_jax.recipes.oscar.generation import Generator
-from vlp_jax.recipes.oscar.inputs import with_length
+from vlp_jax.recipes.oscar.inputs import needs_tags, with_length
 from vlp_jax.recipes.oscar.model import Oscar
 from vlp_jax.recipes.oscar.objectives import match_scores
 from vlp_jax.recipes.oscar.settings import DecodingSettings, SamplingSettings
 from vlp_jax.recipes.oscar.views import ContextView, MatchView
 from vlp_jax.recipes.oscar.weights import OSCAR
 from vlp_jax.search.given import GivenPairs, StoredRegions, paired
-from vlp_jax.search.loaded import Picture, checked_options
+from vlp_jax.search.loaded import Picture, checked_options, is_feature_file, listed
 from vlp_jax.search.models import Applied, PairModel
 from vlp_jax.train.precision import activation_dtype
 from vlp_jax.weights.folder import Model, ModelCard
@@ -55,12 +57,29 @@ class _Tagged(Applied):
     def suits(cls, card: ModelCard) -> bool:
         return super().suits(card) and OSCAR.config_of(card).task == cls.task
 
+    @property
+    def _needs_tags(self) -> bool:
+        return needs_tags(self._config, self._model.card.features)
+
+    def _check_split(self, pairs: Pairs, place: str) -> None:
+        if self._needs_tags and not pairs.tag_lengths.any():
+            self._refuse_untagged(place)
+
+    def _refuse_untagged(self, place: object) -> NoReturn:
+        raise UserError(
+            f"{self._name} was trained with its images' tags, and {place} has none. Give features with tags, "
+            "or fine-tune the model without them: --config.init=MODEL --config.model.add_od_labels=False."
+        )
+
     def _seen(self, images: Iterable[Picture]) -> list[StoredRegions]:
         """The tags are read before the regions are cut to the model's number."""
-        seen = []
+        images, seen = listed(images, Picture, "image", "a path or a Pillow image"), []
         for number, found in enumerate(self.regions_of(images)):
             tags = found.tag_pieces if isinstance(found, StoredRegions) else self._encode([" ".join(found.tags)])[0]
             seen.append(StoredRegions.of(self._fitted(found, number), tags))
+        files = [one for image, one in zip(images, seen, strict=True) if is_feature_file(image)]
+        if files and self._needs_tags and not any(len(one.tag_pieces) for one in files):
+            self._refuse_untagged(next(filter(is_feature_file, images)))
         if self._config.lengths.tags and not self._warned and any(not len(one.tag_pieces) for one in seen):
             self._warned = True
             log.warning(f"Some images have no tags, so {self._name} goes by their regions alone.")

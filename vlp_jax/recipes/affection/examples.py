@@ -80,6 +80,7 @@ class Examples:
         # A long idiom in a full window may pass the model's positions.
         limit_N = np.minimum(config.max_txt_len, config.trunk.positions + 1 - self.width_N)
         self._left_N, self._right_N = (side.clip(min=0) for side in window(left_N, right_N, limit_N))
+        self.cut_passages = int((self._left_N + self._right_N < left_N + right_N).sum())
         self.targets = {head.name: selection.labels(head.name) for head in config.heads}
         if config.variant.latent:
             places = {name: place for place, name in enumerate(config.candidate_texts or config.candidates)}

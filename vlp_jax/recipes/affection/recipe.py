@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from vlp_jax.console import log
+from vlp_jax.data.coverage import Use, require_coverage, sampled_texts, train_from
 from vlp_jax.data.idioms.demo import IDIOMS
 from vlp_jax.data.idioms.lexicon import are_chinese
 from vlp_jax.data.idioms.opening import open_idioms
@@ -28,8 +29,6 @@ from vlp_jax.recipes.affection.weights import AFFECTION
 from vlp_jax.train.precision import activation_dtype
 from vlp_jax.train.recipe import Recipe, Role, Runner, SplitFacts
 from vlp_jax.weights.folder import Model, ModelCard
-
-_UNREADABLE = 0.2  # of the idioms' pieces may be unknown before the encoder seems to be of another language
 
 
 def role(layers: int, path: str) -> Role:
@@ -73,6 +72,26 @@ class AffectionRecipe(Recipe):
     def splits(self) -> Sequence[str]:
         return self.data.splits
 
+    def check_inputs(self, splits: Sequence[str]) -> None:
+        config, training = self.model.config, len(splits) > 1  # An evaluation names one split.
+        for split in (split for split in splits if split in self.data.splits):
+            use, place = Use.TRAINING if training and split == "train" else Use.SCORING, f"{split} of {self.data.root}"
+            idioms = [idiom.text for idiom in self.data.members(split)]
+            passages = sampled_texts(self.data, split) if config.reads_context else []
+            for texts in (idioms, passages):
+                require_coverage(self.tokenizer, texts, place, self._vocabulary_remedy, use)
+            # The masked view has a refusal of its own, since it cannot run without passages at all.
+            optional = config.use_context and not config.variant.masked
+            if optional and (self.data.uses(split, self.tokenizer)["key"] == b"").all():
+                raise UserError(
+                    f"The model reads idioms in their passages, and {place} has none. Prepare the data with "
+                    "--contexts, or read the idioms alone: --config.model.use_context=False."
+                )
+
+    def _vocabulary_remedy(self, encoder: str) -> str:
+        scratch = "--config.init= --config.tokenizer= --config.encoders.chinese= --config.encoders.english="
+        return train_from(encoder, f"--config.init={encoder}" if encoder else scratch)
+
     def describe(self, split: str) -> SplitFacts:
         members = self.data.members(split)
         contents = repr(members) + self.data.uses(split, self.tokenizer)["digest"].item()
@@ -97,11 +116,8 @@ class AffectionRecipe(Recipe):
         examples = Examples(selection, config, self.tokenizer)
         if (longest := int(examples.width_N.max())) + 2 > config.trunk.positions:
             raise UserError(f"An idiom in {split} has {longest} pieces, too many for the model. Leave it out.")
-        pieces = np.concatenate([examples.span(number) for number in range(0, len(examples), 1 + len(examples) // 500)])
-        if (unknown := np.mean(pieces == self.tokenizer.ids["[UNK]"])) > _UNREADABLE:
-            log.warning(
-                f"The tokeniser does not know {unknown:.0%} of the idioms' pieces in {split}. Check config.init."
-            )
+        if config.reads_context and (cut := examples.cut_passages):
+            log.info(f"{split}: {cut:,} passages are cut to about {config.max_txt_len} word pieces around the idiom.")
         return selection, examples
 
     def table(self, scores: Mapping[str, Mapping[str, float]]) -> str:

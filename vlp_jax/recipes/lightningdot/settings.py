@@ -114,6 +114,18 @@ class TwoTowerSettings(PairSettings):
     def mines(self) -> bool:
         return False
 
+    def encoder_flags(self, encoder: str) -> str:
+        """Return the flags that start the text tower from `encoder`, and unset all that is tied to another one."""
+        tied = {
+            "init=": self.init,
+            "tokenizer=": self.tokenizer,
+            "model.image.init=": self.model.image.init,
+            "model.image.width=None": encoder and self.model.image.width,
+            "teacher.model=": self.teacher.model,
+        }
+        flags = [f"model.text.init={encoder}", *(flag for flag, is_set in tied.items() if is_set)]
+        return " ".join(f"--config.{flag}" for flag in flags)
+
     @pydantic.model_validator(mode="after")
     def _has_negatives(self) -> Self:
         pairs = self.examples_per_pack

@@ -43,7 +43,7 @@ class MabsaRecipe(Recipe):
         heads = HeadDropouts(m.pointer_dropout, m.pointer_mlp_dropout, m.classif_dropout)
         self.model = Mabsa(config, Dropouts(m.dropout, *inner), heads, activation_dtype(settings.precision))
         self._splits = splits_of(self.data, settings.data.held_out)
-        self._images = self._reads_images(card)
+        self._images, self._trained_on = self._reads_images(), card.features
         self.inputs = functools.cache(self._inputs)
         if settings.data.path == POSTS:
             log.info("Data: synthetic posts about invented places and products, with drawings of shapes.")
@@ -54,6 +54,17 @@ class MabsaRecipe(Recipe):
 
     def splits(self) -> Sequence[str]:
         return list(self._splits)
+
+    def check_inputs(self, splits: Sequence[str]) -> None:
+        if self.settings.text_only or not self.model.config.feature_width:
+            return
+        if not self.data.features:
+            raise UserError(
+                f"The model was trained on posts with their images, and {self.data.root} has none. "
+                "Give data with images, or score the text alone: --config.text_only=True."
+            )
+        if self._trained_on:
+            self._trained_on.require_like(self.data.features, "The model", self.data.root)
 
     def describe(self, split: str) -> SplitFacts:
         return SplitFacts(self._splits[split].fingerprint, {"posts": len(self._splits[split])})
@@ -98,17 +109,14 @@ class MabsaRecipe(Recipe):
             log.info(f"{split}: {cut:,} posts have over {limit} pieces, and are cut to that length.")
         return inputs
 
-    def _reads_images(self, card: ModelCard) -> bool:
+    def _reads_images(self) -> bool:
         config = self.model.config
         if self.settings.text_only or not config.feature_width or not (features := self.data.features):
-            warn = log.warning if config.feature_width and not self.settings.text_only else log.info
-            warn("Reading the text alone, without images.")
+            log.info("Reading the text alone, without images.")
             return False
         if features.width != config.feature_width:
             raise UserError(
                 f"{self.data.root} has {features.width}-wide features, but the model reads {config.feature_width}. "
                 "Give data with the model's own features, or set --config.text_only=True."
             )
-        if card.features:
-            card.features.warn_if_unlike(features, "Prepare all data with one detector.")
         return True

@@ -31,7 +31,7 @@ from vlp_jax.weights.folder import ModelCard
 
 class _Captioning(OscarRecipe):
     trains, score, unused = "captioning", "CIDEr", ("trunk/pooler/",)
-    perfect_score = 10
+    perfect_score, writes_text = 10, True
     settings: CaptioningSettings
 
     def __init__(self, settings: CaptioningSettings, card: ModelCard) -> None:
@@ -107,6 +107,20 @@ class OscarScst(_Captioning):
         self.objectives = {"scst": self.critic.objective}
         self._references: list[list[list[str]]] = []  # by data set and image
         self._frequencies: Frequencies | None = None
+
+    def check_inputs(self, splits: Sequence[str]) -> None:
+        super().check_inputs(splits)
+        if "train" not in splits or "train" not in self.main.splits:
+            return
+        slots_N = np.minimum(self.main.pairs("train", self.tokenizer, 1).caption_lengths + 2, self.lengths.caption)
+        if self.settings.max_gen_length and 2 * (slots_N > self.lengths.generated).sum() > len(slots_N):
+            raise UserError(
+                f"Most captions of {self.main.root} do not fit in config.max_gen_length={self.lengths.generated}, so "
+                "the model would learn to stop short. Set --config.max_gen_length=None."
+            )
+
+    def vocabulary_remedy(self, encoder: str) -> str:
+        return f"Train oscar_caption with {self.settings.encoder_flags(encoder)} first, and start from that."
 
     def task(self, objective: str, data: Selection, training: bool) -> PairTask:
         return RewardedTask(data, ContextView(lengths=self.lengths))

@@ -5,12 +5,14 @@ after them the caption slots of all its lanes.
 """
 
 import dataclasses
+import unicodedata
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from vlp_jax.data.layout import Pack
+from vlp_jax.data.spacing import close_up_chinese
 from vlp_jax.data.tokenizer import WordPiece
 from vlp_jax.decoding import cache as caches
 from vlp_jax.decoding.beam import beam_search
@@ -78,13 +80,15 @@ class Generator:
         return logits_NWV.reshape(images, lanes, steps, -1)
 
     def text(self, ids: Any) -> str:
-        """Joined as the original joins pieces, since its scores and rewards depend on that."""
+        """Join a caption's pieces with the spacing that the model has learnt, or else as the original does."""
         vocab, specials = self.tokenizer.vocab, self.tokenizer.special_ids
-        pieces = (vocab[number] for number in ids if number < len(vocab) and number not in specials)
-        text = " ".join(pieces).replace(" ##", "").strip()
+        written = [number for number in ids if number < len(vocab) and number not in specials]
+        if self.tokenizer.spacing is not None:
+            return self.tokenizer.decode(written)
+        text = " ".join(vocab[number] for number in written).replace(" ##", "").strip()
         for apart in _JOINED:
             text = text.replace(apart, " don't" if apart == " do not" else apart.strip())
-        return text
+        return unicodedata.normalize("NFC", close_up_chinese(text))
 
     def _context(self, params: Params, pack: Pack, room: int, key: jax.Array | None) -> tuple[Any, jax.Array]:
         """The cache, and which of an image's C slots are real."""

@@ -4,6 +4,8 @@ import dataclasses
 from typing import Any, TypeVar
 
 from vlp_jax.console import log
+from vlp_jax.data.pairs import Pairs
+from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.errors import UserError
 from vlp_jax.recipes.oscar.model import Classifier, OscarConfig
 from vlp_jax.recipes.oscar.settings import CaptioningSettings, OscarSettings
@@ -31,6 +33,15 @@ def as_asked(config: OscarConfig, settings: OscarSettings, trained: bool) -> Osc
     classifier = config.classifier and followed(config.classifier)
     config = dataclasses.replace(config, lengths=followed(config.lengths), classifier=classifier)
     return with_length(config, settings.max_gen_length if isinstance(settings, CaptioningSettings) else None)
+
+
+def mostly_tagged(pairs: Pairs) -> bool:
+    return 2 * int((pairs.tag_lengths > 0).sum()) > len(pairs.tag_lengths)
+
+
+def needs_tags(config: OscarConfig, trained_on: FeatureInfo | None) -> bool:
+    """Whether the model reads tags, and is known to have had them in training."""
+    return config.lengths.tags and trained_on is not None and trained_on.has_tags
 
 
 def changed(earlier: D, **wanted: Any) -> D:

@@ -8,7 +8,7 @@ from vlp_jax.console import log
 from vlp_jax.data.mixing import Source
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.recipe import Intake, PairRecipe, role_in_stack
-from vlp_jax.recipes.oscar.inputs import as_asked
+from vlp_jax.recipes.oscar.inputs import as_asked, needs_tags
 from vlp_jax.recipes.oscar.model import Oscar
 from vlp_jax.recipes.oscar.settings import OscarSettings
 from vlp_jax.recipes.oscar.starting import KINDS, starting_model
@@ -42,6 +42,17 @@ class OscarRecipe(PairRecipe):
         super().__init__(settings, card, Intake(slots, config.feature_width, 0, config.max_regions))
         dtype = activation_dtype(settings.precision)
         self.model = Oscar(config, settings.model.dropout, dtype, settings.model.attention_dropout)
+
+    def check_inputs(self, splits: Sequence[str]) -> None:
+        super().check_inputs(splits)
+        if not needs_tags(self.model.config, self.trained_on):
+            return
+        for split in splits:
+            if split in self.main.splits and not self.main.pairs(split, self.tokenizer, 1).tag_lengths.any():
+                raise UserError(
+                    f"The model is trained with its images' tags, and {split} of {self.main.root} has none. "
+                    "Give data with tags, or do without them: --config.model.add_od_labels=False."
+                )
 
     def role(self, path: str) -> Role:
         return role_in_stack(

@@ -1,20 +1,30 @@
 """Assembles a new run's model from Oscar, from BERT or from nothing."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from vlp_jax.console import log
+from vlp_jax.data.coverage import sampled_texts
 from vlp_jax.data.index import spread
 from vlp_jax.data.pairs import Pairs
+from vlp_jax.data.spacing import learn_spacing
+from vlp_jax.data.tokenizer import WordPiece
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.starting import choose_tokenizer, fitted_trunk, fitted_weights, open_mixture, regions_to_read
-from vlp_jax.recipes.oscar.inputs import as_asked, changed
+from vlp_jax.recipes.oscar.inputs import as_asked, changed, mostly_tagged, with_length
 from vlp_jax.recipes.oscar.model import Classifier, Oscar, OscarConfig
-from vlp_jax.recipes.oscar.settings import CaptioningSettings, MatchSettings, OscarSettings, ScstSettings
+from vlp_jax.recipes.oscar.settings import (
+    CaptioningSettings,
+    CaptionSettings,
+    MatchSettings,
+    OscarSettings,
+    ScstSettings,
+)
 from vlp_jax.recipes.oscar.views import Lengths
-from vlp_jax.recipes.oscar.vocabulary import trimmed
+from vlp_jax.recipes.oscar.vocabulary import trimmed, with_lacking_characters
 from vlp_jax.recipes.oscar.weights import OSCAR
 from vlp_jax.train.loading import load_model
 from vlp_jax.weights.bert import BERT
@@ -41,6 +51,9 @@ def starting_model(settings: OscarSettings, unused: tuple[str, ...]) -> Model:
     tokenizer = choose_tokenizer(settings.tokenizer, (settings.init, start.card) if start else None, None, corpus)
     trunk = fitted_trunk(wanted, settings.init, start.card if start else None, len(tokenizer))
     weights = dict(start.weights) if start else {}
+    if isinstance(settings, CaptionSettings) or (isinstance(settings, ScstSettings) and not start):
+        texts = [text for one in corpora.values() for text in sampled_texts(one, "train")]
+        tokenizer = _for_writing(tokenizer, texts, getattr(settings, "spacing", "learnt"))
     if wanted.trim_vocabulary:
         tokenizer, kept = trimmed(tokenizer, list(corpora.values()))
         trunk = dataclasses.replace(trunk, vocab_size=len(kept))
@@ -58,6 +71,9 @@ def starting_model(settings: OscarSettings, unused: tuple[str, ...]) -> Model:
         regions_to_read(settings.data.max_bb, trained.max_regions if trained else None, usual=50),
     )
     config = as_asked(config, settings, trained is not None)
+    training = corpus.pairs("train", tokenizer, config.max_regions)
+    if isinstance(settings, CaptioningSettings) and not settings.max_gen_length:
+        config = with_length(config, _generated_length(training, config.lengths))
     if earlier and "feature_projection" not in wanted.reinit:
         config = dataclasses.replace(config, standardised=earlier.standardised)
     elif wanted.standardise_features:
@@ -67,8 +83,27 @@ def starting_model(settings: OscarSettings, unused: tuple[str, ...]) -> Model:
     model, trained_on = Oscar(config), start.card.features if start else None
     weights = fitted_weights(weights, model, _PATHS, wanted.reinit, corpus.root, corpus.features, trained_on, unused)
     if config.standardised and _MEAN not in weights:
-        weights |= _feature_statistics(corpus.pairs("train", tokenizer, config.max_regions))
-    return Model(ModelCard(OSCAR.name, dataclasses.asdict(config), tokenizer, corpus.features), weights)
+        weights |= _feature_statistics(training)
+    features = corpus.features
+    if config.lengths.tags and mostly_tagged(training):
+        features = features.with_tags()
+    return Model(ModelCard(OSCAR.name, dataclasses.asdict(config), tokenizer, features), weights)
+
+
+def _for_writing(tokenizer: WordPiece, texts: Sequence[str], spacing: str) -> WordPiece:
+    """Return the tokeniser with the characters and the spacing of a captioner's training captions."""
+    tokenizer = with_lacking_characters(tokenizer, texts)
+    learnt = learn_spacing(texts, tokenizer.words) if texts and spacing == "learnt" else None
+    return dataclasses.replace(tokenizer, spacing=learnt)
+
+
+def _generated_length(training: Pairs, lengths: Lengths) -> int:
+    """The usual length suits English sentences. If a quarter of the captions exceed it, make room for all."""
+    slots_N = np.minimum(training.caption_lengths + 2, lengths.caption)
+    if 4 * (slots_N > lengths.generated).sum() <= len(slots_N):
+        return lengths.generated
+    log.info(f"The captions are long, so the model writes up to {slots_N.max() - 2} word pieces (max_gen_length).")
+    return int(slots_N.max())
 
 
 def _heads(settings: OscarSettings, trained: OscarConfig | None) -> tuple[Any, Classifier | None]:

@@ -82,6 +82,8 @@ def _read(source: Source, heads: Sequence[int]) -> Reading:
     log.info(f"{source.origin} was trained for {task}" + (", by the 2020 release" if head == "2020" else ""))
     optional = () if classifier else ("trunk/pooler/",)
     features = FeatureInfo(ORIGINAL_DETECTOR, width, 0)
+    if flags.add_od_labels:
+        features = features.with_tags()
     return Reading(
         config, key_table(config, prefix), optional, trunk.vocab_size, features, assumed, flags.do_lower_case
     )
