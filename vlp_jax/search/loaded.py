@@ -69,7 +69,7 @@ class RegionReader(Loaded):
         if not self._features.could_have_made(read):
             raise UserError(
                 f"{self._name} reads features from {self._features}, and these npz files are from another detector. "
-                "Give images as its training data had them, or fine-tune the model on these first (--config.init=MODEL)."
+                "Give images as its training data had them, or fine-tune it on these first (--config.init=MODEL)."
             )
 
     def _stored(self, image: Any) -> Regions | None:
