@@ -4,11 +4,16 @@ import contextlib
 import io
 import logging
 import os
+import re
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import TextIO
 
-from vlp_jax.errors import Stopped, UserError
+from vlp_jax.errors import Stopped, UserError, first_line
+
+# How XLA, C++ libraries and threads report a lack of memory.
+_EXHAUSTED = re.compile(r"RESOURCE_EXHAUSTED|out of memory|bad_alloc|can't start new thread", re.IGNORECASE)
 
 
 def _encodable(record: logging.LogRecord) -> bool:
@@ -94,6 +99,13 @@ def run_command(command: Callable[[], None]) -> int:
         place = f"{error.filename}: " if error.filename else ""
         remedy = "Check the path, its permissions and the free space."
         _write(f"error: {place}{error.strerror or error}. {remedy}\n", sys.stderr)
+        return 2
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not _EXHAUSTED.search(str(error)):
+            raise
+        traceback.clear_frames(error.__traceback__)  # They hold what filled the memory.
+        cause = f" ({first_line(error)})" if str(error) else ""
+        _write(f"error: Out of memory{cause}. Give the command more memory, or a smaller input.\n", sys.stderr)
         return 2
     except Stopped as stop:
         return 128 + stop.signal

@@ -8,15 +8,15 @@ import io
 import json
 import os
 import re
-import shutil
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from vlp_jax import drafts
 from vlp_jax.errors import UserError
 
 _UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # Where a cell could start and be a formula. In many countries a spreadsheet cuts every line at its semicolons.
 _FORMULA = re.compile(r'(?:^|(?<=[;\t\r\n]))(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])')
 _SIZE = re.compile(
@@ -42,15 +42,16 @@ def cache_dir(topic: str) -> Path:
 def staged(target: Path) -> Iterator[Path]:
     """Yields a path at which to build a file or folder, and moves it to `target` if the block succeeds."""
     target = target.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
-    try:
-        yield draft
-        draft.replace(target)
-    finally:
-        if draft.is_dir():
-            shutil.rmtree(draft)
-        draft.unlink(missing_ok=True)
+    with drafts.new_draft(target) as draft:
+        try:
+            yield draft
+            drafts.publish(draft, target)
+        except OSError as error:
+            if error.errno in _NO_ROOM and not error.filename:  # A failed write does not name its file.
+                error.filename = str(target)
+            elif isinstance(error.filename, str):  # The draft is about to vanish.
+                error.filename = error.filename.replace(str(draft), str(target))
+            raise
 
 
 @contextlib.contextmanager
@@ -74,7 +75,7 @@ def locked(path: Path, refusal: str = "") -> Iterator[bool]:
 
 def require_vacant(folder: Path) -> None:
     """Refuses an output folder that would replace something."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if not drafts.is_vacant(folder):
         raise UserError(f"{folder} already exists. Choose another output folder, or delete this one first.")
 
 

@@ -71,8 +71,9 @@ def test_a_video_that_is_cut_off_is_refused(write_video, tmp_path, name):
 @pytest.fixture
 def prepare(write_video, tmp_path):
     (tmp_path / "videos").mkdir()
-    for name in "abcd":
-        write_video(tmp_path / "videos" / f"{name}.mp4", counting(60))
+    for number, name in enumerate("abcd"):
+        path = write_video(tmp_path / "videos" / f"{name}.mp4", counting(60))
+        path.write_bytes(path.read_bytes() + b"\0\0\0\x08free" * number)  # Padding: they are not copies.
 
     def run(source, *flags, text=None):
         if text:

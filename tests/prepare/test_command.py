@@ -82,7 +82,7 @@ def test_photos_become_a_data_set_and_bad_ones_are_listed(photos, command, tmp_p
     printed = capsys.readouterr()
     assert "4/4 images" in printed.out and "train 2 images 4 captions" in " ".join(printed.out.split())
     assert printed.out.endswith(f":small --config.data.path={tmp_path / 'out'}\n")
-    assert "Images left out: 3" in printed.err
+    assert "Left out: 3" in printed.err
     assert sorted(path.name for path in tmp_path.iterdir()) == ["captions.csv", "out", "мои фото"]
     assert cli.main(command()) == 2
     assert "already exists" in capsys.readouterr().err
@@ -93,11 +93,10 @@ def test_the_splits_of_the_source_are_kept(photos, command, tmp_path, capsys):
     (tmp_path / "captions.csv").write_text("image,caption,split\n0.png,a,Testing\n1.png,b,train\n2.png,c,train\n")
     assert cli.main(command()) == 0
     splits = Dataset(tmp_path / "out").splits
-    assert {name: [image.name for image in split.listings()] for name, split in splits.items()} == {
-        "train": ["1.png", "2.png"],
-        "test": ["0.png"],
-    }
-    assert capsys.readouterr().out.endswith("--config.eval_split=test\n")
+    names = {name: [image.name for image in split.listings()] for name, split in splits.items()}
+    assert names["test"] == ["0.png"] and len(names["val"]) == 1
+    assert sorted(names["train"] + names["val"]) == ["1.png", "2.png"]
+    assert "eval_split" not in capsys.readouterr().out
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")

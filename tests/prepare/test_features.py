@@ -129,7 +129,7 @@ def test_good_files_become_a_data_set_and_the_others_are_listed(command, tmp_pat
             "file not found",
             "2.npz: damaged",
         ]
-    assert "Images left out: 3" in capsys.readouterr().err
+    assert "Left out: 3" in capsys.readouterr().err
 
 
 def test_an_interrupted_run_resumes(command, tmp_path, capsys, monkeypatch):

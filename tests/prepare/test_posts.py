@@ -10,7 +10,7 @@ from vlp_jax.data.posts.opening import open_posts
 from vlp_jax.data.posts.post import Span
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError
-from vlp_jax.prepare import build
+from vlp_jax.prepare import plan
 from vlp_jax.prepare.detector import Detector
 from vlp_jax.prepare.images import read_image
 
@@ -84,7 +84,7 @@ def test_twitter_json_keeps_every_label_and_may_share_a_photo(prepare, photos, t
 
 
 def test_a_photo_found_damaged_during_detection_costs_no_post(prepare, photos, tmp_path, monkeypatch):
-    monkeypatch.setattr(build, "_TINY_SET", 0)
+    monkeypatch.setattr(plan, "_TINY_SET", 0)
     (photos("a.png", "b.png", "c.png") / "b.png").write_text("")
     names = ["a.png", None, "b.png", "c.png"]
     write_lines(tmp_path / "posts.jsonl", [{"tweet": "Hi", "image": name, "split": "test"} for name in names])

@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
+from vlp_jax import outputs
 from vlp_jax.console import log
 from vlp_jax.errors import UserError
 
@@ -57,9 +58,10 @@ def run(args: argparse.Namespace) -> None:
     out = (args.out or Path(f"my_{script.recipe}.py")).expanduser()
     if out.suffix != ".py":
         raise UserError(f"--out is {out}, and a config is a Python file. Give a name that ends in .py.")
-    if out.exists():
-        raise UserError(f"{out} already exists. Choose another --out, or delete this one first.")
-    written = writing.write_config(draft, system.title, RECIPES[script.recipe].settings_type, out)
+    # A config is the record of an experiment, so the migration of another command does not replace it.
+    command = repr(("migrate", args.system, file and str(file.resolve()), list(args.theirs), args.gpus, mounts))
+    with outputs.writing(out, command, "--out"):
+        written = writing.write_config(draft, system.title, RECIPES[script.recipe].settings_type, out)
 
     log.info(f"{system.title}'s {script.file} becomes a config for {script.recipe}.")
     for line in writing.report(draft):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from vlp_jax import outputs
 from vlp_jax.console import log
 from vlp_jax.errors import UserError
 from vlp_jax.search import plot
@@ -21,6 +22,7 @@ def rows(model: VideoModel, args: argparse.Namespace, texts: Sequence[str]) -> I
         videos |= {str(folder / name) if folder else name: bool(folder) for name in names}
     if args.plot:
         plot.check(args.plot, len(videos), len(texts))
+        outputs.require_replaceable(args.plot.expanduser(), "predict", "--plot")
     timelines: dict[str, Timeline] = {}
     for video, found in videos.items():
         try:
@@ -36,5 +38,6 @@ def rows(model: VideoModel, args: argparse.Namespace, texts: Sequence[str]) -> I
     if not timelines:
         raise UserError(f"None of the {len(videos)} videos can be read. Give files such as MP4s.")
     if args.plot:
-        plot.write_plot(args.plot.expanduser(), timelines, texts)
+        with outputs.writing(args.plot.expanduser(), "predict", "--plot"):
+            plot.write_plot(args.plot.expanduser(), timelines, texts)
         log.info(f"Wrote {args.plot}")

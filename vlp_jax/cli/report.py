@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from vlp_jax import files
+    from vlp_jax import files, outputs
     from vlp_jax.report.comparison import as_csv, grouped
     from vlp_jax.report.page import write_report
     from vlp_jax.report.runs import read_runs
@@ -26,10 +26,14 @@ def run(args: argparse.Namespace) -> None:
     for flag, path, suffixes in (("--out", out, (".html", ".htm")), ("--csv", table, (".csv",))):
         if path and (path.suffix.lower() not in suffixes or path.is_dir()):
             raise UserError(f"{flag} is {path}. Give a file name that ends in {suffixes[0]}.")
+        if path:
+            outputs.require_replaceable(path, "report", flag)
     if images and not images.is_dir():
         raise UserError(f"--images is {images}, which is not a folder. Give the one that holds the pictures.")
     groups = grouped(read_runs(args.workdirs))
-    write_report(out, groups, images)
+    with outputs.writing(out, "report", "--out"):
+        write_report(out, groups, images)
     if table:
-        files.write_text(table, as_csv(groups))
+        with outputs.writing(table, "report", "--csv"):
+            files.write_text(table, as_csv(groups))
     log.info(f"Wrote {out}" + f" and {table}" * bool(table))

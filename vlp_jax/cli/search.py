@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from vlp_jax import outputs
 from vlp_jax.console import log, print_results, printable
 from vlp_jax.errors import UserError
 
@@ -34,6 +35,8 @@ def run(args: argparse.Namespace) -> None:
         raise UserError('Give one query: a sentence, as in `vlp-jax search INDEX "a dog"`, or --image PHOTO.')
     if args.html and args.html.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--html is {args.html}. Give a file name that ends in .html.")
+    if args.html:
+        outputs.require_replaceable(args.html.expanduser(), "search", "--html")
     print_results(lambda: _lines(args, _search(args)))
 
 
@@ -63,6 +66,7 @@ def _search(args: argparse.Namespace) -> list[Any]:
     if args.html:
         file = Path(Span.of(args.image).video).expanduser() if args.image else None
         picture = file if file and file.is_file() and file.suffix != ".npz" else index.picture(args.image)
-        write_page(args.html.expanduser(), query, picture, hits, index.holds_clips)
+        with outputs.writing(args.html.expanduser(), "search", "--html"):
+            write_page(args.html.expanduser(), query, picture, hits, index.holds_clips)
         log.info(f"Wrote {args.html}")
     return hits

@@ -1,6 +1,7 @@
 """Arrays that are worked out once from files that we may not write beside, and mapped from the cache folder."""
 
 import hashlib
+import types
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -29,10 +30,21 @@ class Index:
             with files.staged(self._folder) as draft:
                 draft.mkdir()
                 for name, array in build().items():
-                    np.save(draft / f"{name}.npy", array)
+                    self._save(draft / f"{name}.npy", array)
         except OSError:
             if not self._folder.exists():  # Where locks do not reach across machines, another may have been quicker.
                 raise
+
+    def _save(self, path: Path, array: np.ndarray) -> None:
+        try:
+            with path.open("wb") as file:
+                # Given a real file, NumPy writes through C's buffers, and loses the cause of a failure.
+                np.save(types.SimpleNamespace(write=file.write), array)
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to the cache folder {self._folder.parent}: {error.strerror}. "
+                "Free some space there, or set VLP_JAX_CACHE to another folder."
+            ) from error
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_arrays": {}}

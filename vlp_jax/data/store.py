@@ -12,11 +12,12 @@ from typing import Any
 
 import msgpack
 import numpy as np
-from array_record.python.array_record_module import ArrayRecordReader, ArrayRecordWriter
+from array_record.python.array_record_module import ArrayRecordReader
 
-from vlp_jax import files
+from vlp_jax import drafts, files
 from vlp_jax.data import frames
 from vlp_jax.data.frames import Frames
+from vlp_jax.data.record_files import write_records
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.errors import UserError, closest
 
@@ -54,15 +55,13 @@ class Listing:
 
 
 class DatasetWriter:
-    """Builds a data set in `<out>.partial`, a shard at a time, and renames that to `out` when it is finished.
+    """Builds a data set in `partial_folder(out)`, a shard at a time, and moves it to `out` when it is finished.
 
     `job` identifies the inputs and settings. Shards left by an interrupted run of the same job are kept.
     """
 
     def __init__(self, out: Path, features: FeatureInfo, job: str) -> None:
         files.require_vacant(out)
-        if out.resolve().is_mount():
-            raise UserError(f"{out} is a mount point, which cannot be replaced. Give a new folder inside it.")
         self._out, self._features, self._job = out.resolve(), features, job
         self.folder = partial_folder(out)
         self._job_file = self.folder / _JOB
@@ -80,10 +79,25 @@ class DatasetWriter:
     def has_shard(self, split: str, number: int) -> bool:
         return _shard_folder(self.folder, split, number).exists()
 
+    def shard_inputs(self, split: str, number: int) -> tuple[Mapping[str, str] | None, float]:
+        """Returns what `write_shard` was told of a shard's inputs, and when that was."""
+        path = _shard_folder(self.folder, split, number) / _SUMMARY
+        return files.read_json_object(path).get("inputs"), path.stat().st_mtime
+
+    def discard_shard(self, split: str, number: int) -> None:
+        folder = _shard_folder(self.folder, split, number)
+        with drafts.new_draft(folder.with_name("discarded")) as draft:  # Half a shard must never be left in place.
+            folder.rename(draft)
+
     def write_shard(
-        self, split: str, number: int, images: Sequence[CaptionedImage], skipped: Mapping[str, str] | None = None
+        self,
+        split: str,
+        number: int,
+        images: Sequence[CaptionedImage],
+        skipped: Mapping[str, str] | None = None,
+        inputs: Mapping[str, str] | None = None,
     ) -> None:
-        """`skipped` maps the names of images that could not be used to the reason."""
+        """Writes one shard. `skipped` says why other images could not be used, and `inputs` identifies the files."""
         contents = {
             _IMAGES: [_encode_regions(image.regions) for image in images],
             _CAPTIONS: [_encode_listing(image) for image in images],
@@ -92,17 +106,17 @@ class DatasetWriter:
         with files.staged(_shard_folder(self.folder, split, number)) as draft:
             draft.mkdir()
             for name, records in contents.items():
-                writer = ArrayRecordWriter(bytes(draft / name), "group_size:1,uncompressed")
+                write_records(draft / name, records, group_size=1)
                 for record in records:
-                    writer.write(record)
                     digest.update(record)
-                writer.close()
             summary = {
                 "images": len(images),
                 "captions": sum(len(image.captions) for image in images),
                 "sha256": digest.hexdigest(),
                 "skipped": dict(skipped or {}),
             }
+            if inputs:
+                summary["inputs"] = dict(inputs)
             if any(image.posts for image in images):
                 summary[_BARE] = sum(len(image.posts) for image in images if image.regions is None)
             files.write_json(draft / _SUMMARY, summary)
@@ -134,11 +148,11 @@ class DatasetWriter:
             "job": self._job,
         }
         files.write_json(self.folder / MANIFEST, files.format_stamp("dataset", version) | manifest)
-        for abandoned in self.folder.glob("*/.*.tmp"):
-            shutil.rmtree(abandoned)
-        for abandoned in self.folder.glob(".*.tmp"):
-            abandoned.unlink()
-        self.folder.replace(self._out)
+        for abandoned in [*self.folder.glob(".*"), *self.folder.glob("*/.*")]:  # No writer is left by now.
+            if abandoned.is_dir():
+                shutil.rmtree(abandoned)
+            abandoned.unlink(missing_ok=True)
+        drafts.publish(self.folder, self._out)
         (self._out / self._job_file.name).unlink()
 
     def _summaries(self, split: str, count: int) -> list[dict[str, Any]]:
@@ -234,7 +248,16 @@ def is_prepared(folder: Path) -> bool:
 
 
 def partial_folder(out: Path) -> Path:
-    return out.resolve().with_name(out.resolve().name + ".partial")
+    """Returns where the unfinished data set lies: `<out>.partial`, or inside `out` if that folder exists."""
+    return drafts.work_folder(out, ".partial")
+
+
+def reopen(out: Path, job: str) -> None:
+    """Makes the finished data set of `job` unfinished again, so that a writer can check its shards."""
+    if _job_in(out / MANIFEST) != job:
+        raise UserError(f"{out} holds unfinished work on other files or for another model. Delete it.")
+    files.write_json(out / _JOB, {"job": job})
+    out.rename(f"{out.resolve()}.partial")
 
 
 def require_free_or_own(out: Path, job: str) -> None:

@@ -11,13 +11,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from vlp_jax import console, files
+from vlp_jax import console, drafts, files
 from vlp_jax.console import log
 from vlp_jax.data.annotations.entries import Entry
 from vlp_jax.data.frames import Frames
 from vlp_jax.data.regions import FeatureInfo, Regions
-from vlp_jax.data.store import CaptionedImage, Dataset, DatasetWriter, require_free_or_own
-from vlp_jax.errors import some
+from vlp_jax.data.store import MANIFEST, CaptionedImage, Dataset, DatasetWriter, reopen, require_free_or_own
+from vlp_jax.errors import UserError, some
+from vlp_jax.prepare.contents import File, changed_since, file_digest, file_stamp, summary
 from vlp_jax.prepare.settings import WHOLE, Part, SplitSettings
 
 SKIPPED = "skipped.csv"
@@ -42,6 +43,7 @@ class Source:
     activity: str  # the progress bar's label
     noun: str = "image"
     shard_limit: int = _MAX_SHARD_IMAGES
+    file: Callable[[str], File] | None = None  # what an image is read from, so that a change is noticed
 
 
 def refuse_early(out: Path, part: Part) -> None:
@@ -53,7 +55,9 @@ def refuse_early(out: Path, part: Part) -> None:
 def write_dataset(
     splits: Mapping[str, Sequence[Entry]], skipped: Mapping[str, str], source: Source, out: Path
 ) -> Dataset:
-    """`skipped` names the images that are already known to be left out, with the reason."""
+    """Writes a data set that is a step of some larger work. If that was begun before, only what changed is redone."""
+    if (out / MANIFEST).exists():
+        reopen(out, _job(source, _cut(splits, source.shard_limit)))
     write_part(splits, skipped, source, out, WHOLE)
     return Dataset(out)
 
@@ -68,26 +72,70 @@ def write_part(
         require_free_or_own(out, job)
         log.info(f"There are only {len(shards)} shards, so this part has nothing to write.")
         return None
+    stem = drafts.work_stem(out)  # Before the check: `out` may appear at any moment.
     files.require_vacant(out)
     refusal = f"Another run is writing {out}. Wait for it to end, or choose another --out."
-    with files.locked(_lock(out, f"{part.number}-of-{part.count}"), refusal):
-        with files.locked(_lock(out, "turn")):
+    inputs = _Inputs(source)
+    with files.locked(_lock(stem, f"{part.number}-of-{part.count}"), refusal):
+        with files.locked(_lock(stem, "turn")):
             writer = DatasetWriter(out, source.features, job)
-        _write_shards(dict(list(shards.items())[part.number :: part.count]), source, writer)
-        with files.locked(_lock(out, "turn")):
+        _write_shards(dict(list(shards.items())[part.number :: part.count]), source, inputs, writer)
+        with files.locked(_lock(stem, "turn")):
             if writer.folder.exists():
                 if waiting := [place for place, key in enumerate(shards) if not writer.has_shard(*key)]:
-                    others = some([f"{n}/{part.count}" for n in sorted({place % part.count for place in waiting})])
-                    log.info(f"This part is done. {out} appears once these are too: {others}.")
+                    log.info(f"This part is done. {out} appears once these are too: {_parts(waiting, part)}.")
                     return None
+                _require_unchanged(shards, inputs, writer, part)
                 _finish(writer, shards, skipped, source, out)
     # Safe once the data set exists: whoever takes a lock after that is refused the folder.
-    for lock in out.resolve().parent.glob(f".{glob.escape(out.resolve().name)}@*.lock"):
+    for lock in stem.parent.glob(f".{glob.escape(stem.name)}@*.lock"):
         lock.unlink(missing_ok=True)
     return Dataset(out)
 
 
-def _write_shards(shards: Shards, source: Source, writer: DatasetWriter) -> None:
+class _Inputs:
+    """Tells whether the files behind a shard are still those that it was made from.
+
+    Their stamps usually settle that. If those differ, as after a copy or on another machine, their contents do.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self._file = source.file
+        self._digests: dict[tuple[Path, object], str | None] = {}  # One video may be behind many shards.
+
+    def record(self, entries: Sequence[Entry]) -> dict[str, str]:
+        return {"stamps": self._stamps(entries), "contents": self._contents(entries)}
+
+    def changed(self, entries: Sequence[Entry], record: Mapping[str, str] | None, written: float) -> bool:
+        if record is None:  # Such a shard has only its date to go by.
+            return any(changed_since(file, written) for file in self._files(entries))
+        return record["stamps"] != self._stamps(entries) and record["contents"] != self._contents(entries)
+
+    def _files(self, entries: Sequence[Entry]) -> Iterator[File]:
+        return (self._file(entry.name) for entry in entries if entry.has_image) if self._file else iter(())
+
+    def _stamps(self, entries: Sequence[Entry]) -> str:
+        return summary(map(file_stamp, self._files(entries)))
+
+    def _contents(self, entries: Sequence[Entry]) -> str:
+        return summary(map(self._digest, self._files(entries)))
+
+    def _digest(self, file: File) -> str | None:
+        if isinstance(file, bytes):
+            return file_digest(file)
+        key = file, file_stamp(file)
+        if key not in self._digests:
+            self._digests[key] = file_digest(file)
+        return self._digests[key]
+
+
+def _write_shards(shards: Shards, source: Source, inputs: _Inputs, writer: DatasetWriter) -> None:
+    written = [key for key in shards if writer.has_shard(*key)]
+    stale = [key for key in written if inputs.changed(shards[key], *writer.shard_inputs(*key))]
+    if stale:
+        log.info(f"Input files have changed, so {len(stale)} of the {len(written)} finished shards are made again.")
+    for key in stale:
+        writer.discard_shard(*key)
     todo = {key: entries for key, entries in shards.items() if not writer.has_shard(*key)}
     total = _image_count(shards)
     if done := total - _image_count(todo):
@@ -95,7 +143,29 @@ def _write_shards(shards: Shards, source: Source, writer: DatasetWriter) -> None
     with console.progress(source.activity, total, done) as update:
         tick = _ticker(update, total, done, source.noun)
         for key, entries in todo.items():
-            writer.write_shard(*key, *_fill_shard(entries, source, tick))
+            record = inputs.record(entries)  # First, so that a change during the work shows afterwards.
+            writer.write_shard(*key, *_fill_shard(entries, source, tick), record)
+
+
+def _require_unchanged(shards: Shards, inputs: _Inputs, writer: DatasetWriter, part: Part) -> None:
+    """Refuses to finish a data set of which some shards, perhaps another machine's, were made from older files."""
+    stale = {
+        place: entries
+        for place, (key, entries) in enumerate(shards.items())
+        if inputs.changed(entries, *writer.shard_inputs(*key))
+    }
+    if stale:
+        first = next(iter(stale.values()))
+        again = "the same command" if part == WHOLE else f"--part {_parts(stale, part)}"
+        raise UserError(
+            f"Input files have changed since they were read, in {len(stale)} of the {len(shards)} shards; the first "
+            f"holds {some([entry.name for entry in first], 2)}. Run {again} again, which redoes only those shards."
+        )
+
+
+def _parts(places: Iterable[int], part: Part) -> str:
+    """Names the parts that write the shards at these places."""
+    return some([f"{number}/{part.count}" for number in sorted({place % part.count for place in places})])
 
 
 def _finish(writer: DatasetWriter, shards: Shards, skipped: Mapping[str, str], source: Source, out: Path) -> None:
@@ -109,6 +179,8 @@ def _finish(writer: DatasetWriter, shards: Shards, skipped: Mapping[str, str], s
 def write_skipped(folder: Path, skipped: Mapping[str, str], noun: str) -> None:
     if skipped:
         files.write_text(folder / SKIPPED, files.csv_text([(noun, "reason"), *sorted(skipped.items())]))
+    else:
+        (folder / SKIPPED).unlink(missing_ok=True)  # The files that an earlier attempt listed have been repaired.
 
 
 def report_skipped(out: Path, skipped: Mapping[str, str]) -> None:
@@ -134,9 +206,9 @@ def load_ahead(load: Callable[[str], T], names: Sequence[str]) -> Iterator[T]:
         yield from (future.result() for future in queue)
 
 
-def _lock(out: Path, purpose: str) -> Path:
-    out.resolve().parent.mkdir(parents=True, exist_ok=True)
-    return out.resolve().with_name(f".{out.resolve().name}@{purpose}.lock")
+def _lock(stem: Path, purpose: str) -> Path:
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    return stem.with_name(f".{stem.name}@{purpose}.lock")
 
 
 def _cut(splits: Mapping[str, Sequence[Entry]], limit: int) -> Shards:

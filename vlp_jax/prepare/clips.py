@@ -93,6 +93,7 @@ def plan_clips(
         activity="Decoding",
         noun="clip",
         shard_limit=max(1, _SHARD_BYTES // settings.clip_bytes),
+        file=lambda name: folder.file(Span.of(name).video),
     )
     splits = _divided(present, file_copies(_videos(present), folder.file), settings, splitting, has_splits(entries))
     return Plan("clips", splits, skipped, writer_from(lambda: source))

@@ -47,6 +47,11 @@ def file_stamp(file: File) -> object:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def changed_since(file: File, moment: float) -> bool:
+    """Tells whether a file, or the link to it, was touched after `moment`."""
+    return isinstance(file, Path) and file.exists() and max(file.stat().st_ctime, file.lstat().st_ctime) > moment
+
+
 def summary(values: Iterable[object]) -> str:
     """Returns one digest of many stamps or digests."""
     return hashlib.sha256(json.dumps(list(values)).encode()).hexdigest()

@@ -15,6 +15,7 @@ from PIL import Image
 
 from vlp_jax.data.regions import FeatureInfo, Regions, confident_count
 from vlp_jax.errors import UserError
+from vlp_jax.gpus import require_given_gpus
 from vlp_jax.models.detr import Detr
 from vlp_jax.nn.roi_align import roi_align_mean
 from vlp_jax.prepare.images import fit
@@ -37,6 +38,7 @@ class Detector:
     """`name` is a DETR's folder or hub name. `features` describes the regions that it makes."""
 
     def __init__(self, name: str, settings: RegionSettings) -> None:
+        require_given_gpus()
         config, weights = load_detr(name)
         digest = hashlib.sha256()
         for path in sorted(weights):

@@ -1,13 +1,21 @@
 """Image files of any kind as upright RGB pictures."""
 
+import contextlib
+import functools
 import io
 import struct
+import threading
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
+
+from vlp_jax.prepare import jpeg
 
 MAX_PIXELS = 80_000_000  # Below the size at which Pillow warns of a decompression bomb.
+MAX_JPEG_PIXELS = 250_000_000  # Phones reach 200 million.
+_ONE_HUGE_JPEG = threading.Lock()  # A progressive one takes some bytes for every pixel, at any scale.
 _TOO_LARGE = f"more than {MAX_PIXELS:,} pixels"
 _TURNS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -26,18 +34,55 @@ class UnreadableImageError(Exception):
 
 def read_image(file: Path | bytes, size: int) -> Image.Image:
     """The picture as `fit` gives it. A large JPEG is decoded at a reduced scale, which is several times faster."""
+    _register_heif()
     try:
-        with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            image.draft(None, _scaled(image.size, 2 * size))
-            return fit(image, size)
+        with io.BytesIO(file) if isinstance(file, bytes) else file.open("rb") as stream:
+            is_jpeg = stream.read(len(jpeg.START)) == jpeg.START
+            stream.seek(0)
+            return _read_jpeg(stream, size) if is_jpeg else _read_other(stream, size)
+    except (UnreadableImageError, MemoryError):
+        raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise UnreadableImageError(_TOO_LARGE) from error
     except UnidentifiedImageError as error:
         raise UnreadableImageError("not an image, or in a format that Pillow cannot read") from error
     except Exception as error:  # Pillow's decoders raise errors of many classes for a damaged file.
         raise UnreadableImageError(getattr(error, "strerror", None) or f"damaged ({error})") from error
+
+
+@functools.cache
+def _register_heif() -> None:
+    import pi_heif
+
+    pi_heif.register_heif_opener()
+
+
+def _read_other(stream: BinaryIO, size: int) -> Image.Image:
+    with Image.open(stream) as image:
+        if image.width * image.height > MAX_PIXELS:
+            raise UnreadableImageError(_TOO_LARGE)
+        return fit(image, size)
+
+
+def _read_jpeg(stream: BinaryIO, size: int) -> Image.Image:
+    """`Image.open` would judge it by its full size, at which it is never decoded."""
+    with JpegImagePlugin.JpegImageFile(stream) as image:
+        pixels = image.width * image.height
+        if pixels > MAX_JPEG_PIXELS:
+            raise UnreadableImageError(f"more than {MAX_JPEG_PIXELS:,} pixels")
+        with _ONE_HUGE_JPEG if pixels > MAX_PIXELS else contextlib.nullcontext():
+            try:
+                return _reduced(image, size)
+            except OSError:
+                stream.seek(0)
+                if (whole := jpeg.with_end_marker(stream.read())) is None:
+                    raise
+            return _reduced(JpegImagePlugin.JpegImageFile(io.BytesIO(whole)), size)
+
+
+def _reduced(image: Image.Image, size: int) -> Image.Image:
+    image.draft(None, _scaled(image.size, 2 * size))
+    return fit(image, size)
 
 
 def fit(image: Image.Image, size: int) -> Image.Image:

@@ -16,6 +16,7 @@ from vlp_jax.prepare.build import Source, load_ahead, refuse_early, write_datase
 from vlp_jax.prepare.contents import archive_copies, file_copies
 from vlp_jax.prepare.feature_files import BadFeaturesError, load_features
 from vlp_jax.prepare.feature_names import match_files
+from vlp_jax.prepare.listing import FEATURE_FILE, pick_files, storable
 from vlp_jax.prepare.photos import ALL
 from vlp_jax.prepare.plan import NOT_FOUND, Plan, divide_images, kind_of, sift, writer_from
 from vlp_jax.prepare.settings import WHOLE, Part, RegionSettings, SplitSettings
@@ -77,6 +78,7 @@ def plan_features(
         origin=str(folder.resolve()),
         pictures=str(annotations.images) if any(map(annotations.images.has, names[:100])) else None,
         activity="Reading",
+        file=lambda name: folder / matches[name][0],
     )
     copies = [archive_copies((entry.name for entry in present), lambda name: folder / matches[name][0])]
     if source.pictures:  # A detector on a GPU need not give two copies of a picture the same bits.
@@ -87,7 +89,8 @@ def plan_features(
 
 def prepare_feature_files(folder: Path, out: Path, features: FeatureInfo) -> Dataset:
     """Every npz file below `folder`, taken to be of the given kind, with no captions, in the split `ALL`."""
-    settings, names = RegionSettings.of(features.settings), [n for n in _files_in(folder) if n.lower().endswith(".npz")]
+    settings = RegionSettings.of(features.settings)
+    names, skipped = storable(pick_files(folder, files_below(folder), FEATURE_FILE, "npz files"))
 
     def load(name: str) -> Regions | str:
         try:
@@ -103,8 +106,15 @@ def prepare_feature_files(folder: Path, out: Path, features: FeatureInfo) -> Dat
         first = f"; the first is {names[0]} ({load(names[0])})" if names else ""
         raise UserError(f"{folder} has no usable npz file{first}. docs/data.md says what such files hold.")
     without_classes = dataclasses.replace(features, classes=0)
-    source = Source(without_classes, lambda n: enumerate(load_ahead(load, n)), str(folder.resolve()), None, "Reading")
-    return write_dataset({ALL: [Entry(name, ALL, {}) for name in names]}, {}, source, out)
+    source = Source(
+        without_classes,
+        lambda names: enumerate(load_ahead(load, names)),
+        origin=str(folder.resolve()),
+        pictures=None,
+        activity="Reading",
+        file=lambda name: folder / name,
+    )
+    return write_dataset({ALL: [Entry(name, ALL, {}) for name in names]}, skipped, source, out)
 
 
 def _files_in(folder: Path) -> list[str]:

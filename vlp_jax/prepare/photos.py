@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from PIL import Image
 
-from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.data.annotations.entries import Annotations, Entry, ImageFiles
 from vlp_jax.data.annotations.folder import IMAGE_FILE, ImageFolder, files_below
@@ -17,6 +16,7 @@ from vlp_jax.errors import UserError
 from vlp_jax.prepare.build import Source, load_ahead, refuse_early, write_dataset
 from vlp_jax.prepare.contents import file_copies
 from vlp_jax.prepare.images import UnreadableImageError, read_image
+from vlp_jax.prepare.listing import pick_files, storable
 from vlp_jax.prepare.plan import Plan, divide_images, kind_of, sift, writer_from
 from vlp_jax.prepare.settings import WHOLE, Part, RegionSettings, SplitSettings
 
@@ -69,15 +69,10 @@ def prepare_photos(folder: Path, out: Path, features: FeatureInfo, max_regions: 
     """Every picture below `folder`, with features of the given kind and no captions, in the split `ALL`."""
     from vlp_jax.prepare.detector import Detector
 
-    files.require_vacant(out)
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. Give the folder that holds the pictures.")
-    images, names, skipped = ImageFolder(folder), [], {}
-    for name in filter(IMAGE_FILE.search, files_below(folder)):
-        if (spelling := name.encode(errors="backslashreplace").decode()) == name:
-            names.append(name)
-        else:
-            skipped[spelling] = "its name is not UTF-8"
+    images = ImageFolder(folder)
+    names, skipped = storable(pick_files(folder, files_below(folder), IMAGE_FILE, "pictures"))
     if not names:
         raise UserError(f"{folder} holds no pictures, such as .jpg or .png files, at any depth. Give another folder.")
     if all(isinstance(_load(images, _GLANCE, name), str) for name in names):
@@ -106,7 +101,7 @@ def photo_source(images: ImageFiles, detector: "Detector", max_regions: int | No
         yield from unreadable.items()
 
     origin = f"{images}, {max_regions} regions" if max_regions else str(images)
-    return Source(detector.features, regions, origin, pictures=str(images), activity="Detecting")
+    return Source(detector.features, regions, origin, pictures=str(images), activity="Detecting", file=images.file)
 
 
 def _load(images: ImageFiles, size: int, name: str) -> Image.Image | str:

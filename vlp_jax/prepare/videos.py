@@ -15,6 +15,7 @@ from vlp_jax.errors import UserError
 
 MAX_PIXELS = 8192 * 4320
 _CUT_OFF = 0.9  # A file that holds less than this share of the length that it states is not whole.
+_UNTAGGED = 2  # FFmpeg's AVCOL_SPC_UNSPECIFIED
 _SEEK_FROM = 2.0  # seconds; up to here, decoding from the start is as quick
 
 
@@ -104,8 +105,10 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
     if not path.is_file():
         raise UnreadableVideoError("file not found")
     try:
+        # Before release 19, PyAV refuses tags that are not UTF-8 unless it is given this, which later ones lack.
+        tags = {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
         # A playlist may name other sources, and of those only files may be opened.
-        with av.open(str(path.resolve()), options={"protocol_whitelist": "file"}) as container:
+        with av.open(str(path.resolve()), options={"protocol_whitelist": "file"}, **tags) as container:
             stream = container.streams.best("video")
             if stream is None or stream.codec_context is None:
                 raise UnreadableVideoError("it has no picture that FFmpeg can decode")
@@ -129,6 +132,12 @@ def _lasts(frame: Any) -> float:
     return float(frame.duration * frame.time_base) if frame.duration and frame.time_base else 0.0
 
 
+def _assumed_colours(frame: Any) -> str | None:
+    """Returns BT.709 for an HD frame that names no colour matrix, as players assume. FFmpeg would take BT.601."""
+    shorter, longer = sorted((frame.width, frame.height))
+    return "ITU709" if frame.colorspace == _UNTAGGED and (longer >= 1280 or shorter > 576) else None
+
+
 def _pixels(frame: Any, at: float, size: tuple[int, int]) -> np.ndarray:
     if frame.is_corrupt:
         raise UnreadableVideoError(f"damaged at {at:.1f} s")
@@ -138,6 +147,8 @@ def _pixels(frame: Any, at: float, size: tuple[int, int]) -> np.ndarray:
     height, width = size[::-1] if turned else size
     flags = require_av().video.reformatter.Interpolation
     exact = flags.BICUBIC | flags.ACCURATE_RND | flags.FULL_CHR_H_INT  # The quick way is two grey levels too dark.
-    pixels_HWC = frame.to_ndarray(width=width, height=height, format="rgb24", interpolation=exact)
+    pixels_HWC = frame.to_ndarray(
+        width=width, height=height, format="rgb24", interpolation=exact, src_colorspace=_assumed_colours(frame)
+    )
     pixels_HWC, down, across = (pixels_HWC.swapaxes(0, 1), b, c) if turned else (pixels_HWC, d, a)
     return pixels_HWC[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]

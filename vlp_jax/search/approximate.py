@@ -23,7 +23,8 @@ def write_graph(side: Side) -> None:
     graph = faiss.IndexHNSWFlat(side.width, _LINKS, faiss.METRIC_INNER_PRODUCT)
     graph.hnsw.efConstruction = _EF_CONSTRUCTION
     graph.add(side.vectors)
-    faiss.write_index(graph, str(side.file("faiss")))
+    with side.file("faiss").open("wb") as file:  # Given a path, FAISS would not raise an OSError for a full disk.
+        faiss.write_index(graph, faiss.PyCallbackIOWriter(file.write))
 
 
 class Graph:

@@ -9,6 +9,7 @@ from vlp_jax.data.annotations.folder import IMAGE_FILE, files_below
 from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.oscar_files.catalogue import find_layout
 from vlp_jax.errors import UserError
+from vlp_jax.prepare.listing import FEATURE_FILE, pick_files
 from vlp_jax.search.collection import open_unless_photos
 from vlp_jax.search.loaded import Picture, UnreadablePictureError
 from vlp_jax.search.models import Applied
@@ -43,10 +44,10 @@ def _images(model: Applied, source: Corpus | Path, splits: Sequence[str]) -> Ite
     if source.is_file():
         return iter([(str(source), source)])
     names = sorted(files_below(source))
-    features = [name for name in names if name.lower().endswith(".npz")]
-    photos = list(filter(IMAGE_FILE.search, names))
-    if features and not (photos and model.reads_photos):
+    reads_photos = model.reads_photos and any(map(IMAGE_FILE.search, names))
+    if not reads_photos and (features := pick_files(source, names, FEATURE_FILE, "npz files")):
         return ((str(source / name), source / name) for name in features)
+    photos = pick_files(source, names, IMAGE_FILE, "pictures")
     if not photos:
         raise UserError(f"{source} holds no pictures, npz files or data set. Give a folder that does.")
     model.require_detector()

@@ -1,16 +1,17 @@
 """What an index is made from: photos, a data set, and further sentences."""
 
+import os
+import shutil
 from pathlib import Path
 
-from vlp_jax.console import log
+from vlp_jax import drafts
 from vlp_jax.data import demo
-from vlp_jax.data.annotations.folder import IMAGE_FILE, files_below
 from vlp_jax.data.corpus import Corpus, PreparedCorpus, names_original_data, open_corpus
 from vlp_jax.data.regions import FeatureInfo
-from vlp_jax.data.store import MANIFEST, Dataset, is_prepared
+from vlp_jax.data.store import MANIFEST, is_prepared, partial_folder
 from vlp_jax.errors import UserError
 from vlp_jax.prepare.own_features import prepare_feature_files
-from vlp_jax.prepare.photos import ALL, prepare_photos
+from vlp_jax.prepare.photos import prepare_photos
 from vlp_jax.search.storage import ALL_REGIONS
 
 
@@ -37,21 +38,24 @@ def absolute_name(name: str) -> str:
 
 
 def stored_regions(folder: Path, index: Path, features: FeatureInfo, detect: bool) -> Corpus:
-    """Of a folder's photos, or else its npz files. They go beside the index, so that they outlast a failure."""
-    out = index.resolve().with_name(index.resolve().name + ".photos")
-    if (out / MANIFEST).is_file():
-        if not detect or not _is_current(Dataset(out), folder, features):
-            raise UserError(f"{out} holds unfinished work on other files or for another model. Delete it.")
-        log.info(f"Going on with the regions in {out}.")
-        return PreparedCorpus(Dataset(out))
+    """Returns the regions of a folder's photos, or else of its npz files.
+
+    They are kept apart from the index's draft, so that they outlast a failure.
+    """
+    begun = Path(f"{index.resolve()}.photos")
+    out = begun if partial_folder(begun).exists() else drafts.work_folder(index, ".photos")
     if detect:
         return PreparedCorpus(prepare_photos(folder, out, features, ALL_REGIONS))
     return PreparedCorpus(prepare_feature_files(folder, out, features))
 
 
-def _is_current(earlier: Dataset, photos: Path, features: FeatureInfo) -> bool:
-    written, names = (earlier.root / MANIFEST).stat().st_mtime, set(filter(IMAGE_FILE.search, files_below(photos)))
-    done = {listing.name for listing in earlier.split(ALL).listings()}
-    # The files that it lacks must have been there, and unreadable, when it was written.
-    unchanged = done <= names and all((photos / name).lstat().st_ctime < written for name in names)
-    return unchanged and (earlier.features, earlier.pictures) == (features, photos.resolve())
+def link_regions(regions: Path, place: Path) -> None:
+    """Puts the stored `regions` at `place` too, without using more space if the file system has hard links."""
+    for folder, _, names in os.walk(regions):
+        copy = place / Path(folder).relative_to(regions)
+        copy.mkdir()
+        for name in names:
+            try:
+                os.link(Path(folder, name), copy / name)
+            except OSError:
+                shutil.copyfile(Path(folder, name), copy / name)

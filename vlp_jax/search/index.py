@@ -17,6 +17,7 @@ from vlp_jax.data.corpus import open_corpus
 from vlp_jax.data.pairs import Pairs
 from vlp_jax.data.regions import Regions
 from vlp_jax.errors import UserError
+from vlp_jax.gpus import require_given_gpus
 from vlp_jax.metrics.ranking import nearest
 from vlp_jax.recipes.clip4mc.starting import KINDS as VIDEO_KINDS
 from vlp_jax.search import storage
@@ -50,6 +51,7 @@ class Index:
     def __init__(
         self, path: str | os.PathLike[str], *, data: str | None = None, images: str | os.PathLike[str] | None = None
     ) -> None:
+        require_given_gpus()
         self._folder = Path(path).expanduser()
         self._manifest = storage.read_manifest(self._folder)
         self._images, self._captions = storage.sides(self._folder, self._manifest)

@@ -9,9 +9,10 @@ from typing import Any
 import msgpack
 import numpy as np
 import pydantic
-from array_record.python.array_record_module import ArrayRecordReader, ArrayRecordWriter
+from array_record.python.array_record_module import ArrayRecordReader
 
 from vlp_jax import files
+from vlp_jax.data.record_files import write_records
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.errors import UserError
 
@@ -68,6 +69,14 @@ class Side:
     def new_vectors(self) -> np.memmap:
         return np.memmap(self.file("f32"), "<f4", "w+", shape=(self.count, self.width))
 
+    def write_vectors(self, batches: Iterable[tuple[Iterable[int], np.ndarray]]) -> None:
+        """Writes batches of row numbers and vectors, in any order. A memory map would die of SIGBUS on a full disk."""
+        with self.file("f32").open("wb") as file:
+            for numbers, vectors_ND in batches:
+                for number, vector_D in zip(numbers, np.asarray(vectors_ND, "<f4"), strict=True):
+                    file.seek(4 * self.width * int(number))
+                    file.write(vector_D.tobytes())
+
     @functools.cached_property
     def vectors(self) -> np.ndarray:
         path, size = self.file("f32"), 4 * self.count * self.width
@@ -76,10 +85,7 @@ class Side:
         return np.asarray(np.memmap(path, "<f4", "r", shape=(self.count, self.width)))
 
     def write_records(self, records: Iterable[Any]) -> None:
-        writer = ArrayRecordWriter(bytes(self.file("array_record")), "group_size:256,uncompressed")
-        for record in records:
-            writer.write(msgpack.packb(record))
-        writer.close()
+        write_records(self.file("array_record"), map(msgpack.packb, records), group_size=256)
 
     def records(self, numbers: Sequence[int]) -> list[Any]:
         try:

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,7 @@ from vlp_jax.data.clips.records import VIDEO_FILE
 from vlp_jax.data.frames import Span, frame_info
 from vlp_jax.errors import UserError
 from vlp_jax.prepare.build import load_ahead
+from vlp_jax.prepare.listing import pick_files, storable
 from vlp_jax.prepare.videos import UnreadableVideoError, Video
 from vlp_jax.recipes.clip4mc.recipe import checked_tokens
 from vlp_jax.search import storage
@@ -59,27 +60,20 @@ class VideoModel(VideoEmbedder):
             videos, names = videos_at(name)
             clips = self._cut(videos, names)
         texts |= {(sentence, None): None for sentence in sentences}
-        text_ND = self.embed_texts(text for text, _ in texts)
-        vectors = {clip: self.embed_clips([frames])[0] for clip, frames in clips}
-        if not vectors:
-            raise UserError(f"No video in {name} can be read. Give files such as MP4s.")
-        if not all(np.isfinite(rows).all() for rows in (text_ND, *vectors.values())):
-            raise UserError(f"{self._name} gives NaN for some clips or captions. Check its weights.")
-
-        made, place = frame_info(self.frames, self.frame_size), str(videos.resolve()) if videos else None
-        manifest = storage.Manifest(self.width, len(vectors), len(texts), None, [], made, place)
         with files.staged(folder) as draft:
-            save_model(self._model, draft / storage.MODEL)
-            contents: tuple[tuple[list, np.ndarray], ...] = (
-                (list(vectors), np.stack(list(vectors.values()))),
-                (list(texts), text_ND),
-            )
-            for side, (records, rows) in zip(storage.sides(draft, manifest), contents, strict=True):
-                side.write_records(records)
-                if side.count:
-                    np.asarray(rows, "<f4").tofile(side.file("f32"))
-                if side.count and approximate:
-                    write_graph(side)
+            save_model(self._model, draft / storage.MODEL)  # First, to learn early whether it can be written.
+            text_ND = self.embed_texts(text for text, _ in texts)
+            vectors = {clip: self.embed_clips([frames])[0] for clip, frames in clips}
+            if not vectors:
+                raise UserError(f"No video in {name} can be read. Give files such as MP4s.")
+            if not all(np.isfinite(rows).all() for rows in (text_ND, *vectors.values())):
+                raise UserError(f"{self._name} gives NaN for some clips or captions. Check its weights.")
+
+            made, place = frame_info(self.frames, self.frame_size), str(videos.resolve()) if videos else None
+            manifest = storage.Manifest(self.width, len(vectors), len(texts), None, [], made, place)
+            clip_side, text_side = storage.sides(draft, manifest)
+            _write_side(clip_side, vectors, np.stack(list(vectors.values())), approximate)
+            _write_side(text_side, texts, text_ND, approximate)
             manifest.save(draft)
         log.info(f"Wrote {folder}: {manifest.images:,} clips and {manifest.captions:,} captions.")
         return Index(folder)
@@ -102,6 +96,9 @@ class VideoModel(VideoEmbedder):
 
     def _cut(self, folder: Path, names: Sequence[str]) -> Iterator[tuple[str, np.ndarray]]:
         """Each video in equal clips, of about the length that the model was trained on."""
+        names, skipped = storable(names)
+        for name, reason in skipped.items():
+            log.warning(f"{folder / name} is left out: {reason}.")
         with console.progress("Encoding", len(names)) as show:
             for done, name in enumerate(names, 1):
                 try:
@@ -129,6 +126,14 @@ class VideoModel(VideoEmbedder):
                 yield clip, frames
 
 
+def _write_side(side: storage.Side, records: Iterable[object], vectors_ND: np.ndarray, approximate: bool) -> None:
+    side.write_records(records)
+    if side.count:
+        side.write_vectors([(range(side.count), vectors_ND)])
+        if approximate:
+            write_graph(side)
+
+
 def videos_at(source: str) -> tuple[Path, list[str]]:
     """A folder, and the names in it of the video `source`, or of all videos below `source`."""
     path = Path(source).expanduser()
@@ -136,6 +141,6 @@ def videos_at(source: str) -> tuple[Path, list[str]]:
         if not path.exists():
             raise UserError(f"{source} does not exist. Give a video, or a folder of videos.")
         return path.parent, [path.name]
-    if not (names := list(filter(VIDEO_FILE.search, files_below(path)))):
+    if not (names := pick_files(path, files_below(path), VIDEO_FILE, "videos")):
         raise UserError(f"{source} holds no videos. Give a folder with files such as MP4s.")
     return path, names
