@@ -1,4 +1,4 @@
-"""Downloads from the Hugging Face hub."""
+"""Downloads from the Hugging Face hub, by NAME or NAME@REVISION."""
 
 import logging
 import re
@@ -8,39 +8,152 @@ from vlp_jax import files
 from vlp_jax.errors import UserError, first_line
 
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_CHECKPOINTS = ("best", "last")  # After an @, these name a workdir's checkpoint.
 _FILE_ENDINGS = (".pt", ".pth", ".bin", ".safetensors", ".ckpt", ".txt", ".json")
+_LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+
+
+class UnreachableError(UserError):
+    """A file is not cached, and the hub gave no answer about it. It may well exist."""
 
 
 def is_name(source: str) -> bool:
     """Whether `source`, which is not on disk, could be a hub name rather than a mistyped path."""
-    if not _NAME.fullmatch(source) or source.lower().endswith(_FILE_ENDINGS):
+    name, pinned, revision = source.partition("@")
+    if not _NAME.fullmatch(name) or name.lower().endswith(_FILE_ENDINGS):
         return False
-    return "/" not in source or not Path(source).parent.is_dir()
+    if pinned and (revision in _CHECKPOINTS or not _REVISION.fullmatch(revision) or Path(name).exists()):
+        return False
+    return "/" not in name or not Path(name).parent.is_dir()
 
 
-def fetch(name: str, filename: str) -> Path | None:
-    """The local copy of one file of a hub model, or None if that model has no such file."""
-    import huggingface_hub
-    from huggingface_hub import errors
+def fetch(source: str, filename: str) -> Path | None:
+    """Returns the local copy of one file of a hub model, or None if that model has no such file."""
+    return Repository(source).fetch(filename)
 
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    known = huggingface_hub.try_to_load_from_cache(name, filename)
-    if known is not None:  # A cached answer, present or absent, needs no network.
-        return Path(known) if isinstance(known, str) else None
-    absent = files.cache_dir("hub") / f"{name}/{filename}.absent".replace("/", "--")
-    if absent.exists():
-        return None
-    try:
-        return Path(huggingface_hub.hf_hub_download(name, filename))
-    except errors.RemoteEntryNotFoundError:
-        return None
-    except Exception as error:  # The client raises its HTTP library's errors, and that library varies by release.
-        if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
-            # A mirror's answer lacks the hub's own error code, so the client does not keep it for an offline node.
-            if isinstance(huggingface_hub.try_to_load_from_cache(name, "config.json"), str):
-                absent.touch()
+
+class Repository:
+    """The files of one commit of a hub model.
+
+    That commit is the one that the cache has for the revision, or else the one that the first download comes from.
+    What the cache knows, of a file or of its absence, needs no network.
+    """
+
+    def __init__(self, source: str) -> None:
+        from huggingface_hub import constants
+
+        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+        self._source = source
+        self._name, _, revision = source.partition("@")
+        self._revision = revision or "main"
+        self._cache = Path(constants.HF_HUB_CACHE) / f"models--{self._name}".replace("/", "--")
+        self._commit = self._cached_commit()
+        self._absent: set[str] = set()
+
+    def cached(self, filename: str) -> Path | None:
+        """Returns the file if it is in the cache."""
+        if self._commit is None:
             return None
-        raise UserError(
-            f"{name} is not a file or folder here, and its {filename} did not download from the Hugging Face hub "
-            f"({first_line(error)}). Check the name and the network, or give the path of a local copy."
-        ) from error
+        path = self._cache / "snapshots" / self._commit / filename
+        return path if path.is_file() else None
+
+    def fetch(self, filename: str) -> Path | None:
+        """Returns the file, or None if the model has no such file. A network fault is an error, and never None."""
+        if path := self.cached(filename):
+            return path
+        if self._is_absent(filename):
+            return None
+        path = self._download(filename)
+        if path is None:
+            self._absent.add(filename)
+        self._commit = self._commit or self._cached_commit()
+        self._write_notes()
+        return path
+
+    def _cached_commit(self) -> str | None:
+        if _COMMIT.fullmatch(self._revision):
+            return self._revision
+        reference = self._cache / "refs" / self._revision
+        commit = reference.read_text().strip() if reference.is_file() else ""
+        return commit or None
+
+    def _is_absent(self, filename: str) -> bool:
+        """Whether it is known, without asking the hub, that the model has no such file."""
+        from huggingface_hub import constants
+
+        if self._commit is None:
+            return False
+        if (self._cache / ".no_exist" / self._commit / filename).exists() or self._note(filename).exists():
+            return True
+        listing = self._cache / "trees" / f"{self._commit}.json"  # `hf download` leaves it.
+        if listing.is_file() and (listed := files.read_json_object(listing).get("files")):
+            return filename not in listed
+        # Offline mode vouches for a copy that another program made. Of our own downloads we have noted every absence,
+        # so there a file without a note is one that the download did not reach.
+        is_foreign_copy = (self._cache / "snapshots" / self._commit).is_dir() and not self._notes().is_dir()
+        return constants.HF_HUB_OFFLINE and is_foreign_copy
+
+    def _notes(self) -> Path:
+        """The folder of our notes on which files this commit lacks. The client keeps none of a mirror's answers."""
+        return files.cache_dir("hub") / f"{self._cache.name}@{self._commit}"
+
+    def _note(self, filename: str) -> Path:
+        return self._notes() / f"{filename}.absent".replace("/", "--")
+
+    def _write_notes(self) -> None:
+        if self._commit is None:
+            return
+        self._notes().mkdir(exist_ok=True)
+        for filename in self._absent:
+            self._note(filename).touch()
+
+    def _download(self, filename: str) -> Path | None:
+        import huggingface_hub
+        from huggingface_hub import errors
+
+        try:
+            return Path(huggingface_hub.hf_hub_download(self._name, filename, revision=self._commit or self._revision))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.GatedRepoError as error:
+            raise UserError(
+                f"{self._name} is a gated model. Accept its terms on its page at the Hugging Face hub, then {_LOG_IN}."
+            ) from error
+        except errors.RevisionNotFoundError as error:
+            raise UserError(
+                f"{self._name} has no revision {self._commit or self._revision} on the Hugging Face hub. "
+                "After the @, give one of its branches, tags or commits."
+            ) from error
+        except Exception as error:  # The client raises its HTTP library's errors, and that library varies by release.
+            status = _status(error) or _status(error.__cause__)
+            if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403):
+                raise UserError(
+                    f"{self._source} is not a file or folder here, and the Hugging Face hub has no model of that name "
+                    f"that you may read. Check the name. If the model is private or gated, {_LOG_IN}."
+                ) from error
+            if status == 404:  # A mirror's answer lacks the hub's own error code.
+                return None
+            raise self._unreachable(filename, error) from error
+
+    def _unreachable(self, filename: str, error: Exception) -> UnreachableError:
+        from huggingface_hub import constants
+
+        if constants.HF_HUB_OFFLINE:
+            return UnreachableError(
+                f"{self._source} is not a file or folder here, its {filename} is not in the Hugging Face cache, and "
+                "HF_HUB_OFFLINE is set. Run this once with a network, or give the path of a local copy."
+            )
+        remedy = "Check the name and the network, or give the path of a local copy."
+        if self._commit and not self._notes().is_dir():
+            remedy += " If the cached copy is complete, set HF_HUB_OFFLINE=1."
+        return UnreachableError(
+            f"{self._source} is not a file or folder here, and its {filename} did not download from the Hugging Face "
+            f"hub ({first_line(error.__cause__ or error)}). {remedy}"
+        )
+
+
+def _status(error: BaseException | None) -> int | None:
+    """The HTTP status that caused an error, if any did."""
+    return getattr(getattr(error, "response", None), "status_code", None)

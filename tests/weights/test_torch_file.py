@@ -1,13 +1,18 @@
 import contextlib
 import pickle
 import zipfile
+from collections import Counter
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from vlp_jax.errors import UserError
+from vlp_jax.weights.sources import open_source
+from vlp_jax.weights.tables import Entry, import_tensors
 from vlp_jax.weights.torch_file import read_tensors
+from vlp_jax.weights.torch_writing import write_safetensors, write_saved
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "lightningdot"
 FILES = ["checkpoints/uniter_bert_prefix.pt", "checkpoints/biencoder.last.pt", "pretrain/weights_teacher.safetensors"]
@@ -89,3 +94,116 @@ def test_views_types_and_wrappers_read_as_in_torch(zipped, tmp_path):
     assert {k: (v.shape, v.astype(float).tolist()) for k, v in found.items()} == {
         k: (tuple(v.shape), v.double().tolist()) for k, v in tensors.items()
     }
+
+
+def _training_state():
+    """What training scripts save beside their weights."""
+    import collections
+    import datetime
+    import decimal
+    import enum
+    import functools
+    import types
+
+    import torch
+
+    layer = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.AdamW(layer.parameters())
+    layer(torch.ones(2)).sum().backward()
+    optimizer.step()
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 5])
+    return {
+        "optimizer": optimizer.state_dict(),
+        "scheduler": scheduler.state_dict(),
+        "objects": [scheduler, optimizer, layer, layer.forward, torch.nn.Linear, functools.partial(max, 1)],
+        "containers": [{1, 2}, frozenset({(3, 4)}), collections.deque([1], 5), range(3), b"", bytearray(b"ab"), 1j],
+        "types": [torch.float16, torch.complex64, torch.strided, np.float32, np.dtype("i4"), enum.FlagBoundary.KEEP],
+        "values": [datetime.datetime.now(datetime.UTC), decimal.Decimal(1), Path("a"), types.SimpleNamespace(a=1)],
+        "random": [np.random.get_state(), np.random.default_rng(0), torch.get_rng_state()],
+        "tensors": [torch.ones(3, dtype=torch.complex64), torch.eye(2).to_sparse(), torch.empty(2, device="meta")],
+        "by_object": {torch.float32: 1, Path("a"): 2, datetime.date.today(): 3},
+        "defaults": collections.defaultdict(list, a=[1]),
+    }
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("container", ["zip", "legacy", "zip without checksums", "zip of protocol 5"])
+@pytest.mark.parametrize("wrapper", ["model_state_dict", "module", "generator"])
+def test_weights_are_read_from_among_other_objects(container, wrapper, tmp_path):
+    import torch
+
+    model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.LayerNorm(2))
+    wrapped = torch.compile(torch.nn.DataParallel(torch.compile(model)))
+    options = {
+        "_use_new_zipfile_serialization": container != "legacy",
+        "pickle_protocol": 5 if "5" in container else 2,
+    }
+    torch.serialization.set_crc32_options("without" not in container)
+    try:
+        torch.save(
+            {"model": {"name": "a"}, wrapper: wrapped.state_dict()} | _training_state(), tmp_path / "m.pt", **options
+        )
+    finally:
+        torch.serialization.set_crc32_options(True)
+    source = open_source(str(tmp_path / "m.pt"))
+    assert (source.wrapper, source.spellings["0.bias"]) == (wrapper, "_orig_mod.module._orig_mod.0.bias")
+    np.testing.assert_equal(source.tensors, {name: tensor.numpy() for name, tensor in model.state_dict().items()})
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "uint16"])
+def test_newer_number_types_are_read_and_written_as_in_torch(name, tmp_path):
+    import safetensors.torch
+    import torch
+
+    tensor = (torch.arange(24.0).reshape(4, 6) / 3).to(getattr(torch, name))[1:].T
+    torch.save({"w": tensor}, tmp_path / "zip")
+    torch.save({"w": tensor}, tmp_path / "legacy", _use_new_zipfile_serialization=False)
+    safetensors.torch.save_file({"w": tensor.contiguous()}, tmp_path / "safetensors")
+    for file in ("zip", "legacy", "safetensors"):
+        found = read_tensors(tmp_path / file)
+        assert (found["w"].dtype.name, found["w"].astype(float).tolist()) == (name, tensor.double().tolist())
+    write_saved(tmp_path / "ours.pt", found)
+    write_safetensors(tmp_path / "ours.safetensors", found)
+    for again in (torch.load(tmp_path / "ours.pt"), safetensors.torch.load_file(tmp_path / "ours.safetensors")):
+        assert (again["w"].dtype, again["w"].double().tolist()) == (tensor.dtype, tensor.double().tolist())
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("place", ["whole", "model", "sparse"])
+def test_weights_that_only_code_could_build_are_refused(place, tmp_path):
+    import torch
+
+    layer = torch.nn.Linear(2, 2)
+    content = {
+        "whole": layer,
+        "model": {"model": layer, "loss": torch.tensor(1.0)},
+        "sparse": {"a.bias": layer.bias, "a.weight": layer.weight.detach().to_sparse()},
+    }
+    torch.save(content[place], tmp_path / "m.pt")
+    with pytest.raises(UserError, match=r"wants to run torch\..*model\.state_dict\(\)"):
+        read_tensors(tmp_path / "m.pt")
+
+
+def test_a_call_beside_the_weights_is_passed_over_and_never_made(tmp_path):
+    class Touch:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "ran",)
+
+    write_saved(tmp_path / "m.pt", {"state_dict": {"a.weight": np.ones(2)}, "hook": Touch(), "seen": Counter("aab")})
+    np.testing.assert_equal(read_tensors(tmp_path / "m.pt"), {"a.weight": np.ones(2)})
+    assert not (tmp_path / "ran").exists()
+
+
+def test_of_several_state_dicts_with_unusual_keys_none_is_guessed(tmp_path):
+    write_saved(tmp_path / "m.pt", {key: {"a.weight": np.ones(2)} for key in ("student", "teacher")})
+    with pytest.raises(UserError, match=r"several state dicts \(student, teacher\)"):
+        read_tensors(tmp_path / "m.pt")
+
+
+def test_float8_is_imported_unless_it_needs_a_scale():
+    table, weight = [Entry("kernel", "a.weight")], np.array([0.5, 2]).astype(ml_dtypes.float8_e4m3fn)
+    assert import_tensors({"a.weight": weight}, table, {"kernel": (2,)}, "m").weights["kernel"].tolist() == [0.5, 2]
+    for quantised in ({"a.weight": weight, "a.weight_scale": np.ones(1)}, {"a.weight": np.ones(2, np.int8)}):
+        with pytest.raises(UserError, match=r"a\.weight is quantised"):
+            import_tensors(quantised, table, {"kernel": (2,)}, "m")

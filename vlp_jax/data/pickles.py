@@ -7,6 +7,7 @@ import functools
 import io
 import mmap
 import pickle
+import re
 import struct
 import zipfile
 import zlib
@@ -33,6 +34,21 @@ STORAGE_DTYPES: dict[str, np.dtype] = {
     "ByteStorage": np.dtype(np.uint8),
     "BoolStorage": np.dtype(np.bool_),
 }
+# PyTorch's newer types have no storage class: a tensor names its type, and its storage is bytes.
+_NEWER_DTYPES = (
+    np.uint16, np.uint32, np.uint64, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e4m3fnuz, ml_dtypes.float8_e5m2,
+    ml_dtypes.float8_e5m2fnuz, ml_dtypes.float8_e8m0fnu,
+)  # fmt: skip
+DTYPES: dict[str, np.dtype] = {dtype.name: dtype for dtype in map(np.dtype, (*STORAGE_DTYPES.values(), *_NEWER_DTYPES))}
+_OTHER_STORAGE_BYTES = {  # of an element. Such tensors are passed over.
+    "ComplexDoubleStorage": 16, "ComplexFloatStorage": 8, "QInt32Storage": 4,
+    "QInt8Storage": 1, "QUInt8Storage": 1, "QUInt4x2Storage": 1, "QUInt2x4Storage": 1,
+}  # fmt: skip
+# No name in a pickle is ever imported. A file with one of these is refused too, since it is unsafe to open elsewhere.
+_HOSTILE = re.compile(
+    r"(os|posix|nt|sys|subprocess|shutil|socket|runpy|importlib|pty|ctypes|webbrowser)\..*|_?io\.open"
+    r"|(builtins|__builtin__)\.(eval|exec|compile|open|__import__)"
+)
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 # What parsing arbitrary bytes as a pickle or a zip file can raise.
 _PARSE_ERRORS = (
@@ -47,6 +63,7 @@ def read_saved(path: Path, *, weights: bool = False) -> Any:
     """Tensors become arrays, a Namespace a dict, and harmless objects such as a `torch.device` None.
 
     The arrays are mapped from the file, unless they are `weights`: those are read, and meet a zip's checksums.
+    Beside weights, an object of any other class becomes an `Unbuilt`.
     """
     with _open(path) as file, naming_damage(path):
         head = file.peek(2)
@@ -85,6 +102,24 @@ def naming_damage(path: Path, *other_errors: type[Exception]) -> Iterator[None]:
         raise UserError(f"{path} is truncated or damaged ({error}). Copy or download it again.") from error
 
 
+def refusal(path: Path, name: str, *, weights: bool) -> UserError:
+    """Returns the error for a file whose content only the function or class `name` could build."""
+    if weights:
+        remedy = "in PyTorch and save the tensors alone, with torch.save(model.state_dict(), ...)"
+    else:
+        remedy = "in Python and save it again with only dicts, lists, strings, numbers and tensors"
+    return UserError(
+        f"{path} is a pickle that wants to run {name}; nothing was run. If you trust the file, load it {remedy}."
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Unbuilt:
+    """An object that a pickle holds and that was not built, such as a scheduler."""
+
+    name: str  # of its class, or of the function that would build it
+
+
 @dataclasses.dataclass(frozen=True)
 class _Storage:
     key: str
@@ -99,11 +134,13 @@ class _Tensor:
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    dtype: np.dtype | None = None  # if it is not the storage's
 
     def array(self, data: _Bytes) -> np.ndarray:
-        size = self.storage.dtype.itemsize
+        dtype = self.storage.dtype if self.dtype is None else self.dtype
+        size = dtype.itemsize
         # The constructor checks that the view stays inside `data`.
-        return np.ndarray(self.shape, self.storage.dtype, data, self.offset * size, [s * size for s in self.strides])
+        return np.ndarray(self.shape, dtype, data, self.offset * size, [s * size for s in self.strides])
 
 
 class _Inert:
@@ -114,6 +151,33 @@ class _Inert:
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
+
+
+class _Foreign:
+    """Stands in for any other class or function, and for what it would make. It keeps only the items of a mapping."""
+
+    name = ""
+    items: dict[Any, Any]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "_Foreign":
+        self = super().__new__(cls)
+        self.items = {}
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> "_Foreign":
+        return type(self)()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.items[key] = value
+
+    def _ignore(self, content: Any) -> None:
+        pass
+
+    __setstate__ = append = extend = add = _ignore
+
+
+def _foreign(name: str) -> type[_Foreign]:
+    return type("Foreign", (_Foreign,), {"name": name})
 
 
 class _Namespace(dict):
@@ -152,15 +216,33 @@ def _scalar(dtype: _Inert, data: str | bytes) -> Any:
     return None if array is None else array.item()
 
 
+def _tensor(storage: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: Any) -> Any:
+    if isinstance(storage, _Storage) and storage.dtype.kind == "S":
+        return _foreign("torch._utils._rebuild_tensor_v2 for complex numbers")()
+    return _Tensor(storage, offset, shape, strides)
+
+
+def _typed_tensor(*arguments: Any) -> Any:
+    storage, offset, shape, strides, _requires_grad, _hooks, dtype = arguments[:7]
+    return _Tensor(storage, offset, shape, strides, dtype) if isinstance(dtype, np.dtype) else dtype()
+
+
 _ALLOWED: dict[str, Any] = {
+    "collections.Counter": dict,
     "collections.OrderedDict": collections.OrderedDict,
     "collections.defaultdict": collections.defaultdict,
     "argparse.Namespace": _Namespace,
     "_codecs.encode": lambda text, _: text.encode("latin1"),  # how protocol 2 spells bytes
-    "torch._utils._rebuild_tensor": lambda *view: _Tensor(*view),
-    "torch._utils._rebuild_tensor_v2": lambda *view: _Tensor(*view[:4]),
+    "torch._utils._rebuild_tensor": _tensor,
+    "torch._utils._rebuild_tensor_v2": _tensor,
+    "torch._utils._rebuild_tensor_v3": _typed_tensor,
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
-    **{f"{module}.{kind.__name__}": kind for module in ("builtins", "__builtin__") for kind in (int, float)},
+    "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
+    "torch._tensor._rebuild_from_type_v2": lambda rebuild, _class, arguments, _state: rebuild(*arguments),
+    "torch.storage.UntypedStorage": "ByteStorage",
+    **{f"torch.{name}": name for name in _OTHER_STORAGE_BYTES},
+    **{f"torch.{name}": dtype for name, dtype in DTYPES.items()},
+    **{f"{module}.{kind.__name__}": kind for module in ("builtins", "__builtin__") for kind in (int, float, set)},
     "__builtin__.long": int,
     **{f"{module}.{name}": name for module in ("torch", "torch.cuda") for name in STORAGE_DTYPES},
     **{f"numpy.{core}.multiarray.scalar": _scalar for core in ("core", "_core")},
@@ -185,19 +267,19 @@ class _Unpickler(pickle._Unpickler):
             return _ALLOWED[full_name]
         if module.partition(".")[0] == "__torch__":
             return _Scripted
-        remedy = (
-            "in PyTorch and save the tensors alone, with torch.save(model.state_dict(), ...)"
-            if self._weights
-            else "in Python and save it again with only dicts, lists, strings, numbers and tensors"
-        )
-        raise UserError(
-            f"{self._path} is a pickle that wants to run {full_name}; nothing was run. "
-            f"If you trust the file, load it {remedy}."
-        )
+        if self._weights and not _HOSTILE.fullmatch(full_name):
+            return _foreign(full_name)
+        raise refusal(self._path, full_name, weights=self._weights)
 
-    def persistent_load(self, pid: Any) -> _Storage:
+    def persistent_load(self, pid: Any) -> Any:
+        if pid[0] == "module":  # A legacy file keeps the source of each torch.nn.Module's class.
+            return pid[1]
         _, storage_class, key, *_ = pid
-        return self.storages.setdefault(key, _Storage(key, STORAGE_DTYPES[storage_class]))
+        if storage_class in _OTHER_STORAGE_BYTES:
+            dtype = np.dtype(f"S{_OTHER_STORAGE_BYTES[storage_class]}")
+        else:
+            dtype = STORAGE_DTYPES[storage_class]
+        return self.storages.setdefault(key, _Storage(key, dtype))
 
 
 def _open(path: Path) -> io.BufferedReader:
@@ -217,16 +299,23 @@ def _read_zip(file: IO[bytes], path: Path, weights: bool) -> tuple[Any, Callable
     if not pickles:
         raise UserError(f"{path} is a zip archive, but not one from torch.save. Unpack it and give {_wanted(weights)}.")
 
+    folder = pickles[0].removesuffix("data.pkl")
+
     @functools.cache
-    def read(key: str) -> _Bytes:
-        member = archive.getinfo(f"{pickles[0].removesuffix('data.pkl')}data/{key}")
-        if weights or member.compress_type != zipfile.ZIP_STORED:
+    def read(name: str, checked: bool) -> _Bytes:
+        member = archive.getinfo(folder + name)
+        # After `torch.serialization.set_crc32_options(False)`, every checksum is written as 0.
+        if (checked and member.CRC != 0) or member.compress_type != zipfile.ZIP_STORED:
             return archive.read(member)
         # A member's header has 30 bytes, of which the last four give the lengths of two fields that follow it.
         start = member.header_offset + 30 + sum(struct.unpack_from("<HH", mapped, member.header_offset + 26))
-        return mapped[start : start + member.file_size]
+        data = mapped[start : start + member.file_size]
+        return bytes(data) if checked else data
 
-    return _Unpickler(io.BytesIO(archive.read(pickles[0])), path, weights).load(), read
+    if f"{folder}byteorder" in archive.namelist() and read("byteorder", True) == b"big":
+        raise UserError(f"{path} was saved on a big-endian machine. Load it in PyTorch here, and save it again.")
+    content = _Unpickler(io.BytesIO(read("data.pkl", True)), path, weights).load()
+    return content, lambda key: read(f"data/{key}", weights)
 
 
 def _read_legacy(file: IO[bytes], path: Path, weights: bool) -> tuple[Any, Callable[[str], _Bytes]]:
@@ -256,6 +345,8 @@ def _wanted(weights: bool) -> str:
 def _plain(value: Any, read: Callable[[str], _Bytes]) -> Any:
     if isinstance(value, _Tensor):
         return value.array(read(value.storage.key))
+    if isinstance(value, _Foreign):
+        return _plain(value.items, read) if value.items else Unbuilt(value.name)
     if isinstance(value, _Scripted):
         return {name: _plain(tensor, read) for name, tensor in _tensors_below(value, "")}
     if isinstance(value, dict):

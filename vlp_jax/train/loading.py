@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 
+from vlp_jax import hub
 from vlp_jax.console import log
 from vlp_jax.errors import UserError, some
 from vlp_jax.models.parameters import shapes_of
@@ -15,9 +16,12 @@ from vlp_jax.weights.convert import Hints, Kind, convert, kind_named
 
 
 def split_checkpoint(name: str) -> tuple[Path, str | None]:
-    """DIR@WHICH in its two parts, unless it is a path as it stands."""
-    found = None if Path(name).expanduser().exists() else re.fullmatch(r"(.+)@(\w+)", name)
-    return (Path(found[1]).expanduser(), found[2]) if found else (Path(name).expanduser(), None)
+    """Returns DIR@WHICH in its two parts. A path as it stands, or a hub's NAME@REVISION, stays whole."""
+    path = Path(name).expanduser()
+    found = re.fullmatch(r"(.+)@(\w+)", name)
+    if not found or path.exists() or hub.is_name(name):
+        return path, None
+    return Path(found[1]).expanduser(), found[2]
 
 
 def load_model_of_kind(name: str, kind: Kind) -> folder.Model:
@@ -29,7 +33,7 @@ def load_model_of_kind(name: str, kind: Kind) -> folder.Model:
 
 
 def load_model(name: str, kinds: Sequence[Kind]) -> folder.Model:
-    """From a model folder, a PyTorch file or folder, a hub name, or a workdir as DIR[@best|@last|@STEP]."""
+    """From a model folder, a PyTorch file or folder, a hub NAME[@REVISION], or a workdir as DIR[@best|@last|@STEP]."""
     path, which = split_checkpoint(name)
     if not folder.has_card(path):
         if which:

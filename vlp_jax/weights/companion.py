@@ -22,7 +22,11 @@ def write_companion(folder: Path, card: ModelCard, tensors: Mapping[str, np.ndar
 
 def read_companion(source: Source, kind: str, outranked: bool) -> ModelCard | None:
     """It holds for any file in its folder with the same names and shapes, such as one that was trained further."""
-    if not (path := source.file.with_name(COMPANION)).is_file():
+    if source.config.get("model_type") == kind:  # Its config says all, and `transformers` would not have cached ours.
+        path = source.shards[0].with_name(COMPANION)
+    else:
+        path = source.find(COMPANION) or source.shards[0].with_name(COMPANION)
+    if not path.is_file():
         return None
     fields = files.read_json_object(path)
     files.check_format(fields, "export", FORMAT_VERSION, path)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pydantic
 
-from vlp_jax import files
+from vlp_jax import files, hub
 from vlp_jax.console import log
 from vlp_jax.data.byte_pairs import BytePairs, read_byte_pairs
 from vlp_jax.data.clip_pairs import CLIP_PIECES, OPENAI_MERGES, ClipPairs, read_clip_pairs
@@ -83,7 +83,7 @@ def convert(name: str, kinds: Sequence[Kind], hints: Hints) -> Model:
     kind = kind_named(hints.kind, kinds) if hints.kind else _detect(source, kinds)
     reading = kind.read(source, hints.heads)
     if exported := read_companion(source, kind.name, outranked=bool(hints.model_config or hints.heads)):
-        reading = _as_exported(reading, kind, exported, source.file.with_name(COMPANION))
+        reading = _as_exported(reading, kind, exported, source.shards[0].with_name(COMPANION))
     shapes = {path: leaf.shape for path, leaf in parameters.shapes_of(kind.build(reading.config)).items()}
     imported = import_tensors(source.tensors, reading.table, shapes, source.origin, reading.optional)
 
@@ -201,6 +201,9 @@ def _find_tokenizer(source: Source, kind: Kind, reading: Reading, named: str | N
         try:
             tokenizer = load(usual)
             log.info(f"  tokeniser: {usual}, going by the run's options or the size of the vocabulary")
+            break
+        except hub.UnreachableError as error:  # The next one is not a stand-in for a tokeniser that may exist.
+            log.warning(error)
             break
         except UserError as error:
             log.warning(error)

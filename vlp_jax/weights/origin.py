@@ -8,7 +8,7 @@ import numpy as np
 import pydantic
 
 from vlp_jax import files
-from vlp_jax.data.pickles import STORAGE_DTYPES
+from vlp_jax.data.pickles import DTYPES
 from vlp_jax.errors import UserError
 from vlp_jax.weights.sources import Source
 from vlp_jax.weights.tables import Table, Weights, export_tensors
@@ -17,7 +17,6 @@ from vlp_jax.weights.torch_writing import write_safetensors
 
 FORMAT_VERSION = 1
 RECORD, UNUSED = "origin.json", "origin.safetensors"
-_DTYPES = {dtype.name: dtype for dtype in STORAGE_DTYPES.values()}
 
 
 class Record(pydantic.BaseModel):
@@ -50,13 +49,13 @@ class Origin:
         """The file's tensors, in its order and number types, made from our `weights`."""
         table, dtypes = self.record.table, self.record.dtypes
         names = {name for entry in table for name in (entry.theirs, *entry.copies)} | self.unused.keys()
-        if {e.ours for e in table} != weights.keys() or names != dtypes.keys() or {*dtypes.values()} - _DTYPES.keys():
+        if {e.ours for e in table} != weights.keys() or names != dtypes.keys() or {*dtypes.values()} - DTYPES.keys():
             raise UserError(f"The model's {RECORD} does not fit its weights. Convert it again, or delete that file.")
         tensors = export_tensors(weights, table) | self.unused
         typed: dict[tuple[int, str], np.ndarray] = {}  # so that tied tensors stay one
         for name, dtype in dtypes.items():
             if (id(tensors[name]), dtype) not in typed:
-                typed[id(tensors[name]), dtype] = tensors[name].astype(_DTYPES[dtype], copy=False)
+                typed[id(tensors[name]), dtype] = tensors[name].astype(DTYPES[dtype], copy=False)
         return {name: typed[id(tensors[name]), dtype] for name, dtype in dtypes.items()}
 
     def save(self, folder: Path) -> None:

@@ -69,6 +69,7 @@ def import_tensors(
     weights = {}
     for entry in table:
         if name := names[entry.ours]:
+            _refuse_quantised(tensors, name, origin)
             weights[entry.ours] = _convert(tensors[name], entry, shapes[entry.ours], f"{origin}: {name}")
     known = {name for entry in table for name in (entry.theirs, *entry.copies)}
     return Imported(weights, [path for path, name in names.items() if name is None], sorted(set(tensors) - known))
@@ -82,6 +83,14 @@ def export_tensors(weights: Mapping[str, np.ndarray], table: Table) -> dict[str,
         parts.setdefault((entry.theirs, *entry.copies), {})[entry.part[0]] = weight
     whole = {names: np.concatenate([p[i] for i in sorted(p)]) if len(p) > 1 else p[0] for names, p in parts.items()}
     return {name: tensor for names, tensor in whole.items() for name in names}
+
+
+def _refuse_quantised(tensors: Mapping[str, np.ndarray], name: str, origin: str) -> None:
+    """Refuses integers, and float8 with a scale beside it: their values are not the weights themselves."""
+    dtype, layer = tensors[name].dtype, name.rpartition(".")[0]
+    scaled = dtype.itemsize == 1 and any(other.startswith(f"{layer}.") and "scale" in other for other in tensors)
+    if scaled or dtype.kind in "biu":
+        raise UserError(f"{origin}: {name} is quantised to {dtype.name}. Give the model as it was before quantisation.")
 
 
 def _convert(tensor: np.ndarray, entry: Entry, shape: tuple[int, ...], place: str) -> np.ndarray:

@@ -8,16 +8,16 @@ import numpy as np
 import safetensors
 
 from vlp_jax.data import pickles
-from vlp_jax.errors import UserError
+from vlp_jax.errors import UserError, some
 
 _SAFETENSORS_DTYPES = {
-    code: pickles.STORAGE_DTYPES[f"{storage}Storage"]
-    for code, storage in {
-        "F64": "Double", "F32": "Float", "F16": "Half", "BF16": "BFloat16",
-        "I64": "Long", "I32": "Int", "I16": "Short", "I8": "Char", "U8": "Byte", "BOOL": "Bool",
-    }.items()
+    "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8",
+    "U64": "uint64", "U32": "uint32", "U16": "uint16", "U8": "uint8", "BOOL": "bool",
 }  # fmt: skip
-_WRAPPER_KEYS = ("model_dict", "state_dict", "model")
+_WRAPPER_KEYS = ("model_dict", "state_dict", "model", "model_state_dict", "module")
 
 
 def read_tensors(path: Path) -> dict[str, np.ndarray]:
@@ -39,21 +39,49 @@ def read_wrapped(path: Path) -> tuple[dict[str, np.ndarray], str | None]:
 
 
 def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
+    tensors = {}
     with pickles.naming_damage(path, safetensors.SafetensorError):
-        return {
-            name: np.frombuffer(view["data"], _SAFETENSORS_DTYPES[view["dtype"]]).reshape(view["shape"])
-            for name, view in safetensors.deserialize(path.read_bytes())
-        }
+        for name, view in safetensors.deserialize(path.read_bytes()):
+            if view["dtype"] not in _SAFETENSORS_DTYPES:
+                raise UserError(f"{path}: {name} has the number type {view['dtype']}. Save the model in a float type.")
+            dtype = pickles.DTYPES[_SAFETENSORS_DTYPES[view["dtype"]]]
+            tensors[name] = np.frombuffer(view["data"], dtype).reshape(view["shape"])
+    return tensors
 
 
 def _state_dict(content: Any, path: Path) -> tuple[dict[str, np.ndarray], str | None]:
+    if isinstance(content, pickles.Unbuilt):
+        raise pickles.refusal(path, content.name, weights=True)
     content = content if isinstance(content, Mapping) else {}
-    wrapper = next((key for key in _WRAPPER_KEYS if isinstance(content.get(key), Mapping)), None)
-    items = (content[wrapper] if wrapper else content).items()
-    tensors = {str(name): value for name, value in items if isinstance(value, np.ndarray)}
+    wrapper = _wrapper(content, path)
+    state = content[wrapper] if wrapper else content
+    tensors = {str(name): value for name, value in state.items() if isinstance(value, np.ndarray)}
+    for name, value in state.items():
+        holds_weights = not tensors or name in _WRAPPER_KEYS or str(name).endswith((".weight", ".bias"))
+        if isinstance(value, pickles.Unbuilt) and holds_weights:  # a whole module, or a quantised or sharded tensor
+            raise pickles.refusal(path, value.name, weights=True)
     if not tensors:
         raise UserError(
             f"{path} holds no named weights (a train_state file has only optimiser state). "
             "Give the model's file, such as model_step_N.pt."
         )
     return tensors, wrapper
+
+
+def _wrapper(content: Mapping[Any, Any], path: Path) -> str | None:
+    """Returns the key under which a checkpoint has its state dict: a usual one, or else the only one that fits."""
+    for key in _WRAPPER_KEYS:
+        if isinstance(content.get(key), Mapping) and any(isinstance(v, np.ndarray) for v in content[key].values()):
+            return key
+    if _is_state_dict(content):
+        return None
+    keys = [key for key, value in content.items() if isinstance(key, str) and _is_state_dict(value)]
+    if len(keys) > 1:
+        raise UserError(f"{path} holds several state dicts ({some(keys)}). Save the one that you want by itself.")
+    return keys[0] if keys else None
+
+
+def _is_state_dict(value: Any) -> bool:
+    if not isinstance(value, Mapping):
+        return False
+    return any("." in str(name) and isinstance(tensor, np.ndarray) for name, tensor in value.items())

@@ -44,7 +44,7 @@ def write_saved(path: Path, content: Any) -> None:
         stored = dict(sorted(pickler.stored.values(), key=lambda pair: pair[0]))
         pickle.dump(list(stored), file, _PROTOCOL)
         for array in stored.values():
-            file.write(struct.pack("<Q", array.size))
+            file.write(struct.pack("<Q", array.size if array.dtype in _STORAGES else array.nbytes))
             file.write(array.tobytes())
 
 
@@ -91,7 +91,10 @@ class _Pickler(pickle._Pickler):
 
     def _tensor(self, array: np.ndarray) -> _Global:
         key, _ = self.stored.setdefault(id(array), (str(len(self.stored)), array))
-        storage = _Storage(("storage", _Global("torch", _STORAGES[array.dtype]), key, "cpu", array.size, None))
         strides = tuple(math.prod(array.shape[axis + 1 :]) for axis in range(array.ndim))
-        hooks = _Global("collections", "OrderedDict", ())
-        return _Global("torch._utils", "_rebuild_tensor_v2", (storage, 0, array.shape, strides, False, hooks))
+        view = (0, array.shape, strides, False, _Global("collections", "OrderedDict", ()))
+        if array.dtype in _STORAGES:
+            storage = _Storage(("storage", _Global("torch", _STORAGES[array.dtype]), key, "cpu", array.size, None))
+            return _Global("torch._utils", "_rebuild_tensor_v2", (storage, *view))
+        storage = _Storage(("storage", _Global("torch", "ByteStorage"), key, "cpu", array.nbytes, None))
+        return _Global("torch._utils", "_rebuild_tensor_v3", (storage, *view, _Global("torch", array.dtype.name)))

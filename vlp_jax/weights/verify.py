@@ -49,10 +49,12 @@ def verify(name: str, model: Model, exporters: Sequence[Exporter]) -> None:
 def _as_torch_reads(source: Source) -> dict[str, np.ndarray]:
     import safetensors.torch
 
+    state: dict[str, Any] = {}
     try:
-        with source.file.open("rb") as file:
-            is_safetensors = file.read(9)[8:] == b"{"
-        state = safetensors.torch.load_file(source.file) if is_safetensors else _load(source.file)
+        for shard in source.shards:
+            with shard.open("rb") as file:
+                is_safetensors = file.read(9)[8:] == b"{"
+            state |= safetensors.torch.load_file(shard) if is_safetensors else _load(shard)
     except (pickle.UnpicklingError, RuntimeError):
         log.info("  verify: PyTorch would have to run this file's code to open it, so our reading of it is taken")
         return {source.spellings[key]: tensor.astype(np.float32) for key, tensor in source.tensors.items()}

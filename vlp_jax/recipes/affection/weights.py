@@ -123,6 +123,9 @@ def _encoder_config(encoders: Sequence[str]) -> dict[str, Any]:
         try:
             if path := file_finder(name)("config.json"):
                 return files.read_options(path)
+        except hub.UnreachableError as error:  # The next encoder's config is no stand-in for this one's.
+            log.debug(error)
+            break
         except UserError as error:
             log.debug(error)
     return {}
