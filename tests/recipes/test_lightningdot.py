@@ -126,11 +126,11 @@ def test_long_captions_are_left_out_aloud(tiny_recipe, messages):
 
 
 def test_data_sets_mix_in_one_shape_per_objective(tiny_recipe, make_dataset):
-    more = {"vg": {"path": make_dataset(seed=1, train=1), "weight": 0.5, "tasks": {"itm": 2, "mrc": 6}}}
+    more = {"vg": {"path": make_dataset(seed=1, train=2), "weight": 0.5, "tasks": {"itm": 2, "mrc": 6}}}
     sources = {source.name: source for source in tiny_recipe({"tasks": {"itm": 4}, "data.more": more})[0].sources()}
     assert {name: source.weight for name, source in sources.items()} == {"itm/main": 4, "itm/vg": 1, "mrc/vg": 3}
     assert sources["itm/main"].task.shape == sources["itm/vg"].task.shape
-    assert PackStream(sources["itm/vg"].task, "", 0).load(Cursor())["real"].sum() == 2
+    assert PackStream(sources["itm/vg"].task, "", 0).load(Cursor())["real"].sum() == 4
 
 
 def test_data_that_does_not_fit_is_named(tiny_recipe, make_dataset):

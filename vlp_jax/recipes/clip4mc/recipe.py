@@ -131,4 +131,6 @@ def checked_tokens(clips: Clips, config: Clip4mcConfig, tokenizer: ClipPairs | N
             f"The tokens of the clip {name} do not suit the model, which reads up to {config.positions} ids that end "
             f"with its largest, {config.vocab_size - 1}. Tokenise the texts with the model's own tokeniser."
         )
+    if full := int((ids_NL.argmax(1) == config.positions - 1).sum()):
+        log.info(f"{full:,} texts fill the model's {config.positions} positions. Any longer are cut to that length.")
     return tokens

@@ -1,6 +1,7 @@
 """The settings of UNITER pre-training and fine-tuning."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 from pydantic import Field
@@ -35,6 +36,8 @@ class UniterModelSettings(EncoderSettings):
 
 
 class UniterSettings(PairSettings):
+    earlier_values: ClassVar[Mapping[str, Any]] = {**PairSettings.earlier_values, "data.long_captions": "drop"}
+
     model: UniterModelSettings = UniterModelSettings()
 
 
@@ -49,6 +52,8 @@ class UniterPretrainSettings(UniterSettings, PretrainingSettings):
 
 
 class UniterRetrievalSettings(UniterSettings):
+    scoring_keys = (*UniterSettings.scoring_keys, "eval_candidates")
+
     negative_size: int = Field(
         1, ge=1, le=1023, description="Random wrong images, and as many wrong captions, drawn for each pair."
     )
