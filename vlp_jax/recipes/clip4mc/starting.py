@@ -7,8 +7,9 @@ from vlp_jax.console import log
 from vlp_jax.data.clip_pairs import CLIP_PIECES, ClipPairs, learn_clip_pairs
 from vlp_jax.data.clips.clip_set import ClipSet
 from vlp_jax.data.clips.opening import open_clips
+from vlp_jax.data.coverage import TEXTS_TO_READ
 from vlp_jax.errors import UserError
-from vlp_jax.imagetext.starting import CAPTIONS_TO_LEARN_FROM, heads_for, warn_of_other_sizes
+from vlp_jax.imagetext.starting import heads_for, warn_of_other_sizes
 from vlp_jax.models.clip import TowerConfig
 from vlp_jax.recipes.clip4mc.model import Clip4mcConfig, TemporalConfig
 from vlp_jax.recipes.clip4mc.settings import Clip4mcSettings, VideoModelSettings
@@ -35,7 +36,7 @@ def starting_model(settings: Clip4mcSettings) -> Model:
         warn_of_other_sizes(wanted, settings.init, sizes | {"patch_size": config.patch})
     else:
         if tokenizer is None and data.has_texts:
-            tokenizer = learn_clip_pairs(itertools.islice(train.texts(None), CAPTIONS_TO_LEARN_FROM))
+            tokenizer = learn_clip_pairs(itertools.islice(train.texts(None), TEXTS_TO_READ))
         config = _new_towers(wanted, len(tokenizer) if tokenizer else CLIP_PIECES)
     frames = wanted.frames or data.frames
     if not start or start.card.kind == CLIP.name:

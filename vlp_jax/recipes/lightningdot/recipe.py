@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
 from vlp_jax.data.corpus import open_corpus
+from vlp_jax.data.coverage import Use, require_coverage, sampled_texts
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.cross import CrossModel, pair_scorer
 from vlp_jax.imagetext.recipe import Intake, PairRecipe, role_in_stack
@@ -59,8 +60,14 @@ class TwoTowerRecipe(PairRecipe):
     def fixed_weights(self) -> Weights:
         return self.distiller.weights if self.distiller else {}
 
+    def check_inputs(self, splits: Sequence[str]) -> None:
+        super().check_inputs(splits)
+        if self.distiller:
+            for corpus in self.corpora.values():
+                self.distiller.teacher.require_data(corpus)
+
     def check_teacher(self, teacher: CrossModel, heads: Sequence[str]) -> None:
-        teacher.require(heads, self.main.features)
+        teacher.require(heads, None)
         teacher.require_vocabulary(self.tokenizer)
         room = teacher.module.config.trunk.positions - 2
         if room < min(self.settings.data.max_txt_len, self.intake.positions - 2):
@@ -78,12 +85,20 @@ class TwoTowerRecipe(PairRecipe):
 
     def _rerankings(self, data: Mapping[str, Selection]) -> dict[str, Reranking]:
         model = CrossModel.load(self.settings.rerank.model, self.model.dtype)
-        model.require([model.score_head], self.main.features)
+        model.require([model.score_head], None)
         tokenizer, config = model.tokenizer_or(self.tokenizer), model.module.config
         rerankings = {}
         for name, one in data.items():
-            pairs = self.corpora[name].pairs(one.split, tokenizer, config.max_regions)
+            corpus = self.corpora[name]
+            model.require_data(corpus)
+            texts, place = sampled_texts(corpus, one.split), f"{one.split} of {corpus.root}"
+            require_coverage(tokenizer, texts, place, _reranker_remedy, Use.SCORING)
+            pairs = corpus.pairs(one.split, tokenizer, config.max_regions)
             own = dataclasses.replace(one, pairs=pairs, tokenizer=tokenizer, longest_caption=config.trunk.positions - 2)
             scorer = pair_scorer(model.module, own, self.settings.examples_per_pack)
             rerankings[name] = Reranking(model, scorer, self.settings.rerank.depths)
         return rerankings
+
+
+def _reranker_remedy(encoder: str) -> str:
+    return f"Re-rank with a UNITER that was trained from {encoder or 'scratch on such text'}."
