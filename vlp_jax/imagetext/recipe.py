@@ -15,7 +15,7 @@ from vlp_jax.data.mixing import Source
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.closing import closing_words
 from vlp_jax.imagetext.guesses import guesses_of
-from vlp_jax.imagetext.negatives import has_negatives
+from vlp_jax.imagetext.negatives import has_negatives, require_negatives
 from vlp_jax.imagetext.settings import PairSettings
 from vlp_jax.imagetext.starting import open_mixture, regions_to_read, require_split, word_pieces_of
 from vlp_jax.imagetext.tasks import PairTask, share_shape
@@ -139,8 +139,7 @@ class PairRecipe(Recipe):
                             else "Raise config.data.max_txt_len, or set config.data.long_captions=cut."
                         )
                     )
-                if task.recombines and not has_negatives(task):
-                    raise UserError(f"{self.corpora[name].root} has one training image, so no negatives. Add images.")
+                require_negatives(task, self.corpora[name].root)
             captioned |= {name for name, task in tasks.items() if not task.view.per_image}
             share_shape(list(tasks.values()), list(shares.values()), self.settings.examples_per_pack)
             sources += [

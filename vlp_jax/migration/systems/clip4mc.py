@@ -155,6 +155,7 @@ def _data(draft: Draft) -> None:
 def _script(file: str, loss: str, **more: Any) -> Script:
     fixed = {
         "loss": loss,
+        "ties": "repeated",
         "data.channels": "bgr",
         "model.frames": 16,
         "eval_split": "test",
