@@ -35,6 +35,8 @@ class ClipConfig:
     grid: tuple[int, int]  # patches down and across
     vocab_size: int
     positions: int = 77
+    pixel_mean: tuple[float, float, float] = (0.48145466, 0.4578275, 0.40821073)  # of RGB values up to 1
+    pixel_std: tuple[float, float, float] = (0.26862954, 0.26130258, 0.27577711)
 
     @property
     def image_size(self) -> tuple[int, int]:
