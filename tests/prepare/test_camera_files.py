@@ -22,7 +22,8 @@ MEASURING = """
 import re, sys
 from pathlib import Path
 from vlp_jax.prepare.images import read_image
-print(*read_image(Path(sys.argv[1]), 384).size, re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+image = read_image(Path(sys.argv[1]), 384)
+print(*image.size, re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
 """
 
 

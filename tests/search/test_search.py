@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import vlp_jax
-from vlp_jax import cli
+from vlp_jax import cli, drafts
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError
 from vlp_jax.search import Index
@@ -158,12 +158,28 @@ def test_a_failure_leaves_no_index_and_keeps_the_detectors_work(world, tmp_path,
         with pytest.raises(OSError):
             world.model.index(world.photos, tmp_path / "index")
     assert [path.name for path in tmp_path.iterdir()] == ["index.photos"]
-    shutil.copytree(tmp_path / "index.photos", tmp_path / "later.photos")
-    assert len(world.model.index(world.photos, tmp_path / "index")) == len(NAMES)
-    assert "Going on with the regions" in messages.text
+    (tmp_path / "volume").mkdir()
+    for copy in ("later.photos", "volume/vlp-unfinished.photos", "other.photos"):
+        shutil.copytree(tmp_path / "index.photos", tmp_path / copy)
+
+    def publish(draft, target, real=drafts.publish):
+        return open("/dev/null/full", "w") if target.name == "index" else real(draft, target)  # noqa: PTH123
+
+    with monkeypatch.context() as patch:
+        patch.setattr("vlp_jax.prepare.detector.Detector.stream", None)
+        with patch.context() as last_step, pytest.raises(OSError):
+            last_step.setattr(drafts, "publish", publish)
+            world.model.index(world.photos, tmp_path / "index")
+        for out in ("index", "volume"):
+            assert len(world.model.index(world.photos, tmp_path / out)) == len(NAMES)
+    assert not (tmp_path / "index.photos").exists()
+    assert {path.name for path in (tmp_path / "volume").iterdir()} == {p.name for p in (tmp_path / "index").iterdir()}
+
     (world.photos / "broken.jpg").write_text("still no picture")
+    world.model.index(world.photos, tmp_path / "later")
+    assert "1 of the 1 finished shards are made again" in messages.text
     with pytest.raises(UserError, match="unfinished work on other files"):
-        world.model.index(world.photos, tmp_path / "later")
+        world.model.index(world.photos / "trip", tmp_path / "other")
 
 
 def test_moved_pictures_are_missed_and_can_be_named(world, tmp_path, messages):

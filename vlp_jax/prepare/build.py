@@ -225,7 +225,9 @@ def _image_count(shards: Shards) -> int:
 
 def _job(source: Source, shards: Shards) -> str:
     """A digest of all that decides the shards' contents, short of the images' bytes."""
-    digest = hashlib.sha256(json.dumps([source.origin, dataclasses.asdict(source.features)]).encode())
+    features = dataclasses.asdict(source.features)
+    features["settings"].pop("means", None)  # They follow from those bytes.
+    digest = hashlib.sha256(json.dumps([source.origin, features]).encode())
     for key, entries in shards.items():
         digest.update(json.dumps([key, [vars(entry) for entry in entries]]).encode())
     return digest.hexdigest()

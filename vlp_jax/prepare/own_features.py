@@ -9,7 +9,7 @@ from pathlib import Path
 from vlp_jax.console import log
 from vlp_jax.data.annotations.entries import Annotations, Entry
 from vlp_jax.data.annotations.folder import files_below
-from vlp_jax.data.regions import ORIGINAL_DETECTOR, FeatureInfo, Regions
+from vlp_jax.data.regions import ORIGINAL_DETECTOR, UNNAMED_DETECTOR, FeatureInfo, Regions
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError, some
 from vlp_jax.prepare.build import Source, load_ahead, refuse_early, write_dataset
@@ -21,7 +21,6 @@ from vlp_jax.prepare.photos import ALL
 from vlp_jax.prepare.plan import NOT_FOUND, Plan, divide_images, kind_of, sift, writer_from
 from vlp_jax.prepare.settings import WHOLE, Part, RegionSettings, SplitSettings
 
-_UNNAMED = "an unnamed detector"
 _VOTERS = 15  # files that decide the width, so that one stray file does not
 
 
@@ -102,9 +101,14 @@ def prepare_feature_files(folder: Path, out: Path, features: FeatureInfo) -> Dat
             return f"{width} wide, not {features.width}"
         return dataclasses.replace(regions, class_probs_RC=None)
 
-    if all(isinstance(load(name), str) for name in names):
+    if not (samples := _first_readable(names, load)):
         first = f"; the first is {names[0]} ({load(names[0])})" if names else ""
         raise UserError(f"{folder} has no usable npz file{first}. docs/data.md says what such files hold.")
+    if not features.could_have_made(samples):
+        raise UserError(
+            f"The model reads features from {features}, and the npz files in {folder} are from another detector. "
+            "Give images as its training data had them, or fine-tune the model on these first (--config.init=MODEL)."
+        )
     without_classes = dataclasses.replace(features, classes=0)
     source = Source(
         without_classes,
@@ -131,9 +135,11 @@ def _describe(samples: Sequence[Regions], kind: str | None, settings: RegionSett
     ((width, classes), _), *_ = collections.Counter(map(_shape, samples)).most_common()
     if not kind:
         # Only UNITER's extractor states the boxes' sizes, and it runs the detector of the originals' weights.
-        kind = ORIGINAL_DETECTOR if all(sample.sizes_R2 is not None for sample in samples) else _UNNAMED
+        kind = ORIGINAL_DETECTOR if all(sample.sizes_R2 is not None for sample in samples) else UNNAMED_DETECTOR
         log.info("Taking these for features from %s. --features-name says otherwise.", kind)
-    return FeatureInfo(kind, width, classes, {key: getattr(settings, key) for key in ("conf_th", "min_bb", "max_bb")})
+    chosen = {key: getattr(settings, key) for key in ("conf_th", "min_bb", "max_bb")}
+    alike = [sample for sample in samples if _shape(sample) == (width, classes)]
+    return FeatureInfo(kind, width, classes, chosen).with_means(alike)
 
 
 def _shape(regions: Regions) -> tuple[int, int]:

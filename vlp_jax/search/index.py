@@ -148,6 +148,8 @@ class Index:
     def _reranker(self, given: Reranker) -> CrossEncoder | None:
         if given is not None and self.holds_clips:
             raise UserError(f"{self._folder} holds clips, which UNITER cannot read. Leave out --rerank.")
+        if isinstance(given, CrossEncoder):
+            given.check_features(self._manifest.features, self._folder)
         if given is None or isinstance(given, CrossEncoder):
             return given
         if not isinstance(given, str | os.PathLike):
@@ -157,7 +159,7 @@ class Index:
     def _load_cross_encoder(self, name: str) -> CrossEncoder:
         model = load_model_of_kind(name, UNITER)
         cross = CrossEncoder(name, model, self._model.tokenizer)
-        cross.check_features(self._manifest.features)
+        cross.check_features(self._manifest.features, self._folder)
         return cross
 
     def _regions(self, number: int) -> Regions:

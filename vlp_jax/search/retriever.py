@@ -2,7 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Sequence
+import shutil
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ from vlp_jax.imagetext.views import Selection
 from vlp_jax.recipes.lightningdot.evaluation import VIEWS, encoder
 from vlp_jax.search import storage
 from vlp_jax.search.approximate import require_faiss, write_graph
-from vlp_jax.search.collection import absolute_name, open_unless_photos, stored_regions
+from vlp_jax.search.collection import absolute_name, link_regions, open_unless_photos, stored_regions
 from vlp_jax.search.given import GivenPairs
 from vlp_jax.search.index import Index
 from vlp_jax.search.models import Embedder
@@ -80,8 +81,10 @@ class Retriever(Embedder):
                 if approximate and side.count:
                     write_graph(side)
             manifest.save(draft)
-            if data is None:  # Last, so that a failure before it does not cost the detector's work.
-                corpus.root.rename(draft / storage.PHOTOS)
+            if data is None:
+                link_regions(corpus.root, draft / storage.PHOTOS)
+        if data is None:  # Only now, so that no failure costs the detector's work.
+            shutil.rmtree(corpus.root)
         log.info(f"Wrote {folder}: {manifest.images:,} images and {manifest.captions:,} captions.")
         return Index(folder)
 
@@ -101,17 +104,23 @@ class Retriever(Embedder):
             task for p in parts if len(task := PairTask(Selection(p, self.tokenizer, longest, True), VIEWS[stream]))
         ]
         share_shape(tasks, [len(task) for task in tasks], _EXAMPLES_PER_PACK)
-        vectors, done, function = side.new_vectors(), 0, encoder(self._module, stream)
         log.info(f"Encoding {side.count:,} {side.name}.")
+        side.write_vectors(self._encoded(side, stream, tasks))
+
+    def _encoded(
+        self, side: storage.Side, stream: str, tasks: Sequence[PairTask]
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields the row numbers and vectors of each pack."""
+        done, function = 0, encoder(self._module, stream)
         with console.progress("Encoding", side.count) as show:
             for task in tasks:
                 first = done
                 for examples, found in by_pack(self._runner, f"{stream}_vectors", function, task):
                     if not np.isfinite(found).all():
                         raise UserError(f"{self._name} gives NaN for some {side.name}. Check its weights and the data.")
-                    vectors[first + examples], done = found, done + len(examples)
+                    yield first + examples, found
+                    done += len(examples)
                     show(done, side.name)
-        vectors.flush()
 
 
 def _remedy(encoder: str) -> str:

@@ -66,9 +66,6 @@ class Side:
     def file(self, suffix: str) -> Path:
         return self.folder / f"{self.name}.{suffix}"
 
-    def new_vectors(self) -> np.memmap:
-        return np.memmap(self.file("f32"), "<f4", "w+", shape=(self.count, self.width))
-
     def write_vectors(self, batches: Iterable[tuple[Iterable[int], np.ndarray]]) -> None:
         """Writes batches of row numbers and vectors, in any order. A memory map would die of SIGBUS on a full disk."""
         with self.file("f32").open("wb") as file:
