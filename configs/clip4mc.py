@@ -22,11 +22,10 @@ def small(config: ConfigDict) -> None:
     config.model.update(width=128, layers=2, patch_size=32, temporal_layers=1, temporal_heads=2, frames=4)
     config.optimizer.update(learning_rate=1e-3, warmup_steps=40, weight_decay=0.1, clip_norm=1.0)
     config.update(examples_per_pack=32, steps=300, log_every=50, eval_every=100, checkpoint_every=100)
-    config.final_checkpoint = "best"
 
 
 def base(config: ConfigDict) -> None:
-    """The published recipe. As the original, it scores the test split after each epoch."""
+    """The published recipe. The original has no validation split, so one is drawn from train."""
     config.update(init="openai/clip-vit-base-patch16", loss="swap", video_freeze_layer=11, text_freeze_layer=11)
     config.data.workers = 8
     config.model.update(frames=16, normalisation="minecraft")
@@ -34,7 +33,6 @@ def base(config: ConfigDict) -> None:
     config.optimizer.update(decay="whole_cosine", warmup_fraction=0.005, whole_warmup=False, count_from_zero=True)
     config.optimizer.update(clip_norm=1.0, clip_tensor_norm=1.0)
     config.update(seed=42, epochs=40, examples_per_step=400, examples_per_pack=10, eval_every_epochs=1)
-    config.update(eval_split="test", final_splits=())
 
 
 def get_config(preset: str = "demo") -> ConfigDict:

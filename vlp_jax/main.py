@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from vlp_jax import console
+from vlp_jax import console, gpus
 from vlp_jax.errors import UserError
 
 _OVERRIDE = "--config."
@@ -77,13 +77,15 @@ def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
     from vlp_jax.train import config, hosts, launching, mesh, saving
 
     job = make_job(args.mode, args.config, overrides, args.workdir)
+    if args.mode != "train":
+        gpus.allocate_on_demand()
     mesh.tune_process()
     saving.quieten_libraries()
     if args.devices:
         mesh.imitate_devices(args.devices)
     launch = launching.find_launch(args.coordinator, args.processes, args.process, os.environ)
     with launching.joined(launch, args.host_timeout):
-        launching.require_given_gpus(os.environ)
+        gpus.require_given_gpus()
         flat = config.flatten(job.settings.model_dump(mode="json"))
         shared = {f"values of config.{key}": flat[key] for key in flat if not _OWN_TO_A_HOST.fullmatch(key)}
         hosts.require_same(shared | {"modes": args.mode}, "Start all with the same command.")

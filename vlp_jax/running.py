@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-from vlp_jax import console
+from vlp_jax import console, gpus
 from vlp_jax.catalogue import RECIPES
 from vlp_jax.errors import Stopped, UserError, closest
-from vlp_jax.train import checking, checkpoints, config, memory, mesh, run
+from vlp_jax.train import checking, checkpoints, config, evaluating, memory, mesh, run
 from vlp_jax.train.adapting import adapted
 from vlp_jax.train.custom import CustomRecipe
 from vlp_jax.train.recipe import Recipe
@@ -27,13 +27,14 @@ class Job(NamedTuple):
     workdir: Path
 
     def run(self, profile: int | None = None) -> Scores:
+        gpus.require_given_gpus()
         devices = mesh.make_mesh()
         arguments = self.recipe, self.settings, self.workdir, devices
         with memory.explained(self.settings, devices.size):
             if self.mode == "check":
                 checking.check(*arguments)
                 return {}
-            return run.train(*arguments, profile) if self.mode == "train" else run.evaluate(*arguments)
+            return run.train(*arguments, profile) if self.mode == "train" else evaluating.evaluate(*arguments)
 
 
 def make_job(mode: str, spec: str | Mapping[str, Any], overrides: Mapping[str, Any], workdir: Path | None) -> Job:

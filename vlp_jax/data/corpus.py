@@ -5,9 +5,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from vlp_jax.data import demo
+from vlp_jax.data.held_out import PARTS, content_key, draw_validation, needs_validation, with_validation
+from vlp_jax.data.index import Index
 from vlp_jax.data.oscar_files.catalogue import Layout, find_layout
 from vlp_jax.data.oscar_files.pairs import OscarPairs, SplitFiles, stored_texts
 from vlp_jax.data.pairs import Pairs, PreparedPairs
+from vlp_jax.data.pairs_part import PairsPart
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.store import MANIFEST, Dataset, require_known_split
 from vlp_jax.data.tokenizer import WordPiece
@@ -15,6 +18,8 @@ from vlp_jax.data.uniter_db.catalogue import Catalogue, find_catalogue
 from vlp_jax.data.uniter_db.pairs import StorePairs
 from vlp_jax.data.uniter_db.text_store import require_one_tokenizer
 from vlp_jax.errors import UserError
+
+_COMPARED_REGIONS = 10  # of an image, to tell copies. It is fixed, so that every recipe draws the same split.
 
 
 class Corpus(abc.ABC):
@@ -93,13 +98,49 @@ class OscarCorpus(Corpus):
         return found
 
 
+class HeldOutCorpus(Corpus):
+    """A corpus with a validation split that is drawn from train. Images with equal features stay together."""
+
+    def __init__(self, whole: Corpus, share: float) -> None:
+        self._whole, self._share = whole, share
+        self.root, self.features, self.splits = whole.root, whole.features, with_validation(whole.splits)
+        self.pictures, self.tokenizer_name = whole.pictures, whole.tokenizer_name
+        self._drawn: Index | None = None
+
+    def texts(self, split: str) -> Iterator[str]:
+        return self._whole.texts("train" if split in PARTS else split)
+
+    def pairs(self, split: str, tokenizer: WordPiece, max_regions: int) -> Pairs:
+        if split not in PARTS:
+            return self._whole.pairs(split, tokenizer, max_regions)
+        if self._drawn is None:
+            self._drawn = self._draw(self._whole.pairs("train", tokenizer, _COMPARED_REGIONS))
+        return PairsPart(self._whole.pairs("train", tokenizer, max_regions), self._drawn[split])
+
+    def _draw(self, training: Pairs) -> Index:
+        def images() -> tuple[list[str], list[list[bytes]]]:
+            names = training.image_names()
+            regions = (training.regions(image, class_probs=False) for image in range(len(names)))
+            return names, [[content_key(own.features_RD, own.boxes_R4)] for own in regions]
+
+        return draw_validation(self.root, "images", training.fingerprint, self._share, images)
+
+
 def names_original_data(path: str) -> bool:
     """Whether `path` is in one of the originals' layouts."""
     return bool(find_layout(path) or find_catalogue(path))
 
 
 def open_corpus(path: str, held_out: float = 0.0) -> Corpus:
-    """docs/original-data.md lists the forms of `path` that name the originals' files."""
+    """Open captions and regions. If there is no validation split, the share `held_out` of train serves as one.
+
+    docs/original-data.md lists the forms of `path` that name the originals' files.
+    """
+    corpus = _open(path)
+    return HeldOutCorpus(corpus, held_out) if needs_validation(corpus.splits, held_out) else corpus
+
+
+def _open(path: str) -> Corpus:
     if not path:
         raise UserError(
             "config.data.path is not set. Give --config.data.path=DIR: a folder made by `vlp-jax prepare`, "

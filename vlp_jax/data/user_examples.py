@@ -8,13 +8,30 @@ from typing import Any
 
 import numpy as np
 
+from vlp_jax.console import log
+from vlp_jax.data.held_out import content_key
 from vlp_jax.data.layout import Pack, pad
 from vlp_jax.data.planning import PackShape, Rows
+from vlp_jax.data.splits import draw
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.errors import UserError
 
 _FINGERPRINTED = 64
 _NARROWER = {"float64": np.float32, "int64": np.int32, "uint64": np.uint32}  # as JAX would make them
+
+
+@dataclasses.dataclass(frozen=True)
+class _Part(Sequence[Mapping[str, Any]]):
+    """Some of a user's examples, which are still read only when they are needed."""
+
+    whole: Sequence[Mapping[str, Any]]
+    numbers: Sequence[int]
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, place: Any) -> Any:
+        return self.whole[self.numbers[place]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +64,18 @@ class ExampleTask:
     def load(self, plan: PackPlan, rng: np.random.Generator) -> Pack:
         batch = {name: pad(rows, self.size, rows.dtype) for name, rows in self._stacked(plan.drawn["example"]).items()}
         return {"batch": batch, "real": np.arange(self.size) < plan.examples}
+
+    def divided(self, share: float) -> dict[str, "ExampleTask"]:
+        """Return "train" and a "val" of about `share` of the examples, or nothing if they are all the same."""
+        contents = [[content_key(*self._read(number).values())] for number in range(len(self))]
+        drawn = draw([str(number) for number in range(len(self))], {"val": share}, seed=0, contents=contents)
+        if "val" not in drawn:
+            return {}
+        log.info(f"There is no validation split, so {len(drawn['val']):,} training examples are held out for one.")
+        return {
+            split: dataclasses.replace(self, examples=_Part(self.examples, sorted(numbers)))
+            for split, numbers in drawn.items()
+        }
 
     def _stacked(self, numbers: np.ndarray) -> dict[str, np.ndarray]:
         examples = {number: self._read(number) for number in numbers.tolist()}

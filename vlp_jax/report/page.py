@@ -19,7 +19,8 @@ def write_report(path: Path, groups: Sequence[Group], images: Path | None = None
     shown = _examples(groups, images)  # Before the overview, which shows what was found missing here.
     compared = {"Scores": _scores(groups), "Settings": tables.settings(groups)}
     compared, charted = {heading: own for heading, own in compared.items() if own}, curves.sections(runs, classes)
-    title = runs[0].name if len(runs) == 1 else f"{len(runs)} runs"
+    workdirs = [run for run in runs if not run.parent]
+    title = workdirs[0].name if len(workdirs) == 1 else f"{len(workdirs)} runs"
     headings = [*compared, *charted, *["Examples"] * bool(shown)]
     header = tag(
         "header",

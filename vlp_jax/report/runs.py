@@ -18,32 +18,21 @@ from vlp_jax.errors import UserError, some
 from vlp_jax.report.history import History, as_float, read_history
 from vlp_jax.train import names
 from vlp_jax.train.config import flatten
+from vlp_jax.train.records import Evaluation
 from vlp_jax.train.status import Status, read_status
 
 FINISHED, STOPPED_EARLY, EVALUATED = "finished", "stopped early", "evaluation only"
 RUNNING, FAILED, UNFINISHED = "running", "failed", "unfinished"
 
 
-class Saved(pydantic.BaseModel):
-    rows: int = pydantic.Field(ge=0, lt=2**53)
-    examples: int
-
-
-class Evaluation(pydantic.BaseModel):
-    """A split's entry in eval_info.json."""
-
-    step: int | None = None
-    model: str | None = None
-    data: str = ""
-    metric: str = ""
-    predictions: dict[str, Saved] = {}
-
-
 class Run:
-    def __init__(self, folder: Path, name: str) -> None:
-        self.folder, self.name, self.notes = folder, name, list[str]()
+    """A workdir, or one of the further evaluations of its `parent`."""
+
+    def __init__(self, folder: Path, name: str, parent: "Run | None" = None) -> None:
+        self.folder, self.name, self.parent, self.notes = folder, name, parent, list[str]()
         self._held = _is_held(folder / names.LOCK)  # First: a run that ends meanwhile then counts as finished.
-        self.settings = flatten(self._object(names.CONFIG))
+        # An evaluation's settings of training mean nothing, and its records have those that bear on its scores.
+        self.settings = {} if parent else flatten(self._object(names.CONFIG))
         self.history = read_history(path) if (path := folder / names.METRICS).is_file() else History()
         if lines := self.history.damaged:
             self.note(f"{path} has damaged lines, which are passed over: {some([f'{n:,}' for n in lines])}.")
@@ -61,11 +50,18 @@ class Run:
 
     @property
     def recipe(self) -> str:
-        return str(self.settings.get("recipe", ""))
+        return self.parent.recipe if self.parent else str(self.settings.get("recipe", ""))
 
     @property
     def eval_split(self) -> str:
+        if self.parent:
+            return next(iter(self.scores), "val")
         return str(self.settings.get("eval_split", "val"))
+
+    def further_evaluations(self) -> list["Run"]:
+        """Return the evaluations of other weights, on other data or with other options, in the order of their names."""
+        folders = sorted(filter(_is_workdir, (self.folder / names.EVALUATIONS).glob("[!.]*")), key=_natural)
+        return [Run(folder, f"{self.name}: {folder.name}", self) for folder in folders]
 
     @property
     def predicted_splits(self) -> list[str]:
@@ -83,7 +79,10 @@ class Run:
 
     @functools.cached_property
     def best_step(self) -> int | None:
-        """The evaluation since which the best score has stood."""
+        """The step that the run closed with, or until then the evaluation since which the best score has stood."""
+        closed = self.history.series.get(f"{names.BEST}step")
+        if closed and closed.step_N[-1] == self.history.step and np.isfinite(closed.value_N[-1]):
+            return int(closed.value_N[-1])
         if "best_score" not in self.history.series:
             return None
         step_N, best_N = self.history.series["best_score"]
@@ -98,7 +97,8 @@ class Run:
 
     @functools.cached_property
     def state(self) -> str:
-        if self.best_step is not None and self.history.series["best_score"].step_N[-1] == self.history.step:
+        evaluated = self.history.series.get("best_score")
+        if evaluated and self.best_step is not None and evaluated.step_N[-1] == self.history.step:
             if self.history.step >= self.steps:
                 return FINISHED
             share, patience = (as_float(self.settings.get(f"best.{k}")) for k in ("patience_fraction", "patience"))
@@ -152,7 +152,8 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
     if others:
         log.warning(f"Passing over what is not a run: {some(others)}.")
     absolute = [Path(os.path.abspath(folder)) for folder in folders.values()]  # noqa: PTH100 - keeps a link's name
-    return [Run(folder, _short_name(own, absolute)) for folder, own in zip(folders.values(), absolute, strict=True)]
+    runs = [Run(folder, _short_name(own, absolute)) for folder, own in zip(folders.values(), absolute, strict=True)]
+    return [one for run in runs for one in (run, *run.further_evaluations())]
 
 
 def _is_workdir(path: Path) -> bool:

@@ -6,10 +6,18 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from vlp_jax.errors import some
-from vlp_jax.report.comparison import Group, differing_settings, distinct, mean_and_deviation, setting_text
+from vlp_jax.report.comparison import (
+    Group,
+    differing_settings,
+    distinct,
+    mean_and_deviation,
+    options_text,
+    setting_text,
+)
 from vlp_jax.report.curves import swatch
 from vlp_jax.report.markup import Content, Html, folded, number, tag
-from vlp_jax.report.runs import EVALUATED, FAILED, Evaluation, Run
+from vlp_jax.report.runs import EVALUATED, FAILED, Run
+from vlp_jax.train.records import Evaluation, chance_of
 
 _ABSENT = tag("span.note", "\N{EN DASH}")
 _UNFOLDED_SETTINGS = 16
@@ -20,7 +28,9 @@ def overview(runs: Sequence[Run], classes: Mapping[str, str]) -> Html:
 
 
 def _card(run: Run, classes: str) -> Html:
-    facts = {f"{split} {run.metric}": number(own[run.metric]) for split, own in run.scores.items() if run.metric in own}
+    facts: dict[str, Content] = {
+        f"{split} {run.metric}": _headline(run, split) for split, own in run.scores.items() if run.metric in own
+    }
     if run.state != EVALUATED:
         facts["steps"] = f"{run.history.step:,}" + f" of {run.steps:,.0f}" * (run.history.step < run.steps)
     if run.best_step is not None:
@@ -28,7 +38,12 @@ def _card(run: Run, classes: str) -> Html:
     if not math.isnan(run.speed):
         facts["examples/s"] = f"{run.speed:,.{0 if run.speed >= 100 else 1}f}"
     resumed = f"resumed after step {some([str(step) for step in run.status.resumed])}" * bool(run.status.resumed)
-    about = (run.recipe, setting_text(run.settings.get("data.path", "")), run.status.devices, resumed)
+    validated = run.evaluations.get(run.eval_split, Evaluation())
+    data = setting_text(run.settings.get("data.path", validated.data))
+    about = (run.recipe, validated.model, data, run.status.devices, resumed)
+    problems = [run.status.error] if run.state == FAILED else []
+    if validated.at_chance and not validated.interim:
+        problems.append(f"Not recommended: on {run.eval_split}, this model cannot be told from chance.")
     title = tag(
         "h3",
         swatch(classes) if run.history.step else None,
@@ -39,8 +54,19 @@ def _card(run: Run, classes: str) -> Html:
         "article.run",
         tag("div", title, tag("p.note", " · ".join(filter(None, about)))),
         tag("dl", (tag("div", tag("dt", name), tag("dd", value)) for name, value in facts.items())),
-        (tag("p.problem", text) for text in [*[run.status.error] * (run.state == FAILED), *run.notes]),
+        (tag("p.problem", text) for text in [*problems, *run.notes]),
     )
+
+
+def _headline(run: Run, split: str) -> Content:
+    """Return a split's main score, above the step that was scored, the split's size and the chance level."""
+    evaluation, chance = run.evaluations[split], chance_of(run.metric, run.scores[split])
+    remarks = (
+        f"step {evaluation.step:,}" if evaluation.step else "",
+        evaluation.size,
+        "" if chance is None else f"chance {number(chance)}",
+    )
+    return number(run.scores[split][run.metric]), [tag("div.note", remark) for remark in remarks if remark]
 
 
 def scores(groups: Sequence[Group]) -> list[Html]:
@@ -81,7 +107,9 @@ def _score_table(groups: Sequence[Group], named: bool) -> Html:
     body = (
         origin("model", lambda one: one.model, 1),
         origin("data", lambda one: one.data, 2),
+        origin("options", lambda one: options_text(one, runs), 1),
         origin("after step", lambda one: str(one.step or ""), 1),
+        origin("size", lambda one: one.size, 1),
         (
             _row(metric, (_score(group, split, metric) for group, split in columns), "main" * (metric in main))
             for metric in sorted(holders, key=lambda metric: (metric not in main, -holders[metric]))
@@ -101,6 +129,7 @@ def _score(group: Group, split: str, metric: str) -> Html:
 
 
 def settings(groups: Sequence[Group]) -> list[Html]:
+    groups = [group for group in groups if not group.runs[0].parent]
     runs = [run for group in groups for run in group.runs]
     differing, parts = differing_settings(runs), []
     if differing:

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 import flax.linen as nn
@@ -16,6 +15,7 @@ import numpy as np
 from pydantic import BeforeValidator, Field, JsonValue
 
 from vlp_jax.console import log
+from vlp_jax.data.held_out import needs_validation
 from vlp_jax.data.layout import Pack
 from vlp_jax.data.mixing import Source
 from vlp_jax.data.streams import PackPlan
@@ -27,7 +27,7 @@ from vlp_jax.train.custom import CustomRecipe
 from vlp_jax.train.loading import load_model_of_kind
 from vlp_jax.train.precision import activation_dtype
 from vlp_jax.train.predictions import Guesses
-from vlp_jax.train.recipe import Objective, Outcome, Recipe, Role, Runner, Training, bound
+from vlp_jax.train.recipe import Objective, Outcome, Recipe, Role, Runner, SplitFacts, Training, bound
 from vlp_jax.train.settings import Settings
 from vlp_jax.train.sharding import Opened
 from vlp_jax.weights.custom import CUSTOM, CustomConfig, build_network, fields_of
@@ -129,6 +129,10 @@ class _Adapted(Recipe):
     def splits(self) -> Sequence[str]:
         return list(self._splits)
 
+    def describe(self, split: str) -> SplitFacts:
+        task = self._splits[split]
+        return SplitFacts(task.fingerprint, {"examples": len(task)})
+
     def evaluator(self, split: str, selecting: bool) -> Callable[[Runner], dict[str, float]]:
         if split not in self._splits:
             raise UserError(f"config.eval_split={split} is not a split of the examples. {closest(split, self._splits)}")
@@ -139,7 +143,7 @@ class _Adapted(Recipe):
         guesses = Guesses("examples", lambda params, pack: self._values(params, pack, None)[1], row)
         return lambda runner: runner.outcome(_OBJECTIVE, self._outcome, self._splits[split], guesses)
 
-    def summary(self, scores: Mapping[str, Mapping[str, float]], workdir: Path) -> str:
+    def table(self, scores: Mapping[str, Mapping[str, float]]) -> str:
         return "\n".join(
             f"{split}: {', '.join(f'{name} {value:.4g}' for name, value in own.items())}"
             for split, own in scores.items()
@@ -180,11 +184,14 @@ def _tasks(own: CustomRecipe, settings: CustomSettings) -> dict[str, ExampleTask
         raise UserError(f"{source} gives no training examples. Return a dict such as {{'train': [...], 'val': [...]}}.")
     for split in (split for split, examples in splits.items() if isinstance(examples, Mapping)):
         raise UserError(f"The split {split} of {source} is a dict. Make it a sequence, with a dict for each example.")
-    return {
+    tasks = {
         split: ExampleTask(examples, settings.examples_per_pack, f"the split {split} of {source}")
         for split, examples in splits.items()
         if len(examples)
     }
+    if needs_validation(tasks, settings.data.held_out):
+        tasks |= tasks["train"].divided(settings.data.held_out)
+    return tasks
 
 
 def _probed(custom: type[CustomRecipe], fields: dict[str, Any], task: ExampleTask, dtype: Any = jnp.float32) -> _Probed:

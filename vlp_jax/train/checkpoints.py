@@ -13,12 +13,12 @@ from vlp_jax.console import log
 from vlp_jax.data.mixing import Position
 from vlp_jax.data.streams import Cursor
 from vlp_jax.errors import UserError, first_line
-from vlp_jax.train import seals
+from vlp_jax.train import names, seals
 from vlp_jax.train.selection import Best
 from vlp_jax.train.step import State
 from vlp_jax.weights.tables import Weights
 
-FOLDER = "checkpoints"
+FOLDER = names.CHECKPOINTS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +47,21 @@ def saved_steps(workdir: Path) -> list[int]:
     return sorted(int(path.name) for path in (workdir / FOLDER).glob("*") if path.name.isdecimal())
 
 
+def require_mounted(workdir: Path) -> None:
+    """Refuse a workdir whose checkpoints seem to lie on a disk that is not mounted, rather than start it again."""
+    folder = workdir / FOLDER
+    if folder.is_symlink() and not folder.exists():
+        raise UserError(
+            f"{folder} is a link to {folder.readlink()}, which does not exist. "
+            "Mount that disk, or remove the link to start the run again."
+        )
+    if folder.is_dir() and not any(folder.iterdir()) and (workdir / names.CHECKPOINTED).exists():
+        raise UserError(
+            f"{folder} is empty, although this run has saved checkpoints. "
+            "Mount the disk that holds them, or remove the empty folder to start the run again."
+        )
+
+
 def last_whole_step(workdir: Path, item: str = "") -> int:
     """Passes over damaged ones. It is 0 if none was saved. With `item`, only that has to be whole."""
     steps = saved_steps(workdir)
@@ -68,10 +83,9 @@ def last_whole_step(workdir: Path, item: str = "") -> int:
 def set_aside_after(workdir: Path, step: int) -> None:
     """Makes room for the steps to be saved again, and deletes nothing."""
     for later in (folder_of(workdir, saved) for saved in saved_steps(workdir) if saved > step):
-        names = (later.with_suffix(f".damaged{number or ''}") for number in itertools.count())
-        log.info(
-            f"Moved it to {later.rename(next(name for name in names if not name.exists()))}, which may be deleted."
-        )
+        places = (later.with_suffix(f".damaged{number or ''}") for number in itertools.count())
+        place = next(path for path in places if not path.exists())
+        log.info(f"Moved it to {later.rename(place)}, which may be deleted.")
 
 
 def read_progress(workdir: Path, step: int) -> Progress:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import flax.linen as nn
 import jax
 
+from vlp_jax.gpus import require_given_gpus
 from vlp_jax.models.parameters import variables
 from vlp_jax.train.loading import load_model_of_kind
 from vlp_jax.weights.custom import CUSTOM, build_network
@@ -33,5 +34,6 @@ class CustomRecipe(abc.ABC):
     @classmethod
     def load(cls, model: str | os.PathLike[str]) -> nn.Module:
         """The network, bound to the weights of a workdir: DIR, DIR@best or DIR@STEP."""
+        require_given_gpus()
         found = load_model_of_kind(os.fspath(model), CUSTOM)
         return build_network(cls.network, CUSTOM.config_of(found.card).fields).bind(variables(found.weights))

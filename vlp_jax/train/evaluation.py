@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,7 +11,6 @@ from clu.metrics import Average
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from vlp_jax import files
 from vlp_jax.data.layout import Pack
 from vlp_jax.data.streams import PackPlan, PackStream, Task
 from vlp_jax.models.parameters import Params, placed
@@ -29,11 +27,11 @@ class PackRunner:
     """A `Runner`, once `using` has given it weights. Its copies share their compiled programs."""
 
     mesh: Mesh
-    predictions: Path | None = None
     check_stop: Callable[[], None] = lambda: None
     params: Params = dataclasses.field(default_factory=dict)
     step: int = 0
     offer: Callable[[Table], None] = lambda table: None
+    keep: Callable[[str, str], None] = lambda name, text: None
     _programs: dict[str, Callable[[Params, Pack], Any]] = dataclasses.field(default_factory=dict)
 
     def map(self, name: str, function: Callable[[Params, Pack], Any], task: Task) -> Iterator[tuple[PackPlan, Any]]:
@@ -70,10 +68,6 @@ class PackRunner:
     def using(self, weights: Mapping[str, Any], step: int = 0) -> "PackRunner":
         """Sliced weights are gathered here, once for all packs."""
         return dataclasses.replace(self, params=placed(weights, replicated(self.mesh)), step=step)
-
-    def keep(self, name: str, text: str) -> None:
-        if self.predictions and hosts.is_first():
-            files.write_text(self.predictions / name, text)
 
     def _compiled(self, name: str, function: Callable[[Params, Pack], Any]) -> Callable[[Params, Pack], Any]:
         def on_device(params: Params, packs: Pack) -> Any:

@@ -14,7 +14,7 @@ from vlp_jax import files
 from vlp_jax.data.mixing import Contents
 from vlp_jax.train import hosts
 from vlp_jax.train.evaluation import means, merge
-from vlp_jax.train.names import METRICS
+from vlp_jax.train.names import METRICS, TENSORBOARD
 from vlp_jax.train.recipe import Outcome
 from vlp_jax.train.step import Report
 from vlp_jax.train.tracking import Tracker
@@ -81,7 +81,7 @@ class MetricsLog:
             for line in itertools.takewhile(lambda line: _step_of(line) <= step, file):
                 self._note(json.loads(line), self._end, len(line))
             file.truncate(self._end)
-        self._events = Events(workdir / "tensorboard", step)
+        self._events = Events(workdir / TENSORBOARD, step)
 
     def write(self, step: int, figures: Mapping[str, float]) -> None:
         """Further figures of the last step join its entry."""

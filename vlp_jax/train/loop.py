@@ -28,9 +28,8 @@ from vlp_jax.train.supply import Supply
 class Loop:
     settings: Settings
     stepper: Stepper
-    evaluate: Callable[[Params, int, str], Mapping[str, float]]  # of a step and a split
+    validate: Callable[[Params, int], Mapping[str, float]]  # scores the parameters of a step on `eval_split`
     selector: Selector
-    final_splits: list[str]
     metrics: MetricsLog
     saver: Saver
     supply: Supply
@@ -122,20 +121,18 @@ class Loop:
     def _score(self, state: State) -> None:
         step, split, metric = self.progress.position.step, self.selector.split, self.selector.metric
         try:
-            scores = {split: self.evaluate(state.params, step, split)}
-            best = self.selector.after(self.progress.best, step, scores[split])
-            log.info(
-                f"step {step}  {split} {metric} {scores[split][metric]:.4g} (best {best.score:.4g} at step {best.step})"
-            )
-            ends = self.selector.exhausted(best) or step >= self.settings.steps
-            scores |= {name: self.evaluate(state.params, step, name) for name in self.final_splits if ends}
+            scores = self.validate(state.params, step)
+            best = self.selector.after(self.progress.best, step, scores)
         except UserError:
             if not hosts.several():  # The training so far is not lost. Of several, the others may know of no fault.
                 self._save(state)
             raise
-        figures = {f"{name}/{key}": value for name, own in scores.items() for key, value in own.items()}
+        record = f" (best {best.score:.4g} at step {best.step})" if self.selector.chooses else ""
+        log.info(f"step {step}  {split} {metric} {scores[metric]:.4g}{record}")
+        figures = {f"{split}/{key}": value for key, value in scores.items()}
         self.metrics.write(step, figures | {"best_score": best.score})
         self.progress = dataclasses.replace(self.progress, best=best, unscored=False)
+        ends = self.selector.exhausted(best) or step >= self.settings.steps
         if ends or step in (best.step, self.saver.step):
             self._save(state)
         self._interval = Interval()

@@ -11,15 +11,17 @@ from jax.sharding import Mesh
 
 from vlp_jax.console import log
 from vlp_jax.data.mixing import Position, Source
+from vlp_jax.data.splits import validation_split
 from vlp_jax.models.parameters import shapes_of
 from vlp_jax.train import checkpoints, hosts, resuming, tracking
 from vlp_jax.train.checkpoints import Progress
 from vlp_jax.train.precision import activation_dtype
 from vlp_jax.train.recipe import Recipe
-from vlp_jax.train.scoring import Scoreboard
+from vlp_jax.train.scoring import Scorer
+from vlp_jax.train.selection import Selector, is_test_split
 from vlp_jax.train.settings import Settings
 from vlp_jax.train.step import Stepper
-from vlp_jax.weights.folder import Model, read_card
+from vlp_jax.weights.folder import Model, ModelCard, read_card
 from vlp_jax.weights.tables import Weights
 
 
@@ -33,7 +35,8 @@ class Plan:
     shapes: dict[str, jax.ShapeDtypeStruct]
     stepper: Stepper
     final_splits: list[str]
-    scores: Scoreboard
+    scorer: Scorer
+    selector: Selector
     progress: Progress
 
     @property
@@ -44,13 +47,18 @@ class Plan:
 def make_plan(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mesh) -> Plan:
     """For a new run in `folder`, or for the one that is there, from its last whole checkpoint."""
     tracking.require_extra(settings)
-    settings, done = with_pack_counts(settings), hosts.once(lambda: checkpoints.last_whole_step(folder))
+    settings = _without_choosing_on_test(with_pack_counts(settings))
+    hosts.once(lambda: checkpoints.require_mounted(folder))
+    done = hosts.once(lambda: checkpoints.last_whole_step(folder))
     earlier = checkpoints.read_progress(folder, done) if done else None
     if earlier:
         settings = resuming.with_earlier_values(settings, earlier.settings)
         resuming.check_same_settings(folder, earlier.settings, settings)
     start = Model(read_card(folder), {}) if earlier else recipe_type.starting_model(settings)
-    recipe = recipe_type(settings, start.card)
+    settings, recipe = _open_recipe(recipe_type, settings, start.card)
+    final_splits = _final_splits(settings, recipe)
+    if not earlier:
+        recipe.check_inputs(["train", settings.eval_split, *final_splits])
     sources, fixed = recipe.sources(), recipe.fixed_weights()
     data = resuming.describe_data(sources, fixed)
     if earlier:
@@ -62,13 +70,44 @@ def make_plan(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh:
         hosts.require_same(things, "Give every machine the same files.")
 
     settings, shapes = with_steps(settings, sources), shapes_of(recipe.model)
-    final_splits = _final_splits(settings, recipe)
-    scores = Scoreboard(recipe, settings, [settings.eval_split, *final_splits], folder)
+    scorer = Scorer(recipe, settings, [settings.eval_split, *final_splits], training=True)
+    selector = Selector(settings, recipe.score, recipe.lowest, scorer.record(settings.eval_split).conditions)
     stepper = Stepper(recipe.objectives, {path: recipe.role(path) for path in shapes}, settings, mesh)
     progress = earlier or Progress(Position(), None, resuming.fixed_settings(settings), data)
-    plan = Plan(settings, recipe, start, fixed, sources, shapes, stepper, final_splits, scores, progress)
+    plan = Plan(settings, recipe, start, fixed, sources, shapes, stepper, final_splits, scorer, selector, progress)
     _describe(plan, mesh)
     return plan
+
+
+def _without_choosing_on_test(settings: Settings) -> Settings:
+    """Return settings in which a test split that was named as `eval_split` is scored only at the end."""
+    split = settings.eval_split
+    if not is_test_split(split):
+        return settings
+    log.info(f"A test split never picks the best checkpoint, so {split} counts as one of config.final_splits.")
+    final_splits = tuple(dict.fromkeys((split, *settings.final_splits)))
+    return settings.model_copy(update={"eval_split": "val", "final_splits": final_splits})
+
+
+def _open_recipe(recipe_type: type[Recipe], settings: Settings, card: ModelCard) -> tuple[Settings, Recipe]:
+    """Return the recipe, and settings whose `eval_split` it has.
+
+    For want of `val`, a run takes another validation split. With none at all it follows its test split.
+    """
+    recipe = recipe_type(settings, card)
+    if settings.eval_split != "val" or "val" in recipe.splits():
+        return settings, recipe
+    tests = filter(is_test_split, _final_splits(settings, recipe))
+    if not (split := validation_split(recipe.splits()) or next(tests, None)):
+        return settings, recipe
+    if is_test_split(split):
+        log.info(
+            f"There is no validation split, so no checkpoint is chosen: the last stands, and is scored on {split}."
+        )
+    else:
+        log.info(f"There is no split val, so {split} picks the best checkpoint.")
+    settings = settings.model_copy(update={"eval_split": split})
+    return settings, recipe_type(settings, card)
 
 
 def _final_splits(settings: Settings, recipe: Recipe) -> list[str]:

@@ -3,7 +3,6 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import flax.linen as nn
@@ -143,8 +142,9 @@ class Runner(Protocol):
     def using(self, weights: Weights) -> "Runner":
         """A runner of another model."""
 
-    def keep(self, name: str, text: str) -> None:
-        """Writes a file of predictions, if this runner works for a workdir."""
+    @property
+    def keep(self) -> Callable[[str, str], None]:
+        """Takes the name and text of a file in an original's format, which the engine saves with the predictions."""
 
 
 class Recipe(abc.ABC):
@@ -175,6 +175,12 @@ class Recipe(abc.ABC):
     def sources(self) -> Sequence[Source]:
         """What to train on."""
 
+    def check_inputs(self, splits: Sequence[str]) -> None:  # noqa: B027
+        """Refuse splits that the model cannot read rightly, such as text in a script that its vocabulary lacks.
+
+        The engine calls it before a new run and before an evaluation, but not when a run is resumed.
+        """
+
     def fixed_weights(self) -> Weights:
         """Of other models that training reads, such as a teacher. Losses find them among their parameters."""
         return {}
@@ -186,9 +192,9 @@ class Recipe(abc.ABC):
     @abc.abstractmethod
     def splits(self) -> Sequence[str]: ...
 
+    @abc.abstractmethod
     def describe(self, split: str) -> SplitFacts:
-        """Return the fingerprint and size of a split that `evaluator` has accepted."""
-        raise NotImplementedError
+        """Return the fingerprint and size of one of the splits."""
 
     @abc.abstractmethod
     def evaluator(self, split: str, selecting: bool) -> Callable[[Runner], dict[str, float]]:
@@ -202,5 +208,9 @@ class Recipe(abc.ABC):
         return {}
 
     @abc.abstractmethod
-    def summary(self, scores: Mapping[str, Mapping[str, float]], workdir: Path) -> str:
-        """A run's closing words: the scores by split, and what to try next."""
+    def table(self, scores: Mapping[str, Mapping[str, float]]) -> str:
+        """Return the scores, which are given by split, as the table that closes a run."""
+
+    def advice(self, model: str, data: str) -> str:
+        """Return what to try next with a trained model and its data, which are both quoted for a shell."""
+        return ""

@@ -43,9 +43,13 @@ def describe_data(sources: Sequence[Source], fixed: Weights) -> dict[str, Any]:
 
 
 def with_earlier_values(settings: Settings, saved: Mapping[str, Any]) -> Settings:
-    """Return the settings with which a saved run goes on: one that is newer than the run takes its earlier value."""
+    """Return the settings with which a saved run goes on.
+
+    A setting takes its earlier value if it is newer than the run, or if only its default has changed since.
+    """
+    defaults, now = fixed_settings(type(settings)(recipe=settings.recipe)), fixed_settings(settings)
     for key, value in settings.earlier_values.items():
-        if key not in saved:
+        if key not in saved or (saved[key] == value and now[key] == defaults[key]):
             settings = replaced(settings, key, value)
     return settings
 

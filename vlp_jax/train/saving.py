@@ -20,7 +20,7 @@ from vlp_jax.console import log
 from vlp_jax.errors import UserError, first_line
 from vlp_jax.train import hosts, seals
 from vlp_jax.train.checkpoints import FOLDER, Mined, Progress, folder_of, saved_steps
-from vlp_jax.train.names import WRITTEN
+from vlp_jax.train.names import CHECKPOINTED, WRITTEN
 from vlp_jax.train.settings import KeepSettings
 from vlp_jax.train.step import State
 
@@ -85,6 +85,7 @@ class Saver:
         self._seal(draft)
         draft.rename(self._folder)
         files.flush(self._folder.parent)
+        (self._workdir / CHECKPOINTED).touch()
         self._prune()
 
     def _seal(self, folder: Path) -> None:

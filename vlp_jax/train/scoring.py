@@ -1,58 +1,84 @@
-"""Evaluates splits, and keeps eval.json, the record of what it scores, and the predictions up to date."""
+"""Evaluates a recipe's splits, and says of each result what was scored and whether it beats chance."""
 
 import dataclasses
-import json
-from collections.abc import Sequence
+import fnmatch
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vlp_jax import files
 from vlp_jax.models.parameters import Params
-from vlp_jax.train import hosts, names, predictions
+from vlp_jax.train import hosts
+from vlp_jax.train.config import flatten
 from vlp_jax.train.evaluation import PackRunner
-from vlp_jax.train.logs import as_json
+from vlp_jax.train.predictions import Table
 from vlp_jax.train.recipe import Recipe
+from vlp_jax.train.records import Evaluation, beats_chance, chance_of
+from vlp_jax.train.results import Result
 from vlp_jax.train.settings import Settings
 
 
-class Scoreboard:
-    """`model` is given when no run is being trained: empty for the workdir's own, or else the name of another."""
+class Scorer:
+    """Scores weights on the given splits, which it checks at once. It writes nothing.
 
-    def __init__(
-        self, recipe: Recipe, settings: Settings, splits: Sequence[str], folder: Path, model: str | None = None
-    ) -> None:
-        selecting = settings.eval_split if model is None else None
-        self._evaluators = {split: recipe.evaluator(split, split == selecting) for split in splits}
-        self._folder, self._keep, data = folder, settings.keep.predictions, settings.data.path
-        self._info = {
-            "model": model or None,
-            "data": str(path.resolve()) if data and (path := Path(data).expanduser()).exists() else data,
-            "metric": settings.best.metric or recipe.score,
+    In `training`, `eval_split` is scored again and again to pick the best checkpoint, which a recipe may do cheaply.
+    """
+
+    def __init__(self, recipe: Recipe, settings: Settings, splits: Sequence[str], *, training: bool) -> None:
+        self._recipe = recipe
+        self._evaluators = {
+            split: recipe.evaluator(split, training and split == settings.eval_split) for split in splits
         }
-        self.latest: dict[str, dict[str, float]] = {}
+        self.metric = settings.best.metric or recipe.score  # A recipe may choose its score once it has seen the data.
+        self._data, self._options = full_path(settings.data.path), _scoring_options(settings)
 
-    def __call__(self, runner: PackRunner, params: Params, step: int, split: str) -> dict[str, float]:
-        tables: list[predictions.Table] = []
-        runner = dataclasses.replace(runner.using(params, step), offer=tables.append)
+    def record(self, split: str, step: int = 0) -> Evaluation:
+        """Return the record that the workdir's own weights of `step` would get on `split`."""
+        facts = self._recipe.describe(split)
+        return Evaluation(
+            step=step,
+            data=self._data,
+            fingerprint=facts.fingerprint,
+            counts=facts.counts,
+            options=self._options,
+            metric=self.metric,
+        )
+
+    def __call__(self, runner: PackRunner, params: Params, split: str, record: Evaluation) -> Result:
+        """Score `params`. Every process makes this call, and gets the scores of the first."""
+        tables: list[Table] = []
+        texts: dict[str, str] = {}
+        runner = runner.using(params, record.step or 0)
+        runner = dataclasses.replace(runner, offer=tables.append, keep=texts.__setitem__)
         own = {name: float(value) for name, value in self._evaluators[split](runner).items()}
-        self.latest[split] = hosts.gathered(own)[0]  # Machines may round differently, and all must decide alike.
-        if hosts.is_first():
-            self._record(step, split, [] if self._keep == "none" else tables)
-        return self.latest[split]
+        scores = hosts.gathered(own)[0]  # Machines may round differently, and all must decide alike.
+        record = record.model_copy(update={"at_chance": self._is_at_chance(scores, record)})
+        return Result(split, record, scores, tables, texts)
 
-    def _record(self, step: int, split: str, tables: Sequence[predictions.Table]) -> None:
-        scores, info, saved = self._read(names.SCORES), self._read(names.SCORES_INFO), {}
-        for table in tables:
-            rows = predictions.save(self._file(split, table.name), table, whole=self._keep == "all")
-            saved[table.name] = {"rows": rows, "examples": table.examples}
-        for outdated in info.get(split, {}).get("predictions", {}).keys() - saved.keys():
-            self._file(split, outdated).unlink(missing_ok=True)
-        info[split] = {"step": step, **self._info, "predictions": saved}
-        files.write_text(self._folder / names.SCORES_INFO, json.dumps(info, indent=2) + "\n")
-        files.write_json(self._folder / names.SCORES, scores | {split: as_json(self.latest[split])})
+    def judged_metric(self, scores: Mapping[str, float]) -> str:
+        """Return the figure that picks the best checkpoint, or the recipe's own if only that has a chance level."""
+        if chance_of(self.metric, scores) is None and chance_of(self._recipe.score, scores) is not None:
+            return self._recipe.score
+        return self.metric
 
-    def _file(self, split: str, table: str) -> Path:
-        return self._folder / names.predictions_file(split, table)
+    def _is_at_chance(self, scores: Mapping[str, float], record: Evaluation) -> bool:
+        metric = self.judged_metric(scores)
+        if metric not in scores:
+            return False
+        chance = chance_of(metric, scores)
+        if chance is None:
+            return math.isnan(scores[metric])
+        examples = next(iter(record.counts.values()))
+        return not beats_chance(scores[metric], chance, self._recipe.perfect_score, examples)
 
-    def _read(self, name: str) -> dict[str, Any]:
-        return files.read_json_object(self._folder / name) if (self._folder / name).exists() else {}
+
+def full_path(data: str) -> str:
+    """`data` may also name a demo, or anything that a user's own recipe understands."""
+    path = Path(data).expanduser()
+    return str(path.resolve()) if data and path.exists() else data
+
+
+def _scoring_options(settings: Settings) -> dict[str, Any]:
+    """Return the settings that bear on the scores."""
+    flat = flatten(settings.model_dump(mode="json"))
+    return {key: flat[key] for pattern in settings.scoring_keys for key in fnmatch.filter(flat, pattern)}

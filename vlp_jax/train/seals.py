@@ -29,6 +29,11 @@ def seal(folder: Path, fields: dict[str, Any]) -> None:
     files.write_text(folder / RECORD, json.dumps(record | {"crc32": _own_sum(record)}, indent=1) + "\n", durable=True)
 
 
+def amend(folder: Path, fields: dict[str, Any]) -> None:
+    """Change some fields of a sealed checkpoint's record."""
+    seal(folder, read_record(folder) | fields)
+
+
 def read_record(folder: Path) -> dict[str, Any]:
     """Only what is missing or altered counts as damage. A failure to read is the file system's, and is passed on."""
     try:

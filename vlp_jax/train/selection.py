@@ -2,42 +2,62 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Mapping
 
 from vlp_jax.errors import UserError, closest
 from vlp_jax.train.settings import Settings
 
+_TEST_SPLIT = re.compile(r"(?<![a-z])test", re.IGNORECASE)
+
+
+def is_test_split(split: str) -> bool:
+    """Return whether the name is that of a test split, such as test, test2014 or coco_test."""
+    return bool(_TEST_SPLIT.search(split))
+
 
 @dataclasses.dataclass(frozen=True)
 class Best:
+    """The best checkpoint so far."""
+
     step: int
     score: float
     criterion: str
     evaluated: int  # the step of the latest evaluation
+    conditions: str = ""  # as in the evaluation's record
 
 
 class Selector:
-    def __init__(self, settings: Settings, usual_metric: str, usually_lowest: bool | None = None) -> None:
+    """Picks the best checkpoint by the scores of `eval_split`. A test split picks nothing: there the latest stands."""
+
+    def __init__(
+        self, settings: Settings, usual_metric: str, usually_lowest: bool | None = None, conditions: str = ""
+    ) -> None:
         best, self.split, self.metric = settings.best, settings.eval_split, settings.best.metric or usual_metric
+        self.chooses, self._conditions = not is_test_split(self.split), conditions
         lowest = usually_lowest if best.lowest is None and self.metric == usual_metric else best.lowest
         self._sign = -1 if (self.metric.endswith("loss") if lowest is None else lowest) else 1
         self._criterion = f"{'lowest' if self._sign < 0 else 'highest'} {self.metric} on {self.split}"
         self.patience = best.patience_fraction * settings.steps if best.patience_fraction else best.patience or math.inf
 
+    def stands(self, best: Best) -> bool:
+        """Return whether `best` was chosen by this metric, on this data, with these options."""
+        return (best.criterion, best.conditions) == (self._criterion, self._conditions)
+
     def after(self, best: Best | None, step: int, scores: Mapping[str, float]) -> Best:
-        """Of equal scores the first wins. Another criterion than that of `best` starts the search afresh."""
+        """Return the best checkpoint so far, counting this evaluation. A tie keeps the earlier one."""
         if self.metric not in scores:
             raise UserError(
                 f"config.best.metric={self.metric} is not a figure of {self.split}. {closest(self.metric, scores)} "
                 "The run goes on from here once that is corrected."
             )
         score = scores[self.metric]
-        if best is None or best.criterion != self._criterion or self._rank(score) > self._rank(best.score):
-            return Best(step, score, self._criterion, step)
-        return dataclasses.replace(best, evaluated=step)
+        if best and self.chooses and self.stands(best) and self._rank(score) <= self._rank(best.score):
+            return dataclasses.replace(best, evaluated=step)
+        return Best(step, score, self._criterion, step, self._conditions)
 
     def exhausted(self, best: Best | None) -> bool:
-        return best is not None and best.criterion == self._criterion and best.evaluated - best.step > self.patience
+        return best is not None and self.stands(best) and best.evaluated - best.step > self.patience
 
     def _rank(self, score: float) -> float:
         return -math.inf if math.isnan(score) else self._sign * score

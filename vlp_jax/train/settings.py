@@ -106,7 +106,7 @@ class Settings(Section):
         *("final_checkpoint", "fsdp", "remat", "attention", "peak_tflops", "wandb_project"),
         *("keep.*", "best.*", "stability.*", "data.workers", "data.path"),
     )
-    # For a checkpoint that is older than a setting, the value with which it was trained, if that is not the default.
+    # The values with which older checkpoints were trained, for settings that are new or have a new default.
     earlier_values: ClassVar[Mapping[str, Any]] = {"data.held_out": 0.0}
     # Patterns of the keys that change the scores of given weights on a given split, as a wider beam does.
     scoring_keys: ClassVar[tuple[str, ...]] = ()
@@ -115,7 +115,9 @@ class Settings(Section):
     seed: int = Field(0, ge=0, lt=2**31, description="Fixes every random choice.")
     steps: int = Field(1000, ge=1, description="Optimiser steps.")
     epochs: float | None = Field(None, gt=0, description="If set, decides `steps`: passes over the training examples.")
-    init: str = Field("", description="A model folder, PyTorch file, hub name, or workdir[@best, @last or @STEP].")
+    init: str = Field(
+        "", description="A model folder, PyTorch file, hub name[@REVISION], or workdir[@best, @last or @STEP]."
+    )
     examples_per_pack: int = Field(64, ge=1, le=4096, description="The mean size of a micro-batch.")
     packs_per_step: int = Field(1, ge=1, description="Micro-batches in a step, over all devices.")
     examples_per_step: int | None = Field(None, ge=1, description="If set, decides `packs_per_step`.")
@@ -133,11 +135,15 @@ class Settings(Section):
     eval_every: int = Field(1000, ge=0, description="Steps between evaluations; with 0, only at the end.")
     eval_every_epochs: float | None = Field(None, gt=0, description="If set, decides `eval_every`.")
     checkpoint_every: int = Field(1000, ge=0, description="Steps between checkpoints; with 0, only the best and last.")
-    eval_split: str = Field("val", description="The split that is evaluated, and that picks the best checkpoint.")
+    eval_split: str = Field(
+        "val", description="The split that is evaluated. Unless it is a test split, it picks the best checkpoint."
+    )
     final_splits: Annotated[tuple[str, ...], CommaList] = Field(
         ("test",), description="Also evaluated at the end, where the data has them; `all` for every one but `train`."
     )
-    final_checkpoint: Literal["last", "best"] = Field("last", description="Whose scores close the run.")
+    final_checkpoint: Literal["last", "best"] = Field(
+        "best", description="The checkpoint that a run closes with, and recommends."
+    )
     extra_losses: dict[str, ExtraLoss] = {}
     data: DataSettings = DataSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
@@ -147,5 +153,4 @@ class Settings(Section):
 
     @property
     def held_out(self) -> float:
-        """The share of train to draw a missing `val` from. A run that validates on another split draws none."""
-        return self.data.held_out if self.eval_split == "val" else 0.0
+        return self.data.held_out

@@ -1,16 +1,17 @@
-"""A run's folder: who may use it, and its text log."""
+"""A run's folder: who may use it, its text log, and what becomes of an earlier run's results."""
 
 import contextlib
 import importlib.metadata
+import itertools
 import logging
 import shlex
-import shutil
 import subprocess
 import sys
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -18,8 +19,8 @@ import vlp_jax
 from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.errors import UserError, some
-from vlp_jax.train import hosts
-from vlp_jax.train.names import LOCK, LOG, MARK, RESULTS, WRITTEN
+from vlp_jax.train import hosts, names
+from vlp_jax.train.results import ScoreFolder
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
 
@@ -50,30 +51,48 @@ def require_usable(workdir: Path, report_files: Sequence[str]) -> None:
         raise UserError(f"The path {workdir.absolute()} is not UTF-8. Give another --workdir, or set LC_ALL=C.UTF-8.")
     if workdir.exists() and not workdir.is_dir():
         raise UserError(f"--workdir={workdir} is a file. Name a folder.")
-    ours = map(workdir.joinpath, (*WRITTEN, *report_files))
+    ours = map(workdir.joinpath, (*names.WRITTEN, *report_files))
     clashes = [path.name for path in ours if path.exists() and path.stat().st_size]
-    if clashes and not (workdir / MARK).exists():
+    if clashes and not (workdir / names.MARK).exists():
         raise UserError(f"--workdir={workdir} holds files that are not a run's ({some(clashes)}). Name a new folder.")
 
 
-def delete_results(workdir: Path, report_files: Sequence[str]) -> None:
-    """For a run that starts at step 0. Whatever they scored, it was not this run."""
-    for path in map(workdir.joinpath, (*RESULTS, *report_files)):
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
+def set_aside_earlier_run(workdir: Path, config: Mapping[str, Any], report_files: Sequence[str]) -> None:
+    """Before a start at step 0, move whatever results the workdir holds into a folder of their own."""
+    results = [path for path in map(workdir.joinpath, (*names.RESULTS, *report_files)) if _has_contents(path)]
+    if not results or _is_false_start(workdir, config):
+        return
+    places = (workdir / names.EARLIER / str(number) for number in itertools.count(1))
+    place = next(path for path in places if not path.exists())
+    place.mkdir(parents=True)
+    described_by = (names.TENSORBOARD, names.WANDB, names.STATUS, *names.CARD_FILES, names.CONFIG, names.CHECKPOINTED)
+    for path in (*results, *filter(Path.exists, map(workdir.joinpath, described_by))):
+        path.rename(place / path.name)
+    log.info(f"{workdir} has no checkpoint, so training starts afresh. The results that it held are moved to {place}.")
+
+
+def _has_contents(path: Path) -> bool:
+    return any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size > 0
+
+
+def _is_false_start(workdir: Path, config: Mapping[str, Any]) -> bool:
+    """Return whether this same run was stopped before its first checkpoint, so that it will only repeat itself."""
+    if (workdir / names.CHECKPOINTED).exists() or not (workdir / names.CONFIG).exists():
+        return False
+    if not all(entry.record.interim for entry in ScoreFolder(workdir).entries().values()):
+        return False
+    return files.read_json_object(workdir / names.CONFIG) == config
 
 
 @contextlib.contextmanager
 def _held(workdir: Path, report_files: Sequence[str]) -> Iterator[None]:
     require_usable(workdir, report_files)
-    if not (workdir / MARK).exists():
-        files.write_text(workdir / MARK, "This folder is a vlp_jax workdir.\n")
+    if not (workdir / names.MARK).exists():
+        files.write_text(workdir / names.MARK, "This folder is a vlp_jax workdir.\n")
     refusal = f"Another run is using {workdir}. Stop it, or give another --workdir."
     with (
-        files.locked(workdir / LOCK, refusal) as held,
-        contextlib.closing(_LogFile(workdir / LOG, "a", "utf-8")) as file,
+        files.locked(workdir / names.LOCK, refusal) as held,
+        contextlib.closing(_LogFile(workdir / names.LOG, "a", "utf-8")) as file,
     ):
         log.addHandler(file)
         try:

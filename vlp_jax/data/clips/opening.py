@@ -5,8 +5,10 @@ from pathlib import Path
 from vlp_jax.console import log
 from vlp_jax.data.clips import demo
 from vlp_jax.data.clips.clip_set import ClipSet
+from vlp_jax.data.clips.held_out import HeldOutClipSet
 from vlp_jax.data.clips.pickled import Channels, PickledClipSet
 from vlp_jax.data.clips.prepared import PreparedClipSet
+from vlp_jax.data.held_out import needs_validation
 from vlp_jax.data.store import MANIFEST, Dataset, is_prepared, partial_folder
 from vlp_jax.errors import UserError
 
@@ -23,6 +25,12 @@ def names_clip_set(path: str) -> bool:
 def open_clips(
     path: str, channels: Channels | None, option: str = "--config.data.channels=", held_out: float = 0.0
 ) -> ClipSet:
+    """Open a data set of clips. If it has no validation split, the share `held_out` of train serves as one."""
+    data = _open(path, channels, option)
+    return HeldOutClipSet(data, held_out) if needs_validation(data.splits, held_out) else data
+
+
+def _open(path: str, channels: Channels | None, option: str) -> ClipSet:
     if not path:
         raise UserError(f"config.data.path is not set. {_FORMS}")
     root = demo.clips_dataset() if path == demo.CLIPS else Path(path).expanduser()

@@ -13,7 +13,7 @@ from vlp_jax.data.idioms.idiom import Idiom
 from vlp_jax.data.idioms.labels import CLASSES
 from vlp_jax.data.layout import Pack
 from vlp_jax.data.tokenizer import WordPiece
-from vlp_jax.metrics.classes import accuracy, macro_f1
+from vlp_jax.metrics.classes import accuracy, chance_accuracy, chance_macro_f1, macro_f1
 from vlp_jax.models.parameters import Params
 from vlp_jax.recipes.affection.examples import UNKNOWN, Examples, Selection
 from vlp_jax.recipes.affection.model import LATENT, LITERAL, MASKED, Affection
@@ -23,6 +23,12 @@ from vlp_jax.train.predictions import Row, Table
 from vlp_jax.train.recipe import Runner, bound
 
 TOP_CANDIDATES = 5
+_MEANS = {  # over the heads, and the figure of a head that each is the mean of
+    "acc": "example_acc",
+    "chance_acc": "chance_example_acc",
+    "idiom_macro_f1": "idiom_macro_f1",
+    "chance_idiom_macro_f1": "chance_idiom_macro_f1",
+}
 
 
 def predicted(runner: Runner, model: Affection, task: AffectionTask) -> dict[int, dict[str, Any]]:
@@ -79,7 +85,7 @@ class Evaluator:
                 scores[f"{head}/loss"] = float(results["losses"][head].mean())
         means = {
             name: float(np.mean([value for key, value in scores.items() if key.endswith(f"/{of_head}")]))
-            for name, of_head in (("acc", "example_acc"), ("idiom_macro_f1", "idiom_macro_f1"))
+            for name, of_head in _MEANS.items()
         }
         return means | {"loss": float(sum(loss_N.mean() for loss_N in results["losses"].values()))} | scores
 
@@ -93,10 +99,14 @@ class Evaluator:
         guesses = {"example": (logits_NC.argmax(1), labels_N), "idiom": (sums_IC.argmax(1), labels_N[first_I])}
         if seen := [idiom.labels[head] for idiom in self.training if head in idiom.labels]:
             guesses["majority"] = np.full(len(first_I), np.bincount(seen).argmax()), labels_N[first_I]
-        return {
+        scores = {
             f"{way}_{name}": metric(*pair)
             for way, pair in guesses.items()
             for name, metric in (("acc", accuracy), ("macro_f1", macro_f1))
+        }
+        return scores | {
+            "chance_example_acc": chance_accuracy(labels_N),
+            "chance_idiom_macro_f1": chance_macro_f1(labels_N[first_I]),
         }
 
     def _row(self, number: int, found: Mapping[str, Any]) -> Row:

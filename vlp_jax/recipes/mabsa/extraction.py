@@ -1,5 +1,6 @@
 """Extracts the aspects of many posts, scores them, and keeps them in the form of the Twitter data."""
 
+import collections
 import dataclasses
 import functools
 import json
@@ -10,7 +11,7 @@ import numpy as np
 
 from vlp_jax.data.layout import Pack
 from vlp_jax.data.planning import PackShape, choose_rows
-from vlp_jax.data.posts.post import POLARITIES, Span
+from vlp_jax.data.posts.post import POLARITIES, Post, Span
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.metrics.aspects import aspect_scores, read_spans
 from vlp_jax.recipes.mabsa import examples, generation, packs
@@ -100,7 +101,21 @@ def scored(runner: Runner, model: Mabsa, task: DecodingTask, split: str) -> dict
         return {"id": post.name, "image": post.image, "words": post.words} | spans
 
     runner.offer(Table("aspects", len(entries), row))
-    return aspect_scores(predicted, gold, FIRST_POINTER, name != "mate")
+    posts, tagged = [task.inputs.posts.post(number) for number in task.items.tolist()], name != "mate"
+    return aspect_scores(predicted, gold, FIRST_POINTER, tagged) | chance_scores(posts, tagged)
+
+
+def chance_scores(posts: Sequence[Post], tagged: bool) -> dict[str, float]:
+    """Return what a guess scores that names one random word of each post, always with the commonest polarity."""
+    spans = [(span, len(post.words)) for post in posts for span in set(post.aspects or ())]
+    polarities = collections.Counter(span.polarity for span, _ in spans)
+    commonest = max(sorted(polarities, key=str), key=polarities.__getitem__, default=None)
+    guessable = [(span.polarity, 1 / words) for span, words in spans if span.end - span.start == 1]
+    right = sum(odds for polarity, odds in guessable if polarity == commonest or not tagged)
+    span_f1 = 200 * right / (len(posts) + len(spans))
+    if not tagged:
+        return {"chance_oe_f": span_f1}
+    return {"chance_aesc_f": span_f1, "chance_sc_acc": 100 * polarities[commonest] / max(1, len(spans))}
 
 
 def _listed(spans: Iterable[Span], words: Sequence[str]) -> list[dict[str, Any]]:

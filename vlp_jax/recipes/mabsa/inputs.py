@@ -8,9 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from vlp_jax.data.byte_pairs import WORD_FORM, BytePairs
+from vlp_jax.data.held_out import needs_validation
 from vlp_jax.data.index import Index
 from vlp_jax.data.posts.post import REGIONS, Post, Posts, PostSet, Span
 from vlp_jax.data.regions import Regions
+from vlp_jax.data.splits import copy_groups
 from vlp_jax.recipes.mabsa.model import MabsaConfig
 
 UNLABELLED = -1
@@ -107,11 +109,27 @@ class _Part(Posts):
         return self._whole.regions(int(self._numbers[number]), class_probs=class_probs)
 
 
-def splits_of(data: PostSet, held_out: float) -> dict[str, Posts]:
-    """A data set without a validation split, such as MVSA, gives up the same posts for one in every run."""
+def splits_of(data: PostSet, held_out: float, with_copies: bool = True) -> dict[str, Posts]:
+    """Return the splits. Data without one for validation, such as MVSA, gives up the same posts in every run."""
     splits = {name: data.split(name) for name in data.splits}
-    if held_out and "val" not in splits and len(whole := splits.get("train", ())) > 1:
-        order, count = np.random.default_rng(0).permutation(len(whole)), max(1, int(held_out * len(whole)))
-        parts = {"train": order[count:], "val": order[:count]}
-        splits |= {name: _Part(splits["train"], np.sort(numbers), name) for name, numbers in parts.items()}
-    return splits
+    if not needs_validation(splits, held_out) or len(whole := splits["train"]) < 2:
+        return splits
+    count = max(1, int(held_out * len(whole)))
+    drawn = np.random.default_rng(0).permutation(len(whole))[:count]
+    val = _with_copies(whole, drawn) if with_copies else np.sort(drawn)
+    if not len(val):
+        return splits
+    parts = {"train": np.setdiff1d(np.arange(len(whole)), val), "val": val}
+    mark = "" if np.array_equal(val, np.sort(drawn)) else "+copies"
+    return splits | {name: _Part(whole, numbers, name + mark) for name, numbers in parts.items()}
+
+
+def _with_copies(posts: Posts, drawn: np.ndarray) -> np.ndarray:
+    """Return about as many posts as `drawn`, in whole groups that share a text or a picture. Some stay behind."""
+    contents = [[" ".join(post.words).casefold(), *([(post.image,)] if post.image else [])] for post in posts]
+    groups = {number: group for group in copy_groups(contents) for number in group}
+    taken: set[int] = set()
+    for number in drawn.tolist():
+        if len(taken) < len(drawn) and len(taken) + len(groups[number]) <= len(posts) // 2:
+            taken.update(groups[number])
+    return np.array(sorted(taken), np.int64)

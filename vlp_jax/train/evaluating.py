@@ -1,0 +1,163 @@
+"""`--mode=eval`: scores a model on one split, and keeps the result without replacing another."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from jax.sharding import Mesh
+
+from vlp_jax import files
+from vlp_jax.console import log
+from vlp_jax.errors import UserError, some
+from vlp_jax.models import parameters
+from vlp_jax.models.parameters import Params
+from vlp_jax.train import checkpoints, hosts, names, resuming, seals, workdir
+from vlp_jax.train.closing import closing_words
+from vlp_jax.train.config import replaced
+from vlp_jax.train.evaluation import PackRunner
+from vlp_jax.train.loading import load_checkpoint, load_model, split_checkpoint
+from vlp_jax.train.mesh import replicated
+from vlp_jax.train.plan import with_pack_counts
+from vlp_jax.train.recipe import Recipe
+from vlp_jax.train.results import Entry, Result, ScoreFolder, differing_figures
+from vlp_jax.train.run import Scores, best_step
+from vlp_jax.train.scoring import Scorer, full_path
+from vlp_jax.train.settings import Settings
+from vlp_jax.weights.convert import warn_of_assumed_heads
+from vlp_jax.weights.folder import Model
+
+
+class _Subject(NamedTuple):
+    """The model to score."""
+
+    name: str
+    step: int | None = None  # if it is one of the workdir's own checkpoints
+    is_final: bool = False  # whether it is the one whose scores close the run
+
+
+def evaluate(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mesh) -> Scores:
+    """Score `eval_split` with `init`, or with the workdir's `final_checkpoint`.
+
+    The workdir's eval.json is for one model on one data set: the run's own, or else the first that is scored there.
+    Every other result gets a folder among the further evaluations.
+    """
+    subject, split = _subject(settings, folder), settings.eval_split
+    has_run = bool(checkpoints.saved_steps(folder)) or (folder / names.METRICS).exists()
+    is_main = subject.is_final or not has_run
+    workdir.require_usable(folder, recipe_type.report_files)
+    # Another model can be scored while the run is training, since it writes none of the run's files.
+    with workdir.occupy(folder, recipe_type.report_files) if is_main else contextlib.nullcontext():
+        model = _load(subject, recipe_type, settings, folder)
+        settings = replaced(with_pack_counts(settings), "data.held_out", _held_out(subject, model))
+        recipe = recipe_type(settings, model.card)
+        recipe.check_inputs([split])
+        scorer = Scorer(recipe, settings, [split], training=False)
+        record = scorer.record(split, model.step)
+        if subject.step is None:
+            record = record.model_copy(update={"model": subject.name, "weights": resuming.digest(model.weights)})
+        score = functools.partial(scorer, PackRunner(mesh), split=split, record=record)
+        result = _score(subject.name, model, recipe, score, mesh)
+
+        def keep() -> str:
+            place = ScoreFolder(folder)
+            if not (is_main and _belongs_in(place, result, recipe, scorer) and place.can_take(result)):
+                place = place.further(result)
+            _add(place, result, settings.model_copy(update={"init": subject.name}))
+            return str(place.path)
+
+        entries = {split: Entry(result.record, result.scores)}
+        words = closing_words(recipe, settings, scorer, entries, subject.name, Path(hosts.once(keep)))
+        log.info(f"\nScores of {subject.name}:\n{words}")
+    return {split: result.scores}
+
+
+def _subject(settings: Settings, folder: Path) -> _Subject:
+    """`init` is the model, unless it is merely where the workdir's run began."""
+    name, done = settings.init, checkpoints.last_whole_step(folder, seals.RECORD)
+    if not done:
+        if not name:
+            checkpoints.require_mounted(folder)
+            raise UserError(
+                f"{folder} has no checkpoint to evaluate. Give a trained --workdir, or --config.init=MODEL."
+            )
+        return _Subject(name)
+    run = checkpoints.read_progress(folder, done)
+    final = run.best.step if run.best and settings.final_checkpoint == "best" else done
+    if name not in ("", run.settings["init"]):
+        path, which = split_checkpoint(name)
+        if path.resolve() != folder.resolve():
+            return _Subject(name)
+        step = checkpoints.find_step(folder, which or "last")
+        return _Subject(name, step, step == final)
+    if name:
+        log.warning(f"Scoring the run in {folder}, which began at {name}. To score that, give another --workdir.")
+    if run.best and settings.final_checkpoint == "best" and (best := best_step(folder)):
+        return _Subject(f"{folder}@best", best, is_final=True)
+    last = checkpoints.find_step(folder, "last")
+    return _Subject(str(folder), last, last == final)
+
+
+def _load(subject: _Subject, recipe_type: type[Recipe], settings: Settings, folder: Path) -> Model:
+    kinds = recipe_type.kinds
+    model = load_checkpoint(folder, subject.step, kinds) if subject.step else load_model(subject.name, kinds)
+    if model.card.kind != kinds[0].name:
+        raise UserError(
+            f"{subject.name} is of the kind {model.card.kind}, which {settings.recipe} can only start from. "
+            "Train first."
+        )
+    warn_of_assumed_heads(subject.name, model.card)
+    return model
+
+
+def _held_out(subject: _Subject, model: Model) -> float:
+    """Return the share of train that the model's own run held out. Any other model may have been trained on it."""
+    if not model.step:
+        return 0.0
+    run = checkpoints.read_progress(split_checkpoint(subject.name)[0], model.step)
+    return run.settings.get("data.held_out", 0.0)
+
+
+def _score(name: str, model: Model, recipe: Recipe, score: Callable[[Params], Result], mesh: Mesh) -> Result:
+    """Score a model that may lack some parts, unless a figure depends on the random weights that stand in for them."""
+
+    def completed(seed: int) -> Params:
+        return parameters.complete(recipe.model, model.weights, seed, replicated(mesh))
+
+    result = score(completed(seed=0))
+    absent = parameters.shapes_of(recipe.model).keys() - model.weights.keys()
+    fresh = parameters.parts_of(path for path in absent if recipe.role(path).used)
+    if fresh and (random := differing_figures(result.scores, score(completed(seed=1)).scores)):
+        raise UserError(
+            f"{name} lacks {', '.join(fresh)}, so {some(random, 3)} would be the scores of random weights. "
+            "Train from it first, or turn off those of config.tasks that need these parts."
+        )
+    return result
+
+
+def _belongs_in(folder: ScoreFolder, result: Result, recipe: Recipe, scorer: Scorer) -> bool:
+    """Return whether the folder's scores are of the same weights and data set as `result`, with the same options."""
+    entries = folder.entries()
+    for split, (record, _) in entries.items():
+        if split not in recipe.splits() or not record.has_same_data(scorer.record(split)):
+            return False
+        if not result.record.has_same_options(record):
+            return False
+        if not record.interim and not record.has_same_weights(result.record):
+            return False
+    if entries or not (folder.path / names.CONFIG).exists():
+        return True
+    trained_on = files.read_json_object(folder.path / names.CONFIG).get("data", {}).get("path", "")
+    return full_path(trained_on) == result.record.data
+
+
+def _add(folder: ScoreFolder, result: Result, settings: Settings) -> None:
+    """Add a result to a folder. Where it confirms an earlier one, the record and the settings of that one stay."""
+    held = folder.entries().get(result.split)
+    if held and held.record.fingerprint and not held.record.interim:
+        result = dataclasses.replace(result, record=held.record)
+    folder.add(result, settings.keep.predictions)
+    if not (folder.path / names.CONFIG).exists():
+        files.write_json(folder.path / names.CONFIG, settings.model_dump(mode="json"))

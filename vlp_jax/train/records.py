@@ -1,0 +1,76 @@
+"""The record of what an evaluation scored, and what its scores mean. Reports read it too, so it imports no JAX."""
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import pydantic
+
+_STANDARD_ERRORS = 2  # by which a score must exceed chance
+
+
+class SavedTable(pydantic.BaseModel):
+    """How many of a table's predictions are saved."""
+
+    rows: int = pydantic.Field(ge=0, lt=2**53)
+    examples: int
+
+
+class Evaluation(pydantic.BaseModel):
+    """A split's entry in eval_info.json: which weights were scored, on which data, and how."""
+
+    step: int | None = None
+    model: str | None = None  # None for the workdir's own
+    weights: str = ""  # the digest of a model that is not the workdir's own
+    data: str = ""
+    fingerprint: str = ""  # of the split
+    counts: dict[str, int] = {}  # by plural noun
+    options: dict[str, Any] = {}  # the settings that bear on the scores
+    metric: str = ""
+    at_chance: bool = False
+    interim: bool = False  # The run is still training, and its next evaluation replaces this one.
+    predictions: dict[str, SavedTable] = {}
+
+    @property
+    def size(self) -> str:
+        """The split's size in words, such as "200 images, 1,000 captions"."""
+        return ", ".join(f"{count:,} {noun}" for noun, count in self.counts.items())
+
+    @property
+    def conditions(self) -> str:
+        """A digest of the split and the options. Scores can be compared only where it is the same."""
+        return hashlib.sha256(json.dumps([self.fingerprint, self.options], sort_keys=True).encode()).hexdigest()
+
+    def has_same_weights(self, other: "Evaluation") -> bool:
+        return (self.step, self.weights) == (other.step, other.weights)
+
+    def has_same_data(self, other: "Evaluation") -> bool:
+        """Data is known by its fingerprint, and by its path where a record has none."""
+        if self.fingerprint and other.fingerprint:
+            return self.fingerprint == other.fingerprint
+        return self.data == other.data
+
+    def has_same_options(self, other: "Evaluation") -> bool:
+        """An option that is unset here asks for the model's own value, and so agrees with that of its run."""
+        return all(value in (None, other.options.get(key, value)) for key, value in self.options.items())
+
+    def repeats(self, other: "Evaluation") -> bool:
+        """Whether both score the same weights on the same data in the same way."""
+        return self.has_same_weights(other) and self.has_same_data(other) and self.has_same_options(other)
+
+
+def chance_of(metric: str, scores: Mapping[str, float]) -> float | None:
+    """Return the chance level of a figure, if there is one. That of `itm/acc` is the figure `itm/chance_acc`."""
+    prefix, slash, name = metric.rpartition("/")
+    return scores.get(f"{prefix}{slash}chance_{name}")
+
+
+def beats_chance(score: float, chance: float, perfect: float, examples: int) -> bool:
+    """Return whether `score` lies further above `chance` than luck explains on so many examples.
+
+    Each example scores between 0 and `perfect`, which bounds the variance of a model that only guesses.
+    """
+    variance = max(chance * (perfect - chance), 0) / max(examples, 1)
+    return score > chance + _STANDARD_ERRORS * math.sqrt(variance)
