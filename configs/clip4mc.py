@@ -27,7 +27,7 @@ def small(config: ConfigDict) -> None:
 def base(config: ConfigDict) -> None:
     """The published recipe. The original has no validation split, so one is drawn from train."""
     config.update(init="openai/clip-vit-base-patch16", loss="swap", video_freeze_layer=11, text_freeze_layer=11)
-    config.data.workers = 8
+    config.data.workers, config.ties = 8, "repeated"
     config.model.update(frames=16, normalisation="minecraft")
     config.optimizer.update(name="bertadam", learning_rate=1.5e-4, layer_decay=0.65, weight_decay=0.2)
     config.optimizer.update(decay="whole_cosine", warmup_fraction=0.005, whole_warmup=False, count_from_zero=True)

@@ -102,7 +102,7 @@ def test_evaluation_passes_over_a_damaged_best_checkpoint(run, finished, capsys)
     assert run(finished, "eval", final_checkpoint="best") == 0
     said = capsys.readouterr()
     assert "checkpoints/4 is damaged" in said.err and "in place of the best" in said.err and "of step 6" in said.out
-    assert (finished / "other-model" / "eval.json").exists()
+    assert "@best" not in said.out
 
 
 def test_evaluation_reads_the_best_checkpoint_once_for_its_checksums(run, finished, monkeypatch):

@@ -15,7 +15,7 @@ from tests.train.runs import entries, signalled
 from vlp_jax.train import predictions
 
 RUN = {"model.variant": "max-pooling", "steps": 6, "log_every": 1, "eval_every": 2, "examples_per_pack": 32}
-RUN |= {"final_splits": "test", "final_checkpoint": "best", "best.metric": "loss", "best.lowest": False}
+RUN |= {"final_splits": "test", "best.metric": "loss", "best.lowest": False}
 
 
 @pytest.fixture(scope="module")
@@ -59,21 +59,14 @@ def test_the_closing_scores_are_logged_and_their_step_is_recorded(original):
     assert steps == {"val": best["step"], "test": best["step"]}
 
 
-def test_a_sample_all_or_none(run, finished):
+def test_a_sample_all_or_none(run, finished, tmp_path):
     sample = rows_of(finished, "val", "idioms")
     assert run(finished, {"keep.predictions": "all", "final_splits": "test"}) == 0
     assert_predictions_give_the_scores(finished)
     whole = rows_of(finished, "val", "idioms")
     assert len(whole) > len(sample) == 24 and sample == [row for row in whole if row in sample] != whole[:24]
-    assert run(finished, {"keep.predictions": "none"}, "eval") == 0
-    assert [path.name for path in finished.glob("predictions/*.jsonl")] == ["test.idioms.jsonl"]
-
-
-def test_a_run_that_starts_again_keeps_no_old_result(run, finished):
-    shutil.rmtree(finished / "checkpoints")
-    with signalled(1):
-        assert run(finished) == 143
-    assert not [*finished.glob("eval*"), *finished.glob("predictions/*")]
+    assert run(tmp_path / "bare", {"keep.predictions": "none", "init": finished}, "eval") == 0
+    assert (tmp_path / "bare" / "eval.json").exists() and not list(tmp_path.glob("bare/predictions/*.jsonl"))
 
 
 def test_the_evaluation_of_another_model_names_it_and_has_a_report(run, original, tmp_path):

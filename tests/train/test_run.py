@@ -109,9 +109,8 @@ def test_the_logs(unbroken):
     }
     assert logged[-1]["train/skipped_steps"] == sum("train/loss" not in entry for entry in logged) > 0
     scores = json.loads((folder / "eval.json").read_text())
-    assert {f"{split}/{key}": v for split in ("val", "test") for key, v in scores[split].items()}.items() <= logged[
-        -1
-    ].items()
+    closing = {f"best/{split}/{key}": value for split in ("val", "test") for key, value in scores[split].items()}
+    assert closing.items() <= logged[-1].items()
     assert f"{scores['test']['mean_recall']:.1f}" in out and "\x1b" not in out
     assert json.loads((folder / "config.json").read_text())["steps"] == STEPS
     assert all(word in (folder / "log.txt").read_text() for word in ("command:", "commit:", "jaxlib", "devices: 1 x"))
@@ -132,16 +131,17 @@ def test_the_last_few_the_best_and_the_milestones_are_kept(unbroken):
 def test_evaluating_a_workdir_or_its_model_folder_repeats_the_scores(finished, flags, tmp_path):
     expected = json.loads((finished / "eval.json").read_text())["test"]
     (finished / "eval.json").unlink()
-    save_model(load_model(str(finished), KINDS), tmp_path / "model")
-    for folder, init in ((finished / "other-model", tmp_path / "model"), (finished, "")):
+    save_model(load_model(f"{finished}@best", KINDS), tmp_path / "model")
+    for pattern, init in (("evaluations/model.*/eval.json", tmp_path / "model"), ("eval.json", "")):
         assert not (finished / "eval.json").exists()
         assert main([*flags(finished, eval_split="test", init=init, data__max_bb=None), "--mode=eval"]) == 0
-        assert json.loads((folder / "eval.json").read_text()) == {"test": pytest.approx(expected, rel=1e-3)}
+        (written,) = finished.glob(pattern)
+        assert json.loads(written.read_text()) == {"test": pytest.approx(expected, rel=1e-3)}
 
 
 def test_evaluation_passes_over_the_init_of_a_preset(finished, monkeypatch):
     asked = []
-    monkeypatch.setattr("vlp_jax.train.run.evaluate", lambda recipe, settings, *_: asked.append(settings.init))
+    monkeypatch.setattr("vlp_jax.train.evaluating.evaluate", lambda recipe, settings, *_: asked.append(settings.init))
     for more in ([], ["--config.init=mine"]):
         assert main(["--config=uniter_retrieval:small", f"--workdir={finished}", "--mode=eval", *more]) == 0
     assert asked == ["", "mine"]

@@ -17,7 +17,7 @@ from vlp_jax.report.comparison import (
 from vlp_jax.report.curves import swatch
 from vlp_jax.report.markup import Content, Html, folded, number, tag
 from vlp_jax.report.runs import EVALUATED, FAILED, Run
-from vlp_jax.train.records import Evaluation, chance_of
+from vlp_jax.train.records import Evaluation, chance_of, nearest_figure
 
 _ABSENT = tag("span.note", "\N{EN DASH}")
 _UNFOLDED_SETTINGS = 16
@@ -28,9 +28,8 @@ def overview(runs: Sequence[Run], classes: Mapping[str, str]) -> Html:
 
 
 def _card(run: Run, classes: str) -> Html:
-    facts: dict[str, Content] = {
-        f"{split} {run.metric}": _headline(run, split) for split, own in run.scores.items() if run.metric in own
-    }
+    main = {split: nearest_figure(run.metric, own) for split, own in run.scores.items()}
+    facts = {f"{split} {metric}": _headline(run, split, metric) for split, metric in main.items() if metric}
     if run.state != EVALUATED:
         facts["steps"] = f"{run.history.step:,}" + f" of {run.steps:,.0f}" * (run.history.step < run.steps)
     if run.best_step is not None:
@@ -58,15 +57,15 @@ def _card(run: Run, classes: str) -> Html:
     )
 
 
-def _headline(run: Run, split: str) -> Content:
+def _headline(run: Run, split: str, metric: str) -> Content:
     """Return a split's main score, above the step that was scored, the split's size and the chance level."""
-    evaluation, chance = run.evaluations[split], chance_of(run.metric, run.scores[split])
+    evaluation, chance = run.evaluations[split], chance_of(metric, run.scores[split])
     remarks = (
         f"step {evaluation.step:,}" if evaluation.step else "",
         evaluation.size,
         "" if chance is None else f"chance {number(chance)}",
     )
-    return number(run.scores[split][run.metric]), [tag("div.note", remark) for remark in remarks if remark]
+    return number(run.scores[split][metric]), [tag("div.note", remark) for remark in remarks if remark]
 
 
 def scores(groups: Sequence[Group]) -> list[Html]:

@@ -40,10 +40,7 @@ def closing_words(
 
 def _headline(split: str, entry: Entry, scorer: Scorer) -> str:
     """Return a line such as "val: mean_recall 54.7 on 100 images, 500 captions (chance: 5.3)"."""
-    metric = scorer.judged_metric(entry.scores)
-    if metric not in entry.scores:  # Only the split that picks the best checkpoint is scored among candidates.
-        metric = metric.rpartition("/")[2]
-    if metric not in entry.scores:
+    if not (metric := scorer.judged_metric(entry.scores)):
         return f"{split}: {entry.record.size}"
     line = f"{split}: {metric} {entry.scores[metric]:.4g} on {entry.record.size}"
     chance = chance_of(metric, entry.scores)

@@ -61,6 +61,16 @@ class Evaluation(pydantic.BaseModel):
         return self.has_same_weights(other) and self.has_same_data(other) and self.has_same_options(other)
 
 
+def nearest_figure(metric: str, scores: Mapping[str, float]) -> str:
+    """Return the name of the figure in `scores` that stands for `metric`, or "" if none does.
+
+    For a split that is ranked whole, `mean_recall` stands for `candidates/mean_recall`.
+    """
+    while metric and metric not in scores:
+        metric = metric.partition("/")[2]
+    return metric
+
+
 def chance_of(metric: str, scores: Mapping[str, float]) -> float | None:
     """Return the chance level of a figure, if there is one. That of `itm/acc` is the figure `itm/chance_acc`."""
     prefix, slash, name = metric.rpartition("/")

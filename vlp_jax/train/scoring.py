@@ -13,7 +13,7 @@ from vlp_jax.train.config import flatten
 from vlp_jax.train.evaluation import PackRunner
 from vlp_jax.train.predictions import Table
 from vlp_jax.train.recipe import Recipe
-from vlp_jax.train.records import Evaluation, beats_chance, chance_of
+from vlp_jax.train.records import Evaluation, beats_chance, chance_of, nearest_figure
 from vlp_jax.train.results import Result
 from vlp_jax.train.settings import Settings
 
@@ -57,19 +57,21 @@ class Scorer:
 
     def judged_metric(self, scores: Mapping[str, float]) -> str:
         """Return the figure that picks the best checkpoint, or the recipe's own if only that has a chance level."""
-        if chance_of(self.metric, scores) is None and chance_of(self._recipe.score, scores) is not None:
-            return self._recipe.score
-        return self.metric
+        chosen, usual = nearest_figure(self.metric, scores), nearest_figure(self._recipe.score, scores)
+        if chance_of(chosen, scores) is None and chance_of(usual, scores) is not None:
+            return usual
+        return chosen
 
     def _is_at_chance(self, scores: Mapping[str, float], record: Evaluation) -> bool:
-        metric = self.judged_metric(scores)
-        if metric not in scores:
+        if not (metric := self.judged_metric(scores)):
             return False
-        chance = chance_of(metric, scores)
+        score, chance = scores[metric], chance_of(metric, scores)
         if chance is None:
-            return math.isnan(scores[metric])
+            return math.isnan(score)
+        if metric.endswith("loss"):
+            return not score < chance
         examples = next(iter(record.counts.values()))
-        return not beats_chance(scores[metric], chance, self._recipe.perfect_score, examples)
+        return not beats_chance(score, chance, self._recipe.perfect_score, examples)
 
 
 def full_path(data: str) -> str:
