@@ -11,10 +11,11 @@ from vlp_jax.errors import UserError
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
 
+    from vlp_jax import prepare
     from vlp_jax.train.custom import CustomRecipe
     from vlp_jax.train.extra_losses import Forward
 
-__all__ = ["CustomRecipe", "Forward", "UserError", "evaluate", "fit", "get_config", "load"]
+__all__ = ["CustomRecipe", "Forward", "UserError", "evaluate", "fit", "get_config", "load", "prepare"]
 __version__ = "0.1.0"
 
 _Path = str | os.PathLike[str]
@@ -70,6 +71,8 @@ def evaluate(
 
 
 def __getattr__(name: str) -> Any:
+    if name == "prepare":  # a subpackage that can be called
+        return importlib.import_module("vlp_jax.prepare")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 from vlp_jax.data.annotations.fields import Columns
+from vlp_jax.data.annotations.kinds import kind_of, open_source
 from vlp_jax.data.clip_pairs import OPENAI_MERGES, learn_clip_pairs
 from vlp_jax.data.clips.opening import open_clips
-from vlp_jax.data.clips.reading import holds_clips, read_mentions
-from vlp_jax.data.clips.transcripts import Cue, joined, subtitle_cues
+from vlp_jax.data.clips.reading import read_mentions
+from vlp_jax.data.clips.transcripts import Cue, joined
 from vlp_jax.data.corpus import open_corpus
 from vlp_jax.data.frames import Span
 from vlp_jax.data.pickles import read_pickled_arrays
@@ -58,9 +59,9 @@ def read(folder, name, text, encoding="utf-8"):
 def test_every_form_of_a_transcript_reads_alike(tmp_path, name, encoding, newline):
     mentions = read(tmp_path, name, TRANSCRIPTS[name].replace("\n", newline), encoding)
     assert [(one.video, one.text, one.start, one.end) for one in mentions] == TIMED
-    assert holds_clips(tmp_path / name, Columns(), None)
+    assert kind_of(open_source(tmp_path / name)) == "clips"
     if not name.startswith("all"):
-        assert holds_clips(tmp_path, Columns(), None) and read_mentions(tmp_path, None, Columns(), None) == mentions
+        assert kind_of(open_source(tmp_path)) == "clips" and read_mentions(tmp_path, None, Columns(), None) == mentions
 
 
 @pytest.mark.parametrize(
@@ -77,7 +78,7 @@ def test_every_form_of_a_transcript_reads_alike(tmp_path, name, encoding, newlin
 def test_captions_of_whole_videos(tmp_path, text):
     (one,) = read(tmp_path, "list.txt", text)
     assert (one.video, one.text, one.start, one.entity_size) == ("a.mp4", "A cow.", None, None)
-    assert holds_clips(tmp_path / "list.txt", Columns(), None)
+    assert kind_of(open_source(tmp_path / "list.txt")) == "clips"
 
 
 def test_captions_of_photos_are_not_taken_for_clips(tmp_path):
@@ -88,23 +89,23 @@ def test_captions_of_photos_are_not_taken_for_clips(tmp_path):
         "video_id,text,sentiment\n7,Nice,positive",
     ):
         (tmp_path / "list.txt").write_text(text)
-        assert not holds_clips(tmp_path / "list.txt", Columns(), None)
+        assert kind_of(open_source(tmp_path / "list.txt")) != "clips"
 
 
-def test_arrows_in_a_text_are_text_and_a_dash_of_any_kind_makes_an_arrow():
-    text = "00:01.000 \u2014> 00:02.000\n4 -> 16 sticks\n \ncue-b\n00:02.000 --> 00:03.000\nwood --> planks"
-    assert [cue.text for cue in subtitle_cues(text)] == ["4 -> 16 sticks", "wood --> planks"]
+def test_arrows_in_a_text_are_text(tmp_path):
+    text = "1\n00:00:01,000 --> 00:00:02,000\n4 -> 16 sticks\n \n2\n00:00:02,000 --> 00:00:03,000\nwood --> planks"
+    assert [cue.text for cue in read(tmp_path, "cows.srt", text)] == ["4 -> 16 sticks", "wood --> planks"]
 
 
-def test_automatic_captions_lose_the_line_that_they_carry_over():
+def test_automatic_captions_lose_the_line_that_they_carry_over(tmp_path):
     text = (
         "WEBVTT\n\n00:01.000 --> 00:02.000\none\n\n00:02.000 --> 00:03.000\none\ntwo\n\n00:03.000 --> 00:04.000\ntwo\n"
     )
-    assert [cue.text for cue in subtitle_cues(text)] == ["one", "two", "two"]
+    assert [cue.text for cue in read(tmp_path, "cows.vtt", text)] == ["one", "two", "two"]
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_random_subtitles_read_back_and_joining_loses_no_word(seed):
+def test_random_subtitles_read_back_and_joining_loses_no_word(tmp_path, seed):
     rng = np.random.default_rng(seed)
     times = rng.integers(1, 9000, (rng.integers(1, 20), 2)).cumsum().reshape(-1, 2)
     texts = [
@@ -113,7 +114,9 @@ def test_random_subtitles_read_back_and_joining_loses_no_word(seed):
     ]
     stamps = [" --> ".join(f"00:{t // 60000:02}:{t // 1000 % 60:02},{t % 1000:03}" for t in pair) for pair in times]
     gap = rng.choice(["\n\n", "\n \n", "\n\n\n", "\n"])
-    cues = list(subtitle_cues(gap.join("\n".join([str(n), stamps[n], *lines]) for n, lines in enumerate(texts))))
+    cues = list(
+        read(tmp_path, "cows.srt", gap.join("\n".join([str(n), stamps[n], *lines]) for n, lines in enumerate(texts)))
+    )
     assert [cue.text for cue in cues] == [" ".join(lines) for lines in texts]
     np.testing.assert_allclose([[cue.start, cue.end] for cue in cues], times / 1000)
     assert " ".join(cue.text for cue in joined(cues, 9)) == " ".join(cue.text for cue in cues)
@@ -128,17 +131,21 @@ def test_cues_are_joined_up_to_a_length_and_not_over_a_pause():
     ("name", "text", "message"),
     [
         ("cows.srt", "1\n00:00:05,000 --> 00:00:04,000\nHi", "line 2: it ends at 4 s, before"),
-        ("cows.vtt", "WEBVTT\n\n00:01.000 --> soon\nHi", "line 3: 'soon' is not a time"),
+        ("cows.vtt", "WEBVTT\n\n00:01.000 --> soon\nHi", "line 3 or later: a cue cannot be read"),
         ("pigs.vtt", "WEBVTT\n\n00:01.000 --> 00:02.000\nHi", "line 3: no video is named"),
         ("a.csv", "video,caption,start\na.mp4,Hi,3", "line 2: it has only one of start and end"),
         ("a.csv", "video,caption,entity_size\na.mp4,Hi,40", "line 2: the entity size 40"),
-        ("a.csv", "video,words\na.mp4,Hi", "line 1: found no caption among"),
+        ("a.csv", "video,words\na.mp4,Hi", "found no caption among"),
         ("a.csv", "video,caption\na.mp4,", "holds no captions"),
-        ("cows.srt", "00:01,000 --> 00:02,000\nHi\n\n00:03,000 - 00:04,000\nHo", "line 4: these times cannot be read"),
-        ("a.csv", "video,caption,start_frame\na.mp4,Hi,3", "line 2: start_frame cannot be read"),
+        (
+            "cows.srt",
+            "00:01,000 --> 00:02,000\nHi\n\n00:03,000 - 00:04,000\nHo",
+            "line 4 or later: a cue cannot be read",
+        ),
+        ("a.csv", "video,caption,start_frame\na.mp4,Hi,3", "'start_frame' looks like times"),
         ("a.csv", 'video,caption\n"a.mp4#t=3,1",Hi', "line 2: it ends at 1 s"),
-        ("a.csv", "a.mp4,1,2,Hi", "line 1: the table has no header"),
-        ("a.json", "[[1]]", "record 1: not an object"),
+        ("a.csv", "a.mp4,1,2,Hi", "Add a header such as video,start"),
+        ("a.json", "[[1]]", "record 1: no video is named"),
     ],
 )
 def test_a_fault_names_its_file_and_place(tmp_path, name, text, message):

@@ -7,6 +7,7 @@ import openpyxl
 import pytest
 
 from vlp_jax.cli import main
+from vlp_jax.data.annotations.fields import LeftOut
 from vlp_jax.data.idioms.idiom import BLANK
 from vlp_jax.data.idioms.inventory import read_inventory
 from vlp_jax.data.idioms.opening import open_idioms
@@ -98,7 +99,7 @@ def test_splits_are_by_idiom_seeded_and_the_same_with_passages(tmp_path):
 def test_each_blank_of_a_chid_line_is_a_use_whether_it_is_json_or_a_literal(tmp_path):
     line = {"content": f"他{BLANK}了{BLANK}。", "groundTruth": ["怒发冲冠", "大吃一惊"]}
     (tmp_path / "chid.txt").write_bytes(f"{line}\r\n{json.dumps(line)}\r\n".encode("gbk"))
-    found = [context for _, context in read_passages([tmp_path / "chid.txt"], None)]
+    found = [context for _, context in read_passages([tmp_path / "chid.txt"], None)[0]]
     assert [context.key for context in found] == [f"#idiom{number:06d}#" for number in (0, 1, 20, 21)]
     assert [context[1:] for context in found] == [
         ("他", "怒发冲冠", f"了{BLANK}。"),
@@ -116,7 +117,7 @@ def test_an_idiom_is_found_however_its_place_is_given():
         ways = [(text, None), (text, [len(left), len(left) + 2]), (text.replace("see red", BLANK), None)]
         for context in (located("see red", given, "here", span) for given, span in ways if "oversee red" not in text):
             assert (context.left.split(), context.span, "".join(context[1:])) == (left, "see red", text)
-    with pytest.raises(UserError, match="here: 'see red' is not in 'oversee reddish'"):
+    with pytest.raises(LeftOut, match="'see red' is not in 'oversee reddish'"):
         located("see red", "oversee reddish", "here")
 
 
@@ -156,7 +157,7 @@ def test_a_list_keeps_entries_that_could_be_a_header_and_a_table_needs_one(tmp_p
 )
 def test_further_layouts_of_passages(tmp_path, name, text):
     (tmp_path / name).write_text(text)
-    ((idiom, context),) = read_passages([tmp_path / name], None)
+    ((idiom, context),) = read_passages([tmp_path / name], None)[0]
     assert (idiom, context[1:]) == ("see red", ("It made me ", "see red", ""))
 
 

@@ -8,11 +8,12 @@ import shutil
 import numpy as np
 import pytest
 
+from vlp_jax.data.annotations.kinds import kind_of, open_source
 from vlp_jax.data.corpus import PreparedCorpus
 from vlp_jax.data.posts import demo
 from vlp_jax.data.posts.opening import open_posts
 from vlp_jax.data.posts.post import POLARITIES, SENTIMENTS, Post, Span
-from vlp_jax.data.posts.reading import holds_posts, read_posts
+from vlp_jax.data.posts.reading import read_posts
 from vlp_jax.data.posts.words import word_spans
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError
@@ -246,7 +247,7 @@ def test_any_record_is_refused_or_has_its_spans_in_range(read):
     ],
 )
 def test_a_fault_names_the_file_and_the_post(read, fields, message):
-    with pytest.raises(UserError, match=rf"posts\.txt, record 2 \(post p7\).*{message}"):
+    with pytest.raises(UserError, match=rf"posts\.txt, record 2: post p7: .*{message}"):
         read([{"words": ["Hi"]}, {"id": "p7", "words": ["Oslo", "no", "Oslo"]} | fields])
 
 
@@ -272,4 +273,4 @@ def test_given_words_stay_whole(read):
 )
 def test_posts_are_told_from_captions(tmp_path, text, posts):
     (tmp_path / "file").write_text(text)
-    assert holds_posts(tmp_path / "file") == posts
+    assert kind_of(open_source(tmp_path / "file")) == ("posts" if posts else "captions")

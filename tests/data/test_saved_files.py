@@ -17,20 +17,21 @@ import openpyxl
 import pytest
 
 from vlp_jax import cli, files
-from vlp_jax.data.annotations import read_annotations
+from vlp_jax.data.annotations import kinds
+from vlp_jax.data.annotations.captions import read_captions
 from vlp_jax.data.annotations.entries import Entry
 from vlp_jax.data.annotations.fields import Columns
 from vlp_jax.data.annotations.texts import read_sentences, read_texts
 from vlp_jax.data.byte_pairs import learn_byte_pairs, read_listed
 from vlp_jax.data.clips.opening import open_clips
-from vlp_jax.data.clips.reading import holds_clips, read_mentions
+from vlp_jax.data.clips.reading import read_mentions
 from vlp_jax.data.corpus import open_corpus
-from vlp_jax.data.idioms.inventory import holds_idioms, read_inventory
+from vlp_jax.data.idioms.inventory import read_inventory
 from vlp_jax.data.idioms.opening import open_idioms
 from vlp_jax.data.idioms.passages import read_passages, read_uses
 from vlp_jax.data.oscar_files.lists import read_image_keys
 from vlp_jax.data.posts.opening import open_posts
-from vlp_jax.data.posts.reading import holds_posts, read_posts
+from vlp_jax.data.posts.reading import read_posts
 from vlp_jax.data.tokenizer import WordPiece
 from vlp_jax.data.uniter_db.catalogue import find_catalogue
 from vlp_jax.errors import UserError
@@ -48,8 +49,7 @@ CASED = WordPiece(("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "A", "café", "
 
 def kind_of(path):
     """As `prepare` tells it."""
-    told = {"idioms": holds_idioms(path, None), "clips": holds_clips(path, Columns(), None), "posts": holds_posts(path)}
-    return next((kind for kind in told if told[kind]), "captions")
+    return kinds.kind_of(kinds.open_source(path))
 
 
 def above(path, name):
@@ -57,7 +57,7 @@ def above(path, name):
 
 
 def captions(path):
-    found = read_annotations(str(path), None, Columns())
+    found = read_captions(kinds.open_source(path))
     return kind_of(path), [(e.name, found.images.has(e.name), e.split, [*e.captions.values()]) for e in found.entries]
 
 
@@ -76,7 +76,7 @@ def lexicon(path):
 
 
 def passages(path):
-    return list(read_passages([path], None))
+    return read_passages([path], None)[0]
 
 
 def uses(path):
@@ -414,24 +414,23 @@ ROWS = [["image", "caption"], ["7", "A dog"]]
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("captions", workbook(Train=ROWS, Test=ROWS), "the sheet 'Train' is read, and not 'Test'"),
+        ("captions", workbook(Old=ROWS, New=ROWS), "has rows on the sheets 'Old', 'New'"),
         ("captions", workbook(About=[["Ours"]], Data=[*ROWS, ["", "Hi"]]), "sheet 'Data', row 3: the image's name"),
-        ("captions", "image,caption\n7,A dog\n8,#NAME?\n", "without a caption: 1, the first at line 3"),
         ("captions", "image,caption,split\n7,A dog,train\n007.jpg,A pet,test\n", "split test here, and in train"),
         ("captions", "image,caption,\n7,A dog, fast,\n", "line 2: 3 cells"),
         ("captions", "image,caption,\n7,A dog, fast\n8,A pet\n", "line 2: 3 cells"),
         ("captions", '{"8.jpg": "A dog", "8.jpg": "A pet"}', '"8.jpg" is given twice'),
-        ("posts", "text,sentiment\nHi,neutral\n#NAME?,neutral\n", "without words are left out: 1"),
+        ("posts", "text,sentiment\nHi,neutral\n#NAME?,neutral\n", "line 3: no words"),
         ("clips", 'video,start_ms,end_ms,text\na.mp4,"1,500",4000,Hi\n', "start_ms is 1,500, which could be"),
         ("lexicon", f"idiom,sentiment\n{'好' * 49},neutral\n", "line 2: the idiom has at least 49 word pieces"),
         ("lexicon", f"idiom,sentiment\n{'lengthy ' * 13},neutral\n", "may pass the limit of 48 word pieces"),
         ("lexicon", "词语,极性,情感分类,极性\n心花怒放,,PA,1\n", "line 1: columns 2 and 4 are both called 极性"),
         ("sentences in a table", "A dog, fast\n", "line 1 has several columns"),
-        ("affection's idioms_580.csv", "1,all ears\n", "so it gives no ids"),
+        ("affection's idioms_580.csv", "1,all ears\n", "has no column or key called idiom"),
         ("affection's idioms_dataset_2432", "\n1\nall ears\ngloss", "has 4 lines, and is read in threes"),
         ("MVSA's senti.json", '{"1": 2, "1": 0}', '"1" is given twice'),
         ("MVSA's info.json", MVSA["info.json"].replace("senti_", "sentim_"), "Did you mean senti_dir?"),
-        ("MVSA's été/1.txt", "Nice café".encode("cp1252"), "read as Windows-1252: 1"),
+        ("MVSA's été/1.txt", "Nice café".encode("cp1252"), "is read as cp1252"),
         ("Oscar's train.yaml", OSCAR["train.yaml"].replace("caption:", "captions:"), "Did you mean caption?"),
         ("vocab.txt", "\n" + PIECES["vocab.txt"], "line 1 is blank, and counts as a piece"),
         ("tokenizer_config.json", '{"do_lower_case": "no"}', "do_lower_case is 'no'. Write true or false"),

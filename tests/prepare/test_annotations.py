@@ -8,9 +8,10 @@ import unicodedata
 
 import pytest
 
-from vlp_jax.data.annotations import read_annotations, read_entries
+from vlp_jax.data.annotations.captions import read_captions
 from vlp_jax.data.annotations.fields import Columns
 from vlp_jax.data.annotations.folder import ImageFolder
+from vlp_jax.data.annotations.formats import read_file
 from vlp_jax.errors import UserError
 
 ROWS = [
@@ -79,7 +80,7 @@ def read(tmp_path):
     def read(content, encoding=None, **columns):
         path = tmp_path / "captions.txt"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_entries(path, Columns(**columns), encoding)
+        return read_captions(read_file(path, Columns(**columns), encoding)).entries
 
     return read
 
@@ -131,21 +132,14 @@ def test_columns_and_encoding_can_be_named(read):
     assert summary(entries) == [("狗.jpg", "test", ["一只狗在跑"])]
 
 
-def test_a_guessed_encoding_and_blank_captions_are_reported(read, caplog):
-    entries = read("image,caption\na.jpg,犬\nb.jpg,\n".encode() + "c.jpg,Café\n".encode("cp1252"))
-    assert summary(entries) == [("a.jpg", None, ["犬"]), ("b.jpg", None, []), ("c.jpg", None, ["Café"])]
-    assert "Windows-1252. If line 4" in caplog.text
-    assert "without a caption: 1, the first at line 3" in caplog.text
-
-
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         ("\n", "is empty"),
         ("image,caption\n", "holds no captions"),
         ("just some words\n", "line 1: found no table"),
-        ("image,legend\na.jpg,A dog\n", "line 1: found no caption among 'image', 'legend'.*--caption-column"),
-        ("url,caption\nx,A dog\n", "line 1: found no image.*--image-column"),
+        ("image,legend\na.jpg,A dog\n", ": found no caption among 'image', 'legend'.*--caption-column"),
+        ("url,caption\nx,A dog\n", ": found no image.*--image-column"),
         ("a.jpg,A dog,fast\n", "line 1: cannot tell which cell.*Add a header"),
         ("image,caption\na.jpg,A dog, fast\n", "line 2: 3 cells.*quotation marks"),
         ('image,caption\na.jpg,ok\nb.jpg,"A dog\nc.jpg,A cat\n', "line 3: a quoted cell does not end"),
@@ -156,14 +150,15 @@ def test_a_guessed_encoding_and_blank_captions_are_reported(read, caplog):
         (CSV + "new.png,Pets,\n", "line 5: new.png has no split"),
         (CSV + "new.png,Pets,../up\n", "line 5: '../up' cannot be a split's name"),
         (lines(RECORDS)[:-9], "line 3, column .*not valid JSON"),
-        (lines([*RECORDS, 5]), "line 4: not an object"),
-        (lines([{"image": "a.jpg", "legend": "A dog"}] * 2), "line 1: found no caption"),
+        (lines([*RECORDS, 5]), "line 4: the image's name is missing"),
+        (lines([{"image": "a.jpg", "legend": "A dog"}] * 2), ": found no caption"),
         (lines([{"image": ["a.jpg"], "caption": "A dog"}] * 2), "line 1: expected text or a number"),
         ("[" * 100_000, "nested too deeply"),
         (json.dumps(COCO | {"images": COCO["images"][:1]}), "annotations entry 3: no image has the id 8"),
-        (json.dumps(COCO | {"annotations": [{"image_id": 7, "bbox": []}]}), "annotations entry 1: found no caption"),
+        (json.dumps(COCO | {"annotations": [{"image_id": 7, "bbox": []}]}), ": found no caption"),
         ("image,caption\na.jpg,Собака бежит\n".encode("cp1251"), "line 2: .*--encoding"),
-        (codecs.BOM_UTF16_LE + b"a", "byte 2: not utf-16"),
+        (codecs.BOM_UTF16_LE + b"a", "utf-16.*position 2"),
+        ("image,caption\na.jpg,犬\n".encode() + "c.jpg,Café\n".encode("cp1252"), "line 3: this is not UTF-8, though"),
         (b"PK\x03\x04", "Excel workbook.*as CSV"),
     ],
     ids=lambda value: ascii(value[:30]),
@@ -226,5 +221,5 @@ def test_the_images_folder_beside_the_file_is_the_default(tmp_path):
     (tmp_path / "images" / "pets").mkdir(parents=True)
     (tmp_path / "images" / "pets" / "a.jpg").touch()
     (tmp_path / "captions.csv").write_text("image,caption\n.\\pets\\a.jpg,A dog\n")
-    annotations = read_annotations(str(tmp_path / "captions.csv"), None, Columns())
+    annotations = read_captions(read_file(tmp_path / "captions.csv"))
     assert annotations.images.file(annotations.entries[0].name) == tmp_path.resolve() / "images" / "pets" / "a.jpg"

@@ -14,7 +14,7 @@ import pytest
 
 from vlp_jax.data.annotations.entries import Annotations, Entry
 from vlp_jax.data.annotations.folder import ImageFolder
-from vlp_jax.data.clips.records import Mention
+from vlp_jax.data.clips.reading import Mention
 from vlp_jax.data.posts.post import Post
 from vlp_jax.data.posts.prepared import stored
 from vlp_jax.data.splits import draw, validation_split

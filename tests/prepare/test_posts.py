@@ -139,7 +139,7 @@ def test_kind_decides_where_the_fields_do_not(prepare, photos, tmp_path):
 @pytest.mark.parametrize(
     ("record", "options", "message"),
     [
-        ({"words": ["Hi"], "id": 7, "aspects": [{"from": 0, "to": 2}]}, [], "posts.jsonl, line 1 (post 7), aspects"),
+        ({"words": ["Hi"], "id": 7, "aspects": [{"from": 0, "to": 2}]}, [], "posts.jsonl, line 1: post 7: aspects"),
         ({"tweet": "Hi", "split": "fold1"}, [], "line 1: the split is 'fold1'"),
         ({"tweet": "Hi", "snap": "a.jpg"}, ["--images", "."], "--image-column"),
         ({"tweet": "Hi"}, ["--no-images", "--kind", "captions"], "--no-images does not go with"),

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from vlp_jax import cli
-from vlp_jax.data.annotations import read_annotations
 from vlp_jax.data.annotations.fields import Columns
+from vlp_jax.data.annotations.tfds_source import read_tfds
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError
 
@@ -52,7 +52,7 @@ def built(tmp_path_factory, picture):
 
 @pytest.mark.parametrize("source", ["pet_captions", "pet_captions:1.0.0", "{}/pet_captions/1.0.0"])
 def test_a_name_or_folder_gives_captions_splits_and_images(built, source):
-    annotations = read_annotations(source.format(built), None, Columns())
+    annotations = read_tfds(source.format(built), Columns())
     assert {entry.name: (entry.split, list(entry.captions.values())) for entry in annotations.entries} == {
         "train/0.jpg": ("train", ["pet 0", "café 0"]),
         "train/1.jpg": ("train", ["pet 1", "café 1"]),
@@ -85,10 +85,10 @@ def test_the_command_prepares_it(built, tiny_detr, tmp_path):
 )
 def test_a_fault_comes_with_its_remedy(built, source, columns, message):
     with pytest.raises(UserError, match=message):
-        read_annotations(source, None, columns)
+        read_tfds(source, columns)
 
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow_datasets", None)
     with pytest.raises(UserError, match=r"\.\[tfds\]"):
-        read_annotations("coco_captions", None, Columns())
+        read_tfds("coco_captions", Columns())

@@ -1,1 +1,53 @@
-"""From a user's photos and captions to a data set."""
+"""From a user's files or rows to a data set. The package itself can be called: `vlp_jax.prepare(rows, out=...)`."""
+
+import dataclasses
+import os
+import sys
+import types
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from vlp_jax import console
+from vlp_jax.errors import UserError, closest
+
+
+def prepare(
+    rows: str | os.PathLike[str] | Iterable[Mapping[str, Any]],
+    out: str | os.PathLike[str] | None = None,
+    *,
+    dry_run: bool = False,
+    verbose: bool = True,
+    **options: Any,
+) -> Any:
+    """Makes a data set in `out` of any iterable of dicts, or of a path, and returns the folder's path.
+
+    The options are those of `vlp-jax prepare`, such as `images="photos"` or `val_fraction=0.2`.
+    With `dry_run`, nothing is written, and the result is the dict that `--dry-run --json` prints.
+    """
+    from vlp_jax.prepare.job import read_job
+    from vlp_jax.prepare.options import Options
+    from vlp_jax.prepare.settings import Part
+
+    known = [field.name for field in dataclasses.fields(Options)]
+    if unknown := [name for name in options if name not in known]:
+        raise UserError(f"vlp_jax.prepare has no option {unknown[0]}. {closest(unknown[0], known)}")
+    if out is None and not dry_run:
+        raise UserError("Give the data set's folder as out=, or dry_run=True to see what would be read.")
+    folder = None if dry_run or out is None else Path(out).expanduser()
+    with console.printing(verbose):
+        settings = Options(**options)
+        job = read_job(rows, settings, folder)
+        if folder is None:
+            return job.preview()
+        job.write(folder, Part.parse(settings.part))
+    return folder
+
+
+class _CallablePackage(types.ModuleType):
+    """Importing a subpackage binds its name in `vlp_jax`, so a function of that name could not stay there."""
+
+    __call__ = staticmethod(prepare)
+
+
+sys.modules[__name__].__class__ = _CallablePackage

@@ -6,9 +6,9 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from vlp_jax.console import log
-from vlp_jax.data.annotations.entries import Entry, Row, gather, image_name, split_name
-from vlp_jax.data.annotations.folder import ImageFolder
-from vlp_jax.data.clips.records import VIDEO_FILE, Mention
+from vlp_jax.data.annotations.entries import Entry, Row, gather, image_name
+from vlp_jax.data.annotations.folder import VIDEO_FILE, ImageFolder
+from vlp_jax.data.clips.reading import Mention
 from vlp_jax.data.clips.transcripts import Cue, joined
 from vlp_jax.data.frames import Frames, Span, frame_info
 from vlp_jax.data.splits import copy_groups
@@ -138,10 +138,8 @@ def _entries(mentions: Sequence[Mention]) -> list[Entry]:
     """A clip may be in several splits, with other captions in each."""
     splits: dict[str, list[Row]] = {}
     for one in mentions:
-        splits.setdefault(split_name(one.split), []).append(Row(one.place, _name(one), one.text, one.split))
-    if "" in splits and len(splits) > 1:
-        raise UserError(f"{splits[''][0].place}: it has no split, though others have. Give all a split, or none.")
-    return [entry for rows in splits.values() for entry in gather(rows, None) if entry.captions]
+        splits.setdefault(one.split, []).append(Row(one.place, _name(one), one.text, one.split))
+    return [entry for rows in splits.values() for entry in gather(rows) if entry.captions]
 
 
 def _divided(

@@ -6,14 +6,14 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.data.annotations.entries import Entry
+from vlp_jax.data.annotations.source import Source
 from vlp_jax.data.idioms.idiom import UNLABELLED, Context, Idiom
-from vlp_jax.data.idioms.inventory import Inventory, read_inventory
+from vlp_jax.data.idioms.inventory import Inventory, inventory_of
 from vlp_jax.data.idioms.labels import CLASSES, SENTIMENT
 from vlp_jax.data.idioms.lexicon import form
-from vlp_jax.data.idioms.passages import AbsentIdiomError, read_passages
+from vlp_jax.data.idioms.passages import read_passages
 from vlp_jax.data.idioms.prepared import Used, write_idioms
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError
@@ -23,18 +23,14 @@ from vlp_jax.prepare.settings import WHOLE, Part, SplitSettings
 from vlp_jax.prepare.splits import divide, has_splits
 
 
-def prepare_idioms(
-    lexicon: Path, passages: Sequence[Path], out: Path, splitting: SplitSettings, encoding: str | None
-) -> Dataset:
-    files.require_vacant(out)
-    plan_idioms(lexicon, passages, splitting, encoding).write(out)
-    return Dataset(out)
-
-
-def plan_idioms(lexicon: Path, passages: Sequence[Path], splitting: SplitSettings, encoding: str | None) -> Plan:
+def plan_idioms(lexicon: Source, passages: Sequence[Path], splitting: SplitSettings, encoding: str | None) -> Plan:
     """Plans a data set of a lexicon's idioms, with the passages that use them."""
-    inventory = read_inventory(lexicon, encoding)
-    used, absent = _with_contexts(inventory, [*inventory.passages, *passages], encoding)
+    inventory = inventory_of(lexicon, encoding)
+    passages = [*inventory.passages, *passages]
+    uses, absent = read_passages(passages, encoding, lexicon.columns)
+    used = _with_contexts(inventory, uses)
+    if passages and not any(idiom.labels and contexts for idiom, contexts in used):
+        raise UserError(f"No passage of {passages[0]} uses an idiom of the lexicon. Check that they belong together.")
     if inventory.listed:
         used = [(idiom, contexts) for idiom, contexts in used if idiom.split]
     labelled = {idiom.text: (idiom, contexts) for idiom, contexts in used if idiom.labels and idiom.split != UNLABELLED}
@@ -70,28 +66,13 @@ def _entry(split: str, idiom: Idiom, contexts: Sequence[Context]) -> Entry:
     return Entry(idiom.text, split, {one.key: one.left + one.span + one.right for one in contexts}, has_image=False)
 
 
-def _with_contexts(
-    inventory: Inventory, passages: Sequence[Path], encoding: str | None
-) -> tuple[list[Used], dict[str, str]]:
-    """Returns the idioms with their passages, and the passages that lack their idiom.
-
-    An idiom that only passages have joins without labels.
-    """
+def _with_contexts(inventory: Inventory, uses: Sequence[tuple[str, Context]]) -> list[Used]:
+    """Returns the idioms with their passages. An idiom that only passages have joins without labels."""
     found = {form(idiom.text): (idiom, list[Context]()) for idiom in inventory.idioms}
-    absent, read = [], 0
-    for use in read_passages(passages, encoding):
-        if isinstance(use, AbsentIdiomError):
-            absent.append(use)
-            continue
-        name, context = use
-        name = inventory.spellings.get(context.span) or inventory.spellings.get(name, name)
+    for written, context in uses:
+        name = inventory.spellings.get(context.span) or inventory.spellings.get(written, written)
         found.setdefault(form(name), (Idiom(name, len(found), {}), []))[1].append(context)
-        read += 1
-    if absent and not read:
-        raise absent[0]
-    if passages and not any(idiom.labels and contexts for idiom, contexts in found.values()):
-        raise UserError(f"No passage of {passages[0]} uses an idiom of the lexicon. Check that they belong together.")
-    return list(found.values()), {str(error): "the idiom was not found" for error in absent}
+    return list(found.values())
 
 
 def _describe(project: str, labelled: Sequence[Used], unlabelled: int) -> None:

@@ -11,9 +11,8 @@ import numpy as np
 from PIL import Image
 
 from vlp_jax.data import demo
-from vlp_jax.data.annotations.folder import IMAGE_FILE, ImageFolder
+from vlp_jax.data.annotations.folder import IMAGE_FILE, VIDEO_FILE, ImageFolder
 from vlp_jax.data.clips.demo import CLIPS, clips_dataset
-from vlp_jax.data.clips.records import VIDEO_FILE
 from vlp_jax.data.frames import Span, spread_frames
 from vlp_jax.data.posts.demo import POSTS, posts_dataset
 from vlp_jax.data.store import Dataset, is_prepared

@@ -11,8 +11,7 @@ import numpy as np
 
 from vlp_jax.console import log
 from vlp_jax.data import frames
-from vlp_jax.data.annotations.folder import IMAGE_FILE, ImageFolder
-from vlp_jax.data.clips.records import VIDEO_FILE
+from vlp_jax.data.annotations.folder import IMAGE_FILE, VIDEO_FILE, ImageFolder
 from vlp_jax.data.corpus import open_corpus
 from vlp_jax.data.pairs import Pairs
 from vlp_jax.data.regions import Regions

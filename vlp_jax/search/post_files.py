@@ -11,7 +11,6 @@ from vlp_jax.data.posts.demo import POSTS
 from vlp_jax.data.posts.opening import is_info_file, open_posts
 from vlp_jax.data.posts.post import Post, Posts
 from vlp_jax.data.posts.reading import picture_files, read_posts
-from vlp_jax.data.posts.records import LABELS
 from vlp_jax.data.posts.region_folder import FEATURES, RegionFolder
 from vlp_jax.errors import UserError
 from vlp_jax.search.aspects import AspectModel
@@ -42,13 +41,17 @@ class PostReader:
         if self.splits:
             raise UserError(f"{path} is one file, and only a data set has splits. Leave out --split.")
         try:
-            unread = LABELS - {"aspects"} if self.aspects else LABELS
-            posts = read_posts(path, self.images, encoding=self.encoding, unread=unread)
+            posts = read_posts(path, self.images, encoding=self.encoding, labelled=["aspects"] if self.aspects else [])
         except UserError as error:
             raise UserError(f"{error}{' For a post on each line, use --texts.' * (path.suffix == '.txt')}") from error
         if not self._reads_images(path, any(post.image for post in posts)):
             return ((post, None) for post in posts)
         found = self._image_files(posts, path)
+        if not any(found):
+            raise UserError(
+                f"None of the photos that {path} names is found. "
+                "Give their folder with --images, or --no-images to read the texts alone."
+            )
         if missing := [post.image for post, file in zip(posts, found, strict=True) if post.image and not file]:
             log.warning(f"{len(missing):,} posts are read without their photos, such as {missing[0]}. See --images.")
         return ((post, file and self._picture(post, file)) for post, file in zip(posts, found, strict=True))
@@ -60,13 +63,17 @@ class PostReader:
         parts = [data.split(split_name(name)) for name in self.splits or data.splits]
         features = None if self.text_only else data.features
         if (images := self._reads_images(source, features is not None)) and features:
-            self.model.check_features(features)
+            self.model.check_features(features, source)
         return (one for part in parts for one in _with_regions(part, images))
 
     def _reads_images(self, source: object, has_some: bool) -> bool:
-        if not self.text_only and has_some != self.model.reads_images:
-            why = "the model was trained on text alone" if has_some else "it has none, though the model reads them"
-            log.warning(f"{source} is read without images: {why}.")
+        if not self.text_only and self.model.reads_images and not has_some:
+            raise UserError(
+                f"The model was trained on posts with their images, and {source} has none. "
+                "Give posts with images, or --no-images to read the texts alone."
+            )
+        if not self.text_only and has_some and not self.model.reads_images:
+            log.warning(f"{source} is read without images: the model was trained on text alone.")
         return has_some and self.model.reads_images and not self.text_only
 
     def _image_files(self, posts: Sequence[Post], path: Path) -> list[Path | None]:

@@ -9,12 +9,11 @@ import numpy as np
 
 from vlp_jax import console, files
 from vlp_jax.console import log
-from vlp_jax.data.annotations.folder import files_below
+from vlp_jax.data.annotations.folder import VIDEO_FILE, files_below
 from vlp_jax.data.annotations.texts import read_sentences
 from vlp_jax.data.clips.clip_set import Clips
 from vlp_jax.data.clips.opening import names_clip_set, open_clips
 from vlp_jax.data.clips.pickled import Channels
-from vlp_jax.data.clips.records import VIDEO_FILE
 from vlp_jax.data.frames import Span, frame_info
 from vlp_jax.errors import UserError
 from vlp_jax.prepare.build import load_ahead

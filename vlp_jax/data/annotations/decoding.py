@@ -1,83 +1,80 @@
-"""The text of a file, in whichever encoding it was saved."""
+"""Turns a file's bytes into text."""
 
-import codecs
 import json
 import re
 from pathlib import Path
+
+import chardet
 
 from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.errors import UserError
 
+MAX_FILE_BYTES = 2 * 2**30
 _BINARY = {
     b"\xd0\xcf\x11\xe0": "an old or a locked Office file. Save it as xlsx without a password, or as CSV",
     b"\x1f\x8b": "compressed with gzip. Unpack it",
     b"\xff\xd8\xff": "an image. Give the file of captions, and the images' folder with --images",
-    b"PAR1": "a Parquet file. Export it as CSV or JSON Lines",
+    b"PAR1": "a Parquet file. Export it as CSV or JSON Lines, or give its rows to vlp_jax.prepare",
 }
-# Western words have accents here and there; other scripts have little else.
-_NOT_WESTERN = re.compile(rb"[\xa1-\xff]{4}|[\x81\x8d\x8f\x90\x9d]|(?:[\x81-\x83].){2}")
-_HAN = re.compile("[\\u3400-\\u9fff]{2}")
-_GLANCE = 65_536  # bytes
+# The encodings that are read unasked, each with a weight for chardet's confidence in it.
+_ACCEPTED = {"cp1252": 3.0, "gb18030": 1.0, "big5hkscs": 1.0, "cp932": 1.0}
+# These compete, so that a file in one of them is refused and not taken for one of the above.
+_RIVALS = dict.fromkeys(("cp1250", "cp1254", "cp949", "euc_jis_2004"), 1.0)
+_RIVALS |= dict.fromkeys(("cp1251", "koi8-r", "cp1253", "cp1255", "cp1256", "cp1257", "cp874", "mac-roman"), 0.4)
+_MARGIN = 2  # The winner must be this many times as likely as any other reading.
 _FENCE = re.compile(r"^```\w*$", re.MULTILINE)  # left around text that was copied from Markdown
 
 
-def read_text(path: Path, encoding: str | None, eastern: str | None = None) -> str:
-    """The text without a byte order mark, and with "\\n" for every line ending.
-
-    `eastern` is the encoding to take for a file that is neither Unicode nor Western.
-    """
+def read_text(path: Path, encoding: str | None) -> str:
+    """Returns the text without a byte order mark, and with "\\n" for every line ending."""
+    if (size := path.stat().st_size) > MAX_FILE_BYTES:
+        raise UserError(f"{path} has {size / 2**30:.1f} GiB, and the limit is 2 GiB. Keep fewer rows or fields in it.")
     data = path.read_bytes()
     for signature, advice in _BINARY.items():
         if data.startswith(signature):
             raise UserError(f"{path} is {advice}.")
     try:
-        text = data.decode(encoding or json.detect_encoding(data))  # which tells UTF-8, 16 and 32 apart in any text
+        text = data.decode(encoding or _encoding_of(data, path))
     except LookupError as error:
         raise UserError(f"--encoding is {encoding}, which is unknown. Give a name such as cp1251 or gbk.") from error
-    except UnicodeDecodeError as error:
-        if encoding or error.encoding != "utf-8":
-            raise UserError(
-                f"{path}, byte {error.start}: not {error.encoding} text. Save it as UTF-8, or give its --encoding."
-            ) from error
-        # Whole lines of Chinese in UTF-8 before the fault mean two encodings. A little GBK may pass for other scripts.
-        if eastern and _NOT_WESTERN.search(data) and not _HAN.search(data[: error.start].rpartition(b"\n")[0].decode()):
-            log.info(f"{path} is not Unicode, so it is read as {eastern}.")
-            return read_text(path, eastern)
-        text = _decode_western(data.removeprefix(codecs.BOM_UTF8), path)
+    except UnicodeError as error:
+        raise UserError(f"{path} cannot be decoded: {error}. Save it as UTF-8, or give its --encoding.") from error
     text = text.replace("\ufeff", "").replace("\0", "").rstrip("\x1a")
     return _FENCE.sub("", files.with_newlines(text))
 
 
-def read_start(path: Path, encoding: str | None) -> str:
-    """Whatever is wrong with the file is for its reader to say."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(_GLANCE)
-        head = data.decode(encoding or json.detect_encoding(data), "replace")
-    except (OSError, LookupError):
-        return ""
-    return files.with_newlines(re.sub(r"[\ufeff\0]|```\w*", "", head))
-
-
-def _decode_western(data: bytes, path: Path) -> str:
-    """Line by line, because rows added in another editor leave a file with two encodings."""
-    lines, guessed = [], []
-    for number, line in enumerate(data.splitlines(keepends=True), start=1):
-        try:
-            lines.append(line.decode())
-        except UnicodeDecodeError as error:
-            if _NOT_WESTERN.search(line):
-                raise UserError(
-                    f"{path}, line {number}: this is neither UTF-8 nor Windows-1252 text. "
-                    "Save it as UTF-8, or tell `prepare` or `predict` its encoding, as in --encoding gbk."
-                ) from error
-            lines.append(line.decode("cp1252"))
-            guessed.append(number)
-    log.warning(
-        "%s is not UTF-8, so it is read as Windows-1252. If line %d looks wrong, give --encoding: %s",
-        path,
-        guessed[0],
-        lines[guessed[0] - 1].strip()[:200],
+def _encoding_of(data: bytes, path: Path) -> str:
+    """Returns the encoding if it is Unicode or chardet is clear about it, and otherwise refuses the file."""
+    unicode = json.detect_encoding(data)  # which tells UTF-8, 16 and 32 apart in any text
+    if unicode != "utf-8" or _is_utf8(data):
+        return unicode
+    lines = [line for line in data.splitlines() if not line.isascii()]  # ASCII lines only blur the evidence.
+    sample, weights = b"\n".join(lines[:2000]), _ACCEPTED | _RIVALS
+    guesses = chardet.detect_all(
+        sample, ignore_threshold=True, include_encodings=weights, compat_names=False, no_match_encoding=None
     )
-    return "".join(lines)
+    scores = {str(one["encoding"]): one["confidence"] * weights.get(str(one["encoding"]), 0) for one in guesses}
+    best = max(scores, key=scores.__getitem__)
+    readings = {name: sample.decode(name, "replace") for name in scores if name in weights}
+    runner_up = max([scores[name] for name in readings if readings[name] != readings.get(best)] + [0.002])
+    # A little Chinese may pass for UTF-8 by chance, but a Western line does not.
+    mixed = sum(map(_is_utf8, lines)) > (0 if best == "cp1252" else len(lines) / 2)
+    if best in _ACCEPTED and scores[best] >= _MARGIN * runner_up and not mixed:
+        log.info(f"{path} is read as {best}, as in: {readings[best].splitlines()[0][:80]}")
+        return best
+    number = next(number for number, line in enumerate(data.splitlines(), 1) if not _is_utf8(line))
+    if mixed:
+        raise UserError(f"{path}, line {number}: this is not UTF-8, though other lines are. Type that line again.")
+    raise UserError(
+        f"{path}, line {number}: this is not Unicode, and its encoding is not certain. "
+        f"Save the file as UTF-8, or name the encoding, as in --encoding {best if best in weights else 'gbk'}."
+    )
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True

@@ -1,4 +1,4 @@
-"""What every reader of annotations produces, and the checks that all formats share."""
+"""Pictures with their captions, as the readers hand them on, and the one spelling of names, splits and texts."""
 
 import dataclasses
 import re
@@ -7,18 +7,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from vlp_jax.console import log
+from vlp_jax.data.annotations.fields import BLANKS, FormatError
 from vlp_jax.data.annotations.folder import IMAGE_FILE, loose_name
 from vlp_jax.errors import UserError
 
 SPLITS = ("train", "val", "test")
 MAX_CAPTION_CHARACTERS = 10_000
-BLANKS = ("", "na", "n/a", "#n/a", "nan", "null")  # as spreadsheets and data frames spell an empty cell
 _NO_TEXT = frozenset({*BLANKS, "#name?", "#ref!", "#value!", "#div/0!", "#null!", "#num!", "#error!"})
 _WHOLE = re.compile(r"(\d+)\.0+", re.ASCII)  # A data frame writes ids so if one is blank.
 _SPLIT_SYNONYMS = {
     **dict.fromkeys(("training", "restval"), "train"),
-    **dict.fromkeys(("valid", "validation", "dev", "development", "eval"), "val"),
+    **dict.fromkeys(("valid", "validate", "validation", "dev", "development", "eval"), "val"),
     "testing": "test",
 }
 _SPLIT_NAME = re.compile(r"\w[\w-]{0,63}")  # It becomes a folder's name.
@@ -65,47 +64,34 @@ def split_name(text: str) -> str:
     return _SPLIT_SYNONYMS.get(name, name)
 
 
-def gather(rows: Iterable[Row], origin: object) -> list[Entry]:
-    """Groups rows by image, in the order of first mention. Without an `origin`, their places name it."""
+def checked_row(row: Row) -> Row:
+    """Returns the row with its name, caption and split in their one spelling, or raises what is wrong with it."""
+    name, caption, split = image_name(row.image), _tidy(row.caption), split_name(row.split)
+    if not name:
+        raise FormatError("the image's name is missing. Fill it in, or delete the entry.")
+    if len(caption) > MAX_CAPTION_CHARACTERS:
+        raise FormatError(
+            f"the caption has {len(caption):,} characters, and the limit is {MAX_CAPTION_CHARACTERS:,}. "
+            "Shorten it, or close its quotation marks."
+        )
+    if split and not _SPLIT_NAME.fullmatch(split):
+        raise FormatError(f"{row.split[:80]!r} cannot be a split's name. Use train, val or test.")
+    return Row(row.place, name, caption, split, _UNPRINTABLE.sub("", row.caption_id))
+
+
+def gather(rows: Iterable[Row]) -> list[Entry]:
+    """Groups checked rows by image, in the order of first mention."""
     entries: dict[str, Entry] = {}
-    first_places: dict[str, str] = {}
     caption_ids: set[str] = set()
-    blank_places = []
     for row in rows:
-        place = f"{origin}, {row.place}" if origin else row.place
-        name, caption = image_name(row.image), _tidy(row.caption)
-        if not name:
-            raise UserError(f"{place}: the image's name is missing. Fill it in, or delete the entry.")
-        if len(caption) > MAX_CAPTION_CHARACTERS:
-            raise UserError(
-                f"{place}: the caption has {len(caption):,} characters, and the limit is {MAX_CAPTION_CHARACTERS:,}. "
-                "Shorten it, or close its quotation marks."
-            )
-        entry = entries.setdefault(unicodedata.normalize("NFKC", name), Entry(name, None, {}))
-        first_places.setdefault(entry.name, row.place)
-        _set_split(entry, row.split, place)
-        if is_text(caption):
-            caption_id = _UNPRINTABLE.sub("", row.caption_id)
+        entry = entries.setdefault(unicodedata.normalize("NFKC", row.image), Entry(row.image, None, {}))
+        _set_split(entry, row.split, row.place)
+        if row.caption:
+            caption_id = row.caption_id
             if not caption_id or caption_id in caption_ids or "#" in caption_id:
                 caption_id = f"{entry.name}#{len(entry.captions)}"
             caption_ids.add(caption_id)
-            entry.captions[caption_id] = caption
-        else:
-            blank_places.append(row.place)
-
-    origin = origin or "The source"
-    if not caption_ids:
-        raise UserError(
-            f"{origin} holds no captions. Check that it is the right file, or name them with --caption-column."
-        )
-    if blank_places:
-        log.warning("%s: entries without a caption: %d, the first at %s.", origin, len(blank_places), blank_places[0])
-    unassigned = [entry.name for entry in entries.values() if entry.captions and entry.split is None]
-    if unassigned and any(entry.split for entry in entries.values()):
-        raise UserError(
-            f"{origin}, {first_places[unassigned[0]]}: {unassigned[0]} has no split, though other images have one. "
-            "Give every image a split, or none."
-        )
+            entry.captions[caption_id] = row.caption
     return list(entries.values())
 
 
@@ -147,11 +133,9 @@ def id_key(value: object) -> str:
     return text.lstrip("0") or "0" if text.isascii() and text.isdigit() else unicodedata.normalize("NFC", text)
 
 
-def _set_split(entry: Entry, text: str, place: str) -> None:
-    if not (split := split_name(text)):
+def _set_split(entry: Entry, split: str, place: str) -> None:
+    if not split:
         return
-    if not _SPLIT_NAME.fullmatch(split):
-        raise UserError(f"{place}: {text[:80]!r} cannot be a split's name. Use train, val or test.")
     if entry.split not in (None, split):
         raise UserError(
             f"{place}: {entry.name} is in the split {split} here, and in {entry.split} earlier. "

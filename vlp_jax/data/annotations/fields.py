@@ -1,4 +1,4 @@
-"""Finds the image, the captions and the split among the columns of a table or the keys of a record."""
+"""A record of a source, and the role that each of its fields plays for each kind of data."""
 
 import ast
 import contextlib
@@ -8,128 +8,181 @@ import json
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
-from vlp_jax.data.annotations.entries import MAX_CAPTION_CHARACTERS, Row
 from vlp_jax.errors import some
 
-# In order of preference, and spelt as `plain` gives them.
-IMAGE_NAMES = (
-    "filename", "imagefilename", "imagepath", "imgpath", "imagefile", "imagename", "imgname", "image", "img",
-    "filepath", "file", "path", "photo", "picture", "images", "imageid", "imgid", "photoid", "name", "id",
-)  # fmt: skip
-_CAPTION_NAMES = (
-    "caption", "captions", "raw", "sentence", "sentences", "captiontext", "captionstext", "text", "description",
-    "comment", "alttext", "alt", "title",
-)  # fmt: skip
-SPLIT_NAMES = ("split", "subset", "partition", "set")
-_FOLDER_NAMES = ("filepath", "folder")
-_CAPTION_ID_NAMES = ("sentid", "captionid", "id")
+MAP_KEY = "map key"  # the field that holds a record's key in JSON such as {"dog.jpg": ...}
+BLANKS = ("", "na", "n/a", "#n/a", "nan", "null")  # as spreadsheets and data frames spell an empty cell
+
+# A role's names are patterns of what `plain` gives, between spaces and in order of preference.
+PICTURE = "(image|img|photo|picture)(path|file|filename|name|id)?"
+VIDEO = "(video|clip)(path|file|filename|name|id)?|vid"
+CERTAIN_IDIOM = "idiom 词语|詞語 成语|成語 idioms"  # No other kind of file has these.
+_FILE = "filename imagefilename imagepath imgpath imagefile imagename imgname image img filepath file path photo"
+_FILE += " picture images imageids? imgid photoid"
+_CAPTION = r"caption\d* captions\d* raw\d* sentence\d* sentences\d* captions?text\d* text\d* description\d*"
+_CAPTION += r" comment\d* alttext\d* alt\d* title\d*"
+_UNIT = "(at|ts|time|timestamp|times)?(in)?(s|sec|secs|seconds|ms|milliseconds|(h+)?mmss)?"
+_SPLIT = {"split": "split subset partition set"}
+ROLES = {
+    "captions": _SPLIT
+    | {
+        "image": f"{_FILE} mapkey name id",
+        "text": f"{_CAPTION} tokens",
+        "folder": "filepath folder",
+        "caption id": "sentid captionid",
+        "rejected": "isrejected|isprecanned",
+    },
+    "posts": _SPLIT
+    | {
+        "words": "words tokens",
+        "text": "text tweet tweettext fulltext post content sentence review comment caption",
+        "id": "id postid tweetid guid mapkey",
+        "image": _FILE,
+        "aspects": "aspects aspect",
+        "opinions": "opinions opinion",
+        "sentiment": "sentiment polarity sentimentlabel label",
+        "code": "emotionlabel",
+        "pair": "pair anp",
+    },
+    "clips": _SPLIT
+    | {
+        "image": f"(video|clip)(path|file|filename|name) {VIDEO} {_FILE} mapkey name id",
+        "text": f"{_CAPTION} transcript subtitle narration query",
+        "start": f"(clip|segment|t|time)?(starts?|begin|from){_UNIT}",
+        "end": f"(clip|segment|t|time)?(ends?|stop|to){_UNIT}",
+        "duration": f"(duration|dur){_UNIT}",
+        "span": "timestamps? segment",
+        "rate": "fps|framerate",
+        "size": "entitysize size",
+    },
+    "idioms": _SPLIT
+    | {
+        "idiom": f"{CERTAIN_IDIOM} expression phrase word mapkey",
+        "text": "content context sentence passage 例句 句子 text",
+        "sentiment": "majlabel 极性|極性 sentiment polarity label 情感",
+        "emotion": "情感分类|情感分類 fineemotion emotion",
+        "answers": "groundtruth",
+        "span": "span",
+        "unused": "filteroutx",  # SLIDE's mark of doubtful rows, which the original keeps
+    },
+    "texts": {"text": f"{_CAPTION} tweet post review content prompt query"},
+}
+_STRING = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
+_STRING_LIST = re.compile(rf"\[\s*(?:{_STRING}[\s,]*+)++\]", re.DOTALL)
 
 
 class FormatError(Exception):
-    """What is wrong with a source, and the remedy. Whoever catches it adds the source's name."""
+    """What is wrong with a row or a file, and the remedy. Whoever catches it adds the place."""
 
 
-@functools.lru_cache(1024)  # The same few keys come with every record.
-def plain(name: str) -> str:
-    """A column's name without its case, spaces and punctuation, however its accents are encoded."""
-    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
+class LeftOut(FormatError):  # noqa: N818
+    """The reason why a well-formed row is of no use. Any number of those may be left out."""
+
+
+class Record(NamedTuple):
+    """One row of a table or object of JSON."""
+
+    place: str  # for messages: "line 7"
+    values: Mapping[str, Any]
+    fault: FormatError | None = None  # if it could not be parsed
 
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
     """The names that the user gave, where the usual ones will not do."""
 
-    image: str | None = None
+    image: str | None = None  # or the video's
     caption: str | None = None
     split: str | None = None
+    ignored: tuple[str, ...] = ()
+
+    def by_role(self) -> dict[str, str]:
+        given = {"image": self.image, "text": self.caption, "split": self.split}
+        return {role: name for role, name in given.items() if name}
 
 
-@dataclasses.dataclass(frozen=True)
-class Layout:
-    """Positions among a header's names."""
+@dataclasses.dataclass(frozen=True, slots=True)
+class Fields:
+    """A record whose values are looked up by role."""
 
-    image: int | None
-    captions: tuple[int, ...]
-    split: int | None = None
-    folder: int | None = None  # Karpathy's `filepath`, which goes in front of `filename`
+    place: str
+    values: Mapping[str, Any]
+    keys: Mapping[str, list[str]]  # of each role that the record has
 
-    def rows(self, values: Sequence[Any], place: str) -> Iterator[Row]:
-        image, split, folder = (
-            "" if at is None else scalar(values[at], place) for at in (self.image, self.split, self.folder)
-        )
-        if folder and image:
-            image = folder if re.split(r"[/\\]", folder)[-1] == image else f"{folder.rstrip('/')}/{image}"
-        captions = [caption for at in self.captions for caption in captions_in(values[at], place) if caption[0]]
-        for caption, caption_id in captions or [("", "")]:
-            yield Row(place, image, caption, split, caption_id)
+    def name(self, role: str) -> str:
+        return self.keys[role][0] if role in self.keys else ""
 
+    def value(self, role: str) -> Any:
+        return self.values[self.keys[role][0]] if role in self.keys else None
 
-def find_layout(header: Sequence[str], columns: Columns) -> Layout:
-    names = [plain(name) for name in header]
+    def text(self, role: str) -> str:
+        return scalar(self.value(role))
 
-    def position(given: str | None, usual: Sequence[str]) -> int | None:
-        return next((names.index(name) for name in ([plain(given)] if given else usual) if name in names), None)
-
-    stems = [name.rstrip("0123456789") for name in names]  # caption_1, caption_2 and so on
-    caption = plain(columns.caption) if columns.caption else next((n for n in _CAPTION_NAMES if n in stems), None)
-    image = position(columns.image, IMAGE_NAMES)
-    return Layout(
-        image=image,
-        captions=tuple(at for at in range(len(names)) if caption in (names[at], stems[at])),
-        split=position(columns.split, SPLIT_NAMES),
-        folder=position(None, _FOLDER_NAMES) if image is not None and names[image] == "filename" else None,
-    )
+    def texts(self) -> list[str]:
+        """Returns the texts of every field for texts, each of which may hold a list."""
+        if plain(self.name("text")) == "tokens":
+            return [" ".join(map(scalar, listed(self.value("text"))))]
+        return [scalar(item) for key in self.keys.get("text", ()) for item in listed(self.values[key])]
 
 
-def lacking(role: str, header: Sequence[str], place: str) -> FormatError:
+@functools.lru_cache(4096)  # The same few keys come with every record.
+def plain(name: str) -> str:
+    """Returns a column's name without its case, spaces and punctuation, however its accents are encoded."""
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def named(header: Iterable[str], patterns: str) -> list[str]:
+    """Returns the names that fit the first of `patterns` that any name fits."""
+    for pattern in patterns.split():
+        if found := [name for name in header if re.fullmatch(pattern, plain(name))]:
+            return found
+    return []
+
+
+@functools.lru_cache(1024)
+def find_keys(header: tuple[str, ...], kind: str, columns: Columns) -> dict[str, list[str]]:
+    """Returns the names in `header` that play each role."""
+    names = [name for name in header if plain(name) not in map(plain, columns.ignored)]
+    roles = ROLES[kind] | {role: plain(name) for role, name in columns.by_role().items()}
+    if columns.caption:
+        roles |= {"text": rf"{plain(columns.caption)}\d*", "words": ""}
+    keys = {role: found for role, patterns in roles.items() if (found := named(names, patterns))}
+    if not columns.caption and named(keys.get("text", ()), r"description\d*"):
+        keys["text"] = named(names, r"(title|description)\d*")  # In a catalogue, both describe the picture.
+    return keys
+
+
+def lacking(role: str, header: Iterable[str]) -> str:
     found = some([repr(name[:40]) for name in header], most=12) or "nothing"
-    return FormatError(f"{place}: found no {role} among {found}. Name the right one with --{role}-column.")
+    return f"found no {role} among {found}. Name the right one with --{role}-column."
 
 
-def scalar(value: Any, place: str) -> str:
-    """A name, id or caption as text; 7, 7.0 and "7" are the same."""
+def scalar(value: Any) -> str:
+    """Returns a name, id or caption as text; 7, 7.0 and "7" are the same."""
     if isinstance(value, list | dict):
-        raise FormatError(f"{place}: expected text or a number, and found {str(value)[:60]}. Correct that value.")
+        raise FormatError(f"expected text or a number, and found {str(value)[:60]}. Correct that value.")
     if value is None or value != value:  # pandas writes NaN for a blank.
         return ""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
 
-def captions_in(value: Any, place: str) -> list[tuple[str, str]]:
-    """The text and id of each caption in a string, an object such as {"raw": ..., "sentid": ...}, or a list of them."""
-    if isinstance(value, str):
-        value = _spelt_list(value.strip()) or value
-    captions = []
-    for item in value if isinstance(value, list) else [value]:
-        if not isinstance(item, dict):
-            captions.append((scalar(item, place), ""))
-            continue
-        fields = {plain(key): field for key, field in item.items()}
-        if isinstance(fields.get("tokens"), list):
-            fields.setdefault("text", " ".join(scalar(token, place) for token in fields["tokens"]))
-        key = next((name for name in _CAPTION_NAMES if name in fields), None)
-        if key is None:
-            raise FormatError(f'{place}: a caption has no text among {some(list(item))}. Put it under "caption".')
-        caption_id = next((fields[name] for name in _CAPTION_ID_NAMES if name in fields), None)
-        captions.append((scalar(fields[key], place), scalar(caption_id, place)))
-    return captions
-
-
-def _spelt_list(text: str) -> list[str] | None:
-    """The captions in a cell such as ["A dog.", "A pet."], which is how data frames save a list."""
-    if re.match(r"""\[\s*["']""", text) and len(text) <= 100 * MAX_CAPTION_CHARACTERS:
-        value = spelt_value(text)
-        if isinstance(value, list) and all(isinstance(item, str) for item in value):
-            return value
-    return None
+def listed(value: Any) -> list[Any]:
+    """Returns the items of a list or of a cell that spells a list of texts. Any other value is the only item."""
+    if isinstance(value, str) and re.fullmatch(r"""\s*\[\s*(["'].*)?\]\s*""", value, re.DOTALL):
+        value = spelt_value(value.strip())
+        if not isinstance(value, list):
+            raise FormatError('a cell holds a list that cannot be read. Write it as ["A dog.", "A pet."].')
+    return value if isinstance(value, list) else [value]
 
 
 def spelt_value(text: str) -> Any:
-    """What a cell spells as JSON or as a Python literal, or else None."""
-    for parse in (json.loads, ast.literal_eval):
+    """Returns what a cell spells as JSON or as a Python literal, or else None."""
+    if _STRING_LIST.fullmatch(text):  # NumPy writes no commas, and without them Python would glue the texts together.
+        text = f"[{','.join(re.findall(_STRING, text, re.DOTALL))}]"
+    for parse in (json.JSONDecoder(strict=False).decode, ast.literal_eval):
         with (
             contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
             warnings.catch_warnings(action="ignore"),

@@ -9,8 +9,10 @@ from pathlib import Path
 from vlp_jax.console import log
 from vlp_jax.errors import UserError
 
-_SUFFIXES = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "heic", "ppm", "pgm")
-IMAGE_FILE = re.compile(rf"\.(?:{'|'.join(_SUFFIXES)})(?:#\d+)?\s*$", re.IGNORECASE)
+_PICTURES = "jpg|jpeg|jpe|jfif|jif|png|webp|bmp|gif|tif|tiff|avif|heic|heif|hif|jp2|ppm|pgm|pbm|pnm"
+_VIDEOS = "mp4|m4v|mov|mkv|webm|avi|mpg|mpeg|wmv|flv|ogv|ts|mts|m2ts|3gp|gif"
+IMAGE_FILE = re.compile(rf"\.(?:{_PICTURES})(?:#\d+)?\s*$", re.IGNORECASE)
+VIDEO_FILE = re.compile(rf"\.(?:{_VIDEOS})\s*$", re.IGNORECASE)
 
 
 class ImageFolder:
@@ -48,8 +50,9 @@ class ImageFolder:
 
 
 def default_folder(annotations: Path, names: Sequence[str]) -> ImageFolder:
-    """The annotations' own folder or `images` in it, whichever has more of the first few images."""
-    roots = [annotations.parent / name for name in ("", "images", "Images")]
+    """Returns the annotations' own folder or `images` in it, whichever has more of the first few images."""
+    home = annotations if annotations.is_dir() else annotations.parent
+    roots = [home / name for name in ("", "images", "Images")]
     folders = [ImageFolder(root) for root in roots if root.is_dir()]
     return max(folders, key=lambda folder: sum(map(folder.has, names[:100])))
 

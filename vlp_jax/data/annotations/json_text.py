@@ -1,142 +1,168 @@
-"""Reads Karpathy's layout, COCO captions, JSON Lines, a list of records, and a map of image names to captions."""
+"""Parses JSON and JSON Lines, and unfolds nested values into flat records."""
 
-import functools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from vlp_jax import files
-from vlp_jax.data.annotations.entries import Row, id_key
-from vlp_jax.data.annotations.fields import Columns, FormatError, Layout, find_layout, lacking, plain, scalar
-from vlp_jax.data.annotations.folder import IMAGE_FILE
+from vlp_jax.data.annotations.entries import SPLITS, split_name
+from vlp_jax.data.annotations.fields import (
+    MAP_KEY,
+    ROLES,
+    Columns,
+    FormatError,
+    Record,
+    find_keys,
+    named,
+    plain,
+    spelt_value,
+)
+from vlp_jax.data.annotations.folder import IMAGE_FILE, VIDEO_FILE
+from vlp_jax.data.annotations.layouts import layout_of
 
 _GAP = re.compile(r"(?:[\s,]|(?://|#).*)*+")  # between values, and comment lines too
 _START = re.compile(_GAP.pattern + r'(\{|\[\s*[\[\]{"])')
+_LINES = re.compile(r"\s*\{.*\n\s*\{")  # No indented object starts so.
 _DECODER = json.JSONDecoder(object_pairs_hook=files.unrepeated, strict=False)  # A string may hold a line break.
-_layout = functools.lru_cache(256)(find_layout)
+_LISTS = "segments chunks clips images annotations sentences? captions? data videos"  # of records inside a record
+_TIMES = ("start", "end", "duration", "span")
 
 
 def is_json(text: str) -> bool:
     return bool(_START.match(text))
 
 
-def json_keys(head: str) -> list[str]:
-    """Those at any depth, in a text that may be cut off."""
-    return re.findall(r'"([^"\n]{1,40})"\s*:', head)
+def json_values(text: str) -> Iterator[Record]:
+    """Yields each JSON value of the text. In JSON Lines, a line that is not valid spoils only itself."""
+    if not _LINES.match(text):
+        yield from _values(text, 1)
+        return
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            yield from _values(line, number)
+        except FormatError as error:
+            place, _, reason = str(error).partition(": ")
+            yield Record(place, {}, FormatError(reason))
 
 
-def json_rows(text: str, columns: Columns) -> Iterator[Row]:
-    documents = list(json_documents(text))
-    if len(documents) != 1:
-        return _record_rows(documents, columns)
-    ((place, document),) = documents
-    if isinstance(document, list):
-        return _record_rows(_numbered(document, "record"), columns)
-    if not isinstance(document, dict):
-        return _record_rows(documents, columns)
-    if document and all(IMAGE_FILE.search(key) for key in document):
-        return (row for key, value in document.items() for row in Layout(0, (1,)).rows([key, value], f"key {key}"))
-    lists = {plain(key): value for key, value in document.items() if isinstance(value, list)}
-    if "images" in lists and "annotations" in lists:
-        return _coco_rows(lists["images"], lists["annotations"], columns)
-    layout = _layout(tuple(document), columns)
-    if not lists or (layout.image is not None and layout.captions and "images" not in lists):
-        return _record_rows([(place, document)], columns)  # JSON Lines with one line
-    usual: list[str] = [key for key in ("images", "annotations", "data") if key in lists]
-    if not usual and len(lists) > 1:
-        raise FormatError(f'{place}: cannot tell which list to read. Put the records under "images".')
-    key = (usual or list(lists))[0]
-    return _record_rows(_numbered(lists[key], f"{key} entry"), columns)
-
-
-def json_records(text: str) -> Iterator[tuple[str, Any]]:
-    """With their places, the values of JSON Lines, or those of a list, which may be all that an object holds."""
-    documents = list(json_documents(text))
-    if len(documents) == 1:
-        document = documents[0][1]
-        if isinstance(document, dict) and len(document) == 1:
-            (inner,) = document.values()
-            document = inner if isinstance(inner, list) and inner and isinstance(inner[0], dict) else document
-        if isinstance(document, list):
-            return _numbered(document, "record")
-    return iter(documents)
-
-
-def json_documents(text: str) -> Iterator[tuple[str, Any]]:
-    """Each JSON value of the text, with its place."""
-    line, counted, end = 1, 0, 0
+def _values(text: str, first_line: int) -> Iterator[Record]:
+    line, counted, end = first_line, 0, 0
     while (gap := _GAP.match(text, end)) and (start := gap.end()) < len(text):
         line, counted = line + text.count("\n", counted, start), start
         try:
             value, end = _DECODER.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            raise FormatError(
-                f"line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
-                "Repair it there, or copy the file again if it is cut off."
-            ) from error
+            value, end = spelt_value(text[start:].strip()), len(text)  # ChID has lines of Python literals.
+            if not isinstance(value, dict):
+                raise FormatError(
+                    f"line {first_line + error.lineno - 1}, column {error.colno}: not valid JSON ({error.msg}). "
+                    "Repair it there, or copy the file again if it is cut off."
+                ) from error
+            value = json.loads(json.dumps(value, default=str, skipkeys=True))
         except files.RepeatedKeyError as error:
             raise FormatError(f"line {line} or later: {error}") from error
         except (RecursionError, ValueError) as error:
             raise FormatError(
                 f"line {line}: the JSON is nested too deeply, or has a huge number. Repair it."
             ) from error
-        yield f"line {line}", value
+        yield Record(f"line {line}", value)
 
 
-def _numbered(records: list[Any], label: str) -> Iterator[tuple[str, Any]]:
-    return ((f"{label} {number}", record) for number, record in enumerate(records, start=1))
+class Unfolder:
+    """Makes flat records of nested values. A record inside another takes that one's fields, such as its split."""
+
+    def __init__(self, columns: Columns) -> None:
+        self._columns = columns
+        self.layouts: set[str] = set()  # the names of those that it has met
+
+    def records(self, place: str, value: Any, outer: dict[str, Any], whole: bool = False) -> Iterator[Record]:
+        """`outer` has the fields that `value` inherits. A `whole` value is all of a file, and may be a map."""
+        if isinstance(value, list):
+            for number, item in enumerate(value, 1):
+                yield from self.records(_within(place, f"record {number}"), item, outer)
+        elif not isinstance(value, dict):
+            yield Record(place, outer | {"text": value})
+        elif layout := layout_of(value):
+            self.layouts.add(layout.name)
+            try:
+                parts = list(layout.expand({plain(key): field for key, field in value.items()}))
+            except FormatError as error:
+                parts = [Record("", {}, error)]
+            except (TypeError, ValueError, LookupError, OverflowError):
+                parts = [Record("", {}, FormatError(f"it has the keys of {layout.name}, but not its values. Fix it."))]
+            for part in parts:
+                if isinstance(part, Record):
+                    yield Record(_within(place, part.place), outer | dict(part.values), part.fault)
+                else:
+                    yield from self.records(place, part, outer, whole)
+        else:
+            yield from self._of_object(place, value, outer, whole)
+
+    def _of_object(self, place: str, value: dict[str, Any], outer: dict[str, Any], whole: bool) -> Iterator[Record]:
+        nested = {key: field for key, field in value.items() if _holds_objects(field)}
+        if whole and any(split_name(key) in SPLITS and isinstance(value[key], list | dict) for key in value):
+            for key in value:
+                if split_name(key) in SPLITS or (
+                    key in nested and isinstance(value[key], list) and self._has_text(nested[key])
+                ):
+                    yield from self.records(key, value[key], outer | {"split": key}, whole=True)
+        elif whole and self._is_map(value, nested):
+            for key, field in value.items():
+                fields = field if key in nested else {"text": field}
+                yield from self.records(_within(place, f"key {key}"), fields, outer | {MAP_KEY: key})
+        elif nested and (inner := self._inner(value, nested)):
+            items = value[inner] if isinstance(value[inner], list) else [value[inner]]
+            is_wrapper = whole and not named([inner], "segments chunks clips sentences? captions?")
+            for number, item in enumerate(items, 1):
+                inherited, item = self._inherit(outer | value, inner, item, is_wrapper)
+                at = _within(place, f"{inner} entry {number}")
+                yield from self.records(at, item, inherited, whole and isinstance(value[inner], dict))
+        else:
+            yield Record(place or "line 1", outer | value)
+
+    def _keys(self, value: Any, kind: str) -> dict[str, list[str]]:
+        return find_keys(tuple(value), kind, self._columns) if isinstance(value, dict) else {}
+
+    def _has_text(self, value: Any) -> bool:
+        first = value[0] if isinstance(value, list) else value
+        return any(self._keys(first, kind).keys() & {"text", "words", "idiom"} for kind in ROLES)
+
+    def _is_map(self, value: dict[str, Any], nested: dict[str, Any]) -> bool:
+        """Whether the keys are the names of pictures, videos or idioms, and not those of fields."""
+        if all(IMAGE_FILE.search(key) or VIDEO_FILE.search(key) for key in value):
+            return True
+        if named(nested, _LISTS) or (nested and len(nested) < len(value) and not self._has_text(value)):
+            return False
+        return len(nested) == len(value) or not self._has_text(value)
+
+    def _inner(self, value: dict[str, Any], nested: dict[str, Any]) -> str | None:
+        """Returns the key of the records inside a record. A post's spans and a cue's words are not such."""
+        own_texts = named(value.keys() - nested.keys(), ROLES["posts"]["text"] + " words")
+        usual = named([key for key in nested if not (own_texts and plain(key) == "annotations")], _LISTS)
+        with_texts = [key for key in nested if self._has_text(nested[key])]
+        if usual and (usual[0] in with_texts or not self._has_text(value)):
+            return usual[0]
+        lists = [key for key in with_texts if isinstance(nested[key], list)]
+        return lists[0] if len(lists) == 1 and not self._has_text(value) else None
+
+    def _inherit(self, parent: dict[str, Any], inner: str, item: Any, is_wrapper: bool) -> tuple[dict[str, Any], Any]:
+        """Returns the fields that `item` takes from its parent, and `item` without an id that would hide its file's."""
+        keys = self._keys(parent, "clips")
+        if is_wrapper:  # Its name and description are the data set's.
+            kept = [*keys.get("split", ()), *named(keys.get("image", ()), "(video|image|file).*")]
+            return {key: parent[key] for key in kept if key != inner}, item
+        dropped = {inner, *keys.get("text", ())}
+        if self._keys(item, "clips").keys() & {"start", "span"}:
+            dropped.update(key for role in _TIMES for key in keys.get(role, ()))
+        if "image" in keys and isinstance(item, dict):
+            item = {"caption id" if key == "id" else key: field for key, field in item.items() if key != "name"}
+        return {key: field for key, field in parent.items() if key not in dropped}, item
 
 
-def _object(record: Any, place: str) -> dict[str, Any]:
-    if not isinstance(record, dict):
-        raise FormatError(f'{place}: not an object. Write it as {{"image": "dog.jpg", "caption": "A dog."}}.')
-    return record
+def _holds_objects(value: Any) -> bool:
+    return isinstance(value, dict) or (isinstance(value, list) and bool(value) and isinstance(value[0], dict))
 
 
-def _record_rows(records: Iterable[tuple[str, Any]], columns: Columns) -> Iterator[Row]:
-    """A record may lack its caption or its split, as long as some record has one."""
-    first, has_captions, has_split = None, False, columns.split is None
-    for place, record in records:
-        header = tuple(_object(record, place))
-        layout = _layout(header, columns)
-        if layout.image is None:
-            raise lacking("image", header, place)
-        first = first or (header, place)
-        has_captions, has_split = has_captions or bool(layout.captions), has_split or layout.split is not None
-        yield from layout.rows(list(record.values()), place)
-    if first and not (has_captions and has_split):
-        raise lacking("split" if has_captions else "caption", *first)
-
-
-def _coco_rows(images: list[Any], annotations: list[Any], columns: Columns) -> Iterator[Row]:
-    """Joins each annotation to its image, which makes records like any others."""
-    by_id: dict[str, dict[str, Any]] = {}
-    for place, image in _numbered(images, "images entry"):
-        image_id = _id(image, "id", place)
-        if by_id.setdefault(image_id, image) != image:
-            raise FormatError(f"{place}: another image has the id {image_id} too. Give each image its own id.")
-
-    def records() -> Iterator[tuple[str, Any]]:
-        uncaptioned = dict(by_id)
-        for place, annotation in _numbered(annotations, "annotations entry"):
-            image_id = _id(annotation, "image_id", place)
-            if image_id not in by_id:
-                raise FormatError(f"{place}: no image has the id {image_id}. Add the image, or delete this entry.")
-            uncaptioned.pop(image_id, None)
-            header, values = tuple(annotation), list(annotation.values())
-            positions = _layout(header, columns).captions
-            if not positions:
-                raise lacking("caption", header, place)
-            captions = {header[at]: {"raw": values[at], "id": annotation.get("id")} for at in positions}
-            yield place, annotation | by_id[image_id] | captions
-        yield from ((f"the image with id {image_id}", image) for image_id, image in uncaptioned.items())
-
-    return _record_rows(records(), columns)
-
-
-def _id(record: Any, key: str, place: str) -> str:
-    value = next((value for name, value in _object(record, place).items() if plain(name) == plain(key)), None)
-    if not (text := scalar(value, place)):
-        raise FormatError(f'{place}: "{key}" is missing. Add it, or delete this entry.')
-    return id_key(text)
+def _within(outer: str, inner: str) -> str:
+    return ", ".join(filter(None, (outer, inner)))

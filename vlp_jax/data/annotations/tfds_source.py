@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from vlp_jax.console import log
-from vlp_jax.data.annotations.entries import Annotations, Row, gather, image_name
-from vlp_jax.data.annotations.fields import Columns, FormatError, find_layout, lacking
+from vlp_jax.data.annotations.entries import Annotations, Row, checked_row, gather, image_name, is_text
+from vlp_jax.data.annotations.fields import Columns, FormatError, find_keys, lacking
 from vlp_jax.errors import UserError
 
 _NAME = re.compile(r"[a-z]\w*(/[\w-]+)?(:[\d.*]+)?")  # name/config:version
@@ -22,9 +22,9 @@ def is_tfds(source: str) -> bool:
 def read_tfds(source: str, columns: Columns) -> Annotations:
     try:
         records = _Records(_open_builder(source), columns)
-        return Annotations(gather(records.rows(), source), records)
+        return Annotations(gather(records.rows()), records)
     except FormatError as error:
-        raise UserError(f"{source}, {error}") from error
+        raise UserError(f"{source}: {error}") from error
     except (RuntimeError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"{source} cannot be read ({reason}). Build it again. {_how_to_build(source)}") from error
@@ -72,7 +72,7 @@ class _Records:
         pictures = [key for key, feature in features.items() if isinstance(feature, tfds.features.Image)]
         self._image_key = columns.image or ("image" if "image" in pictures else next(iter(pictures), ""))
         if self._image_key not in pictures:
-            raise lacking("image", list(features), "features")
+            raise FormatError(lacking("image", features))
         self._places: dict[str, tuple[str, int]] = {}  # name -> split and position
         self._lock = threading.Lock()  # A data source opens its files on first use, and threads must not race there.
 
@@ -99,16 +99,15 @@ class _Records:
             for key, values in sorted(fields.items())
             if key != self._image_key
         }
-        keys = list(texts)
-        layout = find_layout(keys, Columns(caption=self._columns.caption))
-        if not layout.captions:
-            raise lacking("caption", keys, place)
-        filename = "" if layout.image is None else "".join(texts[keys[layout.image]])
+        keys = find_keys(tuple(texts), "captions", Columns(caption=self._columns.caption))
+        if "text" not in keys:
+            raise FormatError(lacking("caption", texts))
+        filename = "".join(texts[keys["image"][0]]) if "image" in keys else ""
         name = image_name(f"{split}/{filename or position}")  # Splits may number their files alike.
         self._places[name] = split, position
-        captions = [caption for at in layout.captions for caption in texts[keys[at]]]
+        captions = [caption for key in keys["text"] for caption in texts[key] if is_text(caption)]
         for caption in captions or [""]:
-            yield Row(place, name, caption, split)
+            yield checked_row(Row(place, name, caption, split))
 
     def _fields(self, split: str, position: int) -> dict[str, list[bytes]]:
         """An example's strings and images, under flat names such as "captions/text"."""

@@ -1,160 +1,189 @@
-"""Reads the files in which people keep the captions and transcripts of videos. docs/clips.md lists the formats."""
+"""Reads texts about videos, with their times, from a source. docs/clips.md lists the fields."""
 
+import contextlib
 import dataclasses
 import re
 import statistics
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from vlp_jax.console import log
-from vlp_jax.data.annotations.document import glance, read_document
-from vlp_jax.data.annotations.entries import is_text
-from vlp_jax.data.annotations.fields import Columns, FormatError, plain
-from vlp_jax.data.annotations.folder import IMAGE_FILE, files_below
-from vlp_jax.data.annotations.json_text import is_json, json_keys
-from vlp_jax.data.annotations.table_text import possible_headers
-from vlp_jax.data.clips.records import (
-    VIDEO_FILE,
-    VIDEO_NAME,
-    Mention,
-    clip_merit,
-    find_keys,
-    mentions_in,
-    records_of_json,
-    records_of_table,
-)
-from vlp_jax.data.clips.transcripts import is_subtitles, subtitle_cues
-from vlp_jax.data.posts.reading import holds_posts
-from vlp_jax.errors import UserError, some
+from vlp_jax.data.annotations.entries import Row, checked_row, is_text
+from vlp_jax.data.annotations.fields import BLANKS, Columns, Fields, FormatError, LeftOut, plain, scalar, spelt_value
+from vlp_jax.data.annotations.kinds import open_source, video_beside
+from vlp_jax.data.annotations.source import Source
+from vlp_jax.data.frames import Span
+from vlp_jax.errors import UserError
 
-_TRANSCRIPTS = (".vtt", ".srt", ".json", ".csv", ".tsv", ".xlsx")  # in order of preference
-_LONGEST_CUE = 300  # A transcript of whole numbers whose typical cue is longer than this counts in milliseconds.
+_CLOCK = re.compile(r"(?:(?:(\d{1,4}):)?(\d{1,5}):)?(\d{1,7}(?:[.,]\d*)?(?:e[-+]0\d)?|\.\d+)\s*s?", re.ASCII | re.I)
+_DATE = re.compile(r"\d+[-/.]\d+[-/.]\d{2,}.*|\d{9,}.*")
+_LONGEST_CUE = 300  # seconds, for the typical cue of a transcript
 
 
-def holds_clips(path: Path, columns: Columns, encoding: str | None) -> bool:
-    """Tells clips from photos and posts, by the files that are named and by the names of the fields."""
-    if path.is_dir():
-        return not holds_posts(path, columns, encoding) and any(_transcripts_below(path))
-    heads = glance(path, encoding)
-    return bool(VIDEO_FILE.search(path.name)) or any(_is_of_clips(head, path, columns, encoding) for head in heads)
+@dataclasses.dataclass(frozen=True)
+class Mention:
+    """A text about a video, or about a stretch of it."""
 
-
-def _is_of_clips(head: str, path: Path, columns: Columns, encoding: str | None) -> bool:
-    if _holds_subtitles(path, head):
-        return True
-    if is_json(head):
-        headers, cells = [json_keys(head)], re.findall(r'"([^"\n]{1,300})"', head)
-    else:
-        headers = [row for _, _, row in possible_headers(head) if len(row) > 1]
-        cells = [cell for row in headers for cell in row if not re.search(r"[\t;|,]", cell)]
-    found = {tuple(row): keys for row in headers if (keys := find_keys(tuple(row), columns)).texts}
-    names = {plain(name) for header in found for name in header}
-    if not columns.image and any(
-        re.fullmatch("(image|img|photo|picture)(path|file|filename|name|id)?", n) for n in names
-    ):
-        return False
-    photos = sum(bool(IMAGE_FILE.search(cell)) for cell in cells)
-    videos = sum(bool(VIDEO_FILE.search(cell)) and "://" not in cell and not IMAGE_FILE.search(cell) for cell in cells)
-    if videos >= max(1, photos) or (any(keys.start or keys.span for keys in found.values()) and _video_beside(path)):
-        return True
-    named = any(re.fullmatch(VIDEO_NAME, plain(keys.video or "")) for keys in found.values())
-    return named and not holds_posts(path, columns, encoding)
+    place: str
+    video: str
+    text: str
+    start: float | None = None
+    end: float | None = None
+    split: str = ""
+    entity_size: float | None = None
 
 
 def read_mentions(path: Path, videos: Path | None, columns: Columns, encoding: str | None) -> list[Mention]:
-    """Of a file, or of each transcript that lies beside a video in a folder."""
-    if not path.exists():
-        raise UserError(f"{path} does not exist. Give a file of captions, a transcript, or a folder of those.")
-    if VIDEO_FILE.search(path.name) and path.is_file():
-        raise UserError(f"{path} is a video. Give its transcript, a file of captions, or a folder that holds both.")
-    if not path.is_dir():
-        return _read_file(path, _video_beside(path, videos), columns, encoding)
-    transcripts, silent = _transcripts_below(path, videos)
-    if not transcripts:
-        raise UserError(
-            f"{path} has no transcript that is named as a video is, such as cows.vtt or cows.en.srt for cows.mp4. "
-            "Add those, or give a file of captions, and the videos' folder with --videos."
-        )
-    if silent:
-        log.warning(f"Videos left out for want of a transcript: {some(silent, 3)}.")
-    return [one for video, file in transcripts.items() for one in _read_file(file, video, columns, encoding, False)]
+    """Returns the texts of a file, or of each transcript that lies beside a video in a folder."""
+    return mentions_in(open_source(path, columns, encoding, videos), videos)
 
 
-def _holds_subtitles(path: Path, text: str) -> bool:
-    return not is_json(text) and (is_subtitles(text) or (path.suffix.lower() in (".srt", ".vtt") and "-->" in text))
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
-
-
-def _stems(name: str) -> list[str]:
-    """The names that the video of a transcript may have: cows.en.vtt goes with cows.en.mp4, or else cows.mp4."""
-    stem = _folded(name).rpartition(".")[0]
-    return [stem, re.sub(r"\.[a-z]{2,3}(?:[-_]\w+)*$", "", stem), VIDEO_FILE.sub("", stem)]
-
-
-def _by_stem(names: Sequence[str]) -> dict[str, str]:
-    return {_folded(VIDEO_FILE.sub("", name)): name for name in reversed(names) if VIDEO_FILE.search(name)}
-
-
-def _video_beside(path: Path, videos: Path | None = None) -> str | None:
-    known = _by_stem(sorted(file.name for file in (videos or path.parent).glob("*")))
-    return next((known[stem] for stem in _stems(path.name) if stem in known), None)
-
-
-def _transcripts_below(folder: Path, videos: Path | None = None) -> tuple[dict[str, Path], list[str]]:
-    """Each video's transcript, and the videos that have none."""
-    names = files_below(folder)
-    known, found = _by_stem(files_below(videos) if videos else names), dict[str, Path]()
-    for suffix in _TRANSCRIPTS:
-        for name in sorted((name for name in names if name.lower().endswith(suffix)), key=len):
-            if video := next((known[stem] for stem in _stems(name) if stem in known), None):
-                found.setdefault(video, folder / name)
-    return dict(sorted(found.items())), sorted(set(known.values()) - found.keys())
-
-
-def _read_file(
-    path: Path, own: str | None, columns: Columns, encoding: str | None, alone: bool = True
-) -> list[Mention]:
-    """`own` is the video that has this file's name. In a folder only timed texts count: the rest is metadata."""
-    document = read_document(path, encoding, clip_merit(columns))
-    text = document.text
-    with document.blamed():
-        if _holds_subtitles(path, text):
-            mentions = [Mention(cue.place, own or "", cue.text, cue.start, cue.end) for cue in subtitle_cues(text)]
+def mentions_in(source: Source, videos: Path | None) -> list[Mention]:
+    """Returns the texts of a source. Those that name no video are about the one that has the file's name."""
+    own = video_beside(source.path, videos) if source.path.is_file() else None
+    mentions = source.read("clips", lambda fields: _mentions(fields, own), needed=("text",))
+    _refuse_frame_numbers(source, mentions)
+    mentions = _in_seconds(source, mentions)
+    if any(one.split for one in mentions):
+        reason = "it has no split, though others have. Give all a split, or none."
+        source.reject({one.place: reason for one in mentions if not one.split})
+        mentions = [one for one in mentions if one.split]
+    kept, backward = [], {}
+    for one in mentions:
+        if one.start is not None and one.end is not None and one.end < one.start:
+            backward[one.place] = f"it ends at {one.end:g} s, before it starts. Correct its times."
         else:
-            records = (records_of_json if is_json(text) else records_of_table)(text, columns)
-            mentions = _in_seconds(list(mentions_in(records, own or "", columns)), own, path)
-        kept = [one for one in mentions if is_text(one.text) and (alone or one.start is not None)]
-        for one in kept:
-            _check(one)
-    if not kept and alone:
-        raise UserError(f"{path} holds no captions. Check that it is the right file, or give --caption-column.")
+            kept.append(one)
+    if len(backward) > len(kept):  # Then the second number is probably no end at all.
+        raise UserError(": ".join(next(iter(backward.items()))))
+    source.skipped |= backward
     if not kept:
-        log.warning(f"{path} holds no timed texts, so its video is left out.")
-    elif blank := [document.place(one.place) for one in mentions if not is_text(one.text)]:
-        log.warning(f"{path}: entries without a caption: {len(blank)}, the first at {blank[0]}.")
-    return [dataclasses.replace(one, place=document.at(one.place)) for one in kept]
+        raise UserError(f"{source} holds no captions. Check that it is the right file, or give --caption-column.")
+    return kept
 
 
-def _check(one: Mention) -> None:
-    if not one.video:
+def _mentions(fields: Fields, own: str | None) -> Iterator[Mention]:
+    name, texts = fields.text("image"), fields.texts()
+    if not any(map(is_text, texts)):
+        raise LeftOut("no caption")
+    is_cue = plain(fields.name("image")) in ("id", "name") and fields.keys.keys() & {"start", "span"}
+    if "image" not in fields.keys or (own and is_cue):  # In a transcript, an id is the cue's and a name the speaker's.
+        name = own or ""
+    if not name:
         raise FormatError(
-            f"{one.place}: no video is named, and none has this file's name. Name it in a field called video, "
+            "no video is named, and none has this file's name. Name it in a field called video or with --video-column, "
             "or give the transcript the video's name, and that video's folder with --videos."
         )
-    if one.start is not None and one.end is not None and one.end < one.start:
-        raise FormatError(f"{one.place}: it ends at {one.end:g} s, before it starts. Correct its times.")
+    video = Span.of(name)
+    spans = _spans(fields, len(texts)) or [(video.start, video.end)] * len(texts)
+    for number, (text, (start, end)) in enumerate(zip(texts, spans, strict=True), 1):
+        place = f"{fields.place}, text {number}" if len(texts) > 1 else fields.place
+        if is_text(text):
+            row = checked_row(Row(place, video.video, text, fields.text("split")))
+            yield Mention(place, row.image, row.caption, start, end, row.split, _entity_size(fields))
 
 
-def _in_seconds(mentions: list[Mention], own: str | None, path: Path) -> list[Mention]:
-    """Whisper's TSV files count in milliseconds, and do not say so."""
-    spans = [(one.start, one.end) for one in mentions if one.video == own and one.start is not None and one.end]
-    if not spans or len(spans) < len(mentions) or any(time % 1 for span in spans for time in span):
-        return mentions
-    if statistics.median(end - start for start, end in spans) <= _LONGEST_CUE:
-        return mentions
-    log.warning(f"{path} seems to count in milliseconds, and is read so. Seconds would need a fraction, as in 0.1.")
-    return [dataclasses.replace(one, start=s / 1000, end=e / 1000) for one, (s, e) in zip(mentions, spans, strict=True)]
+def _spans(fields: Fields, count: int) -> list[tuple[float, float]]:
+    """Returns the start and end of each of so many texts, or nothing if they are about the whole video."""
+    if "start" not in fields.keys and (pairs := _pairs(fields.value("span"))):
+        pairs = pairs if isinstance(pairs[0], list | tuple) else [pairs] * count
+        if len(pairs) != count or any(not isinstance(pair, list | tuple) or len(pair) != 2 for pair in pairs):
+            name = fields.name("span")
+            raise FormatError(f"{name} does not fit the texts. Give [start, end] for each, or --ignore-column {name}.")
+        return [(_seconds(start), _seconds(end)) for start, end in pairs]
+    start, end = _time(fields, "start"), _time(fields, "end")
+    if start is not None and "end" not in fields.keys and (duration := _time(fields, "duration")) is not None:
+        end = start + duration
+    if (start is None) != (end is None):
+        raise FormatError("it has only one of start and end. Give both, or for the whole video neither.")
+    return [] if start is None or end is None else [(start, end)] * count
+
+
+def _pairs(value: Any) -> Any:
+    """Returns the list that a value is or spells, such as "[12, 28]" or "0:12-0:28". A date gives none."""
+    if isinstance(value, list):
+        return value
+    if (text := scalar(value)).lower() in BLANKS or (
+        _DATE.fullmatch(text) and not re.fullmatch(r"[\d.]+-[\d.]+", text)
+    ):
+        return []
+    if isinstance(spelt := spelt_value(text) if text[0] in "[(" else None, list | tuple):
+        return spelt
+    return re.split(r"\s*(?:-+>?|\u2013)\s*|\s+", text.strip("[] "))
+
+
+def _time(fields: Fields, role: str) -> float | None:
+    text, name = fields.text(role), fields.name(role)
+    if text.lower() in BLANKS:
+        return None
+    if not re.search("ms$|milli", plain(name)):
+        return _seconds(fields.value(role))
+    if isinstance(fields.value(role), str) and re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", text):
+        raise FormatError(f"{name} is {text}, which could be thousands. Write it without a separator.")
+    return _seconds(fields.value(role)) / 1000
+
+
+def _seconds(value: Any) -> float:
+    """Reads a number, or [[hours:]minutes:]seconds."""
+    if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 1e7:
+        return float(value)
+    if not isinstance(value, str) or not (found := _CLOCK.fullmatch(value.strip())):
+        raise FormatError(f"{str(value)[:40]!r} is not a time. Write seconds, such as 75.5, or 00:01:15.5.")
+    return 3600 * int(found[1] or 0) + 60 * int(found[2] or 0) + float(found[3].replace(",", "."))
+
+
+def _whole_spans(mentions: list[Mention]) -> list[tuple[float, float]]:
+    """Returns the times of the mentions, if all have times and these are whole numbers."""
+    spans = [(one.start, one.end) for one in mentions if one.start is not None and one.end is not None]
+    return spans if len(spans) == len(mentions) and not any(time % 1 for span in spans for time in span) else []
+
+
+def _refuse_frame_numbers(source: Source, mentions: list[Mention]) -> None:
+    times = source.used.get("start") or source.used.get("span")
+    has_unit = times and re.search("sec|ms|(start|begin|time)s$", plain(times[0]))
+    if times and "rate" in source.used and not has_unit and _whole_spans(mentions):
+        rate = source.used["rate"][0]
+        raise UserError(
+            f"{source}: {times[0]!r} has whole numbers beside {rate!r}, so it may count frames. "
+            f"Divide them by the frame rate, or if they are seconds give --ignore-column {rate!r}."
+        )
+
+
+def _in_seconds(source: Source, mentions: list[Mention]) -> list[Mention]:
+    """Whisper's TSV files count in milliseconds, and do not say so. They are known by their columns and long cues."""
+    by_video: dict[str, list[Mention]] = {}
+    for one in mentions:
+        by_video.setdefault(one.video, []).append(one)
+    columns = {plain(name) for name in source.names()} - ({"video", "split"} if source.path.is_dir() else set())
+    lengths = {video: [end - start for start, end in _whole_spans(own)] for video, own in by_video.items()}
+    long = {video for video, own in lengths.items() if own and statistics.median(own) > _LONGEST_CUE}
+    if long and columns == {"start", "end", "text"}:
+        log.info(f"{source} is read as Whisper's TSV, which counts in milliseconds.")
+        return [_divided(one, 1000) if one.video in long else one for one in mentions]
+    if len(long) > len(by_video) / 2 and plain("".join(source.used.get("start", ()))) in ("start", "starttime"):
+        raise UserError(
+            f"{source}: start and end are whole numbers that lie far apart, so they may not be seconds. "
+            "Call them start_s and end_s, or start_ms and end_ms."
+        )
+    return mentions
+
+
+def _divided(one: Mention, per_second: int) -> Mention:
+    return dataclasses.replace(one, start=(one.start or 0) / per_second, end=(one.end or 0) / per_second)
+
+
+def _entity_size(fields: Fields) -> float | None:
+    """Returns the largest of a list. A column that is only called size may be the file's, and need not be a share."""
+    value = fields.value("size")
+    if isinstance(value, str):
+        text = value.strip()
+        spelt = [] if text.lower() in BLANKS else spelt_value(text if text[0] == "[" else text.replace(",", "."))
+        value = text if spelt is None else spelt
+    values = [one for one in (value if isinstance(value, list) else [value]) if one is not None and one == one]
+    with contextlib.suppress(TypeError):
+        if all(0 <= one <= 1 for one in values):
+            return float(max(values)) if values else None
+    if plain(fields.name("size")) != "size":
+        raise FormatError(f"the entity size {str(value)[:40]} is not a share of the frame. Give 0 to 1.")
+    return None

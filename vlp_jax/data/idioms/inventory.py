@@ -1,5 +1,6 @@
 """Which idioms there are, with their ids, labels and splits: from a lexicon, or the original's annotations folder."""
 
+import contextlib
 import dataclasses
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -7,10 +8,15 @@ from pathlib import Path
 
 from vlp_jax import files
 from vlp_jax.console import log
+from vlp_jax.data.annotations.decoding import read_text
+from vlp_jax.data.annotations.fields import Columns
+from vlp_jax.data.annotations.formats import USUAL, read_file
+from vlp_jax.data.annotations.kinds import kind_of, open_source, split_files
+from vlp_jax.data.annotations.source import Source
 from vlp_jax.data.idioms.idiom import UNLABELLED, Idiom
 from vlp_jax.data.idioms.labels import Project
-from vlp_jax.data.idioms.lexicon import Lexicon, form, is_lexicon, read_lexicon
-from vlp_jax.data.idioms.records import IDIOM_NAMES, cell, list_in, open_document, records_in, tidy
+from vlp_jax.data.idioms.lexicon import Lexicon, form, read_lexicon
+from vlp_jax.data.idioms.records import list_in, tidy
 from vlp_jax.errors import UserError, some
 
 SLIDE, CHID, PRETRAINING = "idiomLexicon.tsv", "idiomList.txt", "idioms_pretrain.json"
@@ -28,24 +34,45 @@ class Inventory:
     listed: bool = False  # whether lists say which idioms to use, so that passages add none
 
 
-def holds_idioms(path: Path, encoding: str | None) -> bool:
-    if path.is_dir():
-        return (path / SLIDE).is_file() or bool(_chid_root(path) or _lexicons(path, "*", encoding))
-    return is_lexicon(path, encoding)
+def holds_idioms(folder: Path, encoding: str | None) -> bool:
+    """Whether a folder is the original's, or has a lexicon."""
+    if (folder / SLIDE).is_file() or _chid_root(folder):
+        return True
+    return not split_files(folder) and bool(_lexicons(folder, "*", encoding))
+
+
+def open_lexicon(path: Path, columns: Columns = USUAL, encoding: str | None = None) -> Source:
+    """Opens a lexicon, a folder with one or with a file for each split, or the original's `annotations` folder."""
+    if (path / SLIDE).is_file():
+        file = path / SLIDE
+    elif root := _chid_root(path):
+        file = _only(_lexicons(root, "*", encoding) or _lexicons(root, "*/*", encoding), root)
+    elif path.is_dir() and split_files(path):
+        return open_source(path, columns, encoding)
+    else:
+        file = _only(_lexicons(path, "*", encoding), path) if path.is_dir() else path
+    return dataclasses.replace(read_file(file, columns, encoding), path=path)
 
 
 def read_inventory(path: Path, encoding: str | None = None) -> Inventory:
-    """`path` is a lexicon, a folder with one, or the original's `annotations` for calo, or its `slide` folder."""
-    if (path / SLIDE).is_file():
-        return _from_folder(read_lexicon(path / SLIDE, encoding), path, path, encoding)
-    if root := _chid_root(path):
-        found = _lexicons(root, "*", encoding) or _lexicons(root, "*/*", encoding)
-        return _from_folder(read_lexicon(_only(found, root), encoding), root, root / "affection", encoding)
-    file = _only(_lexicons(path, "*", encoding), path) if path.is_dir() else path
-    return _of_lexicon(read_lexicon(file, encoding), file)
+    """Returns the idioms of what `open_lexicon` takes."""
+    source = open_lexicon(path, USUAL, encoding)
+    inventory = inventory_of(source, encoding)
+    source.warn_of_skipped()
+    return inventory
 
 
-def _of_lexicon(lexicon: Lexicon, file: Path) -> Inventory:
+def inventory_of(source: Source, encoding: str | None) -> Inventory:
+    """Returns a source's idioms. In the original's folders, other files give their ids, splits and passages."""
+    lexicon, path = read_lexicon(source), source.path
+    if source.is_stored and (path / SLIDE).is_file():
+        return _from_folder(lexicon, path, path, encoding)
+    if source.is_stored and (root := _chid_root(path)):
+        return _from_folder(lexicon, root, root / "affection", encoding)
+    return _of_lexicon(lexicon, source)
+
+
+def _of_lexicon(lexicon: Lexicon, file: object) -> Inventory:
     project, rows = lexicon
     merged = _merged(rows, project, {})
     for row in rows:
@@ -74,7 +101,7 @@ def _merged(rows: Sequence[Idiom], project: str, spellings: Mapping[str, str]) -
 def _from_folder(lexicon: Lexicon, root: Path, own: Path, encoding: str | None) -> Inventory:
     project, mapping = lexicon.project, own / "idiom_span_mapping.json"
     stated = files.read_json_object(mapping) if mapping.is_file() else {}
-    spellings = {tidy(key, str(mapping)): tidy(text, str(mapping)) for key, text in stated.items()}
+    spellings = {tidy(key): tidy(str(text)) for key, text in stated.items()}
     passages = [own / name for name in _PASSAGES[project] if (own / name).is_file()]
     if not passages and not any((own / name).is_file() for name in _LISTS.values()):  # Only its name is the original's.
         return _of_lexicon(lexicon, root)
@@ -115,7 +142,7 @@ def _slide_numbers(lexicon: Lexicon, root: Path, encoding: str | None) -> dict[s
 
 def _glossed(path: Path, encoding: str | None) -> list[str]:
     """The middle one of each group of three lines, of which the first may be blank."""
-    lines = open_document(path, encoding).text.rstrip().split("\n") if path.is_file() else []
+    lines = read_text(path, encoding).rstrip().split("\n") if path.is_file() else []
     if len(lines) % 3:
         log.warning(f"{path} has {len(lines):,} lines, and is read in threes. A line too many changes the idioms' ids.")
     return [unicodedata.normalize("NFC", line) for line in lines[1::3]]
@@ -124,17 +151,16 @@ def _glossed(path: Path, encoding: str | None) -> list[str]:
 def _listed(path: Path, encoding: str | None) -> list[str]:
     if not path.is_file():
         return []
-    if (value := list_in(path, encoding)) is None:
+    value = list_in(path, encoding)
+    if value is None or any(isinstance(item, list | dict) for item in value):
         raise UserError(f'{path} is not a list of idioms. Write it as ["first", "second"].')
-    return [tidy(item, str(path)) for item in value]
+    return [tidy(item) for item in value]
 
 
 def _column(path: Path, encoding: str | None) -> list[str]:
     if not path.is_file():
         return []
-    if not (texts := [cell(record, IDIOM_NAMES, place) for place, record in records_in(open_document(path, encoding))]):
-        log.warning(f"{path} has no idioms in a column or key called idiom, so it gives no ids.")
-    return texts
+    return read_file(path, encoding=encoding).read("idioms", lambda row: [tidy(row.value("idiom"))], needed=["idiom"])
 
 
 def _chid_root(path: Path) -> Path | None:
@@ -144,12 +170,17 @@ def _chid_root(path: Path) -> Path | None:
 
 def _lexicons(folder: Path, pattern: str, encoding: str | None) -> list[Path]:
     tables = (path for path in sorted(folder.glob(pattern)) if path.suffix.lower() in _TABLES and path.name != SLIDE)
-    return [path for path in tables if not path.name.startswith(("~$", ".")) and is_lexicon(path, encoding)]
+    found = []
+    for path in (path for path in tables if not path.name.startswith(("~$", "."))):
+        with contextlib.suppress(UserError):  # A table that cannot be read is not the one that is looked for.
+            if kind_of(read_file(path, encoding=encoding)) == "idioms":
+                found.append(path)
+    return found
 
 
 def _only(found: Sequence[Path], folder: Path) -> Path:
     if not found:
-        raise UserError(f"{folder} holds no lexicon. Put CALO there as xlsx or TSV, or SLIDE as {SLIDE}.")
+        raise UserError(f"{folder} holds no lexicon. Put CALO there as xlsx or TSV, or give the file itself.")
     if len(found) > 1:
         raise UserError(f"{folder} holds several lexicons: {some([p.name for p in found])}. Keep one of them there.")
     return found[0]

@@ -2,34 +2,20 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from vlp_jax.console import log
-from vlp_jax.data.annotations.document import glance, headers_in
-from vlp_jax.data.annotations.entries import BLANKS, SPLITS, split_name
-from vlp_jax.data.annotations.fields import IMAGE_NAMES, SPLIT_NAMES, plain
+from vlp_jax.data.annotations.entries import SPLITS, split_name
+from vlp_jax.data.annotations.fields import BLANKS, Fields, FormatError, LeftOut, find_keys, plain
+from vlp_jax.data.annotations.source import Source
 from vlp_jax.data.idioms.idiom import MAX_IDIOM_PIECES, UNLABELLED, Idiom
 from vlp_jax.data.idioms.labels import CLASSES, EMOTION, SENTIMENT, Project
-from vlp_jax.data.idioms.records import (
-    CERTAIN_NAMES,
-    CHINESE,
-    EMOTION_NAMES,
-    IDIOM_NAMES,
-    SENTIMENT_NAMES,
-    Record,
-    cell,
-    checked_idiom,
-    column,
-    open_document,
-    records_in,
-)
+from vlp_jax.data.idioms.records import checked_idiom, tidy
 from vlp_jax.errors import UserError, some
 
-_COLUMNS = {EMOTION: EMOTION_NAMES, SENTIMENT: SENTIMENT_NAMES}
+_ROLES = {EMOTION: "emotion", SENTIMENT: "sentiment"}
 _DROPPED = "inappropriate"  # SLIDE's label for what its annotators would not judge
-_STRAY = 0.001  # Up to this share of the rows may have an unknown label: the published CALO has such a row.
 _HAN = re.compile(r"[\u3400-\u9fff]")
 _SIMPLIFIED = str.maketrans(
     "義貶樂讚揚愛願憤傷懼煩悶惡責懷驚", "义贬乐赞扬爱愿愤伤惧烦闷恶责怀惊"
@@ -42,65 +28,55 @@ class Lexicon(NamedTuple):
     rows: list[Idiom]  # An idiom may have several. Their numbers are their places.
 
 
-class _LabelError(Exception):
-    pass
+class _Row(NamedTuple):
+    idiom: str
+    labels: dict[str, str]  # by head, as they are written
+    split: str | None
+    fields: Fields
 
 
-def is_lexicon(path: Path, encoding: str | None) -> bool:
-    if not path.is_file():
-        return False
-    for head in glance(path, encoding, CHINESE):
-        for header in headers_in(head):
-            names = dict.fromkeys(map(plain, header))
-            pictured = (names.keys() & IMAGE_NAMES) - {"id", "name"}
-            labelled = column(names, IDIOM_NAMES) and column(names, (*SENTIMENT_NAMES, *EMOTION_NAMES))
-            if (labelled or (column(names, CERTAIN_NAMES) and len(names) > 1)) and not pictured:
-                return True
-    return False
-
-
-def read_lexicon(path: Path, encoding: str | None) -> Lexicon:
-    records = list(records_in(open_document(path, encoding, (*SENTIMENT_NAMES, *EMOTION_NAMES))))
-    names = {name: None for _, record in records for name in record}
-    if not column(names, IDIOM_NAMES) or not column(names, (*SENTIMENT_NAMES, *EMOTION_NAMES)):
-        found = f" (it has {some(list(names))})" * bool(names)
+def read_lexicon(source: Source) -> Lexicon:
+    """Returns a source's idioms. An unknown label is a malformed row's fault, but its idiom stays."""
+    roles = find_keys(source.names(), "idioms", source.columns)
+    if "idiom" not in roles or not roles.keys() & _ROLES.values():
         raise UserError(
-            f"{path} has no rows under a header that names idioms and their labels{found}. "
+            f"{source} has no rows under a header that names idioms and their labels (it has {some(source.names())}). "
             "Call the columns idiom,sentiment or 词语,极性."
         )
-    texts = [checked_idiom(cell(record, IDIOM_NAMES, place), place) for place, record in records]
-    if long := [place for text, (place, _) in zip(texts, records, strict=True) if len(text) > 2 * MAX_IDIOM_PIECES]:
+    found = source.read("idioms", _row)
+    if long := [row.fields.place for row in found if len(row.idiom) > 2 * MAX_IDIOM_PIECES]:
         log.warning(
             f"{len(long):,} idiom(s) may pass the limit of {MAX_IDIOM_PIECES} word pieces, the first at {long[0]}. "
             "That depends on the tokeniser: try the run with --mode=check."
         )
-    chinese, emotional = are_chinese(texts), any(cell(record, EMOTION_NAMES, place) for place, record in records)
-    project: Project = "calo" if chinese or emotional else "slide"
-    # Elsewhere 0 may well mean negative, so a number is taken only where it must be CALO's.
-    coded = bool(column(names, ("极性", "極性")))
-
-    rows, faults = list[Idiom](), []
-    for text, (place, record) in zip(texts, records, strict=True):
-        if cell(record, SENTIMENT_NAMES, place).casefold() == _DROPPED:
-            continue
+    is_calo = are_chinese([row.idiom for row in found]) or any(row.labels[EMOTION] for row in found)
+    project: Project = "calo" if is_calo else "slide"
+    rows, faults = list[Idiom](), {}
+    for row in found:
         labels = {}
         for head in CLASSES[project]:
+            # Elsewhere 0 may well mean negative, so a number is taken only where it must be CALO's.
+            coded = head == EMOTION or plain(row.fields.name("sentiment")) in ("极性", "極性")
             try:
-                if (
-                    label := _label(cell(record, _COLUMNS[head], place), project, head, coded or head == EMOTION)
-                ) is not None:
+                if (label := _label(row.labels[head], project, head, coded)) is not None:
                     labels[head] = label
-            except _LabelError as error:
-                faults.append(f"{place}: {text} has {error}")
-        rows.append(Idiom(text, len(rows), labels, _split(record, place)))
-    if len(faults) > _STRAY * len(records):
-        more = f" and {len(faults) - 1:,} more like it" * (len(faults) > 1)
-        raise UserError(f"{faults[0]}. Correct that label{more}, or leave it blank.")
-    for fault in faults:
-        log.warning(f"{fault}. That label is left out.")
+            except FormatError as error:
+                faults[row.fields.place] = f"{row.idiom} has {error}. Correct that label, or leave it blank."
+        rows.append(Idiom(row.idiom, len(rows), labels, row.split))
+    source.reject(faults)
     if not any(row.labels for row in rows):
-        raise UserError(f"{path} has no idiom with a label. Fill in its labels.")
+        raise UserError(f"{source} has no idiom with a label. Fill in its labels.")
     return Lexicon(project, rows)
+
+
+def _row(fields: Fields) -> Iterator[_Row]:
+    idiom, labels = checked_idiom(fields.value("idiom")), {head: tidy(fields.value(_ROLES[head])) for head in _ROLES}
+    if labels[SENTIMENT].casefold() == _DROPPED:
+        raise LeftOut(f"labelled {_DROPPED}")
+    split = split_name(fields.text("split")).replace("unlabeled", UNLABELLED)
+    if split not in ("", *SPLITS, UNLABELLED):
+        raise FormatError(f"{split[:40]!r} is not a split. Use train, val, test or {UNLABELLED}.")
+    yield _Row(idiom, labels, split or None, fields)
 
 
 def are_chinese(texts: Sequence[str]) -> bool:
@@ -126,11 +102,4 @@ def _label(text: str, project: str, head: str, coded: bool) -> int | None:
     if spelt in BLANKS:  # Only now, since the emotion NA is anger.
         return None
     known = some([label.code if coded else label.english for label in classes], len(classes))
-    raise _LabelError(f"the {head.removeprefix('fine_')} {text[:40]!r}, which is none of {known}")
-
-
-def _split(record: Record, place: str) -> str | None:
-    name = split_name(cell(record, SPLIT_NAMES, place)).replace("unlabeled", UNLABELLED)
-    if name not in ("", *SPLITS, UNLABELLED):
-        raise UserError(f"{place}: {name[:40]!r} is not a split. Use train, val, test or {UNLABELLED}.")
-    return name or None
+    raise FormatError(f"the {head.removeprefix('fine_')} {text[:40]!r}, which is none of {known}")

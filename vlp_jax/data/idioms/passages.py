@@ -6,60 +6,59 @@ from pathlib import Path
 from typing import Any
 
 from vlp_jax.console import log
-from vlp_jax.data.annotations.document import Document
 from vlp_jax.data.annotations.entries import MAX_CAPTION_CHARACTERS, id_key
-from vlp_jax.data.annotations.fields import spelt_value
-from vlp_jax.data.annotations.texts import lone_cells
+from vlp_jax.data.annotations.fields import Columns, Fields, FormatError, LeftOut, find_keys, listed, spelt_value
+from vlp_jax.data.annotations.formats import USUAL, read_file
+from vlp_jax.data.annotations.source import Source
 from vlp_jax.data.idioms.idiom import BLANK, Context
-from vlp_jax.data.idioms.records import (
-    CONTEXT_NAMES,
-    IDIOM_NAMES,
-    Record,
-    cell,
-    checked_idiom,
-    has_records,
-    open_document,
-    records_in,
-    tidy,
-)
+from vlp_jax.data.idioms.records import checked_idiom, tidy
 from vlp_jax.errors import UserError
 
 _BLANKS_APART = 20  # The original numbers blank i of passage n as 20n + i.
 _NUMBERED_BLANK = re.compile(r"#idiom\d+#")
 
 
-class AbsentIdiomError(UserError):
-    pass
+def read_passages(
+    paths: Sequence[Path], encoding: str | None, columns: Columns = USUAL
+) -> tuple[list[tuple[str, Context]], dict[str, str]]:
+    """Returns each use with its idiom's name, and the reason for each passage that is left out, by its place."""
+    uses, skipped, passage, number = list[tuple[str, Context]](), dict[str, str](), 0, -1
 
+    def numbered(fields: Fields) -> Iterator[tuple[str, Context]]:
+        nonlocal passage, number
+        number = max(number, _BLANKS_APART * passage - 1)
+        passage += 1
+        for name, context in _uses_in(fields):
+            if context.key:
+                number += 1
+                yield name, context._replace(key=f"#idiom{number:06d}#")
 
-def read_passages(paths: Sequence[Path], encoding: str | None) -> Iterator[tuple[str, Context] | AbsentIdiomError]:
-    """Each use with its idiom's name, or the fault of a sentence in which the idiom cannot be found."""
-    passage, number = 0, -1
     for path in paths:
-        first = number
-        for place, record in records_in(open_document(path, encoding, CONTEXT_NAMES)):
-            number = max(number, _BLANKS_APART * passage - 1)
-            passage += 1
-            try:
-                for name, context in uses_in(record, place):
-                    if context.key:
-                        number += 1
-                        yield name, context._replace(key=f"#idiom{number:06d}#")
-            except AbsentIdiomError as error:
-                yield error
-        if number == first:
-            raise UserError(f"{path} holds no passages. Give ChID's lines, or a table with the columns idiom,sentence.")
+        source = read_file(path, Columns(caption=columns.caption), encoding, wanted="text")
+        source.columns = Columns(caption=columns.caption, ignored=_other_fields(source))
+        if not (own := source.read("idioms", numbered)):
+            first = [f" The first is left out, at {place}: {why}" for place, why in source.skipped.items()][:1]
+            advice = "Give ChID's lines, or a table with the columns idiom,sentence."
+            raise UserError(f"{path} holds no passages. {advice}{''.join(first)}")
+        uses += own
+        skipped |= source.skipped
+    return uses, skipped
 
 
 def read_uses(path: Path, encoding: str | None = None, contexts: bool = True) -> list[tuple[str, Context]]:
-    """Of a lexicon, a file of passages, or a bare list. An idiom that is not in its sentence stands alone."""
-    document, uses, absent = open_document(path, encoding), list[tuple[str, Context]](), []
-    for place, record in records_in(document) if has_records(document.text) else _bare_lines(document, path):
+    """Reads a lexicon, a file of passages, or a bare list. An idiom that is not in its sentence stands alone."""
+    source, absent = read_file(path, encoding=encoding, wanted="text", lines_of="idiom"), []
+    source.columns = Columns(ignored=_other_fields(source))
+
+    def uses_or_alone(fields: Fields) -> list[tuple[str, Context]]:
         try:
-            uses += uses_in(record, place)
-        except AbsentIdiomError as error:
-            uses.append((name := cell(record, IDIOM_NAMES, place), Context("", "", name, "")))
-            absent.append(error)
+            return _uses_in(fields)
+        except LeftOut as reason:
+            absent.append(f"{fields.place}: {reason}")
+            return [(name := tidy(fields.value("idiom")), Context("", "", name, ""))]
+
+    uses = source.read("idioms", uses_or_alone)
+    source.warn_of_skipped()
     if absent and contexts:
         log.warning(f"Reading {len(absent):,} idiom(s) without their passages. The first: {absent[0]}")
     if not uses:
@@ -67,48 +66,43 @@ def read_uses(path: Path, encoding: str | None = None, contexts: bool = True) ->
     return uses
 
 
-def _bare_lines(document: Document, path: Path) -> Iterator[tuple[str, Record]]:
-    with document.blamed():
-        for number, text in lone_cells(document, path.suffix.lower(), "idiom,sentence"):
-            yield document.at(f"line {number}"), {"idiom": text}
+def _other_fields(source: Source) -> tuple[str, ...]:
+    """Returns the fields that play no role in a passage, whose labels and split are those of its idiom."""
+    keys = find_keys(source.names(), "idioms", source.columns)
+    read = [name for role in ("idiom", "text", "answers", "span") for name in keys.get(role, ())]
+    return tuple(name for name in source.names() if name not in read)
 
 
-def uses_in(record: Record, place: str) -> list[tuple[str, Context]]:
-    name, text = cell(record, IDIOM_NAMES, place), _NUMBERED_BLANK.sub(BLANK, cell(record, CONTEXT_NAMES, place))
-    if "groundtruth" not in record:
-        return [(name, located(checked_idiom(name, place), text, place, record.get("span")))]
-    answers, parts = record["groundtruth"], _checked(text, place).split(BLANK)
-    answers = spelt_value(answers) if isinstance(answers, str) and answers.startswith("[") else answers
-    answers = answers if isinstance(answers, list) else [answers]
-    if len(answers) != len(parts) - 1:
-        raise UserError(
-            f"{place}: {len(parts) - 1} blanks, and {len(answers)} in groundTruth. Give one for each blank."
-        )
-    spans = [checked_idiom(tidy(answer, place), place) for answer in answers]
-    return [
-        (
-            name if name and len(spans) == 1 else span,
-            Context(place, BLANK.join(parts[:at]), span, BLANK.join(parts[at:])),
-        )
-        for at, span in enumerate(spans, 1)
-    ]
+def _uses_in(fields: Fields) -> list[tuple[str, Context]]:
+    name, place = tidy(fields.value("idiom")), fields.place
+    texts = [_NUMBERED_BLANK.sub(BLANK, tidy(text)) for text in fields.texts()] or [""]
+    if not fields.keys.keys() & {"idiom", "answers"} and list(fields.values) == ["text"]:  # a JSON list of idioms
+        name, texts = texts[0], [""]
+    if "answers" not in fields.keys:
+        return [(name, located(checked_idiom(name), text, place, fields.value("span"))) for text in texts]
+    spans, parts = [checked_idiom(one) for one in listed(fields.value("answers"))], _checked(texts[0]).split(BLANK)
+    if len(spans) != len(parts) - 1:
+        raise FormatError(f"{len(parts) - 1} blanks, and {len(spans)} in groundTruth. Give one for each blank.")
+    uses = []
+    for at, span in enumerate(spans, 1):
+        context = Context(place, BLANK.join(parts[:at]), span, BLANK.join(parts[at:]))
+        uses.append((name if name and len(spans) == 1 else span, context))
+    return uses
 
 
 def located(idiom: str, text: str, place: str, span: Any = None) -> Context:
-    """The idiom stands at `span`, which is its spelling or a range of words; or else at a blank, or as it is spelt."""
-    if not _checked(text, place):
+    """Finds the idiom at `span`, which is its spelling or a range of words; or else at a blank, or as it is spelt."""
+    if not _checked(text):
         return Context("", "", idiom, "")
     span = spelt_value(span) if isinstance(span, str) and span.startswith(("[", "(")) else span
     if isinstance(span, list | tuple):
         words = text.split()
         ends = [int(at) if re.fullmatch("[0-9]{1,9}", at) else -1 for at in map(id_key, span)]
         if len(ends) != 2 or not 0 <= ends[0] < ends[1] <= len(words):
-            raise UserError(
-                f"{place}: the span {str(span)[:40]} is not [start, end) of its {len(words)} words. Fix it."
-            )
+            raise FormatError(f"the span {str(span)[:40]} is not [start, end) of its {len(words)} words. Fix it.")
         left, own, right = (" ".join(part) for part in (words[: ends[0]], words[ends[0] : ends[1]], words[ends[1] :]))
-        return Context(place, left + " " * bool(left), checked_idiom(own, place), " " * bool(right) + right)
-    spelling = checked_idiom(tidy(span, place) or idiom, place)
+        return Context(place, left + " " * bool(left), checked_idiom(own), " " * bool(right) + right)
+    spelling = checked_idiom(tidy(span) or idiom)
     if BLANK in text:
         left, _, right = text.partition(BLANK)
         return Context(place, left, spelling, right)
@@ -116,13 +110,11 @@ def located(idiom: str, text: str, place: str, span: Any = None) -> Context:
     # Latin letters must not run on at either end; Chinese has no spaces.
     pattern = "(?<![a-z])" * spelling[0].isascii() + pattern + "(?![a-z])" * spelling[-1].isascii()
     if not (found := re.search(pattern, text, re.IGNORECASE)):
-        raise AbsentIdiomError(
-            f"{place}: {spelling!r} is not in {text[:60]!r}. Spell it as the passage does, or put {BLANK} there."
-        )
+        raise LeftOut(f"{spelling!r} is not in {text[:60]!r}. Spell it as the passage does, or put {BLANK} there.")
     return Context(place, text[: found.start()], found[0], text[found.end() :])
 
 
-def _checked(text: str, place: str) -> str:
+def _checked(text: str) -> str:
     if len(text) > MAX_CAPTION_CHARACTERS:
-        raise UserError(f"{place}: the passage has {len(text):,} characters. Shorten it to {MAX_CAPTION_CHARACTERS:,}.")
+        raise FormatError(f"the passage has {len(text):,} characters. Shorten it to {MAX_CAPTION_CHARACTERS:,}.")
     return text

@@ -1,12 +1,12 @@
 """A post's spans and sentiment from the values in a file, and the checks that all sources share."""
 
+import contextlib
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from vlp_jax.data.annotations.entries import BLANKS
-from vlp_jax.data.annotations.fields import FormatError, plain, scalar, spelt_value
+from vlp_jax.data.annotations.fields import BLANKS, FormatError, LeftOut, plain, scalar, spelt_value
 from vlp_jax.data.posts.post import POLARITIES, SENTIMENTS, Span
 from vlp_jax.data.posts.words import word_spans
 
@@ -15,12 +15,25 @@ MAX_CHARACTERS = 10_000
 _EXAMPLE = '[{"from": 0, "to": 2, "polarity": "POS"}]'
 
 
-def check_size(characters: int, words: int, place: str) -> None:
+@contextlib.contextmanager
+def blamed(part: str) -> Iterator[None]:
+    """Names the post or the field in which a fault lies."""
+    try:
+        yield
+    except LeftOut:
+        raise
+    except FormatError as error:
+        raise FormatError(f"{part}: {error}") from error
+
+
+def pair_words(name: str) -> str | None:
+    return " ".join(name.replace("_", " ").split()) or None
+
+
+def check_size(characters: int, words: int) -> None:
     for count, limit, unit in ((characters, MAX_CHARACTERS, "characters"), (words, MAX_WORDS, "words")):
         if count > limit:
-            raise FormatError(
-                f"{place}: the post has {count:,} {unit}, and the limit is {limit:,}. Cut it into several posts."
-            )
+            raise FormatError(f"the post has {count:,} {unit}, and the limit is {limit:,}. Cut it into several posts.")
 
 
 def whole_number(value: Any) -> int | None:
@@ -28,86 +41,99 @@ def whole_number(value: Any) -> int | None:
     return int(match[1]) if (match := re.fullmatch(r"(-?\d{1,18})(?:[.,]0+)?", str(value).strip())) else None
 
 
-def label_text(value: Any, place: str) -> str:
+def label_text(value: Any) -> str:
     """Empty if the label is not given."""
-    return "" if (text := scalar(value, place)).lower() in BLANKS else text
+    return "" if (text := scalar(value)).lower() in BLANKS else text
 
 
-def sentiment_of(value: Any, place: str) -> int | None:
+def sentiment_of(value: Any) -> int | None:
     """A place in `SENTIMENTS`. Numbers are refused, because the data sets in use disagree on their order."""
-    if not (text := label_text(value, place)):
+    if not (text := label_text(value)):
         return None
     for number, name in enumerate(SENTIMENTS):
         if plain(text) in (name, name[:3]):
             return number
-    raise FormatError(f"{place}: {text[:40]!r} is not a polarity. Write positive, neutral or negative.")
+    raise FormatError(f"{text[:40]!r} is not a polarity. Write positive, neutral or negative.")
 
 
-def coded_sentiment(value: Any, meanings: Sequence[str], place: str) -> int:
+def coded_sentiment(value: Any, meanings: Sequence[str]) -> int:
     """Where the layout says what 0, 1 and 2 mean."""
     if (code := whole_number(value)) is None or not 0 <= code < len(meanings):
         legend = ", ".join(f"{number} for {name}" for number, name in enumerate(meanings))
-        raise FormatError(f"{place}: the sentiment is {str(value)[:40]!r}. Write {legend}.")
+        raise FormatError(f"the sentiment is {str(value)[:40]!r}. Write {legend}.")
     return SENTIMENTS.index(meanings[code])
 
 
-def spans_of(value: Any, words: Sequence[str], text: str | None, place: str) -> tuple[Span, ...] | None:
-    """The positions count words or, if those were cut from `text`, its characters."""
-    if not isinstance(value, list | dict) and not label_text(value, place):
+def spans_of(
+    value: Any, words: Sequence[str], text: str | None, field: str, conflicts: list[str]
+) -> tuple[Span, ...] | None:
+    """Returns a field's spans, whose positions count words or, if those were cut from `text`, its characters.
+
+    No model predicts SemEval's polarity "conflict", so such a span is left out, and its words join `conflicts`.
+    """
+    if not isinstance(value, list | dict) and not label_text(value):
         return None
     items = spelt_value(value) if isinstance(value, str) else value
     if not isinstance(items, list) or not all(isinstance(item, str | dict) for item in items):
-        raise FormatError(f"{place}: {str(value)[:60]!r} is not a list of spans. Write it as {_EXAMPLE}.")
-    entries = [{"term": item} if isinstance(item, str) else {plain(k): v for k, v in item.items()} for item in items]
+        raise FormatError(f"{field}: {str(value)[:60]!r} is not a list of spans. Write it as {_EXAMPLE}.")
+    entries = [
+        {"term": item} if isinstance(item, str) else {plain(str(k)): v for k, v in item.items()} for item in items
+    ]
     stated = [entry for entry in entries if any(field not in (None, "", []) for field in entry.values())]
     if entries and not stated:
         return None  # The original's Twitter files say [{"term": []}] where nobody labelled.
     offsets = None if text is None else word_spans(text)
-    return tuple(_span(entry, words, offsets, place) for entry in stated)
+    spans = []
+    with blamed(field):
+        for entry in stated:
+            start, end = _ends(entry, words, offsets)
+            polarity = label_text(entry.get("polarity", entry.get("sentiment")))
+            if plain(polarity) in ("con", "conflict"):
+                conflicts.append(" ".join(words[start:end]))
+            else:
+                sentiment = sentiment_of(polarity)
+                spans.append(Span(start, end, None if sentiment is None else POLARITIES[::-1][sentiment]))
+    return tuple(spans)
 
 
-def _span(entry: Mapping[str, Any], words: Sequence[str], offsets: list[tuple[int, int]] | None, place: str) -> Span:
-    sentiment = sentiment_of(entry.get("polarity", entry.get("sentiment")), place)
-    polarity = None if sentiment is None else POLARITIES[::-1][sentiment]
-    term = entry.get("term", entry.get("text"))
-    term = " ".join(map(str, term)) if isinstance(term, list) else scalar(term, place)
+def _ends(entry: Mapping[str, Any], words: Sequence[str], offsets: list[tuple[int, int]] | None) -> tuple[int, int]:
+    term = entry.get("term", entry.get("text", entry.get("aspect")))
+    term = " ".join(map(str, term)) if isinstance(term, list) else scalar(term)
     given = entry.get("from", entry.get("start")), entry.get("to", entry.get("end"))
     if given == (None, None) and term:
-        return Span(*_find(term, words, offsets is not None, place), polarity)
+        return _find(term, words, offsets is not None)
     start, end = map(whole_number, given)
     if start is None or end is None:
-        raise FormatError(f'{place}: a span needs whole numbers in "from" and "to", or a "term", as in {_EXAMPLE}.')
+        raise FormatError(f'a span needs whole numbers in "from" and "to", or a "term", as in {_EXAMPLE}.')
     if offsets is not None:
-        start, end = _words_between(start, end, offsets, place)
+        start, end = _words_between(start, end, offsets)
     elif not 0 <= start < end <= len(words):
         raise FormatError(
-            f"{place}: the span from {start} to {end} is empty, reversed or outside the post's {len(words)} words. "
+            f"the span from {start} to {end} is empty, reversed or outside the post's {len(words)} words. "
             'Count from 0, with "to" one past the last word.'
         )
     if term and plain(term) != plain("".join(words[start:end])):
         raise FormatError(
-            f"{place}: the span from {given[0]} to {given[1]} is {' '.join(words[start:end])[:60]!r}, but its term is "
+            f"the span from {given[0]} to {given[1]} is {' '.join(words[start:end])[:60]!r}, but its term is "
             f'{term[:60]!r}. Correct either: count from 0, with "to" one past the end.'
         )
-    return Span(start, end, polarity)
+    return start, end
 
 
-def _words_between(start: int, end: int, offsets: Sequence[tuple[int, int]], place: str) -> tuple[int, int]:
+def _words_between(start: int, end: int, offsets: Sequence[tuple[int, int]]) -> tuple[int, int]:
     inside = [number for number, (first, last) in enumerate(offsets) if first < end and start < last]
     if not inside or not 0 <= start <= offsets[inside[0]][0] or not offsets[inside[-1]][1] <= end <= offsets[-1][1]:
         raise FormatError(
-            f"{place}: the span from {start} to {end} does not cover whole words of the text. "
+            f"the span from {start} to {end} does not cover whole words of the text. "
             'Count characters from 0, with "to" one past the last; or give "words" and count those.'
         )
     return inside[0], inside[-1] + 1
 
 
-def _find(term: str, words: Sequence[str], was_cut: bool, place: str) -> tuple[int, int]:
+def _find(term: str, words: Sequence[str], was_cut: bool) -> tuple[int, int]:
     term, words = unicodedata.normalize("NFC", term), [unicodedata.normalize("NFC", word) for word in words]
     wanted = [term[start:end] for start, end in word_spans(term)] if was_cut else term.split()
     starts = [at for at in range(len(words)) if wanted and list(words[at : at + len(wanted)]) == wanted]
     if len(starts) != 1:
-        raise FormatError(
-            f'{place}: the term {term[:60]!r} occurs {len(starts)} times in the post. Give its "from" and "to".'
-        )
+        raise FormatError(f'the term {term[:60]!r} occurs {len(starts)} times in the post. Give its "from" and "to".')
     return starts[0], starts[0] + len(wanted)

@@ -1,6 +1,5 @@
 """The original's MVSA layout: a text file for each post, and a JSON file for each kind of label."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,12 +8,13 @@ import numpy as np
 
 from vlp_jax import files
 from vlp_jax.console import log
-from vlp_jax.data.annotations.fields import FormatError
+from vlp_jax.data.annotations.decoding import read_text
+from vlp_jax.data.annotations.fields import Columns, FormatError, Record
+from vlp_jax.data.annotations.source import Source
 from vlp_jax.data.index import Index, stamp
 from vlp_jax.data.named_paths import NamedPaths
 from vlp_jax.data.posts import labels
 from vlp_jax.data.posts.post import SENTIMENTS, Post, Span
-from vlp_jax.data.posts.records import pair_words
 from vlp_jax.errors import UserError
 
 _DROPPED = ("3151", "3910", "5995")  # by the original's dataset.py; its list of pairs has no entries for them
@@ -29,38 +29,34 @@ def read_mvsa(info: NamedPaths, texts: Path) -> list[Post]:
     names = sorted(set(listed) - set(_DROPPED), key=lambda name: (labels.whole_number(name) or 0, name))
     pairs = _pairs(pair_file, len(names)) if pair_file else [None] * len(names)
     aspects, opinions = _SpanFile(info, "aspect", names), _SpanFile(info, "opinion", names)
-    posts, guessed = [], list[Path]()
-    try:
-        for name, pair in zip(names, pairs, strict=True):
-            if words := _words(text_files.get(name) or texts / f"{name}.txt", guessed):
-                place = f"{sentiment_file}, post {name}"
-                sentiment = labels.coded_sentiment(sentiments[name], SENTIMENTS, place) if sentiments else None
-                spans = aspects.spans(name, len(words)), opinions.spans(name, len(words))
-                posts.append(Post(name, words, name, *spans, sentiment, pair))
-    except FormatError as error:
-        raise UserError(str(error)) from error
+    source = Source(str(texts), texts, "MVSA", [Record(name, {}) for name in names], Columns())
+    posts, undecoded = [], {}
+    for name, pair in zip(names, pairs, strict=True):
+        file = text_files.get(name) or texts / f"{name}.txt"
+        try:
+            text = read_text(file, None)
+        except OSError as error:
+            raise UserError(f"{file}: {error.strerror}. Restore it, or check text_dir in the info file.") from error
+        except UserError:
+            undecoded[str(file)] = "its encoding is not certain. Save it as UTF-8."
+            continue
+        if not (words := tuple(text.split())):
+            source.skipped[str(file)] = "no words"
+            continue
+        try:
+            with labels.blamed(str(file)):
+                labels.check_size(len(text), len(words))
+            with labels.blamed(f"{sentiment_file}, post {name}"):
+                sentiment = labels.coded_sentiment(sentiments[name], SENTIMENTS) if sentiments else None
+            spans = aspects.spans(name, len(words)), opinions.spans(name, len(words))
+        except FormatError as error:
+            raise UserError(str(error)) from error
+        posts.append(Post(name, words, name, *spans, sentiment, pair))
+    source.reject(undecoded)
+    source.warn_of_skipped()
     if not posts:
         raise UserError(f"{info.path} names no posts. Check text_dir, which holds <id>.txt files, and senti_dir.")
-    if len(posts) < len(names):
-        log.warning("%s: posts without words are left out: %d.", texts, len(names) - len(posts))
-    if guessed:
-        log.warning(f"Texts that are not Unicode are read as Windows-1252: {len(guessed)}, the first {guessed[0]}.")
     return posts
-
-
-def _words(path: Path, guessed: list[Path]) -> tuple[str, ...]:
-    """One file among thousands does not stop a run for its encoding. It joins `guessed`."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise FormatError(f"{path}: {error.strerror}. Restore it, or check text_dir in the info file.") from error
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", "replace")
-        guessed.append(path)
-    labels.check_size(len(text), len(text.split()), str(path))
-    return tuple(text.split())
 
 
 class _SpanFile:
@@ -99,7 +95,7 @@ def _pairs(path: Path, count: int) -> list[str | None]:
             f"{path} has {len(names)} images for {count} posts, and they are matched by position. Give an entry for "
             f"each post, in the order of the ids and without {', '.join(_DROPPED)}; or take ANP_dir out."
         )
-    return [pair_words(name) for name in names.tolist()]
+    return [labels.pair_words(name) for name in names.tolist()]
 
 
 def _first_pairs(path: Path) -> list[str]:

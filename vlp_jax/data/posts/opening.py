@@ -6,6 +6,7 @@ from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.data.annotations.entries import SPLITS
 from vlp_jax.data.annotations.fields import plain
+from vlp_jax.data.annotations.kinds import kind_of, open_source, split_files
 from vlp_jax.data.demo import SHAPES
 from vlp_jax.data.named_paths import NamedPaths
 from vlp_jax.data.posts import demo
@@ -13,7 +14,7 @@ from vlp_jax.data.posts.in_place import InPlaceSet
 from vlp_jax.data.posts.mvsa import read_mvsa
 from vlp_jax.data.posts.post import PostSet
 from vlp_jax.data.posts.prepared import PreparedSet
-from vlp_jax.data.posts.reading import holds_posts, picture_files, read_splits, split_files
+from vlp_jax.data.posts.reading import picture_files, posts_by_split
 from vlp_jax.data.posts.region_folder import FEATURES, RegionFolder
 from vlp_jax.data.store import MANIFEST, Dataset, partial_folder
 from vlp_jax.errors import UserError, some
@@ -53,7 +54,7 @@ def is_info_file(path: Path) -> bool:
 
 
 def _open_info(path: Path) -> PostSet:
-    if holds_posts(path):
+    if not is_info_file(path) and kind_of(open_source(path)) == "posts":
         raise UserError(f"{path} is one file of posts. Make a data set of it with `vlp-jax prepare`, and give that.")
     info = NamedPaths(path, files.read_json_object(path), _INFO_KEYS)
     regions = info.find("img_region_dir")
@@ -67,7 +68,9 @@ def _open_info(path: Path) -> PostSet:
 
 def _open_twitter(root: Path, folder: Path, regions: Path | None) -> PostSet:
     """Without an info file, which is when `root` is `folder`, the regions are looked for in that folder."""
-    posts = {name or "train": members for name, members in read_splits(folder).items()}
+    source = open_source(folder)
+    posts = {name or "train": members for name, members in posts_by_split(source).items()}
+    source.warn_of_skipped()
     if root == folder:
         regions = _regions_in(folder)
     if regions is None:

@@ -1,120 +1,164 @@
-"""Reads the files in which people keep posts, and finds their pictures. docs/posts.md lists the formats."""
+"""Reads posts from a source, and finds their pictures. docs/posts.md lists the fields."""
 
+import collections
 import dataclasses
+import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from vlp_jax.console import log
-from vlp_jax.data.annotations.document import glance, headers_in, read_document
-from vlp_jax.data.annotations.entries import SPLITS, split_name
-from vlp_jax.data.annotations.fields import Columns, FormatError
+from vlp_jax.data.annotations.entries import SPLITS, image_name, is_text, split_name, without_point
+from vlp_jax.data.annotations.fields import ROLES, Columns, Fields, FormatError, LeftOut, listed, named, scalar
 from vlp_jax.data.annotations.folder import ImageFolder, default_folder
-from vlp_jax.data.annotations.json_text import is_json, json_records
-from vlp_jax.data.annotations.table_text import table_records
-from vlp_jax.data.posts.post import Post
-from vlp_jax.data.posts.records import Record, check_split, find_keys, names_posts, read_record
+from vlp_jax.data.annotations.formats import read_file
+from vlp_jax.data.annotations.layouts import ONE_ASPECT
+from vlp_jax.data.annotations.source import Source
+from vlp_jax.data.posts import labels
+from vlp_jax.data.posts.post import SENTIMENTS, Post
+from vlp_jax.data.posts.words import word_spans
 from vlp_jax.errors import UserError
 
-_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".xlsx")
-_USUAL = Columns()
+LABELS = frozenset({"aspects", "opinions", "sentiment", "code", "pair"})
+_MVSA_SINGLE = SENTIMENTS[::-1]  # what emotion_label 0, 1 and 2 mean: the reverse of the original's MVSA files
+_HALF_EMOJI = re.compile(r"[\ud800-\udfff]")  # JSON can spell it, and UTF-8 cannot.
+
+
+class _Found(NamedTuple):
+    post: Post
+    fields: Fields
+    split: str
 
 
 def read_posts(
-    path: Path, images: Path | None = None, *, encoding: str | None = None, unread: Collection[str] = ()
+    path: Path, images: Path | None = None, *, encoding: str | None = None, labelled: Collection[str] = LABELS
 ) -> list[Post]:
-    """The posts of one file, in order, without the `LABELS` in `unread`.
+    """Returns the posts of one file in order, with the `LABELS` that are in `labelled` and whatever their splits."""
+    source = read_file(path, encoding=encoding)
+    wanted = " ".join(ROLES["posts"][role] for role in ("words", "text", "id", "image", *labelled))
+    source.columns = Columns(ignored=tuple(name for name in source.names() if not named([name], wanted)))
+    posts = [found.post for found in _read(source, images)]
+    source.warn_of_skipped()
+    return posts
 
-    `images` matters only where pictures are named after the posts' ids.
-    """
-    return [record.post for record in _read_file(path, images, _USUAL, encoding, unread)]
 
-
-def read_splits(
-    path: Path, images: Path | None = None, columns: Columns = _USUAL, encoding: str | None = None
-) -> dict[str | None, list[Post]]:
-    """Of a file, or of a folder with a file for each split. The only key is None if the source has no splits."""
-    if path.is_dir():
-        if not (found := split_files(path)):
-            raise UserError(f"{path} has no train.json, dev.json or test.json. Give their folder, or a file of posts.")
-        return {name: [r.post for r in _read_file(file, images, columns, encoding)] for name, file in found.items()}
-    records = _read_file(path, images, columns, encoding)
-    has_splits = any(record.split for record in records)
+def posts_by_split(source: Source, images: Path | None = None) -> dict[str | None, list[Post]]:
+    """Returns the posts of each split. The only key is None if the source has no splits."""
+    found = _read(source, images)
+    if any(one.split for one in found):
+        reason = "this post has no split, though others do. Give every post one of train, val and test, or give none."
+        source.reject({one.fields.place: reason for one in found if not one.split})
+        found = [one for one in found if one.split]
     splits: dict[str | None, list[Post]] = {}
-    for record in records:
-        if has_splits:
-            check_split(record)
-        splits.setdefault(record.split, []).append(record.post)
+    for one in found:
+        splits.setdefault(one.split or None, []).append(one.post)
     return splits
 
 
-def split_files(folder: Path) -> dict[str, Path]:
-    """train.json, dev.json and their like, by split. Of several for one split, JSON is preferred."""
-    found: dict[str, Path] = {}
-    for suffix in _SUFFIXES:
-        for file in sorted(file for file in folder.iterdir() if file.suffix.lower() == suffix and file.is_file()):
-            if (name := split_name(file.stem)) in SPLITS and (first := found.setdefault(name, file)) != file:
-                log.warning("%s is not read, because %s is the %s split.", file, first.name, name)
-    return {name: found[name] for name in SPLITS if name in found}
-
-
-def holds_posts(path: Path, columns: Columns = _USUAL, encoding: str | None = None) -> bool:
-    """Tells posts from captions by the names of the fields."""
-    if path.is_dir():
-        return any(holds_posts(file, columns, encoding) for file in _candidates(path))
-    return any(names_posts(header, columns) for head in glance(path, encoding) for header in headers_in(head))
-
-
 def picture_folder(path: Path, names: Sequence[str], images: Path | None = None) -> ImageFolder:
-    """`images`, or else the place beside the posts' file or in their folder that has most of `names`."""
-    return ImageFolder(images) if images else default_folder(path / "any" if path.is_dir() else path, names)
+    """Returns `images`, or else the place beside the posts' file or in their folder that has most of `names`."""
+    return ImageFolder(images) if images else default_folder(path, names)
 
 
 def picture_files(posts: Sequence[Post], path: Path, images: Path | None = None) -> list[Path | None]:
-    """For each post that was read from `path`, its picture's file; None if it names none or that is not there."""
+    """Returns the picture of each post that was read from `path`; None if it names none or that is not there."""
     folder = picture_folder(path, [post.image for post in posts if post.image], images)
     return [folder.file(post.image) if post.image and folder.has(post.image) else None for post in posts]
 
 
-def _candidates(folder: Path) -> Iterator[Path]:
-    return (file for file in folder.iterdir() if file.suffix.lower() in _SUFFIXES and split_name(file.stem) in SPLITS)
+def _read(source: Source, images: Path | None) -> list[_Found]:
+    numbers = collections.Counter[str]()  # of the posts so far in each file
 
+    def convert(fields: Fields) -> Iterator[_Found]:
+        split = split_name(fields.text("split"))
+        numbers[file := split if source.path.is_dir() else ""] += 1
+        if split and split not in SPLITS:
+            raise FormatError(f"the split is {split[:40]!r}. Give every post one of train, val and test, or give none.")
+        conflicts: list[str] = []
+        yield _Found(_post(fields, numbers[file], conflicts), fields, split)
+        for term in conflicts:
+            source.skipped[f"{fields.place}, aspect {term!r}"] = "its polarity is conflict; the post is kept without it"
 
-def _read_file(
-    path: Path, images: Path | None, columns: Columns, encoding: str | None, unread: Collection[str] = ()
-) -> list[Record]:
-    if path.is_dir() or not path.exists():
-        problem = "is a folder" if path.is_dir() else "does not exist"
-        raise UserError(f"{path} {problem}. Give a JSON, JSON Lines, CSV, TSV or Excel file of posts.")
-
-    def merit(header: list[str]) -> int:
-        roles = find_keys(tuple(header), columns)
-        return len(roles) if roles.keys() & {"words", "text"} else 0
-
-    document = read_document(path, encoding, merit)
-    with document.blamed():
-        found = list(json_records(document.text) if is_json(document.text) else table_records(document.text, merit))
-    try:
-        records = [read_record(value, n, document.at(at), columns, unread) for n, (at, value) in enumerate(found, 1)]
-    except FormatError as error:
-        raise UserError(str(error)) from error
-    if not any(record.post.words for record in records):
+    found = source.read("posts", convert, needed=() if named(source.names(), ROLES["posts"]["words"]) else ("text",))
+    if not found:
         raise UserError(
-            f"{path} holds no posts. Give JSON with a text or words for each, "
-            f"or a table whose header has the column {columns.caption or 'text'}."
+            f"{source} holds no posts. Give each a text or words, or name their field with --caption-column."
         )
-    for role, name in (("image", columns.image), ("split", columns.split)):
-        if name and not any(role in find_keys(tuple(value), columns) for _, value in found):
-            raise UserError(f"{path} has no field {name!r}. Correct --{role}-column.")
-    if blank := [record.place for record in records if not record.post.words]:
-        log.warning("Posts without words are left out: %d, the first at %s.", len(blank), blank[0])
-    return _with_implied_images([record for record in records if record.post.words], path, images)
+    return _with_implied_images(_with_aspects_together(found), source.path, images)
 
 
-def _with_implied_images(records: list[Record], path: Path, images: Path | None) -> list[Record]:
+def _post(fields: Fields, number: int, conflicts: list[str]) -> Post:
+    """`number` names a post that has neither an id nor an image."""
+    post_id, image = _name(fields.value("id")), image_name(_name(fields.value("image")))
+    with labels.blamed(f"post {post_id or image or number}"):
+        words, text = _words(fields)
+        if "code" in fields.keys and "image" not in fields.keys:  # MVSA-Single's pictures are named after the ids.
+            image = post_id
+        return Post(
+            name=post_id or image or str(number),
+            words=words,
+            image=image or None,
+            aspects=labels.spans_of(fields.value("aspects"), words, text, "aspects", conflicts),
+            opinions=labels.spans_of(fields.value("opinions"), words, text, "opinions", conflicts),
+            sentiment=_sentiment(fields),
+            pair=labels.pair_words(_text(labels.label_text(fields.value("pair")))),
+            text=text,
+        )
+
+
+def _text(value: Any) -> str:
+    """Returns text of the same length as in the file, so that character offsets hold."""
+    return _HALF_EMOJI.sub("\ufffd", value if isinstance(value, str) else scalar(value))
+
+
+def _name(value: Any) -> str:
+    return without_point(_text(value).strip())
+
+
+def _words(fields: Fields) -> tuple[tuple[str, ...], str | None]:
+    given = fields.value("words")
+    if "text" in fields.keys and str(given).isdecimal():  # Exports often count the words under that name.
+        given = None
+    if isinstance(given, str):
+        given = given.split() if listed(given) == [given] else listed(given)
+    if isinstance(given, list) and given:
+        words = tuple(_text(word).strip() for word in given)
+        if "" in words:
+            raise FormatError(f"word {words.index('')} is blank. Delete it, and renumber the spans after it.")
+        labels.check_size(sum(map(len, words)), len(words))
+        return words, None
+    text = _text(fields.value("text"))
+    labels.check_size(len(text), 0)
+    words = tuple(text[start:end] for start, end in word_spans(text))
+    labels.check_size(0, len(words))
+    if not words or not is_text(text):
+        raise LeftOut("no words")
+    return words, text
+
+
+def _sentiment(fields: Fields) -> int | None:
+    code = labels.label_text(fields.value("code"))
+    if code and not code.isalpha():
+        return labels.coded_sentiment(code, _MVSA_SINGLE)
+    return labels.sentiment_of(code or fields.value("sentiment"))
+
+
+def _with_aspects_together(found: list[_Found]) -> list[_Found]:
+    """Joins the rows that each give one aspect of the same post."""
+    joined: dict[object, _Found] = {}
+    for number, one in enumerate(found):
+        key = (one.post.image, one.post.words, one.split) if ONE_ASPECT in one.fields.values else number
+        if first := joined.get(key):
+            aspects = tuple(dict.fromkeys((*(first.post.aspects or ()), *(one.post.aspects or ()))))
+            one = first._replace(post=dataclasses.replace(first.post, aspects=aspects))
+        joined[key] = one
+    return list(joined.values())
+
+
+def _with_implied_images(found: list[_Found], path: Path, images: Path | None) -> list[_Found]:
     """A file without an image field, such as MVSA-Single's less its labels, may have pictures named after its ids."""
-    ids = [record.implied_image for record in records if record.implied_image and not record.post.image]
-    if not ids or not any(map(picture_folder(path, ids, images).has, ids)):
-        return records
-    return [
-        dataclasses.replace(r, post=dataclasses.replace(r.post, image=r.post.image or r.implied_image)) for r in records
-    ]
+    ids = [_name(one.fields.value("id")) if "image" not in one.fields.keys else "" for one in found]
+    names = [name for name in ids if name]
+    if not names or not any(map(picture_folder(path, names, images).has, names)):
+        return found
+    pairs = zip(found, ids, strict=True)
+    return [one._replace(post=dataclasses.replace(one.post, image=name or one.post.image)) for one, name in pairs]

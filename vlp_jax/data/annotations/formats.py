@@ -1,0 +1,211 @@
+"""The one way from a file to records. A new format is a function and a row in `_FORMATS`."""
+
+import html
+import io
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
+
+import webvtt
+
+from vlp_jax.data.annotations.decoding import read_text
+from vlp_jax.data.annotations.entries import SPLITS, split_name
+from vlp_jax.data.annotations.fields import Columns, FormatError, Record, find_keys
+from vlp_jax.data.annotations.json_text import Unfolder, is_json, json_values
+from vlp_jax.data.annotations.source import Source
+from vlp_jax.data.annotations.tables import Grid, delimited_grid, find_header, grid_records, head_of, sheet_grids
+from vlp_jax.errors import UserError, some
+
+USUAL = Columns()
+_STAMP = r"\d+:\d\d[\d:.,]*"
+_CUE = re.compile(rf"\s*{_STAMP}\s*-->\s*{_STAMP}")
+_CUE_LIKE = re.compile(
+    rf"\s*{_STAMP}\s*\S{{1,3}}>.*|\W*\S{{0,24}}[.,]\d{{3}}\W+{_STAMP}[.,]\d{{3}}\b.*|.{{0,24}}-->\s*{_STAMP}.*"
+)
+_MARKUP = re.compile(r"</?(?:[biucv]|font|ruby|rt|lang)(?:[ .][^<>]*)?>|<[\d:.]+>|\{\\[^{}]*\}", re.IGNORECASE)
+_STA_LINE = re.compile(r"(\S+) ([\d.]+) ([\d.]+)##(.*)")
+
+
+class Format(NamedTuple):
+    name: str
+    fits: Callable[[str], object]  # is given the text
+    read: Callable[[str], Iterable[Record]]
+
+
+def _is_subtitles(text: str) -> bool:
+    """A table may have a caption that looks like a cue's times, but not in its first lines."""
+    return bool(re.match(rf"\s*(WEBVTT|(\d+\s+)?{_STAMP}\s*\S{{1,3}}>)", text))
+
+
+def _subtitles(text: str) -> Iterator[Record]:
+    """Yields the cues without markup, and without the lines that automatic captions carry over from cue to cue."""
+    timings = [(number, line) for number, line in enumerate(text.split("\n"), 1) if _CUE_LIKE.fullmatch(line)]
+    text = text.lstrip()
+    try:
+        cues = webvtt.from_buffer(io.StringIO(text), "vtt" if text.startswith("WEBVTT") else "srt").captions
+    except (webvtt.errors.MalformedFileError, webvtt.errors.MalformedCaptionError):
+        cues = []
+    if len(cues) != len(timings):  # The library passes over what it cannot read.
+        number = next((number for number, line in timings if not _CUE.match(line)), timings[0][0] if timings else 1)
+        raise FormatError(
+            f"line {number} or later: a cue cannot be read. Write its times as 00:00:01.000 --> 00:00:04.000, "
+            "under its number in an SRT file."
+        )
+    shown, shown_until = list[str](), -1
+    for (number, _), cue in zip(timings, cues, strict=True):
+        lines = [" ".join(html.unescape(_MARKUP.sub("", line)).split()) for line in cue.lines]
+        said = [line for line in lines if line]
+        start, end = cue.start_time.in_milliseconds(), cue.end_time.in_milliseconds()
+        # A cue of one line that repeats the last is said twice, unless it is padded or only flashes by.
+        rolls = start <= shown_until and (len(lines) > 1 or end - start < 100)
+        carried = max(count for count in range(len(said) + 1) if not count or said[:count] == shown[-count:])
+        if new := said[carried:] if rolls else said:
+            yield Record(f"line {number}", {"start": start / 1000, "end": end / 1000, "text": " ".join(new)})
+        shown, shown_until = said or shown, end
+
+
+def _semeval(text: str) -> Iterator[Record]:
+    try:
+        root = ElementTree.fromstring(text.strip())
+    except ElementTree.ParseError as error:
+        raise FormatError(f"line {error.position[0]}: not valid XML ({error}). Give a table or JSON.") from error
+    if root.find(".//sentence/aspectTerms") is None:
+        raise FormatError("line 1: this is XML, but not SemEval-2014's. Convert it to a table or JSON.")
+    for number, sentence in enumerate(root.iter("sentence"), 1):
+        aspects = [term.attrib for term in sentence.iter("aspectTerm")]
+        values = {"id": sentence.get("id"), "text": sentence.findtext("text"), "aspects": aspects}
+        yield Record(f"sentence {number}", values)
+
+
+def _charades_sta(text: str) -> Iterator[Record]:
+    for number, line in enumerate(text.split("\n"), 1):
+        if found := _STA_LINE.match(line.strip()):
+            yield Record(f"line {number}", dict(zip(("video", "start", "end", "text"), found.groups(), strict=True)))
+        elif line.strip():
+            yield Record(f"line {number}", {}, FormatError("it is not of the form VIDEO START END##TEXT. Correct it."))
+
+
+_FORMATS = (
+    Format("JSON", is_json, json_values),
+    Format("subtitles", _is_subtitles, _subtitles),
+    Format("SemEval XML", re.compile(r"\s*<(\?xml|!DOCTYPE|\w+[^<>]*>\s*<)", re.IGNORECASE).match, _semeval),
+    Format("Charades-STA", re.compile(rf"\s*{_STA_LINE.pattern}").match, _charades_sta),
+)
+
+
+def read_file(
+    path: Path, columns: Columns = USUAL, encoding: str | None = None, wanted: str = "sentiment", lines_of: str = ""
+) -> Source:
+    """Returns the records of a file. Its format is told from its contents, since a suffix often misleads.
+
+    Of a workbook's sheets of idioms, the one is preferred that has the role `wanted`.
+    With `lines_of`, a file without a header is a plain list, and each line is a record with a field of that name.
+    """
+    if not path.is_file():
+        raise UserError(f"{path} {'is a folder' if path.is_dir() else 'does not exist'}. Give a file.")
+    with path.open("rb") as file:
+        is_workbook = file.read(4) == b"PK\x03\x04"
+    try:
+        if is_workbook:
+            return _of_workbook(path, columns, wanted, lines_of)
+        text = read_text(path, encoding)
+        if not text.strip():
+            raise UserError(f"{path} is empty. Give the file that holds the texts.")
+        found = next((one for one in _FORMATS if one.fits(text)), None)
+        if found and not (lines_of == "text" and path.suffix.lower() == ".txt"):
+            return _source(path, found.name, list(found.read(text)), columns)
+        grid = delimited_grid(text, columns)
+        if lines_of and not _is_table(grid, path, lines_of):
+            return _source(path, "lines", list(_lines(text, path, lines_of)), columns)
+        return _source(path, "table", list(grid_records(grid, columns, "line")), columns)
+    except FormatError as error:
+        raise UserError(f"{path}, {error}") from error
+    except RecursionError as error:
+        raise UserError(f"{path} is nested too deeply. Repair it.") from error
+    except MemoryError:
+        raise UserError(f"{path} does not fit the memory. Keep fewer rows in it, or use a larger machine.") from None
+
+
+def read_rows(rows: Iterable[Mapping[str, Any]], columns: Columns) -> Source:
+    """Returns the records of a program's own dicts, whose values may be tuples, paths and NumPy's too."""
+
+    def as_json(value: Any) -> Any:
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if isinstance(value, Mapping):
+            return {str(key): as_json(field) for key, field in value.items()}
+        if isinstance(value, list | tuple):
+            return [as_json(item) for item in value]
+        if value is None or isinstance(value, str | int | float):
+            return value
+        return None if str(value) in ("<NA>", "NaT") else str(value)
+
+    unfolder, records = Unfolder(columns), list[Record]()
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row, Mapping):
+            example = '{"image": "a.jpg", "caption": "A dog."}'
+            raise UserError(f"Row {number} is of type {type(row).__name__}. Give a dict for each, such as {example}.")
+        records += unfolder.records(f"row {number}", as_json(row), {})
+    return Source(
+        "the source", Path(), ", ".join(["dicts", *sorted(unfolder.layouts)]), records, columns, is_stored=False
+    )
+
+
+def _source(path: Path, name: str, parsed: list[Record], columns: Columns) -> Source:
+    unfolder, records = Unfolder(columns), list[Record]()
+    whole = name == "JSON" and len(parsed) == 1
+    for place, values, fault in parsed:
+        found = [Record(place, {}, fault)] if fault else unfolder.records("" if whole else place, values, {}, whole)
+        records += [Record(f"{path}, {one.place}", one.values, one.fault) for one in found]
+    return Source(str(path), path, ", ".join([name, *sorted(unfolder.layouts)]), records, columns)
+
+
+def _of_workbook(path: Path, columns: Columns, wanted: str, lines_of: str) -> Source:
+    """Reads the sheet with the best header. Several that are alike must be named after their splits."""
+    if not (grids := sheet_grids(path)):
+        raise UserError(f"{path} is empty. Give the file that holds the texts.")
+    merits = {}
+    for name, grid in grids.items():
+        head = head_of(grid)
+        known, at = find_header(head, columns)
+        roles = find_keys(tuple(head[at]), "idioms", columns) if known else {}
+        merits[name] = (roles.keys() >= {"idiom", wanted}, known, at < len(head), sorted(roles))
+    best = max(merits.values(), key=lambda merit: merit[:3])
+    chosen = [name for name in grids if merits[name] == best][: None if best[2] else 1]
+    if len(chosen) > 1 and any(split_name(name) not in SPLITS for name in chosen):
+        raise UserError(
+            f"{path} has rows on the sheets {some([repr(name) for name in chosen])}. "
+            "Put them on one sheet, or call the sheets train, val and test."
+        )
+    records = []
+    for name in chosen:
+        grid, sheet = grids[name], f"sheet {name!r}, " if len(grids) > 1 else ""
+        if lines_of and not best[1] and all(len(cells) == 1 for cells in head_of(grid)):
+            grid = [(0, [lines_of]), *grid]
+        split = {"split": name} if len(chosen) > 1 else {}
+        records += [
+            Record(sheet + at, split | dict(row), fault) for at, row, fault in grid_records(grid, columns, "row")
+        ]
+    return _source(path, "workbook", records, columns)
+
+
+def _is_table(grid: Grid, path: Path, role: str) -> bool:
+    """Tells a table from a plain list, in which a line such as "word, to the wise" is an entry."""
+    head = [cells for cells in head_of(grid) if cells]
+    known, at = find_header(head, USUAL)
+    if not known:
+        return at == 0 and " " not in head[0][0] if head else False
+    if path.suffix.lower() in (".csv", ".tsv"):
+        return at == 0 or len(head[at]) > 1
+    return known > 1 or (at == 0 and [cell.lower() for cell in head[0]] == [role])
+
+
+def _lines(text: str, path: Path, role: str) -> Iterator[Record]:
+    delimiters = {".csv": "[\t,;]", ".tsv": "\t"}.get(path.suffix.lower())
+    for number, line in enumerate(text.split("\n"), 1):
+        quoted = re.fullmatch(r'\s*"((?:[^"]|"")*)"[,;\s]*', line) if delimiters else None
+        if delimiters and not quoted and re.search(delimiters, line.strip()):
+            raise FormatError(f"line {number} has several columns. Begin with a header, such as id,{role}.")
+        if line.strip():
+            yield Record(f"line {number}", {role: quoted[1].replace('""', '"') if quoted else line})
