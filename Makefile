@@ -1,7 +1,9 @@
-# make run | test | test-all | lint | gpu-check | setup.
-# PYTHON, VENV and CUDA may be overridden; ARGS is passed on to the command.
+# make run | test | test-all | lint | gpu-check | setup | baselines.
+# PYTHON, VENV, BASELINES and CUDA may be overridden; ARGS is passed on to the command.
 VENV ?= .venv
 BIN := $(VENV)/bin
+# PyTorch has an environment of its own. Beside JAX for CUDA, each would overwrite the other's cuDNN.
+BASELINES ?= .venv-baselines
 # Python 3.12 and later get a newer, faster JAX. PYENV_VERSION makes pyenv's shims answer, and is harmless elsewhere.
 PYTHON ?= $(shell for v in 3.12 3.13 3 3.11; do \
 	PYENV_VERSION=$$v python$$v -c 'import sys, venv; assert sys.version_info >= (3, 11); print(sys.executable)' \
@@ -11,7 +13,7 @@ CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo 1)
 GPU := $(filter 1,$(CUDA))
 READY := $(VENV)/.installed$(if $(GPU),-cuda)
 
-.PHONY: run test test-all lint gpu-check setup
+.PHONY: run test test-all lint gpu-check setup baselines
 
 run: $(READY)
 	$(BIN)/python -m vlp_jax.main --config=configs/pretrain.py $(ARGS)
@@ -28,9 +30,11 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# It needs no network once `make setup` has run. If PyTorch is in another environment: ARGS=--torch-python=PATH
-gpu-check: $(READY)
-	$(BIN)/python -m benchmarks.gpu --out runs/gpu-check $(ARGS)
+# It needs no network once `make setup baselines` has run. If you have PyTorch elsewhere: ARGS=--torch-python=PATH
+gpu-check: $(READY) $(if $(findstring --torch-python,$(ARGS)),,$(BASELINES)/.installed-bench)
+	$(BIN)/python -m benchmarks.gpu --out runs/gpu-check --torch-python=$(BASELINES)/bin/python $(ARGS)
+
+baselines: $(BASELINES)/.installed-bench
 
 setup: $(READY)
 
@@ -39,3 +43,9 @@ $(READY): pyproject.toml
 	test -x $(BIN)/python || "$(PYTHON)" -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable '.[dev$(GPU:1=,cuda)]'
 	touch $(VENV)/.installed $@
+
+$(BASELINES)/.installed-bench: pyproject.toml
+	@test -x $(BASELINES)/bin/python || test -n "$(PYTHON)" || { echo "Python 3.11 or later is needed: make PYTHON=/path/to/python"; exit 2; }
+	test -x $(BASELINES)/bin/python || "$(PYTHON)" -m venv $(BASELINES)
+	$(BASELINES)/bin/python -m pip install --quiet --editable '.[bench]'
+	touch $@

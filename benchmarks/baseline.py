@@ -91,7 +91,7 @@ def baseline(trial: Trial, model: str, content: flickr_like.Content = flickr_lik
     python, root = trial.torch_python, Path(__file__).parent.parent
     found = subprocess.run([python, "-c", _VERSION], capture_output=True, text=True)
     if found.returncode:
-        raise UserError(f"{python} lacks the bench extra. Run pip install '.[bench]', or give --torch-python.")
+        raise UserError(f"{python} lacks the bench extra. Run `make baselines`, or give --torch-python.")
     command = [python, "-m", "benchmarks.torch_worker", json.dumps(sizes)]
     pipe, variables = subprocess.PIPE, mkl.unhindered(trial.scratch)
     with subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, cwd=root, env=variables) as process:

@@ -137,7 +137,7 @@ def _require_gpu(torch_python: str, variables: Mapping[str, str]) -> None:
             "-c",
             "import jax; assert jax.default_backend() == 'gpu'",
         ],
-        f"The PyTorch of {torch_python} finds no GPU. Install a CUDA build and transformers, or give --torch-python": [
+        f"The PyTorch of {torch_python} finds no GPU. Run `make baselines`, or give --torch-python": [
             torch_python,
             "-c",
             "import torch; assert torch.cuda.is_available()",

@@ -76,7 +76,7 @@ def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Pat
 @contextlib.contextmanager
 def _baseline(python: str, job: dict[str, Any]) -> Iterator[Any]:
     if subprocess.run([python, "-c", "import torch, transformers"], capture_output=True).returncode:
-        raise UserError(f"{python} lacks the bench extra. Run pip install '.[bench]', or give --torch-python.")
+        raise UserError(f"{python} lacks the bench extra. Run `make baselines`, or give --torch-python.")
     command, root = [python, "-m", "benchmarks.torch_detr", json.dumps(job)], Path(__file__).parent.parent
     pipe, variables = subprocess.PIPE, mkl.unhindered(Path(job["photos"]).parent)
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, cwd=root, env=variables) as process:

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from vlp_jax import console
+from vlp_jax import console, gpus
 
 AGAINST_PYTORCH = {  # the module, and its `alternation.Case`
     "pretrain": ("training", "Pretrain"),
@@ -30,6 +30,7 @@ CASES = (*AGAINST_PYTORCH, *OTHERS)
 MAIN_CASES = tuple(case for case in AGAINST_PYTORCH if case != "clip4mc_reward")
 
 _OVERRIDE = "--config."
+_BASELINES = Path(__file__).absolute().parent.parent / ".venv-baselines" / "bin" / "python"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -49,8 +50,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--torch-python",
         metavar="PATH",
         type=lambda name: str(Path(shutil.which(name) or name).absolute()),
-        default=sys.executable,
-        help="an interpreter with the bench extra (default: this one)",
+        default=str(_BASELINES) if _BASELINES.exists() else sys.executable,
+        help="an interpreter with the bench extra (default: that of `make baselines`, or else this one)",
     )
     parser.add_argument("--no-compile", action="store_true", help="leave out the side that uses torch.compile")
 
@@ -101,6 +102,7 @@ def _measure(args: argparse.Namespace, overrides: dict[str, str]) -> dict[str, A
     from vlp_jax.train.mesh import tune_process
 
     tune_process()
+    gpus.require_given_gpus()
     with tempfile.TemporaryDirectory() as scratch:
         asked = args.case, args.rounds, args.layers, args.torch_python, Path(scratch)
         if args.case in OTHERS:

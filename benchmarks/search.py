@@ -63,7 +63,8 @@ def _write_index(scratch: Path, layers: int) -> np.ndarray:
     manifest.save(folder)
     images, _ = storage.sides(folder, manifest)
     images.write_records(f"{number}.jpg" for number in range(_VECTORS))
-    vectors, rng = images.new_vectors(), np.random.default_rng(0)
+    vectors = np.memmap(images.file("f32"), "<f4", "w+", shape=(images.count, images.width))
+    rng = np.random.default_rng(0)
     for start in range(0, _VECTORS, _BLOCK):
         vectors[start : start + _BLOCK] = rng.random((_BLOCK, _WIDTH), np.float32) - 0.5
     vectors.flush()

@@ -8,8 +8,9 @@ import pytest
 from tests.train.runs import finish, launch, read_until
 from vlp_jax import console
 from vlp_jax.errors import UserError
+from vlp_jax.gpus import require_given_gpus
 from vlp_jax.main import main
-from vlp_jax.train.launching import Launch, find_launch, require_given_gpus
+from vlp_jax.train.launching import Launch, find_launch
 
 EIGHT = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
 SRUN = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NUM_NODES": "2", "SLURM_PROCID": "3", "SLURM_LOCALID": "1"}

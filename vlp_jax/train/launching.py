@@ -11,7 +11,6 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 
 import jax
 
@@ -19,7 +18,7 @@ from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.errors import Stopped, UserError, first_line
 from vlp_jax.gpus import require_given_gpus as require_given_gpus
-from vlp_jax.train import hosts
+from vlp_jax.train import gpu_shares, hosts
 
 _MEETING_SECONDS = 600
 _LOST_CONTACT = re.compile(r"gloo|nccl|coordination service|CoordinationService", re.IGNORECASE)
@@ -54,24 +53,14 @@ def find_launch(
     if (count := number("OMPI_COMM_WORLD_SIZE")) > 1:  # First, since mpirun may run inside a SLURM job.
         if not coordinator and "OMPI_MCA_orte_hnp_uri" not in environment:
             raise UserError("Open MPI 5 does not say where rank 0 runs. Give --coordinator=HOST:PORT of its host.")
-        gpus = _own_gpus(number("OMPI_COMM_WORLD_LOCAL_RANK"), number("OMPI_COMM_WORLD_LOCAL_SIZE"), environment)
+        gpus = gpu_shares.under_mpirun(environment)
         return Launch(count, number("OMPI_COMM_WORLD_RANK"), coordinator, None if coordinator else "ompi", gpus)
     if (count := number("SLURM_STEP_NUM_TASKS")) > 1:  # Only srun sets this. A batch script itself is one process.
-        beside = -(-count // max(1, number("SLURM_STEP_NUM_NODES")))
-        bound = "SLURM_GPUS_PER_TASK" in environment  # Then a task sees only its own.
-        gpus = _own_gpus(0, 1, environment) if bound else _own_gpus(number("SLURM_LOCALID"), beside, environment)
+        gpus = gpu_shares.under_srun(environment)
         return Launch(count, number("SLURM_PROCID"), coordinator, None if coordinator else "slurm", gpus)
     if coordinator and not {"OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"} & environment.keys():
         raise UserError("--coordinator needs other processes. Add --processes and --process, or use srun or mpirun.")
     return None
-
-
-def _own_gpus(rank: int, beside: int, environment: Mapping[str, str]) -> tuple[int, ...]:
-    """An equal share for each process of a machine. JAX by itself would take one GPU, even for a lone process."""
-    listed = environment.get("CUDA_VISIBLE_DEVICES")
-    visible = len(listed.split(",")) if listed else len(list(Path("/dev").glob("nvidia[0-9]*")))
-    share = visible // max(1, beside)
-    return tuple(range(rank * share, (rank + 1) * share) if share else range(max(1, visible)))
 
 
 @contextlib.contextmanager
@@ -137,7 +126,10 @@ def _meet(launch: Launch, timeout: int) -> None:
     finally:
         signal.signal(signal.SIGINT, handler)
     if jax.device_count() != launch.processes * jax.local_device_count():
-        raise UserError("The processes have different numbers of devices. Give each as many.")
+        raise UserError(
+            "The processes have different numbers of devices. Give each as many: under srun, with --ntasks-per-node "
+            "or --gpus-per-task."
+        )
     hosts.gathered(None)  # Connects them now, before their start-ups drift apart.
 
 

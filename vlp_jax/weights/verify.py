@@ -28,8 +28,9 @@ def require_bench() -> None:
             importlib.import_module(package)
         except ImportError as error:
             raise UserError(
-                f"--verify needs the bench extra, and {package} cannot be imported. Run pip install '.[bench]', "
-                "or convert without --verify."
+                f"--verify needs the bench extra, and {package} cannot be imported. Run `make baselines` and use "
+                ".venv-baselines/bin/vlp-jax, or install vlp-jax[bench] in another environment than the cuda extra. "
+                "Or convert without --verify."
             ) from error
 
 
