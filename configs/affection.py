@@ -14,7 +14,7 @@ def demo(config: ConfigDict) -> None:
     config.model.update(width=32, layers=1, heads=2, ffn_width=64, init_std=0.1, dropout=0.0)
     config.optimizer.update(learning_rate=5e-3, warmup_steps=30)
     config.update(examples_per_pack=32, steps=400, log_every=50, eval_every=100)
-    config.update(checkpoint_every=0, final_checkpoint="best", final_splits=("all",))
+    config.update(checkpoint_every=0, final_splits=("all",))
 
 
 def small(config: ConfigDict) -> None:
@@ -23,7 +23,7 @@ def small(config: ConfigDict) -> None:
     config.data.max_txt_len = 32
     config.optimizer.update(learning_rate=6e-5, warmup_fraction=0.1, clip_norm=1.0, eps=1e-8, freeze_below=1)
     config.update(epochs=3, eval_every_epochs=0.5, log_every=20, checkpoint_every=0)
-    config.update(final_checkpoint="best", final_splits=("all",))
+    config.update(final_splits=("all",))
     config.best.update(metric="idiom_macro_f1", patience_fraction=0.5)
     config.keep.last = 1
 
@@ -36,7 +36,7 @@ def base(config: ConfigDict) -> None:
     config.optimizer.update(learning_rate=5e-5, warmup_steps=800, clip_norm=1.0, eps=1e-8, pack_mean_divisor=1)
     config.class_weights = "original"
     config.update(seed=77, steps=10_000, examples_per_pack=32, log_every=50, eval_every=100)
-    config.update(final_checkpoint="best", final_splits=("all",))
+    config.update(final_splits=("all",))
     config.best.patience_fraction = 0.3
 
 

@@ -11,7 +11,7 @@ def _as_published(config: ConfigDict) -> None:
     config.init = "facebook/bart-base"
     config.optimizer.update(learning_rate=7e-5, betas=(0.9, 0.999), weight_decay=0.0, clip_norm=0.0, clip_value=5.0)
     config.optimizer.update(warmup_fraction=0.1, whole_warmup=False)
-    config.update(seed=66, epochs=35, examples_per_pack=16, log_every=50, eval_every_epochs=1, final_checkpoint="best")
+    config.update(seed=66, epochs=35, examples_per_pack=16, log_every=50, eval_every_epochs=1)
 
 
 def demo(config: ConfigDict) -> None:

@@ -68,7 +68,7 @@ def test_named_parts_start_afresh(start, make_dataset):
 
 
 def test_features_of_another_kind_bring_a_warning_unless_their_projection_is_new(start, messages):
-    warning = "trained on features from bottom-up-attention, but this data has features from random"
+    warning = "trained on features from bottom-up-attention, and is fine-tuned on others, from random"
     start({"init": TWO_TOWERS, "model.reinit": "feature_projection"})
     assert warning not in messages.text
     start({"init": TWO_TOWERS})
@@ -95,9 +95,8 @@ def test_sizes_that_do_not_apply_bring_a_warning(start, messages):
     assert module.config.project_dim == 8
 
 
-def test_a_detector_is_known_by_its_weights_and_image_size(messages):
+def test_a_detector_is_known_by_its_weights_and_image_size():
     trained = FeatureInfo("hub/name", 4, 2, {"weights_sha256": "a", "size": 384, "max_bb": 100})
-    trained.warn_if_unlike(FeatureInfo("a/copy", 4, 2, trained.settings | {"max_bb": 10}), "")
-    assert not messages.text
-    trained.warn_if_unlike(FeatureInfo("hub/name", 4, 2, trained.settings | {"size": 64}), "")
-    assert "from hub/name at 384 pixels, but this data has features from hub/name at 64 pixels" in messages.text
+    assert trained.is_like(FeatureInfo("a/copy", 4, 2, trained.settings | {"max_bb": 10}))
+    with pytest.raises(UserError, match="at 384 pixels, but DATA has features from hub/name at 64 pixels"):
+        trained.require_like(FeatureInfo("hub/name", 4, 2, trained.settings | {"size": 64}), "MODEL", "DATA")

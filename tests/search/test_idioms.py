@@ -72,9 +72,11 @@ def test_wide_characters_take_two_cells_in_a_drawing():
     [
         (IDIOM, None, "Give a list"),
         ([IDIOM], [], "1 idioms and 0 contexts"),
-        ([IDIOM, " "], None, "Idiom 2: the idiom is missing"),
+        ([IDIOM, " "], [None, None], "Idiom 2: the idiom is missing"),
         ([IDIOM], ["we painted it"], "Idiom 1: 'paint the moon' is not in 'we painted it'"),
-        (["a " * 49], None, "49 word pieces, and the limit is 48"),
+        (["a " * 49], [None], "49 word pieces, and the limit is 48"),
+        ([IDIOM], None, "in their passages, and these come without"),
+        (["心花怒放"], [None], "cannot read '心花怒放'.*bert-base-chinese"),
     ],
 )
 def test_faults(model, idioms, contexts, message):
@@ -84,7 +86,12 @@ def test_faults(model, idioms, contexts, message):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [("", "reads idioms"), ("--text a --text b --context a", "Give one for each"), ("--num-beams 2", "not for idiom")],
+    [
+        ("", "reads idioms"),
+        ("--text a --text b --context a", "Give one for each"),
+        ("--num-beams 2", "not for idiom"),
+        ("--text moon", "--context"),
+    ],
 )
 def test_faults_of_the_command(folder, capsys, flags, message):
     assert main(["predict", folder, *flags.split()]) == 2

@@ -4,7 +4,6 @@ import abc
 import dataclasses
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path
 from typing import ClassVar
 
 from vlp_jax.console import log
@@ -13,7 +12,6 @@ from vlp_jax.data.corpus import Corpus, check_same_tokenizer
 from vlp_jax.data.coverage import Use, require_coverage, sampled_texts, train_from
 from vlp_jax.data.mixing import Source
 from vlp_jax.errors import UserError
-from vlp_jax.imagetext.closing import closing_words
 from vlp_jax.imagetext.guesses import guesses_of
 from vlp_jax.imagetext.negatives import has_negatives, require_negatives
 from vlp_jax.imagetext.settings import PairSettings
@@ -194,10 +192,6 @@ class PairRecipe(Recipe):
             return figures
 
         return validate
-
-    def summary(self, scores: Mapping[str, Mapping[str, float]], workdir: Path) -> str:
-        then = closing_words(self.settings, workdir, self.advice, demo.SHAPES, self.prepare_arguments)
-        return f"{self.table(scores)}\n\n{then}"
 
     def _select(self, name: str, split: str, longest: int, cut: bool) -> Selection:
         pairs = self.corpora[name].pairs(split, self.tokenizer, self._max_regions)

@@ -27,7 +27,7 @@ from vlp_jax.weights.tables import Weights
 def open_mixture(settings: PairSettings) -> dict[str, Corpus]:
     """Open a run's data sets, by name. Only the first, at `data.path`, has a missing `val` drawn for it."""
     return {
-        name: open_corpus(path, settings.held_out if name == settings.data.name else 0.0)
+        name: open_corpus(path, settings.data.held_out if name == settings.data.name else 0.0)
         for name, (path, _) in settings.mixture.items()
     }
 

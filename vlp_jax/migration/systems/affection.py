@@ -123,7 +123,7 @@ _SCRIPT = Script(
         **idle(common.RECORDED, size=int, weights=Any, enlarged_candidates=Any, evaluate_embedding=Any),
     },
     rules=(_data, _lexicon, _batch),
-    fixed={"class_weights": "original", "final_checkpoint": "best", "best.patience_fraction": 0.3},
+    fixed={"class_weights": "original", "best.patience_fraction": 0.3},
 )
 _MOUNTS = {"/src": ".", "/txt": "data/txt_db", "/annotations": "data/annotations", "/pretrain": "data/pretrained"}
 AFFECTION = System(

@@ -175,7 +175,6 @@ def _fine_tuning(file: str, task: str, theirs: str, options: dict[str, Option]) 
             "task": task,
             "decoding.constrained": False,
             "optimizer.whole_warmup": False,
-            "final_checkpoint": "best",
         },
         offers=[_OVERWRITING],
         gpus=Gpus.IRRELEVANT,

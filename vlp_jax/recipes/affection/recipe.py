@@ -3,7 +3,6 @@
 import hashlib
 import shlex
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -14,7 +13,6 @@ from vlp_jax.data.idioms.lexicon import are_chinese
 from vlp_jax.data.idioms.opening import open_idioms
 from vlp_jax.data.mixing import Source
 from vlp_jax.errors import UserError
-from vlp_jax.imagetext.closing import closing_words
 from vlp_jax.imagetext.starting import word_pieces_of
 from vlp_jax.imagetext.tables import figure_table
 from vlp_jax.nn.block import block_number
@@ -47,7 +45,7 @@ class AffectionRecipe(Recipe):
 
     def __init__(self, settings: AffectionSettings, card: ModelCard) -> None:
         self.settings, config = settings, AFFECTION.config_of(card)
-        self.data = open_idioms(settings.data.path, settings.data.annotations, settings.project, settings.held_out)
+        self.data = open_idioms(settings.data.path, settings.data.annotations, settings.project, settings.data.held_out)
         if config.project != self.data.project:
             raise UserError(
                 f"The model is for {config.project}, and {self.data.root} is of {self.data.project}. "
@@ -122,9 +120,6 @@ class AffectionRecipe(Recipe):
 
     def table(self, scores: Mapping[str, Mapping[str, float]]) -> str:
         return figure_table(scores)
-
-    def summary(self, scores: Mapping[str, Mapping[str, float]], workdir: Path) -> str:
-        return f"{figure_table(scores)}\n\n{closing_words(self.settings, workdir, self.advice, IDIOMS, 'lexicon.tsv')}"
 
     def advice(self, model: str, data: str) -> str:
         chinese = are_chinese([idiom.text for idiom in self.data.members(self.data.splits[0])])

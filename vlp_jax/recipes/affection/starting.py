@@ -50,7 +50,7 @@ def class_weights(counts_C: np.ndarray, scheme: str) -> tuple[float, ...]:
 
 
 def starting_model(settings: AffectionSettings) -> Model:
-    data = open_idioms(settings.data.path, settings.data.annotations, settings.project, settings.held_out)
+    data = open_idioms(settings.data.path, settings.data.annotations, settings.project, settings.data.held_out)
     wanted = settings.model
     chinese = are_chinese([idiom.text for idiom in data.members("train")])
     name = settings.init or (settings.encoders.chinese if chinese else settings.encoders.english)

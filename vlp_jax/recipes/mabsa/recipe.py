@@ -3,7 +3,6 @@
 import abc
 import functools
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -11,7 +10,6 @@ from vlp_jax.console import log
 from vlp_jax.data.posts.demo import POSTS
 from vlp_jax.data.posts.opening import open_posts
 from vlp_jax.errors import UserError
-from vlp_jax.imagetext.closing import closing_words
 from vlp_jax.imagetext.starting import require_split
 from vlp_jax.imagetext.tables import figure_table
 from vlp_jax.models.bart import Dropouts
@@ -42,7 +40,7 @@ class MabsaRecipe(Recipe):
         inner = (m.dropout if rate is None else rate for rate in (m.attention_dropout, m.activation_dropout))
         heads = HeadDropouts(m.pointer_dropout, m.pointer_mlp_dropout, m.classif_dropout)
         self.model = Mabsa(config, Dropouts(m.dropout, *inner), heads, activation_dtype(settings.precision))
-        self._splits = splits_of(self.data, settings.data.held_out)
+        self._splits = splits_of(self.data, settings.data.held_out, settings.data.held_out_with_copies)
         self._images, self._trained_on = self._reads_images(), card.features
         self.inputs = functools.cache(self._inputs)
         if settings.data.path == POSTS:
@@ -94,10 +92,6 @@ class MabsaRecipe(Recipe):
 
     def table(self, scores: Mapping[str, Mapping[str, float]]) -> str:
         return figure_table(scores)
-
-    def summary(self, scores: Mapping[str, Mapping[str, float]], workdir: Path) -> str:
-        closing = closing_words(self.settings, workdir, self.advice, POSTS, "posts.json --images photos/")
-        return f"{figure_table(scores)}\n\n{closing}"
 
     def _inputs(self, split: str) -> Inputs:
         require_split(self.data.root, split, self.splits())
