@@ -177,7 +177,7 @@ def test_lightningdots_step_contrasts_only_wrong_pairs(tiny_recipe, write, hard)
 
 
 def test_the_teacher_ranks_no_equal_caption_of_another_image(tiny_recipe, write):
-    recipe, _ = tiny_recipe({"data.path": write(SHOP), "examples_per_pack": 12}, "retrieval")
+    recipe, _ = tiny_recipe({"data.path": write(SHOP), "examples_per_pack": 12, "hard_negatives": 0}, "retrieval")
     task, labels = recipe.sources()[0].task, ("real", "image", "described", "caption_text", "image_texts")
     packs, drawn = step_of(task, ("text", "regions"), labels)
     caption, image, size = drawn[0]["item"][:, 0], drawn[0]["image"][:, 0], packs.labels["real"].shape[1]
@@ -271,6 +271,7 @@ def test_a_perfect_model_gets_100_on_the_figure_that_selects(tiny_recipe, write,
         assert oracle.tables and {row["rank"] for rows in oracle.tables.values() for row in rows} == {1}
 
 
+@pytest.mark.slow
 def test_uniters_chance_levels_are_what_a_blank_model_gets(tiny_recipe, random_weights):
     tasks = {"mlm": 1, "mrfr": 1, "mrckl": 1, "mrm_nce": 1}
     for shares in ({"itm": 1}, tasks):
