@@ -180,7 +180,7 @@ def test_the_teacher_ranks_no_equal_caption_of_another_image(tiny_recipe, write)
     recipe, _ = tiny_recipe({"data.path": write(SHOP), "examples_per_pack": 12, "hard_negatives": 0}, "retrieval")
     task, labels = recipe.sources()[0].task, ("real", "image", "described", "caption_text", "image_texts")
     packs, drawn = step_of(task, ("text", "regions"), labels)
-    caption, image, size = drawn[0]["item"][:, 0], drawn[0]["image"][:, 0], packs.labels["real"].shape[1]
+    caption, image, size = drawn[0]["item"], drawn[0]["image"], packs.labels["real"].shape[1]
     teacher = packs.labels["teacher"] = np.random.default_rng(1).normal(size=(3, size, size)).astype(np.float32)
     distiller = Distiller(None, Teacher(weight=1, temperature=1, mean="row"))
     found = Matching(recipe.model, distiller=distiller).compare({}, packs, 0).terms["distillation"].total
