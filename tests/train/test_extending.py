@@ -1,5 +1,6 @@
 """Training from code, extra losses, and recipes of a user's own."""
 
+import json
 import functools
 import itertools
 import re
@@ -249,3 +250,12 @@ def test_every_objective_has_the_outputs_that_the_manual_lists(tiny_recipe, name
         for key, array in outputs.items():
             assert array.shape[:1] == real.shape
             assert f"`{key}`" in listed or f"`HEAD_{key.rpartition('_')[2]}`" in listed
+
+
+def test_examples_without_a_validation_split_give_up_some_under_their_own_numbers(tmp_path):
+    rows = [{"x": np.float32([number // 2]), "y": np.float32(1)} for number in range(40)]  # each of them twice
+    recipe = changed(examples=lambda self, path: {"train": rows})
+    fit(tmp_path, recipe=recipe, data={"held_out": 0.1}, keep={"predictions": "all"})
+    lines = (tmp_path / "predictions" / "val.examples.jsonl").read_text().splitlines()
+    first, second, third, fourth = sorted(json.loads(line)["example"] for line in lines)
+    assert (first % 2, second, third % 2, fourth) == (0, first + 1, 0, third + 1) and fourth > 3

@@ -21,24 +21,11 @@ _NARROWER = {"float64": np.float32, "int64": np.int32, "uint64": np.uint32}  # a
 
 
 @dataclasses.dataclass(frozen=True)
-class _Part(Sequence[Mapping[str, Any]]):
-    """Some of a user's examples, which are still read only when they are needed."""
-
-    whole: Sequence[Mapping[str, Any]]
-    numbers: Sequence[int]
-
-    def __len__(self) -> int:
-        return len(self.numbers)
-
-    def __getitem__(self, place: Any) -> Any:
-        return self.whole[self.numbers[place]]
-
-
-@dataclasses.dataclass(frozen=True)
 class ExampleTask:
     examples: Sequence[Mapping[str, Any]]
     size: int  # of a pack
     origin: str
+    part: tuple[int, ...] | None = None  # the numbers of the examples that it takes, if not all
 
     @functools.cached_property
     def shape(self) -> PackShape:
@@ -51,15 +38,19 @@ class ExampleTask:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Of an even sample, since the examples may be read from files one at a time. Random ones have none."""
-        numbers = np.unique(np.linspace(0, len(self) - 1, _FINGERPRINTED, dtype=int))
+        numbers = self._numbers[np.unique(np.linspace(0, len(self) - 1, _FINGERPRINTED, dtype=int))]
         first, again = (b"".join(rows.tobytes() for rows in self._stacked(numbers).values()) for _ in range(2))
         return hashlib.sha256(first).hexdigest() if first == again else ""
 
+    @functools.cached_property
+    def _numbers(self) -> np.ndarray:
+        return np.arange(len(self.examples)) if self.part is None else np.array(self.part)
+
     def __len__(self) -> int:
-        return len(self.examples)
+        return len(self._numbers)
 
     def draw(self, examples: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
-        return {"example": examples, "rows": np.ones_like(examples)}
+        return {"example": self._numbers[examples], "rows": np.ones_like(examples)}
 
     def load(self, plan: PackPlan, rng: np.random.Generator) -> Pack:
         batch = {name: pad(rows, self.size, rows.dtype) for name, rows in self._stacked(plan.drawn["example"]).items()}
@@ -67,15 +58,12 @@ class ExampleTask:
 
     def divided(self, share: float) -> dict[str, "ExampleTask"]:
         """Return "train" and a "val" of about `share` of the examples, or nothing if they are all the same."""
-        contents = [[content_key(*self._read(number).values())] for number in range(len(self))]
+        contents = [[content_key(*self._stacked(number).values())] for number in self._numbers[:, None]]
         drawn = draw([str(number) for number in range(len(self))], {"val": share}, seed=0, contents=contents)
         if "val" not in drawn:
             return {}
         log.info(f"There is no validation split, so {len(drawn['val']):,} training examples are held out for one.")
-        return {
-            split: dataclasses.replace(self, examples=_Part(self.examples, sorted(numbers)))
-            for split, numbers in drawn.items()
-        }
+        return {split: dataclasses.replace(self, part=tuple(sorted(numbers))) for split, numbers in drawn.items()}
 
     def _stacked(self, numbers: np.ndarray) -> dict[str, np.ndarray]:
         examples = {number: self._read(number) for number in numbers.tolist()}
