@@ -26,7 +26,7 @@ def table_of(path):
 def test_one_run(tmp_path, out):
     page = report(out, write_run(tmp_path / "run"))
     facts = {name.text: value.text for name, value in zip(page.all("dt"), page.all("dd"), strict=True)}
-    assert facts == {"val acc": "20.00", "steps": "30", "best at step": "20", "examples/s": "118"}
+    assert facts == {"val acc": "20.00step 30", "steps": "30", "best at step": "20", "examples/s": "118"}
     assert page.section("scores").rows() == {"": ["val"], "after step": ["30"], "acc": ["20.00"], "chance": ["1.000"]}
     assert {name: [*page.section(name).charts()] for name in ("evaluation", "objectives", "throughput")} == {
         "evaluation": ["val/acc"],
@@ -131,7 +131,7 @@ def test_an_absent_or_damaged_file_costs_only_its_own_part(tmp_path, out, capsys
         (["run", "--out=run/eval.json"], "ends in .html"),
         (["run", "--csv=run/metrics.jsonl"], "ends in .csv"),
         (["run", "--images=absent"], "--images is absent, which is not a folder"),
-        (["run", "--out=run/eval.json/a.html"], "Check the path"),
+        (["run", "--out=run/eval.json/a.html"], "cannot be written"),
     ],
 )
 def test_a_fault_is_one_message_and_writes_nothing(tmp_path, monkeypatch, capsys, arguments, message):

@@ -41,8 +41,8 @@ def _card(run: Run, classes: str) -> Html:
     data = setting_text(run.settings.get("data.path", validated.data))
     about = (run.recipe, validated.model, data, run.status.devices, resumed)
     problems = [run.status.error] if run.state == FAILED else []
-    if validated.at_chance and not validated.interim:
-        problems.append(f"Not recommended: on {run.eval_split}, this model cannot be told from chance.")
+    at_chance = validated.at_chance and not validated.interim
+    verdict = f"Not recommended: on {run.eval_split}, this model cannot be told from chance."
     title = tag(
         "h3",
         swatch(classes) if run.history.step else None,
@@ -53,6 +53,7 @@ def _card(run: Run, classes: str) -> Html:
         "article.run",
         tag("div", title, tag("p.note", " · ".join(filter(None, about)))),
         tag("dl", (tag("div", tag("dt", name), tag("dd", value)) for name, value in facts.items())),
+        tag("p.verdict", verdict) if at_chance else None,
         (tag("p.problem", text) for text in [*problems, *run.notes]),
     )
 
