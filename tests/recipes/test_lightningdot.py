@@ -93,7 +93,7 @@ def test_itm_divides_by_the_temperature_and_spares_captions_of_one_image(everyth
         assert float(outcome.terms["itm"].total) == pytest.approx(expected, rel=1e-4)
 
 
-def test_retrieval_puts_each_vector_with_its_caption_and_image(tiny_recipe, make_dataset, tmp_path):
+def test_retrieval_puts_each_vector_with_its_caption_and_image(tiny_recipe, make_dataset):
     recipe, _ = tiny_recipe({"data.more.vg.path": make_dataset(seed=1, train=9)})
 
     class Oracle:
@@ -111,7 +111,7 @@ def test_retrieval_puts_each_vector_with_its_caption_and_image(tiny_recipe, make
 
     scores = recipe.evaluator("train", True)(Oracle())
     assert scores["mean_recall"] == scores["vg/mean_recall"] == 100
-    rows = [line.split() for line in recipe.summary({"train": scores}, tmp_path).splitlines()[2:4]]
+    rows = [line.split() for line in recipe.table({"train": scores}).splitlines()[2:4]]
     assert [(row[0], row[-1]) for row in rows] == [
         ("train", f"{scores['chance_mean_recall']:.1f}"),
         ("vg/train", f"{scores['vg/chance_mean_recall']:.1f}"),

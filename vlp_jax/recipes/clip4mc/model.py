@@ -45,6 +45,11 @@ class Clip4mcConfig(ClipConfig):
     frames: int = USUAL_FRAMES
     seconds: float = USUAL_SECONDS  # of a typical training clip
 
+    @property
+    def mean_and_std(self) -> tuple[tuple[float, float, float], tuple[float, float, float]]:
+        """The statistics that pixels are normalised with: Minecraft's, or those of the CLIP that it started from."""
+        return MEAN_AND_STD["minecraft"] if self.normalisation == "minecraft" else (self.pixel_mean, self.pixel_std)
+
 
 class Temporal(nn.Module):
     config: TemporalConfig
@@ -105,7 +110,7 @@ class Clip4mc(Clip):
         if crop_B4 is not None:
             cropped = jax.vmap(lambda frames, box: resized(frames, size, box, self.dtype))(frames_BTHWC, crop_B4)
             frames_BTHWC = jnp.round(cropped.clip(0, 255))
-        mean_C, std_C = jnp.array(MEAN_AND_STD[self.config.normalisation])
+        mean_C, std_C = jnp.array(self.config.mean_and_std)
         return Partway.of_images((frames_BTHWC.reshape(-1, *size, 3).astype(jnp.float32) / 255 - mean_C) / std_C)
 
     def frame_features(self, frames_BTHWC: jax.Array) -> jax.Array:

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -15,7 +14,6 @@ from vlp_jax.data.clips.opening import open_clips
 from vlp_jax.data.index import Index
 from vlp_jax.data.mixing import Source
 from vlp_jax.errors import UserError
-from vlp_jax.imagetext.closing import closing_words
 from vlp_jax.imagetext.starting import require_split, warn_of_unused_options
 from vlp_jax.imagetext.tables import figure_table
 from vlp_jax.metrics.recall import selecting_recall
@@ -46,7 +44,7 @@ class Clip4mcRecipe(Recipe):
 
     def __init__(self, settings: Clip4mcSettings, card: ModelCard) -> None:
         self.settings = settings
-        self.data = open_clips(settings.data.path, settings.data.channels, held_out=settings.held_out)
+        self.data = open_clips(settings.data.path, settings.data.channels, held_out=settings.data.held_out)
         config = CLIP4MC.config_of(card)
         warn_of_unused_options(settings.model, frames=config.frames, normalisation=config.normalisation)
         self.model = Clip4mc(config, activation_dtype(settings.precision))
@@ -89,7 +87,7 @@ class Clip4mcRecipe(Recipe):
         videos = VideoTask(clips, self.settings.examples_per_pack, config.frames)
         tokens = checked_tokens(clips, config, self.tokenizer)
         texts = TextTask(clips, TEXTS_PER_PACK, tokens, find_equal_texts(clips, tokens, self.tokenizer))
-        if selecting:
+        if selecting or split == self.settings.eval_split:
             self.score = selecting_recall(texts.relevance)
         return lambda runner: scored(runner, self.model, videos, texts, self.tokenizer, self.settings.ties)
 
@@ -98,10 +96,6 @@ class Clip4mcRecipe(Recipe):
 
     def advice(self, model: str, data: str) -> str:
         return f'Next, try it:\n  vlp-jax predict {model} clip.mp4 --text "milk a cow" --text "chop a tree"'
-
-    def summary(self, scores: Mapping[str, Mapping[str, float]], workdir: Path) -> str:
-        closing = closing_words(self.settings, workdir, self.advice, CLIPS, self.prepare_arguments)
-        return f"{self.table(scores)}\n\n{closing}"
 
 
 def role_of(path: str, config: Clip4mcConfig, settings: Clip4mcSettings) -> Role:

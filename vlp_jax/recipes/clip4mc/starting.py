@@ -24,7 +24,7 @@ KINDS = (CLIP4MC, CLIP)
 
 
 def starting_model(settings: Clip4mcSettings) -> Model:
-    data = open_clips(settings.data.path, settings.data.channels, held_out=settings.held_out)
+    data = open_clips(settings.data.path, settings.data.channels, held_out=settings.data.held_out)
     wanted = settings.model
     train, start = data.split("train"), load_model(settings.init, KINDS) if settings.init else None
     tokenizer = tokenizer_of(settings, start.card if start else None)

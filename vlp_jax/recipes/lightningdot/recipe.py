@@ -35,7 +35,7 @@ class TwoTowerRecipe(PairRecipe):
 
     @classmethod
     def starting_model(cls, settings: TwoTowerSettings) -> Model:
-        return starting_model(settings, open_corpus(settings.data.path, settings.held_out), cls.unused)
+        return starting_model(settings, open_corpus(settings.data.path, settings.data.held_out), cls.unused)
 
     def __init__(self, settings: TwoTowerSettings, card: ModelCard) -> None:
         config = LIGHTNINGDOT.config_of(card)
@@ -74,8 +74,9 @@ class TwoTowerRecipe(PairRecipe):
             raise UserError(f"{teacher.name} reads captions of {room} word pieces. Set config.data.max_txt_len={room}.")
 
     def scorer(self, data: Mapping[str, Selection], selecting: bool) -> Callable[[Runner, str], dict[str, float]]:
-        if selecting:
-            self.score = selecting_recall(relevance_of(data[self.settings.data.name]))
+        main = data[self.settings.data.name]
+        if selecting or main.split == self.settings.eval_split:
+            self.score = selecting_recall(relevance_of(main))
         vectors = {name: SplitVectors(self.model, one, self.settings.examples_per_pack) for name, one in data.items()}
         rerankings = {} if selecting or not self.settings.rerank.model else self._rerankings(data)
         return lambda runner, name: retrieval_figures(runner, vectors[name], rerankings.get(name))

@@ -50,8 +50,9 @@ class OscarRetrieval(OscarRecipe):
         return PairScorer(functools.partial(match_scores, self.model), self._view, data, PAIRS_PER_PACK)
 
     def scorer(self, data: Mapping[str, Selection], selecting: bool) -> Callable[[Runner, str], dict[str, float]]:
-        if selecting:
-            self.score = self._prefix + selecting_recall(relevance_of(data[self.settings.data.name]))
+        main = data[self.settings.data.name]
+        if selecting or main.split == self.settings.eval_split:
+            self.score = self._prefix + selecting_recall(relevance_of(main))
         scorers = {name: self._scorer(name, one, selecting) for name, one in data.items()}
         return lambda runner, name: scorers[name](runner)
 

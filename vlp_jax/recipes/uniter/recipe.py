@@ -21,7 +21,7 @@ class UniterRecipe(PairRecipe):
 
     @classmethod
     def starting_model(cls, settings: UniterSettings) -> Model:
-        return starting_model(settings, open_corpus(settings.data.path, settings.held_out), cls.ranks, cls.unused)
+        return starting_model(settings, open_corpus(settings.data.path, settings.data.held_out), cls.ranks, cls.unused)
 
     def __init__(self, settings: UniterSettings, card: ModelCard) -> None:
         config = UNITER.config_of(card)

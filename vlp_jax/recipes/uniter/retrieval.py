@@ -40,8 +40,9 @@ class UniterRetrieval(UniterRecipe):
 
     def scorer(self, data: Mapping[str, Selection], selecting: bool) -> Callable[[Runner, str], dict[str, float]]:
         scorers = {name: pair_scorer(self.model, one, PAIRS_PER_PACK) for name, one in data.items()}
-        if selecting:
-            self.score = self._prefix + selecting_recall(relevance_of(data[self.settings.data.name]))
+        main = data[self.settings.data.name]
+        if selecting or main.split == self.settings.eval_split:
+            self.score = self._prefix + selecting_recall(relevance_of(main))
         if selecting and (count := self.settings.eval_candidates):
             return lambda runner, name: among_candidates(runner, scorers[name], *scorers[name].everything(), count)
         if selecting:
