@@ -125,8 +125,10 @@ def _summary(found: dict[str, Any]) -> Iterator[str]:
     yield f"Kind:     {found['kind']}"
     yield f"Format:   {found['format']}"
     yield "Fields:   " + "; ".join(f"{role} from {', '.join(names)}" for role, names in found["fields"].items())
-    yield "Rows:     " + ", ".join(f"{count:,} in {split}" for split, count in found["splits"].items())
+    noun = "images" if found["kind"] == "captions" else found["kind"]
+    yield "Splits:   " + ", ".join(f"{count:,} {noun} in {split}" for split, count in found["splits"].items())
     rows = found["rows"]
+    yield f"Texts:    {len(rows):,}, such as"
     for row in rows[:: max(1, len(rows) // _SHOWN)][:_SHOWN]:
         times = f" {row['start']:g}-{row['end']:g} s" if "start" in row else ""
         aspects = "".join(f" [{one['term']}: {one['polarity']}]" for one in row.get("aspects", ()))

@@ -1,6 +1,5 @@
 """What `vlp-jax prepare` and `vlp_jax.prepare` share: read a source, plan its data set, and write that."""
 
-import collections
 import dataclasses
 import os
 import shlex
@@ -42,15 +41,15 @@ class Job:
     detects: bool = False  # whether writing it runs the detector
 
     def preview(self) -> dict[str, Any]:
-        """Returns what `--dry-run --json` prints."""
-        rows = list(self.plan.rows())
+        """Returns what `--dry-run --json` prints. A split's size is its number of images, posts, clips or idioms."""
+        sizes = {name: sum(len(one.posts) or 1 for one in entries) for name, entries in self.plan.splits.items()}
         return {
             "kind": self.plan.kind,
             "format": self.source.format,
             "fields": {role: names for role, names in self.source.used.items() if role not in ("rate", "unused")},
-            "splits": dict(collections.Counter(row["split"] for row in rows)),
+            "splits": sizes,
             "skipped": [{"name": name, "reason": reason} for name, reason in self.plan.skipped.items()],
-            "rows": rows,
+            "rows": list(self.plan.rows()),
         }
 
     def write(self, out: Path, part: Part) -> Dataset | None:

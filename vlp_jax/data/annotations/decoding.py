@@ -20,8 +20,8 @@ _BINARY = {
 # The encodings that are read unasked, each with a weight for chardet's confidence in it.
 _ACCEPTED = {"cp1252": 3.0, "gb18030": 1.0, "big5hkscs": 1.0, "cp932": 1.0}
 # These compete, so that a file in one of them is refused and not taken for one of the above.
-_RIVALS = dict.fromkeys(("cp1250", "cp1254", "cp949", "euc_jis_2004"), 1.0)
-_RIVALS |= dict.fromkeys(("cp1251", "koi8-r", "cp1253", "cp1255", "cp1256", "cp1257", "cp874", "mac-roman"), 0.4)
+_RIVALS = dict.fromkeys(("cp1250", "cp1254", "cp949", "euc_jis_2004", "mac-roman"), 1.0)
+_RIVALS |= dict.fromkeys(("cp1251", "koi8-r", "cp1253", "cp1255", "cp1256", "cp1257", "cp874"), 0.4)
 _MARGIN = 2  # The winner must be this many times as likely as any other reading.
 _FENCE = re.compile(r"^```\w*$", re.MULTILINE)  # left around text that was copied from Markdown
 
@@ -57,7 +57,8 @@ def _encoding_of(data: bytes, path: Path) -> str:
     scores = {str(one["encoding"]): one["confidence"] * weights.get(str(one["encoding"]), 0) for one in guesses}
     best = max(scores, key=scores.__getitem__)
     readings = {name: sample.decode(name, "replace") for name in scores if name in weights}
-    runner_up = max([scores[name] for name in readings if readings[name] != readings.get(best)] + [0.002])
+    noise = 0.002 if best == "cp1252" else 0.03  # One or two characters give no more than this, rightly or not.
+    runner_up = max(noise, *(scores[name] for name in readings if readings[name] != readings.get(best)), 0)
     # A little Chinese may pass for UTF-8 by chance, but a Western line does not.
     mixed = sum(map(_is_utf8, lines)) > (0 if best == "cp1252" else len(lines) / 2)
     if best in _ACCEPTED and scores[best] >= _MARGIN * runner_up and not mixed:

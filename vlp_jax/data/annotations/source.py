@@ -41,6 +41,7 @@ class Suspect(NamedTuple):
 
 
 _RENAME_FLAG = "Delete the rows that it rules out, and then the field"
+_RENAME_TIMES = "Give seconds, in fields called start and end"
 _SUSPECTS = (
     Suspect("splits", _ALL, "", _SPLIT, "split", "Name it with --split-column"),
     Suspect("splits", _ALL, r"split|\bk?fold\b|\b(is|in) (train|test|val)", ".{1,20}", "split",
@@ -50,8 +51,8 @@ _SUSPECTS = (
     Suspect("flags", "captions clips", r"^label$", rf"{_YES_OR_NO}|-1|2", "", _RENAME_FLAG),
     Suspect("times", "clips", r"start|begin|\b(end|stop|in|out|from|to|onset|offset|t ?[012]|ts|sec(ond)?s?)\b|time|"
             r"window|span|^segment|moment|interval|range|^frames?\b(?! (count|rate|size|width|height))",
-            rf"[\[(\s]*{_TIME}s?([-\u2013>,\s\[\]()]+({_TIME}s?)?)*", "start span",
-            "Give seconds, in fields called start and end"),
+            rf"[\[(\s]*{_TIME}s?([-\u2013>,\s\[\]()]+({_TIME}s?)?)*", "start span", _RENAME_TIMES),
+    Suspect("times", "clips", "", r"\d+:\d\d[\d:.]*\s*[-\u2013]+>?\s*\d+:\d\d[\d:.]*", "start span", _RENAME_TIMES),
     Suspect("labels", "posts", r"label|sentiment|polarit|emotion|\b(class|rating|stars|stance)\b", ".+",
             "sentiment code aspects", "Write positive, neutral or negative in a field called sentiment"),
     Suspect("labels", "posts", r"aspect|target|\bterms?\b|triple|quad|^labels$|annotations|(ner|bio) tags", ".+",
