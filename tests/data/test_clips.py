@@ -11,8 +11,7 @@ from vlp_jax.data.annotations.fields import Columns
 from vlp_jax.data.annotations.kinds import kind_of, open_source
 from vlp_jax.data.clip_pairs import OPENAI_MERGES, learn_clip_pairs
 from vlp_jax.data.clips.opening import open_clips
-from vlp_jax.data.clips.reading import read_mentions
-from vlp_jax.data.clips.transcripts import Cue, joined
+from vlp_jax.data.clips.reading import Mention, joined, read_mentions
 from vlp_jax.data.corpus import open_corpus
 from vlp_jax.data.frames import Span
 from vlp_jax.data.pickles import read_pickled_arrays
@@ -123,7 +122,7 @@ def test_random_subtitles_read_back_and_joining_loses_no_word(tmp_path, seed):
 
 
 def test_cues_are_joined_up_to_a_length_and_not_over_a_pause():
-    cues = [Cue("", start, start + 1, "a b") for start in (0, 1, 2, 60)]
+    cues = [Mention("", "a.mp4", "a b", start, start + 1) for start in (0, 1, 2, 60)]
     assert [(cue.start, cue.end) for cue in joined(cues, 4)] == [(0, 2), (2, 3), (60, 61)]
 
 
@@ -131,7 +130,7 @@ def test_cues_are_joined_up_to_a_length_and_not_over_a_pause():
     ("name", "text", "message"),
     [
         ("cows.srt", "1\n00:00:05,000 --> 00:00:04,000\nHi", "line 2: it ends at 4 s, before"),
-        ("cows.vtt", "WEBVTT\n\n00:01.000 --> soon\nHi", "line 3 or later: a cue cannot be read"),
+        ("cows.vtt", "WEBVTT\n\n00:01.000 --> soon\nHi", "line 3: the cue cannot be read"),
         ("pigs.vtt", "WEBVTT\n\n00:01.000 --> 00:02.000\nHi", "line 3: no video is named"),
         ("a.csv", "video,caption,start\na.mp4,Hi,3", "line 2: it has only one of start and end"),
         ("a.csv", "video,caption,entity_size\na.mp4,Hi,40", "line 2: the entity size 40"),

@@ -420,7 +420,7 @@ ROWS = [["image", "caption"], ["7", "A dog"]]
         ("captions", "image,caption,\n7,A dog, fast,\n", "line 2: 3 cells"),
         ("captions", "image,caption,\n7,A dog, fast\n8,A pet\n", "line 2: 3 cells"),
         ("captions", '{"8.jpg": "A dog", "8.jpg": "A pet"}', '"8.jpg" is given twice'),
-        ("posts", "text,sentiment\nHi,neutral\n#NAME?,neutral\n", "line 3: no words"),
+        ("posts", "text,sentiment\nHi,neutral\n#NAME?,neutral\n", "line 3: post 2: no words"),
         ("clips", 'video,start_ms,end_ms,text\na.mp4,"1,500",4000,Hi\n', "start_ms is 1,500, which could be"),
         ("lexicon", f"idiom,sentiment\n{'好' * 49},neutral\n", "line 2: the idiom has at least 49 word pieces"),
         ("lexicon", f"idiom,sentiment\n{'lengthy ' * 13},neutral\n", "may pass the limit of 48 word pieces"),

@@ -122,7 +122,10 @@ def test_their_splits_are_kept(preview, name, train):
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("frame_times.json", "beside 'fps', so it may count frames"), ("nested_labels.jsonl", "'labels' looks like labels")],
+    [
+        ("frame_times.json", "beside 'fps', so it may count frames"),
+        ("nested_labels.jsonl", "'labels' looks like labels"),
+    ],
 )
 def test_other_public_layouts_are_refused_with_the_cause(preview, name, cause):
     with pytest.raises(UserError, match=cause):
@@ -176,7 +179,11 @@ def test_splits_are_kept_in_every_form_for_every_kind(preview, tmp_path, monkeyp
     else:
         found = preview({"version": 2, **splits} if form == "keys" else {"name": "Ours", "data": splits})
     assert found["kind"] == kind
-    assert {row["text"]: row["split"] for row in found["rows"]} == {"text a": "test", "text b": "train", "text c": "val"}
+    assert {row["text"]: row["split"] for row in found["rows"]} == {
+        "text a": "test",
+        "text b": "train",
+        "text c": "val",
+    }
 
 
 @pytest.mark.parametrize(
@@ -277,7 +284,7 @@ def test_rows_from_python_give_the_data_set_that_their_file_gives(tmp_path, medi
     assert cli.main(["prepare", str(tmp_path / "c.csv"), *options]) == 0
     ours, theirs = ({n: s.fingerprint for n, s in Dataset(root).splits.items()} for root in (out, tmp_path / "same"))
     assert ours == theirs and len(ours) == 3
-    with pytest.raises(UserError, match="no option image. Did you mean images"):
+    with pytest.raises(UserError, match=r"no option image\. Did you mean images"):
         vlp_jax.prepare(rows, out=tmp_path / "other", image="photos")
 
 

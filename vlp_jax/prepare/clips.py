@@ -2,14 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 
 from vlp_jax.console import log
 from vlp_jax.data.annotations.entries import Entry, Row, gather, image_name
 from vlp_jax.data.annotations.folder import VIDEO_FILE, ImageFolder
-from vlp_jax.data.clips.reading import Mention
-from vlp_jax.data.clips.transcripts import Cue, joined
+from vlp_jax.data.clips.reading import Mention, joined
 from vlp_jax.data.frames import Frames, Span, frame_info
 from vlp_jax.data.splits import copy_groups
 from vlp_jax.data.store import Dataset
@@ -53,7 +52,7 @@ def plan_clips(
     require_av()
     files_named = {name: _file_name(folder, name) for name in {one.video for one in mentions}}
     mentions = [dataclasses.replace(one, video=files_named[one.video]) for one in mentions]
-    mentions = [_widened(one, settings.clip_seconds) for one in _joined(mentions, settings.min_words)]
+    mentions = [_widened(one, settings.clip_seconds) for one in joined(mentions, settings.min_words)]
     sizes: dict[str, float] = {}
     for one in mentions:
         if one.entity_size is not None:
@@ -112,19 +111,6 @@ def _name(mention: Mention) -> str:
 
 def _videos(entries: Sequence[Entry]) -> set[str]:
     return {Span.of(entry.name).video for entry in entries}
-
-
-def _joined(mentions: Sequence[Mention], words: int) -> Iterator[Mention]:
-    """A joined text has the entity size of its first part."""
-    cues: dict[tuple[str, str], list[Cue]] = {}
-    for one in mentions:
-        if words and one.start is not None and one.end is not None:
-            cues.setdefault((one.video, one.split), []).append(Cue(one.place, one.start, one.end, one.text))
-        else:
-            yield one
-    by_place = {one.place: one for one in mentions}
-    for cue in (cue for own in cues.values() for cue in joined(own, words)):
-        yield dataclasses.replace(by_place[cue.place], start=cue.start, end=cue.end, text=cue.text)
 
 
 def _widened(one: Mention, seconds: float | None) -> Mention:

@@ -4,10 +4,11 @@ from pathlib import Path
 
 from vlp_jax.console import log
 from vlp_jax.data.annotations.entries import Annotations, Entry
+from vlp_jax.data.annotations.folder import picture_folder
 from vlp_jax.data.annotations.source import Source
 from vlp_jax.data.posts.post import Post
 from vlp_jax.data.posts.prepared import stored
-from vlp_jax.data.posts.reading import picture_folder, posts_by_split
+from vlp_jax.data.posts.reading import posts_by_split
 
 _LABELS = {"aspects": "aspects", "opinions": "opinions", "sentiment": "a sentiment", "pair": "an adjective-noun pair"}
 

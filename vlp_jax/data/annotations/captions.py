@@ -6,7 +6,7 @@ from pathlib import Path
 
 from vlp_jax.data.annotations.entries import Annotations, Row, checked_row, gather, is_text, one_for_each_file
 from vlp_jax.data.annotations.fields import Fields, FormatError, LeftOut, plain
-from vlp_jax.data.annotations.folder import ImageFolder, default_folder
+from vlp_jax.data.annotations.folder import picture_folder
 from vlp_jax.data.annotations.source import Source
 from vlp_jax.errors import UserError
 
@@ -17,27 +17,21 @@ def read_captions(source: Source, images: Path | None = None) -> Annotations:
     """Returns each picture with its captions and split, and the folder in which the pictures are."""
     splits: dict[str, str] = {}
 
-    def rows_of(fields: Fields) -> Iterator[Row]:
+    def rows_of(fields: Fields) -> list[Row]:
         rows = list(_rows(fields))
         name, split = rows[0].image, rows[0].split
         if split and splits.setdefault(name, split) != split:
-            raise FormatError(
-                f"{name} is in the split {split} here, and in {splits[name]} earlier. "
-                "Put all of an image's captions in one split."
-            )
-        yield from rows
+            raise FormatError(f"{name} is in the split {split} here, and in {splits[name]} earlier. Choose one.")
+        return rows
 
     rows = source.read("captions", rows_of, needed=("image", "text"))
-    if splits:
-        loose = [row for row in rows if row.caption and row.image not in splits]
-        remedy = "has no split, though other images have one. Give every image a split, or none."
-        source.reject({row.place: f"{row.image} {remedy}" for row in loose})
-        rows = [row for row in rows if not row.caption or row.image in splits]
+    loose = source.require_splits({row.place: splits.get(row.image) for row in rows if row.caption})
+    rows = [row for row in rows if row.place not in loose]
     if not (captioned := {row.image for row in rows if row.caption}):
         raise UserError(f"{source} holds no captions. Check that it is the right file, or give --caption-column.")
     source.skipped |= {row.place: "no caption" for row in rows if not row.caption and row.image in captioned}
     entries = gather(rows)
-    folder = ImageFolder(images) if images else default_folder(source.path, [entry.name for entry in entries])
+    folder = picture_folder(source.path, [entry.name for entry in entries], images)
     return Annotations(one_for_each_file(entries, folder, source), folder)
 
 

@@ -35,20 +35,19 @@ def read_text(path: Path, encoding: str | None) -> str:
         if data.startswith(signature):
             raise UserError(f"{path} is {advice}.")
     try:
-        text = data.decode(encoding or _encoding_of(data, path))
+        text = data.decode(encoding or json.detect_encoding(data))  # which tells UTF-8, 16 and 32 apart in any text
     except LookupError as error:
         raise UserError(f"--encoding is {encoding}, which is unknown. Give a name such as cp1251 or gbk.") from error
     except UnicodeError as error:
-        raise UserError(f"{path} cannot be decoded: {error}. Save it as UTF-8, or give its --encoding.") from error
+        if encoding or json.detect_encoding(data) != "utf-8":
+            raise UserError(f"{path} cannot be decoded: {error}. Save it as UTF-8, or give its --encoding.") from error
+        return read_text(path, _legacy_encoding(data, path))
     text = text.replace("\ufeff", "").replace("\0", "").rstrip("\x1a")
     return _FENCE.sub("", files.with_newlines(text))
 
 
-def _encoding_of(data: bytes, path: Path) -> str:
-    """Returns the encoding if it is Unicode or chardet is clear about it, and otherwise refuses the file."""
-    unicode = json.detect_encoding(data)  # which tells UTF-8, 16 and 32 apart in any text
-    if unicode != "utf-8" or _is_utf8(data):
-        return unicode
+def _legacy_encoding(data: bytes, path: Path) -> str:
+    """Returns the encoding of a file that is not Unicode, if chardet is clear about it."""
     lines = [line for line in data.splitlines() if not line.isascii()]  # ASCII lines only blur the evidence.
     sample, weights = b"\n".join(lines[:2000]), _ACCEPTED | _RIVALS
     guesses = chardet.detect_all(
@@ -57,7 +56,9 @@ def _encoding_of(data: bytes, path: Path) -> str:
     scores = {str(one["encoding"]): one["confidence"] * weights.get(str(one["encoding"]), 0) for one in guesses}
     best = max(scores, key=scores.__getitem__)
     readings = {name: sample.decode(name, "replace") for name in scores if name in weights}
-    noise = 0.002 if best == "cp1252" else 0.03  # One or two characters give no more than this, rightly or not.
+    noise = (
+        0.002 if best == "cp1252" or len(re.findall(rb"[\x80-\xff]", sample)) >= 8 else 0.03
+    )  # Few signs say little.
     runner_up = max(noise, *(scores[name] for name in readings if readings[name] != readings.get(best)), 0)
     # A little Chinese may pass for UTF-8 by chance, but a Western line does not.
     mixed = sum(map(_is_utf8, lines)) > (0 if best == "cp1252" else len(lines) / 2)
@@ -74,8 +75,4 @@ def _encoding_of(data: bytes, path: Path) -> str:
 
 
 def _is_utf8(data: bytes) -> bool:
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        return False
-    return True
+    return data.decode(errors="ignore").encode() == data

@@ -66,7 +66,8 @@ def split_name(text: str) -> str:
 
 def checked_row(row: Row) -> Row:
     """Returns the row with its name, caption and split in their one spelling, or raises what is wrong with it."""
-    name, caption, split = image_name(row.image), _tidy(row.caption), split_name(row.split)
+    name, split = image_name(row.image), split_name(row.split)
+    caption = unicodedata.normalize("NFC", " ".join(_UNPRINTABLE.sub("", row.caption).split()))
     if not name:
         raise FormatError("the image's name is missing. Fill it in, or delete the entry.")
     if len(caption) > MAX_CAPTION_CHARACTERS:
@@ -102,16 +103,12 @@ def one_for_each_file(entries: Sequence[Entry], images: ImageFiles, origin: obje
     for entry in entries:
         earlier = alike.setdefault(loose_name(IMAGE_FILE.sub("", entry.name)), [])
         if same := next((one for one in earlier if images.file(one.name) == images.file(entry.name)), None):
-            _set_split(same, entry.split or "", f"{origin}, at {entry.name}")
+            _set_split(same, entry.split, f"{origin}, at {entry.name}")
             same.captions |= entry.captions
         else:
             earlier.append(entry)
             kept.append(entry)
     return kept
-
-
-def _tidy(caption: str) -> str:
-    return unicodedata.normalize("NFC", " ".join(_UNPRINTABLE.sub("", caption).split()))
 
 
 def is_text(cell: str) -> bool:
@@ -133,12 +130,9 @@ def id_key(value: object) -> str:
     return text.lstrip("0") or "0" if text.isascii() and text.isdigit() else unicodedata.normalize("NFC", text)
 
 
-def _set_split(entry: Entry, split: str, place: str) -> None:
-    if not split:
-        return
-    if entry.split not in (None, split):
+def _set_split(entry: Entry, split: str | None, place: str) -> None:
+    if split and entry.split not in (None, split):
         raise UserError(
-            f"{place}: {entry.name} is in the split {split} here, and in {entry.split} earlier. "
-            "Put all of an image's captions in one split."
+            f"{place}: {entry.name} is in the split {split} here, and in {entry.split} earlier. Choose one."
         )
-    entry.split = split
+    entry.split = split or entry.split

@@ -11,13 +11,10 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from vlp_jax.errors import some
-
-MAP_KEY = "map key"  # the field that holds a record's key in JSON such as {"dog.jpg": ...}
 BLANKS = ("", "na", "n/a", "#n/a", "nan", "null")  # as spreadsheets and data frames spell an empty cell
 
 # A role's names are patterns of what `plain` gives, between spaces and in order of preference.
-PICTURE = "(image|img|photo|picture)(path|file|filename|name|id)?"
+# "mapkey" stands for a record's key in JSON such as {"dog.jpg": ...}.
 VIDEO = "(video|clip)(path|file|filename|name|id)?|vid"
 CERTAIN_IDIOM = "idiom 词语|詞語 成语|成語 idioms"  # No other kind of file has these.
 _FILE = "filename imagefilename imagepath imgpath imagefile imagename imgname image img filepath file path photo"
@@ -25,21 +22,18 @@ _FILE += " picture images imageids? imgid photoid"
 _CAPTION = r"caption\d* captions\d* raw\d* sentence\d* sentences\d* captions?text\d* text\d* description\d*"
 _CAPTION += r" comment\d* alttext\d* alt\d* title\d*"
 _UNIT = "(at|ts|time|timestamp|times)?(in)?(s|sec|secs|seconds|ms|milliseconds|(h+)?mmss)?"
-_SPLIT = {"split": "split subset partition set"}
 ROLES = {
-    "captions": _SPLIT
-    | {
+    "captions": {
         "image": f"{_FILE} mapkey name id",
         "text": f"{_CAPTION} tokens",
         "folder": "filepath folder",
         "caption id": "sentid captionid",
         "rejected": "isrejected|isprecanned",
     },
-    "posts": _SPLIT
-    | {
+    "posts": {
         "words": "words tokens",
         "text": "text tweet tweettext fulltext post content sentence review comment caption",
-        "id": "id postid tweetid guid mapkey",
+        "id": "id postid tweetid guid",
         "image": _FILE,
         "aspects": "aspects aspect",
         "opinions": "opinions opinion",
@@ -47,8 +41,7 @@ ROLES = {
         "code": "emotionlabel",
         "pair": "pair anp",
     },
-    "clips": _SPLIT
-    | {
+    "clips": {
         "image": f"(video|clip)(path|file|filename|name) {VIDEO} {_FILE} mapkey name id",
         "text": f"{_CAPTION} transcript subtitle narration query",
         "start": f"(clip|segment|t|time)?(starts?|begin|from){_UNIT}",
@@ -58,8 +51,7 @@ ROLES = {
         "rate": "fps|framerate",
         "size": "entitysize size",
     },
-    "idioms": _SPLIT
-    | {
+    "idioms": {
         "idiom": f"{CERTAIN_IDIOM} expression phrase word mapkey",
         "text": "content context sentence passage 例句 句子 text",
         "sentiment": "majlabel 极性|極性 sentiment polarity label 情感",
@@ -70,6 +62,7 @@ ROLES = {
     },
     "texts": {"text": f"{_CAPTION} tweet post review content prompt query"},
 }
+ROLES["passages"] = ROLES["idioms"]
 _STRING = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
 _STRING_LIST = re.compile(rf"\[\s*(?:{_STRING}[\s,]*+)++\]", re.DOTALL)
 
@@ -146,18 +139,14 @@ def named(header: Iterable[str], patterns: str) -> list[str]:
 def find_keys(header: tuple[str, ...], kind: str, columns: Columns) -> dict[str, list[str]]:
     """Returns the names in `header` that play each role."""
     names = [name for name in header if plain(name) not in map(plain, columns.ignored)]
-    roles = ROLES[kind] | {role: plain(name) for role, name in columns.by_role().items()}
+    roles = {"split": "split subset partition set"} | ROLES[kind]
+    roles |= {role: plain(name) for role, name in columns.by_role().items()}
     if columns.caption:
         roles |= {"text": rf"{plain(columns.caption)}\d*", "words": ""}
     keys = {role: found for role, patterns in roles.items() if (found := named(names, patterns))}
     if not columns.caption and named(keys.get("text", ()), r"description\d*"):
         keys["text"] = named(names, r"(title|description)\d*")  # In a catalogue, both describe the picture.
     return keys
-
-
-def lacking(role: str, header: Iterable[str]) -> str:
-    found = some([repr(name[:40]) for name in header], most=12) or "nothing"
-    return f"found no {role} among {found}. Name the right one with --{role}-column."
 
 
 def scalar(value: Any) -> str:

@@ -49,8 +49,10 @@ class ImageFolder:
         return self._listings[folder]
 
 
-def default_folder(annotations: Path, names: Sequence[str]) -> ImageFolder:
-    """Returns the annotations' own folder or `images` in it, whichever has more of the first few images."""
+def picture_folder(annotations: Path, names: Sequence[str], given: Path | None) -> ImageFolder:
+    """Returns `given`, or else the annotations' folder or `images` in it, whichever has more of the first images."""
+    if given:
+        return ImageFolder(given)
     home = annotations if annotations.is_dir() else annotations.parent
     roots = [home / name for name in ("", "images", "Images")]
     folders = [ImageFolder(root) for root in roots if root.is_dir()]

@@ -2,10 +2,11 @@
 
 import html
 import io
+import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from xml.etree import ElementTree
 
 import webvtt
@@ -13,7 +14,7 @@ import webvtt
 from vlp_jax.data.annotations.decoding import read_text
 from vlp_jax.data.annotations.entries import SPLITS, split_name
 from vlp_jax.data.annotations.fields import Columns, FormatError, Record, find_keys
-from vlp_jax.data.annotations.json_text import Unfolder, is_json, json_values
+from vlp_jax.data.annotations.json_text import JSON_START, Unfolder, json_values
 from vlp_jax.data.annotations.source import Source
 from vlp_jax.data.annotations.tables import Grid, delimited_grid, find_header, grid_records, head_of, sheet_grids
 from vlp_jax.errors import UserError, some
@@ -28,33 +29,20 @@ _MARKUP = re.compile(r"</?(?:[biucv]|font|ruby|rt|lang)(?:[ .][^<>]*)?>|<[\d:.]+
 _STA_LINE = re.compile(r"(\S+) ([\d.]+) ([\d.]+)##(.*)")
 
 
-class Format(NamedTuple):
-    name: str
-    fits: Callable[[str], object]  # is given the text
-    read: Callable[[str], Iterable[Record]]
-
-
-def _is_subtitles(text: str) -> bool:
-    """A table may have a caption that looks like a cue's times, but not in its first lines."""
-    return bool(re.match(rf"\s*(WEBVTT|(\d+\s+)?{_STAMP}\s*\S{{1,3}}>)", text))
-
-
 def _subtitles(text: str) -> Iterator[Record]:
     """Yields the cues without markup, and without the lines that automatic captions carry over from cue to cue."""
-    timings = [(number, line) for number, line in enumerate(text.split("\n"), 1) if _CUE_LIKE.fullmatch(line)]
-    text = text.lstrip()
+    timings = {number: line for number, line in enumerate(text.split("\n"), 1) if _CUE_LIKE.fullmatch(line)}
+    broken = {number for number, line in timings.items() if not _CUE.match(line)}
+    remedy = "Write its times as 00:00:01.000 --> 00:00:04.000, under its number in an SRT file."
+    yield from (Record(f"line {n}", {}, FormatError(f"the cue cannot be read. {remedy}")) for n in sorted(broken))
     try:
-        cues = webvtt.from_buffer(io.StringIO(text), "vtt" if text.startswith("WEBVTT") else "srt").captions
+        cues = webvtt.from_buffer(io.StringIO(text.lstrip()), "vtt" if "WEBVTT" in text[:99] else "srt").captions
     except (webvtt.errors.MalformedFileError, webvtt.errors.MalformedCaptionError):
         cues = []
-    if len(cues) != len(timings):  # The library passes over what it cannot read.
-        number = next((number for number, line in timings if not _CUE.match(line)), timings[0][0] if timings else 1)
-        raise FormatError(
-            f"line {number} or later: a cue cannot be read. Write its times as 00:00:01.000 --> 00:00:04.000, "
-            "under its number in an SRT file."
-        )
+    if len(cues) != len(timings) - len(broken):  # The library passes over what it cannot read.
+        raise FormatError(f"line {min(broken or timings or [1])} or later: a cue cannot be read. {remedy}")
     shown, shown_until = list[str](), -1
-    for (number, _), cue in zip(timings, cues, strict=True):
+    for number, cue in zip(sorted(timings.keys() - broken), cues, strict=True):
         lines = [" ".join(html.unescape(_MARKUP.sub("", line)).split()) for line in cue.lines]
         said = [line for line in lines if line]
         start, end = cue.start_time.in_milliseconds(), cue.end_time.in_milliseconds()
@@ -62,7 +50,7 @@ def _subtitles(text: str) -> Iterator[Record]:
         rolls = start <= shown_until and (len(lines) > 1 or end - start < 100)
         carried = max(count for count in range(len(said) + 1) if not count or said[:count] == shown[-count:])
         if new := said[carried:] if rolls else said:
-            yield Record(f"line {number}", {"start": start / 1000, "end": end / 1000, "text": " ".join(new)})
+            yield Record(f"line {number}", {"start_ms": start, "end_ms": end, "text": " ".join(new)})
         shown, shown_until = said or shown, end
 
 
@@ -87,11 +75,11 @@ def _charades_sta(text: str) -> Iterator[Record]:
             yield Record(f"line {number}", {}, FormatError("it is not of the form VIDEO START END##TEXT. Correct it."))
 
 
-_FORMATS = (
-    Format("JSON", is_json, json_values),
-    Format("subtitles", _is_subtitles, _subtitles),
-    Format("SemEval XML", re.compile(r"\s*<(\?xml|!DOCTYPE|\w+[^<>]*>\s*<)", re.IGNORECASE).match, _semeval),
-    Format("Charades-STA", re.compile(rf"\s*{_STA_LINE.pattern}").match, _charades_sta),
+_FORMATS = (  # a name, how such a text begins, and its reader. Any other text is a table.
+    ("JSON", JSON_START, json_values),
+    ("subtitles", re.compile(rf"\s*(WEBVTT|(\d+\s+)?{_STAMP}\s*\S{{1,3}}>)"), _subtitles),
+    ("SemEval XML", re.compile(r"\s*<(\?xml|!DOCTYPE|\w+[^<>]*>\s*<)", re.IGNORECASE), _semeval),
+    ("Charades-STA", re.compile(rf"\s*{_STA_LINE.pattern}"), _charades_sta),
 )
 
 
@@ -109,47 +97,35 @@ def read_file(
         is_workbook = file.read(4) == b"PK\x03\x04"
     try:
         if is_workbook:
-            return _of_workbook(path, columns, wanted, lines_of)
+            return _source(path, "workbook", list(_sheet_records(path, columns, wanted, lines_of)), columns)
         text = read_text(path, encoding)
         if not text.strip():
             raise UserError(f"{path} is empty. Give the file that holds the texts.")
-        found = next((one for one in _FORMATS if one.fits(text)), None)
-        if found and not (lines_of == "text" and path.suffix.lower() == ".txt"):
-            return _source(path, found.name, list(found.read(text)), columns)
+        for name, beginning, read in _FORMATS:
+            if beginning.match(text) and not (lines_of == "text" and path.suffix.lower() == ".txt"):
+                return _source(path, name, list(read(text)), columns)
         grid = delimited_grid(text, columns)
         if lines_of and not _is_table(grid, path, lines_of):
             return _source(path, "lines", list(_lines(text, path, lines_of)), columns)
         return _source(path, "table", list(grid_records(grid, columns, "line")), columns)
     except FormatError as error:
         raise UserError(f"{path}, {error}") from error
-    except RecursionError as error:
-        raise UserError(f"{path} is nested too deeply. Repair it.") from error
-    except MemoryError:
+    except (MemoryError, RecursionError):
         raise UserError(f"{path} does not fit the memory. Keep fewer rows in it, or use a larger machine.") from None
 
 
 def read_rows(rows: Iterable[Mapping[str, Any]], columns: Columns) -> Source:
     """Returns the records of a program's own dicts, whose values may be tuples, paths and NumPy's too."""
 
-    def as_json(value: Any) -> Any:
-        value = value.tolist() if hasattr(value, "tolist") else value
-        if isinstance(value, Mapping):
-            return {str(key): as_json(field) for key, field in value.items()}
-        if isinstance(value, list | tuple):
-            return [as_json(item) for item in value]
-        if value is None or isinstance(value, str | int | float):
-            return value
-        return None if str(value) in ("<NA>", "NaT") else str(value)
+    def plain_value(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else None if str(value) == "<NA>" else str(value)
 
-    unfolder, records = Unfolder(columns), list[Record]()
+    parsed = []
     for number, row in enumerate(rows, 1):
         if not isinstance(row, Mapping):
-            example = '{"image": "a.jpg", "caption": "A dog."}'
-            raise UserError(f"Row {number} is of type {type(row).__name__}. Give a dict for each, such as {example}.")
-        records += unfolder.records(f"row {number}", as_json(row), {})
-    return Source(
-        "the source", Path(), ", ".join(["dicts", *sorted(unfolder.layouts)]), records, columns, is_stored=False
-    )
+            raise UserError(f"Row {number} is a {type(row).__name__}. Give a dict for each, with a field for the text.")
+        parsed.append(Record(f"row {number}", json.loads(json.dumps(dict(row), default=plain_value, skipkeys=True))))
+    return _source(Path("<rows>"), "dicts", parsed, columns)  # Their files are looked for from the working folder.
 
 
 def _source(path: Path, name: str, parsed: list[Record], columns: Columns) -> Source:
@@ -161,33 +137,26 @@ def _source(path: Path, name: str, parsed: list[Record], columns: Columns) -> So
     return Source(str(path), path, ", ".join([name, *sorted(unfolder.layouts)]), records, columns)
 
 
-def _of_workbook(path: Path, columns: Columns, wanted: str, lines_of: str) -> Source:
-    """Reads the sheet with the best header. Several that are alike must be named after their splits."""
-    if not (grids := sheet_grids(path)):
-        raise UserError(f"{path} is empty. Give the file that holds the texts.")
-    merits = {}
+def _sheet_records(path: Path, columns: Columns, wanted: str, lines_of: str) -> Iterator[Record]:
+    """Reads the sheets that are named after splits, or else the one with the best header."""
+    grids, merits = sheet_grids(path), {}
     for name, grid in grids.items():
-        head = head_of(grid)
-        known, at = find_header(head, columns)
+        known, at = find_header(head := head_of(grid), columns)
         roles = find_keys(tuple(head[at]), "idioms", columns) if known else {}
-        merits[name] = (roles.keys() >= {"idiom", wanted}, known, at < len(head), sorted(roles))
-    best = max(merits.values(), key=lambda merit: merit[:3])
-    chosen = [name for name in grids if merits[name] == best][: None if best[2] else 1]
-    if len(chosen) > 1 and any(split_name(name) not in SPLITS for name in chosen):
-        raise UserError(
-            f"{path} has rows on the sheets {some([repr(name) for name in chosen])}. "
-            "Put them on one sheet, or call the sheets train, val and test."
-        )
-    records = []
-    for name in chosen:
+        merits[name] = (roles.keys() >= {"idiom", wanted}, known, at < len(head))
+    splits = [name for name in grids if split_name(name) in SPLITS]
+    best = [name for name in grids if merits[name] == max(merits.values())]
+    if len(splits) < 2 and len(best) > 1 and any(merits[best[0]]):
+        sheets = some([repr(name) for name in best])
+        raise UserError(f"{path} has rows on the sheets {sheets}. Keep one of them, or call them train, val and test.")
+    for name in splits if len(splits) > 1 else best[:1]:
         grid, sheet = grids[name], f"sheet {name!r}, " if len(grids) > 1 else ""
-        if lines_of and not best[1] and all(len(cells) == 1 for cells in head_of(grid)):
+        if lines_of and not merits[name][1] and all(len(cells) == 1 for cells in head_of(grid)):
             grid = [(0, [lines_of]), *grid]
-        split = {"split": name} if len(chosen) > 1 else {}
-        records += [
-            Record(sheet + at, split | dict(row), fault) for at, row, fault in grid_records(grid, columns, "row")
-        ]
-    return _source(path, "workbook", records, columns)
+        split = {"split": name} if len(splits) > 1 else {}
+        yield from (
+            Record(sheet + at, {**split, **row}, fault) for at, row, fault in grid_records(grid, columns, "row")
+        )
 
 
 def _is_table(grid: Grid, path: Path, role: str) -> bool:

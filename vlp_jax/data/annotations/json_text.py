@@ -7,66 +7,38 @@ from typing import Any
 
 from vlp_jax import files
 from vlp_jax.data.annotations.entries import SPLITS, split_name
-from vlp_jax.data.annotations.fields import (
-    MAP_KEY,
-    ROLES,
-    Columns,
-    FormatError,
-    Record,
-    find_keys,
-    named,
-    plain,
-    spelt_value,
-)
+from vlp_jax.data.annotations.fields import ROLES, Columns, FormatError, Record, find_keys, named, plain, spelt_value
 from vlp_jax.data.annotations.folder import IMAGE_FILE, VIDEO_FILE
 from vlp_jax.data.annotations.layouts import layout_of
 
 _GAP = re.compile(r"(?:[\s,]|(?://|#).*)*+")  # between values, and comment lines too
-_START = re.compile(_GAP.pattern + r'(\{|\[\s*[\[\]{"])')
+JSON_START = re.compile(_GAP.pattern + r'(\{|\[\s*[\[\]{"])')
 _LINES = re.compile(r"\s*\{.*\n\s*\{")  # No indented object starts so.
 _DECODER = json.JSONDecoder(object_pairs_hook=files.unrepeated, strict=False)  # A string may hold a line break.
-_LISTS = "segments chunks clips images annotations sentences? captions? data videos"  # of records inside a record
+_LISTS = (
+    "segments chunks clips images annotations sentences? captions? data database videos"  # of records inside a record
+)
 _TIMES = ("start", "end", "duration", "span")
-
-
-def is_json(text: str) -> bool:
-    return bool(_START.match(text))
 
 
 def json_values(text: str) -> Iterator[Record]:
     """Yields each JSON value of the text. In JSON Lines, a line that is not valid spoils only itself."""
-    if not _LINES.match(text):
-        yield from _values(text, 1)
-        return
-    for number, line in enumerate(text.split("\n"), 1):
-        try:
-            yield from _values(line, number)
-        except FormatError as error:
-            place, _, reason = str(error).partition(": ")
-            yield Record(place, {}, FormatError(reason))
-
-
-def _values(text: str, first_line: int) -> Iterator[Record]:
-    line, counted, end = first_line, 0, 0
-    while (gap := _GAP.match(text, end)) and (start := gap.end()) < len(text):
-        line, counted = line + text.count("\n", counted, start), start
-        try:
-            value, end = _DECODER.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            value, end = spelt_value(text[start:].strip()), len(text)  # ChID has lines of Python literals.
-            if not isinstance(value, dict):
-                raise FormatError(
-                    f"line {first_line + error.lineno - 1}, column {error.colno}: not valid JSON ({error.msg}). "
-                    "Repair it there, or copy the file again if it is cut off."
-                ) from error
-            value = json.loads(json.dumps(value, default=str, skipkeys=True))
-        except files.RepeatedKeyError as error:
-            raise FormatError(f"line {line} or later: {error}") from error
-        except (RecursionError, ValueError) as error:
-            raise FormatError(
-                f"line {line}: the JSON is nested too deeply, or has a huge number. Repair it."
-            ) from error
-        yield Record(f"line {line}", value)
+    for first_line, part in enumerate(text.split("\n") if _LINES.match(text) else [text], 1):
+        line, counted, end = first_line, 0, 0
+        while (gap := _GAP.match(part, end)) and (start := gap.end()) < len(part):
+            line, counted, end, fault = line + part.count("\n", counted, start), start, len(part), ""
+            try:
+                value, end = _DECODER.raw_decode(part, start)
+            except json.JSONDecodeError as error:
+                value = spelt_value(part[start : start + 2**20].strip())  # ChID has lines of Python literals.
+                if not isinstance(value, dict) or not all(isinstance(key, str) for key in value):
+                    line = first_line + error.lineno - 1
+                    fault = f"not valid JSON at column {error.colno} ({error.msg}). Repair it, or copy the file again."
+            except files.RepeatedKeyError as error:
+                fault = str(error)
+            except (RecursionError, ValueError):
+                fault = "the JSON is nested too deeply, or has a huge number. Repair it."
+            yield Record(f"line {line}", {}, FormatError(fault)) if fault else Record(f"line {line}", value)
 
 
 class Unfolder:
@@ -101,23 +73,22 @@ class Unfolder:
 
     def _of_object(self, place: str, value: dict[str, Any], outer: dict[str, Any], whole: bool) -> Iterator[Record]:
         nested = {key: field for key, field in value.items() if _holds_objects(field)}
-        if whole and any(split_name(key) in SPLITS and isinstance(value[key], list | dict) for key in value):
-            for key in value:
-                if split_name(key) in SPLITS or (
-                    key in nested and isinstance(value[key], list) and self._has_text(nested[key])
-                ):
-                    yield from self.records(key, value[key], outer | {"split": key}, whole=True)
-        elif whole and self._is_map(value, nested):
+        lists = [key for key, field in nested.items() if isinstance(field, list) and self._has_text(field)]
+        splits = [key for key in value if whole and isinstance(value[key], list | dict) and split_name(key) in SPLITS]
+        if splits:
+            for key in dict.fromkeys(splits + lists):
+                yield from self.records(key, value[key], outer | {"split": key}, whole=True)
+        elif whole and self._is_map(value, nested, lists):
             for key, field in value.items():
                 fields = field if key in nested else {"text": field}
-                yield from self.records(_within(place, f"key {key}"), fields, outer | {MAP_KEY: key})
-        elif nested and (inner := self._inner(value, nested)):
-            items = value[inner] if isinstance(value[inner], list) else [value[inner]]
+                yield from self.records(_within(place, f"key {key}"), fields, outer | {"map key": key})
+        elif nested and (inner := self._inner(value, nested, lists)):
+            is_list = isinstance(value[inner], list)
             is_wrapper = whole and not named([inner], "segments chunks clips sentences? captions?")
-            for number, item in enumerate(items, 1):
+            for number, item in enumerate(value[inner] if is_list else [value[inner]], 1):
                 inherited, item = self._inherit(outer | value, inner, item, is_wrapper)
-                at = _within(place, f"{inner} entry {number}")
-                yield from self.records(at, item, inherited, whole and isinstance(value[inner], dict))
+                at = _within(place, f"{inner} entry {number}" if is_list else inner)
+                yield from self.records(at, item, inherited, whole and not is_list)
         else:
             yield Record(place or "line 1", outer | value)
 
@@ -128,22 +99,20 @@ class Unfolder:
         first = value[0] if isinstance(value, list) else value
         return any(self._keys(first, kind).keys() & {"text", "words", "idiom"} for kind in ROLES)
 
-    def _is_map(self, value: dict[str, Any], nested: dict[str, Any]) -> bool:
+    def _is_map(self, value: dict[str, Any], nested: dict[str, Any], lists: list[str]) -> bool:
         """Whether the keys are the names of pictures, videos or idioms, and not those of fields."""
         if all(IMAGE_FILE.search(key) or VIDEO_FILE.search(key) for key in value):
             return True
-        if named(nested, _LISTS) or (nested and len(nested) < len(value) and not self._has_text(value)):
-            return False
-        return len(nested) == len(value) or not self._has_text(value)
+        if not nested:
+            return not self._has_text(value)
+        return not named(nested, _LISTS) and len(lists) != 1 and all(isinstance(v, list | dict) for v in value.values())
 
-    def _inner(self, value: dict[str, Any], nested: dict[str, Any]) -> str | None:
+    def _inner(self, value: dict[str, Any], nested: dict[str, Any], lists: list[str]) -> str | None:
         """Returns the key of the records inside a record. A post's spans and a cue's words are not such."""
         own_texts = named(value.keys() - nested.keys(), ROLES["posts"]["text"] + " words")
         usual = named([key for key in nested if not (own_texts and plain(key) == "annotations")], _LISTS)
-        with_texts = [key for key in nested if self._has_text(nested[key])]
-        if usual and (usual[0] in with_texts or not self._has_text(value)):
+        if usual and (self._has_text(nested[usual[0]]) or not self._has_text(value)):
             return usual[0]
-        lists = [key for key in with_texts if isinstance(nested[key], list)]
         return lists[0] if len(lists) == 1 and not self._has_text(value) else None
 
     def _inherit(self, parent: dict[str, Any], inner: str, item: Any, is_wrapper: bool) -> tuple[dict[str, Any], Any]:

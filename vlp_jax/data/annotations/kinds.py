@@ -6,9 +6,10 @@ import unicodedata
 from pathlib import Path
 
 from vlp_jax.console import log
+from vlp_jax.data.annotations import fields
 from vlp_jax.data.annotations.decoding import read_text
 from vlp_jax.data.annotations.entries import SPLITS, split_name
-from vlp_jax.data.annotations.fields import CERTAIN_IDIOM, PICTURE, VIDEO, Columns, LeftOut, Record, find_keys, named
+from vlp_jax.data.annotations.fields import Columns, FormatError, LeftOut, Record, find_keys, named
 from vlp_jax.data.annotations.folder import IMAGE_FILE, VIDEO_FILE, files_below
 from vlp_jax.data.annotations.formats import USUAL, read_file
 from vlp_jax.data.annotations.source import Source
@@ -70,9 +71,9 @@ def kind_of(source: Source) -> str:
     """Tells idioms, clips, posts and captions apart, by the names of the fields and by the files that they name."""
     names, sample = source.names(), [record.values for record in source.records if not record.fault][:100]
     idiom, clip, post = (find_keys(names, kind, source.columns) for kind in ("idioms", "clips", "posts"))
-    pictured = not source.columns.image and named(names, PICTURE)
+    pictured = not source.columns.image and named(names, "(image|img|photo|picture)(path|file|filename|name|id)?")
     labelled = named(names, "expression phrase word") and idiom.keys() & {"sentiment", "emotion"}
-    if "image" not in post and (labelled or named(names, CERTAIN_IDIOM)):
+    if "image" not in post and (labelled or named(names, fields.CERTAIN_IDIOM)):
         return "idioms"
     files = [str(values.get(clip["image"][0])) for values in sample] if "image" in clip else []
     photos = sum(bool(IMAGE_FILE.search(name)) for name in files)
@@ -87,7 +88,7 @@ def kind_of(source: Source) -> str:
     could_be_posts = post.keys() & {"text", "words"} and not named(names, "captions? sentences raw")
     if could_be_posts and (telling or (labels and "image" not in post)):
         return "posts"
-    return "clips" if not pictured and named(names, VIDEO) else "captions"
+    return "clips" if not pictured and named(names, fields.VIDEO) else "captions"
 
 
 def _files_beside(media: list[str], names: list[str], suffixes: tuple[str, ...]) -> dict[str, str]:
@@ -110,10 +111,12 @@ def _texts_beside(owner: str, file: Path, columns: Columns, encoding: str | None
     split = split_name(owner.partition("/")[0])
     shared = {"video" if VIDEO_FILE.search(owner) and not IMAGE_FILE.search(owner) else "filename": owner}
     shared |= {"split": split} if split in SPLITS else {}
-    if file.suffix.lower() == ".txt":
-        return [Record(str(file), shared | {"caption": read_text(file, encoding).strip().split("\n")})]
-    records = read_file(file, columns, encoding).records
+    try:
+        if file.suffix.lower() == ".txt":
+            return [Record(str(file), shared | {"caption": read_text(file, encoding).strip().split("\n")})]
+        records = read_file(file, columns, encoding).records
+    except UserError as error:
+        return [Record(owner, {}, FormatError(str(error)))]
     timed = [r for r in records if r.fault or find_keys(tuple(r.values), "clips", columns).keys() & {"start", "span"}]
-    return [r._replace(values={**shared, **r.values}) for r in timed] or [
-        Record(str(file), {}, LeftOut("no timed texts"))
-    ]
+    found = [record._replace(values={**shared, **record.values}) for record in timed]
+    return found or [Record(str(file), {}, LeftOut("no timed texts"))]

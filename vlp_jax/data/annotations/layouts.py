@@ -59,10 +59,6 @@ def _id(record: Any, key: str) -> str:
     return id_key(values[0]) if values and values[0] is not None else ""
 
 
-def _youcook(document: Values) -> Expanded:
-    yield document["database"]
-
-
 def _llava(record: Values) -> Expanded:
     """The answer is the caption. Several answers make a dialogue, whose turns do not each describe the picture."""
     turns = _spelt(record.pop("conversations"))
@@ -93,11 +89,11 @@ def _didemo(record: Values) -> Expanded:
     """Each annotator gives the first and last chunk of five seconds. The commonest answer counts."""
     answers = collections.Counter(tuple(map(int, pair)) for pair in _spelt(record.pop("times")))
     first, last = answers.most_common(1)[0][0]
-    yield record | {"start": 5 * first, "end": 5 * (last + 1)}
+    yield record | {"start_s": 5 * first, "end_s": 5 * (last + 1)}
 
 
 def _qvhighlights(record: Values) -> Expanded:
-    yield from (record | {"start": start, "end": end} for start, end in _spelt(record.pop("relevantwindows")))
+    yield from (record | {"start_s": start, "end_s": end} for start, end in _spelt(record.pop("relevantwindows")))
 
 
 def _spelt(value: Any) -> Any:
@@ -107,7 +103,6 @@ def _spelt(value: Any) -> Any:
 _LAYOUTS = (
     Layout("COCO captions", "images annotations", _coco, list),
     Layout("MSR-VTT", "videos sentences", _msr_vtt, list),
-    Layout("YouCook2", "database", _youcook, dict),
     Layout("LLaVA", "conversations", _llava),
     Layout("Chinese-CLIP", "imageids", _chinese_clip),
     Layout("Twitter-2015", "index 1label 2imageid", _twitter_2015),

@@ -8,25 +8,15 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from vlp_jax.console import log
-from vlp_jax.data.annotations.fields import (
-    BLANKS,
-    Columns,
-    Fields,
-    FormatError,
-    LeftOut,
-    Record,
-    find_keys,
-    lacking,
-    plain,
-)
-from vlp_jax.errors import UserError
+from vlp_jax.data.annotations.fields import BLANKS, Columns, Fields, FormatError, LeftOut, Record, find_keys, plain
+from vlp_jax.errors import UserError, some
 
 T = TypeVar("T")
 MAX_BAD_SHARE = 0.02  # More malformed rows than this mean that the file is not what it is taken for.
 _ALL = "captions posts clips idioms"
 _YES_OR_NO = r"true|false|yes|no|[xyn]|[01](\.0)?"
 _TIME = r"\d{1,7}([:.,]\d+)*"
-_SPLIT = r"(train|val|valid|dev|test|fold)(ing|ation|val)?[\W_]?(\d*|[a-z]|seen|unseen)"
+_SPLIT = r"(train|val|valid|dev|test|fold)(ing|ation|val)?[\W_]?(\d*|[a-z]|seen|unseen|set|data)"
 
 
 class Suspect(NamedTuple):
@@ -42,6 +32,7 @@ class Suspect(NamedTuple):
 
 _RENAME_FLAG = "Delete the rows that it rules out, and then the field"
 _RENAME_TIMES = "Give seconds, in fields called start and end"
+_RENAME_LABEL = "Write positive, neutral or negative in a field called sentiment"
 _SUSPECTS = (
     Suspect("splits", _ALL, "", _SPLIT, "split", "Name it with --split-column"),
     Suspect("splits", _ALL, r"split|\bk?fold\b|\b(is|in) (train|test|val)", ".{1,20}", "split",
@@ -54,7 +45,8 @@ _SUSPECTS = (
             rf"[\[(\s]*{_TIME}s?([-\u2013>,\s\[\]()]+({_TIME}s?)?)*", "start span", _RENAME_TIMES),
     Suspect("times", "clips", "", r"\d+:\d\d[\d:.]*\s*[-\u2013]+>?\s*\d+:\d\d[\d:.]*", "start span", _RENAME_TIMES),
     Suspect("labels", "posts", r"label|sentiment|polarit|emotion|\b(class|rating|stars|stance)\b", ".+",
-            "sentiment code aspects", "Write positive, neutral or negative in a field called sentiment"),
+            "sentiment code aspects", _RENAME_LABEL),
+    Suspect("labels", "posts", "", "pos(itive)?|neg(ative)?|neu(tral)?", "sentiment code aspects", _RENAME_LABEL),
     Suspect("labels", "posts", r"aspect|target|\bterms?\b|triple|quad|^labels$|annotations|(ner|bio) tags", ".+",
             "aspects", 'Write spans such as [{"term": "tea", "polarity": "positive"}] in a field called aspects'),
 )  # fmt: skip
@@ -72,7 +64,6 @@ class Source:
     used: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # the fields that were read, by role
     skipped: dict[str, str] = dataclasses.field(default_factory=dict)  # the reasons, by place
     faults: int = 0
-    is_stored: bool = True  # False for a program's rows, whose `path` is the working folder
 
     def __str__(self) -> str:
         return self.origin
@@ -90,13 +81,10 @@ class Source:
         keys = {header: find_keys(header, kind, self.columns) for header in headers}
         for role, names in (found for own in keys.values() for found in own.items()):
             self.used[role] = list(dict.fromkeys([*self.used.get(role, ()), *names]))
-        if first := next((record for record in self.records if not record.fault), None):
-            for role in (*needed, *self.columns.by_role()):
-                if role not in self.used:
-                    option = {"text": "caption", "image": "video" if kind == "clips" else "image"}.get(role, role)
-                    if role == "idiom":
-                        raise UserError(f"{self} has no column or key called idiom. Give the idioms that name.")
-                    raise UserError(f"{self}: {lacking(option, first.values)}")
+        for role in (*needed, *self.columns.by_role()):
+            if role not in self.used and any(headers):
+                option = {"text": "caption", "image": "video" if kind == "clips" else "image"}.get(role, role)
+                raise UserError(f"{self}: {lacking(option, self.names())}")
         self._refuse_unread(kind)
         results, faults = list[T](), {}
         for place, values, fault in self.records:
@@ -119,6 +107,12 @@ class Source:
             others = f" ({self.faults:,} of {len(self.records):,} rows have a fault.)" if self.faults > 1 else ""
             raise UserError(f"{place}: {reason}{others}")
         self.skipped |= faults
+
+    def require_splits(self, places: dict[str, str | None]) -> set[str]:
+        """Rejects the rows that have no split although others have one, and returns their places."""
+        loose = [place for place, split in places.items() if not split] if any(places.values()) else []
+        self.reject(dict.fromkeys(loose, "it has no split, though others have one. Give all a split, or none."))
+        return set(loose)
 
     def warn_of_skipped(self) -> None:
         """Tells of what was left out, for a command that writes no list of it."""
@@ -146,3 +140,8 @@ class Source:
         fitting = sum(count for text, count in stated.items() if re.fullmatch(suspect.values, text[:200], re.DOTALL))
         tells_rows_apart = len(counts) > 1 or suspect.what != "flags"
         return tells_rows_apart and fitting > 0.9 * sum(stated.values())
+
+
+def lacking(role: str, names: Iterable[str]) -> str:
+    found = some([repr(name[:40]) for name in names], most=12) or "nothing"
+    return f"found no {role} among {found}. Name the right one with --{role}-column."

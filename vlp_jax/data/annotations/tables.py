@@ -7,7 +7,7 @@ import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from vlp_jax.data.annotations.entries import SPLITS, split_name
 from vlp_jax.data.annotations.fields import ROLES, Columns, FormatError, LeftOut, Record, find_keys, plain
@@ -25,20 +25,18 @@ _GAP = re.compile(r"\s|_x000[9AD]_")  # Excel spells a carriage return so.
 Grid = list[tuple[int, list[str] | FormatError]]  # for each row, the line on which it starts and its cells
 
 
-class Header(NamedTuple):
-    known: int  # how many of its names have a role; 0 if the table has no header
-    at: int  # its place among the rows, or without a header that of the first row of data
+def find_header(rows: Sequence[list[str]], columns: Columns) -> tuple[int, int]:
+    """Returns how many known names the best header has, and its place. It is above the first row that names a file.
 
-
-def find_header(rows: Sequence[list[str]], columns: Columns) -> Header:
-    """Returns the first row with the most known names, among those above the first row that names a file."""
+    For a table without a header, these are 0 and the place of that row.
+    """
     first_data = next((at for at, cells in enumerate(rows) if _names_a_file(cells)), len(rows))
-    best = Header(0, first_data)
+    best = (0, first_data)
     for at, cells in enumerate(rows[:first_data]):
         known = len({names[0] for kind in ROLES for names in find_keys(tuple(cells), kind, columns).values()})
         known += 2 * bool(layout_of(dict.fromkeys(cells, "")))
-        if known > best.known and (known > 1 or at < 5):  # Further down, one known word is a coincidence.
-            best = Header(known, at)
+        if known > best[0] and (known > 1 or at < 5):  # Further down, one known word is a coincidence.
+            best = (known, at)
     return best
 
 
@@ -49,9 +47,9 @@ def delimited_grid(text: str, columns: Columns) -> Grid:
     def fit(delimiter: str) -> tuple[int, ...]:
         readers = (csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True) for line in head)
         rows = [_trimmed(next(reader, [])) for reader in readers]
-        header = find_header(rows, columns)
-        if header.known:
-            return header.known, len(rows[header.at])
+        known, at = find_header(rows, columns)
+        if known:
+            return known, len(rows[at])
         return 0, sum(map(_names_a_file, rows)), sum(len(cells) > 1 for cells in rows)
 
     head = lines[:_HEAD_ROWS]
@@ -85,7 +83,9 @@ def grid_records(grid: Grid, columns: Columns, unit: str) -> Iterator[Record]:
         if len(cells) > len(keys) and not has_notes:
             problem = f"{len(cells)} cells, where the table has {len(keys)} columns"
             yield Record(f"{unit} {line}", {}, FormatError(f"{problem}. Put quotation marks around the text."))
-        elif cells and not (known and _is_same_header(cells, header)):  # Joined files repeat their header.
+        elif cells and not (
+            known and plain("".join(cells)[:999]) == plain("".join(header))
+        ):  # Joined files repeat their header.
             yield Record(f"{unit} {line}", dict(zip(keys, cells + [""] * len(keys), strict=False)))
 
 
@@ -178,10 +178,6 @@ def _names_a_file(cells: list[str]) -> bool:
     return len(cells) > 1 and any(map(_is_file_name, cells))
 
 
-def _is_same_header(cells: list[str], header: list[str]) -> bool:
-    return len(cells) == len(header) and all(plain(a[:200]) == plain(b) for a, b in zip(cells, header, strict=True))
-
-
 def _first_row(head: list[list[str]], first_named: int, columns: Columns, unit: str) -> int:
     """Returns where the data of a table without a header starts. A row of unknown names is refused."""
     widest = max(range(len(head[: first_named + 1])), key=lambda at: len(_unglued(head[at])), default=0)
@@ -224,12 +220,7 @@ def _distinct(header: list[str], rows: Grid, columns: Columns, place: str) -> li
         first = names.index(names[at])
         keys.append(name if first == at else f"{name} ({names[: at + 1].count(names[at])})")
         roles = {role for kind in ROLES for role in find_keys((name,), kind, columns)} if first < at else ()
-        if roles and "text" not in roles and _filled(rows, at) > _filled(rows, first):
-            raise FormatError(
-                f"{place}: columns {first + 1} and {at + 1} are both called {name}. Rename the one that is not meant."
-            )
+        surplus = (any(r[at : at + 1]) - any(r[first : first + 1]) for _, r in rows if isinstance(r, list))
+        if roles and "text" not in roles and sum(surplus) > 0:
+            raise FormatError(f"{place}: columns {first + 1} and {at + 1} are both called {name}. Rename one of them.")
     return keys
-
-
-def _filled(rows: Grid, column: int) -> int:
-    return sum(any(cells[column : column + 1]) for _, cells in rows if isinstance(cells, list))

@@ -8,7 +8,8 @@ from typing import Any
 
 from vlp_jax.console import log
 from vlp_jax.data.annotations.entries import Annotations, Row, checked_row, gather, image_name, is_text
-from vlp_jax.data.annotations.fields import Columns, FormatError, find_keys, lacking
+from vlp_jax.data.annotations.fields import Columns, FormatError, find_keys
+from vlp_jax.data.annotations.source import lacking
 from vlp_jax.errors import UserError
 
 _NAME = re.compile(r"[a-z]\w*(/[\w-]+)?(:[\d.*]+)?")  # name/config:version

@@ -2,13 +2,13 @@
 
 import contextlib
 import dataclasses
+import itertools
 import re
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from vlp_jax.console import log
 from vlp_jax.data.annotations.entries import Row, checked_row, is_text
 from vlp_jax.data.annotations.fields import BLANKS, Columns, Fields, FormatError, LeftOut, plain, scalar, spelt_value
 from vlp_jax.data.annotations.kinds import open_source, video_beside
@@ -18,6 +18,7 @@ from vlp_jax.errors import UserError
 
 _CLOCK = re.compile(r"(?:(?:(\d{1,4}):)?(\d{1,5}):)?(\d{1,7}(?:[.,]\d*)?(?:e[-+]0\d)?|\.\d+)\s*s?", re.ASCII | re.I)
 _DATE = re.compile(r"\d+[-/.]\d+[-/.]\d{2,}.*|\d{9,}.*")
+_LONGEST_PAUSE = 5.0  # seconds between cues that may still be joined
 _LONGEST_CUE = 300  # seconds, for the typical cue of a transcript
 
 
@@ -43,14 +44,11 @@ def mentions_in(source: Source, videos: Path | None) -> list[Mention]:
     """Returns the texts of a source. Those that name no video are about the one that has the file's name."""
     own = video_beside(source.path, videos) if source.path.is_file() else None
     mentions = source.read("clips", lambda fields: _mentions(fields, own), needed=("text",))
-    _refuse_frame_numbers(source, mentions)
-    mentions = _in_seconds(source, mentions)
-    if any(one.split for one in mentions):
-        reason = "it has no split, though others have. Give all a split, or none."
-        source.reject({one.place: reason for one in mentions if not one.split})
-        mentions = [one for one in mentions if one.split]
+    by_file = itertools.groupby(mentions, lambda one: one.video if source.format == "texts beside their files" else "")
+    mentions = [one for _, part in by_file for one in _in_seconds(source, list(part))]
+    loose = source.require_splits({one.place: one.split for one in mentions})
     kept, backward = [], {}
-    for one in mentions:
+    for one in (one for one in mentions if one.place not in loose):
         if one.start is not None and one.end is not None and one.end < one.start:
             backward[one.place] = f"it ends at {one.end:g} s, before it starts. Correct its times."
         else:
@@ -61,6 +59,20 @@ def mentions_in(source: Source, videos: Path | None) -> list[Mention]:
     if not kept:
         raise UserError(f"{source} holds no captions. Check that it is the right file, or give --caption-column.")
     return kept
+
+
+def joined(mentions: Sequence[Mention], words: int) -> list[Mention]:
+    """Joins neighbouring timed texts until they have so many words, but not over a long pause."""
+    timed = [one for one in mentions if words and one.start is not None]
+    result = [one for one in mentions if not words or one.start is None]
+    for one in sorted(timed, key=lambda one: (one.video, one.split, one.start)):
+        last = result[-1] if result else None
+        is_next = last and last.end is not None and (last.video, last.split) == (one.video, one.split)
+        if last and is_next and len(last.text.split()) < words and (one.start or 0) - (last.end or 0) <= _LONGEST_PAUSE:
+            result[-1] = dataclasses.replace(last, end=max(last.end or 0, one.end or 0), text=f"{last.text} {one.text}")
+        else:
+            result.append(one)
+    return result
 
 
 def _mentions(fields: Fields, own: str | None) -> Iterator[Mention]:
@@ -133,44 +145,27 @@ def _seconds(value: Any) -> float:
     return 3600 * int(found[1] or 0) + 60 * int(found[2] or 0) + float(found[3].replace(",", "."))
 
 
-def _whole_spans(mentions: list[Mention]) -> list[tuple[float, float]]:
-    """Returns the times of the mentions, if all have times and these are whole numbers."""
-    spans = [(one.start, one.end) for one in mentions if one.start is not None and one.end is not None]
-    return spans if len(spans) == len(mentions) and not any(time % 1 for span in spans for time in span) else []
-
-
-def _refuse_frame_numbers(source: Source, mentions: list[Mention]) -> None:
-    times = source.used.get("start") or source.used.get("span")
-    has_unit = times and re.search("sec|ms|(start|begin|time)s$", plain(times[0]))
-    if times and "rate" in source.used and not has_unit and _whole_spans(mentions):
-        rate = source.used["rate"][0]
-        raise UserError(
-            f"{source}: {times[0]!r} has whole numbers beside {rate!r}, so it may count frames. "
-            f"Divide them by the frame rate, or if they are seconds give --ignore-column {rate!r}."
-        )
-
-
 def _in_seconds(source: Source, mentions: list[Mention]) -> list[Mention]:
-    """Whisper's TSV files count in milliseconds, and do not say so. They are known by their columns and long cues."""
-    by_video: dict[str, list[Mention]] = {}
-    for one in mentions:
-        by_video.setdefault(one.video, []).append(one)
-    columns = {plain(name) for name in source.names()} - ({"video", "split"} if source.path.is_dir() else set())
-    lengths = {video: [end - start for start, end in _whole_spans(own)] for video, own in by_video.items()}
-    long = {video for video, own in lengths.items() if own and statistics.median(own) > _LONGEST_CUE}
-    if long and columns == {"start", "end", "text"}:
-        log.info(f"{source} is read as Whisper's TSV, which counts in milliseconds.")
-        return [_divided(one, 1000) if one.video in long else one for one in mentions]
-    if len(long) > len(by_video) / 2 and plain("".join(source.used.get("start", ()))) in ("start", "starttime"):
+    """Settles what whole numbers count, if their field's name has no unit. Whisper's TSV counts milliseconds."""
+    spans = [(one.start, one.end) for one in mentions if one.start is not None and one.end is not None]
+    name = (source.used.get("start") or source.used.get("span") or [""])[0]
+    has_unit = re.search(r"sec|ms|[\W_]s\)?$", name.lower()) or ":" in str(source.records[-1].values.get(name))
+    if not spans or has_unit or not name or any(time % 1 for span in spans for time in span):
+        return mentions
+    if rate := source.used.get("rate"):
         raise UserError(
-            f"{source}: start and end are whole numbers that lie far apart, so they may not be seconds. "
-            "Call them start_s and end_s, or start_ms and end_ms."
+            f"{source}: {name!r} has whole numbers beside {rate[0]!r}, so it may count frames. "
+            f"Divide them by the frame rate, or if they are seconds give --ignore-column {rate[0]!r}."
         )
-    return mentions
-
-
-def _divided(one: Mention, per_second: int) -> Mention:
-    return dataclasses.replace(one, start=(one.start or 0) / per_second, end=(one.end or 0) / per_second)
+    if statistics.median(end - start for start, end in spans) <= _LONGEST_CUE:
+        return mentions
+    if source.path.is_file() and [*map(plain, source.names())] != ["start", "end", "text"]:
+        raise UserError(
+            f"{source}: {name!r} has large whole numbers, which may not be seconds. "
+            "Call the fields start_s and end_s, or start_ms and end_ms."
+        )
+    source.used["milliseconds"] = [name]
+    return [dataclasses.replace(m, start=m.start and m.start / 1000, end=m.end and m.end / 1000) for m in mentions]
 
 
 def _entity_size(fields: Fields) -> float | None:

@@ -65,9 +65,9 @@ def read_inventory(path: Path, encoding: str | None = None) -> Inventory:
 def inventory_of(source: Source, encoding: str | None) -> Inventory:
     """Returns a source's idioms. In the original's folders, other files give their ids, splits and passages."""
     lexicon, path = read_lexicon(source), source.path
-    if source.is_stored and (path / SLIDE).is_file():
+    if (path / SLIDE).is_file():
         return _from_folder(lexicon, path, path, encoding)
-    if source.is_stored and (root := _chid_root(path)):
+    if root := _chid_root(path):
         return _from_folder(lexicon, root, root / "affection", encoding)
     return _of_lexicon(lexicon, source)
 
@@ -160,7 +160,10 @@ def _listed(path: Path, encoding: str | None) -> list[str]:
 def _column(path: Path, encoding: str | None) -> list[str]:
     if not path.is_file():
         return []
-    return read_file(path, encoding=encoding).read("idioms", lambda row: [tidy(row.value("idiom"))], needed=["idiom"])
+    texts = read_file(path, encoding=encoding).read("passages", lambda fields: [tidy(fields.value("idiom"))])
+    if not any(texts):
+        raise UserError(f"{path} has no column or key called idiom. Restore it, for the idioms' ids depend on it.")
+    return texts
 
 
 def _chid_root(path: Path) -> Path | None:

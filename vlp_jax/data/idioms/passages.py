@@ -7,9 +7,8 @@ from typing import Any
 
 from vlp_jax.console import log
 from vlp_jax.data.annotations.entries import MAX_CAPTION_CHARACTERS, id_key
-from vlp_jax.data.annotations.fields import Columns, Fields, FormatError, LeftOut, find_keys, listed, spelt_value
+from vlp_jax.data.annotations.fields import Columns, Fields, FormatError, LeftOut, listed, spelt_value
 from vlp_jax.data.annotations.formats import USUAL, read_file
-from vlp_jax.data.annotations.source import Source
 from vlp_jax.data.idioms.idiom import BLANK, Context
 from vlp_jax.data.idioms.records import checked_idiom, tidy
 from vlp_jax.errors import UserError
@@ -35,8 +34,7 @@ def read_passages(
 
     for path in paths:
         source = read_file(path, Columns(caption=columns.caption), encoding, wanted="text")
-        source.columns = Columns(caption=columns.caption, ignored=_other_fields(source))
-        if not (own := source.read("idioms", numbered)):
+        if not (own := source.read("passages", numbered)):
             first = [f" The first is left out, at {place}: {why}" for place, why in source.skipped.items()][:1]
             advice = "Give ChID's lines, or a table with the columns idiom,sentence."
             raise UserError(f"{path} holds no passages. {advice}{''.join(first)}")
@@ -48,7 +46,6 @@ def read_passages(
 def read_uses(path: Path, encoding: str | None = None, contexts: bool = True) -> list[tuple[str, Context]]:
     """Reads a lexicon, a file of passages, or a bare list. An idiom that is not in its sentence stands alone."""
     source, absent = read_file(path, encoding=encoding, wanted="text", lines_of="idiom"), []
-    source.columns = Columns(ignored=_other_fields(source))
 
     def uses_or_alone(fields: Fields) -> list[tuple[str, Context]]:
         try:
@@ -57,20 +54,13 @@ def read_uses(path: Path, encoding: str | None = None, contexts: bool = True) ->
             absent.append(f"{fields.place}: {reason}")
             return [(name := tidy(fields.value("idiom")), Context("", "", name, ""))]
 
-    uses = source.read("idioms", uses_or_alone)
+    uses = source.read("passages", uses_or_alone)
     source.warn_of_skipped()
     if absent and contexts:
         log.warning(f"Reading {len(absent):,} idiom(s) without their passages. The first: {absent[0]}")
     if not uses:
         raise UserError(f"{path} holds no idioms. Write one on each line, or a table with the columns idiom,sentence.")
     return uses
-
-
-def _other_fields(source: Source) -> tuple[str, ...]:
-    """Returns the fields that play no role in a passage, whose labels and split are those of its idiom."""
-    keys = find_keys(source.names(), "idioms", source.columns)
-    read = [name for role in ("idiom", "text", "answers", "span") for name in keys.get(role, ())]
-    return tuple(name for name in source.names() if name not in read)
 
 
 def _uses_in(fields: Fields) -> list[tuple[str, Context]]:

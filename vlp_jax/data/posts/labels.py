@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from vlp_jax.data.annotations.fields import BLANKS, FormatError, LeftOut, plain, scalar, spelt_value
+from vlp_jax.data.annotations.fields import BLANKS, FormatError, plain, scalar, spelt_value
 from vlp_jax.data.posts.post import POLARITIES, SENTIMENTS, Span
 from vlp_jax.data.posts.words import word_spans
 
@@ -20,10 +20,8 @@ def blamed(part: str) -> Iterator[None]:
     """Names the post or the field in which a fault lies."""
     try:
         yield
-    except LeftOut:
-        raise
     except FormatError as error:
-        raise FormatError(f"{part}: {error}") from error
+        raise type(error)(f"{part}: {error}") from error
 
 
 def pair_words(name: str) -> str | None:

@@ -9,8 +9,7 @@ import numpy as np
 from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.data.annotations.decoding import read_text
-from vlp_jax.data.annotations.fields import Columns, FormatError, Record
-from vlp_jax.data.annotations.source import Source
+from vlp_jax.data.annotations.fields import FormatError
 from vlp_jax.data.index import Index, stamp
 from vlp_jax.data.named_paths import NamedPaths
 from vlp_jax.data.posts import labels
@@ -29,34 +28,34 @@ def read_mvsa(info: NamedPaths, texts: Path) -> list[Post]:
     names = sorted(set(listed) - set(_DROPPED), key=lambda name: (labels.whole_number(name) or 0, name))
     pairs = _pairs(pair_file, len(names)) if pair_file else [None] * len(names)
     aspects, opinions = _SpanFile(info, "aspect", names), _SpanFile(info, "opinion", names)
-    source = Source(str(texts), texts, "MVSA", [Record(name, {}) for name in names], Columns())
-    posts, undecoded = [], {}
-    for name, pair in zip(names, pairs, strict=True):
-        file = text_files.get(name) or texts / f"{name}.txt"
-        try:
-            text = read_text(file, None)
-        except OSError as error:
-            raise UserError(f"{file}: {error.strerror}. Restore it, or check text_dir in the info file.") from error
-        except UserError:
-            undecoded[str(file)] = "its encoding is not certain. Save it as UTF-8."
-            continue
-        if not (words := tuple(text.split())):
-            source.skipped[str(file)] = "no words"
-            continue
-        try:
-            with labels.blamed(str(file)):
-                labels.check_size(len(text), len(words))
-            with labels.blamed(f"{sentiment_file}, post {name}"):
-                sentiment = labels.coded_sentiment(sentiments[name], SENTIMENTS) if sentiments else None
-            spans = aspects.spans(name, len(words)), opinions.spans(name, len(words))
-        except FormatError as error:
-            raise UserError(str(error)) from error
-        posts.append(Post(name, words, name, *spans, sentiment, pair))
-    source.reject(undecoded)
-    source.warn_of_skipped()
+    posts = []
+    try:
+        for name, pair in zip(names, pairs, strict=True):
+            if words := _words(text_files.get(name) or texts / f"{name}.txt"):
+                with labels.blamed(f"{sentiment_file}, post {name}"):
+                    sentiment = labels.coded_sentiment(sentiments[name], SENTIMENTS) if sentiments else None
+                spans = aspects.spans(name, len(words)), opinions.spans(name, len(words))
+                posts.append(Post(name, words, name, *spans, sentiment, pair))
+    except FormatError as error:
+        raise UserError(str(error)) from error
     if not posts:
         raise UserError(f"{info.path} names no posts. Check text_dir, which holds <id>.txt files, and senti_dir.")
+    if len(posts) < len(names):
+        log.warning("%s: posts without words are left out: %d.", texts, len(names) - len(posts))
     return posts
+
+
+def _words(path: Path) -> tuple[str, ...]:
+    try:
+        text = read_text(path, None)
+    except OSError as error:
+        raise FormatError(f"{path}: {error.strerror}. Restore it, or check text_dir in the info file.") from error
+    except UserError:  # One file among thousands does not stop a run.
+        log.warning(f"{path} is left out, because its encoding is not certain. Save it as UTF-8.")
+        return ()
+    with labels.blamed(str(path)):
+        labels.check_size(len(text), len(text.split()))
+    return tuple(text.split())
 
 
 class _SpanFile:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from vlp_jax.data.annotations.entries import SPLITS, image_name, is_text, split_name, without_point
 from vlp_jax.data.annotations.fields import ROLES, Columns, Fields, FormatError, LeftOut, listed, named, scalar
-from vlp_jax.data.annotations.folder import ImageFolder, default_folder
+from vlp_jax.data.annotations.folder import picture_folder
 from vlp_jax.data.annotations.formats import read_file
 from vlp_jax.data.annotations.layouts import ONE_ASPECT
 from vlp_jax.data.annotations.source import Source
@@ -44,19 +44,12 @@ def read_posts(
 def posts_by_split(source: Source, images: Path | None = None) -> dict[str | None, list[Post]]:
     """Returns the posts of each split. The only key is None if the source has no splits."""
     found = _read(source, images)
-    if any(one.split for one in found):
-        reason = "this post has no split, though others do. Give every post one of train, val and test, or give none."
-        source.reject({one.fields.place: reason for one in found if not one.split})
-        found = [one for one in found if one.split]
+    loose = source.require_splits({one.fields.place: one.split for one in found})
     splits: dict[str | None, list[Post]] = {}
     for one in found:
-        splits.setdefault(one.split or None, []).append(one.post)
+        if one.fields.place not in loose:
+            splits.setdefault(one.split or None, []).append(one.post)
     return splits
-
-
-def picture_folder(path: Path, names: Sequence[str], images: Path | None = None) -> ImageFolder:
-    """Returns `images`, or else the place beside the posts' file or in their folder that has most of `names`."""
-    return ImageFolder(images) if images else default_folder(path, names)
 
 
 def picture_files(posts: Sequence[Post], path: Path, images: Path | None = None) -> list[Path | None]:
