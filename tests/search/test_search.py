@@ -16,7 +16,7 @@ from vlp_jax.errors import UserError
 from vlp_jax.search import Index
 
 NAMES = ["a.png", "b.JPG", "trip/ü 1.png", '<b>&".png', "e.png", "f.png"]
-MARKUP = "<script>alert(1)</script> & a dog"
+MARKUP = "<script>alert(1)</script> & the red dog, the big dog, the old dog, the wet dog"
 
 
 class World:
