@@ -194,8 +194,8 @@ def test_moved_pictures_are_missed_and_can_be_named(world, tmp_path, messages):
 def test_python_callers_may_give_any_iterable_and_are_told_of_wrong_types(world, tmp_path, messages):
     assert world.model.embed_images(iter(world.paths[:2])).shape == (2, world.model.width)
     assert world.model.embed_texts([]).shape == (0, world.model.width)
-    world.model.embed_texts(["\N{DOG}"])
-    assert "knows no word of" in messages.text
+    with pytest.raises(UserError, match="its vocabulary lacks most of the words"):
+        world.model.embed_texts(["\N{DOG}"])
     faults = {
         "The texts are one str": lambda: world.model.embed_texts("a dog"),
         "Text 2 is a float": lambda: world.model.embed_texts(["a dog", float("nan")]),

@@ -19,7 +19,7 @@ from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.store import MANIFEST, CaptionedImage, Dataset, DatasetWriter, reopen, require_free_or_own
 from vlp_jax.errors import UserError, some
 from vlp_jax.prepare.contents import File, changed_since, file_digest, file_stamp, summary
-from vlp_jax.prepare.settings import WHOLE, Part, SplitSettings
+from vlp_jax.prepare.settings import WHOLE, Part
 
 SKIPPED = "skipped.csv"
 _MIN_SHARD_IMAGES = 128  # An interruption costs one shard at most...
@@ -187,12 +187,6 @@ def report_skipped(out: Path, skipped: Mapping[str, str]) -> None:
     if skipped:
         examples = some([f"{name} ({reason})" for name, reason in skipped.items()], most=3)
         log.warning(f"Left out: {len(skipped)}, all listed in {out / SKIPPED}: {examples}.")
-
-
-def divide(present: Sequence[Entry], entries: Sequence[Entry], splitting: SplitSettings) -> dict[str, list[Entry]]:
-    from vlp_jax.prepare.plan import divide_images
-
-    return divide_images(present, entries, splitting, [])
 
 
 def load_ahead(load: Callable[[str], T], names: Sequence[str]) -> Iterator[T]:

@@ -11,12 +11,11 @@ from vlp_jax.data.annotations.folder import VIDEO_FILE, ImageFolder
 from vlp_jax.data.clips.reading import Mention, joined
 from vlp_jax.data.frames import Frames, Span, frame_info
 from vlp_jax.data.splits import copy_groups
-from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError, some
-from vlp_jax.prepare.build import Source, load_ahead, refuse_early
+from vlp_jax.prepare.build import Source, load_ahead
 from vlp_jax.prepare.contents import file_copies
 from vlp_jax.prepare.plan import NOT_FOUND, Plan, writer_from
-from vlp_jax.prepare.settings import WHOLE, ClipSettings, Part, SplitSettings
+from vlp_jax.prepare.settings import ClipSettings, SplitSettings
 from vlp_jax.prepare.splits import ContentsOf, Splits, divide, draw_splits, has_splits, keep_splits
 from vlp_jax.prepare.videos import UnreadableVideoError, Video, require_av
 
@@ -31,18 +30,6 @@ def video_folder(annotations: Path, given: Path | None, mentions: Sequence[Menti
     folders = [ImageFolder(place, VIDEO_FILE, "videos") for place in ([given] if given else usual)]
     names = list(dict.fromkeys(image_name(one.video) for one in mentions))[:100]
     return max(folders, key=lambda folder: sum(map(folder.has, names)))
-
-
-def prepare_clips(
-    mentions: Sequence[Mention],
-    folder: ImageFolder,
-    out: Path,
-    settings: ClipSettings,
-    splitting: SplitSettings,
-    part: Part = WHOLE,
-) -> Dataset | None:
-    refuse_early(out, part)
-    return plan_clips(mentions, folder, settings, splitting).write(out, part)
 
 
 def plan_clips(

@@ -12,29 +12,16 @@ from vlp_jax.data.annotations.folder import files_below
 from vlp_jax.data.regions import ORIGINAL_DETECTOR, UNNAMED_DETECTOR, FeatureInfo, Regions
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError, some
-from vlp_jax.prepare.build import Source, load_ahead, refuse_early, write_dataset
+from vlp_jax.prepare.build import Source, load_ahead, write_dataset
 from vlp_jax.prepare.contents import archive_copies, file_copies
 from vlp_jax.prepare.feature_files import BadFeaturesError, load_features
 from vlp_jax.prepare.feature_names import match_files
 from vlp_jax.prepare.listing import FEATURE_FILE, pick_files, storable
 from vlp_jax.prepare.photos import ALL
 from vlp_jax.prepare.plan import NOT_FOUND, Plan, divide_images, kind_of, sift, writer_from
-from vlp_jax.prepare.settings import WHOLE, Part, RegionSettings, SplitSettings
+from vlp_jax.prepare.settings import RegionSettings, SplitSettings
 
 _VOTERS = 15  # files that decide the width, so that one stray file does not
-
-
-def prepare_features(
-    annotations: Annotations,
-    folder: Path,
-    out: Path,
-    kind: str | None,
-    settings: RegionSettings,
-    splitting: SplitSettings,
-    part: Part = WHOLE,
-) -> Dataset | None:
-    refuse_early(out, part)
-    return plan_features(annotations, folder, kind, settings, splitting).write(out, part)
 
 
 def plan_features(

@@ -13,30 +13,18 @@ from vlp_jax.data.annotations.folder import IMAGE_FILE, ImageFolder, files_below
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError
-from vlp_jax.prepare.build import Source, load_ahead, refuse_early, write_dataset
+from vlp_jax.prepare.build import Source, load_ahead, write_dataset
 from vlp_jax.prepare.contents import file_copies
 from vlp_jax.prepare.images import UnreadableImageError, read_image
 from vlp_jax.prepare.listing import pick_files, storable
 from vlp_jax.prepare.plan import Plan, divide_images, kind_of, sift, writer_from
-from vlp_jax.prepare.settings import WHOLE, Part, RegionSettings, SplitSettings
+from vlp_jax.prepare.settings import RegionSettings, SplitSettings
 
 if TYPE_CHECKING:
     from vlp_jax.prepare.detector import Detector  # It imports JAX, which a plan does without.
 
 ALL = "all"  # the one split of a data set without captions
 _GLANCE = 32  # pixels, when the question is only whether a file can be read
-
-
-def prepare_captioned_photos(
-    annotations: Annotations,
-    out: Path,
-    detector_name: str,
-    settings: RegionSettings,
-    splitting: SplitSettings,
-    part: Part = WHOLE,
-) -> Dataset | None:
-    refuse_early(out, part)
-    return plan_photos(annotations, detector_name, settings, splitting).write(out, part)
 
 
 def plan_photos(

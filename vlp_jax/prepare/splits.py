@@ -72,13 +72,15 @@ def overlaps(splits: Mapping[str, Sequence[Entry]], contents: ContentsOf, noun: 
     }
     lines = []
     for earlier, later in itertools.combinations(splits, 2):
-        examples = []
+        examples, shared = [], 0
         for entry in splits[later]:
             if copies := [holders[earlier][key] for key in contents(entry) if key in holders[earlier]]:
                 examples.append(entry.name if copies[0] == entry.name else f"{entry.name} (as {copies[0]})")
+                shared += len(entry.posts) or 1
         if examples:
+            total = sum(len(entry.posts) or 1 for entry in splits[later])
             lines.append(
-                f"The source's splits overlap: {len(examples):,} of the {len(splits[later]):,} {noun}s in {later} "
+                f"The source's splits overlap: {shared:,} of the {total:,} {noun}s in {later} "
                 f"share their contents with {earlier}, so scores there will be too high: {some(examples, 3)}."
             )
     return lines
