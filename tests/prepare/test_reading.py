@@ -145,6 +145,20 @@ def test_a_text_file_beside_a_picture_has_its_captions(tmp_path, media):
     assert [one["name"] for one in found["skipped"]] == ["c.jpg"]
 
 
+def test_a_first_row_that_names_a_file_is_never_taken_for_a_title(preview):
+    found = preview("Our photos\na.jpg\xa0A boy\nb.jpg\tA dog\n")
+    assert summary(found) == [("a.jpg", "A boy"), ("b.jpg", "A dog")]
+    assert [one["reason"] for one in found["skipped"]] == ["taken for a title"]
+
+
+def test_a_broken_cue_among_many_spoils_only_itself(preview, media):
+    cues = [f"{n + 1}\n00:00:0{n // 10},{n % 10}00 --> 00:00:0{n // 10},{n % 10}50\nword {n}\n" for n in range(90)]
+    cues[4] = cues[4].replace("--> 00", "--> soon")
+    found = preview("\n".join(cues), "a.srt", videos=media / "videos")
+    assert sorted(row["text"] for row in found["rows"]) == sorted(f"word {n}" for n in range(90) if n != 4)
+    assert [one["name"][-7:] for one in found["skipped"]] == ["line 18"]
+
+
 def test_a_title_beside_a_description_is_a_caption_too(preview):
     found = preview("id,title,description,image\n1,Red mug,A mug of red clay,a.jpg\n2,Cap,,b.jpg\n")
     assert summary(found) == [("a.jpg", "A mug of red clay"), ("a.jpg", "Red mug"), ("b.jpg", "Cap")]

@@ -56,9 +56,8 @@ def _legacy_encoding(data: bytes, path: Path) -> str:
     scores = {str(one["encoding"]): one["confidence"] * weights.get(str(one["encoding"]), 0) for one in guesses}
     best = max(scores, key=scores.__getitem__)
     readings = {name: sample.decode(name, "replace") for name in scores if name in weights}
-    noise = (
-        0.002 if best == "cp1252" or len(re.findall(rb"[\x80-\xff]", sample)) >= 8 else 0.03
-    )  # Few signs say little.
+    has_few_signs = len(re.findall(rb"[\x80-\xff]", sample)) < 8
+    noise = 0.03 if has_few_signs and best != "cp1252" else 0.002  # Wrong guesses reach such confidences.
     runner_up = max(noise, *(scores[name] for name in readings if readings[name] != readings.get(best)), 0)
     # A little Chinese may pass for UTF-8 by chance, but a Western line does not.
     mixed = sum(map(_is_utf8, lines)) > (0 if best == "cp1252" else len(lines) / 2)

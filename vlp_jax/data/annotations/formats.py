@@ -26,7 +26,7 @@ _CUE_LIKE = re.compile(
     rf"\s*{_STAMP}\s*\S{{1,3}}>.*|\W*\S{{0,24}}[.,]\d{{3}}\W+{_STAMP}[.,]\d{{3}}\b.*|.{{0,24}}-->\s*{_STAMP}.*"
 )
 _MARKUP = re.compile(r"</?(?:[biucv]|font|ruby|rt|lang)(?:[ .][^<>]*)?>|<[\d:.]+>|\{\\[^{}]*\}", re.IGNORECASE)
-_STA_LINE = re.compile(r"(\S+) ([\d.]+) ([\d.]+)##(.*)")
+_STA_LINE = re.compile(r"(\S+)\s([\d.]+)\s([\d.]+)##(.*)")
 
 
 def _subtitles(text: str) -> Iterator[Record]:

@@ -24,10 +24,6 @@ class Layout(NamedTuple):
     holds: type = object  # and under the last of them a value of this type
 
 
-def _coco(document: Values) -> Expanded:
-    return _joined(document, "images", "id", "annotations", "image_id")
-
-
 def _msr_vtt(document: Values) -> Expanded:
     """A video's start and end time tell where it was cut from a longer one, so they are dropped."""
     for record in _joined(document, "videos", "video_id", "sentences", "video_id"):
@@ -75,14 +71,15 @@ def _chinese_clip(record: Values) -> Expanded:
 
 def _twitter_2015(record: Values) -> Expanded:
     """A row for each aspect, which stands at $T$ in the text."""
-    _, label, image, text, aspect = map(scalar, list(record.values())[:5])
+    texts = [scalar(value) for key, value in record.items() if "string" in key]
+    text, aspect = sorted(texts, key=lambda one: "$T$" not in one)
     before, mark, after = text.partition("$T$")
-    if not mark or id_key(label) not in ("0", "1", "2"):
+    if not mark or not (polarity := {0.0: "NEG", 1.0: "NEU", 2.0: "POS"}.get(float(record.pop("1label")))):
         raise FormatError("the text must have $T$ for its aspect, and the label must be 0, 1 or 2. Correct the row.")
     start, term = len(before.split()), aspect.split()
-    span = {"from": start, "to": start + len(term), "polarity": ("NEG", "NEU", "POS")[int(id_key(label))]}
+    span = {"from": start, "to": start + len(term), "polarity": polarity}
     words = [*before.split(), *term, *after.replace("$T$", aspect).split()]
-    yield dict(list(record.items())[5:]) | {"words": words, "image": image, "aspects": [span], ONE_ASPECT: True}
+    yield record | {"words": words, "image": record["2imageid"], "aspects": [span], ONE_ASPECT: True}
 
 
 def _didemo(record: Values) -> Expanded:
@@ -101,7 +98,7 @@ def _spelt(value: Any) -> Any:
 
 
 _LAYOUTS = (
-    Layout("COCO captions", "images annotations", _coco, list),
+    Layout("COCO", "images annotations", lambda coco: _joined(coco, "images", "id", "annotations", "image_id"), list),
     Layout("MSR-VTT", "videos sentences", _msr_vtt, list),
     Layout("LLaVA", "conversations", _llava),
     Layout("Chinese-CLIP", "imageids", _chinese_clip),

@@ -19,7 +19,6 @@ _DELIMITERS = "\t,;|"
 _HEAD_ROWS = 50  # The header may come after a title and notes.
 _MAX_WORKBOOK_BYTES = 256 * 2**20  # unpacked
 _MAX_SHEET_COLUMNS = 1024
-_GLUED = re.compile(r"(\S+#\d+) +(.+)")  # A line of Flickr's with a space for its tab.
 _GAP = re.compile(r"\s|_x000[9AD]_")  # Excel spells a carriage return so.
 
 Grid = list[tuple[int, list[str] | FormatError]]  # for each row, the line on which it starts and its cells
@@ -164,8 +163,9 @@ def _trimmed(cells: list[str]) -> list[str]:
 
 
 def _unglued(cells: list[str]) -> list[str]:
-    found = _GLUED.fullmatch(cells[0]) if len(cells) == 1 else None
-    return list(found.groups()) if found else cells
+    """Cuts a line of Flickr's that has a space for its tab."""
+    parts = cells[0].split(maxsplit=1) if len(cells) == 1 else []
+    return parts if parts and _is_file_name(parts[0]) else cells
 
 
 def _is_file_name(cell: str) -> bool:

@@ -5,18 +5,18 @@ import dataclasses
 import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.data.annotations.decoding import read_text
-from vlp_jax.data.annotations.fields import Columns
+from vlp_jax.data.annotations.fields import Columns, spelt_value
 from vlp_jax.data.annotations.formats import USUAL, read_file
 from vlp_jax.data.annotations.kinds import kind_of, open_source, split_files
 from vlp_jax.data.annotations.source import Source
 from vlp_jax.data.idioms.idiom import UNLABELLED, Idiom
 from vlp_jax.data.idioms.labels import Project
-from vlp_jax.data.idioms.lexicon import Lexicon, form, read_lexicon
-from vlp_jax.data.idioms.records import list_in, tidy
+from vlp_jax.data.idioms.lexicon import Lexicon, form, read_lexicon, tidy
 from vlp_jax.errors import UserError, some
 
 SLIDE, CHID, PRETRAINING = "idiomLexicon.tsv", "idiomList.txt", "idioms_pretrain.json"
@@ -70,6 +70,12 @@ def inventory_of(source: Source, encoding: str | None) -> Inventory:
     if root := _chid_root(path):
         return _from_folder(lexicon, root, root / "affection", encoding)
     return _of_lexicon(lexicon, source)
+
+
+def list_in(path: Path, encoding: str | None = None) -> list[Any] | None:
+    """Returns the list that a file holds as JSON or as a Python literal, or else None."""
+    value = spelt_value(read_text(path, encoding).strip())
+    return value if isinstance(value, list) else None
 
 
 def _of_lexicon(lexicon: Lexicon, file: object) -> Inventory:

@@ -3,19 +3,20 @@
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vlp_jax.console import log
 from vlp_jax.data.annotations.entries import SPLITS, split_name
-from vlp_jax.data.annotations.fields import BLANKS, Fields, FormatError, LeftOut, find_keys, plain
+from vlp_jax.data.annotations.fields import BLANKS, Fields, FormatError, LeftOut, find_keys, plain, scalar
 from vlp_jax.data.annotations.source import Source
-from vlp_jax.data.idioms.idiom import MAX_IDIOM_PIECES, UNLABELLED, Idiom
+from vlp_jax.data.idioms.idiom import MAX_IDIOM_CHARACTERS, MAX_IDIOM_PIECES, UNLABELLED, Idiom
 from vlp_jax.data.idioms.labels import CLASSES, EMOTION, SENTIMENT, Project
-from vlp_jax.data.idioms.records import checked_idiom, tidy
+from vlp_jax.data.tokenizer import fewest_pieces
 from vlp_jax.errors import UserError, some
 
 _ROLES = {EMOTION: "emotion", SENTIMENT: "sentiment"}
 _DROPPED = "inappropriate"  # SLIDE's label for what its annotators would not judge
+_INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1b\x7f\xad\u200b\u200e\u200f\u2060\ud800-\udfff]")
 _HAN = re.compile(r"[\u3400-\u9fff]")
 _SIMPLIFIED = str.maketrans(
     "義貶樂讚揚愛願憤傷懼煩悶惡責懷驚", "义贬乐赞扬爱愿愤伤惧烦闷恶责怀惊"
@@ -77,6 +78,24 @@ def _row(fields: Fields) -> Iterator[_Row]:
     if split not in ("", *SPLITS, UNLABELLED):
         raise FormatError(f"{split[:40]!r} is not a split. Use train, val, test or {UNLABELLED}.")
     yield _Row(idiom, labels, split or None, fields)
+
+
+def tidy(value: Any) -> str:
+    return unicodedata.normalize("NFC", " ".join(_INVISIBLE.sub("", scalar(value)).split()))
+
+
+def checked_idiom(value: Any) -> str:
+    if not (text := tidy(value)):
+        raise FormatError("the idiom is missing. Fill it in, or leave out that entry.")
+    if len(text) > MAX_IDIOM_CHARACTERS:
+        raise FormatError(
+            f"the idiom has {len(text):,} characters, and the limit is {MAX_IDIOM_CHARACTERS}. Shorten it."
+        )
+    if len(text) > MAX_IDIOM_PIECES and (pieces := fewest_pieces(text)) > MAX_IDIOM_PIECES:
+        raise FormatError(
+            f"the idiom has at least {pieces} word pieces, and the limit is {MAX_IDIOM_PIECES}. Shorten it."
+        )
+    return text
 
 
 def are_chinese(texts: Sequence[str]) -> bool:

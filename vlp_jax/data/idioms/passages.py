@@ -10,7 +10,7 @@ from vlp_jax.data.annotations.entries import MAX_CAPTION_CHARACTERS, id_key
 from vlp_jax.data.annotations.fields import Columns, Fields, FormatError, LeftOut, listed, spelt_value
 from vlp_jax.data.annotations.formats import USUAL, read_file
 from vlp_jax.data.idioms.idiom import BLANK, Context
-from vlp_jax.data.idioms.records import checked_idiom, tidy
+from vlp_jax.data.idioms.lexicon import checked_idiom, tidy
 from vlp_jax.errors import UserError
 
 _BLANKS_APART = 20  # The original numbers blank i of passage n as 20n + i.

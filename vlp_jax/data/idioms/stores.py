@@ -9,8 +9,7 @@ from pathlib import Path
 from vlp_jax import files
 from vlp_jax.data.annotations.entries import split_name
 from vlp_jax.data.idioms.idiom import UNLABELLED, Idiom, IdiomSet, Use, Uses, checked_span, use_arrays
-from vlp_jax.data.idioms.inventory import SLIDE, read_inventory
-from vlp_jax.data.idioms.records import list_in
+from vlp_jax.data.idioms.inventory import SLIDE, list_in, read_inventory
 from vlp_jax.data.index import Index, stamp
 from vlp_jax.data.store import require_known_split
 from vlp_jax.data.tokenizer import WordPiece

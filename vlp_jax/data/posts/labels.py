@@ -6,12 +6,12 @@ import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from vlp_jax.data.annotations.entries import MAX_CAPTION_CHARACTERS
 from vlp_jax.data.annotations.fields import BLANKS, FormatError, plain, scalar, spelt_value
 from vlp_jax.data.posts.post import POLARITIES, SENTIMENTS, Span
 from vlp_jax.data.posts.words import word_spans
 
 MAX_WORDS = 500
-MAX_CHARACTERS = 10_000
 _EXAMPLE = '[{"from": 0, "to": 2, "polarity": "POS"}]'
 
 
@@ -29,7 +29,7 @@ def pair_words(name: str) -> str | None:
 
 
 def check_size(characters: int, words: int) -> None:
-    for count, limit, unit in ((characters, MAX_CHARACTERS, "characters"), (words, MAX_WORDS, "words")):
+    for count, limit, unit in ((characters, MAX_CAPTION_CHARACTERS, "characters"), (words, MAX_WORDS, "words")):
         if count > limit:
             raise FormatError(f"the post has {count:,} {unit}, and the limit is {limit:,}. Cut it into several posts.")
 
