@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from vlp_jax.console import log
+from vlp_jax.data.annotations.fields import FormatError
 from vlp_jax.data.coverage import require_readable
 from vlp_jax.data.idioms.idiom import Context, Idiom, tokenised, use_arrays
 from vlp_jax.data.idioms.labels import CLASSES
+from vlp_jax.data.idioms.lexicon import checked_idiom, tidy
 from vlp_jax.data.idioms.passages import located
-from vlp_jax.data.idioms.records import checked_idiom, tidy
 from vlp_jax.data.planning import PackShape, Rows
 from vlp_jax.errors import UserError, some
 from vlp_jax.recipes.affection.evaluation import predicted
@@ -84,9 +85,12 @@ class IdiomModel(Loaded):
             raise UserError(f"There are {len(idioms)} idioms and {len(contexts)} contexts. Give as many of each.")
         uses = []
         for number, (idiom, context) in enumerate(zip(idioms, contexts, strict=True), 1):
-            idiom = checked_idiom(tidy(idiom, place := f"Idiom {number}"), place)
-            text = tidy(context, place)
-            uses.append((idiom, located(idiom, text, place) if self.reads_context else Context(text, "", idiom, "")))
+            place = f"Idiom {number}"
+            try:
+                name, text = checked_idiom(idiom), tidy(context)
+                uses.append((name, located(name, text, place) if self.reads_context else Context(text, "", name, "")))
+            except FormatError as error:
+                raise UserError(f"{place}: {error}") from error
         return self.of_uses(uses)
 
     def of_uses(self, uses: Sequence[tuple[str, Context]]) -> list[Feeling]:
