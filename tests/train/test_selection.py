@@ -1,9 +1,10 @@
+import dataclasses
 import math
 
 import pytest
 
 from vlp_jax.errors import UserError
-from vlp_jax.train.selection import Selector
+from vlp_jax.train.selection import Selector, is_test_split
 from vlp_jax.train.settings import Settings
 
 
@@ -47,3 +48,19 @@ def test_another_criterion_starts_afresh():
 def test_an_unknown_metric_is_named_with_the_closest():
     with pytest.raises(UserError, match=r"best.metric=acx is not a figure of val. Did you mean acc"):
         selector(metric="acx").after(None, 1, {"acc": 1})
+
+
+def test_other_validation_data_starts_afresh_and_a_provisional_best_loses_a_tie():
+    settings = Settings(recipe="", steps=100)
+    old, new = (Selector(settings, "acc", conditions=conditions) for conditions in ("old", "new"))
+    stale = old.after(None, 1, {"acc": 9})
+    assert old.stands(stale) and not new.stands(stale) and new.after(stale, 2, {"acc": 0}).step == 2
+    again = dataclasses.replace(new.after(None, 1, {"acc": 5}), provisional=True)
+    assert [step for step, _ in history(new, [4, 5, 5], again)] == [1, 20, 20]
+
+
+@pytest.mark.parametrize("split", ["test", "test2014", "coco_test", "TestB"])
+def test_a_test_split_chooses_nothing(split):
+    chooser = Selector(Settings(recipe="", eval_split=split, best={"patience": 1}), "acc")
+    assert history(chooser, [3, 2, 1]) == [(10, False), (20, False), (30, False)]
+    assert not is_test_split("latest")

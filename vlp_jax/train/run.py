@@ -98,7 +98,10 @@ class _Run:
         selector = plan.selector
         if old is None or selector.stands(old):
             return
-        log.info(f"The best checkpoint was chosen under other conditions, so {selector.split} is scored again.")
+        log.warning(
+            f"Step {old.step} no longer stands as the best: it is not known to have been chosen by {selector.metric} "
+            f"on {selector.split} as that is now. Scoring it again."
+        )
 
         def scores_of(step: int) -> dict[str, float]:
             record = plan.scorer.record(selector.split, step)
@@ -108,7 +111,7 @@ class _Run:
         best = selector.after(None, step, scores_of(step))
         if step < last == old.evaluated:
             best = selector.after(best, last, scores_of(last))
-        best = dataclasses.replace(best, evaluated=old.evaluated)
+        best = dataclasses.replace(best, evaluated=old.evaluated, provisional=bool(old.conditions))
         plan.progress = dataclasses.replace(plan.progress, best=best)
         hosts.once(lambda: seals.amend(checkpoints.folder_of(self.folder, last), {"best": dataclasses.asdict(best)}))
 

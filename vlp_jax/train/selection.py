@@ -25,6 +25,7 @@ class Best:
     criterion: str
     evaluated: int  # the step of the latest evaluation
     conditions: str = ""  # as in the evaluation's record
+    provisional: bool = False  # It was first chosen under other conditions, and gives way to an equal score.
 
 
 class Selector:
@@ -52,8 +53,10 @@ class Selector:
                 "The run goes on from here once that is corrected."
             )
         score = scores[self.metric]
-        if best and self.chooses and self.stands(best) and self._rank(score) <= self._rank(best.score):
-            return dataclasses.replace(best, evaluated=step)
+        if best and self.chooses and self.stands(best):
+            ours, theirs = self._rank(score), self._rank(best.score)
+            if ours < theirs or (ours == theirs and not best.provisional):
+                return dataclasses.replace(best, evaluated=step)
         return Best(step, score, self._criterion, step, self._conditions)
 
     def exhausted(self, best: Best | None) -> bool:

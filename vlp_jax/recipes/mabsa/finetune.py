@@ -45,8 +45,7 @@ class MabsaFinetune(MabsaRecipe):
 
     def advice(self, model: str, data: str) -> str:
         aspect = " --aspect soup" * (self.settings.task == "masc")
-        alone = " --no-images" if self.model.config.feature_width else ""
-        return f'Next, try it:\n  vlp-jax predict {model} --text "The soup was great"{aspect}{alone}'
+        return f'Next, try it:\n  vlp-jax predict {model} --text "The soup was great"{aspect}'
 
     def _unlabelled(self, split: str, remedy: str) -> UserError:
         return UserError(f"No post in {split} of {self.data.root} has {NEEDS[self.settings.task]}. {remedy}.")
