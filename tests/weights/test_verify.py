@@ -92,7 +92,7 @@ def test_an_export_that_differs_from_the_file_fails(golden, tmp_path, monkeypatc
         *exhaustive(
             ("clip4mc/clip_hf/model.safetensors", []),
             ("oscar_caption", []),
-            *((name, ["--layout", "transformers"]) for name in ("pretrain", "mabsa_finetune", "clip4mc")),
+            *((name, ["--layout", "transformers", "--partial"]) for name in ("pretrain", "mabsa_finetune", "clip4mc")),
         ),
     ],
 )

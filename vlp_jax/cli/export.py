@@ -13,6 +13,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="transformers, for the model's BERT, BART or CLIP alone; mineclip, for a clip4mc; lightningdot, for a "
         "uniter that is to start or teach one (default: that of the converted file, or else the original's)",
     )
+    parser.add_argument(
+        "--partial",
+        action="store_true",
+        help="write what the layout can hold even if it then gives other vectors, as a start for further training",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -22,4 +27,4 @@ def run(args: argparse.Namespace) -> None:
     from vlp_jax.weights.export import export_to_folder
 
     files.require_vacant(out := args.out.expanduser())
-    export_to_folder(args.model, load_model(args.model, KINDS), out, EXPORTERS, args.layout)
+    export_to_folder(args.model, load_model(args.model, KINDS), out, EXPORTERS, args.layout, partial=args.partial)

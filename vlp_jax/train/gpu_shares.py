@@ -60,7 +60,7 @@ def _share(visible: int, rank: int, tasks: int, share: int) -> tuple[int, ...]:
 
 
 def _preselected(visible: int, tasks: int, on_node: int) -> tuple[int, ...]:
-    """Returns all that a task sees, which is fewer GPUs than there are tasks: a wrapper must have chosen them for it."""
+    """Returns all that a task sees, if that is fewer GPUs than there are tasks: a wrapper has chosen them for it."""
     is_enough = visible * tasks <= on_node
     may_be_own = visible == 1 and on_node <= 1  # Where a task is confined to one GPU, the node's are not known.
     if not is_enough and not may_be_own:

@@ -58,6 +58,10 @@ def read_trunk(source: Source, words: str, encoder: str, decoder: str, heads: Se
     if stated.get("model_type", "bart") != "bart" or any(map(stated.get, _VARIANTS)):
         raise UserError(f"{source.origin} is a variant of BART with other norms or embeddings. Choose a plain BART.")
     vocab_size, width = matrix_shape(source, words)
+    if stated.get("tie_word_embeddings") is False:
+        own_tables = [source.tensors.get(f"{prefix}embed_tokens.weight") for prefix in (encoder, decoder)]
+        if any(table is not None and not np.array_equal(table, source.tensors[words]) for table in own_tables):
+            raise UserError(f"{source.origin} has a word table for each stack. Choose a BART that shares one.")
     stacks, assumed = [], False
     for place, (name, prefix) in enumerate({"encoder": encoder, "decoder": decoder}.items()):
         layer = re.compile(re.escape(prefix) + r"layers\.(\d{1,3})\.")

@@ -85,6 +85,8 @@ def read_trunk(source: Source, prefix: str, heads: int | None) -> tuple[BertConf
     stated = source.config
     if stated.get("model_type", "bert") != "bert" or stated.get("position_embedding_type", "absolute") != "absolute":
         raise UserError(f"{source.origin} is a {stated.get('model_type')} model, not plain BERT. Choose a BERT model.")
+    if stated.get("is_decoder"):
+        raise UserError(f"{source.origin} is a decoder (is_decoder in its config). Choose a BERT that is an encoder.")
     vocab_size, width = matrix_shape(source, f"{prefix}embeddings.word_embeddings.weight")
     layer = re.compile(re.escape(prefix) + r"encoder\.layer\.(\d{1,3})\.")
     layers = 1 + max((int(found[1]) for name in source.tensors if (found := layer.match(name))), default=0)
@@ -121,6 +123,8 @@ def read_only_trunk(source: Source, heads: Sequence[int]) -> tuple[str, BertConf
 def _read(source: Source, heads: Sequence[int]) -> Reading:
     prefix, config, assumed = read_only_trunk(source, heads)
     table = key_table(config, prefix)
+    if source.config.get("tie_word_embeddings") is False:  # Then the head's matrix is no copy of the word table.
+        table = [dataclasses.replace(entry, copies=()) for entry in table]
     return Reading(config, table, ("trunk/pooler/", "mlm_head/"), config.vocab_size, None, assumed)
 
 

@@ -22,6 +22,7 @@ from vlp_jax.weights.sources import Source
 from vlp_jax.weights.tables import Entry, Table, Weights, layer_norm, linear, under
 
 POSITIONS = "image/stem/positions"
+PREPROCESSOR = "preprocessor_config.json"
 _MINECRAFT_ASPECT = 256 / 160
 _PARTS = ("query", "key", "value")
 _BLOCK = [
@@ -130,6 +131,19 @@ class _StatedTower(pydantic.BaseModel):
     hidden_act: str | None = None
     layer_norm_eps: pydantic.PositiveFloat = 1e-5
     pool_type: str = "tok"
+    global_average_pool: bool = False
+    no_causal_mask: bool = False
+
+
+class _StatedPixels(pydantic.BaseModel):
+    """How pictures are normalised, under Hugging Face's names or open_clip's."""
+
+    mean: tuple[float, float, float] = pydantic.Field(
+        ClipConfig.pixel_mean, validation_alias=pydantic.AliasChoices("image_mean", "mean")
+    )
+    std: tuple[pydantic.PositiveFloat, pydantic.PositiveFloat, pydantic.PositiveFloat] = pydantic.Field(
+        ClipConfig.pixel_std, validation_alias=pydantic.AliasChoices("image_std", "std")
+    )
 
 
 class Stated(pydantic.BaseModel):
@@ -180,6 +194,8 @@ def read_towers(source: Source, names: Names, stated: Stated, heads: Sequence[in
             )
         if told.pool_type not in ("tok", "argmax"):
             raise UserError(f"{source.origin} pools by {told.pool_type}, unlike plain CLIP. Choose a plain CLIP.")
+        if told.global_average_pool or told.no_causal_mask:
+            raise UserError(f"{source.origin} has global_average_pool or no_causal_mask. Choose a plain CLIP.")
         sizes = (width, depth(source, own.blocks), checked_heads(source, width, count), inner)
         towers.append(TowerConfig(*sizes, activation, told.layer_norm_eps))
         assumed |= count is None
@@ -245,8 +261,22 @@ def _read(source: Source, heads: Sequence[int]) -> Reading:
                 'convert it with a --model-config that holds {"activation": "quick_gelu"} or "gelu".'
             )
     clip, assumed = read_towers(source, names, stated, heads)
+    pixels = _read_pixels(source, config)
+    clip = dataclasses.replace(clip, pixel_mean=pixels.mean, pixel_std=pixels.std)
     assumed &= "input_resolution" not in source.tensors and "model_cfg" not in config  # Both mean 64-wide heads.
     return Reading(clip, names.table(clip.image.layers, clip.text.layers), (), clip.vocab_size, None, assumed)
+
+
+def _read_pixels(source: Source, config: Mapping[str, Any]) -> _StatedPixels:
+    stated = config.get("preprocess_cfg")
+    if stated is None and (path := source.find(PREPROCESSOR)):
+        stated = files.read_options(path)
+    try:
+        return _StatedPixels.model_validate(stated or {})
+    except pydantic.ValidationError as error:
+        raise UserError(
+            f"The pictures' mean or deviation in the config of {source.origin} is not three numbers. Correct it."
+        ) from error
 
 
 def _in_halves(source: Source) -> bool:

@@ -1,7 +1,8 @@
 """From a PyTorch source to one of our models: detects the kind, applies its key table, and reports."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,9 @@ _TOKENIZER_BY_VOCAB_SIZE = {
     BART_PIECES: "facebook/bart-base",
     CLIP_PIECES: "openai/clip-vit-base-patch16",
 }
+_IN_A_LAYER = re.compile(r"(.*(?:layers?|blocks)\.\d+\.).*(?:weight|bias)")
+# Published BERTs, BARTs and CLIPs of these widths have heads 64 wide. Others do not, such as MiniLM (384) and ViT-H.
+_WIDTHS_OF_USUAL_HEADS = (128, 256, 512, 640, 768, 896, 1024)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,6 +90,9 @@ def convert(name: str, kinds: Sequence[Kind], hints: Hints) -> Model:
         reading = _as_exported(reading, kind, exported, source.shards[0].with_name(COMPANION))
     shapes = {path: leaf.shape for path, leaf in parameters.shapes_of(kind.build(reading.config)).items()}
     imported = import_tensors(source.tensors, reading.table, shapes, source.origin, reading.optional)
+    _require_plain_layers(source, imported.ignored)
+    if reading.heads_assumed:
+        _require_usual_heads(source, dataclasses.asdict(reading.config))
 
     log.info(f"{source.origin}: a model of the kind {kind.name}")
     log.info(f"  loaded: {len(imported.weights)} tensors, {sum(w.size for w in imported.weights.values()):,} values")
@@ -127,8 +134,8 @@ def convert_to_folder(
 def warn_of_assumed_heads(name: str, card: ModelCard) -> None:
     if card.heads_assumed:
         log.warning(
-            f"{name} has no config, so attention heads are taken to be 64 wide, as in every released model. "
-            "If that is wrong, convert it with --heads or --model-config."
+            f"{name} has no config, so attention heads are taken to be 64 wide, as in every released model, or to be "
+            "one if 64 does not divide its width. If that is wrong, convert it with --heads or --model-config."
         )
 
 
@@ -180,6 +187,36 @@ def _detect(source: Source, kinds: Sequence[Kind]) -> Kind:
         f"{source.origin} is not a model of a known kind ({', '.join(kind.name for kind in kinds)}): its tensors are "
         f"{some(sorted(source.tensors), 3)}. If it should be one, converting with --kind lists what it lacks."
     )
+
+
+def _require_plain_layers(source: Source, ignored: Sequence[str]) -> None:
+    """Refuses further parameters inside a layer that we read, since it would compute something else without them."""
+    used = source.tensors.keys() - set(ignored)
+    layers = {found[1] for found in map(_IN_A_LAYER.fullmatch, used) if found}
+    extra = [name for name in ignored if (found := _IN_A_LAYER.fullmatch(name)) and found[1] in layers]
+    if extra:
+        raise UserError(
+            f"The layers of {source.origin} also hold {some(extra, 3)}, which ours lack, so they would compute "
+            "something else here. Merge any adapters into the weights, or choose a plain model."
+        )
+
+
+def _require_usual_heads(source: Source, config: Mapping[str, Any]) -> None:
+    """Refuses to guess the attention heads of a model whose width does not imply them."""
+    for width in _widths(config):
+        if width > min(_WIDTHS_OF_USUAL_HEADS) and width not in _WIDTHS_OF_USUAL_HEADS:
+            raise UserError(
+                f"{source.origin} has no config that gives its attention heads, and a width of {width} does not imply "
+                "them. Put its config.json beside it, or run `vlp-jax convert` with --heads or --model-config."
+            )
+
+
+def _widths(config: Mapping[str, Any]) -> Iterator[int]:
+    for key, value in config.items():
+        if key == "width":
+            yield value
+        elif isinstance(value, Mapping):
+            yield from _widths(value)
 
 
 def _as_exported(reading: Reading, kind: Kind, card: ModelCard, file: Path) -> Reading:

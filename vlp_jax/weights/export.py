@@ -17,6 +17,7 @@ from vlp_jax.models.parameters import initialise, parts_of, shapes_of
 from vlp_jax.weights.companion import COMPANION, write_companion
 from vlp_jax.weights.convert import Kind, warn_of_assumed_heads
 from vlp_jax.weights.folder import Model, ModelCard
+from vlp_jax.weights.origin import with_floats
 from vlp_jax.weights.sources import modern_name
 from vlp_jax.weights.tables import Table, Weights, export_tensors
 from vlp_jax.weights.torch_writing import write_safetensors, write_saved
@@ -52,6 +53,7 @@ class Trunk:
     within: str = ""  # what the whole model's paths have before those
     theirs: str = ""  # what tells its names from another trunk's, in a file that has two
     documents: Documents = dataclasses.field(default_factory=dict)
+    lacks: tuple[str, ...] = ()  # the parts without which it gives other vectors than the model does
 
     def weights(self, whole: Weights) -> Weights:
         paths = (path for path in shapes_of(self.exporter.kind.build(self.config)) if path.startswith(self.parts))
@@ -65,6 +67,7 @@ class Exporter:
     describe: Callable[[Any, ModelCard, Collection[str]], Documents]  # given the tensors' names. It may also warn.
     trunks: Callable[[Any], Sequence[Trunk]]
     layouts: tuple[str, ...] = ()
+    original_lacks: Callable[[Any], tuple[str, ...]] = lambda config: ()  # the same, of the original's network
 
 
 def exporter_of(card: ModelCard, exporters: Sequence[Exporter]) -> Exporter:
@@ -84,17 +87,28 @@ def made_up(kind: Kind, config: Any, whole: Any) -> Weights:
     return added
 
 
-def export_to_folder(name: str, model: Model, out: Path, exporters: Sequence[Exporter], layout: str | None) -> None:
+def export_to_folder(
+    name: str, model: Model, out: Path, exporters: Sequence[Exporter], layout: str | None, *, partial: bool = False
+) -> None:
+    """Writes a model as PyTorch files. Only a `partial` export may give other vectors than the model does."""
     files.require_vacant(out)
-    exporter, card, extra = exporter_of(model.card, exporters), model.card, {}
+    exporter, card = exporter_of(model.card, exporters), model.card
+    extra: Documents = {}
     config, origin = exporter.kind.config_of(card), None if layout else model.origin
     if layout and layout not in (offered := (TRANSFORMERS, *exporter.layouts)):
         raise UserError(f"--layout {layout} does not fit {name}, of the kind {card.kind}. {closest(layout, offered)}")
     if layout == TRANSFORMERS:
         trunk = exporter.trunks(config)[0]
+        _require_own_vectors(name, TRANSFORMERS, trunk.lacks, partial=partial)
+        weights = trunk.weights(model.weights)
+        kept = {trunk.within + path for path in weights}
+        if left_out := parts_of(model.weights.keys() - kept):
+            log.info(f"Left out, since transformers has no place for them: {some(left_out, 12)}")
         card = dataclasses.replace(card, kind=trunk.exporter.kind.name, features=None)
-        model, extra = Model(card, trunk.weights(model.weights)), trunk.documents
+        model, extra = Model(card, weights), trunk.documents
         exporter, config, layout = trunk.exporter, trunk.config, None
+    else:
+        _require_own_vectors(name, "the original", exporter.original_lacks(config), partial=partial)
 
     if origin:
         tensors, wrapper = origin.tensors(model.weights), origin.record.wrapper
@@ -104,7 +118,7 @@ def export_to_folder(name: str, model: Model, out: Path, exporters: Sequence[Exp
     card = dataclasses.replace(card, config=dataclasses.asdict(config))
     documents = exporter.describe(config, card, set(map(modern_name, tensors))) | extra
     if origin and CONFIG in documents:  # The source's config also has what we do not read, such as its dropout.
-        documents[CONFIG] = origin.record.config | documents[CONFIG]
+        documents[CONFIG] = with_floats(origin.record.config) | documents[CONFIG]
     _warn(name, card)
 
     with files.staged(out) as draft:
@@ -120,13 +134,25 @@ def export_to_folder(name: str, model: Model, out: Path, exporters: Sequence[Exp
     log.info(f"Wrote {out}: {', '.join(sorted(path.name for path in out.iterdir()))}")
 
 
+def _require_own_vectors(name: str, target: str, lacks: Sequence[str], *, partial: bool) -> None:
+    if not lacks:
+        return
+    fault = f"{name} has {' and '.join(lacks)}, which {target} lacks"
+    if not partial:
+        raise UserError(
+            f"{fault}, so the export would not give the model's vectors. Use the model with vlp_jax.load, or train one "
+            "without that. To write the weights that fit, as a start for further training, add --partial."
+        )
+    log.warning(f"{fault}, so this partial export does not give the model's vectors.")
+
+
 def _writing(name: str, exporter: Exporter, config: Any, weights: Weights, layout: str | None) -> Writing:
     try:
         return exporter.write(config, weights, layout)
     except UnfitError as error:
         raise UserError(
             f"The original cannot run {name}: {error}. Train it without that, or export its trunk alone with "
-            f"--layout {TRANSFORMERS}."
+            f"--layout {TRANSFORMERS} --partial."
         ) from error
 
 

@@ -1,6 +1,7 @@
 """How a converted model's source file held it, so that export can give that file's tensors back."""
 
 import dataclasses
+import re
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from vlp_jax.weights.torch_writing import write_safetensors
 
 FORMAT_VERSION = 1
 RECORD, UNUSED = "origin.json", "origin.safetensors"
+_FRACTION = re.compile(r".*(dropout|layerdrop|_prob|_eps|_factor|_range|_std|_init_value|_penalty|temperature|top_p)")
 
 
 class Record(pydantic.BaseModel):
@@ -62,6 +64,17 @@ class Origin:
         files.write_json(folder / RECORD, files.format_stamp("origin", FORMAT_VERSION) | self.record.model_dump())
         if self.unused:
             write_safetensors(folder / UNUSED, self.unused)
+
+
+def with_floats(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns a source's config with 1.0 again where reading made it 1, which `transformers` would refuse."""
+    restored = dict(config)
+    for key, value in config.items():
+        if isinstance(value, dict):
+            restored[key] = with_floats(value)
+        elif type(value) is int and _FRACTION.fullmatch(key):
+            restored[key] = float(value)
+    return restored
 
 
 def read_origin(folder: Path) -> Origin | None:

@@ -17,8 +17,7 @@ from vlp_jax.weights.export import CONFIG, Documents, Exporter, Trunk, UnfitErro
 from vlp_jax.weights.folder import ModelCard
 from vlp_jax.weights.tables import Weights
 
-PREPROCESSOR = "preprocessor_config.json"
-CLIP_PARTS = ("image/", "text/", "logit_scale")
+_CLIP_PARTS = ("image/", "text/", "logit_scale")
 
 
 def bert_sizes(config: BertConfig) -> dict[str, Any]:
@@ -91,6 +90,8 @@ def preprocessor_json(config: ClipConfig) -> dict[str, Any]:
         "image_processor_type": "CLIPImageProcessor",
         "size": {"shortest_edge": height} if height == width else {"height": height, "width": width},
         "crop_size": {"height": height, "width": width},
+        "image_mean": config.pixel_mean,
+        "image_std": config.pixel_std,
     }
 
 
@@ -147,7 +148,7 @@ def _write_clip(config: ClipConfig, weights: Weights, layout: str | None) -> Wri
 
 def _describe_clip(config: ClipConfig, card: ModelCard, names: Collection[str]) -> Documents:
     if clip.HUGGING_FACE.first in names:
-        return {CONFIG: clip_json(config), PREPROCESSOR: preprocessor_json(config)}
+        return {CONFIG: clip_json(config), clip.PREPROCESSOR: preprocessor_json(config)}
     image, text = config.image, config.text
     image_sizes = {"image_size": _size(config), "patch_size": config.patch, "head_width": image.width // image.heads}
     text_sizes = {"context_length": config.positions, "vocab_size": config.vocab_size, "heads": text.heads}
@@ -156,7 +157,14 @@ def _describe_clip(config: ClipConfig, card: ModelCard, names: Collection[str]) 
         for name, own, sizes in (("vision_cfg", image, image_sizes), ("text_cfg", text, text_sizes))
     }
     stated = {"embed_dim": config.embed_width, "quick_gelu": image.activation == "quick_gelu"}
-    return {"open_clip_config.json": {"model_cfg": stated | towers}}
+    pixels = {"mean": config.pixel_mean, "std": config.pixel_std}
+    return {"open_clip_config.json": {"model_cfg": stated | towers, "preprocess_cfg": pixels}}
+
+
+def clip_trunk(config: ClipConfig, lacks: tuple[str, ...] = ()) -> Trunk:
+    """Returns the towers of a CLIP. Its preprocessor has the model's own size, also where that is not square."""
+    documents = {clip.PREPROCESSOR: preprocessor_json(config)}
+    return Trunk(CLIP_EXPORTER, config, _CLIP_PARTS, documents=documents, lacks=lacks)
 
 
 def _size(config: ClipConfig) -> Any:
@@ -180,5 +188,5 @@ CLIP_EXPORTER: Exporter = Exporter(
     clip.CLIP,
     _write_clip,
     _describe_clip,
-    lambda config: [Trunk(CLIP_EXPORTER, config, CLIP_PARTS, documents={PREPROCESSOR: preprocessor_json(config)})],
+    lambda config: [clip_trunk(config)],
 )

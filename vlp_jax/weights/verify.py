@@ -14,6 +14,7 @@ from vlp_jax.console import log
 from vlp_jax.errors import UserError, some
 from vlp_jax.weights.export import SAVED, Exporter, Trunk, exporter_of
 from vlp_jax.weights.folder import Model
+from vlp_jax.weights.origin import with_floats
 from vlp_jax.weights.sources import Source, modern_name, open_source
 from vlp_jax.weights.tables import Weights
 from vlp_jax.weights.torch_writing import write_saved
@@ -40,7 +41,8 @@ def verify(name: str, model: Model, exporters: Sequence[Exporter]) -> None:
     theirs = _as_torch_reads(source)
     _check_round_trip(source.origin, model.origin.tensors(model.weights), theirs)
 
-    modern, config = {modern_name(key): tensor for key, tensor in theirs.items()}, model.origin.record.config
+    modern = {modern_name(key): tensor for key, tensor in theirs.items()}
+    config = with_floats(model.origin.record.config)
     if config.get("model_type") != model.card.kind:  # Only a plain BERT, BART or CLIP has a config for transformers.
         config = {}
     for trunk in exporter.trunks(exporter.kind.config_of(model.card)):

@@ -15,7 +15,7 @@ from vlp_jax.weights.clip import POSITIONS
 from vlp_jax.weights.export import CONFIG, Documents, Exporter, Trunk, UnfitError, Writing
 from vlp_jax.weights.folder import ModelCard
 from vlp_jax.weights.tables import Weights
-from vlp_jax.weights.trunks import CLIP_EXPORTER, CLIP_PARTS, PREPROCESSOR, clip_json, preprocessor_json
+from vlp_jax.weights.trunks import clip_json, clip_trunk
 
 _KERNEL = "image/stem/kernel"
 
@@ -54,7 +54,7 @@ def _require_shared_adapter_layers(config: Clip4mcConfig, weights: Weights) -> N
 
 def _for_minecraft(config: Clip4mcConfig, weights: Weights) -> Weights:
     """The patches' projection has no bias, so their positions take the constant."""
-    mean_C, std_C = np.array(MEAN_AND_STD[config.normalisation])
+    mean_C, std_C = np.array(config.mean_and_std)
     their_mean_C, their_std_C = np.array(MEAN_AND_STD["minecraft"])
     kernel_PPCD, positions_LD = weights[_KERNEL], weights[POSITIONS].copy()
     positions_LD[1:] += np.einsum("pqcd,c->d", kernel_PPCD, (their_mean_C - mean_C) / std_C)
@@ -118,9 +118,15 @@ def _mineclips_arguments(config: Clip4mcConfig) -> dict[str, Any]:
 
 def _trunks(config: Clip4mcConfig) -> list[Trunk]:
     clip = ClipConfig(**{field.name: getattr(config, field.name) for field in dataclasses.fields(ClipConfig)})
-    mean, std = MEAN_AND_STD[config.normalisation]
-    preprocessor = preprocessor_json(clip) | {"image_mean": mean, "image_std": std}
-    return [Trunk(CLIP_EXPORTER, clip, CLIP_PARTS, documents={PREPROCESSOR: preprocessor})]
+    mean, std = config.mean_and_std
+    parts = {
+        "a temporal encoder": config.temporal is not None,
+        "a video adapter": config.video_adapter > 0,
+        "a text adapter": config.text_adapter > 0,
+        "a motion branch": config.motion != "none",
+    }
+    lacks = tuple(part for part, is_present in parts.items() if is_present)
+    return [clip_trunk(dataclasses.replace(clip, pixel_mean=mean, pixel_std=std), lacks)]
 
 
 CLIP4MC_EXPORTER = Exporter(CLIP4MC, _write, _describe, _trunks, ("mineclip",))
