@@ -159,6 +159,18 @@ def test_a_broken_cue_among_many_spoils_only_itself(preview, media):
     assert [one["name"][-7:] for one in found["skipped"]] == ["line 18"]
 
 
+@pytest.mark.parametrize("cell", ["('x', 'y')", "array(['x', 'y'], dtype=object)", "[None, 'x', 'y']", "['x'\n 'y']"])
+def test_a_list_in_a_cell_gives_its_captions(preview, cell):
+    assert summary(preview(f'image,caption\na.jpg,"{cell}"\n')) == [("a.jpg", "x"), ("a.jpg", "y")]
+
+
+def test_no_list_of_texts_is_passed_over_or_taken_for_one_caption(preview):
+    with pytest.raises(UserError, match="extra: texts are here and under data"):
+        preview({"data": [RECORDS["captions"]("a")], "extra": [RECORDS["captions"]("b")]})
+    with pytest.raises(UserError, match="line 2: a cell holds a list that cannot be read"):
+        preview("image,caption\na.jpg,['x' nan 'y']\n")
+
+
 def test_a_title_beside_a_description_is_a_caption_too(preview):
     found = preview("id,title,description,image\n1,Red mug,A mug of red clay,a.jpg\n2,Cap,,b.jpg\n")
     assert summary(found) == [("a.jpg", "A mug of red clay"), ("a.jpg", "Red mug"), ("b.jpg", "Cap")]

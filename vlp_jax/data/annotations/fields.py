@@ -64,6 +64,8 @@ ROLES = {
 }
 ROLES["passages"] = ROLES["idioms"]
 _STRING = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
+_ITEM = r"""(?:["'{}]|nan|None|null)"""  # how an item of a list in a cell begins or ends
+_SPELT_LIST = re.compile(rf"(?:array\()?(\[\s*(?:{_ITEM}.*{_ITEM}[\s,]*)?\]|\('.*',.*\))(?:,\s*dtype.*)?", re.DOTALL)
 _STRING_LIST = re.compile(rf"\[\s*(?:{_STRING}[\s,]*+)++\]", re.DOTALL)
 
 
@@ -160,11 +162,11 @@ def scalar(value: Any) -> str:
 
 def listed(value: Any) -> list[Any]:
     """Returns the items of a list or of a cell that spells a list of texts. Any other value is the only item."""
-    if isinstance(value, str) and re.fullmatch(r"""\s*\[\s*(["'].*)?\]\s*""", value, re.DOTALL):
-        value = spelt_value(value.strip())
-        if not isinstance(value, list):
+    if isinstance(value, str) and (found := _SPELT_LIST.fullmatch(value.strip())):
+        value = spelt_value(found[1])
+        if not isinstance(value, list | tuple):
             raise FormatError('a cell holds a list that cannot be read. Write it as ["A dog.", "A pet."].')
-    return value if isinstance(value, list) else [value]
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def spelt_value(text: str) -> Any:

@@ -85,6 +85,8 @@ class Unfolder:
         elif nested and (inner := self._inner(value, nested, lists)):
             is_list = isinstance(value[inner], list)
             is_wrapper = whole and not named([inner], "segments chunks clips sentences? captions?")
+            if is_wrapper and (others := [key for key in lists if key != inner]):
+                raise FormatError(f"{others[0]}: texts are here and under {inner}. Call the lists train, val and test.")
             for number, item in enumerate(value[inner] if is_list else [value[inner]], 1):
                 inherited, item = self._inherit(outer | value, inner, item, is_wrapper)
                 at = _within(place, f"{inner} entry {number}" if is_list else inner)
