@@ -38,6 +38,15 @@ def test_an_existing_config_is_kept(migrate, capsys):
     assert Path("config0.py").read_text() == text
 
 
+def test_the_same_command_refreshes_its_config_unless_that_was_edited(migrate, capsys):
+    migrate("uniter", (), p.UNITER_FLICKR)
+    again = ["migrate", "uniter", "their.json", "--out", "again.py"]
+    assert (main(again), main(again)) == (0, 0)
+    Path("again.py").write_text("# mine")
+    assert main(again) == 2 and "has been changed since" in capsys.readouterr().err
+    assert Path("again.py").read_text() == "# mine"
+
+
 def test_the_list_of_stores_of_a_renamed_config_is_kept(migrate, capsys):
     migrate("lightningdot", (), p.DOT_COCO).path.rename("renamed.py")
     (listing,) = Path().glob("config0.*.json")

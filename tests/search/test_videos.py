@@ -88,6 +88,9 @@ def test_predict_prints_and_plots_the_scores_over_time(folder, model, videos, tm
     (whole,) = model.score_all(TEXTS, [videos / "short.mp4"])
     assert [one["score"] for one in rows[-1]["scores"]] == pytest.approx(whole, abs=1e-5)
     assert all(text in (tmp_path / "a.svg").read_text() for text in ("ball $x$ &lt;b&gt;", "_a cat"))
+    (tmp_path / "a.svg").write_text("retouched")
+    assert main(["predict", folder, str(videos), *flags, "--plot", str(tmp_path / "a.svg")]) == 2
+    assert not capsys.readouterr().out and (tmp_path / "a.svg").read_text() == "retouched"
 
     assert main(["predict", folder, f"{videos / 'long.mp4'}#t=1,2", flags[0]]) == 0
     assert capsys.readouterr().out.splitlines()[-1].split("\t")[1:3] == ["1.00", "2.00"]

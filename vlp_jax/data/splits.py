@@ -66,7 +66,8 @@ def _lot(seed: int, name: str) -> bytes:
 
 def _take(groups: Sequence[list[int]], wanted: int) -> tuple[list[list[int]], list[list[int]]]:
     """Returns the first groups that together hold no more than `wanted` items, and the others. Neither is empty."""
-    taken, rest, count = [], [], 0
+    taken: list[list[int]] = []
+    rest, count = [], 0
     for group in groups:
         if count + len(group) <= wanted and len(taken) < len(groups) - 1:
             taken.append(group)

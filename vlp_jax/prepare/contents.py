@@ -9,7 +9,6 @@ import zipfile
 import zlib
 from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
-from typing import BinaryIO
 
 File = Path | bytes
 
@@ -31,7 +30,7 @@ def file_digest(file: File) -> str | None:
     """Returns the SHA-256 of a file, or None if it cannot be read."""
     try:
         with _opened(file) as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[arg-type]
+            return hashlib.file_digest(stream, "sha256").hexdigest()
     except OSError:
         return None
 
@@ -72,7 +71,7 @@ def _copies(
     return keys
 
 
-def _opened(file: File) -> BinaryIO:
+def _opened(file: File) -> io.BufferedIOBase:
     return io.BytesIO(file) if isinstance(file, bytes) else file.open("rb")
 
 
@@ -101,7 +100,7 @@ def _members_digest(path: Path) -> str | None:
             digests = []
             for name in sorted(archive.namelist()):
                 with archive.open(name) as member:
-                    digests.append(hashlib.file_digest(member, "sha256").hexdigest())  # type: ignore[arg-type]
+                    digests.append(hashlib.file_digest(member, "sha256").hexdigest())  # type: ignore[call-overload]
             return summary(digests)
     except _DAMAGE:
         return None
