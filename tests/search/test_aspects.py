@@ -34,21 +34,22 @@ def predict(capsys):
     return run
 
 
-def test_offsets_count_in_the_given_text_and_other_posts_change_nothing(model):
+def test_offsets_count_in_the_given_text_and_other_posts_change_nothing(model, messages):
     texts = [TEXT, "", "a red ball", " ", "the cat sits under a blue tree near the dog"]
-    found = model.extract(texts, [None] * len(texts), num_beams=1)
+    found = model.extract(texts, num_beams=1)
+    assert "with their images, and these texts come without" in messages.text
     assert found[1] == found[3] == [] and any(found) and model.extract([]) == []
     for text, aspects in zip(texts, found, strict=True):
         assert all(one.term == text[one.start : one.end] == one.term.strip() != "" for one in aspects)
-    assert [model.extract([text], [None], num_beams=1)[0] for text in texts] == found
+    assert [model.extract([text], num_beams=1)[0] for text in texts] == found
 
 
 def test_given_aspects_come_back_with_a_polarity(folders, predict):
-    (found,) = vlp_jax.load(folders["masc"]).classify([TEXT], [["DOG", "dog runs", (2, 5)]], [None])
+    (found,) = vlp_jax.load(folders["masc"]).classify([TEXT], [["DOG", "dog runs", (2, 5)]])
     assert [(one.term, one.start) for one in found] == [("The", 2), ("dog", 6), ("dog\truns", 6), ("dog", 38)]
     assert {one.polarity for one in found} <= {"POS", "NEU", "NEG"}
-    assert vlp_jax.load(folders["masc"]).classify([TEXT], [found[::-1]], [None]) == [found]
-    lines = predict(folders["masc"], "--text", TEXT, "--no-images", "--aspect", "The dog", "--aspect", "tree")
+    assert vlp_jax.load(folders["masc"]).classify([TEXT], [found[::-1]]) == [found]
+    lines = predict(folders["masc"], "--text", TEXT, "--aspect", "The dog", "--aspect", "tree")
     assert [(*line[:3], line[4]) for line in lines] == [("1", "2", "9", "The dog"), ("1", "28", "32", "tree")]
 
 
@@ -69,9 +70,7 @@ def test_the_image_is_read(model, folders, make_posts, predict, tmp_path):
     numbers = np.flatnonzero(posts.region_counts)[:8].tolist()
     texts, images = [" ".join(posts.post(n).words) for n in numbers], [posts.regions(n) for n in numbers]
     seen = model.extract(texts, images, num_beams=1)
-    changed = next(
-        i for i, blind in enumerate(model.extract(texts, [None] * len(texts), num_beams=1)) if blind != seen[i]
-    )
+    changed = next(i for i, blind in enumerate(model.extract(texts, num_beams=1)) if blind != seen[i])
     own = images[changed]
     (tmp_path / "_att").mkdir()
     np.savez(tmp_path / "_att" / "1.npz", feat=own.features_RD)
@@ -90,7 +89,7 @@ def test_the_image_is_read(model, folders, make_posts, predict, tmp_path):
 
 def test_lines_keep_their_numbers_and_spaces_and_a_files_aspects_can_be_judged(folders, predict, tmp_path):
     (tmp_path / "lines.txt").write_bytes(b"\r\n\r\n  a   red dog\r\n")
-    lines = predict(folders["jmasa"], "--texts", tmp_path / "lines.txt", "--aspect", "dog", "--no-images")
+    lines = predict(folders["jmasa"], "--texts", tmp_path / "lines.txt", "--aspect", "dog")
     assert lines[0][:3] == ["3", "10", "13"]
     (tmp_path / "posts.jsonl").write_text('{"text": "a @film_director", "words": 2, "label": 4, "aspects": ["film"]}')
     assert predict(folders["jmasa"], tmp_path / "posts.jsonl", "--given-aspects", "--no-images")[0][:3] == [
@@ -121,11 +120,10 @@ def test_a_file_of_posts_gives_what_python_gives(model, folders, tmp_path, capsy
         ("jmasa", ["photo.jpg"], "--image photo.jpg"),
         ("jmasa", ["--text", "a", "--text", "b", "--image", "a.jpg"], "one for each --text"),
         ("jmasa", ["--text", "a", "--sample", "2"], "--sample is for caption models"),
-        ("jmasa", ["--text", "a", "--no-images", "--num-beams", "0"], "num_beams=0 is not allowed"),
+        ("jmasa", ["--text", "a", "--num-beams", "0"], "num_beams=0 is not allowed"),
         ("jmasa", ["--text", "a dog", "--aspect", "do"], "not whole words"),
-        ("jmasa", ["--text", "z" * 3000, "--no-images"], "Cut it to 984"),
-        ("mate", ["--text", "a dog", "--aspect", "dog", "--no-images"], "knows no polarities"),
-        ("jmasa", ["--text", "a dog"], "Give each text's --image, or --no-images"),
+        ("jmasa", ["--text", "z" * 3000], "Cut it to 984"),
+        ("mate", ["--text", "a dog", "--aspect", "dog"], "knows no polarities"),
         ("masc", ["--text", "a dog"], "Name them with --aspect"),
     ],
 )
@@ -138,7 +136,6 @@ def test_a_fault_is_one_message_and_status_2(folders, capsys, task, arguments, m
 def test_faults_in_python_are_named(model, tiny_model):
     for call, message in [
         (lambda: model.extract("a dog"), "Give a list"),
-        (lambda: model.extract(["a dog"]), "with their images, and none is given"),
         (lambda: model.extract(["a"], [None, None]), "1 texts and 2 images"),
         (lambda: model.classify(["a dog"], ["dog"]), "a list for each text"),
         (lambda: vlp_jax.load(tiny_model("mabsa_pretrain")), "Train with it first"),

@@ -75,7 +75,6 @@ def test_wide_characters_take_two_cells_in_a_drawing():
         ([IDIOM, " "], [None, None], "Idiom 2: the idiom is missing"),
         ([IDIOM], ["we painted it"], "Idiom 1: 'paint the moon' is not in 'we painted it'"),
         (["a " * 49], [None], "49 word pieces, and the limit is 48"),
-        ([IDIOM], None, "in their passages, and these come without"),
         (["心花怒放"], [None], "cannot read '心花怒放'.*bert-base-chinese"),
     ],
 )

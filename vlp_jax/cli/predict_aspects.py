@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from vlp_jax.console import log
 from vlp_jax.data.annotations.texts import read_texts
 from vlp_jax.errors import UserError
 from vlp_jax.search.aspects import AspectModel, post_of, text_of
@@ -26,10 +27,7 @@ def rows(model: AspectModel, args: argparse.Namespace) -> Iterator[dict[str, Any
     )
     typed = _typed(args, given)
     if typed and model.reads_images and not (args.image or args.no_images):
-        raise UserError(
-            f"{args.model} was trained on posts with their images. Give each text's --image, "
-            "or --no-images for posts that have none."
-        )
+        log.warning(f"{args.model} was trained on posts with their images, and these texts come without. See --image.")
     posts = itertools.chain(typed, *map(reader.posts_in, args.sources))
     while batch := list(itertools.islice(posts, _BATCH)):
         own, images = zip(*batch, strict=True)

@@ -21,12 +21,7 @@ def rows(model: IdiomModel, args: argparse.Namespace) -> Iterator[dict[str, Any]
     texts = args.text * len(args.context) if len(args.text) == 1 and args.context else args.text
     if args.context and len(args.context) != len(texts):
         raise UserError(f"There are {len(texts)} of --text and {len(args.context)} of --context. Give one for each.")
-    read = [use for path in paths for use in read_uses(path, args.encoding, model.reads_context)]
-    if model.reads_context and texts and not args.context:
-        raise model.lacking_passages("Give each a --context, or --context '' for an idiom that has none")
-    if model.reads_context and read and not any(context.key for _, context in read):
-        raise model.lacking_passages("Give a file of passages, or use a model that was trained on idioms alone")
-    uses = iter(read)
+    uses = iter([use for path in paths for use in read_uses(path, args.encoding, model.reads_context)])
     yield from map(_row, model.predict(texts, args.context or None))
     while batch := list(itertools.islice(uses, _BATCH)):
         yield from map(_row, model.of_uses(batch))

@@ -1,6 +1,6 @@
 """The settings of every recipe that reads captions and regions."""
 
-from typing import Annotated, Any, Generic, Literal, Self, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar, get_args
 
 import pydantic
 from pydantic import Field
@@ -98,7 +98,7 @@ class EncoderSettings(Section):
 
 class PairSettings(Settings):
     may_change = (*Settings.may_change, "data.more.*.path")
-    scoring_keys = ("data.max_bb",)
+    scoring_keys: ClassVar[tuple[str, ...]] = ("data.max_bb",)
 
     tokenizer: str = Field(
         "", description="A vocab.txt, folder or hub name, if the starting weights bring none. Else one is learnt."

@@ -144,10 +144,7 @@ class AspectModel(RegionReader):
 
     def _regions(self, images: Iterable[Picture | None] | None, count: int) -> list[Regions | None]:
         if images is None and count and self.reads_images:
-            raise UserError(
-                f"{self._name} was trained on posts with their images, and none is given. "
-                "Give an image for each text, or None for a post that has no image."
-            )
+            log.warning(f"{self._name} was trained on posts with their images, and these texts come without.")
         images = [None] * count if images is None else listed(images, Picture | None, "image", "a path or None")
         if len(images) != count:
             raise UserError(f"There are {count} texts and {len(images)} images. Give an image or None for each text.")

@@ -78,8 +78,6 @@ class IdiomModel(Loaded):
     def predict(self, idioms: Iterable[str], contexts: Iterable[str | None] | None = None) -> list[Feeling]:
         """A context spells its idiom out, or has #idiom# in its place."""
         idioms = listed(idioms, str, "idiom", "a string")
-        if contexts is None and idioms and self.reads_context:
-            raise self.lacking_passages("Give a context for each, or None for an idiom that has none")
         contexts = [None] * len(idioms) if contexts is None else listed(contexts, str | None, "context", "a string")
         if len(idioms) != len(contexts):
             raise UserError(f"There are {len(idioms)} idioms and {len(contexts)} contexts. Give as many of each.")
@@ -109,9 +107,6 @@ class IdiomModel(Loaded):
             task = _UsualShapes(examples, np.flatnonzero(sizes == size), _PER_PACK)
             found |= predicted(self._runner, self._module, task)
         return [self._feeling(*use, examples.span(number), found[number]) for number, use in enumerate(uses)]
-
-    def lacking_passages(self, remedy: str) -> UserError:
-        return UserError(f"{self._name} was trained on idioms in their passages, and these come without. {remedy}.")
 
     def _warn(self, uses: Sequence[tuple[str, Context]]) -> None:
         if self.reads_context and (bare := [name[:40] for name, context in uses if not context.key]):

@@ -35,7 +35,7 @@ class MabsaModelSettings(EncoderSettings):
 
 class MabsaSettings(Settings):
     earlier_values: ClassVar[Mapping[str, Any]] = {"data.held_out_with_copies": False}
-    scoring_keys = ("text_only", "data.max_txt_len")
+    scoring_keys: ClassVar[tuple[str, ...]] = ("text_only", "data.max_txt_len")
 
     tokenizer: str = Field("", description="BART's folder or hub name, if the starting weights bring no tokeniser.")
     text_only: bool = Field(False, description="Leaves out the images, as on a data set that has none.")
