@@ -202,7 +202,7 @@ def test_a_run_or_a_model_of_an_earlier_release_exports(name, export, tmp_path):
     with tarfile.open(Path(__file__).parents[1] / "stored" / "1.tar.xz") as archive:
         archive.extractall(tmp_path / "stored", filter="data")
     stored = tmp_path / "stored" / name
-    model, again = (load_model(str(path), KINDS) for path in (stored, export(stored, "--partial")))
+    model, again = (load_model(str(path), KINDS) for path in (stored, export(stored)))
     assert model.step == {"run@2": 2, "run": 3}.get(name, 0)
     assert (again.card.features, again.card.tokenizer) == (model.card.features, model.card.tokenizer)
     folded = ("trunk/regions/", "image/trunk/embeddings/", "mlm_head/bias", "idioms")
@@ -223,10 +223,10 @@ def test_oscars_standardisation_is_folded_into_the_projection(tiny_model, export
 @pytest.mark.slow
 def test_lightningdots_image_token_is_folded_and_its_cosine_is_told(tiny_model, export, capsys):
     folder = tiny_model("pretrain")
-    model, out = load_model(folder, KINDS), export(folder, "--partial")
+    model, out = load_model(folder, KINDS), export(folder)
     pieces = len(model.card.tokenizer)
     assert pieces <= 101 and model.card.config["score"] == "cosine"
-    assert "a cosine score" in capsys.readouterr().err
+    assert "Divide both towers' vectors by their lengths" in capsys.readouterr().err
     again = load_model(str(out), KINDS).card
     assert (again.config["score"], again.features) == ("cosine", model.card.features)
     assert json.loads((out / "img_config.json").read_text())["output_hidden_states"] is False

@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import vlp_jax
+from vlp_jax import cli
 from vlp_jax.catalogue import KINDS
 from vlp_jax.errors import UserError
 from vlp_jax.models.parameters import variables
@@ -25,22 +26,20 @@ BERT, CLIP = "lightningdot/checkpoints/bert_gamma_beta.pt", "clip4mc/clip_hf"
 
 
 @pytest.mark.parametrize(
-    ("recipe", "overrides", "flags", "cause"),
+    ("recipe", "overrides", "cause"),
     [
-        ("retrieval", {"model.score": "dot"}, TRANSFORMERS, "a retrieval projection"),
-        ("retrieval", {"model.project_dim": 0}, TRANSFORMERS, "a cosine score"),
-        ("retrieval", {}, (), "a cosine score"),
-        ("clip4mc", PLAIN_CLIP | {"model.temporal_layers": 1}, TRANSFORMERS, "a temporal encoder"),
-        ("clip4mc", PLAIN_CLIP | {"model.video_adapter_layers": 2}, TRANSFORMERS, "a video adapter"),
-        ("clip4mc", PLAIN_CLIP | {"model.text_adapter_layers": 2}, TRANSFORMERS, "a text adapter"),
+        ("retrieval", {}, "a retrieval projection"),
+        ("clip4mc", PLAIN_CLIP | {"model.temporal_layers": 1}, "a temporal encoder"),
+        ("clip4mc", PLAIN_CLIP | {"model.video_adapter_layers": 2}, "a video adapter"),
+        ("clip4mc", PLAIN_CLIP | {"model.text_adapter_layers": 2}, "a text adapter"),
     ],
 )
-def test_an_export_with_other_vectors_must_be_asked_for(recipe, overrides, flags, cause, tiny_model, export, capsys):
+def test_an_export_with_other_vectors_must_be_asked_for(recipe, overrides, cause, tiny_model, export, capsys):
     folder = tiny_model(recipe, overrides)
-    export(folder, *flags, status=2)
+    export(folder, *TRANSFORMERS, status=2)
     refusal = capsys.readouterr().err
     assert f"has {cause}" in refusal and "add --partial" in refusal
-    export(folder, *flags, "--partial")
+    export(folder, *TRANSFORMERS, "--partial")
     assert "does not give the model's vectors" in capsys.readouterr().err
 
 
@@ -124,11 +123,13 @@ def test_an_untied_head_does_not_replace_the_word_table(golden, variant):
     np.testing.assert_array_equal(convert(path, KINDS, Hints()).weights["trunk/embeddings/words"], words_VD)
 
 
-def test_heads_are_not_guessed_where_the_width_does_not_imply_them(golden, tmp_path):
+def test_heads_are_not_guessed_where_the_width_does_not_imply_them(golden, tmp_path, capsys):
     tensors = open_source(str(golden / BERT)).tensors
     width = tensors["bert.embeddings.word_embeddings.weight"].shape[1]
     shapes = {name: [384 if size == width else size for size in tensor.shape] for name, tensor in tensors.items()}
     save_file({name: np.zeros(shape, np.float32) for name, shape in shapes.items()}, tmp_path / "minilm.safetensors")
-    with pytest.raises(UserError, match=r"a width of 384 does not imply them.*--heads"):
-        convert(str(tmp_path), KINDS, Hints())
+    for command in (["convert", str(tmp_path)], ["export", str(tmp_path / "minilm.safetensors"), "--out"]):
+        assert cli.main([*command, str(tmp_path / "out")]) == 2
+        assert "a width of 384 does not imply them" in capsys.readouterr().err
+    assert load_model(str(tmp_path), KINDS).card.heads_assumed  # Training may still give config.model.heads.
     assert convert(str(tmp_path), KINDS, Hints(heads=(12,))).card.config["heads"] == 12

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--partial",
         action="store_true",
-        help="write what the layout can hold even if it then gives other vectors, as a start for further training",
+        help="with --layout transformers: write the backbone even if it gives other vectors than the model does",
     )
 
 

@@ -17,7 +17,6 @@ import jax
 from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.errors import Stopped, UserError, first_line
-from vlp_jax.gpus import require_given_gpus as require_given_gpus
 from vlp_jax.train import gpu_shares, hosts
 
 _MEETING_SECONDS = 600

@@ -34,8 +34,8 @@ _TOKENIZER_BY_VOCAB_SIZE = {
     CLIP_PIECES: "openai/clip-vit-base-patch16",
 }
 _IN_A_LAYER = re.compile(r"(.*(?:layers?|blocks)\.\d+\.).*(?:weight|bias)")
-# Published BERTs, BARTs and CLIPs of these widths have heads 64 wide. Others do not, such as MiniLM (384) and ViT-H.
-_WIDTHS_OF_USUAL_HEADS = (128, 256, 512, 640, 768, 896, 1024)
+# Most published models have heads 64 wide. Those of these widths often do not: TinyBERT, MiniLM, and ViT-H, g and G.
+_AMBIGUOUS_WIDTHS = (312, 384, 1280, 1408, 1664)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,8 +91,6 @@ def convert(name: str, kinds: Sequence[Kind], hints: Hints) -> Model:
     shapes = {path: leaf.shape for path, leaf in parameters.shapes_of(kind.build(reading.config)).items()}
     imported = import_tensors(source.tensors, reading.table, shapes, source.origin, reading.optional)
     _require_plain_layers(source, imported.ignored)
-    if reading.heads_assumed:
-        _require_usual_heads(source, dataclasses.asdict(reading.config))
 
     log.info(f"{source.origin}: a model of the kind {kind.name}")
     log.info(f"  loaded: {len(imported.weights)} tensors, {sum(w.size for w in imported.weights.values()):,} values")
@@ -114,6 +112,7 @@ def convert_to_folder(
     if has_card(Path(name)):
         raise UserError(f"{name} is already a vlp_jax model. Use it as it is, with --config.init={name}.")
     model = convert(name, kinds, hints)
+    _require_known_heads(name, model.card)
     warn_of_assumed_heads(name, model.card)
     if model.card.tokenizer is None:
         log.warning(f"No tokeniser was found for {name}. Give one with --tokenizer, or to train, --config.tokenizer.")
@@ -132,6 +131,9 @@ def convert_to_folder(
 
 
 def warn_of_assumed_heads(name: str, card: ModelCard) -> None:
+    """Says so if the attention heads are a guess. A doubtful guess about a PyTorch file is refused."""
+    if Path(name).expanduser().is_file():
+        _require_known_heads(name, card)
     if card.heads_assumed:
         log.warning(
             f"{name} has no config, so attention heads are taken to be 64 wide, as in every released model, or to be "
@@ -201,14 +203,14 @@ def _require_plain_layers(source: Source, ignored: Sequence[str]) -> None:
         )
 
 
-def _require_usual_heads(source: Source, config: Mapping[str, Any]) -> None:
+def _require_known_heads(name: str, card: ModelCard) -> None:
     """Refuses to guess the attention heads of a model whose width does not imply them."""
-    for width in _widths(config):
-        if width > min(_WIDTHS_OF_USUAL_HEADS) and width not in _WIDTHS_OF_USUAL_HEADS:
-            raise UserError(
-                f"{source.origin} has no config that gives its attention heads, and a width of {width} does not imply "
-                "them. Put its config.json beside it, or run `vlp-jax convert` with --heads or --model-config."
-            )
+    ambiguous = [width for width in _widths(card.config) if width in _AMBIGUOUS_WIDTHS]
+    if card.heads_assumed and ambiguous:
+        raise UserError(
+            f"{name} has no config that gives its attention heads, and a width of {ambiguous[0]} does not imply them. "
+            "Put its config.json beside it, or run `vlp-jax convert` with --heads or --model-config."
+        )
 
 
 def _widths(config: Mapping[str, Any]) -> Iterator[int]:

@@ -54,6 +54,7 @@ class Trunk:
     theirs: str = ""  # what tells its names from another trunk's, in a file that has two
     documents: Documents = dataclasses.field(default_factory=dict)
     lacks: tuple[str, ...] = ()  # the parts without which it gives other vectors than the model does
+    caveat: str = ""  # what its user must still do to get them
 
     def weights(self, whole: Weights) -> Weights:
         paths = (path for path in shapes_of(self.exporter.kind.build(self.config)) if path.startswith(self.parts))
@@ -67,7 +68,6 @@ class Exporter:
     describe: Callable[[Any, ModelCard, Collection[str]], Documents]  # given the tensors' names. It may also warn.
     trunks: Callable[[Any], Sequence[Trunk]]
     layouts: tuple[str, ...] = ()
-    original_lacks: Callable[[Any], tuple[str, ...]] = lambda config: ()  # the same, of the original's network
 
 
 def exporter_of(card: ModelCard, exporters: Sequence[Exporter]) -> Exporter:
@@ -99,7 +99,9 @@ def export_to_folder(
         raise UserError(f"--layout {layout} does not fit {name}, of the kind {card.kind}. {closest(layout, offered)}")
     if layout == TRANSFORMERS:
         trunk = exporter.trunks(config)[0]
-        _require_own_vectors(name, TRANSFORMERS, trunk.lacks, partial=partial)
+        _require_own_vectors(name, trunk.lacks, partial=partial)
+        if trunk.caveat:
+            log.warning(trunk.caveat)
         weights = trunk.weights(model.weights)
         kept = {trunk.within + path for path in weights}
         if left_out := parts_of(model.weights.keys() - kept):
@@ -107,8 +109,6 @@ def export_to_folder(
         card = dataclasses.replace(card, kind=trunk.exporter.kind.name, features=None)
         model, extra = Model(card, weights), trunk.documents
         exporter, config, layout = trunk.exporter, trunk.config, None
-    else:
-        _require_own_vectors(name, "the original", exporter.original_lacks(config), partial=partial)
 
     if origin:
         tensors, wrapper = origin.tensors(model.weights), origin.record.wrapper
@@ -134,14 +134,14 @@ def export_to_folder(
     log.info(f"Wrote {out}: {', '.join(sorted(path.name for path in out.iterdir()))}")
 
 
-def _require_own_vectors(name: str, target: str, lacks: Sequence[str], *, partial: bool) -> None:
+def _require_own_vectors(name: str, lacks: Sequence[str], *, partial: bool) -> None:
     if not lacks:
         return
-    fault = f"{name} has {' and '.join(lacks)}, which {target} lacks"
+    fault = f"{name} has {' and '.join(lacks)}, which {TRANSFORMERS} lacks"
     if not partial:
         raise UserError(
-            f"{fault}, so the export would not give the model's vectors. Use the model with vlp_jax.load, or train one "
-            "without that. To write the weights that fit, as a start for further training, add --partial."
+            f"{fault}, so the export would not give the model's vectors. Omit --layout for the whole model. "
+            "To write its backbone alone, as a start for further training, add --partial."
         )
     log.warning(f"{fault}, so this partial export does not give the model's vectors.")
 

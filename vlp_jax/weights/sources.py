@@ -101,7 +101,8 @@ def _read_shards(index: Path, find: Finder) -> tuple[dict[str, np.ndarray], tupl
     places = files.read_json_object(index).get("weight_map")
     if not places or not isinstance(places, dict) or not all(map(_is_file_name, places.values())):
         raise UserError(f"{index} has no weight_map from tensors to the files beside it. Download it again.")
-    tensors, shards = {}, []
+    tensors: dict[str, np.ndarray] = {}
+    shards = []
     for filename in sorted(set(places.values())):
         shard = find(filename)
         if shard is None:

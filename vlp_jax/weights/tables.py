@@ -79,7 +79,9 @@ def export_tensors(weights: Mapping[str, np.ndarray], table: Table) -> dict[str,
     """The inverse of `import_tensors`. A tied tensor is one array under each of its names."""
     parts: dict[tuple[str, ...], dict[int, np.ndarray]] = {}
     for entry in table:
-        weight = np.transpose(weights[entry.ours], np.argsort(entry.axes)) if entry.axes else weights[entry.ours]
+        weight = weights[entry.ours]
+        if entry.axes:
+            weight = weight.transpose(np.argsort(entry.axes).tolist())
         parts.setdefault((entry.theirs, *entry.copies), {})[entry.part[0]] = weight
     whole = {names: np.concatenate([p[i] for i in sorted(p)]) if len(p) > 1 else p[0] for names, p in parts.items()}
     return {name: tensor for names, tensor in whole.items() for name in names}

@@ -33,7 +33,7 @@ def _write(config: AffectionConfig, weights: Weights, layout: str | None) -> Wri
     own = {head.name: head for head in config.heads}
     heads = tuple(own.get(name, Head(name, (0.0,) * len(classes))) for name, classes in CLASSES[config.project].items())
     whole, names = dataclasses.replace(config, heads=heads), class_weight_names(config.project)
-    buffers = {"bert.embeddings.position_ids": np.arange(config.trunk.positions, dtype=np.int64)[None]}
+    buffers: Weights = {"bert.embeddings.position_ids": np.arange(config.trunk.positions, dtype=np.int64)[None]}
     buffers |= {} if config.focal else {names[head.name]: np.array(head.weights, np.float32) for head in heads}
     buffers |= {CANDIDATES: np.array(config.candidates, np.int64)} if config.variant.latent else {}
     return Writing(config, weights | made_up(AFFECTION, config, whole), key_table(whole), buffers)

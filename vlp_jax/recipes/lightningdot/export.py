@@ -46,6 +46,11 @@ def _with_fixed_token(config: TwoTowerConfig, weights: Weights) -> tuple[TwoTowe
 
 
 def _describe(config: TwoTowerConfig, card: ModelCard, names: Collection[str]) -> Documents:
+    if config.score == "cosine":
+        log.warning(
+            "This model scores by cosine, and the original by a plain inner product, which ranks otherwise. "
+            "Divide both towers' vectors by their lengths there, or train with --config.model.score=dot."
+        )
     if config.temperature != 1:
         log.warning(f"To train it further, divide the scores by {config.temperature}: the original has no temperature.")
     options = {
@@ -59,19 +64,15 @@ def _describe(config: TwoTowerConfig, card: ModelCard, names: Collection[str]) -
     return {CONFIG: bert_sizes(config.text), "img_config.json": image, "hps.json": options}
 
 
-def _original_lacks(config: TwoTowerConfig) -> tuple[str, ...]:
-    """The original ranks by a plain inner product, and no choice of weights gives its vectors one length."""
-    return ("a cosine score (config.model.score)",) if config.score == "cosine" else ()
-
-
 def _trunks(config: TwoTowerConfig) -> list[Trunk]:
-    lacks = _original_lacks(config)
-    if config.project_dim:
-        lacks = ("a retrieval projection (config.model.project_dim)", *lacks)
+    lacks = ("a retrieval projection",) if config.project_dim else ()
+    caveat = ""
+    if config.score == "cosine" and not lacks:
+        caveat = "This model scores by cosine. Divide last_hidden_state[:, 0] by its length to get a text's vector."
     return [
-        Trunk(BERT_EXPORTER, config.text, within="text/", theirs="txt_model.", lacks=lacks),
-        Trunk(BERT_EXPORTER, config.image, within="image/", theirs="img_model.", lacks=lacks),
+        Trunk(BERT_EXPORTER, config.text, within="text/", theirs="txt_model.", lacks=lacks, caveat=caveat),
+        Trunk(BERT_EXPORTER, config.image, within="image/", theirs="img_model."),
     ]
 
 
-LIGHTNINGDOT_EXPORTER = Exporter(LIGHTNINGDOT, _write, _describe, _trunks, original_lacks=_original_lacks)
+LIGHTNINGDOT_EXPORTER = Exporter(LIGHTNINGDOT, _write, _describe, _trunks)

@@ -29,7 +29,8 @@ def _write(config: MabsaConfig, weights: Weights, layout: str | None) -> Writing
         classes=(config.classes or ORIGINAL_CLASSES) * pretraining,
     )
     pointer = pointer_prefix(pretraining)
-    buffers = {f"{pointer}causal_masks": np.triu(np.full((_MASK_SIDE, _MASK_SIDE), -np.inf, np.float32), 1)}
+    causal_LL = np.triu(np.full((_MASK_SIDE, _MASK_SIDE), -np.inf, np.float32), 1)
+    buffers: Weights = {f"{pointer}causal_masks": causal_LL}
     if config.known_tokens == ADDED:  # The earliest files' tokens are not known.
         buffers[f"{pointer}mapping"] = np.array(config.tokens.classes(config.task).fed, np.int64)
     return Writing(config, weights | made_up(MABSA, config, whole), key_table(whole), buffers)
