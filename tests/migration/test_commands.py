@@ -90,7 +90,7 @@ def test_unclear_commands_are_refused(refusal, command, message):
 
 def test_nothing_in_a_command_is_run(migrate):
     migrate("oscar", f"touch one; python {SCRIPT} --output_dir $(touch two) > three")
-    assert [path.name for path in Path().iterdir()] == ["config0.py"]
+    assert sorted(path.name for path in Path().iterdir()) == [".config0.py.vlp-jax", "config0.py"]
 
 
 def test_where_the_number_of_gpus_comes_from(migrate):

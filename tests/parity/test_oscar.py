@@ -62,7 +62,7 @@ class Case(Recording):
         """A new run's recipe, or else one around the model as it was converted."""
         name = name or ("oscar_caption" if self.captions else "oscar_retrieval")
         given = {"init": str(self.checkpoint), "data.path": str(self.data), "model.dropout": 0, "packs_per_step": 1}
-        given |= {"optimizer.pack_mean_divisor": 1} | dict(overrides)
+        given |= {"optimizer.pack_mean_divisor": 1, "data.held_out": 0} | dict(overrides)
         settings = check_settings(RECIPES[name].settings_type, read_config(f"{name}:base", given))
         start = RECIPES[name].starting_model(settings) if new_run else self.loaded
         recipe = RECIPES[name](settings, start.card)

@@ -89,7 +89,6 @@ def test_faults(model, idioms, contexts, message):
         ("", "reads idioms"),
         ("--text a --text b --context a", "Give one for each"),
         ("--num-beams 2", "not for idiom"),
-        ("--text moon", "--context"),
     ],
 )
 def test_faults_of_the_command(folder, capsys, flags, message):

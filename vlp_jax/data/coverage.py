@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterable, Sequence
 from vlp_jax.console import log
 from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.idioms.idiom import IdiomSet
-from vlp_jax.data.scripts import HAN
 from vlp_jax.data.tokenizer import WordPiece
 from vlp_jax.errors import UserError, some
+from vlp_jax.metrics.scripts import HAN
 
 CHINESE, MULTILINGUAL = "google-bert/bert-base-chinese", "google-bert/bert-base-multilingual-cased"
 TEXTS_TO_READ = 200_000  # of a split, for learning or checking a vocabulary

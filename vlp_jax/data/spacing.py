@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from vlp_jax.data.scripts import HAN, UNSPACED
+from vlp_jax.metrics.scripts import HAN, UNSPACED
 
 Spacing = Mapping[str, bool]  # for "LEFT RIGHT", two words or two classes of words, whether a space lies between
 

@@ -15,9 +15,9 @@ import tokenizers
 from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.data.byte_pairs import Listed
-from vlp_jax.data.scripts import UNSPACED
 from vlp_jax.data.spacing import Spacing, close_up_chinese, spaced_text
 from vlp_jax.errors import UserError
+from vlp_jax.metrics.scripts import UNSPACED
 
 _VOCAB, _OPTIONS = "vocab.txt", "tokenizer_config.json"
 _SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")

@@ -31,8 +31,8 @@ def chance_cider(candidates: Sequence[str], references: Sequence[Sequence[str]])
     """
     wanted = [[scored_words(text) for text in texts] for texts in references]
     frequencies = Frequencies.of(wanted)
-    cycle = np.random.default_rng(0).permutation(len(wanted))
-    moves = zip(cycle, np.roll(cycle, 1), strict=True)
+    cycle = np.random.default_rng(0).permutation(len(wanted)).tolist()
+    moves = zip(cycle, cycle[1:] + cycle[:1], strict=True)
     return fmean(cider([scored_words(candidates[own])], wanted[other], frequencies)[0] for own, other in moves)
 
 

@@ -3,8 +3,8 @@
 import re
 import unicodedata
 
-from vlp_jax.data.scripts import UNSPACED
 from vlp_jax.metrics import ptb
+from vlp_jax.metrics.scripts import UNSPACED
 
 _BASIC_PLANE = [chr(code) for code in range(0x10000)]
 _MARKS = "".join(char for char in _BASIC_PLANE if unicodedata.category(char).startswith("M"))
