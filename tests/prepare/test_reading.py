@@ -331,6 +331,7 @@ SAMPLES = {
     "cp1252": "A_café Ein_Mädchen_läuft_über_die_Straße déjà_vu Un_garçon El_niño “ball” £5_note São_João 20°C",
     "cp1251": "Собака_бежит Кот Дети_играют_на_пляже Красная_машина",
     "cp1250": "Żółty_pies_biegnie Dziewczynka_na_łące Příliš_žluťoučký_kůň",
+    "mac_roman": "A_café Ein_Mädchen_läuft_über_die_Straße déjà_vu Un_garçon the_dog\u2019s_ball",
     "euc_kr": "개가_달린다 해변에서_노는_아이들 빨간_자동차 고양이",
 }
 

@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-import chardet
+import chardetng_py
 
 from vlp_jax import files
 from vlp_jax.console import log
@@ -17,12 +17,9 @@ _BINARY = {
     b"\xff\xd8\xff": "an image. Give the file of captions, and the images' folder with --images",
     b"PAR1": "a Parquet file. Export it as CSV or JSON Lines, or give its rows to vlp_jax.prepare",
 }
-# The encodings that are read unasked, each with a weight for chardet's confidence in it.
-_ACCEPTED = {"cp1252": 3.0, "gb18030": 1.0, "big5hkscs": 1.0, "cp932": 1.0}
-# These compete, so that a file in one of them is refused and not taken for one of the above.
-_RIVALS = dict.fromkeys(("cp1250", "cp1254", "cp949", "euc_jis_2004", "mac-roman"), 1.0)
-_RIVALS |= dict.fromkeys(("cp1251", "koi8-r", "cp1253", "cp1255", "cp1256", "cp1257", "cp874"), 0.4)
-_MARGIN = 2  # The winner must be this many times as likely as any other reading.
+# The guesses that are taken, and Python's codec for each. On a short file, any other is too often wrong.
+_TRUSTED = {"windows-1252": "cp1252", "gb18030": "gb18030", "Big5": "big5hkscs", "Shift_JIS": "cp932"}
+_GARBLED = re.compile(r"[a-z][À-ÖØ-ÞŠŽŸ]|[A-Z][ŠŸ][a-z]|â€|\W”\w")  # as in cafÃ©, or from a Mac, cafŽ
 _FENCE = re.compile(r"^```\w*$", re.MULTILINE)  # left around text that was copied from Markdown
 
 
@@ -38,40 +35,28 @@ def read_text(path: Path, encoding: str | None) -> str:
         text = data.decode(encoding or json.detect_encoding(data))  # which tells UTF-8, 16 and 32 apart in any text
     except LookupError as error:
         raise UserError(f"--encoding is {encoding}, which is unknown. Give a name such as cp1251 or gbk.") from error
-    except UnicodeError as error:
+    except UnicodeDecodeError as error:
         if encoding or json.detect_encoding(data) != "utf-8":
             raise UserError(f"{path} cannot be decoded: {error}. Save it as UTF-8, or give its --encoding.") from error
-        return read_text(path, _legacy_encoding(data, path))
+        text = data.decode(_legacy_encoding(data, path, line=1 + data.count(b"\n", 0, error.start)))
     text = text.replace("\ufeff", "").replace("\0", "").rstrip("\x1a")
     return _FENCE.sub("", files.with_newlines(text))
 
 
-def _legacy_encoding(data: bytes, path: Path) -> str:
-    """Returns the encoding of a file that is not Unicode, if chardet is clear about it."""
-    lines = [line for line in data.splitlines() if not line.isascii()]  # ASCII lines only blur the evidence.
-    sample, weights = b"\n".join(lines[:2000]), _ACCEPTED | _RIVALS
-    guesses = chardet.detect_all(
-        sample, ignore_threshold=True, include_encodings=weights, compat_names=False, no_match_encoding=None
-    )
-    scores = {str(one["encoding"]): one["confidence"] * weights.get(str(one["encoding"]), 0) for one in guesses}
-    best = max(scores, key=scores.__getitem__)
-    readings = {name: sample.decode(name, "replace") for name in scores if name in weights}
-    has_few_signs = len(re.findall(rb"[\x80-\xff]", sample)) < 8
-    noise = 0.03 if has_few_signs and best != "cp1252" else 0.002  # Wrong guesses reach such confidences.
-    runner_up = max(noise, *(scores[name] for name in readings if readings[name] != readings.get(best)), 0)
-    # A little Chinese may pass for UTF-8 by chance, but a Western line does not.
-    mixed = sum(map(_is_utf8, lines)) > (0 if best == "cp1252" else len(lines) / 2)
-    if best in _ACCEPTED and scores[best] >= _MARGIN * runner_up and not mixed:
-        log.info(f"{path} is read as {best}, as in: {readings[best].splitlines()[0][:80]}")
-        return best
-    number = next(number for number, line in enumerate(data.splitlines(), 1) if not _is_utf8(line))
-    if mixed:
-        raise UserError(f"{path}, line {number}: this is not UTF-8, though other lines are. Type that line again.")
-    raise UserError(
-        f"{path}, line {number}: this is not Unicode, and its encoding is not certain. "
-        f"Save the file as UTF-8, or name the encoding, as in --encoding {best if best in weights else 'gbk'}."
-    )
-
-
-def _is_utf8(data: bytes) -> bool:
-    return data.decode(errors="ignore").encode() == data
+def _legacy_encoding(data: bytes, path: Path, line: int) -> str:
+    """Returns the encoding of a file that stops being UTF-8 at `line`, or refuses a guess that may be wrong."""
+    guess, lines = chardetng_py.detect(data), [one for one in data.splitlines() if not one.isascii()]
+    in_utf8 = sum(one.decode(errors="ignore").encode() == one for one in lines)
+    if in_utf8 > (0 if guess == "windows-1252" else len(lines) / 2):  # A little Chinese may be valid UTF-8 by chance.
+        raise UserError(
+            f"{path}, line {line}: this is not UTF-8, though other lines are. Type it again, or give the --encoding."
+        )
+    text = data.decode(_TRUSTED.get(guess, "ascii"), errors="replace")
+    if "\ufffd" in text or _GARBLED.search(text):
+        raise UserError(
+            f"{path}, line {line}: this is not UTF-8, and the file's encoding is not certain (perhaps {guess}). "
+            "Save it as UTF-8, or name the encoding, as in --encoding cp1252."
+        )
+    shown = next(one for one in text.split("\n") if not one.isascii()).strip()
+    log.info(f"{path} is read as {_TRUSTED[guess]}, as in: {shown[:80]}")
+    return _TRUSTED[guess]
