@@ -157,4 +157,5 @@ def test_the_demo_runs_with_sizes_in_examples_and_epochs(tmp_path, capsys):
     recalls = {f"{way}_r{k}" for way in ("text_to_image", "image_to_text") for k in (1, 5, 10)}
     figures = {"itm/loss", "itm/acc", "mlm/loss", "mlm/acc", "mrfr/loss", "mrckl/loss", "mrckl/acc"}
     scores = json.loads((tmp_path / "eval.json").read_text())
-    assert scores["val"].keys() == {"mean_recall", "chance_mean_recall", *recalls, *figures}
+    recalls |= {"mean_recall", "chance_mean_recall"}
+    assert scores["val"].keys() == {*recalls, *(f"equal_text/{name}" for name in recalls), *figures}
