@@ -28,6 +28,7 @@ RECIPE = "clip4mc"
 @pytest.mark.slow
 def test_a_run_on_the_originals_pickles_resumes_and_is_evaluated(tiny_run, golden, tmp_path):
     data = {"data.path": golden / "clip4mc" / "data" / "log.json", "data.channels": "BGR", "eval_split": "test"}
+    data["data.held_out"] = 0  # There are only two clips to train on.
     options = data | {"loss": "swap", "model.layers": 1, "video_freeze_layer": 2, "examples_per_pack": 2, "steps": 2}
     assert tiny_run(RECIPE, tmp_path, options) == 0
     assert tiny_run(RECIPE, tmp_path, options | {"steps": 3}) == 0
@@ -124,4 +125,4 @@ def test_a_clip_is_found_through_its_best_caption_and_nan_finds_nothing():
 def test_what_does_not_fit_is_refused_before_training(tiny_recipe, golden, options, message):
     options |= {key: str(golden / "clip4mc" / options[key]) for key in ("init", "data.path") if key in options}
     with pytest.raises(UserError, match=message):
-        tiny_recipe(options, RECIPE)[0].sources()
+        tiny_recipe(options | {"data.held_out": 0}, RECIPE)[0].sources()

@@ -119,7 +119,7 @@ def test_retrieval_puts_each_vector_with_its_caption_and_image(tiny_recipe, make
 
 
 def test_long_captions_are_left_out_aloud(tiny_recipe, messages):
-    task = tiny_recipe({"data.max_txt_len": 5})[0].sources()[0].task
+    task = tiny_recipe({"data.max_txt_len": 5, "data.long_captions": "drop"})[0].sources()[0].task
     too_long = (task.pairs.caption_lengths > 5).sum()
     assert 0 < too_long == 60 - len(task)
     assert f"{too_long} captions have over 5 word pieces" in messages.text
