@@ -51,6 +51,7 @@ class Repository:
         self._cache = Path(constants.HF_HUB_CACHE) / f"models--{self._name}".replace("/", "--")
         self._commit = self._cached_commit()
         self._absent: set[str] = set()
+        self._is_offline = constants.HF_HUB_OFFLINE
 
     def cached(self, filename: str) -> Path | None:
         """Returns the file if it is in the cache."""
@@ -60,12 +61,19 @@ class Repository:
         return path if path.is_file() else None
 
     def fetch(self, filename: str) -> Path | None:
-        """Returns the file, or None if the model has no such file. A network fault is an error, and never None."""
+        """Returns the file, or None if the model has no such file. A network fault does not pass for that."""
         if path := self.cached(filename):
             return path
         if self._is_absent(filename):
             return None
-        path = self._download(filename)
+        try:
+            path = self._download(filename)
+        except UnreachableError:
+            if self._is_foreign_copy() and not self._hub_answers():
+                self._is_offline = True
+                if self._is_absent(filename):
+                    return None
+            raise
         if path is None:
             self._absent.add(filename)
         self._commit = self._commit or self._cached_commit()
@@ -81,8 +89,6 @@ class Repository:
 
     def _is_absent(self, filename: str) -> bool:
         """Whether it is known, without asking the hub, that the model has no such file."""
-        from huggingface_hub import constants
-
         if self._commit is None:
             return False
         if (self._cache / ".no_exist" / self._commit / filename).exists() or self._note(filename).exists():
@@ -90,10 +96,26 @@ class Repository:
         listing = self._cache / "trees" / f"{self._commit}.json"  # `hf download` leaves it.
         if listing.is_file() and (listed := files.read_json_object(listing).get("files")):
             return filename not in listed
-        # Offline mode vouches for a copy that another program made. Of our own downloads we have noted every absence,
-        # so there a file without a note is one that the download did not reach.
-        is_foreign_copy = (self._cache / "snapshots" / self._commit).is_dir() and not self._notes().is_dir()
-        return constants.HF_HUB_OFFLINE and is_foreign_copy
+        return self._is_offline and self._is_foreign_copy()
+
+    def _is_foreign_copy(self) -> bool:
+        """Whether another program cached this commit. Offline, such a copy counts as complete, as in transformers.
+
+        Of our own downloads we note every absence, so there a file without a note is one that we did not reach.
+        """
+        if self._commit is None:
+            return False
+        return (self._cache / "snapshots" / self._commit).is_dir() and not self._notes().is_dir()
+
+    def _hub_answers(self) -> bool:
+        """Tells a machine without a network from a request that failed."""
+        import huggingface_hub
+
+        try:
+            huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(self._name, "config.json"))
+        except Exception as error:  # The client raises its HTTP library's errors.
+            return _status(error) is not None
+        return True
 
     def _notes(self) -> Path:
         """The folder of our notes on which files this commit lacks. The client keeps none of a mirror's answers."""
@@ -145,12 +167,9 @@ class Repository:
                 f"{self._source} is not a file or folder here, its {filename} is not in the Hugging Face cache, and "
                 "HF_HUB_OFFLINE is set. Run this once with a network, or give the path of a local copy."
             )
-        remedy = "Check the name and the network, or give the path of a local copy."
-        if self._commit and not self._notes().is_dir():
-            remedy += " If the cached copy is complete, set HF_HUB_OFFLINE=1."
         return UnreachableError(
             f"{self._source} is not a file or folder here, and its {filename} did not download from the Hugging Face "
-            f"hub ({first_line(error.__cause__ or error)}). {remedy}"
+            f"hub ({first_line(error.__cause__ or error)}). Check the name and the network, or give a local copy."
         )
 
 

@@ -142,14 +142,15 @@ def test_a_cached_model_loads_without_the_hub(server, cache, offline_mode):
     assert server.requests == 0
 
 
-def test_only_offline_mode_vouches_for_a_copy_that_has_no_record_of_absent_files(server):
+@pytest.mark.parametrize("offline_mode", [True, False])
+def test_a_copy_without_a_record_of_absent_files_loads_offline_but_not_after_one_failed_request(server, offline_mode):
     for filename in server.commits[NEW]:
         huggingface_hub.hf_hub_download(NAME, filename)
-    server.is_down = True
-    with pytest.raises(UserError, match=r"tokenizer_config\.json did not download.*set HF_HUB_OFFLINE=1"):
-        loaded()
-    constants.HF_HUB_OFFLINE = True
+    server.is_down, constants.HF_HUB_OFFLINE = True, offline_mode
     assert loaded() == (2, 2, True)
+    server.is_down, server.faults["tokenizer_config.json"], constants.HF_HUB_OFFLINE = False, None, False
+    with pytest.raises(UserError, match=r"tokenizer_config\.json did not download"):
+        loaded()
 
 
 @pytest.mark.parametrize("fault", [None, (500, ""), (503, ""), (429, "")])
