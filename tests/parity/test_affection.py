@@ -284,6 +284,7 @@ def test_examples_candidates_and_class_weights(bert, options, data, expected):
         settings = AffectionSettings(
             recipe="affection",
             tokenizer=str(bert),
+            class_weights="original",
             data={"path": str(data), "max_txt_len": options["max_txt_len"], "use_unlabeled": dataset["use_unlabeled"]},
             model={"masked": dataset["masked"], "latent": dataset["masked"], "use_context": dataset["use_context"]},
         )

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from PIL import Image
 
+from vlp_jax.console import log
 from vlp_jax.data.frames import Span, spread_frames
 from vlp_jax.data.layout import pad
 from vlp_jax.data.planning import round_up
@@ -98,7 +99,7 @@ class VideoEmbedder:
                 features.append(np.asarray(self._features(pad(batch, self.frames, np.uint8)))[: len(batch)])
         except UnreadableVideoError as error:
             raise _unreadable(video, error) from error
-        features_LD, firsts = np.concatenate(features), (np.arange(1, count + 1) - self.frames).clip(0)
+        features_LD, firsts = np.concatenate(features), (np.arange(1, count + 1) - self.frames).clip(0).tolist()
         # Until a whole window has passed, the frames so far are repeated, as those of a short clip are.
         picks_WT = np.stack([first + spread_frames(last + 1 - first, self.frames) for last, first in enumerate(firsts)])
         parts = np.split(pad(picks_WT, round_up(count, _WINDOWS_AT_ONCE), int), -(-count // _WINDOWS_AT_ONCE))
@@ -120,7 +121,10 @@ class VideoEmbedder:
         check_lengths(texts)
         if not (tokenizer := self._model.card.clip_pairs):
             raise UserError(f"{self._name} has no tokeniser. Put CLIP's vocab.json and merges.txt in its folder.")
-        return list(map(tuple, tokenizer.encode(texts, self._config.positions)))
+        positions = self._config.positions
+        if any(len(ids) > positions for ids in tokenizer.encode(texts, positions + 1)):
+            log.warning(f"{self._name} reads the first {positions - 2} pieces of a text, and longer ones are cut.")
+        return list(map(tuple, tokenizer.encode(texts, positions)))
 
     def _run(self, method: str, given: Any) -> Any:
         return self._apply(self._variables, given, method=method)
