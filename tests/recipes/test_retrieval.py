@@ -163,7 +163,9 @@ def test_a_teacher_that_does_not_fit_is_named(tiny_recipe, tiny_model, make_data
         "has no mlm_head": tiny_model("uniter_pretrain", without="mlm_head"),
         "did not train its mlm_head": tiny_model("uniter_retrieval"),
         "did not train its mrfr_head": tiny_model("uniter_pretrain", {"tasks.mrfr": 0}),
-        "reads 9-wide features": tiny_model("uniter_pretrain", {"data.path": make_dataset(width=9), "tokenizer": teacher}),
+        "reads 9-wide features": tiny_model(
+            "uniter_pretrain", {"data.path": make_dataset(width=9), "tokenizer": teacher}
+        ),
         "predicts 5 classes, and the student 11": tiny_model("uniter_pretrain", five_classes),
         "has another vocabulary": tiny_model("uniter_pretrain", {"tokenizer": str(golden / "uniter/data/vocab.txt")}),
         "is of the kind lightningdot, and a uniter model is needed": tiny_model("pretrain"),
