@@ -70,7 +70,7 @@ def first_pack(recipe, number=0):
 
 
 def started(name, **overrides):
-    given = {"data.path": CAPTION_DATA} | overrides
+    given = {"data.path": CAPTION_DATA, "data.held_out": 0} | overrides
     return RECIPES[name].starting_model(check_settings(RECIPES[name].settings_type, read_config(f"{name}:base", given)))
 
 
@@ -141,7 +141,8 @@ def test_retrieval_trains_on_sparse_data(tiny_run, sparse, tmp_path):
 @pytest.mark.slow
 def test_beams_and_queries_score_as_the_uncached_model_does(tiny_recipe):
     """The queries of `score_every_token` see no cache, and the parity tests tie their mask's code to the original."""
-    recipe, _ = tiny_recipe({"model": {}, "init": CAPTIONER, "data.path": CAPTION_DATA}, "oscar_caption")
+    options = {"model": {}, "init": CAPTIONER, "data.path": CAPTION_DATA, "data.held_out": 0}
+    recipe, _ = tiny_recipe(options, "oscar_caption")
     params, task = load_model(CAPTIONER, KINDS).weights, recipe.sources()[0].task
 
     def example(view, data, item):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import string
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
