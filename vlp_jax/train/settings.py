@@ -150,7 +150,3 @@ class Settings(Section):
     stability: StabilitySettings = StabilitySettings()
     keep: KeepSettings = KeepSettings()
     best: BestSettings = BestSettings()
-
-    @property
-    def held_out(self) -> float:
-        return self.data.held_out
