@@ -55,7 +55,7 @@ def started(name, path, card=None, **overrides):
 def test_every_recipe_refuses_a_script_that_its_vocabulary_lacks(name, data, english):
     recipe, _ = started(name, data(CAPTIONS["chinese"]), tokenizer=english)
     for splits in (TRAINING, ["val"]):
-        with pytest.raises(UserError, match=rf"does not know \d+% of their words.*--config\S*\.init=google-bert/"):
+        with pytest.raises(UserError, match=r"does not know \d+% of their words.*--config\S*\.init=google-bert/"):
             recipe.check_inputs(splits)
 
 

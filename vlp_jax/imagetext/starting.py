@@ -43,8 +43,13 @@ def choose_tokenizer(
         tokenizer = word_pieces_of(*reader, named)
     elif named:
         tokenizer = load_tokenizer(named)
+    elif fallback:
+        tokenizer = fallback
     else:
-        tokenizer = fallback or learn_tokenizer(itertools.islice(corpus.texts("train"), TEXTS_TO_READ))
+        texts = itertools.islice(corpus.texts("train"), TEXTS_TO_READ)
+        # Idioms are few and short, and are scored on others, whose letters the training ones may lack.
+        letters = string.ascii_lowercase if isinstance(corpus, IdiomSet) else ""
+        tokenizer = learn_tokenizer(itertools.chain(texts, letters))
     return tokenizer.suited_to(sampled_texts(corpus, "train"))
 
 
