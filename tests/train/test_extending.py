@@ -1,8 +1,8 @@
 """Training from code, extra losses, and recipes of a user's own."""
 
-import json
 import functools
 import itertools
+import json
 import re
 import signal
 from pathlib import Path
