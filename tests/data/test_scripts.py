@@ -25,7 +25,7 @@ CAPTIONS = {
     "chinese": ["一只红色的狗\uff0c在雪地里跑。", "穿着t恤的2个男孩说“你好”。"],
     "japanese": ["犬が雪の中をジャンプしている。", "赤いバスが、駅の前に止まった。"],
     "thai": ["สุนัขสีน้ำตาลกำลังวิ่งอยู่บนหิมะ และเด็กกำลังเล่น", "แมวนั่งอยู่ใต้ต้นไม้" * 6],
-    "english": ["a boy's t-shirt says \"go home\" (in red).", "they do not run 3.5 miles, or 1,000 feet."],
+    "english": ['a boy\'s t-shirt says "go home" (in red).', "they do not run 3.5 miles, or 1,000 feet."],
 }
 FOREIGN = [language for language in CAPTIONS if language != "english"]
 SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
@@ -103,7 +103,8 @@ def test_stray_emoji_and_loanwords_are_no_fault():
 
 
 @pytest.mark.parametrize(
-    ("text", "encoder"), [("一只红色的狗", CHINESE), ("犬が走る", MULTILINGUAL), ("über", MULTILINGUAL), ("ውሻ ይሮጣል", "")]
+    ("text", "encoder"),
+    [("一只红色的狗", CHINESE), ("犬が走る", MULTILINGUAL), ("über", MULTILINGUAL), ("ውሻ ይሮጣል", "")],
 )
 def test_the_encoder_follows_the_script(text, encoder):
     assert encoder_for(ENGLISH, [text]) == encoder

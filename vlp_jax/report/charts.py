@@ -42,7 +42,8 @@ class _Axis:
 
     def at(self, value: np.ndarray | float) -> np.ndarray:
         place = np.log10(value) if self.logarithmic else np.asarray(value)
-        return np.round(self.start + (self.end - self.start) * ((place - self.low) / (self.high - self.low)), 1)
+        share = (place - self.low) / (self.high - self.low)
+        return np.asarray(self.start + (self.end - self.start) * share).round(1)
 
     def ticks(self, least: float = 0) -> dict[float, str]:
         """Round values, no closer than `least`, and their labels."""

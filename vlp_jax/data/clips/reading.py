@@ -88,7 +88,8 @@ def _mentions(fields: Fields, own: str | None) -> Iterator[Mention]:
             "or give the transcript the video's name, and that video's folder with --videos."
         )
     video = Span.of(name)
-    spans = _spans(fields, len(texts)) or [(video.start, video.end)] * len(texts)
+    whole = [(video.start, video.end)] * len(texts)
+    spans = _spans(fields, len(texts)) or whole
     for number, (text, (start, end)) in enumerate(zip(texts, spans, strict=True), 1):
         place = f"{fields.place}, text {number}" if len(texts) > 1 else fields.place
         if is_text(text):

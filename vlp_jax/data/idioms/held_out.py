@@ -27,7 +27,7 @@ class HeldOutIdioms(IdiomSet):
         """For train and val, the places of their idioms among those of the whole training split."""
         members, share = self._whole.members("train"), self._share
         labelled = np.array([place for place, idiom in enumerate(members) if idiom.labels], np.int32)
-        texts = [members[place].text for place in labelled]
+        texts = [members[place].text for place in labelled.tolist()]
         drawn = held_out.draw_validation(
             self.root, "labelled idioms", repr(texts), share, lambda: (texts, [[text.casefold()] for text in texts])
         )

@@ -94,7 +94,8 @@ def use_arrays(uses: Iterable[Use]) -> dict[str, np.ndarray]:
         keys.append(use.key)
     left, width, right, idiom = np.array(sizes, np.int32).reshape(-1, 4).T
     length = (left + width + right).astype(np.int64)
-    arrays = {"pieces": np.concatenate(pieces), "start": length.cumsum() - length, "key": byte_strings(keys)}
+    arrays: dict[str, np.ndarray] = {"pieces": np.concatenate(pieces), "start": length.cumsum() - length}
+    arrays["key"] = byte_strings(keys)
     arrays |= {"left": left, "width": width, "right": right, "idiom": idiom}
     return arrays | {"digest": digest(arrays.values())}
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from vlp_jax.console import log
+from vlp_jax.data.corpus import HeldOutCorpus
 from vlp_jax.data.mixing import Source
 from vlp_jax.errors import UserError
 from vlp_jax.imagetext.recipe import Intake, PairRecipe, role_in_stack
@@ -74,8 +75,11 @@ class OscarRecipe(PairRecipe):
         return sources
 
     def predict_command(self, model: str, data: str) -> str:
-        images = "photo.jpg" if self.main.features.from_photos else f"{data} --split {self.settings.eval_split}"
-        return f"vlp-jax predict {model} {images}"
+        if self.main.features.from_photos:
+            return f"vlp-jax predict {model} photo.jpg"
+        if isinstance(self.main, HeldOutCorpus):  # Only a run knows its `val`.
+            return f"vlp-jax predict {model} {data}"
+        return f"vlp-jax predict {model} {data} --split {self.settings.eval_split}"
 
     @property
     def data_folder(self) -> Path:

@@ -101,7 +101,7 @@ class CaptioningSettings(OscarSettings):
     max_gen_length: int | None = Field(
         None,
         ge=3,
-        description="Slots of a generated caption, with its two marks; if unset, as trained, or 20, or as the data needs.",
+        description="Slots of a generated caption and its two marks; if unset, as trained, or 20 or more as needed.",
     )
     freeze_embedding: bool = Field(False, description="Freezes the word table, and so a tied head's matrix.")
     decoding: DecodingSettings = DecodingSettings()
