@@ -113,3 +113,10 @@ class Retweets(Posts):
 def test_a_held_out_post_takes_its_copies():
     texts = {split: [post.words for post in posts] for split, posts in splits_of(Retweets(), 0.1).items()}
     assert (len(texts["train"]), len(texts["val"])) == (90, 10) and not set(texts["train"]) & set(texts["val"])
+
+
+def test_another_data_set_may_not_train_on_the_drawn_images(tmp_path):
+    main = open_corpus(photos(tmp_path / "main", range(20)), 0.2)
+    main.require_unseen_by(open_corpus(photos(tmp_path / "same names", range(30, 50))), TOKENIZER)
+    with pytest.raises(UserError, match="trains on images that are drawn"):
+        main.require_unseen_by(open_corpus(photos(tmp_path / "same images", range(20))), TOKENIZER)

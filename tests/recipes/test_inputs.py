@@ -56,14 +56,14 @@ def test_every_recipe_refuses_a_script_that_its_vocabulary_lacks(name, data, eng
     recipe, _ = started(name, data(CAPTIONS["chinese"]), tokenizer=english)
     for splits in (TRAINING, ["val"]):
         with pytest.raises(UserError, match=r"does not know \d+% of their words.*--config\S*\.init=google-bert/"):
-            recipe.check_inputs(splits)
+            recipe.check_inputs(splits, training=splits == TRAINING)
 
 
 def test_only_a_captioner_refuses_to_lose_accents(data, english):
     german = data(["ein Mädchen läuft über die Brücke"])
     with pytest.raises(UserError, match=f"mädchen as madchen.*--config.init={MULTILINGUAL}"):
-        started("oscar_caption", german, tokenizer=english)[0].check_inputs(TRAINING)
-    started("oscar_retrieval", german, tokenizer=english)[0].check_inputs(TRAINING)
+        started("oscar_caption", german, tokenizer=english)[0].check_inputs(TRAINING, training=True)
+    started("oscar_retrieval", german, tokenizer=english)[0].check_inputs(TRAINING, training=True)
 
 
 @pytest.mark.slow
@@ -72,9 +72,9 @@ def test_only_a_captioner_refuses_to_lose_accents(data, english):
 def test_the_flags_that_a_refusal_names_are_accepted(name, data, english, hub_model):
     path = data(["一只红色的狗", "两只猫在睡觉"])
     with pytest.raises(UserError, match=hub_model(CHINESE)) as refusal:
-        started(name, path, tokenizer=english)[0].check_inputs(TRAINING)
+        started(name, path, tokenizer=english)[0].check_inputs(TRAINING, training=True)
     flags = {key: None if v == "None" else v for key, v in re.findall(r"--config\.(\S+?)=(\S*)", str(refusal.value))}
-    started(name, path, **{"tokenizer": english} | flags)[0].check_inputs(TRAINING)
+    started(name, path, **{"tokenizer": english} | flags)[0].check_inputs(TRAINING, training=True)
 
 
 @pytest.mark.parametrize("language", CAPTIONS)
@@ -96,8 +96,8 @@ def test_the_originals_spacing_is_a_setting(data):
 def test_self_critical_training_needs_room_for_the_captions(data):
     path = data(["一只红色的狗在雪地里追着一个蓝色的球跑"])
     with pytest.raises(UserError, match=r"do not fit in config\.max_gen_length=14"):
-        started("oscar_scst", path)[0].check_inputs(TRAINING)
-    started("oscar_scst", path, max_gen_length=None)[0].check_inputs(TRAINING)
+        started("oscar_scst", path)[0].check_inputs(TRAINING, training=True)
+    started("oscar_scst", path, max_gen_length=None)[0].check_inputs(TRAINING, training=True)
 
 
 @pytest.mark.parametrize("name", ["pretrain", "retrieval", "uniter_pretrain", "uniter_retrieval"])
@@ -114,10 +114,10 @@ def test_long_captions_are_cut_and_the_base_preset_drops_them(name, data, messag
 def test_other_features_are_not_scored_but_can_be_fine_tuned_on(name, data, tmp_path):
     model, other = started(name, data())[1], data(kind="another")
     with pytest.raises(UserError, match=r"reads features from one, but .* from another.*--features-name 'one'"):
-        started(name, other, model.card)[0].check_inputs(["val"])
+        started(name, other, model.card)[0].check_inputs(["val"], training=False)
     save_model(model, tmp_path / "model")
     recipe, tuned = started(name, other, init=str(tmp_path / "model"))
-    recipe.check_inputs(TRAINING)
+    recipe.check_inputs(TRAINING, training=True)
     assert tuned.card.features.kind == "another"
 
 
@@ -153,14 +153,16 @@ def test_features_without_telling_means_are_taken_on_trust():
 def test_a_model_that_was_trained_with_tags_is_not_run_without(data, tmp_path):
     model, untagged = started("oscar_caption", data(tags=("dog",)))[1], data()
     with pytest.raises(UserError, match=r"tags, and val of .* has none.*add_od_labels=False"):
-        started("oscar_caption", untagged, model.card)[0].check_inputs(["val"])
-    started("oscar_caption", untagged, model.card, **{"model.add_od_labels": False})[0].check_inputs(["val"])
+        started("oscar_caption", untagged, model.card)[0].check_inputs(["val"], training=False)
+    started("oscar_caption", untagged, model.card, **{"model.add_od_labels": False})[0].check_inputs(
+        ["val"], training=False
+    )
     np.savez(tmp_path / "bare.npz", features=BOX, boxes=BOX)
     with pytest.raises(UserError, match=r"tags, and .*bare\.npz has none"):
         Captioner("MODEL", model).caption([tmp_path / "bare.npz"])
 
     recipe, never_tagged = started("oscar_caption", untagged)
-    recipe.check_inputs(["val"])
+    recipe.check_inputs(["val"], training=False)
     assert OSCAR.config_of(never_tagged.card).lengths.tags
 
 
@@ -168,5 +170,5 @@ def test_a_model_that_was_trained_with_images_is_scored_without_only_if_asked(ma
     card = started("mabsa_finetune", make_posts())[1].card
     (tmp_path / "val.json").write_text('[{"words": ["a", "dog"], "aspects": []}]')
     with pytest.raises(UserError, match=r"has none.*--config\.text_only=True"):
-        started("mabsa_finetune", str(tmp_path), card)[0].check_inputs(["val"])
-    started("mabsa_finetune", str(tmp_path), card, text_only=True)[0].check_inputs(["val"])
+        started("mabsa_finetune", str(tmp_path), card)[0].check_inputs(["val"], training=False)
+    started("mabsa_finetune", str(tmp_path), card, text_only=True)[0].check_inputs(["val"], training=False)

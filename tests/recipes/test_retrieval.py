@@ -173,7 +173,7 @@ def test_a_teacher_that_does_not_fit_is_named(tiny_recipe, tiny_model, make_data
     for message, model in faults.items():
         with pytest.raises(UserError, match=message):
             recipe, _ = tiny_recipe({"teacher.model": model, "tasks.mrfr": int("mrfr" in message)})
-            recipe.check_inputs(["train", "val"])
+            recipe.check_inputs(["train", "val"], training=True)
 
 
 def test_generated_captions_are_read_only_if_they_count_and_must_be_complete(tiny_recipe, tmp_path):

@@ -113,6 +113,7 @@ def test_guessing_rarely_beats_chance_and_a_good_model_does(examples):
         guessed = rng.binomial(examples, chance, 1000) / examples
         assert np.mean([beats_chance(100 * score, 100 * chance, 100, examples) for score in guessed]) < 0.1
         assert beats_chance(90, 100 * chance, 100, examples)
+    assert beats_chance(100, 73.3, 100, 5) and not beats_chance(80, 73.3, 100, 5)
     assert not beats_chance(np.nan, 5, 100, examples) and not beats_chance(100, 100, 100, examples)
 
 
@@ -240,3 +241,28 @@ def test_an_older_run_that_chose_on_test_goes_on_and_keeps_its_last_checkpoint(r
     seals.amend(stopped, record)
     assert run(tmp_path, data) == 0
     assert best_step(tmp_path) == 6 and list(read(tmp_path)) == ["test"]
+
+
+def test_a_former_best_outlives_a_detour_through_another_metric(run, finished):
+    best = best_step(finished)
+    assert run(finished, {"best.lowest": True, "steps": 10, "keep.last": 1}) == 0
+    assert best_step(finished) != best
+    assert run(finished, {"steps": 10}) == 0
+    assert best_step(finished) == best
+
+
+def test_a_checkpoint_that_test_chose_is_not_scored_on_test(run, finished, capsys):
+    last = checkpoints.folder_of(finished, 6)
+    seals.amend(last, {"best": seals.read_record(last)["best"] | {"criterion": "highest loss on test"}})
+    assert run(finished, {"eval_split": "test", "init": f"{finished}@best"}, "eval") == 2
+    assert "would be too good" in capsys.readouterr().err
+    assert run(finished, {"eval_split": "test"}, "eval") == 0
+    assert "the weights of step 6" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("split", "eval_split"), [("minival", "val"), ("mine", "mine")])
+def test_a_validation_split_of_another_name_spares_train(run, lexicon, tmp_path, split, eval_split):
+    options = {"data.path": lexicon(train=96, **{split: 30}), "eval_split": eval_split}
+    assert run(tmp_path, options) == run(tmp_path, options) == run(tmp_path, options, "eval") == 0
+    assert checkpoints.read_progress(tmp_path, 6).data["affection/main"]["examples"] == 96
+    assert list(read(tmp_path)) == [split] and not further(tmp_path)

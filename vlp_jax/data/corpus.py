@@ -17,7 +17,7 @@ from vlp_jax.data.tokenizer import WordPiece
 from vlp_jax.data.uniter_db.catalogue import Catalogue, find_catalogue
 from vlp_jax.data.uniter_db.pairs import StorePairs
 from vlp_jax.data.uniter_db.text_store import require_one_tokenizer
-from vlp_jax.errors import UserError
+from vlp_jax.errors import UserError, some
 
 _COMPARED_REGIONS = 10  # of an image, to tell copies. It is fixed, so that every recipe draws the same split.
 
@@ -117,13 +117,35 @@ class HeldOutCorpus(Corpus):
             self._drawn = self._draw(self._whole.pairs("train", tokenizer, _COMPARED_REGIONS))
         return PairsPart(self._whole.pairs("train", tokenizer, max_regions), self._drawn[split])
 
+    def require_unseen_by(self, other: Corpus, tokenizer: WordPiece) -> None:
+        """Refuse another data set that trains on drawn validation images, as one of further captions would."""
+        val, theirs = (
+            self.pairs("val", tokenizer, _COMPARED_REGIONS),
+            other.pairs("train", tokenizer, _COMPARED_REGIONS),
+        )
+        ours = {name: image for image, name in enumerate(val.image_names())}
+        seen = [
+            name
+            for image, name in enumerate(theirs.image_names())
+            if name in ours and _image_key(theirs, image) == _image_key(val, ours[name])
+        ]
+        if seen:
+            raise UserError(
+                f"{self.root} has no validation split, and {other.root} trains on images that are drawn for one: "
+                f"{some(seen, 3)}. Prepare both with the same `val` split, or set config.data.held_out=0."
+            )
+
     def _draw(self, training: Pairs) -> Index:
         def images() -> tuple[list[str], list[list[bytes]]]:
             names = training.image_names()
-            regions = (training.regions(image, class_probs=False) for image in range(len(names)))
-            return names, [[content_key(own.features_RD, own.boxes_R4)] for own in regions]
+            return names, [[_image_key(training, image)] for image in range(len(names))]
 
         return draw_validation(self.root, "images", training.fingerprint, self._share, images)
+
+
+def _image_key(pairs: Pairs, image: int) -> bytes:
+    regions = pairs.regions(image, class_probs=False)
+    return content_key(regions.features_RD, regions.boxes_R4)
 
 
 def names_original_data(path: str) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from vlp_jax.console import log
-from vlp_jax.data.held_out import content_key
+from vlp_jax.data.held_out import MOST, content_key
 from vlp_jax.data.layout import Pack, pad
 from vlp_jax.data.planning import PackShape, Rows
 from vlp_jax.data.splits import draw
@@ -43,6 +43,11 @@ class ExampleTask:
         return hashlib.sha256(first).hexdigest() if first == again else ""
 
     @functools.cached_property
+    def whole_fingerprint(self) -> str:
+        """Of every example, for a split that is evaluated and so is read whole anyway."""
+        return content_key(np.array(self._content_keys())).hex() if self.fingerprint else ""
+
+    @functools.cached_property
     def _numbers(self) -> np.ndarray:
         return np.arange(len(self.examples)) if self.part is None else np.array(self.part)
 
@@ -58,12 +63,15 @@ class ExampleTask:
 
     def divided(self, share: float) -> dict[str, "ExampleTask"]:
         """Return "train" and a "val" of about `share` of the examples, or nothing if they are all the same."""
-        contents = [[content_key(*self._stacked(number).values())] for number in self._numbers[:, None]]
-        drawn = draw([str(number) for number in range(len(self))], {"val": share}, seed=0, contents=contents)
+        names, contents = list(map(str, self._numbers)), [[key] for key in self._content_keys()]
+        drawn = draw(names, {"val": min(share, MOST / len(self))}, seed=0, contents=contents)
         if "val" not in drawn:
             return {}
         log.info(f"There is no validation split, so {len(drawn['val']):,} training examples are held out for one.")
         return {split: dataclasses.replace(self, part=tuple(sorted(numbers))) for split, numbers in drawn.items()}
+
+    def _content_keys(self) -> list[bytes]:
+        return [content_key(*self._stacked(number).values()) for number in self._numbers[:, None]]
 
     def _stacked(self, numbers: np.ndarray) -> dict[str, np.ndarray]:
         examples = {number: self._read(number) for number in numbers.tolist()}

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from vlp_jax.console import log
 from vlp_jax.data import demo
-from vlp_jax.data.corpus import Corpus, check_same_tokenizer
+from vlp_jax.data.corpus import Corpus, HeldOutCorpus, check_same_tokenizer
 from vlp_jax.data.coverage import Use, require_coverage, sampled_texts, train_from
 from vlp_jax.data.mixing import Source
 from vlp_jax.errors import UserError
@@ -89,18 +89,14 @@ class PairRecipe(Recipe):
     def scorer(self, data: Mapping[str, Selection], selecting: bool) -> Callable[[Runner, str], dict[str, float]]:
         """Gets one split of each data set that has it, and returns the function that scores a data set, by name."""
 
-    @abc.abstractmethod
-    def table(self, scores: Mapping[str, Mapping[str, float]]) -> str: ...
-
-    @abc.abstractmethod
-    def advice(self, model: str, data: str) -> str:
-        """What to try next with a trained model and its data, both quoted for a shell."""
-
     def splits(self) -> Sequence[str]:
         return self.main.splits
 
-    def check_inputs(self, splits: Sequence[str]) -> None:
-        training = "train" in splits and len(splits) > 1  # An evaluation names one split.
+    def check_inputs(self, splits: Sequence[str], *, training: bool) -> None:
+        if training and isinstance(self.main, HeldOutCorpus):
+            for name, corpus in self.corpora.items():
+                if corpus is not self.main and self.shares[name] and "train" in corpus.splits:
+                    self.main.require_unseen_by(corpus, self.tokenizer)
         for corpus in self.corpora.values():
             if self.trained_on:
                 reader = f"The model of {self.main.root}" if training else "The model"

@@ -131,7 +131,7 @@ class _Adapted(Recipe):
 
     def describe(self, split: str) -> SplitFacts:
         task = self._splits[split]
-        return SplitFacts(task.fingerprint, {"examples": len(task)})
+        return SplitFacts(task.whole_fingerprint, {"examples": len(task)})
 
     def evaluator(self, split: str, selecting: bool) -> Callable[[Runner], dict[str, float]]:
         if split not in self._splits:

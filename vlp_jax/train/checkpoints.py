@@ -1,7 +1,9 @@
 """Finds and reads a workdir's checkpoints."""
 
+import contextlib
 import dataclasses
 import itertools
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +82,16 @@ def last_whole_step(workdir: Path, item: str = "") -> int:
     return 0
 
 
+def whole_steps(workdir: Path, steps: Iterable[int]) -> list[int]:
+    """Return those of `steps` whose weights are saved and whole, in ascending order."""
+    whole = []
+    for step in sorted(set(steps) & set(saved_steps(workdir))):
+        with contextlib.suppress(seals.DamagedError):
+            seals.verify(folder_of(workdir, step), "params")
+            whole.append(step)
+    return whole
+
+
 def set_aside_after(workdir: Path, step: int) -> None:
     """Makes room for the steps to be saved again, and deletes nothing."""
     for later in (folder_of(workdir, saved) for saved in saved_steps(workdir) if saved > step):
@@ -121,6 +133,15 @@ def find_step(workdir: Path, which: str) -> int:
         raise UserError(f"{workdir} has no checkpoint {which}. Use @last, or a step: {', '.join(map(str, steps))}.")
     seals.verify(folder_of(workdir, int(which)), "params")
     return int(which)
+
+
+def best_step(workdir: Path) -> int | None:
+    """Return the step of the best checkpoint, or None if that is damaged or gone."""
+    try:
+        return find_step(workdir, "best")
+    except UserError as error:
+        log.warning(f"{error} Trying the last checkpoint in place of the best.")
+        return None
 
 
 def read_weights(workdir: Path, step: int, shapes: dict[str, jax.ShapeDtypeStruct]) -> Weights:

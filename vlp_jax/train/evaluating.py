@@ -20,11 +20,12 @@ from vlp_jax.train.config import replaced
 from vlp_jax.train.evaluation import PackRunner
 from vlp_jax.train.loading import load_checkpoint, load_model, split_checkpoint
 from vlp_jax.train.mesh import replicated
-from vlp_jax.train.plan import with_pack_counts
+from vlp_jax.train.plan import open_recipe, with_pack_counts
 from vlp_jax.train.recipe import Recipe
 from vlp_jax.train.results import Entry, Result, ScoreFolder, differing_figures
-from vlp_jax.train.run import Scores, best_step
+from vlp_jax.train.run import Scores
 from vlp_jax.train.scoring import Scorer, full_path
+from vlp_jax.train.selection import is_test_split
 from vlp_jax.train.settings import Settings
 from vlp_jax.weights.convert import warn_of_assumed_heads
 from vlp_jax.weights.folder import Model
@@ -44,7 +45,7 @@ def evaluate(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: 
     The workdir's eval.json is for one model on one data set: the run's own, or else the first that is scored there.
     Every other result gets a folder among the further evaluations.
     """
-    subject, split = _subject(settings, folder), settings.eval_split
+    subject = _Subject(*hosts.once(lambda: _subject(settings, folder)))
     has_run = bool(checkpoints.saved_steps(folder)) or (folder / names.METRICS).exists()
     is_main = subject.is_final or not has_run
     workdir.require_usable(folder, recipe_type.report_files)
@@ -52,8 +53,9 @@ def evaluate(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: 
     with workdir.occupy(folder, recipe_type.report_files) if is_main else contextlib.nullcontext():
         model = _load(subject, recipe_type, settings, folder)
         settings = replaced(with_pack_counts(settings), "data.held_out", _held_out(subject, model))
-        recipe = recipe_type(settings, model.card)
-        recipe.check_inputs([split])
+        settings, recipe = open_recipe(recipe_type, settings, model.card)
+        split = settings.eval_split
+        recipe.check_inputs([split], training=False)
         scorer = Scorer(recipe, settings, [split], training=False)
         record = scorer.record(split, model.step)
         if subject.step is None:
@@ -85,7 +87,8 @@ def _subject(settings: Settings, folder: Path) -> _Subject:
             )
         return _Subject(name)
     run = checkpoints.read_progress(folder, done)
-    final = run.best.step if run.best and settings.final_checkpoint == "best" else done
+    best = run.best if run.best and settings.final_checkpoint == "best" and not run.best.saw_test else None
+    final = best.step if best else done
     if name not in ("", run.settings["init"]):
         path, which = split_checkpoint(name)
         if path.resolve() != folder.resolve():
@@ -94,8 +97,8 @@ def _subject(settings: Settings, folder: Path) -> _Subject:
         return _Subject(name, step, step == final)
     if name:
         log.warning(f"Scoring the run in {folder}, which began at {name}. To score that, give another --workdir.")
-    if run.best and settings.final_checkpoint == "best" and (best := best_step(folder)):
-        return _Subject(f"{folder}@best", best, is_final=True)
+    if best and (step := checkpoints.best_step(folder)):
+        return _Subject(f"{folder}@best", step, is_final=True)
     last = checkpoints.find_step(folder, "last")
     return _Subject(str(folder), last, last == final)
 
@@ -108,8 +111,22 @@ def _load(subject: _Subject, recipe_type: type[Recipe], settings: Settings, fold
             f"{subject.name} is of the kind {model.card.kind}, which {settings.recipe} can only start from. "
             "Train first."
         )
+    _require_unseen(subject.name, settings.eval_split)
     warn_of_assumed_heads(subject.name, model.card)
     return model
+
+
+def _require_unseen(name: str, split: str) -> None:
+    """Refuse to score a test split with a checkpoint that a test split chose."""
+    path, which = split_checkpoint(name)
+    if which != "best" or not is_test_split(split):
+        return
+    best = checkpoints.read_progress(path, checkpoints.last_whole_step(path, seals.RECORD)).best
+    if best and best.saw_test:
+        raise UserError(
+            f"{name} was chosen for the {best.criterion}, so its scores on {split} would be too good. "
+            f"Score {path}@last, or repeat the training command, which chooses again without the test split."
+        )
 
 
 def _held_out(subject: _Subject, model: Model) -> float:

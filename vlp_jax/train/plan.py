@@ -15,6 +15,7 @@ from vlp_jax.data.splits import validation_split
 from vlp_jax.models.parameters import shapes_of
 from vlp_jax.train import checkpoints, hosts, resuming, tracking
 from vlp_jax.train.checkpoints import Progress
+from vlp_jax.train.config import replaced
 from vlp_jax.train.precision import activation_dtype
 from vlp_jax.train.recipe import Recipe
 from vlp_jax.train.scoring import Scorer
@@ -51,14 +52,16 @@ def make_plan(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh:
     hosts.once(lambda: checkpoints.require_mounted(folder))
     done = hosts.once(lambda: checkpoints.last_whole_step(folder))
     earlier = checkpoints.read_progress(folder, done) if done else None
+    if settings.eval_split != "val" and not (earlier and earlier.settings.get("data.held_out")):
+        settings = replaced(settings, "data.held_out", 0.0)  # Nothing would be scored on it.
     if earlier:
         settings = resuming.with_earlier_values(settings, earlier.settings)
         resuming.check_same_settings(folder, earlier.settings, settings)
     start = Model(read_card(folder), {}) if earlier else recipe_type.starting_model(settings)
-    settings, recipe = _open_recipe(recipe_type, settings, start.card)
+    settings, recipe = open_recipe(recipe_type, settings, start.card)
     final_splits = _final_splits(settings, recipe)
     if not earlier:
-        recipe.check_inputs(["train", settings.eval_split, *final_splits])
+        recipe.check_inputs(["train", settings.eval_split, *final_splits], training=True)
     sources, fixed = recipe.sources(), recipe.fixed_weights()
     data = resuming.describe_data(sources, fixed)
     if earlier:
@@ -71,7 +74,9 @@ def make_plan(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh:
 
     settings, shapes = with_steps(settings, sources), shapes_of(recipe.model)
     scorer = Scorer(recipe, settings, [settings.eval_split, *final_splits], training=True)
-    selector = Selector(settings, recipe.score, recipe.lowest, scorer.record(settings.eval_split).conditions)
+    conditions = scorer.record(settings.eval_split).conditions
+    hosts.require_same({"validation data": conditions}, "Give every machine the same files.")
+    selector = Selector(settings, recipe.score, recipe.lowest, conditions)
     stepper = Stepper(recipe.objectives, {path: recipe.role(path) for path in shapes}, settings, mesh)
     progress = earlier or Progress(Position(), None, resuming.fixed_settings(settings), data)
     plan = Plan(settings, recipe, start, fixed, sources, shapes, stepper, final_splits, scorer, selector, progress)
@@ -89,10 +94,10 @@ def _without_choosing_on_test(settings: Settings) -> Settings:
     return settings.model_copy(update={"eval_split": "val", "final_splits": final_splits})
 
 
-def _open_recipe(recipe_type: type[Recipe], settings: Settings, card: ModelCard) -> tuple[Settings, Recipe]:
+def open_recipe(recipe_type: type[Recipe], settings: Settings, card: ModelCard) -> tuple[Settings, Recipe]:
     """Return the recipe, and settings whose `eval_split` it has.
 
-    For want of `val`, a run takes another validation split. With none at all it follows its test split.
+    For want of `val`, a run takes another validation split. With none at all it follows its test split, which chooses nothing.
     """
     recipe = recipe_type(settings, card)
     if settings.eval_split != "val" or "val" in recipe.splits():
@@ -100,12 +105,7 @@ def _open_recipe(recipe_type: type[Recipe], settings: Settings, card: ModelCard)
     tests = filter(is_test_split, _final_splits(settings, recipe))
     if not (split := validation_split(recipe.splits()) or next(tests, None)):
         return settings, recipe
-    if is_test_split(split):
-        log.info(
-            f"There is no validation split, so no checkpoint is chosen: the last stands, and is scored on {split}."
-        )
-    else:
-        log.info(f"There is no split val, so {split} picks the best checkpoint.")
+    log.info(f"There is no split val, so {split} is scored in its place.")
     settings = settings.model_copy(update={"eval_split": split})
     return settings, recipe_type(settings, card)
 

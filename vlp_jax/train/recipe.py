@@ -175,7 +175,7 @@ class Recipe(abc.ABC):
     def sources(self) -> Sequence[Source]:
         """What to train on."""
 
-    def check_inputs(self, splits: Sequence[str]) -> None:  # noqa: B027
+    def check_inputs(self, splits: Sequence[str], *, training: bool) -> None:  # noqa: B027
         """Refuse splits that the model cannot read rightly, such as text in a script that its vocabulary lacks.
 
         The engine calls it before a new run and before an evaluation, but not when a run is resumed.

@@ -81,6 +81,7 @@ def beats_chance(score: float, chance: float, perfect: float, examples: int) -> 
     """Return whether `score` lies further above `chance` than luck explains on so many examples.
 
     Each example scores between 0 and `perfect`, which bounds the variance of a model that only guesses.
+    On very few examples that bound is out of reach, and half the way to `perfect` is enough.
     """
     variance = max(chance * (perfect - chance), 0) / max(examples, 1)
-    return score > chance + _STANDARD_ERRORS * math.sqrt(variance)
+    return score > chance + min(_STANDARD_ERRORS * math.sqrt(variance), (perfect - chance) / 2)

@@ -80,7 +80,7 @@ class ScoreFolder:
         for table in result.tables:
             path = self.path / names.predictions_file(result.split, table.name)
             present = saved[table.name].rows if table.name in saved and path.exists() else 0
-            if rows_to_keep(table.examples, keep) > present:
+            if _rows_to_keep(table.examples, keep) > present:
                 rows = predictions.save(path, table, whole=keep == "all")
                 saved[table.name] = SavedTable(rows=rows, examples=table.examples)
         for name, text in result.texts.items():
@@ -89,15 +89,6 @@ class ScoreFolder:
                 files.write_text(path, text)
         scores = result.scores | held.scores if held else result.scores
         self._write(result.split, Entry(result.record.model_copy(update={"predictions": saved}), scores))
-
-    def has_predictions(self, split: str, keep: Keep) -> bool:
-        """Return whether a scored split has as many saved predictions as `keep` asks for."""
-        tables = self.entries()[split].record.predictions
-        return keep == "none" or (
-            bool(tables)
-            and all((self.path / names.predictions_file(split, name)).exists() for name in tables)
-            and all(saved.rows >= rows_to_keep(saved.examples, keep) for saved in tables.values())
-        )
 
     def set_aside(self, split: str) -> None:
         """Move a split's scores and predictions to the further evaluations, to make room for others."""
@@ -142,7 +133,7 @@ class ScoreFolder:
         return files.read_json_object(self.path / name) if (self.path / name).exists() else {}
 
 
-def rows_to_keep(examples: int, keep: Keep) -> int:
+def _rows_to_keep(examples: int, keep: Keep) -> int:
     return {"none": 0, "sample": min(examples, predictions.SAMPLE), "all": examples}[keep]
 
 

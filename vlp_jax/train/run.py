@@ -10,7 +10,6 @@ from jax.sharding import Mesh
 
 from vlp_jax import files
 from vlp_jax.console import log
-from vlp_jax.errors import UserError
 from vlp_jax.models import parameters
 from vlp_jax.models.parameters import Params
 from vlp_jax.train import checkpoints, hosts, names, seals, status, workdir
@@ -63,15 +62,6 @@ def train(
         return run.close()
 
 
-def best_step(folder: Path) -> int | None:
-    """Return the step of the best checkpoint, or None if that is damaged or gone."""
-    try:
-        return hosts.once(lambda: checkpoints.find_step(folder, "best"))
-    except UserError as error:
-        log.warning(f"{error} Trying the last checkpoint in place of the best.")
-        return None
-
-
 def _furnish(plan: Plan, folder: Path) -> None:
     """Write the run's settings and its model's card, once an earlier run's results are out of harm's way."""
     done, config = plan.progress.position.step, plan.settings.model_dump(mode="json")
@@ -93,7 +83,7 @@ class _Run:
     latest: Result | None = None  # of the evaluations during training
 
     def choose_again_if_outdated(self) -> None:
-        """If the validation data, its metric or its options have changed, score the old best and the last anew."""
+        """If the validation data, its metric or its options have changed, score the former bests and the last anew."""
         plan, old, last = self.plan, self.plan.progress.best, self.plan.progress.position.step
         selector = plan.selector
         if old is None or selector.stands(old):
@@ -107,11 +97,13 @@ class _Run:
             record = plan.scorer.record(selector.split, step)
             return plan.scorer(self.runner, self._weights(step), selector.split, record).scores
 
-        step = best_step(self.folder) or last
-        best = selector.after(None, step, scores_of(step))
-        if step < last == old.evaluated:
-            best = selector.after(best, last, scores_of(last))
-        best = dataclasses.replace(best, evaluated=old.evaluated, provisional=bool(old.conditions))
+        former = sorted({*old.former, old.step})
+        contenders = {*former, last} if old.evaluated == last else former
+        best = None
+        for step in hosts.once(lambda: checkpoints.whole_steps(self.folder, contenders)) or [last]:
+            best = selector.after(best, step, scores_of(step))
+        assert best
+        best = dataclasses.replace(best, evaluated=old.evaluated, provisional=bool(old.conditions), former=former)
         plan.progress = dataclasses.replace(plan.progress, best=best)
         hosts.once(lambda: seals.amend(checkpoints.folder_of(self.folder, last), {"best": dataclasses.asdict(best)}))
 
@@ -141,16 +133,17 @@ class _Run:
         plan.progress = loop.progress
 
     def close(self) -> Scores:
-        """Score the final checkpoint on every split that lacks its scores, and recommend that same checkpoint."""
+        """Score the final checkpoint on each closing split, and recommend that same checkpoint."""
         plan, folder, last = self.plan, self.folder, self.plan.progress.position.step
         settings = plan.settings
         hosts.gathered(None)  # The first process has finished with the checkpoints.
-        best = best_step(folder) if settings.final_checkpoint == "best" and plan.selector.chooses else None
+        wants_best = settings.final_checkpoint == "best" and plan.selector.chooses
+        best = hosts.once(lambda: checkpoints.best_step(folder)) if wants_best else None
         step, weights = best or last, functools.cache(lambda: self._weights(best or last))
         entries = {}
         for split in (settings.eval_split, *plan.final_splits):
             record = plan.scorer.record(split, step)
-            entries[split] = self._recorded(split, record) or self._score_finally(split, record, weights)
+            entries[split] = self._score_finally(split, record, weights)
 
         def figures(splits: list[str]) -> dict[str, float]:
             return {f"{split}/{key}": value for split in splits for key, value in entries[split].scores.items()}
@@ -189,23 +182,6 @@ class _Run:
         self.latest = self.plan.scorer(runner, params, split, record)
         self._keep(self.latest)
         return self.latest.scores
-
-    def _recorded(self, split: str, record: Evaluation) -> Entry | None:
-        """Return what an earlier closing of the run recorded, if scoring again would only repeat it."""
-
-        def find() -> tuple[dict[str, object], dict[str, float]] | None:
-            folder = ScoreFolder(self.folder)
-            held = folder.entries().get(split)
-            if not held or held.record.interim or not record.repeats(held.record):
-                return None
-            if held.record.metric != record.metric or held.record.counts != record.counts:
-                return None
-            if not folder.has_predictions(split, self.plan.settings.keep.predictions):
-                return None
-            return held.record.model_dump(), held.scores
-
-        found = hosts.once(find)
-        return Entry(Evaluation.model_validate(found[0]), found[1]) if found else None
 
     def _score_finally(self, split: str, record: Evaluation, weights: Callable[[], Params]) -> Entry:
         if self.latest and (self.latest.split, self.latest.record.step) == (split, record.step):

@@ -96,8 +96,9 @@ class Saver:
 
     def _prune(self) -> None:
         steps, best = saved_steps(self._workdir), self._record["best"]
+        chosen = (best["step"], *best["former"]) if best else ()
         for step in steps[: -self._keep.last]:
-            if step != (best and best["step"]) and not (self._keep.every and step % self._keep.every == 0):
+            if step not in chosen and not (self._keep.every and step % self._keep.every == 0):
                 folder = folder_of(self._workdir, step)
                 shutil.rmtree(folder.rename(folder.with_suffix(_DOOMED)), ignore_errors=True)
 

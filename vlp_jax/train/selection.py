@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from vlp_jax.errors import UserError, closest
 from vlp_jax.train.settings import Settings
@@ -26,6 +26,12 @@ class Best:
     evaluated: int  # the step of the latest evaluation
     conditions: str = ""  # as in the evaluation's record
     provisional: bool = False  # It was first chosen under other conditions, and gives way to an equal score.
+    former: Sequence[int] = ()  # The best steps under other conditions. They are kept, since those may return.
+
+    @property
+    def saw_test(self) -> bool:
+        """Whether a test split chose it, as earlier releases allowed."""
+        return self.step != self.evaluated and is_test_split(self.criterion.rpartition(" on ")[2])
 
 
 class Selector:
@@ -57,7 +63,7 @@ class Selector:
             ours, theirs = self._rank(score), self._rank(best.score)
             if ours < theirs or (ours == theirs and not best.provisional):
                 return dataclasses.replace(best, evaluated=step)
-        return Best(step, score, self._criterion, step, self._conditions)
+        return Best(step, score, self._criterion, step, self._conditions, former=best.former if best else ())
 
     def exhausted(self, best: Best | None) -> bool:
         return best is not None and self.stands(best) and best.evaluated - best.step > self.patience

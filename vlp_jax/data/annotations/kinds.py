@@ -57,6 +57,8 @@ def split_files(folder: Path) -> dict[str, Path]:
     for suffix in _TABLES:
         for file in sorted(file for file in folder.iterdir() if file.suffix.lower() == suffix and file.is_file()):
             if (name := split_name(file.stem)) in SPLITS and (first := found.setdefault(name, file)) != file:
+                if first.stem.lower() != file.stem.lower():
+                    raise UserError(f"{first} and {file.name} are both the {name} split. Join them, or move one away.")
                 log.warning("%s is not read, because %s is the %s split.", file, first.name, name)
     return {name: found[name] for name in SPLITS if name in found}
 

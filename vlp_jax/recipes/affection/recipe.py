@@ -70,8 +70,8 @@ class AffectionRecipe(Recipe):
     def splits(self) -> Sequence[str]:
         return self.data.splits
 
-    def check_inputs(self, splits: Sequence[str]) -> None:
-        config, training = self.model.config, len(splits) > 1  # An evaluation names one split.
+    def check_inputs(self, splits: Sequence[str], *, training: bool) -> None:
+        config = self.model.config
         for split in (split for split in splits if split in self.data.splits):
             use, place = Use.TRAINING if training and split == "train" else Use.SCORING, f"{split} of {self.data.root}"
             idioms = [idiom.text for idiom in self.data.members(split)]

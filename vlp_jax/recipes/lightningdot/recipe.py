@@ -60,8 +60,8 @@ class TwoTowerRecipe(PairRecipe):
     def fixed_weights(self) -> Weights:
         return self.distiller.weights if self.distiller else {}
 
-    def check_inputs(self, splits: Sequence[str]) -> None:
-        super().check_inputs(splits)
+    def check_inputs(self, splits: Sequence[str], *, training: bool) -> None:
+        super().check_inputs(splits, training=training)
         if self.distiller:
             for corpus in self.corpora.values():
                 self.distiller.teacher.require_data(corpus)

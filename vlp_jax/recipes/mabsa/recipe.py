@@ -1,6 +1,5 @@
 """What both of VLP-MABSA's recipes have in common."""
 
-import abc
 import functools
 from collections.abc import Mapping, Sequence
 
@@ -46,14 +45,10 @@ class MabsaRecipe(Recipe):
         if settings.data.path == POSTS:
             log.info("Data: synthetic posts about invented places and products, with drawings of shapes.")
 
-    @abc.abstractmethod
-    def advice(self, model: str, data: str) -> str:
-        """What to try next with a trained model and its data, both quoted for a shell."""
-
     def splits(self) -> Sequence[str]:
         return list(self._splits)
 
-    def check_inputs(self, splits: Sequence[str]) -> None:
+    def check_inputs(self, splits: Sequence[str], *, training: bool) -> None:
         if self.settings.text_only or not self.model.config.feature_width:
             return
         if not self.data.features:

@@ -108,8 +108,8 @@ class OscarScst(_Captioning):
         self._references: list[list[list[str]]] = []  # by data set and image
         self._frequencies: Frequencies | None = None
 
-    def check_inputs(self, splits: Sequence[str]) -> None:
-        super().check_inputs(splits)
+    def check_inputs(self, splits: Sequence[str], *, training: bool) -> None:
+        super().check_inputs(splits, training=training)
         if "train" not in splits or "train" not in self.main.splits:
             return
         slots_N = np.minimum(self.main.pairs("train", self.tokenizer, 1).caption_lengths + 2, self.lengths.caption)

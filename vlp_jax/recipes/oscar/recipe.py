@@ -44,8 +44,8 @@ class OscarRecipe(PairRecipe):
         dtype = activation_dtype(settings.precision)
         self.model = Oscar(config, settings.model.dropout, dtype, settings.model.attention_dropout)
 
-    def check_inputs(self, splits: Sequence[str]) -> None:
-        super().check_inputs(splits)
+    def check_inputs(self, splits: Sequence[str], *, training: bool) -> None:
+        super().check_inputs(splits, training=training)
         if not needs_tags(self.model.config, self.trained_on):
             return
         for split in splits:
