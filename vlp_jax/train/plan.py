@@ -97,7 +97,7 @@ def _without_choosing_on_test(settings: Settings) -> Settings:
 def open_recipe(recipe_type: type[Recipe], settings: Settings, card: ModelCard) -> tuple[Settings, Recipe]:
     """Return the recipe, and settings whose `eval_split` it has.
 
-    For want of `val`, a run takes another validation split. With none at all it follows its test split, which chooses nothing.
+    For want of `val`, a run takes another validation split, or else follows a test split, which chooses nothing.
     """
     recipe = recipe_type(settings, card)
     if settings.eval_split != "val" or "val" in recipe.splits():
