@@ -139,7 +139,7 @@ def test_cues_are_joined_up_to_a_length_and_not_over_a_pause():
         (
             "cows.srt",
             "00:01,000 --> 00:02,000\nHi\n\n00:03,000 - 00:04,000\nHo",
-            "line 4 or later: a cue cannot be read",
+            "line 4: the cue cannot be read",
         ),
         ("a.csv", "video,caption,start_frame\na.mp4,Hi,3", "'start_frame' looks like times"),
         ("a.csv", 'video,caption\n"a.mp4#t=3,1",Hi', "line 2: it ends at 1 s"),

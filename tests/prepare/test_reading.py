@@ -370,3 +370,135 @@ def test_a_far_away_cell_of_a_workbook_widens_no_row(tmp_path):
     book.save(tmp_path / "l.xlsx")
     (record,) = formats.read_file(tmp_path / "l.xlsx").records
     assert record.values == {"idiom": "see red", "sentiment": "negative"}
+
+
+def lay_out(folder, contents):
+    folder.mkdir(exist_ok=True)
+    for name, content in contents.items():
+        (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    return folder
+
+
+def splits_of(found):
+    return {row["name"]: row["split"] for row in found["rows"]}
+
+
+@pytest.mark.parametrize(
+    "sheets",
+    [
+        {"Jan": "image,caption", "Feb": "image,caption,id"},
+        {"train": "image,caption", "Sheet2": "image,caption,id"},
+        {"Train": "image,caption", "Test": "image,caption", "Train 2": "image,caption"},
+        {"Jan": "image,caption", "Feb": "b.jpg,No header"},
+    ],
+)
+def test_no_sheet_of_rows_is_passed_over(tmp_path, sheets):
+    book = openpyxl.Workbook()
+    for name, header in sheets.items():
+        book.create_sheet(name).append(header.split(","))
+        book[name].append(["a.jpg", "A dog"])
+    book.save(tmp_path / "x.xlsx")
+    with pytest.raises(UserError, match="has rows on the sheets") as refusal:
+        formats.read_file(tmp_path / "x.xlsx")
+    assert all(repr(name) in str(refusal.value) for name in sheets)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("test_2016.json", "test_2016.json looks like a split"),
+        ("val_seen.json", "val_seen.json looks like a split"),
+        ("test.json val_2.csv", "val_2.csv looks like a split"),
+        ("val.json dev.json", "dev.json and val.json are both the val split"),
+        ("val.json", "val.json, record 1: its split is train, unlike its file's name"),
+    ],
+)
+def test_no_split_in_a_folder_is_passed_over(tmp_path, names, message):
+    rows = [{"image": "a.jpg", "caption": "A dog", "split": "train"}]
+    with pytest.raises(UserError, match=message):
+        vlp_jax.prepare(lay_out(tmp_path, dict.fromkeys(["train.json", *names.split()], rows)), dry_run=True)
+
+
+def test_the_only_file_of_a_folder_keeps_its_own_splits(tmp_path, media):
+    splits = {"a.jpg": "test", "b.jpg": "train", "c.jpg": "val"}
+    lay_out(tmp_path, {"train.json": [{"image": name, "caption": "Hi", "subset": one} for name, one in splits.items()]})
+    assert splits_of(vlp_jax.prepare(tmp_path, images=media / "images", dry_run=True)) == splits
+
+
+def test_the_folders_in_names_are_splits(preview, tmp_path, media):
+    splits = {"test/a.jpg": "test", "test/b.jpg": "test", "train/c.jpg": "train"}
+    for name in ("train", "test"):
+        (tmp_path / name).symlink_to(media / "images")
+    table = "image,caption\n" + "".join(f"{name},Hi\n" for name in splits)
+    assert splits_of(preview(table)) == splits
+    assert sorted(splits_of(preview(table, ignore_column=["split"])).values()) == ["test", "train", "val"]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("image,caption,train,test\na.jpg,Hi,TRUE,FALSE\nb.jpg,Ho,FALSE,TRUE", {}, "'train' looks like splits"),
+        ("image,caption,Usage\na.jpg,Hi,Training\nb.jpg,Ho,PublicTest", {}, "'Usage' looks like splits"),
+        ("positive,Profit rose\nnegative,Sales fell", {"no_images": True}, "first column may hold labels"),
+        ("[Script Info]\n\n[Events]\nFormat: Start, End, Text\nDialogue: 0:00:01,0:00:02,Hi", {}, "SubStation"),
+        ("video,start,end,caption\na.mp4,0,60,Hi\nb.mp4,2,110,Ho", {}, "line 2: it ends at 60 s.*may count frames"),
+        ("image,caption\na.jpg,\"{'A dog', 'A pet'}\"", {}, "line 2: caption holds a printed Python value"),
+        ("image,caption\na.jpg,b'A dog'", {}, "line 2: caption holds a printed Python value"),
+        ("tweet,sentiment\nb'Nice',positive", {}, "line 2: post 1: tweet holds a printed Python value"),
+        ("image,caption\na.jpg,Собака бежит по зелёной траве".encode("cp1251"), {}, "try --encoding windows-1251"),
+        ("image,caption\na.jpg,A café in Malmö".encode("mac_roman"), {}, r"name its encoding with --encoding\.$"),
+    ],
+)
+def test_what_would_be_misread_is_refused_with_its_cause(preview, content, options, message):
+    with pytest.raises(UserError, match=message):
+        preview(content, **options)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "1\n00:00:01,000 --> 00:00:02,000\nHi\n\n2\n00:00:02,000 --> 00:00:02,500\n\n"
+        "3\n00:00:03,000 --> 00:00:04,000\n42",
+        "1 \n00:00:01,000 --> 00:00:02,000\nHi\n\n2 \n00:00:03,000 --> 00:00:04,000\n42\n",
+        "1\n00:00:01 --> 00:00:02\nHi\n\n2\n00:00:03 --> 00:00:04\n42\n",
+        "1\n\n0:00:01,0-->0:00:02,00\n\nHi\n\n\n2\n\n00:00:03.000 --> 00:00:04.000 X1:40 X2:600\n\n42\n",
+        "00:01,000 --> 00:02,000\nHi\n\n00:03,000 --> 00:04,000\n42\n\n00:04,000 --> 00:04,100\n",
+        {"text": "Hi 42", "chunks": [{"timestamp": [1.0, 2.0], "text": " Hi"}, {"timestamp": [3, 4], "text": " 42"}]},
+    ],
+)
+def test_loosely_written_transcripts_are_read(preview, media, content):
+    assert summary(preview(content, "a.srt", videos=media / "videos")) == [("a.mp4", "42", 3, 4), ("a.mp4", "Hi", 1, 2)]
+
+
+@pytest.mark.parametrize(
+    "text", ["1\n00:00:00,500 --> 00:00:02,000\nHi", "[00:00.000 --> 00:02.000]  Hi", "0.5\t2.0\tHi", "0:00\nHi"]
+)
+def test_a_timed_text_file_is_no_caption_of_a_whole_video(tmp_path, text):
+    with pytest.raises(UserError, match=r"a\.txt has times"):
+        read_mentions(lay_out(tmp_path, {"a.mp4": "", "a.txt": text}), None, Columns(), None)
+    (one,) = read_mentions(lay_out(tmp_path, {"a.txt": "2 cows, 3 pigs"}), None, Columns(), None)
+    assert one.text == "2 cows, 3 pigs"
+
+
+def test_times_may_overshoot_a_little_and_a_few_by_far(preview):
+    assert len(preview("video,start,end,caption\na.mp4,0,12,Hi\nb.mp4,1,12,Ho\nc.mp4,0,99,Ha")["rows"]) == 3
+
+
+def test_labels_of_spans_and_foils_are_heeded(preview):
+    posts = [{"text": "Bad wine", "aspects": [{"term": "wine", "label": label}]} for label in ("negative", "ASPECT")]
+    assert sorted(row[2] for row in summary(preview(posts))) == ["wine=NEG", "wine=None"]
+    texts = [{"image_id": 0, "caption": "A dog", "foil": False}, {"image_id": 0, "caption": "A cow", "foil": True}]
+    found = preview({"images": [{"id": 0, "file_name": "a.jpg"}], "annotations": texts})
+    assert summary(found) == [("a.jpg", "A dog")]
+    assert [one["reason"] for one in found["skipped"]] == ["marked foil"]
+
+
+def test_the_values_of_python_and_its_libraries_become_their_texts(preview, media):
+    found = preview("image,caption\na.jpg,\"[np.str_('x'), np.str_('y')]\"\nb.jpg,<NA>\nc.jpg,np.str_('z')")
+    assert summary(found) == [("a.jpg", "x"), ("a.jpg", "y"), ("c.jpg", "z")]
+    for value in ([b"x", np.bytes_(b"y")], {"y", "x"}, {1: "x", 2: "y"}.values(), map(str, "xy")):
+        rows = [{"image": b"a.jpg", "caption": value, "thumbnail": b"\xff"}]
+        assert summary(vlp_jax.prepare(rows, images=media / "images", dry_run=True)) == [("a.jpg", "x"), ("a.jpg", "y")]
+    for value in (b"\xff", object()):
+        with pytest.raises(UserError, match="row 1: caption holds a printed Python value"):
+            vlp_jax.prepare([{"image": "a.jpg", "caption": value}], images=media / "images", dry_run=True)

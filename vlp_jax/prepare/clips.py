@@ -1,8 +1,9 @@
 """From texts about videos to a data set of clips."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 
 from vlp_jax.console import log
@@ -21,6 +22,7 @@ from vlp_jax.prepare.videos import UnreadableVideoError, Video, require_av
 
 _SHARD_BYTES = 2**29  # A shard's frames wait in memory until it is written.
 _FEW_VIDEOS = 50
+_FAR_PAST = 2  # times a video's length. Annotators overshoot its end by less.
 
 
 def video_folder(annotations: Path, given: Path | None, mentions: Sequence[Mention]) -> ImageFolder:
@@ -39,12 +41,13 @@ def plan_clips(
     require_av()
     files_named = {name: _file_name(folder, name) for name in {one.video for one in mentions}}
     mentions = [dataclasses.replace(one, video=files_named[one.video]) for one in mentions]
+    opened = functools.lru_cache(64)(lambda video: Video.open(folder.file(video)))
+    _require_seconds([one for one in mentions if one.end and folder.has(one.video)], opened)
     mentions = [_widened(one, settings.clip_seconds) for one in joined(mentions, settings.min_words)]
     sizes: dict[str, float] = {}
     for one in mentions:
         if one.entity_size is not None:
             sizes[_name(one)] = max(one.entity_size, sizes.get(_name(one), 0))
-    opened = functools.lru_cache(64)(lambda video: Video.open(folder.file(video)))
 
     def read(name: str) -> Frames | str:
         span = Span.of(name)
@@ -83,6 +86,23 @@ def plan_clips(
     )
     splits = _divided(present, file_copies(_videos(present), folder.file), settings, splitting, has_splits(entries))
     return Plan("clips", splits, skipped, writer_from(lambda: source))
+
+
+def _require_seconds(timed: Sequence[Mention], opened: Callable[[str], Video]) -> None:
+    """Refuses times of which most lie far past their video's end. The first few videos are enough to tell."""
+    lengths = {}
+    for video in list(dict.fromkeys(one.video for one in timed))[:_FEW_VIDEOS]:
+        with contextlib.suppress(UnreadableVideoError):
+            lengths[video] = opened(video).seconds
+    checked = [one for one in timed if one.video in lengths]
+    late = [one for one in checked if (one.end or 0) > _FAR_PAST * lengths[one.video]]
+    if len(late) > len(checked) / 2:
+        first = late[0]
+        raise UserError(
+            f"{first.place}: it ends at {first.end:g} s, but {first.video} lasts {lengths[first.video]:.1f} s, and "
+            f"{len(late):,} of {len(checked):,} times lie as far out. They may count frames or milliseconds, or belong "
+            "to longer videos. Give seconds from the start of each file."
+        )
 
 
 def _file_name(folder: ImageFolder, written: str) -> str:

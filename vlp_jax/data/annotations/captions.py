@@ -36,7 +36,7 @@ def read_captions(source: Source, images: Path | None = None) -> Annotations:
 
 
 def _rows(fields: Fields) -> Iterator[Row]:
-    for flag in fields.keys.get("rejected", ()):  # VizWiz marks spam, and the stock answer for a poor picture.
+    for flag in fields.keys.get("rejected", ()):  # VizWiz marks spam and stock answers, FOIL its wrong captions.
         if str(fields.values[flag]).lower() in ("true", "1", "1.0", "yes"):
             raise LeftOut(f"marked {flag}")
     image, folder = _CAPTION_NUMBER.sub("", fields.text("image")), fields.text("folder")

@@ -1,5 +1,6 @@
 """Turns a file's bytes into text."""
 
+import contextlib
 import json
 import re
 from pathlib import Path
@@ -53,10 +54,11 @@ def _legacy_encoding(data: bytes, path: Path, line: int) -> str:
         )
     text = data.decode(_TRUSTED.get(guess, "ascii"), errors="replace")
     if "\ufffd" in text or _GARBLED.search(text):
-        raise UserError(
-            f"{path}, line {line}: this is not UTF-8, and the file's encoding is not certain (perhaps {guess}). "
-            "Save it as UTF-8, or name the encoding, as in --encoding cp1252."
-        )
+        advice = "Save it as UTF-8, or name its encoding with --encoding."
+        with contextlib.suppress(LookupError, UnicodeDecodeError):
+            if guess not in _TRUSTED and data.decode(guess):
+                advice = f"Save it as UTF-8, or try --encoding {guess} and check the texts."
+        raise UserError(f"{path}, line {line}: this is not UTF-8, and the file's encoding is not certain. {advice}")
     shown = next(one for one in text.split("\n") if not one.isascii()).strip()
     log.info(f"{path} is read as {_TRUSTED[guess]}, as in: {shown[:80]}")
     return _TRUSTED[guess]

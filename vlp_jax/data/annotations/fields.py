@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-BLANKS = ("", "na", "n/a", "#n/a", "nan", "null")  # as spreadsheets and data frames spell an empty cell
+BLANKS = ("", "na", "n/a", "#n/a", "nan", "null", "<na>")  # as spreadsheets and data frames spell an empty cell
 
 # A role's names are patterns of what `plain` gives, between spaces and in order of preference.
 # "mapkey" stands for a record's key in JSON such as {"dog.jpg": ...}.
@@ -28,7 +28,7 @@ ROLES = {
         "text": f"{_CAPTION} tokens",
         "folder": "filepath folder",
         "caption id": "sentid captionid",
-        "rejected": "isrejected|isprecanned",
+        "rejected": "isrejected|isprecanned|foil",
     },
     "posts": {
         "words": "words tokens",
@@ -66,6 +66,10 @@ ROLES["passages"] = ROLES["idioms"]
 _STRING = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
 _ITEM = r"""(?:["'{}]|nan|None|null)"""  # how an item of a list in a cell begins or ends
 _SPELT_LIST = re.compile(rf"(?:array\()?(\[\s*(?:{_ITEM}.*{_ITEM}[\s,]*)?\]|\('.*',.*\))(?:,\s*dtype.*)?", re.DOTALL)
+_NUMPY_STRING = re.compile(rf"(?:np|numpy)\.str_\(({_STRING})\)")
+_PRINTED = re.compile(  # what Python prints for bytes, a set or dict, a list with pandas' blank, and other objects
+    rf"""b{_STRING}|[\[(]b['"].*[\])]|\{{['"].*['"]\}}|\[.*<NA>.*\]|dict_\w+\(\[.*\]\)|<.* at 0x\w+>""", re.DOTALL
+)
 _STRING_LIST = re.compile(rf"\[\s*(?:{_STRING}[\s,]*+)++\]", re.DOTALL)
 
 
@@ -120,7 +124,8 @@ class Fields:
         """Returns the texts of every field for texts, each of which may hold a list."""
         if plain(self.name("text")) == "tokens":
             return [" ".join(map(scalar, listed(self.value("text"))))]
-        return [scalar(item) for key in self.keys.get("text", ()) for item in listed(self.values[key])]
+        keys = self.keys.get("text", ())
+        return [written(scalar(item), key) for key in keys for item in listed(self.values[key])]
 
 
 @functools.lru_cache(4096)  # The same few keys come with every record.
@@ -160,8 +165,17 @@ def scalar(value: Any) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
 
+def written(text: str, field: str) -> str:
+    """Returns the text, unless it is what Python prints for a value that is no text."""
+    if _PRINTED.fullmatch(text):
+        raise FormatError(f"{field} holds a printed Python value, {text[:40]}. Give plain text, or a list of texts.")
+    return text
+
+
 def listed(value: Any) -> list[Any]:
     """Returns the items of a list or of a cell that spells a list of texts. Any other value is the only item."""
+    if isinstance(value, str) and value.startswith(("[", "(", "np.", "numpy.")):
+        value = _NUMPY_STRING.sub(r"\1", f"[{value}]" if _NUMPY_STRING.fullmatch(value) else value)
     if isinstance(value, str) and (found := _SPELT_LIST.fullmatch(value.strip())):
         value = spelt_value(found[1])
         if not isinstance(value, list | tuple):

@@ -1,10 +1,11 @@
 """The one way from a file to records. A new format is a function and a row in `_FORMATS`."""
 
+import contextlib
 import html
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set, ValuesView
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -13,7 +14,7 @@ import webvtt
 
 from vlp_jax.data.annotations.decoding import read_text
 from vlp_jax.data.annotations.entries import SPLITS, split_name
-from vlp_jax.data.annotations.fields import Columns, FormatError, Record, find_keys
+from vlp_jax.data.annotations.fields import ROLES, Columns, FormatError, Record, find_keys
 from vlp_jax.data.annotations.json_text import JSON_START, Unfolder, json_values
 from vlp_jax.data.annotations.source import Source
 from vlp_jax.data.annotations.tables import Grid, delimited_grid, find_header, grid_records, head_of, sheet_grids
@@ -21,6 +22,7 @@ from vlp_jax.errors import UserError, some
 
 USUAL = Columns()
 _STAMP = r"\d+:\d\d[\d:.,]*"
+_SECONDS = re.compile(r"(:\d\d)(?:[.,](\d+))?(?![\d:])")  # the end of a stamp, and its fraction
 _CUE = re.compile(rf"\s*{_STAMP}\s*-->\s*{_STAMP}")
 _CUE_LIKE = re.compile(
     rf"\s*{_STAMP}\s*\S{{1,3}}>.*|\W*\S{{0,24}}[.,]\d{{3}}\W+{_STAMP}[.,]\d{{3}}\b.*|.{{0,24}}-->\s*{_STAMP}.*"
@@ -33,10 +35,10 @@ def _subtitles(text: str) -> Iterator[Record]:
     """Yields the cues without markup, and without the lines that automatic captions carry over from cue to cue."""
     timings = {number: line for number, line in enumerate(text.split("\n"), 1) if _CUE_LIKE.fullmatch(line)}
     broken = {number for number, line in timings.items() if not _CUE.match(line)}
-    remedy = "Write its times as 00:00:01.000 --> 00:00:04.000, under its number in an SRT file."
+    remedy = "Write its times as 00:00:01.000 --> 00:00:04.000."
     yield from (Record(f"line {n}", {}, FormatError(f"the cue cannot be read. {remedy}")) for n in sorted(broken))
     try:
-        cues = webvtt.from_buffer(io.StringIO(text.lstrip()), "vtt" if "WEBVTT" in text[:99] else "srt").captions
+        cues = webvtt.from_buffer(io.StringIO(text.lstrip() if "WEBVTT" in text[:99] else _as_webvtt(text))).captions
     except (webvtt.errors.MalformedFileError, webvtt.errors.MalformedCaptionError):
         cues = []
     if len(cues) != len(timings) - len(broken):  # The library passes over what it cannot read.
@@ -52,6 +54,19 @@ def _subtitles(text: str) -> Iterator[Record]:
         if new := said[carried:] if rolls else said:
             yield Record(f"line {number}", {"start_ms": start, "end_ms": end, "text": " ".join(new)})
         shown, shown_until = said or shown, end
+
+
+def _as_webvtt(srt: str) -> str:
+    """Respells SRT, of which the library takes only the strictest form, as WebVTT."""
+    lines, result = [line.strip() for line in srt.split("\n") if line.strip()], ["WEBVTT"]
+    for line in lines:
+        if _CUE_LIKE.fullmatch(line):
+            if lines[0].isdecimal() and result[-1].isdecimal():  # the cue's number
+                result.pop()
+            result += ["", _SECONDS.sub(lambda found: f"{found[1]}.{found[2] or '':0<3.3}", line)]
+        else:
+            result.append(line.replace("-->", "--&gt;"))
+    return "\n".join(result)
 
 
 def _semeval(text: str) -> Iterator[Record]:
@@ -101,6 +116,8 @@ def read_file(
         text = read_text(path, encoding)
         if not text.strip():
             raise UserError(f"{path} is empty. Give the file that holds the texts.")
+        if text.lstrip().startswith("[Script Info]"):
+            raise UserError(f"{path} holds SubStation subtitles. Convert them to SRT or WebVTT, as ffmpeg does.")
         for name, beginning, read in _FORMATS:
             if beginning.match(text) and not (lines_of == "text" and path.suffix.lower() == ".txt"):
                 return _source(path, name, list(read(text)), columns)
@@ -115,9 +132,14 @@ def read_file(
 
 
 def read_rows(rows: Iterable[Mapping[str, Any]], columns: Columns) -> Source:
-    """Returns the records of a program's own dicts, whose values may be tuples, paths and NumPy's too."""
+    """Returns the records of a program's own dicts, whose values may be collections, bytes, paths and NumPy's too."""
 
     def plain_value(value: Any) -> Any:
+        if isinstance(value, Set | ValuesView | Iterator):
+            return sorted(value, key=str) if isinstance(value, set | frozenset) else list(value)
+        if isinstance(value, bytes):
+            with contextlib.suppress(UnicodeDecodeError):  # Other bytes are refused, if their field is read as text.
+                return value.decode()
         return value.tolist() if hasattr(value, "tolist") else None if str(value) == "<NA>" else str(value)
 
     parsed = []
@@ -138,18 +160,26 @@ def _source(path: Path, name: str, parsed: list[Record], columns: Columns) -> So
 
 
 def _sheet_records(path: Path, columns: Columns, wanted: str, lines_of: str) -> Iterator[Record]:
-    """Reads the sheets that are named after splits, or else the one with the best header."""
-    grids, merits = sheet_grids(path), {}
+    """Reads the sheets that are named after splits, or else the best one. No other may hold such rows."""
+    grids, merits, filled = sheet_grids(path), {}, []
     for name, grid in grids.items():
         known, at = find_header(head := head_of(grid), columns)
         roles = find_keys(tuple(head[at]), "idioms", columns) if known else {}
         merits[name] = (roles.keys() >= {"idiom", wanted}, known, at < len(head))
+        has_text = known > 1 and any(
+            find_keys(tuple(head[at]), kind, columns).keys() & {"text", "words"} for kind in ROLES
+        )
+        if at + bool(known) < len(head) and (merits[name][0] or has_text or not known):
+            filled.append(name)
     splits = [name for name in grids if split_name(name) in SPLITS]
     best = [name for name in grids if merits[name] == max(merits.values())]
-    if len(splits) < 2 and len(best) > 1 and any(merits[best[0]]):
-        sheets = some([repr(name) for name in best])
-        raise UserError(f"{path} has rows on the sheets {sheets}. Keep one of them, or call them train, val and test.")
-    for name in splits if len(splits) > 1 else best[:1]:
+    chosen = splits if len(splits) > 1 else best[:1]
+    alike = [name for name in filled if merits[name][0] == merits[best[0]][0]]
+    tied = best if len(splits) < 2 and best and any(merits[best[0]]) else []
+    if len(rivals := dict.fromkeys([*chosen, *alike, *tied])) > len(chosen):
+        sheets = some([repr(name) for name in rivals], most=12)
+        raise UserError(f"{path} has rows on the sheets {sheets}. Join them in one, or in sheets train, val and test.")
+    for name in chosen:
         grid, sheet = grids[name], f"sheet {name!r}, " if len(grids) > 1 else ""
         if lines_of and not merits[name][1] and all(len(cells) == 1 for cells in head_of(grid)):
             grid = [(0, [lines_of]), *grid]

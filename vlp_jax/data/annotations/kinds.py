@@ -12,11 +12,13 @@ from vlp_jax.data.annotations.entries import SPLITS, split_name
 from vlp_jax.data.annotations.fields import Columns, FormatError, LeftOut, Record, find_keys, named
 from vlp_jax.data.annotations.folder import IMAGE_FILE, VIDEO_FILE, files_below
 from vlp_jax.data.annotations.formats import USUAL, read_file
-from vlp_jax.data.annotations.source import Source
+from vlp_jax.data.annotations.source import SPLIT_WORD, Source
 from vlp_jax.errors import UserError
 
 _TABLES = (".json", ".jsonl", ".csv", ".tsv", ".xlsx")  # in order of preference
 _BESIDE_VIDEOS = (".vtt", ".srt", ".json", ".csv", ".tsv", ".xlsx", ".txt")
+_SPLIT_IN_NAME = re.compile(rf"(?<![a-z]){SPLIT_WORD}([ab]|set|data)?(?![a-z])", re.IGNORECASE)
+_TIMED_LINE = re.compile(r"\W*(\d+:\d\d|\d[\d.]*s?(\s*(-+>?|[\t,])\s*\d[\d.]*s?[\t,\]:]|\s+\d+\.\d+\s))")
 _POST_NAMES = "words tweet aspects? opinions? sentiment polarity sentimentlabel emotionlabel anp"
 
 
@@ -29,11 +31,7 @@ def open_source(
     if not path.is_dir():
         return read_file(path, columns, encoding)
     if found := split_files(path):
-        parts = {split: read_file(file, columns, encoding) for split, file in found.items()}
-        key = columns.split or "split"
-        records = [r._replace(values={**r.values, key: split}) for split in parts for r in parts[split].records]
-        formats = ", ".join(dict.fromkeys(part.format for part in parts.values()))
-        return Source(str(path), path, f"a file for each split: {formats}", records, columns)
+        return _joined_splits(path, found, columns, encoding)
     names = files_below(path)
     media = files_below(videos) if videos else names
     films = [name for name in media if VIDEO_FILE.search(name)]
@@ -80,9 +78,9 @@ def kind_of(source: Source) -> str:
     files = [str(values.get(clip["image"][0])) for values in sample] if "image" in clip else []
     photos = sum(bool(IMAGE_FILE.search(name)) for name in files)
     videos = sum(bool(VIDEO_FILE.search(name)) and "://" not in name for name in files)
-    timed = (
-        clip.keys() >= {"start", "end"} or clip.keys() >= {"start", "duration"} or named(names, "timestamps segment")
-    )
+    bounded = "start" in clip and clip.keys() & {"end", "duration"}
+    paired = any(isinstance(values.get(name), list) for name in clip.get("span", ()) for values in sample)
+    timed = bounded or paired or named(names, "timestamps segment")
     if not pictured and (videos > photos or (timed and not photos and not post.keys() & {"aspects", "sentiment"})):
         return "clips"
     labels = [str(values.get(name)).lower() for name in named(names, "labels?") for values in sample]
@@ -91,6 +89,26 @@ def kind_of(source: Source) -> str:
     if could_be_posts and (telling or (labels and "image" not in post)):
         return "posts"
     return "clips" if not pictured and named(names, fields.VIDEO) else "captions"
+
+
+def _joined_splits(folder: Path, found: dict[str, Path], columns: Columns, encoding: str | None) -> Source:
+    """A record takes its file's split. Only in a folder's one file may it name another."""
+    for file in sorted(file for file in folder.glob("[!.~]*") if file.suffix.lower() in _TABLES):
+        if _SPLIT_IN_NAME.search(file.stem) and split_name(file.stem) not in SPLITS:
+            raise UserError(
+                f"{file} looks like a split, and would not be read. Call it train, val or test, or move it."
+            )
+    parts, records = {split: read_file(file, columns, encoding) for split, file in found.items()}, []
+    for split, part in parts.items():
+        for place, values, fault in part.records:
+            key = find_keys(tuple(values), "texts", columns).get("split", [""])[0]
+            own = split_name(str(values.get(key) or ""))
+            if len(parts) > 1 and own in SPLITS and own != split:
+                raise UserError(f"{place}: its {key} is {own}, unlike its file's name. Move it, or delete that field.")
+            chosen = own if own and len(parts) == 1 else split
+            records.append(Record(place, {**values, columns.split or "split": chosen}, fault))
+    formats = ", ".join(dict.fromkeys(part.format for part in parts.values()))
+    return Source(str(folder), folder, f"a file for each split: {formats}", records, columns)
 
 
 def _files_beside(media: list[str], names: list[str], suffixes: tuple[str, ...]) -> dict[str, str]:
@@ -115,7 +133,12 @@ def _texts_beside(owner: str, file: Path, columns: Columns, encoding: str | None
     shared |= {"split": split} if split in SPLITS else {}
     try:
         if file.suffix.lower() == ".txt":
-            return [Record(str(file), shared | {"caption": read_text(file, encoding).strip().split("\n")})]
+            lines = read_text(file, encoding).strip().split("\n")
+            if "video" in shared and sum(bool(_TIMED_LINE.match(line)) for line in lines) > len(lines) / 8:
+                raise UserError(
+                    f"{file} has times. Save it as .srt or .vtt, or as .csv with the header start,end,text."
+                )
+            return [Record(str(file), shared | {"caption": lines})]
         records = read_file(file, columns, encoding).records
     except UserError as error:
         return [Record(owner, {}, FormatError(str(error)))]

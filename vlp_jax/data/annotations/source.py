@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from vlp_jax.console import log
+from vlp_jax.data.annotations.entries import SPLITS, split_name
 from vlp_jax.data.annotations.fields import BLANKS, Columns, Fields, FormatError, LeftOut, Record, find_keys, plain
 from vlp_jax.errors import UserError, some
 
@@ -16,7 +17,8 @@ MAX_BAD_SHARE = 0.02  # More malformed rows than this mean that the file is not 
 _ALL = "captions posts clips idioms"
 _YES_OR_NO = r"true|false|yes|no|[xyn]|[01](\.0)?"
 _TIME = r"\d{1,7}([:.,]\d+)*"
-_SPLIT = r"(train|val|valid|dev|test|fold)(ing|ation|val)?[\W_]?(\d*|[a-z]|seen|unseen|set|data)"
+SPLIT_WORD = "(train|val|valid|dev|test)(ing|ation|val)?"
+_SPLIT = rf"((public|private)[\W_]?)?({SPLIT_WORD}|fold)[\W_]?(\d*|[a-z]|seen|unseen|set|data)"
 
 
 class Suspect(NamedTuple):
@@ -30,15 +32,16 @@ class Suspect(NamedTuple):
     remedy: str
 
 
+_RENAME_SPLIT = "Write train, val or test in a field called split"
 _RENAME_FLAG = "Delete the rows that it rules out, and then the field"
 _RENAME_TIMES = "Give seconds, in fields called start and end"
 _RENAME_LABEL = "Write positive, neutral or negative in a field called sentiment"
 _SUSPECTS = (
     Suspect("splits", _ALL, "", _SPLIT, "split", "Name it with --split-column"),
-    Suspect("splits", _ALL, r"split|\bk?fold\b|\b(is|in) (train|test|val)", ".{1,20}", "split",
-            "Write train, val or test in a field called split"),
+    Suspect("splits", _ALL, r"split|\bk?fold\b|\b(is|in) (train|test|val)", ".{1,20}", "split", _RENAME_SPLIT),
+    Suspect("splits", _ALL, rf"^(?!valid$){SPLIT_WORD}( set)?$", _YES_OR_NO, "split", _RENAME_SPLIT),
     Suspect("flags", _ALL, r"\bis \w|reject|spam|delet|remov|exclu|skip|ignor|valid|keep|flag|\bbad|\bdrop|filter|"
-            r"discard|approv|usable|duplicate|correct|\bmatch", _YES_OR_NO, "", _RENAME_FLAG),
+            r"discard|approv|usable|duplicate|correct|foil|\bmatch", _YES_OR_NO, "", _RENAME_FLAG),
     Suspect("flags", "captions clips", r"^label$", rf"{_YES_OR_NO}|-1|2", "", _RENAME_FLAG),
     Suspect("times", "clips", r"start|begin|\b(end|stop|in|out|from|to|onset|offset|t ?[012]|ts|sec(ond)?s?)\b|time|"
             r"window|span|^segment|moment|interval|range|^frames?\b(?! (count|rate|size|width|height))",
@@ -77,6 +80,7 @@ class Source:
 
         `needed` has the roles without which the source is refused.
         """
+        self._take_splits_from_folders(kind)
         headers = dict.fromkeys(tuple(record.values) for record in self.records)
         keys = {header: find_keys(header, kind, self.columns) for header in headers}
         for role, names in (found for own in keys.values() for found in own.items()):
@@ -119,6 +123,19 @@ class Source:
         if self.skipped:
             place, reason = next(iter(self.skipped.items()))
             log.warning(f"Entries left out: {len(self.skipped):,}. The first is {place}: {reason}")
+
+    def _take_splits_from_folders(self, kind: str) -> None:
+        """Names such as train/a.jpg and test/b.jpg give the splits, if no field does."""
+        keys = find_keys(self.names(), kind, self.columns)
+        if "split" in keys or "image" not in keys:
+            return
+        splits = []
+        for record in self.records:
+            folders = re.split(r"[/\\]", str(record.values.get(keys["image"][0])))[:-1]
+            splits.append(next((name for name in map(split_name, reversed(folders)) if name in SPLITS), ""))
+        if len(set(splits) - {""}) > 1:
+            pairs = zip(self.records, splits, strict=True)
+            self.records = [one._replace(values={**one.values, "split": split}) for one, split in pairs]
 
     def _refuse_unread(self, kind: str) -> None:
         read = {plain(name) for names in (*self.used.values(), self.columns.ignored) for name in names}

@@ -85,7 +85,8 @@ def spans_of(
     with blamed(field):
         for entry in stated:
             start, end = _ends(entry, words, offsets)
-            polarity = label_text(entry.get("polarity", entry.get("sentiment")))
+            polarity = label_text(entry.get("polarity", entry.get("sentiment", entry.get("label"))))
+            polarity = "" if f"{plain(polarity)}s" == field else polarity  # Some tools label an aspect "ASPECT".
             if plain(polarity) in ("con", "conflict"):
                 conflicts.append(" ".join(words[start:end]))
             else:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vlp_jax.data.annotations.entries import SPLITS, image_name, is_text, split_name, without_point
-from vlp_jax.data.annotations.fields import ROLES, Columns, Fields, FormatError, LeftOut, listed, named, scalar
-from vlp_jax.data.annotations.folder import picture_folder
+from vlp_jax.data.annotations.fields import ROLES, Columns, Fields, FormatError, LeftOut, listed, named, scalar, written
+from vlp_jax.data.annotations.folder import IMAGE_FILE, picture_folder
 from vlp_jax.data.annotations.formats import read_file
 from vlp_jax.data.annotations.layouts import ONE_ASPECT
 from vlp_jax.data.annotations.source import Source
@@ -59,6 +59,10 @@ def picture_files(posts: Sequence[Post], path: Path, images: Path | None = None)
 
 
 def _read(source: Source, images: Path | None) -> list[_Found]:
+    if source.names() == ("file", "caption") and not any(
+        IMAGE_FILE.search(str(r.values.get("file"))) for r in source.records
+    ):
+        raise UserError(f"{source}: the first column may hold labels. Begin with a header: sentiment,text or id,text.")
     numbers = collections.Counter[str]()  # of the posts so far in each file
 
     def convert(fields: Fields) -> Iterator[_Found]:
@@ -119,7 +123,7 @@ def _words(fields: Fields) -> tuple[tuple[str, ...], str | None]:
             raise FormatError(f"word {words.index('')} is blank. Delete it, and renumber the spans after it.")
         labels.check_size(sum(map(len, words)), len(words))
         return words, None
-    text = _text(fields.value("text"))
+    text = written(_text(fields.value("text")), fields.name("text"))
     labels.check_size(len(text), 0)
     words = tuple(text[start:end] for start, end in word_spans(text))
     labels.check_size(0, len(words))
