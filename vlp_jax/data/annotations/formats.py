@@ -14,7 +14,7 @@ import webvtt
 
 from vlp_jax.data.annotations.decoding import read_text
 from vlp_jax.data.annotations.entries import SPLITS, split_name
-from vlp_jax.data.annotations.fields import ROLES, Columns, FormatError, Record, find_keys
+from vlp_jax.data.annotations.fields import ROLES, Columns, FormatError, Record, find_keys, named
 from vlp_jax.data.annotations.json_text import JSON_START, Unfolder, json_values
 from vlp_jax.data.annotations.source import Source
 from vlp_jax.data.annotations.tables import Grid, delimited_grid, find_header, grid_records, head_of, sheet_grids
@@ -166,10 +166,9 @@ def _sheet_records(path: Path, columns: Columns, wanted: str, lines_of: str) -> 
         known, at = find_header(head := head_of(grid), columns)
         roles = find_keys(tuple(head[at]), "idioms", columns) if known else {}
         merits[name] = (roles.keys() >= {"idiom", wanted}, known, at < len(head))
-        has_text = known > 1 and any(
-            find_keys(tuple(head[at]), kind, columns).keys() & {"text", "words"} for kind in ROLES
-        )
-        if at + bool(known) < len(head) and (merits[name][0] or has_text or not known):
+        has_text = known > 1 and any("text" in find_keys(tuple(head[at]), kind, columns) for kind in ROLES)
+        has_words = known and named(head[at], ROLES["posts"]["words"])
+        if at + bool(known) < len(head) and (merits[name][0] or has_text or has_words or not known):
             filled.append(name)
     splits = [name for name in grids if split_name(name) in SPLITS]
     best = [name for name in grids if merits[name] == max(merits.values())]

@@ -15,9 +15,7 @@ _GAP = re.compile(r"(?:[\s,]|(?://|#).*)*+")  # between values, and comment line
 JSON_START = re.compile(_GAP.pattern + r'(\{|\[\s*[\[\]{"])')
 _LINES = re.compile(r"\s*\{.*\n\s*\{")  # No indented object starts so.
 _DECODER = json.JSONDecoder(object_pairs_hook=files.unrepeated, strict=False)  # A string may hold a line break.
-_LISTS = (
-    "segments chunks clips images annotations sentences? captions? data database videos"  # of records inside a record
-)
+_LISTS = "segments chunks clips images annotations sentences? captions? data database videos"  # of inner records
 _TIMES = ("start", "end", "duration", "span")
 
 

@@ -95,9 +95,7 @@ def _joined_splits(folder: Path, found: dict[str, Path], columns: Columns, encod
     """A record takes its file's split. Only in a folder's one file may it name another."""
     for file in sorted(file for file in folder.glob("[!.~]*") if file.suffix.lower() in _TABLES):
         if _SPLIT_IN_NAME.search(file.stem) and split_name(file.stem) not in SPLITS:
-            raise UserError(
-                f"{file} looks like a split, and would not be read. Call it train, val or test, or move it."
-            )
+            raise UserError(f"{file} looks like a split. Call it train, val or test, or move it away.")
     parts, records = {split: read_file(file, columns, encoding) for split, file in found.items()}, []
     for split, part in parts.items():
         for place, values, fault in part.records:
@@ -135,9 +133,7 @@ def _texts_beside(owner: str, file: Path, columns: Columns, encoding: str | None
         if file.suffix.lower() == ".txt":
             lines = read_text(file, encoding).strip().split("\n")
             if "video" in shared and sum(bool(_TIMED_LINE.match(line)) for line in lines) > len(lines) / 8:
-                raise UserError(
-                    f"{file} has times. Save it as .srt or .vtt, or as .csv with the header start,end,text."
-                )
+                raise UserError(f"{file} has times. Save it as .srt, or as .csv with the header start,end,text.")
             return [Record(str(file), shared | {"caption": lines})]
         records = read_file(file, columns, encoding).records
     except UserError as error:

@@ -127,10 +127,8 @@ class Source:
     def _take_splits_from_folders(self, kind: str) -> None:
         """Names such as train/a.jpg and test/b.jpg give the splits, if no field does."""
         keys = find_keys(self.names(), kind, self.columns)
-        if "split" in keys or "image" not in keys:
-            return
         splits = []
-        for record in self.records:
+        for record in self.records if "image" in keys and "split" not in keys else ():
             folders = re.split(r"[/\\]", str(record.values.get(keys["image"][0])))[:-1]
             splits.append(next((name for name in map(split_name, reversed(folders)) if name in SPLITS), ""))
         if len(set(splits) - {""}) > 1:

@@ -82,9 +82,7 @@ def grid_records(grid: Grid, columns: Columns, unit: str) -> Iterator[Record]:
         if len(cells) > len(keys) and not has_notes:
             problem = f"{len(cells)} cells, where the table has {len(keys)} columns"
             yield Record(f"{unit} {line}", {}, FormatError(f"{problem}. Put quotation marks around the text."))
-        elif cells and not (
-            known and plain("".join(cells)[:999]) == plain("".join(header))
-        ):  # Joined files repeat their header.
+        elif cells and not (known and plain("".join(cells)[:999]) == plain("".join(header))):  # A header may recur.
             yield Record(f"{unit} {line}", dict(zip(keys, cells + [""] * len(keys), strict=False)))
 
 

@@ -59,9 +59,8 @@ def picture_files(posts: Sequence[Post], path: Path, images: Path | None = None)
 
 
 def _read(source: Source, images: Path | None) -> list[_Found]:
-    if source.names() == ("file", "caption") and not any(
-        IMAGE_FILE.search(str(r.values.get("file"))) for r in source.records
-    ):
+    files = (str(record.values.get("file")) for record in source.records)
+    if source.names() == ("file", "caption") and not any(map(IMAGE_FILE.search, files)):  # a table without a header
         raise UserError(f"{source}: the first column may hold labels. Begin with a header: sentiment,text or id,text.")
     numbers = collections.Counter[str]()  # of the posts so far in each file
 
@@ -77,9 +76,7 @@ def _read(source: Source, images: Path | None) -> list[_Found]:
 
     found = source.read("posts", convert, needed=() if named(source.names(), ROLES["posts"]["words"]) else ("text",))
     if not found:
-        raise UserError(
-            f"{source} holds no posts. Give each a text or words, or name their field with --caption-column."
-        )
+        raise UserError(f"{source} holds no posts. Give each a text or words, or give --caption-column.")
     return _with_implied_images(_with_aspects_together(found), source.path, images)
 
 
