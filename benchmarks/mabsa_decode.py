@@ -22,7 +22,7 @@ _POSTS, _THEIR_POSTS, _BATCH, _BEAMS = 160, 32, 16, 4
 # has 3.3 aspects on average, of 3 classes each. That is the least that the original can do with a model that is right:
 # its stop rule then waits for four finished sequences for every post, and its steps cost more the longer it goes on.
 _CLASSES = 10
-_SETTINGS = DecodingSettings(num_beams=_BEAMS, max_len=len(PREFIX) + _CLASSES + 1, max_len_a=0)
+_SETTINGS = DecodingSettings(num_beams=_BEAMS, max_len=len(PREFIX) + _CLASSES + 1, max_len_a=0, constrained=False)
 
 
 class MabsaDecode(Case):

@@ -200,7 +200,9 @@ def test_zero_trajectory(gold):
 def test_distillation(gold, task):
     recorded, hints = gold.meta["kd"], Hints(heads=(gold.meta["teacher_config"]["num_attention_heads"],))
     teacher = CrossModel.of("", convert(str(gold.folder / "weights_teacher.safetensors"), KINDS, hints), np.float32)
-    distiller = Distiller(teacher, Teacher(temperature=recorded["T"], weight=recorded["kd_loss_weight"]))
+    distiller = Distiller(
+        teacher, Teacher(temperature=recorded["T"], weight=recorded["kd_loss_weight"], mean="element")
+    )
     model, pack = gold.model(recorded["cls_concat"]), gold.pack(task, taught=True)
 
     output = jax.jit(lambda: predictions(teacher.module.bind(variables(teacher.weights)), task, pack))()

@@ -132,7 +132,8 @@ class Case(Recording):
 
     def decoding(self, recipe, name, options):
         posts = np.concatenate([self.posts(name, batch) for batch in (0, 1)])
-        return DecodingTask(recipe.inputs("train"), posts, 4, DecodingSettings(**options), name == "masc2022")
+        settings = DecodingSettings(**recipe.settings.decoding.model_dump() | options)  # from those of `base`
+        return DecodingTask(recipe.inputs("train"), posts, 4, settings, name == "masc2022")
 
     def bodies(self, *keys):
         return [body_of(row) for key in keys for row in self.case[key].tolist()]
