@@ -80,9 +80,6 @@ PUBLIC = {  # the kind, the rows, and how many are left out
     "conflict.json": ("posts", [
         ("1", "The stew was hearty .", "stew=POS"), ("2", "The room is pretty yet loud ."),
         ("3", "Stale bread .", "bread=NEG")], 1),
-    "semeval.xml": ("posts", [
-        ("11", "The noodles were wonderful.", "noodles=POS"),
-        ("12", "Cold tea, but a kind waiter.", "tea=NEG", "waiter=POS"), ("13", "We came on foot.")], 0),
     "validate_split.json": ("clips", [
         ("a.mp4", "a tram crosses a square"), ("a.mp4", "people wait for a tram"), ("b.mp4", "a choir rehearses")], 0),
     "youcook.json": ("clips", [
@@ -97,9 +94,6 @@ PUBLIC = {  # the kind, the rows, and how many are left out
     "moment_windows.jsonl": ("clips", [
         ("a.mp4", "A cook tastes the broth.", 0, 2), ("a.mp4", "Guests sit down.", 4, 8),
         ("b.mp4", "A ferry docks.", 2, 6)], 0),
-    "moment_chunks.json": ("clips", [
-        ("a.mp4", "the gate first swings open", 0, 5), ("a.mp4", "a pony enters", 5, 10),
-        ("b.mp4", "the lamp goes out", 5, 10)], 0),
     "sta.txt": ("clips", [
         ("a.mp4", "someone hangs up a coat.", 0.5, 3), ("a.mp4", "someone switches on a lamp.", 3, 7.2),
         ("b.mp4", "someone waters a plant.", 1, 4.4)], 0),
@@ -124,6 +118,8 @@ def test_their_splits_are_kept(preview, name, train):
     ("name", "cause"),
     [
         ("frame_times.json", "beside 'fps', so it may count frames"),
+        ("moment_chunks.json", "'times' looks like times"),
+        ("semeval.xml", "is XML"),
         ("nested_labels.jsonl", "'labels' looks like labels"),
     ],
 )

@@ -52,7 +52,7 @@ def built(tmp_path_factory, picture):
 
 @pytest.mark.parametrize("source", ["pet_captions", "pet_captions:1.0.0", "{}/pet_captions/1.0.0"])
 def test_a_name_or_folder_gives_captions_splits_and_images(built, source):
-    annotations = read_tfds(source.format(built), Columns())
+    _, annotations = read_tfds(source.format(built), Columns())
     assert {entry.name: (entry.split, list(entry.captions.values())) for entry in annotations.entries} == {
         "train/0.jpg": ("train", ["pet 0", "café 0"]),
         "train/1.jpg": ("train", ["pet 1", "café 1"]),

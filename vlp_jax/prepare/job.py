@@ -77,8 +77,7 @@ def _planned(given: Given, options: Options) -> Job:
         source = read_rows(given, columns)
     elif kind in (None, "captions") and not options.images and is_tfds(os.fspath(given)):
         options.check("captions")
-        source = Source(os.fspath(given), Path(), "TensorFlow Datasets", [], columns)
-        return _with_regions(source, read_tfds(source.origin, columns), "captions", options)
+        return _with_regions(*read_tfds(os.fspath(given), columns), "captions", options)
     else:
         path = Path(given).expanduser()
         if kind == "idioms" or (not kind and path.is_dir() and holds_idioms(path, options.encoding)):

@@ -1,19 +1,20 @@
 """Reads the captions of pictures from a source."""
 
+import dataclasses
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from vlp_jax.data.annotations.entries import Annotations, Row, checked_row, gather, is_text, one_for_each_file
+from vlp_jax.data.annotations.entries import Annotations, ImageFiles, Row, checked_row, gather, is_text
 from vlp_jax.data.annotations.fields import Fields, FormatError, LeftOut, plain
-from vlp_jax.data.annotations.folder import picture_folder
+from vlp_jax.data.annotations.folder import IMAGE_FILE, loose_name, picture_folder
 from vlp_jax.data.annotations.source import Source
 from vlp_jax.errors import UserError
 
 _CAPTION_NUMBER = re.compile(r"(?<=\w)#\d+$")  # dog.jpg#0
 
 
-def read_captions(source: Source, images: Path | None = None) -> Annotations:
+def read_captions(source: Source, images: Path | ImageFiles | None = None) -> Annotations:
     """Returns each picture with its captions and split, and the folder in which the pictures are."""
     splits: dict[str, str] = {}
 
@@ -30,9 +31,20 @@ def read_captions(source: Source, images: Path | None = None) -> Annotations:
     if not (captioned := {row.image for row in rows if row.caption}):
         raise UserError(f"{source} holds no captions. Check that it is the right file, or give --caption-column.")
     source.skipped |= {row.place: "no caption" for row in rows if not row.caption and row.image in captioned}
-    entries = gather(rows)
-    folder = picture_folder(source.path, [entry.name for entry in entries], images)
-    return Annotations(one_for_each_file(entries, folder, source), folder)
+    if isinstance(images, Path | None):
+        images = picture_folder(source.path, list(dict.fromkeys(row.image for row in rows)), images)
+    return Annotations(gather(_one_name_for_each_file(rows, images)), images)
+
+
+def _one_name_for_each_file(rows: list[Row], images: ImageFiles) -> Iterator[Row]:
+    """Gives names such as Dog.JPG and dog.jpg the first spelling, if they find one file: it must stay in one split."""
+    spellings: dict[str, list[str]] = {}
+    for row in rows:
+        alike = spellings.setdefault(loose_name(IMAGE_FILE.sub("", row.image)), [])
+        name = next((one for one in alike if one == row.image or images.file(one) == images.file(row.image)), row.image)
+        if name not in alike:
+            alike.append(name)
+        yield dataclasses.replace(row, image=name)
 
 
 def _rows(fields: Fields) -> Iterator[Row]:

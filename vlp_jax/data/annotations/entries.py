@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from vlp_jax.data.annotations.fields import BLANKS, FormatError
-from vlp_jax.data.annotations.folder import IMAGE_FILE, loose_name
+from vlp_jax.data.annotations.fields import BLANKS, FormatError, check_limit
 from vlp_jax.errors import UserError
 
 SPLITS = ("train", "val", "test")
@@ -70,11 +69,7 @@ def checked_row(row: Row) -> Row:
     caption = unicodedata.normalize("NFC", " ".join(_UNPRINTABLE.sub("", row.caption).split()))
     if not name:
         raise FormatError("the image's name is missing. Fill it in, or delete the entry.")
-    if len(caption) > MAX_CAPTION_CHARACTERS:
-        raise FormatError(
-            f"the caption has {len(caption):,} characters, and the limit is {MAX_CAPTION_CHARACTERS:,}. "
-            "Shorten it, or close its quotation marks."
-        )
+    check_limit(len(caption), MAX_CAPTION_CHARACTERS, "characters", "caption", "Shorten it, or close its quotes")
     if split and not _SPLIT_NAME.fullmatch(split):
         raise FormatError(f"{row.split[:80]!r} cannot be a split's name. Use train, val or test.")
     return Row(row.place, name, caption, split, _UNPRINTABLE.sub("", row.caption_id))
@@ -86,7 +81,9 @@ def gather(rows: Iterable[Row]) -> list[Entry]:
     caption_ids: set[str] = set()
     for row in rows:
         entry = entries.setdefault(unicodedata.normalize("NFKC", row.image), Entry(row.image, None, {}))
-        _set_split(entry, row.split, row.place)
+        if row.split and entry.split not in (None, row.split):
+            raise UserError(f"{row.place}: {entry.name} is in the split {entry.split} already. Choose one.")
+        entry.split = row.split or entry.split
         if row.caption:
             caption_id = row.caption_id
             if not caption_id or caption_id in caption_ids or "#" in caption_id:
@@ -94,21 +91,6 @@ def gather(rows: Iterable[Row]) -> list[Entry]:
             caption_ids.add(caption_id)
             entry.captions[caption_id] = row.caption
     return list(entries.values())
-
-
-def one_for_each_file(entries: Sequence[Entry], images: ImageFiles, origin: object) -> list[Entry]:
-    """Joins the entries of names such as Dog.JPG and dog.jpg, if they find one file: it must stay in one split."""
-    alike: dict[str, list[Entry]] = {}
-    kept = []
-    for entry in entries:
-        earlier = alike.setdefault(loose_name(IMAGE_FILE.sub("", entry.name)), [])
-        if same := next((one for one in earlier if images.file(one.name) == images.file(entry.name)), None):
-            _set_split(same, entry.split, f"{origin}, at {entry.name}")
-            same.captions |= entry.captions
-        else:
-            earlier.append(entry)
-            kept.append(entry)
-    return kept
 
 
 def is_text(cell: str) -> bool:
@@ -128,11 +110,3 @@ def id_key(value: object) -> str:
     """One spelling for 42, 42.0, "42" and "000042", and for accents however they are encoded."""
     text = without_point(str(int(value) if isinstance(value, float) and value.is_integer() else value).strip())
     return text.lstrip("0") or "0" if text.isascii() and text.isdigit() else unicodedata.normalize("NFC", text)
-
-
-def _set_split(entry: Entry, split: str | None, place: str) -> None:
-    if split and entry.split not in (None, split):
-        raise UserError(
-            f"{place}: {entry.name} is in the split {split} here, and in {entry.split} earlier. Choose one."
-        )
-    entry.split = split or entry.split

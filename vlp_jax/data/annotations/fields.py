@@ -165,6 +165,11 @@ def scalar(value: Any) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
 
+def check_limit(count: int, limit: int, unit: str, owner: str, remedy: str = "Shorten it") -> None:
+    if count > limit:
+        raise FormatError(f"the {owner} has {count:,} {unit}, and the limit is {limit:,}. {remedy}.")
+
+
 def written(text: str, field: str) -> str:
     """Returns the text, unless it is what Python prints for a value that is no text."""
     if _PRINTED.fullmatch(text):

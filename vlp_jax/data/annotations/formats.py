@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Set, ValuesView
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 import webvtt
 
@@ -69,19 +68,6 @@ def _as_webvtt(srt: str) -> str:
     return "\n".join(result)
 
 
-def _semeval(text: str) -> Iterator[Record]:
-    try:
-        root = ElementTree.fromstring(text.strip())
-    except ElementTree.ParseError as error:
-        raise FormatError(f"line {error.position[0]}: not valid XML ({error}). Give a table or JSON.") from error
-    if root.find(".//sentence/aspectTerms") is None:
-        raise FormatError("line 1: this is XML, but not SemEval-2014's. Convert it to a table or JSON.")
-    for number, sentence in enumerate(root.iter("sentence"), 1):
-        aspects = [term.attrib for term in sentence.iter("aspectTerm")]
-        values = {"id": sentence.get("id"), "text": sentence.findtext("text"), "aspects": aspects}
-        yield Record(f"sentence {number}", values)
-
-
 def _charades_sta(text: str) -> Iterator[Record]:
     for number, line in enumerate(text.split("\n"), 1):
         if found := _STA_LINE.match(line.strip()):
@@ -93,9 +79,13 @@ def _charades_sta(text: str) -> Iterator[Record]:
 _FORMATS = (  # a name, how such a text begins, and its reader. Any other text is a table.
     ("JSON", JSON_START, json_values),
     ("subtitles", re.compile(rf"\s*(WEBVTT|(\d+\s+)?{_STAMP}\s*\S{{1,3}}>)"), _subtitles),
-    ("SemEval XML", re.compile(r"\s*<(\?xml|!DOCTYPE|\w+[^<>]*>\s*<)", re.IGNORECASE), _semeval),
     ("Charades-STA", re.compile(rf"\s*{_STA_LINE.pattern}"), _charades_sta),
 )
+_REFUSED = {  # how such a text begins, and what to say of it
+    r"\s*<(\?xml|!DOCTYPE|\w+[^<>]*>\s*<)": "XML or HTML. Convert it to CSV or JSON, or give vlp_jax.prepare its rows",
+    r"\s*\[Script Info\]": "SubStation subtitles. Convert them to SRT or WebVTT, as ffmpeg does",
+    r"\s*\Z": "empty. Give the file that holds the texts",
+}
 
 
 def read_file(
@@ -114,10 +104,9 @@ def read_file(
         if is_workbook:
             return _source(path, "workbook", list(_sheet_records(path, columns, wanted, lines_of)), columns)
         text = read_text(path, encoding)
-        if not text.strip():
-            raise UserError(f"{path} is empty. Give the file that holds the texts.")
-        if text.lstrip().startswith("[Script Info]"):
-            raise UserError(f"{path} holds SubStation subtitles. Convert them to SRT or WebVTT, as ffmpeg does.")
+        for pattern, advice in _REFUSED.items():
+            if re.match(pattern, text, re.IGNORECASE):
+                raise UserError(f"{path} is {advice}.")
         for name, beginning, read in _FORMATS:
             if beginning.match(text) and not (lines_of == "text" and path.suffix.lower() == ".txt"):
                 return _source(path, name, list(read(text)), columns)

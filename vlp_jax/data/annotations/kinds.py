@@ -126,9 +126,7 @@ def _files_beside(media: list[str], names: list[str], suffixes: tuple[str, ...])
 
 def _texts_beside(owner: str, file: Path, columns: Columns, encoding: str | None) -> list[Record]:
     """A text file has a caption on each line. Of other files only the timed texts count: the rest is metadata."""
-    split = split_name(owner.partition("/")[0])
     shared = {"video" if VIDEO_FILE.search(owner) and not IMAGE_FILE.search(owner) else "filename": owner}
-    shared |= {"split": split} if split in SPLITS else {}
     try:
         if file.suffix.lower() == ".txt":
             lines = read_text(file, encoding).strip().split("\n")

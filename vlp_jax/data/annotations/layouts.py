@@ -4,7 +4,6 @@ A new layout is a function and a row in `_LAYOUTS`. The function gets the record
 and yields records with the usual names. Those may be nested, and may have a place of their own.
 """
 
-import collections
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -82,13 +81,6 @@ def _twitter_2015(record: Values) -> Expanded:
     yield record | {"words": words, "image": record["2imageid"], "aspects": [span], ONE_ASPECT: True}
 
 
-def _didemo(record: Values) -> Expanded:
-    """Each annotator gives the first and last chunk of five seconds. The commonest answer counts."""
-    answers = collections.Counter(tuple(map(int, pair)) for pair in _spelt(record.pop("times")))
-    first, last = answers.most_common(1)[0][0]
-    yield record | {"start_s": 5 * first, "end_s": 5 * (last + 1)}
-
-
 def _qvhighlights(record: Values) -> Expanded:
     yield from (record | {"start_s": start, "end_s": end} for start, end in _spelt(record.pop("relevantwindows")))
 
@@ -103,7 +95,6 @@ _LAYOUTS = (
     Layout("LLaVA", "conversations", _llava),
     Layout("Chinese-CLIP", "imageids", _chinese_clip),
     Layout("Twitter-2015", "index 1label 2imageid", _twitter_2015),
-    Layout("DiDeMo", "times numsegments", _didemo),
     Layout("QVHighlights", "relevantwindows", _qvhighlights),
 )
 

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from vlp_jax.console import log
-from vlp_jax.data.annotations.entries import Annotations, Row, checked_row, gather, image_name, is_text
-from vlp_jax.data.annotations.fields import Columns, FormatError, find_keys
-from vlp_jax.data.annotations.source import lacking
+from vlp_jax.data.annotations.captions import read_captions
+from vlp_jax.data.annotations.entries import Annotations, image_name
+from vlp_jax.data.annotations.fields import Columns, FormatError, Record, find_keys
+from vlp_jax.data.annotations.source import Source, lacking
 from vlp_jax.errors import UserError
 
 _NAME = re.compile(r"[a-z]\w*(/[\w-]+)?(:[\d.*]+)?")  # name/config:version
@@ -20,10 +21,11 @@ def is_tfds(source: str) -> bool:
     return (path / "dataset_info.json").is_file() or (not path.exists() and bool(_NAME.fullmatch(source)))
 
 
-def read_tfds(source: str, columns: Columns) -> Annotations:
+def read_tfds(source: str, columns: Columns) -> tuple[Source, Annotations]:
     try:
-        records = _Records(_open_builder(source), columns)
-        return Annotations(gather(records.rows()), records)
+        data = _Records(_open_builder(source), columns)
+        read = Source(source, Path(), "TensorFlow Datasets", list(data.records()), Columns(caption=columns.caption))
+        return read, read_captions(read, data)
     except FormatError as error:
         raise UserError(f"{source}: {error}") from error
     except (RuntimeError, ValueError) as error:
@@ -65,7 +67,7 @@ class _Records:
     def __init__(self, builder: Any, columns: Columns) -> None:
         import tensorflow_datasets as tfds
 
-        self._folder, self._columns = builder.data_dir, columns
+        self._folder = builder.data_dir
         self._sources = builder.as_data_source(
             file_format="array_record", deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES
         )
@@ -86,29 +88,16 @@ class _Records:
     def file(self, name: str) -> bytes:
         return b"".join(self._fields(*self._places[name]).get(self._image_key, []))
 
-    def rows(self) -> Iterator[Row]:
+    def records(self) -> Iterator[Record]:
         for split, source in sorted(self._sources.items()):
             log.info("Reading the captions of %d examples in %s", len(source), split)
             for position in range(len(source)):
-                yield from self._example_rows(split, position)
-
-    def _example_rows(self, split: str, position: int) -> Iterator[Row]:
-        place = f"example {position} of {split}"
-        fields = self._fields(split, position)
-        texts = {
-            key: [value.decode(errors="replace") for value in values]
-            for key, values in sorted(fields.items())
-            if key != self._image_key
-        }
-        keys = find_keys(tuple(texts), "captions", Columns(caption=self._columns.caption))
-        if "text" not in keys:
-            raise FormatError(lacking("caption", texts))
-        filename = "".join(texts[keys["image"][0]]) if "image" in keys else ""
-        name = image_name(f"{split}/{filename or position}")  # Splits may number their files alike.
-        self._places[name] = split, position
-        captions = [caption for key in keys["text"] for caption in texts[key] if is_text(caption)]
-        for caption in captions or [""]:
-            yield checked_row(Row(place, name, caption, split))
+                fields = sorted(item for item in self._fields(split, position).items() if item[0] != self._image_key)
+                texts = {key: [value.decode(errors="replace") for value in values] for key, values in fields if values}
+                key = find_keys(tuple(texts), "captions", Columns()).get("image", [""])[0]
+                name = image_name(f"{split}/{''.join(texts.pop(key, ())) or position}")  # Splits may share names.
+                self._places[name] = split, position
+                yield Record(f"example {position} of {split}", texts | {"filename": name, "split": split})
 
     def _fields(self, split: str, position: int) -> dict[str, list[bytes]]:
         """An example's strings and images, under flat names such as "captions/text"."""

@@ -5,9 +5,8 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from vlp_jax.console import log
 from vlp_jax.data.annotations.entries import SPLITS, split_name
-from vlp_jax.data.annotations.fields import BLANKS, Fields, FormatError, LeftOut, find_keys, plain, scalar
+from vlp_jax.data.annotations.fields import BLANKS, Fields, FormatError, LeftOut, check_limit, find_keys, plain, scalar
 from vlp_jax.data.annotations.source import Source
 from vlp_jax.data.idioms.idiom import MAX_IDIOM_CHARACTERS, MAX_IDIOM_PIECES, UNLABELLED, Idiom
 from vlp_jax.data.idioms.labels import CLASSES, EMOTION, SENTIMENT, Project
@@ -45,11 +44,6 @@ def read_lexicon(source: Source) -> Lexicon:
             "Call the columns idiom,sentiment or 词语,极性."
         )
     found = source.read("idioms", _row)
-    if long := [row.fields.place for row in found if len(row.idiom) > 2 * MAX_IDIOM_PIECES]:
-        log.warning(
-            f"{len(long):,} idiom(s) may pass the limit of {MAX_IDIOM_PIECES} word pieces, the first at {long[0]}. "
-            "That depends on the tokeniser: try the run with --mode=check."
-        )
     is_calo = are_chinese([row.idiom for row in found]) or any(row.labels[EMOTION] for row in found)
     project: Project = "calo" if is_calo else "slide"
     rows, faults = list[Idiom](), {}
@@ -87,14 +81,9 @@ def tidy(value: Any) -> str:
 def checked_idiom(value: Any) -> str:
     if not (text := tidy(value)):
         raise FormatError("the idiom is missing. Fill it in, or leave out that entry.")
-    if len(text) > MAX_IDIOM_CHARACTERS:
-        raise FormatError(
-            f"the idiom has {len(text):,} characters, and the limit is {MAX_IDIOM_CHARACTERS}. Shorten it."
-        )
-    if len(text) > MAX_IDIOM_PIECES and (pieces := fewest_pieces(text)) > MAX_IDIOM_PIECES:
-        raise FormatError(
-            f"the idiom has at least {pieces} word pieces, and the limit is {MAX_IDIOM_PIECES}. Shorten it."
-        )
+    check_limit(len(text), MAX_IDIOM_CHARACTERS, "characters", "idiom")
+    if len(text) > MAX_IDIOM_PIECES:
+        check_limit(fewest_pieces(text), MAX_IDIOM_PIECES, "word pieces", "idiom")
     return text
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from vlp_jax.console import log
 from vlp_jax.data.annotations.entries import MAX_CAPTION_CHARACTERS, id_key
-from vlp_jax.data.annotations.fields import Columns, Fields, FormatError, LeftOut, listed, spelt_value
+from vlp_jax.data.annotations.fields import Columns, Fields, FormatError, LeftOut, check_limit, listed, spelt_value
 from vlp_jax.data.annotations.formats import USUAL, read_file
 from vlp_jax.data.idioms.idiom import BLANK, Context
 from vlp_jax.data.idioms.lexicon import checked_idiom, tidy
@@ -70,7 +70,8 @@ def _uses_in(fields: Fields) -> list[tuple[str, Context]]:
         name, texts = texts[0], [""]
     if "answers" not in fields.keys:
         return [(name, located(checked_idiom(name), text, place, fields.value("span"))) for text in texts]
-    spans, parts = [checked_idiom(one) for one in listed(fields.value("answers"))], _checked(texts[0]).split(BLANK)
+    check_limit(len(texts[0]), MAX_CAPTION_CHARACTERS, "characters", "passage")
+    spans, parts = [checked_idiom(one) for one in listed(fields.value("answers"))], texts[0].split(BLANK)
     if len(spans) != len(parts) - 1:
         raise FormatError(f"{len(parts) - 1} blanks, and {len(spans)} in groundTruth. Give one for each blank.")
     uses = []
@@ -82,7 +83,8 @@ def _uses_in(fields: Fields) -> list[tuple[str, Context]]:
 
 def located(idiom: str, text: str, place: str, span: Any = None) -> Context:
     """Finds the idiom at `span`, which is its spelling or a range of words; or else at a blank, or as it is spelt."""
-    if not _checked(text):
+    check_limit(len(text), MAX_CAPTION_CHARACTERS, "characters", "passage")
+    if not text:
         return Context("", "", idiom, "")
     span = spelt_value(span) if isinstance(span, str) and span.startswith(("[", "(")) else span
     if isinstance(span, list | tuple):
@@ -102,9 +104,3 @@ def located(idiom: str, text: str, place: str, span: Any = None) -> Context:
     if not (found := re.search(pattern, text, re.IGNORECASE)):
         raise LeftOut(f"{spelling!r} is not in {text[:60]!r}. Spell it as the passage does, or put {BLANK} there.")
     return Context(place, text[: found.start()], found[0], text[found.end() :])
-
-
-def _checked(text: str) -> str:
-    if len(text) > MAX_CAPTION_CHARACTERS:
-        raise FormatError(f"the passage has {len(text):,} characters. Shorten it to {MAX_CAPTION_CHARACTERS:,}.")
-    return text

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from vlp_jax.data.annotations.entries import MAX_CAPTION_CHARACTERS
-from vlp_jax.data.annotations.fields import BLANKS, FormatError, plain, scalar, spelt_value
+from vlp_jax.data.annotations.fields import BLANKS, FormatError, check_limit, plain, scalar, spelt_value
 from vlp_jax.data.posts.post import POLARITIES, SENTIMENTS, Span
 from vlp_jax.data.posts.words import word_spans
 
@@ -29,9 +29,8 @@ def pair_words(name: str) -> str | None:
 
 
 def check_size(characters: int, words: int) -> None:
-    for count, limit, unit in ((characters, MAX_CAPTION_CHARACTERS, "characters"), (words, MAX_WORDS, "words")):
-        if count > limit:
-            raise FormatError(f"the post has {count:,} {unit}, and the limit is {limit:,}. Cut it into several posts.")
+    check_limit(characters, MAX_CAPTION_CHARACTERS, "characters", "post", "Cut it into several posts")
+    check_limit(words, MAX_WORDS, "words", "post", "Cut it into several posts")
 
 
 def whole_number(value: Any) -> int | None:
