@@ -97,8 +97,8 @@ def _subject(settings: Settings, folder: Path) -> _Subject:
         return _Subject(name, step, step == final)
     if name:
         log.warning(f"Scoring the run in {folder}, which began at {name}. To score that, give another --workdir.")
-    if best and (step := checkpoints.best_step(folder)):
-        return _Subject(f"{folder}@best", step, is_final=True)
+    if best and checkpoints.best_step(folder):
+        return _Subject(f"{folder}@best", best.step, is_final=True)
     last = checkpoints.find_step(folder, "last")
     return _Subject(str(folder), last, last == final)
 
