@@ -27,8 +27,15 @@ def assert_predictions_give_the_scores(folder):
             assert 0 < len(rows) == saved["rows"] == saved["examples"]
             dataset, _, name = table.rpartition(".")
             found = {f"{dataset}/{key}".lstrip("/"): value for key, value in _figures(name, rows).items()}
-            assert found and found == pytest.approx({key: own[key] for key in found}, rel=1e-3), table
+            undecided = 100 * np.mean([_is_tied(row) for row in rows]) + 1e-12
+            assert found and found == pytest.approx({key: own[key] for key in found}, rel=1e-3, abs=undecided), table
     return {table for own in info.values() for table in own["predictions"]}
+
+
+def _is_tied(row):
+    """Whether a right and a wrong hit have one score. The row then shows one of the orders that the figures average."""
+    right, wrong = ({hit["score"] for hit in row.get("found", ()) if hit["right"] == side} for side in (True, False))
+    return bool(right) and max(right) in wrong
 
 
 def _figures(table, rows):
