@@ -95,9 +95,17 @@ def test_the_originals_spacing_is_a_setting(data):
 
 def test_self_critical_training_needs_room_for_the_captions(data):
     path = data(["一只红色的狗在雪地里追着一个蓝色的球跑"])
+    card = started("oscar_caption", path)[1].card
     with pytest.raises(UserError, match=r"do not fit in config\.max_gen_length=14"):
-        started("oscar_scst", path)[0].check_inputs(TRAINING, training=True)
-    started("oscar_scst", path, max_gen_length=None)[0].check_inputs(TRAINING, training=True)
+        started("oscar_scst", path, card, init="trained")[0].check_inputs(TRAINING, training=True)
+    started("oscar_scst", path, card, init="trained", max_gen_length=None)[0].check_inputs(TRAINING, training=True)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_every_demo_accepts_its_own_data(name):
+    recipe, _ = started(name, read_config(name, {})["data"]["path"])
+    recipe.check_inputs(TRAINING, training=True)
+    assert min(recipe.describe("val").counts.values()) >= 20
 
 
 @pytest.mark.parametrize("name", ["pretrain", "retrieval", "uniter_pretrain", "uniter_retrieval"])

@@ -28,7 +28,7 @@ pytestmark = pytest.mark.slow
 RUN = {"steps": 5, "packs_per_step": 3, "log_every": 1, "eval_every": 0, "final_splits": "", "optimizer.eps": 1e-3}
 SPECIAL = {
     "pretrain": {"tasks": {"itm": 1, "mlm": 1}, "model.dropout": 0.1},
-    "oscar_scst": {"examples_per_pack": 3, "max_gen_length": 10},
+    "oscar_scst": {"examples_per_pack": 3, "max_gen_length": 5},
 }
 SHARDED = {"fsdp": True, "remat": True}
 

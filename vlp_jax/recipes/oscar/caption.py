@@ -110,8 +110,8 @@ class OscarScst(_Captioning):
 
     def check_inputs(self, splits: Sequence[str], *, training: bool) -> None:
         super().check_inputs(splits, training=training)
-        if "train" not in splits or "train" not in self.main.splits:
-            return
+        if not (training and self.settings.init and "train" in self.main.splits):
+            return  # Only a trained captioner has whole captions to unlearn.
         slots_N = np.minimum(self.main.pairs("train", self.tokenizer, 1).caption_lengths + 2, self.lengths.caption)
         if self.settings.max_gen_length and 2 * (slots_N > self.lengths.generated).sum() > len(slots_N):
             raise UserError(
