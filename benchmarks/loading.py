@@ -86,6 +86,7 @@ def _presets(forms: StoredForms, scratch: Path) -> dict[str, _Preset]:
 
 def _preset(name: str, data: Path, vocab: Path, further: dict[str, str]) -> _Preset:
     kind, overrides = RECIPES[name], {"data.path": str(data), "tokenizer": str(vocab), "init": ""} | further
+    overrides = {"data.held_out": "0", **overrides}
     settings = config.check_settings(kind.settings_type, config.read_config(f"{name}:base", overrides))
     return _Preset(kind(settings, kind.starting_model(settings).card).sources(), settings.data.workers, data)
 

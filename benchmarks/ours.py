@@ -13,7 +13,7 @@ class BaseModel:
         overrides: dict[str, Any] = {"data.path": str(data), "tokenizer": str(vocab), "packs_per_step": 1, "init": ""}
         towers = {"model.text.init": "", "model.text.layers": layers, "model.image.layers": layers}
         overrides |= towers if name in ("pretrain", "retrieval") else {"model.layers": layers}
-        overrides |= further
+        overrides |= {"data.held_out": 0} | further
         kind = RECIPES[name]
         self.settings = config.check_settings(kind.settings_type, config.read_config(f"{name}:base", overrides))
         self.card = kind.starting_model(self.settings).card
