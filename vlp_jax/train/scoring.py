@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -26,6 +27,7 @@ class Scorer:
 
     def __init__(self, recipe: Recipe, settings: Settings, splits: Sequence[str], *, training: bool) -> None:
         self._recipe = recipe
+        self._describe = functools.cache(recipe.describe)  # A fingerprint may read the whole split.
         self._evaluators = {
             split: recipe.evaluator(split, training and split == settings.eval_split) for split in splits
         }
@@ -34,7 +36,7 @@ class Scorer:
 
     def record(self, split: str, step: int = 0) -> Evaluation:
         """Return the record that the workdir's own weights of `step` would get on `split`."""
-        facts = self._recipe.describe(split)
+        facts = self._describe(split)
         return Evaluation(
             step=step,
             data=self._data,

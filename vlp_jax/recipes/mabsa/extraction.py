@@ -87,21 +87,22 @@ def spans_of(body: list[int], text: Text, task: str) -> list[Span]:
 def scored(runner: Runner, model: Mabsa, task: DecodingTask, split: str) -> dict[str, float]:
     """Aspects behind the cut of a long post count as missed."""
     predicted, name, gold, entries = decode(runner, model, task), model.config.task, [], []
-    for number, body in zip(task.items.tolist(), predicted, strict=True):
-        text = task.inputs.text(post := task.inputs.posts.post(number))
+    posts = [task.inputs.posts.post(number) for number in task.items.tolist()]
+    for post, body in zip(posts, predicted, strict=True):
+        text = task.inputs.text(post)
         gold.append(examples.body(name, text, post.aspects or ()))
         aspects = _listed(spans_of(body, text, name), post.words)
         entries.append({"id": post.name, "words": post.words, "image_id": post.image, "aspects": aspects})
     runner.keep(f"{split}.json", "[\n" + ",\n".join(map(json.dumps, entries)) + "\n]\n")
 
     def row(place: int) -> Row:
-        post = task.inputs.posts.post(task.items[place])
+        post = posts[place]
         labels = sorted(span._replace(polarity=None) if name == "mate" else span for span in set(post.aspects or ()))
         spans = {"aspects": entries[place]["aspects"], "labels": _listed(labels, post.words)}
         return {"id": post.name, "image": post.image, "words": post.words} | spans
 
     runner.offer(Table("aspects", len(entries), row))
-    posts, tagged = [task.inputs.posts.post(number) for number in task.items.tolist()], name != "mate"
+    tagged = name != "mate"
     return aspect_scores(predicted, gold, FIRST_POINTER, tagged) | chance_scores(posts, tagged)
 
 
