@@ -32,18 +32,6 @@ def run(tiny_run):
     return lambda folder, mode="train", **changes: tiny_run(RECIPE, folder, RUN | changes, mode)
 
 
-@pytest.fixture(scope="module")
-def unbroken(run, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("unbroken")
-    assert run(folder) == 0
-    return folder
-
-
-@pytest.fixture
-def finished(unbroken, tmp_path):
-    return shutil.copytree(unbroken, tmp_path / "copy")
-
-
 def largest(folder):
     return max((path for path in folder.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
 

@@ -2,7 +2,6 @@
 
 import importlib.machinery
 import json
-import shutil
 import sys
 from unittest import mock
 
@@ -23,18 +22,6 @@ def run(tiny_run):
     return lambda folder, changes=(), mode="train": tiny_run("affection", folder, RUN | dict(changes), mode)
 
 
-@pytest.fixture(scope="module")
-def original(run, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("run")
-    assert run(folder) == 0
-    return folder
-
-
-@pytest.fixture
-def finished(original, tmp_path):
-    return shutil.copytree(original, tmp_path / "copy")
-
-
 @pytest.fixture
 def wandb(monkeypatch):
     module = mock.Mock(__spec__=importlib.machinery.ModuleSpec("wandb", None, origin="mock"))
@@ -48,14 +35,14 @@ def read(folder, name):
     return json.loads((folder / name).read_text())
 
 
-def test_the_closing_scores_are_logged_and_their_step_is_recorded(original):
-    logged, scores = entries(original), read(original, "eval.json")
+def test_the_closing_scores_are_logged_and_their_step_is_recorded(unbroken):
+    logged, scores = entries(unbroken), read(unbroken, "eval.json")
     best = max((entry for entry in logged if "val/loss" in entry), key=lambda entry: entry["val/loss"])
     assert [entry["step"] for entry in logged] == [1, 2, 3, 4, 5, 6] and best["step"] < 6
     closing = {key.removeprefix("best/"): value for key, value in logged[-1].items() if key.startswith("best/")}
     assert closing == {"step": best["step"]} | {f"{s}/{key}": v for s, own in scores.items() for key, v in own.items()}
     assert closing["val/loss"] == best["val/loss"] != logged[-1]["val/loss"]
-    steps = {split: own["step"] for split, own in read(original, "eval_info.json").items()}
+    steps = {split: own["step"] for split, own in read(unbroken, "eval_info.json").items()}
     assert steps == {"val": best["step"], "test": best["step"]}
 
 
@@ -69,11 +56,11 @@ def test_a_sample_all_or_none(run, finished, tmp_path):
     assert (tmp_path / "bare" / "eval.json").exists() and not list(tmp_path.glob("bare/predictions/*.jsonl"))
 
 
-def test_the_evaluation_of_another_model_names_it_and_has_a_report(run, original, tmp_path):
-    assert run(tmp_path / "scored", {"init": f"{original}@6"}, "eval") == 0
+def test_the_evaluation_of_another_model_names_it_and_has_a_report(run, unbroken, tmp_path):
+    assert run(tmp_path / "scored", {"init": f"{unbroken}@6"}, "eval") == 0
     page = report(tmp_path / "a.html", tmp_path / "scored")
     rows = page.section("scores").rows()
-    assert (rows["model"], rows["after step"]) == ([f"{original}@6"], ["6"])
+    assert (rows["model"], rows["after step"]) == ([f"{unbroken}@6"], ["6"])
     assert page.all(".state")[0].text == "evaluation only" and len(page.all(".example")) == 6
 
 

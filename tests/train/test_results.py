@@ -48,18 +48,6 @@ def run(tiny_run, mine):
     return start
 
 
-@pytest.fixture(scope="module")
-def original(run, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("run")
-    assert run(folder) == 0
-    return folder
-
-
-@pytest.fixture
-def finished(original, tmp_path):
-    return shutil.copytree(original, tmp_path / "run")
-
-
 def read(folder, name="eval.json"):
     return json.loads((folder / name).read_text())
 
@@ -117,18 +105,18 @@ def test_guessing_rarely_beats_chance_and_a_good_model_does(examples):
     assert not beats_chance(np.nan, 5, 100, examples) and not beats_chance(100, 100, 100, examples)
 
 
-def test_other_data_and_other_checkpoints_are_kept_apart(run, finished, original, mine, lexicon, tmp_path):
+def test_other_data_and_other_checkpoints_are_kept_apart(run, finished, unbroken, mine, lexicon, tmp_path):
     other = lexicon(train=96, val=60)
-    for changes in ({"data.path": other}, {"init": f"{finished}@6"}, {"init": f"{finished}@6"}, {"init": original}):
+    for changes in ({"data.path": other}, {"init": f"{finished}@6"}, {"init": f"{finished}@6"}, {"init": unbroken}):
         assert run(finished, changes, "eval") == 0
-    assert results(finished) == results(original)
+    assert results(finished) == results(unbroken)
     best = best_step(finished)
     assert further(finished) == sorted([("val", best, str(other)), ("val", 6, str(mine)), ("val", 6, str(mine))])
 
     rows = report(tmp_path / "page.html", finished, f"--csv={tmp_path / 'a.csv'}").section("scores").rows()
     columns = set(zip(rows["data"], rows["after step"], rows["size"], strict=True))
     assert {(str(other), str(best), "60 idioms"), (str(mine), "6", "30 idioms")} <= columns
-    assert str(original) in rows["model"]
+    assert str(unbroken) in rows["model"]
     with (tmp_path / "a.csv").open(encoding="utf-8-sig") as file:
         own, *others = csv.DictReader(file)
     assert (own["row"], float(own["val/loss"])) == ("run", read(finished)["val"]["loss"])
@@ -151,13 +139,13 @@ def test_scores_that_an_evaluation_does_not_confirm_stay(run, finished):
     assert read(finished) == scores and len(further(finished)) == 1
 
 
-def test_a_workdir_of_evaluations_keeps_its_first(run, original, tmp_path):
-    assert run(tmp_path, {"init": f"{original}@6"}, "eval") == 0
+def test_a_workdir_of_evaluations_keeps_its_first(run, unbroken, tmp_path):
+    assert run(tmp_path, {"init": f"{unbroken}@6"}, "eval") == 0
     first = read(tmp_path)
-    assert run(tmp_path, {"init": f"{original}@best"}, "eval") == 0
-    assert run(tmp_path, {"init": f"{original}@6", "eval_split": "test"}, "eval") == 0
+    assert run(tmp_path, {"init": f"{unbroken}@best"}, "eval") == 0
+    assert run(tmp_path, {"init": f"{unbroken}@6", "eval_split": "test"}, "eval") == 0
     assert read(tmp_path)["val"] == first["val"] and list(read(tmp_path)) == ["val", "test"]
-    assert [step for _, step, _ in further(tmp_path)] == [best_step(original)]
+    assert [step for _, step, _ in further(tmp_path)] == [best_step(unbroken)]
 
 
 def test_repeating_a_run_or_an_evaluation_cuts_no_predictions(run, finished):
@@ -169,12 +157,12 @@ def test_repeating_a_run_or_an_evaluation_cuts_no_predictions(run, finished):
         assert results(finished) == before
 
 
-def test_training_on_keeps_the_closing_scores_and_predictions(run, finished, original, mine):
+def test_training_on_keeps_the_closing_scores_and_predictions(run, finished, unbroken, mine):
     assert run(finished, {"steps": 8}) == 0
     kept = {split: path for path in finished.glob("evaluations/*") for split in read(path)}
-    assert {split: read(path)[split] for split, path in kept.items()} == read(original)
+    assert {split: read(path)[split] for split, path in kept.items()} == read(unbroken)
     name = "predictions/test.idioms.jsonl"
-    assert (kept["test"] / name).read_text() == (original / name).read_text()
+    assert (kept["test"] / name).read_text() == (unbroken / name).read_text()
 
 
 def test_a_start_at_step_0_moves_the_earlier_results_away(run, finished, capsys):
@@ -187,25 +175,25 @@ def test_a_start_at_step_0_moves_the_earlier_results_away(run, finished, capsys)
     assert not [*finished.glob("eval*"), *finished.glob("predictions/*")]
 
 
-def test_a_run_that_never_saved_starts_again_in_place(run, finished, original):
+def test_a_run_that_never_saved_starts_again_in_place(run, finished, unbroken):
     for name in ("checkpoints", "predictions"):
         shutil.rmtree(finished / name)
     for name in (".checkpointed", "eval.json", "eval_info.json"):
         (finished / name).unlink()
     assert run(finished) == 0
-    assert not (finished / "earlier").exists() and read(finished) == read(original)
+    assert not (finished / "earlier").exists() and read(finished) == read(unbroken)
 
 
 @pytest.mark.parametrize("mode", ["train", "eval", "check"])
 @pytest.mark.parametrize("kind", ["link", "mount point"])
-def test_checkpoints_on_a_disk_that_is_not_mounted_are_waited_for(run, finished, original, capsys, kind, mode):
+def test_checkpoints_on_a_disk_that_is_not_mounted_are_waited_for(run, finished, unbroken, capsys, kind, mode):
     shutil.rmtree(finished / "checkpoints")
     if kind == "link":
         (finished / "checkpoints").symlink_to(finished.parent / "disk")
     else:
         (finished / "checkpoints").mkdir()
     assert run(finished, mode=mode) == 2
-    assert "Mount th" in capsys.readouterr().err and results(finished) == results(original)
+    assert "Mount th" in capsys.readouterr().err and results(finished) == results(unbroken)
 
 
 def test_the_best_of_another_validation_split_is_scored_again(run, finished, lexicon):
