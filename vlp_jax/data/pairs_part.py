@@ -12,7 +12,7 @@ from vlp_jax.data.regions import Regions
 
 
 class PairsPart(Pairs):
-    """`images` are ascending numbers of images in `whole`."""
+    """The pairs of some images of `whole`, which `images` names by their numbers in ascending order."""
 
     def __init__(self, whole: Pairs, images: np.ndarray) -> None:
         def build() -> dict[str, np.ndarray]:

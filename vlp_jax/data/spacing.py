@@ -60,7 +60,7 @@ def close_up_chinese(text: str) -> str:
 
 
 def _gaps(words: Sequence[str]) -> list[tuple[str, str] | None]:
-    """For each gap, its keys by words and by classes, or None where only a space can have parted the words."""
+    """Return each gap's keys by words and by classes, or None where only a space can have parted the words."""
     return [
         (f"{left} {right}", f"{_class_of(left[-1])} {_class_of(right[0])}") if _is_cut(left) or _is_cut(right) else None
         for left, right in itertools.pairwise(_with_paired_quotes(words))

@@ -44,7 +44,7 @@ class ExampleTask:
 
     @functools.cached_property
     def whole_fingerprint(self) -> str:
-        """Of every example, for a split that is evaluated and so is read whole anyway."""
+        """The fingerprint of every example. It suits a split that is evaluated, which is read whole anyway."""
         return content_key(np.array(self._content_keys())).hex() if self.fingerprint else ""
 
     @functools.cached_property

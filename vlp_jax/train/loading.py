@@ -33,7 +33,10 @@ def load_model_of_kind(name: str, kind: Kind) -> folder.Model:
 
 
 def load_model(name: str, kinds: Sequence[Kind]) -> folder.Model:
-    """From a model folder, a PyTorch file or folder, a hub NAME[@REVISION], or a workdir as DIR[@best|@last|@STEP]."""
+    """Load the model that `name` stands for.
+
+    That is a model folder, a PyTorch file or folder, a hub NAME[@REVISION], or a workdir as DIR[@best|@last|@STEP].
+    """
     path, which = split_checkpoint(name)
     if not folder.has_card(path):
         if which:

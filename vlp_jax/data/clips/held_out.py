@@ -41,7 +41,7 @@ class HeldOutClipSet(ClipSet):
 
 
 class _ClipsPart(Clips):
-    """`clips` are ascending numbers of clips in `whole`."""
+    """Some of the clips of `whole`, which `clips` names by their numbers in ascending order."""
 
     def __init__(self, whole: Clips, clips: np.ndarray) -> None:
         def build() -> dict[str, np.ndarray]:

@@ -24,7 +24,7 @@ class HeldOutIdioms(IdiomSet):
 
     @functools.cached_property
     def _places(self) -> dict[str, np.ndarray]:
-        """For train and val, the places of their idioms among those of the whole training split."""
+        """The places that the idioms of train and of val have in the whole training split."""
         members, share = self._whole.members("train"), self._share
         labelled = np.array([place for place, idiom in enumerate(members) if idiom.labels], np.int32)
         texts = [members[place].text for place in labelled.tolist()]
