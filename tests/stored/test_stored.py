@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -9,14 +10,15 @@ import numpy as np
 import pytest
 
 from tests.train.runs import arguments, without_timings
-from vlp_jax.catalogue import KINDS
+from vlp_jax import catalogue
 from vlp_jax.data.store import Dataset
 from vlp_jax.main import main
-from vlp_jax.models.parameters import shapes_of
+from vlp_jax.nn.parameters import shapes_of
 from vlp_jax.search import Index
-from vlp_jax.train import mesh
-from vlp_jax.train.loading import load_model
-from vlp_jax.weights.convert import kind_named
+from vlp_jax.train.checkpoint.loading import load_model
+from vlp_jax.train.checkpoint.reading import saved_steps
+from vlp_jax.train.distributed import mesh
+from vlp_jax.weights.family import family_named
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
 QUERY = "a red dog"
@@ -41,8 +43,8 @@ def data_summary(folder):
 
 
 def model_summary(name):
-    model = load_model(str(name), KINDS)
-    kind = kind_named(model.card.kind, KINDS)
+    model = load_model(str(name), catalogue.families())
+    kind = family_named(model.card.kind, catalogue.families())
     assert model.weights.keys() == shapes_of(kind.build(kind.config_of(model.card))).keys()
     return [model.card.kind, model.card.tokenizer.fingerprint, digest(w for _, w in sorted(model.weights.items()))]
 
@@ -74,11 +76,19 @@ def test_an_index(stored):
     assert hits(root) == pytest.approx(expected["hits"], abs=1e-4)
 
 
+def stopped_runs(expected):
+    """What an archive says of each of its runs, by folder. The first archive has one run, and lists it on top."""
+    return expected.get("runs") or {"run": expected | {"recipe": "retrieval", "data": "captions"}}
+
+
 @pytest.mark.slow
-def test_a_stopped_run_goes_on_as_it_would_have(stored, monkeypatch):
+def test_stopped_runs_go_on_as_they_would_have(stored, monkeypatch, tmp_path):
     root, expected = stored
     monkeypatch.setattr(mesh, "make_mesh", lambda real=mesh.make_mesh: real(1))
-    settings = expected["settings"] | {"data.path": root / "data" / "captions"}
-    assert main(arguments("retrieval", root / "run", settings)) == 0
-    for found, entry in zip(without_timings(root / "run"), expected["entries"], strict=True):
-        assert {key: found[key] for key in entry} == pytest.approx(entry, rel=0.01)
+    for name, run in stopped_runs(expected).items():
+        folder = shutil.copytree(root / name, tmp_path / name)
+        assert saved_steps(folder)[-1] < run["settings"]["steps"]
+        settings = run["settings"] | {"data.path": root / "data" / run["data"]}
+        assert main(arguments(run["recipe"], folder, settings)) == 0
+        for found, entry in zip(without_timings(folder), run["entries"], strict=True):
+            assert {key: found[key] for key in entry} == pytest.approx(entry, rel=0.01), name
