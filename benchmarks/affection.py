@@ -8,11 +8,9 @@ from benchmarks.flickr_like import Content, write_vocabulary
 from benchmarks.flops import affection_flops
 from benchmarks.trainer import Trainer, TrainingCase
 from benchmarks.trial import Trial, step_repeats
-from vlp_jax.data.idioms.idiom import Context, Idiom
-from vlp_jax.data.idioms.labels import CLASSES
-from vlp_jax.data.idioms.prepared import Used, write_idioms
-from vlp_jax.recipes.affection.examples import Example
+from vlp_jax.data.idioms.idiom import CLASSES, Context, Idiom, Used, write_idioms
 from vlp_jax.recipes.affection.model import MASKED
+from vlp_jax.recipes.affection.tasks import IdiomExample
 
 _NAME, _CONTENT = "affection", Content(21128, 0, tags=False)
 _IDIOMS, _PASSAGES_EACH = 1024, 8  # One of the original's buckets.
@@ -58,7 +56,7 @@ class Affection(TrainingCase):
         return collate([self._examples.example(number) for number in numbers])
 
 
-def collate(examples: list[Example]) -> Batch:
+def collate(examples: list[IdiomExample]) -> Batch:
     """As the original does it: both views are padded to one length. Its spans must be of one width."""
     views = list(examples[0].ids)
     ids = [one.ids[view] for view in views for one in examples]

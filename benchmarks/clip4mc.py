@@ -14,10 +14,10 @@ from benchmarks.flops import clip_flops
 from benchmarks.ours import BaseModel
 from benchmarks.trainer import Trainer, TrainingCase
 from benchmarks.trial import Trial, step_repeats
-from vlp_jax.data.clip_pairs import CLIP_PIECES, of_merges
 from vlp_jax.data.frames import USUAL_FRAMES, USUAL_SIZE, Frames, frame_info
 from vlp_jax.data.layout import pad
 from vlp_jax.data.store import CaptionedImage, DatasetWriter
+from vlp_jax.data.tokenizers.clip_pairs import CLIP_PIECES, of_merges
 from vlp_jax.search import VideoModel
 from vlp_jax.weights.folder import Model
 

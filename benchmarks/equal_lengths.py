@@ -3,8 +3,8 @@
 import numpy as np
 
 from benchmarks.ours import BaseModel
-from vlp_jax.data.byte_pairs import END
-from vlp_jax.weights.bart import WORDS
+from vlp_jax.backbones.bart.weights import WORDS
+from vlp_jax.data.tokenizers.byte_pairs import END
 
 
 def never_end(base: BaseModel) -> None:

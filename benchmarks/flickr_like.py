@@ -8,7 +8,7 @@ import numpy as np
 
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.store import CaptionedImage, DatasetWriter
-from vlp_jax.data.tokenizer import WordPiece
+from vlp_jax.data.tokenizers.wordpiece import WordPiece
 
 FEATURE_WIDTH = 2048
 TRAIN, VAL = {"train": 1638}, {"val": 80}  # With five captions each, the training split is one of UNITER's buckets.

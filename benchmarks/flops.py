@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from vlp_jax.backbones.bert.model import BertConfig
+from vlp_jax.backbones.clip.model import TowerConfig
 from vlp_jax.data.posts.post import SENTIMENTS
 from vlp_jax.data.streams import PackPlan
-from vlp_jax.models.bert import BertConfig
-from vlp_jax.models.clip import TowerConfig
 from vlp_jax.recipes.affection.model import AffectionConfig
 from vlp_jax.recipes.clip4mc.model import Clip4mcConfig
 from vlp_jax.recipes.mabsa.model import MabsaConfig

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
-from vlp_jax.catalogue import KINDS
-from vlp_jax.train.checkpoints import FOLDER, saved_steps
-from vlp_jax.train.loading import load_model
+from vlp_jax import catalogue
+from vlp_jax.train.checkpoint.loading import load_model
+from vlp_jax.train.checkpoint.reading import FOLDER, saved_steps
 from vlp_jax.train.logs import METRICS
 
 _RUN = "--config=affection --config.model.dropout=0.1 --config.steps=1200 --config.log_every=1 "
@@ -40,7 +40,7 @@ def main() -> int:
             left = f"last checkpoint {max(saved_steps(broken), default=0)}" + ", and a part of one" * _saving(broken)
             print(f"kill {number} while {moment}: {left}", flush=True)
         subprocess.run([*command, f"--workdir={broken}"], check=True, stdout=subprocess.DEVNULL)
-        found, expected = (load_model(str(folder), KINDS).weights for folder in (broken, unbroken))
+        found, expected = (load_model(str(folder), catalogue.families()).weights for folder in (broken, unbroken))
         verdicts = {
             "the same weights": all(np.array_equal(found[path], expected[path]) for path in expected),
             "the same entries, each once": _entries(broken) == _entries(unbroken),

@@ -23,15 +23,14 @@ from isal import isal_zlib
 from benchmarks import tweet_like
 from benchmarks.results import summarised
 from benchmarks.stored_forms import StoredForms
-from vlp_jax.catalogue import RECIPES
+from vlp_jax import catalogue
 from vlp_jax.console import log
 from vlp_jax.data.layout import Pack
-from vlp_jax.data.mixing import Contents, Mixture, Position, Source
-from vlp_jax.data.streams import Cursor, PackStream
+from vlp_jax.data.streams import Cursor, Mixture, PackStream, Position, Source, StepInfo
 from vlp_jax.train import config
 from vlp_jax.train.allocator import keep_freed_memory
-from vlp_jax.train.feed import feed
-from vlp_jax.train.mesh import make_mesh
+from vlp_jax.train.distributed.mesh import make_mesh
+from vlp_jax.train.loader import feed
 
 _IMAGES, _POSTS = 1760, 16_384
 _FED_PACKS_PER_STEP, _FED_STEPS = 6, 16  # One GPU's share of a published step.
@@ -85,7 +84,7 @@ def _presets(forms: StoredForms, scratch: Path) -> dict[str, _Preset]:
 
 
 def _preset(name: str, data: Path, vocab: Path, further: dict[str, str]) -> _Preset:
-    kind, overrides = RECIPES[name], {"data.path": str(data), "tokenizer": str(vocab), "init": ""} | further
+    kind, overrides = catalogue.recipes()[name], {"data.path": str(data), "tokenizer": str(vocab), "init": ""} | further
     overrides = {"data.held_out": "0", **overrides}
     settings = config.check_settings(kind.settings_type, config.read_config(f"{name}:base", overrides))
     return _Preset(kind(settings, kind.starting_model(settings).card).sources(), settings.data.workers, data)
@@ -169,7 +168,7 @@ def _fed_rates(preset: _Preset, rounds: int) -> list[dict[str, float]]:
     return results
 
 
-def _take(steps: Iterator[tuple[Pack, Contents]], count: int) -> int:
+def _take(steps: Iterator[tuple[Pack, StepInfo]], count: int) -> int:
     """Returns the number of examples."""
     return sum(jax.block_until_ready(step)[1].examples for step in itertools.islice(steps, count))
 

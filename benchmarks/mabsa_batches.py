@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from benchmarks.baseline import Batch, padded_rows
-from vlp_jax.data.byte_pairs import PAD
 from vlp_jax.data.posts.post import REGIONS
-from vlp_jax.recipes.mabsa.examples import Reading, reading
+from vlp_jax.data.tokenizers.byte_pairs import PAD
+from vlp_jax.recipes.mabsa.examples import EncoderInput, reading
 from vlp_jax.recipes.mabsa.inputs import Inputs
 from vlp_jax.recipes.mabsa.tasks import TrainingTask
 
@@ -35,7 +35,7 @@ def for_decoding(inputs: Inputs, posts: np.ndarray) -> Batch:
     return _encoder_side(inputs, [reading(inputs.config, text, inputs.regions(n)) for n, text in texts.items()])
 
 
-def _encoder_side(inputs: Inputs, readings: Sequence[Reading]) -> Batch:
+def _encoder_side(inputs: Inputs, readings: Sequence[EncoderInput]) -> Batch:
     return {
         "ids": padded_rows([one.ids for one in readings], np.int64, PAD),
         "features": np.array([one.features_RF for one in readings], np.float32),

@@ -11,10 +11,10 @@ from benchmarks.equal_lengths import never_close, require_decoded
 from benchmarks.mabsa_batches import for_decoding
 from benchmarks.ours import BaseModel
 from benchmarks.trial import Trial
-from vlp_jax.recipes.mabsa.extraction import DecodingTask, decode
-from vlp_jax.recipes.mabsa.settings import DecodingSettings
+from vlp_jax.recipes.mabsa.evaluation import DecodingTask, decode
+from vlp_jax.recipes.mabsa.settings import AspectDecodingSettings
 from vlp_jax.recipes.mabsa.tokens import PREFIX
-from vlp_jax.train.evaluation import PackRunner
+from vlp_jax.train.runner import PackRunner
 
 _POSTS, _THEIR_POSTS, _BATCH, _BEAMS = 160, 32, 16, 4
 
@@ -22,7 +22,7 @@ _POSTS, _THEIR_POSTS, _BATCH, _BEAMS = 160, 32, 16, 4
 # has 3.3 aspects on average, of 3 classes each. That is the least that the original can do with a model that is right:
 # its stop rule then waits for four finished sequences for every post, and its steps cost more the longer it goes on.
 _CLASSES = 10
-_SETTINGS = DecodingSettings(num_beams=_BEAMS, max_len=len(PREFIX) + _CLASSES + 1, max_len_a=0, constrained=False)
+_SETTINGS = AspectDecodingSettings(num_beams=_BEAMS, max_len=len(PREFIX) + _CLASSES + 1, max_len_a=0, constrained=False)
 
 
 class MabsaDecode(Case):

@@ -12,7 +12,7 @@ from benchmarks.flops import mabsa_flops
 from benchmarks.mabsa_batches import for_training
 from benchmarks.trainer import Trainer, TrainingCase
 from benchmarks.trial import Trial, step_repeats
-from vlp_jax.data.byte_pairs import PAD
+from vlp_jax.data.tokenizers.byte_pairs import PAD
 
 _POSTS, _WARM_UP_POSTS = 4096, 6
 

@@ -13,13 +13,13 @@ from benchmarks.oscar_batches import for_decoding
 from benchmarks.ours import BaseModel
 from benchmarks.trial import Trial, accelerated
 from vlp_jax.data.streams import PackPlan
-from vlp_jax.imagetext.tasks import share_shape
-from vlp_jax.imagetext.views import Selection
 from vlp_jax.recipes.oscar.evaluation import captions_by_image
-from vlp_jax.recipes.oscar.settings import DecodingSettings
+from vlp_jax.recipes.oscar.settings import CaptionDecodingSettings
 from vlp_jax.recipes.oscar.tasks import ImageTask
 from vlp_jax.recipes.oscar.views import ContextView
-from vlp_jax.train.evaluation import PackRunner
+from vlp_jax.regiontext.packs import Selection
+from vlp_jax.regiontext.tasks import share_shape
+from vlp_jax.train.runner import PackRunner
 
 _IMAGES, _CPU_IMAGES, _BEAMS = 8, 2, 5
 
@@ -63,7 +63,7 @@ class OscarDecode(Case):
 
     def _captions(self) -> list[str]:
         generator = self._recipe.generator
-        search = functools.partial(generator.search, DecodingSettings(num_beams=_BEAMS))
+        search = functools.partial(generator.search, CaptionDecodingSettings(num_beams=_BEAMS))
         return [own[0][0] for _, own in captions_by_image(self._runner, "captions", search, self._task, generator)]
 
 

@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from vlp_jax.catalogue import RECIPES
-from vlp_jax.models import parameters
-from vlp_jax.train import config, mesh
+from vlp_jax import catalogue
+from vlp_jax.nn import parameters
+from vlp_jax.train import config
+from vlp_jax.train.distributed import mesh
 
 
 class BaseModel:
@@ -14,7 +15,7 @@ class BaseModel:
         towers = {"model.text.init": "", "model.text.layers": layers, "model.image.layers": layers}
         overrides |= towers if name in ("pretrain", "retrieval") else {"model.layers": layers}
         overrides |= {"data.held_out": 0} | further
-        kind = RECIPES[name]
+        kind = catalogue.recipes()[name]
         self.settings = config.check_settings(kind.settings_type, config.read_config(f"{name}:base", overrides))
         self.card = kind.starting_model(self.settings).card
         self.recipe: Any = kind(self.settings, self.card)

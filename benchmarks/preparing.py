@@ -15,14 +15,14 @@ from PIL import Image
 from benchmarks import mkl
 from benchmarks.flops import matmul_flops
 from benchmarks.results import summarised
+from vlp_jax.backbones.detr.model import DetrConfig
 from vlp_jax.console import log
-from vlp_jax.data.annotations.folder import ImageFolder
+from vlp_jax.data.formats.folder import ImageFolder
 from vlp_jax.errors import UserError
-from vlp_jax.models.detr import DetrConfig
 from vlp_jax.prepare.detector import Detector
 from vlp_jax.prepare.images import read_image
+from vlp_jax.prepare.options import RegionSettings
 from vlp_jax.prepare.photos import photo_source
-from vlp_jax.prepare.settings import RegionSettings
 
 # Like Flickr8k's. The counts fill our batches, as all but the last few of a shard are filled.
 _SIZES = {(500, 333): 8, (500, 375): 8, (333, 500): 4, (375, 500): 4}

@@ -8,9 +8,9 @@ from benchmarks import flickr_like
 from benchmarks.alternation import Case, Turn
 from benchmarks.baseline import Call, collate
 from benchmarks.trial import Trial
-from vlp_jax.imagetext.tasks import PairTask
-from vlp_jax.imagetext.views import BOTH, Selection, View
-from vlp_jax.train.evaluation import PackRunner
+from vlp_jax.regiontext.packs import BOTH, Selection, View
+from vlp_jax.regiontext.tasks import PairTask
+from vlp_jax.train.runner import PackRunner
 
 _BATCH = 80  # the original's valid_batch_size
 

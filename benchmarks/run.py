@@ -99,7 +99,7 @@ def main() -> int:
 def _measure(args: argparse.Namespace, overrides: dict[str, str]) -> dict[str, Any]:
     from benchmarks.alternation import compare
     from benchmarks.trial import Trial
-    from vlp_jax.train.mesh import tune_process
+    from vlp_jax.train.distributed.mesh import tune_process
 
     tune_process()
     gpus.require_given_gpus()

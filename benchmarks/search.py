@@ -14,8 +14,9 @@ from benchmarks import flickr_like
 from benchmarks.ours import BaseModel
 from benchmarks.results import summarised
 from vlp_jax.console import log
+from vlp_jax.inference import storage
 from vlp_jax.metrics.ranking import nearest
-from vlp_jax.search import Index, storage
+from vlp_jax.search import Index
 from vlp_jax.weights.folder import Model, save_model
 
 _VECTORS, _WIDTH, _BLOCK, _REPEATS = 1_000_000, 768, 10_000, 5

@@ -13,10 +13,10 @@ from benchmarks.ours import BaseModel
 from benchmarks.trial import accelerated, step_repeats
 from vlp_jax.data.layout import Pack
 from vlp_jax.data.streams import PackPlan, PackStream
-from vlp_jax.train.mesh import deal
+from vlp_jax.train.distributed.mesh import deal
 from vlp_jax.train.precision import activation_dtype
+from vlp_jax.train.profiling import peak_flops
 from vlp_jax.train.step import Report, Stepper
-from vlp_jax.train.utilisation import peak_flops
 
 
 class Trainer:
@@ -29,8 +29,8 @@ class Trainer:
         self._streams = {name: PackStream(self.tasks[name], name, base.settings.seed) for name in self.mix}
         self._cursors = {name: list(stream.first_epoch()) for name, stream in self._streams.items()}
         self.epochs = {name: list(map(self._streams[name].plan, own)) for name, own in self._cursors.items()}
-        roles = {path: base.recipe.role(path) for path in base.params}
-        self.stepper = Stepper(base.recipe.objectives, roles, base.settings, base.mesh)
+        rules = {path: base.recipe.parameter_rule(path) for path in base.params}
+        self.stepper = Stepper(base.recipe.objectives, rules, base.settings, base.mesh)
         self._state = self.stepper.initial_state(base.params)
 
     def compile(self) -> None:

@@ -7,11 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.flickr_like import FEATURE_WIDTH, Content
-from vlp_jax.data.byte_pairs import BytePairs
-from vlp_jax.data.posts.post import POLARITIES, REGIONS, SENTIMENTS, Post, Span
-from vlp_jax.data.posts.prepared import stored
+from vlp_jax.data.posts.post import POLARITIES, REGIONS, SENTIMENTS, Post, Span, stored
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.store import CaptionedImage, DatasetWriter
+from vlp_jax.data.tokenizers.byte_pairs import BytePairs
 from vlp_jax.recipes.mabsa.tokens import ADDED_ROWS
 from vlp_jax.weights.convert import BART_PIECES
 

@@ -11,6 +11,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.made_up_detector import picture, tiny_detr
+
+__all__ = ["picture", "tiny_detr"]
+
 TINY = {  # The demo, cut down until it compiles in seconds.
     "model.text": {"width": 16, "layers": 1, "heads": 2, "ffn_width": 24},
     "model.image": {"layers": 1, "ffn_width": 24},
@@ -27,7 +31,8 @@ def set_environment():
     """Before JAX is imported, as another conftest.py may do before any hook runs. Launched commands inherit it."""
     if "PYTEST_XDIST_WORKER" not in os.environ:
         os.environ["VLP_JAX_CACHE"] = cache = tempfile.mkdtemp(prefix="vlp_jax_tests_")
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(cache) / "xla")
+        kept = os.environ.get("VLP_TEST_COMPILATION_CACHE")  # A folder that outlives the session makes the next faster.
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = kept or str(Path(cache) / "xla")
         atexit.register(shutil.rmtree, cache, ignore_errors=True)
         paths = [str(Path(__file__).parent / "launched"), os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
@@ -107,8 +112,7 @@ def make_dataset(tmp_path_factory):
 @pytest.fixture(scope="session")
 def make_posts(tmp_path_factory):
     """Writes random posts with up to five regions and every label that is not in `without`, and returns the folder."""
-    from vlp_jax.data.posts.post import POLARITIES, Post, Span
-    from vlp_jax.data.posts.prepared import stored
+    from vlp_jax.data.posts.post import POLARITIES, Post, Span, stored
     from vlp_jax.data.regions import FeatureInfo, Regions
     from vlp_jax.data.store import CaptionedImage, DatasetWriter
 
@@ -212,11 +216,13 @@ def tiny_config(tiny_overrides, make_posts, make_clips):
 
 @pytest.fixture(scope="session")
 def tiny_settings(tiny_config):
-    from vlp_jax.catalogue import RECIPES
+    from vlp_jax import catalogue
     from vlp_jax.train.config import check_settings, read_config
 
     def make(overrides=(), recipe="pretrain"):
-        return check_settings(RECIPES[recipe].settings_type, read_config(recipe, tiny_config(overrides, recipe)))
+        return check_settings(
+            catalogue.recipes()[recipe].settings_type, read_config(recipe, tiny_config(overrides, recipe))
+        )
 
     return make
 
@@ -224,11 +230,13 @@ def tiny_settings(tiny_config):
 @pytest.fixture(scope="session")
 def tiny_recipe(tiny_settings):
     """Makes a recipe and its settings."""
-    from vlp_jax.catalogue import RECIPES
+    from vlp_jax import catalogue
 
     def make(overrides=(), recipe="pretrain"):
         settings = tiny_settings(overrides, recipe)
-        return RECIPES[recipe](settings, RECIPES[recipe].starting_model(settings).card), settings
+        return catalogue.recipes()[recipe](
+            settings, catalogue.recipes()[recipe].starting_model(settings).card
+        ), settings
 
     return make
 
@@ -237,7 +245,7 @@ def tiny_recipe(tiny_settings):
 def tiny_run(tiny_config):
     """Runs the main command on one device, and returns its exit status."""
     from vlp_jax.main import main
-    from vlp_jax.train import mesh
+    from vlp_jax.train.distributed import mesh
 
     def run(recipe, workdir, overrides=(), mode="train"):
         flags = [f"--config.{key}={value}" for key, value in tiny_config(overrides, recipe).items()]
@@ -251,13 +259,13 @@ def tiny_run(tiny_config):
 @pytest.fixture(scope="session")
 def tiny_model(tiny_settings, random_weights, tmp_path_factory):
     """Writes a model folder with random weights, as a recipe would train it, and returns its path."""
-    from vlp_jax.catalogue import RECIPES
+    from vlp_jax import catalogue
     from vlp_jax.weights.folder import Model, save_model
 
     def make(recipe, overrides=(), without="nothing"):
         settings, folder = tiny_settings(overrides, recipe), tmp_path_factory.mktemp("model") / recipe
-        card = RECIPES[recipe].starting_model(settings).card
-        weights = random_weights(RECIPES[recipe](settings, card).model)
+        card = catalogue.recipes()[recipe].starting_model(settings).card
+        weights = random_weights(catalogue.recipes()[recipe](settings, card).model)
         save_model(Model(card, {path: w for path, w in weights.items() if not path.startswith(without)}), folder)
         return str(folder)
 
@@ -267,7 +275,7 @@ def tiny_model(tiny_settings, random_weights, tmp_path_factory):
 @pytest.fixture(scope="session")
 def random_weights():
     """Makes weights for a model, large enough that every parameter matters."""
-    from vlp_jax.models.parameters import shapes_of
+    from vlp_jax.nn.parameters import shapes_of
 
     def make(model):
         rng, shapes = np.random.default_rng(0), shapes_of(model)

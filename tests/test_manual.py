@@ -13,13 +13,12 @@ import numpy as np
 import openpyxl
 import pytest
 
+from tests.made_up_detector import picture, tiny_detr
 from tests.manual import PAGES, ROOT, blocks, headings
-from tests.prepare.conftest import picture, tiny_detr
-from vlp_jax import cli, console, main
-from vlp_jax.catalogue import RECIPES
+from vlp_jax import catalogue, cli, console, main
 from vlp_jax.running import make_job
-from vlp_jax.train import mesh
 from vlp_jax.train.config import split_preset
+from vlp_jax.train.distributed import mesh
 
 __all__ = ["picture", "tiny_detr"]
 
@@ -149,7 +148,7 @@ class User:
             self.run("prepare", "captions.csv", "--images", "photos", "--out", "my-data")
         if '.index("photos", "my-index")' in text:
             shutil.rmtree("my-index", ignore_errors=True)
-        wanted = re.findall(rf"(?<!workdir=)runs/({'|'.join(RECIPES)})-(\w+)", text)
+        wanted = re.findall(rf"(?<!workdir=)runs/({'|'.join(catalogue.recipes())})-(\w+)", text)
         if "--mode=eval" in text and "init=" not in text:
             wanted += [(re.search(r"--config=(\w+)", text)[1], "demo")]
         for recipe, preset in wanted:
@@ -181,7 +180,7 @@ class User:
     def made_tiny(self, flags):
         (config,) = (flag for flag in flags if flag.startswith("--config="))
         file, preset = split_preset(config.removeprefix("--config="))
-        if (recipe := Path(file).stem) not in RECIPES:
+        if (recipe := Path(file).stem) not in catalogue.recipes():
             return flags
         tiny = self.tiny_config({"steps": 2, "optimizer.warmup_steps": 1}, recipe)
         tiny = [f"--config.{key}={value}" for key, value in tiny.items() if key != "data.path"]

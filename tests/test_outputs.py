@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 from vlp_jax import cli, console, drafts, files, outputs
-from vlp_jax.data.index import Index
-from vlp_jax.data.record_files import write_records
+from vlp_jax.data.cached import CachedArrays
+from vlp_jax.data.store import write_records
 from vlp_jax.errors import UserError
-from vlp_jax.search.storage import Side
+from vlp_jax.inference.storage import Side
 
 WRITER = """
 import signal, sys
@@ -153,7 +153,7 @@ def test_a_write_without_room_ends_in_one_message_and_leaves_nothing(what, tmp_p
     rows = np.ones((20, 16), np.float32)
     if what == "graph":
         pytest.importorskip("faiss")
-    from vlp_jax.search.approximate import write_graph
+    from vlp_jax.inference.storage import write_graph
 
     def command():
         with files.staged(tmp_path / "out") as draft:
@@ -167,7 +167,7 @@ def test_a_write_without_room_ends_in_one_message_and_leaves_nothing(what, tmp_p
                     "records": lambda: write_records(draft / "records", [rows.tobytes()], 1),
                     "vectors": lambda: side.write_vectors([(range(20), rows)]),
                     "graph": lambda: write_graph(side),
-                    "cache": lambda: Index("test", 0, lambda: {"rows": rows}),
+                    "cache": lambda: CachedArrays("test", 0, lambda: {"rows": rows}),
                 }[what]()
             finally:
                 resource.setrlimit(resource.RLIMIT_FSIZE, usual)

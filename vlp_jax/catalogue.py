@@ -1,49 +1,56 @@
-"""Every recipe, and every kind of model that can be converted and exported."""
+"""The list of systems. The commands learn of recipes, model families and predictors here, and nowhere else.
 
-from vlp_jax.recipes.affection.export import AFFECTION_EXPORTER
-from vlp_jax.recipes.affection.recipe import AffectionRecipe
-from vlp_jax.recipes.affection.weights import AFFECTION
-from vlp_jax.recipes.clip4mc.export import CLIP4MC_EXPORTER
-from vlp_jax.recipes.clip4mc.recipe import Clip4mcRecipe
-from vlp_jax.recipes.clip4mc.weights import CLIP4MC
-from vlp_jax.recipes.lightningdot.export import LIGHTNINGDOT_EXPORTER
-from vlp_jax.recipes.lightningdot.pretrain import Pretrain
-from vlp_jax.recipes.lightningdot.retrieval import Retrieval
-from vlp_jax.recipes.lightningdot.weights import LIGHTNINGDOT
-from vlp_jax.recipes.mabsa.export import MABSA_EXPORTER
-from vlp_jax.recipes.mabsa.finetune import MabsaFinetune
-from vlp_jax.recipes.mabsa.pretrain import MabsaPretrain
-from vlp_jax.recipes.mabsa.weights import MABSA
-from vlp_jax.recipes.oscar.caption import OscarCaption, OscarScst
-from vlp_jax.recipes.oscar.export import OSCAR_EXPORTER
-from vlp_jax.recipes.oscar.retrieval import OscarRetrieval
-from vlp_jax.recipes.oscar.weights import OSCAR
-from vlp_jax.recipes.uniter.export import UNITER_EXPORTER
-from vlp_jax.recipes.uniter.pretrain import UniterPretrain
-from vlp_jax.recipes.uniter.retrieval import UniterRetrieval
-from vlp_jax.train.recipe import Recipe
-from vlp_jax.weights.bart import BART
-from vlp_jax.weights.bert import BERT
-from vlp_jax.weights.clip import CLIP
-from vlp_jax.weights.trunks import BART_EXPORTER, BERT_EXPORTER, CLIP_EXPORTER
-from vlp_jax.weights.uniter import UNITER
+A system is imported when it is first asked for, so that a command which needs none starts without JAX.
+"""
 
-RECIPES: dict[str, type[Recipe]] = {
-    "pretrain": Pretrain,
-    "retrieval": Retrieval,
-    "uniter_pretrain": UniterPretrain,
-    "uniter_retrieval": UniterRetrieval,
-    "oscar_caption": OscarCaption,
-    "oscar_scst": OscarScst,
-    "oscar_retrieval": OscarRetrieval,
-    "mabsa_pretrain": MabsaPretrain,
-    "mabsa_finetune": MabsaFinetune,
-    "clip4mc": Clip4mcRecipe,
-    "affection": AffectionRecipe,
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vlp_jax.migration.table import Original
+    from vlp_jax.system import System
+    from vlp_jax.train.recipe import Recipe
+    from vlp_jax.weights.family import ModelFamily
+
+# Each system's name, and the package whose `system.py` defines its `SYSTEM`.
+SYSTEMS = {
+    "lightningdot": "vlp_jax.recipes.lightningdot",
+    "uniter": "vlp_jax.recipes.uniter",
+    "oscar": "vlp_jax.recipes.oscar",
+    "mabsa": "vlp_jax.recipes.mabsa",
+    "clip4mc": "vlp_jax.recipes.clip4mc",
+    "affection": "vlp_jax.recipes.affection",
 }
-# The first that matches a file is its kind, and BERT matches most.
-KINDS = (LIGHTNINGDOT, UNITER, OSCAR, MABSA, CLIP4MC, AFFECTION, CLIP, BART, BERT)
-EXPORTERS = (
-    *(LIGHTNINGDOT_EXPORTER, UNITER_EXPORTER, OSCAR_EXPORTER, MABSA_EXPORTER, CLIP4MC_EXPORTER, AFFECTION_EXPORTER),
-    *(CLIP_EXPORTER, BART_EXPORTER, BERT_EXPORTER),
-)
+
+
+def systems() -> "dict[str, System]":
+    """Return every system by its name."""
+    return {name: importlib.import_module(f"{package}.system").SYSTEM for name, package in SYSTEMS.items()}
+
+
+def recipes() -> "dict[str, type[Recipe]]":
+    """Return every recipe by the name that `config.recipe` gives it."""
+    return {name: recipe for system in systems().values() for name, recipe in system.recipes.items()}
+
+
+def families() -> "list[ModelFamily]":
+    """Return every model family, in the order in which they are tried on a file.
+
+    The plain backbones come last, because a system's file also holds the tensors of its backbone.
+    """
+    from vlp_jax.backbones.bart.weights import BART
+    from vlp_jax.backbones.bert.weights import BERT
+    from vlp_jax.backbones.clip.weights import CLIP
+
+    own = [family for system in systems().values() for family in system.families]
+    return [*own, CLIP, BART, BERT]
+
+
+def predictors() -> "list[Any]":
+    """Return every class that applies a trained model."""
+    return [predictor for system in systems().values() for predictor in system.predictors]
+
+
+def originals() -> "dict[str, Original]":
+    """Return the original of each system that has one, by the system's name."""
+    return {name: system.original for name, system in systems().items() if system.original}

@@ -55,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.host_timeout < 2:
         parser.error("--host-timeout must be at least 2")
     # JAX is imported only now, so that --help is quick, and so that data workers, which import this module, stay small.
-    from vlp_jax.train.launching import leaving
+    from vlp_jax.train.distributed.launching import leaving
 
     return leaving(lambda: console.run_command(lambda: _run(args, _overrides(rest))))
 
@@ -74,7 +74,9 @@ def _overrides(arguments: list[str]) -> dict[str, str]:
 
 def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
     from vlp_jax.running import make_job
-    from vlp_jax.train import config, hosts, launching, mesh, saving
+    from vlp_jax.train import config
+    from vlp_jax.train.checkpoint import saving
+    from vlp_jax.train.distributed import hosts, launching, mesh
 
     job = make_job(args.mode, args.config, overrides, args.workdir)
     if args.mode != "train":

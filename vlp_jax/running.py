@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import jax
 
-from vlp_jax import console, gpus
-from vlp_jax.catalogue import RECIPES
+from vlp_jax import catalogue, console, gpus
 from vlp_jax.errors import Stopped, UserError, closest
-from vlp_jax.train import checking, checkpoints, config, evaluating, memory, mesh, run
-from vlp_jax.train.adapting import adapted
+from vlp_jax.train import checking, config, evaluating, memory, run
+from vlp_jax.train.checkpoint import reading
 from vlp_jax.train.custom import CustomRecipe
+from vlp_jax.train.custom_adapter import adapted
+from vlp_jax.train.distributed import mesh
 from vlp_jax.train.recipe import Recipe
 from vlp_jax.train.run import Scores
 from vlp_jax.train.settings import Settings
@@ -46,7 +47,7 @@ def make_job(mode: str, spec: str | Mapping[str, Any], overrides: Mapping[str, A
         file, preset = config.split_preset(spec)
         name = f"{Path(file).stem}-{preset or 'demo'}"
     workdir = (workdir or Path("runs") / name).expanduser()
-    if mode == "eval" and isinstance(spec, str) and "init" not in overrides and checkpoints.saved_steps(workdir):
+    if mode == "eval" and isinstance(spec, str) and "init" not in overrides and reading.saved_steps(workdir):
         settings = settings.model_copy(update={"init": ""})  # A preset's init is where training starts.
     return Job(mode, recipe, settings, workdir)
 
@@ -54,9 +55,9 @@ def make_job(mode: str, spec: str | Mapping[str, Any], overrides: Mapping[str, A
 def _recipe(named: Any) -> tuple[type[Recipe], str]:
     if isinstance(named, type) and issubclass(named, CustomRecipe):
         return adapted(named), named.name or named.__name__
-    if not isinstance(named, str) or named not in RECIPES:
-        raise UserError(f"config.recipe={named} is not a recipe. {closest(str(named), RECIPES)}")
-    return RECIPES[named], named
+    if not isinstance(named, str) or named not in catalogue.recipes():
+        raise UserError(f"config.recipe={named} is not a recipe. {closest(str(named), catalogue.recipes())}")
+    return catalogue.recipes()[named], named
 
 
 def from_code(mode: str, spec: Any, overrides: Mapping[str, Any], workdir: Any, verbose: bool) -> Scores:

@@ -5,17 +5,16 @@ import pickle
 import numpy as np
 import pytest
 
-from vlp_jax.data.clip_pairs import learn_clip_pairs
 from vlp_jax.data.clips.opening import open_clips
 from vlp_jax.data.corpus import open_corpus
-from vlp_jax.data.frames import Frames, Span, frame_info
-from vlp_jax.data.idioms.idiom import Context, Idiom
+from vlp_jax.data.frames import ClipSpan, Frames, frame_info
+from vlp_jax.data.idioms.idiom import Context, Idiom, write_idioms
 from vlp_jax.data.idioms.opening import open_idioms
-from vlp_jax.data.idioms.prepared import write_idioms
 from vlp_jax.data.posts.post import Post, Posts
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.store import CaptionedImage, DatasetWriter
-from vlp_jax.data.tokenizer import learn_tokenizer
+from vlp_jax.data.tokenizers.clip_pairs import learn_clip_pairs
+from vlp_jax.data.tokenizers.wordpiece import learn_tokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.recipes.mabsa.inputs import splits_of
 
@@ -65,14 +64,14 @@ def test_nothing_is_drawn_unasked_and_copies_alone_are_refused(tmp_path):
 
 def test_the_clips_of_a_video_stay_together(tmp_path):
     def clip(number):
-        name = str(Span(f"{number // 4}.mp4", number, number + 1))
+        name = str(ClipSpan(f"{number // 4}.mp4", number, number + 1))
         return CaptionedImage(name, Frames(np.full((2, 8, 8, 3), number, np.uint8), 1), {name: f"thing {number}"})
 
     data = open_clips(written(tmp_path, frame_info(2, (8, 8)), list(map(clip, range(40)))), None, held_out=0.2)
     tokenizer, videos = learn_clip_pairs(["thing"]), {}
     for split in ("train", "val"):
         clips = data.split(split)
-        spans, ids_NL = list(map(Span.of, clips.names())), clips.tokens(tokenizer, 16)["ids"]
+        spans, ids_NL = list(map(ClipSpan.of, clips.names())), clips.tokens(tokenizer, 16)["ids"]
         videos[split] = {span.video for span in spans}
         for text, ids, clip in zip(clips.texts(tokenizer), ids_NL, clips.caption_clips, strict=True):
             assert text == f"thing {spans[clip].start:.0f}" and clips.frames(clip, 1).max() == spans[clip].start

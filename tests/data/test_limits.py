@@ -9,13 +9,12 @@ import numpy as np
 import pytest
 
 from vlp_jax.data.limits import MAX_RECORD_BYTES
-from vlp_jax.data.oscar_files.feature_tsv import FeatureTsv
+from vlp_jax.data.oscar_files.features import FeatureTsv
 from vlp_jax.data.pickles import read_pickled_arrays
-from vlp_jax.data.uniter_db.database import RecordError
-from vlp_jax.data.uniter_db.records import decode_arrays, decode_caption
+from vlp_jax.data.uniter_db.database import RecordError, decode_arrays, decode_caption
 from vlp_jax.errors import UserError
 from vlp_jax.prepare.feature_files import read_features
-from vlp_jax.prepare.settings import ClipSettings, RegionSettings
+from vlp_jax.prepare.options import ClipSettings, RegionSettings
 from vlp_jax.prepare.videos import UnreadableVideoError, Video
 
 TOO_LARGE = "over the limit of 256 MiB"

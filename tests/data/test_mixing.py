@@ -3,9 +3,8 @@ import dataclasses
 
 import pytest
 
-from vlp_jax.data.mixing import Mixture, Position, Source, source_at
 from vlp_jax.data.planning import PackShape, Rows
-from vlp_jax.data.streams import PackStream
+from vlp_jax.data.streams import Mixture, PackStream, Position, Source, source_at
 
 
 @dataclasses.dataclass

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from vlp_jax.data.corpus import names_original_data, open_corpus
-from vlp_jax.data.oscar_files import feature_rows
-from vlp_jax.data.oscar_files.feature_tsv import FeatureTsv
-from vlp_jax.data.oscar_files.lists import read_candidates, read_image_keys
+from vlp_jax.data.oscar_files import features as feature_rows
+from vlp_jax.data.oscar_files.features import FeatureTsv
+from vlp_jax.data.oscar_files.tables import read_candidates, read_image_keys
 from vlp_jax.data.pickles import read_saved
-from vlp_jax.data.tokenizer import learn_tokenizer
+from vlp_jax.data.tokenizers.wordpiece import learn_tokenizer
 from vlp_jax.errors import UserError
 
 TOKENIZER = learn_tokenizer(["a dog cat teddy bear the quick brown fox jumps over lazy"])

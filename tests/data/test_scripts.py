@@ -6,15 +6,15 @@ import string
 
 import pytest
 
-from vlp_jax.data.coverage import CHINESE, MULTILINGUAL, Use, coverage_fault, encoder_for, require_readable
-from vlp_jax.data.spacing import learn_spacing, spaced_text
-from vlp_jax.data.tokenizer import WordPiece, learn_tokenizer
+from vlp_jax.data.coverage import CHINESE, MULTILINGUAL, TextPurpose, coverage_fault, encoder_for, require_readable
+from vlp_jax.data.tokenizers.spacing import learn_spacing, spaced_text
+from vlp_jax.data.tokenizers.wordpiece import WordPiece, learn_tokenizer
 from vlp_jax.errors import UserError
-from vlp_jax.metrics import ptb
+from vlp_jax.metrics import words as ptb
 from vlp_jax.metrics.captions import caption_scores, chance_cider
 from vlp_jax.metrics.words import scored_words
 from vlp_jax.recipes.oscar.rewards import frequencies_of, rewards
-from vlp_jax.recipes.oscar.vocabulary import with_lacking_characters
+from vlp_jax.recipes.oscar.starting import with_lacking_characters
 from vlp_jax.weights.convert import load_tokenizer
 
 CAPTIONS = {
@@ -44,7 +44,7 @@ def test_a_learnt_vocabulary_writes_its_captions_back(language, most_words):
     texts = CAPTIONS[language]
     tokenizer = learn_tokenizer(texts, most_words)
     assert written(tokenizer, texts) == texts
-    assert coverage_fault(tokenizer, texts * 9, Use.TRAINING, writes=True) is None
+    assert coverage_fault(tokenizer, texts * 9, TextPurpose.TRAINING, writes=True) is None
 
 
 @pytest.mark.hub
@@ -88,18 +88,18 @@ def test_spacing_never_changes_the_words():
 
 @pytest.mark.parametrize("language", FOREIGN)
 def test_an_english_vocabulary_cannot_caption_another_language(language):
-    assert coverage_fault(ENGLISH, CAPTIONS[language] * 3, Use.TRAINING, writes=True)
+    assert coverage_fault(ENGLISH, CAPTIONS[language] * 3, TextPurpose.TRAINING, writes=True)
 
 
 def test_lost_accents_matter_only_to_a_model_that_writes():
     texts = ["ein Mädchen läuft über die Brücke"] * 2
-    assert "mädchen as madchen" in coverage_fault(ENGLISH, texts, Use.SCORING, writes=True)
-    assert coverage_fault(ENGLISH, texts, Use.TRAINING) is None
+    assert "mädchen as madchen" in coverage_fault(ENGLISH, texts, TextPurpose.SCORING, writes=True)
+    assert coverage_fault(ENGLISH, texts, TextPurpose.TRAINING) is None
 
 
 def test_stray_emoji_and_loanwords_are_no_fault():
     texts = ["a dog in a café 🐶"] * 20 + ["josé eats 寿 at home", "a cat"]
-    assert coverage_fault(ENGLISH, texts, Use.TRAINING, writes=True) is None
+    assert coverage_fault(ENGLISH, texts, TextPurpose.TRAINING, writes=True) is None
 
 
 @pytest.mark.parametrize(

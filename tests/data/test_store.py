@@ -4,10 +4,10 @@ import pickle
 import numpy as np
 import pytest
 
-from vlp_jax.data.pairs import PreparedPairs
+from vlp_jax.data.captions.pairs import PreparedPairs
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.store import CaptionedImage, Dataset, DatasetWriter, Listing
-from vlp_jax.data.tokenizer import learn_tokenizer
+from vlp_jax.data.tokenizers.wordpiece import learn_tokenizer
 from vlp_jax.errors import UserError
 
 FEATURES = FeatureInfo("drawn", width=5, classes=3, settings={"size": 64})

@@ -8,7 +8,7 @@ import pytest
 from vlp_jax.data.corpus import open_corpus
 from vlp_jax.data.masking import mask_regions, mask_words
 from vlp_jax.data.store import Dataset
-from vlp_jax.data.tokenizer import WordPiece, learn_tokenizer
+from vlp_jax.data.tokenizers.wordpiece import WordPiece, learn_tokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.weights.convert import load_tokenizer
 

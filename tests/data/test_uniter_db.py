@@ -19,7 +19,7 @@ import numpy as np
 import pytest
 
 from vlp_jax.data.corpus import check_same_tokenizer, open_corpus
-from vlp_jax.data.tokenizer import WordPiece
+from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.data.uniter_db import text_store
 from vlp_jax.errors import UserError
 

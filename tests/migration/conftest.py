@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from vlp_jax.catalogue import RECIPES
+from vlp_jax import catalogue
 from vlp_jax.cli import main
 from vlp_jax.train.config import check_settings, flatten, read_config
 
@@ -26,7 +26,7 @@ class Migrated:
 
 def settings_of(config):
     values = read_config(str(config), {})
-    return flatten(check_settings(RECIPES[values["recipe"]].settings_type, values).model_dump())
+    return flatten(check_settings(catalogue.recipes()[values["recipe"]].settings_type, values).model_dump())
 
 
 @pytest.fixture

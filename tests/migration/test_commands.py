@@ -10,7 +10,7 @@ import pytest
 
 from tests.migration import published as p
 from vlp_jax.errors import UserError
-from vlp_jax.migration import shell
+from vlp_jax.migration import command as shell
 from vlp_jax.migration.command import parse_command
 
 FLAGS = "--model_name_or_path /m --do_train --learning_rate 1e-3"

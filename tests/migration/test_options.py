@@ -9,9 +9,9 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.migration import published as p
+from vlp_jax import catalogue
 from vlp_jax.errors import UserError
 from vlp_jax.migration.request import make_draft
-from vlp_jax.migration.systems import SYSTEMS
 from vlp_jax.migration.table import Fate
 
 OSCAR = {"model_name_or_path": "/m", "eval_model_dir": "/m", "evaluate_during_training": True, "do_test": True}
@@ -55,14 +55,20 @@ def another(option, value):
 
 @pytest.mark.parametrize(
     ("name", "script"),
-    [pytest.param(name, s, id=f"{name}-{s.file}-{s.recipe}") for name in SYSTEMS for s in SYSTEMS[name].scripts],
+    [
+        pytest.param(name, s, id=f"{name}-{s.file}-{s.recipe}")
+        for name in catalogue.originals()
+        for s in catalogue.originals()[name].scripts
+    ],
 )
 def test_an_option_changes_the_config_or_is_reported_or_is_refused(name, script, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def draft(options):
         Path("their.json").write_text(json.dumps(options))
-        return make_draft(SYSTEMS[name], [script], Path("their.json"), [], gpus=2, mounts={}, environment={})
+        return make_draft(
+            catalogue.originals()[name], [script], Path("their.json"), [], gpus=2, mounts={}, environment={}
+        )
 
     def values(draft):
         return {key: setting.value for key, setting in draft.settings.items()}
@@ -167,7 +173,7 @@ def test_a_token_budget_is_measured_on_the_stores(migrate, golden, budget):
 
 
 def test_a_token_budget_holds_what_the_originals_sampler_put_in_it(golden, monkeypatch):
-    from vlp_jax.migration.systems import common
+    from vlp_jax.migration import common
 
     sampler = json.loads((golden / "uniter/data/meta.json").read_text())["sampler"]
     case = load_file(golden / "uniter/data/case.safetensors")

@@ -6,7 +6,7 @@ import pytest
 
 from tests.migration import published as p
 from tests.migration.conftest import settings_of
-from vlp_jax.recipes.affection.variants import VARIANTS
+from vlp_jax.recipes.affection.settings import VARIANTS
 
 # Where things are, and how often a run logs and saves.
 INCIDENTAL = re.compile(r"(.*\.)?init|tokenizer|encoders\..*|data\.(path|name|workers|more\..*)|(log|checkpoint)_every")

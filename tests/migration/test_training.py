@@ -9,7 +9,7 @@ import pytest
 
 from tests.migration import published as p
 from vlp_jax.main import main
-from vlp_jax.train import mesh
+from vlp_jax.train.distributed import mesh
 
 
 @pytest.mark.slow

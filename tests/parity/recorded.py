@@ -11,12 +11,11 @@ from safetensors.numpy import load_file
 from vlp_jax.data.corpus import open_corpus
 from vlp_jax.data.planning import PackShape, Rows, plan_packs
 from vlp_jax.data.regions import Regions
-from vlp_jax.imagetext.packs import Example, lay_out
-from vlp_jax.imagetext.views import Selection
-from vlp_jax.models.parameters import complete
-from vlp_jax.train.evaluation import PackRunner, means, merge
-from vlp_jax.train.mesh import deal, make_mesh, replicated
+from vlp_jax.nn.parameters import complete
+from vlp_jax.regiontext.packs import Example, Selection, lay_out
+from vlp_jax.train.distributed.mesh import deal, make_mesh, replicated
 from vlp_jax.train.recipe import Training
+from vlp_jax.train.runner import PackRunner, means, merge
 from vlp_jax.train.settings import OptimizerSettings, Settings
 from vlp_jax.train.step import Stepper
 from vlp_jax.weights.convert import load_tokenizer
@@ -128,13 +127,13 @@ class Trainer:
     model: object
     weights: dict
     table: list
-    role: object
+    rule: object
     fixed: dict = dataclasses.field(default_factory=dict)
 
     def start(self, objectives, settings, devices=1):
         mesh = make_mesh(devices)
         params = complete(self.model, self.weights, 0, replicated(mesh))
-        stepper = Stepper(objectives, {path: self.role(path) for path in params}, settings, mesh)
+        stepper = Stepper(objectives, {path: self.parameter_rule(path) for path in params}, settings, mesh)
         return stepper, stepper.initial_state(params)._replace(fixed=self.fixed), mesh
 
     def check_gradients(self, case, objective, pack, names=None):

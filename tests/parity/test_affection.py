@@ -16,23 +16,21 @@ from vlp_jax.data.idioms.inventory import read_inventory
 from vlp_jax.data.idioms.opening import open_idioms
 from vlp_jax.data.planning import PackShape, Rows, plan_packs
 from vlp_jax.main import main
-from vlp_jax.models.parameters import shapes_of
-from vlp_jax.recipes.affection.examples import UNKNOWN, Example
+from vlp_jax.nn.parameters import shapes_of
 from vlp_jax.recipes.affection.model import LATENT, Affection
-from vlp_jax.recipes.affection.objective import focal_loss, losses, objective, outcome
-from vlp_jax.recipes.affection.recipe import AffectionRecipe, role
-from vlp_jax.recipes.affection.settings import AffectionSettings
-from vlp_jax.recipes.affection.tasks import lay_out, node_needs
-from vlp_jax.recipes.affection.variants import VARIANTS
+from vlp_jax.recipes.affection.objectives import focal_loss, losses, objective, outcome
+from vlp_jax.recipes.affection.recipe import AffectionRecipe
+from vlp_jax.recipes.affection.report import composed, drawn
+from vlp_jax.recipes.affection.settings import VARIANTS, AffectionSettings
+from vlp_jax.recipes.affection.tasks import UNKNOWN, IdiomExample, lay_out, node_needs
 from vlp_jax.recipes.affection.weights import AFFECTION
-from vlp_jax.report.trees import composed, drawn
-from vlp_jax.train.evaluation import means
-from vlp_jax.train.mesh import deal, make_mesh, replicated
+from vlp_jax.train.distributed.mesh import deal, make_mesh, replicated
 from vlp_jax.train.recipe import bound
+from vlp_jax.train.runner import means
 from vlp_jax.train.settings import OptimizerSettings, Settings
 from vlp_jax.train.step import Stepper
 from vlp_jax.weights.convert import load_tokenizer
-from vlp_jax.weights.sources import Source
+from vlp_jax.weights.sources import TorchCheckpoint
 from vlp_jax.weights.tables import export_tensors, import_tensors
 
 COLUMNS = {"calo": {LATENT: 0, "fine_emotion": 2, "sentiment": 3}, "slide": {LATENT: 0, "sentiment": 1}}
@@ -44,7 +42,7 @@ class Case(Recording):
         super().__init__(root / variant)
         self.tensors = load_file(root / "backbone/weights.safetensors") | load_file(self.folder / "weights.safetensors")
         options = json.loads((root / "backbone/meta.json").read_text())["config"] | self.meta
-        reading = AFFECTION.read(Source(variant, self.tensors, options, lambda name: None), ())
+        reading = AFFECTION.read(TorchCheckpoint(variant, self.tensors, options, lambda name: None), ())
         self.config, self.table, self.model = reading.config, reading.table, Affection(reading.config)
         shapes = {path: leaf.shape for path, leaf in shapes_of(self.model).items()}
         self.weights = import_tensors(self.tensors, self.table, shapes, variant, ()).weights
@@ -69,7 +67,7 @@ def examples_of(config, batch, widths):
     starts, targets = np.reshape(batch["positions"], (len(widths), -1)), np.array(batch["targets"])
     columns = {name: at for name, at in COLUMNS[config.project].items() if name != LATENT or config.variant.latent}
     return [
-        Example(
+        IdiomExample(
             {view: ids[v, row, : real[v, row].sum()] for v, view in enumerate(config.views)},
             dict(zip(config.views, starts[row].tolist(), strict=True)),
             int(width),
@@ -184,8 +182,8 @@ def test_trajectory(root, case_of, project, rule, devices):
         name=rule, eps=given["adam_epsilon"], clip_norm=given["grad_norm"], pack_mean_divisor=1, **same
     )
     settings, mesh = Settings(recipe="", steps=given["num_train_steps"], optimizer=optimizer), make_mesh(devices)
-    roles = {path: role(case.config.trunk.layers, path) for path in case.weights}
-    stepper = Stepper({"affection": objective(case.model)}, roles, settings, mesh)
+    rules = {path: rule(case.config.trunk.layers, path) for path in case.weights}
+    stepper = Stepper({"affection": objective(case.model)}, rules, settings, mesh)
     state = stepper.initial_state(jax.device_put(jax.tree.map(np.copy, case.weights), replicated(mesh)))
 
     expected = recorded.under(f"{rule}/")

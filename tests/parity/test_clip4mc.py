@@ -10,31 +10,30 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.parity.recorded import Recording, close
-from vlp_jax.catalogue import KINDS
-from vlp_jax.data.clip_pairs import of_merges
+from vlp_jax import catalogue
+from vlp_jax.backbones.clip.model import Partway, TowerConfig
+from vlp_jax.backbones.clip.weights import POSITIONS, with_grid
 from vlp_jax.data.clips.opening import open_clips
 from vlp_jax.data.layout import pad
+from vlp_jax.data.tokenizers.clip_pairs import of_merges
 from vlp_jax.metrics.relevance import Relevance
-from vlp_jax.metrics.video_text import video_text_figures
-from vlp_jax.models.clip import Partway, TowerConfig
-from vlp_jax.models.parameters import complete, shapes_of
 from vlp_jax.nn.losses import floored_cross_entropy
+from vlp_jax.nn.parameters import complete, shapes_of
+from vlp_jax.recipes.clip4mc.evaluation import video_text_figures
 from vlp_jax.recipes.clip4mc.model import Clip4mc, Clip4mcConfig, TemporalConfig
-from vlp_jax.recipes.clip4mc.objective import VideoText
-from vlp_jax.recipes.clip4mc.recipe import role_of
+from vlp_jax.recipes.clip4mc.objectives import VideoText
+from vlp_jax.recipes.clip4mc.recipe import rule_of
 from vlp_jax.recipes.clip4mc.settings import Clip4mcSettings, Swap
 from vlp_jax.recipes.clip4mc.weights import key_table, video_config
 from vlp_jax.train.config import check_settings, read_config
-from vlp_jax.train.evaluation import means
-from vlp_jax.train.mesh import deal, make_mesh, replicated
-from vlp_jax.train.optimizers import trainable_roles
+from vlp_jax.train.distributed.mesh import deal, make_mesh, replicated
+from vlp_jax.train.optimizers import make_schedule, trainable_rules
 from vlp_jax.train.recipe import bound
-from vlp_jax.train.schedules import make_schedule
+from vlp_jax.train.runner import means
 from vlp_jax.train.step import Stepper
-from vlp_jax.weights.clip import POSITIONS, with_grid
 from vlp_jax.weights.convert import Hints, convert
 from vlp_jax.weights.tables import export_tensors
-from vlp_jax.weights.torch_file import read_tensors
+from vlp_jax.weights.torch_files import read_tensors
 
 roughly = functools.partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-5)
 MEAN, STD = np.float32([0.3331, 0.3245, 0.3051]), np.float32([0.2439, 0.2493, 0.2873])
@@ -56,7 +55,7 @@ def imported(recording, tmp_path_factory):
         config = tmp_path_factory.mktemp("config") / "config.json"
         config.write_text(json.dumps({"image_size": stated["image_size"]}))
         hints = Hints(model_config=config, heads=(stated["vision_heads"], stated["text_heads"]))
-        model = convert(str(recording(case).folder / file), KINDS, hints)
+        model = convert(str(recording(case).folder / file), catalogue.families(), hints)
         assert model.card.kind == "clip4mc"
         return Clip4mc(video_config(model.card)), model.weights
 
@@ -110,8 +109,8 @@ def swap_of(recording, loss):
 def start(model, weights, swap, settings, devices=1):
     mesh = make_mesh(devices)
     params = complete(model, weights, 0, replicated(mesh))
-    roles = {path: role_of(path, model.config, settings) for path in params}
-    stepper = Stepper({"loss": VideoText(model, swap).objective()}, roles, settings, mesh)
+    rules = {path: rule_of(path, model.config, settings) for path in params}
+    stepper = Stepper({"loss": VideoText(model, swap).objective()}, rules, settings, mesh)
     return stepper, stepper.initial_state(params), mesh
 
 
@@ -216,19 +215,19 @@ def test_trajectories(recording, imported, name, packs, devices):
 
 def check_rates(model, settings, path):
     expected, shapes = json.loads(path.read_text()), shapes_of(model)
-    roles = {path: role_of(path, model.config, settings) for path in shapes}
+    rules = {path: rule_of(path, model.config, settings) for path in shapes}
     optimizer, table = settings.optimizer, key_table(model.config)
-    stepper = Stepper({}, roles, settings, make_mesh(1))
+    stepper = Stepper({}, rules, settings, make_mesh(1))
     moments = jax.eval_shape(stepper.initial_state, shapes).moments
-    assert moments.first.keys() == moments.second.keys() == trainable_roles(roles, optimizer).keys()
+    assert moments.first.keys() == moments.second.keys() == trainable_rules(rules, optimizer).keys()
     assert {entry.theirs for entry in table} == expected.keys()
     for entry in table:
-        own, role, trained = expected[entry.theirs], roles[entry.ours], entry.ours in moments.first
+        own, rule, trained = expected[entry.theirs], rules[entry.ours], entry.ours in moments.first
         assert trained == own["trainable"], entry.theirs
         assert shapes[entry.ours].size * entry.part[1] == np.prod(own["shape"])
-        rate = optimizer.learning_rate * optimizer.layer_decay ** (role.top - role.layer)
+        rate = optimizer.learning_rate * optimizer.layer_decay ** (rule.top - rule.layer)
         assert trained * rate == pytest.approx(own["lr"]), entry.theirs
-        assert trained * role.decayed * optimizer.weight_decay == own["weight_decay"]
+        assert trained * rule.decayed * optimizer.weight_decay == own["weight_decay"]
 
 
 @pytest.mark.parametrize("name", ["plain", "clamp"])
@@ -292,7 +291,9 @@ def features(config, weights, case, key):
 @pytest.mark.parametrize("case", ["clip_openai", "clip_hf", "clip_open_clip"])
 def test_clips_own_containers(recording, case):
     recorded = recording(case)
-    model = convert(str(recorded.folder if case == "clip_hf" else next(recorded.folder.glob("*.pt"))), KINDS, Hints())
+    model = convert(
+        str(recorded.folder if case == "clip_hf" else next(recorded.folder.glob("*.pt"))), catalogue.families(), Hints()
+    )
     assert (model.card.kind, model.card.heads_assumed) == ("clip", False)
     image, text, scale = features(video_config(model.card), model.weights, recorded.case, "image")
     close(image, recorded.case["image_features"])
@@ -302,7 +303,7 @@ def test_clips_own_containers(recording, case):
 
 
 def test_a_run_starts_from_clip_as_the_original_does(recording, make_clips, tiny_settings):
-    from vlp_jax.recipes.clip4mc.starting import starting_model
+    from vlp_jax.recipes.clip4mc.recipe import starting_model
 
     recorded = recording("clip_openai")
     data = make_clips(size=tuple(recorded.meta["config"]["image_size"]))
@@ -417,7 +418,7 @@ def test_a_full_size_vit_b_16_gives_the_features_of_transformers(tmp_path):
     theirs.save_pretrained(tmp_path)
     of_merges([], "").save(tmp_path)  # so that no tokeniser is looked for on the hub
 
-    model = convert(str(tmp_path), KINDS, Hints())
+    model = convert(str(tmp_path), catalogue.families(), Hints())
     config = video_config(model.card)
     assert dataclasses.astuple(config.image)[:4] == (768, 12, 12, 3072) and config.grid == (14, 14)
     *found, scale = features(config, model.weights, case, "image")

@@ -6,9 +6,9 @@ import pytest
 from PIL import Image
 from safetensors.numpy import load_file
 
-from vlp_jax.nn.roi_align import roi_align_mean
+from vlp_jax.nn.resampling import roi_align_mean
 from vlp_jax.prepare.detector import Detector
-from vlp_jax.prepare.settings import RegionSettings
+from vlp_jax.prepare.options import RegionSettings
 
 
 def softmax(logits_QC):

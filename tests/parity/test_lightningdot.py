@@ -19,26 +19,24 @@ from tests.parity.recorded import (
     runner_of,
     sample_stores,
 )
-from vlp_jax.catalogue import KINDS
-from vlp_jax.imagetext.cross import CrossModel
-from vlp_jax.imagetext.masked import masked_objective, predictions
-from vlp_jax.imagetext.recipe import validation_figures
-from vlp_jax.imagetext.views import BOTH, View
+from vlp_jax import catalogue
 from vlp_jax.metrics.ranking import nearest, reranked_recall, top_items
 from vlp_jax.metrics.recall import retrieval_recall
 from vlp_jax.metrics.relevance import Relevance
-from vlp_jax.models.parameters import variables
 from vlp_jax.nn.losses import cross_entropy, kl_terms
-from vlp_jax.recipes.lightningdot.distillation import Distiller
+from vlp_jax.nn.parameters import variables
 from vlp_jax.recipes.lightningdot.evaluation import SplitVectors, retrieval_figures
-from vlp_jax.recipes.lightningdot.matching import Matching
 from vlp_jax.recipes.lightningdot.model import TwoTowers
-from vlp_jax.recipes.lightningdot.pretrain import Pretrain, view_of
-from vlp_jax.recipes.lightningdot.retrieval import Retrieval
+from vlp_jax.recipes.lightningdot.objectives import Distiller, Matching
+from vlp_jax.recipes.lightningdot.recipe import Pretrain, Retrieval, view_of
 from vlp_jax.recipes.lightningdot.settings import RetrievalSettings, Teacher
 from vlp_jax.recipes.lightningdot.weights import LIGHTNINGDOT, key_table
+from vlp_jax.regiontext.cross import CrossModel
+from vlp_jax.regiontext.masked import masked_objective, predictions
+from vlp_jax.regiontext.packs import BOTH, View
+from vlp_jax.regiontext.recipe import validation_figures
 from vlp_jax.train.config import check_settings, read_config
-from vlp_jax.train.evaluation import means
+from vlp_jax.train.runner import means
 from vlp_jax.weights.convert import Hints, convert
 from vlp_jax.weights.tables import export_tensors
 
@@ -53,7 +51,7 @@ class Golden(Recording):
         self.config, self.weights = self.convert(folder / "weights.safetensors")
 
     def convert(self, path):
-        model = convert(str(path), KINDS, Hints(heads=self.heads))
+        model = convert(str(path), catalogue.families(), Hints(heads=self.heads))
         config = LIGHTNINGDOT.config_of(model.card)
         text, image = as_stated(config.text, self.meta["txt_config"]), as_stated(config.image, self.meta["img_config"])
         return dataclasses.replace(config, text=text, image=image), model.weights
@@ -80,8 +78,8 @@ class Golden(Recording):
 
     def trainer(self, model, recipe=Pretrain, weights=None, fixed=None):
         table = key_table(model.config, "bert." if recipe is Pretrain else "")
-        role = functools.partial(recipe.role_of, config=model.config)
-        return Trainer(self, model, weights or self.weights, table, role, fixed or {})
+        rule = functools.partial(recipe.rule_of, config=model.config)
+        return Trainer(self, model, weights or self.weights, table, rule, fixed or {})
 
 
 def objective_of(model, name):
@@ -199,7 +197,9 @@ def test_zero_trajectory(gold):
 @pytest.mark.parametrize("task", MASKED_TASKS)
 def test_distillation(gold, task):
     recorded, hints = gold.meta["kd"], Hints(heads=(gold.meta["teacher_config"]["num_attention_heads"],))
-    teacher = CrossModel.of("", convert(str(gold.folder / "weights_teacher.safetensors"), KINDS, hints), np.float32)
+    teacher = CrossModel.of(
+        "", convert(str(gold.folder / "weights_teacher.safetensors"), catalogue.families(), hints), np.float32
+    )
     distiller = Distiller(
         teacher, Teacher(temperature=recorded["T"], weight=recorded["kd_loss_weight"], mean="element")
     )
@@ -299,8 +299,8 @@ def test_ranking_and_re_ranking(golden):
     ],
 )
 def test_checkpoint_containers(golden, file, kind, equals, our_prefix):
-    model = convert(str(golden / "lightningdot" / "checkpoints" / file), KINDS, Hints())
-    expected = convert(str(golden / "lightningdot" / equals), KINDS, Hints()).weights
+    model = convert(str(golden / "lightningdot" / "checkpoints" / file), catalogue.families(), Hints())
+    expected = convert(str(golden / "lightningdot" / equals), catalogue.families(), Hints()).weights
     assert model.card.kind == kind
     found = {our_prefix + path: weight for path, weight in model.weights.items()}
     if our_prefix:

@@ -12,30 +12,30 @@ import pytest
 import safetensors.numpy
 
 from tests.parity.recorded import Recording, Trainer, close, runner_of
-from vlp_jax.catalogue import KINDS, RECIPES
+from vlp_jax import catalogue
+from vlp_jax.backbones.bart.weights import BART, WORDS
 from vlp_jax.data.posts.opening import open_posts
 from vlp_jax.data.posts.post import REGIONS, Post, Span
 from vlp_jax.data.regions import Regions
 from vlp_jax.data.streams import PackStream
-from vlp_jax.metrics.aspects import aspect_scores
-from vlp_jax.models.parameters import shapes_of, variables
+from vlp_jax.nn.parameters import shapes_of, variables
 from vlp_jax.recipes.mabsa import examples
-from vlp_jax.recipes.mabsa.extraction import DecodingTask, decode, scored
+from vlp_jax.recipes.mabsa.evaluation import DecodingTask, decode, scored
 from vlp_jax.recipes.mabsa.inputs import Inputs
+from vlp_jax.recipes.mabsa.metrics import aspect_scores
 from vlp_jax.recipes.mabsa.model import TEXT_START, Mabsa
-from vlp_jax.recipes.mabsa.settings import DecodingSettings
+from vlp_jax.recipes.mabsa.predictor import GivenPosts
+from vlp_jax.recipes.mabsa.settings import AspectDecodingSettings
 from vlp_jax.recipes.mabsa.tasks import TrainingTask
 from vlp_jax.recipes.mabsa.tokens import ADDED, CLOSE, FIRST_POINTER, NAMES, PREFIX, Tokens, extended
 from vlp_jax.recipes.mabsa.weights import MABSA, key_table
-from vlp_jax.search.aspects import GivenPosts
+from vlp_jax.train.checkpoint.loading import load_model
 from vlp_jax.train.config import check_settings, read_config
-from vlp_jax.train.evaluation import means
-from vlp_jax.train.loading import load_model
-from vlp_jax.train.mesh import deal
-from vlp_jax.weights.bart import BART, WORDS
+from vlp_jax.train.distributed.mesh import deal
+from vlp_jax.train.runner import means
 from vlp_jax.weights.convert import Hints, convert, load_byte_pairs
 from vlp_jax.weights.tables import export_tensors
-from vlp_jax.weights.torch_file import read_tensors
+from vlp_jax.weights.torch_files import read_tensors
 
 PRETRAINING = {"MLM": "mlm", "MRM": "mrm", "Sentiment": "sentiment", "ANP_generate": "anp", "AE_OE": "ae_oe"}
 TUNED = {
@@ -88,7 +88,7 @@ class Case(Recording):
             (scratch / packed.stem).write_bytes(gzip.decompress(packed.read_bytes()))
         for beside in ("checkpoint/config.json", "bart/vocab.json", "bart/merges.txt"):
             shutil.copy(folder / beside, scratch)
-        self.scratch, self.loaded = scratch, load_model(str(scratch / "pytorch_model.bin"), KINDS)
+        self.scratch, self.loaded = scratch, load_model(str(scratch / "pytorch_model.bin"), catalogue.families())
         self.config, self.tokenizer = MABSA.config_of(self.loaded.card), self.loaded.card.tokenizer
 
     def data(self, name):
@@ -98,14 +98,16 @@ class Case(Recording):
         recipe = "mabsa_pretrain" if name in PRETRAINING else "mabsa_finetune"
         given = NO_DROPOUT | {"init": str(self.scratch), "data.path": self.data(name), "data.held_out": 0}
         given |= ({"task": TUNED[name][0]} if name in TUNED else {}) | dict(overrides)
-        return check_settings(RECIPES[recipe].settings_type, read_config(f"{recipe}:base", given))
+        return check_settings(catalogue.recipes()[recipe].settings_type, read_config(f"{recipe}:base", given))
 
     def recipe(self, name, overrides=()):
         """A new run from the pre-trained file. The recordings of 2022 read its rows in the order of that year."""
         settings = self.settings(name, overrides)
-        start = RECIPES[settings.recipe].starting_model(settings)
+        start = catalogue.recipes()[settings.recipe].starting_model(settings)
         layout = {"layout": TUNED[name][1]} if name in TUNED else {}
-        recipe = RECIPES[settings.recipe](settings, dataclasses.replace(start.card, config=start.card.config | layout))
+        recipe = catalogue.recipes()[settings.recipe](
+            settings, dataclasses.replace(start.card, config=start.card.config | layout)
+        )
         recipe.weights = start.weights
         return recipe
 
@@ -119,7 +121,7 @@ class Case(Recording):
         return RecordedTask(recipe.inputs("train"), posts, len(posts), objective, 0, self.under(f"{name}.b{batch}."))
 
     def start(self, recipe, devices=1):
-        trainer = Trainer(self, recipe.model, recipe.weights, [], recipe.role)
+        trainer = Trainer(self, recipe.model, recipe.weights, [], recipe.parameter_rule)
         return trainer.start(recipe.objectives, recipe.settings, devices)
 
     def theirs(self, recipe, tensors):
@@ -132,7 +134,7 @@ class Case(Recording):
 
     def decoding(self, recipe, name, options):
         posts = np.concatenate([self.posts(name, batch) for batch in (0, 1)])
-        settings = DecodingSettings(**recipe.settings.decoding.model_dump() | options)  # from those of `base`
+        settings = AspectDecodingSettings(**recipe.settings.decoding.model_dump() | options)  # from those of `base`
         return DecodingTask(recipe.inputs("train"), posts, 4, settings, name == "masc2022")
 
     def bodies(self, *keys):
@@ -163,18 +165,20 @@ def test_the_pretrained_file_converts_and_goes_back_exactly(case):
     for name, tensor in ours.items():
         np.testing.assert_array_equal(tensor, theirs[name], err_msg=name)
 
-    once = convert(str(case.folder / "weights.safetensors"), KINDS, Hints()).weights
+    once = convert(str(case.folder / "weights.safetensors"), catalogue.families(), Hints()).weights
     assert once.keys() == case.loaded.weights.keys()
     assert all(np.array_equal(once[path], case.loaded.weights[path]) for path in once)
 
 
 def test_a_finetuned_file_of_2022_is_told_apart_and_keeps_the_meaning_of_its_rows(case):
     path = str(case.scratch / "finetuned_2022_legacy.bin")
-    model = load_model(path, KINDS)
+    model = load_model(path, catalogue.families())
     assert (model.card.config["task"], model.card.config["layout"]) == ("jmasa", "2022")
     assert all(np.array_equal(weight, case.loaded.weights[name]) for name, weight in model.weights.items())
 
-    same, other = (RECIPES["mabsa_finetune"].starting_model(case.settings(n, {"init": path})) for n in ("aesc", "mate"))
+    same, other = (
+        catalogue.recipes()["mabsa_finetune"].starting_model(case.settings(n, {"init": path})) for n in ("aesc", "mate")
+    )
     assert (same.card.config["layout"], other.card.config["layout"]) == ("2022", "2023")
     np.testing.assert_array_equal(same.weights[WORDS], model.weights[WORDS])
     for token, row in case.meta["special_tokens"]["2023"].items():
@@ -207,7 +211,7 @@ def test_tokens_and_classes(case):
 
 def test_new_rows(case):
     bart, base = str(case.folder / "bart"), case.config.base_vocab
-    words = load_model(bart, KINDS).weights[WORDS]
+    words = load_model(bart, catalogue.families()).weights[WORDS]
     close(extended(words, case.tokenizer, "2022", 0, True, 0)[: base + ADDED], case.case["init.embed_tokens_2022"])
     ours = {o: case.recipe("aesc", {"init": bart, "model.overwrite_pieces": o}).weights[WORDS] for o in (True, False)}
     close(ours[True][: base + ADDED], case.case["init.embed_tokens_2023"])
@@ -387,7 +391,7 @@ def test_collation_with_the_real_vocabulary(case, real_vocab, hub_model):
 @pytest.mark.slow
 @pytest.mark.hub
 def test_new_rows_and_size_with_the_real_bart(case, real_vocab, hub_model):
-    bart, expected = load_model(hub_model(real_vocab["vocabulary"]), KINDS), real_vocab["init"]
+    bart, expected = load_model(hub_model(real_vocab["vocabulary"]), catalogue.families()), real_vocab["init"]
     tokenizer, before = bart.card.tokenizer, bart.weights[WORDS]
     words = extended(before, tokenizer, "2023", 0, True, 0)
     assert {name: tokenizer.encode(name[2:-2]) for name in expected["pieces"]} == expected["pieces"]
@@ -408,9 +412,11 @@ def test_the_real_bart_gives_the_hidden_states_of_transformers(real_vocab, hub_m
     name, sentences = hub_model(real_vocab["vocabulary"]), [example["sentence"] for example in real_vocab["examples"]]
     (tmp_path / "train.json").write_text(json.dumps([{"words": text.split(), "aspects": []} for text in sentences]))
     given = {"init": name, "data.path": str(tmp_path), "data.held_out": 0, "mlm_probability": 0}
-    settings = check_settings(RECIPES["mabsa_pretrain"].settings_type, read_config("mabsa_pretrain:base", given))
-    start = RECIPES["mabsa_pretrain"].starting_model(settings)
-    recipe = RECIPES["mabsa_pretrain"](settings, start.card)
+    settings = check_settings(
+        catalogue.recipes()["mabsa_pretrain"].settings_type, read_config("mabsa_pretrain:base", given)
+    )
+    start = catalogue.recipes()["mabsa_pretrain"].starting_model(settings)
+    recipe = catalogue.recipes()["mabsa_pretrain"](settings, start.card)
     stream = PackStream(recipe.task("mlm", "train"), "mlm", 0)
     pack = stream.load(next(stream.first_epoch()))
     weights = start.weights | {"mlm_head/bias": np.zeros((1, len(start.weights[WORDS])), np.float32)}

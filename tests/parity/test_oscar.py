@@ -12,35 +12,33 @@ import pytest
 import safetensors.numpy
 
 from tests.parity.recorded import TRAINING, Recording, Trainer, close, packs_of, runner_of
-from vlp_jax.catalogue import KINDS, RECIPES
+from vlp_jax import catalogue
 from vlp_jax.data.layout import pad
 from vlp_jax.data.pickles import read_saved
 from vlp_jax.data.regions import Regions
+from vlp_jax.decoding.decoder import Shaping
 from vlp_jax.decoding.sampling import draw, likeliest, rescored
-from vlp_jax.decoding.shaping import Shaping
-from vlp_jax.imagetext.packs import Example
-from vlp_jax.imagetext.scoring import candidate_figures
-from vlp_jax.imagetext.views import Selection
 from vlp_jax.main import main
-from vlp_jax.metrics.captions import METRICS, bleu, caption_scores, rouge_l
-from vlp_jax.metrics.cider import Frequencies, cider
-from vlp_jax.metrics.ptb import tokenize
+from vlp_jax.metrics.captions import METRICS, Frequencies, bleu, caption_scores, cider, rouge_l
 from vlp_jax.metrics.recall import DEPTHS, Standing, matrix_standings, recall_figures
 from vlp_jax.metrics.relevance import Relevance
-from vlp_jax.models.parameters import variables
-from vlp_jax.recipes.oscar import ranking
+from vlp_jax.metrics.words import tokenize
+from vlp_jax.nn.parameters import variables
+from vlp_jax.recipes.oscar import retrieval
 from vlp_jax.recipes.oscar.critic import policy_outcome
 from vlp_jax.recipes.oscar.evaluation import references_of
 from vlp_jax.recipes.oscar.model import caption_mask, match_mask
 from vlp_jax.recipes.oscar.rewards import compared_form, frequencies_of, read_frequencies, rewards
-from vlp_jax.recipes.oscar.settings import DecodingSettings
+from vlp_jax.recipes.oscar.settings import CaptionDecodingSettings
 from vlp_jax.recipes.oscar.tasks import caption_numbers
 from vlp_jax.recipes.oscar.views import CAPTION, TAG, CaptionView, ContextView, MatchView
 from vlp_jax.recipes.oscar.weights import OSCAR, key_table
+from vlp_jax.regiontext.packs import Example, Selection
+from vlp_jax.regiontext.scoring import candidate_figures
+from vlp_jax.train.checkpoint.loading import load_model
 from vlp_jax.train.config import check_settings, read_config
-from vlp_jax.train.evaluation import means
-from vlp_jax.train.loading import load_model
-from vlp_jax.train.mesh import deal
+from vlp_jax.train.distributed.mesh import deal
+from vlp_jax.train.runner import means
 from vlp_jax.weights.tables import export_tensors
 
 RELEASES = ("caption", "caption_2020")
@@ -53,7 +51,7 @@ class Case(Recording):
         (self.checkpoint,) = folder.glob("checkpoint-*")
         self.captions = folder.name != "retrieval"
         self.data = folder.parent / "data" / ("coco_caption" if self.captions else "coco_ir")
-        self.loaded = load_model(str(self.checkpoint), KINDS)
+        self.loaded = load_model(str(self.checkpoint), catalogue.families())
         self.weights, self.tokenizer = self.loaded.weights, self.loaded.card.tokenizer
         self.plain = self.recipe()
         self.model, self.lengths = self.plain.model, self.plain.model.config.lengths
@@ -63,9 +61,9 @@ class Case(Recording):
         name = name or ("oscar_caption" if self.captions else "oscar_retrieval")
         given = {"init": str(self.checkpoint), "data.path": str(self.data), "model.dropout": 0, "packs_per_step": 1}
         given |= {"optimizer.pack_mean_divisor": 1, "data.held_out": 0} | dict(overrides)
-        settings = check_settings(RECIPES[name].settings_type, read_config(f"{name}:base", given))
-        start = RECIPES[name].starting_model(settings) if new_run else self.loaded
-        recipe = RECIPES[name](settings, start.card)
+        settings = check_settings(catalogue.recipes()[name].settings_type, read_config(f"{name}:base", given))
+        start = catalogue.recipes()[name].starting_model(settings) if new_run else self.loaded
+        recipe = catalogue.recipes()[name](settings, start.card)
         recipe.weights = start.weights
         return recipe
 
@@ -110,7 +108,7 @@ class Case(Recording):
         return packs_of([examples], view)[0], examples
 
     def start(self, recipe, devices=1):
-        trainer = Trainer(self, recipe.model, recipe.weights, [], recipe.role)
+        trainer = Trainer(self, recipe.model, recipe.weights, [], recipe.parameter_rule)
         return trainer.start(recipe.objectives, recipe.settings, devices)
 
     def check_gradients(self, key, recipe, pack):
@@ -277,7 +275,9 @@ def test_greedy_and_beam_search_give_the_same_tokens(cases, name):
     searches = {key: options for key, options in case.meta["generation"].items() if not options.get("do_sample")}
     assert searches
     for key, options in searches.items():
-        settings = DecodingSettings(**{k: v for k, v in options.items() if k in DecodingSettings.model_fields})
+        settings = CaptionDecodingSettings(
+            **{k: v for k, v in options.items() if k in CaptionDecodingSettings.model_fields}
+        )
         pack, _ = case.contexts(options.get("add_od_labels", True))
         found = jax.device_get(jax.jit(functools.partial(generator.search, settings))(case.weights, pack))
         ids, scores = (array[pack["real"]] for array in found)
@@ -487,7 +487,9 @@ def test_other_classifiers_import(cases, key, tmp_path):
     stored = safetensors.numpy.load_file(case.folder / "weights.safetensors")
     trunk = {name: tensor for name, tensor in stored.items() if not name.startswith("classifier.")}
     safetensors.numpy.save_file(trunk | case.under(f"{key}/param/"), folder / "model.safetensors")
-    assert OSCAR.config_of(load_model(str(folder), KINDS).card).classifier != case.model.config.classifier
+    assert (
+        OSCAR.config_of(load_model(str(folder), catalogue.families()).card).classifier != case.model.config.classifier
+    )
     check_classifier(case, key, case.recipe({"init": str(folder)}, new_run=True))
 
 
@@ -522,8 +524,8 @@ def test_cross_ranks(cases, key):
 def test_cross_scores(cases, key):
     case, data = cases("retrieval"), cases("retrieval").selection("test")
     expected_MN = case.case[f"{key}/scores"]
-    image_M = ranking.listed_images(data, next(case.data.glob("test_img_keys*")) if key == "subset" else None)
-    caption_N = ranking.own_captions(data, image_M, expected_MN.shape[1] // len(expected_MN))
+    image_M = retrieval.listed_images(data, next(case.data.glob("test_img_keys*")) if key == "subset" else None)
+    caption_N = retrieval.own_captions(data, image_M, expected_MN.shape[1] // len(expected_MN))
     scores_NM = case.plain.pair_scorer(data).matrix(runner_of(case.weights), caption_N, image_M)
     close(jax.nn.sigmoid(scores_NM.T), expected_MN)
     if key == "cross":
@@ -533,11 +535,11 @@ def test_cross_scores(cases, key):
 
 def test_candidate_lists(cases):
     case, data = cases("retrieval"), cases("retrieval").selection("minival")
-    expected_MK, image_M = case.case["rerank/scores"], ranking.listed_images(data, None)
-    caption_MK = ranking.listed_captions(
+    expected_MK, image_M = case.case["rerank/scores"], retrieval.listed_images(data, None)
+    caption_MK = retrieval.listed_captions(
         data, next(case.data.glob("minival_caption_index*")), image_M, expected_MK.shape[1]
     )
-    scores_MK = ranking.list_scores(runner_of(case.weights), case.plain.pair_scorer(data), image_M, caption_MK)
+    scores_MK = retrieval.list_scores(runner_of(case.weights), case.plain.pair_scorer(data), image_M, caption_MK)
     close(jax.nn.sigmoid(scores_MK), expected_MK)
     own_MK = data.pairs.caption_images[caption_MK] == image_M[:, None]
     ranks_M = Standing.of(expected_MK, own_MK).expected_ranks()

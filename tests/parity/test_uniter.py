@@ -21,29 +21,26 @@ from tests.parity.recorded import (
     runner_of,
     sample_stores,
 )
-from vlp_jax import cli
-from vlp_jax.catalogue import KINDS
+from vlp_jax import catalogue, cli
+from vlp_jax.backbones.uniter.model import UniterWithHeads
+from vlp_jax.backbones.uniter.weights import UNITER, key_table
 from vlp_jax.data.corpus import open_corpus
-from vlp_jax.data.tokenizer import read_tokenizer
+from vlp_jax.data.tokenizers.wordpiece import read_tokenizer
 from vlp_jax.errors import UserError
-from vlp_jax.imagetext.cross import pair_scorer
-from vlp_jax.imagetext.gathering import region_slots, token_slots
-from vlp_jax.imagetext.masked import masked_objective, predictions
-from vlp_jax.imagetext.recipe import role_in_stack, validation_figures
-from vlp_jax.imagetext.views import BOTH, View, masked_view
 from vlp_jax.metrics.recall import matrix_recall
 from vlp_jax.metrics.relevance import Relevance
-from vlp_jax.models.parameters import variables
-from vlp_jax.models.uniter import UniterWithHeads
-from vlp_jax.nn.losses import cross_entropy, kl_terms
-from vlp_jax.nn.transport import cosine_cost, transport_plan
+from vlp_jax.nn.losses import cosine_cost, cross_entropy, kl_terms, transport_plan
+from vlp_jax.nn.parameters import variables
 from vlp_jax.recipes.uniter import objectives
 from vlp_jax.recipes.uniter.tasks import with_nce_targets
-from vlp_jax.train.schedules import make_schedule
+from vlp_jax.regiontext.cross import pair_scorer, region_slots, token_slots
+from vlp_jax.regiontext.masked import masked_objective, predictions
+from vlp_jax.regiontext.packs import BOTH, View, masked_view
+from vlp_jax.regiontext.recipe import rule_in_stack, validation_figures
+from vlp_jax.train.optimizers import make_schedule
 from vlp_jax.train.settings import OptimizerSettings
 from vlp_jax.weights.convert import Hints, convert
 from vlp_jax.weights.tables import export_tensors
-from vlp_jax.weights.uniter import UNITER, key_table
 
 UNLIMITED = 10_000
 MASKED_CASES = ["mlm", "mrfr", "mrc", "mrckl", "mlm_blind", "mrfr_only_i", "mrc_only_i", "mrckl_only_i"]
@@ -55,15 +52,17 @@ class Golden(Recording):
         super().__init__(folder)
         stated = self.meta["config"]
         model = convert(
-            str(file or folder / "weights.safetensors"), KINDS, Hints(heads=(stated["num_attention_heads"],))
+            str(file or folder / "weights.safetensors"),
+            catalogue.families(),
+            Hints(heads=(stated["num_attention_heads"],)),
         )
         config = UNITER.config_of(model.card)
         self.model, self.weights = (
             UniterWithHeads(dataclasses.replace(config, trunk=as_stated(config.trunk, stated))),
             model.weights,
         )
-        role = functools.partial(role_in_stack, layers=config.trunk.layers, used=True)
-        self.trainer = Trainer(self, self.model, self.weights, key_table(config), role)
+        rule = functools.partial(rule_in_stack, layers=config.trunk.layers, used=True)
+        self.trainer = Trainer(self, self.model, self.weights, key_table(config), rule)
 
     def examples(self, batch):
         b = self.under(f"{batch.replace('mrckl', 'mrc')}.")

@@ -8,10 +8,10 @@ import unicodedata
 
 import pytest
 
-from vlp_jax.data.annotations.captions import read_captions
-from vlp_jax.data.annotations.fields import Columns
-from vlp_jax.data.annotations.folder import ImageFolder
-from vlp_jax.data.annotations.formats import read_file
+from vlp_jax.data.captions.reading import read_captions
+from vlp_jax.data.formats.fields import Columns
+from vlp_jax.data.formats.folder import ImageFolder
+from vlp_jax.data.formats.reading import read_file
 from vlp_jax.errors import UserError
 
 ROWS = [

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from vlp_jax.data.annotations.folder import IMAGE_FILE
+from vlp_jax.data.formats.folder import IMAGE_FILE
 from vlp_jax.prepare.images import UnreadableImageError, read_image
-from vlp_jax.prepare.listing import pick_files
+from vlp_jax.prepare.input_files import pick_files
 from vlp_jax.prepare.videos import Video
 from vlp_jax.report.pictures import of_file
 

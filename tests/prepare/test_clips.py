@@ -7,7 +7,7 @@ import pytest
 
 from vlp_jax.cli import main
 from vlp_jax.data.clips.opening import open_clips
-from vlp_jax.data.frames import Span
+from vlp_jax.data.frames import ClipSpan
 from vlp_jax.prepare.videos import UnreadableVideoError, Video
 
 SIZE = (16, 32)
@@ -123,7 +123,7 @@ def test_a_folder_of_transcripts_is_cut_into_windows_and_split_by_video(prepare,
     found = contents(prepare("videos", "--min-words=2", "--clip-seconds=3"))
     assert "d.mp4" in capsys.readouterr().err and found.keys() == {"train", "val", "test"}
     for pairs in found.values():
-        own = Span.of(pairs[0][0]).video[0]
+        own = ClipSpan.of(pairs[0][0]).video[0]
         assert pairs == [(f"{own}.mp4#t=0,3", f"{own}0 {own}1"), (f"{own}.mp4#t=1.5,4.5", f"{own}2 {own}3")]
 
 

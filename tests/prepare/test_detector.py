@@ -9,9 +9,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from vlp_jax.errors import UserError
-from vlp_jax.nn.roi_align import roi_align_mean
+from vlp_jax.nn.resampling import roi_align_mean
 from vlp_jax.prepare.detector import Detector
-from vlp_jax.prepare.settings import RegionSettings
+from vlp_jax.prepare.options import RegionSettings
 
 
 @pytest.fixture(scope="module")

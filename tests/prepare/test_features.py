@@ -13,9 +13,8 @@ from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.store import Dataset, DatasetWriter
 from vlp_jax.errors import UserError
 from vlp_jax.prepare import build
-from vlp_jax.prepare.feature_files import read_features
-from vlp_jax.prepare.feature_names import match_files
-from vlp_jax.prepare.settings import RegionSettings
+from vlp_jax.prepare.feature_files import match_files, read_features
+from vlp_jax.prepare.options import RegionSettings
 
 FEATURES = np.arange(15, dtype=np.float32).reshape(3, 5)
 BOXES = np.array([[0, 0, 1, 1], [0.25, 0.5, 0.5, 0.75], [0.5, 0, 1, 0.5]], np.float32)

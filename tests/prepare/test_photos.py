@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from vlp_jax.data.corpus import open_corpus
-from vlp_jax.data.tokenizer import learn_tokenizer
+from vlp_jax.data.tokenizers.wordpiece import learn_tokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.prepare.detector import Detector
 from vlp_jax.prepare.images import read_image
+from vlp_jax.prepare.options import RegionSettings
 from vlp_jax.prepare.photos import prepare_photos
-from vlp_jax.prepare.settings import RegionSettings
 
 
 @pytest.fixture(scope="module")

@@ -12,19 +12,18 @@ import sys
 import numpy as np
 import pytest
 
-from vlp_jax.data.annotations.entries import Annotations, Entry
-from vlp_jax.data.annotations.folder import ImageFolder
 from vlp_jax.data.clips.reading import Mention
-from vlp_jax.data.posts.post import Post
-from vlp_jax.data.posts.prepared import stored
+from vlp_jax.data.formats.entries import Annotations, ImageEntry
+from vlp_jax.data.formats.folder import ImageFolder
+from vlp_jax.data.posts.post import Post, stored
 from vlp_jax.data.splits import draw, validation_split
 from vlp_jax.errors import UserError
 from vlp_jax.prepare import build
 from vlp_jax.prepare.clips import plan_clips
-from vlp_jax.prepare.contents import file_copies
+from vlp_jax.prepare.input_files import file_copies
+from vlp_jax.prepare.options import ClipSettings, Part, RegionSettings, SplitSettings
 from vlp_jax.prepare.own_features import plan_features
 from vlp_jax.prepare.photos import plan_photos
-from vlp_jax.prepare.settings import ClipSettings, Part, RegionSettings, SplitSettings
 
 FRACTIONS = {"val": 0.2, "test": 0.2}
 
@@ -49,7 +48,7 @@ def planned(tmp_path):
     def plan(values, splits=None, **splitting):
         for number, value in enumerate(values):
             save_features(tmp_path / "npz" / f"{number}.npz", value, np.savez_compressed if number % 2 else np.savez)
-        entries = [Entry(f"{n}.jpg", splits and splits[n], {str(n): "a shirt"}) for n in range(len(values))]
+        entries = [ImageEntry(f"{n}.jpg", splits and splits[n], {str(n): "a shirt"}) for n in range(len(values))]
         annotations = Annotations(entries, ImageFolder(tmp_path))
         return plan_features(annotations, tmp_path / "npz", None, RegionSettings(), SplitSettings(**splitting))
 
@@ -105,7 +104,7 @@ def test_posts_stay_together_through_a_picture_and_then_a_text(tmp_path, picture
         chain, link = divmod(number, 3)
         picture(2 * chain + (link == 2)).save(tmp_path / (name := f"{number}.png"))
         post = Post(name, (("first", "same", "SAME")[link], str(chain)), name)
-        entries.append(Entry(name, None, *stored(name, [post])))
+        entries.append(ImageEntry(name, None, *stored(name, [post])))
     plan = plan_photos(Annotations(entries, ImageFolder(tmp_path)), "no detector", RegionSettings(), SplitSettings())
     splits = split_of(plan)
     assert plan.kind == "posts" and [len(members) for members in plan.splits.values()] == [24, 3, 3]

@@ -14,10 +14,10 @@ import pytest
 
 import vlp_jax
 from vlp_jax import cli
-from vlp_jax.data.annotations import formats
-from vlp_jax.data.annotations.decoding import read_text
-from vlp_jax.data.annotations.fields import Columns
 from vlp_jax.data.clips.reading import read_mentions
+from vlp_jax.data.formats import reading
+from vlp_jax.data.formats.decoding import read_text
+from vlp_jax.data.formats.fields import Columns
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError
 
@@ -352,10 +352,10 @@ def test_a_file_that_is_too_large_is_refused_unread(tmp_path, monkeypatch):
     with (tmp_path / "huge.csv").open("wb") as file:
         file.truncate(5 * 2**30)
     with pytest.raises(UserError, match=r"has 5\.0 GiB, and the limit is 2 GiB"):
-        formats.read_file(tmp_path / "huge.csv")
-    monkeypatch.setattr(formats, "read_text", lambda *_: bytes(2**60))
+        reading.read_file(tmp_path / "huge.csv")
+    monkeypatch.setattr(reading, "read_text", lambda *_: bytes(2**60))
     with pytest.raises(UserError, match=r"huge\.csv does not fit the memory"):
-        formats.read_file(tmp_path / "huge.csv")
+        reading.read_file(tmp_path / "huge.csv")
 
 
 def test_a_far_away_cell_of_a_workbook_widens_no_row(tmp_path):
@@ -364,7 +364,7 @@ def test_a_far_away_cell_of_a_workbook_widens_no_row(tmp_path):
         book.active.append(row)
     book.active.cell(1, 16384).value = book.active.cell(100_000, 16384).value = "a note"
     book.save(tmp_path / "l.xlsx")
-    (record,) = formats.read_file(tmp_path / "l.xlsx").records
+    (record,) = reading.read_file(tmp_path / "l.xlsx").records
     assert record.values == {"idiom": "see red", "sentiment": "negative"}
 
 
@@ -395,7 +395,7 @@ def test_no_sheet_of_rows_is_passed_over(tmp_path, sheets):
         book[name].append(["a.jpg", "A dog"])
     book.save(tmp_path / "x.xlsx")
     with pytest.raises(UserError, match="has rows on the sheets") as refusal:
-        formats.read_file(tmp_path / "x.xlsx")
+        reading.read_file(tmp_path / "x.xlsx")
     assert all(repr(name) in str(refusal.value) for name in sheets)
 
 

@@ -1,12 +1,12 @@
 import pytest
 
-from vlp_jax.data.annotations.entries import Entry
-from vlp_jax.prepare.settings import SplitSettings
-from vlp_jax.prepare.splits import draw_splits, has_splits
+from vlp_jax.data.formats.entries import ImageEntry
+from vlp_jax.prepare.options import SplitSettings
+from vlp_jax.prepare.plan import draw_splits, has_splits
 
 
 def entries(count, split=None):
-    return [Entry(f"{number}.jpg", split, {}) for number in range(count)]
+    return [ImageEntry(f"{number}.jpg", split, {}) for number in range(count)]
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from vlp_jax import cli
-from vlp_jax.data.annotations.fields import Columns
-from vlp_jax.data.annotations.tfds_source import read_tfds
+from vlp_jax.data.formats.fields import Columns
+from vlp_jax.data.formats.tfds import read_tfds
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError
 

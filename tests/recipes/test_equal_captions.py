@@ -11,19 +11,18 @@ from vlp_jax.data.frames import Frames, frame_info
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.store import CaptionedImage, DatasetWriter
 from vlp_jax.data.streams import Cursor, PackStream
-from vlp_jax.data.tokenizer import WordPiece, learn_tokenizer
+from vlp_jax.data.tokenizers.wordpiece import WordPiece, learn_tokenizer
 from vlp_jax.errors import UserError
-from vlp_jax.imagetext.negatives import other_captions, other_images
 from vlp_jax.metrics.relevance import Relevance, shared_text_arrays
-from vlp_jax.recipes.clip4mc.objective import VideoText
+from vlp_jax.recipes.clip4mc.objectives import VideoText
 from vlp_jax.recipes.clip4mc.settings import Swap
-from vlp_jax.recipes.lightningdot.distillation import Distiller
-from vlp_jax.recipes.lightningdot.matching import Matching
-from vlp_jax.recipes.lightningdot.mining import mine_negatives
+from vlp_jax.recipes.lightningdot.evaluation import mine_negatives
+from vlp_jax.recipes.lightningdot.objectives import Distiller, Matching
 from vlp_jax.recipes.lightningdot.settings import Teacher
-from vlp_jax.train.evaluation import PackRunner
-from vlp_jax.train.mesh import make_mesh
+from vlp_jax.regiontext.tasks import other_captions, other_images
+from vlp_jax.train.distributed.mesh import make_mesh
 from vlp_jax.train.recipe import Encoded
+from vlp_jax.train.runner import PackRunner
 from vlp_jax.weights.convert import load_tokenizer
 
 TEXTS = ["red ball", "blue ball", "a red tree", "the dog", "the cat sits", "cat", "a dog runs near the tree"]

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from tests.data.test_scripts import CAPTIONS, ENGLISH
-from vlp_jax.catalogue import RECIPES
+from vlp_jax import catalogue
 from vlp_jax.data.coverage import CHINESE, MULTILINGUAL
 from vlp_jax.data.regions import UNNAMED_DETECTOR, FeatureInfo, Regions
 from vlp_jax.data.store import CaptionedImage, DatasetWriter
 from vlp_jax.errors import UserError
-from vlp_jax.models.parameters import shapes_of
+from vlp_jax.nn.parameters import shapes_of
 from vlp_jax.recipes.oscar.weights import OSCAR
 from vlp_jax.search import Captioner, Retriever
 from vlp_jax.train.config import check_settings, read_config
@@ -45,9 +45,11 @@ def english(tmp_path_factory):
 
 def started(name, path, card=None, **overrides):
     """The recipe of a demo config, and its model with all weights at zero."""
-    settings = check_settings(RECIPES[name].settings_type, read_config(name, {"data.path": path} | overrides))
-    card = card or RECIPES[name].starting_model(settings).card
-    recipe = RECIPES[name](settings, card)
+    settings = check_settings(
+        catalogue.recipes()[name].settings_type, read_config(name, {"data.path": path} | overrides)
+    )
+    card = card or catalogue.recipes()[name].starting_model(settings).card
+    recipe = catalogue.recipes()[name](settings, card)
     return recipe, Model(card, {key: np.zeros(one.shape, "f4") for key, one in shapes_of(recipe.model).items()})
 
 
@@ -101,7 +103,7 @@ def test_self_critical_training_needs_room_for_the_captions(data):
     started("oscar_scst", path, card, init="trained", max_gen_length=None)[0].check_inputs(TRAINING, training=True)
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", catalogue.recipes())
 def test_every_demo_accepts_its_own_data(name):
     recipe, _ = started(name, read_config(name, {})["data"]["path"])
     recipe.check_inputs(TRAINING, training=True)

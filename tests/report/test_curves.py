@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from tests.report.pages import parsed
-from vlp_jax.report.charts import Line, chart
-from vlp_jax.report.history import Series, read_history
+from vlp_jax.report.curves import Curve, chart
+from vlp_jax.report.runs import Series, read_history
 
 VALUES = [0, 1, -2.5, 1e-300, 1e140, 1e308, 10**400, math.inf, math.nan, None, "text", [1], {"a": 1}]
 RUBBISH = [b"\0\0\0", b'{"step": 1, "a"', b"[]", b"7", b'{"a": 1}', b'{"step": "x"}', b'{"step": -1}', b"\xff\xfe{"]
@@ -18,7 +18,7 @@ RUBBISH = [b"\0\0\0", b'{"step": 1, "a"', b"[]", b"7", b'{"a": 1}', b'{"step": "
 
 def drawn(values, **options):
     series = Series(1.0 + np.arange(len(values)), np.array(values, float))
-    return parsed(chart("loss", [Line("run", "c0", series)], len(values), **options))
+    return parsed(chart("loss", [Curve("run", "c0", series)], len(values), **options))
 
 
 def points(path):

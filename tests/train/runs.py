@@ -12,9 +12,9 @@ import jax
 import numpy as np
 import pytest
 
-from vlp_jax.catalogue import KINDS
-from vlp_jax.train.checkpoints import saved_steps
-from vlp_jax.train.loading import load_model
+from vlp_jax import catalogue
+from vlp_jax.train.checkpoint.loading import load_model
+from vlp_jax.train.checkpoint.reading import saved_steps
 from vlp_jax.train.loop import Loop
 
 TIMINGS = ("train/examples_per_second", "train/tokens_per_second", "train/data_wait_seconds", "train/utilisation")
@@ -91,7 +91,7 @@ def without_timings(folder):
 
 
 def weights(folder):
-    return load_model(str(folder), KINDS).weights
+    return load_model(str(folder), catalogue.families()).weights
 
 
 def outputs(folder):

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from vlp_jax.catalogue import RECIPES
+from vlp_jax import catalogue
 from vlp_jax.errors import UserError
 from vlp_jax.main import main
-from vlp_jax.models.parameters import shapes_of
 from vlp_jax.nn.block import is_in_block
+from vlp_jax.nn.parameters import shapes_of
 from vlp_jax.recipes.lightningdot.settings import PretrainSettings
 from vlp_jax.train.config import check_settings, declared, read_config
 
@@ -33,10 +33,10 @@ def test_base_is_the_published_recipe():
     assert (optimizer.clip_norm, optimizer.weight_decay, optimizer.pack_mean_divisor) == (5, 0.01, 8)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", catalogue.recipes())
 @pytest.mark.parametrize("preset", ["demo", "small", "base"])
 def test_every_recipe_has_its_presets(recipe, preset):
-    found = check_settings(RECIPES[recipe].settings_type, read_config(f"{recipe}:{preset}", {}))
+    found = check_settings(catalogue.recipes()[recipe].settings_type, read_config(f"{recipe}:{preset}", {}))
     demos = {"mabsa": "demo:posts", "clip4mc": "demo:clips", "affection": "demo:idioms"}
     synthetic = demos.get(recipe.partition("_")[0], "demo:shapes")
     assert (found.recipe, found.data.path) == (recipe, synthetic if preset == "demo" else "")
@@ -45,14 +45,14 @@ def test_every_recipe_has_its_presets(recipe, preset):
 @pytest.mark.parametrize("recipe", ["uniter_pretrain", "uniter_retrieval", "oscar_caption", "oscar_retrieval"])
 def test_the_large_presets_have_bert_larges_size(recipe, make_dataset):
     values = read_config(f"{recipe}:large", {"init": "", "data.path": make_dataset()})
-    found = check_settings(RECIPES[recipe].settings_type, values)
-    shapes = shapes_of(RECIPES[recipe](found, RECIPES[recipe].starting_model(found).card).model)
+    found = check_settings(catalogue.recipes()[recipe].settings_type, values)
+    shapes = shapes_of(catalogue.recipes()[recipe](found, catalogue.recipes()[recipe].starting_model(found).card).model)
     assert sum(shape.size for path, shape in shapes.items() if is_in_block(path)) == 302_309_376
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", catalogue.recipes())
 def test_what_a_resumed_run_may_change_names_the_recipes_own_settings(recipe):
-    settings_type = RECIPES[recipe].settings_type
+    settings_type = catalogue.recipes()[recipe].settings_type
     keys = [key for key, _ in declared(settings_type)]
     free = [fnmatch.filter(keys, pattern) for pattern in settings_type.may_change]
     assert all(free)
@@ -146,17 +146,17 @@ def test_a_checkouts_path_finds_the_shipped_config_unless_that_file_is_there(tmp
 )
 def test_evaluation_names_an_option_that_only_training_applies(tiny_settings, messages, recipe, key, value):
     trained = tiny_settings({}, recipe)
-    card = RECIPES[recipe].starting_model(trained).card
-    RECIPES[recipe](trained, card)
+    card = catalogue.recipes()[recipe].starting_model(trained).card
+    catalogue.recipes()[recipe](trained, card)
     assert "is not used" not in messages.text
-    RECIPES[recipe](tiny_settings({f"model.{key}": value}, recipe), card)
+    catalogue.recipes()[recipe](tiny_settings({f"model.{key}": value}, recipe), card)
     assert f"config.model.{key}={value} is not used" in messages.text
 
 
 def test_the_manual_lists_every_setting_and_no_other():
     manual = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
     listed = set(re.findall(r"^\| `([\w.]+)` \|", manual.partition("## Settings")[2], re.MULTILINE))
-    settings = [setting for recipe in RECIPES.values() for setting in declared(recipe.settings_type)]
+    settings = [setting for recipe in catalogue.recipes().values() for setting in declared(recipe.settings_type)]
     keys = {re.sub(r"^model\.(text|image)\.", "model.TOWER.", key) for key, _ in settings}
     assert listed == {re.sub(r"(NAME\.tasks)\..*", r"\1", key) for key in keys}
     assert all(field.description in manual for _, field in settings)

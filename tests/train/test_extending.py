@@ -15,12 +15,11 @@ import pytest
 
 import vlp_jax
 from tests.train.runs import entries, signalled, without_timings
-from vlp_jax import UserError
-from vlp_jax.catalogue import RECIPES
+from vlp_jax import UserError, catalogue
 from vlp_jax.data.streams import Cursor, PackStream
 from vlp_jax.main import main
-from vlp_jax.models.parameters import shapes_of
-from vlp_jax.train import mesh
+from vlp_jax.nn.parameters import shapes_of
+from vlp_jax.train.distributed import mesh
 from vlp_jax.train.recipe import Training
 
 POINTS = np.random.default_rng(0).normal(size=(27, 3))
@@ -228,7 +227,7 @@ FURTHER = {"uniter_pretrain": {"tasks.mrc": 1, "tasks.mrm_nce": 1, "neg_size": 2
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", catalogue.recipes())
 def test_every_objective_has_the_outputs_that_the_manual_lists(tiny_recipe, name):
     manual = (Path(__file__).parents[2] / "docs/python.md").read_text()
     rows, configs = [], ""

@@ -11,10 +11,10 @@ import pytest
 
 from vlp_jax.data.planning import PackShape, Rows, plan_packs
 from vlp_jax.data.streams import PackStream
-from vlp_jax.imagetext.packs import lay_out
-from vlp_jax.models.parameters import variables
-from vlp_jax.train.evaluation import means
-from vlp_jax.train.mesh import deal, make_mesh, replicated
+from vlp_jax.nn.parameters import variables
+from vlp_jax.regiontext.packs import lay_out
+from vlp_jax.train.distributed.mesh import deal, make_mesh, replicated
+from vlp_jax.train.runner import means
 from vlp_jax.train.step import Stepper
 
 PACKS, GROUP = 7, 2  # On four devices, seven packs are topped up with an empty one.
@@ -29,8 +29,8 @@ class Rig:
         self.packs = [self.task.load(plan, None) for plan in self.plans]
 
     def compiled(self, packs, devices, objective=None):
-        mesh, roles = make_mesh(devices), {path: self.recipe.role(path) for path in self.weights}
-        stepper = Stepper({"itm": objective or self.recipe.objectives["itm"]}, roles, self.settings, mesh)
+        mesh, rules = make_mesh(devices), {path: self.recipe.parameter_rule(path) for path in self.weights}
+        stepper = Stepper({"itm": objective or self.recipe.objectives["itm"]}, rules, self.settings, mesh)
         inputs = stepper.initial_state(jax.device_put(self.weights, replicated(mesh))), deal(packs, mesh)
         return jax.jit(functools.partial(stepper.gradients, "itm")).lower(*inputs).compile(), inputs
 

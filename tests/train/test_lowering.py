@@ -8,10 +8,10 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from tests.train.lowered import PRODUCTS, operations, reduces_once, shapes, wide_products
-from vlp_jax.catalogue import RECIPES
+from vlp_jax import catalogue
 from vlp_jax.data.streams import Cursor, PackStream
 from vlp_jax.nn.block import is_in_block
-from vlp_jax.train.mesh import AXIS, make_mesh
+from vlp_jax.train.distributed.mesh import AXIS, make_mesh
 from vlp_jax.train.plan import make_plan
 
 DEVICES, PACKS = 2, 4
@@ -24,7 +24,7 @@ FURTHER = {
     "oscar_retrieval": {"model.cls_hidden_scale": 2},
     "clip4mc": {"data.crop": True, "loss": "swap", "model.text_adapter_layers": 1},
 }
-CASES = {name: (name, FURTHER.get(name, {})) for name in RECIPES} | {
+CASES = {name: (name, FURTHER.get(name, {})) for name in catalogue.recipes()} | {
     "coattention": ("affection", {"model.variant": "coattention-masked-full-latent-idiom"}),
     "hard_negatives": ("uniter_retrieval", {"negative_size": 2, "hard_neg_size": 1}),
 }
@@ -54,7 +54,9 @@ def programs(plan):
 @pytest.fixture
 def planned(tiny_settings, tmp_path):
     def make(recipe, overrides):
-        return make_plan(RECIPES[recipe], tiny_settings(STEP | overrides, recipe), tmp_path, make_mesh(DEVICES))
+        return make_plan(
+            catalogue.recipes()[recipe], tiny_settings(STEP | overrides, recipe), tmp_path, make_mesh(DEVICES)
+        )
 
     return make
 

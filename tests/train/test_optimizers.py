@@ -5,15 +5,14 @@ import optax
 import pytest
 
 from vlp_jax.errors import UserError
-from vlp_jax.train.optimizers import make_optimizer, trainable_roles
+from vlp_jax.train.optimizers import make_optimizer, make_schedule, trainable_rules
 from vlp_jax.train.precision import LossScale
-from vlp_jax.train.recipe import Role
-from vlp_jax.train.schedules import make_schedule
+from vlp_jax.train.recipe import ParameterRule
 from vlp_jax.train.settings import OptimizerSettings
 
 START = np.array([1.0, -2.0, 0.5], np.float32)
 GRADS = np.random.default_rng(0).normal(size=(6, 3)).astype(np.float32) * np.float32([1, 1e-3, 1e-7])
-TOP = Role(decayed=True, layer=2, top=2)
+TOP = ParameterRule(decayed=True, layer=2, top=2)
 
 
 def descend(optimizer, grads, paths=("w",), **extra):
@@ -25,9 +24,9 @@ def descend(optimizer, grads, paths=("w",), **extra):
     return params
 
 
-def ours(grads, roles=None, **settings):
-    roles = roles or {"w": TOP}
-    return descend(make_optimizer(OptimizerSettings(**{"clip_norm": 0} | settings), roles), grads, roles, rate=0.1)
+def ours(grads, rules=None, **settings):
+    rules = rules or {"w": TOP}
+    return descend(make_optimizer(OptimizerSettings(**{"clip_norm": 0} | settings), rules), grads, rules, rate=0.1)
 
 
 def test_adamw_is_the_originals_and_not_optaxs():
@@ -55,16 +54,21 @@ def test_a_tensor_waits_for_its_first_gradient_and_then_keeps_moving(name):
 
 
 def test_layer_decay_scales_each_layers_rate():
-    roles = {str(layer): Role(False, layer, 2) for layer in range(3)}
-    moved = {path: START - p for path, p in ours(GRADS[:1], roles, layer_decay=0.5).items()}
-    assert [moved[path][0] / moved["2"][0] for path in roles] == pytest.approx([0.25, 0.5, 1], rel=1e-4)
+    rules = {str(layer): ParameterRule(False, layer, 2) for layer in range(3)}
+    moved = {path: START - p for path, p in ours(GRADS[:1], rules, layer_decay=0.5).items()}
+    assert [moved[path][0] / moved["2"][0] for path in rules] == pytest.approx([0.25, 0.5, 1], rel=1e-4)
 
 
 def test_freezing():
-    roles = {"text/a/w": Role(True, 0, 2), "text/b/w": Role(True, 1, 2), "image/a/w": TOP, "x": Role(True, 2, 2, False)}
+    rules = {
+        "text/a/w": ParameterRule(True, 0, 2),
+        "text/b/w": ParameterRule(True, 1, 2),
+        "image/a/w": TOP,
+        "x": ParameterRule(True, 2, 2, False),
+    }
 
     def trained(**settings):
-        return list(trainable_roles(roles, OptimizerSettings(**settings)))
+        return list(trainable_rules(rules, OptimizerSettings(**settings)))
 
     assert trained(freeze_below=1) == ["text/b/w", "image/a/w"]
     assert trained(freeze="text") == ["image/a/w"]

@@ -66,7 +66,7 @@ def test_the_evaluation_of_another_model_names_it_and_has_a_report(run, unbroken
 
 def test_rows_are_strict_json_with_one_on_each_line(tmp_path):
     row = {"text": "é\n\udcff", "scores": np.float32([0.1, np.nan, np.inf]), "rank": np.int64(3), "right": np.True_}
-    assert predictions.save(tmp_path / "a", predictions.Table("a", 2, lambda _: row), whole=False) == 2
+    assert predictions.save(tmp_path / "a", predictions.PredictionTable("a", 2, lambda _: row), whole=False) == 2
     found = [json.loads(line) for line in (tmp_path / "a").read_bytes().splitlines()]
     assert found == [{"text": "é\n\udcff", "scores": [0.1, None, None], "rank": 3, "right": True}] * 2
 

@@ -9,9 +9,8 @@ import pytest
 
 from tests.report.pages import report
 from tests.train.runs import entries, signalled
-from vlp_jax.data.idioms.idiom import Idiom
-from vlp_jax.data.idioms.prepared import write_idioms
-from vlp_jax.train import checkpoints, seals
+from vlp_jax.data.idioms.idiom import Idiom, write_idioms
+from vlp_jax.train.checkpoint import checksums, reading
 from vlp_jax.train.records import beats_chance
 
 MOODS = ("bright", "plain", "grim")
@@ -64,7 +63,7 @@ def further(folder):
 
 
 def best_step(folder):
-    return checkpoints.find_step(folder, "best")
+    return reading.find_step(folder, "best")
 
 
 def test_a_run_closes_with_its_best_checkpoint_and_gives_size_and_chance(run, finished, capsys):
@@ -84,7 +83,7 @@ def test_the_recommended_model_is_the_scored_one(run, tmp_path, capsys, final, m
     said = capsys.readouterr().out
     assert read(tmp_path)["val"]["acc"] == 100 and f"vlp-jax predict {model.format(tmp_path)}" in said
     step = read(tmp_path, "eval_info.json")["test"]["step"]
-    assert step == checkpoints.find_step(tmp_path, final) == {"best": 20, "last": 40}[final]
+    assert step == reading.find_step(tmp_path, final) == {"best": 20, "last": 40}[final]
 
 
 def test_a_model_at_chance_is_not_recommended(run, tmp_path, capsys):
@@ -197,10 +196,10 @@ def test_checkpoints_on_a_disk_that_is_not_mounted_are_waited_for(run, finished,
 
 
 def test_the_best_of_another_validation_split_is_scored_again(run, finished, lexicon):
-    last = checkpoints.folder_of(finished, 6)
-    seals.amend(last, {"best": seals.read_record(last)["best"] | {"score": 1e9}})  # Nothing could beat it.
+    last = reading.folder_of(finished, 6)
+    checksums.amend(last, {"best": checksums.read_record(last)["best"] | {"score": 1e9}})  # Nothing could beat it.
     assert run(finished, {"data.path": lexicon(train=96, val=60, test=33)}) == 0
-    best = checkpoints.read_progress(finished, 6).best
+    best = reading.read_progress(finished, 6).best
     assert best.score == read(finished)["val"]["loss"] < 10
     assert read(finished, "eval_info.json")["val"]["counts"] == {"idioms": 60}
     assert [split for split, _, _ in further(finished)] == ["val"]
@@ -210,7 +209,7 @@ def test_the_best_of_another_validation_split_is_scored_again(run, finished, lex
 def test_without_a_validation_split_one_is_drawn_and_test_is_scored_once(run, lexicon, tmp_path, eval_split):
     data = {"data.path": lexicon(train=100, test=33), "data.held_out": 0.1}
     assert run(tmp_path, data | {"eval_split": eval_split, "final_splits": "all"}) == 0
-    assert checkpoints.read_progress(tmp_path, 6).data["affection/main"]["examples"] == 90
+    assert reading.read_progress(tmp_path, 6).data["affection/main"]["examples"] == 90
     assert [entry["step"] for entry in entries(tmp_path) if "val/loss" in entry] == [2, 4, 6]
     assert not any("test/loss" in entry for entry in entries(tmp_path)[:-1])
     scores = read(tmp_path)
@@ -223,10 +222,10 @@ def test_an_older_run_that_chose_on_test_goes_on_and_keeps_its_last_checkpoint(r
     data = {"data.path": lexicon(train=96, test=33), "eval_split": "test"}
     with signalled(3):
         assert run(tmp_path, data | {"data.held_out": 0}) == 143
-    stopped = checkpoints.folder_of(tmp_path, 3)
-    record = seals.read_record(stopped)
+    stopped = reading.folder_of(tmp_path, 3)
+    record = checksums.read_record(stopped)
     del record["settings"]["data.held_out"], record["best"]["conditions"]
-    seals.amend(stopped, record)
+    checksums.amend(stopped, record)
     assert run(tmp_path, data) == 0
     assert best_step(tmp_path) == 6 and list(read(tmp_path)) == ["test"]
 
@@ -240,8 +239,8 @@ def test_a_former_best_outlives_a_detour_through_another_metric(run, finished):
 
 
 def test_a_checkpoint_that_test_chose_is_not_scored_on_test(run, finished, capsys):
-    last = checkpoints.folder_of(finished, 6)
-    seals.amend(last, {"best": seals.read_record(last)["best"] | {"criterion": "highest loss on test"}})
+    last = reading.folder_of(finished, 6)
+    checksums.amend(last, {"best": checksums.read_record(last)["best"] | {"criterion": "highest loss on test"}})
     assert run(finished, {"eval_split": "test", "init": f"{finished}@best"}, "eval") == 2
     assert "would be too good" in capsys.readouterr().err
     assert run(finished, {"eval_split": "test"}, "eval") == 0
@@ -252,5 +251,5 @@ def test_a_checkpoint_that_test_chose_is_not_scored_on_test(run, finished, capsy
 def test_a_validation_split_of_another_name_spares_train(run, lexicon, tmp_path, split, eval_split):
     options = {"data.path": lexicon(train=96, **{split: 30}), "eval_split": eval_split}
     assert run(tmp_path, options) == run(tmp_path, options) == run(tmp_path, options, "eval") == 0
-    assert checkpoints.read_progress(tmp_path, 6).data["affection/main"]["examples"] == 96
+    assert reading.read_progress(tmp_path, 6).data["affection/main"]["examples"] == 96
     assert list(read(tmp_path)) == [split] and not further(tmp_path)

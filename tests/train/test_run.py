@@ -12,12 +12,12 @@ import psutil
 import pytest
 
 from tests.train.runs import entries, finish, launch, read_until, without_timings
-from vlp_jax.catalogue import KINDS
+from vlp_jax import catalogue
 from vlp_jax.errors import UserError
 from vlp_jax.main import main
-from vlp_jax.train import resuming
-from vlp_jax.train.checkpoints import read_progress, saved_steps
-from vlp_jax.train.loading import load_model
+from vlp_jax.train.checkpoint import resuming
+from vlp_jax.train.checkpoint.loading import load_model
+from vlp_jax.train.checkpoint.reading import read_progress, saved_steps
 from vlp_jax.weights.folder import save_model
 
 pytestmark = pytest.mark.slow
@@ -81,7 +81,7 @@ def test_a_killed_run_resumes_bit_for_bit_and_compiles_nothing_new(unbroken, fla
 
     assert "Resuming" in out
     assert without_timings(tmp_path) == without_timings(unbroken[0])
-    final, expected = (load_model(str(folder), KINDS).weights for folder in (tmp_path, unbroken[0]))
+    final, expected = (load_model(str(folder), catalogue.families()).weights for folder in (tmp_path, unbroken[0]))
     jax.tree.map(np.testing.assert_array_equal, final, expected)
     assert saved_steps(tmp_path) == saved_steps(unbroken[0])
     assert [name for name in compilations(out) if name.startswith("train")] == ["train_itm", "train_mlm"]
@@ -123,7 +123,9 @@ def test_the_last_few_the_best_and_the_milestones_are_kept(unbroken):
     best = max(scores, key=scores.get)
     assert read_progress(folder, STEPS).best.step == best
     assert saved_steps(folder) == sorted({25, 50, 56, 60, best})
-    at_best, at_step, at_25 = (load_model(f"{folder}@{which}", KINDS).weights for which in ("best", best, 25))
+    at_best, at_step, at_25 = (
+        load_model(f"{folder}@{which}", catalogue.families()).weights for which in ("best", best, 25)
+    )
     jax.tree.map(np.testing.assert_array_equal, at_best, at_step)
     assert not np.array_equal(at_best["mlm_head/bias"], at_25["mlm_head/bias"])
 
@@ -131,7 +133,7 @@ def test_the_last_few_the_best_and_the_milestones_are_kept(unbroken):
 def test_evaluating_a_workdir_or_its_model_folder_repeats_the_scores(finished, flags, tmp_path):
     expected = json.loads((finished / "eval.json").read_text())["test"]
     (finished / "eval.json").unlink()
-    save_model(load_model(f"{finished}@best", KINDS), tmp_path / "model")
+    save_model(load_model(f"{finished}@best", catalogue.families()), tmp_path / "model")
     for pattern, init in (("evaluations/model.*/eval.json", tmp_path / "model"), ("eval.json", "")):
         assert not (finished / "eval.json").exists()
         assert main([*flags(finished, eval_split="test", init=init, data__max_bb=None), "--mode=eval"]) == 0

@@ -13,12 +13,11 @@ from vlp_jax.errors import UserError
 from vlp_jax.main import main
 from vlp_jax.nn import fused
 from vlp_jax.nn.plain import plain_attention
+from vlp_jax.train.distributed.mesh import make_mesh
 from vlp_jax.train.kernels import chosen_attention
-from vlp_jax.train.mesh import make_mesh
-from vlp_jax.train.profiling import profiled_steps
+from vlp_jax.train.profiling import Meter, peak_flops, product_flops, profiled_steps
 from vlp_jax.train.recipe import Objective, Outcome
 from vlp_jax.train.settings import Settings
-from vlp_jax.train.utilisation import Meter, peak_flops, product_flops
 
 RECIPE = "affection"  # the quickest to compile
 

@@ -7,18 +7,20 @@ import jax
 import numpy as np
 import pytest
 
-from vlp_jax.catalogue import RECIPES
+from vlp_jax import catalogue
 from vlp_jax.data.streams import Cursor, PackStream
-from vlp_jax.train.evaluation import means
-from vlp_jax.train.mesh import deal, make_mesh
+from vlp_jax.train.distributed.mesh import deal, make_mesh
 from vlp_jax.train.recipe import Training
+from vlp_jax.train.runner import means
 from vlp_jax.train.step import Stepper
 
 
 class Rig:
     def __init__(self, recipe, settings, weights, devices):
         self.recipe, self.weights, self.mesh = recipe, weights, make_mesh(devices)
-        self.stepper = Stepper(recipe.objectives, {path: recipe.role(path) for path in weights}, settings, self.mesh)
+        self.stepper = Stepper(
+            recipe.objectives, {path: recipe.parameter_rule(path) for path in weights}, settings, self.mesh
+        )
 
     def state(self):
         return self.stepper.initial_state(jax.device_put(self.weights, self.stepper.layout.shardings(self.weights)))
@@ -151,7 +153,7 @@ def test_a_nan_skips_its_own_step_only(rig):
 
 
 def precision_cases():
-    for recipe, precision in itertools.product(RECIPES, ("float32", "bfloat16", "float16")):
+    for recipe, precision in itertools.product(catalogue.recipes(), ("float32", "bfloat16", "float16")):
         marks = [pytest.mark.slow] + [pytest.mark.exhaustive] * (recipe != "oscar_caption")
         yield pytest.param(recipe, precision, marks=marks)
 

@@ -9,15 +9,14 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from vlp_jax import cli
-from vlp_jax.catalogue import KINDS
-from vlp_jax.models.bert import Bert
-from vlp_jax.models.parameters import variables
-from vlp_jax.models.uniter import UniterWithHeads
-from vlp_jax.train.loading import load_model
-from vlp_jax.weights.bert import BERT
+from vlp_jax import catalogue, cli
+from vlp_jax.backbones.bert.model import Bert
+from vlp_jax.backbones.bert.weights import BERT
+from vlp_jax.backbones.uniter.model import UniterWithHeads
+from vlp_jax.backbones.uniter.weights import UNITER
+from vlp_jax.nn.parameters import variables
+from vlp_jax.train.checkpoint.loading import load_model
 from vlp_jax.weights.convert import Hints, convert
-from vlp_jax.weights.uniter import UNITER
 
 ROOT = Path(__file__).parents[2]
 GOLDEN = ROOT / "tests" / "golden"
@@ -33,7 +32,7 @@ def tensors():
 def converted(tmp_path):
     def run(tensors, **hints):
         save_file(tensors, tmp_path / "in.safetensors")
-        return convert(str(tmp_path / "in.safetensors"), KINDS, Hints(**hints))
+        return convert(str(tmp_path / "in.safetensors"), catalogue.families(), Hints(**hints))
 
     return run
 
@@ -53,9 +52,9 @@ def test_the_tool_reports_and_writes_a_folder_without_torch(tmp_path):
         "finite",
     ):
         assert line in out
-    model = load_model(str(tmp_path / "out"), KINDS)
+    model = load_model(str(tmp_path / "out"), catalogue.families())
     assert (model.card.config["image"]["heads"], model.card.heads_assumed, len(model.card.tokenizer)) == (3, False, 150)
-    jax.tree.map(np.testing.assert_array_equal, model.weights, load_model(str(source), KINDS).weights)
+    jax.tree.map(np.testing.assert_array_equal, model.weights, load_model(str(source), catalogue.families()).weights)
 
 
 def test_a_uniter_run_folder_gives_the_originals_hidden_states(tmp_path):
@@ -65,7 +64,7 @@ def test_a_uniter_run_folder_gives_the_originals_hidden_states(tmp_path):
     shutil.copy(GOLDEN / "uniter" / "checkpoints" / "model_step_10.pt", tmp_path / "ckpt")
     (tmp_path / "ckpt" / "model_step_9.pt").write_text("an earlier step")
     (tmp_path / "log" / "model.json").write_text(json.dumps(meta["config"]))
-    model = load_model(str(tmp_path), KINDS)
+    model = load_model(str(tmp_path), catalogue.families())
 
     ids = case["batch.itm.input_ids"][0]
     ids = ids[ids > 0]
@@ -138,7 +137,7 @@ def test_an_existing_folder_is_not_replaced(tmp_path, capsys):
 @pytest.mark.hub
 def test_a_hub_name_brings_its_config_and_tokeniser(hub_model, tmp_path):
     assert cli.main(["convert", hub_model("google/bert_uncased_L-2_H-128_A-2"), str(tmp_path / "out")]) == 0
-    card = load_model(str(tmp_path / "out"), KINDS).card
+    card = load_model(str(tmp_path / "out"), catalogue.families()).card
     assert (card.kind, card.config["heads"], card.heads_assumed) == ("bert", 2, False)
     assert card.tokenizer.encoder()(["A dog"]) == [[1037, 3899]]
 
@@ -150,7 +149,7 @@ def test_real_weights_give_the_states_of_transformers(hub_model, name):
     import torch
     import transformers
 
-    model = load_model(hub_model(name), KINDS)
+    model = load_model(hub_model(name), catalogue.families())
     ids = np.array([101, *model.card.tokenizer.encoder()(["A brown dog runs through the snow."])[0], 102])
     with torch.no_grad():
         expected = transformers.BertModel.from_pretrained(name)(torch.from_numpy(ids)[None]).last_hidden_state[0]

@@ -11,16 +11,17 @@ import pytest
 import yaml
 
 from tests.weights.cases import exhaustive
-from vlp_jax.catalogue import EXPORTERS, KINDS, RECIPES
+from vlp_jax import catalogue
 from vlp_jax.data.pickles import read_saved
 from vlp_jax.errors import UserError
-from vlp_jax.models.parameters import variables
-from vlp_jax.recipes.affection.variants import VARIANTS
-from vlp_jax.train.loading import load_model
-from vlp_jax.weights.convert import Hints, convert, kind_named
+from vlp_jax.nn.parameters import variables
+from vlp_jax.recipes.affection.settings import VARIANTS
+from vlp_jax.train.checkpoint.loading import load_model
+from vlp_jax.weights.convert import Hints, convert
 from vlp_jax.weights.export import export_to_folder
+from vlp_jax.weights.family import family_named
 from vlp_jax.weights.folder import read_model, save_model
-from vlp_jax.weights.torch_file import read_tensors, read_wrapped
+from vlp_jax.weights.torch_files import read_tensors, read_wrapped
 
 FILES = ("model.safetensors", "pytorch_model.bin")
 # As the originals wrote them, in the layout that a model of ours also gets.
@@ -78,11 +79,11 @@ def described(card):
 def as_the_original_reads(folder):
     """The model that the original's files hold, without our own."""
     (folder / "vlp_jax.json").unlink()
-    return load_model(str(folder), KINDS)
+    return load_model(str(folder), catalogue.families())
 
 
 def run(model, method):
-    kind = kind_named(model.card.kind, KINDS)
+    kind = family_named(model.card.kind, catalogue.families())
     module = kind.build(kind.config_of(model.card))
     return jax.jit(lambda weights: module.apply(variables(weights), method=method))(model.weights)
 
@@ -99,7 +100,6 @@ def changed(folder, out, weights=(), **config):
 
 
 def test_every_kind_and_every_golden_checkpoint_is_covered(golden):
-    assert {exporter.kind for exporter in EXPORTERS} == set(KINDS)
     patterns = ("weights*.safetensors", "model.safetensors", "*.pt", "*.pth", "*.bin.*", "pytorch_model.bin")
     found = {str(path.relative_to(golden)) for pattern in patterns for path in golden.rglob(pattern)}
     checkpoints = {name for name in found if "/data/" not in name and "/expected/" not in name}
@@ -114,16 +114,18 @@ def test_import_then_export_is_exact(name, checkpoint, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     source = checkpoint(name)
     tensors, wrapper = read_wrapped(source)
-    save_model(convert(str(source), KINDS, Hints()), tmp_path / "model")
+    save_model(convert(str(source), catalogue.families(), Hints()), tmp_path / "model")
     model = read_model(tmp_path / "model")
     assert not [name for name in model.origin.unused if not name.endswith(CARRIED)]
-    export_to_folder(name, model, out := tmp_path / "out", EXPORTERS, None)
+    export_to_folder(name, model, out := tmp_path / "out", catalogue.families(), None)
     for file in FILES:
         assert_same(read_tensors(out / file), tensors)
     assert read_wrapped(out / FILES[1])[1] == wrapper
 
     if name in USUAL:  # The table alone also gives it, as for a model that was trained.
-        export_to_folder(name, dataclasses.replace(model, origin=None), out := tmp_path / "usual", EXPORTERS, None)
+        export_to_folder(
+            name, dataclasses.replace(model, origin=None), out := tmp_path / "usual", catalogue.families(), None
+        )
         found, found_wrapper = read_wrapped(out / FILES[1])
         assert_same(found, {n: t.astype(np.float32) if t.dtype == np.float16 else t for n, t in tensors.items()})
         assert found_wrapper == wrapper
@@ -131,7 +133,9 @@ def test_import_then_export_is_exact(name, checkpoint, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", exhaustive(*USUAL, *OTHERS))
 def test_an_exported_checkpoint_imports_as_the_same_model(name, checkpoint, export):
-    model, again = (load_model(str(path), KINDS) for path in (checkpoint(name), export(checkpoint(name))))
+    model, again = (
+        load_model(str(path), catalogue.families()) for path in (checkpoint(name), export(checkpoint(name)))
+    )
     assert described(again.card) == described(model.card)
     assert_same(again.weights, model.weights)
 
@@ -154,7 +158,10 @@ def test_clip4mcs_config_has_the_originals_sizes(golden, export, tmp_path):
     stated = json.loads((golden / "clip4mc" / "model" / "meta.json").read_text())["config"]
     (tmp_path / "sizes.json").write_text(json.dumps({"image_size": stated["image_size"]}))
     hints = Hints(model_config=tmp_path / "sizes.json", heads=(stated["vision_heads"], stated["text_heads"]))
-    save_model(convert(str(golden / "clip4mc" / "model" / "pytorch_model.bin.0"), KINDS, hints), tmp_path / "model")
+    save_model(
+        convert(str(golden / "clip4mc" / "model" / "pytorch_model.bin.0"), catalogue.families(), hints),
+        tmp_path / "model",
+    )
     found = yaml.safe_load((export(tmp_path / "model") / "config.yaml").read_text())
     for section, side in (("vit_config", "vision"), ("gpt_config", "text")):
         assert all(found[section][size] == stated[f"{side}_{size}"] for size in ("width", "layers", "heads"))
@@ -173,7 +180,11 @@ def test_tied_copies_that_disagree_go_back_as_they_were(golden, export, tmp_path
 
 
 @pytest.mark.parametrize(
-    "recipe", ["uniter_retrieval", *exhaustive(*sorted(RECIPES.keys() - {"pretrain", "retrieval", "uniter_retrieval"}))]
+    "recipe",
+    [
+        "uniter_retrieval",
+        *exhaustive(*sorted(catalogue.recipes().keys() - {"pretrain", "retrieval", "uniter_retrieval"})),
+    ],
 )
 def test_export_then_import_gives_the_same_model(recipe, tiny_model, export):
     plain = {
@@ -182,9 +193,9 @@ def test_export_then_import_gives_the_same_model(recipe, tiny_model, export):
         "clip4mc": {"model.normalisation": "minecraft"},
     }
     folder = tiny_model(recipe, plain.get(recipe.partition("_")[0], {}))
-    model, out = load_model(folder, KINDS), export(folder)
+    model, out = load_model(folder, catalogue.families()), export(folder)
     for file in FILES:
-        again = load_model(str(out / file), KINDS)
+        again = load_model(str(out / file), catalogue.families())
         assert described(again.card) == described(model.card)
         assert_same(again.weights, model.weights)
 
@@ -202,7 +213,7 @@ def test_a_run_or_a_model_of_an_earlier_release_exports(name, export, tmp_path):
     with tarfile.open(Path(__file__).parents[1] / "stored" / "1.tar.xz") as archive:
         archive.extractall(tmp_path / "stored", filter="data")
     stored = tmp_path / "stored" / name
-    model, again = (load_model(str(path), KINDS) for path in (stored, export(stored)))
+    model, again = (load_model(str(path), catalogue.families()) for path in (stored, export(stored)))
     assert model.step == {"run@2": 2, "run": 3}.get(name, 0)
     assert (again.card.features, again.card.tokenizer) == (model.card.features, model.card.tokenizer)
     folded = ("trunk/regions/", "image/trunk/embeddings/", "mlm_head/bias", "idioms")
@@ -215,7 +226,9 @@ def test_oscars_standardisation_is_folded_into_the_projection(tiny_model, export
     statistics = {f"trunk/regions/fixed_{name}": rng.uniform(0.2, 3, 20).astype("f4") for name in ("mean", "deviation")}
     folder = changed(tiny_model("oscar_caption", {"model.standardise_features": True}), tmp_path / "model", statistics)
     model, out = read_model(folder), export(folder)
-    assert described(load_model(str(out), KINDS).card)[0]["config"] == model.card.config | {"standardised": False}
+    assert described(load_model(str(out), catalogue.families()).card)[0]["config"] == model.card.config | {
+        "standardised": False
+    }
     features_TF, geometry_T7 = rng.uniform(0, 4, (5, 20)).astype("f4"), rng.random((5, 7), "f4")
     assert_computes_the_same(model, as_the_original_reads(out), lambda m: m.trunk.regions(features_TF, geometry_T7))
 
@@ -223,11 +236,11 @@ def test_oscars_standardisation_is_folded_into_the_projection(tiny_model, export
 @pytest.mark.slow
 def test_lightningdots_image_token_is_folded_and_its_cosine_is_told(tiny_model, export, capsys):
     folder = tiny_model("pretrain")
-    model, out = load_model(folder, KINDS), export(folder)
+    model, out = load_model(folder, catalogue.families()), export(folder)
     pieces = len(model.card.tokenizer)
     assert pieces <= 101 and model.card.config["score"] == "cosine"
     assert "Divide both towers' vectors by their lengths" in capsys.readouterr().err
-    again = load_model(str(out), KINDS).card
+    again = load_model(str(out), catalogue.families()).card
     assert (again.config["score"], again.features) == ("cosine", model.card.features)
     assert json.loads((out / "img_config.json").read_text())["output_hidden_states"] is False
 
@@ -246,7 +259,7 @@ def test_lightningdots_image_token_is_folded_and_its_cosine_is_told(tiny_model, 
 @pytest.mark.slow
 def test_a_text_only_mabsa_gets_the_originals_positions_and_parts(tiny_model, export, golden, capsys):
     folder = tiny_model("mabsa_finetune", {"text_only": True})
-    model, out = load_model(folder, KINDS), export(folder)
+    model, out = load_model(folder, catalogue.families()), export(folder)
     assert "--text_only 1" in capsys.readouterr().err
     shapes = json.loads((golden / "mabsa" / "meta.json").read_text())["finetune_state_dict_shapes"]
     assert {name for name in read_tensors(out / FILES[1]) if ".layers." not in name} == shapes.keys()
@@ -255,7 +268,7 @@ def test_a_text_only_mabsa_gets_the_originals_positions_and_parts(tiny_model, ex
         (words_TD,) = module.trunk.look_up(np.arange(6))
         return module.trunk.encoder(words_TD, module.config.text_start + np.arange(6), np.ones((1, 6, 6), bool))
 
-    again, theirs = load_model(str(out), KINDS), as_the_original_reads(out)
+    again, theirs = load_model(str(out), catalogue.families()), as_the_original_reads(out)
     assert again.weights.keys() == model.weights.keys()
     assert [one.card.config["text_start"] for one in (model, again, theirs)] == [0, 38, 38]
     assert_computes_the_same(model, theirs, encoded)
@@ -265,8 +278,10 @@ def test_a_text_only_mabsa_gets_the_originals_positions_and_parts(tiny_model, ex
 @pytest.mark.exhaustive
 def test_latent_idioms_get_the_rows_of_their_ids(tiny_model, export):
     folder = tiny_model("affection", {"model.variant": "max-pooling-masked-latent-idiom"})
-    model, out = load_model(folder, KINDS), export(folder)
-    assert load_model(str(out), KINDS).card.config["candidate_texts"] == tuple(model.card.config["candidate_texts"])
+    model, out = load_model(folder, catalogue.families()), export(folder)
+    assert load_model(str(out), catalogue.families()).card.config["candidate_texts"] == tuple(
+        model.card.config["candidate_texts"]
+    )
     theirs = as_the_original_reads(out)
     assert len(theirs.weights["idioms"]) == json.loads((out / "hps.json").read_text())["len_idiom_vocab"] == 33237
     assert_computes_the_same(model, theirs, "probe")
@@ -276,20 +291,20 @@ def test_latent_idioms_get_the_rows_of_their_ids(tiny_model, export):
 @pytest.mark.exhaustive
 def test_a_calo_model_without_emotions_gets_that_head_untrained(checkpoint, export, tmp_path, capsys):
     source = checkpoint("affection/run-calo/ckpt/model_step_4.pt")
-    model = load_model(str(source), KINDS)
+    model = load_model(str(source), catalogue.families())
     card = dataclasses.replace(model.card, config=model.card.config | {"heads": model.card.config["heads"][1:]})
     weights = {path: weight for path, weight in model.weights.items() if not path.startswith("fine_emotion")}
     save_model(dataclasses.replace(model, card=card, weights=weights, origin=None), tmp_path / "model")
     out = export(tmp_path / "model")
     assert "fine_emotion_head, which this model lacks" in capsys.readouterr().err
     assert read_tensors(out / FILES[1]).keys() == read_tensors(source).keys()
-    assert_same(load_model(str(out), KINDS).weights, weights)
+    assert_same(load_model(str(out), catalogue.families()).weights, weights)
 
 
 @pytest.mark.parametrize(("flags", "adapter"), exhaustive(([], 2), (["--layout", "MineCLIP"], 3)))
 def test_clips_normalisation_is_folded_into_minecrafts(flags, adapter, tiny_model, export):
     folder = tiny_model("clip4mc", {"model.normalisation": "clip", "model.video_adapter_layers": adapter})
-    model, out = load_model(folder, KINDS), export(folder, *flags)
+    model, out = load_model(folder, catalogue.families()), export(folder, *flags)
     stated = yaml.safe_load((out / "config.yaml").read_text())
     if flags:
         assert (stated["pool_type"], stated["mlp_adapter_spec"]) == ("attn.d1.nh1.glusw", "v0-3.t0")
@@ -332,11 +347,14 @@ def test_what_the_original_cannot_run_is_refused(
     folder = changed(folder, tmp_path / "model", **{key: config[key] | own for key, own in part.items()})
     export(folder, *flags, status=2)
     assert reason in capsys.readouterr().err
-    assert load_model(str(export(folder, "--layout", "transformers", "--partial")), KINDS).card.kind in ("bert", "clip")
+    assert load_model(str(export(folder, "--layout", "transformers", "--partial")), catalogue.families()).card.kind in (
+        "bert",
+        "clip",
+    )
 
 
 def test_faults_are_named(golden, export, tmp_path, capsys):
-    save_model(load_model(str(golden / "mabsa" / "bart"), KINDS), model := tmp_path / "model")
+    save_model(load_model(str(golden / "mabsa" / "bart"), catalogue.families()), model := tmp_path / "model")
     (model / "origin.json").write_text((model / "origin.json").read_text().replace("trunk/words", "trunk/other"))
     export(model, status=2)
     assert "origin.json does not fit its weights" in capsys.readouterr().err
@@ -355,12 +373,12 @@ def test_our_settings_hold_only_for_the_weights_that_they_came_with(tiny_model, 
     shutil.copy(golden / "uniter" / "checkpoints" / "model_step_10.pt", out / "other.pt")
     (out / "config.json").rename(out / "aside.json")
     (out / "vocab.txt").unlink()
-    assert load_model(str(out / "other.pt"), KINDS).card.features.kind == "bottom-up-attention"
+    assert load_model(str(out / "other.pt"), catalogue.families()).card.features.kind == "bottom-up-attention"
     assert "describes another model" in messages.text
-    assert convert(str(out), KINDS, Hints(heads=(4,))).card.config["trunk"]["heads"] == 4
+    assert convert(str(out), catalogue.families(), Hints(heads=(4,))).card.config["trunk"]["heads"] == 4
 
     companion = json.loads((out / "vlp_jax.json").read_text())
     companion["config"]["trunk"]["layers"] += 1
     (out / "vlp_jax.json").write_text(json.dumps(companion))
     with pytest.raises(UserError, match=r"vlp_jax\.json describes a larger model"):
-        load_model(str(out), KINDS)
+        load_model(str(out), catalogue.families())

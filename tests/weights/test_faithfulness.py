@@ -9,13 +9,12 @@ import pytest
 from safetensors.numpy import save_file
 
 import vlp_jax
-from vlp_jax import cli
-from vlp_jax.catalogue import KINDS
+from vlp_jax import catalogue, cli
 from vlp_jax.errors import UserError
-from vlp_jax.models.parameters import variables
+from vlp_jax.nn.parameters import variables
 from vlp_jax.recipes.clip4mc.model import Clip4mc
 from vlp_jax.recipes.clip4mc.weights import video_config
-from vlp_jax.train.loading import load_model
+from vlp_jax.train.checkpoint.loading import load_model
 from vlp_jax.weights.convert import Hints, convert
 from vlp_jax.weights.sources import open_source
 
@@ -55,7 +54,7 @@ def test_an_exported_text_tower_gives_embed_texts(tiny_model, export):
 
 
 def frame_features(name, frames_THWC):
-    model = load_model(str(name), KINDS)
+    model = load_model(str(name), catalogue.families())
     module = Clip4mc(video_config(model.card))
     return jax.jit(lambda w: module.apply(variables(w), frames_THWC[None], method="frame_features"))(model.weights)[0]
 
@@ -114,13 +113,17 @@ def variant(golden, tmp_path):
 )
 def test_a_network_that_ours_is_not_is_refused(name, tensors, config, cause, variant):
     with pytest.raises(UserError, match=cause):
-        convert(variant(name, {key: np.ones(2, np.float32) for key in tensors}, **config), KINDS, Hints())
+        convert(
+            variant(name, {key: np.ones(2, np.float32) for key in tensors}, **config), catalogue.families(), Hints()
+        )
 
 
 def test_an_untied_head_does_not_replace_the_word_table(golden, variant):
     words_VD = open_source(str(golden / BERT)).tensors["bert.embeddings.word_embeddings.weight"]
     path = variant(BERT, {"cls.predictions.decoder.weight": words_VD + 1}, tie_word_embeddings=False)
-    np.testing.assert_array_equal(convert(path, KINDS, Hints()).weights["trunk/embeddings/words"], words_VD)
+    np.testing.assert_array_equal(
+        convert(path, catalogue.families(), Hints()).weights["trunk/embeddings/words"], words_VD
+    )
 
 
 def test_heads_are_not_guessed_where_the_width_does_not_imply_them(golden, tmp_path, capsys):
@@ -131,5 +134,7 @@ def test_heads_are_not_guessed_where_the_width_does_not_imply_them(golden, tmp_p
     for command in (["convert", str(tmp_path)], ["export", str(tmp_path / "minilm.safetensors"), "--out"]):
         assert cli.main([*command, str(tmp_path / "out")]) == 2
         assert "a width of 384 does not imply them" in capsys.readouterr().err
-    assert load_model(str(tmp_path), KINDS).card.heads_assumed  # Training may still give config.model.heads.
-    assert convert(str(tmp_path), KINDS, Hints(heads=(12,))).card.config["heads"] == 12
+    assert load_model(
+        str(tmp_path), catalogue.families()
+    ).card.heads_assumed  # Training may still give config.model.heads.
+    assert convert(str(tmp_path), catalogue.families(), Hints(heads=(12,))).card.config["heads"] == 12

@@ -15,10 +15,10 @@ from huggingface_hub import constants
 
 from vlp_jax import hub
 from vlp_jax.errors import UserError
-from vlp_jax.train.loading import split_checkpoint
+from vlp_jax.train.checkpoint.loading import split_checkpoint
 from vlp_jax.weights.convert import load_tokenizer
 from vlp_jax.weights.sources import open_source
-from vlp_jax.weights.torch_writing import write_saved
+from vlp_jax.weights.torch_files import write_saved
 
 NAME, OLD, NEW = "acme/tiny", "a" * 40, "b" * 40
 PIECES = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "!", "dog"]

@@ -11,8 +11,7 @@ import pytest
 from vlp_jax.errors import UserError
 from vlp_jax.weights.sources import open_source
 from vlp_jax.weights.tables import Entry, import_tensors
-from vlp_jax.weights.torch_file import read_tensors
-from vlp_jax.weights.torch_writing import write_safetensors, write_saved
+from vlp_jax.weights.torch_files import read_tensors, write_safetensors, write_saved
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "lightningdot"
 FILES = ["checkpoints/uniter_bert_prefix.pt", "checkpoints/biencoder.last.pt", "pretrain/weights_teacher.safetensors"]

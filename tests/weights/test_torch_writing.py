@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from vlp_jax.data.pickles import STORAGE_DTYPES, read_saved
-from vlp_jax.weights.torch_file import read_tensors
-from vlp_jax.weights.torch_writing import write_safetensors, write_saved
+from vlp_jax.weights.torch_files import read_tensors, write_safetensors, write_saved
 
 
 def drawn_tensors():

@@ -6,10 +6,13 @@ import pytest
 
 from tests.weights.cases import exhaustive
 from vlp_jax import catalogue, cli
-from vlp_jax.train.loading import load_model
-from vlp_jax.weights import bart, bert, clip, origin
-from vlp_jax.weights.export import exporter_of
-from vlp_jax.weights.verify import TOLERANCE
+from vlp_jax.backbones.bart import weights as bart
+from vlp_jax.backbones.bert import weights as bert
+from vlp_jax.backbones.clip import weights as clip
+from vlp_jax.backbones.verify import TOLERANCE
+from vlp_jax.train.checkpoint.loading import load_model
+from vlp_jax.weights import origin
+from vlp_jax.weights.family import family_named
 
 UNITER, BART = "uniter/checkpoints/model_step_10.pt", "mabsa/bart/model.safetensors"
 OPEN_CLIP, CLIP4MC = "clip4mc/clip_open_clip/epoch_1.pt", "clip4mc/model/pytorch_model.bin.0"
@@ -99,12 +102,12 @@ def test_an_export_that_differs_from_the_file_fails(golden, tmp_path, monkeypatc
 def test_an_exported_trunk_gives_our_outputs_in_transformers(name, flags, golden, tiny_model, export):
     import transformers
 
-    from vlp_jax.weights.counterparts import differences
+    from vlp_jax.backbones.counterparts import differences
 
-    source = tiny_model(name) if name in catalogue.RECIPES else str(golden / name)
-    model, out = load_model(source, catalogue.KINDS), export(source, *flags)
-    exporter = exporter_of(model.card, catalogue.EXPORTERS)
-    trunk = exporter.trunks(exporter.kind.config_of(model.card))[0]
+    source = tiny_model(name) if name in catalogue.recipes() else str(golden / name)
+    model, out = load_model(source, catalogue.families()), export(source, *flags)
+    family = family_named(model.card.kind, catalogue.families())
+    trunk = family.backbones(family.config_of(model.card))[0]
     for use_safetensors in (True, False):
         theirs, info = transformers.AutoModel.from_pretrained(
             out, use_safetensors=use_safetensors, output_loading_info=True

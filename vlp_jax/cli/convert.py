@@ -33,13 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from vlp_jax.catalogue import EXPORTERS, KINDS
+    from vlp_jax import catalogue
+    from vlp_jax.backbones.verify import require_bench, verify
     from vlp_jax.weights.convert import Hints, convert_to_folder
-    from vlp_jax.weights.verify import require_bench, verify
 
     require_given_gpus()
     if args.verify:
         require_bench()
-    check = functools.partial(verify, args.source, exporters=EXPORTERS) if args.verify else None
+    check = functools.partial(verify, args.source, families=catalogue.families()) if args.verify else None
     hints = Hints(args.kind, args.model_config, tuple(args.heads or ()), args.tokenizer)
-    convert_to_folder(args.source, args.out, KINDS, hints, check)
+    convert_to_folder(args.source, args.out, catalogue.families(), hints, check)

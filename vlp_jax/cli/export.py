@@ -21,10 +21,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from vlp_jax import files
-    from vlp_jax.catalogue import EXPORTERS, KINDS
-    from vlp_jax.train.loading import load_model
+    from vlp_jax import catalogue, files
+    from vlp_jax.train.checkpoint.loading import load_model
     from vlp_jax.weights.export import export_to_folder
 
     files.require_vacant(out := args.out.expanduser())
-    export_to_folder(args.model, load_model(args.model, KINDS), out, EXPORTERS, args.layout, partial=args.partial)
+    export_to_folder(
+        args.model,
+        load_model(args.model, catalogue.families()),
+        out,
+        catalogue.families(),
+        args.layout,
+        partial=args.partial,
+    )

@@ -19,17 +19,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from vlp_jax import files
-    from vlp_jax.catalogue import KINDS
+    from vlp_jax import catalogue, files
     from vlp_jax.gpus import require_given_gpus
     from vlp_jax.search import Retriever, VideoModel
-    from vlp_jax.train.loading import load_model
-    from vlp_jax.train.mesh import tune_process
+    from vlp_jax.train.checkpoint.loading import load_model
+    from vlp_jax.train.distributed.mesh import tune_process
 
     tune_process()
     require_given_gpus()
     files.require_vacant(args.out.expanduser())
-    model = load_model(args.model, KINDS)
+    model = load_model(args.model, catalogue.families())
     options = {"splits": args.split, "captions": args.captions or (), "approximate": args.approximate}
     if VideoModel.suits(model.card):
         VideoModel(args.model, model).index(args.source, args.out, channels=args.channels, **options)

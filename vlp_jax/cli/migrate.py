@@ -43,13 +43,12 @@ def split_off_command(words: Sequence[str]) -> tuple[Sequence[str], Sequence[str
 
 
 def run(args: argparse.Namespace) -> None:
-    from vlp_jax.catalogue import RECIPES
+    from vlp_jax import catalogue
     from vlp_jax.migration import request, writing
-    from vlp_jax.migration.systems import SYSTEMS
 
     if args.gpus is not None and args.gpus < 1:
         raise UserError(f"--gpus is {args.gpus}. Give the number that the original ran on, at least 1.")
-    system, scripts = request.find_system(args.system, SYSTEMS)
+    system, scripts = request.find_system(args.system, catalogue.originals())
     file, mounts = args.file and args.file.expanduser(), dict(map(_mount, args.mount))
     draft = request.make_draft(
         system, scripts, file, args.theirs, gpus=args.gpus, mounts=mounts, environment=os.environ
@@ -61,7 +60,7 @@ def run(args: argparse.Namespace) -> None:
     # A config is the record of an experiment, so the migration of another command does not replace it.
     command = repr(("migrate", args.system, file and str(file.resolve()), list(args.theirs), args.gpus, mounts))
     with outputs.writing(out, command, "--out"):
-        written = writing.write_config(draft, system.title, RECIPES[script.recipe].settings_type, out)
+        written = writing.write_config(draft, system.title, catalogue.recipes()[script.recipe].settings_type, out)
 
     log.info(f"{system.title}'s {script.file} becomes a config for {script.recipe}.")
     for line in writing.report(draft):

@@ -76,10 +76,12 @@ def _lines(row: dict[str, Any]) -> str:
 
 def _rows(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     from vlp_jax import search
-    from vlp_jax.cli import predict_aspects, predict_idioms, predict_videos
-    from vlp_jax.data.annotations.texts import read_sentences
-    from vlp_jax.search.batches import named_batches
-    from vlp_jax.train.mesh import tune_process
+    from vlp_jax.data.formats.reading import read_sentences
+    from vlp_jax.inference.named_images import named_batches
+    from vlp_jax.recipes.affection import predictor
+    from vlp_jax.recipes.clip4mc.predictor import video_rows
+    from vlp_jax.recipes.mabsa.predictor import aspect_rows
+    from vlp_jax.train.distributed.mesh import tune_process
 
     tune_process()
     options = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
@@ -96,7 +98,7 @@ def _rows(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     if isinstance(model, search.IdiomModel):
         if others := others + [name for name in ("window", "plot") if getattr(args, name) is not None]:
             raise UserError(f"{_flag(others[0])} is not for idiom models such as {args.model}. Remove it.")
-        yield from predict_idioms.rows(model, args)
+        yield from predictor.idiom_rows(model, args)
         return
     if args.context:
         raise UserError(f"--context is for idiom models, and {args.model} is not one. Remove it.")
@@ -105,7 +107,7 @@ def _rows(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     if isinstance(model, search.VideoModel):
         if others:
             raise UserError(f"{_flag(others[0])} is not for video models such as {args.model}. Remove it.")
-        yield from predict_videos.rows(model, args, texts)
+        yield from video_rows(model, args, texts)
         return
     if args.window is not None or args.plot:
         raise UserError(f"--window and --plot are for video models, and {args.model} is not one. Remove them.")
@@ -114,7 +116,7 @@ def _rows(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
             raise UserError(
                 f"{_flag(min(misplaced))} is for caption models, and {args.model} finds aspects. Remove it."
             )
-        yield from predict_aspects.rows(model, args)
+        yield from aspect_rows(model, args)
         return
     if of_posts := [name for name in _OF_POSTS if getattr(args, name)]:
         raise UserError(

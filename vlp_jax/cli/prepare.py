@@ -9,8 +9,7 @@ from typing import Any
 
 from vlp_jax import console
 from vlp_jax.errors import UserError
-from vlp_jax.prepare.options import KINDS, Options
-from vlp_jax.prepare.settings import DEFAULT_DETECTOR, ClipSettings, Part, RegionSettings, SplitSettings
+from vlp_jax.prepare.options import DEFAULT_DETECTOR, KINDS, ClipSettings, Options, Part, RegionSettings, SplitSettings
 
 _SHOWN = 5  # rows of each sort in a dry run's summary
 
@@ -115,7 +114,7 @@ def run(args: argparse.Namespace) -> None:
         raise UserError("Give the data set's folder with --out, or --dry-run to see what would be read.")
     job = read_job(args.annotations, options, args.out.expanduser())
     if job.detects:
-        from vlp_jax.train.mesh import tune_process
+        from vlp_jax.train.distributed.mesh import tune_process
 
         tune_process()
     job.write(args.out.expanduser(), Part.parse(options.part))

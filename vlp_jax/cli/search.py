@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _lines(args: argparse.Namespace, hits: list[Any]) -> Iterator[str]:
-    from vlp_jax.data.frames import Span
+    from vlp_jax.data.frames import ClipSpan
 
     if args.json:
         rows = [{"rank": rank} | dataclasses.asdict(hit) for rank, hit in enumerate(hits, 1)]
@@ -49,22 +49,22 @@ def _lines(args: argparse.Namespace, hits: list[Any]) -> Iterator[str]:
         return
     for rank, hit in enumerate(hits, 1):
         score = hit.score if hit.rerank_score is None else hit.rerank_score
-        place = Span(str(hit.path), hit.start, hit.end) if hit.path else hit.image
+        place = ClipSpan(str(hit.path), hit.start, hit.end) if hit.path else hit.image
         yield f"{rank:3}  {score:8.3f}  {printable(str(hit.caption if args.image else place))}"
 
 
 def _search(args: argparse.Namespace) -> list[Any]:
-    from vlp_jax.data.frames import Span
+    from vlp_jax.data.frames import ClipSpan
+    from vlp_jax.inference.page import write_page
     from vlp_jax.search import Index
-    from vlp_jax.search.page import write_page
-    from vlp_jax.train.mesh import tune_process
+    from vlp_jax.train.distributed.mesh import tune_process
 
     tune_process()
     index = Index(args.index, data=args.data, images=args.images)
     search, query = (index.search, args.text) if args.image is None else (index.search_captions, args.image)
     hits = search(query, args.top, rerank=args.rerank, depth=args.depth, approximate=args.approximate)
     if args.html:
-        file = Path(Span.of(args.image).video).expanduser() if args.image else None
+        file = Path(ClipSpan.of(args.image).video).expanduser() if args.image else None
         picture = file if file and file.is_file() and file.suffix != ".npz" else index.picture(args.image)
         with outputs.writing(args.html.expanduser(), "search", "--html"):
             write_page(args.html.expanduser(), query, picture, hits, index.holds_clips)

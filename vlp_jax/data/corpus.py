@@ -5,16 +5,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from vlp_jax.data import demo
-from vlp_jax.data.held_out import PARTS, content_key, draw_validation, needs_validation, with_validation
-from vlp_jax.data.index import Index
-from vlp_jax.data.oscar_files.catalogue import Layout, find_layout
+from vlp_jax.data.cached import CachedArrays
+from vlp_jax.data.captions.pairs import Pairs, PairsPart, PreparedPairs
+from vlp_jax.data.oscar_files.layouts import OscarLayout, find_layout
 from vlp_jax.data.oscar_files.pairs import OscarPairs, SplitFiles, stored_texts
-from vlp_jax.data.pairs import Pairs, PreparedPairs
-from vlp_jax.data.pairs_part import PairsPart
 from vlp_jax.data.regions import FeatureInfo
+from vlp_jax.data.splits import PARTS, content_key, draw_validation, needs_validation, with_validation
 from vlp_jax.data.store import MANIFEST, Dataset, require_known_split
-from vlp_jax.data.tokenizer import WordPiece
-from vlp_jax.data.uniter_db.catalogue import Catalogue, find_catalogue
+from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.uniter_db.finding import Catalogue, find_catalogue
 from vlp_jax.data.uniter_db.pairs import StorePairs
 from vlp_jax.data.uniter_db.text_store import require_one_tokenizer
 from vlp_jax.errors import UserError, some
@@ -81,7 +80,7 @@ class StoreCorpus(Corpus):
 
 
 class OscarCorpus(Corpus):
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: OscarLayout) -> None:
         self.root, (self.features, self._files) = layout.root, layout.open()
         self.splits = [name for name, found in self._files.items() if not isinstance(found, UserError)]
 
@@ -105,7 +104,7 @@ class HeldOutCorpus(Corpus):
         self._whole, self._share = whole, share
         self.root, self.features, self.splits = whole.root, whole.features, with_validation(whole.splits)
         self.pictures, self.tokenizer_name = whole.pictures, whole.tokenizer_name
-        self._drawn: Index | None = None
+        self._drawn: CachedArrays | None = None
 
     def texts(self, split: str) -> Iterator[str]:
         return self._whole.texts("train" if split in PARTS else split)
@@ -135,7 +134,7 @@ class HeldOutCorpus(Corpus):
                 f"{some(seen, 3)}. Prepare both with the same `val` split, or set config.data.held_out=0."
             )
 
-    def _draw(self, training: Pairs) -> Index:
+    def _draw(self, training: Pairs) -> CachedArrays:
         def images() -> tuple[list[str], list[list[bytes]]]:
             names = training.image_names()
             return names, [[_image_key(training, image)] for image in range(len(names))]

@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterable, Sequence
 from vlp_jax.console import log
 from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.idioms.idiom import IdiomSet
-from vlp_jax.data.tokenizer import WordPiece
+from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError, some
-from vlp_jax.metrics.scripts import HAN
+from vlp_jax.metrics.words import HAN
 
 CHINESE, MULTILINGUAL = "google-bert/bert-base-chinese", "google-bert/bert-base-multilingual-cased"
 TEXTS_TO_READ = 200_000  # of a split, for learning or checking a vocabulary
@@ -36,7 +36,7 @@ _ENGLISH_EITHER_WAY = re.compile(  # loanwords that are as right without their a
 )
 
 
-class Use(enum.Enum):
+class TextPurpose(enum.Enum):
     """What texts are for. The value is the share of their words that may be unknown."""
 
     TRAINING = 0.05
@@ -57,7 +57,7 @@ def require_coverage(
     texts: Sequence[str],
     place: str,
     remedy: Callable[[str], str],
-    use: Use,
+    use: TextPurpose,
     *,
     writes: bool = False,
 ) -> None:
@@ -76,7 +76,7 @@ def train_from(encoder: str, flags: str) -> str:
     return f"Train {start}: {flags}"
 
 
-def coverage_fault(tokenizer: WordPiece, texts: Sequence[str], use: Use, *, writes: bool = False) -> str | None:
+def coverage_fault(tokenizer: WordPiece, texts: Sequence[str], use: TextPurpose, *, writes: bool = False) -> str | None:
     """Say what the vocabulary would lose of these texts, or return None if that is no more than a stray word."""
     counts = _word_counts(tokenizer, texts)
     unknown = _unknown_words(tokenizer, counts)

@@ -23,7 +23,7 @@ class Frames:
 
 
 @dataclasses.dataclass(frozen=True)
-class Span:
+class ClipSpan:
     """A video, or a stretch of it in seconds. As text it is a media fragment: cows.mp4#t=12,28.5."""
 
     video: str
@@ -36,7 +36,7 @@ class Span:
         return f"{self.video}#t=" + ",".join(f"{t:.3f}".rstrip("0").rstrip(".") for t in (self.start, self.end))
 
     @classmethod
-    def of(cls, name: str) -> "Span":
+    def of(cls, name: str) -> "ClipSpan":
         found = _FRAGMENT.fullmatch(name)
         return cls(found[1], float(found[2]), float(found[3])) if found else cls(name)
 

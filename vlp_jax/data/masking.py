@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vlp_jax.data.tokenizer import WordPiece
+from vlp_jax.data.tokenizers.wordpiece import WordPiece
 
 WORD_RATE = 0.15
 

@@ -6,20 +6,19 @@ import hashlib
 import os
 import resource
 import shutil
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgpack
 import numpy as np
-from array_record.python.array_record_module import ArrayRecordReader
+from array_record.python.array_record_module import ArrayRecordReader, ArrayRecordWriter
 
 from vlp_jax import drafts, files
 from vlp_jax.data import frames
 from vlp_jax.data.frames import Frames
-from vlp_jax.data.record_files import write_records
 from vlp_jax.data.regions import FeatureInfo, Regions
-from vlp_jax.errors import UserError, closest
+from vlp_jax.errors import UserError, closest, first_line
 
 FORMAT_VERSION = 4  # A data set has the lowest version that can hold it: 1 captions, 2 posts, 3 clips, 4 idioms.
 MANIFEST = "dataset.json"
@@ -341,3 +340,15 @@ def _decode_regions(record: bytes) -> Regions:
 def require_known_split(root: object, name: str, splits: Collection[str]) -> None:
     if name not in splits:
         raise UserError(f"The data set {root} has no split {name!r}. {closest(name, splits)}")
+
+
+def write_records(path: Path, records: Iterable[bytes], group_size: int) -> None:
+    """Writes `records` uncompressed. A failure, such as a full disk, is an OSError like that of any other file."""
+    writer = ArrayRecordWriter(bytes(path), f"group_size:{group_size},uncompressed")  # As text, it must be UTF-8.
+    try:
+        for record in records:
+            writer.write(record)
+        writer.close()
+    except (RuntimeError, UnicodeDecodeError) as error:  # The library's message quotes the path, whatever its bytes.
+        reason = first_line(error).partition(";")[0]
+        raise OSError(0, reason, str(path)) from error

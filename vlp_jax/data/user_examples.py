@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from vlp_jax.console import log
-from vlp_jax.data.held_out import MOST, content_key
 from vlp_jax.data.layout import Pack, pad
 from vlp_jax.data.planning import PackShape, Rows
-from vlp_jax.data.splits import draw
+from vlp_jax.data.splits import MOST, content_key, draw
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.errors import UserError
 

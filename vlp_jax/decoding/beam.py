@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from vlp_jax.decoding.decoder import Decoded, Decoder, Prefixes
-from vlp_jax.decoding.shaping import Shaping
+from vlp_jax.decoding.decoder import Decoded, Decoder, Prefixes, Shaping
 from vlp_jax.nn.extremes import top_k
 
 

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from vlp_jax.nn.attention import Cached
+from vlp_jax.nn.block import is_in_block
+from vlp_jax.nn.parameters import Params
 
 
 def by_input(cache: Any, slot_NC: jax.Array, room: int) -> Any:
@@ -40,3 +42,14 @@ def _each(cache: Any, change: Callable[[Cached], Cached]) -> Any:
         return isinstance(node, Cached)
 
     return jax.tree.map(lambda node: change(node) if is_cached(node) else node, cache, is_leaf=is_cached)
+
+
+def by_output(params: Params) -> Callable[[], Params]:
+    """Call this before the loop, and its result inside. That gives the same values, stored output by output.
+
+    On a CPU every product first rearranges its kernel, which is quicker from this layout. The further axis makes XLA
+    transpose in one pass, and not in two.
+    """
+    kernels = (path for path in params if is_in_block(path) and path.endswith("/kernel"))
+    turned = {path: jax.lax.optimization_barrier(params[path].T[None]) for path in kernels}
+    return lambda: params | {path: kernel[0].T for path, kernel in turned.items()}

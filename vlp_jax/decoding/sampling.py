@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from vlp_jax.decoding.decoder import Decoded, Decoder, Prefixes, Symbols
-from vlp_jax.decoding.shaping import Shaping
+from vlp_jax.decoding.decoder import Decoded, Decoder, Prefixes, Shaping, Symbols
 
 Choice = Callable[[jax.Array, jax.Array], jax.Array]  # from log-probabilities [N, K, V] and the position, to ids
 

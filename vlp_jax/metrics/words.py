@@ -1,10 +1,90 @@
-"""The words that caption metrics compare, in any script."""
+"""The writing systems that put no spaces between words, as ranges for a regular expression's character class."""
 
 import re
 import unicodedata
 
-from vlp_jax.metrics import ptb
-from vlp_jax.metrics.scripts import UNSPACED
+HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
+_KANA = "\u3005\u3006\u3041-\u30ff\u31f0-\u31ff\uff66-\uff9f"
+_THAI, _LAO, _TIBETAN, _BURMESE, _KHMER = (
+    "\u0e00-\u0e7f",
+    "\u0e80-\u0eff",
+    "\u0f00-\u0fff",
+    "\u1000-\u109f",
+    "\u1780-\u17ff",
+)
+UNSPACED = HAN + _KANA + _THAI + _LAO + _TIBETAN + _BURMESE + _KHMER
+
+
+_ABBREVIATIONS = (
+    "mr|mrs|ms|dr|prof|jr|sr|rev|sgt|lt|col|capt|gen|gov|sen|st|ave|blvd|rd|mt|ft|sq|bldg|dept|univ|inc|co|corp|ltd"
+    "|bros|etc|vs|jan|feb|mar|apr|jun|jul|aug|sep|sept|oct|nov|dec|mon|tue|tues|wed|thu|thurs|fri"
+)
+_SENTENCE_OPENERS = "A|An|The|This|That|These|There|It|He|She|We|They|One|Some|Many|In|At|But"
+_FRACTIONS = {"¼": "1/4", "½": "1/2", "¾": "3/4", "⅓": "1/3", "⅔": "2/3"}
+_BRACKETS = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"}
+# The space inside a token ("1 1/2") is unbreakable, so that ROUGE-L counts one word there.
+_SPELLING = str.maketrans(_FRACTIONS | _BRACKETS | {"£": "#", "€": "$", "¢": "cents", " ": "\xa0", "\n": " "})
+_PLAIN = {
+    **dict.fromkeys("\u2018\u2019\u201b", "'"),
+    **dict.fromkeys("“”„‟«»\u201a\u2039\u203a", '"'),
+    **dict.fromkeys("\u2010\u2011", "-"),
+    **dict.fromkeys("\u2012\u2013\u2014\u2015…\ufe0e\ufe0f", " "),  # Dashes, the ellipsis, emoji style selectors.
+    "\xad": "",
+}
+
+_COMBINING = "".join(c for c in map(chr, range(0x300, 0x3100)) if unicodedata.category(c)[0] == "M")  # `\w` lacks them.
+_ALNUM = rf"[^\W_{''.join(_FRACTIONS)}]"
+_LETTER = rf"[^\W\d_{''.join(_FRACTIONS)}]"
+_END = rf"(?!{_ALNUM})"
+_NOT = rf"(?i:n't){_END}"
+_PIECE = rf"(?:(?i:[dlo])'(?={_LETTER}{{2}}))?(?:(?!{_NOT}){_ALNUM}[{_COMBINING}]*+)++"
+_JOINT = "|".join(
+    [
+        r"[-/_]",
+        rf"(?<={_LETTER})\.(?={_LETTER})",
+        r"(?<=\d)[.,:](?=\d)",
+        r"(?<=[A-Z])&(?=[A-Z])",
+        r"(?i:(?<=[a-z][aeiouy])'(?=[aeiou]))",  # ma'am
+    ]
+)
+# The first rule to match wins, and what none matches is deleted. Time is linear because a rule that fails has read
+# either a bounded stretch or one that a later rule consumes.
+_RULES = [
+    rf"(?i:can(?=not{_END})|(?:gon|wan)(?=na{_END})|got(?=ta{_END})|(?:gim|lem)(?=me{_END}))(?!\w++[-/]\w)",
+    r"[A-Za-z]++(?!\S)",  # Only for speed: nearly every token ends here.
+    r"(?i:https?)://[\w./~%?=&#:+@-]*[\w/]",
+    r"\w[\w.+-]{0,63}+@\w++(?:[.-]\w++)*+",
+    r"</?[A-Za-z][\w-]*+>",
+    rf"[:;=]-?[()]{_END}",
+    r"(?i:-[lr][rsc]b-)",
+    rf"\d{{1,4}} \d{{1,4}}/\d{{1,4}}{_END}",
+    rf"[A-Za-z](?=\.\s++(?:{_SENTENCE_OPENERS})\s)",  # This full stop ends a sentence, not an initial.
+    rf"(?:[A-Za-z]\.)++(?!{_LETTER})",
+    rf"(?i:{_ABBREVIATIONS})\.(?!{_LETTER})",
+    r"(?i:no)\.(?=\s?\d)",
+    _NOT,
+    rf"(?i:'n'|'(?:s|m|d|re|ve|ll|n|em|till?|cause|[2-9]0s){_END})",
+    rf"(?i:'t(?=(?:is|was){_END})|y'(?=all{_END}))",
+    rf"{_PIECE}(?:(?:{_JOINT}){_PIECE})*+",
+    r"[!?]{2,}",
+    r"""[^.?!,:;'"`-]""",
+]
+_TOKEN = re.compile(rf" ?(?=\S)({'|'.join(_RULES)})")
+
+
+def tokenize(text: str) -> str:
+    """Lower-cased tokens joined by spaces, less the punctuation that COCO's scorer deletes."""
+    if not (text.isascii() and text.isprintable()):
+        text = "".join(map(_plain, text))
+    return "\n".join(_TOKEN.findall(text)).lower().translate(_SPELLING)
+
+
+def _plain(char: str) -> str:
+    if char in _PLAIN:
+        return _PLAIN[char]
+    # CoreNLP drops what it has no rule for, which includes the emoji beyond the basic plane.
+    return char if char.isprintable() and (char <= "\uffff" or char.isalnum()) else " "
+
 
 _BASIC_PLANE = [chr(code) for code in range(0x10000)]
 _MARKS = "".join(char for char in _BASIC_PLANE if unicodedata.category(char).startswith("M"))
@@ -24,9 +104,9 @@ _PUNCTUATION_TO_SPACES = str.maketrans(dict.fromkeys(filter(_is_foreign_punctuat
 def scored_words(text: str) -> str:
     """Return a caption's lower-cased words without punctuation, joined by spaces. English gets COCO's tokenisation."""
     if text.isascii():
-        return ptb.tokenize(text)
+        return tokenize(text)
     text = _JOINER.sub("", unicodedata.normalize("NFC", text))
-    return ptb.tokenize(split_unspaced(text.translate(_PUNCTUATION_TO_SPACES)))
+    return tokenize(split_unspaced(text.translate(_PUNCTUATION_TO_SPACES)))
 
 
 def split_unspaced(text: str) -> str:

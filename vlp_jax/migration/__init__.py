@@ -1,1 +1,1 @@
-"""From an original's options to a config file. `systems/` has the tables, and the rest names no recipe."""
+"""From an original's options to a config file. Each system has its own tables, and nothing here names one."""

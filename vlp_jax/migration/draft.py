@@ -9,7 +9,7 @@ from typing import Any
 
 from vlp_jax import hub
 from vlp_jax.errors import UserError, some
-from vlp_jax.migration.reading import Reading, listed
+from vlp_jax.migration.reading import Invocation, listed
 from vlp_jax.migration.table import Fate
 
 
@@ -28,7 +28,7 @@ class Setting:
     why: str
 
 
-class Places:
+class PathResolver:
     """Turns the original's paths into ours, which hold from any working folder."""
 
     def __init__(self, mounts: Mapping[str, str], usual: Mapping[str, str]) -> None:
@@ -72,7 +72,7 @@ def _mounted(text: str, mounts: Mapping[str, str]) -> Path | None:
 class Draft:
     """What a rule reads and writes. `draft[name]` is an option's value, or the original's default."""
 
-    def __init__(self, reading: Reading, places: Places) -> None:
+    def __init__(self, reading: Invocation, places: PathResolver) -> None:
         self.script, self.given, self.places = reading.script, reading.values, places
         self.gpus, self._gpus_from = reading.gpus, reading.gpus_from
         self.settings: dict[str, Setting] = {}
@@ -135,7 +135,7 @@ def _keep_test_for_the_end(draft: Draft) -> None:
     )
 
 
-def translate(reading: Reading, places: Places) -> Draft:
+def translate(reading: Invocation, places: PathResolver) -> Draft:
     """Every refusal is told at once."""
     draft, faults = Draft(reading, places), []
     for name, option in draft.script.options.items():

@@ -11,9 +11,8 @@ from typing import Any
 import pydantic
 
 from vlp_jax.errors import UserError
-from vlp_jax.migration import shell
-from vlp_jax.migration.command import Command
-from vlp_jax.migration.table import AnyText, Fate, Gpus, Option, Script, Switch01, System
+from vlp_jax.migration.command import UNRESOLVED, Command
+from vlp_jax.migration.table import AnyText, Fate, Gpus, Option, Original, Script, Switch01
 
 _RECORDED_GPUS = ("n_gpu", "num_gpus")  # in the options that a run saved
 _MOST_FAULTS = 12
@@ -26,7 +25,7 @@ class Given:
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
+class Invocation:
     script: Script
     values: Mapping[str, Given]
     gpus: int
@@ -35,13 +34,13 @@ class Reading:
 
 
 def read_options(
-    system: System,
+    system: Original,
     candidates: Sequence[Script],
     command: Command,
     file: Path | None,
     environment: Mapping[str, str],
     gpus: int | None,
-) -> Reading:
+) -> Invocation:
     """`file` has the options that the flags outrank."""
     stored = system.read_file(file) if file else {}
     script = _choose_script(system, candidates, command, stored)
@@ -82,7 +81,7 @@ def read_options(
         ]
     if faults:
         raise UserError(listed(faults))
-    return Reading(script, values, *_count_gpus(script, command, values, file, gpus, notes), notes)
+    return Invocation(script, values, *_count_gpus(script, command, values, file, gpus, notes), notes)
 
 
 def listed(faults: Sequence[str]) -> str:
@@ -92,13 +91,15 @@ def listed(faults: Sequence[str]) -> str:
 
 def unresolved(words: Sequence[Any]) -> str:
     """The end of a sentence about the first of the shell's variables that is left in `words`, or else nothing."""
-    if not (found := shell.UNRESOLVED.search(" ".join(map(str, words)))):
+    if not (found := UNRESOLVED.search(" ".join(map(str, words)))):
         return ""
     remedy = f", or put {found[0][1:]}=VALUE before vlp-jax" if found[0][1:].isidentifier() else ""
     return f"uses {found[0]}, whose value is not known. Write the value in its place{remedy}."
 
 
-def _choose_script(system: System, candidates: Sequence[Script], command: Command, stored: Mapping[str, Any]) -> Script:
+def _choose_script(
+    system: Original, candidates: Sequence[Script], command: Command, stored: Mapping[str, Any]
+) -> Script:
     files = list(dict.fromkeys(script.file for script in candidates))
     if command.script:
         if command.script not in files:
@@ -189,7 +190,7 @@ def _checked(option: Option, value: Any) -> Any:
         raise ValueError(f"{inner}{shown}. {reason}. Correct it.") from error
 
 
-def _advice(name: str, script: Script, system: System) -> str:
+def _advice(name: str, script: Script, system: Original) -> str:
     if other := next((one.file for one in system.scripts if name in one.options), None):
         return f"It is one of {other}: name that script after --, or remove the option."
     near = difflib.get_close_matches(name.strip().lower().replace("-", "_"), script.options, n=1)

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from vlp_jax.errors import UserError, closest
 from vlp_jax.migration.command import SHELL_SCRIPTS, Command, parse_command
-from vlp_jax.migration.draft import Draft, Places, exists, translate
+from vlp_jax.migration.draft import Draft, PathResolver, exists, translate
 from vlp_jax.migration.reading import read_options, unresolved
-from vlp_jax.migration.table import Script, System
+from vlp_jax.migration.table import Original, Script
 
 
-def find_system(name: str, systems: Mapping[str, System]) -> tuple[System, Sequence[Script]]:
+def find_system(name: str, systems: Mapping[str, Original]) -> tuple[Original, Sequence[Script]]:
     """`name` is a system's, or that of one of our configs, which leaves only the scripts that become it."""
     by_name = {key: (system, system.scripts) for key, system in systems.items()}
     for system in systems.values():
@@ -24,7 +24,7 @@ def find_system(name: str, systems: Mapping[str, System]) -> tuple[System, Seque
 
 
 def make_draft(
-    system: System,
+    system: Original,
     scripts: Sequence[Script],
     file: Path | None,
     words: Sequence[str],
@@ -35,7 +35,10 @@ def make_draft(
 ) -> Draft:
     if not file and not words and not system.usual_file():
         raise UserError("There is nothing to migrate. Give the original's file of options, or -- and its command.")
-    places, known = Places(mounts, system.mounts), [*dict.fromkeys(s.file for s in system.scripts), *system.wrappers]
+    places, known = (
+        PathResolver(mounts, system.mounts),
+        [*dict.fromkeys(s.file for s in system.scripts), *system.wrappers],
+    )
     command = parse_command(words, known, environment)
     if file and file.suffix.lower() in SHELL_SCRIPTS:
         if command.script or command.arguments:
@@ -56,7 +59,7 @@ def make_draft(
     return translate(read_options(system, scripts, command, file, environment, gpus), places)
 
 
-def _without_file(command: Command, system: System) -> tuple[Command, str]:
+def _without_file(command: Command, system: Original) -> tuple[Command, str]:
     """The file of options is read first, since it helps to tell the script."""
     flags = [(name, words) for name, words in command.flags if name != system.file_flag]
     named = [words for name, words in command.flags if name == system.file_flag]

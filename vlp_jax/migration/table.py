@@ -48,7 +48,7 @@ class Option:
     repeats: bool = False  # each use of the flag adds an item
 
 
-Table = Mapping[str, Option]  # A name may be a pattern with *.
+OptionTable = Mapping[str, Option]  # A name may be a pattern with *.
 Rule = Callable[["Draft"], None]
 
 
@@ -79,7 +79,7 @@ def dropped(why: str, **kinds: Any) -> dict[str, Option]:
     return {name: Option(None, kind, Fate.DROPPED, why) for name, kind in kinds.items()}
 
 
-def idled(table: Table, why: str) -> dict[str, Option]:
+def idled(table: OptionTable, why: str) -> dict[str, Option]:
     return {name: Option(option.default, option.kind, Fate.IDLE, why) for name, option in table.items()}
 
 
@@ -87,7 +87,7 @@ def idled(table: Table, why: str) -> dict[str, Option]:
 class Script:
     file: str
     recipe: str
-    options: Table
+    options: OptionTable
     rules: Sequence[Rule] = ()
     fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # our settings for what its code decides
     offers: Sequence[tuple[str, Any, str]] = ()  # a setting, a value and its effect: written as comments
@@ -108,7 +108,7 @@ class Script:
 
 
 @dataclasses.dataclass(frozen=True)
-class System:
+class Original:
     title: str
     scripts: Sequence[Script]
     read_file: Callable[[Path], dict[str, Any]] = files.read_json_object

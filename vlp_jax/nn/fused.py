@@ -44,7 +44,7 @@ def _tiles() -> Tiles:
         return TritonTiles()
     if not _compute_capability().startswith("9."):
         raise NotImplementedError("in this JAX the kernel needs a Hopper GPU; with JAX 0.10 it needs Ampere or later")
-    from vlp_jax.nn.hopper import HopperTiles  # It is written for the Mosaic GPU of JAX 0.12.
+    from vlp_jax.nn.tiles import HopperTiles  # It is written for the Mosaic GPU of JAX 0.12.
 
     return HopperTiles()
 

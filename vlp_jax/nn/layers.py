@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from vlp_jax.nn.turned import dense_product
+from vlp_jax.nn.products import dense_product
 
 
 def gelu(x: jax.Array) -> jax.Array:

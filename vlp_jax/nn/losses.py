@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import optax
 from clu.metrics import Average
 
+from vlp_jax.nn.products import product
+
 # If texts repeat, a pack has these: the number of each caption's shared text, and a list for each image. 0 is none.
 SHARED_TEXTS = ("caption_text", "image_texts")
 _EXCLUDED = -1e30  # Finite, so that a row with nothing in it has a finite loss and gradient.
@@ -73,3 +75,38 @@ def contrastive(scores_NK: jax.Array, own_N: jax.Array, negative_NK: jax.Array) 
     """Each row's loss against its negatives, and whether its own column ranks first among them."""
     scores_NK = excluding(scores_NK, negative_NK | (own_N[:, None] == jnp.arange(scores_NK.shape[1])))
     return cross_entropy(scores_NK, own_N), scores_NK.argmax(1) == own_N
+
+
+_BETA, _ITERATIONS = 0.5, 50
+_PADDING = 1e4  # in a denominator that would be zero
+
+
+def cosine_cost(words_NTD: jax.Array, regions_NRD: jax.Array, real_NTR: jax.Array) -> jax.Array:
+    def unit(x: jax.Array) -> jax.Array:
+        x = x.astype(jnp.float32)
+        return x * jax.lax.rsqrt(jnp.maximum(jnp.sum(x * x, -1, keepdims=True), 1e-10))
+
+    cosine_NTR = product("ntd,nrd->ntr", unit(words_NTD), unit(regions_NRD), words_NTD.dtype, exact=True)
+    return jnp.where(real_NTR, 1 - cosine_NTR, 0)
+
+
+def transport_plan(cost_NTR: jax.Array, real_NTR: jax.Array) -> jax.Array:
+    """By the inexact proximal point method (IPOT; Xie et al., 2019), between uniform masses. It has no gradient."""
+    word_NT1, region_N1R = real_NTR.any(2, keepdims=True), real_NTR.any(1, keepdims=True)
+    words_N11, regions_N11 = jnp.maximum(word_NT1.sum(1, keepdims=True), 1), region_N1R.sum(2, keepdims=True)
+    kernel_NTR = jnp.where(real_NTR, jnp.exp(-jax.lax.stop_gradient(cost_NTR) / _BETA), 0)
+
+    def improve(_: int, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        plan_NTR, sigma_NT1 = state
+        plan_NTR *= kernel_NTR
+        delta_N1R = 1 / (regions_N11 * jnp.sum(plan_NTR * sigma_NT1, 1, keepdims=True) + _PADDING * ~region_N1R)
+        sigma_NT1 = 1 / (words_N11 * jnp.sum(plan_NTR * delta_N1R, 2, keepdims=True) + _PADDING * ~word_NT1)
+        return sigma_NT1 * plan_NTR * delta_N1R, sigma_NT1
+
+    start = (jnp.ones_like(kernel_NTR), jnp.zeros_like(kernel_NTR[..., :1]) + word_NT1 / words_N11)
+    return jax.lax.fori_loop(0, _ITERATIONS, improve, start)[0]
+
+
+def transport_distance(words_NTD: jax.Array, regions_NRD: jax.Array, real_NTR: jax.Array) -> jax.Array:
+    cost_NTR = cosine_cost(words_NTD, regions_NRD, real_NTR)
+    return jnp.sum(cost_NTR * transport_plan(cost_NTR, real_NTR), (1, 2))

@@ -26,8 +26,7 @@ def prepare(
     With `dry_run`, nothing is written, and the result is the dict that `--dry-run --json` prints.
     """
     from vlp_jax.prepare.job import read_job
-    from vlp_jax.prepare.options import Options
-    from vlp_jax.prepare.settings import Part
+    from vlp_jax.prepare.options import Options, Part
 
     known = [field.name for field in dataclasses.fields(Options)]
     if unknown := [name for name in options if name not in known]:

@@ -13,13 +13,13 @@ from typing import TypeVar
 
 from vlp_jax import console, drafts, files
 from vlp_jax.console import log
-from vlp_jax.data.annotations.entries import Entry
+from vlp_jax.data.formats.entries import ImageEntry
 from vlp_jax.data.frames import Frames
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.store import MANIFEST, CaptionedImage, Dataset, DatasetWriter, reopen, require_free_or_own
 from vlp_jax.errors import UserError, some
-from vlp_jax.prepare.contents import File, changed_since, file_digest, file_stamp, summary
-from vlp_jax.prepare.settings import WHOLE, Part
+from vlp_jax.prepare.input_files import File, changed_since, file_digest, file_stamp, summary
+from vlp_jax.prepare.options import WHOLE, Part
 
 SKIPPED = "skipped.csv"
 _MIN_SHARD_IMAGES = 128  # An interruption costs one shard at most...
@@ -28,11 +28,11 @@ _MAX_SHARD_IMAGES = 4096  # A shard's regions wait in memory until it is written
 _THREADS, _IMAGES_AHEAD = 4, 32
 
 T = TypeVar("T")
-Shards = dict[tuple[str, int], Sequence[Entry]]
+Shards = dict[tuple[str, int], Sequence[ImageEntry]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class FeatureSource:
     """Where regions come from."""
 
     features: FeatureInfo
@@ -53,7 +53,7 @@ def refuse_early(out: Path, part: Part) -> None:
 
 
 def write_dataset(
-    splits: Mapping[str, Sequence[Entry]], skipped: Mapping[str, str], source: Source, out: Path
+    splits: Mapping[str, Sequence[ImageEntry]], skipped: Mapping[str, str], source: FeatureSource, out: Path
 ) -> Dataset:
     """Writes a data set that is a step of some larger work. If that was begun before, only what changed is redone."""
     if (out / MANIFEST).exists():
@@ -63,7 +63,7 @@ def write_dataset(
 
 
 def write_part(
-    splits: Mapping[str, Sequence[Entry]], skipped: Mapping[str, str], source: Source, out: Path, part: Part
+    splits: Mapping[str, Sequence[ImageEntry]], skipped: Mapping[str, str], source: FeatureSource, out: Path, part: Part
 ) -> Dataset | None:
     """The part that ends last finishes the data set. Those before it get None."""
     shards = _cut(splits, source.shard_limit)
@@ -99,25 +99,25 @@ class _Inputs:
     Their stamps usually settle that. If those differ, as after a copy or on another machine, their contents do.
     """
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: FeatureSource) -> None:
         self._file = source.file
         self._digests: dict[tuple[Path, object], str | None] = {}  # One video may be behind many shards.
 
-    def record(self, entries: Sequence[Entry]) -> dict[str, str]:
+    def record(self, entries: Sequence[ImageEntry]) -> dict[str, str]:
         return {"stamps": self._stamps(entries), "contents": self._contents(entries)}
 
-    def changed(self, entries: Sequence[Entry], record: Mapping[str, str] | None, written: float) -> bool:
+    def changed(self, entries: Sequence[ImageEntry], record: Mapping[str, str] | None, written: float) -> bool:
         if record is None:  # Such a shard has only its date to go by.
             return any(changed_since(file, written) for file in self._files(entries))
         return record["stamps"] != self._stamps(entries) and record["contents"] != self._contents(entries)
 
-    def _files(self, entries: Sequence[Entry]) -> Iterator[File]:
+    def _files(self, entries: Sequence[ImageEntry]) -> Iterator[File]:
         return (self._file(entry.name) for entry in entries if entry.has_image) if self._file else iter(())
 
-    def _stamps(self, entries: Sequence[Entry]) -> str:
+    def _stamps(self, entries: Sequence[ImageEntry]) -> str:
         return summary(map(file_stamp, self._files(entries)))
 
-    def _contents(self, entries: Sequence[Entry]) -> str:
+    def _contents(self, entries: Sequence[ImageEntry]) -> str:
         return summary(map(self._digest, self._files(entries)))
 
     def _digest(self, file: File) -> str | None:
@@ -129,7 +129,7 @@ class _Inputs:
         return self._digests[key]
 
 
-def _write_shards(shards: Shards, source: Source, inputs: _Inputs, writer: DatasetWriter) -> None:
+def _write_shards(shards: Shards, source: FeatureSource, inputs: _Inputs, writer: DatasetWriter) -> None:
     written = [key for key in shards if writer.has_shard(*key)]
     stale = [key for key in written if inputs.changed(shards[key], *writer.shard_inputs(*key))]
     if stale:
@@ -168,7 +168,9 @@ def _parts(places: Iterable[int], part: Part) -> str:
     return some([f"{number}/{part.count}" for number in sorted({place % part.count for place in places})])
 
 
-def _finish(writer: DatasetWriter, shards: Shards, skipped: Mapping[str, str], source: Source, out: Path) -> None:
+def _finish(
+    writer: DatasetWriter, shards: Shards, skipped: Mapping[str, str], source: FeatureSource, out: Path
+) -> None:
     shard_counts, noun = collections.Counter(split for split, _ in shards), source.noun
     skipped = {**skipped, **writer.skipped(shard_counts)}
     write_skipped(writer.folder, skipped, noun)
@@ -205,7 +207,7 @@ def _lock(stem: Path, purpose: str) -> Path:
     return stem.with_name(f".{stem.name}@{purpose}.lock")
 
 
-def _cut(splits: Mapping[str, Sequence[Entry]], limit: int) -> Shards:
+def _cut(splits: Mapping[str, Sequence[ImageEntry]], limit: int) -> Shards:
     shards: Shards = {}
     for split, entries in splits.items():
         size = min(max(_MIN_SHARD_IMAGES, -(-len(entries) // _MAX_SHARDS)), limit)
@@ -217,7 +219,7 @@ def _image_count(shards: Shards) -> int:
     return sum(entry.has_image for entries in shards.values() for entry in entries)
 
 
-def _job(source: Source, shards: Shards) -> str:
+def _job(source: FeatureSource, shards: Shards) -> str:
     """A digest of all that decides the shards' contents, short of the images' bytes."""
     features = dataclasses.asdict(source.features)
     features["settings"].pop("means", None)  # They follow from those bytes.
@@ -245,7 +247,7 @@ def _ticker(update: Callable[[int, str], None], total: int, done: int, noun: str
 
 
 def _fill_shard(
-    entries: Sequence[Entry], source: Source, tick: Callable[[], None]
+    entries: Sequence[ImageEntry], source: FeatureSource, tick: Callable[[], None]
 ) -> tuple[list[CaptionedImage], dict[str, str]]:
     found, wanted = {}, [number for number, entry in enumerate(entries) if entry.has_image]
     for at, answer in source.regions([entries[number].name for number in wanted]):

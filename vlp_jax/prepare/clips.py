@@ -7,17 +7,26 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 
 from vlp_jax.console import log
-from vlp_jax.data.annotations.entries import Entry, Row, gather, image_name
-from vlp_jax.data.annotations.folder import VIDEO_FILE, ImageFolder
 from vlp_jax.data.clips.reading import Mention, joined
-from vlp_jax.data.frames import Frames, Span, frame_info
+from vlp_jax.data.formats.entries import ImageEntry, ImageMention, gather, image_name
+from vlp_jax.data.formats.folder import VIDEO_FILE, ImageFolder
+from vlp_jax.data.frames import ClipSpan, Frames, frame_info
 from vlp_jax.data.splits import copy_groups
 from vlp_jax.errors import UserError, some
-from vlp_jax.prepare.build import Source, load_ahead
-from vlp_jax.prepare.contents import file_copies
-from vlp_jax.prepare.plan import NOT_FOUND, Plan, writer_from
-from vlp_jax.prepare.settings import ClipSettings, SplitSettings
-from vlp_jax.prepare.splits import ContentsOf, Splits, divide, draw_splits, has_splits, keep_splits
+from vlp_jax.prepare.build import FeatureSource, load_ahead
+from vlp_jax.prepare.input_files import file_copies
+from vlp_jax.prepare.options import ClipSettings, SplitSettings
+from vlp_jax.prepare.plan import (
+    NOT_FOUND,
+    ContentsOf,
+    DatasetPlan,
+    Splits,
+    divide,
+    draw_splits,
+    has_splits,
+    keep_splits,
+    writer_from,
+)
 from vlp_jax.prepare.videos import UnreadableVideoError, Video, require_av
 
 _SHARD_BYTES = 2**29  # A shard's frames wait in memory until it is written.
@@ -36,7 +45,7 @@ def video_folder(annotations: Path, given: Path | None, mentions: Sequence[Menti
 
 def plan_clips(
     mentions: Sequence[Mention], folder: ImageFolder, settings: ClipSettings, splitting: SplitSettings
-) -> Plan:
+) -> DatasetPlan:
     """Plans a data set of the clips that `mentions` describe, whose videos are in `folder`."""
     require_av()
     files_named = {name: _file_name(folder, name) for name in {one.video for one in mentions}}
@@ -50,7 +59,7 @@ def plan_clips(
             sizes[_name(one)] = max(one.entity_size, sizes.get(_name(one), 0))
 
     def read(name: str) -> Frames | str:
-        span = Span.of(name)
+        span = ClipSpan.of(name)
         try:
             video = opened(span.video)
             start, end = video.bounds(span.start, span.end)
@@ -58,11 +67,11 @@ def plan_clips(
         except UnreadableVideoError as error:
             return str(error)
 
-    entries, skipped, present = _entries(mentions), {}, list[Entry]()
+    entries, skipped, present = _entries(mentions), {}, list[ImageEntry]()
     few = len(_videos(entries)) <= _FEW_VIDEOS  # Then a bad one must not be all that a split is given.
     usable: set[str] = set()
     for entry in entries:
-        video = Span.of(entry.name).video
+        video = ClipSpan.of(entry.name).video
         if not folder.has(video):
             skipped[entry.name] = NOT_FOUND
         elif video not in usable and (few or not present) and isinstance(reason := read(entry.name), str):
@@ -74,7 +83,7 @@ def plan_clips(
         examples = some([f"{name} ({reason})" for name, reason in skipped.items()], 3)
         raise UserError(f"No clip can be read from {folder}: {examples}. Give the videos' folder with --videos.")
 
-    source = Source(
+    source = FeatureSource(
         frame_info(settings.frames, settings.size),
         lambda names: enumerate(load_ahead(read, names)),
         origin=repr((str(folder), sizes)),
@@ -82,10 +91,10 @@ def plan_clips(
         activity="Decoding",
         noun="clip",
         shard_limit=max(1, _SHARD_BYTES // settings.clip_bytes),
-        file=lambda name: folder.file(Span.of(name).video),
+        file=lambda name: folder.file(ClipSpan.of(name).video),
     )
     splits = _divided(present, file_copies(_videos(present), folder.file), settings, splitting, has_splits(entries))
-    return Plan("clips", splits, skipped, writer_from(lambda: source))
+    return DatasetPlan("clips", splits, skipped, writer_from(lambda: source))
 
 
 def _require_seconds(timed: Sequence[Mention], opened: Callable[[str], Video]) -> None:
@@ -113,11 +122,11 @@ def _file_name(folder: ImageFolder, written: str) -> str:
 
 
 def _name(mention: Mention) -> str:
-    return str(Span(mention.video, mention.start, mention.end))
+    return str(ClipSpan(mention.video, mention.start, mention.end))
 
 
-def _videos(entries: Sequence[Entry]) -> set[str]:
-    return {Span.of(entry.name).video for entry in entries}
+def _videos(entries: Sequence[ImageEntry]) -> set[str]:
+    return {ClipSpan.of(entry.name).video for entry in entries}
 
 
 def _widened(one: Mention, seconds: float | None) -> Mention:
@@ -127,16 +136,16 @@ def _widened(one: Mention, seconds: float | None) -> Mention:
     return dataclasses.replace(one, start=start, end=start + seconds)
 
 
-def _entries(mentions: Sequence[Mention]) -> list[Entry]:
+def _entries(mentions: Sequence[Mention]) -> list[ImageEntry]:
     """A clip may be in several splits, with other captions in each."""
-    splits: dict[str, list[Row]] = {}
+    splits: dict[str, list[ImageMention]] = {}
     for one in mentions:
-        splits.setdefault(one.split, []).append(Row(one.place, _name(one), one.text, one.split))
+        splits.setdefault(one.split, []).append(ImageMention(one.place, _name(one), one.text, one.split))
     return [entry for rows in splits.values() for entry in gather(rows) if entry.captions]
 
 
 def _divided(
-    entries: Sequence[Entry],
+    entries: Sequence[ImageEntry],
     videos: Mapping[str, Hashable],
     settings: ClipSettings,
     splitting: SplitSettings,
@@ -144,14 +153,14 @@ def _divided(
 ) -> Splits:
     """Returns the splits of the clips. `videos` gives equal files the same key."""
 
-    def same_video(entry: Entry) -> list[Hashable]:
-        return [videos[Span.of(entry.name).video]]
+    def same_video(entry: ImageEntry) -> list[Hashable]:
+        return [videos[ClipSpan.of(entry.name).video]]
 
-    def same_clip(entry: Entry) -> list[Hashable]:
-        span = Span.of(entry.name)
+    def same_clip(entry: ImageEntry) -> list[Hashable]:
+        span = ClipSpan.of(entry.name)
         return [(videos[span.video], span.start, span.end)]
 
-    def drawing(members: Sequence[Entry], shares: SplitSettings) -> Splits:
+    def drawing(members: Sequence[ImageEntry], shares: SplitSettings) -> Splits:
         if settings.split_by == "captions":
             return _draw_captions(members, shares, same_clip)
         if settings.split_by == "videos":
@@ -165,13 +174,13 @@ def _divided(
     return divide(entries, splitting, contents, given=given, noun="clip", drawing=drawing)
 
 
-def _draw_videos(entries: Sequence[Entry], splitting: SplitSettings, same_video: ContentsOf) -> Splits:
-    drawn = draw_splits([Entry(video, None, {}) for video in _videos(entries)], splitting, same_video)
+def _draw_videos(entries: Sequence[ImageEntry], splitting: SplitSettings, same_video: ContentsOf) -> Splits:
+    drawn = draw_splits([ImageEntry(video, None, {}) for video in _videos(entries)], splitting, same_video)
     split_of = {video.name: split for split, videos in drawn.items() for video in videos}
-    return keep_splits([dataclasses.replace(entry, split=split_of[Span.of(entry.name).video]) for entry in entries])
+    return keep_splits([dataclasses.replace(entry, split=split_of[ClipSpan.of(entry.name).video]) for entry in entries])
 
 
-def _draw_captions(entries: Sequence[Entry], splitting: SplitSettings, same_clip: ContentsOf) -> Splits:
+def _draw_captions(entries: Sequence[ImageEntry], splitting: SplitSettings, same_clip: ContentsOf) -> Splits:
     """Holds out some captions of every clip. Captions that say the same, of one clip or its copies, stay together."""
     parts = []
     for group in copy_groups([same_clip(entry) for entry in entries]):
@@ -181,12 +190,12 @@ def _draw_captions(entries: Sequence[Entry], splitting: SplitSettings, same_clip
         for entry in copies:
             for key, text in entry.captions.items():
                 wordings.setdefault(f"{name}/{text.casefold().rstrip('.!')}", []).append((entry.name, key, text))
-        for split, drawn in draw_splits([Entry(wording, None, {}) for wording in wordings], splitting).items():
+        for split, drawn in draw_splits([ImageEntry(wording, None, {}) for wording in wordings], splitting).items():
             captions: dict[str, dict[str, str]] = {}
             for wording in drawn:
                 for clip, key, text in wordings[wording.name]:
                     captions.setdefault(clip, {})[key] = text
-            parts += [Entry(clip, split, own) for clip, own in captions.items()]
+            parts += [ImageEntry(clip, split, own) for clip, own in captions.items()]
     if all(part.split == "train" for part in parts):
         log.warning("No clip has two different captions, so nothing is held out. Choose another --split-by.")
     return keep_splits(parts)

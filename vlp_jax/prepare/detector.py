@@ -13,14 +13,14 @@ import numpy as np
 from flax import traverse_util
 from PIL import Image
 
+from vlp_jax.backbones.detr.model import Detr
+from vlp_jax.backbones.detr.weights import load_detr
 from vlp_jax.data.regions import FeatureInfo, Regions, confident_count
 from vlp_jax.errors import UserError
 from vlp_jax.gpus import require_given_gpus
-from vlp_jax.models.detr import Detr
-from vlp_jax.nn.roi_align import roi_align_mean
+from vlp_jax.nn.resampling import roi_align_mean
 from vlp_jax.prepare.images import fit
-from vlp_jax.prepare.settings import RegionSettings
-from vlp_jax.weights.detr import load_detr
+from vlp_jax.prepare.options import RegionSettings
 
 _CELL = 32  # pixels to a cell of the ResNet's last map
 _CANVAS_SHARES = (1 / 2, 2 / 3, 3 / 4, 1)  # of the longer side; lying or standing, they make up to seven shapes

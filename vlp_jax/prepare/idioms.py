@@ -7,23 +7,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vlp_jax.console import log
-from vlp_jax.data.annotations.entries import Entry
-from vlp_jax.data.annotations.source import Source
-from vlp_jax.data.idioms.idiom import UNLABELLED, Context, Idiom
+from vlp_jax.data.formats.entries import ImageEntry
+from vlp_jax.data.formats.source import RecordSource
+from vlp_jax.data.idioms.idiom import CLASSES, SENTIMENT, UNLABELLED, Context, Idiom, Used, write_idioms
 from vlp_jax.data.idioms.inventory import Inventory, inventory_of
-from vlp_jax.data.idioms.labels import CLASSES, SENTIMENT
-from vlp_jax.data.idioms.lexicon import form
-from vlp_jax.data.idioms.passages import read_passages
-from vlp_jax.data.idioms.prepared import Used, write_idioms
+from vlp_jax.data.idioms.reading import form, read_passages
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError
 from vlp_jax.prepare.build import report_skipped, write_skipped
-from vlp_jax.prepare.plan import Plan
-from vlp_jax.prepare.settings import WHOLE, Part, SplitSettings
-from vlp_jax.prepare.splits import divide, has_splits
+from vlp_jax.prepare.options import WHOLE, Part, SplitSettings
+from vlp_jax.prepare.plan import DatasetPlan, divide, has_splits
 
 
-def plan_idioms(lexicon: Source, passages: Sequence[Path], splitting: SplitSettings, encoding: str | None) -> Plan:
+def plan_idioms(
+    lexicon: RecordSource, passages: Sequence[Path], splitting: SplitSettings, encoding: str | None
+) -> DatasetPlan:
     """Plans a data set of a lexicon's idioms, with the passages that use them."""
     inventory = inventory_of(lexicon, encoding)
     passages = [*inventory.passages, *passages]
@@ -39,14 +37,14 @@ def plan_idioms(lexicon: Source, passages: Sequence[Path], splitting: SplitSetti
     unlabelled: list[Used] = [(dataclasses.replace(i, labels={}), c) for i, c in used if c and i.text not in labelled]
     _describe(inventory.project, list(labelled.values()), len(unlabelled))
 
-    entries = [Entry(text, idiom.split, {}) for text, (idiom, _) in labelled.items()]
+    entries = [ImageEntry(text, idiom.split, {}) for text, (idiom, _) in labelled.items()]
     divided = divide(entries, splitting, _spelling, given=has_splits(entries), noun="idiom")
     split_of = {entry.name: split for split, members in divided.items() for entry in members}
     splits = {split: [one for text, one in labelled.items() if split_of[text] == split] for split in divided}
     if "train" in splits:
         splits["train"] += unlabelled
 
-    def write(plan: Plan, out: Path, part: Part) -> Dataset:
+    def write(plan: DatasetPlan, out: Path, part: Part) -> Dataset:
         if part != WHOLE:
             raise UserError("A lexicon of idioms is prepared in one piece. Omit --part.")
         dataset = write_idioms(inventory.project, splits, out)
@@ -55,15 +53,17 @@ def plan_idioms(lexicon: Source, passages: Sequence[Path], splitting: SplitSetti
         return dataset
 
     planned = {split: [_entry(split, *one) for one in members] for split, members in splits.items()}
-    return Plan("idioms", planned, absent, write)
+    return DatasetPlan("idioms", planned, absent, write)
 
 
-def _spelling(entry: Entry) -> list[str]:
+def _spelling(entry: ImageEntry) -> list[str]:
     return [form(unicodedata.normalize("NFKC", entry.name))]
 
 
-def _entry(split: str, idiom: Idiom, contexts: Sequence[Context]) -> Entry:
-    return Entry(idiom.text, split, {one.key: one.left + one.span + one.right for one in contexts}, has_image=False)
+def _entry(split: str, idiom: Idiom, contexts: Sequence[Context]) -> ImageEntry:
+    return ImageEntry(
+        idiom.text, split, {one.key: one.left + one.span + one.right for one in contexts}, has_image=False
+    )
 
 
 def _with_contexts(inventory: Inventory, uses: Sequence[tuple[str, Context]]) -> list[Used]:

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from vlp_jax.console import log
-from vlp_jax.data.annotations.captions import read_captions
-from vlp_jax.data.annotations.entries import Annotations
-from vlp_jax.data.annotations.formats import read_rows
-from vlp_jax.data.annotations.kinds import kind_of, open_source
-from vlp_jax.data.annotations.source import Source
-from vlp_jax.data.annotations.tfds_source import is_tfds, read_tfds
+from vlp_jax.data.captions.reading import read_captions
 from vlp_jax.data.clips.reading import mentions_in
+from vlp_jax.data.formats.entries import Annotations
+from vlp_jax.data.formats.opening import kind_of, open_source
+from vlp_jax.data.formats.reading import read_rows
+from vlp_jax.data.formats.source import RecordSource
+from vlp_jax.data.formats.tfds import is_tfds, read_tfds
 from vlp_jax.data.idioms.inventory import holds_idioms, open_lexicon
 from vlp_jax.data.splits import validation_split
 from vlp_jax.data.store import Dataset
@@ -22,22 +22,21 @@ from vlp_jax.errors import UserError
 from vlp_jax.prepare.build import refuse_early
 from vlp_jax.prepare.clips import plan_clips, video_folder
 from vlp_jax.prepare.idioms import plan_idioms
-from vlp_jax.prepare.options import Options
+from vlp_jax.prepare.options import Options, Part
 from vlp_jax.prepare.own_features import plan_features
 from vlp_jax.prepare.photos import plan_photos
-from vlp_jax.prepare.plan import Plan, plan_bare_posts
+from vlp_jax.prepare.plan import DatasetPlan, plan_bare_posts
 from vlp_jax.prepare.posts import read_post_annotations
-from vlp_jax.prepare.settings import Part
 
 Given = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class Preparation:
     """A source that has been read, and the plan of its data set."""
 
-    source: Source
-    plan: Plan
+    source: RecordSource
+    plan: DatasetPlan
     detects: bool = False  # whether writing it runs the detector
 
     def preview(self) -> dict[str, Any]:
@@ -59,7 +58,7 @@ class Job:
         return dataset
 
 
-def read_job(given: Given, options: Options, out: Path | None) -> Job:
+def read_job(given: Given, options: Options, out: Path | None) -> Preparation:
     """Reads the source and finds its files. `out` is only checked, so that a taken folder is refused at once."""
     part = Part.parse(options.part)
     if out:
@@ -71,7 +70,7 @@ def read_job(given: Given, options: Options, out: Path | None) -> Job:
     return dataclasses.replace(job, plan=job.plan.leaving_out(job.source.skipped.items()))
 
 
-def _planned(given: Given, options: Options) -> Job:
+def _planned(given: Given, options: Options) -> Preparation:
     kind, columns, splitting = options.stated_kind(), options.columns(), options.splitting()
     if not isinstance(given, str | os.PathLike):
         source = read_rows(given, columns)
@@ -87,17 +86,17 @@ def _planned(given: Given, options: Options) -> Job:
     kind = kind or kind_of(source)
     options.check(kind)
     if kind == "idioms":
-        return Job(source, plan_idioms(source, options.contexts, splitting, options.encoding))
+        return Preparation(source, plan_idioms(source, options.contexts, splitting, options.encoding))
     if kind == "clips":
         videos = options.videos or options.images
         mentions = mentions_in(source, videos)
         folder = video_folder(source.path, videos, mentions)
-        return Job(source, plan_clips(mentions, folder, options.cutting(), splitting))
+        return Preparation(source, plan_clips(mentions, folder, options.cutting(), splitting))
     read = read_post_annotations if kind == "posts" else read_captions
     return _with_regions(source, read(source, options.images), kind, options)
 
 
-def _with_regions(source: Source, annotations: Annotations, kind: str, options: Options) -> Job:
+def _with_regions(source: RecordSource, annotations: Annotations, kind: str, options: Options) -> Preparation:
     settings, splitting = options.regions(kind), options.splitting()
     if options.no_images or not any(entry.has_image for entry in annotations.entries):
         if options.images or options.features:
@@ -105,13 +104,15 @@ def _with_regions(source: Source, annotations: Annotations, kind: str, options: 
                 f"No post in {source} names an image. "
                 "Name their field with --image-column, or omit --images and --features."
             )
-        return Job(source, plan_bare_posts(annotations, splitting))
+        return Preparation(source, plan_bare_posts(annotations, splitting))
     if options.features:
-        return Job(source, plan_features(annotations, options.features, options.features_name, settings, splitting))
-    return Job(source, plan_photos(annotations, options.detector, settings, splitting), detects=True)
+        return Preparation(
+            source, plan_features(annotations, options.features, options.features_name, settings, splitting)
+        )
+    return Preparation(source, plan_photos(annotations, options.detector, settings, splitting), detects=True)
 
 
-def _report(dataset: Dataset, plan: Plan) -> None:
+def _report(dataset: Dataset, plan: DatasetPlan) -> None:
     log.info("Wrote %s", dataset.root)
     for name, split in dataset.splits.items():
         if plan.kind == "posts":
@@ -127,7 +128,7 @@ def _report(dataset: Dataset, plan: Plan) -> None:
         log.warning("There is no train split, so this data set serves for evaluation only.")
 
 
-def _training_command(dataset: Dataset, plan: Plan) -> str:
+def _training_command(dataset: Dataset, plan: DatasetPlan) -> str:
     recipe = {"captions": "pretrain", "posts": "mabsa_pretrain", "clips": "clip4mc", "idioms": "affection"}[plan.kind]
     if plan.kind == "posts" and any(span["polarity"] for row in plan.rows() for span in row.get("aspects", ())):
         recipe = "mabsa_finetune"

@@ -7,26 +7,24 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from vlp_jax.console import log
-from vlp_jax.data.annotations.entries import Annotations, Entry
-from vlp_jax.data.annotations.folder import files_below
+from vlp_jax.data.formats.entries import Annotations, ImageEntry
+from vlp_jax.data.formats.folder import files_below
 from vlp_jax.data.regions import ORIGINAL_DETECTOR, UNNAMED_DETECTOR, FeatureInfo, Regions
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError, some
-from vlp_jax.prepare.build import Source, load_ahead, write_dataset
-from vlp_jax.prepare.contents import archive_copies, file_copies
-from vlp_jax.prepare.feature_files import BadFeaturesError, load_features
-from vlp_jax.prepare.feature_names import match_files
-from vlp_jax.prepare.listing import FEATURE_FILE, pick_files, storable
+from vlp_jax.prepare.build import FeatureSource, load_ahead, write_dataset
+from vlp_jax.prepare.feature_files import BadFeaturesError, load_features, match_files
+from vlp_jax.prepare.input_files import FEATURE_FILE, archive_copies, file_copies, pick_files, storable
+from vlp_jax.prepare.options import RegionSettings, SplitSettings
 from vlp_jax.prepare.photos import ALL
-from vlp_jax.prepare.plan import NOT_FOUND, Plan, divide_images, kind_of, sift, writer_from
-from vlp_jax.prepare.settings import RegionSettings, SplitSettings
+from vlp_jax.prepare.plan import NOT_FOUND, DatasetPlan, divide_images, kind_of, sift, writer_from
 
 _VOTERS = 15  # files that decide the width, so that one stray file does not
 
 
 def plan_features(
     annotations: Annotations, folder: Path, kind: str | None, settings: RegionSettings, splitting: SplitSettings
-) -> Plan:
+) -> DatasetPlan:
     """Plans a data set of captions or posts whose regions are in the npz files below `folder`."""
     entries = annotations.entries
     names = [entry.name for entry in entries if entry.captions and entry.has_image]
@@ -58,7 +56,7 @@ def plan_features(
 
     present, skipped = sift(entries, lambda name: bool(matches[name]), load_alike)
     log.info("Found features for %d of the %d images in %s", len(present), len(names), folder)
-    source = Source(
+    source = FeatureSource(
         features,
         lambda names: enumerate(load_ahead(load_alike, names)),
         origin=str(folder.resolve()),
@@ -70,7 +68,7 @@ def plan_features(
     if source.pictures:  # A detector on a GPU need not give two copies of a picture the same bits.
         copies.append(file_copies((entry.name for entry in present), annotations.images.file))
     splits = divide_images(present, entries, splitting, copies)
-    return Plan(kind_of(entries), splits, skipped, writer_from(lambda: source))
+    return DatasetPlan(kind_of(entries), splits, skipped, writer_from(lambda: source))
 
 
 def prepare_feature_files(folder: Path, out: Path, features: FeatureInfo) -> Dataset:
@@ -97,7 +95,7 @@ def prepare_feature_files(folder: Path, out: Path, features: FeatureInfo) -> Dat
             "Give images as its training data had them, or fine-tune the model on these first (--config.init=MODEL)."
         )
     without_classes = dataclasses.replace(features, classes=0)
-    source = Source(
+    source = FeatureSource(
         without_classes,
         lambda names: enumerate(load_ahead(load, names)),
         origin=str(folder.resolve()),
@@ -105,7 +103,7 @@ def prepare_feature_files(folder: Path, out: Path, features: FeatureInfo) -> Dat
         activity="Reading",
         file=lambda name: folder / name,
     )
-    return write_dataset({ALL: [Entry(name, ALL, {}) for name in names]}, skipped, source, out)
+    return write_dataset({ALL: [ImageEntry(name, ALL, {}) for name in names]}, skipped, source, out)
 
 
 def _files_in(folder: Path) -> list[str]:

@@ -8,17 +8,16 @@ from typing import TYPE_CHECKING
 from PIL import Image
 
 from vlp_jax.console import log
-from vlp_jax.data.annotations.entries import Annotations, Entry, ImageFiles
-from vlp_jax.data.annotations.folder import IMAGE_FILE, ImageFolder, files_below
+from vlp_jax.data.formats.entries import Annotations, ImageEntry, ImageFiles
+from vlp_jax.data.formats.folder import IMAGE_FILE, ImageFolder, files_below
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError
-from vlp_jax.prepare.build import Source, load_ahead, write_dataset
-from vlp_jax.prepare.contents import file_copies
+from vlp_jax.prepare.build import FeatureSource, load_ahead, write_dataset
 from vlp_jax.prepare.images import UnreadableImageError, read_image
-from vlp_jax.prepare.listing import pick_files, storable
-from vlp_jax.prepare.plan import Plan, divide_images, kind_of, sift, writer_from
-from vlp_jax.prepare.settings import RegionSettings, SplitSettings
+from vlp_jax.prepare.input_files import file_copies, pick_files, storable
+from vlp_jax.prepare.options import RegionSettings, SplitSettings
+from vlp_jax.prepare.plan import DatasetPlan, divide_images, kind_of, sift, writer_from
 
 if TYPE_CHECKING:
     from vlp_jax.prepare.detector import Detector  # It imports JAX, which a plan does without.
@@ -29,7 +28,7 @@ _GLANCE = 32  # pixels, when the question is only whether a file can be read
 
 def plan_photos(
     annotations: Annotations, detector_name: str, settings: RegionSettings, splitting: SplitSettings
-) -> Plan:
+) -> DatasetPlan:
     """Plans a data set of captions or posts whose pictures go through the detector."""
     entries, images = annotations.entries, annotations.images
     present, skipped = sift(entries, images.has, functools.partial(_load, images, _GLANCE))
@@ -44,13 +43,13 @@ def plan_photos(
     copies = file_copies((entry.name for entry in present), images.file)
     splits = divide_images(present, entries, splitting, [copies])
 
-    def source() -> Source:
+    def source() -> FeatureSource:
         from vlp_jax.prepare.detector import Detector
 
         log.info("Loading the detector %s", detector_name)
         return photo_source(images, Detector(detector_name, settings))
 
-    return Plan(kind_of(entries), splits, skipped, writer_from(source))
+    return DatasetPlan(kind_of(entries), splits, skipped, writer_from(source))
 
 
 def prepare_photos(folder: Path, out: Path, features: FeatureInfo, max_regions: int) -> Dataset:
@@ -70,10 +69,10 @@ def prepare_photos(folder: Path, out: Path, features: FeatureInfo, max_regions: 
         )
     log.info("Found %d pictures in %s. Loading the detector %s", len(names), folder, features.kind)
     source = photo_source(images, Detector.from_features(features), max_regions)
-    return write_dataset({ALL: [Entry(name, ALL, {}) for name in names]}, skipped, source, out)
+    return write_dataset({ALL: [ImageEntry(name, ALL, {}) for name in names]}, skipped, source, out)
 
 
-def photo_source(images: ImageFiles, detector: "Detector", max_regions: int | None = None) -> Source:
+def photo_source(images: ImageFiles, detector: "Detector", max_regions: int | None = None) -> FeatureSource:
     def regions(names: Sequence[str]) -> Iterator[tuple[int, Regions | str]]:
         unreadable = {}
 
@@ -89,7 +88,9 @@ def photo_source(images: ImageFiles, detector: "Detector", max_regions: int | No
         yield from unreadable.items()
 
     origin = f"{images}, {max_regions} regions" if max_regions else str(images)
-    return Source(detector.features, regions, origin, pictures=str(images), activity="Detecting", file=images.file)
+    return FeatureSource(
+        detector.features, regions, origin, pictures=str(images), activity="Detecting", file=images.file
+    )
 
 
 def _load(images: ImageFiles, size: int, name: str) -> Image.Image | str:

@@ -1,1 +1,1 @@
-"""The training systems. A recipe is one folder here, one entry in `vlp_jax.catalogue`, and one config."""
+"""The training systems. A system is one folder here, one line in `vlp_jax.catalogue`, and a config for each recipe."""

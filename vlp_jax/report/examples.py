@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from vlp_jax.errors import some
+from vlp_jax.recipes.affection.report import composed
 from vlp_jax.report.markup import Content, Html, folded, number, tag
 from vlp_jax.report.pictures import Album
 from vlp_jax.report.runs import Run
-from vlp_jax.report.trees import composed
 from vlp_jax.train import names
 
 Row = Mapping[str, Any]

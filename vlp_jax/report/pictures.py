@@ -11,9 +11,9 @@ import numpy as np
 from PIL import Image
 
 from vlp_jax.data import demo
-from vlp_jax.data.annotations.folder import IMAGE_FILE, VIDEO_FILE, ImageFolder
 from vlp_jax.data.clips.demo import CLIPS, clips_dataset
-from vlp_jax.data.frames import Span, spread_frames
+from vlp_jax.data.formats.folder import IMAGE_FILE, VIDEO_FILE, ImageFolder
+from vlp_jax.data.frames import ClipSpan, spread_frames
 from vlp_jax.data.posts.demo import POSTS, posts_dataset
 from vlp_jax.data.store import Dataset, is_prepared
 from vlp_jax.errors import UserError
@@ -29,7 +29,7 @@ _DEMOS = {demo.SHAPES: demo.shapes_dataset, POSTS: posts_dataset, CLIPS: clips_d
 def of_file(path: Path | None, name: str, clip: bool, size: int) -> Html:
     if path is None:
         return tag("div.absent", "no picture file")
-    return _embedded(name, lambda: _stills(path, Span.of(name)) if clip else read_image(path, size))
+    return _embedded(name, lambda: _stills(path, ClipSpan.of(name)) if clip else read_image(path, size))
 
 
 class Album:
@@ -43,7 +43,9 @@ class Album:
     def _picture(self, name: str, clip: bool) -> Html:
         if self._dataset and name in self._stored:
             return _embedded(name, functools.partial(self._stored_picture, self._dataset, self._stored[name]))
-        for folder, file in itertools.product(self._folders(clip), [Span.of(name).video] if clip else _files_of(name)):
+        for folder, file in itertools.product(
+            self._folders(clip), [ClipSpan.of(name).video] if clip else _files_of(name)
+        ):
             if folder.has(file):
                 return of_file(folder.file(file), name, clip, _THUMBNAIL)
         self.missing.add(name)
@@ -98,7 +100,7 @@ def _embedded(name: str, make: Callable[[], Image.Image]) -> Html:
     return tag("img", alt=name, title=name, src=data_url("image/jpeg", data.getvalue()))
 
 
-def _stills(path: Path, span: Span) -> Image.Image:
+def _stills(path: Path, span: ClipSpan) -> Image.Image:
     return _grid(Video.open(path).clip(span.start, span.end, 4, _STILL))
 
 

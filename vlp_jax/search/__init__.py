@@ -2,20 +2,20 @@
 
 from pathlib import Path
 
-from vlp_jax.catalogue import KINDS
+from vlp_jax import catalogue
 from vlp_jax.errors import UserError
 from vlp_jax.gpus import require_given_gpus
-from vlp_jax.search import storage
-from vlp_jax.search.aspects import Aspect, AspectModel
-from vlp_jax.search.idioms import Feeling, IdiomModel
-from vlp_jax.search.index import Hit, Index
-from vlp_jax.search.models import CrossEncoder
-from vlp_jax.search.retriever import Retriever
-from vlp_jax.search.reward import Reward
-from vlp_jax.search.tagged import Caption, Captioner, Matcher
-from vlp_jax.search.video import Timeline
-from vlp_jax.search.video_index import VideoModel
-from vlp_jax.train.loading import load_model
+from vlp_jax.inference import storage
+from vlp_jax.inference.index import Hit, Index
+from vlp_jax.recipes.affection.predictor import Feeling, IdiomModel
+from vlp_jax.recipes.clip4mc.plot import Timeline
+from vlp_jax.recipes.clip4mc.predictor import VideoModel
+from vlp_jax.recipes.clip4mc.reward import Reward
+from vlp_jax.recipes.lightningdot.predictor import Retriever
+from vlp_jax.recipes.mabsa.predictor import Aspect, AspectModel
+from vlp_jax.recipes.oscar.predictor import Caption, Captioner, Matcher
+from vlp_jax.recipes.uniter.predictor import CrossEncoder
+from vlp_jax.train.checkpoint.loading import load_model
 
 __all__ = [
     "Aspect",
@@ -39,7 +39,7 @@ def load(name: str) -> Retriever | CrossEncoder | Captioner | Matcher | AspectMo
     require_given_gpus()
     if (Path(name).expanduser() / storage.MANIFEST).is_file():
         return Index(name)
-    model = load_model(name, KINDS)
+    model = load_model(name, catalogue.families())
     for user in (Retriever, CrossEncoder, Captioner, Matcher, AspectModel, IdiomModel, VideoModel):
         if user.suits(model.card):
             return user(name, model)

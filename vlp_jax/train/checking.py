@@ -10,11 +10,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vlp_jax.console import log
 from vlp_jax.data.layout import Pack
-from vlp_jax.data.mixing import Source
-from vlp_jax.data.streams import Cursor, PackStream
+from vlp_jax.data.streams import Cursor, PackStream, Source
 from vlp_jax.train import memory, workdir
-from vlp_jax.train.mesh import AXIS
-from vlp_jax.train.plan import Plan, make_plan
+from vlp_jax.train.distributed.mesh import AXIS
+from vlp_jax.train.plan import RunPlan, make_plan
 from vlp_jax.train.recipe import Recipe
 from vlp_jax.train.settings import Settings
 from vlp_jax.train.step import State
@@ -57,7 +56,7 @@ def _sample(source: Source, seed: int) -> Pack:
     return stream.load(Cursor(), plans[0])
 
 
-def _step_bytes(plan: Plan, objective: str, state: State, pack: Pack) -> tuple[int, int]:
+def _step_bytes(plan: RunPlan, objective: str, state: State, pack: Pack) -> tuple[int, int]:
     """Of a device's packs, and of the work on them. It compiles the step, but runs nothing."""
     stepper, mesh = plan.stepper, plan.stepper.layout.mesh
     count, dealt = -(-plan.settings.packs_per_step // mesh.size) * mesh.size, NamedSharding(mesh, PartitionSpec(AXIS))

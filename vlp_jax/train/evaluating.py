@@ -12,19 +12,20 @@ from jax.sharding import Mesh
 from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.errors import UserError, some
-from vlp_jax.models import parameters
-from vlp_jax.models.parameters import Params
-from vlp_jax.train import checkpoints, hosts, names, resuming, seals, workdir
-from vlp_jax.train.closing import closing_words
+from vlp_jax.nn import parameters
+from vlp_jax.nn.parameters import Params
+from vlp_jax.train import names, workdir
+from vlp_jax.train.checkpoint import checksums, reading, resuming
+from vlp_jax.train.checkpoint.loading import load_checkpoint, load_model, split_checkpoint
 from vlp_jax.train.config import replaced
-from vlp_jax.train.evaluation import PackRunner
-from vlp_jax.train.loading import load_checkpoint, load_model, split_checkpoint
-from vlp_jax.train.mesh import replicated
+from vlp_jax.train.distributed import hosts
+from vlp_jax.train.distributed.mesh import replicated
 from vlp_jax.train.plan import open_recipe, with_pack_counts
 from vlp_jax.train.recipe import Recipe
-from vlp_jax.train.results import Entry, Result, ScoreFolder, differing_figures
+from vlp_jax.train.results import Result, ScoreFolder, SplitScores, differing_figures
 from vlp_jax.train.run import Scores
-from vlp_jax.train.scoring import Scorer, full_path
+from vlp_jax.train.runner import PackRunner
+from vlp_jax.train.scoring import Scorer, final_summary, full_path
 from vlp_jax.train.selection import is_test_split
 from vlp_jax.train.settings import Settings
 from vlp_jax.weights.convert import warn_of_assumed_heads
@@ -46,7 +47,7 @@ def evaluate(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: 
     Every other result gets a folder among the further evaluations.
     """
     subject = _Subject(*hosts.once(lambda: _subject(settings, folder)))
-    has_run = bool(checkpoints.saved_steps(folder)) or (folder / names.METRICS).exists()
+    has_run = bool(reading.saved_steps(folder)) or (folder / names.METRICS).exists()
     is_main = subject.is_final or not has_run
     workdir.require_usable(folder, recipe_type.report_files)
     # Another model can be scored while the run is training, since it writes none of the run's files.
@@ -70,43 +71,43 @@ def evaluate(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: 
             _add(place, result, settings.model_copy(update={"init": subject.name}))
             return str(place.path)
 
-        entries = {split: Entry(result.record, result.scores)}
-        words = closing_words(recipe, settings, scorer, entries, subject.name, Path(hosts.once(keep)))
+        entries = {split: SplitScores(result.record, result.scores)}
+        words = final_summary(recipe, settings, scorer, entries, subject.name, Path(hosts.once(keep)))
         log.info(f"\nScores of {subject.name}:\n{words}")
     return {split: result.scores}
 
 
 def _subject(settings: Settings, folder: Path) -> _Subject:
     """`init` is the model, unless it is merely where the workdir's run began."""
-    name, done = settings.init, checkpoints.last_whole_step(folder, seals.RECORD)
+    name, done = settings.init, reading.last_whole_step(folder, checksums.RECORD)
     if not done:
         if not name:
-            checkpoints.require_mounted(folder)
+            reading.require_mounted(folder)
             raise UserError(
                 f"{folder} has no checkpoint to evaluate. Give a trained --workdir, or --config.init=MODEL."
             )
         return _Subject(name)
-    run = checkpoints.read_progress(folder, done)
+    run = reading.read_progress(folder, done)
     best = run.best if run.best and settings.final_checkpoint == "best" and not run.best.saw_test else None
     final = best.step if best else done
     if name not in ("", run.settings["init"]):
         path, which = split_checkpoint(name)
         if path.resolve() != folder.resolve():
             return _Subject(name)
-        step = checkpoints.find_step(folder, which or "last")
+        step = reading.find_step(folder, which or "last")
         return _Subject(name, step, step == final)
     if name:
         log.warning(f"Scoring the run in {folder}, which began at {name}. To score that, give another --workdir.")
-    if best and checkpoints.best_step(folder):
+    if best and reading.best_step(folder):
         return _Subject(f"{folder}@best", best.step, is_final=True)
-    last = checkpoints.find_step(folder, "last")
+    last = reading.find_step(folder, "last")
     return _Subject(str(folder), last, last == final)
 
 
 def _load(subject: _Subject, recipe_type: type[Recipe], settings: Settings, folder: Path) -> Model:
-    kinds = recipe_type.kinds
-    model = load_checkpoint(folder, subject.step, kinds) if subject.step else load_model(subject.name, kinds)
-    if model.card.kind != kinds[0].name:
+    families = recipe_type.families
+    model = load_checkpoint(folder, subject.step, families) if subject.step else load_model(subject.name, families)
+    if model.card.kind != families[0].name:
         raise UserError(
             f"{subject.name} is of the kind {model.card.kind}, which {settings.recipe} can only start from. "
             "Train first."
@@ -121,7 +122,7 @@ def _require_unseen(name: str, split: str) -> None:
     path, which = split_checkpoint(name)
     if which != "best" or not is_test_split(split):
         return
-    best = checkpoints.read_progress(path, checkpoints.last_whole_step(path, seals.RECORD)).best
+    best = reading.read_progress(path, reading.last_whole_step(path, checksums.RECORD)).best
     if best and best.saw_test:
         raise UserError(
             f"{name} was chosen for the {best.criterion}, so its scores on {split} would be too good. "
@@ -133,7 +134,7 @@ def _held_out(subject: _Subject, model: Model) -> float:
     """Return the share of train that the model's own run held out. Any other model may have been trained on it."""
     if not model.step:
         return 0.0
-    run = checkpoints.read_progress(split_checkpoint(subject.name)[0], model.step)
+    run = reading.read_progress(split_checkpoint(subject.name)[0], model.step)
     return run.settings.get("data.held_out", 0.0)
 
 
@@ -145,7 +146,7 @@ def _score(name: str, model: Model, recipe: Recipe, score: Callable[[Params], Re
 
     result = score(completed(seed=0))
     absent = parameters.shapes_of(recipe.model).keys() - model.weights.keys()
-    fresh = parameters.parts_of(path for path in absent if recipe.role(path).used)
+    fresh = parameters.parts_of(path for path in absent if recipe.parameter_rule(path).used)
     if fresh and (random := differing_figures(result.scores, score(completed(seed=1)).scores)):
         raise UserError(
             f"{name} lacks {', '.join(fresh)}, so {some(random, 3)} would be the scores of random weights. "

@@ -9,13 +9,12 @@ import jax
 import jax.numpy as jnp
 
 from vlp_jax.data.layout import Pack
-from vlp_jax.models.parameters import Params
 from vlp_jax.nn.attention import Attend
+from vlp_jax.nn.parameters import Params
 from vlp_jax.nn.plain import plain_attention
+from vlp_jax.train.distributed.mesh import AXIS, Opened, pack_numbers, usable
 from vlp_jax.train.extra_losses import ExtraLosses
-from vlp_jax.train.mesh import AXIS, pack_numbers
 from vlp_jax.train.recipe import Encoded, Objective, Outcome, Training
-from vlp_jax.train.sharding import Opened, usable
 
 _Weighing = Callable[[dict[str, jax.Array]], dict[str, jax.Array]]  # from each term's counts by pack, to its weights
 

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from vlp_jax.console import log
 from vlp_jax.nn.attention import Attend
 from vlp_jax.nn.plain import plain_attention
-from vlp_jax.train import hosts
+from vlp_jax.train.distributed import hosts
 from vlp_jax.train.settings import Settings
 
 

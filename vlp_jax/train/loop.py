@@ -9,19 +9,19 @@ import jax
 
 from vlp_jax import console
 from vlp_jax.console import log
-from vlp_jax.data.mixing import Contents
+from vlp_jax.data.streams import StepInfo
 from vlp_jax.errors import Stopped, UserError
-from vlp_jax.models.parameters import Params
-from vlp_jax.train import hosts
+from vlp_jax.nn.parameters import Params
 from vlp_jax.train.allocator import return_freed_memory
-from vlp_jax.train.checkpoints import Progress
+from vlp_jax.train.checkpoint.reading import Progress
+from vlp_jax.train.checkpoint.saving import Saver
+from vlp_jax.train.distributed import hosts
+from vlp_jax.train.loader import DataLoader
 from vlp_jax.train.logs import Interval, MetricsLog
 from vlp_jax.train.profiling import Profiler
-from vlp_jax.train.saving import Saver
 from vlp_jax.train.selection import Selector
 from vlp_jax.train.settings import Settings
 from vlp_jax.train.step import Report, State, Stepper
-from vlp_jax.train.supply import Supply
 
 
 @dataclasses.dataclass
@@ -32,11 +32,11 @@ class Loop:
     selector: Selector
     metrics: MetricsLog
     saver: Saver
-    supply: Supply
+    supply: DataLoader
     check_stop: Callable[[], None]
     profiler: Profiler
     progress: Progress
-    _unread: collections.deque[tuple[Contents, Report]] = dataclasses.field(default_factory=collections.deque)
+    _unread: collections.deque[tuple[StepInfo, Report]] = dataclasses.field(default_factory=collections.deque)
     _interval: Interval = dataclasses.field(default_factory=Interval)
     _begun: set[str] = dataclasses.field(default_factory=set)  # objectives
     _note: str = "compiling"  # for the bar

@@ -10,8 +10,8 @@ import numpy as np
 import optax
 
 from vlp_jax.errors import UserError, some
-from vlp_jax.models.parameters import Params, parts_of
-from vlp_jax.train.recipe import Role
+from vlp_jax.nn.parameters import Params, parts_of
+from vlp_jax.train.recipe import ParameterRule
 from vlp_jax.train.settings import OptimizerSettings
 
 
@@ -21,35 +21,37 @@ class Moments(NamedTuple):
     second: Params
 
 
-def trainable_roles(roles: Mapping[str, Role], settings: OptimizerSettings) -> dict[str, Role]:
+def trainable_rules(rules: Mapping[str, ParameterRule], settings: OptimizerSettings) -> dict[str, ParameterRule]:
     """The parameters that get a gradient and optimiser state."""
-    frozen = {path for path, role in roles.items() if role.frozen or not role.used}
-    frozen |= {path for path, role in roles.items() if role.layer < settings.freeze_below}
+    frozen = {path for path, rule in rules.items() if rule.frozen or not rule.used}
+    frozen |= {path for path, rule in rules.items() if rule.layer < settings.freeze_below}
     for pattern in settings.freeze:
-        matched = {*fnmatch.filter(roles, pattern), *fnmatch.filter(roles, pattern.rstrip("/") + "/*")}
+        matched = {*fnmatch.filter(rules, pattern), *fnmatch.filter(rules, pattern.rstrip("/") + "/*")}
         if not matched:
             raise UserError(
-                f"config.optimizer.freeze: {pattern!r} matches no parameter. The parts are {some(parts_of(roles), 20)}."
+                f"config.optimizer.freeze: {pattern!r} matches no parameter. The parts are {some(parts_of(rules), 20)}."
             )
         frozen |= matched
-    if len(frozen) == len(roles):
+    if len(frozen) == len(rules):
         raise UserError("config.optimizer.freeze and freeze_below leave nothing to train. Freeze less.")
-    return {path: role for path, role in roles.items() if path not in frozen}
+    return {path: rule for path, rule in rules.items() if path not in frozen}
 
 
-def make_optimizer(settings: OptimizerSettings, roles: Mapping[str, Role]) -> optax.GradientTransformationExtraArgs:
+def make_optimizer(
+    settings: OptimizerSettings, rules: Mapping[str, ParameterRule]
+) -> optax.GradientTransformationExtraArgs:
     """`update` takes the step's `rate` as a keyword, since the schedule also moves on over a skipped step.
 
     As in PyTorch before 2.0, a tensor is left alone, decay included, until its first gradient. From then on it
     moves on every step, whether or not that step's objective reaches it, unless `skip_unreached` is set.
     """
 
-    paths, (beta1, beta2), name = sorted(roles), settings.betas, settings.name
+    paths, (beta1, beta2), name = sorted(rules), settings.betas, settings.name
     decoupled = name in ("adamw", "bertadam")
     eps = settings.eps or (1e-6 if decoupled else 1e-8)
-    tensor_P = np.unique([roles[path].fused or path for path in paths], return_inverse=True)[1]
-    layer_factor_P = np.array([settings.layer_decay ** (roles[path].top - roles[path].layer) for path in paths])
-    weight_decay_P = np.array([settings.weight_decay * roles[path].decayed for path in paths])
+    tensor_P = np.unique([rules[path].fused or path for path in paths], return_inverse=True)[1]
+    layer_factor_P = np.array([settings.layer_decay ** (rules[path].top - rules[path].layer) for path in paths])
+    weight_decay_P = np.array([settings.weight_decay * rules[path].decayed for path in paths])
 
     def init(params: Any) -> Moments:
         zeros = optax.tree.zeros_like
@@ -92,7 +94,7 @@ def make_optimizer(settings: OptimizerSettings, roles: Mapping[str, Role]) -> op
                 changes[path] -= shrink * (params[path] + changes[path])
             elif name == "bertadam":
                 changes[path] -= shrink * params[path]
-            if limit := roles[path].limit:
+            if limit := rules[path].limit:
                 changes[path] = jnp.clip(params[path] + changes[path], -limit, limit) - params[path]
             if settings.skip_unreached:
                 for results, idle in ((changes, 0), (first, state.first[path]), (second, state.second[path])):
@@ -105,3 +107,30 @@ def make_optimizer(settings: OptimizerSettings, roles: Mapping[str, Role]) -> op
 def squared_norms(grads: Params) -> jax.Array:
     """Of each tensor, in the order of their sorted paths."""
     return jnp.stack([jnp.sum(grads[path] * grads[path]) for path in sorted(grads)])
+
+
+_FLOOR = 1e-8  # UNITER's rate in place of zero
+
+
+def make_schedule(settings: OptimizerSettings, steps: int) -> optax.Schedule:
+    """The rate of update 1, 2, ..., `steps`."""
+    peak, share = settings.learning_rate, settings.warmup_fraction
+    warmup: Any = settings.warmup_steps if share is None else share * steps
+    warmup = int(warmup) if settings.whole_warmup else warmup
+    remaining = max(1, steps - warmup)
+    decays: dict[str, optax.Schedule] = {
+        "linear": lambda since: peak * (remaining - since) / remaining,
+        "cosine": optax.cosine_decay_schedule(peak, remaining),
+        "whole_cosine": lambda since: peak * (1 + jnp.cos(jnp.pi * (since + warmup) / steps)) / 2,
+        "invsqrt": lambda since: peak * jnp.sqrt(max(1, warmup) / jnp.maximum(1, since + warmup)),
+        "constant": optax.constant_schedule(peak),
+    }
+    joined = optax.join_schedules([lambda step: peak * step / max(1, warmup), decays[settings.decay]], [warmup])
+
+    def schedule(step: jax.typing.ArrayLike) -> jax.Array:
+        if settings.count_from_zero:  # As the schedules of transformers do, which have no floor either.
+            return jnp.asarray(joined(step - 1), jnp.float32)
+        rate = jnp.asarray(joined(step), jnp.float32)
+        return jnp.where(rate > 0, rate, _FLOOR)
+
+    return schedule

@@ -10,12 +10,14 @@ from clu import parameter_overview
 from jax.sharding import Mesh
 
 from vlp_jax.console import log
-from vlp_jax.data.mixing import Position, Source
 from vlp_jax.data.splits import validation_split
-from vlp_jax.models.parameters import shapes_of
-from vlp_jax.train import checkpoints, hosts, resuming, tracking
-from vlp_jax.train.checkpoints import Progress
+from vlp_jax.data.streams import Position, Source
+from vlp_jax.nn.parameters import shapes_of
+from vlp_jax.train import logs
+from vlp_jax.train.checkpoint import reading, resuming
+from vlp_jax.train.checkpoint.reading import Progress
 from vlp_jax.train.config import replaced
+from vlp_jax.train.distributed import hosts
 from vlp_jax.train.precision import activation_dtype
 from vlp_jax.train.recipe import Recipe
 from vlp_jax.train.scoring import Scorer
@@ -27,7 +29,7 @@ from vlp_jax.weights.tables import Weights
 
 
 @dataclasses.dataclass
-class Plan:
+class RunPlan:
     settings: Settings  # with the derived ones filled in
     recipe: Recipe
     start: Model  # of a resumed run, without weights
@@ -45,13 +47,13 @@ class Plan:
         return _steps_per_epoch(self.settings, self.sources)
 
 
-def make_plan(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mesh) -> Plan:
+def make_plan(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mesh) -> RunPlan:
     """For a new run in `folder`, or for the one that is there, from its last whole checkpoint."""
-    tracking.require_extra(settings)
+    logs.require_extra(settings)
     settings = _without_choosing_on_test(with_pack_counts(settings))
-    hosts.once(lambda: checkpoints.require_mounted(folder))
-    done = hosts.once(lambda: checkpoints.last_whole_step(folder))
-    earlier = checkpoints.read_progress(folder, done) if done else None
+    hosts.once(lambda: reading.require_mounted(folder))
+    done = hosts.once(lambda: reading.last_whole_step(folder))
+    earlier = reading.read_progress(folder, done) if done else None
     if settings.eval_split != "val" and not (earlier and earlier.settings.get("data.held_out")):
         settings = replaced(settings, "data.held_out", 0.0)  # Nothing would be scored on it.
     if earlier:
@@ -77,9 +79,9 @@ def make_plan(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh:
     conditions = scorer.record(settings.eval_split).conditions
     hosts.require_same({"validation data": conditions}, "Give every machine the same files.")
     selector = Selector(settings, recipe.score, recipe.lowest, conditions)
-    stepper = Stepper(recipe.objectives, {path: recipe.role(path) for path in shapes}, settings, mesh)
+    stepper = Stepper(recipe.objectives, {path: recipe.parameter_rule(path) for path in shapes}, settings, mesh)
     progress = earlier or Progress(Position(), None, resuming.fixed_settings(settings), data)
-    plan = Plan(settings, recipe, start, fixed, sources, shapes, stepper, final_splits, scorer, selector, progress)
+    plan = RunPlan(settings, recipe, start, fixed, sources, shapes, stepper, final_splits, scorer, selector, progress)
     _describe(plan, mesh)
     return plan
 
@@ -141,7 +143,7 @@ def _steps_per_epoch(settings: Settings, sources: Sequence[Source]) -> float:
     return rounds * examples / (settings.examples_per_pack * settings.packs_per_step)
 
 
-def _describe(plan: Plan, mesh: Mesh) -> None:
+def _describe(plan: RunPlan, mesh: Mesh) -> None:
     settings, sources, shapes, stepper = plan.settings, plan.sources, plan.shapes, plan.stepper
     log.debug(parameter_overview.get_parameter_overview(shapes, include_stats=False))
     total, trained = (sum(shapes[path].size for path in paths) for paths in (shapes, stepper.trainable))

@@ -13,14 +13,14 @@ import numpy as np
 from vlp_jax import files
 from vlp_jax.data.layout import Pack
 from vlp_jax.data.streams import PackPlan
-from vlp_jax.models.parameters import Params
+from vlp_jax.nn.parameters import Params
 
 SAMPLE = 24
 Row = Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
-class Table:
+class PredictionTable:
     """A row is made only if it is saved, and only by the first process, so `row` must not use the devices."""
 
     name: str
@@ -29,15 +29,15 @@ class Table:
 
 
 @dataclasses.dataclass(frozen=True)
-class Guesses:
-    """How to get a `Table` from the packs on which a loss is evaluated."""
+class PackPredictions:
+    """How to get a `PredictionTable` from the packs on which a loss is evaluated."""
 
     name: str
     guess: Callable[[Params, Pack], Any]  # is compiled together with the loss, so that the model runs once
     row: Callable[[PackPlan, Any, int], Row]  # of a pack's plan, its guesses, and an example's place in it
 
 
-def save(path: Path, table: Table, whole: bool) -> int:
+def save(path: Path, table: PredictionTable, whole: bool) -> int:
     """Returns the number of rows. A sample is the same in every evaluation of a split."""
     every = range(table.examples)
     numbers = every if whole else sorted(random.Random(0).sample(every, min(SAMPLE, len(every))))

@@ -1,13 +1,25 @@
 """`--profile`: a trace of a few steps, for XProf."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
+from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from vlp_jax.console import log
+from vlp_jax.data.layout import Pack
+from vlp_jax.data.streams import StepInfo
 from vlp_jax.errors import UserError
+from vlp_jax.nn.parameters import Params
+from vlp_jax.train.precision import activation_dtype
+from vlp_jax.train.recipe import Objective, Training
+from vlp_jax.train.settings import Settings
 
 _STEPS, _WARM_UP = 5, 20
 
@@ -49,3 +61,71 @@ class Profiler(contextlib.ExitStack):
         if step == self._steps[-1]:
             finish()
             self.close()
+
+
+# The makers' dense TFLOP/s in 16 bits, and in float32, for which XLA uses TF32 or bfloat16 where a device has them.
+# The first entry whose words are all in a device's name counts.
+_PEAKS = {
+    "H100 PCIe": (756, 378),
+    "H100 NVL": (835, 417),
+    "H100": (989, 494),
+    "H200 NVL": (835, 417),
+    "H200": (989, 494),
+    "A100": (312, 156),
+    "L40S": (362, 183),
+    "L4": (121, 60),
+    "TPU v4": (275, 275),
+    "TPU v5 lite": (197, 197),
+    "TPU v6 lite": (918, 918),
+}
+
+
+def peak_flops(device: jax.Device, dtype: DTypeLike) -> float | None:
+    words = set(device.device_kind.replace("-", " ").split())
+    peaks = next((peaks for name, peaks in _PEAKS.items() if words.issuperset(name.split())), None)
+    return peaks and peaks[jnp.dtype(dtype) == jnp.float32] * 1e12
+
+
+class Meter:
+    """Counts a pack's products once forward and once backward, so what is computed twice to save memory counts once."""
+
+    def __init__(
+        self, objectives: Mapping[str, Objective], trainable: Collection[str], settings: Settings, mesh: Mesh
+    ) -> None:
+        each = 1e12 * settings.peak_tflops or peak_flops(mesh.devices.flat[0], activation_dtype(settings.precision))
+        self._peak = (each or 0) * mesh.size
+        self._objectives, self._trainable, self._packs = objectives, trainable, settings.packs_per_step
+        self.pack_flops: dict[str, float] = {}
+
+    def count(self, objective: str, params: Params, packs: Pack) -> None:
+        """It traces an objective the first time, and only where the peak is known."""
+        if not self._peak or objective in self.pack_flops:
+            return
+
+        def total(trainable: Params, params: Params, packs: Pack) -> jax.Array:
+            pack, training = jax.tree.map(lambda rows: rows[0], packs), Training.of(0, jnp.int32(1), jnp.int32(0))
+            outcome = self._objectives[objective].loss(params | trainable, pack, training)
+            return jnp.asarray(sum(term.total for term in outcome.terms.values()))
+
+        inputs = ({path: params[path] for path in self._trainable}, params, packs)
+        shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), inputs)
+        self.pack_flops[objective] = product_flops(jax.make_jaxpr(jax.grad(total))(*shapes).jaxpr)
+
+    def seconds_at_peak(self, contents: StepInfo) -> float:
+        """Of a step's real tokens. It is 0 where the peak is unknown."""
+        if not self._peak:
+            return 0
+        return self.pack_flops[contents.objective] * self._packs * contents.tokens / contents.slots / self._peak
+
+
+def product_flops(program: core.Jaxpr) -> float:
+    """Of its matrix products. A loop whose length is not fixed counts once."""
+    total = 0.0
+    for operation in program.eqns:
+        if operation.primitive is jax.lax.dot_general_p:
+            (summed, _), _ = operation.params["dimension_numbers"]
+            left, result = (cast(Any, x.aval).shape for x in (operation.invars[0], *operation.outvars))
+            total += 2 * math.prod(result) * math.prod(left[axis] for axis in summed)
+        inner = sum(map(product_flops, core.jaxprs_in_params(operation.params)))
+        total += inner * operation.params.get("length", 1)
+    return total

@@ -11,12 +11,11 @@ import numpy as np
 from clu.metrics import Average
 
 from vlp_jax.data.layout import Pack
-from vlp_jax.data.mixing import Source
-from vlp_jax.data.streams import PackPlan, Task
-from vlp_jax.models.parameters import Params, variables
-from vlp_jax.train.predictions import Guesses, Table
+from vlp_jax.data.streams import PackPlan, Source, Task
+from vlp_jax.nn.parameters import Params, variables
+from vlp_jax.train.predictions import PackPredictions, PredictionTable
 from vlp_jax.train.settings import Settings
-from vlp_jax.weights.convert import Kind
+from vlp_jax.weights.family import ModelFamily
 from vlp_jax.weights.folder import Model, ModelCard
 from vlp_jax.weights.tables import Weights
 
@@ -96,7 +95,7 @@ class Objective:
 
 
 @dataclasses.dataclass(frozen=True)
-class Role:
+class ParameterRule:
     """How the optimiser treats a parameter."""
 
     decayed: bool
@@ -132,11 +131,11 @@ class Runner(Protocol):
     def map(self, name: str, function: Callable[[Params, Pack], Any], task: Task) -> Iterator[tuple[PackPlan, Any]]:
         """Each pack's plan and result. A name stands for one function, which compiles once per pack shape."""
 
-    def outcome(self, name: str, loss: Loss, task: Task, guesses: Guesses | None = None) -> dict[str, float]:
+    def outcome(self, name: str, loss: Loss, task: Task, guesses: PackPredictions | None = None) -> dict[str, float]:
         """`loss`, and the mean of each metric. With `guesses`, it also offers their table."""
 
     @property
-    def offer(self) -> Callable[[Table], None]:
+    def offer(self) -> Callable[[PredictionTable], None]:
         """Takes per-example predictions, of which the engine saves as many as `keep.predictions` says."""
 
     def using(self, weights: Weights) -> "Runner":
@@ -149,7 +148,7 @@ class Runner(Protocol):
 
 class Recipe(abc.ABC):
     settings_type: ClassVar[type[Settings]]
-    kinds: ClassVar[tuple[Kind, ...]]  # of the model it trains, and then of those it can start from
+    families: ClassVar[tuple[ModelFamily, ...]]  # of the model it trains, and then of those it can start from
 
     report_files: ClassVar[tuple[str, ...]] = ()  # the names that `reports` gives
     prepare_arguments: ClassVar[str] = ""  # with which `vlp-jax prepare` makes real data of the demo's kind
@@ -169,7 +168,7 @@ class Recipe(abc.ABC):
         """Checks that settings, model and data fit together."""
 
     @abc.abstractmethod
-    def role(self, path: str) -> Role: ...
+    def parameter_rule(self, path: str) -> ParameterRule: ...
 
     @abc.abstractmethod
     def sources(self) -> Sequence[Source]:

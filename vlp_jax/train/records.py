@@ -1,12 +1,18 @@
 """The record of what an evaluation scored, and what its scores mean. Reports read it too, so it imports no JAX."""
 
+import contextlib
 import hashlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import pydantic
+
+from vlp_jax import files
+from vlp_jax.errors import UserError, first_line
+from vlp_jax.train.names import METRICS, STATUS
 
 _STANDARD_ERRORS = 2  # by which a score must exceed chance
 
@@ -85,3 +91,47 @@ def beats_chance(score: float, chance: float, perfect: float, examples: int) -> 
     """
     variance = max(chance * (perfect - chance), 0) / max(examples, 1)
     return score > chance + min(_STANDARD_ERRORS * math.sqrt(variance), (perfect - chance) / 2)
+
+
+class Status(pydantic.BaseModel):
+    devices: str = ""
+    resumed: list[int] = []  # after these steps
+    error: str = ""  # that ended the latest training
+
+
+def read_status(workdir: Path) -> Status:
+    if not (path := workdir / STATUS).exists():
+        return Status()
+    try:
+        return Status.model_validate(files.read_json_object(path))
+    except pydantic.ValidationError as error:
+        raise UserError(f"{path} is damaged. Delete it: only reports read it.") from error
+
+
+@contextlib.contextmanager
+def recorded(workdir: Path, devices: str) -> Iterator[Callable[[int], None]]:
+    """Yields a function to call with the steps done, once training begins. A refusal before that fails no older run."""
+    status, begun = Status(devices=devices), not (workdir / METRICS).exists()
+
+    def begin(done: int) -> None:
+        nonlocal begun
+        begun = True
+        if done:
+            with contextlib.suppress(UserError):
+                status.resumed = read_status(workdir).resumed
+            status.resumed.append(done)
+        _write(workdir, status)
+
+    try:
+        yield begin
+    except Exception as error:
+        if begun:
+            known = isinstance(error, UserError)
+            status.error = str(error) if known else f"{type(error).__name__}: {first_line(error)}"
+            _write(workdir, status)
+        raise
+
+
+def _write(workdir: Path, status: Status) -> None:
+    with contextlib.suppress(OSError):  # On a full disk the next save fails the run, with one message.
+        files.write_json(workdir / STATUS, status.model_dump())

@@ -31,11 +31,11 @@ class Result:
     split: str
     record: Evaluation
     scores: dict[str, float]
-    tables: list[predictions.Table]
+    tables: list[predictions.PredictionTable]
     texts: dict[str, str]  # files in an original's format, by name
 
 
-class Entry(NamedTuple):
+class SplitScores(NamedTuple):
     """What a folder holds of one split."""
 
     record: Evaluation
@@ -48,7 +48,7 @@ class ScoreFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def entries(self) -> dict[str, Entry]:
+    def entries(self) -> dict[str, SplitScores]:
         """Return the scored splits."""
         records, entries = self._read(names.SCORES_INFO), {}
         for split, figures in self._read(names.SCORES).items():
@@ -60,7 +60,7 @@ class ScoreFolder:
                     f"The entry {split} of {self.path / names.SCORES} or {names.SCORES_INFO} is damaged. "
                     "Move both files away, and run the command again."
                 ) from error
-            entries[split] = Entry(record, scores)
+            entries[split] = SplitScores(record, scores)
         return entries
 
     def can_take(self, result: Result) -> bool:
@@ -88,7 +88,7 @@ class ScoreFolder:
             if not (held and path.exists()):
                 files.write_text(path, text)
         scores = result.scores | held.scores if held else result.scores
-        self._write(result.split, Entry(result.record.model_copy(update={"predictions": saved}), scores))
+        self._write(result.split, SplitScores(result.record.model_copy(update={"predictions": saved}), scores))
 
     def set_aside(self, split: str) -> None:
         """Move a split's scores and predictions to the further evaluations, to make room for others."""
@@ -119,7 +119,7 @@ class ScoreFolder:
         first = self.path / names.EVALUATIONS / name
         return itertools.chain([first], (first.with_name(f"{name}.{number}") for number in itertools.count(2)))
 
-    def _write(self, split: str, entry: Entry) -> None:
+    def _write(self, split: str, entry: SplitScores) -> None:
         """The record comes last, so that it never describes scores that a kill kept from being written."""
         files.write_json(self.path / names.SCORES, self._read(names.SCORES) | {split: as_json(entry.scores)})
         records = self._read(names.SCORES_INFO) | {split: entry.record.model_dump()}

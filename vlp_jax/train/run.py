@@ -10,25 +10,26 @@ from jax.sharding import Mesh
 
 from vlp_jax import files
 from vlp_jax.console import log
-from vlp_jax.models import parameters
-from vlp_jax.models.parameters import Params
-from vlp_jax.train import checkpoints, hosts, names, seals, status, workdir
-from vlp_jax.train.closing import closing_words
-from vlp_jax.train.evaluation import PackRunner
-from vlp_jax.train.logs import MetricsLog
+from vlp_jax.nn import parameters
+from vlp_jax.nn.parameters import Params
+from vlp_jax.train import names, records, workdir
+from vlp_jax.train.checkpoint import checksums, reading
+from vlp_jax.train.checkpoint.saving import Saver
+from vlp_jax.train.distributed import hosts
+from vlp_jax.train.distributed.mesh import replicated
+from vlp_jax.train.distributed.stopping import stoppable
+from vlp_jax.train.loader import DataLoader
+from vlp_jax.train.logs import MetricsLog, tracked
 from vlp_jax.train.loop import Loop
-from vlp_jax.train.mesh import replicated
-from vlp_jax.train.plan import Plan, make_plan
+from vlp_jax.train.plan import RunPlan, make_plan
 from vlp_jax.train.profiling import Profiler, profiled_steps
 from vlp_jax.train.recipe import Recipe
 from vlp_jax.train.records import Evaluation
-from vlp_jax.train.results import Entry, Result, ScoreFolder
-from vlp_jax.train.saving import Saver
+from vlp_jax.train.results import Result, ScoreFolder, SplitScores
+from vlp_jax.train.runner import PackRunner
+from vlp_jax.train.scoring import final_summary
 from vlp_jax.train.settings import Settings
 from vlp_jax.train.step import State
-from vlp_jax.train.stopping import stoppable
-from vlp_jax.train.supply import Supply
-from vlp_jax.train.tracking import tracked
 
 Scores = dict[str, dict[str, float]]  # by split and metric
 
@@ -38,7 +39,7 @@ def train(
 ) -> Scores:
     """Start a run in `folder`, or continue the one that is there. `profile` is as for `profiled_steps`."""
     with workdir.occupy(folder, recipe_type.report_files), contextlib.ExitStack() as stack:
-        begin = stack.enter_context(status.recorded(folder, workdir.devices_in_words())) if hosts.is_first() else None
+        begin = stack.enter_context(records.recorded(folder, workdir.devices_in_words())) if hosts.is_first() else None
         plan = make_plan(recipe_type, settings, folder, mesh)
         settings, selector, done = plan.settings, plan.selector, plan.progress.position.step
         profiler = Profiler(folder / names.TENSORBOARD, profiled_steps(profile, done, settings.steps))
@@ -62,10 +63,10 @@ def train(
         return run.close()
 
 
-def _furnish(plan: Plan, folder: Path) -> None:
+def _furnish(plan: RunPlan, folder: Path) -> None:
     """Write the run's settings and its model's card, once an earlier run's results are out of harm's way."""
     done, config = plan.progress.position.step, plan.settings.model_dump(mode="json")
-    checkpoints.set_aside_after(folder, done)
+    reading.set_aside_after(folder, done)
     if not done:
         workdir.set_aside_earlier_run(folder, config, plan.recipe.report_files)
         plan.start.card.save(folder)
@@ -76,7 +77,7 @@ def _furnish(plan: Plan, folder: Path) -> None:
 class _Run:
     """The phases of one start of a run. They keep `plan.progress` up to date."""
 
-    plan: Plan
+    plan: RunPlan
     folder: Path
     runner: PackRunner
     metrics: MetricsLog
@@ -100,23 +101,23 @@ class _Run:
         former = sorted({*old.former, old.step})
         contenders = {*former, last} if old.evaluated == last else former
         best = None
-        for step in hosts.once(lambda: checkpoints.whole_steps(self.folder, contenders)) or [last]:
+        for step in hosts.once(lambda: reading.whole_steps(self.folder, contenders)) or [last]:
             best = selector.after(best, step, scores_of(step))
         assert best
         best = dataclasses.replace(best, evaluated=old.evaluated, provisional=bool(old.conditions), former=former)
         plan.progress = dataclasses.replace(plan.progress, best=best)
-        hosts.once(lambda: seals.amend(checkpoints.folder_of(self.folder, last), {"best": dataclasses.asdict(best)}))
+        hosts.once(lambda: checksums.amend(reading.folder_of(self.folder, last), {"best": dataclasses.asdict(best)}))
 
     def train(self, profiler: Profiler) -> None:
         plan, folder = self.plan, self.folder
         settings, position = plan.settings, plan.progress.position
-        mined = checkpoints.read_mined(folder, position.step) if position.step else {}
+        mined = reading.read_mined(folder, position.step) if position.step else {}
         with (
             stoppable(self.runner.mesh) as check_stop,
             contextlib.closing(Saver(folder, settings.keep, position.step)) as saver,
         ):
             runner = dataclasses.replace(self.runner, check_stop=check_stop)
-            with Supply(plan.recipe, plan.sources, settings, runner, position, mined) as supply, profiler:
+            with DataLoader(plan.recipe, plan.sources, settings, runner, position, mined) as supply, profiler:
                 loop = Loop(
                     settings=settings,
                     stepper=plan.stepper,
@@ -138,7 +139,7 @@ class _Run:
         settings = plan.settings
         hosts.gathered(None)  # The first process has finished with the checkpoints.
         wants_best = settings.final_checkpoint == "best" and plan.selector.chooses
-        best = hosts.once(lambda: checkpoints.best_step(folder)) if wants_best else None
+        best = hosts.once(lambda: reading.best_step(folder)) if wants_best else None
         step, weights = best or last, functools.cache(lambda: self._weights(best or last))
         entries = {}
         for split in (settings.eval_split, *plan.final_splits):
@@ -154,7 +155,7 @@ class _Run:
         if logged:
             self.metrics.write(last, logged)
         model, which = (f"{folder}@best", f"the best of {last}") if best else (str(folder), "the last")
-        words = closing_words(plan.recipe, settings, plan.scorer, entries, model, folder)
+        words = final_summary(plan.recipe, settings, plan.scorer, entries, model, folder)
         log.info(f"\nScores after step {step}, {which}:\n{words}")
         return {split: entry.scores for split, entry in entries.items()}
 
@@ -162,7 +163,7 @@ class _Run:
         plan = self.plan
         stepper, shardings = plan.stepper, plan.stepper.layout.shardings
         if done := plan.progress.position.step:
-            state = checkpoints.restore(self.folder, done, stepper.abstract_state(plan.shapes, {}))
+            state = reading.restore(self.folder, done, stepper.abstract_state(plan.shapes, {}))
         else:
             seed = plan.settings.seed
             state = stepper.initial_state(
@@ -173,7 +174,7 @@ class _Run:
         return state
 
     def _weights(self, step: int) -> Params:
-        weights = checkpoints.read_weights(self.folder, step, self.plan.shapes)
+        weights = reading.read_weights(self.folder, step, self.plan.shapes)
         return parameters.placed(weights, replicated(self.runner.mesh))
 
     def _validate(self, runner: PackRunner, params: Params, step: int) -> dict[str, float]:
@@ -183,13 +184,13 @@ class _Run:
         self._keep(self.latest)
         return self.latest.scores
 
-    def _score_finally(self, split: str, record: Evaluation, weights: Callable[[], Params]) -> Entry:
+    def _score_finally(self, split: str, record: Evaluation, weights: Callable[[], Params]) -> SplitScores:
         if self.latest and (self.latest.split, self.latest.record.step) == (split, record.step):
             result = dataclasses.replace(self.latest, record=self.latest.record.model_copy(update={"interim": False}))
         else:
             result = self.plan.scorer(self.runner, weights(), split, record)
         self._keep(result)
-        return Entry(result.record, result.scores)
+        return SplitScores(result.record, result.scores)
 
     def _keep(self, result: Result) -> None:
         """Put a result in the run's eval.json. Final scores of other weights or data move to further evaluations."""

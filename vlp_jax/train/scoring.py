@@ -4,18 +4,20 @@ import dataclasses
 import fnmatch
 import functools
 import math
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vlp_jax.models.parameters import Params
-from vlp_jax.train import hosts
+from vlp_jax.nn.parameters import Params
+from vlp_jax.train import names
 from vlp_jax.train.config import flatten
-from vlp_jax.train.evaluation import PackRunner
-from vlp_jax.train.predictions import Table
+from vlp_jax.train.distributed import hosts
+from vlp_jax.train.predictions import PredictionTable
 from vlp_jax.train.recipe import Recipe
 from vlp_jax.train.records import Evaluation, beats_chance, chance_of, nearest_figure
-from vlp_jax.train.results import Result
+from vlp_jax.train.results import Result, SplitScores
+from vlp_jax.train.runner import PackRunner
 from vlp_jax.train.settings import Settings
 
 
@@ -48,7 +50,7 @@ class Scorer:
 
     def __call__(self, runner: PackRunner, params: Params, split: str, record: Evaluation) -> Result:
         """Score `params`. Every process makes this call, and gets the scores of the first."""
-        tables: list[Table] = []
+        tables: list[PredictionTable] = []
         texts: dict[str, str] = {}
         runner = runner.using(params, record.step or 0)
         runner = dataclasses.replace(runner, offer=tables.append, keep=texts.__setitem__)
@@ -86,3 +88,39 @@ def _scoring_options(settings: Settings) -> dict[str, Any]:
     """Return the settings that bear on the scores."""
     flat = flatten(settings.model_dump(mode="json"))
     return {key: flat[key] for pattern in settings.scoring_keys for key in fnmatch.filter(flat, pattern)}
+
+
+_DEMO = "demo:"
+
+
+def final_summary(
+    recipe: Recipe, settings: Settings, scorer: Scorer, entries: Mapping[str, SplitScores], model: str, folder: Path
+) -> str:
+    """Return the words for `model`, whose scores by split are `entries` and are kept in `folder`."""
+    lines = [recipe.table({split: entry.scores for split, entry in entries.items()}), ""]
+    lines += [_headline(split, entry, scorer) for split, entry in entries.items()]
+    lines.append(f"All figures are in {folder / names.SCORES}.")
+    validated = entries[settings.eval_split].record
+    if validated.at_chance:
+        lines.append(
+            f"This model is not recommended: on {settings.eval_split} ({validated.size}), it cannot be told from "
+            "chance. Train for longer, on more data or from pretrained weights, or score it on a larger split."
+        )
+    if settings.data.path.startswith(_DEMO) and recipe.prepare_arguments:
+        lines += [
+            f"These scores are on synthetic {settings.data.path.removeprefix(_DEMO)}. Next, train on your own data:",
+            f"  vlp-jax prepare {recipe.prepare_arguments} --out my-data",
+            f"  python -m vlp_jax.main --config={settings.recipe}:small --config.data.path=my-data",
+        ]
+    elif not validated.at_chance:
+        lines.append(recipe.advice(shlex.quote(model), shlex.quote(settings.data.path)))
+    return "\n".join(lines).rstrip()
+
+
+def _headline(split: str, entry: SplitScores, scorer: Scorer) -> str:
+    """Return a line such as "val: mean_recall 54.7 on 100 images, 500 captions (chance: 5.3)"."""
+    if not (metric := scorer.judged_metric(entry.scores)):
+        return f"{split}: {entry.record.size}"
+    line = f"{split}: {metric} {entry.scores[metric]:.4g} on {entry.record.size}"
+    chance = chance_of(metric, entry.scores)
+    return line if chance is None else f"{line} (chance: {chance:.3g})"

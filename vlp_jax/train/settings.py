@@ -1,7 +1,7 @@
 """The settings that every recipe has. Each is declared once, with its default, its limits and its meaning."""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 import pydantic
 from pydantic import Field
@@ -150,3 +150,21 @@ class Settings(Section):
     stability: StabilitySettings = StabilitySettings()
     keep: KeepSettings = KeepSettings()
     best: BestSettings = BestSettings()
+
+
+def reinit_field(parts: Any) -> Any:
+    """Of `model.reinit`. `parts` is the `Literal` of the names that it takes."""
+    return Field((), description=f"Parts that ignore the starting weights, of: {', '.join(get_args(parts))}.")
+
+
+class EncoderSettings(Section):
+    layers: int | None = Field(
+        None, ge=1, description="The depth: so many of the starting weights' first blocks; if unset, all, or 12."
+    )
+    width: int | None = Field(None, ge=1, description="The width without starting weights; if unset, 768.")
+    heads: int | None = Field(
+        None, ge=1, description="Attention heads, unless the starting weights state them; if unset, width / 64."
+    )
+    ffn_width: int | None = Field(None, ge=1, description="The feed-forward width likewise; if unset, 4 x width.")
+    init_std: float | None = Field(None, gt=0, description="The deviation of new weights; if unset, BERT's 0.02.")
+    dropout: float = Field(0.1, ge=0, lt=1, description="The dropout rate of hidden states and attention weights.")

@@ -11,19 +11,16 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from vlp_jax.data.layout import Pack
-from vlp_jax.models.parameters import Params
+from vlp_jax.nn.parameters import Params
+from vlp_jax.train.distributed.mesh import AXIS, WeightSharding, deal, own_rows, pack_numbers, replicated
 from vlp_jax.train.extra_losses import ExtraLosses, check_objectives
 from vlp_jax.train.gradients import StepGradient
 from vlp_jax.train.kernels import chosen_attention
-from vlp_jax.train.mesh import AXIS, replicated
-from vlp_jax.train.optimizers import make_optimizer, squared_norms, trainable_roles
+from vlp_jax.train.optimizers import make_optimizer, make_schedule, squared_norms, trainable_rules
 from vlp_jax.train.precision import LossScale
-from vlp_jax.train.proposing import Proposer
-from vlp_jax.train.recipe import Objective, Outcome, Role
-from vlp_jax.train.schedules import make_schedule
+from vlp_jax.train.profiling import Meter
+from vlp_jax.train.recipe import Objective, Outcome, ParameterRule, Proposal, Training
 from vlp_jax.train.settings import Settings
-from vlp_jax.train.sharding import Layout
-from vlp_jax.train.utilisation import Meter
 
 
 class State(NamedTuple):
@@ -49,13 +46,13 @@ class Stepper:
     """`steps[objective](state, packs)` gives the next state and a report, and consumes `state`."""
 
     def __init__(
-        self, objectives: Mapping[str, Objective], roles: Mapping[str, Role], settings: Settings, mesh: Mesh
+        self, objectives: Mapping[str, Objective], rules: Mapping[str, ParameterRule], settings: Settings, mesh: Mesh
     ) -> None:
         check_objectives(settings.extra_losses, objectives)
         self._objectives, self._settings, self._mesh = objectives, settings, mesh
-        self.layout = Layout(mesh, settings.fsdp, settings.remat)
+        self.layout = WeightSharding(mesh, settings.fsdp, settings.remat)
         self._attend = chosen_attention(settings)
-        self.trainable = trainable_roles(roles, settings.optimizer)
+        self.trainable = trainable_rules(rules, settings.optimizer)
         self._optimizer = make_optimizer(settings.optimizer, self.trainable)
         self._schedule = make_schedule(settings.optimizer, settings.steps)
         self.proposers = {
@@ -125,3 +122,23 @@ class Stepper:
         skipped, in_a_row = state.skipped + ~finite, jnp.where(finite, 0, state.skipped_in_a_row + 1)
         report = Report(outcome, rate, norm, scales[objective].value if scales else jnp.float32(1), skipped, in_a_row)
         return State(state.params | trainable, moments, scales, step, skipped, in_a_row, state.fixed), report
+
+
+class Proposer:
+    """From the parameters, the number of steps done and a step's packs, to the verdicts on them."""
+
+    def __init__(self, name: str, proposal: Proposal, seed: int, mesh: Mesh) -> None:
+        def on_device(params: Params, done: jax.Array, packs: Pack) -> Any:
+            def on_pack(numbered: tuple[jax.Array, Pack]) -> Any:
+                return proposal.propose(params, numbered[1], Training.of(seed, done + 1, ~numbered[0]))
+
+            return jax.lax.map(on_pack, (pack_numbers(packs), packs))
+
+        on_device.__name__ = f"propose_{name}"
+        # Slices are gathered first: devices leave a decoding loop at different turns, so it can hold no collective.
+        self.program = jax.jit(jax.shard_map(on_device, mesh=mesh, in_specs=(P(), P(), P(AXIS)), out_specs=P(AXIS)))
+        self.judge, self._mesh = proposal.judge, mesh
+
+    def __call__(self, params: Params, done: jax.Array, packs: Pack) -> Pack:
+        """Each process judges the packs of its own devices."""
+        return deal([self.judge(proposed) for proposed in own_rows(self.program(params, done, packs))], self._mesh)

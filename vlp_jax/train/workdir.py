@@ -19,7 +19,8 @@ import vlp_jax
 from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.errors import UserError, some
-from vlp_jax.train import hosts, names
+from vlp_jax.train import names
+from vlp_jax.train.distributed import hosts
 from vlp_jax.train.results import ScoreFolder
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy")

@@ -6,27 +6,23 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import flax.linen as nn
 import jax
 import numpy as np
-import pydantic
 
 from vlp_jax import files, hub
 from vlp_jax.console import log
-from vlp_jax.data.byte_pairs import BytePairs, read_byte_pairs
-from vlp_jax.data.clip_pairs import CLIP_PIECES, OPENAI_MERGES, ClipPairs, read_clip_pairs
-from vlp_jax.data.regions import FeatureInfo
-from vlp_jax.data.tokenizer import WordPiece, read_tokenizer
-from vlp_jax.errors import UserError, closest, some
-from vlp_jax.models import parameters
-from vlp_jax.weights.companion import COMPANION, read_companion
-from vlp_jax.weights.folder import Model, ModelCard, Tokenizer, has_card, save_model
+from vlp_jax.data.tokenizers.byte_pairs import BytePairs, read_byte_pairs
+from vlp_jax.data.tokenizers.clip_pairs import CLIP_PIECES, OPENAI_MERGES, ClipPairs, read_clip_pairs
+from vlp_jax.data.tokenizers.wordpiece import WordPiece, read_tokenizer
+from vlp_jax.errors import UserError, some
+from vlp_jax.nn import parameters
+from vlp_jax.weights.family import ImportPlan, ModelFamily, family_named
+from vlp_jax.weights.folder import COMPANION, Model, ModelCard, Tokenizer, has_card, read_companion, save_model
 from vlp_jax.weights.origin import Origin
-from vlp_jax.weights.sources import Source, file_finder, open_source
-from vlp_jax.weights.tables import Table, import_tensors
+from vlp_jax.weights.sources import TorchCheckpoint, file_finder, open_source
+from vlp_jax.weights.tables import import_tensors
 
 BART_PIECES = 50265
-CUSTOM_KIND = "custom"
 # Bare checkpoints do not carry their tokeniser; the originals used these.
 _TOKENIZER_BY_VOCAB_SIZE = {
     28996: "google-bert/bert-base-cased",
@@ -48,43 +44,11 @@ class Hints:
     tokenizer: str | None = None
 
 
-@dataclasses.dataclass(frozen=True)
-class Reading:
-    """What a kind makes of a source."""
-
-    config: Any
-    table: Table
-    optional: tuple[str, ...]  # parts that the file may lack
-    vocab_size: int
-    features: FeatureInfo | None
-    heads_assumed: bool
-    lowercase: bool | None = None  # if the run's flags decide it, and not the tokeniser's files
-    tokenizers: tuple[str, ...] = ()  # folders or hub names to try, if the source has none
-    in_config: tuple[str, ...] = ()  # tensors that `config` holds
-
-
-@dataclasses.dataclass(frozen=True)
-class Kind:
-    name: str
-    config_type: type
-    build: Callable[[Any], nn.Module]
-    matches: Callable[[Mapping[str, np.ndarray]], bool]
-    read: Callable[[Source, Sequence[int]], Reading]  # the second argument: head counts that the user gave
-    read_tokenizer: Callable[[Callable[[str], Path | None]], Tokenizer | None] = read_tokenizer
-
-    def config_of(self, card: ModelCard, file: object = "the model's model.json") -> Any:
-        try:
-            return pydantic.TypeAdapter(self.config_type).validate_python(card.config)
-        except pydantic.ValidationError as error:
-            place = ".".join(map(str, error.errors()[0]["loc"]))
-            raise UserError(f"config.{place} in {file} is damaged. Restore it from a copy.") from error
-
-
-def convert(name: str, kinds: Sequence[Kind], hints: Hints) -> Model:
+def convert(name: str, families: Sequence[ModelFamily], hints: Hints) -> Model:
     source = open_source(name)
     if hints.model_config:
         source = dataclasses.replace(source, config=files.read_options(hints.model_config))
-    kind = kind_named(hints.kind, kinds) if hints.kind else _detect(source, kinds)
+    kind = family_named(hints.kind, families) if hints.kind else _detect(source, families)
     reading = kind.read(source, hints.heads)
     if exported := read_companion(source, kind.name, outranked=bool(hints.model_config or hints.heads)):
         reading = _as_exported(reading, kind, exported, source.shards[0].with_name(COMPANION))
@@ -106,18 +70,18 @@ def convert(name: str, kinds: Sequence[Kind], hints: Hints) -> Model:
 
 
 def convert_to_folder(
-    name: str, out: Path, kinds: Sequence[Kind], hints: Hints, check: Callable[[Model], None] | None = None
+    name: str, out: Path, families: Sequence[ModelFamily], hints: Hints, check: Callable[[Model], None] | None = None
 ) -> None:
     files.require_vacant(out)
     if has_card(Path(name)):
         raise UserError(f"{name} is already a vlp_jax model. Use it as it is, with --config.init={name}.")
-    model = convert(name, kinds, hints)
+    model = convert(name, families, hints)
     _require_known_heads(name, model.card)
     warn_of_assumed_heads(name, model.card)
     if model.card.tokenizer is None:
         log.warning(f"No tokeniser was found for {name}. Give one with --tokenizer, or to train, --config.tokenizer.")
 
-    kind = kind_named(model.card.kind, kinds)
+    kind = family_named(model.card.kind, families)
     module = kind.build(kind.config_of(model.card))
     params = parameters.complete(module, model.weights, seed=0)
     outputs = jax.jit(lambda params: module.apply(parameters.variables(params), method="probe"))(params)
@@ -139,15 +103,6 @@ def warn_of_assumed_heads(name: str, card: ModelCard) -> None:
             f"{name} has no config, so attention heads are taken to be 64 wide, as in every released model, or to be "
             "one if 64 does not divide its width. If that is wrong, convert it with --heads or --model-config."
         )
-
-
-def kind_named(name: str, kinds: Sequence[Kind]) -> Kind:
-    by_name = {kind.name: kind for kind in kinds}
-    if name == CUSTOM_KIND and name not in by_name:
-        raise UserError("This model is of a recipe of your own. Open it with that class: YourRecipe.load(WORKDIR).")
-    if name.lower() not in by_name:
-        raise UserError(f"{name!r} is not a kind of model that fits here. {closest(name, by_name)}")
-    return by_name[name.lower()]
 
 
 def load_tokenizer(name: str) -> WordPiece:
@@ -181,17 +136,18 @@ def load_clip_pairs(name: str) -> ClipPairs:
 _LOADERS: dict[Any, Callable[[str], Tokenizer]] = {read_byte_pairs: load_byte_pairs, read_clip_pairs: load_clip_pairs}
 
 
-def _detect(source: Source, kinds: Sequence[Kind]) -> Kind:
-    for kind in kinds:
+def _detect(source: TorchCheckpoint, families: Sequence[ModelFamily]) -> ModelFamily:
+    for kind in families:
         if kind.matches(source.tensors):
             return kind
     raise UserError(
-        f"{source.origin} is not a model of a known kind ({', '.join(kind.name for kind in kinds)}): its tensors are "
+        f"{source.origin} is not a model of a known kind ({', '.join(kind.name for kind in families)}): "
+        "its tensors are "
         f"{some(sorted(source.tensors), 3)}. If it should be one, converting with --kind lists what it lacks."
     )
 
 
-def _require_plain_layers(source: Source, ignored: Sequence[str]) -> None:
+def _require_plain_layers(source: TorchCheckpoint, ignored: Sequence[str]) -> None:
     """Refuses further parameters inside a layer that we read, since it would compute something else without them."""
     used = source.tensors.keys() - set(ignored)
     layers = {found[1] for found in map(_IN_A_LAYER.fullmatch, used) if found}
@@ -221,7 +177,7 @@ def _widths(config: Mapping[str, Any]) -> Iterator[int]:
             yield from _widths(value)
 
 
-def _as_exported(reading: Reading, kind: Kind, card: ModelCard, file: Path) -> Reading:
+def _as_exported(reading: ImportPlan, kind: ModelFamily, card: ModelCard, file: Path) -> ImportPlan:
     """Tensors that only the original needs, and that export therefore made up, drop out of the table."""
     config = kind.config_of(card, file)
     paths = parameters.shapes_of(kind.build(config))
@@ -233,7 +189,9 @@ def _as_exported(reading: Reading, kind: Kind, card: ModelCard, file: Path) -> R
     )
 
 
-def _find_tokenizer(source: Source, kind: Kind, reading: Reading, named: str | None) -> Tokenizer | None:
+def _find_tokenizer(
+    source: TorchCheckpoint, kind: ModelFamily, reading: ImportPlan, named: str | None
+) -> Tokenizer | None:
     load, vocab_size = _LOADERS.get(kind.read_tokenizer, load_tokenizer), reading.vocab_size
     tokenizer = load(named) if named else kind.read_tokenizer(source.find)
     for usual in () if tokenizer else filter(None, (*reading.tokenizers, _TOKENIZER_BY_VOCAB_SIZE.get(vocab_size))):

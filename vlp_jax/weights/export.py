@@ -1,11 +1,10 @@
 """From one of our models to the original's files, by the key tables that import uses."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 import yaml
 
@@ -13,92 +12,39 @@ from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.data.regions import ORIGINAL_DETECTOR
 from vlp_jax.errors import UserError, closest, some
-from vlp_jax.models.parameters import initialise, parts_of, shapes_of
-from vlp_jax.weights.companion import COMPANION, write_companion
-from vlp_jax.weights.convert import Kind, warn_of_assumed_heads
-from vlp_jax.weights.folder import Model, ModelCard
+from vlp_jax.nn.parameters import parts_of
+from vlp_jax.weights.convert import warn_of_assumed_heads
+from vlp_jax.weights.family import (
+    CONFIG,
+    SAFETENSORS,
+    SAVED,
+    Documents,
+    ExportPlan,
+    ModelFamily,
+    UnfitError,
+    family_named,
+)
+from vlp_jax.weights.folder import COMPANION, Model, ModelCard, write_companion
 from vlp_jax.weights.origin import with_floats
 from vlp_jax.weights.sources import modern_name
-from vlp_jax.weights.tables import Table, Weights, export_tensors
-from vlp_jax.weights.torch_writing import write_safetensors, write_saved
+from vlp_jax.weights.tables import Weights, export_tensors
+from vlp_jax.weights.torch_files import write_safetensors, write_saved
 
-SAFETENSORS, SAVED, CONFIG = "model.safetensors", "pytorch_model.bin", "config.json"
 TRANSFORMERS = "transformers"  # the layout that every kind has
-
-Documents = dict[str, Any]  # by file name; the ending tells JSON, YAML and `torch.save` apart
-
-
-class UnfitError(Exception):
-    """The original's network cannot compute what this model does. Says why, as a clause."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Writing:
-    """What a kind makes of a model: one that computes the same, from the original's parameters alone."""
-
-    config: Any
-    weights: Weights
-    table: Table
-    buffers: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)  # by the original's names
-    wrapper: str | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Trunk:
-    """A BERT, BART or CLIP inside a model."""
-
-    exporter: "Exporter"
-    config: Any
-    parts: tuple[str, ...] = ("trunk/",)  # the beginnings of its paths
-    within: str = ""  # what the whole model's paths have before those
-    theirs: str = ""  # what tells its names from another trunk's, in a file that has two
-    documents: Documents = dataclasses.field(default_factory=dict)
-    lacks: tuple[str, ...] = ()  # the parts without which it gives other vectors than the model does
-    caveat: str = ""  # what its user must still do to get them
-
-    def weights(self, whole: Weights) -> Weights:
-        paths = (path for path in shapes_of(self.exporter.kind.build(self.config)) if path.startswith(self.parts))
-        return {path: whole[self.within + path] for path in paths if self.within + path in whole}
-
-
-@dataclasses.dataclass(frozen=True)
-class Exporter:
-    kind: Kind
-    write: Callable[[Any, Weights, str | None], Writing]  # the last argument: one of `layouts`, or None for the usual
-    describe: Callable[[Any, ModelCard, Collection[str]], Documents]  # given the tensors' names. It may also warn.
-    trunks: Callable[[Any], Sequence[Trunk]]
-    layouts: tuple[str, ...] = ()
-
-
-def exporter_of(card: ModelCard, exporters: Sequence[Exporter]) -> Exporter:
-    return next(exporter for exporter in exporters if exporter.kind.name == card.kind)
-
-
-def made_up(kind: Kind, config: Any, whole: Any) -> Weights:
-    """New values for the parameters that only the `whole` config has: the original's strict load needs them."""
-    if config == whole:
-        return {}
-    own = shapes_of(kind.build(config))
-    fresh = jax.jit(lambda: {p: w for p, w in initialise(kind.build(whole), jax.random.key(0)).items() if p not in own})
-    if added := jax.device_get(fresh()):
-        log.warning(
-            f"The original always has {some(parts_of(added))}, which this model lacks. It is written untrained."
-        )
-    return added
 
 
 def export_to_folder(
-    name: str, model: Model, out: Path, exporters: Sequence[Exporter], layout: str | None, *, partial: bool = False
+    name: str, model: Model, out: Path, families: Sequence[ModelFamily], layout: str | None, *, partial: bool = False
 ) -> None:
     """Writes a model as PyTorch files. Only a `partial` export may give other vectors than the model does."""
     files.require_vacant(out)
-    exporter, card = exporter_of(model.card, exporters), model.card
+    family, card = family_named(model.card.kind, families), model.card
     extra: Documents = {}
-    config, origin = exporter.kind.config_of(card), None if layout else model.origin
-    if layout and layout not in (offered := (TRANSFORMERS, *exporter.layouts)):
+    config, origin = family.config_of(card), None if layout else model.origin
+    if layout and layout not in (offered := (TRANSFORMERS, *family.layouts)):
         raise UserError(f"--layout {layout} does not fit {name}, of the kind {card.kind}. {closest(layout, offered)}")
     if layout == TRANSFORMERS:
-        trunk = exporter.trunks(config)[0]
+        trunk = family.backbones(config)[0]
         _require_own_vectors(name, trunk.lacks, partial=partial)
         if trunk.caveat:
             log.warning(trunk.caveat)
@@ -106,17 +52,17 @@ def export_to_folder(
         kept = {trunk.within + path for path in weights}
         if left_out := parts_of(model.weights.keys() - kept):
             log.info(f"Left out, since transformers has no place for them: {some(left_out, 12)}")
-        card = dataclasses.replace(card, kind=trunk.exporter.kind.name, features=None)
+        card = dataclasses.replace(card, kind=trunk.family.name, features=None)
         model, extra = Model(card, weights), trunk.documents
-        exporter, config, layout = trunk.exporter, trunk.config, None
+        family, config, layout = trunk.family, trunk.config, None
 
     if origin:
         tensors, wrapper = origin.tensors(model.weights), origin.record.wrapper
     else:
-        writing = _writing(name, exporter, config, model.weights, layout)
+        writing = _writing(name, family, config, model.weights, layout)
         tensors, wrapper, config = _tensors(name, writing), writing.wrapper, writing.config
     card = dataclasses.replace(card, config=dataclasses.asdict(config))
-    documents = exporter.describe(config, card, set(map(modern_name, tensors))) | extra
+    documents = family.describe(config, card, set(map(modern_name, tensors))) | extra
     if origin and CONFIG in documents:  # The source's config also has what we do not read, such as its dropout.
         documents[CONFIG] = with_floats(origin.record.config) | documents[CONFIG]
     _warn(name, card)
@@ -146,9 +92,9 @@ def _require_own_vectors(name: str, lacks: Sequence[str], *, partial: bool) -> N
     log.warning(f"{fault}, so this partial export does not give the model's vectors.")
 
 
-def _writing(name: str, exporter: Exporter, config: Any, weights: Weights, layout: str | None) -> Writing:
+def _writing(name: str, family: ModelFamily, config: Any, weights: Weights, layout: str | None) -> ExportPlan:
     try:
-        return exporter.write(config, weights, layout)
+        return family.write(config, weights, layout)
     except UnfitError as error:
         raise UserError(
             f"The original cannot run {name}: {error}. Train it without that, or export its trunk alone with "
@@ -156,7 +102,7 @@ def _writing(name: str, exporter: Exporter, config: Any, weights: Weights, layou
         ) from error
 
 
-def _tensors(name: str, writing: Writing) -> dict[str, np.ndarray]:
+def _tensors(name: str, writing: ExportPlan) -> dict[str, np.ndarray]:
     weights, paths = writing.weights, {entry.ours for entry in writing.table}
     if unnamed := sorted(weights.keys() - paths):
         raise UserError(f"The original has no place for {some(unnamed)} of {name}. Use the model with vlp_jax.")

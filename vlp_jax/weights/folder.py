@@ -1,20 +1,24 @@
 """Model folders: a card that describes the model, and its weights. A workdir holds the same card."""
 
 import dataclasses
+import hashlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from vlp_jax import files
-from vlp_jax.data.byte_pairs import BytePairs, read_byte_pairs, read_listed
-from vlp_jax.data.clip_pairs import ClipPairs, is_clips, read_clip_pairs
+from vlp_jax.console import log
 from vlp_jax.data.regions import FeatureInfo
-from vlp_jax.data.tokenizer import WordPiece, read_tokenizer
+from vlp_jax.data.tokenizers.byte_pairs import BytePairs, read_byte_pairs, read_listed
+from vlp_jax.data.tokenizers.clip_pairs import ClipPairs, is_clips, read_clip_pairs
+from vlp_jax.data.tokenizers.wordpiece import WordPiece, read_tokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.weights.origin import Origin, read_origin
-from vlp_jax.weights.sources import file_finder
+from vlp_jax.weights.sources import TorchCheckpoint, file_finder, modern_name
 from vlp_jax.weights.tables import Weights
-from vlp_jax.weights.torch_file import read_tensors
-from vlp_jax.weights.torch_writing import write_safetensors
+from vlp_jax.weights.torch_files import read_tensors, write_safetensors
 
 FORMAT_VERSION = 1
 CARD, WEIGHTS = "model.json", "weights.safetensors"
@@ -102,3 +106,38 @@ def save_model(model: Model, folder: Path) -> None:
 
 def read_model(folder: Path) -> Model:
     return Model(read_card(folder), read_tensors(folder / WEIGHTS), origin=read_origin(folder))
+
+
+EXPORT_VERSION = 1
+COMPANION = "vlp_jax.json"
+
+
+def write_companion(folder: Path, card: ModelCard, tensors: Mapping[str, np.ndarray]) -> None:
+    fields = card.as_json() | {"shapes_sha256": _digest(tensors)}
+    files.write_json(folder / COMPANION, files.format_stamp("export", EXPORT_VERSION) | fields)
+
+
+def read_companion(source: TorchCheckpoint, kind: str, outranked: bool) -> ModelCard | None:
+    """It holds for any file in its folder with the same names and shapes, such as one that was trained further."""
+    if source.config.get("model_type") == kind:  # Its config says all, and `transformers` would not have cached ours.
+        path = source.shards[0].with_name(COMPANION)
+    else:
+        path = source.find(COMPANION) or source.shards[0].with_name(COMPANION)
+    if not path.is_file():
+        return None
+    fields = files.read_json_object(path)
+    files.check_format(fields, "export", EXPORT_VERSION, path)
+    card = ModelCard.of_json(fields, None, path)
+    if (card.kind, fields.get("shapes_sha256")) != (kind, _digest(source.tensors)):
+        log.warning(f"{path} describes another model than {source.origin}, so its settings are not used.")
+    elif outranked:
+        log.warning(f"With --heads or --model-config, the settings in {path} are not used.")
+    else:
+        log.info(f"{source.origin}: with the settings in {COMPANION}")
+        return card
+    return None
+
+
+def _digest(tensors: Mapping[str, np.ndarray]) -> str:
+    shapes = sorted((modern_name(name), tensor.shape) for name, tensor in tensors.items())
+    return hashlib.sha256(repr(shapes).encode()).hexdigest()

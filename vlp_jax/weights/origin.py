@@ -11,17 +11,16 @@ import pydantic
 from vlp_jax import files
 from vlp_jax.data.pickles import DTYPES
 from vlp_jax.errors import UserError
-from vlp_jax.weights.sources import Source
+from vlp_jax.weights.sources import TorchCheckpoint
 from vlp_jax.weights.tables import Table, Weights, export_tensors
-from vlp_jax.weights.torch_file import read_tensors
-from vlp_jax.weights.torch_writing import write_safetensors
+from vlp_jax.weights.torch_files import read_tensors, write_safetensors
 
 FORMAT_VERSION = 1
 RECORD, UNUSED = "origin.json", "origin.safetensors"
 _FRACTION = re.compile(r".*(dropout|layerdrop|_prob|_eps|_factor|_range|_std|_init_value|_penalty|temperature|top_p)")
 
 
-class Record(pydantic.BaseModel):
+class OriginRecord(pydantic.BaseModel):
     """Under the names of the file as it spells them."""
 
     wrapper: str | None
@@ -32,11 +31,11 @@ class Record(pydantic.BaseModel):
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    record: Record
+    record: OriginRecord
     unused: dict[str, np.ndarray]  # buffers, heads that we do not have, and tied copies that disagreed
 
     @classmethod
-    def of(cls, source: Source, table: Table) -> "Origin":
+    def of(cls, source: TorchCheckpoint, table: Table) -> "Origin":
         tensors, spelt, found = source.tensors, source.spellings, []
         for entry in table:
             if names := entry.names_in(tensors):
@@ -45,7 +44,7 @@ class Origin:
         used = {name for entry in found for name in (entry.theirs, *entry.copies)}
         dtypes = {spelt[name]: tensor.dtype.name for name, tensor in tensors.items()}
         unused = {spelt[name]: tensor.copy() for name, tensor in tensors.items() if spelt[name] not in used}
-        return cls(Record(wrapper=source.wrapper, config=source.config, dtypes=dtypes, table=found), unused)
+        return cls(OriginRecord(wrapper=source.wrapper, config=source.config, dtypes=dtypes, table=found), unused)
 
     def tensors(self, weights: Weights) -> dict[str, np.ndarray]:
         """The file's tensors, in its order and number types, made from our `weights`."""
@@ -83,7 +82,7 @@ def read_origin(folder: Path) -> Origin | None:
     fields = files.read_json_object(path)
     files.check_format(fields, "origin", FORMAT_VERSION, path)
     try:
-        record = Record.model_validate(fields)
+        record = OriginRecord.model_validate(fields)
     except pydantic.ValidationError as error:
         place = ".".join(map(str, error.errors()[0]["loc"]))
         raise UserError(f"{place} in {path} is damaged. Restore it, or delete it: only export needs it.") from error

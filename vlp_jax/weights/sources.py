@@ -11,7 +11,7 @@ import numpy as np
 
 from vlp_jax import files, hub
 from vlp_jax.errors import UserError, some
-from vlp_jax.weights.torch_file import read_tensors, read_wrapped
+from vlp_jax.weights.torch_files import read_tensors, read_wrapped
 
 _INDEX = ".index.json"  # ends the name of the file that lists a model's shards
 _WEIGHT_FILES = (
@@ -30,7 +30,7 @@ Finder = Callable[[str], Path | None]
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class TorchCheckpoint:
     origin: str  # for messages
     tensors: dict[str, np.ndarray]
     config: dict[str, Any]  # Hugging Face's config.json or UNITER's log/model.json; empty if there is none
@@ -49,7 +49,7 @@ def file_finder(source: str) -> Finder:
     return lambda name: folder / name if (folder / name).is_file() else None
 
 
-def open_source(source: str) -> Source:
+def open_source(source: str) -> TorchCheckpoint:
     """Reads the weights and the config of a file, a folder or a hub model."""
     path = Path(source).expanduser()
     if path.exists():
@@ -74,7 +74,9 @@ def open_source(source: str) -> Source:
         shards = (weights,)
     spellings = {modern_name(name): name for name in stored}
     tensors = {name: stored[spelt] for name, spelt in spellings.items()}
-    return Source(origin, tensors, files.read_options(config) if config else {}, find, shards, wrapper, spellings)
+    return TorchCheckpoint(
+        origin, tensors, files.read_options(config) if config else {}, find, shards, wrapper, spellings
+    )
 
 
 def _repository(source: str) -> hub.Repository:

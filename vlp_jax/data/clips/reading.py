@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from vlp_jax.data.annotations.entries import Row, checked_row, is_text
-from vlp_jax.data.annotations.fields import BLANKS, Columns, Fields, FormatError, LeftOut, plain, scalar, spelt_value
-from vlp_jax.data.annotations.kinds import open_source, video_beside
-from vlp_jax.data.annotations.source import Source
-from vlp_jax.data.frames import Span
+from vlp_jax.data.formats.entries import ImageMention, checked_row, is_text
+from vlp_jax.data.formats.fields import BLANKS, Columns, Fields, FormatError, LeftOut, plain, scalar, spelt_value
+from vlp_jax.data.formats.opening import open_source, video_beside
+from vlp_jax.data.formats.source import RecordSource
+from vlp_jax.data.frames import ClipSpan
 from vlp_jax.errors import UserError
 
 _CLOCK = re.compile(r"(?:(?:(\d{1,4}):)?(\d{1,5}):)?(\d{1,7}(?:[.,]\d*)?(?:e[-+]0\d)?|\.\d+)\s*s?", re.ASCII | re.I)
@@ -40,7 +40,7 @@ def read_mentions(path: Path, videos: Path | None, columns: Columns, encoding: s
     return mentions_in(open_source(path, columns, encoding, videos), videos)
 
 
-def mentions_in(source: Source, videos: Path | None) -> list[Mention]:
+def mentions_in(source: RecordSource, videos: Path | None) -> list[Mention]:
     """Returns the texts of a source. Those that name no video are about the one that has the file's name."""
     own = video_beside(source.path, videos) if source.path.is_file() else None
     mentions = source.read("clips", lambda fields: _mentions(fields, own), needed=("text",))
@@ -87,13 +87,13 @@ def _mentions(fields: Fields, own: str | None) -> Iterator[Mention]:
             "no video is named, and none has this file's name. Name it in a field called video or with --video-column, "
             "or give the transcript the video's name, and that video's folder with --videos."
         )
-    video = Span.of(name)
+    video = ClipSpan.of(name)
     whole = [(video.start, video.end)] * len(texts)
     spans = _spans(fields, len(texts)) or whole
     for number, (text, (start, end)) in enumerate(zip(texts, spans, strict=True), 1):
         place = f"{fields.place}, text {number}" if len(texts) > 1 else fields.place
         if is_text(text):
-            row = checked_row(Row(place, video.video, text, fields.text("split")))
+            row = checked_row(ImageMention(place, video.video, text, fields.text("split")))
             yield Mention(place, row.image, row.caption, start, end, row.split, _entity_size(fields))
 
 
@@ -146,7 +146,7 @@ def _seconds(value: Any) -> float:
     return 3600 * int(found[1] or 0) + 60 * int(found[2] or 0) + float(found[3].replace(",", "."))
 
 
-def _in_seconds(source: Source, mentions: list[Mention]) -> list[Mention]:
+def _in_seconds(source: RecordSource, mentions: list[Mention]) -> list[Mention]:
     """Settles what whole numbers count, if their field's name has no unit. Whisper's TSV counts milliseconds."""
     spans = [(one.start, one.end) for one in mentions if one.start is not None and one.end is not None]
     name = (source.used.get("start") or source.used.get("span") or [""])[0]

@@ -6,9 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from vlp_jax.data.demo import made_once
-from vlp_jax.data.idioms.idiom import Context, Idiom
-from vlp_jax.data.idioms.labels import SENTIMENT
-from vlp_jax.data.idioms.prepared import Used, write_idioms
+from vlp_jax.data.idioms.idiom import SENTIMENT, Context, Idiom, Used, write_idioms
 
 IDIOMS = "demo:idioms"  # the value of data.path that asks for this data
 

@@ -9,14 +9,13 @@ from typing import Any
 
 from vlp_jax import files
 from vlp_jax.console import log
-from vlp_jax.data.annotations.decoding import read_text
-from vlp_jax.data.annotations.fields import Columns, spelt_value
-from vlp_jax.data.annotations.formats import USUAL, read_file
-from vlp_jax.data.annotations.kinds import kind_of, open_source, split_files
-from vlp_jax.data.annotations.source import Source
-from vlp_jax.data.idioms.idiom import UNLABELLED, Idiom
-from vlp_jax.data.idioms.labels import Project
-from vlp_jax.data.idioms.lexicon import Lexicon, form, read_lexicon, tidy
+from vlp_jax.data.formats.decoding import read_text
+from vlp_jax.data.formats.fields import Columns, spelt_value
+from vlp_jax.data.formats.opening import kind_of, open_source, split_files
+from vlp_jax.data.formats.reading import USUAL, read_file
+from vlp_jax.data.formats.source import RecordSource
+from vlp_jax.data.idioms.idiom import UNLABELLED, Idiom, Project
+from vlp_jax.data.idioms.reading import Lexicon, form, read_lexicon, tidy
 from vlp_jax.errors import UserError, some
 
 SLIDE, CHID, PRETRAINING = "idiomLexicon.tsv", "idiomList.txt", "idioms_pretrain.json"
@@ -41,7 +40,7 @@ def holds_idioms(folder: Path, encoding: str | None) -> bool:
     return not split_files(folder) and bool(_lexicons(folder, "*", encoding))
 
 
-def open_lexicon(path: Path, columns: Columns = USUAL, encoding: str | None = None) -> Source:
+def open_lexicon(path: Path, columns: Columns = USUAL, encoding: str | None = None) -> RecordSource:
     """Opens a lexicon, a folder with one or with a file for each split, or the original's `annotations` folder."""
     if (path / SLIDE).is_file():
         file = path / SLIDE
@@ -62,7 +61,7 @@ def read_inventory(path: Path, encoding: str | None = None) -> Inventory:
     return inventory
 
 
-def inventory_of(source: Source, encoding: str | None) -> Inventory:
+def inventory_of(source: RecordSource, encoding: str | None) -> Inventory:
     """Returns a source's idioms. In the original's folders, other files give their ids, splits and passages."""
     lexicon, path = read_lexicon(source), source.path
     if (path / SLIDE).is_file():

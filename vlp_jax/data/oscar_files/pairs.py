@@ -8,15 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from vlp_jax.data.index import Index, digest, spread, stamp
+from vlp_jax.data.cached import CachedArrays, digest, spread, stamp
+from vlp_jax.data.captions.pairs import TextPairs
 from vlp_jax.data.oscar_files.features import FeatureFile
-from vlp_jax.data.pairs import TextPairs
 from vlp_jax.data.regions import Regions
-from vlp_jax.data.tokenizer import WordPiece
+from vlp_jax.data.tokenizers.wordpiece import WordPiece
 
 
 @dataclasses.dataclass(frozen=True)
-class Contents:
+class SplitContents:
     names: Sequence[str]
     tags: Sequence[str]
     feature_rows: Sequence[int]  # each image's number in the feature file
@@ -30,15 +30,15 @@ class SplitFiles(abc.ABC):
     text_files: list[Path]  # all that `read` depends on, besides the features
 
     @abc.abstractmethod
-    def read(self) -> Contents: ...
+    def read(self) -> SplitContents: ...
 
     @abc.abstractmethod
     def check_ends(self) -> None:
         """Refuses a file of texts that was cut off, if that is quick to tell."""
 
-    def index(self) -> Index:
+    def index(self) -> CachedArrays:
         inputs = self.features.index.name, [stamp(path) for path in self.text_files]
-        return Index("oscar-split", inputs, self._build_index)
+        return CachedArrays("oscar-split", inputs, self._build_index)
 
     def _build_index(self) -> dict[str, np.ndarray]:
         contents = self.read()
@@ -55,7 +55,7 @@ class SplitFiles(abc.ABC):
         return arrays | {"feature_rows": rows, "digest": digest([*arrays.values(), *samples])}
 
 
-def stored_texts(index: Index, column: str) -> Iterator[str]:
+def stored_texts(index: CachedArrays, column: str) -> Iterator[str]:
     data = index[column].tobytes()
     return (data[start:end].decode() for start, end in itertools.pairwise(index[f"{column}_starts"].tolist()))
 

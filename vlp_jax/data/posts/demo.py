@@ -5,8 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from vlp_jax.data import demo
-from vlp_jax.data.posts.post import POLARITIES, Post, Span
-from vlp_jax.data.posts.prepared import stored
+from vlp_jax.data.posts.post import POLARITIES, Post, Span, stored
 from vlp_jax.data.store import CaptionedImage, DatasetWriter
 
 POSTS = "demo:posts"  # the value of data.path that asks for this data

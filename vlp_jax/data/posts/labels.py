@@ -6,10 +6,9 @@ import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from vlp_jax.data.annotations.entries import MAX_CAPTION_CHARACTERS
-from vlp_jax.data.annotations.fields import BLANKS, FormatError, check_limit, plain, scalar, spelt_value
-from vlp_jax.data.posts.post import POLARITIES, SENTIMENTS, Span
-from vlp_jax.data.posts.words import word_spans
+from vlp_jax.data.formats.entries import MAX_CAPTION_CHARACTERS
+from vlp_jax.data.formats.fields import BLANKS, FormatError, check_limit, plain, scalar, spelt_value
+from vlp_jax.data.posts.post import POLARITIES, SENTIMENTS, Span, word_spans
 
 MAX_WORDS = 500
 _EXAMPLE = '[{"from": 0, "to": 2, "polarity": "POS"}]'

@@ -7,15 +7,14 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vlp_jax.data.annotations.entries import SPLITS, image_name, is_text, split_name, without_point
-from vlp_jax.data.annotations.fields import ROLES, Columns, Fields, FormatError, LeftOut, listed, named, scalar, written
-from vlp_jax.data.annotations.folder import IMAGE_FILE, picture_folder
-from vlp_jax.data.annotations.formats import read_file
-from vlp_jax.data.annotations.layouts import ONE_ASPECT
-from vlp_jax.data.annotations.source import Source
+from vlp_jax.data.formats.entries import SPLITS, image_name, is_text, split_name, without_point
+from vlp_jax.data.formats.fields import ROLES, Columns, Fields, FormatError, LeftOut, listed, named, scalar, written
+from vlp_jax.data.formats.folder import IMAGE_FILE, picture_folder
+from vlp_jax.data.formats.layouts import ONE_ASPECT
+from vlp_jax.data.formats.reading import read_file
+from vlp_jax.data.formats.source import RecordSource
 from vlp_jax.data.posts import labels
-from vlp_jax.data.posts.post import SENTIMENTS, Post
-from vlp_jax.data.posts.words import word_spans
+from vlp_jax.data.posts.post import SENTIMENTS, Post, word_spans
 from vlp_jax.errors import UserError
 
 LABELS = frozenset({"aspects", "opinions", "sentiment", "code", "pair"})
@@ -41,7 +40,7 @@ def read_posts(
     return posts
 
 
-def posts_by_split(source: Source, images: Path | None = None) -> dict[str | None, list[Post]]:
+def posts_by_split(source: RecordSource, images: Path | None = None) -> dict[str | None, list[Post]]:
     """Returns the posts of each split. The only key is None if the source has no splits."""
     found = _read(source, images)
     loose = source.require_splits({one.fields.place: one.split for one in found})
@@ -58,7 +57,7 @@ def picture_files(posts: Sequence[Post], path: Path, images: Path | None = None)
     return [folder.file(post.image) if post.image and folder.has(post.image) else None for post in posts]
 
 
-def _read(source: Source, images: Path | None) -> list[_Found]:
+def _read(source: RecordSource, images: Path | None) -> list[_Found]:
     files = (str(record.values.get("file")) for record in source.records)
     if source.names() == ("file", "caption") and not any(map(IMAGE_FILE.search, files)):  # a table without a header
         raise UserError(f"{source}: the first column may hold labels. Begin with a header: sentiment,text or id,text.")

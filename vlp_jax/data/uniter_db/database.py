@@ -1,12 +1,22 @@
 """One LMDB folder, opened read-only and without a lock file."""
 
 import functools
+import io
+import math
+import struct
 import threading
-from collections.abc import Callable, Iterator
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import lmdb
+import lz4.frame
+import msgpack
+import numpy as np
+from isal import isal_zlib
 
 from vlp_jax.data.limits import MAX_RECORD_BYTES, OVERSIZED
 from vlp_jax.errors import UserError
@@ -86,3 +96,130 @@ def _open(file: Path, size: int) -> lmdb.Environment:
         environment.close()
         raise UserError(f"{file} is cut short: it has {size:,} of its {needed:,} bytes. {AGAIN}")
     return environment
+
+
+_BAD_ARCHIVE = (OSError, SyntaxError, struct.error, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
+_DAMAGE = (EOFError, KeyError, RuntimeError, TypeError, ValueError, *_BAD_ARCHIVE)
+
+
+def decode_caption(record: memoryview) -> dict[str, Any]:
+    """A msgpack map in an LZ4 frame. Its `input_ids` come back as an array."""
+    try:
+        fields = msgpack.unpackb(_decompress(record), strict_map_key=False, unicode_errors="replace")
+        return fields | {"input_ids": np.fromiter(fields["input_ids"], np.int32)}
+    except (*_DAMAGE, OverflowError) as error:
+        raise RecordError(f"it is not an LZ4 frame of msgpack with input_ids: {error}") from error
+
+
+def decode_arrays(record: memoryview, names: Sequence[str], rows: int | None) -> dict[str, np.ndarray]:
+    """The first `rows` rows of those of `names` that an image has. The record itself tells if it is compressed."""
+    try:
+        if record[:2] == b"PK":
+            return read_arrays(record, names, rows)
+        fields = msgpack.unpackb(record)
+        return {name: _unpack(fields[name])[:rows] for name in names if name in fields}
+    except (*_DAMAGE, IndexError) as error:
+        raise RecordError(f"it is neither msgpack arrays nor an npz archive: {error}") from error
+
+
+def _decompress(record: memoryview) -> bytes:
+    if 255 * len(record) <= MAX_RECORD_BYTES:  # LZ4 packs no tighter.
+        return lz4.frame.decompress(record)
+    data = lz4.frame.LZ4FrameDecompressor().decompress(record, MAX_RECORD_BYTES + 1)
+    require_within_limit(len(data))
+    return data
+
+
+def _unpack(field: dict[bytes, Any]) -> np.ndarray:
+    """The layout of msgpack-numpy."""
+    return np.frombuffer(field[b"data"], field[b"type"]).reshape(field[b"shape"])
+
+
+_END = struct.Struct("<4s6xH2I2x")  # a signature, and the directory's entries, size and offset
+_ENTRY = struct.Struct("<4s6xH4x3I3H8xI")
+_LOCAL_HEADER = struct.Struct("<4s22x2H")  # a signature, and the sizes of the name and the extra field that follow
+_PREAMBLE = 12  # bytes of an npy file that tell its version and the size of its header
+_ALWAYS_CHECKED = 4096  # bytes. Only what is read to its end can be held to its checksum.
+_LONGEST_HEADER = 10_000  # as in NumPy
+
+
+class _Member(NamedTuple):
+    name: str
+    method: int
+    crc: int
+    stored_size: int
+    size: int
+    offset: int
+
+
+def read_arrays(record: memoryview, names: Sequence[str], rows: int | None) -> dict[str, np.ndarray]:
+    """The first `rows` rows of those of `names` that it has."""
+    listed = {member.name: member for member in _plain_directory(record) or _any_directory(record)}
+    members = {name: listed[f"{name}.npy"] for name in names if f"{name}.npy" in listed}
+    require_within_limit(sum(member.size for member in members.values()))
+    return {name: _array(_reader(record, member), member, rows) for name, member in members.items()}
+
+
+def _plain_directory(record: memoryview) -> list[_Member] | None:
+    """None unless the archive is as NumPy writes one: without a comment or sizes of 64 bits."""
+    signature, count, size, at = _END.unpack(record[-_END.size :])
+    if signature != b"PK\x05\x06" or at + size + _END.size != len(record):
+        return None
+    members = []
+    for _ in range(count):
+        signature, method, crc, stored, size, named, extra, comment, offset = _ENTRY.unpack_from(record, at)
+        if signature != b"PK\x01\x02" or extra or comment:
+            return None
+        at += _ENTRY.size + named
+        members.append(_Member(str(record[at - named : at], "latin-1"), method, crc, stored, size, offset))
+    return members if at + _END.size == len(record) else None
+
+
+def _any_directory(record: memoryview) -> list[_Member]:
+    listed = zipfile.ZipFile(io.BytesIO(record)).infolist()
+    return [_Member(m.filename, m.compress_type, m.CRC, m.compress_size, m.file_size, m.header_offset) for m in listed]
+
+
+def _reader(record: memoryview, member: _Member) -> Callable[[int], bytes]:
+    """Gives the member's next so many bytes."""
+    if member.method != zipfile.ZIP_DEFLATED:
+        return zipfile.ZipFile(io.BytesIO(record)).open(member.name).read
+    signature, *sizes = _LOCAL_HEADER.unpack_from(record, member.offset)
+    if signature != b"PK\x03\x04":
+        raise zipfile.BadZipFile(f"{member.name} is not where its directory says")
+    inflater = isal_zlib.decompressobj(-isal_zlib.MAX_WBITS)
+    rest: bytes | memoryview = record[member.offset + _LOCAL_HEADER.size + sum(sizes) :][: member.stored_size]
+
+    def read(size: int) -> bytes:
+        nonlocal rest
+        if size <= 0:  # zlib takes 0 for no limit.
+            return b""
+        try:
+            data, rest = inflater.decompress(rest, size), inflater.unconsumed_tail
+        except isal_zlib.error as error:  # type: ignore[misc]  # Its stub declares an instance.
+            raise zipfile.BadZipFile(f"{member.name} cannot be inflated: {error}") from error
+        return data
+
+    return read
+
+
+def _array(read: Callable[[int], bytes], member: _Member, rows: int | None) -> np.ndarray:
+    """Inflating is most of the cost of a compressed record, so this stops after the rows that are wanted."""
+    header = read(_PREAMBLE)
+    (size,) = struct.unpack_from("<H" if header[6] == 1 else "<I", header, 8)
+    size += 10 if header[6] == 1 else 12
+    header += read(min(size, _PREAMBLE + _LONGEST_HEADER) - _PREAMBLE)
+    (shape, by_column, dtype), left = _parse_header(header), max(0, member.size - len(header))
+    if not by_column and rows is not None and rows < shape[0] and member.size > _ALWAYS_CHECKED:
+        data = read(min(left, rows * math.prod(shape[1:]) * dtype.itemsize))
+        return np.frombuffer(data, dtype).reshape(rows, *shape[1:])
+    if isal_zlib.crc32(data := read(left), isal_zlib.crc32(header)) != member.crc:
+        raise zipfile.BadZipFile(f"Bad CRC-32 for file {member.name!r}")
+    return np.frombuffer(data, dtype).reshape(shape, order="F" if by_column else "C")[:rows]
+
+
+@functools.lru_cache(1024)
+def _parse_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """NumPy compiles the text as Python, which is slow, and a store has only a few hundred different ones."""
+    npy, file = np.lib.format, io.BytesIO(header)
+    return (npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0)(file)

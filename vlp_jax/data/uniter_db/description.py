@@ -11,9 +11,9 @@ import pydantic
 from pydantic import Field
 
 from vlp_jax import files
-from vlp_jax.data.annotations.entries import split_name
-from vlp_jax.data.named_paths import named_path
-from vlp_jax.data.uniter_db.variants import FIXED_COUNT, Rule, Wanted
+from vlp_jax.data.formats.entries import split_name
+from vlp_jax.data.formats.named_paths import named_path
+from vlp_jax.data.uniter_db.image_store import FIXED_COUNT, Rule, Wanted
 from vlp_jax.errors import UserError, closest
 
 _EXAMPLE = '{"splits": {"train": {"text": ["txt_db/train.db"], "images": ["img_db/coco"]}}}'
@@ -25,7 +25,7 @@ _Paths = Annotated[
 
 
 @dataclasses.dataclass
-class Places:
+class StorePaths:
     """Where one split is."""
 
     text: list[Path] = dataclasses.field(default_factory=list)
@@ -46,7 +46,7 @@ class _Description(pydantic.BaseModel, extra="forbid", allow_inf_nan=False):
     compressed_db: bool | None = None
 
 
-def read_description(path: Path) -> tuple[dict[str, Places], Wanted]:
+def read_description(path: Path) -> tuple[dict[str, StorePaths], Wanted]:
     document = files.read_json_object(path)
     if "splits" not in document or "format" in document:
         raise UserError(
@@ -64,7 +64,7 @@ def read_description(path: Path) -> tuple[dict[str, Places], Wanted]:
     if wanted.max_bb and (wanted.min_bb or 0) > wanted.max_bb and not wanted.rule(Rule()).is_fixed:
         raise UserError(f"{path}: min_bb is {wanted.min_bb} and max_bb is {wanted.max_bb}. Give min_bb <= max_bb.")
 
-    splits: dict[str, Places] = collections.defaultdict(Places)
+    splits: dict[str, StorePaths] = collections.defaultdict(StorePaths)
     for name, split in description.splits.items():
         places = splits[split_name(name)]
         places.text += [_folder(entry, path, f"splits.{name}.text") for entry in split.text]
@@ -72,7 +72,7 @@ def read_description(path: Path) -> tuple[dict[str, Places], Wanted]:
     return dict(splits), wanted
 
 
-def description_text(splits: Mapping[str, Places]) -> str:
+def description_text(splits: Mapping[str, StorePaths]) -> str:
     """With absolute paths, so that it can be saved anywhere: the data's own folder may be read-only."""
     listed = {name: dataclasses.asdict(places) for name, places in splits.items()}
     return json.dumps({"splits": listed}, indent=2, ensure_ascii=False, default=str)

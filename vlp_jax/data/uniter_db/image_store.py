@@ -1,21 +1,83 @@
-"""An image store: region features in LMDB, by the image's name."""
+"""What the name of an image store's folder says, and which of an image's boxes are used."""
 
+import dataclasses
 import enum
 import functools
+import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
 from vlp_jax import console
 from vlp_jax.console import log
-from vlp_jax.data.index import Index, among, stamp
+from vlp_jax.data.cached import CachedArrays, among, stamp
 from vlp_jax.data.regions import Regions, confident_count
-from vlp_jax.data.uniter_db.database import AGAIN, Database, RecordError
-from vlp_jax.data.uniter_db.records import decode_arrays
+from vlp_jax.data.uniter_db.database import AGAIN, Database, RecordError, decode_arrays
 from vlp_jax.data.uniter_db.text_store import read_counts
-from vlp_jax.data.uniter_db.variants import COMPRESSED, Rule
 from vlp_jax.errors import UserError
+
+FIXED_COUNT = -1  # the conf_th by which the originals ask for the same number of boxes from every image
+COMPRESSED = "_compressed"
+_BY_THRESHOLD = re.compile(r"(?:feat|nbb)_th(\d+(?:\.\d+)?)_max(\d+)_min(\d+)(?:_compressed|\.json)?")
+_BY_COUNT = re.compile(r"feat_numbb(\d+)(?:_compressed)?")
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """The first boxes are kept: as many as are above `conf_th`, within the bounds. The defaults are the originals'."""
+
+    conf_th: float = 0.2
+    max_bb: int = 100
+    min_bb: int = 10
+
+    @classmethod
+    def fixed(cls, count: int) -> Self:
+        return cls(FIXED_COUNT, count, count)
+
+    @classmethod
+    def named_by(cls, name: str) -> Self | None:
+        """The rule in the name of a store or of an nbb file."""
+        if match := _BY_THRESHOLD.fullmatch(name):
+            return cls(float(match[1]), int(match[2]), int(match[3]))
+        return cls.fixed(int(match[1])) if (match := _BY_COUNT.fullmatch(name)) else None
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.conf_th == FIXED_COUNT
+
+    def __str__(self) -> str:
+        if self.is_fixed:
+            return f"the first {self.max_bb} boxes"
+        return f"{self.min_bb} to {self.max_bb} boxes, above {self.conf_th}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Wanted:
+    """The originals' options of these names. What is None is left to the stores that are there."""
+
+    conf_th: float | None = None
+    min_bb: int | None = None
+    max_bb: int | None = None
+    num_bb: int | None = None
+    compressed_db: bool | None = None
+
+    def rule(self, usual: Rule) -> Rule:
+        """`usual`, changed as far as these options ask. As in the originals, a threshold makes `num_bb` idle."""
+        bounds = {key: value for key in ("conf_th", "min_bb", "max_bb") if (value := getattr(self, key)) is not None}
+        if self.conf_th == FIXED_COUNT or (self.conf_th is None and self.num_bb):
+            return Rule.fixed(self.num_bb or (usual.max_bb if usual.is_fixed else 36))
+        return dataclasses.replace(Rule() if bounds and usual.is_fixed else usual, **bounds)
+
+    def allows(self, name: str) -> bool:
+        """Whether the store of that name can serve. An untrimmed one serves any rule."""
+        stated = Rule.named_by(name)
+        return self.compressed_db in (None, name.endswith(COMPRESSED)) and (not stated or self.rule(stated) == stated)
+
+    def __str__(self) -> str:
+        return ", ".join(f"{key} {value}" for key, value in vars(self).items() if value is not None)
+
 
 _WORTH_A_MESSAGE = 5000  # records to read
 
@@ -82,10 +144,10 @@ class ImageStore:
         return Form.TRIMMED if self._counts_file else Form.TRIMMED_WITHOUT_COUNTS
 
     @functools.cached_property
-    def _index(self) -> Index:
+    def _index(self) -> CachedArrays:
         """From the keys themselves: the record `__keys__` and the nbb file may list more than was written."""
         keys = (key for key in self._database.keys() if key != b"__keys__")  # noqa: SIM118 - not a dict
-        return Index("images", stamp(self._database.file), lambda: {"names": np.array(list(keys), "S")})
+        return CachedArrays("images", stamp(self._database.file), lambda: {"names": np.array(list(keys), "S")})
 
     def _count_by_reading(self, names: Sequence[bytes]) -> np.ndarray:
         counts = (self._database.read(name, self._count) for name in names)

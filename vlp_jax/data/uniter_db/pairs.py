@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from vlp_jax.data.index import Index, digest, spread
-from vlp_jax.data.pairs import Pairs
+from vlp_jax.data.cached import CachedArrays, digest, spread
+from vlp_jax.data.captions.pairs import Pairs
 from vlp_jax.data.regions import FeatureInfo, Regions
-from vlp_jax.data.tokenizer import WordPiece
-from vlp_jax.data.uniter_db.catalogue import SplitStores
+from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.uniter_db.finding import SplitStores
 from vlp_jax.errors import UserError, some
 
 
@@ -23,7 +23,7 @@ class StorePairs(Pairs):
             text.check_tokenizer(tokenizer)
         self._starts = [0, *itertools.accumulate(map(len, stores.texts))]
         inputs = [text.index.name for text in stores.texts], [store.stamp for store in stores.images]
-        self._index = Index("split", inputs, lambda: _build_index(stores))
+        self._index = CachedArrays("split", inputs, lambda: _build_index(stores))
         self.fingerprint = self._index["digest"].item()
         for image in spread(len(self.region_counts)):
             self.regions(image)

@@ -8,10 +8,9 @@ import numpy as np
 
 from vlp_jax import files
 from vlp_jax.console import log
-from vlp_jax.data.index import Index, among, byte_strings, digest, spread, stamp
-from vlp_jax.data.tokenizer import WordPiece
-from vlp_jax.data.uniter_db.database import AGAIN, Database
-from vlp_jax.data.uniter_db.records import decode_caption
+from vlp_jax.data.cached import CachedArrays, among, byte_strings, digest, spread, stamp
+from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.uniter_db.database import AGAIN, Database, decode_caption
 from vlp_jax.errors import UserError
 
 LISTS = _LENGTHS, _IMAGE_OF, _IMAGES = "id2len.json", "txt2img.json", "img2txts.json"
@@ -30,7 +29,9 @@ class TextStore:
         if missing := [name for name in (*LISTS, _META) if not (folder / name).is_file()]:
             raise UserError(f"The text store {folder} lacks {', '.join(missing)}. {AGAIN}")
         self.tokenizer_name, self._special_ids, self._ordinary_ids = _read_meta(folder / _META)
-        self.index = Index("text", [stamp(self._database.file), *(stamp(folder / n) for n in LISTS)], self._build)
+        self.index = CachedArrays(
+            "text", [stamp(self._database.file), *(stamp(folder / n) for n in LISTS)], self._build
+        )
 
     def __len__(self) -> int:
         return len(self.index["ids"])

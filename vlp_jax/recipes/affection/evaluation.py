@@ -9,17 +9,15 @@ import jax
 import numpy as np
 
 from vlp_jax import files
-from vlp_jax.data.idioms.idiom import Idiom
-from vlp_jax.data.idioms.labels import CLASSES
+from vlp_jax.data.idioms.idiom import CLASSES, Idiom
 from vlp_jax.data.layout import Pack
-from vlp_jax.data.tokenizer import WordPiece
+from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.metrics.classes import accuracy, chance_accuracy, chance_macro_f1, macro_f1
-from vlp_jax.models.parameters import Params
-from vlp_jax.recipes.affection.examples import UNKNOWN, Examples, Selection
+from vlp_jax.nn.parameters import Params
 from vlp_jax.recipes.affection.model import LATENT, LITERAL, MASKED, Affection
-from vlp_jax.recipes.affection.objective import losses
-from vlp_jax.recipes.affection.tasks import AffectionTask
-from vlp_jax.train.predictions import Row, Table
+from vlp_jax.recipes.affection.objectives import losses
+from vlp_jax.recipes.affection.tasks import UNKNOWN, AffectionTask, Examples, SelectedUses
+from vlp_jax.train.predictions import PredictionTable, Row
 from vlp_jax.train.recipe import Runner, bound
 
 TOP_CANDIDATES = 5
@@ -54,7 +52,7 @@ def predicted(runner: Runner, model: Affection, task: AffectionTask) -> dict[int
 class Evaluator:
     model: Affection
     split: str
-    selection: Selection
+    selection: SelectedUses
     examples: Examples
     per_pack: int
     training: Sequence[Idiom]  # for the majority class
@@ -75,7 +73,9 @@ class Evaluator:
         heads = {head.name: results["logits"][head.name] for head in self.model.config.heads}
         self._keep(runner, heads, results.get("candidates"))
         runner.offer(
-            Table("idioms", len(self.examples), lambda number: self._row(number, found[self._alike_N[number]]))
+            PredictionTable(
+                "idioms", len(self.examples), lambda number: self._row(number, found[self._alike_N[number]])
+            )
         )
 
         scores: dict[str, float] = {}

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from vlp_jax.data.idioms.labels import CLASSES, Project
+from vlp_jax.backbones.bert.model import Bert, BertConfig
+from vlp_jax.data.idioms.idiom import CLASSES, Project
 from vlp_jax.data.layout import Pack
-from vlp_jax.models.bert import Bert, BertConfig
 from vlp_jax.nn.dropout import Dropout
 from vlp_jax.nn.layers import dense, torch_uniform
 from vlp_jax.nn.products import product
-from vlp_jax.recipes.affection.readers import CoAttention, GumbelTree, Span, max_pooled
-from vlp_jax.recipes.affection.variants import Variant
+from vlp_jax.recipes.affection.readers import CoAttention, GumbelTree, IdiomRows, max_pooled
+from vlp_jax.recipes.affection.settings import Variant
 
 LITERAL, MASKED = "literal", "masked"  # the views
 LATENT = "latent"  # among the logits, those of the candidate idioms
@@ -97,10 +97,10 @@ class Affection(nn.Module):
         if self.is_initializing():
             trunk.pool(states[LITERAL])  # Checkpoints have the pooler, which nothing reads.
 
-        span, merges_NK, logits = Span.end_to_end(width_N, len(pack["places"])), None, {}
+        span, merges_NK, logits = IdiomRows.end_to_end(width_N, len(pack["places"])), None, {}
         if variant.reader.startswith("coattention"):
             whole = pack["context"] if variant.reader == "coattention-full" else None
-            other = Span.of(whole["start"], whole["count"], len(whole["places"])) if whole else span
+            other = IdiomRows.of(whole["start"], whole["count"], len(whole["places"])) if whole else span
             reader = CoAttention(std, self.dtype, name="coattention")
             own_ND, context_ND = reader(states[LITERAL], span, states[MASKED], other)
         elif variant.reader == "compose":

@@ -13,23 +13,23 @@ from vlp_jax.nn.losses import excluding
 from vlp_jax.nn.products import product
 
 
-class Span(NamedTuple):
+class IdiomRows(NamedTuple):
     """Each example's consecutive rows of a flat array. An example that is padding has one, which keeps it finite."""
 
     rows_NW: jax.Array
     real_NW: jax.Array
 
     @classmethod
-    def of(cls, start_N: jax.Array, count_N: jax.Array, places: int) -> "Span":
+    def of(cls, start_N: jax.Array, count_N: jax.Array, places: int) -> "IdiomRows":
         real_NW = jnp.arange(places) < jnp.maximum(count_N, 1)[:, None]
         return cls(jnp.where(real_NW & (count_N > 0)[:, None], start_N[:, None] + jnp.arange(places), 0), real_NW)
 
     @classmethod
-    def end_to_end(cls, count_N: jax.Array, places: int) -> "Span":
+    def end_to_end(cls, count_N: jax.Array, places: int) -> "IdiomRows":
         return cls.of(count_N.cumsum() - count_N, count_N, places)
 
 
-def max_pooled(states_SD: jax.Array, span: Span) -> jax.Array:
+def max_pooled(states_SD: jax.Array, span: IdiomRows) -> jax.Array:
     return jnp.max(states_SD[span.rows_NW], axis=1, where=span.real_NW[:, :, None], initial=-jnp.inf)
 
 
@@ -38,7 +38,9 @@ class CoAttention(nn.Module):
     dtype: DTypeLike
 
     @nn.compact
-    def __call__(self, literal_SD: jax.Array, own: Span, masked_TD: jax.Array, other: Span) -> tuple[jax.Array, ...]:
+    def __call__(
+        self, literal_SD: jax.Array, own: IdiomRows, masked_TD: jax.Array, other: IdiomRows
+    ) -> tuple[jax.Array, ...]:
         """A summary of each side, in which a token weighs by its best match on the other side."""
         projected_NID = dense(masked_TD.shape[1], self.init_std, self.dtype, "affinity")(masked_TD)[other.rows_NW]
         literal_NWD, masked_NID = literal_SD[own.rows_NW], masked_TD[other.rows_NW]
@@ -91,7 +93,7 @@ class GumbelTree(nn.Module):
         places, width = len(levels), x_SD.shape[1]
         parent = dense(10 * width, self.init_std, self.dtype, "parent")
         query = dense(1, self.init_std, self.dtype, "query", use_bias=False)
-        span, (example_P, place_P) = Span.end_to_end(width_N, places), levels[0]
+        span, (example_P, place_P) = IdiomRows.end_to_end(width_N, places), levels[0]
         mirrored_NW = jnp.maximum(width_N[:, None] - 1 - jnp.arange(places), 0)
         forward = Lstm(self.dtype, name="forward")(x_SD, span.rows_NW)
         backward = Lstm(self.dtype, name="backward")(x_SD, jnp.take_along_axis(span.rows_NW, mirrored_NW, 1))
@@ -109,7 +111,7 @@ class GumbelTree(nn.Module):
             parents_P2E = jnp.stack([nn.sigmoid(o) * jnp.tanh(cell_PE), cell_PE], axis=1)
 
             pairs_N = jnp.maximum(width_N - 1 - level, 0)
-            span = Span.end_to_end(pairs_N, places - 1 - level)
+            span = IdiomRows.end_to_end(pairs_N, places - 1 - level)
             scores_NJ = query(parents_P2E[:, 0])[span.rows_NW, 0].astype(jnp.float32) * width**-0.5
             noise_NJ = None if gumbel_KNW is None else gumbel_KNW[level, :, : places - 1 - level]
             chosen_NJ, merge_N = _chosen(scores_NJ, span.real_NW, noise_NJ)

@@ -1,4 +1,4 @@
-"""The settings of `affection`. Where the original has the same option, its name is kept."""
+"""The model's four options, and the original's names for 13 of their combinations."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -7,11 +7,47 @@ from typing import Any, ClassVar, Literal
 import pydantic
 from pydantic import Field
 
-from vlp_jax.data.idioms.labels import Project
+from vlp_jax.data.idioms.idiom import Project
 from vlp_jax.errors import UserError, closest
-from vlp_jax.imagetext.settings import EncoderSettings
-from vlp_jax.recipes.affection.variants import VARIANTS, Reader, Variant, short_name
-from vlp_jax.train.settings import DataSettings, Section, Settings
+from vlp_jax.train.settings import DataSettings, EncoderSettings, Section, Settings
+
+Reader = Literal["max-pooling", "compose", "coattention", "coattention-full"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    reader: Reader = "max-pooling"
+    masked: bool = False
+    latent: bool = False
+    gate: bool = False
+
+    @property
+    def needs_masked(self) -> bool:
+        return self.latent or self.gate or self.reader.startswith("coattention")
+
+    @property
+    def name(self) -> str:
+        reader = self.reader.removesuffix("-full")
+        parts = {"-masked": self.masked, "-full": reader != self.reader, "-latent-idiom": self.latent}
+        return reader + "".join(part for part, present in (parts | {"-with-gate": self.gate}).items() if present)
+
+
+_MASKED = [(False, False), (True, False), (True, True)]  # latent and gate
+VARIANTS = {
+    variant.name: variant
+    for variant in (
+        Variant("max-pooling"),
+        Variant("compose"),
+        *(Variant("max-pooling", True, *options) for options in _MASKED),
+        *(Variant("compose", True, *options) for options in _MASKED),
+        *(Variant("coattention", True, *options) for options in _MASKED),
+        *(Variant("coattention-full", True, *options) for options in _MASKED[:2]),
+    )
+}
+
+
+def short_name(name: str) -> str:
+    return name.strip().lower().replace("_", "-").removeprefix("affection-")
 
 
 class IdiomData(DataSettings):

@@ -1,22 +1,23 @@
 """The key table of ChengyuBERT's affection models, and how their options are read from a run folder."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from vlp_jax import files, hub
+from vlp_jax.backbones.bert.weights import BERT, bert_json, matrix_shape, read_only_trunk, trunk_table
 from vlp_jax.console import log
-from vlp_jax.data.idioms.labels import CLASSES, EMOTION, Project
+from vlp_jax.data.idioms.idiom import CLASSES, EMOTION, Project
 from vlp_jax.errors import UserError
 from vlp_jax.recipes.affection.model import Affection, AffectionConfig, Head
-from vlp_jax.recipes.affection.variants import VARIANTS, Reader, Variant, short_name
-from vlp_jax.weights import bert
-from vlp_jax.weights.convert import Kind, Reading
-from vlp_jax.weights.sources import Source, file_finder
-from vlp_jax.weights.tables import Entry, Table, linear, under
+from vlp_jax.recipes.affection.settings import VARIANTS, Reader, Variant, short_name
+from vlp_jax.weights.family import CONFIG, Backbone, Documents, ExportPlan, ImportPlan, ModelFamily, UnfitError, made_up
+from vlp_jax.weights.folder import ModelCard
+from vlp_jax.weights.sources import TorchCheckpoint, file_finder
+from vlp_jax.weights.tables import Entry, Table, Weights, linear, under
 
 CANDIDATES, _TABLE = "enlarged_candidates", "idiom_embedding.weight"
 _USUAL = {21128: "google-bert/bert-base-chinese", 30522: "google-bert/bert-base-uncased"}  # by vocabulary size
@@ -37,7 +38,7 @@ _NORMED = [Entry("direction", "weight_v", axes=(1, 0)), Entry("length", "weight_
 
 def key_table(config: AffectionConfig) -> Table:
     variant = config.variant
-    table = under("trunk/", "bert.", bert.trunk_table(config.trunk)) + linear("literal_channel", "channel1_linear")
+    table = under("trunk/", "bert.", trunk_table(config.trunk)) + linear("literal_channel", "channel1_linear")
     table += under("tree/", "idiom_compose.", _TREE) if variant.reader == "compose" else []
     table += linear("coattention/affinity", "coattention.affinity_linear") if "coattention" in variant.reader else []
     table += linear("masked_channel", "channel2_linear") + linear("joint", "compose_linear") if variant.masked else []
@@ -56,7 +57,7 @@ def _matches(tensors: Mapping[str, np.ndarray]) -> bool:
     return "channel1_linear.weight" in tensors and any(name.startswith("classifier.") for name in tensors)
 
 
-def _read(source: Source, heads: Sequence[int]) -> Reading:
+def _read(source: TorchCheckpoint, heads: Sequence[int]) -> ImportPlan:
     tensors, run = source.tensors, Path(source.origin).resolve().parent.parent
     options = files.read_options(run / "log" / "hps.json") if (run / "log" / "hps.json").is_file() else {}
     options |= source.config
@@ -65,10 +66,10 @@ def _read(source: Source, heads: Sequence[int]) -> Reading:
             f"{source.origin} has no ../log/hps.json, so it is taken to read idioms without context, and any "
             "co-attention to read the span alone. If that is wrong, give that file as --model-config."
         )
-    encoders = _encoders(options, run, bert.matrix_shape(source, "bert.embeddings.word_embeddings.weight")[0])
+    encoders = _encoders(options, run, matrix_shape(source, "bert.embeddings.word_embeddings.weight")[0])
     if not heads and "num_attention_heads" not in source.config:
         source = dataclasses.replace(source, config=_encoder_config(encoders) | source.config)
-    _, trunk, assumed = bert.read_only_trunk(source, heads)
+    _, trunk, assumed = read_only_trunk(source, heads)
 
     project: Project = "calo" if any(name.startswith(f"classifier.{EMOTION}") for name in tensors) else "slide"
     buffers = class_weight_names(project)
@@ -83,7 +84,7 @@ def _read(source: Source, heads: Sequence[int]) -> Reading:
         bool(options.get("use_focal")),
     )
     if config.variant.latent:
-        rows, candidates = bert.matrix_shape(source, _TABLE)[0], tensors.get(CANDIDATES, np.zeros(0))
+        rows, candidates = matrix_shape(source, _TABLE)[0], tensors.get(CANDIDATES, np.zeros(0))
         if candidates.ndim != 1 or not len(candidates) or not 0 <= candidates.min() <= candidates.max() < rows:
             raise UserError(f"{source.origin} lacks {CANDIDATES} that fit its {_TABLE}. Use another copy.")
         config = dataclasses.replace(config, candidates=tuple(candidates.astype(int).tolist()), idiom_rows=rows)
@@ -93,10 +94,12 @@ def _read(source: Source, heads: Sequence[int]) -> Reading:
     if len(list(run.glob("ckpt/model_step_*.pt"))) > 1:
         log.info(f"  {run} has several steps. To convert another, such as the best, name its file.")
     used = (CANDIDATES, *buffers.values())
-    return Reading(config, key_table(config), ("trunk/pooler/",), trunk.vocab_size, None, assumed, None, encoders, used)
+    return ImportPlan(
+        config, key_table(config), ("trunk/pooler/",), trunk.vocab_size, None, assumed, None, encoders, used
+    )
 
 
-def _variant(source: Source, stated: str) -> Variant:
+def _variant(source: TorchCheckpoint, stated: str) -> Variant:
     """The tensors tell all but the two kinds of co-attention apart."""
     named, tensors = VARIANTS.get(short_name(stated)), source.tensors
     reader: Reader = "compose" if "idiom_compose.comp_query_linear.weight" in tensors else "max-pooling"
@@ -131,4 +134,48 @@ def _encoder_config(encoders: Sequence[str]) -> dict[str, Any]:
     return {}
 
 
-AFFECTION = Kind("affection", AffectionConfig, Affection, _matches, _read)
+_IDIOM_ROWS = 33237  # len_idiom_vocab in all published configs. The original drops idioms with larger ids.
+
+
+def _write(config: AffectionConfig, weights: Weights, layout: str | None) -> ExportPlan:
+    if config.variant not in VARIANTS.values():
+        raise UnfitError(f"{config.variant.name} is not among its {len(VARIANTS)} variants")
+    if config.variant.latent and not config.idiom_rows:
+        if len(set(config.candidates)) < len(config.candidates):
+            raise UnfitError("two candidate idioms have one id, and would share a vector")
+        config = dataclasses.replace(config, idiom_rows=max(_IDIOM_ROWS, 1 + max(config.candidates)))
+        table_ID = np.zeros((config.idiom_rows, config.trunk.width), np.float32)
+        table_ID[list(config.candidates)] = weights["idioms"]
+        weights = weights | {"idioms": table_ID}
+        log.info(f"Spread the candidates' vectors over a table of {config.idiom_rows:,} idioms, by their ids.")
+
+    own = {head.name: head for head in config.heads}
+    heads = tuple(own.get(name, Head(name, (0.0,) * len(classes))) for name, classes in CLASSES[config.project].items())
+    whole, names = dataclasses.replace(config, heads=heads), class_weight_names(config.project)
+    buffers: Weights = {"bert.embeddings.position_ids": np.arange(config.trunk.positions, dtype=np.int64)[None]}
+    buffers |= {} if config.focal else {names[head.name]: np.array(head.weights, np.float32) for head in heads}
+    buffers |= {CANDIDATES: np.array(config.candidates, np.int64)} if config.variant.latent else {}
+    return ExportPlan(config, weights | made_up(AFFECTION, config, whole), key_table(whole), buffers)
+
+
+def _describe(config: AffectionConfig, card: ModelCard, names: Collection[str]) -> Documents:
+    options = {
+        "project": config.project,
+        "model": f"affection-{config.variant.name}",
+        "use_context": config.use_context,
+        "use_focal": config.focal,
+        "max_txt_len": config.max_txt_len,
+    } | ({"len_idiom_vocab": config.idiom_rows} if config.idiom_rows else {})
+    return {CONFIG: bert_json(config.trunk) | options, "hps.json": options}
+
+
+AFFECTION: ModelFamily = ModelFamily(
+    name="affection",
+    config_type=AffectionConfig,
+    build=Affection,
+    matches=_matches,
+    read=_read,
+    write=_write,
+    describe=_describe,
+    backbones=lambda config: [Backbone(BERT, config.trunk)],
+)

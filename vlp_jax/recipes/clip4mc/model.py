@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from vlp_jax.backbones.clip.model import Clip, ClipConfig, Partway
 from vlp_jax.data.frames import USUAL_FRAMES, USUAL_SECONDS
-from vlp_jax.models.clip import Clip, ClipConfig, Partway
-from vlp_jax.nn.bicubic import resized
 from vlp_jax.nn.block import Block
 from vlp_jax.nn.layers import layer_norm, projected
+from vlp_jax.nn.resampling import resized
 
 Motion = Literal["none", "simple", "full"]
 Normalisation = Literal["clip", "minecraft"]

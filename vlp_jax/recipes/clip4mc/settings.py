@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from vlp_jax.data.clips.pickled import Channels
+from vlp_jax.data.clips.original import Channels
 from vlp_jax.data.limits import MAX_FRAMES
-from vlp_jax.metrics.video_text import Ties
+from vlp_jax.recipes.clip4mc.evaluation import Ties
 from vlp_jax.recipes.clip4mc.model import Normalisation
 from vlp_jax.train.settings import AnyCase, DataSettings, Section, Settings
 

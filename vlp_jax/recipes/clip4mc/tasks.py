@@ -6,13 +6,13 @@ import math
 
 import numpy as np
 
-from vlp_jax.data.clip_pairs import ClipPairs
+from vlp_jax.data.cached import CachedArrays
 from vlp_jax.data.clips.clip_set import Clips
-from vlp_jax.data.equal_texts import equal_text_index, final_mark_ids
-from vlp_jax.data.index import Index
 from vlp_jax.data.layout import Pack, pad
 from vlp_jax.data.planning import PackShape, Rows
 from vlp_jax.data.streams import PackPlan
+from vlp_jax.data.texts import equal_text_index, final_mark_ids
+from vlp_jax.data.tokenizers.clip_pairs import ClipPairs
 from vlp_jax.metrics.relevance import Relevance
 
 _AREAS, _ASPECTS, _TRIES = (0.2, 1.0), (3 / 4, 4 / 3), 10
@@ -51,8 +51,8 @@ class VideoTask(_ClipTask):
 
 @dataclasses.dataclass(frozen=True)
 class TextTask(_ClipTask):
-    tokens: Index
-    equal_texts: Index  # from `find_equal_texts`
+    tokens: CachedArrays
+    equal_texts: CachedArrays  # from `find_equal_texts`
 
     @property
     def relevance(self) -> Relevance:
@@ -91,7 +91,7 @@ class CaptionedClipTask(TextTask):
         return pack
 
 
-def find_equal_texts(clips: Clips, tokens: Index, tokenizer: ClipPairs | None) -> Index:
+def find_equal_texts(clips: Clips, tokens: CachedArrays, tokenizer: ClipPairs | None) -> CachedArrays:
     """Return the tables of a split's `Relevance`. Without a tokeniser, a final full stop cannot be told from a word."""
     spellings = [tokenizer.decode([0, number]) for number in range(len(tokenizer))] if tokenizer else []
     words = (ids[1 : ids.argmax()] for ids in tokens["ids"])  # The end token has the largest id.

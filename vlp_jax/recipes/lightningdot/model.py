@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from vlp_jax.backbones.bert.model import Bert, BertConfig, TiedHead
+from vlp_jax.backbones.uniter.model import RegionClassifier, Uniter
 from vlp_jax.data.layout import Pack
-from vlp_jax.models.bert import Bert, BertConfig, TiedHead
-from vlp_jax.models.uniter import RegionClassifier, Uniter
 from vlp_jax.nn.attention import same_segment
 from vlp_jax.nn.layers import dense, gelu, layer_norm
 

@@ -7,16 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import pydantic
 from pydantic import Field
 
-from vlp_jax.imagetext.settings import (
-    FurtherData,
-    FurtherTasks,
-    PairData,
-    PairSettings,
-    PretrainingSettings,
-    Tasks,
-    reinit_field,
-)
-from vlp_jax.train.settings import CommaList, Section
+from vlp_jax.regiontext.settings import FurtherData, FurtherTasks, PairData, PairSettings, PretrainingSettings, Tasks
+from vlp_jax.train.settings import CommaList, Section, reinit_field
 
 Part = Literal["mlm_head", "mrfr_head", "mrc_head", "text_projection", "image_projection", "feature_projection"]
 
@@ -33,7 +25,7 @@ class TwoTowerTasks(Tasks):
         return given
 
 
-class Tower(Section):
+class TowerSettings(Section):
     init: str = Field("", description="This tower's starting weights, in any form that `init` takes.")
     layers: int = Field(12, ge=1, description="The depth of a tower without starting weights.")
     width: int | None = Field(None, ge=1, description="Its width; if unset, the other tower's, or 768.")
@@ -45,8 +37,8 @@ class Tower(Section):
 
 
 class ModelSettings(Section):
-    text: Tower = Tower()
-    image: Tower = Tower()
+    text: TowerSettings = TowerSettings()
+    image: TowerSettings = TowerSettings()
     project_dim: int | None = Field(
         None, ge=0, description="The width of new retrieval vectors, 768 if unset; 0 takes the towers' first states."
     )

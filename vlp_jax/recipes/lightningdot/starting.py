@@ -3,22 +3,23 @@
 import dataclasses
 from typing import Any
 
+from vlp_jax.backbones.bert.model import BertConfig
+from vlp_jax.backbones.bert.weights import BERT
+from vlp_jax.backbones.uniter.weights import UNITER
 from vlp_jax.console import log
 from vlp_jax.data.corpus import Corpus
-from vlp_jax.data.tokenizer import WordPiece
+from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError
-from vlp_jax.imagetext.starting import choose_tokenizer, fitted_weights, heads_for, regions_to_read, warn_of_other_sizes
-from vlp_jax.models.bert import BertConfig
 from vlp_jax.recipes.lightningdot.model import TwoTowerConfig, TwoTowers
-from vlp_jax.recipes.lightningdot.settings import ModelSettings, Tower, TwoTowerSettings
+from vlp_jax.recipes.lightningdot.settings import ModelSettings, TowerSettings, TwoTowerSettings
 from vlp_jax.recipes.lightningdot.weights import LIGHTNINGDOT
-from vlp_jax.train.loading import load_model
-from vlp_jax.weights.bert import BERT
+from vlp_jax.regiontext.recipe import regions_to_read
+from vlp_jax.train.checkpoint.loading import load_model
+from vlp_jax.train.starting import choose_tokenizer, fitted_weights, heads_for, warn_of_other_sizes
 from vlp_jax.weights.folder import Model, ModelCard
 from vlp_jax.weights.tables import Weights
-from vlp_jax.weights.uniter import UNITER
 
-KINDS = (LIGHTNINGDOT, UNITER, BERT)
+FAMILIES = (LIGHTNINGDOT, UNITER, BERT)
 _PATHS = {  # of the parts that `model.reinit` names
     "mlm_head": ("mlm_head/",),
     "mrfr_head": ("mrfr_head/",),
@@ -55,20 +56,20 @@ def starting_model(settings: TwoTowerSettings, corpus: Corpus, unused: tuple[str
 
 
 def _load_donors(settings: TwoTowerSettings) -> tuple[dict[str, _Donor], Weights]:
-    models = {settings.init: load_model(settings.init, KINDS)} if settings.init else {}
+    models = {settings.init: load_model(settings.init, FAMILIES)} if settings.init else {}
     kind = models[settings.init].card.kind if settings.init else None
     donors, weights = {}, dict(models[settings.init].weights) if kind == LIGHTNINGDOT.name else {}
     for tower, own_kind in (("text", BERT), ("image", UNITER)):
-        wanted: Tower = getattr(settings.model, tower)
+        wanted: TowerSettings = getattr(settings.model, tower)
         if name := settings.init if kind in (LIGHTNINGDOT.name, own_kind.name) else wanted.init:
             if name not in models:
-                models[name] = load_model(name, KINDS)
+                models[name] = load_model(name, FAMILIES)
             donors[tower] = _donor(name, models[name], tower, wanted)
             weights |= donors[tower].weights
     return donors, weights
 
 
-def _donor(name: str, model: Model, tower: str, wanted: Tower) -> _Donor:
+def _donor(name: str, model: Model, tower: str, wanted: TowerSettings) -> _Donor:
     """As in the original, a UNITER or BERT file gives its trunk only, and the heads start afresh."""
     card, two_towers = model.card, None
     if card.kind == LIGHTNINGDOT.name:
@@ -143,7 +144,7 @@ def _scoring(wanted: ModelSettings, earlier: TwoTowerConfig | None) -> dict[str,
     return before | given
 
 
-def _new_tower(tower: str, wanted: Tower, other: BertConfig | None, tokenizer: WordPiece) -> BertConfig:
+def _new_tower(tower: str, wanted: TowerSettings, other: BertConfig | None, tokenizer: WordPiece) -> BertConfig:
     width = wanted.width or (other.width if other else 768)
     heads = heads_for(width, wanted.heads or (other.heads if other else None), f"model.{tower}")
     return BertConfig(

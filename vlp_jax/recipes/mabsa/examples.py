@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vlp_jax.data.byte_pairs import END, START
 from vlp_jax.data.posts.post import POLARITIES, Post, Span
 from vlp_jax.data.regions import Regions
+from vlp_jax.data.tokenizers.byte_pairs import END, START
 from vlp_jax.recipes.mabsa.inputs import Text
 from vlp_jax.recipes.mabsa.model import MabsaConfig
 from vlp_jax.recipes.mabsa.tokens import CLOSE, FIRST_POINTER, FIRST_TAG, PREFIX, Tokens
@@ -19,7 +19,7 @@ _SEPARATOR = FIRST_TAG  # the one tag of pre-training
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
+class EncoderInput:
     """The encoder's side. A post without an image has no slot for one."""
 
     ids: np.ndarray
@@ -49,7 +49,9 @@ def image_slots(regions: Any) -> Any:
     return (regions > 0) * (regions + 2)
 
 
-def reading(config: MabsaConfig, pieces: np.ndarray, regions: Regions | None, hidden: Sequence[int] = ()) -> Reading:
+def reading(
+    config: MabsaConfig, pieces: np.ndarray, regions: Regions | None, hidden: Sequence[int] = ()
+) -> EncoderInput:
     """Fewer regions leave a gap in the positions, so that the text has those it was trained with."""
     count = len(regions or ())
     before, positions = _frame(config.tokens, config.text_start, count, len(pieces))
@@ -57,7 +59,7 @@ def reading(config: MabsaConfig, pieces: np.ndarray, regions: Regions | None, hi
     if len(hidden) and features_RF is not None:
         features_RF, hidden_H = features_RF.copy(), np.array(hidden)
         features_RF[hidden_H], ids[1 + hidden_H] = 0, config.tokens["cls"]
-    return Reading(ids, positions, features_RF)
+    return EncoderInput(ids, positions, features_RF)
 
 
 @functools.lru_cache(4096)

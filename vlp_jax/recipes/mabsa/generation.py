@@ -11,13 +11,12 @@ import jax.numpy as jnp
 from vlp_jax.data.layout import Pack
 from vlp_jax.decoding import cache as caches
 from vlp_jax.decoding.beam import beam_search
-from vlp_jax.decoding.decoder import Decoded, Decoder, Prefixes, Symbols
+from vlp_jax.decoding.cache import by_output
+from vlp_jax.decoding.decoder import Decoded, Decoder, Prefixes, Shaping, Symbols
 from vlp_jax.decoding.sampling import draw, likeliest
-from vlp_jax.decoding.shaping import Shaping
-from vlp_jax.decoding.weights import by_output
-from vlp_jax.models.parameters import Params, variables
 from vlp_jax.nn.attention import Across, Memory
 from vlp_jax.nn.losses import excluding
+from vlp_jax.nn.parameters import Params, variables
 from vlp_jax.recipes.mabsa.model import Mabsa
 from vlp_jax.recipes.mabsa.tokens import CLOSE, FIRST_POINTER, FIRST_TAG, PREFIX
 

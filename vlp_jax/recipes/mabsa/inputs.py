@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vlp_jax.data.byte_pairs import WORD_FORM, BytePairs
-from vlp_jax.data.held_out import needs_validation
-from vlp_jax.data.index import Index
+from vlp_jax.data.cached import CachedArrays
 from vlp_jax.data.posts.post import REGIONS, Post, Posts, PostSet, Span
 from vlp_jax.data.regions import Regions
-from vlp_jax.data.splits import copy_groups
+from vlp_jax.data.splits import copy_groups, needs_validation
+from vlp_jax.data.tokenizers.byte_pairs import WORD_FORM, BytePairs
 from vlp_jax.recipes.mabsa.model import MabsaConfig
 
 UNLABELLED = -1
@@ -75,7 +74,7 @@ class Inputs:
         if not self.posts.fingerprint:
             return Sizes(*self._measure())
         inputs = (self.posts.fingerprint, self.tokenizer.fingerprint, self.limit, WORD_FORM)
-        return Sizes(*Index("posts", inputs, lambda: {"sizes": self._measure()})["sizes"])
+        return Sizes(*CachedArrays("posts", inputs, lambda: {"sizes": self._measure()})["sizes"])
 
     def _measure(self) -> np.ndarray:
         def of(post: Post) -> list[int]:

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from vlp_jax.backbones.bart.model import Bart, BartConfig, Dropouts
 from vlp_jax.data.layout import Pack
 from vlp_jax.data.posts.post import REGIONS, SENTIMENTS
-from vlp_jax.models.bart import Bart, BartConfig, Dropouts
 from vlp_jax.nn.attention import Across, Memory, same_segment
 from vlp_jax.nn.dropout import Dropout
 from vlp_jax.nn.layers import projected, torch_dense
@@ -51,7 +51,7 @@ class HeadDropouts:
     classifier: float = 0.0
 
 
-class Encoded(NamedTuple):
+class EncodedPosts(NamedTuple):
     states_TD: jax.Array
     words_TD: jax.Array
     class_words_CD: jax.Array  # the rows that score the classes before the pointers
@@ -109,7 +109,7 @@ class Mabsa(nn.Module):
         self.sentiment_head = classifier(len(SENTIMENTS), dtype=self.dtype)
         self.mrm_head = classifier(c.classes, dtype=self.dtype, init_std=c.trunk.init_std)
 
-    def encode(self, pack: Pack, decoder_ids_U: jax.Array) -> tuple[Encoded, jax.Array]:
+    def encode(self, pack: Pack, decoder_ids_U: jax.Array) -> tuple[EncodedPosts, jax.Array]:
         """Also looks up the decoder's tokens."""
         stream, scored = pack["encoder"], self.config.tokens.classes(self.config.task).scored
         words_TD, class_words_CD, words_UD = self.trunk.look_up(
@@ -119,7 +119,7 @@ class Mabsa(nn.Module):
         if "features" in pack:
             x_TD = jnp.where(region_T[:, None] > 0, self.regions(pack["features"])[region_T - 1], words_TD)
         states_TD = self.trunk.encoder(x_TD, stream["positions"], same_segment(stream["segments"]))
-        return Encoded(states_TD, words_TD, class_words_CD), words_UD
+        return EncodedPosts(states_TD, words_TD, class_words_CD), words_UD
 
     def logits(self, objective: str, pack: Pack) -> jax.Array:
         """At the scored positions."""
@@ -139,7 +139,7 @@ class Mabsa(nn.Module):
         pointers_MJ = jnp.take_along_axis(_products(x_MD, targets_TD), posts["text"][scored["post"]], 1)
         return self.class_logits(_products(x_MD, tags_CD), pointers_MJ, posts["pointable"][scored["post"]])
 
-    def pointer_targets(self, encoded: Encoded) -> tuple[jax.Array, jax.Array]:
+    def pointer_targets(self, encoded: EncodedPosts) -> tuple[jax.Array, jax.Array]:
         """The vectors that score the classes before the pointers, and those that score a pointer to each slot."""
         targets_TD = (self.pointer_head(encoded.states_TD) + self.pointer_dropout(encoded.words_TD)) / 2
         return self.pointer_dropout(encoded.class_words_CD).astype(self.dtype), targets_TD.astype(self.dtype)

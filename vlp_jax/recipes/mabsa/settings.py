@@ -6,9 +6,17 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import pydantic
 from pydantic import Field
 
-from vlp_jax.imagetext.settings import EncoderSettings, reinit_field
 from vlp_jax.recipes.mabsa.tokens import Tuned
-from vlp_jax.train.settings import AnyCase, CommaList, DataSettings, Fraction, Section, Settings
+from vlp_jax.train.settings import (
+    AnyCase,
+    CommaList,
+    DataSettings,
+    EncoderSettings,
+    Fraction,
+    Section,
+    Settings,
+    reinit_field,
+)
 
 Part = Literal["feature_projection", "pointer_head", "mrm_head", "sentiment_head"]
 
@@ -68,7 +76,7 @@ class PretrainSettings(MabsaSettings):
         return self
 
 
-class DecodingSettings(Section):
+class AspectDecodingSettings(Section):
     num_beams: int = Field(4, ge=1, le=64, description="Beams; with 1, decoding is greedy.")
     max_len: int = Field(28, ge=0, le=1024, description="The most classes decoded, with the prefix of 3 and the end.")
     max_len_a: float = Field(0.6, ge=0, le=10, description="So many more for each slot that the encoder reads.")
@@ -83,4 +91,4 @@ class FinetuneSettings(MabsaSettings):
     task: Annotated[Tuned, AnyCase] = Field(
         "jmasa", description="Spans with their polarities, spans alone, or polarities of given spans."
     )
-    decoding: DecodingSettings = DecodingSettings()
+    decoding: AspectDecodingSettings = AspectDecodingSettings()

@@ -3,16 +3,17 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from vlp_jax.data.layout import Pack
+from vlp_jax.data.layout import Pack, lay, pad, runs, slots, spread, token_stream
 from vlp_jax.data.masking import corrupt
-from vlp_jax.data.planning import PackShape, choose_rows, even_sample, roomy, round_up
+from vlp_jax.data.planning import PackShape, Rows, choose_rows, even_sample, roomy, round_up
 from vlp_jax.data.posts.post import REGIONS
 from vlp_jax.data.streams import PackPlan
-from vlp_jax.recipes.mabsa import examples, packs
-from vlp_jax.recipes.mabsa.examples import Reading, Target
+from vlp_jax.recipes.mabsa import examples
+from vlp_jax.recipes.mabsa.examples import EncoderInput, Target
 from vlp_jax.recipes.mabsa.inputs import UNLABELLED, Inputs
 from vlp_jax.recipes.mabsa.tokens import PREFIX
 
@@ -72,9 +73,9 @@ class PostTask:
     def sample(self) -> dict[str, np.ndarray]:
         return self.draw(even_sample(len(self), _SAMPLE), np.random.default_rng(0))
 
-    def with_encoder(self, readings: Sequence[Reading], plan: PackPlan, shape: PackShape) -> Pack:
+    def with_encoder(self, readings: Sequence[EncoderInput], plan: PackPlan, shape: PackShape) -> Pack:
         no_features = np.zeros((0, self.inputs.config.feature_width), self.inputs.feature_type)
-        return packs.with_encoder(readings, plan.starts["encoder"], shape, no_features)
+        return with_encoder(readings, plan.starts["encoder"], shape, no_features)
 
 
 @dataclasses.dataclass
@@ -114,9 +115,9 @@ class TrainingTask(PostTask):
         rows = zip(plan.drawn["post"].tolist(), hidden_NR, strict=True)
         made = [self.example(number, hidden_R.nonzero()[0].tolist(), rng) for number, hidden_R in rows]
         pack = self.with_encoder([reading for reading, _ in made], plan, self.shape)
-        return packs.with_decoder(pack, [target for _, target in made], plan.starts["decoder"], self.shape)
+        return with_decoder(pack, [target for _, target in made], plan.starts["decoder"], self.shape)
 
-    def example(self, number: int, hidden: Sequence[int], rng: np.random.Generator) -> tuple[Reading, Target]:
+    def example(self, number: int, hidden: Sequence[int], rng: np.random.Generator) -> tuple[EncoderInput, Target]:
         inputs, config, post = self.inputs, self.inputs.config, self.inputs.posts.post(number)
         text, regions = inputs.text(post), inputs.regions(number, class_probs=self.objective == "mrm")
         pieces = text.pieces
@@ -136,3 +137,48 @@ class TrainingTask(PostTask):
         else:
             target = examples.pointer_target(config, post, text)
         return examples.reading(config, pieces, regions, hidden), target
+
+
+def with_encoder(readings: Sequence[EncoderInput], starts: np.ndarray, shape: PackShape, features: np.ndarray) -> Pack:
+    """`features` is an empty array of the features' width and type."""
+    rows, room = shape.streams["encoder"], shape.longest["regions"]
+    lengths, text_slots = np.array([(len(one.ids), one.text_slot) for one in readings]).T
+    stream = token_stream([one.ids for one in readings], [one.positions for one in readings], starts, rows)
+    # At a region's slot, its row of the features, counted from 1.
+    counts = [one.region_count for one in readings]
+    numbers = 1 + slots(room * np.arange(len(readings)), counts).astype(np.int32)
+    keys, seen = runs(starts, lengths, shape, "encoder")
+    text, pointable = runs(starts + text_slots, lengths - text_slots - 1, shape, "text")  # </s> is not pointed at.
+    pack = {
+        "encoder": stream | {"region": spread(numbers, slots(starts + 1, counts), rows)},
+        "posts": {"keys": keys, "seen": seen, "text": text, "pointable": pointable},
+    }
+    if room:
+        each = [features if one.features_RF is None else one.features_RF for one in readings]
+        return pack | {"features": lay(each, room * np.arange(len(each)), Rows(shape.examples, room), features.dtype)}
+    return pack
+
+
+def with_decoder(pack: Pack, targets: Sequence[Target], starts: np.ndarray, shape: PackShape) -> Pack:
+    rows, capacity = shape.streams["decoder"], shape.lists["scored"]
+    positions = [np.arange(len(one.ids)) for one in targets]
+    places = [shape.longest["decoder"] * n + own for n, own in enumerate(positions)]
+    queries, _ = runs(starts, np.array([len(own) for own in positions]), shape, "decoder")
+    labels = np.concatenate([one.labels for one in targets])
+    stored = np.float16 if labels.dtype == np.float16 else np.float32  # The device widens probabilities.
+    scored = {
+        "slot": np.concatenate([start + one.scored for start, one in zip(starts, targets, strict=True)]),
+        "post": np.repeat(np.arange(len(targets)), [len(one.scored) for one in targets]),
+    }
+    return pack | {
+        "decoder": token_stream([one.ids for one in targets], positions, starts, rows)
+        | {"query": lay(places, starts, rows, np.int32)},
+        "posts": pack["posts"] | {"queries": queries},
+        "scored": {name: pad(values, capacity, np.int32) for name, values in scored.items()}
+        | {"real": np.arange(capacity) < len(labels)},
+        "labels": pad(labels, capacity, np.int32 if labels.ndim == 1 else stored),
+    }
+
+
+def by_post(values: Sequence[Any], shape: PackShape, length: str, dtype: Any) -> np.ndarray:
+    return pad([pad(row, shape.longest[length], dtype) for row in values], shape.examples, dtype)

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from vlp_jax.data.byte_pairs import END, START, BytePairs
 from vlp_jax.data.posts.post import POLARITIES
+from vlp_jax.data.tokenizers.byte_pairs import END, START, BytePairs
 
 Layout = Literal["2022", "2023"]
 Tuned = Literal["jmasa", "mate", "masc"]

@@ -8,14 +8,10 @@ from typing import Any, cast
 import numpy as np
 
 from vlp_jax.console import log
-from vlp_jax.data.mixing import Source
+from vlp_jax.data.streams import Source
 from vlp_jax.errors import UserError
-from vlp_jax.imagetext.recipe import preset_for
-from vlp_jax.imagetext.tables import Scores, figure_table
-from vlp_jax.imagetext.tasks import PairTask, share_shape
-from vlp_jax.imagetext.views import Selection
-from vlp_jax.metrics.captions import METRICS
-from vlp_jax.metrics.cider import Frequencies
+from vlp_jax.metrics.captions import METRICS, Frequencies
+from vlp_jax.metrics.tables import Scores, figure_table
 from vlp_jax.recipes.oscar.critic import Critic
 from vlp_jax.recipes.oscar.evaluation import captions_by_image, references_of, scored
 from vlp_jax.recipes.oscar.generation import Generator
@@ -25,7 +21,10 @@ from vlp_jax.recipes.oscar.rewards import frequencies_of, read_frequencies, rewa
 from vlp_jax.recipes.oscar.settings import CaptioningSettings, CaptionSettings, ScstSettings
 from vlp_jax.recipes.oscar.tasks import CaptionTask, ImageTask, RewardedTask
 from vlp_jax.recipes.oscar.views import CaptionView, ContextView, QueriedView
-from vlp_jax.train.recipe import Role, Runner
+from vlp_jax.regiontext.packs import Selection
+from vlp_jax.regiontext.recipe import preset_for
+from vlp_jax.regiontext.tasks import PairTask, share_shape
+from vlp_jax.train.recipe import ParameterRule, Runner
 from vlp_jax.weights.folder import ModelCard
 
 
@@ -39,9 +38,9 @@ class _Captioning(OscarRecipe):
         self.lengths = self.model.config.lengths
         self.generator = Generator(self.model, self.tokenizer, self.lengths.generated)
 
-    def role(self, path: str) -> Role:
+    def parameter_rule(self, path: str) -> ParameterRule:
         frozen = self.settings.freeze_embedding and path == "trunk/embeddings/words"
-        return dataclasses.replace(super().role(path), frozen=frozen)
+        return dataclasses.replace(super().parameter_rule(path), frozen=frozen)
 
     def scorer(self, data: Mapping[str, Selection], selecting: bool) -> Callable[[Runner, str], dict[str, float]]:
         tasks = {name: ImageTask(one, ContextView(lengths=self.lengths)) for name, one in data.items()}

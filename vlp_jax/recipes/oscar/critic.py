@@ -9,10 +9,10 @@ import numpy as np
 
 from vlp_jax.data import layout
 from vlp_jax.data.layout import Pack
+from vlp_jax.decoding.decoder import Shaping
 from vlp_jax.decoding.sampling import at_random, draw, likeliest, rescored
-from vlp_jax.decoding.shaping import Shaping
-from vlp_jax.models.parameters import Params
 from vlp_jax.nn.losses import over
+from vlp_jax.nn.parameters import Params
 from vlp_jax.recipes.oscar.generation import Generator
 from vlp_jax.train.recipe import Objective, Outcome, Proposal, Training
 

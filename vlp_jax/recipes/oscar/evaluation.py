@@ -5,15 +5,15 @@ import math
 from collections.abc import Callable, Iterator
 
 from vlp_jax import files
+from vlp_jax.data.captions.pairs import Pairs
 from vlp_jax.data.layout import Pack
-from vlp_jax.data.pairs import Pairs
 from vlp_jax.decoding.decoder import Decoded
-from vlp_jax.imagetext.tasks import PairTask
-from vlp_jax.imagetext.views import Selection
 from vlp_jax.metrics.captions import caption_scores, chance_cider
-from vlp_jax.models.parameters import Params
+from vlp_jax.nn.parameters import Params
 from vlp_jax.recipes.oscar.generation import Generator
-from vlp_jax.train.predictions import Row, Table
+from vlp_jax.regiontext.packs import Selection
+from vlp_jax.regiontext.tasks import PairTask
+from vlp_jax.train.predictions import PredictionTable, Row
 from vlp_jax.train.recipe import Runner
 
 Captions = list[tuple[str, float]]  # an image's texts with their confidences, the best first
@@ -50,7 +50,7 @@ def scored(runner: Runner, data: Selection, captions: list[Captions]) -> dict[st
         text, confidence = captions[image][0]
         return {"image": names[image], "caption": text, "confidence": confidence, "references": references[image]}
 
-    runner.offer(Table(f"{data.prefix}captions", len(names), row))
+    runner.offer(PredictionTable(f"{data.prefix}captions", len(names), row))
     judged = [image for image, texts in enumerate(references) if texts]
     cells = (json.dumps([{"caption": text, "conf": conf} for text, conf in own]) for own in captions)
     keys = (files.cell_text(" ".join(name.splitlines()).expandtabs(1)) for name in names)

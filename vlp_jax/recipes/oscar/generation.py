@@ -12,17 +12,16 @@ import jax
 import jax.numpy as jnp
 
 from vlp_jax.data.layout import Pack
-from vlp_jax.data.spacing import close_up_chinese
-from vlp_jax.data.tokenizer import WordPiece
+from vlp_jax.data.tokenizers.spacing import close_up_chinese
+from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.decoding import cache as caches
 from vlp_jax.decoding.beam import beam_search
-from vlp_jax.decoding.decoder import Decoded, Decoder, Prefixes, Symbols
+from vlp_jax.decoding.cache import by_output
+from vlp_jax.decoding.decoder import Decoded, Decoder, Prefixes, Shaping, Symbols
 from vlp_jax.decoding.sampling import at_random, draw, likeliest
-from vlp_jax.decoding.shaping import Shaping
-from vlp_jax.decoding.weights import by_output
-from vlp_jax.models.parameters import Params, variables
+from vlp_jax.nn.parameters import Params, variables
 from vlp_jax.recipes.oscar.model import Oscar
-from vlp_jax.recipes.oscar.settings import DecodingSettings
+from vlp_jax.recipes.oscar.settings import CaptionDecodingSettings
 
 _JOINED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " do not", " 's", " 've", " 're")
 
@@ -40,7 +39,7 @@ class Generator:
         start, end, pad = (self.tokenizer.ids[name] for name in ("[CLS]", "[SEP]", "[PAD]"))
         return Symbols(start, end, pad, (pad,) if self.model.config.head == "2020" else ())
 
-    def search(self, settings: DecodingSettings, params: Params, pack: Pack) -> Decoded:
+    def search(self, settings: CaptionDecodingSettings, params: Params, pack: Pack) -> Decoded:
         decoder, shaping = self.decoder(params, pack, settings.num_beams), Shaping(settings.repetition_penalty)
         if settings.num_beams == 1:
             return draw(decoder, likeliest, shaping).closed(self.symbols)

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from vlp_jax.backbones.bert.model import Bert, BertConfig, TiedHead
 from vlp_jax.data.layout import Pack
-from vlp_jax.models.bert import Bert, BertConfig, TiedHead
 from vlp_jax.nn.attention import same_segment
 from vlp_jax.nn.dropout import Dropout
 from vlp_jax.nn.layers import dense, layer_norm
@@ -21,7 +21,7 @@ MaskType = Literal["CLR", "CL", "CR", "LR"]
 
 
 @dataclasses.dataclass(frozen=True)
-class Classifier:
+class ClassifierConfig:
     labels: Literal[1, 2] = 2
     hidden_scale: int = 0  # of an MLP; 0 is a single layer
     mask: MaskType = "CLR"
@@ -33,7 +33,7 @@ class OscarConfig:
     feature_width: int  # without the box columns
     task: Literal["pretraining", "captioning", "retrieval"]  # what it was last trained for
     head: Literal["tied", "untied", "2020"] | None  # The 2020 release's is untied, and has no bias.
-    classifier: Classifier | None
+    classifier: ClassifierConfig | None
     region_norm_eps: float | None  # None if the regions have no norm
     lengths: Lengths = Lengths()  # noqa: RUF009 - it is frozen
     max_regions: int = 50
@@ -56,7 +56,7 @@ class RegionProjection(nn.Module):
         return x_TD if self.norm_eps is None else layer_norm(self.norm_eps, self.dtype, "norm")(x_TD)
 
 
-class Trunk(Bert):
+class OscarTrunk(Bert):
     region_norm_eps: float | None = None
     standardised: bool = False
 
@@ -70,7 +70,7 @@ class Trunk(Bert):
 
 
 class PairClassifier(nn.Module):
-    config: Classifier
+    config: ClassifierConfig
     init_std: float
     dropout: float
     dtype: DTypeLike
@@ -91,7 +91,7 @@ class Oscar(nn.Module):
 
     def setup(self) -> None:
         config, trunk = self.config, self.config.trunk
-        self.trunk = Trunk(
+        self.trunk = OscarTrunk(
             trunk, self.dropout, self.dtype, self.attention_dropout, config.region_norm_eps, config.standardised
         )
         self.mlm_head = TiedHead(trunk, self.dtype, trunk.activation, biased=config.head != "2020")

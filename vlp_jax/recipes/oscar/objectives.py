@@ -6,9 +6,9 @@ import numpy as np
 from clu.metrics import Average
 
 from vlp_jax.data.layout import Pack
-from vlp_jax.models.parameters import Params
 from vlp_jax.nn.extremes import ranks_first
 from vlp_jax.nn.losses import cross_entropy, over, smoothed_kl
+from vlp_jax.nn.parameters import Params
 from vlp_jax.recipes.oscar.model import Oscar
 from vlp_jax.train.recipe import Objective, Outcome, Training, bound
 

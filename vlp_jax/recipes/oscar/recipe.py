@@ -6,23 +6,22 @@ from typing import Any, ClassVar
 
 from vlp_jax.console import log
 from vlp_jax.data.corpus import HeldOutCorpus
-from vlp_jax.data.mixing import Source
+from vlp_jax.data.streams import Source
 from vlp_jax.errors import UserError
-from vlp_jax.imagetext.recipe import Intake, PairRecipe, role_in_stack
-from vlp_jax.recipes.oscar.inputs import as_asked, needs_tags
 from vlp_jax.recipes.oscar.model import Oscar
 from vlp_jax.recipes.oscar.settings import OscarSettings
-from vlp_jax.recipes.oscar.starting import KINDS, starting_model
+from vlp_jax.recipes.oscar.starting import FAMILIES, as_asked, needs_tags, starting_model
 from vlp_jax.recipes.oscar.weights import OSCAR
+from vlp_jax.regiontext.recipe import InputLimits, PairRecipe, rule_in_stack
 from vlp_jax.train.precision import activation_dtype
-from vlp_jax.train.recipe import Role
+from vlp_jax.train.recipe import ParameterRule
 from vlp_jax.weights.folder import Model, ModelCard
 
 _EVAL_LOGS = "eval_logs.json"
 
 
 class OscarRecipe(PairRecipe):
-    kinds, report_files = KINDS, (_EVAL_LOGS,)
+    families, report_files = FAMILIES, (_EVAL_LOGS,)
     trains: ClassVar[str]  # a value of `OscarConfig.task`
     unused: ClassVar[tuple[str, ...]] = ()
     model: Oscar
@@ -40,7 +39,7 @@ class OscarRecipe(PairRecipe):
             )
         config = as_asked(config, settings, trained=True)
         slots = config.lengths.caption if config.task == "captioning" else config.lengths.text
-        super().__init__(settings, card, Intake(slots, config.feature_width, 0, config.max_regions))
+        super().__init__(settings, card, InputLimits(slots, config.feature_width, 0, config.max_regions))
         dtype = activation_dtype(settings.precision)
         self.model = Oscar(config, settings.model.dropout, dtype, settings.model.attention_dropout)
 
@@ -55,8 +54,8 @@ class OscarRecipe(PairRecipe):
                     "Give data with tags, or do without them: --config.model.add_od_labels=False."
                 )
 
-    def role(self, path: str) -> Role:
-        return role_in_stack(
+    def parameter_rule(self, path: str) -> ParameterRule:
+        return rule_in_stack(
             path, self.model.config.trunk.layers, not path.startswith((*self.unused, "trunk/regions/fixed_"))
         )
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from vlp_jax.data.pickles import read_pickle
 from vlp_jax.errors import UserError
-from vlp_jax.metrics.cider import Frequencies, cider
+from vlp_jax.metrics.captions import Frequencies, cider
 from vlp_jax.metrics.words import scored_words, split_unspaced
 
 Style = Literal["normalised", "2021", "2020"]

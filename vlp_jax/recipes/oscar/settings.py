@@ -6,11 +6,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import pydantic
 from pydantic import Field
 
-from vlp_jax.decoding.shaping import Shaping
-from vlp_jax.imagetext.settings import EncoderSettings, FurtherData, PairSettings, RegionData, reinit_field
+from vlp_jax.decoding.decoder import Shaping
 from vlp_jax.recipes.oscar.model import MaskType
 from vlp_jax.recipes.oscar.rewards import Style
-from vlp_jax.train.settings import CommaList, Fraction, Section
+from vlp_jax.regiontext.settings import FurtherData, PairSettings, RegionData
+from vlp_jax.train.settings import CommaList, EncoderSettings, Fraction, Section, reinit_field
 
 Part = Literal["mlm_head", "match_head", "feature_projection"]
 
@@ -59,7 +59,7 @@ class MatchModelSettings(OscarModelSettings):
     )
 
 
-class DecodingSettings(Section):
+class CaptionDecodingSettings(Section):
     num_beams: int = Field(1, ge=1, le=64, description="Beams; with 1, decoding is greedy.")
     num_keep_best: int = Field(1, ge=1, description="How many captions of an image beam search reports.")
     length_penalty: float = Field(
@@ -104,7 +104,7 @@ class CaptioningSettings(OscarSettings):
         description="Slots of a generated caption and its two marks; if unset, as trained, or 20 or more as needed.",
     )
     freeze_embedding: bool = Field(False, description="Freezes the word table, and so a tied head's matrix.")
-    decoding: DecodingSettings = DecodingSettings()
+    decoding: CaptionDecodingSettings = CaptionDecodingSettings()
 
 
 class CaptionSettings(CaptioningSettings):

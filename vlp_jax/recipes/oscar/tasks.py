@@ -5,12 +5,11 @@ import functools
 
 import numpy as np
 
+from vlp_jax.data.captions.pairs import Pairs
 from vlp_jax.data.layout import Pack, places_in_groups
-from vlp_jax.data.pairs import Pairs
 from vlp_jax.data.streams import PackPlan
-from vlp_jax.imagetext.negatives import other_captions, other_images, with_wrong_pairs
-from vlp_jax.imagetext.tasks import PairTask
 from vlp_jax.recipes.oscar.views import QueriedView
+from vlp_jax.regiontext.tasks import PairTask, other_captions, other_images, with_wrong_pairs
 
 
 def caption_numbers(pairs: Pairs) -> np.ndarray:

@@ -5,8 +5,7 @@ import dataclasses
 import numpy as np
 
 from vlp_jax.data import masking
-from vlp_jax.imagetext.packs import Example
-from vlp_jax.imagetext.views import BOTH, Selection, View
+from vlp_jax.regiontext.packs import BOTH, Example, Selection, View
 
 CAPTION, TAG, QUERY = 0, 1, 2  # the values of `Example.parts`
 

@@ -1,21 +1,25 @@
 """The key table of Oscar, and what a checkpoint's flags say about its inputs."""
 
-from collections.abc import Mapping, Sequence
+import argparse
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pydantic
 
+from vlp_jax.backbones.bert import weights
+from vlp_jax.backbones.bert.weights import BERT, bert_json, require_early_activation
 from vlp_jax.console import log
 from vlp_jax.data.pickles import read_saved
 from vlp_jax.data.regions import ORIGINAL_DETECTOR, FeatureInfo
 from vlp_jax.errors import UserError
-from vlp_jax.recipes.oscar.model import BOX_COLUMNS, Classifier, MaskType, Oscar, OscarConfig
+from vlp_jax.recipes.oscar.model import BOX_COLUMNS, ClassifierConfig, MaskType, Oscar, OscarConfig
 from vlp_jax.recipes.oscar.views import Lengths
-from vlp_jax.weights import bert
-from vlp_jax.weights.convert import Kind, Reading
-from vlp_jax.weights.sources import Source
-from vlp_jax.weights.tables import Entry, Table, layer_norm, linear, under
+from vlp_jax.weights.family import CONFIG, Backbone, Documents, ExportPlan, ImportPlan, ModelFamily
+from vlp_jax.weights.folder import ModelCard
+from vlp_jax.weights.sources import TorchCheckpoint
+from vlp_jax.weights.tables import Entry, Table, Weights, layer_norm, linear, under
 
 FLAGS_FILE, _DECODER = "training_args.bin", "cls.predictions.decoder.weight"
 
@@ -34,10 +38,10 @@ class _Flags(pydantic.BaseModel):
 
 
 def key_table(config: OscarConfig, prefix: str = "bert.") -> Table:
-    trunk = [*bert.trunk_table(config.trunk), *linear("regions/features", "img_embedding")]
+    trunk = [*weights.trunk_table(config.trunk), *linear("regions/features", "img_embedding")]
     table = under("trunk/", prefix, trunk + (layer_norm("regions/norm", "LayerNorm") if config.region_norm_eps else []))
     if config.head == "tied":
-        return bert.with_mlm_head(table, "trunk/")
+        return weights.with_mlm_head(table, "trunk/")
     if config.head:
         theirs = "" if config.head == "2020" else "cls.predictions."
         table += linear("mlm_head/transform/dense", f"{theirs}transform.dense")
@@ -52,18 +56,18 @@ def key_table(config: OscarConfig, prefix: str = "bert.") -> Table:
 
 
 def _matches(tensors: Mapping[str, np.ndarray]) -> bool:
-    return f"{bert.trunk_prefix(tensors)}img_embedding.weight" in tensors
+    return f"{weights.trunk_prefix(tensors)}img_embedding.weight" in tensors
 
 
-def _read(source: Source, heads: Sequence[int]) -> Reading:
-    prefix, trunk, assumed = bert.read_only_trunk(source, heads)
-    width = bert.matrix_shape(source, f"{prefix}img_embedding.weight")[1] - BOX_COLUMNS
+def _read(source: TorchCheckpoint, heads: Sequence[int]) -> ImportPlan:
+    prefix, trunk, assumed = weights.read_only_trunk(source, heads)
+    width = weights.matrix_shape(source, f"{prefix}img_embedding.weight")[1] - BOX_COLUMNS
     if width < 1:
         raise UserError(
             f"{source.origin} reads too few values of a region to hold a box. Use a model of Oscar's layout."
         )
     output = next((name for name in ("classifier.weight", "classifier.2.weight") if name in source.tensors), None)
-    labels: Any = bert.matrix_shape(source, output)[0] if output else None
+    labels: Any = weights.matrix_shape(source, output)[0] if output else None
     head = None if labels in (1, 2) else _head(source)
     # Pre-training also has a head that tells matching tags from others.
     captions = head and not any(name.startswith("cls.seq_relationship.") for name in source.tensors)
@@ -72,8 +76,8 @@ def _read(source: Source, heads: Sequence[int]) -> Reading:
 
     classifier, text = None, flags.max_seq_length
     if task == "retrieval":
-        hidden = bert.matrix_shape(source, "classifier.0.weight")[0] if output == "classifier.2.weight" else 0
-        classifier = Classifier(labels, hidden // trunk.width, flags.att_mask_type)
+        hidden = weights.matrix_shape(source, "classifier.0.weight")[0] if output == "classifier.2.weight" else 0
+        classifier = ClassifierConfig(labels, hidden // trunk.width, flags.att_mask_type)
     elif flags.scst and head != "2020":  # In 2021, SCST saves the length of a decoding example.
         text += flags.max_seq_a_length - flags.max_gen_length
     lengths = Lengths(text, flags.max_seq_a_length, flags.max_gen_length, flags.add_od_labels)
@@ -84,12 +88,12 @@ def _read(source: Source, heads: Sequence[int]) -> Reading:
     features = FeatureInfo(ORIGINAL_DETECTOR, width, 0)
     if flags.add_od_labels:
         features = features.with_tags()
-    return Reading(
+    return ImportPlan(
         config, key_table(config, prefix), optional, trunk.vocab_size, features, assumed, flags.do_lower_case
     )
 
 
-def _head(source: Source) -> Any:
+def _head(source: TorchCheckpoint) -> Any:
     if any(name.startswith(("transform.", "decoder.")) for name in source.tensors):
         return "2020"
     if not any(name.startswith("cls.predictions.") for name in source.tensors):
@@ -97,7 +101,7 @@ def _head(source: Source) -> Any:
     return "tied" if source.config.get("tie_weights") or _DECODER not in source.tensors else "untied"
 
 
-def _read_flags(source: Source) -> _Flags:
+def _read_flags(source: TorchCheckpoint) -> _Flags:
     if not (path := source.find(FLAGS_FILE)):
         log.warning(
             f"{source.origin} has no {FLAGS_FILE} beside it, so it is taken to have the published lengths and tags."
@@ -113,4 +117,65 @@ def _read_flags(source: Source) -> _Flags:
         ) from error
 
 
-OSCAR = Kind("oscar", OscarConfig, Oscar, _matches, _read)
+_KERNEL, _BIAS = "trunk/regions/features/kernel", "trunk/regions/features/bias"
+_SPECIALS = {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")}
+
+
+def _write(config: OscarConfig, weights: Weights, layout: str | None) -> ExportPlan:
+    require_early_activation(config.trunk)
+    if config.standardised:
+        config, weights = dataclasses.replace(config, standardised=False), _unstandardised(weights)
+        log.info("Folded the features' mean and deviation into img_embedding.")
+    return ExportPlan(config, weights, key_table(config))
+
+
+def _unstandardised(weights: Weights) -> Weights:
+    rest = dict(weights)
+    mean_F, deviation_F = (rest.pop(f"trunk/regions/fixed_{name}") for name in ("mean", "deviation"))
+    kernel_FD = rest[_KERNEL].astype(np.float64)
+    kernel_FD[:-BOX_COLUMNS] /= deviation_F[:, None]
+    bias_D = rest[_BIAS] - mean_F @ kernel_FD[:-BOX_COLUMNS]
+    return rest | {_KERNEL: kernel_FD.astype(np.float32), _BIAS: bias_D.astype(np.float32)}
+
+
+def _describe(config: OscarConfig, card: ModelCard, names: Collection[str]) -> Documents:
+    classifier, lengths = config.classifier or ClassifierConfig(), config.lengths
+    shared: dict[str, Any] = {
+        "img_feature_dim": config.feature_width + BOX_COLUMNS,
+        "img_feature_type": "frcnn",
+        "use_img_layernorm": int(config.region_norm_eps is not None),
+        "img_layer_norm_eps": config.region_norm_eps or 1e-12,
+        "num_labels": classifier.labels,
+        "loss_type": "sfmx",
+        "tie_weights": config.head == "tied",
+    }
+    flags = {
+        "max_seq_length": lengths.text,
+        "max_seq_a_length": lengths.caption,
+        "max_gen_length": lengths.generated,
+        "max_img_seq_length": config.max_regions,
+        "add_od_labels": lengths.tags,
+        "att_mask_type": classifier.mask,
+        "scst": False,  # which would make the original read max_seq_length as that of decoding
+    } | ({"do_lower_case": card.word_pieces.lowercase} if card.word_pieces else {})
+    if (classifier.labels, classifier.mask) != (ClassifierConfig.labels, ClassifierConfig.mask):
+        log.warning(
+            f"Give the original --num_labels {classifier.labels} --att_mask_type {classifier.mask}: "
+            "its evaluation does not take them from the checkpoint."
+        )
+    mlp = {"classifier": "mlp", "cls_hidden_scale": classifier.hidden_scale} if classifier.hidden_scale else {}
+    documents: Documents = {CONFIG: bert_json(config.trunk) | shared | mlp}
+    documents |= {} if config.task == "pretraining" else {FLAGS_FILE: argparse.Namespace(**shared, **flags)}
+    return documents | ({"special_tokens_map.json": _SPECIALS, "added_tokens.json": {}} if card.tokenizer else {})
+
+
+OSCAR: ModelFamily = ModelFamily(
+    name="oscar",
+    config_type=OscarConfig,
+    build=Oscar,
+    matches=_matches,
+    read=_read,
+    write=_write,
+    describe=_describe,
+    backbones=lambda config: [Backbone(BERT, config.trunk)],
+)

@@ -6,13 +6,12 @@ from collections.abc import Callable, Mapping
 import jax
 import jax.numpy as jnp
 
+from vlp_jax.backbones.uniter.model import UniterWithHeads
 from vlp_jax.data.layout import Pack
-from vlp_jax.imagetext.gathering import paired_rows, region_slots, token_slots
-from vlp_jax.models.parameters import Params
-from vlp_jax.models.uniter import UniterWithHeads
-from vlp_jax.nn.losses import cross_entropy, excluding, kl_terms, over
+from vlp_jax.nn.losses import cross_entropy, excluding, kl_terms, over, transport_distance
+from vlp_jax.nn.parameters import Params
 from vlp_jax.nn.products import product
-from vlp_jax.nn.transport import transport_distance
+from vlp_jax.regiontext.cross import paired_rows, region_slots, token_slots
 from vlp_jax.train.recipe import Objective, Outcome, Training, bound
 
 

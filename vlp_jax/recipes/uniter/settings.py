@@ -6,17 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import pydantic
 from pydantic import Field
 
-from vlp_jax.imagetext.settings import (
-    EncoderSettings,
-    FurtherData,
-    FurtherTasks,
-    PairData,
-    PairSettings,
-    PretrainingSettings,
-    Tasks,
-    reinit_field,
-)
-from vlp_jax.train.settings import CommaList
+from vlp_jax.regiontext.settings import FurtherData, FurtherTasks, PairData, PairSettings, PretrainingSettings, Tasks
+from vlp_jax.train.settings import CommaList, EncoderSettings, reinit_field
 
 Part = Literal["mlm_head", "mrfr_head", "mrc_head", "itm_head", "feature_projection"]
 

@@ -9,12 +9,11 @@ from vlp_jax.data import layout
 from vlp_jax.data.layout import Pack
 from vlp_jax.data.planning import round_up
 from vlp_jax.data.streams import PackPlan
-from vlp_jax.imagetext.negatives import other_captions, other_images, with_wrong_pairs
-from vlp_jax.imagetext.tasks import PairTask
+from vlp_jax.regiontext.tasks import PairTask, other_captions, other_images, with_wrong_pairs
 
 
 @dataclasses.dataclass
-class MatchTask(PairTask):
+class ItmTask(PairTask):
     """Some captions come with a wrong image."""
 
     negative_rate: float

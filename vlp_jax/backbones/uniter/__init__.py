@@ -1,0 +1,1 @@
+"""UNITER, which LightningDOT also starts and learns from."""

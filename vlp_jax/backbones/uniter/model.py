@@ -1,0 +1,161 @@
+"""UNITER: BERT that also reads image regions."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from vlp_jax.backbones.bert.model import Bert, BertConfig, TiedHead, Transform, head_dense
+from vlp_jax.nn.attention import same_segment
+from vlp_jax.nn.layers import dense, layer_norm
+from vlp_jax.nn.products import score_dense
+
+
+@dataclasses.dataclass(frozen=True)
+class UniterConfig:
+    trunk: BertConfig
+    feature_width: int
+    classes: int
+    ranks: bool = False  # has a head that was fine-tuned for retrieval
+    nce: bool = False  # has the head of mrm_nce
+    max_regions: int = 100  # of an image, in training
+    idle_heads: tuple[str, ...] = ()  # those that its run did not train, which are random or suit an earlier trunk
+
+
+class RegionEmbeddings(nn.Module):
+    config: BertConfig
+    feature_width: int
+    dtype: DTypeLike
+
+    def setup(self) -> None:
+        config = self.config
+        self.features = dense(config.width, config.init_std, self.dtype)
+        self.geometry = dense(config.width, config.init_std, self.dtype)
+        self.features_norm = layer_norm(config.norm_eps, self.dtype)
+        self.geometry_norm = layer_norm(config.norm_eps, self.dtype)
+        self.norm = layer_norm(config.norm_eps, self.dtype)
+        # Only row 1 is read. Row 0 is kept so that checkpoints go back to PyTorch unchanged.
+        self.mask = self.param("mask", nn.initializers.normal(config.init_std), (2, self.feature_width))
+
+    def __call__(
+        self, features_TF: jax.Array, geometry_T7: jax.Array, hidden_T: jax.Array | None, type_D: jax.Array
+    ) -> jax.Array:
+        features_TF = features_TF.astype(self.dtype)
+        if hidden_T is None:
+            seen_TD = self.features(features_TF)
+        else:  # Substituting after the projection spares the gradient of every feature.
+            stand_in_1D = self.features(self.mask[1:])
+            seen_TD = jnp.where(hidden_T[:, None], stand_in_1D, self.features(features_TF))
+        return self.norm(self.features_norm(seen_TD) + self.geometry_norm(self.geometry(geometry_T7)) + type_D)
+
+    @property
+    def projection_FD(self) -> jax.Array:
+        return self.features.variables["params"]["kernel"]
+
+
+class Uniter(Bert):
+    feature_width: int = 2048
+
+    def setup(self) -> None:
+        super().setup()
+        self.regions = RegionEmbeddings(self.config, self.feature_width, self.dtype)
+
+    def embed_regions(self, stream: Mapping[str, jax.Array]) -> jax.Array:
+        """`stream` has `features` and `geometry` per slot, and may flag `hidden` regions."""
+        return self.regions(stream["features"], stream["geometry"], stream.get("hidden"), self.embeddings.types[1])
+
+    def encode(self, stream: Mapping[str, jax.Array], read_M: jax.Array | None = None) -> jax.Array:
+        """The last states of a stream of words, regions or both: at the slots `read_M`, or else at all."""
+        if "ids" not in stream:
+            return self.encoder(self.embed_regions(stream), same_segment(stream["segments"]), read_M)
+        x_TD = self.embeddings(stream["ids"], stream["positions"])
+        if "features" in stream:
+            x_TD = jnp.where(stream["is_region"][:, None], self.embed_regions(stream), x_TD)
+        return self.encoder(x_TD, same_segment(stream["segments"]), read_M)
+
+    def probe(self) -> jax.Array:
+        stream = {"features": jnp.eye(2, self.feature_width), "geometry": jnp.eye(2, 7), "hidden": jnp.arange(2) == 0}
+        x_TD = jnp.concatenate([self.embeddings(jnp.arange(2), jnp.arange(2)), self.embed_regions(stream)])
+        return self.pool(self.encoder(x_TD, jnp.ones((1, 4, 4), bool)))
+
+
+class RegionClassifier(nn.Module):
+    config: BertConfig
+    classes: int
+    dtype: DTypeLike = jnp.float32
+    torch_init: bool = False
+
+    @nn.compact
+    def __call__(self, x_MD: jax.Array) -> jax.Array:
+        x_MD = Transform(self.config, self.dtype, torch_init=self.torch_init, name="transform")(x_MD)
+        output = head_dense(self.config, max(1, self.classes), self.dtype, self.torch_init, "output")
+        return output(x_MD).astype(jnp.float32)
+
+
+class NceHead(nn.Module):
+    config: BertConfig
+    dtype: DTypeLike
+
+    def setup(self) -> None:
+        self.transform = Transform(self.config, self.dtype)
+        self.key_norm = layer_norm(self.config.norm_eps, self.dtype)
+
+
+class UniterWithHeads(nn.Module):
+    """The cross-encoder. It reads the `joint` stream of a pack."""
+
+    config: UniterConfig
+    dropout: float = 0.0
+    dtype: DTypeLike = jnp.float32
+
+    def setup(self) -> None:
+        trunk = self.config.trunk
+        self.trunk = Uniter(trunk, self.dropout, self.dtype, feature_width=self.config.feature_width)
+        self.mlm_head = TiedHead(trunk, self.dtype, trunk.activation)
+        self.mrfr_head = TiedHead(trunk, self.dtype)
+        self.mrc_head = RegionClassifier(trunk, self.config.classes, self.dtype)
+        self.nce_head = NceHead(trunk, self.dtype)
+        self.itm_head = score_dense(2, trunk.init_std, self.dtype)
+        self.rank_head = score_dense(1, trunk.init_std, self.dtype)
+
+    def word_logits(self, pack: Mapping[str, Any]) -> jax.Array:
+        return self.mlm_head(self._scored_states(pack), self.trunk.embeddings.words)
+
+    def region_features(self, pack: Mapping[str, Any]) -> jax.Array:
+        return self.mrfr_head(self._scored_states(pack), self.trunk.regions.projection_FD)
+
+    def region_logits(self, pack: Mapping[str, Any]) -> jax.Array:
+        return self.mrc_head(self._scored_states(pack))
+
+    def nce_queries(self, pack: Mapping[str, Any]) -> jax.Array:
+        return self.nce_head.transform(self._scored_states(pack))
+
+    def nce_keys(self, features_KF: jax.Array) -> jax.Array:
+        return self.nce_head.key_norm(self.trunk.regions.features(features_KF))
+
+    def match_logits(self, first_ND: jax.Array) -> jax.Array:
+        """Class 1 is a match."""
+        return self.itm_head(self.trunk.pool(first_ND))
+
+    def rank_scores(self, stream: Mapping[str, jax.Array]) -> jax.Array:
+        """Each pair's raw score. Before fine-tuning, that is the logit of a match."""
+        pooled_ND = self.trunk.pool(self.trunk.encode(stream, stream["first"]))
+        return self.rank_head(pooled_ND)[:, 0] if self.config.ranks else self.itm_head(pooled_ND)[:, 1]
+
+    def probe(self) -> list[jax.Array]:
+        x_TD = self.trunk.probe()
+        return [
+            self.mlm_head(x_TD, self.trunk.embeddings.words),
+            self.mrfr_head(x_TD, self.trunk.regions.projection_FD),
+            self.mrc_head(x_TD),
+            self.itm_head(x_TD),
+            *([self.rank_head(x_TD)] if self.config.ranks else []),
+            *([self.nce_head.transform(x_TD), self.nce_head.key_norm(x_TD)] if self.config.nce else []),
+        ]
+
+    def _scored_states(self, pack: Mapping[str, Any]) -> jax.Array:
+        return self.trunk.encode(pack["joint"], pack["joint"]["scored"])

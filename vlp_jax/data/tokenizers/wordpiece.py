@@ -1,0 +1,170 @@
+"""BERT's WordPiece tokeniser."""
+
+import collections
+import dataclasses
+import functools
+import hashlib
+import re
+import string
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+
+import tokenizers
+
+from vlp_jax import files
+from vlp_jax.console import log
+from vlp_jax.data.tokenizers.byte_pairs import Listed
+from vlp_jax.data.tokenizers.spacing import Spacing, close_up_chinese, spaced_text
+from vlp_jax.errors import UserError
+from vlp_jax.metrics.words import UNSPACED
+
+_VOCAB, _OPTIONS = "vocab.txt", "tokenizer_config.json"
+_SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+_BERTS_LONGEST_WORD, _LONGEST_PHRASE = 100, 1000
+_UNSPACED_PHRASE = re.compile(f"[{UNSPACED}]{{2}}")
+_LAST_LATIN_LETTER = "\u024f"
+
+
+@dataclasses.dataclass(frozen=True)
+class WordPiece:
+    vocab: tuple[str, ...] = dataclasses.field(repr=False)
+    lowercase: bool
+    strip_accents: bool | None = None  # None: when lower-casing
+    longest_word: int = _BERTS_LONGEST_WORD  # in characters; a longer one is [UNK]
+    spacing: Spacing | None = dataclasses.field(default=None, repr=False, compare=False)  # of a captioner's data
+
+    def __len__(self) -> int:
+        return len(self.vocab)
+
+    @functools.cached_property
+    def ids(self) -> dict[str, int]:
+        return {piece: number for number, piece in enumerate(self.vocab)}
+
+    @functools.cached_property
+    def special_ids(self) -> frozenset[int]:
+        return frozenset(self.ids[name] for name in _SPECIALS)
+
+    @functools.cached_property
+    def ordinary_ids(self) -> range:
+        """Where a random replacement comes from: after the special and unused pieces, which BERT lists first."""
+        return range(self.ids.get("!", max(self.special_ids) + 1), len(self))
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A digest of all that decides how a text is encoded."""
+        limit = () if self.longest_word == _BERTS_LONGEST_WORD else (self.longest_word,)
+        return hashlib.sha256(repr((self.vocab, self.lowercase, self.strip_accents, *limit)).encode()).hexdigest()
+
+    def words(self, text: str) -> list[str]:
+        """Return the normalised words, punctuation marks and Chinese characters that are then cut into pieces."""
+        return _words(text, self.lowercase, self.strip_accents)
+
+    def suited_to(self, texts: Iterable[str]) -> "WordPiece":
+        """Return a tokeniser that also reads the texts' long phrases, if their script has no spaces between words."""
+        long_words = (word for text in texts for word in text.split() if len(word) > self.longest_word)
+        if any(map(_UNSPACED_PHRASE.search, long_words)):
+            return dataclasses.replace(self, longest_word=_LONGEST_PHRASE)
+        return self
+
+    def encoder(self) -> Callable[[Sequence[str]], list[list[int]]]:
+        """Maps texts to pieces, without [CLS] or [SEP]. A literal "[MASK]" in a text stays text."""
+        model = tokenizers.models.WordPiece(self.ids, unk_token="[UNK]", max_input_chars_per_word=self.longest_word)
+        engine = tokenizers.Tokenizer(model)
+        engine.normalizer = _normalizer(self.lowercase, self.strip_accents)
+        engine.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+        composed = functools.partial(unicodedata.normalize, "NFC")  # A cased vocabulary has its accents so.
+        return lambda texts: [encoding.ids for encoding in engine.encode_batch_fast(list(map(composed, texts)))]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Readable text, though not always the original: spaces, and perhaps case, are lost in encoding."""
+        pieces = [self.vocab[number] for number in ids]
+        if self.spacing is None:
+            return close_up_chinese(tokenizers.decoders.WordPiece().decode(pieces))
+        words = " ".join(pieces).replace(" ##", "").removeprefix("##").split()
+        return unicodedata.normalize("NFC", spaced_text(words, self.spacing))
+
+    def save(self, folder: Path) -> None:
+        files.write_text(folder / _VOCAB, "".join(f"{piece}\n" for piece in self.vocab))
+        options: dict[str, object] = {"do_lower_case": self.lowercase, "strip_accents": self.strip_accents}
+        if self.longest_word != _BERTS_LONGEST_WORD:
+            options["longest_word"] = self.longest_word
+        if self.spacing is not None:
+            options["spacing"] = self.spacing
+        files.write_json(folder / _OPTIONS, options)
+
+
+def read_tokenizer(find: Callable[[str], Path | None], vocab_file: Path | None = None) -> WordPiece | None:
+    """The tokeniser among a model's files, or None if there is none."""
+    if path := vocab_file or find(_VOCAB):
+        vocab = _read_lines(path)
+    elif path := find("tokenizer.json"):
+        model = files.read_json_object(path).get("model")
+        vocab = Listed(model.get("vocab") if isinstance(model, dict) else None, (), path).vocab()
+    else:
+        return None
+    if lacking := [name for name in _SPECIALS if name not in vocab]:
+        raise UserError(f"{path} is not a BERT vocabulary: it lacks {', '.join(lacking)}. Give a WordPiece vocab.txt.")
+    options = files.read_options(found) if (found := find(_OPTIONS)) else {}
+    for key in ("do_lower_case", "strip_accents"):
+        if options.get(key) not in (None, True, False):
+            raise UserError(f"{found}: {key} is {options[key]!r:.40}. Write true or false.")
+    cased = any(piece.isascii() and piece.isalpha() and not piece.islower() for piece in vocab)
+    lowercase, stripped = bool(options.get("do_lower_case", not cased)), options.get("strip_accents")
+    longest_word, spacing = options.get("longest_word", _BERTS_LONGEST_WORD), options.get("spacing")
+    if not isinstance(longest_word, int) or longest_word < 1 or not isinstance(spacing, dict | None):
+        raise UserError(f"{found}: longest_word or spacing is damaged. Restore the file from a copy.")
+    return WordPiece(vocab, lowercase, None if stripped is None else bool(stripped), longest_word, spacing)
+
+
+def learn_tokenizer(texts: Iterable[str], most_words: int = 8000) -> WordPiece:
+    """A vocabulary for training from scratch: every character of `texts`, and their most frequent words."""
+    counts = collections.Counter(word for text in texts for word in _words(text, True, strip_accents=False))
+    seen = "".join({"!", *"".join(counts)})
+    if any(char.isalpha() and char > _LAST_LATIN_LETTER for char in seen):
+        seen += string.ascii_lowercase  # A detector's tags are English, whatever the captions are.
+    characters = sorted(set(seen))
+    phrases = {word: count for word, count in counts.items() if _UNSPACED_PHRASE.search(word)}
+    parts = _frequent_parts(phrases, most_words // 4)
+    words = [word for word in counts if len(word) > 1 and word not in phrases]
+    words = sorted(words, key=lambda word: (-counts[word], word))[:most_words]
+    pieces = (*characters, *(f"##{c}" for c in characters), *words, *parts, *(f"##{part}" for part in parts))
+    # A vocabulary without accents goes on stripping them, so that it reads a query's "café" as "cafe".
+    accented = _normalizer(True, True).normalize_str(seen) != _normalizer(True, False).normalize_str(seen)
+    vocab = tuple(dict.fromkeys([*_SPECIALS, *pieces]))
+    return WordPiece(vocab, lowercase=True, strip_accents=False if accented else None).suited_to(counts)
+
+
+def _frequent_parts(phrases: Mapping[str, int], most: int) -> list[str]:
+    """Find the frequent runs of characters in phrases without spaces, which stand in for their words."""
+    engine = tokenizers.Tokenizer(tokenizers.models.BPE())
+    size = len(set("".join(phrases))) + most
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=size, min_frequency=2, max_token_length=8, show_progress=False)
+    engine.train_from_iterator((phrase for phrase, count in phrases.items() for _ in range(count)), trainer)
+    return sorted(part for part in engine.get_vocab() if len(part) > 1)
+
+
+def fewest_pieces(text: str) -> int:
+    """With any vocabulary, each word, punctuation mark and Chinese character is at least one piece."""
+    return len(_words(text, True, None))
+
+
+def _words(text: str, lowercase: bool, strip_accents: bool | None) -> list[str]:
+    cleaned = _normalizer(lowercase, strip_accents).normalize_str(unicodedata.normalize("NFC", text))
+    return [word for word, _ in tokenizers.pre_tokenizers.BertPreTokenizer().pre_tokenize_str(cleaned)]
+
+
+@functools.cache
+def _normalizer(lowercase: bool, strip_accents: bool | None) -> tokenizers.normalizers.Normalizer:
+    return tokenizers.normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strip_accents)
+
+
+def _read_lines(path: Path) -> tuple[str, ...]:
+    # Not splitlines(): the Chinese vocabulary has U+2028 as a piece.
+    vocab = tuple(line.strip(" \t") for line in files.read_unicode(path).rstrip("\n \t").split("\n"))
+    if "" in vocab[:-1]:
+        log.warning(
+            f"{path}, line {vocab.index('') + 1} is blank, and counts as a piece. "
+            "Unless the model was trained so, delete it: it shifts the ids of all later pieces."
+        )
+    return vocab

@@ -1,0 +1,1 @@
+"""Trained models in use: the predictor contract, batching, and the index."""

@@ -1,0 +1,32 @@
+"""Search results as one self-contained HTML page."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from vlp_jax.inference.index import Hit
+from vlp_jax.report.markup import Html, tag, write_document
+from vlp_jax.report.pictures import of_file
+
+_THUMBNAIL = 400  # pixels on the longer side
+
+
+def write_page(path: Path, query: str, picture: Path | None, hits: Sequence[Hit], clips: bool = False) -> None:
+    """`picture` is the query's own, if the query is an image."""
+    order = "the re-ranking score" if hits and hits[0].rerank_score is not None else "score"
+    header = tag(
+        "header.query",
+        tag("h1", query, dir="auto"),
+        tag("p.note", f"The best {len(hits)}, by {order}"),
+        of_file(picture, query, clips, _THUMBNAIL) if picture else None,
+    )
+    write_document(path, query, header, tag("ol.hits", (_entry(rank, hit, clips) for rank, hit in enumerate(hits, 1))))
+
+
+def _entry(rank: int, hit: Hit, clips: bool) -> Html:
+    scores = f" score {hit.score:.3f}" + ("" if hit.rerank_score is None else f", re-ranked {hit.rerank_score:.3f}")
+    return tag(
+        "li",
+        of_file(hit.path, hit.image, clips, _THUMBNAIL) if hit.image else None,
+        tag("p", tag("b", f"{rank}."), scores),
+        tag("p" if hit.caption else "p.note", hit.caption or hit.image, dir="auto"),
+    )

@@ -1,0 +1,145 @@
+"""An index on disk. docs/search.md describes the format."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import msgpack
+import numpy as np
+import pydantic
+from array_record.python.array_record_module import ArrayRecordReader
+
+from vlp_jax import files
+from vlp_jax.data.regions import FeatureInfo
+from vlp_jax.data.store import write_records
+from vlp_jax.errors import UserError
+
+FORMAT_VERSION = 1
+MANIFEST, MODEL, PHOTOS = "index.json", "model", "photos"
+ALL_REGIONS = 1000  # Fingerprints are taken with this limit, so that they do not depend on a model's.
+_RECORDS_AT_ONCE = 65536
+
+
+@dataclasses.dataclass(frozen=True)
+class IndexedSplit:
+    name: str
+    images: int
+    fingerprint: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    width: int
+    images: int
+    captions: int
+    data: str | None  # where the images' regions are; None for the index's own folder of them
+    splits: list[IndexedSplit]  # in the order of the vectors
+    features: FeatureInfo
+    pictures: str | None
+
+    def save(self, folder: Path) -> None:
+        files.write_json(folder / MANIFEST, files.format_stamp("index", FORMAT_VERSION) | dataclasses.asdict(self))
+
+
+def read_manifest(folder: Path) -> Manifest:
+    if not (folder / MANIFEST).is_file():
+        raise UserError(f"{folder} is not an index: it has no {MANIFEST}. Make one with `vlp-jax index`.")
+    fields = files.read_json_object(folder / MANIFEST)
+    files.check_format(fields, "index", FORMAT_VERSION, folder / MANIFEST)
+    try:
+        return pydantic.TypeAdapter(Manifest).validate_python(fields)
+    except pydantic.ValidationError as error:
+        raise _damaged(folder / MANIFEST, f"at {'.'.join(map(str, error.errors()[0]['loc']))}") from error
+
+
+@dataclasses.dataclass(frozen=True)
+class Side:
+    """The images or the captions: a vector and a record for each."""
+
+    folder: Path
+    name: str
+    count: int
+    width: int
+
+    def file(self, suffix: str) -> Path:
+        return self.folder / f"{self.name}.{suffix}"
+
+    def write_vectors(self, batches: Iterable[tuple[Iterable[int], np.ndarray]]) -> None:
+        """Writes batches of row numbers and vectors, in any order. A memory map would die of SIGBUS on a full disk."""
+        with self.file("f32").open("wb") as file:
+            for numbers, vectors_ND in batches:
+                for number, vector_D in zip(numbers, np.asarray(vectors_ND, "<f4"), strict=True):
+                    file.seek(4 * self.width * int(number))
+                    file.write(vector_D.tobytes())
+
+    @functools.cached_property
+    def vectors(self) -> np.ndarray:
+        path, size = self.file("f32"), 4 * self.count * self.width
+        if not path.is_file() or path.stat().st_size != size:
+            raise _damaged(path, f"it should have {size:,} bytes")
+        return np.asarray(np.memmap(path, "<f4", "r", shape=(self.count, self.width)))
+
+    def write_records(self, records: Iterable[Any]) -> None:
+        write_records(self.file("array_record"), map(msgpack.packb, records), group_size=256)
+
+    def records(self, numbers: Sequence[int]) -> list[Any]:
+        try:
+            return [msgpack.unpackb(record) for record in self._reader.read(list(numbers))] if numbers else []
+        except (RuntimeError, IndexError, ValueError) as error:
+            raise _damaged(self.file("array_record"), str(error)) from error
+
+    def __iter__(self) -> Iterator[Any]:
+        for start in range(0, self.count, _RECORDS_AT_ONCE):
+            yield from self.records(range(start, min(self.count, start + _RECORDS_AT_ONCE)))
+
+    @functools.cached_property
+    def _reader(self) -> ArrayRecordReader:
+        return ArrayRecordReader(bytes(self.file("array_record")), "readahead_buffer_size:0,max_parallelism:0")
+
+
+def sides(folder: Path, manifest: Manifest) -> tuple[Side, Side]:
+    images = Side(folder, "images", manifest.images, manifest.width)
+    return images, Side(folder, "captions", manifest.captions, manifest.width)
+
+
+def _damaged(path: Path, reason: str) -> UserError:
+    return UserError(f"{path} is missing or damaged ({reason}). Copy the index again, or make it again.")
+
+
+_LINKS, _EF_CONSTRUCTION, _EF_SEARCH = 32, 200, 128
+
+
+def require_faiss() -> ModuleType:
+    try:
+        import faiss
+    except ImportError as error:
+        raise UserError("Approximate search needs the faiss extra. Run pip install '.[faiss]'.") from error
+    return faiss
+
+
+def write_graph(side: Side) -> None:
+    faiss = require_faiss()
+    graph = faiss.IndexHNSWFlat(side.width, _LINKS, faiss.METRIC_INNER_PRODUCT)
+    graph.hnsw.efConstruction = _EF_CONSTRUCTION
+    graph.add(side.vectors)
+    with side.file("faiss").open("wb") as file:  # Given a path, FAISS would not raise an OSError for a full disk.
+        faiss.write_index(graph, faiss.PyCallbackIOWriter(file.write))
+
+
+class Graph:
+    def __init__(self, side: Side) -> None:
+        path = side.file("faiss")
+        if not path.is_file():
+            raise UserError(f"{side.folder} has no graph for approximate search. Index again with --approximate.")
+        try:
+            self._graph = require_faiss().read_index(str(path))
+        except RuntimeError as error:
+            raise UserError(f"{path} is damaged. Copy the index again, or search exactly.") from error
+
+    def nearest(self, query_D: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        self._graph.hnsw.efSearch = max(_EF_SEARCH, 2 * count)
+        score_1K, item_1K = self._graph.search(query_D[None], count)
+        return item_1K[item_1K >= 0], score_1K[item_1K >= 0]

@@ -1,1 +1,0 @@
-"""Backbones that recipes share."""

@@ -1,0 +1,89 @@
+"""InfoNCE between the clips and the captions of a whole step, and CLIP4MC's swap of labels."""
+
+import dataclasses
+from collections.abc import Collection
+
+import jax
+import jax.numpy as jnp
+
+from vlp_jax.backbones.clip.model import Partway, layer_of
+from vlp_jax.data.layout import Pack
+from vlp_jax.nn.losses import SHARED_TEXTS, excluding, floored_cross_entropy, has_equal_caption, over
+from vlp_jax.nn.parameters import Params
+from vlp_jax.nn.products import product
+from vlp_jax.recipes.clip4mc.model import Clip4mc
+from vlp_jax.recipes.clip4mc.settings import Swap
+from vlp_jax.train.recipe import Contrast, Encoded, Objective, Outcome, Training, bound
+
+_LABELS = ("clip", "entity_size", "swap_draw", "target_draw", *SHARED_TEXTS)
+_WEIGHTS = {"none": {"video": 1.0}, "simple": {"video": 0.5, "motion": 0.5}, "full": {"video": 0.5, "motion": 5.0}}
+
+
+@dataclasses.dataclass(frozen=True)
+class VideoText:
+    model: Clip4mc
+    swap: Swap | None = None
+
+    def objective(self) -> Objective:
+        contrast = Contrast(self.encode, self.compare, self.advance)
+        return Objective(contrast.within_pack, contrast)
+
+    def advance(self, frozen: Params, pack: Pack, trained: Collection[str]) -> Pack:
+        model, advanced = bound(self.model, frozen, None), {}
+        for name, sizes in (("image", self.model.config.image), ("text", self.model.config.text)):
+            layers = [layer_of(path, sizes) for path in trained if path.startswith(f"{name}/")]
+            if stop := min(layers, default=sizes.layers + 2):  # If the stem is trained, frames stay uint8.
+                advanced[name] = getattr(model, name)(self._input(name, pack), stop)
+        return {key: value for key, value in pack.items() if key != "frames" or "image" not in advanced} | advanced
+
+    def encode(self, params: Params, pack: Pack, training: Training | None) -> Encoded:
+        model, rows = bound(self.model, params, training), len(pack["clip"])
+        features_BTD = model.image(self._input("image", pack)).states.reshape(rows, -1, self.model.config.embed_width)
+        vectors = model.branches(features_BTD) | {"text": model.text_vectors(self._input("text", pack))}
+        return Encoded(vectors, {name: pack[name] for name in _LABELS if name in pack})
+
+    def compare(self, params: Params, packs: Encoded, number: jax.Array) -> Outcome:
+        """One pack's clips against every caption of the step, and its captions against every clip."""
+        size, scale = packs.labels["clip"].shape[1], bound(self.model, params, None).scale()
+        own_B = number * size + jnp.arange(size)
+        vectors, labels = jax.tree.map(lambda rows: rows.reshape(-1, *rows.shape[2:]), packs)
+        clip_C = labels["clip"]
+        real_B, other_BC = clip_C[own_B] > 0, (clip_C > 0) & (clip_C[own_B, None] != clip_C)
+        caption_to_clip_BC, clip_to_caption_BC = has_equal_caption(packs.labels, own_B, len(clip_C))
+        negative_2BC = other_BC & ~jnp.stack([clip_to_caption_BC, caption_to_clip_BC])
+        target_B2 = self.targets({name: value[own_B] for name, value in labels.items()}, own_B, negative_2BC)
+        counted_2BC = negative_2BC | (own_B[:, None] == jnp.arange(len(clip_C)))
+
+        terms, scores_2BC = {}, jnp.zeros(())
+        for branch, weight in _WEIGHTS[self.model.config.motion].items():
+            both_2CD = jnp.stack([vectors[branch], vectors["text"]])
+            cosines_2BC = product("wbd,wcd->wbc", both_2CD[:, own_B], both_2CD[::-1], self.model.dtype, exact=True)
+            loss_2B = floored_cross_entropy(excluding(scale * cosines_2BC, counted_2BC), target_B2.T)
+            terms[branch], scores_2BC = over(weight * loss_2B.mean(0), real_B), scores_2BC + cosines_2BC
+        metrics = {"acc": (excluding(scores_2BC, counted_2BC).argmax(2) == own_B).mean(0)}
+        metrics["scale"] = jnp.broadcast_to(scale, size)
+        if self.swap:
+            metrics["swapped"] = (target_B2 != own_B[:, None]).mean(1)
+        outputs = {"real": real_B} | {name: vector_CD[own_B] for name, vector_CD in vectors.items()}
+        return Outcome(terms, {name: over(values_B, real_B) for name, values_B in metrics.items()}, outputs)
+
+    def targets(self, labels: dict[str, jax.Array], own_B: jax.Array, negative_2BC: jax.Array) -> jax.Array:
+        """The column that each pair should pick, from clip to caption and from caption to clip."""
+        if not self.swap:
+            return jnp.stack([own_B, own_B], axis=1)
+        keep_B = 1 - self.swap.most * jax.nn.relu(1 - labels["entity_size"] / self.swap.threshold)
+        negative_B2C = negative_2BC.swapaxes(0, 1)
+        other_B2 = jnp.zeros((len(own_B), 2), jnp.int32)
+        if self.swap.target == "random":
+            skipped_B2 = jnp.floor(labels["target_draw"] * negative_B2C.sum(2))
+            other_B2 = (negative_B2C.cumsum(2) > skipped_B2[:, :, None]).argmax(2)
+        is_negative_B2 = jnp.take_along_axis(negative_B2C, other_B2[:, :, None], axis=2)[:, :, 0]
+        swapped_B2 = (labels["swap_draw"] > keep_B[:, None]) & is_negative_B2
+        return jnp.where(swapped_B2, other_B2, own_B[:, None])
+
+    def _input(self, tower: str, pack: Pack) -> Partway:
+        if tower in pack:
+            return pack[tower]
+        return (
+            Partway.of_texts(pack["ids"]) if tower == "text" else self.model.pictures(pack["frames"], pack.get("crop"))
+        )

@@ -1,0 +1,61 @@
+"""Scores over time as a chart."""
+
+import dataclasses
+import importlib.util
+import textwrap
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from vlp_jax import files
+from vlp_jax.console import log
+from vlp_jax.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True)
+class Timeline:
+    starts: np.ndarray  # in seconds, of each window
+    ends: np.ndarray
+    scores: np.ndarray  # [windows, texts]
+
+
+_FORMATS = (".png", ".svg", ".pdf")
+_MOST_VIDEOS, _MOST_TEXTS = 12, 40
+_STYLES = ("-", "--", ":", "-.")  # The ten colours come round again with the next of these.
+
+
+def check(path: Path, videos: int, texts: int) -> None:
+    if path.suffix.lower() not in _FORMATS:
+        raise UserError(f"--plot is {path}. Give a file name that ends in {', '.join(_FORMATS)}.")
+    if videos > _MOST_VIDEOS or texts > _MOST_TEXTS:
+        raise UserError(f"A plot has room for {_MOST_VIDEOS} videos and {_MOST_TEXTS} texts. Give fewer.")
+    if not importlib.util.find_spec("matplotlib"):
+        raise UserError("--plot needs the plot extra. Run pip install '.[plot]'.")
+
+
+def write_plot(path: Path, timelines: Mapping[str, Timeline], texts: Sequence[str]) -> None:
+    """A panel for each video. A window's score stands at its end."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none"}):
+        figure = Figure((9, 0.6 + 2.8 * len(timelines) + 0.12 * len(texts)), layout="constrained")
+        panels = figure.subplots(len(timelines), squeeze=False)[:, 0]
+        for axes, (video, timeline) in zip(panels, timelines.items(), strict=True):
+            lines = axes.plot(timeline.ends, timeline.scores, marker="." * (len(timeline.ends) < 40))
+            for number, line in enumerate(lines):
+                line.set_linestyle(_STYLES[number // 10])
+            axes.set(title=_label(Path(video).name), xlabel="seconds", ylabel="score")
+            axes.grid(alpha=0.3)
+        figure.legend(lines, map(_label, texts), loc="outside lower center", ncols=2, frameon=False)
+        with files.staged(path) as draft, warnings.catch_warnings(record=True, action="always") as caught:
+            figure.savefig(draft, format=path.suffix[1:].lower(), dpi=120)
+    if path.suffix.lower() != ".svg" and any("Glyph" in str(one.message) for one in caught):
+        log.warning(f"The font of {path} lacks some of the characters. An SVG uses the fonts of whatever shows it.")
+
+
+def _label(text: str) -> str:
+    text = " ".join("".join(c if c.isprintable() else " " for c in text).split())
+    return next(iter(textwrap.wrap(text, 55, max_lines=1, placeholder=" …")), "") if " " in text else text[:55]

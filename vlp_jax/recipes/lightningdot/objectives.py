@@ -1,0 +1,139 @@
+"""A frozen UNITER as the teacher of the two towers."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from clu.metrics import Average
+
+from vlp_jax.data.layout import Pack
+from vlp_jax.errors import UserError
+from vlp_jax.nn.losses import SHARED_TEXTS, contrastive, excluding, has_equal_caption, over, softened_kl
+from vlp_jax.nn.parameters import Params, variables
+from vlp_jax.nn.products import product
+from vlp_jax.recipes.lightningdot.model import TwoTowerConfig, TwoTowers
+from vlp_jax.recipes.lightningdot.settings import Teacher
+from vlp_jax.regiontext.cross import CrossModel, paired_rows
+from vlp_jax.regiontext.masked import HEADS, predictions
+from vlp_jax.train.recipe import Contrast, Encoded, Objective, Outcome, Training, bound
+from vlp_jax.weights.tables import Weights
+
+_PREFIX = "teacher/"
+
+
+@dataclasses.dataclass(frozen=True)
+class Distiller:
+    teacher: CrossModel
+    settings: Teacher
+
+    @property
+    def weights(self) -> Weights:
+        return {_PREFIX + path: weight for path, weight in self.teacher.weights.items()}
+
+    def variables(self, params: Params) -> dict[str, Any]:
+        return variables({path.removeprefix(_PREFIX): w for path, w in params.items() if path.startswith(_PREFIX)})
+
+    def masked_term(self, task: str, student_MK: jax.Array, params: Params, pack: Pack) -> Average:
+        teacher_MK = predictions(self.teacher.module.bind(self.variables(params)), task, pack)
+        temperature = self.settings.temperature
+        if task == "mrfr":
+            loss_M = jnp.mean((teacher_MK - student_MK) ** 2, -1) / temperature**2
+        else:
+            columns = student_MK.shape[-1] if self.settings.mean == "element" else 1
+            loss_M = softened_kl(student_MK, teacher_MK, temperature) / columns
+        return over(self.settings.weight * loss_M, pack["scored"]["real"])
+
+    def check_outputs(self, tasks: Sequence[str], student: TwoTowerConfig) -> None:
+        own = self.teacher.module.config
+        sizes = {
+            "mlm_head": ("word pieces", own.trunk.vocab_size, student.image.vocab_size),
+            "mrc_head": ("classes", own.classes, student.classes),
+        }
+        for head in {HEADS[task] for task in tasks} & sizes.keys():
+            what, theirs, ours = sizes[head]
+            if theirs != ours:
+                raise UserError(
+                    f"The teacher {self.teacher.name} predicts {theirs:,} {what}, and the student {ours:,}. "
+                    "Use a teacher that was trained on the same kind of data, or leave that task out."
+                )
+
+
+_STREAMS: tuple[str, ...] = ("text", "regions", "generated")
+
+
+@dataclasses.dataclass(frozen=True)
+class Matching:
+    """A pack lists groups: a caption with its image, and then the negatives that the pair brings along."""
+
+    model: TwoTowers
+    same_image_negatives: bool = False
+    group: int = 1
+    generated_weight: float = 0.0
+    distiller: Distiller | None = None
+    taught_images: int = 0  # of each pack
+
+    def objective(self, step_wide: bool) -> Objective:
+        contrast = Contrast(self.encode, self.compare)
+        return Objective(contrast.within_pack, contrast if step_wide else None)
+
+    def encode(self, params: Params, pack: Pack, training: Training | None) -> Encoded:
+        model = bound(self.model, params, training)
+        vectors = {name: model.vectors(pack, name) for name in _STREAMS if name in pack}
+        labels = {name: pack[name] for name in ("real", "image", "described", *SHARED_TEXTS) if name in pack}
+        if self.distiller:
+            labels["teacher"] = self._teacher_scores(self.distiller, params, pack)
+        return Encoded(vectors, labels)
+
+    def scores(self, packs: Encoded, number: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Of one pack's pairs: its captions with every image of every pack, and its images with every caption."""
+
+        def against(queries: str, items: str) -> jax.Array:
+            item_KNP = packs.vectors[items]
+            if "generated" in packs.vectors:  # In both directions, as in the original's train_itm.py.
+                item_KNP = item_KNP + self.generated_weight * (packs.vectors["generated"] - item_KNP)
+            query_BP = packs.vectors[queries][number, :: self.group]
+            scores_BKN = product("bp,knp->bkn", query_BP, item_KNP, self.model.dtype, exact=True)
+            return scores_BKN.reshape(len(query_BP), -1) / self.model.config.temperature
+
+        return against("text", "regions"), against("regions", "text")
+
+    def compare(self, params: Params, packs: Encoded, number: jax.Array) -> Outcome:
+        size = packs.labels["real"].shape[1]
+        own_B = number * size + jnp.arange(0, size, self.group)
+        real_C, image_C, described_C = (packs.labels[name].ravel() for name in ("real", "image", "described"))
+        real_B, (t2i_BC, i2t_BC) = real_C[own_B], self.scores(packs, number)
+        t2i_equal_BC, i2t_equal_BC = has_equal_caption(packs.labels, own_B, len(real_C))
+        ways = []
+        for scores_BC, shows_C, equal_BC in ((t2i_BC, image_C, t2i_equal_BC), (i2t_BC, described_C, i2t_equal_BC)):
+            negative_BC = jnp.where(image_C[own_B, None] == shows_C, self.same_image_negatives, ~equal_BC)
+            ways.append(contrastive(scores_BC, own_B, real_C & negative_BC))
+        loss_B, right_B = (jnp.stack(both).mean(0) for both in zip(*ways, strict=True))
+        terms = {"itm": over(loss_B, real_B)}
+        if self.distiller:
+            teacher_IB = packs.labels["teacher"][number]
+            student_IB = i2t_BC[: len(teacher_IB), own_B]
+            repeated_BB = i2t_equal_BC[:, own_B] & (image_C[own_B, None] != described_C[own_B])
+            candidate_IB = real_B & ~repeated_BB[: len(teacher_IB)]
+            terms["distillation"] = _distilled(self.distiller, student_IB, teacher_IB, candidate_IB, real_B)
+        text_BP, image_BP = (packs.vectors[name][number, :: self.group] for name in ("text", "regions"))
+        return Outcome(terms, {"acc": over(right_B, real_B)}, {"real": real_B, "text": text_BP, "image": image_BP})
+
+    def _teacher_scores(self, distiller: Distiller, params: Params, pack: Pack) -> jax.Array:
+        teacher, pair_B = distiller.variables(params), jnp.arange(0, len(pack["real"]), self.group)
+
+        def against_all_captions(image: jax.Array) -> jax.Array:
+            rows = paired_rows(pack, pair_B, jnp.full_like(pair_B, image))
+            return distiller.teacher.module.bind(teacher).rank_scores(rows)
+
+        return jax.lax.map(against_all_captions, pair_B[: self.taught_images])
+
+
+def _distilled(
+    distiller: Distiller, student_IB: jax.Array, teacher_IB: jax.Array, candidate_IB: jax.Array, real_B: jax.Array
+) -> Average:
+    settings = distiller.settings
+    kl_I = softened_kl(excluding(student_IB, candidate_IB), excluding(teacher_IB, candidate_IB), settings.temperature)
+    rows = over(settings.weight * kl_I, real_B[: len(kl_I)])
+    return rows if settings.mean == "row" else Average(rows.total, rows.count * real_B.sum())

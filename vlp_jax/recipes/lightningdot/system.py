@@ -1,0 +1,14 @@
+"""All that LightningDOT gives to the catalogue."""
+
+from vlp_jax.recipes.lightningdot.migration import ORIGINAL
+from vlp_jax.recipes.lightningdot.predictor import Retriever
+from vlp_jax.recipes.lightningdot.recipe import Pretrain, Retrieval
+from vlp_jax.recipes.lightningdot.weights import LIGHTNINGDOT
+from vlp_jax.system import System
+
+SYSTEM = System(
+    recipes={"pretrain": Pretrain, "retrieval": Retrieval},
+    families=[LIGHTNINGDOT],
+    predictors=[Retriever],
+    original=ORIGINAL,
+)

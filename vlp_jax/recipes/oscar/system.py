@@ -1,0 +1,15 @@
+"""All that Oscar gives to the catalogue."""
+
+from vlp_jax.recipes.oscar.caption import OscarCaption, OscarScst
+from vlp_jax.recipes.oscar.migration import ORIGINAL
+from vlp_jax.recipes.oscar.predictor import Captioner, Matcher
+from vlp_jax.recipes.oscar.retrieval import OscarRetrieval
+from vlp_jax.recipes.oscar.weights import OSCAR
+from vlp_jax.system import System
+
+SYSTEM = System(
+    recipes={"oscar_caption": OscarCaption, "oscar_scst": OscarScst, "oscar_retrieval": OscarRetrieval},
+    families=[OSCAR],
+    predictors=[Captioner, Matcher],
+    original=ORIGINAL,
+)

@@ -1,0 +1,14 @@
+"""All that UNITER gives to the catalogue."""
+
+from vlp_jax.backbones.uniter.weights import UNITER
+from vlp_jax.recipes.uniter.migration import ORIGINAL
+from vlp_jax.recipes.uniter.predictor import CrossEncoder
+from vlp_jax.recipes.uniter.recipe import UniterPretrain, UniterRetrieval
+from vlp_jax.system import System
+
+SYSTEM = System(
+    recipes={"uniter_pretrain": UniterPretrain, "uniter_retrieval": UniterRetrieval},
+    families=[UNITER],
+    predictors=[CrossEncoder],
+    original=ORIGINAL,
+)

@@ -1,0 +1,1 @@
+"""What the systems on captions and regions share: LightningDOT, UNITER and Oscar."""

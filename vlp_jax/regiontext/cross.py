@@ -1,0 +1,116 @@
+"""A trained cross-encoder beside another model: as its teacher, or to score chosen pairs."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from vlp_jax.backbones.uniter.model import UniterWithHeads
+from vlp_jax.backbones.uniter.weights import UNITER
+from vlp_jax.data.corpus import Corpus
+from vlp_jax.data.layout import Pack
+from vlp_jax.data.regions import FeatureInfo
+from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.errors import UserError
+from vlp_jax.nn.parameters import Params, variables
+from vlp_jax.regiontext.packs import BOTH, Selection, View
+from vlp_jax.regiontext.scoring import PairScorer
+from vlp_jax.train.checkpoint.loading import load_model_of_family
+from vlp_jax.weights.convert import warn_of_assumed_heads
+from vlp_jax.weights.folder import Model, ModelCard
+from vlp_jax.weights.tables import Weights
+
+
+@dataclasses.dataclass(frozen=True)
+class CrossModel:
+    name: str
+    card: ModelCard
+    module: UniterWithHeads
+    weights: Weights
+
+    @classmethod
+    def of(cls, name: str, model: Model, dtype: Any) -> "CrossModel":
+        return cls(name, model.card, UniterWithHeads(UNITER.config_of(model.card), dtype=dtype), model.weights)
+
+    @classmethod
+    def load(cls, name: str, dtype: Any) -> "CrossModel":
+        model = load_model_of_family(name, UNITER)
+        warn_of_assumed_heads(name, model.card)
+        return cls.of(name, model, dtype)
+
+    @property
+    def score_head(self) -> str:
+        return "rank_head" if self.module.config.ranks else "itm_head"
+
+    def require(self, heads: Sequence[str], features: FeatureInfo | None, data: object = "the data") -> None:
+        """That these heads are trained, and that the model can read these features."""
+        if lacking := [head for head in heads if not any(path.startswith(head) for path in self.weights)]:
+            raise UserError(f"{self.name} has no {lacking[0]}, which is needed here. Use a UNITER model that has it.")
+        if idle := [head for head in heads if head in self.module.config.idle_heads]:
+            raise UserError(
+                f"The run of {self.name} did not train its {idle[0]}, which is needed here. "
+                "Use a UNITER model that was trained with that task."
+            )
+        if features and features.width != self.module.config.feature_width:
+            raise UserError(
+                f"{self.name} reads {self.module.config.feature_width}-wide features, but these are {features.width} "
+                "wide. Use a UNITER model that was trained on this kind of data."
+            )
+        if features and self.card.features:
+            self.card.features.require_like(features, self.name, data)
+
+    def require_data(self, corpus: Corpus) -> None:
+        """Refuse a data set whose features the model was not trained on."""
+        self.require([], corpus.features, corpus.root)
+
+    def tokenizer_or(self, other: WordPiece) -> WordPiece:
+        """A bare PyTorch file has no tokeniser, and takes that of the model which it works with."""
+        if self.card.tokenizer is None:
+            self.require_vocabulary(other)
+        return self.card.word_pieces or other
+
+    def require_vocabulary(self, tokenizer: WordPiece) -> None:
+        own = self.card.tokenizer
+        if (own and own.vocab != tokenizer.vocab) or len(tokenizer) > self.module.config.trunk.vocab_size:
+            raise UserError(f"{self.name} has another vocabulary than this model. Start both from the same BERT.")
+
+
+def pair_scorer(module: UniterWithHeads, data: Selection, examples_per_pack: int) -> PairScorer:
+    return PairScorer(functools.partial(pair_scores, module), View(joint=BOTH), data, examples_per_pack)
+
+
+def pair_scores(module: UniterWithHeads, params: Params, pack: Pack) -> jax.Array:
+    return module.bind(variables(params)).rank_scores(pack["joint"])
+
+
+def token_slots(pack: Pack) -> jax.Array:
+    """[examples, longest caption]; real where `pack["has_tokens"]` is."""
+    first_N = pack["text" if "text" in pack else "joint"]["first"]
+    return jnp.where(pack["has_tokens"], first_N[:, None] + jnp.arange(pack["has_tokens"].shape[1]), 0)
+
+
+def region_slots(pack: Pack) -> jax.Array:
+    """[examples, most regions]; real where `pack["has_regions"]` is."""
+    first_N = pack["regions"]["first"] + 1 if "regions" in pack else pack["joint"]["first"] + pack["has_tokens"].sum(1)
+    real_NR = pack["has_regions"]
+    return jnp.where(real_NR, first_N[:, None] + jnp.arange(real_NR.shape[1]), 0)
+
+
+def paired_rows(pack: Pack, caption_B: jax.Array, image_B: jax.Array) -> Pack:
+    """A `joint` stream with a row for each caption and image, which are given by their examples' numbers."""
+    text, regions = (pack.get(name) or pack["joint"] for name in ("text", "regions"))
+    has_token_BT, has_region_BR = pack["has_tokens"][caption_B], pack["has_regions"][image_B]
+    real_BL = jnp.concatenate([has_token_BT, has_region_BR], 1)
+    slot_S = jnp.concatenate([token_slots(pack)[caption_B], region_slots(pack)[image_B]], 1).ravel()
+    is_region_S = jnp.concatenate([jnp.zeros_like(has_token_BT), has_region_BR], 1).ravel()
+    token_S, region_S = jnp.where(is_region_S, 0, slot_S), jnp.where(is_region_S, slot_S, 0)
+    return {
+        **{name: text[name][token_S] for name in ("ids", "positions")},
+        **{name: regions[name][region_S] for name in ("features", "geometry")},
+        "is_region": is_region_S,
+        "segments": real_BL.astype(jnp.int32),
+        "first": jnp.arange(len(real_BL)) * real_BL.shape[1],
+    }

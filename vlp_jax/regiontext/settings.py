@@ -1,0 +1,129 @@
+"""The settings of every recipe that reads captions and regions."""
+
+from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
+
+import pydantic
+from pydantic import Field
+
+from vlp_jax.data.limits import MAX_REGIONS
+from vlp_jax.train.settings import DataSettings, Section, Settings
+
+Name = Annotated[str, Field(pattern=r"^[\w-]+$")]
+
+
+class Tasks(Section):
+    itm: float = Field(0, ge=0, description="Share of steps: matching captions with images.")
+    mlm: float = Field(0, ge=0, description="Share of steps: masked words.")
+    mrfr: float = Field(0, ge=0, description="Share of steps: the features of masked regions.")
+    mrc: float = Field(0, ge=0, description="Share of steps: the detector's best class for masked regions.")
+    mrckl: float = Field(0, ge=0, description="Share of steps: the detector's class distribution for masked regions.")
+    mlm_blind: float = Field(0, ge=0, description="Share of steps: mlm without the image.")
+    mrfr_only_i: float = Field(0, ge=0, description="Share of steps: mrfr without a caption, once per image.")
+    mrc_only_i: float = Field(0, ge=0, description="Share of steps: mrc without a caption, once per image.")
+    mrckl_only_i: float = Field(0, ge=0, description="Share of steps: mrckl without a caption, once per image.")
+
+    @property
+    def shares(self) -> dict[str, float]:
+        return {name: share for name, share in self.model_dump().items() if share}
+
+
+T = TypeVar("T", bound=Tasks)
+
+
+class FurtherData(Section):
+    path: str = Field(description="Another data set to mix in.")
+    weight: float = Field(1.0, gt=0, description="Multiplies its share of the steps.")
+
+
+class FurtherTasks(FurtherData, Generic[T]):
+    tasks: T | None = Field(None, description="Its own shares, in place of `tasks`.")
+
+
+F = TypeVar("F", bound=FurtherData)
+
+
+class RegionData(DataSettings, Generic[F]):
+    name: Name = Field("main", description="What the logs call the data set at `data.path`.")
+    more: dict[Name, F] = Field(default_factory=dict)
+    max_bb: int | None = Field(
+        None,
+        ge=1,
+        le=MAX_REGIONS,
+        description="The most regions read of an image; if unset, as the model was trained, or 100 (Oscar: 50).",
+    )
+
+    @property
+    def caption_limit(self) -> int | None:
+        """The most word pieces of a training caption. With None, the model's own room is the limit."""
+        return None
+
+    @property
+    def cuts_captions(self) -> bool:
+        """Whether a longer caption is cut to the limit, and not left out."""
+        return True
+
+
+class PairData(RegionData[F], Generic[F]):
+    max_txt_len: int = Field(60, ge=1, description="The most word pieces of a training caption.")
+    long_captions: Literal["cut", "drop"] = Field(
+        "cut", description="Whether a longer one is cut to that length, or left out as in the originals."
+    )
+
+    @property
+    def cuts_captions(self) -> bool:
+        return self.long_captions == "cut"
+
+    @property
+    def caption_limit(self) -> int | None:
+        return self.max_txt_len
+
+
+class PairSettings(Settings):
+    may_change = (*Settings.may_change, "data.more.*.path")
+    scoring_keys: ClassVar[tuple[str, ...]] = ("data.max_bb",)
+
+    tokenizer: str = Field(
+        "", description="A vocab.txt, folder or hub name, if the starting weights bring none. Else one is learnt."
+    )
+    data: RegionData[Any] = RegionData[FurtherData]()
+
+    def shares(self, further: Any = None) -> dict[str, float]:
+        """The objectives' shares on the data set at `data.path`, or on a further one."""
+        raise NotImplementedError
+
+    def encoder_flags(self, encoder: str) -> str:
+        """Return the flags that start this run from a pretrained encoder, or with "" from a learnt vocabulary."""
+        return f"--config.init={encoder}" + (" --config.tokenizer=" if self.tokenizer else "")
+
+    @property
+    def mixture(self) -> dict[str, tuple[str, dict[str, float]]]:
+        """Each data set's path and its objectives' shares, by name. The first is the one at `data.path`."""
+        further = {
+            name: (data.path, {task: data.weight * share for task, share in self.shares(data).items()})
+            for name, data in self.data.more.items()
+        }
+        return {self.data.name: (self.data.path, self.shares())} | further
+
+    @property
+    def objectives(self) -> list[str]:
+        return list(dict.fromkeys(name for _, shares in self.mixture.values() for name in shares))
+
+    @property
+    def classifies(self) -> bool:
+        return any(name.startswith("mrc") for name in self.objectives)
+
+    @pydantic.model_validator(mode="after")
+    def _mixable(self) -> Self:
+        if self.data.name in self.data.more:
+            raise ValueError(f"config.data.more.{self.data.name} repeats config.data.name. Choose another name.")
+        if not self.objectives:
+            raise ValueError("config.tasks are all 0. Give at least one a share, as in --config.tasks.itm=1.")
+        return self
+
+
+class PretrainingSettings(PairSettings):
+    mrm_prob: float = Field(0.15, ge=0, le=1, description="The chance that a region is masked.")
+    tasks: Tasks = Tasks()
+
+    def shares(self, further: Any = None) -> dict[str, float]:
+        return ((further and further.tasks) or self.tasks).shares

@@ -1,0 +1,19 @@
+"""What a training system gives to the rest of the program."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from vlp_jax.migration.table import Original
+from vlp_jax.train.recipe import Recipe
+from vlp_jax.weights.family import ModelFamily
+
+
+@dataclasses.dataclass(frozen=True)
+class System:
+    """One training system. Its folder defines it as `SYSTEM` in `system.py`, and `catalogue.py` lists that folder."""
+
+    recipes: Mapping[str, type[Recipe]]  # The ways to train it, by the name in `config.recipe`.
+    families: Sequence[ModelFamily]  # Its networks, which `convert`, `export` and `config.init` then know.
+    predictors: Sequence[Any] = ()  # Its trained models in use, for `predict` and `vlp_jax.load`.
+    original: Original | None = None  # The original's scripts and options, for `migrate`.
