@@ -21,7 +21,7 @@ from vlp_jax.data.formats.fields import Columns
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError
 
-INPUTS = Path(__file__).parents[1] / "inputs"
+INPUTS = Path(__file__).parents[2] / "inputs"
 
 
 @pytest.fixture(scope="module")
