@@ -169,7 +169,7 @@ def _script(file: str, loss: str, **more: Any) -> Script:
 
 _FIRST = ("swap.target", "first", "The original's wrong label is always the batch's first pair, unlike the paper's:")
 ORIGINAL = Original(
-    "ORIGINAL",
+    "CLIP4MC",
     (_script("train_ddp_clip4mc.py", "swap", offers=[_FIRST], usual=True), _script("train_ddp_mineclip.py", "plain")),
     _read_file,
     usual_file=_usual_file,

@@ -126,7 +126,7 @@ _INFERENCE = Script(
     trains=False,
 )
 ORIGINAL = Original(
-    "ORIGINAL",
+    "UNITER",
     (_PRETRAIN, _PLAIN, _HARD, dataclasses.replace(_HARD, file="train_itm_v2.py", sign=None), _INFERENCE),
     file_flag="config",
     saved_as=common.HPS,
