@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vlp_jax.migration.table import Original
+    from vlp_jax.report.cards import ExampleCard
     from vlp_jax.system import System
     from vlp_jax.train.recipe import Recipe
     from vlp_jax.weights.family import ModelFamily
@@ -42,13 +43,18 @@ def families() -> "list[ModelFamily]":
     from vlp_jax.backbones.bert.weights import BERT
     from vlp_jax.backbones.clip.weights import CLIP
 
-    own = [family for system in systems().values() for family in system.families]
-    return [*own, CLIP, BART, BERT]
+    of_systems = [family for system in systems().values() for family in system.families]
+    return [*of_systems, CLIP, BART, BERT]
 
 
 def predictors() -> "list[Any]":
     """Return every class that applies a trained model."""
     return [predictor for system in systems().values() for predictor in system.predictors]
+
+
+def example_cards(recipe: str) -> "list[ExampleCard]":
+    """Return the cards that draw a recipe's predictions in a report. A recipe of no system has none."""
+    return [card for system in systems().values() if recipe in system.recipes for card in system.example_cards]
 
 
 def originals() -> "dict[str, Original]":

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vlp_jax.migration.table import Original
+from vlp_jax.report.cards import ExampleCard
 from vlp_jax.train.recipe import Recipe
 from vlp_jax.weights.family import ModelFamily
 
@@ -16,4 +17,5 @@ class System:
     recipes: Mapping[str, type[Recipe]]  # The ways to train it, by the name in `config.recipe`.
     families: Sequence[ModelFamily]  # Its networks, which `convert`, `export` and `config.init` then know.
     predictors: Sequence[Any] = ()  # Its trained models in use, for `predict` and `vlp_jax.load`.
+    example_cards: Sequence[ExampleCard] = ()  # How `report` draws its predictions. Without any, it lists their fields.
     original: Original | None = None  # The original's scripts and options, for `migrate`.

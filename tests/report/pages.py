@@ -1,4 +1,4 @@
-"""Writes workdirs by hand, and reads a report as a tree."""
+"""Helpers that write workdirs by hand, and read a report as a tree."""
 
 import dataclasses
 import html.parser
@@ -9,6 +9,8 @@ from vlp_jax.cli import main
 
 @dataclasses.dataclass
 class Node:
+    """An element of a page."""
+
     name: str
     attributes: dict
     children: list = dataclasses.field(default_factory=list)
@@ -18,13 +20,14 @@ class Node:
         return "".join(child if isinstance(child, str) else child.text for child in self.children)
 
     def all(self, selector=""):
-        """Below it, by "tag", ".class" or "tag.class"."""
-        (name, _, wanted), found = selector.partition("."), []
+        """Return the nodes below this one that match "tag", ".class" or "tag.class"."""
+        name, _, css_class = selector.partition(".")
+        matches = []
         for child in (child for child in self.children if isinstance(child, Node)):
-            if name in ("", child.name) and wanted in ("", *child.attributes.get("class", "").split()):
-                found.append(child)
-            found += child.all(selector)
-        return found
+            if name in ("", child.name) and css_class in ("", *child.attributes.get("class", "").split()):
+                matches.append(child)
+            matches += child.all(selector)
+        return matches
 
     def section(self, name):
         return next(node for node in self.all("section") if node.attributes["id"] == name)
@@ -62,7 +65,7 @@ def report(out, *arguments):
 
 
 def write_run(folder, scores=(10, 30, 20), tables=None, data="", **settings):
-    """A score every ten steps, of a run that is planned for 30. `tables` has rows of predictions, by name."""
+    """Write a run that is planned for 30 steps, with a score every ten. `tables` has rows of predictions, by name."""
     folder.mkdir(parents=True)
     entries = []
     for step in range(5, 10 * len(scores) + 1, 5):
@@ -87,7 +90,7 @@ def write_run(folder, scores=(10, 30, 20), tables=None, data="", **settings):
 
 
 def assert_examples_are_drawn(folder):
-    """Each table of a real run has a card of its own kind, and each objective a curve."""
+    """Check that each table of a real run has a card of its own kind, and that its objectives have curves."""
     page = report(folder.with_suffix(".html"), folder)
     tables = json.loads((folder / "eval_info.json").read_text())["val"]["predictions"]
     assert len(page.all(".examples")) == len(tables) and page.all(".example") and not page.all(".plain")

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import os
 import shutil
 import subprocess
@@ -19,28 +20,34 @@ COLOURS = {"red ü.png": (200, 0, 0), "trip/blue.png": (0, 0, 200)}
 
 
 def tables_with(text):
-    """A row of every kind, with `text` wherever a user's can stand."""
-    hit, span = {"image": text, "score": 1, "right": True}, {"from": 0, "to": 1, "polarity": text}
+    """Return a row of every kind, by recipe and table, with `text` wherever a user's can stand."""
+    hit = {"image": text, "score": 1, "right": True}
+    span = {"from": 0, "to": 1, "polarity": text}
     head = {"label": text, "predicted": f"{text}!", "probability": 0.5}
-    rows = {
-        "text_to_image": {"caption": text, "image": text, "rank": 1, "found": [hit]},
-        "image_to_text": {"image": text, "rank": None, "found": [hit | {"caption": text, "score": None}]},
-        "captions": {"image": text, "caption": text, "confidence": 0.5, "references": [text]},
-        "aspects": {"image": text, "words": [text, text], "aspects": [span], "labels": []},
-        "idioms": {"idiom": text, "context": text, "heads": {text: head}, "pieces": [text, text], "merges": [0]},
-        "mlm": {"image": None, "words": [text], "targets": [head | {"word": 0}]},
-        "mine": {text: text, "more": [text]},
+    idiom = {"idiom": text, "context": text, "heads": {text: head}, "pieces": [text, text], "merges": [0]}
+    return {
+        "pretrain": {
+            "text_to_image": [{"caption": text, "image": text, "rank": 1, "found": [hit]}],
+            "image_to_text": [{"image": text, "rank": None, "found": [hit | {"caption": text, "score": None}]}],
+            "mlm": [{"image": None, "words": [text], "targets": [head | {"word": 0}]}],
+        },
+        "oscar_caption": {"captions": [{"image": text, "caption": text, "confidence": 0.5, "references": [text]}]},
+        "mabsa_finetune": {"aspects": [{"image": text, "words": [text, text], "aspects": [span], "labels": []}]},
+        "affection": {"idioms": [idiom]},
+        "mine": {"mine": [{text: text, "more": [text]}]},
     }
-    return {name: [row] for name, row in rows.items()}
 
 
 def page_with(text, folder):
+    """Return the report of two runs of each recipe, with `text` also in their names, settings and figures."""
+    name = text.replace("/", "")
     runs = [
-        write_run(folder / text.replace("/", "") / name, tables=tables_with(text), **{"init": text + name, text: text})
-        for name in ("a", text.replace("/", ""))
+        write_run(folder / name / (recipe + end), tables=tables, recipe=recipe, **{"init": text + end, text: text})
+        for recipe, tables in tables_with(text).items()
+        for end in ("a", name)
     ]
     with (runs[0] / "metrics.jsonl").open("a") as file:
-        file.write(f'{{"step": 30, "train/{text.replace(chr(34), "")}": 1}}\n')
+        file.write(json.dumps({"step": 30, f"train/{text}": 1}) + "\n")
     return report(folder / "page.html", *runs)
 
 
@@ -80,7 +87,8 @@ def test_a_browser_takes_markup_for_text_too(tmp_path):
 
 def test_text_that_is_long_or_not_unicode(tmp_path):
     row = {"image": "a\0\udcff", "caption": "\udcff" + "long " * 10_000, "confidence": None, "references": []}
-    page = report(tmp_path / "a.html", write_run(tmp_path / "run", tables={"captions": [row]}), "--images", tmp_path)
+    run = write_run(tmp_path / "run", tables={"captions": [row]}, recipe="oscar_caption")
+    page = report(tmp_path / "a.html", run, "--images", tmp_path)
     (caption,) = page.all(".lead")
     assert caption.text.startswith("?long") and caption.text.endswith("…") and len(caption.text) < 1000
 
@@ -89,10 +97,50 @@ def test_spans_and_trees(tmp_path):
     spans = [{"from": 1, "to": 3, "polarity": "POS"}, {"from": 4, "to": 5, "polarity": "NEG"}]
     post = {"image": None, "words": ["love", "New", "York", "not", "Rome"], "aspects": spans, "labels": spans[:1]}
     idiom = {"idiom": "abcd", "context": None, "heads": {}, "pieces": [*"abcd"], "merges": [1, 1, 0]}
-    page = report(tmp_path / "a.html", write_run(tmp_path / "run", tables={"aspects": [post], "idioms": [idiom]}))
+    write_run(tmp_path / "posts", tables={"aspects": [post]}, recipe="mabsa_finetune")
+    write_run(tmp_path / "idioms", tables={"idioms": [idiom]}, recipe="affection")
+    page = report(tmp_path / "a.html", tmp_path)
     marks = [(mark.text, mark.attributes["class"]) for mark in page.all("mark")]
     assert marks == [("New YorkPOS", "good"), ("RomeNEG", "bad"), ("New YorkPOS", "good")]
     assert [node.text for node in page.all(".node")] == ["abcd", "bcd", "bc"]
+    assert ".node > span" in page.all("style")[0].text
+
+
+@pytest.mark.parametrize(
+    ("recipe", "table"),
+    [
+        ("retrieval", "text_to_image"),
+        ("uniter_retrieval", "text_to_image"),
+        ("oscar_retrieval", "text_to_image"),
+        ("clip4mc", "text_to_image"),
+        ("uniter_pretrain", "mlm"),
+        ("mabsa_pretrain", "mlm"),
+    ],
+)
+def test_a_shared_card_serves_each_system_that_lists_it(tmp_path, recipe, table):
+    run = write_run(tmp_path / "run", tables={table: tables_with("a")["pretrain"][table]}, recipe=recipe)
+    page = report(tmp_path / "a.html", run)
+    assert len(page.all(".chip")) == 1 and not page.all(".plain")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "row", "text"),
+    [
+        ("mine", {"words": ["a"], "image": None, "targets": []}, 'words ["a"]image nulltargets []'),
+        ("pretrain", {"found": 3}, "found 3"),
+        ("pretrain", [1], " [1]"),
+    ],
+    ids=["a recipe of no system", "not what its card expects", "not an object"],
+)
+def test_any_other_row_is_shown_field_by_field(tmp_path, recipe, row, text):
+    page = report(tmp_path / "a.html", write_run(tmp_path / "run", tables={"rows": [row]}, recipe=recipe))
+    assert [card.text for card in page.all(".plain")] == [text]
+
+
+def test_a_further_evaluation_has_the_cards_of_its_own_recipe(tmp_path):
+    run = write_run(tmp_path / "run", recipe="pretrain")
+    write_run(run / "evaluations" / "other", tables=tables_with("a")["oscar_caption"], recipe="oscar_caption")
+    assert [caption.text for caption in report(tmp_path / "a.html", run).all(".lead")] == ["a"]
 
 
 def test_photos_come_from_the_data_sets_folder_or_from_the_flag(tmp_path, capsys):
@@ -105,7 +153,8 @@ def test_photos_come_from_the_data_sets_folder_or_from_the_flag(tmp_path, capsys
     writer.finish({"val": 1}, str(tmp_path / "photos"))
     hits = [{"image": name, "score": 1, "right": name == "trip/blue.png"} for name in (*COLOURS, "broken.png")]
     tables = {"text_to_image": [{"caption": "blue", "image": "trip/blue.png", "rank": 2, "found": hits}]}
-    run, out = write_run(tmp_path / "run", tables=tables, data=tmp_path / "data"), tmp_path / "a.html"
+    run = write_run(tmp_path / "run", tables=tables, data=tmp_path / "data", recipe="retrieval")
+    out = tmp_path / "a.html"
     red, blue = COLOURS.values()
 
     page = report(out, run)
@@ -133,7 +182,7 @@ def test_a_photo_is_found_by_the_name_that_an_original_gives_it(tmp_path, name, 
     (path := tmp_path / "photos" / file).parent.mkdir(parents=True)
     Image.new("RGB", (9, 9)).save(path)
     rows = [{"image": one, "caption": "a", "confidence": 1, "references": []} for one in (name, "my_2216.jpg")]
-    run = write_run(tmp_path / "run", tables={"captions": rows})
+    run = write_run(tmp_path / "run", tables={"captions": rows}, recipe="oscar_caption")
     page = report(tmp_path / "a.html", run, "--images", tmp_path / "photos")
     assert [image.attributes["alt"] for image in page.all("img")] == [name]
 
@@ -144,13 +193,13 @@ def test_clips_come_from_the_data_set_or_from_their_videos(tmp_path, make_clips,
     )
     hits = [{"image": "a.mp4#t=2.5,4", "score": 1, "right": False}]
     tables = {"text_to_video": [{"caption": "a", "image": "val3", "rank": 2, "found": hits}]}
-    run = write_run(tmp_path / "run", tables=tables, data=make_clips())
+    run = write_run(tmp_path / "run", tables=tables, data=make_clips(), recipe="clip4mc")
     noise, green = report(tmp_path / "a.html", run, "--videos", tmp_path).all("img")
     assert colour(noise) == (127, 127, 127) and colour(green) == (0, 200, 0)
 
 
 def test_predictions_that_are_gone_are_named(tmp_path):
-    run = write_run(tmp_path / "run", tables=tables_with("a"))
-    (run / "predictions" / "val.captions.jsonl").unlink()
+    run = write_run(tmp_path / "run", tables=tables_with("a")["pretrain"], recipe="pretrain")
+    (run / "predictions" / "val.mlm.jsonl").unlink()
     page = report(tmp_path / "a.html", run)
-    assert "val.captions.jsonl cannot be read" in page.all(".problem")[0].text and len(page.all(".example")) == 6
+    assert "val.mlm.jsonl cannot be read" in page.all(".problem")[0].text and len(page.all(".example")) == 2

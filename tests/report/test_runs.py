@@ -143,7 +143,7 @@ def test_a_fault_is_one_message_and_writes_nothing(tmp_path, monkeypatch, capsys
     assert json.loads((tmp_path / "run" / "eval.json").read_text())
 
 
-def test_it_changes_no_workdir_and_imports_no_jax(tmp_path):
+def test_it_changes_no_workdir_and_without_predictions_imports_no_jax(tmp_path):
     run = write_run(tmp_path / "run")
     before = {path: path.read_bytes() for path in run.iterdir()}
     code = "import sys, vlp_jax.cli; assert vlp_jax.cli.main(sys.argv[1:]) == 0 and 'jax' not in sys.modules"

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from vlp_jax import catalogue, files, outputs
 from vlp_jax.console import log
 from vlp_jax.errors import UserError
 
@@ -17,23 +18,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from vlp_jax import files, outputs
-    from vlp_jax.report.comparison import as_csv, grouped
+    from vlp_jax.report.comparison import as_csv, group_repeats
     from vlp_jax.report.page import write_report
     from vlp_jax.report.runs import read_runs
 
-    out, table, images = (path and path.expanduser() for path in (args.out, args.csv, args.images))
-    for flag, path, suffixes in (("--out", out, (".html", ".htm")), ("--csv", table, (".csv",))):
-        if path and (path.suffix.lower() not in suffixes or path.is_dir()):
-            raise UserError(f"{flag} is {path}. Give a file name that ends in {suffixes[0]}.")
-        if path:
-            outputs.require_replaceable(path, "report", flag)
+    page = _output_file(args.out, "--out", (".html", ".htm"))
+    table = _output_file(args.csv, "--csv", (".csv",)) if args.csv else None
+    images = args.images.expanduser() if args.images else None
     if images and not images.is_dir():
         raise UserError(f"--images is {images}, which is not a folder. Give the one that holds the pictures.")
-    groups = grouped(read_runs(args.workdirs))
-    with outputs.writing(out, "report", "--out"):
-        write_report(out, groups, images)
+
+    groups = group_repeats(read_runs(args.workdirs))
+    with outputs.writing(page, "report", "--out"):
+        write_report(page, groups, catalogue.example_cards, images)
     if table:
         with outputs.writing(table, "report", "--csv"):
             files.write_text(table, as_csv(groups))
-    log.info(f"Wrote {out}" + f" and {table}" * bool(table))
+    log.info(f"Wrote {page} and {table}" if table else f"Wrote {page}")
+
+
+def _output_file(path: Path, flag: str, suffixes: tuple[str, ...]) -> Path:
+    """Return the path that a flag names, once it is known that a report may be written there."""
+    path = path.expanduser()
+    if path.suffix.lower() not in suffixes or path.is_dir():
+        raise UserError(f"{flag} is {path}. Give a file name that ends in {suffixes[0]}.")
+    outputs.require_replaceable(path, "report", flag)
+    return path

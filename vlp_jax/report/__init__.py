@@ -1,1 +1,1 @@
-"""Self-contained HTML pages of runs. Nothing here loads a model, or imports JAX."""
+"""Self-contained HTML pages of runs. Nothing here knows a system, loads a model, or imports JAX."""

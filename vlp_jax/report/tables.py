@@ -1,13 +1,14 @@
-"""The runs' states, scores and settings."""
+"""The sections that compare runs in figures: the overview, the scores and the settings."""
 
 import collections
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from vlp_jax.errors import some
 from vlp_jax.report.comparison import (
     Group,
+    as_csv,
     differing_settings,
     distinct,
     mean_and_deviation,
@@ -15,7 +16,7 @@ from vlp_jax.report.comparison import (
     setting_text,
 )
 from vlp_jax.report.curves import swatch
-from vlp_jax.report.markup import Content, Html, folded, number, tag
+from vlp_jax.report.markup import Content, Html, data_url, folded, number, tag
 from vlp_jax.report.runs import EVALUATED, FAILED, Run
 from vlp_jax.train.records import Evaluation, chance_of, nearest_figure
 
@@ -23,44 +24,57 @@ _ABSENT = tag("span.note", "\N{EN DASH}")
 _UNFOLDED_SETTINGS = 16
 
 
-def overview(runs: Sequence[Run], classes: Mapping[str, str]) -> Html:
-    return tag("div.runs", (_card(run, classes[run.name]) for run in runs))
+def overview(runs: Sequence[Run], line_classes: Mapping[str, str]) -> Html:
+    """Return a summary of each run: its state, its main scores, and anything that went wrong."""
+    return tag("div.runs", (_summary(run, line_classes[run.name]) for run in runs))
 
 
-def _card(run: Run, classes: str) -> Html:
-    main = {split: nearest_figure(run.metric, own) for split, own in run.scores.items()}
-    facts = {f"{split} {metric}": _headline(run, split, metric) for split, metric in main.items() if metric}
-    if run.state != EVALUATED:
-        facts["steps"] = f"{run.history.step:,}" + f" of {run.steps:,.0f}" * (run.history.step < run.steps)
-    if run.best_step is not None:
-        facts["best at step"] = f"{run.best_step:,}"
-    if not math.isnan(run.speed):
-        facts["examples/s"] = f"{run.speed:,.{0 if run.speed >= 100 else 1}f}"
-    resumed = f"resumed after step {some([str(step) for step in run.status.resumed])}" * bool(run.status.resumed)
-    validated = run.evaluations.get(run.eval_split, Evaluation())
-    data = setting_text(run.settings.get("data.path", validated.data))
-    about = (run.recipe, validated.model, data, run.status.devices, resumed)
-    problems = [run.status.error] if run.state == FAILED else []
-    at_chance = validated.at_chance and not validated.interim
-    verdict = f"Not recommended: on {run.eval_split}, this model cannot be told from chance."
+def _summary(run: Run, line_class: str) -> Html:
     title = tag(
         "h3",
-        swatch(classes) if run.history.step else None,
+        swatch(line_class) if run.history.step else None,
         tag("bdi", run.name, title=str(run.folder)),
         tag(f"span.state.{'good' if run.complete else run.state}", run.state),
     )
+    at_chance = run.validation.at_chance and not run.validation.interim
+    verdict = f"Not recommended: on {run.eval_split}, this model cannot be told from chance."
+    problems = [run.status.error, *run.notes] if run.state == FAILED else run.notes
     return tag(
         "article.run",
-        tag("div", title, tag("p.note", " · ".join(filter(None, about)))),
-        tag("dl", (tag("div", tag("dt", name), tag("dd", value)) for name, value in facts.items())),
+        tag("div", title, tag("p.note", _description(run))),
+        tag("dl", (tag("div", tag("dt", name), tag("dd", value)) for name, value in _key_figures(run).items())),
         tag("p.verdict", verdict) if at_chance else None,
-        (tag("p.problem", text) for text in [*problems, *run.notes]),
+        (tag("p.problem", text) for text in problems),
     )
 
 
-def _headline(run: Run, split: str, metric: str) -> Content:
+def _description(run: Run) -> str:
+    data = setting_text(run.settings.get("data.path", run.validation.data))
+    parts = [run.recipe, run.validation.model, data, run.status.devices]
+    if run.status.resumed:
+        parts.append(f"resumed after step {some([str(step) for step in run.status.resumed])}")
+    return " · ".join(part for part in parts if part)
+
+
+def _key_figures(run: Run) -> dict[str, Content]:
+    figures: dict[str, Content] = {}
+    for split, split_scores in run.scores.items():
+        if metric := nearest_figure(run.metric, split_scores):
+            figures[f"{split} {metric}"] = _main_score(run, split, metric)
+    if run.state != EVALUATED:
+        planned = f" of {run.planned_steps:,.0f}" if run.history.step < run.planned_steps else ""
+        figures["steps"] = f"{run.history.step:,}{planned}"
+    if run.best_step is not None:
+        figures["best at step"] = f"{run.best_step:,}"
+    if not math.isnan(run.speed):
+        figures["examples/s"] = f"{run.speed:,.0f}" if run.speed >= 100 else f"{run.speed:.1f}"
+    return figures
+
+
+def _main_score(run: Run, split: str, metric: str) -> Content:
     """Return a split's main score, above the step that was scored, the split's size and the chance level."""
-    evaluation, chance = run.evaluations[split], chance_of(metric, run.scores[split])
+    evaluation = run.evaluations[split]
+    chance = chance_of(metric, run.scores[split])
     remarks = (
         f"step {evaluation.step:,}" if evaluation.step else "",
         evaluation.size,
@@ -70,90 +84,107 @@ def _headline(run: Run, split: str, metric: str) -> Content:
 
 
 def scores(groups: Sequence[Group]) -> list[Html]:
-    """Runs share a table if they have their recipe or their main metric in common."""
-    families: list[list[Group]] = []
-    for group in filter(lambda group: group.splits, groups):
-        if family := next((family for family in families if any(_comparable(group, g) for g in family)), None):
-            family.append(group)
+    """Return the tables of scores, below a link to their CSV. Runs with a common recipe or main metric share one."""
+    tables: list[list[Group]] = []
+    for group in (group for group in groups if group.splits):
+        for table in tables:
+            if any(_comparable(group.runs[0], other.runs[0]) for other in table):
+                table.append(group)
+                break
         else:
-            families.append([group])
-    return [_score_table(family, named=len(groups) > 1 or len(groups[0].runs) > 1) for family in families]
+            tables.append([group])
+    if not tables:
+        return []
+
+    has_repeats = any(len(group.runs) > 1 for group in groups)
+    remark = "Runs that differ only by seed share a column: mean ± standard deviation. " if has_repeats else None
+    link = tag("a", "Save as CSV", href=data_url("text/csv", as_csv(groups).encode()), download="scores.csv")
+    named = has_repeats or len(groups) > 1
+    return [tag("p.note", remark, link), tag("div.tables", (_score_table(table, named=named) for table in tables))]
 
 
-def _comparable(group: Group, other: Group) -> bool:
-    ours, theirs = group.runs[0], other.runs[0]
-    return ours.recipe == theirs.recipe or (ours.metric == theirs.metric != "")
+def _comparable(run: Run, other: Run) -> bool:
+    return run.recipe == other.recipe or (run.metric != "" and run.metric == other.metric)
 
 
-def _score_table(groups: Sequence[Group], named: bool) -> Html:
+def _score_table(groups: Sequence[Group], *, named: bool) -> Html:
+    """Return a table with a column for each split of each group. The main metrics come first, then the commonest."""
     columns = [(group, split) for group in groups for split in group.splits]
     runs = [run for group in groups for run in group.runs]
-    main = {run.metric for run in runs}
-    holders = collections.Counter(metric for run in runs for metric in distinct(itertools.chain(*run.scores.values())))
-
-    def origin(label: str, text: Callable[[Evaluation], str | None], least: int) -> Content:
-        """A row, if at least so many different things can be said."""
-        cells = [
-            distinct(filter(None, (text(run.evaluations[split]) for run in group.runs if split in run.scores)))
-            for group, split in columns
-        ]
-        shown = len({said for cell in cells for said in cell}) >= least
-        return _row(label, (tag("td.text", some(cell, 3) or _ABSENT) for cell in cells), "note") if shown else None
-
     head = (
         _row("", (_heading(group, len(group.splits)) for group in groups)) if named else None,
         _row("", (tag("th", split, scope="col") for _, split in columns)),
     )
-    body = (
-        origin("model", lambda one: one.model, 1),
-        origin("data", lambda one: one.data, 2),
-        origin("options", lambda one: options_text(one, runs), 1),
-        origin("after step", lambda one: str(one.step or ""), 1),
-        origin("size", lambda one: one.size, 1),
-        (
-            _row(metric, (_score(group, split, metric) for group, split in columns), "main" * (metric in main))
-            for metric in sorted(holders, key=lambda metric: (metric not in main, -holders[metric]))
-        ),
-    )
-    return _table(head, body)
+    rows = [
+        _evaluation_row("model", columns, lambda evaluation: evaluation.model),
+        _evaluation_row("data", columns, lambda evaluation: evaluation.data, least=2),
+        _evaluation_row("options", columns, lambda evaluation: options_text(evaluation, runs)),
+        _evaluation_row("after step", columns, lambda evaluation: str(evaluation.step or "")),
+        _evaluation_row("size", columns, lambda evaluation: evaluation.size),
+    ]
+    main = {run.metric for run in runs}
+    counts = collections.Counter(metric for run in runs for metric in distinct(itertools.chain(*run.scores.values())))
+    for metric in sorted(counts, key=lambda metric: (metric not in main, -counts[metric])):
+        cells = [_score_cell(group, split, metric) for group, split in columns]
+        rows.append(_row(metric, cells, "main" if metric in main else ""))
+    return _table(head, rows)
 
 
-def _score(group: Group, split: str, metric: str) -> Html:
-    if not (values := group.values(split, metric)):
+def _evaluation_row(
+    label: str, columns: Sequence[tuple[Group, str]], describe: Callable[[Evaluation], str | None], least: int = 1
+) -> Html | None:
+    """Return a row that says what was scored, unless it would have fewer than `least` different texts."""
+    cells = []
+    for group, split in columns:
+        texts = (describe(run.evaluations[split]) for run in group.runs if split in run.scores)
+        cells.append(distinct(text for text in texts if text))
+    if len(set(itertools.chain(*cells))) < least:
+        return None
+    return _row(label, (tag("td.text", some(cell, 3) or _ABSENT) for cell in cells), "note")
+
+
+def _score_cell(group: Group, split: str, metric: str) -> Html:
+    values = group.values(split, metric)
+    if not values:
         return tag("td", _ABSENT)
     mean, deviation = mean_and_deviation(list(values.values()))
     spread = None if math.isnan(deviation) else tag("span.note", f" ± {number(deviation, like=mean)}")
     fewer = tag("span.note", f" ({len(values)} of {len(group.runs)})") if len(values) < len(group.runs) else None
-    each = "\n".join(f"{name}: {number(value)}" for name, value in values.items())
-    return tag("td.bad" if math.isnan(mean) else "td", number(mean), spread, fewer, title=each)
+    tooltip = "\n".join(f"{name}: {number(value)}" for name, value in values.items())
+    return tag("td.bad" if math.isnan(mean) else "td", number(mean), spread, fewer, title=tooltip)
 
 
 def settings(groups: Sequence[Group]) -> list[Html]:
+    """Return a table of the settings in which the runs differ, and a folded one of the rest."""
     groups = [group for group in groups if not group.runs[0].parent]
     runs = [run for group in groups for run in group.runs]
-    differing, parts = differing_settings(runs), []
+    differing = differing_settings(runs)
+    same = [key for key in distinct(key for run in runs for key in run.settings) if key not in differing]
+    parts = []
     if differing:
-        rows = (_row(key, (_setting(group.runs, key) for group in groups)) for key in differing)
+        rows = (_row(key, (_setting_cell(group.runs, key) for group in groups)) for key in differing)
         table = _table(_row("", (_heading(group, 1) for group in groups)), rows)
         parts.append(table if len(differing) <= _UNFOLDED_SETTINGS else folded(f"{len(differing)} that differ", table))
-    if same := [key for key in distinct(key for run in runs for key in run.settings) if key not in differing]:
+    if same:
         label = f"{len(same)} that are the same" if len(runs) > 1 else f"All {len(same)}"
-        parts.append(folded(label, _table(None, (_row(key, _setting(runs, key)) for key in same))))
+        parts.append(folded(label, _table(None, (_row(key, _setting_cell(runs, key)) for key in same))))
     return parts
 
 
-def _setting(runs: Sequence[Run], key: str) -> Html:
+def _setting_cell(runs: Sequence[Run], key: str) -> Html:
     texts = distinct(setting_text(run.settings[key]) for run in runs if key in run.settings)
     return tag("td.text", ", ".join(texts) if texts else _ABSENT)
 
 
 def _heading(group: Group, columns: int) -> Html:
-    run, count = group.runs[0], len(group.runs)
-    remark = f"{count} seeds" if count > 1 else "" if run.complete else run.state
+    if len(group.runs) > 1:
+        remark = f"{len(group.runs)} seeds"
+    else:
+        remark = "" if group.runs[0].complete else group.runs[0].state
     return tag("th.group", tag("bdi", group.name), tag("div.note", remark), colspan=columns, scope="col")
 
 
-def _row(label: str, cells: Iterable[Html] | Html, classes: str = "") -> Html:
+def _row(label: str, cells: Content, classes: str = "") -> Html:
     return tag(f"tr.{classes}", tag("th", label, scope="row"), cells)
 
 

@@ -4,11 +4,13 @@ from vlp_jax.backbones.uniter.weights import UNITER
 from vlp_jax.recipes.uniter.migration import ORIGINAL
 from vlp_jax.recipes.uniter.predictor import CrossEncoder
 from vlp_jax.recipes.uniter.recipe import UniterPretrain, UniterRetrieval
+from vlp_jax.report.cards import IMAGE_RANKING, MASKED_PREDICTION
 from vlp_jax.system import System
 
 SYSTEM = System(
     recipes={"uniter_pretrain": UniterPretrain, "uniter_retrieval": UniterRetrieval},
     families=[UNITER],
     predictors=[CrossEncoder],
+    example_cards=[IMAGE_RANKING, MASKED_PREDICTION],
     original=ORIGINAL,
 )
