@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from vlp_jax import files
@@ -14,13 +15,15 @@ _CHECKPOINTS = ("best", "last")  # After an @, these name a workdir's checkpoint
 _FILE_ENDINGS = (".pt", ".pth", ".bin", ".safetensors", ".ckpt", ".txt", ".json")
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
+Finder = Callable[[str], Path | None]  # Finds one of a model's files by name, on disk or on the hub.
+
 
 class UnreachableError(UserError):
     """A file is not cached, and the hub gave no answer about it. It may well exist."""
 
 
 def is_name(source: str) -> bool:
-    """Whether `source`, which is not on disk, could be a hub name rather than a mistyped path."""
+    """Say whether `source`, which is not on disk, could be a hub name rather than a mistyped path."""
     name, pinned, revision = source.partition("@")
     if not _NAME.fullmatch(name) or name.lower().endswith(_FILE_ENDINGS):
         return False
@@ -30,7 +33,7 @@ def is_name(source: str) -> bool:
 
 
 def fetch(source: str, filename: str) -> Path | None:
-    """Returns the local copy of one file of a hub model, or None if that model has no such file."""
+    """Return the local copy of one file of a hub model, or None if that model has no such file."""
     return Repository(source).fetch(filename)
 
 
@@ -54,14 +57,14 @@ class Repository:
         self._is_offline = constants.HF_HUB_OFFLINE
 
     def cached(self, filename: str) -> Path | None:
-        """Returns the file if it is in the cache."""
+        """Return the file if it is in the cache."""
         if self._commit is None:
             return None
         path = self._cache / "snapshots" / self._commit / filename
         return path if path.is_file() else None
 
     def fetch(self, filename: str) -> Path | None:
-        """Returns the file, or None if the model has no such file. A network fault does not pass for that."""
+        """Return the file, or None if the model has no such file. A network fault does not pass for that."""
         if path := self.cached(filename):
             return path
         if self._is_absent(filename):
@@ -88,18 +91,19 @@ class Repository:
         return commit or None
 
     def _is_absent(self, filename: str) -> bool:
-        """Whether it is known, without asking the hub, that the model has no such file."""
+        """Say whether it is known, without asking the hub, that the model has no such file."""
         if self._commit is None:
             return False
         if (self._cache / ".no_exist" / self._commit / filename).exists() or self._note(filename).exists():
             return True
         listing = self._cache / "trees" / f"{self._commit}.json"  # `hf download` leaves it.
-        if listing.is_file() and (listed := files.read_json_object(listing).get("files")):
+        listed = files.read_json_object(listing).get("files") if listing.is_file() else None
+        if listed:
             return filename not in listed
         return self._is_offline and self._is_foreign_copy()
 
     def _is_foreign_copy(self) -> bool:
-        """Whether another program cached this commit. Offline, such a copy counts as complete, as in transformers.
+        """Say whether another program cached this commit. Offline, that counts as complete, as in transformers.
 
         Of our own downloads we note every absence, so there a file without a note is one that we did not reach.
         """
@@ -108,7 +112,7 @@ class Repository:
         return (self._cache / "snapshots" / self._commit).is_dir() and not self._notes().is_dir()
 
     def _hub_answers(self) -> bool:
-        """Tells a machine without a network from a request that failed."""
+        """Tell a machine without a network from a request that failed."""
         import huggingface_hub
 
         try:
@@ -118,7 +122,7 @@ class Repository:
         return True
 
     def _notes(self) -> Path:
-        """The folder of our notes on which files this commit lacks. The client keeps none of a mirror's answers."""
+        """Return the folder of our notes on the files that this commit lacks. The client notes none for a mirror."""
         return files.cache_dir("hub") / f"{self._cache.name}@{self._commit}"
 
     def _note(self, filename: str) -> Path:
@@ -132,6 +136,7 @@ class Repository:
             self._note(filename).touch()
 
     def _download(self, filename: str) -> Path | None:
+        """Return the downloaded file, or None if the model has none. Turn the client's errors into a user's."""
         import huggingface_hub
         from huggingface_hub import errors
 
@@ -174,5 +179,5 @@ class Repository:
 
 
 def _status(error: BaseException | None) -> int | None:
-    """The HTTP status that caused an error, if any did."""
+    """Return the HTTP status that caused an error, if any did."""
     return getattr(getattr(error, "response", None), "status_code", None)

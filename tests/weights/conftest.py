@@ -1,3 +1,4 @@
+import functools
 import gzip
 import json
 import shutil
@@ -5,14 +6,18 @@ import shutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from vlp_jax import catalogue, cli
+from vlp_jax.weights.convert import Hints, convert
 
-@pytest.fixture
-def checkpoint(golden, tmp_path):
+
+@pytest.fixture(scope="session")
+def checkpoint(golden, tmp_path_factory):
     """Gives a golden checkpoint as a file that converts. Some are recorded compressed, or in two parts."""
 
+    @functools.cache
     def make(name):
-        path, folder = golden / name, tmp_path / "source"
-        folder.mkdir(exist_ok=True)
+        path = golden / name
+        folder = tmp_path_factory.mktemp("source")
         if path.suffix == ".gz":
             for beside in ("checkpoint/config.json", "bart/vocab.json", "bart/merges.txt"):
                 shutil.copy(golden / "mabsa" / beside, folder)
@@ -33,10 +38,22 @@ def checkpoint(golden, tmp_path):
     return make
 
 
+@pytest.fixture(scope="session")
+def golden_model(checkpoint):
+    """Converts a golden checkpoint, once for all tests. They must not change the model."""
+    return functools.cache(lambda name: convert(str(checkpoint(name)), catalogue.families(), Hints()))
+
+
+@pytest.fixture(scope="session")
+def shared_model(tiny_model):
+    """Writes a `tiny_model`, once for all tests. They must not change its folder."""
+    make = functools.cache(lambda recipe, overrides: tiny_model(recipe, json.loads(overrides)))
+    return lambda recipe, overrides=(): make(recipe, json.dumps(dict(overrides), sort_keys=True))
+
+
 @pytest.fixture
 def export(tmp_path):
     """Runs the command, and returns the folder that it wrote."""
-    from vlp_jax import cli
 
     def run(model, *flags, status=0, out="exported"):
         assert cli.main(["export", str(model), "--out", str(tmp_path / out), *flags]) == status

@@ -1,3 +1,5 @@
+"""Conversion detects a file's family, gives the original's model, and names any fault."""
+
 import json
 import shutil
 import subprocess
@@ -60,7 +62,8 @@ def test_the_tool_reports_and_writes_a_folder_without_torch(tmp_path):
 def test_a_uniter_run_folder_gives_the_originals_hidden_states(tmp_path):
     meta = json.loads((GOLDEN / "uniter" / "pretrain" / "meta.json").read_text())
     case = load_file(GOLDEN / "uniter" / "pretrain" / "case.safetensors")
-    (tmp_path / "ckpt").mkdir(), (tmp_path / "log").mkdir()
+    (tmp_path / "ckpt").mkdir()
+    (tmp_path / "log").mkdir()
     shutil.copy(GOLDEN / "uniter" / "checkpoints" / "model_step_10.pt", tmp_path / "ckpt")
     (tmp_path / "ckpt" / "model_step_9.pt").write_text("an earlier step")
     (tmp_path / "log" / "model.json").write_text(json.dumps(meta["config"]))
@@ -132,6 +135,7 @@ def test_an_existing_folder_is_not_replaced(tmp_path, capsys):
     (tmp_path / "precious").touch()
     assert cli.main(["convert", str(GOLDEN / "uniter" / "checkpoints" / "model_step_10.pt"), str(tmp_path)]) == 2
     assert "already exists" in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["precious"]
 
 
 @pytest.mark.hub

@@ -1,3 +1,5 @@
+"""Export gives the originals' files, and import takes them back."""
+
 import dataclasses
 import json
 import shutil
@@ -10,7 +12,6 @@ import numpy as np
 import pytest
 import yaml
 
-from tests.weights.cases import exhaustive
 from vlp_jax import catalogue
 from vlp_jax.data.pickles import read_saved
 from vlp_jax.errors import UserError
@@ -66,6 +67,10 @@ CARRIED = (
 )
 
 
+def slow(*cases):
+    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
 def assert_same(found, expected):
     assert found.keys() == expected.keys()
     for name, tensor in expected.items():
@@ -83,8 +88,8 @@ def as_the_original_reads(folder):
 
 
 def run(model, method):
-    kind = family_named(model.card.kind, catalogue.families())
-    module = kind.build(kind.config_of(model.card))
+    family = family_named(model.card.kind, catalogue.families())
+    module = family.build(family.config_of(model.card))
     return jax.jit(lambda weights: module.apply(variables(weights), method=method))(model.weights)
 
 
@@ -99,48 +104,44 @@ def changed(folder, out, weights=(), **config):
     return out
 
 
-def test_every_kind_and_every_golden_checkpoint_is_covered(golden):
+def test_every_golden_checkpoint_is_covered(golden):
     patterns = ("weights*.safetensors", "model.safetensors", "*.pt", "*.pth", "*.bin.*", "pytorch_model.bin")
     found = {str(path.relative_to(golden)) for pattern in patterns for path in golden.rglob(pattern)}
     checkpoints = {name for name in found if "/data/" not in name and "/expected/" not in name}
     assert checkpoints == {*USUAL, *OTHERS, *RECORDED, *OF_VARIANTS}
 
 
-@pytest.mark.parametrize(
-    "name",
-    [*USUAL, *OTHERS, *(pytest.param(name, marks=pytest.mark.slow) for name in RECORDED), *exhaustive(*OF_VARIANTS)],
-)
-def test_import_then_export_is_exact(name, checkpoint, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", [*USUAL, *OTHERS, *slow(*RECORDED, *OF_VARIANTS)])
+def test_import_then_export_is_exact(name, checkpoint, golden_model, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    source = checkpoint(name)
-    tensors, wrapper = read_wrapped(source)
-    save_model(convert(str(source), catalogue.families(), Hints()), tmp_path / "model")
+    tensors, wrapper = read_wrapped(checkpoint(name))
+    save_model(golden_model(name), tmp_path / "model")
     model = read_model(tmp_path / "model")
     assert not [name for name in model.origin.unused if not name.endswith(CARRIED)]
-    export_to_folder(name, model, out := tmp_path / "out", catalogue.families(), None)
+    out = tmp_path / "out"
+    export_to_folder(name, model, out, catalogue.families(), None)
     for file in FILES:
         assert_same(read_tensors(out / file), tensors)
     assert read_wrapped(out / FILES[1])[1] == wrapper
 
     if name in USUAL:  # The table alone also gives it, as for a model that was trained.
-        export_to_folder(
-            name, dataclasses.replace(model, origin=None), out := tmp_path / "usual", catalogue.families(), None
-        )
+        out = tmp_path / "usual"
+        export_to_folder(name, dataclasses.replace(model, origin=None), out, catalogue.families(), None)
         found, found_wrapper = read_wrapped(out / FILES[1])
         assert_same(found, {n: t.astype(np.float32) if t.dtype == np.float16 else t for n, t in tensors.items()})
         assert found_wrapper == wrapper
 
 
-@pytest.mark.parametrize("name", exhaustive(*USUAL, *OTHERS))
-def test_an_exported_checkpoint_imports_as_the_same_model(name, checkpoint, export):
-    model, again = (
-        load_model(str(path), catalogue.families()) for path in (checkpoint(name), export(checkpoint(name)))
-    )
+@pytest.mark.parametrize("name", slow(*USUAL, *OTHERS))
+def test_an_exported_checkpoint_imports_as_the_same_model(name, golden_model, tmp_path):
+    model = golden_model(name)
+    export_to_folder(name, model, tmp_path / "out", catalogue.families(), None)
+    again = load_model(str(tmp_path / "out"), catalogue.families())
     assert described(again.card) == described(model.card)
     assert_same(again.weights, model.weights)
 
 
-@pytest.mark.parametrize("case", ["caption", *exhaustive("caption_2020", "retrieval")])
+@pytest.mark.parametrize("case", ["caption", "caption_2020", "retrieval"])
 def test_oscars_config_and_flags_are_the_originals(case, golden, export):
     source = golden / "oscar" / case / "checkpoint-0-10"
     out = export(source)
@@ -183,16 +184,16 @@ def test_tied_copies_that_disagree_go_back_as_they_were(golden, export, tmp_path
     "recipe",
     [
         "uniter_retrieval",
-        *exhaustive(*sorted(catalogue.recipes().keys() - {"pretrain", "retrieval", "uniter_retrieval"})),
+        *slow(*sorted(catalogue.recipes().keys() - {"pretrain", "retrieval", "uniter_retrieval"})),
     ],
 )
-def test_export_then_import_gives_the_same_model(recipe, tiny_model, export):
+def test_export_then_import_gives_the_same_model(recipe, shared_model, export):
     plain = {
         "oscar": {"model.standardise_features": False},
         "affection": {"model.variant": "compose-masked"},
         "clip4mc": {"model.normalisation": "minecraft"},
     }
-    folder = tiny_model(recipe, plain.get(recipe.partition("_")[0], {}))
+    folder = shared_model(recipe, plain.get(recipe.partition("_")[0], {}))
     model, out = load_model(folder, catalogue.families()), export(folder)
     for file in FILES:
         again = load_model(str(out / file), catalogue.families())
@@ -206,13 +207,19 @@ def test_export_then_import_gives_the_same_model(recipe, tiny_model, export):
     assert theirs == ours
 
 
-@pytest.mark.parametrize(
-    "name", ["run@2", *exhaustive("run", *(f"models/{kind}" for kind in ("mabsa", "uniter", "affection", "oscar")))]
-)
-def test_a_run_or_a_model_of_an_earlier_release_exports(name, export, tmp_path):
+@pytest.fixture(scope="module")
+def earlier_release(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stored")
     with tarfile.open(Path(__file__).parents[1] / "stored" / "1.tar.xz") as archive:
-        archive.extractall(tmp_path / "stored", filter="data")
-    stored = tmp_path / "stored" / name
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.mark.parametrize(
+    "name", ["run@2", *slow("run", "models/mabsa", "models/uniter", "models/affection", "models/oscar")]
+)
+def test_a_run_or_a_model_of_an_earlier_release_exports(name, earlier_release, export):
+    stored = earlier_release / name
     model, again = (load_model(str(path), catalogue.families()) for path in (stored, export(stored)))
     assert model.step == {"run@2": 2, "run": 3}.get(name, 0)
     assert (again.card.features, again.card.tokenizer) == (model.card.features, model.card.tokenizer)
@@ -221,10 +228,12 @@ def test_a_run_or_a_model_of_an_earlier_release_exports(name, export, tmp_path):
     assert_same(theirs, ours)
 
 
-def test_oscars_standardisation_is_folded_into_the_projection(tiny_model, export, tmp_path):
+def test_oscars_standardisation_is_folded_into_the_projection(shared_model, export, tmp_path):
     rng = np.random.default_rng(0)
     statistics = {f"trunk/regions/fixed_{name}": rng.uniform(0.2, 3, 20).astype("f4") for name in ("mean", "deviation")}
-    folder = changed(tiny_model("oscar_caption", {"model.standardise_features": True}), tmp_path / "model", statistics)
+    folder = changed(
+        shared_model("oscar_caption", {"model.standardise_features": True}), tmp_path / "model", statistics
+    )
     model, out = read_model(folder), export(folder)
     assert described(load_model(str(out), catalogue.families()).card)[0]["config"] == model.card.config | {
         "standardised": False
@@ -234,8 +243,8 @@ def test_oscars_standardisation_is_folded_into_the_projection(tiny_model, export
 
 
 @pytest.mark.slow
-def test_lightningdots_image_token_is_folded_and_its_cosine_is_told(tiny_model, export, capsys):
-    folder = tiny_model("pretrain")
+def test_lightningdots_image_token_is_folded_and_its_cosine_is_told(shared_model, export, capsys):
+    folder = shared_model("pretrain")
     model, out = load_model(folder, catalogue.families()), export(folder)
     pieces = len(model.card.tokenizer)
     assert pieces <= 101 and model.card.config["score"] == "cosine"
@@ -257,8 +266,8 @@ def test_lightningdots_image_token_is_folded_and_its_cosine_is_told(tiny_model, 
 
 
 @pytest.mark.slow
-def test_a_text_only_mabsa_gets_the_originals_positions_and_parts(tiny_model, export, golden, capsys):
-    folder = tiny_model("mabsa_finetune", {"text_only": True})
+def test_a_text_only_mabsa_gets_the_originals_positions_and_parts(shared_model, export, golden, capsys):
+    folder = shared_model("mabsa_finetune", {"text_only": True})
     model, out = load_model(folder, catalogue.families()), export(folder)
     assert "--text_only 1" in capsys.readouterr().err
     shapes = json.loads((golden / "mabsa" / "meta.json").read_text())["finetune_state_dict_shapes"]
@@ -275,9 +284,8 @@ def test_a_text_only_mabsa_gets_the_originals_positions_and_parts(tiny_model, ex
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
-def test_latent_idioms_get_the_rows_of_their_ids(tiny_model, export):
-    folder = tiny_model("affection", {"model.variant": "max-pooling-masked-latent-idiom"})
+def test_latent_idioms_get_the_rows_of_their_ids(shared_model, export):
+    folder = shared_model("affection", {"model.variant": "max-pooling-masked-latent-idiom"})
     model, out = load_model(folder, catalogue.families()), export(folder)
     assert load_model(str(out), catalogue.families()).card.config["candidate_texts"] == tuple(
         model.card.config["candidate_texts"]
@@ -288,22 +296,22 @@ def test_latent_idioms_get_the_rows_of_their_ids(tiny_model, export):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
-def test_a_calo_model_without_emotions_gets_that_head_untrained(checkpoint, export, tmp_path, capsys):
-    source = checkpoint("affection/run-calo/ckpt/model_step_4.pt")
-    model = load_model(str(source), catalogue.families())
+def test_a_calo_model_without_emotions_gets_that_head_untrained(golden, golden_model, export, tmp_path, capsys):
+    name = "affection/run-calo/ckpt/model_step_4.pt"
+    model = golden_model(name)
     card = dataclasses.replace(model.card, config=model.card.config | {"heads": model.card.config["heads"][1:]})
     weights = {path: weight for path, weight in model.weights.items() if not path.startswith("fine_emotion")}
     save_model(dataclasses.replace(model, card=card, weights=weights, origin=None), tmp_path / "model")
     out = export(tmp_path / "model")
     assert "fine_emotion_head, which this model lacks" in capsys.readouterr().err
-    assert read_tensors(out / FILES[1]).keys() == read_tensors(source).keys()
+    assert read_tensors(out / FILES[1]).keys() == read_tensors(golden / name).keys()
     assert_same(load_model(str(out), catalogue.families()).weights, weights)
 
 
-@pytest.mark.parametrize(("flags", "adapter"), exhaustive(([], 2), (["--layout", "MineCLIP"], 3)))
-def test_clips_normalisation_is_folded_into_minecrafts(flags, adapter, tiny_model, export):
-    folder = tiny_model("clip4mc", {"model.normalisation": "clip", "model.video_adapter_layers": adapter})
+@pytest.mark.slow
+@pytest.mark.parametrize(("flags", "adapter"), [([], 2), (["--layout", "MineCLIP"], 3)])
+def test_clips_normalisation_is_folded_into_minecrafts(flags, adapter, shared_model, export):
+    folder = shared_model("clip4mc", {"model.normalisation": "clip", "model.video_adapter_layers": adapter})
     model, out = load_model(folder, catalogue.families()), export(folder, *flags)
     stated = yaml.safe_load((out / "config.yaml").read_text())
     if flags:
@@ -318,7 +326,7 @@ def test_clips_normalisation_is_folded_into_minecrafts(flags, adapter, tiny_mode
     ("source", "layout"),
     [
         ("lightningdot/checkpoints/uniter_bert_prefix.pt", "lightningdot"),
-        *exhaustive(("clip4mc/mineclip_official/attn.pth", "mineclip")),
+        ("clip4mc/mineclip_official/attn.pth", "mineclip"),
     ],
 )
 def test_a_named_layout_is_the_originals(source, layout, golden, export):
@@ -330,31 +338,28 @@ def test_a_named_layout_is_the_originals(source, layout, golden, export):
     ("recipe", "overrides", "part", "flags", "reason"),
     [
         ("uniter_pretrain", {}, {"trunk": {"norm_eps": 1e-5}}, [], "the epsilon 1e-12, not 1e-05"),
-        *exhaustive(
-            ("clip4mc", {"model.video_adapter_layers": 3}, {}, [], "adapter layers would share one matrix"),
-            ("clip4mc", {}, {"text": {"activation": "gelu"}}, [], "the activation quick_gelu, not gelu"),
-            ("affection", {"model.variant": "compose-masked", "model.gate": True}, {}, [], "not among its 13 variants"),
-            ("oscar_caption", {}, {"trunk": {"activation": "quick_gelu"}}, [], "lacks the activation quick_gelu"),
-            ("oscar_caption", {}, {}, ["--layout", "mineclip"], "does not fit"),
-        ),
+        ("clip4mc", {"model.video_adapter_layers": 3}, {}, [], "adapter layers would share one matrix"),
+        ("clip4mc", {}, {"text": {"activation": "gelu"}}, [], "the activation quick_gelu, not gelu"),
+        ("affection", {"model.variant": "compose-masked", "model.gate": True}, {}, [], "not among its 13 variants"),
+        ("oscar_caption", {}, {"trunk": {"activation": "quick_gelu"}}, [], "lacks the activation quick_gelu"),
+        ("oscar_caption", {}, {}, ["--layout", "mineclip"], "does not fit"),
     ],
 )
 def test_what_the_original_cannot_run_is_refused(
-    recipe, overrides, part, flags, reason, tiny_model, export, tmp_path, capsys
+    recipe, overrides, part, flags, reason, shared_model, export, tmp_path, capsys
 ):
-    folder = tiny_model(recipe, overrides)
+    folder = shared_model(recipe, overrides)
     config = read_model(Path(folder)).card.config
     folder = changed(folder, tmp_path / "model", **{key: config[key] | own for key, own in part.items()})
     export(folder, *flags, status=2)
     assert reason in capsys.readouterr().err
-    assert load_model(str(export(folder, "--layout", "transformers", "--partial")), catalogue.families()).card.kind in (
-        "bert",
-        "clip",
-    )
+    backbone = load_model(str(export(folder, "--layout", "transformers", "--partial")), catalogue.families())
+    assert backbone.card.kind == ("clip" if recipe == "clip4mc" else "bert")
 
 
-def test_faults_are_named(golden, export, tmp_path, capsys):
-    save_model(load_model(str(golden / "mabsa" / "bart"), catalogue.families()), model := tmp_path / "model")
+def test_faults_are_named(golden_model, export, tmp_path, capsys):
+    model = tmp_path / "model"
+    save_model(golden_model("mabsa/bart/model.safetensors"), model)
     (model / "origin.json").write_text((model / "origin.json").read_text().replace("trunk/words", "trunk/other"))
     export(model, status=2)
     assert "origin.json does not fit its weights" in capsys.readouterr().err
@@ -368,8 +373,8 @@ def test_faults_are_named(golden, export, tmp_path, capsys):
     assert "does not exist" in capsys.readouterr().err
 
 
-def test_our_settings_hold_only_for_the_weights_that_they_came_with(tiny_model, golden, export, messages):
-    out = export(tiny_model("uniter_pretrain"))
+def test_our_settings_hold_only_for_the_weights_that_they_came_with(shared_model, golden, export, messages):
+    out = export(shared_model("uniter_pretrain"))
     shutil.copy(golden / "uniter" / "checkpoints" / "model_step_10.pt", out / "other.pt")
     (out / "config.json").rename(out / "aside.json")
     (out / "vocab.txt").unlink()

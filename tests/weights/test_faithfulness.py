@@ -33,8 +33,8 @@ BERT, CLIP = "lightningdot/checkpoints/bert_gamma_beta.pt", "clip4mc/clip_hf"
         ("clip4mc", PLAIN_CLIP | {"model.text_adapter_layers": 2}, "a text adapter"),
     ],
 )
-def test_an_export_with_other_vectors_must_be_asked_for(recipe, overrides, cause, tiny_model, export, capsys):
-    folder = tiny_model(recipe, overrides)
+def test_an_export_with_other_vectors_must_be_asked_for(recipe, overrides, cause, shared_model, export, capsys):
+    folder = shared_model(recipe, overrides)
     export(folder, *TRANSFORMERS, status=2)
     refusal = capsys.readouterr().err
     assert f"has {cause}" in refusal and "add --partial" in refusal
@@ -43,10 +43,10 @@ def test_an_export_with_other_vectors_must_be_asked_for(recipe, overrides, cause
 
 
 @pytest.mark.torch
-def test_an_exported_text_tower_gives_embed_texts(tiny_model, export):
+def test_an_exported_text_tower_gives_embed_texts(shared_model, export):
     import transformers
 
-    folder = tiny_model("retrieval", {"model.project_dim": 0, "model.score": "dot"})
+    folder = shared_model("retrieval", {"model.project_dim": 0, "model.score": "dot"})
     out = export(folder, *TRANSFORMERS)
     inputs = transformers.AutoTokenizer.from_pretrained(out)(TEXTS, padding=True, return_tensors="pt")
     found = transformers.AutoModel.from_pretrained(out)(**inputs).last_hidden_state[:, 0].detach()
@@ -69,8 +69,8 @@ def features_in_transformers(folder, frames_THWC):
 
 
 @pytest.mark.torch
-def test_an_exported_clip_gives_our_frame_features_from_the_same_pixels(tiny_model, export):
-    folder = tiny_model("clip4mc", PLAIN_CLIP | {"model.normalisation": "minecraft"})
+def test_an_exported_clip_gives_our_frame_features_from_the_same_pixels(shared_model, export):
+    folder = shared_model("clip4mc", PLAIN_CLIP | {"model.normalisation": "minecraft"})
     frames_THWC = np.random.default_rng(0).integers(256, size=(2, 8, 16, 3), dtype=np.uint8)
     found = features_in_transformers(export(folder, *TRANSFORMERS), frames_THWC)
     np.testing.assert_allclose(found, frame_features(folder, frames_THWC), atol=1e-4)

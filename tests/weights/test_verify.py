@@ -1,22 +1,24 @@
+"""`convert --verify` passes a sound conversion, and catches what a round trip alone would not."""
+
 import dataclasses
 import sys
 
 import numpy as np
 import pytest
 
-from tests.weights.cases import exhaustive
 from vlp_jax import catalogue, cli
 from vlp_jax.backbones.bart import weights as bart
 from vlp_jax.backbones.bert import weights as bert
-from vlp_jax.backbones.clip import weights as clip
-from vlp_jax.backbones.verify import TOLERANCE
+from vlp_jax.backbones.clip import tables as clip
 from vlp_jax.train.checkpoint.loading import load_model
 from vlp_jax.weights import origin
 from vlp_jax.weights.family import family_named
+from vlp_jax.weights.verify import TOLERANCE, differences
 
 UNITER, BART = "uniter/checkpoints/model_step_10.pt", "mabsa/bart/model.safetensors"
 OPEN_CLIP, CLIP4MC = "clip4mc/clip_open_clip/epoch_1.pt", "clip4mc/model/pytorch_model.bin.0"
-TRUNKS = [UNITER, *exhaustive(BART, OPEN_CLIP)]
+BACKBONES = [UNITER, *(pytest.param(name, marks=pytest.mark.slow) for name in (BART, OPEN_CLIP))]
+PARTIAL = ["--layout", "transformers", "--partial"]
 REST = [
     "affection/run-calo/ckpt/model_step_4.pt",
     "clip4mc/clip_hf/model.safetensors",
@@ -45,7 +47,7 @@ def test_without_the_extra_it_says_so_first(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("name", TRUNKS + exhaustive(*REST))
+@pytest.mark.parametrize("name", BACKBONES + [pytest.param(name, marks=pytest.mark.slow) for name in REST])
 def test_a_sound_conversion_passes(name, checkpoint, tmp_path, capsys):
     assert cli.main(["convert", str(checkpoint(name)), str(tmp_path / "out"), "--verify"]) == 0
     out = capsys.readouterr().out
@@ -55,12 +57,13 @@ def test_a_sound_conversion_passes(name, checkpoint, tmp_path, capsys):
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("name", TRUNKS)
+@pytest.mark.parametrize("name", BACKBONES)
 def test_a_corrupted_table_fails(name, golden, tmp_path, monkeypatch, capsys):
     """Such a table still gives the file back exactly."""
     for module in (bert, clip):
         monkeypatch.setattr(module, "_BLOCK", swapped(module._BLOCK, "query", "key"))
-    monkeypatch.setattr(bart, "_attention", lambda *names, real=bart._attention: swapped(real(*names), "query", "key"))
+    attention_table = bart.attention_table
+    monkeypatch.setattr(bart, "attention_table", lambda *names: swapped(attention_table(*names), "query", "key"))
     assert cli.main(["convert", str(golden / name), str(tmp_path / "out"), "--verify"]) == 2
     printed = capsys.readouterr()
     assert "tensors equal the file's" in printed.out and "other outputs here than in transformers" in printed.err
@@ -69,7 +72,6 @@ def test_a_corrupted_table_fails(name, golden, tmp_path, monkeypatch, capsys):
 
 @pytest.mark.torch
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_heads_that_contradict_a_transformers_config_fail(golden, tmp_path, capsys):
     assert cli.main(["convert", str(golden / BART), str(tmp_path / "out"), "--verify", "--heads", "2"]) == 2
     assert "other outputs here than in transformers" in capsys.readouterr().err
@@ -92,28 +94,26 @@ def test_an_export_that_differs_from_the_file_fails(golden, tmp_path, monkeypatc
         ("lightningdot/checkpoints/bert_gamma_beta.pt", []),
         (BART, []),
         (OPEN_CLIP, ["--layout", "transformers"]),
-        *exhaustive(
-            ("clip4mc/clip_hf/model.safetensors", []),
-            ("oscar_caption", []),
-            *((name, ["--layout", "transformers", "--partial"]) for name in ("pretrain", "mabsa_finetune", "clip4mc")),
-        ),
+        pytest.param("clip4mc/clip_hf/model.safetensors", [], marks=pytest.mark.slow),
+        pytest.param("oscar_caption", [], marks=pytest.mark.slow),
+        pytest.param("pretrain", PARTIAL, marks=pytest.mark.slow),
+        pytest.param("mabsa_finetune", PARTIAL, marks=pytest.mark.slow),
+        pytest.param("clip4mc", PARTIAL, marks=pytest.mark.slow),
     ],
 )
-def test_an_exported_trunk_gives_our_outputs_in_transformers(name, flags, golden, tiny_model, export):
+def test_an_exported_backbone_gives_our_outputs_in_transformers(name, flags, golden, shared_model, export):
     import transformers
 
-    from vlp_jax.backbones.counterparts import differences
-
-    source = tiny_model(name) if name in catalogue.recipes() else str(golden / name)
+    source = shared_model(name) if name in catalogue.recipes() else str(golden / name)
     model, out = load_model(source, catalogue.families()), export(source, *flags)
     family = family_named(model.card.kind, catalogue.families())
-    trunk = family.backbones(family.config_of(model.card))[0]
+    backbone = family.backbones(family.config_of(model.card))[0]
     for use_safetensors in (True, False):
         theirs, info = transformers.AutoModel.from_pretrained(
             out, use_safetensors=use_safetensors, output_loading_info=True
         )
         assert not info["missing_keys"] and not (flags and info["unexpected_keys"])
-        assert max(differences(trunk, model.weights, theirs).values()) < TOLERANCE
+        assert max(differences(backbone, model.weights, theirs).values()) < TOLERANCE
 
     if tokenizer := model.card.tokenizer:
         text, card = "the red dog runs near a tree", model.card

@@ -10,9 +10,7 @@ from vlp_jax.gpus import require_given_gpus
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a safetensors or torch.save file, a folder, or a hub name")
     parser.add_argument("out", metavar="OUT", type=Path, help="the model folder to create")
-    parser.add_argument(
-        "--kind", help="bert, bart, clip, uniter, lightningdot, oscar, mabsa, clip4mc or affection (default: detected)"
-    )
+    parser.add_argument("--kind", help="the model family (default: detected from the names of the tensors)")
     parser.add_argument(
         "--model-config",
         metavar="JSON",
@@ -34,12 +32,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from vlp_jax import catalogue
-    from vlp_jax.backbones.verify import require_bench, verify
     from vlp_jax.weights.convert import Hints, convert_to_folder
+    from vlp_jax.weights.verify import require_bench, verify
 
     require_given_gpus()
+    families = catalogue.families()
+    check = None
     if args.verify:
         require_bench()
-    check = functools.partial(verify, args.source, families=catalogue.families()) if args.verify else None
+        check = functools.partial(verify, args.source, families=families)
     hints = Hints(args.kind, args.model_config, tuple(args.heads or ()), args.tokenizer)
-    convert_to_folder(args.source, args.out, catalogue.families(), hints, check)
+    convert_to_folder(args.source, args.out, families, hints, check)

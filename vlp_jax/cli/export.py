@@ -10,8 +10,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--layout",
         type=str.lower,
-        help="transformers, for the model's BERT, BART or CLIP alone; mineclip, for a clip4mc; lightningdot, for a "
-        "uniter that is to start or teach one (default: that of the converted file, or else the original's)",
+        help="transformers, for the model's backbone alone, or another layout of the model's family "
+        "(default: that of the converted file, or else the original's)",
     )
     parser.add_argument(
         "--partial",
@@ -25,12 +25,8 @@ def run(args: argparse.Namespace) -> None:
     from vlp_jax.train.checkpoint.loading import load_model
     from vlp_jax.weights.export import export_to_folder
 
-    files.require_vacant(out := args.out.expanduser())
-    export_to_folder(
-        args.model,
-        load_model(args.model, catalogue.families()),
-        out,
-        catalogue.families(),
-        args.layout,
-        partial=args.partial,
-    )
+    out = args.out.expanduser()
+    files.require_vacant(out)  # Loading a model takes long.
+    families = catalogue.families()
+    model = load_model(args.model, families)
+    export_to_folder(args.model, model, out, families, args.layout, partial=args.partial)

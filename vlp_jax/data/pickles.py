@@ -40,7 +40,7 @@ _NEWER_DTYPES = (
     ml_dtypes.float8_e5m2fnuz, ml_dtypes.float8_e8m0fnu,
 )  # fmt: skip
 DTYPES: dict[str, np.dtype] = {dtype.name: dtype for dtype in map(np.dtype, (*STORAGE_DTYPES.values(), *_NEWER_DTYPES))}
-_OTHER_STORAGE_BYTES = {  # of an element. Such tensors are passed over.
+_OTHER_STORAGE_BYTES = {  # The size of an element. Such tensors are passed over.
     "ComplexDoubleStorage": 16, "ComplexFloatStorage": 8, "QInt32Storage": 4,
     "QInt8Storage": 1, "QUInt8Storage": 1, "QUInt4x2Storage": 1, "QUInt2x4Storage": 1,
 }  # fmt: skip
@@ -60,33 +60,37 @@ _Bytes = bytes | memoryview
 
 
 def read_saved(path: Path, *, weights: bool = False) -> Any:
-    """Tensors become arrays, a Namespace a dict, and harmless objects such as a `torch.device` None.
+    """Return the content of a `torch.save` file.
 
-    The arrays are mapped from the file, unless they are `weights`: those are read, and meet a zip's checksums.
-    Beside weights, an object of any other class becomes an `Unbuilt`.
+    Tensors become arrays, a Namespace a dict, and harmless objects such as a `torch.device` None. The arrays are
+    mapped from the file, unless they are `weights`: those are read, and must meet a zip's checksums. Beside weights,
+    an object of any other class becomes an `Unbuilt`.
     """
     with _open(path) as file, naming_damage(path):
         head = file.peek(2)
         if not head.startswith(SAVED_SIGNATURES):
             raise UserError(f"{path} is not a torch.save file. Check the path, or download it again.")
-        content, read = (_read_zip if head.startswith(b"PK") else _read_legacy)(file, path, weights)
-        return _plain(content, read)
+        read_container = _read_zip if head.startswith(b"PK") else _read_legacy
+        content, read = read_container(file, path, weights)
+        return _resolved(content, read)
 
 
 def file_offset(array: np.ndarray) -> int | None:
-    """Where in its file an array from `read_saved` begins, or None if it is not mapped."""
+    """Return where in its file an array from `read_saved` begins, or None if it is not mapped."""
     source = array.base.obj if isinstance(array.base, memoryview) else array.base
-    return array.ctypes.data - np.frombuffer(source, np.uint8).ctypes.data if isinstance(source, mmap.mmap) else None
+    if not isinstance(source, mmap.mmap):
+        return None
+    return array.ctypes.data - np.frombuffer(source, np.uint8).ctypes.data
 
 
 def read_pickle(path: Path) -> Any:
-    """Python 2's strings are taken as Latin-1."""
+    """Return the content of a plain pickle. Python 2's strings are taken as Latin-1."""
     with _open(path) as file, naming_damage(path):
         return _Unpickler(file, path).load()
 
 
 def read_pickled_arrays(path: Path) -> Any:
-    """A plain pickle of one example, in which NumPy's arrays of numbers and PyTorch's tensors become arrays."""
+    """Return a plain pickle of one example, with NumPy's arrays of numbers and PyTorch's tensors as arrays."""
     with _open(path) as file, naming_damage(path):
         if path.stat().st_size > MAX_RECORD_BYTES:
             raise UserError(f"{path} is {OVERSIZED}. Write it again with fewer or smaller frames.")
@@ -95,6 +99,7 @@ def read_pickled_arrays(path: Path) -> Any:
 
 @contextlib.contextmanager
 def naming_damage(path: Path, *other_errors: type[Exception]) -> Iterator[None]:
+    """Turn whatever parsing a damaged file raises into an error that names the file."""
     errors: tuple[type[Exception], ...] = (*_PARSE_ERRORS, *other_errors)
     try:
         yield
@@ -103,7 +108,7 @@ def naming_damage(path: Path, *other_errors: type[Exception]) -> Iterator[None]:
 
 
 def refusal(path: Path, name: str, *, weights: bool) -> UserError:
-    """Returns the error for a file whose content only the function or class `name` could build."""
+    """Return the error for a file whose content only the function or class `name` could build."""
     if weights:
         remedy = "in PyTorch and save the tensors alone, with torch.save(model.state_dict(), ...)"
     else:
@@ -117,7 +122,7 @@ def refusal(path: Path, name: str, *, weights: bool) -> UserError:
 class Unbuilt:
     """An object that a pickle holds and that was not built, such as a scheduler."""
 
-    name: str  # of its class, or of the function that would build it
+    name: str  # The name of its class, or of the function that would build it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,11 +135,11 @@ class _Storage:
 class _Tensor:
     """A view of a storage whose bytes are read later: in a legacy file they follow the pickle."""
 
-    storage: Any  # a `_Storage`, or in a plain pickle a `_Blob`
+    storage: Any  # A `_Storage`, or in a plain pickle a `_Blob`.
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    dtype: np.dtype | None = None  # if it is not the storage's
+    dtype: np.dtype | None = None  # Set if it is not the storage's.
 
     def array(self, data: _Bytes) -> np.ndarray:
         dtype = self.storage.dtype if self.dtype is None else self.dtype
@@ -144,7 +149,7 @@ class _Tensor:
 
 
 class _Inert:
-    """Stands in for a harmless object, and only keeps what it would have been made from."""
+    """A stand-in for a harmless object. It only keeps what that would have been made from."""
 
     def __init__(self, *args: Any) -> None:
         self.args = args
@@ -154,7 +159,7 @@ class _Inert:
 
 
 class _Foreign:
-    """Stands in for any other class or function, and for what it would make. It keeps only the items of a mapping."""
+    """A stand-in for any other class or function, and for what that would make. It keeps only a mapping's items."""
 
     name = ""
     items: dict[Any, Any]
@@ -190,7 +195,7 @@ class _Scripted(_Namespace):
 
 
 class _Array(_Inert):
-    """NumPy's. Up to protocol 4 its contents are its state, and from then on its arguments."""
+    """A NumPy array. Up to protocol 4 its contents are its state, and from then on its arguments."""
 
     def array(self) -> np.ndarray | None:
         if hasattr(self, "state"):
@@ -206,6 +211,7 @@ class _Blob(_Inert):
 
 
 def _numbers(dtype: _Inert, data: Any, shape: tuple[int, ...], order: Literal["C", "F"] = "C") -> np.ndarray | None:
+    """Return the array of a pickled dtype and its bytes, or None unless it holds numbers or text."""
     kind = np.dtype(f"{dtype.state[1]}{dtype.args[0]}")  # the byte order, then a code such as f8
     raw = data.encode("latin1") if isinstance(data, str) else data
     return np.ndarray(shape, kind, raw, order=order) if kind.kind in "biufU" else None
@@ -227,6 +233,7 @@ def _typed_tensor(*arguments: Any) -> Any:
     return _Tensor(storage, offset, shape, strides, dtype) if isinstance(dtype, np.dtype) else dtype()
 
 
+# What stands in for each name that a pickle may use.
 _ALLOWED: dict[str, Any] = {
     "collections.Counter": dict,
     "collections.OrderedDict": collections.OrderedDict,
@@ -255,7 +262,10 @@ _ALLOWED: dict[str, Any] = {
 
 
 class _Unpickler(pickle._Unpickler):
-    """Builds on the pure Python unpickler: in the C one, a damaged memo index can allocate gigabytes."""
+    """An unpickler that imports nothing, and builds only stand-ins.
+
+    It builds on the pure Python unpickler: in the C one, a damaged memo index can allocate gigabytes.
+    """
 
     def __init__(self, file: IO[bytes], path: Path, weights: bool = False) -> None:
         super().__init__(file, encoding="latin1")
@@ -263,7 +273,8 @@ class _Unpickler(pickle._Unpickler):
         self.storages: dict[str, _Storage] = {}
 
     def find_class(self, module: str, name: str) -> Any:
-        if (full_name := f"{module}.{name}") in _ALLOWED:
+        full_name = f"{module}.{name}"
+        if full_name in _ALLOWED:
             return _ALLOWED[full_name]
         if module.partition(".")[0] == "__torch__":
             return _Scripted
@@ -294,10 +305,14 @@ def _map(file: IO[bytes]) -> memoryview:
 
 
 def _read_zip(file: IO[bytes], path: Path, weights: bool) -> tuple[Any, Callable[[str], _Bytes]]:
-    archive, mapped = zipfile.ZipFile(file), _map(file)
+    """Return a zip container's content, and a function that reads a storage's bytes by its key."""
+    archive = zipfile.ZipFile(file)
+    mapped = _map(file)
     pickles = [name for name in archive.namelist() if name.endswith("/data.pkl")]
     if not pickles:
-        raise UserError(f"{path} is a zip archive, but not one from torch.save. Unpack it and give {_wanted(weights)}.")
+        raise UserError(
+            f"{path} is a zip archive, but not one from torch.save. Unpack it and give {_content_name(weights)}."
+        )
 
     folder = pickles[0].removesuffix("data.pkl")
 
@@ -312,47 +327,54 @@ def _read_zip(file: IO[bytes], path: Path, weights: bool) -> tuple[Any, Callable
         data = mapped[start : start + member.file_size]
         return bytes(data) if checked else data
 
-    if f"{folder}byteorder" in archive.namelist() and read("byteorder", True) == b"big":
+    if f"{folder}byteorder" in archive.namelist() and read("byteorder", checked=True) == b"big":
         raise UserError(f"{path} was saved on a big-endian machine. Load it in PyTorch here, and save it again.")
-    content = _Unpickler(io.BytesIO(read("data.pkl", True)), path, weights).load()
-    return content, lambda key: read(f"data/{key}", weights)
+    content = _Unpickler(io.BytesIO(read("data.pkl", checked=True)), path, weights).load()
+    return content, lambda key: read(f"data/{key}", checked=weights)
 
 
 def _read_legacy(file: IO[bytes], path: Path, weights: bool) -> tuple[Any, Callable[[str], _Bytes]]:
-    """Five pickles (magic number, version, platform, content, storage keys), then each storage's length and bytes."""
+    """Return a legacy container's content, and a function that reads a storage's bytes by its key.
+
+    It has five pickles (magic number, version, platform, content, storage keys), then each storage's length and bytes.
+    """
     unpickler = functools.partial(_Unpickler, file, path, weights)
     if unpickler().load() != LEGACY_MAGIC:
         raise UserError(
-            f"{path} is a plain pickle, not a torch.save file. Give the file that holds {_wanted(weights)}."
+            f"{path} is a plain pickle, not a torch.save file. Give the file that holds {_content_name(weights)}."
         )
     for _ in range(2):
         unpickler().load()
     main = unpickler()
-    content, keys = main.load(), unpickler().load()
-    rest, blobs = memoryview(file.read()) if weights else _map(file)[file.tell() :], {}
+    content = main.load()
+    keys = unpickler().load()
+    rest = memoryview(file.read()) if weights else _map(file)[file.tell() :]
+    blobs = {}
     for key in keys:
         end = 8 + struct.unpack_from("<Q", rest)[0] * main.storages[key].dtype.itemsize
         if end > len(rest):
             raise EOFError("it ends in the middle of a tensor")
-        blobs[key], rest = rest[8:end], rest[end:]
+        blobs[key] = rest[8:end]
+        rest = rest[end:]
     return content, blobs.__getitem__
 
 
-def _wanted(weights: bool) -> str:
+def _content_name(weights: bool) -> str:
     return "the weights" if weights else "the data"
 
 
-def _plain(value: Any, read: Callable[[str], _Bytes]) -> Any:
+def _resolved(value: Any, read: Callable[[str], _Bytes]) -> Any:
+    """Replace the stand-ins in a `torch.save` file's content with arrays and plain values."""
     if isinstance(value, _Tensor):
         return value.array(read(value.storage.key))
     if isinstance(value, _Foreign):
-        return _plain(value.items, read) if value.items else Unbuilt(value.name)
+        return _resolved(value.items, read) if value.items else Unbuilt(value.name)
     if isinstance(value, _Scripted):
-        return {name: _plain(tensor, read) for name, tensor in _tensors_below(value, "")}
+        return {name: _resolved(tensor, read) for name, tensor in _tensors_below(value, "")}
     if isinstance(value, dict):
-        return {key: _plain(item, read) for key, item in value.items()}
+        return {key: _resolved(item, read) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(_plain(item, read) for item in value)
+        return type(value)(_resolved(item, read) for item in value)
     return None if isinstance(value, _Inert) else value
 
 
@@ -365,6 +387,7 @@ def _tensors_below(module: _Scripted, prefix: str) -> Iterator[tuple[str, _Tenso
 
 
 def _arrays(value: Any, path: Path) -> Any:
+    """Replace the stand-ins in a plain pickle's content with arrays and plain values."""
     if isinstance(value, _Tensor):
         storage, read = _read_legacy(io.BytesIO(value.storage.args[0]), path, weights=True)
         return dataclasses.replace(value, storage=storage).array(read(storage.key))

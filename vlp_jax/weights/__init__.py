@@ -1,1 +1,1 @@
-"""Reading PyTorch weights, and the model folders they become."""
+"""PyTorch files, key tables and model folders. Each network is known here only as a `ModelFamily`."""

@@ -1,4 +1,4 @@
-"""From one of our models to the original's files, by the key tables that import uses."""
+"""Exports a model as the original's PyTorch files, by the key table that import uses."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -13,109 +13,133 @@ from vlp_jax.console import log
 from vlp_jax.data.regions import ORIGINAL_DETECTOR
 from vlp_jax.errors import UserError, closest, some
 from vlp_jax.nn.parameters import parts_of
-from vlp_jax.weights.convert import warn_of_assumed_heads
-from vlp_jax.weights.family import (
-    CONFIG,
-    SAFETENSORS,
-    SAVED,
-    Documents,
-    ExportPlan,
-    ModelFamily,
-    UnfitError,
-    family_named,
-)
+from vlp_jax.weights.family import Backbone, ConfigFiles, ExportPlan, ModelFamily, UnfitError, family_named
 from vlp_jax.weights.folder import COMPANION, Model, ModelCard, write_companion
-from vlp_jax.weights.origin import with_floats
-from vlp_jax.weights.sources import modern_name
-from vlp_jax.weights.tables import Weights, export_tensors
+from vlp_jax.weights.sizes import warn_of_assumed_heads
+from vlp_jax.weights.sources import CONFIG, SAFETENSORS, TORCH_FILE, modern_name
+from vlp_jax.weights.tables import Tensors, Weights, export_tensors
 from vlp_jax.weights.torch_files import write_safetensors, write_saved
 
-TRANSFORMERS = "transformers"  # the layout that every kind has
+TRANSFORMERS = "transformers"  # The layout that every family with a backbone has.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Export:
+    """The contents of an exported folder."""
+
+    family: ModelFamily
+    card: ModelCard
+    tensors: Tensors
+    wrapper: str | None
+    config_files: ConfigFiles
 
 
 def export_to_folder(
     name: str, model: Model, out: Path, families: Sequence[ModelFamily], layout: str | None, *, partial: bool = False
 ) -> None:
-    """Writes a model as PyTorch files. Only a `partial` export may give other vectors than the model does."""
+    """Write a model as PyTorch files. Only a `partial` export may give other vectors than the model does.
+
+    Without a `layout`, a model that was converted and not trained since gives its source's tensors back.
+    """
     files.require_vacant(out)
-    family, card = family_named(model.card.kind, families), model.card
-    extra: Documents = {}
-    config, origin = family.config_of(card), None if layout else model.origin
-    if layout and layout not in (offered := (TRANSFORMERS, *family.layouts)):
-        raise UserError(f"--layout {layout} does not fit {name}, of the kind {card.kind}. {closest(layout, offered)}")
-    if layout == TRANSFORMERS:
-        trunk = family.backbones(config)[0]
-        _require_own_vectors(name, trunk.lacks, partial=partial)
-        if trunk.caveat:
-            log.warning(trunk.caveat)
-        weights = trunk.weights(model.weights)
-        kept = {trunk.within + path for path in weights}
-        if left_out := parts_of(model.weights.keys() - kept):
-            log.info(f"Left out, since transformers has no place for them: {some(left_out, 12)}")
-        card = dataclasses.replace(card, kind=trunk.family.name, features=None)
-        model, extra = Model(card, weights), trunk.documents
-        family, config, layout = trunk.family, trunk.config, None
-
-    if origin:
-        tensors, wrapper = origin.tensors(model.weights), origin.record.wrapper
+    family = family_named(model.card.kind, families)
+    config = family.config_of(model.card)
+    as_source = model.origin is not None and not layout
+    if layout:
+        _require_layout(name, family, config, layout)
+    if as_source:
+        export = _as_source(model, family, config)
+    elif layout == TRANSFORMERS:
+        export = _backbone_alone(name, model, family.backbones(config)[0], partial=partial)
     else:
-        writing = _writing(name, family, config, model.weights, layout)
-        tensors, wrapper, config = _tensors(name, writing), writing.wrapper, writing.config
-    card = dataclasses.replace(card, config=dataclasses.asdict(config))
-    documents = family.describe(config, card, set(map(modern_name, tensors))) | extra
-    if origin and CONFIG in documents:  # The source's config also has what we do not read, such as its dropout.
-        documents[CONFIG] = with_floats(origin.record.config) | documents[CONFIG]
-    _warn(name, card)
-
-    with files.staged(out) as draft:
-        draft.mkdir()
-        write_safetensors(draft / SAFETENSORS, tensors, {"format": "pt"})
-        write_saved(draft / SAVED, {wrapper: tensors} if wrapper else tensors)
-        for file, content in documents.items():
-            _write_document(draft / file, content)
-        if card.tokenizer:
-            card.tokenizer.save(draft)
-        write_companion(draft, card, tensors)
-    log.info(f"{name}: {len(tensors)} tensors of the kind {card.kind}" + (", as its source had them" if origin else ""))
+        export = _by_key_table(name, model, family, config, layout)
+    _warn_of_gaps(name, export)
+    _write_folder(out, export)
+    manner = ", as its source had them" if as_source else ""
+    log.info(f"{name}: {len(export.tensors)} tensors of the kind {export.card.kind}{manner}")
     log.info(f"Wrote {out}: {', '.join(sorted(path.name for path in out.iterdir()))}")
 
 
-def _require_own_vectors(name: str, lacks: Sequence[str], *, partial: bool) -> None:
-    if not lacks:
+def _require_layout(name: str, family: ModelFamily, config: Any, layout: str) -> None:
+    offered = [TRANSFORMERS, *family.layouts] if family.backbones(config) else family.layouts
+    if layout in offered:
         return
-    fault = f"{name} has {' and '.join(lacks)}, which {TRANSFORMERS} lacks"
-    if not partial:
-        raise UserError(
-            f"{fault}, so the export would not give the model's vectors. Omit --layout for the whole model. "
-            "To write its backbone alone, as a start for further training, add --partial."
-        )
-    log.warning(f"{fault}, so this partial export does not give the model's vectors.")
+    if layout == TRANSFORMERS:
+        remedy = f"It has no backbone that {TRANSFORMERS} could load. Omit --layout for the whole model."
+    elif offered:
+        remedy = closest(layout, offered)
+    else:
+        remedy = "It has only one layout. Omit --layout."
+    raise UserError(f"--layout {layout} does not fit {name}, of the kind {family.name}. {remedy}")
 
 
-def _writing(name: str, family: ModelFamily, config: Any, weights: Weights, layout: str | None) -> ExportPlan:
+def _as_source(model: Model, family: ModelFamily, config: Any) -> _Export:
+    """Export a converted model with the names, order and number types of its source."""
+    assert model.origin
+    export = _described(family, config, model.card, model.origin.tensors(model.weights), model.origin.record.wrapper)
+    if CONFIG in export.config_files:  # The source's config also has what we do not read, such as its dropout.
+        export.config_files[CONFIG] = model.origin.config | export.config_files[CONFIG]
+    return export
+
+
+def _backbone_alone(name: str, model: Model, backbone: Backbone, *, partial: bool) -> _Export:
+    """Export a model's backbone as a model of the backbone's own family."""
+    if backbone.lacks:
+        fault = f"{name} has {' and '.join(backbone.lacks)}, which {TRANSFORMERS} lacks"
+        if not partial:
+            raise UserError(
+                f"{fault}, so the export would not give the model's vectors. Omit --layout for the whole model. "
+                "To write its backbone alone, as a start for further training, add --partial."
+            )
+        log.warning(f"{fault}, so this partial export does not give the model's vectors.")
+    if backbone.caveat:
+        log.warning(backbone.caveat)
+    weights = backbone.weights(model.weights)
+    if left_out := parts_of(model.weights.keys() - {backbone.prefix + path for path in weights}):
+        log.info(f"Left out, since transformers has no place for them: {some(left_out, 12)}")
+    card = dataclasses.replace(model.card, kind=backbone.family.name, features=None)
+    export = _by_key_table(name, Model(card, weights), backbone.family, backbone.config, layout=None)
+    return dataclasses.replace(export, config_files=export.config_files | backbone.config_files)
+
+
+def _by_key_table(name: str, model: Model, family: ModelFamily, config: Any, layout: str | None) -> _Export:
+    """Export a model as its family plans it."""
     try:
-        return family.write(config, weights, layout)
+        plan = family.plan_export(config, model.weights, layout)
     except UnfitError as error:
-        raise UserError(
-            f"The original cannot run {name}: {error}. Train it without that, or export its trunk alone with "
-            f"--layout {TRANSFORMERS} --partial."
-        ) from error
+        remedy = "Train it without that"
+        if family.backbones(config):
+            remedy += f", or export its trunk alone with --layout {TRANSFORMERS} --partial"
+        raise UserError(f"The original cannot run {name}: {error}. {remedy}.") from error
+    return _described(family, plan.config, model.card, _planned_tensors(name, plan), plan.wrapper)
 
 
-def _tensors(name: str, writing: ExportPlan) -> dict[str, np.ndarray]:
-    weights, paths = writing.weights, {entry.ours for entry in writing.table}
-    if unnamed := sorted(weights.keys() - paths):
+def _planned_tensors(name: str, plan: ExportPlan) -> Weights:
+    paths = {entry.ours for entry in plan.table}
+    if unnamed := sorted(plan.weights.keys() - paths):
         raise UserError(f"The original has no place for {some(unnamed)} of {name}. Use the model with vlp_jax.")
-    if spoilt := [path for path, weight in weights.items() if not np.isfinite(weight).all()]:
-        raise UserError(f"{name} holds NaN or infinity in {some(spoilt)}. Export an earlier checkpoint of that run.")
-    if absent := parts_of(paths - weights.keys()):
+    not_finite = [path for path, weight in plan.weights.items() if not np.isfinite(weight).all()]
+    if not_finite:
+        raise UserError(
+            f"{name} holds NaN or infinity in {some(not_finite)}. Export an earlier checkpoint of that run."
+        )
+    if absent := parts_of(paths - plan.weights.keys()):
         log.warning(f"{name} has no {some(absent, 12)}, so neither have the files.")
-    return export_tensors(weights, [entry for entry in writing.table if entry.ours in weights]) | dict(writing.buffers)
+    table = [entry for entry in plan.table if entry.ours in plan.weights]
+    return export_tensors(plan.weights, table) | dict(plan.buffers)
 
 
-def _warn(name: str, card: ModelCard) -> None:
+def _described(family: ModelFamily, config: Any, card: ModelCard, tensors: Tensors, wrapper: str | None) -> _Export:
+    """Return the export of these tensors, with the card and the config files for `config`."""
+    card = dataclasses.replace(card, config=dataclasses.asdict(config))
+    return _Export(family, card, tensors, wrapper, family.describe(config, card, set(map(modern_name, tensors))))
+
+
+def _warn_of_gaps(name: str, export: _Export) -> None:
+    """Warn of what the exported files do not give their user."""
+    card = export.card
     warn_of_assumed_heads(name, card)
-    if card.tokenizer is None:
+    if export.family.tokenizer_type and card.tokenizer is None:
         log.warning(f"{name} has no tokeniser, so none is written.")
     if card.features and card.features.kind != ORIGINAL_DETECTOR:
         log.warning(
@@ -124,10 +148,18 @@ def _warn(name: str, card: ModelCard) -> None:
         )
 
 
-def _write_document(path: Path, content: Any) -> None:
-    if path.suffix == ".json":
-        files.write_json(path, content)
-    elif path.suffix == ".yaml":
-        files.write_text(path, yaml.safe_dump(content, sort_keys=False))
-    else:
-        write_saved(path, content)
+def _write_folder(out: Path, export: _Export) -> None:
+    with files.staged(out) as draft:
+        draft.mkdir()
+        write_safetensors(draft / SAFETENSORS, export.tensors, {"format": "pt"})
+        write_saved(draft / TORCH_FILE, {export.wrapper: export.tensors} if export.wrapper else export.tensors)
+        for filename, content in export.config_files.items():
+            if filename.endswith(".json"):
+                files.write_json(draft / filename, content)
+            elif filename.endswith(".yaml"):
+                files.write_text(draft / filename, yaml.safe_dump(content, sort_keys=False))
+            else:
+                write_saved(draft / filename, content)
+        if export.card.tokenizer:
+            export.card.tokenizer.save(draft)
+        write_companion(draft, export.card, export.tensors)

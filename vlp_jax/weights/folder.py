@@ -1,27 +1,32 @@
-"""Model folders: a card that describes the model, and its weights. A workdir holds the same card."""
+"""Model folders: a card that describes a model, and its weights.
+
+A workdir holds the same card. So does an exported folder, as a companion to the original's files.
+"""
 
 import dataclasses
 import hashlib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.data.regions import FeatureInfo
-from vlp_jax.data.tokenizers.byte_pairs import BytePairs, read_byte_pairs, read_listed
-from vlp_jax.data.tokenizers.clip_pairs import ClipPairs, is_clips, read_clip_pairs
-from vlp_jax.data.tokenizers.wordpiece import WordPiece, read_tokenizer
+from vlp_jax.data.tokenizers.byte_pairs import BytePairs, read_listed
+from vlp_jax.data.tokenizers.clip_pairs import ClipPairs, is_clip_vocabulary
+from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError
+from vlp_jax.hub import Finder
 from vlp_jax.weights.origin import Origin, read_origin
 from vlp_jax.weights.sources import TorchCheckpoint, file_finder, modern_name
-from vlp_jax.weights.tables import Weights
+from vlp_jax.weights.tables import Tensors, Weights
 from vlp_jax.weights.torch_files import read_tensors, write_safetensors
 
 FORMAT_VERSION = 1
-CARD, WEIGHTS = "model.json", "weights.safetensors"
+EXPORT_VERSION = 1
+CARD = "model.json"
+WEIGHTS = "weights.safetensors"
+COMPANION = "vlp_jax.json"
+
 Tokenizer = WordPiece | BytePairs | ClipPairs
 
 
@@ -29,11 +34,11 @@ Tokenizer = WordPiece | BytePairs | ClipPairs
 class ModelCard:
     """All that it takes to use a model, apart from its weights."""
 
-    kind: str
-    config: dict[str, Any]  # the kind's config dataclass, as JSON
+    kind: str  # The name of its model family.
+    config: dict[str, Any]  # The family's config dataclass, as JSON.
     tokenizer: Tokenizer | None
-    features: FeatureInfo | None  # of the regions it was trained on
-    heads_assumed: bool = False  # a PyTorch file without a config does not say how many attention heads it has
+    features: FeatureInfo | None  # The region features that it was trained on.
+    heads_assumed: bool = False  # A PyTorch file without a config does not say how many attention heads it has.
 
     @property
     def word_pieces(self) -> WordPiece | None:
@@ -48,18 +53,19 @@ class ModelCard:
         return self.tokenizer if isinstance(self.tokenizer, ClipPairs) else None
 
     def as_json(self) -> dict[str, Any]:
-        """All but the tokeniser, which has files of its own."""
+        """Return all fields but the tokeniser, which has files of its own."""
         return {
             "kind": self.kind,
             "config": self.config,
-            "features": self.features and dataclasses.asdict(self.features),
+            "features": dataclasses.asdict(self.features) if self.features else None,
             "heads_assumed": self.heads_assumed,
         }
 
     @classmethod
     def of_json(cls, fields: dict[str, Any], tokenizer: Tokenizer | None, path: Path) -> "ModelCard":
+        """Return the card that `as_json` wrote to `path`."""
         try:
-            features = fields["features"] and FeatureInfo(**fields["features"])
+            features = FeatureInfo(**fields["features"]) if fields["features"] else None
             return cls(fields["kind"], fields["config"], tokenizer, features, fields["heads_assumed"])
         except (KeyError, TypeError) as error:
             raise UserError(f"{path} is damaged ({error}). Restore it from a copy.") from error
@@ -72,30 +78,41 @@ class ModelCard:
 
 @dataclasses.dataclass(frozen=True)
 class Model:
+    """A model in memory: its card and its weights."""
+
     card: ModelCard
-    weights: Weights  # may lack whole parts, such as heads, which then start fresh
-    step: int = 0  # if it is a run's checkpoint
-    origin: Origin | None = None  # if it was converted, and not trained since
+    weights: Weights  # These may lack whole parts, such as heads, which then start fresh.
+    step: int = 0  # Set if it is a run's checkpoint.
+    origin: Origin | None = None  # Set if it was converted, and not trained since.
 
 
 def has_card(folder: Path) -> bool:
-    """UNITER's runs also write a model.json, which has no format stamp."""
+    """Say whether a folder is our model folder or workdir. UNITER's runs have a model.json too, with no stamp."""
     return (folder / CARD).is_file() and "format" in files.read_json_object(folder / CARD)
 
 
 def read_card(folder: Path) -> ModelCard:
+    """Read the card of a model folder or a workdir, with its tokeniser."""
     fields = files.read_json_object(folder / CARD)
     files.check_format(fields, "model", FORMAT_VERSION, folder / CARD)
     try:
         find = file_finder(str(folder))
-        listed = read_listed(find)
-        tokenizer = (read_clip_pairs if is_clips(listed) else read_byte_pairs)(find) if listed else read_tokenizer(find)
+        tokenizer = tokenizer_type_of(find).read(find)
     except (KeyError, TypeError) as error:
         raise UserError(f"The tokeniser in {folder} is damaged ({error}). Restore it from a copy.") from error
     return ModelCard.of_json(fields, tokenizer, folder / CARD)
 
 
+def tokenizer_type_of(find: Finder) -> type[Tokenizer]:
+    """Return the class that reads the tokeniser among a model's files. A card does not record it."""
+    vocabulary = read_listed(find)
+    if vocabulary is None:
+        return WordPiece
+    return ClipPairs if is_clip_vocabulary(vocabulary) else BytePairs
+
+
 def save_model(model: Model, folder: Path) -> None:
+    """Write a new model folder, whole or not at all."""
     files.require_vacant(folder)
     with files.staged(folder) as draft:
         model.card.save(draft)
@@ -108,29 +125,29 @@ def read_model(folder: Path) -> Model:
     return Model(read_card(folder), read_tensors(folder / WEIGHTS), origin=read_origin(folder))
 
 
-EXPORT_VERSION = 1
-COMPANION = "vlp_jax.json"
-
-
-def write_companion(folder: Path, card: ModelCard, tensors: Mapping[str, np.ndarray]) -> None:
-    fields = card.as_json() | {"shapes_sha256": _digest(tensors)}
+def write_companion(folder: Path, card: ModelCard, tensors: Tensors) -> None:
+    """Write a card beside exported tensors, so that import restores what the original's files cannot say."""
+    fields = card.as_json() | {"shapes_sha256": _shapes_checksum(tensors)}
     files.write_json(folder / COMPANION, files.format_stamp("export", EXPORT_VERSION) | fields)
 
 
-def read_companion(source: TorchCheckpoint, kind: str, outranked: bool) -> ModelCard | None:
-    """It holds for any file in its folder with the same names and shapes, such as one that was trained further."""
-    if source.config.get("model_type") == kind:  # Its config says all, and `transformers` would not have cached ours.
-        path = source.shards[0].with_name(COMPANION)
-    else:
-        path = source.find(COMPANION) or source.shards[0].with_name(COMPANION)
+def read_companion(source: TorchCheckpoint, family_name: str, *, overridden: bool) -> ModelCard | None:
+    """Return the card that export wrote beside a checkpoint, unless it does not fit or it is `overridden`.
+
+    It holds for any file in its folder with the same names and shapes, such as one that was trained further.
+    """
+    path = source.shards[0].with_name(COMPANION)
+    # The hub is not asked about a plain backbone: its config says all, and `transformers` would not have cached ours.
+    if source.config.get("model_type") != family_name:
+        path = source.find(COMPANION) or path
     if not path.is_file():
         return None
     fields = files.read_json_object(path)
     files.check_format(fields, "export", EXPORT_VERSION, path)
     card = ModelCard.of_json(fields, None, path)
-    if (card.kind, fields.get("shapes_sha256")) != (kind, _digest(source.tensors)):
+    if (card.kind, fields.get("shapes_sha256")) != (family_name, _shapes_checksum(source.tensors)):
         log.warning(f"{path} describes another model than {source.origin}, so its settings are not used.")
-    elif outranked:
+    elif overridden:
         log.warning(f"With --heads or --model-config, the settings in {path} are not used.")
     else:
         log.info(f"{source.origin}: with the settings in {COMPANION}")
@@ -138,6 +155,6 @@ def read_companion(source: TorchCheckpoint, kind: str, outranked: bool) -> Model
     return None
 
 
-def _digest(tensors: Mapping[str, np.ndarray]) -> str:
+def _shapes_checksum(tensors: Tensors) -> str:
     shapes = sorted((modern_name(name), tensor.shape) for name, tensor in tensors.items())
     return hashlib.sha256(repr(shapes).encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""Reads the weights in safetensors and `torch.save` files, without PyTorch."""
+"""Reads and writes the weights in safetensors and `torch.save` files, without PyTorch."""
 
 import dataclasses
 import math
@@ -26,29 +26,72 @@ _SAFETENSORS_DTYPES = {
 }  # fmt: skip
 _WRAPPER_KEYS = ("model_dict", "state_dict", "model", "model_state_dict", "module")
 
+# The header of a legacy `torch.save` file.
+_PROTOCOL = 2
+_VERSION = 1001
+_PLATFORM = {"protocol_version": _VERSION, "little_endian": True, "type_sizes": {"short": 2, "int": 4, "long": 4}}
+_STORAGES = {dtype: name for name, dtype in STORAGE_DTYPES.items()}
+
 
 def read_tensors(path: Path) -> dict[str, np.ndarray]:
-    """The file's state dict, out of its wrapper if it has one, in the stored types."""
+    """Return a file's state dict in the stored types, out of its wrapper if it has one."""
     return read_wrapped(path)[0]
 
 
 def read_wrapped(path: Path) -> tuple[dict[str, np.ndarray], str | None]:
-    """The state dict, and the key under which the file has it, if any."""
+    """Return a file's state dict, and the key under which the file has it, if any."""
     with path.open("rb") as file:
         head = file.read(64)
     if head.startswith(b"version https://git-lfs"):
         raise UserError(f"{path} is a Git LFS pointer, not the weights. Fetch them with `git lfs pull`.")
-    if head[8:9] == b"{":
+    if is_safetensors(path):
         return _read_safetensors(path), None
     if head.startswith(pickles.SAVED_SIGNATURES):
         return _state_dict(pickles.read_saved(path, weights=True), path)
     raise UserError(f"{path} is neither a safetensors nor a torch.save file. Check the path, or download it again.")
 
 
+def is_safetensors(path: Path) -> bool:
+    """Say whether a file begins as safetensors do: with eight bytes of length, and then JSON."""
+    with path.open("rb") as file:
+        return file.read(9)[8:] == b"{"
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, Any], metadata: dict[str, str] | None = None) -> None:
+    """Write a safetensors file as a stream. `safetensors.numpy.save` would hold the whole file twice over."""
+    arrays = _contiguous(tensors)
+    path.touch()
+    usual_mode = stat.S_IMODE(path.stat().st_mode)
+    try:
+        safetensors.numpy.save_file(arrays, path, metadata)
+    except safetensors.SafetensorError as error:
+        raise OSError(0, str(error), path.name) from error
+    path.chmod(usual_mode)  # The library lets only the owner read its files.
+
+
+def write_saved(path: Path, content: Any) -> None:
+    """Write a `torch.save` file in the legacy container, which every release of PyTorch reads.
+
+    Most of the originals pin a release that has no other. Arrays become tensors, and one array under several names is
+    stored once, as a tied tensor is.
+    """
+    with path.open("wb") as file:
+        for header in (LEGACY_MAGIC, _VERSION, _PLATFORM):
+            pickle.dump(header, file, _PROTOCOL)
+        pickler = _Pickler(file)
+        pickler.dump(content)
+        stored = dict(sorted(pickler.stored.values(), key=lambda pair: pair[0]))
+        pickle.dump(list(stored), file, _PROTOCOL)
+        for array in stored.values():
+            file.write(struct.pack("<Q", array.size if array.dtype in _STORAGES else array.nbytes))
+            file.write(array.tobytes())
+
+
 def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
     tensors = {}
     with pickles.naming_damage(path, safetensors.SafetensorError):
-        for name, view in safetensors.deserialize(path.read_bytes()):
+        views = dict(safetensors.deserialize(path.read_bytes()))
+        for name, view in sorted(views.items()):  # The library's order differs from call to call.
             if view["dtype"] not in _SAFETENSORS_DTYPES:
                 raise UserError(f"{path}: {name} has the number type {view['dtype']}. Save the model in a float type.")
             dtype = pickles.DTYPES[_SAFETENSORS_DTYPES[view["dtype"]]]
@@ -57,6 +100,7 @@ def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
 
 
 def _state_dict(content: Any, path: Path) -> tuple[dict[str, np.ndarray], str | None]:
+    """Return the tensors in a `torch.save` file's content, and the key that wraps them."""
     if isinstance(content, pickles.Unbuilt):
         raise pickles.refusal(path, content.name, weights=True)
     content = content if isinstance(content, Mapping) else {}
@@ -76,7 +120,7 @@ def _state_dict(content: Any, path: Path) -> tuple[dict[str, np.ndarray], str | 
 
 
 def _wrapper(content: Mapping[Any, Any], path: Path) -> str | None:
-    """Returns the key under which a checkpoint has its state dict: a usual one, or else the only one that fits."""
+    """Return the key under which a checkpoint has its state dict: a usual one, or else the only one that fits."""
     for key in _WRAPPER_KEYS:
         if isinstance(content.get(key), Mapping) and any(isinstance(v, np.ndarray) for v in content[key].values()):
             return key
@@ -94,42 +138,8 @@ def _is_state_dict(value: Any) -> bool:
     return any("." in str(name) and isinstance(tensor, np.ndarray) for name, tensor in value.items())
 
 
-_PROTOCOL, _VERSION = 2, 1001
-_PLATFORM = {"protocol_version": _VERSION, "little_endian": True, "type_sizes": {"short": 2, "int": 4, "long": 4}}
-_STORAGES = {dtype: name for name, dtype in STORAGE_DTYPES.items()}
-
-
-def write_safetensors(path: Path, tensors: Mapping[str, Any], metadata: dict[str, str] | None = None) -> None:
-    """Streams them, where `safetensors.numpy.save` would hold the whole file twice over."""
-    arrays = _dense(tensors)
-    path.touch()
-    usual = stat.S_IMODE(path.stat().st_mode)
-    try:
-        safetensors.numpy.save_file(arrays, path, metadata)
-    except safetensors.SafetensorError as error:
-        raise OSError(0, str(error), path.name) from error
-    path.chmod(usual)  # The library lets only the owner read its files.
-
-
-def write_saved(path: Path, content: Any) -> None:
-    """In the legacy container, which every release of PyTorch reads: most of the originals pin one that has no other.
-
-    Arrays become tensors. One array under several names is stored once, as a tied tensor is.
-    """
-    with path.open("wb") as file:
-        for header in (LEGACY_MAGIC, _VERSION, _PLATFORM):
-            pickle.dump(header, file, _PROTOCOL)
-        pickler = _Pickler(file)
-        pickler.dump(content)
-        stored = dict(sorted(pickler.stored.values(), key=lambda pair: pair[0]))
-        pickle.dump(list(stored), file, _PROTOCOL)
-        for array in stored.values():
-            file.write(struct.pack("<Q", array.size if array.dtype in _STORAGES else array.nbytes))
-            file.write(array.tobytes())
-
-
-def _dense(tensors: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """In row-major order, with one copy for all the names of a tied tensor."""
+def _contiguous(tensors: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Return the tensors in row-major order, with one copy for all the names of a tied tensor."""
     distinct = {id(tensor): tensor for tensor in tensors.values()}
     copies = {key: np.asarray(tensor, order="C") for key, tensor in distinct.items()}  # This keeps a scalar a scalar.
     return {name: copies[id(tensor)] for name, tensor in tensors.items()}
@@ -146,11 +156,16 @@ class _Global:
 
 @dataclasses.dataclass(frozen=True)
 class _StorageReference:
+    """The persistent id by which a pickled tensor refers to its bytes, which follow the pickle."""
+
     identity: tuple[Any, ...]
 
 
 class _Pickler(pickle._Pickler):
-    """Builds on the pure Python pickler, since the C one refers only to what it can import."""
+    """A pickler that writes arrays as PyTorch's tensors.
+
+    It builds on the pure Python pickler, since the C one refers only to what it can import.
+    """
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, _PROTOCOL)
@@ -170,13 +185,13 @@ class _Pickler(pickle._Pickler):
             self._file.write(pickle.REDUCE)
 
     def _tensor(self, array: np.ndarray) -> _Global:
+        """Return the call by which PyTorch rebuilds this array, and note its bytes in `stored`."""
         key, _ = self.stored.setdefault(id(array), (str(len(self.stored)), array))
         strides = tuple(math.prod(array.shape[axis + 1 :]) for axis in range(array.ndim))
         view = (0, array.shape, strides, False, _Global("collections", "OrderedDict", ()))
         if array.dtype in _STORAGES:
-            storage = _StorageReference(
-                ("storage", _Global("torch", _STORAGES[array.dtype]), key, "cpu", array.size, None)
-            )
+            storage_class = _Global("torch", _STORAGES[array.dtype])
+            storage = _StorageReference(("storage", storage_class, key, "cpu", array.size, None))
             return _Global("torch._utils", "_rebuild_tensor_v2", (storage, *view))
         storage = _StorageReference(("storage", _Global("torch", "ByteStorage"), key, "cpu", array.nbytes, None))
         return _Global("torch._utils", "_rebuild_tensor_v3", (storage, *view, _Global("torch", array.dtype.name)))

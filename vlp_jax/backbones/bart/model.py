@@ -13,11 +13,14 @@ from vlp_jax.nn.dropout import Dropout
 from vlp_jax.nn.layers import layer_norm
 
 POSITION_OFFSET = 2  # The position tables' first rows are never read.
-_PAD, _NORM_EPS = 1, 1e-5
+_PAD = 1
+_NORM_EPS = 1e-5
 
 
 @dataclasses.dataclass(frozen=True)
 class StackConfig:
+    """The sizes of the encoder or of the decoder."""
+
     layers: int
     heads: int
     ffn_width: int
@@ -25,6 +28,8 @@ class StackConfig:
 
 @dataclasses.dataclass(frozen=True)
 class BartConfig:
+    """The sizes and options of a BART."""
+
     vocab_size: int
     width: int
     encoder: StackConfig
@@ -36,13 +41,15 @@ class BartConfig:
 
 @dataclasses.dataclass(frozen=True)
 class Dropouts:
+    """BART's three dropout rates."""
+
     states: float = 0.0
     attention: float = 0.0
     activation: float = 0.0
 
 
 class Stack(nn.Module):
-    """The encoder, or with a memory the decoder."""
+    """The encoder or, when it is called with a memory, the decoder."""
 
     config: BartConfig
     sizes: StackConfig
@@ -58,32 +65,43 @@ class Stack(nn.Module):
         memory: Memory | None = None,
         read_M: jax.Array | None = None,
     ) -> jax.Array:
-        c, sizes, rates = self.config, self.sizes, self.dropouts
-        table = self.param("positions", nn.initializers.normal(c.init_std), (c.positions + POSITION_OFFSET, c.width))
+        config, sizes = self.config, self.sizes
+        normal = nn.initializers.normal(config.init_std)
+        table = self.param("positions", normal, (config.positions + POSITION_OFFSET, config.width))
         x_TD = layer_norm(_NORM_EPS, self.dtype, "norm")(words_TD + table[positions_T + POSITION_OFFSET])
-        x_TD = Dropout(rates.states)(x_TD)
-        options = (sizes.heads, sizes.ffn_width, c.activation, _NORM_EPS, rates.states, c.init_std, self.dtype)
+        x_TD = Dropout(self.dropouts.states)(x_TD)
         for i in range(sizes.layers):
             block = Block(
-                *options, attention_dropout=rates.attention, activation_dropout=rates.activation, name=f"layer_{i}"
+                sizes.heads,
+                sizes.ffn_width,
+                config.activation,
+                _NORM_EPS,
+                dropout=self.dropouts.states,
+                attention_dropout=self.dropouts.attention,
+                activation_dropout=self.dropouts.activation,
+                init_std=config.init_std,
+                dtype=self.dtype,
+                name=f"layer_{i}",
             )
             x_TD = block(x_TD, visible_BLL, read_M if i == sizes.layers - 1 else None, memory)
         return x_TD
 
 
 class Bart(nn.Module):
+    """The trunk: an encoder and a decoder that share one word table."""
+
     config: BartConfig
     dropouts: Dropouts = Dropouts()
     dtype: DTypeLike = jnp.float32
 
     def setup(self) -> None:
-        c = self.config
-        self.words = self.param("words", nn.initializers.normal(c.init_std), (c.vocab_size, c.width))
-        self.encoder = Stack(c, c.encoder, self.dropouts, self.dtype)
-        self.decoder = Stack(c, c.decoder, self.dropouts, self.dtype)
+        config = self.config
+        self.words = self.param("words", nn.initializers.normal(config.init_std), (config.vocab_size, config.width))
+        self.encoder = Stack(config, config.encoder, self.dropouts, self.dtype)
+        self.decoder = Stack(config, config.decoder, self.dropouts, self.dtype)
 
     def look_up(self, *ids: jax.Array) -> list[jax.Array]:
-        """Several lists at once, since each look-up costs a gradient as large as the table."""
+        """Return the word vectors of several lists at once: each look-up costs a gradient as large as the table."""
         ids_T = jnp.concatenate(ids)
         words_TD = self.words[ids_T]
         # As PyTorch's padding index, looking this row up sends it no gradient.
@@ -91,14 +109,15 @@ class Bart(nn.Module):
         return list(jax.lax.split(words_TD, [len(part) for part in ids]))
 
     def probe(self) -> jax.Array:
-        slots, visible = jnp.arange(2), jnp.ones((1, 2, 2), bool)
+        slots = jnp.arange(2)
+        visible = jnp.ones((1, 2, 2), bool)
         (words_TD,) = self.look_up(slots)
         memory = Memory(self.encoder(words_TD, slots, visible), visible, Across(slots[None]))
         return self.decoder(words_TD, slots, visible, memory)
 
 
 class PlainBart(nn.Module):
-    """What a BART file holds."""
+    """The network of a BART file: the trunk alone."""
 
     config: BartConfig
 

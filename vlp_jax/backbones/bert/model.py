@@ -1,4 +1,4 @@
-"""BERT on packed rows."""
+"""BERT on packed rows, and the prediction heads that the systems put on it."""
 
 import dataclasses
 
@@ -16,6 +16,8 @@ from vlp_jax.nn.products import product
 
 @dataclasses.dataclass(frozen=True)
 class BertConfig:
+    """The sizes and options of a BERT."""
+
     vocab_size: int
     width: int
     layers: int
@@ -29,11 +31,14 @@ class BertConfig:
 
 
 class Embeddings(nn.Module):
+    """The normalised sum of each token's word, position and type vectors."""
+
     config: BertConfig
     dtype: DTypeLike
 
     def setup(self) -> None:
-        config, normal = self.config, nn.initializers.normal(self.config.init_std)
+        config = self.config
+        normal = nn.initializers.normal(config.init_std)
         self.words = self.param("words", normal, (config.vocab_size, config.width))
         self.positions = self.param("positions", normal, (config.positions, config.width))
         self.types = self.param("types", normal, (config.token_types, config.width))
@@ -56,17 +61,28 @@ class Encoder(nn.Module):
 
     @nn.compact
     def __call__(self, x_TD: jax.Array, visible_BLL: jax.Array, read_M: jax.Array | None = None) -> jax.Array:
-        """The last hidden states: at the slots `read_M`, or else at all."""
-        c = self.config
-        options = (c.heads, c.ffn_width, c.activation, c.norm_eps, self.dropout, c.init_std, self.dtype)
+        """Return the last hidden states: at the slots `read_M`, or else at all."""
+        config = self.config
         x_TD = Dropout(self.dropout)(x_TD)
-        for i in range(c.layers):
-            block = Block(*options, attention_dropout=self.attention_dropout, name=f"layer_{i}")
-            x_TD = block(x_TD, visible_BLL, read_M if i == c.layers - 1 else None)
+        for i in range(config.layers):
+            block = Block(
+                config.heads,
+                config.ffn_width,
+                config.activation,
+                config.norm_eps,
+                dropout=self.dropout,
+                attention_dropout=self.attention_dropout,
+                init_std=config.init_std,
+                dtype=self.dtype,
+                name=f"layer_{i}",
+            )
+            x_TD = block(x_TD, visible_BLL, read_M if i == config.layers - 1 else None)
         return x_TD
 
 
 class Bert(nn.Module):
+    """The trunk: embeddings, encoder and pooler. Tokens see only those of their own segment."""
+
     config: BertConfig
     dropout: float = 0.0
     dtype: DTypeLike = jnp.float32
@@ -83,20 +99,21 @@ class Bert(nn.Module):
         return self.encoder(self.embeddings(ids_T, positions_T), same_segment(segments_BL), read_M)
 
     def pool(self, first_ND: jax.Array) -> jax.Array:
+        """Return each example's pooled vector, from the state of its first token."""
         return jnp.tanh(self.pooler(first_ND))
 
     def probe(self) -> jax.Array:
-        """Runs every parameter on a made-up input: for `init`, and to check converted weights."""
+        """Run every parameter on a made-up input: for `init`, and to check converted weights."""
         return self.pool(self(jnp.arange(2), jnp.arange(2), jnp.ones((1, 2), jnp.int32)))
 
 
 def head_dense(config: BertConfig, width: int, dtype: DTypeLike, torch_init: bool, name: str) -> nn.Dense:
-    """LightningDOT's heads start from PyTorch's default initialisation, and UNITER's from BERT's."""
+    """Return a head's dense layer, initialised as PyTorch's default (LightningDOT) or as BERT's (UNITER)."""
     return torch_dense(config.width, width, dtype, name) if torch_init else dense(width, config.init_std, dtype, name)
 
 
 class Transform(nn.Module):
-    """How every prediction head begins."""
+    """The dense layer, activation and norm with which every prediction head begins."""
 
     config: BertConfig
     dtype: DTypeLike
@@ -126,7 +143,7 @@ class TiedHead(nn.Module):
 
 
 class BertWithHead(nn.Module):
-    """What a BERT file holds."""
+    """The network of a BERT file: the trunk and the head that predicts words."""
 
     config: BertConfig
 

@@ -1,21 +1,31 @@
-"""The key table of BERT, and how its sizes are read from a file."""
+"""BERT's model family: its key table, its import and export, and its counterpart in `transformers`.
+
+The systems that are built on BERT make their own families from these parts.
+"""
 
 import dataclasses
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from vlp_jax.backbones.bert.model import BertConfig, BertWithHead
-from vlp_jax.errors import UserError, closest
-from vlp_jax.nn.layers import ACTIVATIONS
-from vlp_jax.weights.family import CONFIG, Backbone, ExportPlan, ImportPlan, ModelFamily, UnfitError
-from vlp_jax.weights.sources import TorchCheckpoint
-from vlp_jax.weights.tables import Entry, Table, Weights, layer_norm, linear, tie, under
+from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.errors import UserError
+from vlp_jax.weights.family import Backbone, Counterpart, ExportPlan, ImportPlan, ModelFamily, Outputs, UnfitError
+from vlp_jax.weights.sizes import checked_activation, checked_heads, heads_of_stack
+from vlp_jax.weights.sources import CONFIG, TorchCheckpoint
+from vlp_jax.weights.tables import Entry, Table, Tensors, Weights, layer_norm, linear, stacked, tie, under, untied
+from vlp_jax.weights.verify import random_texts, tensors_beside
 
+BERT_TOKENIZERS = {28996: "google-bert/bert-base-cased"}  # The originals' bare checkpoints were trained with this.
+MLM_DECODER = "cls.predictions.decoder.weight"
 _PREFIXES = ("bert.", "uniter.", "")
-_HEAD_WIDTH = 64
+
+
+# The key table.
+
 _BLOCK = [
     *linear("attention/query", "attention.self.query"),
     *linear("attention/key", "attention.self.key"),
@@ -28,69 +38,57 @@ _BLOCK = [
 ]
 
 
+def key_table(config: BertConfig, prefix: str) -> Table:
+    """Return the key table of a BERT with its word head, in a file that has the trunk under `prefix`."""
+    return with_mlm_head(under("trunk/", prefix, trunk_table(config)), "trunk/")
+
+
 def trunk_table(config: BertConfig) -> Table:
+    """Return the entries of a `Bert`, with no prefix on either side."""
     return [
         Entry("embeddings/words", "embeddings.word_embeddings.weight"),
         Entry("embeddings/positions", "embeddings.position_embeddings.weight"),
         Entry("embeddings/types", "embeddings.token_type_embeddings.weight"),
         *layer_norm("embeddings/norm", "embeddings.LayerNorm"),
-        *(e for i in range(config.layers) for e in under(f"encoder/layer_{i}/", f"encoder.layer.{i}.", _BLOCK)),
+        *stacked("encoder/layer_{}/", "encoder.layer.{}.", config.layers, _BLOCK),
         *linear("pooler", "pooler.dense"),
     ]
 
 
 def with_mlm_head(table: Table, trunk: str) -> Table:
-    """Adds the head that is tied to the word table of the trunk at the path `trunk`."""
+    """Add the head that is tied to the word table of the trunk at the path `trunk`."""
     return [
-        *tie(table, f"{trunk}embeddings/words", "cls.predictions.decoder.weight"),
-        *linear("mlm_head/transform/dense", "cls.predictions.transform.dense"),
-        *layer_norm("mlm_head/transform/norm", "cls.predictions.transform.LayerNorm"),
+        *tie(table, f"{trunk}embeddings/words", MLM_DECODER),
+        *transform_table("mlm_head", "cls.predictions.transform"),
         Entry("mlm_head/bias", "cls.predictions.bias"),
     ]
 
 
-def key_table(config: BertConfig, prefix: str) -> Table:
-    return with_mlm_head(under("trunk/", prefix, trunk_table(config)), "trunk/")
+def transform_table(head: str, theirs: str, dense: str = "dense", norm: str = "LayerNorm") -> Table:
+    """Return the entries of the `Transform` with which a head begins."""
+    dense_entries = linear(f"{head}/transform/dense", f"{theirs}.{dense}")
+    return dense_entries + layer_norm(f"{head}/transform/norm", f"{theirs}.{norm}")
 
 
-def trunk_prefix(tensors: Mapping[str, np.ndarray]) -> str | None:
-    return next((p for p in _PREFIXES if any(name.startswith(f"{p}encoder.layer.") for name in tensors)), None)
+# Import.
 
 
-def matrix_shape(source: TorchCheckpoint, name: str) -> tuple[int, int]:
-    if name not in source.tensors:
-        raise UserError(f"{source.origin} lacks {name}. Check that it is a whole model, and of the kind expected.")
-    shape = source.tensors[name].shape
-    if len(shape) != 2 or 0 in shape:
-        raise UserError(f"{source.origin}: {name} has shape {list(shape)}, not a matrix's. Use another copy.")
-    return shape[0], shape[1]
-
-
-def checked_heads(source: TorchCheckpoint, width: int, heads: int | None) -> int:
-    if heads is None:
-        return width // _HEAD_WIDTH if width % _HEAD_WIDTH == 0 else 1
-    if not isinstance(heads, int) or heads < 1 or width % heads:
-        raise UserError(f"{source.origin} is {width} wide, which {heads!r} heads cannot share. Correct --heads.")
-    return heads
-
-
-def checked_activation(source: TorchCheckpoint, key: str) -> str:
-    activation = source.config.get(key, "gelu")
-    if activation not in ACTIVATIONS:
-        raise UserError(f"{source.origin}: {key} {activation!r} is unknown. {closest(activation, ACTIVATIONS)}")
-    return activation
+def trunk_prefix(source: TorchCheckpoint) -> str | None:
+    """Return the prefix under which a file has its BERT, or None if it has none."""
+    return next((prefix for prefix in _PREFIXES if source.has(f"{prefix}encoder.layer.")), None)
 
 
 def read_trunk(source: TorchCheckpoint, prefix: str, heads: int | None) -> tuple[BertConfig, bool]:
-    """Sizes come from the tensors and the rest from the config. Also says whether the head count is assumed."""
+    """Return the config of the BERT under `prefix`, and whether its number of heads is a guess.
+
+    Sizes come from the tensors, and the rest from the file's config.
+    """
     stated = source.config
     if stated.get("model_type", "bert") != "bert" or stated.get("position_embedding_type", "absolute") != "absolute":
         raise UserError(f"{source.origin} is a {stated.get('model_type')} model, not plain BERT. Choose a BERT model.")
     if stated.get("is_decoder"):
         raise UserError(f"{source.origin} is a decoder (is_decoder in its config). Choose a BERT that is an encoder.")
-    vocab_size, width = matrix_shape(source, f"{prefix}embeddings.word_embeddings.weight")
-    layer = re.compile(re.escape(prefix) + r"encoder\.layer\.(\d{1,3})\.")
-    layers = 1 + max((int(found[1]) for name in source.tensors if (found := layer.match(name))), default=0)
+    vocab_size, width = source.matrix_shape(f"{prefix}embeddings.word_embeddings.weight")
     if stated.get("hidden_size", width) != width:
         raise UserError(
             f"{source.origin} is {width} wide, but its config says {stated['hidden_size']}. "
@@ -101,12 +99,12 @@ def read_trunk(source: TorchCheckpoint, prefix: str, heads: int | None) -> tuple
     config = BertConfig(
         vocab_size,
         width,
-        layers,
-        checked_heads(source, width, heads),
-        ffn_width=matrix_shape(source, f"{prefix}encoder.layer.0.intermediate.dense.weight")[0],
-        positions=matrix_shape(source, f"{prefix}embeddings.position_embeddings.weight")[0],
-        token_types=matrix_shape(source, f"{prefix}embeddings.token_type_embeddings.weight")[0],
-        activation=checked_activation(source, "hidden_act"),
+        layers=source.count_layers(f"{prefix}encoder.layer"),
+        heads=checked_heads(source, width, heads),
+        ffn_width=source.matrix_shape(f"{prefix}encoder.layer.0.intermediate.dense.weight")[0],
+        positions=source.matrix_shape(f"{prefix}embeddings.position_embeddings.weight")[0],
+        token_types=source.matrix_shape(f"{prefix}embeddings.token_type_embeddings.weight")[0],
+        activation=checked_activation(source, stated.get("hidden_act", "gelu"), "hidden_act"),
         norm_eps=stated.get("layer_norm_eps", 1e-12),
         init_std=stated.get("initializer_range", 0.02),
     )
@@ -114,23 +112,45 @@ def read_trunk(source: TorchCheckpoint, prefix: str, heads: int | None) -> tuple
 
 
 def read_only_trunk(source: TorchCheckpoint, heads: Sequence[int]) -> tuple[str, BertConfig, bool]:
-    """For a file with one trunk, whose config therefore states its depth: a file with fewer layers is incomplete."""
-    prefix = trunk_prefix(source.tensors) or ""
-    config, assumed = read_trunk(source, prefix, heads[0] if heads else None)
+    """Return the prefix of a file's only BERT, and what `read_trunk` does.
+
+    The config of such a file states that BERT's depth, so a file with fewer layers is incomplete.
+    """
+    prefix = trunk_prefix(source) or ""
+    config, heads_assumed = read_trunk(source, prefix, heads_of_stack(heads, 0))
     layers = max(config.layers, source.config.get("num_hidden_layers", 0))
-    return prefix, dataclasses.replace(config, layers=layers), assumed
+    return prefix, dataclasses.replace(config, layers=layers), heads_assumed
 
 
 def _read(source: TorchCheckpoint, heads: Sequence[int]) -> ImportPlan:
-    prefix, config, assumed = read_only_trunk(source, heads)
+    prefix, config, heads_assumed = read_only_trunk(source, heads)
     table = key_table(config, prefix)
     if source.config.get("tie_word_embeddings") is False:  # Then the head's matrix is no copy of the word table.
-        table = [dataclasses.replace(entry, copies=()) for entry in table]
-    return ImportPlan(config, table, ("trunk/pooler/", "mlm_head/"), config.vocab_size, None, assumed)
+        table = untied(table)
+    optional = ("trunk/pooler/", "mlm_head/")
+    return ImportPlan(config, table, optional, config.vocab_size, heads_assumed=heads_assumed)
+
+
+# Export.
+
+
+def _write(config: BertConfig, weights: Weights, layout: str | None) -> ExportPlan:
+    """Write a model with its head as `BertForMaskedLM` has it, and one without as `BertModel` does."""
+    if "mlm_head/bias" in weights:
+        return ExportPlan(config, weights, key_table(config, "bert."))
+    return ExportPlan(config, weights, under("trunk/", "", trunk_table(config)))
+
+
+def bert_json(config: BertConfig) -> dict[str, Any]:
+    """Return the config.json that `transformers` reads."""
+    return {"model_type": "bert"} | bert_sizes(config)
 
 
 def bert_sizes(config: BertConfig) -> dict[str, Any]:
-    """Without a `model_type`, as UNITER writes them: `transformers` would take its file for a BERT with no weights."""
+    """Return a config.json as UNITER writes it.
+
+    It has no `model_type`, with which `transformers` would take the file for a BERT that has no weights.
+    """
     return {
         "vocab_size": config.vocab_size,
         "hidden_size": config.width,
@@ -145,38 +165,43 @@ def bert_sizes(config: BertConfig) -> dict[str, Any]:
     }
 
 
-def bert_json(config: BertConfig) -> dict[str, Any]:
-    return {"model_type": "bert"} | bert_sizes(config)
-
-
 def require_early_activation(config: BertConfig) -> None:
-    """The originals' copies of BERT are older than `quick_gelu`."""
+    """Refuse an activation that the originals' copies of BERT lack: they are older than `quick_gelu`."""
     if config.activation not in ("gelu", "relu", "swish"):
         raise UnfitError(f"it lacks the activation {config.activation}")
 
 
-def require_fixed_bert(config: BertConfig) -> None:
-    """For UNITER's copy, whose norms do not read the config."""
-    require_early_activation(config)
-    if config.norm_eps != BertConfig.norm_eps:
-        raise UnfitError(f"its norms have the epsilon {BertConfig.norm_eps}, not {config.norm_eps}")
+# The counterpart in `transformers`.
 
 
-def _write_bert(config: BertConfig, weights: Weights, layout: str | None) -> ExportPlan:
-    """With its head as `BertForMaskedLM` has it, and else as `BertModel` does."""
-    if "mlm_head/bias" in weights:
-        return ExportPlan(config, weights, key_table(config, "bert."))
-    table = [dataclasses.replace(e, copies=()) for e in key_table(config, "") if e.ours.startswith("trunk/")]
-    return ExportPlan(config, weights, table)
+def _adapt(backbone: Backbone, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
+    state = tensors_beside(tensors, "embeddings.position_embeddings.weight", backbone.name_mark)
+    return bert_json(backbone.config), state
+
+
+def _run_jax(network: BertWithHead, ids_BL: np.ndarray) -> Outputs:
+    rows, length = ids_BL.shape
+    states_TD = network.trunk(jnp.ravel(ids_BL), jnp.tile(jnp.arange(length), rows), jnp.ones_like(ids_BL))
+    if "pooler" not in network.trunk.variables["params"]:
+        return {"states": states_TD}
+    return {"states": states_TD, "pooled": network.trunk.pool(states_TD[::length])}
+
+
+def _run_torch(model: Any, ids_BL: Any) -> Outputs:
+    output = model(ids_BL)
+    return {"states": output.last_hidden_state, "pooled": output.pooler_output}
 
 
 BERT: ModelFamily = ModelFamily(
     name="bert",
     config_type=BertConfig,
     build=BertWithHead,
-    matches=lambda tensors: trunk_prefix(tensors) is not None,
+    matches=lambda source: trunk_prefix(source) is not None,
     read=_read,
-    write=_write_bert,
-    describe=lambda config, *_: {CONFIG: bert_json(config)},
-    backbones=lambda config: [Backbone(BERT, config, ("trunk/", "mlm_head/"))],
+    write=_write,
+    config_files=lambda config, *_: {CONFIG: bert_json(config)},
+    backbones=lambda config: [Backbone(BERT, config, parts=("trunk/", "mlm_head/"))],
+    counterpart=Counterpart(_adapt, random_texts, _run_jax, _run_torch),
+    tokenizer_type=WordPiece,
+    usual_tokenizers=BERT_TOKENIZERS,
 )

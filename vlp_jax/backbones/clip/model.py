@@ -18,6 +18,8 @@ _normal = nn.initializers.normal
 
 @dataclasses.dataclass(frozen=True)
 class TowerConfig:
+    """The sizes and options of one tower."""
+
     width: int
     layers: int
     heads: int
@@ -28,14 +30,16 @@ class TowerConfig:
 
 @dataclasses.dataclass(frozen=True)
 class ClipConfig:
+    """The sizes of a CLIP, and how it normalises pixels."""
+
     image: TowerConfig
     text: TowerConfig
     embed_width: int
     patch: int
-    grid: tuple[int, int]  # patches down and across
+    grid: tuple[int, int]  # The patches down and across.
     vocab_size: int
     positions: int = 77
-    pixel_mean: tuple[float, float, float] = (0.48145466, 0.4578275, 0.40821073)  # of RGB values up to 1
+    pixel_mean: tuple[float, float, float] = (0.48145466, 0.4578275, 0.40821073)  # For RGB values up to 1.
     pixel_std: tuple[float, float, float] = (0.26862954, 0.26130258, 0.27577711)
 
     @property
@@ -45,10 +49,10 @@ class ClipConfig:
 
 @flax.struct.dataclass
 class Partway:
-    """What a tower has made of its input after `done` layers: the stem, the blocks, and the head."""
+    """A batch inside a tower, after `done` of its layers: the stem, the blocks, and the head."""
 
-    states: jax.Array  # the input, then a flat token axis, and from the last block on a row for each input
-    read_B: jax.Array  # the position in each input whose state becomes its feature
+    states: jax.Array  # The input, then a flat token axis, and from the last block on a row for each input.
+    read_B: jax.Array  # The position in each input whose state becomes its feature.
     done: int = flax.struct.field(pytree_node=False, default=0)
 
     @classmethod
@@ -61,40 +65,48 @@ class Partway:
 
 
 def layer_of(path: str, tower: TowerConfig) -> int:
+    """Return the layer that a parameter is in: 0 for the stem, then the blocks from 1, and then the head."""
     return block_number(path) or (0 if "/stem/" in path else tower.layers + 1)
 
 
 class _Patches(nn.Module):
+    """The image tower's stem: a class token and the projected patches, with their positions."""
+
     config: ClipConfig
     dtype: DTypeLike
 
     @nn.compact
     def __call__(self, pixels_BHWC: jax.Array) -> jax.Array:
-        (down, across), patch, width = self.config.grid, self.config.patch, self.config.image.width
+        down, across = self.config.grid
+        patch = self.config.patch
+        width = self.config.image.width
         kernel = self.param("kernel", _normal((9 * patch**2) ** -0.5), (patch, patch, 3, width))
         first = self.param("first", _normal(width**-0.5), (width,))
         positions = self.param("positions", _normal(width**-0.5), (1 + down * across, width))
         patches = pixels_BHWC.reshape(-1, down, patch, across, patch * 3).swapaxes(2, 3).reshape(-1, 3 * patch**2)
-        x_BLD = (patches.astype(self.dtype) @ kernel.reshape(-1, width).astype(self.dtype)).reshape(
-            -1, down * across, width
-        )
+        x_TD = patches.astype(self.dtype) @ kernel.reshape(-1, width).astype(self.dtype)
+        x_BLD = x_TD.reshape(-1, down * across, width)
         x_BLD = jnp.concatenate([jnp.broadcast_to(first, (len(x_BLD), 1, width)), x_BLD], axis=1) + positions
         return layer_norm(self.config.image.norm_eps, self.dtype, "norm")(x_BLD.reshape(-1, width))
 
 
 class _Words(nn.Module):
+    """The text tower's stem: the words with their positions."""
+
     config: ClipConfig
     dtype: DTypeLike
 
     @nn.compact
     def __call__(self, ids_BL: jax.Array) -> jax.Array:
-        c = self.config
-        words = self.param("words", _normal(0.02), (c.vocab_size, c.text.width))
-        positions = self.param("positions", _normal(0.01), (c.positions, c.text.width))
-        return (words[ids_BL] + positions[: ids_BL.shape[1]]).reshape(-1, c.text.width).astype(self.dtype)
+        config = self.config
+        words = self.param("words", _normal(0.02), (config.vocab_size, config.text.width))
+        positions = self.param("positions", _normal(0.01), (config.positions, config.text.width))
+        return (words[ids_BL] + positions[: ids_BL.shape[1]]).reshape(-1, config.text.width).astype(self.dtype)
 
 
 class _Head(nn.Module):
+    """A tower's last norm, and its projection into the space that both share."""
+
     width: int
     norm_eps: float
     dtype: DTypeLike
@@ -106,51 +118,64 @@ class _Head(nn.Module):
 
 
 class Tower(nn.Module):
+    """The image tower, or the text tower, whose attention is causal."""
+
     config: ClipConfig
     reads_text: bool
     dtype: DTypeLike = jnp.float32
 
     @nn.compact
-    def __call__(self, given: Partway, stop: int | None = None) -> Partway:
-        """Goes on up to the layer `stop`, or to the end. Only the layers that it runs need their parameters."""
-        c = self.config.text if self.reads_text else self.config.image
-        x, read_B, rows = given.states, given.read_B, len(given.read_B)
-        layers = range(given.done, c.layers + 2 if stop is None else stop)
+    def __call__(self, start: Partway, stop: int | None = None) -> Partway:
+        """Go on up to the layer `stop`, or to the end. Only the layers that it runs need their parameters."""
+        sizes = self.config.text if self.reads_text else self.config.image
+        states = start.states
+        layers = range(start.done, sizes.layers + 2 if stop is None else stop)
         for layer in layers:
             if layer == 0:
-                x = (_Words if self.reads_text else _Patches)(self.config, self.dtype, name="stem")(x)
-            elif layer <= c.layers:
-                last, slot_L = layer == c.layers, jnp.arange(len(x) // rows)
-                asker_BQ1 = read_B[:, None, None] if last else jnp.broadcast_to(slot_L[:, None], (rows, len(slot_L), 1))
-                visible_BQL = slot_L <= asker_BQ1 if self.reads_text else jnp.ones((rows, 1, 1), bool)
-                sizes = (c.heads, c.ffn_width, c.activation, c.norm_eps)
-                block = Block(
-                    *sizes,
-                    init_std=None,
-                    dtype=self.dtype,
-                    pre_norm=True,
-                    one_read_a_row=last,
-                    name=f"layer_{layer - 1}",
-                )
-                x = block(x, visible_BQL, jnp.arange(rows) * len(slot_L) + read_B if last else None)
+                stem = _Words if self.reads_text else _Patches
+                states = stem(self.config, self.dtype, name="stem")(states)
+            elif layer <= sizes.layers:
+                states = self._block(states, start.read_B, sizes, number=layer - 1)
             else:
-                x = _Head(self.config.embed_width, c.norm_eps, self.dtype, name="head")(x)
-        return Partway(x, read_B, given.done + len(layers))
+                states = _Head(self.config.embed_width, sizes.norm_eps, self.dtype, name="head")(states)
+        return Partway(states, start.read_B, start.done + len(layers))
+
+    @nn.nowrap
+    def _block(self, x_TD: jax.Array, read_B: jax.Array, sizes: TowerConfig, number: int) -> jax.Array:
+        """Run one block. The last computes only the position of each input that is read."""
+        rows = len(read_B)
+        length = len(x_TD) // rows
+        is_last = number == sizes.layers - 1
+        slots_L = jnp.arange(length)
+        query_slots_BQ1 = read_B[:, None, None] if is_last else jnp.broadcast_to(slots_L[:, None], (rows, length, 1))
+        visible_BQL = slots_L <= query_slots_BQ1 if self.reads_text else jnp.ones((rows, 1, 1), bool)
+        block = Block(
+            sizes.heads,
+            sizes.ffn_width,
+            sizes.activation,
+            sizes.norm_eps,
+            init_std=None,
+            dtype=self.dtype,
+            pre_norm=True,
+            one_read_a_row=is_last,
+            name=f"layer_{number}",
+        )
+        return block(x_TD, visible_BQL, jnp.arange(rows) * length + read_B if is_last else None)
 
 
 class Clip(nn.Module):
-    """What a CLIP file holds."""
+    """The network of a CLIP file: two towers and a logit scale."""
 
     config: ClipConfig
     dtype: DTypeLike = jnp.float32
 
     def setup(self) -> None:
-        self.image = Tower(self.config, False, self.dtype)
-        self.text = Tower(self.config, True, self.dtype)
+        self.image = Tower(self.config, reads_text=False, dtype=self.dtype)
+        self.text = Tower(self.config, reads_text=True, dtype=self.dtype)
 
     @nn.compact
     def scale(self) -> jax.Array:
-        """What turns a cosine into a logit."""
+        """Return the factor that turns a cosine into a logit."""
         return jnp.exp(self.param("logit_scale", nn.initializers.constant(math.log(1 / 0.07)), ()))
 
     def probe(self) -> tuple[jax.Array, ...]:

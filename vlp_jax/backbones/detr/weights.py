@@ -2,22 +2,21 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import jax
 import numpy as np
 from flax import traverse_util
 
-from vlp_jax.backbones.detr.model import Detr, DetrConfig, DetrStackConfig
-from vlp_jax.backbones.detr.resnet import Stage
+from vlp_jax.backbones.bart.weights import attention_table
+from vlp_jax.backbones.detr.model import Detr, DetrConfig, DetrStackConfig, ResNetStage
 from vlp_jax.errors import UserError
 from vlp_jax.weights.sources import TorchCheckpoint, open_source
-from vlp_jax.weights.tables import Entry, Table, Weights, import_tensors, layer_norm, linear, under
+from vlp_jax.weights.tables import Entry, Table, Tensors, Weights, import_tensors, layer_norm, linear, stacked
 
 _SUPPORTED = {"model_type": "detr", "dilation": False, "position_embedding_type": "sine", "activation_function": "relu"}
 _CONV_AXES = (2, 3, 1, 0)
 _NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
-_PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output": "out_proj"}
 _PARTS = {"convolution": "conv", "normalization": "bn"}
 _TO_TIMM_NAMES = (
     (r"^model\.backbone\.(conv_encoder\.)?model\.", "resnet."),
@@ -30,10 +29,11 @@ _TO_TIMM_NAMES = (
 
 
 def load_detr(name: str) -> tuple[DetrConfig, Weights]:
-    """`name` is a folder or a hub name."""
+    """Return the config and the weights of the DETR in a folder, or of a hub name."""
     source = open_source(name)
     for key, supported in _SUPPORTED.items():
-        if (value := source.config.get(key, supported)) != supported:
+        value = source.config.get(key, supported)
+        if value != supported:
             raise UserError(
                 f"{source.origin} has {key} = {value!r}, and the detector needs {supported!r}. "
                 "Give a DETR like facebook/detr-resnet-50."
@@ -45,19 +45,24 @@ def load_detr(name: str) -> tuple[DetrConfig, Weights]:
         raise UserError(
             f"{source.origin} lacks {error.args[0]}. Give a DETR like facebook/detr-resnet-50, with its config.json."
         ) from error
+    return config, _import_weights(config, tensors, source.origin)
 
+
+def _import_weights(config: DetrConfig, tensors: Tensors, origin: str) -> Weights:
+    """Import the batch norms as further parameters of their convolutions, and then fold them in."""
     inputs = np.zeros((1, 32, 32, 3), np.uint8), np.full((1, 2), 32)
     params = jax.eval_shape(Detr(config).init, jax.random.key(0), *inputs)["params"]
     shapes = {path: leaf.shape for path, leaf in traverse_util.flatten_dict(params, sep="/").items()}
-    table, convolutions = _transformer_table(config), list(_convolutions(config))
+    table = _transformer_table(config)
+    convolutions = list(_convolutions(config))
     for ours, conv, norm in convolutions:
         table.append(Entry(f"{ours}/kernel", f"{conv}.weight", _CONV_AXES))
         table += [Entry(f"{ours}/norm_{part}", f"{norm}.{part}") for part in _NORM_PARTS]
         shapes |= {f"{ours}/norm_{part}": shapes[f"{ours}/bias"] for part in _NORM_PARTS}
-    weights = import_tensors(tensors, table, shapes, source.origin).weights
+    weights = import_tensors(tensors, table, shapes, origin).weights
     for ours, _, _ in convolutions:
         _fold_batch_norm(weights, ours)
-    return config, weights
+    return weights
 
 
 def _timm_name(name: str) -> str:
@@ -66,18 +71,21 @@ def _timm_name(name: str) -> str:
     return name
 
 
-def _config(source: TorchCheckpoint, tensors: Mapping[str, np.ndarray]) -> DetrConfig:
+def _config(source: TorchCheckpoint, tensors: Tensors) -> DetrConfig:
+    """Read the sizes off the tensors. A missing tensor or option raises KeyError."""
+
     def outputs(layer: str) -> int:
         return len(tensors[f"{layer}.weight"])
 
     def count(pattern: str) -> int:
         return next(number for number in itertools.count() if pattern.format(number) + ".weight" not in tensors)
 
-    def stage(name: str) -> Stage:
-        return Stage(count(name + ".{}.conv1"), outputs(f"{name}.0.conv1"), outputs(f"{name}.0.conv3"))
+    def stage(name: str) -> ResNetStage:
+        return ResNetStage(count(name + ".{}.conv1"), outputs(f"{name}.0.conv1"), outputs(f"{name}.0.conv3"))
 
     def stack(name: str) -> DetrStackConfig:
-        layers, heads = f"model.{name}.layers", source.config[f"{name}_attention_heads"]
+        layers = f"model.{name}.layers"
+        heads = source.config[f"{name}_attention_heads"]
         return DetrStackConfig(count(layers + ".{}.fc1"), heads, outputs(f"{layers}.0.fc1"))
 
     names = source.config.get("id2label", {})
@@ -93,11 +101,12 @@ def _config(source: TorchCheckpoint, tensors: Mapping[str, np.ndarray]) -> DetrC
 
 
 def _convolutions(config: DetrConfig) -> Iterator[tuple[str, str, str]]:
-    """Each of our ResNet's convolutions, with the convolution and the batch norm that it stands for."""
+    """Yield each of our ResNet's convolutions, with the convolution and the batch norm that it stands for."""
     yield "resnet/stem", "resnet.conv1", "resnet.bn1"
     for number, stage in enumerate(config.stages):
         for block in range(stage.blocks):
-            ours, theirs = f"resnet/stage_{number}_{block}", f"resnet.layer{number + 1}.{block}"
+            ours = f"resnet/stage_{number}_{block}"
+            theirs = f"resnet.layer{number + 1}.{block}"
             for n in (1, 2, 3):
                 yield f"{ours}/conv{n}", f"{theirs}.conv{n}", f"{theirs}.bn{n}"
             if block == 0:
@@ -111,30 +120,23 @@ def _fold_batch_norm(weights: Weights, conv: str) -> None:
     weights[f"{conv}/bias"] = shift_C - mean_C * gain_C
 
 
-def _attention_table(ours: str, theirs: str) -> Table:
-    projections = [entry for a, b in _PROJECTIONS.items() for entry in linear(f"{ours}/{a}", f"{theirs}.{b}")]
-    return projections + layer_norm(f"{ours}_norm", f"{theirs}_layer_norm")
-
-
 def _transformer_table(config: DetrConfig) -> Table:
-    encoder_layer = [
-        *_attention_table("attention", "self_attn"),
+    encoder_layer = [  # transformers names DETR's attentions as it does BART's.
+        *attention_table("attention", "self_attn"),
         *linear("mlp_in", "fc1"),
         *linear("mlp_out", "fc2"),
         *layer_norm("mlp_norm", "final_layer_norm"),
     ]
-    decoder_layer = encoder_layer + _attention_table("cross_attention", "encoder_attn")
+    decoder_layer = encoder_layer + attention_table("cross_attention", "encoder_attn")
     table = [
         Entry("projection/kernel", "model.input_projection.weight", _CONV_AXES),
         Entry("projection/bias", "model.input_projection.bias"),
         Entry("queries", "model.query_position_embeddings.weight"),
         *layer_norm("decoder_norm", "model.decoder.layernorm"),
         *linear("classifier", "class_labels_classifier"),
+        *stacked("encoder_{}/", "model.encoder.layers.{}.", config.encoder.layers, encoder_layer),
+        *stacked("decoder_{}/", "model.decoder.layers.{}.", config.decoder.layers, decoder_layer),
     ]
-    for number in range(config.encoder.layers):
-        table += under(f"encoder_{number}/", f"model.encoder.layers.{number}.", encoder_layer)
-    for number in range(config.decoder.layers):
-        table += under(f"decoder_{number}/", f"model.decoder.layers.{number}.", decoder_layer)
     for number in range(3):
         table += linear(f"box_{number}", f"bbox_predictor.layers.{number}")
     return table

@@ -17,16 +17,20 @@ from vlp_jax.nn.products import score_dense
 
 @dataclasses.dataclass(frozen=True)
 class UniterConfig:
+    """The sizes of a UNITER, and which heads it has."""
+
     trunk: BertConfig
     feature_width: int
     classes: int
-    ranks: bool = False  # has a head that was fine-tuned for retrieval
-    nce: bool = False  # has the head of mrm_nce
-    max_regions: int = 100  # of an image, in training
-    idle_heads: tuple[str, ...] = ()  # those that its run did not train, which are random or suit an earlier trunk
+    ranks: bool = False  # It has a head that was fine-tuned for retrieval.
+    nce: bool = False  # It has the head of mrm_nce.
+    max_regions: int = 100  # The most regions of an image that it read in training.
+    idle_heads: tuple[str, ...] = ()  # Its run did not train these, so they are random or suit an earlier trunk.
 
 
 class RegionEmbeddings(nn.Module):
+    """The normalised sum of each region's projected features, projected box and type vector."""
+
     config: BertConfig
     feature_width: int
     dtype: DTypeLike
@@ -58,6 +62,8 @@ class RegionEmbeddings(nn.Module):
 
 
 class Uniter(Bert):
+    """The trunk: a BERT whose slots hold words or regions."""
+
     feature_width: int = 2048
 
     def setup(self) -> None:
@@ -65,11 +71,11 @@ class Uniter(Bert):
         self.regions = RegionEmbeddings(self.config, self.feature_width, self.dtype)
 
     def embed_regions(self, stream: Mapping[str, jax.Array]) -> jax.Array:
-        """`stream` has `features` and `geometry` per slot, and may flag `hidden` regions."""
+        """Embed a stream's regions. It has `features` and `geometry` for each slot, and may flag `hidden` regions."""
         return self.regions(stream["features"], stream["geometry"], stream.get("hidden"), self.embeddings.types[1])
 
     def encode(self, stream: Mapping[str, jax.Array], read_M: jax.Array | None = None) -> jax.Array:
-        """The last states of a stream of words, regions or both: at the slots `read_M`, or else at all."""
+        """Return the last states of a stream of words, regions or both: at the slots `read_M`, or else at all."""
         if "ids" not in stream:
             return self.encoder(self.embed_regions(stream), same_segment(stream["segments"]), read_M)
         x_TD = self.embeddings(stream["ids"], stream["positions"])
@@ -84,6 +90,8 @@ class Uniter(Bert):
 
 
 class RegionClassifier(nn.Module):
+    """The head that predicts a masked region's object class."""
+
     config: BertConfig
     classes: int
     dtype: DTypeLike = jnp.float32
@@ -97,6 +105,8 @@ class RegionClassifier(nn.Module):
 
 
 class NceHead(nn.Module):
+    """The head that picks a masked region's features from among others: it makes the queries and the keys."""
+
     config: BertConfig
     dtype: DTypeLike
 
@@ -138,24 +148,27 @@ class UniterWithHeads(nn.Module):
         return self.nce_head.key_norm(self.trunk.regions.features(features_KF))
 
     def match_logits(self, first_ND: jax.Array) -> jax.Array:
-        """Class 1 is a match."""
+        """Return two logits for each pair, from the state of its first token. Class 1 is a match."""
         return self.itm_head(self.trunk.pool(first_ND))
 
     def rank_scores(self, stream: Mapping[str, jax.Array]) -> jax.Array:
-        """Each pair's raw score. Before fine-tuning, that is the logit of a match."""
+        """Return each pair's raw score. Before fine-tuning, that is the logit of a match."""
         pooled_ND = self.trunk.pool(self.trunk.encode(stream, stream["first"]))
         return self.rank_head(pooled_ND)[:, 0] if self.config.ranks else self.itm_head(pooled_ND)[:, 1]
 
     def probe(self) -> list[jax.Array]:
         x_TD = self.trunk.probe()
-        return [
+        outputs = [
             self.mlm_head(x_TD, self.trunk.embeddings.words),
             self.mrfr_head(x_TD, self.trunk.regions.projection_FD),
             self.mrc_head(x_TD),
             self.itm_head(x_TD),
-            *([self.rank_head(x_TD)] if self.config.ranks else []),
-            *([self.nce_head.transform(x_TD), self.nce_head.key_norm(x_TD)] if self.config.nce else []),
         ]
+        if self.config.ranks:
+            outputs.append(self.rank_head(x_TD))
+        if self.config.nce:
+            outputs += [self.nce_head.transform(x_TD), self.nce_head.key_norm(x_TD)]
+        return outputs
 
     def _scored_states(self, pack: Mapping[str, Any]) -> jax.Array:
         return self.trunk.encode(pack["joint"], pack["joint"]["scored"])

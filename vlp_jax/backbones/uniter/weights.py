@@ -1,24 +1,38 @@
-"""The key table of UNITER."""
+"""UNITER's model family: its key table, and its import and export."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-import numpy as np
-
-from vlp_jax.backbones.bert import weights
+from vlp_jax.backbones.bert import weights as bert
 from vlp_jax.backbones.bert.model import BertConfig
-from vlp_jax.backbones.bert.weights import BERT, bert_sizes, require_fixed_bert
 from vlp_jax.backbones.uniter.model import UniterConfig, UniterWithHeads
 from vlp_jax.data.regions import ORIGINAL_DETECTOR, FeatureInfo
-from vlp_jax.weights.family import CONFIG, Backbone, ExportPlan, ImportPlan, ModelFamily
-from vlp_jax.weights.sources import TorchCheckpoint
+from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.weights.family import Backbone, ExportPlan, ImportPlan, ModelFamily, UnfitError
+from vlp_jax.weights.sources import CONFIG, TorchCheckpoint
 from vlp_jax.weights.tables import Entry, Table, Weights, layer_norm, linear, tie, under
 
-HEADS = ("mlm_head/", "mrfr_head/", "mrc_head/", "itm_head/")
-ORIGINAL_WIDTH, ORIGINAL_CLASSES = 2048, 1601  # of the originals' detector
+HEADS = ("mlm_head/", "mrfr_head/", "mrc_head/", "itm_head/")  # The pre-training heads, any of which a file may lack.
+ORIGINAL_WIDTH = 2048  # The features of the originals' detector.
+ORIGINAL_CLASSES = 1601
 _CLASSIFIER = "region_classifier.net.3"
+_LIGHTNINGDOT_LAYOUT = "lightningdot"  # Its copy of UNITER finds the trunk under another prefix.
+
+
+# The key table.
+
+
+def key_table(config: UniterConfig, prefix: str = "uniter.") -> Table:
+    """Return the key table of a file that has the trunk under `prefix`."""
+    table = with_heads(under("trunk/", prefix, trunk_table(config.trunk)), "trunk/")
+    if config.ranks:
+        table += linear("rank_head", "rank_output")
+    if config.nce:
+        table += bert.transform_table("nce_head", "nce_output") + layer_norm("nce_head/key_norm", "nce_norm")
+    return table
 
 
 def trunk_table(config: BertConfig) -> Table:
+    """Return the entries of a `Uniter`, with no prefix on either side."""
     regions = [
         *linear("features", "img_linear"),
         *linear("geometry", "pos_linear"),
@@ -27,73 +41,72 @@ def trunk_table(config: BertConfig) -> Table:
         *layer_norm("norm", "LayerNorm"),
         Entry("mask", "mask_embedding.weight"),
     ]
-    return [*weights.trunk_table(config), *under("regions/", "img_embeddings.", regions)]
+    return bert.trunk_table(config) + under("regions/", "img_embeddings.", regions)
 
 
 def with_heads(table: Table, trunk: str) -> Table:
-    """Adds the pre-training heads, two of which are tied to the trunk at the path `trunk`."""
+    """Add the pre-training heads, two of which are tied to the trunk at the path `trunk`."""
     return [
-        *tie(weights.with_mlm_head(table, trunk), f"{trunk}regions/features/kernel", "feat_regress.weight"),
-        *linear("mrfr_head/transform/dense", "feat_regress.net.0"),
-        *layer_norm("mrfr_head/transform/norm", "feat_regress.net.2"),
+        *tie(bert.with_mlm_head(table, trunk), f"{trunk}regions/features/kernel", "feat_regress.weight"),
+        *bert.transform_table("mrfr_head", "feat_regress.net", dense="0", norm="2"),
         Entry("mrfr_head/bias", "feat_regress.bias"),
-        *linear("mrc_head/transform/dense", "region_classifier.net.0"),
-        *layer_norm("mrc_head/transform/norm", "region_classifier.net.2"),
+        *bert.transform_table("mrc_head", "region_classifier.net", dense="0", norm="2"),
         *linear("mrc_head/output", _CLASSIFIER),
         *linear("itm_head", "itm_output"),
     ]
 
 
-def read_features(source: TorchCheckpoint, prefix: str) -> FeatureInfo:
-    """A PyTorch file does not name its detector, so it is taken to be the originals'."""
-    width = weights.matrix_shape(source, f"{prefix}img_embeddings.img_linear.weight")[1]
-    has_classifier = f"{_CLASSIFIER}.weight" in source.tensors
-    classes = weights.matrix_shape(source, f"{_CLASSIFIER}.weight")[0] if has_classifier else ORIGINAL_CLASSES
-    return FeatureInfo(ORIGINAL_DETECTOR, width, classes)
+# Import.
 
 
-def _matches(tensors: Mapping[str, np.ndarray]) -> bool:
-    prefix = weights.trunk_prefix(tensors)
-    return prefix is not None and any(name.startswith(f"{prefix}img_embeddings.") for name in tensors)
-
-
-def key_table(config: UniterConfig, prefix: str = "uniter.") -> Table:
-    nce = [
-        *linear("nce_head/transform/dense", "nce_output.dense"),
-        *layer_norm("nce_head/transform/norm", "nce_output.LayerNorm"),
-        *layer_norm("nce_head/key_norm", "nce_norm"),
-    ]
-    return [
-        *with_heads(under("trunk/", prefix, trunk_table(config.trunk)), "trunk/"),
-        *(linear("rank_head", "rank_output") if config.ranks else []),
-        *(nce if config.nce else []),
-    ]
+def _matches(source: TorchCheckpoint) -> bool:
+    prefix = bert.trunk_prefix(source)
+    return prefix is not None and source.has(f"{prefix}img_embeddings.")
 
 
 def _read(source: TorchCheckpoint, heads: Sequence[int]) -> ImportPlan:
-    prefix, trunk, assumed = weights.read_only_trunk(source, heads)
+    prefix, trunk, heads_assumed = bert.read_only_trunk(source, heads)
     features = read_features(source, prefix)
-    ranks, nce = (any(name.startswith(head) for name in source.tensors) for head in ("rank_output.", "nce_"))
-    config = UniterConfig(trunk, features.width, features.classes, ranks, nce)
-    return ImportPlan(config, key_table(config, prefix), HEADS, trunk.vocab_size, features, assumed)
+    config = UniterConfig(
+        trunk, features.width, features.classes, ranks=source.has("rank_output."), nce=source.has("nce_")
+    )
+    return ImportPlan(config, key_table(config, prefix), HEADS, trunk.vocab_size, features, heads_assumed)
 
 
-_VENDORED = "lightningdot"  # whose copy of UNITER finds the trunk under another prefix
+def read_features(source: TorchCheckpoint, prefix: str) -> FeatureInfo:
+    """Return the features that a trunk reads. A file does not name its detector, so it is taken for the originals'."""
+    width = source.matrix_shape(f"{prefix}img_embeddings.img_linear.weight")[1]
+    classifier = f"{_CLASSIFIER}.weight"
+    classes = source.matrix_shape(classifier)[0] if classifier in source.tensors else ORIGINAL_CLASSES
+    return FeatureInfo(ORIGINAL_DETECTOR, width, classes)
+
+
+# Export.
 
 
 def _write(config: UniterConfig, weights: Weights, layout: str | None) -> ExportPlan:
     require_fixed_bert(config.trunk)
-    return ExportPlan(config, weights, key_table(config, "bert." if layout == _VENDORED else "uniter."))
+    prefix = "bert." if layout == _LIGHTNINGDOT_LAYOUT else "uniter."
+    return ExportPlan(config, weights, key_table(config, prefix))
 
 
-UNITER: ModelFamily = ModelFamily(
+def require_fixed_bert(config: BertConfig) -> None:
+    """Refuse a trunk that UNITER's copy of BERT cannot run. Its norms do not read the config."""
+    bert.require_early_activation(config)
+    if config.norm_eps != BertConfig.norm_eps:
+        raise UnfitError(f"its norms have the epsilon {BertConfig.norm_eps}, not {config.norm_eps}")
+
+
+UNITER = ModelFamily(
     name="uniter",
     config_type=UniterConfig,
     build=UniterWithHeads,
     matches=_matches,
     read=_read,
     write=_write,
-    describe=lambda config, *_: {CONFIG: bert_sizes(config.trunk)},
-    backbones=lambda config: [Backbone(BERT, config.trunk)],
-    layouts=(_VENDORED,),
+    config_files=lambda config, *_: {CONFIG: bert.bert_sizes(config.trunk)},
+    layouts=(_LIGHTNINGDOT_LAYOUT,),
+    backbones=lambda config: [Backbone(bert.BERT, config.trunk)],
+    tokenizer_type=WordPiece,
+    usual_tokenizers=bert.BERT_TOKENIZERS,
 )

@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from vlp_jax.metrics.words import HAN, UNSPACED
 
-Spacing = Mapping[str, bool]  # for "LEFT RIGHT", two words or two classes of words, whether a space lies between
+Spacing = Mapping[str, bool]  # Whether a space parts "LEFT RIGHT", which are two words or two classes of words.
 
 _MOST_EXCEPTIONS = 5000
 _WIDE_PUNCTUATION = "\u3001-\u303f\u30fb\uff01-\uff0f\uff1a-\uff20"
 _STANDS_ALONE = re.compile(f"[{HAN}{_WIDE_PUNCTUATION}]")
 _UNSPACED = re.compile(f"[{UNSPACED}]")
-_CLOSING, _OPENING, _INSIDE_WORDS = ".,!?;:%)]}।", "([{¿¡„", "-/'\u2019"
+_CLOSING = ".,!?;:%)]}।"
+_OPENING = "([{¿¡„"
+_INSIDE_WORDS = "-/'\u2019"
 _SPACE_IN_CHINESE = re.compile(f"(?<={_STANDS_ALONE.pattern}) | (?={_STANDS_ALONE.pattern})")
 
 
@@ -23,7 +25,7 @@ def learn_spacing(texts: Iterable[str], split: Callable[[str], list[str]]) -> Sp
 
     `split` cuts a text into words as the tokeniser does.
     """
-    votes: collections.Counter[tuple[str, str]] = collections.Counter()  # spaces less joins, by words and classes
+    votes: collections.Counter[tuple[str, str]] = collections.Counter()  # Spaces less joins, by words and classes.
     for text in texts:
         chunks = [split(chunk) for chunk in text.split()]
         words = [word for chunk in chunks for word in chunk]
@@ -68,13 +70,13 @@ def _gaps(words: Sequence[str]) -> list[tuple[str, str] | None]:
 
 
 def _with_paired_quotes(words: Sequence[str]) -> list[str]:
-    """Straight quotation marks open and close in turn, and are spaced as brackets are."""
+    """Replace straight quotation marks with brackets: they open and close in turn, and are spaced alike."""
     brackets = itertools.cycle("()")
     return [next(brackets) if word == '"' else word for word in words]
 
 
 def _is_cut(word: str) -> bool:
-    """Whether the tokeniser cuts this word off its neighbours, with or without a space."""
+    """Say whether the tokeniser cuts this word off its neighbours, with or without a space."""
     return len(word) == 1 and (_is_punctuation(word) or bool(_STANDS_ALONE.match(word)))
 
 

@@ -17,22 +17,45 @@ from vlp_jax.console import log
 from vlp_jax.data.tokenizers.byte_pairs import Listed
 from vlp_jax.data.tokenizers.spacing import Spacing, close_up_chinese, spaced_text
 from vlp_jax.errors import UserError
+from vlp_jax.hub import Finder
 from vlp_jax.metrics.words import UNSPACED
 
-_VOCAB, _OPTIONS = "vocab.txt", "tokenizer_config.json"
+VOCAB_FILE = "vocab.txt"
+_OPTIONS_FILE = "tokenizer_config.json"
 _SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
-_BERTS_LONGEST_WORD, _LONGEST_PHRASE = 100, 1000
+_BERTS_LONGEST_WORD = 100
+_LONGEST_PHRASE = 1000
 _UNSPACED_PHRASE = re.compile(f"[{UNSPACED}]{{2}}")
 _LAST_LATIN_LETTER = "\u024f"
 
 
 @dataclasses.dataclass(frozen=True)
 class WordPiece:
+    """BERT's tokeniser: a vocabulary, and how a text is normalised before it is cut into those pieces."""
+
     vocab: tuple[str, ...] = dataclasses.field(repr=False)
     lowercase: bool
-    strip_accents: bool | None = None  # None: when lower-casing
-    longest_word: int = _BERTS_LONGEST_WORD  # in characters; a longer one is [UNK]
-    spacing: Spacing | None = dataclasses.field(default=None, repr=False, compare=False)  # of a captioner's data
+    strip_accents: bool | None = None  # None strips them when lower-casing.
+    longest_word: int = _BERTS_LONGEST_WORD  # A word with more characters is [UNK].
+    spacing: Spacing | None = dataclasses.field(default=None, repr=False, compare=False)  # A captioner learns it.
+
+    FILES = "vocab.txt or tokenizer.json"
+    SOURCES = "a BERT tokeniser's file, folder or hub name"
+
+    @staticmethod
+    def read(find: Finder) -> "WordPiece | None":
+        """Read the tokeniser among a model's files, or return None if there is none."""
+        if path := find(VOCAB_FILE):
+            vocab = _read_lines(path)
+        elif path := find("tokenizer.json"):
+            model = files.read_json_object(path).get("model")
+            vocab = Listed(model.get("vocab") if isinstance(model, dict) else None, (), path).vocab()
+        else:
+            return None
+        missing = ", ".join(name for name in _SPECIALS if name not in vocab)
+        if missing:
+            raise UserError(f"{path} is not a BERT vocabulary: it lacks {missing}. Give a WordPiece vocab.txt.")
+        return _with_options(vocab, find(_OPTIONS_FILE))
 
     def __len__(self) -> int:
         return len(self.vocab)
@@ -47,12 +70,12 @@ class WordPiece:
 
     @functools.cached_property
     def ordinary_ids(self) -> range:
-        """Where a random replacement comes from: after the special and unused pieces, which BERT lists first."""
+        """The ids of a random replacement. They follow the special and unused pieces, which BERT lists first."""
         return range(self.ids.get("!", max(self.special_ids) + 1), len(self))
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A digest of all that decides how a text is encoded."""
+        """A checksum of all that decides how a text is encoded."""
         limit = () if self.longest_word == _BERTS_LONGEST_WORD else (self.longest_word,)
         return hashlib.sha256(repr((self.vocab, self.lowercase, self.strip_accents, *limit)).encode()).hexdigest()
 
@@ -68,7 +91,7 @@ class WordPiece:
         return self
 
     def encoder(self) -> Callable[[Sequence[str]], list[list[int]]]:
-        """Maps texts to pieces, without [CLS] or [SEP]. A literal "[MASK]" in a text stays text."""
+        """Return a function from texts to ids, without [CLS] or [SEP]. A literal "[MASK]" in a text stays text."""
         model = tokenizers.models.WordPiece(self.ids, unk_token="[UNK]", max_input_chars_per_word=self.longest_word)
         engine = tokenizers.Tokenizer(model)
         engine.normalizer = _normalizer(self.lowercase, self.strip_accents)
@@ -77,7 +100,7 @@ class WordPiece:
         return lambda texts: [encoding.ids for encoding in engine.encode_batch_fast(list(map(composed, texts)))]
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Readable text, though not always the original: spaces, and perhaps case, are lost in encoding."""
+        """Return readable text, though not always the original: spaces, and perhaps case, are lost in encoding."""
         pieces = [self.vocab[number] for number in ids]
         if self.spacing is None:
             return close_up_chinese(tokenizers.decoders.WordPiece().decode(pieces))
@@ -85,41 +108,22 @@ class WordPiece:
         return unicodedata.normalize("NFC", spaced_text(words, self.spacing))
 
     def save(self, folder: Path) -> None:
-        files.write_text(folder / _VOCAB, "".join(f"{piece}\n" for piece in self.vocab))
+        files.write_text(folder / VOCAB_FILE, "".join(f"{piece}\n" for piece in self.vocab))
         options: dict[str, object] = {"do_lower_case": self.lowercase, "strip_accents": self.strip_accents}
         if self.longest_word != _BERTS_LONGEST_WORD:
             options["longest_word"] = self.longest_word
         if self.spacing is not None:
             options["spacing"] = self.spacing
-        files.write_json(folder / _OPTIONS, options)
+        files.write_json(folder / _OPTIONS_FILE, options)
 
 
-def read_tokenizer(find: Callable[[str], Path | None], vocab_file: Path | None = None) -> WordPiece | None:
-    """The tokeniser among a model's files, or None if there is none."""
-    if path := vocab_file or find(_VOCAB):
-        vocab = _read_lines(path)
-    elif path := find("tokenizer.json"):
-        model = files.read_json_object(path).get("model")
-        vocab = Listed(model.get("vocab") if isinstance(model, dict) else None, (), path).vocab()
-    else:
-        return None
-    if lacking := [name for name in _SPECIALS if name not in vocab]:
-        raise UserError(f"{path} is not a BERT vocabulary: it lacks {', '.join(lacking)}. Give a WordPiece vocab.txt.")
-    options = files.read_options(found) if (found := find(_OPTIONS)) else {}
-    for key in ("do_lower_case", "strip_accents"):
-        if options.get(key) not in (None, True, False):
-            raise UserError(f"{found}: {key} is {options[key]!r:.40}. Write true or false.")
-    cased = any(piece.isascii() and piece.isalpha() and not piece.islower() for piece in vocab)
-    lowercase, stripped = bool(options.get("do_lower_case", not cased)), options.get("strip_accents")
-    longest_word, spacing = options.get("longest_word", _BERTS_LONGEST_WORD), options.get("spacing")
-    if not isinstance(longest_word, int) or longest_word < 1 or not isinstance(spacing, dict | None):
-        raise UserError(f"{found}: longest_word or spacing is damaged. Restore the file from a copy.")
-    return WordPiece(vocab, lowercase, None if stripped is None else bool(stripped), longest_word, spacing)
+def read_tokenizer(find: Finder, vocab_file: Path) -> WordPiece | None:
+    return WordPiece.read(lambda name: vocab_file if name == VOCAB_FILE else find(name))
 
 
 def learn_tokenizer(texts: Iterable[str], most_words: int = 8000) -> WordPiece:
-    """A vocabulary for training from scratch: every character of `texts`, and their most frequent words."""
-    counts = collections.Counter(word for text in texts for word in _words(text, True, strip_accents=False))
+    """Learn a vocabulary for training from scratch: every character of `texts`, and their most frequent words."""
+    counts = collections.Counter(word for text in texts for word in _words(text, lowercase=True, strip_accents=False))
     seen = "".join({"!", *"".join(counts)})
     if any(char.isalpha() and char > _LAST_LATIN_LETTER for char in seen):
         seen += string.ascii_lowercase  # A detector's tags are English, whatever the captions are.
@@ -130,7 +134,8 @@ def learn_tokenizer(texts: Iterable[str], most_words: int = 8000) -> WordPiece:
     words = sorted(words, key=lambda word: (-counts[word], word))[:most_words]
     pieces = (*characters, *(f"##{c}" for c in characters), *words, *parts, *(f"##{part}" for part in parts))
     # A vocabulary without accents goes on stripping them, so that it reads a query's "café" as "cafe".
-    accented = _normalizer(True, True).normalize_str(seen) != _normalizer(True, False).normalize_str(seen)
+    stripped = _normalizer(lowercase=True, strip_accents=True).normalize_str(seen)
+    accented = stripped != _normalizer(lowercase=True, strip_accents=False).normalize_str(seen)
     vocab = tuple(dict.fromkeys([*_SPECIALS, *pieces]))
     return WordPiece(vocab, lowercase=True, strip_accents=False if accented else None).suited_to(counts)
 
@@ -145,8 +150,8 @@ def _frequent_parts(phrases: Mapping[str, int], most: int) -> list[str]:
 
 
 def fewest_pieces(text: str) -> int:
-    """With any vocabulary, each word, punctuation mark and Chinese character is at least one piece."""
-    return len(_words(text, True, None))
+    """Count a text's words, punctuation marks and Chinese characters. In any vocabulary, each is a piece or more."""
+    return len(_words(text, lowercase=True, strip_accents=None))
 
 
 def _words(text: str, lowercase: bool, strip_accents: bool | None) -> list[str]:
@@ -168,3 +173,19 @@ def _read_lines(path: Path) -> tuple[str, ...]:
             "Unless the model was trained so, delete it: it shifts the ids of all later pieces."
         )
     return vocab
+
+
+def _with_options(vocab: tuple[str, ...], path: Path | None) -> WordPiece:
+    """Return the tokeniser with the options in a tokenizer_config.json. Without those, its pieces tell its case."""
+    options = files.read_options(path) if path else {}
+    for key in ("do_lower_case", "strip_accents"):
+        if options.get(key) not in (None, True, False):
+            raise UserError(f"{path}: {key} is {options[key]!r:.40}. Write true or false.")
+    longest_word = options.get("longest_word", _BERTS_LONGEST_WORD)
+    spacing = options.get("spacing")
+    if not isinstance(longest_word, int) or longest_word < 1 or not isinstance(spacing, dict | None):
+        raise UserError(f"{path}: longest_word or spacing is damaged. Restore the file from a copy.")
+    is_cased = any(piece.isascii() and piece.isalpha() and not piece.islower() for piece in vocab)
+    lowercase = bool(options.get("do_lower_case", not is_cased))
+    strip_accents = None if options.get("strip_accents") is None else bool(options["strip_accents"])
+    return WordPiece(vocab, lowercase, strip_accents, longest_word, spacing)

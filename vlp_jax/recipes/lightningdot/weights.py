@@ -1,76 +1,90 @@
-"""The key table of LightningDOT."""
+"""LightningDOT's model family: its key table, and its import and export."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from vlp_jax.backbones.bert import weights
-from vlp_jax.backbones.bert.weights import BERT, bert_sizes, require_fixed_bert
-from vlp_jax.backbones.uniter.weights import HEADS, read_features, trunk_table, with_heads
+from vlp_jax.backbones.bert import weights as bert
+from vlp_jax.backbones.uniter import weights as uniter
 from vlp_jax.console import log
+from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError
 from vlp_jax.recipes.lightningdot.model import TwoTowerConfig, TwoTowers
-from vlp_jax.weights.family import CONFIG, Backbone, Documents, ExportPlan, ImportPlan, ModelFamily
+from vlp_jax.weights.family import Backbone, ConfigFiles, ExportPlan, ImportPlan, ModelFamily
 from vlp_jax.weights.folder import ModelCard
-from vlp_jax.weights.sources import TorchCheckpoint
+from vlp_jax.weights.sources import CONFIG, TorchCheckpoint
 from vlp_jax.weights.tables import Table, Weights, layer_norm, linear, under
+
+_IMAGE_TOKEN = 101  # The original's loaders give the image tower this id, whatever the vocabulary.
+_WORDS = "image/trunk/embeddings/words"
+_POSITIONS = "image/trunk/embeddings/positions"
+_IMPOSSIBLE_LOGIT = -1e4
+
+
+# The key table.
 
 _PROJECTION = [*linear("expand", "0"), *layer_norm("norm", "2"), *linear("output", "3")]
 
 
 def key_table(config: TwoTowerConfig, prefix: str = "bert.") -> Table:
-    """Pre-training files have the prefix "bert.", and fine-tuned ones have none."""
-    projection = under("projection/", "encode_proj.", _PROJECTION if config.project_dim else [])
-    text = [*under("trunk/", "bert.", weights.trunk_table(config.text)), *projection]
-    image = [*under("trunk/", "bert.", trunk_table(config.image)), *projection]
-    towers = [*under("text/", f"{prefix}txt_model.", text), *under("image/", f"{prefix}img_model.", image)]
-    return with_heads(towers, "image/trunk/")
+    """Return the key table with the heads. Pre-training files have the prefix "bert.", and fine-tuned ones none."""
+    return uniter.with_heads(_towers_table(config, prefix), "image/trunk/")
 
 
-def _prefix(tensors: Mapping[str, np.ndarray]) -> str | None:
-    towers = {prefix: (f"{prefix}txt_model.", f"{prefix}img_model.") for prefix in ("bert.", "")}
-    return next((prefix for prefix in towers if any(name.startswith(towers[prefix]) for name in tensors)), None)
+def _towers_table(config: TwoTowerConfig, prefix: str) -> Table:
+    projection = under("projection/", "encode_proj.", _PROJECTION) if config.project_dim else []
+    text = under("trunk/", "bert.", bert.trunk_table(config.text)) + projection
+    image = under("trunk/", "bert.", uniter.trunk_table(config.image)) + projection
+    return under("text/", f"{prefix}txt_model.", text) + under("image/", f"{prefix}img_model.", image)
+
+
+# Import.
+
+
+def _prefix(source: TorchCheckpoint) -> str | None:
+    return next((prefix for prefix in ("bert.", "") if source.has(f"{prefix}txt_model.", f"{prefix}img_model.")), None)
 
 
 def _read(source: TorchCheckpoint, heads: Sequence[int]) -> ImportPlan:
-    prefix = _prefix(source.tensors) or ""
-    text, assumed = weights.read_trunk(source, f"{prefix}txt_model.bert.", heads[0] if heads else None)
-    image, _ = weights.read_trunk(source, f"{prefix}img_model.bert.", heads[-1] if heads else None)
+    prefix = _prefix(source) or ""
+    text, heads_assumed = bert.read_trunk(source, f"{prefix}txt_model.bert.", heads[0] if heads else None)
+    image, _ = bert.read_trunk(source, f"{prefix}img_model.bert.", heads[-1] if heads else None)
     if text.width != image.width:
         raise UserError(f"{source.origin} has towers {text.width} and {image.width} wide. They must be equally wide.")
-    features = read_features(source, f"{prefix}img_model.bert.")
-    projected = any(".encode_proj." in name for name in source.tensors)
-    project_dim = weights.matrix_shape(source, f"{prefix}txt_model.encode_proj.3.weight")[0] if projected else 0
+    features = uniter.read_features(source, f"{prefix}img_model.bert.")
+    has_projection = any(".encode_proj." in name for name in source.tensors)
+    project_dim = source.matrix_shape(f"{prefix}txt_model.encode_proj.3.weight")[0] if has_projection else 0
     config = TwoTowerConfig(text, image, features.width, features.classes, project_dim)
-    optional = (*HEADS, "text/trunk/pooler/", "image/trunk/pooler/")
-    return ImportPlan(config, key_table(config, prefix), optional, text.vocab_size, features, assumed)
+    optional = (*uniter.HEADS, "text/trunk/pooler/", "image/trunk/pooler/")
+    return ImportPlan(config, key_table(config, prefix), optional, text.vocab_size, features, heads_assumed)
 
 
-_IMAGE_TOKEN = 101  # The original's loaders give the image tower this id, whatever the vocabulary.
-_WORDS, _POSITIONS = "image/trunk/embeddings/words", "image/trunk/embeddings/positions"
-_NEVER = -1e4  # as a logit
+# Export.
 
 
 def _write(config: TwoTowerConfig, weights: Weights, layout: str | None) -> ExportPlan:
-    """With heads it is a pre-training file, which fine-tuning and evaluation also take."""
-    require_fixed_bert(config.image)
+    """Write a model with heads as a pre-training file, which fine-tuning and evaluation also take."""
+    uniter.require_fixed_bert(config.image)
     if config.image_token != _IMAGE_TOKEN:
-        config, weights = _with_fixed_token(config, weights)
-    if any(path.startswith(HEADS) for path in weights):
+        config, weights = _with_original_image_token(config, weights)
+    if any(path.startswith(uniter.HEADS) for path in weights):
         return ExportPlan(config, weights, key_table(config))
-    towers = [dataclasses.replace(e, copies=()) for e in key_table(config, "") if not e.ours.startswith(HEADS)]
-    return ExportPlan(config, weights, towers, wrapper="model_dict")
+    return ExportPlan(config, weights, _towers_table(config, ""), wrapper="model_dict")
 
 
-def _with_fixed_token(config: TwoTowerConfig, weights: Weights) -> tuple[TwoTowerConfig, Weights]:
-    """The token is all that meets the first position, so that row takes the difference. The tied words stay."""
-    added = max(0, _IMAGE_TOKEN + 1 - config.image.vocab_size)
-    words_VD, positions_LD = np.pad(weights[_WORDS], ((0, added), (0, 0))), weights[_POSITIONS].copy()
+def _with_original_image_token(config: TwoTowerConfig, weights: Weights) -> tuple[TwoTowerConfig, Weights]:
+    """Return a model that computes the same from the original's image token.
+
+    That token is all that meets the first position, so this row takes the difference. The tied words stay.
+    """
+    added_rows = max(0, _IMAGE_TOKEN + 1 - config.image.vocab_size)
+    words_VD = np.pad(weights[_WORDS], ((0, added_rows), (0, 0)))
+    positions_LD = weights[_POSITIONS].copy()
     positions_LD[0] += words_VD[config.image_token] - words_VD[_IMAGE_TOKEN]
     weights = weights | {_WORDS: words_VD, _POSITIONS: positions_LD}
     if "mlm_head/bias" in weights:
-        weights["mlm_head/bias"] = np.pad(weights["mlm_head/bias"], (0, added), constant_values=_NEVER)
+        weights["mlm_head/bias"] = np.pad(weights["mlm_head/bias"], (0, added_rows), constant_values=_IMPOSSIBLE_LOGIT)
     log.info(
         f"Folded the image tower's token {config.image_token} into its positions: the original has {_IMAGE_TOKEN}."
     )
@@ -78,7 +92,7 @@ def _with_fixed_token(config: TwoTowerConfig, weights: Weights) -> tuple[TwoTowe
     return dataclasses.replace(config, image=image, image_token=_IMAGE_TOKEN), weights
 
 
-def _describe(config: TwoTowerConfig, card: ModelCard, names: Collection[str]) -> Documents:
+def _config_files(config: TwoTowerConfig, card: ModelCard, tensor_names: Collection[str]) -> ConfigFiles:
     if config.score == "cosine":
         log.warning(
             "This model scores by cosine, and the original by a plain inner product, which ranks otherwise. "
@@ -93,28 +107,30 @@ def _describe(config: TwoTowerConfig, card: ModelCard, names: Collection[str]) -
         "cls_concat": "" if config.cls_concat == "none" else config.cls_concat,
         "max_bb": config.max_regions,
     }
-    image = bert_sizes(config.image) | {"output_hidden_states": False}  # which its image tower reads without a default
-    return {CONFIG: bert_sizes(config.text), "img_config.json": image, "hps.json": options}
+    image = bert.bert_sizes(config.image) | {"output_hidden_states": False}  # The original has no default for this.
+    return {CONFIG: bert.bert_sizes(config.text), "img_config.json": image, "hps.json": options}
 
 
-def _trunks(config: TwoTowerConfig) -> list[Backbone]:
+def _backbones(config: TwoTowerConfig) -> list[Backbone]:
     lacks = ("a retrieval projection",) if config.project_dim else ()
     caveat = ""
     if config.score == "cosine" and not lacks:
         caveat = "This model scores by cosine. Divide last_hidden_state[:, 0] by its length to get a text's vector."
     return [
-        Backbone(BERT, config.text, within="text/", theirs="txt_model.", lacks=lacks, caveat=caveat),
-        Backbone(BERT, config.image, within="image/", theirs="img_model."),
+        Backbone(bert.BERT, config.text, prefix="text/", name_mark="txt_model.", lacks=lacks, caveat=caveat),
+        Backbone(bert.BERT, config.image, prefix="image/", name_mark="img_model."),
     ]
 
 
-LIGHTNINGDOT: ModelFamily = ModelFamily(
+LIGHTNINGDOT = ModelFamily(
     name="lightningdot",
     config_type=TwoTowerConfig,
     build=TwoTowers,
-    matches=lambda tensors: _prefix(tensors) is not None,
+    matches=lambda source: _prefix(source) is not None,
     read=_read,
     write=_write,
-    describe=_describe,
-    backbones=_trunks,
+    config_files=_config_files,
+    backbones=_backbones,
+    tokenizer_type=WordPiece,
+    usual_tokenizers=bert.BERT_TOKENIZERS,
 )

@@ -1,31 +1,62 @@
-"""The key table of Oscar, and what a checkpoint's flags say about its inputs."""
+"""Oscar's model family: its key table, and its import and export with the flags that decide what it reads."""
 
 import argparse
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, Literal
 
 import numpy as np
 import pydantic
 
-from vlp_jax.backbones.bert import weights
-from vlp_jax.backbones.bert.weights import BERT, bert_json, require_early_activation
+from vlp_jax.backbones.bert import weights as bert
 from vlp_jax.console import log
 from vlp_jax.data.pickles import read_saved
 from vlp_jax.data.regions import ORIGINAL_DETECTOR, FeatureInfo
+from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError
 from vlp_jax.recipes.oscar.model import BOX_COLUMNS, ClassifierConfig, MaskType, Oscar, OscarConfig
 from vlp_jax.recipes.oscar.views import Lengths
-from vlp_jax.weights.family import CONFIG, Backbone, Documents, ExportPlan, ImportPlan, ModelFamily
+from vlp_jax.weights.family import Backbone, ConfigFiles, ExportPlan, ImportPlan, ModelFamily
 from vlp_jax.weights.folder import ModelCard
-from vlp_jax.weights.sources import TorchCheckpoint
+from vlp_jax.weights.sources import CONFIG, TorchCheckpoint
 from vlp_jax.weights.tables import Entry, Table, Weights, layer_norm, linear, under
 
-FLAGS_FILE, _DECODER = "training_args.bin", "cls.predictions.decoder.weight"
+_FLAGS_FILE = "training_args.bin"
+_KERNEL = "trunk/regions/features/kernel"
+_BIAS = "trunk/regions/features/bias"
+_SPECIAL_TOKENS = {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")}
+
+
+# The key table.
+
+
+def key_table(config: OscarConfig, prefix: str = "bert.") -> Table:
+    """Return the key table of a file that has the trunk under `prefix`."""
+    trunk = bert.trunk_table(config.trunk) + linear("regions/features", "img_embedding")
+    if config.region_norm_eps:
+        trunk += layer_norm("regions/norm", "LayerNorm")
+    table = under("trunk/", prefix, trunk)
+
+    if config.head == "tied":
+        return bert.with_mlm_head(table, "trunk/")
+    if config.head == "untied":
+        table += bert.transform_table("mlm_head", "cls.predictions.transform")
+        table += [Entry("decoder", bert.MLM_DECODER), Entry("mlm_head/bias", "cls.predictions.bias")]
+    elif config.head == "2020":
+        table += [*bert.transform_table("mlm_head", "transform"), Entry("decoder", "decoder.weight")]
+
+    if config.classifier and config.classifier.hidden_scale:
+        table += linear("match_head/hidden", "classifier.0") + linear("match_head/output", "classifier.2")
+    elif config.classifier:
+        table += linear("match_head/output", "classifier")
+    return table
+
+
+# Import.
 
 
 class _Flags(pydantic.BaseModel):
-    """Those of a fine-tuning run that decide what the model reads, with the published recipes' values."""
+    """The flags of a fine-tuning run that decide what the model reads, with the published recipes' values."""
 
     max_seq_length: int = pydantic.Field(70, ge=3)
     max_seq_a_length: int = pydantic.Field(40, ge=3)
@@ -37,74 +68,72 @@ class _Flags(pydantic.BaseModel):
     scst: bool = False
 
 
-def key_table(config: OscarConfig, prefix: str = "bert.") -> Table:
-    trunk = [*weights.trunk_table(config.trunk), *linear("regions/features", "img_embedding")]
-    table = under("trunk/", prefix, trunk + (layer_norm("regions/norm", "LayerNorm") if config.region_norm_eps else []))
-    if config.head == "tied":
-        return weights.with_mlm_head(table, "trunk/")
-    if config.head:
-        theirs = "" if config.head == "2020" else "cls.predictions."
-        table += linear("mlm_head/transform/dense", f"{theirs}transform.dense")
-        table += layer_norm("mlm_head/transform/norm", f"{theirs}transform.LayerNorm")
-        table += [
-            Entry("decoder", f"{theirs}decoder.weight"),
-            *([Entry("mlm_head/bias", f"{theirs}bias")] if theirs else []),
-        ]
-    if config.classifier and config.classifier.hidden_scale:
-        return [*table, *linear("match_head/hidden", "classifier.0"), *linear("match_head/output", "classifier.2")]
-    return table + (linear("match_head/output", "classifier") if config.classifier else [])
-
-
-def _matches(tensors: Mapping[str, np.ndarray]) -> bool:
-    return f"{weights.trunk_prefix(tensors)}img_embedding.weight" in tensors
+def _matches(source: TorchCheckpoint) -> bool:
+    return f"{bert.trunk_prefix(source)}img_embedding.weight" in source.tensors
 
 
 def _read(source: TorchCheckpoint, heads: Sequence[int]) -> ImportPlan:
-    prefix, trunk, assumed = weights.read_only_trunk(source, heads)
-    width = weights.matrix_shape(source, f"{prefix}img_embedding.weight")[1] - BOX_COLUMNS
-    if width < 1:
+    prefix, trunk, heads_assumed = bert.read_only_trunk(source, heads)
+    feature_width = source.matrix_shape(f"{prefix}img_embedding.weight")[1] - BOX_COLUMNS
+    if feature_width < 1:
         raise UserError(
             f"{source.origin} reads too few values of a region to hold a box. Use a model of Oscar's layout."
         )
-    output = next((name for name in ("classifier.weight", "classifier.2.weight") if name in source.tensors), None)
-    labels: Any = weights.matrix_shape(source, output)[0] if output else None
-    head = None if labels in (1, 2) else _head(source)
-    # Pre-training also has a head that tells matching tags from others.
-    captions = head and not any(name.startswith("cls.seq_relationship.") for name in source.tensors)
-    task: Any = "retrieval" if labels in (1, 2) else "captioning" if captions else "pretraining"
-    flags = _Flags() if task == "pretraining" else _read_flags(source)
+    classifier = _read_classifier(source, trunk.width)
+    head = None if classifier else _read_head(source)
+    task: Literal["pretraining", "captioning", "retrieval"] = "retrieval" if classifier else "pretraining"
+    if head and not source.has("cls.seq_relationship."):  # Pre-training also tells matching tags from others.
+        task = "captioning"
 
-    classifier, text = None, flags.max_seq_length
-    if task == "retrieval":
-        hidden = weights.matrix_shape(source, "classifier.0.weight")[0] if output == "classifier.2.weight" else 0
-        classifier = ClassifierConfig(labels, hidden // trunk.width, flags.att_mask_type)
+    flags = _Flags() if task == "pretraining" else _read_flags(source)
+    text_length = flags.max_seq_length
+    if classifier:
+        classifier = dataclasses.replace(classifier, mask=flags.att_mask_type)
     elif flags.scst and head != "2020":  # In 2021, SCST saves the length of a decoding example.
-        text += flags.max_seq_a_length - flags.max_gen_length
-    lengths = Lengths(text, flags.max_seq_a_length, flags.max_gen_length, flags.add_od_labels)
-    eps = source.config.get("img_layer_norm_eps", 1e-12) if f"{prefix}LayerNorm.weight" in source.tensors else None
-    config = OscarConfig(trunk, width, task, head, classifier, eps, lengths, flags.max_img_seq_length)
+        text_length += flags.max_seq_a_length - flags.max_gen_length
+    lengths = Lengths(text_length, flags.max_seq_a_length, flags.max_gen_length, flags.add_od_labels)
+
+    has_region_norm = f"{prefix}LayerNorm.weight" in source.tensors
+    norm_eps = source.config.get("img_layer_norm_eps", 1e-12) if has_region_norm else None
+    config = OscarConfig(trunk, feature_width, task, head, classifier, norm_eps, lengths, flags.max_img_seq_length)
     log.info(f"{source.origin} was trained for {task}" + (", by the 2020 release" if head == "2020" else ""))
-    optional = () if classifier else ("trunk/pooler/",)
-    features = FeatureInfo(ORIGINAL_DETECTOR, width, 0)
-    if flags.add_od_labels:
-        features = features.with_tags()
+    features = FeatureInfo(ORIGINAL_DETECTOR, feature_width, classes=0)
     return ImportPlan(
-        config, key_table(config, prefix), optional, trunk.vocab_size, features, assumed, flags.do_lower_case
+        config,
+        key_table(config, prefix),
+        optional=() if classifier else ("trunk/pooler/",),
+        vocab_size=trunk.vocab_size,
+        features=features.with_tags() if flags.add_od_labels else features,
+        heads_assumed=heads_assumed,
+        lowercase=flags.do_lower_case,
     )
 
 
-def _head(source: TorchCheckpoint) -> Any:
-    if any(name.startswith(("transform.", "decoder.")) for name in source.tensors):
-        return "2020"
-    if not any(name.startswith("cls.predictions.") for name in source.tensors):
+def _read_classifier(source: TorchCheckpoint, width: int) -> ClassifierConfig | None:
+    """Return the sizes of a retrieval model's classifier. One with more than two labels is for another task."""
+    is_mlp = "classifier.weight" not in source.tensors
+    output = "classifier.2.weight" if is_mlp else "classifier.weight"
+    labels = source.matrix_shape(output)[0] if output in source.tensors else 0
+    if labels not in (1, 2):
         return None
-    return "tied" if source.config.get("tie_weights") or _DECODER not in source.tensors else "untied"
+    hidden_width = source.matrix_shape("classifier.0.weight")[0] if is_mlp else 0
+    return ClassifierConfig(labels=1 if labels == 1 else 2, hidden_scale=hidden_width // width)
+
+
+def _read_head(source: TorchCheckpoint) -> Literal["tied", "untied", "2020"] | None:
+    """Return which of the heads that predict words a file has."""
+    if source.has("transform.", "decoder."):
+        return "2020"
+    if not source.has("cls.predictions."):
+        return None
+    return "tied" if source.config.get("tie_weights") or bert.MLM_DECODER not in source.tensors else "untied"
 
 
 def _read_flags(source: TorchCheckpoint) -> _Flags:
-    if not (path := source.find(FLAGS_FILE)):
+    path = source.find(_FLAGS_FILE)
+    if path is None:
         log.warning(
-            f"{source.origin} has no {FLAGS_FILE} beside it, so it is taken to have the published lengths and tags."
+            f"{source.origin} has no {_FLAGS_FILE} beside it, so it is taken to have the published lengths and tags."
         )
         return _Flags()
     try:
@@ -117,19 +146,20 @@ def _read_flags(source: TorchCheckpoint) -> _Flags:
         ) from error
 
 
-_KERNEL, _BIAS = "trunk/regions/features/kernel", "trunk/regions/features/bias"
-_SPECIALS = {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")}
+# Export.
 
 
 def _write(config: OscarConfig, weights: Weights, layout: str | None) -> ExportPlan:
-    require_early_activation(config.trunk)
+    bert.require_early_activation(config.trunk)
     if config.standardised:
-        config, weights = dataclasses.replace(config, standardised=False), _unstandardised(weights)
+        config = dataclasses.replace(config, standardised=False)
+        weights = _unstandardised(weights)
         log.info("Folded the features' mean and deviation into img_embedding.")
     return ExportPlan(config, weights, key_table(config))
 
 
 def _unstandardised(weights: Weights) -> Weights:
+    """Return weights that compute the same from raw features: the projection takes their mean and deviation."""
     rest = dict(weights)
     mean_F, deviation_F = (rest.pop(f"trunk/regions/fixed_{name}") for name in ("mean", "deviation"))
     kernel_FD = rest[_KERNEL].astype(np.float64)
@@ -138,8 +168,9 @@ def _unstandardised(weights: Weights) -> Weights:
     return rest | {_KERNEL: kernel_FD.astype(np.float32), _BIAS: bias_D.astype(np.float32)}
 
 
-def _describe(config: OscarConfig, card: ModelCard, names: Collection[str]) -> Documents:
-    classifier, lengths = config.classifier or ClassifierConfig(), config.lengths
+def _config_files(config: OscarConfig, card: ModelCard, tensor_names: Collection[str]) -> ConfigFiles:
+    classifier = config.classifier or ClassifierConfig()
+    lengths = config.lengths
     shared: dict[str, Any] = {
         "img_feature_dim": config.feature_width + BOX_COLUMNS,
         "img_feature_type": "frcnn",
@@ -156,26 +187,35 @@ def _describe(config: OscarConfig, card: ModelCard, names: Collection[str]) -> D
         "max_img_seq_length": config.max_regions,
         "add_od_labels": lengths.tags,
         "att_mask_type": classifier.mask,
-        "scst": False,  # which would make the original read max_seq_length as that of decoding
-    } | ({"do_lower_case": card.word_pieces.lowercase} if card.word_pieces else {})
+        "scst": False,  # Otherwise the original would read max_seq_length as that of decoding.
+    }
+    if card.word_pieces:
+        flags["do_lower_case"] = card.word_pieces.lowercase
     if (classifier.labels, classifier.mask) != (ClassifierConfig.labels, ClassifierConfig.mask):
         log.warning(
             f"Give the original --num_labels {classifier.labels} --att_mask_type {classifier.mask}: "
             "its evaluation does not take them from the checkpoint."
         )
-    mlp = {"classifier": "mlp", "cls_hidden_scale": classifier.hidden_scale} if classifier.hidden_scale else {}
-    documents: Documents = {CONFIG: bert_json(config.trunk) | shared | mlp}
-    documents |= {} if config.task == "pretraining" else {FLAGS_FILE: argparse.Namespace(**shared, **flags)}
-    return documents | ({"special_tokens_map.json": _SPECIALS, "added_tokens.json": {}} if card.tokenizer else {})
+
+    config_files: ConfigFiles = {CONFIG: bert.bert_json(config.trunk) | shared}
+    if classifier.hidden_scale:
+        config_files[CONFIG] |= {"classifier": "mlp", "cls_hidden_scale": classifier.hidden_scale}
+    if config.task != "pretraining":
+        config_files[_FLAGS_FILE] = argparse.Namespace(**shared, **flags)
+    if card.tokenizer:
+        config_files |= {"special_tokens_map.json": _SPECIAL_TOKENS, "added_tokens.json": {}}
+    return config_files
 
 
-OSCAR: ModelFamily = ModelFamily(
+OSCAR = ModelFamily(
     name="oscar",
     config_type=OscarConfig,
     build=Oscar,
     matches=_matches,
     read=_read,
     write=_write,
-    describe=_describe,
-    backbones=lambda config: [Backbone(BERT, config.trunk)],
+    config_files=_config_files,
+    backbones=lambda config: [Backbone(bert.BERT, config.trunk)],
+    tokenizer_type=WordPiece,
+    usual_tokenizers=bert.BERT_TOKENIZERS,
 )

@@ -1,5 +1,9 @@
+"""Reading and writing safetensors and `torch.save` files, without PyTorch."""
+
+import argparse
 import contextlib
 import pickle
+import stat
 import zipfile
 from collections import Counter
 from pathlib import Path
@@ -8,6 +12,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from vlp_jax.data.pickles import STORAGE_DTYPES, read_saved
 from vlp_jax.errors import UserError
 from vlp_jax.weights.sources import open_source
 from vlp_jax.weights.tables import Entry, import_tensors
@@ -73,8 +78,6 @@ def test_other_files_are_recognised(content, message, tmp_path):
 @pytest.mark.torch
 @pytest.mark.parametrize("zipped", [True, False])
 def test_views_types_and_wrappers_read_as_in_torch(zipped, tmp_path):
-    import argparse
-
     import torch
 
     base = torch.arange(24.0).reshape(4, 6)
@@ -206,3 +209,55 @@ def test_float8_is_imported_unless_it_needs_a_scale():
     for quantised in ({"a.weight": weight, "a.weight_scale": np.ones(1)}, {"a.weight": np.ones(2, np.int8)}):
         with pytest.raises(UserError, match=r"a\.weight is quantised"):
             import_tensors(quantised, table, {"kernel": (2,)}, "m")
+
+
+def drawn_tensors():
+    """Of every type, with up to four axes that may be empty, and in any order in memory."""
+    rng, tensors = np.random.default_rng(0), {}
+    for number, dtype in enumerate(list(STORAGE_DTYPES.values()) * 30):
+        tensor = np.array(rng.uniform(0, 99, rng.integers(5, size=rng.integers(5))), dtype)
+        tensors[f"层 {number}.weight"] = tensor.transpose(rng.permutation(tensor.ndim))
+    return tensors
+
+
+def listed(tensors):
+    return {name: (t.dtype.name, t.shape, t.astype(float).tolist()) for name, t in tensors.items()}
+
+
+@pytest.mark.parametrize("write", [write_saved, write_safetensors])
+def test_any_tensors_read_back(write, tmp_path):
+    write(tmp_path / "file", drawn_tensors())
+    assert listed(read_tensors(tmp_path / "file")) == listed(drawn_tensors())
+    (tmp_path / "plain").touch()
+    assert stat.S_IMODE((tmp_path / "file").stat().st_mode) == stat.S_IMODE((tmp_path / "plain").stat().st_mode)
+
+
+def test_safetensors_are_read_in_one_order_so_that_an_export_is_reproducible(tmp_path):
+    write_safetensors(tmp_path / "file", drawn_tensors())
+    assert list(read_tensors(tmp_path / "file")) == sorted(drawn_tensors())
+
+
+def test_a_tied_tensor_is_stored_once(tmp_path):
+    table = np.ones((100, 100), np.float32)
+    write_saved(tmp_path / "file", {"a": table, "b": table, "c": table})
+    assert table.nbytes < (tmp_path / "file").stat().st_size < 1.1 * table.nbytes
+
+
+def test_flags_read_back(tmp_path):
+    write_saved(tmp_path / "file", argparse.Namespace(length=70, tags=True, mask="CLR"))
+    assert read_saved(tmp_path / "file") == {"length": 70, "tags": True, "mask": "CLR"}
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("weights_only", [True, False])
+def test_torch_opens_it(weights_only, tmp_path):
+    import torch
+
+    tensors = drawn_tensors()
+    tensors["one"] = tensors["other"] = np.ones(3, np.float32)
+    write_saved(tmp_path / "file", {"state_dict": tensors})
+    found = torch.load(tmp_path / "file", weights_only=weights_only)["state_dict"]
+    assert list(found) == list(tensors)
+    described = {n: (str(t.dtype).removeprefix("torch."), t.shape, t.double().tolist()) for n, t in found.items()}
+    assert described == listed(tensors)
+    assert found["one"].data_ptr() == found["other"].data_ptr()
