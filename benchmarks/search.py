@@ -24,10 +24,11 @@ _QUERY = " ".join(f"w{piece}" for piece in range(200, 212))
 
 
 def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Path) -> dict[str, Any]:
-    """The baseline is the quicker of two passes over the mapped file: a maximum of its words, and a product."""
+    """Time a query. The baseline is the quicker of two passes over the mapped file: a maximum, and a product."""
     log.info("Writing an index of random vectors.")
     vectors = _write_index(scratch, layers)
-    index, query = Index(scratch / "index"), np.array(vectors[0])
+    index = Index(scratch / "index")
+    query = np.array(vectors[0])
     timed: dict[str, Callable[[], object]] = {
         "seconds": functools.partial(index.search, _QUERY),
         "scan_seconds": functools.partial(nearest, query, vectors, 10),
@@ -58,11 +59,13 @@ def _median_seconds(function: Callable[[], object]) -> float:
 
 
 def _write_index(scratch: Path, layers: int) -> np.ndarray:
-    base, folder = BaseModel("retrieval", *flickr_like.write(scratch, flickr_like.VAL), layers), scratch / "index"
+    """Write an index of random vectors with an untrained model of the base size, and return its mapped vectors."""
+    base = BaseModel("retrieval", *flickr_like.write(scratch, flickr_like.VAL), layers)
+    folder = scratch / "index"
     save_model(Model(base.card, jax.device_get(base.params)), folder / storage.MODEL)
-    manifest = storage.Manifest(_WIDTH, _VECTORS, 0, None, [], base.recipe.main.features, None)
+    manifest = storage.IndexManifest(_WIDTH, _VECTORS, 0, None, [], base.recipe.main.features, None)
     manifest.save(folder)
-    images, _ = storage.sides(folder, manifest)
+    images = storage.Side(folder, storage.IMAGES, _VECTORS, _WIDTH)
     images.write_records(f"{number}.jpg" for number in range(_VECTORS))
     vectors = np.memmap(images.file("f32"), "<f4", "w+", shape=(images.count, images.width))
     rng = np.random.default_rng(0)

@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from ml_collections import ConfigDict
 
     from vlp_jax import prepare
+    from vlp_jax import search as search
+    from vlp_jax.inference.index import Index
+    from vlp_jax.inference.predictor import Predictor
     from vlp_jax.train.custom import CustomRecipe
     from vlp_jax.train.extra_losses import Forward
 
@@ -19,11 +22,12 @@ __all__ = ["CustomRecipe", "Forward", "UserError", "evaluate", "fit", "get_confi
 __version__ = "0.1.0"
 
 _Path = str | os.PathLike[str]
-_HOMES = {"CustomRecipe": "vlp_jax.train.custom", "Forward": "vlp_jax.train.extra_losses"}
+_LAZY_MODULES = ("prepare", "search")  # `prepare` is a subpackage that can be called.
+_LAZY_CLASSES = {"CustomRecipe": "vlp_jax.train.custom", "Forward": "vlp_jax.train.extra_losses"}
 
 
-def load(path: _Path) -> Any:
-    """Gives one of the models of `vlp_jax.search`, such as a `Retriever` or a `VideoModel`, or an `Index`.
+def load(path: _Path) -> "Predictor | Index":
+    """Open a trained model as its predictor, such as a `vlp_jax.search.Retriever`, or open an `Index`.
 
     A model is named as `config.init` names one: a model folder, a PyTorch file, or a workdir as DIR[@best|@STEP].
     """
@@ -33,7 +37,7 @@ def load(path: _Path) -> Any:
 
 
 def get_config(config: _Path, overrides: Mapping[str, Any] | None = None) -> "ConfigDict":
-    """The settings of what `--config` takes, such as "retrieval:small", to change and build on."""
+    """Return the settings of what `--config` takes, such as "retrieval:small", to change and build on."""
     from ml_collections import ConfigDict
 
     from vlp_jax.train.config import flatten, read_config
@@ -48,7 +52,7 @@ def fit(
     workdir: _Path | None = None,
     verbose: bool = True,
 ) -> dict[str, dict[str, float]]:
-    """Trains, or resumes the run in `workdir`, and returns its closing scores by split.
+    """Train, or resume the run in `workdir`, and return its final scores by split.
 
     `config` is what `--config` takes, such as "retrieval:small", or a dict of settings. `overrides` has dotted keys.
     """
@@ -64,15 +68,16 @@ def evaluate(
     workdir: _Path | None = None,
     verbose: bool = True,
 ) -> dict[str, dict[str, float]]:
-    """Scores `eval_split` with the run in `workdir`, or with the model that `overrides` names as `init`."""
+    """Score `eval_split` with the run in `workdir`, or with the model that `overrides` names as `init`."""
     from vlp_jax.running import from_code
 
     return from_code("eval", config, overrides or {}, workdir, verbose)
 
 
 def __getattr__(name: str) -> Any:
-    if name == "prepare":  # a subpackage that can be called
-        return importlib.import_module("vlp_jax.prepare")
-    if name not in _HOMES:
+    """Import a public name when it is first used."""
+    if name in _LAZY_MODULES:
+        return importlib.import_module(f"vlp_jax.{name}")
+    if name not in _LAZY_CLASSES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_LAZY_CLASSES[name]), name)

@@ -21,14 +21,26 @@ _COMMANDS = {
 
 @console.flushed()
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, and return its exit status."""
+    gpus.allocate_on_demand()  # None of these commands trains.
+    try:
+        args = _parse(sys.argv[1:] if argv is None else argv)
+    except KeyboardInterrupt:  # `predict` spends seconds here, importing the systems.
+        return 130
+    return console.run_command(lambda: _COMMANDS[args.command].run(args))
+
+
+def _parse(words: Sequence[str]) -> argparse.Namespace:
+    """Parse a command line. Only the chosen command adds its arguments, so no other pays for what those import."""
     parser = argparse.ArgumentParser(
         prog="vlp-jax", epilog="To train or evaluate: python -m vlp_jax.main --config=pretrain"
     )
     parser.add_argument("--version", action="version", version=f"vlp-jax {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
+    chosen = next((word for word in words if not word.startswith("-")), None)
     for name, command in _COMMANDS.items():
-        command.add_arguments(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
-    ours, theirs = migrate.split_off_command(sys.argv[1:] if argv is None else argv)
-    args = parser.parse_args(ours, argparse.Namespace(theirs=theirs))
-    gpus.allocate_on_demand()  # None of these commands trains.
-    return console.run_command(lambda: _COMMANDS[args.command].run(args))
+        subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
+        if name == chosen:
+            command.add_arguments(subparser)
+    our_words, original_command = migrate.split_off_command(words)
+    return parser.parse_args(our_words, argparse.Namespace(theirs=original_command))

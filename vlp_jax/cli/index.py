@@ -5,7 +5,6 @@ import shlex
 from pathlib import Path
 
 from vlp_jax.console import log
-from vlp_jax.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,30 +14,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--split", action="append", default=[], help="only this split of a data set; may be repeated")
     parser.add_argument("--captions", metavar="FILE", type=Path, help="further sentences: one on each line, or a table")
     parser.add_argument("--approximate", action="store_true", help="also build FAISS graphs (the faiss extra)")
-    parser.add_argument("--channels", choices=("bgr", "rgb"), type=str.lower, help="of CLIP4MC's pickles")
+    parser.add_argument("--channels", choices=("bgr", "rgb"), type=str.lower, help="the colour order of pickled clips")
 
 
 def run(args: argparse.Namespace) -> None:
-    from vlp_jax import catalogue, files
-    from vlp_jax.gpus import require_given_gpus
-    from vlp_jax.search import Retriever, VideoModel
-    from vlp_jax.train.checkpoint.loading import load_model
+    from vlp_jax import files, search
     from vlp_jax.train.distributed.mesh import tune_process
 
     tune_process()
-    require_given_gpus()
-    files.require_vacant(args.out.expanduser())
-    model = load_model(args.model, catalogue.families())
-    options = {"splits": args.split, "captions": args.captions or (), "approximate": args.approximate}
-    if VideoModel.suits(model.card):
-        VideoModel(args.model, model).index(args.source, args.out, channels=args.channels, **options)
-    elif not Retriever.suits(model.card):
-        raise UserError(
-            f"{args.model} is of the kind {model.card.kind}, and a lightningdot model is needed here, or for videos "
-            "a clip4mc or clip. Name one."
-        )
-    elif args.channels:
-        raise UserError(f"--channels is for clips, and {args.model} reads photos. Remove it.")
-    else:
-        Retriever(args.model, model).index(args.source, args.out, **options)
+    files.require_vacant(args.out.expanduser())  # before the model is loaded, which may take long
+    search.load_dual_encoder(args.model).index(
+        args.source,
+        args.out,
+        splits=args.split,
+        captions=args.captions or (),
+        approximate=args.approximate,
+        channels=args.channels,
+    )
     log.info(f'Next: vlp-jax search {shlex.quote(str(args.out))} "a dog in the snow" --html results.html')

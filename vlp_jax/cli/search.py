@@ -5,11 +5,14 @@ import dataclasses
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vlp_jax import outputs
 from vlp_jax.console import log, print_results, printable
 from vlp_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from vlp_jax.inference.index import Hit, Index
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--image", "--clip", help="in place of TEXT: a picture, npz file or video, or its name in the index"
     )
     parser.add_argument("--top", metavar="K", type=int, default=10, help="how many results (default: 10)")
-    parser.add_argument("--rerank", metavar="UNITER_MODEL", help="a cross-encoder that puts the candidates in order")
+    parser.add_argument("--rerank", metavar="MODEL", help="a cross-encoder that puts the candidates in order")
     parser.add_argument("--depth", metavar="N", type=int, default=20, help="how many it re-ranks (default: 20, or K)")
     parser.add_argument("--data", metavar="PATH", help="for --rerank: the indexed data set, if it has moved")
     parser.add_argument(
@@ -40,7 +43,37 @@ def run(args: argparse.Namespace) -> None:
     print_results(lambda: _lines(args, _search(args)))
 
 
-def _lines(args: argparse.Namespace, hits: list[Any]) -> Iterator[str]:
+def _search(args: argparse.Namespace) -> "list[Hit]":
+    from vlp_jax.inference.index import Index
+    from vlp_jax.train.distributed.mesh import tune_process
+
+    tune_process()
+    index = Index(args.index, data=args.data, images=args.images)
+    options = {"rerank": args.rerank, "depth": args.depth, "approximate": args.approximate}
+    if args.image is None:
+        hits = index.search(args.text, args.top, **options)
+    else:
+        hits = index.search_captions(args.image, args.top, **options)
+    if args.html:
+        _write_page(args, index, hits)
+    return hits
+
+
+def _write_page(args: argparse.Namespace, index: "Index", hits: "list[Hit]") -> None:
+    from vlp_jax.data.frames import ClipSpan
+    from vlp_jax.inference.page import write_page
+
+    picture = None
+    if args.image:
+        file = Path(ClipSpan.of(args.image).video).expanduser()
+        picture = file if file.is_file() and file.suffix != ".npz" else index.picture(args.image)
+    page = args.html.expanduser()
+    with outputs.writing(page, "search", "--html"):
+        write_page(page, args.text or args.image, picture, hits, clips=index.holds_clips)
+    log.info(f"Wrote {args.html}")
+
+
+def _lines(args: argparse.Namespace, hits: "list[Hit]") -> Iterator[str]:
     from vlp_jax.data.frames import ClipSpan
 
     if args.json:
@@ -51,22 +84,3 @@ def _lines(args: argparse.Namespace, hits: list[Any]) -> Iterator[str]:
         score = hit.score if hit.rerank_score is None else hit.rerank_score
         place = ClipSpan(str(hit.path), hit.start, hit.end) if hit.path else hit.image
         yield f"{rank:3}  {score:8.3f}  {printable(str(hit.caption if args.image else place))}"
-
-
-def _search(args: argparse.Namespace) -> list[Any]:
-    from vlp_jax.data.frames import ClipSpan
-    from vlp_jax.inference.page import write_page
-    from vlp_jax.search import Index
-    from vlp_jax.train.distributed.mesh import tune_process
-
-    tune_process()
-    index = Index(args.index, data=args.data, images=args.images)
-    search, query = (index.search, args.text) if args.image is None else (index.search_captions, args.image)
-    hits = search(query, args.top, rerank=args.rerank, depth=args.depth, approximate=args.approximate)
-    if args.html:
-        file = Path(ClipSpan.of(args.image).video).expanduser() if args.image else None
-        picture = file if file and file.is_file() and file.suffix != ".npz" else index.picture(args.image)
-        with outputs.writing(args.html.expanduser(), "search", "--html"):
-            write_page(args.html.expanduser(), query, picture, hits, index.holds_clips)
-        log.info(f"Wrote {args.html}")
-    return hits

@@ -1,1 +1,1 @@
-"""Trained models in use: the predictor contract, batching, and the index."""
+"""Trained models in use: the predictor contract, how inputs reach a model, and the index. It knows no system."""

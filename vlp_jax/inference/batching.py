@@ -1,8 +1,14 @@
-"""Texts and images that a caller hands over, as a task whose packs come in few shapes."""
+"""A caller's inputs in batches of few shapes.
+
+JAX compiles a program for each shape. Training fixes its shapes from the data, but a caller's inputs may have any
+size, so every predictor rounds lengths and counts up with `Buckets`.
+"""
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -10,30 +16,80 @@ from vlp_jax.data.captions.pairs import Pairs
 from vlp_jax.data.planning import PackShape, Rows
 from vlp_jax.data.regions import Regions
 from vlp_jax.errors import UserError
-from vlp_jax.inference.predictor import power_of_two
 from vlp_jax.regiontext.tasks import PairTask
 
-_SHORTEST_ROW, _PACK_SLOTS = 16, 1024
+_SHORTEST_ROW = 16
+_PACK_SLOTS = 1024
+_Item = TypeVar("_Item")
+
+
+class Buckets:
+    """The few sizes that one dimension of a batch may have, so that most calls compile nothing."""
+
+    def __init__(self, *sizes: int, largest: int) -> None:
+        self._sizes = [*(size for size in sizes if size < largest), largest]
+
+    @classmethod
+    def doubling(cls, smallest: int = 1, *, largest: int = 2**30) -> Self:
+        """Return buckets of which each is twice the one before."""
+        return cls(*(smallest << power for power in range(largest.bit_length())), largest=largest)
+
+    def fit(self, size: int) -> int:
+        """Return the smallest bucket that holds `size`, or else the largest: more examples take several batches."""
+        return next((bucket for bucket in self._sizes if bucket >= size), self._sizes[-1])
+
+    def group(self, sizes: Iterable[int]) -> list[np.ndarray]:
+        """Return the numbers of the examples in each bucket, so that one long example need not slow the others."""
+        bucket_N = np.array([self.fit(size) for size in sizes])
+        return [np.flatnonzero(bucket_N == bucket) for bucket in np.unique(bucket_N)]
+
+
+def batched(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
+    """Yield lists of `size` items, and then the rest, as `itertools.batched` does from Python 3.12."""
+    remaining = iter(items)
+    while batch := list(itertools.islice(remaining, size)):
+        yield batch
+
+
+def bucketed_shape(task: PairTask) -> PackShape:
+    """Return the shape for a task with one stream: a single row for a single example, and otherwise a full pack."""
+    (stream,) = task.view.streams
+    length = Buckets.doubling(_SHORTEST_ROW).fit(task.longest()[stream])
+    count = Buckets(1, largest=max(1, _PACK_SLOTS // length)).fit(len(task))
+    rows = Rows(count, length)
+    return PackShape(rows.slots // 8, {stream: rows})
 
 
 @dataclasses.dataclass(frozen=True)
-class StoredRegions(Regions):
-    """With the word pieces of the image's tags, as a data set keeps them."""
+class TaggedRegions(Regions):
+    """An image's regions with the word pieces of its tags, as a data set keeps them."""
 
     tag_pieces: Sequence[int] = ()
 
     @classmethod
-    def of(cls, regions: Regions, tag_pieces: Iterable[int]) -> "StoredRegions":
+    def of(cls, regions: Regions, tag_pieces: Iterable[int]) -> Self:
         return cls(regions.features_RD, regions.boxes_R4, sizes_R2=regions.sizes_R2, tag_pieces=list(tag_pieces))
 
 
-class GivenPairs(Pairs):
-    """Caption i goes with image i. Either list may be empty."""
+class InMemoryPairs(Pairs):
+    """A caller's texts and images as a split, in which caption i goes with image i. Either list may be empty."""
 
     fingerprint = ""
 
     def __init__(self, pieces: Sequence[Sequence[int]] = (), regions: Sequence[Regions] = ()) -> None:
-        self._pieces, self._regions = pieces, regions
+        self._pieces = pieces
+        self._regions = regions
+
+    @classmethod
+    def broadcast(cls, pieces: Sequence[Sequence[int]], regions: Sequence[Regions]) -> Self:
+        """Pair each text with the image at its place. A list of one goes with all of the other list."""
+        if len(pieces) == 1:
+            pieces = [pieces[0]] * len(regions)
+        elif len(regions) == 1:
+            regions = [regions[0]] * len(pieces)
+        elif len(pieces) != len(regions):
+            raise UserError(f"There are {len(pieces)} texts and {len(regions)} images. Give as many of each, or one.")
+        return cls(pieces, regions)
 
     @functools.cached_property
     def caption_images(self) -> np.ndarray:
@@ -53,7 +109,7 @@ class GivenPairs(Pairs):
 
     def tags(self, image: int) -> np.ndarray:
         regions = self._regions[image]
-        return np.array(regions.tag_pieces if isinstance(regions, StoredRegions) else (), np.int32)
+        return np.array(regions.tag_pieces if isinstance(regions, TaggedRegions) else (), np.int32)
 
     def pieces(self, caption: int) -> np.ndarray:
         return np.array(self._pieces[caption], np.int32)
@@ -66,21 +122,3 @@ class GivenPairs(Pairs):
 
     def captions(self) -> Iterator[tuple[str, str]]:
         return ((str(number), " ".join(map(str, pieces))) for number, pieces in enumerate(self._pieces))
-
-
-def paired(pieces: Sequence[Sequence[int]], regions: Sequence[Regions]) -> GivenPairs:
-    """A list of one goes with all of the other list."""
-    if len(pieces) != len(regions) and 1 not in (len(pieces), len(regions)):
-        raise UserError(f"There are {len(pieces)} texts and {len(regions)} images. Give as many of each, or one.")
-    return GivenPairs(
-        [*pieces] * (len(regions) if len(pieces) == 1 else 1), [*regions] * (len(pieces) if len(regions) == 1 else 1)
-    )
-
-
-def with_usual_shape(task: PairTask) -> PairTask:
-    """A row is a power of two long, and there is one or a full pack of them, so most calls compile nothing."""
-    (stream,) = task.view.streams
-    length = max(_SHORTEST_ROW, power_of_two(task.longest()[stream]))
-    rows = Rows(1 if len(task) == 1 else max(1, _PACK_SLOTS // length), length)
-    task.shape = PackShape(rows.slots // 8, {stream: rows})
-    return task

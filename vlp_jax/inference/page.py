@@ -10,8 +10,8 @@ from vlp_jax.report.pictures import of_file
 _THUMBNAIL = 400  # pixels on the longer side
 
 
-def write_page(path: Path, query: str, picture: Path | None, hits: Sequence[Hit], clips: bool = False) -> None:
-    """`picture` is the query's own, if the query is an image."""
+def write_page(path: Path, query: str, picture: Path | None, hits: Sequence[Hit], *, clips: bool) -> None:
+    """Write a page of thumbnails. `picture` is the query's file, if the query is an image or a clip."""
     order = "the re-ranking score" if hits and hits[0].rerank_score is not None else "score"
     header = tag(
         "header.query",
@@ -19,11 +19,14 @@ def write_page(path: Path, query: str, picture: Path | None, hits: Sequence[Hit]
         tag("p.note", f"The best {len(hits)}, by {order}"),
         of_file(picture, query, clips, _THUMBNAIL) if picture else None,
     )
-    write_document(path, query, header, tag("ol.hits", (_entry(rank, hit, clips) for rank, hit in enumerate(hits, 1))))
+    entries = (_entry(rank, hit, clips) for rank, hit in enumerate(hits, 1))
+    write_document(path, query, header, tag("ol.hits", entries))
 
 
 def _entry(rank: int, hit: Hit, clips: bool) -> Html:
-    scores = f" score {hit.score:.3f}" + ("" if hit.rerank_score is None else f", re-ranked {hit.rerank_score:.3f}")
+    scores = f" score {hit.score:.3f}"
+    if hit.rerank_score is not None:
+        scores += f", re-ranked {hit.rerank_score:.3f}"
     return tag(
         "li",
         of_file(hit.path, hit.image, clips, _THUMBNAIL) if hit.image else None,

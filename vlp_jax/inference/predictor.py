@@ -1,60 +1,154 @@
-"""A model on the devices, and how a caller's images become the regions that it reads."""
+"""The predictor contract: a trained model in use, with its options, its results, and how they print.
 
-from collections.abc import Iterable
+`vlp_jax.load` and `vlp-jax predict` know a system only by the predictors that its `System` lists. A small one:
+
+    TIMES = Flag("--times", "how often to say it", int, "N")
+
+    class Parrot(Predictor):
+        families = (PARROT,)
+        title = "a parrot model"
+        flags = (TEXT, TIMES)
+
+        def predict_rows(self, request):
+            for text in request[TEXT]:
+                yield {"text": text, "answer": text * (request[TIMES] or 1)}
+"""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import pydantic
 
 from vlp_jax.data.formats.entries import MAX_CAPTION_CHARACTERS
+from vlp_jax.data.formats.reading import read_sentences
 from vlp_jax.errors import UserError, closest
 from vlp_jax.train.distributed.mesh import make_mesh
 from vlp_jax.train.runner import PackRunner
 from vlp_jax.weights.convert import warn_of_assumed_heads
-from vlp_jax.weights.family import ModelFamily
+from vlp_jax.weights.family import ModelFamily, family_named
 from vlp_jax.weights.folder import Model, ModelCard
 
-Options = TypeVar("Options", bound=pydantic.BaseModel)
+ResultRow = dict[str, Any]  # One object of `predict --json`.
+_Options = TypeVar("_Options", bound=pydantic.BaseModel)
 
 
-class Predictor:
-    kind: ClassVar[ModelFamily]
+@dataclasses.dataclass(frozen=True)
+class Flag:
+    """An option of `vlp-jax predict`. Several predictors may declare the same one, each with its own help."""
+
+    name: str  # with its dashes, as in "--num-beams"
+    help: str = dataclasses.field(compare=False)
+    type: Callable[[str], Any] = str  # `bool` makes it a switch, which takes no value.
+    metavar: str | None = dataclasses.field(default=None, compare=False)
+    repeated: bool = False
+
+    @property
+    def keyword(self) -> str:
+        """The name as a Python argument, as in "num_beams"."""
+        return self.name.removeprefix("--").replace("-", "_")
+
+
+# The flags that many predictors take.
+SPLIT = Flag("--split", "only this split of a data set", repeated=True)
+TEXT = Flag("--text", "a sentence, post or idiom", repeated=True)
+TEXT_FILE = Flag("--texts", "further ones: one on each line, or a table", Path, "FILE")
+ENCODING = Flag("--encoding", "of a file of those, such as gbk, if it is not Unicode", metavar="NAME")
+TEXT_FLAGS = (TEXT, TEXT_FILE, ENCODING)
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What a `vlp-jax predict` command asks of its model."""
+
+    inputs: Sequence[str]  # the INPUT arguments
+    values: Mapping[Flag, Any]  # of the flags that the command has
+
+    def __getitem__(self, flag: Flag) -> Any:
+        """Return a flag's value. An absent flag gives None, or an empty list if it may be repeated."""
+        return self.values.get(flag, [] if flag.repeated else None)
+
+    def keywords(self, flags: Iterable[Flag]) -> dict[str, Any]:
+        """Return those of `flags` that the command has, as keyword arguments."""
+        return {flag.keyword: self.values[flag] for flag in flags if flag in self.values}
+
+    def sentences(self) -> list[str]:
+        """Return each --text, and then the sentences in the file of --texts."""
+        from_file = read_sentences(self[TEXT_FILE], self[ENCODING]) if self[TEXT_FILE] else []
+        return self[TEXT] + from_file
+
+
+class Predictor(abc.ABC):
+    """A trained model in use. A subclass also has whatever methods suit its callers in Python."""
+
+    families: ClassVar[Sequence[ModelFamily]]  # whose models it applies
+    title: ClassVar[str]  # what help and messages call it, as in "a caption model"
+    flags: ClassVar[Sequence[Flag]] = ()  # The command refuses all others.
 
     def __init__(self, name: str, model: Model) -> None:
-        if model.card.tokenizer is None:
-            raise UserError(f"{name} comes without a tokeniser. Convert it with `vlp-jax convert --tokenizer VOCAB`.")
         warn_of_assumed_heads(name, model.card)
-        self._name, self._model, self._config = name, model, self.kind.config_of(model.card)
-        self._runner = PackRunner(make_mesh()).using(model.weights)
+        self.name = name  # as the user gave it, for messages
+        self.model = model
 
     @classmethod
     def suits(cls, card: ModelCard) -> bool:
-        return card.kind == cls.kind.name
+        """Tell whether this class can apply the model that `card` describes."""
+        return any(card.kind == family.name for family in cls.families)
+
+    @abc.abstractmethod
+    def predict_rows(self, request: Request) -> Iterator[ResultRow]:
+        """Yield the results of a command. Check its inputs before the first, so that a fault prints no results."""
+
+    def format_row(self, row: ResultRow) -> Iterable[Sequence[str]]:
+        """Return the lines that show a result without --json, each as its cells. By default, one line of its values."""
+        return [[str(value) for value in row.values()]]
+
+    @functools.cached_property
+    def config(self) -> Any:
+        """The model's config, of its family's `config_type`."""
+        card = self.model.card
+        return family_named(card.kind, self.families).config_of(card)
+
+    @functools.cached_property
+    def runner(self) -> PackRunner:
+        """The weights on all devices, ready to run a function over packs."""
+        return PackRunner(make_mesh()).using(self.model.weights)
 
 
-def listed(given: Any, kind: Any, noun: str, wanted: str) -> list[Any]:
-    if isinstance(given, kind) or not isinstance(given, Iterable):
-        raise UserError(f"The {noun}s are one {type(given).__name__}. Give a list.")
-    items = list(given)
+def require_tokenizer(name: str, card: ModelCard) -> None:
+    if card.tokenizer is None:
+        raise UserError(f"{name} comes without a tokeniser. Convert it with `vlp-jax convert --tokenizer VOCAB`.")
+
+
+def checked_list(items: Any, item_type: Any, noun: str, expected: str) -> list[Any]:
+    """Return a caller's iterable as a list. Refuse a lone item, and an item of another type than `expected` says."""
+    if isinstance(items, item_type) or not isinstance(items, Iterable):
+        raise UserError(f"The {noun}s are one {type(items).__name__}. Give a list.")
+    items = list(items)
     for number, item in enumerate(items, 1):
-        if not isinstance(item, kind):
-            raise UserError(f"{noun.capitalize()} {number} is a {type(item).__name__}. Give {wanted}.")
+        if not isinstance(item, item_type):
+            raise UserError(f"{noun.capitalize()} {number} is a {type(item).__name__}. Give {expected}.")
     return items
 
 
-def power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
-
-
-def check_lengths(texts: Iterable[str]) -> None:
-    if (longest := max(map(len, texts), default=0)) > MAX_CAPTION_CHARACTERS:
+def checked_texts(texts: Iterable[str], noun: str = "text") -> list[str]:
+    """Return a caller's texts as a list, and refuse one that is too long."""
+    texts = checked_list(texts, str, noun, "a string")
+    longest = max(map(len, texts), default=0)
+    if longest > MAX_CAPTION_CHARACTERS:
         raise UserError(f"A text has {longest:,} characters. Shorten it to {MAX_CAPTION_CHARACTERS:,}.")
+    return texts
 
 
-def checked_options(kind: type[Options], options: dict[str, Any]) -> Options:
-    if unknown := options.keys() - kind.model_fields.keys():
-        raise UserError(f"{min(unknown)} is not an option here. {closest(min(unknown), kind.model_fields)}")
+def checked_options(options_type: type[_Options], options: Mapping[str, Any]) -> _Options:
+    """Return a caller's keyword arguments as an `options_type`, or refuse the first that is unknown or not allowed."""
+    if unknown := options.keys() - options_type.model_fields.keys():
+        raise UserError(f"{min(unknown)} is not an option here. {closest(min(unknown), options_type.model_fields)}")
     try:
-        return kind(**options)
+        return options_type(**options)
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
         if not fault["loc"]:

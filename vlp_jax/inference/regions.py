@@ -1,8 +1,13 @@
-"""Trained models, applied to a caller's texts and images."""
+"""What the predictors on regions share: how photos, npz files and data sets become the regions that a model reads.
+
+Each class adds one thing to the one before: `RegionPredictor` reads images, `RegionTextPredictor` also reads word
+pieces, `RetrievalPredictor` scores the two against each other, and `PairPredictor` does so pair by pair.
+"""
 
 import abc
 import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -12,164 +17,285 @@ import numpy as np
 from PIL import Image
 
 from vlp_jax.console import log
+from vlp_jax.data import demo
 from vlp_jax.data.captions.pairs import Pairs
-from vlp_jax.data.corpus import Corpus
+from vlp_jax.data.corpus import Corpus, names_original_data, open_corpus
 from vlp_jax.data.coverage import require_readable
+from vlp_jax.data.formats.folder import IMAGE_FILE, files_below
+from vlp_jax.data.oscar_files.layouts import find_layout
 from vlp_jax.data.regions import FeatureInfo, Regions
+from vlp_jax.data.store import MANIFEST, is_prepared
+from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError
-from vlp_jax.inference.batching import GivenPairs, StoredRegions, with_usual_shape
-from vlp_jax.inference.predictor import Predictor, check_lengths, listed
+from vlp_jax.inference.batching import InMemoryPairs, TaggedRegions, batched, bucketed_shape
+from vlp_jax.inference.predictor import (
+    SPLIT,
+    TEXT_FLAGS,
+    Predictor,
+    Request,
+    ResultRow,
+    checked_list,
+    checked_texts,
+    require_tokenizer,
+)
 from vlp_jax.prepare.detector import Detector
 from vlp_jax.prepare.feature_files import read_features
 from vlp_jax.prepare.images import UnreadableImageError, read_image
+from vlp_jax.prepare.input_files import FEATURE_FILE, pick_files
 from vlp_jax.prepare.options import RegionSettings
 from vlp_jax.regiontext.packs import Selection, View
 from vlp_jax.regiontext.tasks import PairTask
 from vlp_jax.train.runner import PerExample, collected
 from vlp_jax.weights.folder import Model
 
-Picture = str | os.PathLike | Image.Image | Regions  # A path names a picture or an npz file of features.
+Picture = str | os.PathLike | Image.Image | Regions  # A path names a photo or an npz file of features.
+NamedPicture = tuple[str, Picture]
+
+_IMAGES_AT_ONCE = 64
+_DATA_SET_FILES = (".json", ".yaml", ".yml")  # Such a file stands for a whole data set.
+_DATA_SET_PARTS = (".tsv", ".lineidx", ".json", ".pt")
 
 
 class UnreadablePictureError(UserError):
-    pass
+    """A photo cannot be decoded. Its `__cause__` says why, for callers that go on without it."""
 
 
-class RegionReader(Predictor):
-    @functools.cached_property
-    def _features(self) -> FeatureInfo:
-        return self._model.card.features or FeatureInfo("unknown", self._config.feature_width, 0)
+class RegionPredictor(Predictor):
+    """A model that reads texts with a tokeniser, and images as regions."""
+
+    def __init__(self, name: str, model: Model) -> None:
+        require_tokenizer(name, model.card)
+        super().__init__(name, model)
+        self._features = model.card.features or FeatureInfo("unknown", self.config.feature_width, 0)
 
     def regions_of(self, images: Iterable[Picture]) -> list[Regions]:
-        """Made as those of the model's training data were."""
-        images = listed(images, Picture, "image", "a path or a Pillow image")
-        found: dict[int, Any] = {
-            i: one if isinstance(one, Regions) else self._stored(one) for i, one in enumerate(images)
-        }
-        self._require_own_files([found[i] for i, one in enumerate(images) if is_feature_file(one)])
-        if photos := [i for i, regions in found.items() if regions is None]:
-            found |= self._detector.stream((i, self.picture(images[i])) for i in photos)
-        return [found[i] for i in range(len(images))]
-
-    def check_features(self, features: FeatureInfo, data: object = "the data") -> None:
-        """Refuse data whose features the model was not trained on."""
-        if self._model.card.features:
-            self._model.card.features.require_like(features, self._name, data)
-
-    def _require_own_files(self, read: list[Regions]) -> None:
-        if not self._features.could_have_made(read):
+        """Return each image's regions, made as those of the model's training data were."""
+        numbered = dict(enumerate(checked_images(images)))
+        regions = {number: self._read_npz(image) for number, image in numbered.items() if is_feature_file(image)}
+        if not self._features.could_have_made(list(regions.values())):
             raise UserError(
-                f"{self._name} reads features from {self._features}, and these npz files are from another detector. "
+                f"{self.name} reads features from {self._features}, and these npz files are from another detector. "
                 "Give images as its training data had them, or fine-tune it on these first (--config.init=MODEL)."
             )
+        regions |= {number: image for number, image in numbered.items() if isinstance(image, Regions)}
+        if photos := [number for number in numbered if number not in regions]:
+            regions |= self._detector.stream((number, self.read_photo(numbered[number])) for number in photos)
+        return [regions[number] for number in numbered]
 
-    def _stored(self, image: Any) -> Regions | None:
-        if not is_feature_file(image):
-            return None
-        regions = self._from_file(Path(image).expanduser())
-        self._require_width(regions, str(image))
-        return regions
-
-    def _from_file(self, path: Path) -> Regions:
-        return read_features(path, RegionSettings.of(self._features.settings))
-
-    def picture(self, image: Any) -> Image.Image:
+    def read_photo(self, image: Any) -> Image.Image:
+        """Decode the photo at a path for the model's detector. A Pillow image is returned as it is."""
         if isinstance(image, Image.Image):
             return image
         try:
             return read_image(Path(image).expanduser(), self._detector.settings.size)
         except UnreadableImageError as error:
-            raise UnreadablePictureError(
-                f"{image} cannot be read: {error}. Give a picture such as a JPEG or PNG."
-            ) from error
+            message = f"{image} cannot be read: {error}. Give a picture such as a JPEG or PNG."
+            raise UnreadablePictureError(message) from error
+
+    def check_features(self, features: FeatureInfo, data: object = "the data") -> None:
+        """Refuse data whose features the model was not trained on."""
+        if self.model.card.features:
+            self.model.card.features.require_like(features, self.name, data)
+
+    def _read_npz(self, image: Any) -> Regions:
+        regions = self._read_features(Path(image).expanduser())
+        self._require_width(regions, str(image))
+        return regions
+
+    def _read_features(self, path: Path) -> Regions:
+        """Read an npz file. A system whose original has another layout overrides this."""
+        return read_features(path, RegionSettings.of(self._features.settings))
 
     def _require_width(self, regions: Regions, image: str) -> None:
-        width, wanted = regions.features_RD.shape[1], self._config.feature_width
-        if width != wanted:
-            boxed = " If the last six values of a row are its box, as in Oscar's files, leave them out."
-            raise UserError(
-                f"{image} has {width}-wide features, but {self._name} reads {wanted}. "
-                f"Make them as the model's training data was made.{boxed * (width == wanted + 6)}"
-            )
+        width, expected = regions.features_RD.shape[1], self.config.feature_width
+        if width == expected:
+            return
+        remedy = "Make them as the model's training data was made."
+        if width == expected + 6:
+            remedy += " If the last six values of a row are its box, as in Oscar's files, leave them out."
+        raise UserError(f"{image} has {width}-wide features, but {self.name} reads {expected}. {remedy}")
 
-    @property
-    def reads_photos(self) -> bool:
-        return self._features.from_photos
-
-    def require_detector(self) -> None:
-        if not self.reads_photos:
+    def _require_detector(self) -> None:
+        if not self._features.from_photos:
             raise UserError(
-                f"{self._name} was trained on features from {self._features}, which cannot be made from photos here. "
+                f"{self.name} was trained on features from {self._features}, which cannot be made from photos here. "
                 "Give features of that kind: a data set, the originals' files, or npz files."
             )
 
     @functools.cached_property
     def _detector(self) -> Detector:
-        self.require_detector()
+        self._require_detector()
         return Detector.from_features(self._features)
+
+
+class RegionTextPredictor(RegionPredictor):
+    """A model of captions and regions, whose inputs on the command line are images."""
+
+    def __init__(self, name: str, model: Model) -> None:
+        super().__init__(name, model)
+        assert model.card.word_pieces
+        self.tokenizer = model.card.word_pieces
+        self._encode = self.tokenizer.encoder()
+
+    def stored_images(self, corpus: Corpus, splits: Sequence[str]) -> Iterator[tuple[str, Regions]]:
+        """Check a data set's splits at once, and return the names and regions of their images, read as needed."""
+        self._check_corpus(corpus)
+        parts = [corpus.pairs(split, self.tokenizer, self.config.max_regions) for split in splits]
+        for split, pairs in zip(splits, parts, strict=True):
+            self._check_split(pairs, f"{split} of {corpus.root}")
+        return (
+            (name, TaggedRegions.of(pairs.regions(image, class_probs=False), pairs.tags(image)))
+            for pairs in parts
+            for image, name in enumerate(pairs.image_names())
+        )
+
+    def _check_corpus(self, corpus: Corpus) -> None:
+        corpus.require_width(self.config.feature_width, self.name)
+        self.check_features(corpus.features, corpus.root)
+
+    def _check_split(self, pairs: Pairs, place: str) -> None:
+        """Refuse a split whose images lack something that the model was trained with."""
+
+    def _image_batches(self, request: Request) -> Iterator[list[NamedPicture]]:
+        """Open every input of a command, and return their images, a few at a time."""
+        if not request.inputs:
+            raise UserError(f"No image is given. Name a picture, a folder or a data set after {self.name}.")
+        sources = [_open_input(name) for name in request.inputs]
+        if request[SPLIT] and not any(isinstance(source, Corpus) for source in sources):
+            raise UserError("Only a data set has splits, and none is given. Leave out --split.")
+        images = [self._images_in(source, request[SPLIT]) for source in sources]
+        return batched(itertools.chain(*images), _IMAGES_AT_ONCE)
+
+    def _images_in(self, source: Corpus | Path, splits: Sequence[str]) -> Iterable[NamedPicture]:
+        if isinstance(source, Corpus):
+            return self.stored_images(source, splits or source.splits)
+        if source.is_file():
+            return [(str(source), source)]
+        names = sorted(files_below(source))
+        reads_photos = self._features.from_photos and any(map(IMAGE_FILE.search, names))
+        if not reads_photos and (npz_files := pick_files(source, names, FEATURE_FILE, "npz files")):
+            return ((str(source / name), source / name) for name in npz_files)
+        photos = pick_files(source, names, IMAGE_FILE, "pictures")
+        if not photos:
+            raise UserError(f"{source} holds no pictures, npz files or data set. Give a folder that does.")
+        self._require_detector()
+        return self._readable_photos([source / name for name in photos])
+
+    def _readable_photos(self, paths: Sequence[Path]) -> Iterator[NamedPicture]:
+        """Yield a folder's photos. One bad file does not stop the others."""
+        read = 0
+        for path in paths:
+            try:
+                yield str(path), self.read_photo(path)
+                read += 1
+            except UnreadablePictureError as error:
+                log.warning(f"{path} is left out: {error.__cause__}.")
+        if not read:
+            raise UserError(f"None of the {len(paths)} pictures can be read. Give JPEG or PNG files.")
+
+    def _word_pieces(self, texts: Iterable[str]) -> list[list[int]]:
+        """Tokenise a caller's texts, and refuse those that the vocabulary cannot read."""
+        texts = [text.encode(errors="replace").decode() for text in checked_texts(texts)]
+        pieces = self._encode(texts)
+        require_readable(self.tokenizer, texts, pieces, self.name)
+        return pieces
+
+    def _fitted_regions(self, images: Iterable[Picture]) -> list[Regions]:
+        return [self._fit(regions, number) for number, regions in enumerate(self.regions_of(images), 1)]
+
+    def _fit(self, regions: Regions, number: int) -> Regions:
+        """Return as many of an image's regions as the model reads, in float32, because one pack has one type."""
+        self._require_width(regions, f"Image {number}")
+        regions = regions.first(self.config.max_regions)
+        return dataclasses.replace(regions, features_RD=regions.features_RD.astype(np.float32))
+
+    def _run(self, program: str, function: PerExample, pairs: InMemoryPairs, view: View, positions: int) -> np.ndarray:
+        """Return the result of `function` for each pair. It is compiled under the name `program`."""
+        longest = positions - 2  # [CLS] and [SEP] take two.
+        if pairs.caption_lengths.max(initial=0) > longest:
+            log.warning(f"{self.name} reads the first {longest} word pieces of a text, and longer ones are cut.")
+        task = PairTask(Selection(pairs, self.tokenizer, longest, cut_captions=True), view)
+        if not len(task):
+            return np.zeros(0, np.float32)
+        task.shape = bucketed_shape(task)
+        return collected(self.runner, program, function, task)
+
+
+class RetrievalPredictor(RegionTextPredictor):
+    """A model that scores sentences against images."""
+
+    title = "a retrieval model"
+    flags = (SPLIT, *TEXT_FLAGS)
+
+    @abc.abstractmethod
+    def score_all(self, texts: Iterable[str], images: Iterable[Picture]) -> np.ndarray:
+        """Return a row of scores for each image, with a column for each text."""
+
+    def predict_rows(self, request: Request) -> Iterator[ResultRow]:
+        """Yield each image's sentences, the best first."""
+        texts = request.sentences()
+        if request.inputs and not texts:
+            raise UserError(f'{self.name} scores sentences, and cannot caption. Give --text "a dog".')
+        for batch in self._image_batches(request):
+            names, images = zip(*batch, strict=True)
+            for name, scores in zip(names, self.score_all(texts, images), strict=True):
+                for number in np.argsort(-scores, kind="stable"):
+                    yield {"image_id": name, "text": texts[number], "score": float(scores[number])}
+
+    def format_row(self, row: ResultRow) -> list[list[str]]:
+        return [[row["image_id"], f"{row['score']:.4f}", row["text"]]]
+
+
+class PairPredictor(RetrievalPredictor):
+    """A retrieval model that reads a text and an image together, and so has to run once for every pair."""
+
+    @abc.abstractmethod
+    def score(self, texts: Iterable[str], images: Iterable[Picture]) -> np.ndarray:
+        """Return the score of each text with the image at its place. A list of one goes with all of the other."""
+
+    def score_all(self, texts: Iterable[str], images: Iterable[Picture]) -> np.ndarray:
+        texts = checked_texts(texts)
+        regions = self.regions_of(images)
+        scores = self.score(texts * len(regions), [image for image in regions for _ in texts])
+        return scores.reshape(len(regions), len(texts))
+
+
+class Reranker(PairPredictor):
+    """A pair predictor that an index accepts for putting its candidates in order."""
+
+    @abc.abstractmethod
+    def __init__(self, name: str, model: Model, tokenizer: WordPiece | None = None) -> None:
+        """Set up the model. `tokenizer` is that of the index, and serves if the model comes without one."""
+        super().__init__(name, model)
+
+
+def checked_images(images: Iterable[Picture]) -> list[Picture]:
+    return checked_list(images, Picture, "image", "a path or a Pillow image")
 
 
 def is_feature_file(image: Picture) -> bool:
     return isinstance(image, str | os.PathLike) and os.fspath(image).lower().endswith(".npz")
 
 
-class RegionTextPredictor(RegionReader):
-    """A model of captions and regions."""
-
-    def __init__(self, name: str, model: Model) -> None:
-        super().__init__(name, model)
-        assert model.card.word_pieces
-        self.tokenizer, self._encode = model.card.word_pieces, model.card.word_pieces.encoder()
-
-    def _run(self, name: str, function: PerExample, pairs: GivenPairs, view: View, positions: int) -> np.ndarray:
-        if len(pairs.caption_lengths) and pairs.caption_lengths.max() > positions - 2:
-            log.warning(f"{self._name} reads the first {positions - 2} word pieces of a text, and longer ones are cut.")
-        task = PairTask(Selection(pairs, self.tokenizer, positions - 2, cut_captions=True), view)
-        return collected(self._runner, name, function, with_usual_shape(task)) if len(task) else np.zeros(0, np.float32)
-
-    def _pieces(self, texts: Iterable[str]) -> list[list[int]]:
-        texts = listed(texts, str, "text", "a string")
-        check_lengths(texts)
-        texts = [text.encode(errors="replace").decode() for text in texts]
-        pieces = self._encode(texts)
-        require_readable(self.tokenizer, texts, pieces, self._name)
-        return pieces
-
-    def _regions(self, images: Iterable[Picture]) -> list[Regions]:
-        return [self._fitted(regions, i) for i, regions in enumerate(self.regions_of(images))]
-
-    def stored_images(self, corpus: Corpus, splits: Sequence[str]) -> Iterator[tuple[str, Regions]]:
-        """The names and regions of a data set's images. The splits are checked at once."""
-        self._check(corpus)
-        parts = [corpus.pairs(split, self.tokenizer, self._config.max_regions) for split in splits]
-        for split, pairs in zip(splits, parts, strict=True):
-            self._check_split(pairs, f"{split} of {corpus.root}")
-        return (
-            (name, StoredRegions.of(pairs.regions(image, class_probs=False), pairs.tags(image)))
-            for pairs in parts
-            for image, name in enumerate(pairs.image_names())
-        )
-
-    def _check(self, corpus: Corpus) -> None:
-        corpus.require_width(self._config.feature_width, self._name)
-        self.check_features(corpus.features, corpus.root)
-
-    def _check_split(self, pairs: Pairs, place: str) -> None:
-        """Refuse a split whose images lack something that the model was trained with."""
-
-    def _fitted(self, regions: Regions, number: int) -> Regions:
-        self._require_width(regions, f"Image {number + 1}")
-        regions = regions.first(self._config.max_regions)
-        features_RD = regions.features_RD.astype(np.float32)  # One pack has one type.
-        return dataclasses.replace(regions, features_RD=features_RD)
+def open_data_set(name: str) -> Corpus | None:
+    """Open the data set that `name` stands for, or return None if it is a plain folder, as of photos."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        is_data_set = is_prepared(path) or (not (path / MANIFEST).is_file() and names_original_data(name))
+        return open_corpus(name) if is_data_set else None
+    first_path = Path(name.rpartition(":")[0] or name).expanduser()  # The originals' stores are named TEXTS:IMAGES.
+    if name != demo.SHAPES and not first_path.exists() and not path.exists():
+        raise UserError(f"{name} does not exist. Give a folder of photos, or a data set.")
+    if path.is_file() and path.suffix.lower() not in _DATA_SET_FILES:
+        raise UserError(f"{name} is a file. Give a folder of photos, or a data set.")
+    return open_corpus(name)
 
 
-class PairModel(RegionTextPredictor, abc.ABC):
-    @abc.abstractmethod
-    def score(self, texts: Iterable[str], images: Iterable[Picture]) -> np.ndarray: ...
-
-    def score_all(self, texts: Iterable[str], images: Iterable[Picture]) -> np.ndarray:
-        """[images, texts]"""
-        texts, regions = listed(texts, str, "text", "a string"), self.regions_of(images)
-        scores = self.score(texts * len(regions), [one for one in regions for _ in texts])
-        return scores.reshape(len(regions), len(texts))
+def _open_input(name: str) -> Corpus | Path:
+    """Return the data set, folder or image file that an input of the command names."""
+    path = Path(name).expanduser()
+    if path.is_file() and path.suffix.lower() in _DATA_SET_PARTS and find_layout(str(path.parent)):
+        raise UserError(f"{name} is one part of a data set. Give its folder, or a split's YAML file.")
+    if path.is_file() and path.suffix.lower() not in _DATA_SET_FILES:
+        return path
+    return open_data_set(name) or path

@@ -88,7 +88,7 @@ def test_faults(model, idioms, contexts, message):
     [
         ("", "reads idioms"),
         ("--text a --text b --context a", "Give one for each"),
-        ("--num-beams 2", "not for idiom"),
+        ("--num-beams 2", "is an idiom model. Remove it."),
     ],
 )
 def test_faults_of_the_command(folder, capsys, flags, message):

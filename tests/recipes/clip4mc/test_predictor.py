@@ -95,6 +95,7 @@ def test_predict_prints_and_plots_the_scores_over_time(folder, model, videos, tm
     assert main(["predict", folder, f"{videos / 'long.mp4'}#t=1,2", flags[0]]) == 0
     assert capsys.readouterr().out.splitlines()[-1].split("\t")[1:3] == ["1.00", "2.00"]
     assert main(["predict", folder, str(videos / "bad.mp4"), flags[0]]) == 2
+    assert "bad.mp4 cannot be read" in capsys.readouterr().err
 
 
 def test_videos_are_indexed_in_clips_and_found(folder, model, videos, tmp_path, capsys):
@@ -109,6 +110,13 @@ def test_videos_are_indexed_in_clips_and_found(folder, model, videos, tmp_path, 
     assert main(["search", str(tmp_path / "index"), TEXTS[0], "--html", str(tmp_path / "a.html")]) == 0
     assert f"{videos / 'long.mp4'}#t=2,4" in capsys.readouterr().out
     assert (tmp_path / "a.html").read_text().count("data:image/jpeg") == 4
+
+
+def test_a_folder_without_a_readable_video_leaves_no_index(model, tmp_path):
+    (tmp_path / "bad.mp4").write_text("not a video")
+    with pytest.raises(UserError, match=r"No video in .* can be read"):
+        model.index(tmp_path, tmp_path / "index")
+    assert [path.name for path in tmp_path.iterdir()] == ["bad.mp4"]
 
 
 def test_a_data_set_is_indexed_with_its_captions(folder, make_clips, tmp_path):

@@ -119,7 +119,7 @@ def test_a_file_of_posts_gives_what_python_gives(model, folders, tmp_path, capsy
         ("jmasa", [], "Give --text"),
         ("jmasa", ["photo.jpg"], "--image photo.jpg"),
         ("jmasa", ["--text", "a", "--text", "b", "--image", "a.jpg"], "one for each --text"),
-        ("jmasa", ["--text", "a", "--sample", "2"], "--sample is for caption models"),
+        ("jmasa", ["--text", "a", "--sample", "2"], "--sample is for a caption model"),
         ("jmasa", ["--text", "a", "--num-beams", "0"], "num_beams=0 is not allowed"),
         ("jmasa", ["--text", "a dog", "--aspect", "do"], "not whole words"),
         ("jmasa", ["--text", "z" * 3000], "Cut it to 984"),

@@ -1,9 +1,7 @@
-"""An affection model, applied to a caller's idioms."""
+"""An affection model in use: the feelings that a caller's idioms convey."""
 
-import argparse
 import dataclasses
 import functools
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +15,19 @@ from vlp_jax.data.idioms.idiom import CLASSES, Context, Idiom, tokenised, use_ar
 from vlp_jax.data.idioms.reading import checked_idiom, located, read_uses, tidy
 from vlp_jax.data.planning import PackShape, Rows
 from vlp_jax.errors import UserError, some
-from vlp_jax.inference.predictor import Predictor, listed, power_of_two
+from vlp_jax.inference.batching import Buckets, batched
+from vlp_jax.inference.predictor import (
+    ENCODING,
+    TEXT,
+    TEXT_FILE,
+    TEXT_FLAGS,
+    Flag,
+    Predictor,
+    Request,
+    ResultRow,
+    checked_list,
+    require_tokenizer,
+)
 from vlp_jax.recipes.affection.evaluation import predicted
 from vlp_jax.recipes.affection.model import Affection
 from vlp_jax.recipes.affection.report import composed, drawn
@@ -26,11 +36,19 @@ from vlp_jax.recipes.affection.weights import AFFECTION
 from vlp_jax.train.precision import activation_dtype
 from vlp_jax.weights.folder import Model
 
-_PER_PACK, _SHORTEST_ROW, _FEWEST_PLACES = 16, 16, 4
+_USES_PER_PACK = 16
+_USES_AT_ONCE = 1024  # of a file
+_ROW_LENGTHS = Buckets.doubling(16)
+_IDIOM_LENGTHS = Buckets.doubling(4)
+_Use = tuple[str, Context]  # an idiom's name, and where it stands
+
+_CONTEXT = Flag("--context", "a passage that uses each --text", repeated=True)
 
 
 @dataclasses.dataclass(frozen=True)
 class Feeling:
+    """What the model makes of one use of an idiom."""
+
     idiom: str
     context: str | None  # None if the model did not read one
     probabilities: dict[str, dict[str, float]]  # by head and class, the likeliest first
@@ -49,104 +67,130 @@ class Feeling:
         return None if self.merges is None else drawn(composed(self.pieces, self.merges))
 
 
-class _BucketedIdioms(AffectionTask):
-    """Lengths and counts are powers of two, so that most calls compile nothing."""
-
-    @functools.cached_property
-    def shape(self) -> PackShape:
-        count, lengths = 1 if len(self) == 1 else self.per_pack, self.examples.lengths(self.items)
-        places = power_of_two(max(_FEWEST_PLACES, int(self.examples.width_N[self.items].max())))
-        longest = {view: power_of_two(max(_SHORTEST_ROW, int(length_N.max()))) for view, length_N in lengths.items()}
-        rows = {view: Rows(max(1, count // 2), length) for view, length in longest.items()}
-        nodes = node_needs(self.examples.config, np.full(max(1, count // 2), places), places)
-        return PackShape(count, rows, {name: int(n.sum()) for name, n in nodes.items()}, longest | {"idiom": places})
-
-
 class IdiomModel(Predictor):
     """An affection model of the project calo or slide."""
 
-    kind = AFFECTION
+    families = (AFFECTION,)
+    title = "an idiom model"
+    flags = (*TEXT_FLAGS, _CONTEXT)
 
     def __init__(self, name: str, model: Model) -> None:
+        require_tokenizer(name, model.card)
         super().__init__(name, model)
         assert model.card.word_pieces
-        self._tokenizer, self._module = model.card.word_pieces, Affection(self._config, dtype=activation_dtype("auto"))
-        self.project: str = self._config.project
-        self.variant: str = self._config.variant.name
-        self.reads_context: bool = self._config.reads_context
+        self._tokenizer = model.card.word_pieces
+        self._module = Affection(self.config, dtype=activation_dtype("auto"))
+        self.project: str = self.config.project
+        self.variant: str = self.config.variant.name
+        self.reads_context: bool = self.config.reads_context
 
     def predict(self, idioms: Iterable[str], contexts: Iterable[str | None] | None = None) -> list[Feeling]:
-        """A context spells its idiom out, or has #idiom# in its place."""
-        idioms = listed(idioms, str, "idiom", "a string")
-        contexts = [None] * len(idioms) if contexts is None else listed(contexts, str | None, "context", "a string")
+        """Return the feeling of each idiom. A context spells its idiom out, or has #idiom# in its place."""
+        idioms = checked_list(idioms, str, "idiom", "a string")
+        if contexts is None:
+            contexts = [None] * len(idioms)
+        contexts = checked_list(contexts, str | None, "context", "a string")
         if len(idioms) != len(contexts):
             raise UserError(f"There are {len(idioms)} idioms and {len(contexts)} contexts. Give as many of each.")
-        uses = []
-        for number, (idiom, context) in enumerate(zip(idioms, contexts, strict=True), 1):
-            place = f"Idiom {number}"
-            try:
-                name, text = checked_idiom(idiom), tidy(context)
-                uses.append((name, located(name, text, place) if self.reads_context else Context(text, "", name, "")))
-            except FormatError as error:
-                raise UserError(f"{place}: {error}") from error
-        return self.of_uses(uses)
+        pairs = enumerate(zip(idioms, contexts, strict=True), 1)
+        return self._feelings([self._use(idiom, context, f"Idiom {number}") for number, (idiom, context) in pairs])
 
-    def of_uses(self, uses: Sequence[tuple[str, Context]]) -> list[Feeling]:
-        """Of idioms' names, each with where it stands."""
+    def predict_rows(self, request: Request) -> Iterator[ResultRow]:
+        for feeling in self._requested_feelings(request):
+            yield dataclasses.asdict(feeling) | {"tree": feeling.tree}
+
+    def format_row(self, row: ResultRow) -> Iterator[list[str]]:
+        """Yield a line for each head, one for the candidates, and the lines of the tree."""
+        distributions = dict(row["probabilities"])
+        if row["candidates"]:
+            distributions["candidates"] = row["candidates"]
+        for head, classes in distributions.items():
+            yield [row["idiom"], head, *(f"{name} {probability:.3f}" for name, probability in classes.items())]
+        if row["tree"]:
+            yield from ([line] for line in row["tree"].split("\n"))
+
+    def _requested_feelings(self, request: Request) -> Iterator[Feeling]:
+        """Yield the feelings of each --text, and then those of the files, which are all read first."""
+        idioms, contexts = request[TEXT], request[_CONTEXT]
+        files = list(request.inputs)
+        if request[TEXT_FILE]:
+            files.append(request[TEXT_FILE])
+        if not idioms and not files:
+            raise UserError(f'{self.name} reads idioms. Give --text "see red", or a file of them.')
+        if contexts and len(idioms) == 1:
+            idioms = idioms * len(contexts)
+        if contexts and len(contexts) != len(idioms):
+            raise UserError(f"There are {len(idioms)} of --text and {len(contexts)} of --context. Give one for each.")
+        uses: list[_Use] = []
+        for file in files:
+            uses += read_uses(Path(file).expanduser(), request[ENCODING], self.reads_context)
+        yield from self.predict(idioms, contexts or None)
+        for batch in batched(uses, _USES_AT_ONCE):
+            yield from self._feelings(batch)
+
+    def _use(self, idiom: str, context: str | None, place: str) -> _Use:
+        """Check a caller's idiom, and find it in its context if the model reads that."""
+        try:
+            name = checked_idiom(idiom)
+            text = tidy(context)
+            return name, located(name, text, place) if self.reads_context else Context(text, "", name, "")
+        except FormatError as error:
+            raise UserError(f"{place}: {error}") from error
+
+    def _feelings(self, uses: Sequence[_Use]) -> list[Feeling]:
         if not uses:
             return []
-        arrays = use_arrays(tokenised(enumerate(context for _, context in uses), self._tokenizer))
+        contexts = [context for _, context in uses]
+        arrays = use_arrays(tokenised(enumerate(contexts), self._tokenizer))
         selection = SelectedUses([Idiom(name, -1, {}) for name, _ in uses], arrays, np.arange(len(uses)))
-        examples = Examples(selection, self._config, self._tokenizer)
+        examples = Examples(selection, self.config, self._tokenizer)
         spans = [examples.span(number).tolist() for number in range(len(uses))]
-        require_readable(self._tokenizer, [context.span for _, context in uses], spans, self._name)
-        self._warn(uses)
-        sizes = np.array([power_of_two(max(_FEWEST_PLACES, width)) for width in examples.width_N.tolist()])
-        found: dict[int, dict[str, Any]] = {}
-        for size in np.unique(sizes):  # So that one long idiom does not slow the others.
-            task = _BucketedIdioms(examples, np.flatnonzero(sizes == size), _PER_PACK)
-            found |= predicted(self._runner, self._module, task)
-        return [self._feeling(*use, examples.span(number), found[number]) for number, use in enumerate(uses)]
+        require_readable(self._tokenizer, [context.span for context in contexts], spans, self.name)
+        self._warn_of_contexts(uses)
+        outputs: dict[int, dict[str, Any]] = {}
+        for numbers in _IDIOM_LENGTHS.group(examples.width_N):
+            outputs |= predicted(self.runner, self._module, _BucketedIdioms(examples, numbers, _USES_PER_PACK))
+        return [self._feeling(use, spans[number], outputs[number]) for number, use in enumerate(uses)]
 
-    def _warn(self, uses: Sequence[tuple[str, Context]]) -> None:
-        if self.reads_context and (bare := [name[:40] for name, context in uses if not context.key]):
-            log.warning(f"{self._name} was trained on idioms in their passages, and {some(bare, 3)} came without one.")
-        elif not self.reads_context and any(context.key for _, context in uses):
-            log.warning(f"{self._name} was trained on idioms alone, so it does not read their contexts.")
+    def _warn_of_contexts(self, uses: Sequence[_Use]) -> None:
+        """Warn if idioms come with a passage or without one, and the model was trained the other way."""
+        bare = [name[:40] for name, context in uses if not context.key]
+        if self.reads_context and bare:
+            log.warning(f"{self.name} was trained on idioms in their passages, and {some(bare, 3)} came without one.")
+        elif not self.reads_context and len(bare) < len(uses):
+            log.warning(f"{self.name} was trained on idioms alone, so it does not read their contexts.")
 
-    def _feeling(self, name: str, context: Context, span: np.ndarray, found: dict[str, Any]) -> Feeling:
-        config, probabilities = self._config, {}
-        for head in config.heads:
-            logits_C, classes = found["logits"][head.name].astype(float), CLASSES[config.project][head.name]
-            chances_C = np.exp(logits_C - np.logaddexp.reduce(logits_C))
-            probabilities[head.name] = {classes[c].english: float(chances_C[c]) for c in np.argsort(-chances_C)}
-        guessed = zip(found.get("candidates", ()), found.get("chances", ()), strict=True)
-        names = config.candidate_texts or [f"idiom {number}" for number in config.candidates]
+    def _feeling(self, use: _Use, span: Sequence[int], output: dict[str, Any]) -> Feeling:
+        name, context = use
+        probabilities = {}
+        for head in self.config.heads:
+            classes = CLASSES[self.project][head.name]
+            logits_C = output["logits"][head.name].astype(float)
+            probs_C = np.exp(logits_C - np.logaddexp.reduce(logits_C))
+            probabilities[head.name] = {classes[c].english: float(probs_C[c]) for c in np.argsort(-probs_C)}
+        names = self.config.candidate_texts or [f"idiom {number}" for number in self.config.candidates]
+        candidates = zip(output.get("candidates", ()), output.get("chances", ()), strict=True)
         return Feeling(
-            name,
-            "".join(context[1:]) if context.key and self.reads_context else None,
-            probabilities,
-            {names[place]: float(chance) for place, chance in guessed},
-            tuple(self._tokenizer.vocab[piece] for piece in span),
-            None if found["merges"] is None else tuple(found["merges"][: len(span) - 1].tolist()),
+            idiom=name,
+            context="".join(context[1:]) if context.key and self.reads_context else None,
+            probabilities=probabilities,
+            candidates={names[candidate]: float(probability) for candidate, probability in candidates},
+            pieces=tuple(self._tokenizer.vocab[piece] for piece in span),
+            merges=None if output["merges"] is None else tuple(output["merges"][: len(span) - 1].tolist()),
         )
 
 
-_BATCH = 1024
+class _BucketedIdioms(AffectionTask):
+    """A caller's idioms, in packs of few shapes."""
 
-
-def idiom_rows(model: IdiomModel, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    paths = [Path(name).expanduser() for name in (*args.sources, *filter(None, [args.texts]))]
-    if not args.text and not paths:
-        raise UserError(f'{args.model} reads idioms. Give --text "see red", or a file of them.')
-    texts = args.text * len(args.context) if len(args.text) == 1 and args.context else args.text
-    if args.context and len(args.context) != len(texts):
-        raise UserError(f"There are {len(texts)} of --text and {len(args.context)} of --context. Give one for each.")
-    uses = iter([use for path in paths for use in read_uses(path, args.encoding, model.reads_context)])
-    yield from map(_row, model.predict(texts, args.context or None))
-    while batch := list(itertools.islice(uses, _BATCH)):
-        yield from map(_row, model.of_uses(batch))
-
-
-def _row(feeling: Feeling) -> dict[str, Any]:
-    return dataclasses.asdict(feeling) | {"tree": feeling.tree}
+    @functools.cached_property
+    def shape(self) -> PackShape:
+        count = Buckets(1, largest=self.per_pack).fit(len(self))
+        row_count = max(1, count // 2)
+        places = _IDIOM_LENGTHS.fit(self.examples.width_N[self.items].max())
+        lengths = self.examples.lengths(self.items)
+        longest = {view: _ROW_LENGTHS.fit(length_N.max()) for view, length_N in lengths.items()}
+        rows = {view: Rows(row_count, length) for view, length in longest.items()}
+        needs = node_needs(self.examples.config, np.full(row_count, places), places)
+        nodes = {name: int(need_N.sum()) for name, need_N in needs.items()}
+        return PackShape(count, rows, nodes, longest | {"idiom": places})

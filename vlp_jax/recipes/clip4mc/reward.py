@@ -1,7 +1,6 @@
 """MineDojo's dense reward, for a batch of environments."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,37 +9,48 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from vlp_jax.errors import UserError
+from vlp_jax.inference.clips import ClipReader
 from vlp_jax.nn.losses import excluding
 from vlp_jax.recipes.clip4mc.model import Clip4mc
 
 
 class Reward:
-    """Keeps the features of each environment's latest frames on the device, so that a frame is encoded once."""
+    """The reward max(0, p - 1 / N), where p is the probability of an environment's task among its N prompts.
+
+    The features of each environment's latest frames stay on the device, so that a frame is encoded once. In shapes,
+    E counts the environments and N the negatives. `rival_EN` marks the negatives that differ from a task.
+    """
 
     def __init__(
         self,
         module: Clip4mc,
         variables: Any,
+        reader: ClipReader,
         task_ED: np.ndarray,
         negative_ND: np.ndarray,
         rival_EN: np.ndarray,
-        fitted: Callable[[Any, str], np.ndarray],
     ) -> None:
-        self._module, self._variables, self._fitted, self._tasks = module, variables, fitted, len(task_ED)
+        self._module = module
+        self._variables = variables
+        self._reader = reader
+        self._task_count = len(task_ED)
         self._prompts = jax.device_put((task_ED, negative_ND, rival_EN))
         black = np.zeros((1, 1, *module.config.image_size, 3), np.uint8)
         self._black_11D = _features(module, variables, black)
         self._recent_ETD: jax.Array | None = None
 
     def reset(self) -> None:
-        """Begins a new episode in all environments, whose number may then change."""
+        """Begin a new episode in all environments, whose number may then change."""
         self._recent_ETD = None
 
     def step(self, frames: ArrayLike, first: ArrayLike = False) -> np.ndarray:
-        """Each environment's reward, of its new frame. `first` marks those whose frame begins an episode."""
-        frames_EHWC = self._fitted(frames, "The batch of frames")
+        """Return each environment's reward for its new frame. `first` marks those whose frame begins an episode."""
+        frames_EHWC = self._reader.resize(frames, "The batch of frames")
         count = len(frames_EHWC)
-        expected = len(self._recent_ETD) if self._recent_ETD is not None else self._tasks if self._tasks > 1 else count
+        if self._recent_ETD is not None:
+            expected = len(self._recent_ETD)
+        else:  # A single task serves any number of environments.
+            expected = self._task_count if self._task_count > 1 else count
         if count != expected:
             raise UserError(f"There are {count} frames for {expected} environments. Give one frame for each.")
         if np.shape(first) not in ((), (count,)):
@@ -71,9 +81,11 @@ def _rewards(
     negative_ND: jax.Array,
     rival_EN: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
+    """Return the latest frames' features with the new ones added, and the rewards for those."""
     model = module.bind(variables)
     recent_ETD = jnp.concatenate([jnp.where(first_E[:, None, None], black_11D, recent_ETD[:, 1:]), new_E1D], axis=1)
     video_ED = model.scale() * model.video_vectors(recent_ETD)
     others_EN = excluding(jnp.matmul(video_ED, negative_ND.T, precision="highest"), rival_EN)
-    chance_E = jax.nn.softmax(jnp.concatenate([(video_ED * task_ED).sum(1, keepdims=True), others_EN], axis=1))[:, 0]
-    return recent_ETD, jax.nn.relu(chance_E - 1 / (1 + rival_EN.sum(1)))
+    task_E1 = (video_ED * task_ED).sum(1, keepdims=True)
+    probability_E = jax.nn.softmax(jnp.concatenate([task_E1, others_EN], axis=1))[:, 0]
+    return recent_ETD, jax.nn.relu(probability_E - 1 / (1 + rival_EN.sum(1)))

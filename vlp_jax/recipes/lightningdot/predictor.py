@@ -1,27 +1,25 @@
-"""A two-tower model that can also index a collection."""
+"""LightningDOT in use: a dual encoder on regions, which also indexes photos and data sets."""
 
 import itertools
-import os
-import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from vlp_jax import console, files
+from vlp_jax import console
 from vlp_jax.console import log
+from vlp_jax.data import demo
 from vlp_jax.data.captions.pairs import Pairs
-from vlp_jax.data.corpus import Corpus
+from vlp_jax.data.corpus import Corpus, PreparedCorpus
 from vlp_jax.data.coverage import TextPurpose, require_coverage, sampled_texts, train_from
 from vlp_jax.data.formats.folder import files_below
-from vlp_jax.data.formats.reading import read_sentences
 from vlp_jax.errors import UserError
-from vlp_jax.inference import storage
-from vlp_jax.inference.batching import GivenPairs
-from vlp_jax.inference.index import Index
-from vlp_jax.inference.indexing import absolute_name, link_regions, open_unless_photos, stored_regions
-from vlp_jax.inference.regions import Picture, RegionTextPredictor
-from vlp_jax.inference.storage import require_faiss, write_graph
+from vlp_jax.inference.batching import InMemoryPairs
+from vlp_jax.inference.indexing import DualEncoder, IndexContents, IndexRequest, TableContents
+from vlp_jax.inference.regions import Picture, RetrievalPredictor, is_feature_file, open_data_set
+from vlp_jax.inference.storage import ALL_REGIONS, IndexedSplit, VectorBatch
+from vlp_jax.prepare.own_features import prepare_feature_files
+from vlp_jax.prepare.photos import prepare_photos
 from vlp_jax.recipes.lightningdot.evaluation import VIEWS, encoder
 from vlp_jax.recipes.lightningdot.model import TwoTowers
 from vlp_jax.recipes.lightningdot.weights import LIGHTNINGDOT
@@ -29,143 +27,114 @@ from vlp_jax.regiontext.packs import Selection
 from vlp_jax.regiontext.tasks import PairTask, share_shape
 from vlp_jax.train.precision import activation_dtype
 from vlp_jax.train.runner import by_pack
-from vlp_jax.weights.folder import Model, save_model
+from vlp_jax.weights.folder import Model
+
+_EXAMPLES_PER_PACK = 64  # while indexing
 
 
-class Embedder(RegionTextPredictor):
-    """The inner product of a text's vector and an image's is their score."""
+class Retriever(RetrievalPredictor, DualEncoder):
+    """A LightningDOT model. The inner product of a text's vector and an image's is their score."""
 
-    kind = LIGHTNINGDOT
+    families = (LIGHTNINGDOT,)
 
     def __init__(self, name: str, model: Model) -> None:
         super().__init__(name, model)
-        self._module = TwoTowers(self._config, dtype=activation_dtype("auto"))
-        self.width: int = self._config.project_dim or self._config.text.width
+        self._module = TwoTowers(self.config, dtype=activation_dtype("auto"))
+        self.width = self.config.project_dim or self.config.text.width
 
     def embed_texts(self, texts: Iterable[str]) -> np.ndarray:
-        """A float32 row for each text."""
-        return self._embed("text", GivenPairs(pieces=self._pieces(texts)))
+        return self._embed("text", InMemoryPairs(pieces=self._word_pieces(texts)))
 
     def embed_images(self, images: Iterable[Picture]) -> np.ndarray:
-        """A float32 row for each image."""
-        return self._embed("regions", GivenPairs(regions=self._regions(images)))
+        """Return a float32 vector for each image."""
+        return self._embed("regions", InMemoryPairs(regions=self._fitted_regions(images)))
+
+    embed_media = embed_images
 
     def score_all(self, texts: Iterable[str], images: Iterable[Picture]) -> np.ndarray:
-        """[images, texts]"""
         return self.embed_images(images) @ self.embed_texts(texts).T
 
-    def _embed(self, stream: str, pairs: GivenPairs) -> np.ndarray:
-        if not len(pairs.caption_lengths) + len(pairs.region_counts):
-            return np.zeros((0, self.width), np.float32)
+    def index_contents(self, request: IndexRequest) -> IndexContents:
+        sentences = InMemoryPairs(pieces=self._word_pieces(request.sentences))
+        data_set = open_data_set(request.source)
+        if data_set:
+            self._check_corpus(data_set)
+        corpus = data_set or self._prepare_folder(request)
+        names = list(dict.fromkeys(request.splits or corpus.splits))
+        splits = [corpus.pairs(name, self.tokenizer, self.config.max_regions) for name in names]
+        for name in names:
+            texts = sampled_texts(corpus, name)
+            require_coverage(self.tokenizer, texts, f"{name} of {corpus.root}", _remedy, TextPurpose.SCORING)
+        image_names = itertools.chain.from_iterable(pairs.image_names() for pairs in splits)
+        captions = _caption_records(splits, request.sentences)
+        return IndexContents(
+            images=TableContents(self._stream_vectors("regions", splits, "images"), image_names),
+            captions=TableContents(self._stream_vectors("text", [*splits, sentences], "captions"), captions),
+            features=corpus.features,
+            pictures=corpus.pictures,
+            splits=[self._describe_split(corpus, name) for name in names],
+            data=_absolute_name(request.source) if data_set else None,
+            regions=None if data_set else corpus.root,
+        )
+
+    def _embed(self, stream: str, pairs: InMemoryPairs) -> np.ndarray:
         function = encoder(self._module, stream)
-        return self._run(f"{stream}_vectors", function, pairs, VIEWS[stream], self._config.text.positions)
+        vectors = self._run(f"{stream}_vectors", function, pairs, VIEWS[stream], self.config.text.positions)
+        return vectors.reshape(-1, self.width)  # An empty result has the width too.
 
+    def _prepare_folder(self, request: IndexRequest) -> Corpus:
+        """Make a data set of the regions of a folder's photos, or else of its npz files."""
+        if request.splits:
+            raise UserError(f"{request.source} is a folder of photos, which has no splits. Leave out --split.")
+        folder = Path(request.source).expanduser()
+        if not self._features.from_photos and any(map(is_feature_file, files_below(folder))):
+            return PreparedCorpus(prepare_feature_files(folder, request.work_folder(), self._features))
+        self._require_detector()
+        return PreparedCorpus(prepare_photos(folder, request.work_folder(), self._features, ALL_REGIONS))
 
-_EXAMPLES_PER_PACK = 64
+    def _describe_split(self, corpus: Corpus, name: str) -> IndexedSplit:
+        pairs = corpus.pairs(name, self.tokenizer, ALL_REGIONS)
+        return IndexedSplit(name, len(pairs.region_counts), pairs.fingerprint)
 
-
-class Retriever(Embedder):
-    """A LightningDOT model."""
-
-    def index(
-        self,
-        source: str | os.PathLike[str],
-        out: str | os.PathLike[str],
-        *,
-        splits: Sequence[str] = (),
-        captions: str | os.PathLike[str] | Sequence[str] = (),
-        approximate: bool = False,
-    ) -> Index:
-        """Indexes a folder of photos, or a data set with its captions. `captions` adds sentences, or a file of them."""
-        if not isinstance(source, str | os.PathLike):
-            raise UserError(f"The source is a {type(source).__name__}. Give the path of a folder or a data set.")
-        name, folder = os.fspath(source), Path(out).expanduser()
-        splits = [splits] if isinstance(splits, str) else splits
-        files.require_vacant(folder)
-        if approximate:
-            require_faiss()
-        sentences = read_sentences(Path(captions)) if isinstance(captions, str | os.PathLike) else list(captions)
-        extra = GivenPairs(self._pieces(sentences))
-        corpus, data = open_unless_photos(name), None
-        if corpus:
-            self._check(corpus)
-            data = absolute_name(name)
-        elif splits:
-            raise UserError(f"{name} is a folder of photos, which has no splits. Leave out --split.")
-        else:
-            place = Path(name).expanduser()
-            detect = self._features.from_photos or not any(file.lower().endswith(".npz") for file in files_below(place))
-            if detect:
-                self.require_detector()
-            corpus = stored_regions(place, folder, self._features, detect)
-
-        pairs = {s: corpus.pairs(s, self.tokenizer, self._config.max_regions) for s in splits or corpus.splits}
-        for split in pairs:
-            place_of_texts = f"{split} of {corpus.root}"
-            require_coverage(self.tokenizer, sampled_texts(corpus, split), place_of_texts, _remedy, TextPurpose.SCORING)
-        manifest = self._manifest(corpus, data, pairs, len(sentences))
-        with files.staged(folder) as draft:
-            save_model(self._model, draft / storage.MODEL)
-            images, texts = storage.sides(draft, manifest)
-            self._write_vectors(images, "regions", list(pairs.values()))
-            self._write_vectors(texts, "text", [*pairs.values(), extra])
-            _write_records(images, texts, list(pairs.values()), sentences)
-            for side in (images, texts):
-                if approximate and side.count:
-                    write_graph(side)
-            manifest.save(draft)
-            if data is None:
-                link_regions(corpus.root, draft / storage.PHOTOS)
-        if data is None:  # Only now, so that no failure costs the detector's work.
-            shutil.rmtree(corpus.root)
-        log.info(f"Wrote {folder}: {manifest.images:,} images and {manifest.captions:,} captions.")
-        return Index(folder)
-
-    def _manifest(self, corpus: Corpus, data: str | None, pairs: dict[str, Pairs], sentences: int) -> storage.Manifest:
-        whole = {split: corpus.pairs(split, self.tokenizer, storage.ALL_REGIONS) for split in pairs}
-        splits = [storage.IndexedSplit(s, len(one.region_counts), one.fingerprint) for s, one in whole.items()]
-        images = sum(split.images for split in splits)
-        captions = sentences + sum(len(one.caption_images) for one in pairs.values())
-        pictures = str(corpus.pictures) if corpus.pictures else None
-        return storage.Manifest(self.width, images, captions, data, splits, corpus.features, pictures)
-
-    def _write_vectors(self, side: storage.Side, stream: str, parts: Sequence[Pairs]) -> None:
-        if not side.count:
+    def _stream_vectors(self, stream: str, splits: Sequence[Pairs], noun: str) -> Iterator[VectorBatch]:
+        """Yield one tower's vectors pack by pack, numbered through all splits. The packs' shape fits this data."""
+        longest = self.config.text.positions - 2
+        selections = [Selection(pairs, self.tokenizer, longest, cut_captions=True) for pairs in splits]
+        tasks = [PairTask(selection, VIEWS[stream]) for selection in selections]
+        tasks = [task for task in tasks if len(task)]
+        if not tasks:
             return
-        longest = self._config.text.positions - 2
-        tasks = [
-            task for p in parts if len(task := PairTask(Selection(p, self.tokenizer, longest, True), VIEWS[stream]))
-        ]
-        share_shape(tasks, [len(task) for task in tasks], _EXAMPLES_PER_PACK)
-        log.info(f"Encoding {side.count:,} {side.name}.")
-        side.write_vectors(self._encoded(side, stream, tasks))
-
-    def _encoded(
-        self, side: storage.Side, stream: str, tasks: Sequence[PairTask]
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yields the row numbers and vectors of each pack."""
-        done, function = 0, encoder(self._module, stream)
-        with console.progress("Encoding", side.count) as show:
+        counts = [len(task) for task in tasks]
+        share_shape(tasks, counts, _EXAMPLES_PER_PACK)
+        log.info(f"Encoding {sum(counts):,} {noun}.")
+        function = encoder(self._module, stream)
+        done = 0
+        with console.progress("Encoding", sum(counts)) as show:
             for task in tasks:
                 first = done
-                for examples, found in by_pack(self._runner, f"{stream}_vectors", function, task):
-                    if not np.isfinite(found).all():
-                        raise UserError(f"{self._name} gives NaN for some {side.name}. Check its weights and the data.")
-                    yield first + examples, found
-                    done += len(examples)
-                    show(done, side.name)
+                for example_N, vectors_ND in by_pack(self.runner, f"{stream}_vectors", function, task):
+                    yield first + example_N, vectors_ND
+                    done += len(example_N)
+                    show(done, noun)
 
 
-def _remedy(encoder: str) -> str:
-    return train_from(encoder, f"--config.model.text.init={encoder}")
+def _caption_records(splits: Sequence[Pairs], sentences: Sequence[str]) -> Iterator[tuple[str, str | None]]:
+    """Yield each caption with the name of its image, and then the sentences, which have none."""
+    for pairs in splits:
+        names = pairs.image_names()
+        for (_, text), image in zip(pairs.captions(), pairs.caption_images, strict=True):
+            yield text, names[image]
+    for text in sentences:
+        yield text, None
 
 
-def _write_records(images: storage.Side, captions: storage.Side, parts: Sequence[Pairs], sentences: list[str]) -> None:
-    names = [part.image_names() for part in parts]
-    images.write_records(itertools.chain.from_iterable(names))
-    described = (
-        [text, own[image]]
-        for part, own in zip(parts, names, strict=True)
-        for (_, text), image in zip(part.captions(), part.caption_images, strict=True)
-    )
-    captions.write_records(itertools.chain(described, ([text, None] for text in sentences)))
+def _absolute_name(name: str) -> str:
+    """Return a `data.path` that holds from any working folder."""
+    if name == demo.SHAPES:
+        return name
+    paths = [name] if Path(name).expanduser().exists() else name.rsplit(":", 1)
+    return ":".join(str(Path(path).expanduser().resolve()) for path in paths)
+
+
+def _remedy(backbone: str) -> str:
+    return train_from(backbone, f"--config.model.text.init={backbone}")

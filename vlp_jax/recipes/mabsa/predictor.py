@@ -1,6 +1,8 @@
-"""A fine-tuned VLP-MABSA, applied to a caller's posts."""
+"""A fine-tuned VLP-MABSA in use: the aspects of a caller's posts, and their polarities.
 
-import argparse
+The model comes first, then how characters map to words, and last how the command's posts are read.
+"""
+
 import dataclasses
 import functools
 import itertools
@@ -23,8 +25,21 @@ from vlp_jax.data.posts.post import REGIONS, Post, Posts, Span, word_spans
 from vlp_jax.data.posts.reading import picture_files, read_posts
 from vlp_jax.data.regions import Regions
 from vlp_jax.errors import UserError
-from vlp_jax.inference.predictor import check_lengths, checked_options, listed, power_of_two
-from vlp_jax.inference.regions import Picture, RegionReader, UnreadablePictureError
+from vlp_jax.inference.batching import Buckets, batched
+from vlp_jax.inference.predictor import (
+    ENCODING,
+    SPLIT,
+    TEXT,
+    TEXT_FILE,
+    TEXT_FLAGS,
+    Flag,
+    Request,
+    ResultRow,
+    checked_list,
+    checked_options,
+    checked_texts,
+)
+from vlp_jax.inference.regions import Picture, RegionPredictor, UnreadablePictureError, is_feature_file
 from vlp_jax.recipes.mabsa.evaluation import DecodingTask, decode, spans_of
 from vlp_jax.recipes.mabsa.examples import image_slots
 from vlp_jax.recipes.mabsa.inputs import Inputs
@@ -35,22 +50,166 @@ from vlp_jax.recipes.mabsa.weights import MABSA
 from vlp_jax.train.precision import activation_dtype
 from vlp_jax.weights.folder import Model, ModelCard
 
-_SHORTEST_ROW = 64
+_POSTS_AT_ONCE = 64
+_ROW_LENGTHS = Buckets.doubling(64)
+_PostWithImage = tuple[Post, Picture | None]
+
+_NUM_BEAMS = Flag("--num-beams", "beams (default: 4)", int, "N")
+_IMAGE = Flag("--image", "the photo of each --text", repeated=True)
+_IMAGE_FOLDER = Flag("--images", "the photos of a file of posts (default: beside it)", Path, "DIR")
+_ASPECT = Flag("--aspect", "a term of --text to judge", repeated=True)
+_GIVEN_ASPECTS = Flag("--given-aspects", "judge the aspects that INPUT lists", bool)
+_NO_IMAGES = Flag("--no-images", "read the texts alone, though the model reads images", bool)
+_UNCONSTRAINED = Flag("--unconstrained", "decode as the original, which allows bad spans", bool)
 
 
 @dataclasses.dataclass(frozen=True)
 class Aspect:
+    """Something that a post has an opinion of."""
+
     term: str
     start: int  # The term is text[start:end].
     end: int
     polarity: str | None  # POS, NEU or NEG; None from a model that was trained for mate
 
 
+class AspectModel(RegionPredictor):
+    """A VLP-MABSA model that was fine-tuned for `task`. It extracts aspects, or judges those that it is given."""
+
+    families = (MABSA,)
+    title = "an aspect model"
+    flags = (SPLIT, *TEXT_FLAGS, _NUM_BEAMS, _IMAGE, _IMAGE_FOLDER, _ASPECT, _GIVEN_ASPECTS, _NO_IMAGES, _UNCONSTRAINED)
+
+    def __init__(self, name: str, model: Model) -> None:
+        super().__init__(name, model)
+        self.task: str = self.config.task
+        self.reads_images: bool = self.config.feature_width > 0
+        self._module = Mabsa(self.config, dtype=activation_dtype("auto"))
+
+    @classmethod
+    def suits(cls, card: ModelCard) -> bool:
+        return super().suits(card) and MABSA.config_of(card).task in get_args(Tuned)
+
+    def extract(
+        self,
+        texts: Iterable[str],
+        images: Iterable[Picture | None] | None = None,
+        *,
+        num_beams: int = 4,
+        constrained: bool = True,
+    ) -> list[list[Aspect]]:
+        """Return each text's aspects, in the order in which it has them."""
+        posts = [_make_post(text) for text in checked_texts(texts)]
+        return self._aspects(posts, images, judging=False, num_beams=num_beams, constrained=constrained)
+
+    def classify(
+        self,
+        texts: Iterable[str],
+        aspects: Iterable[Iterable[str | tuple[int, int] | Aspect]],
+        images: Iterable[Picture | None] | None = None,
+    ) -> list[list[Aspect]]:
+        """Return each text's aspects with their polarities, in its order. A term stands for all its occurrences."""
+        texts = checked_texts(texts)
+        terms = [_aspect_list(of_text) for of_text in _aspect_list(aspects)]
+        if len(texts) != len(terms):
+            raise UserError(f"There are {len(texts)} texts and {len(terms)} lists of aspects. Give as many of each.")
+        return self._aspects(list(map(_make_post, texts, terms)), images, judging=True)
+
+    def predict_rows(self, request: Request) -> Iterator[ResultRow]:
+        """Yield each post with its aspects."""
+        judging = bool(request[_ASPECT] or request[_GIVEN_ASPECTS]) or self.task == "masc"
+        options = request.keywords([_NUM_BEAMS])
+        if request[_UNCONSTRAINED]:
+            options["constrained"] = False
+        if judging and options:
+            raise UserError("Given aspects are judged without a search. Remove --num-beams and --unconstrained.")
+        for batch in batched(_RequestedPosts(self, request, judging), _POSTS_AT_ONCE):
+            posts, images = zip(*batch, strict=True)
+            unlabelled = [post.name for post in posts if post.aspects is None]
+            if judging and unlabelled:
+                raise UserError(
+                    f"Post {unlabelled[0]} lists no aspects for {self.name} to judge. Add them to its file."
+                )
+            for post, aspects in zip(posts, self._aspects(posts, images, judging=judging, **options), strict=True):
+                yield {"id": post.name, "text": _text_of(post), "aspects": list(map(dataclasses.asdict, aspects))}
+
+    def format_row(self, row: ResultRow) -> list[list[str]]:
+        """Return a line for each aspect, or else the post's id alone."""
+        lines = [
+            [row["id"], str(aspect["start"]), str(aspect["end"]), aspect["polarity"] or "-", aspect["term"]]
+            for aspect in row["aspects"]
+        ]
+        return lines or [[row["id"]]]
+
+    def _aspects(
+        self, posts: Sequence[Post], images: Iterable[Picture | None] | None, *, judging: bool, **options: Any
+    ) -> list[list[Aspect]]:
+        """Decode each post's aspects, or if `judging`, the polarities of those that it has."""
+        if judging and self.task == "mate":
+            raise UserError(f"{self.name} finds aspects, and knows no polarities. Give it no aspects.")
+        if not judging and self.task == "masc":
+            raise UserError(f"{self.name} gives the polarity of known aspects. Name them: --aspect, or `classify`.")
+        settings = checked_options(AspectDecodingSettings, options)
+        inputs = self._inputs(posts, self._post_regions(images, len(posts)), judging=judging)
+        # A post without words, or without an aspect to judge, has nothing to decode.
+        numbers = [number for number, post in enumerate(posts) if post.words and (post.aspects or not judging)]
+        lengths = [inputs.sizes.pieces[number] + 2 + image_slots(inputs.region_counts[number]) for number in numbers]
+        decoded: dict[int, list[int]] = {}
+        for group in _ROW_LENGTHS.group(lengths):
+            task = _BucketedPosts(inputs, np.array(numbers)[group], settings.posts_per_pack, settings, judging)
+            decoded |= zip(task.items.tolist(), decode(self.runner, self._module, task), strict=True)
+        return [
+            _aspects_at(post, spans_of(decoded.get(number, []), inputs.text(post), self.task))
+            for number, post in enumerate(posts)
+        ]
+
+    def _inputs(self, posts: Sequence[Post], regions: Sequence[Regions | None], *, judging: bool) -> Inputs:
+        """Tokenise posts, and refuse one that the model has too few positions for."""
+        tokenizer = self.model.card.byte_pairs
+        assert tokenizer
+        limit = self.config.most_pieces
+        inputs = Inputs(GivenPosts(posts, regions), tokenizer, self.config, limit, True)
+        if not posts:
+            return inputs
+        pieces_N = inputs.sizes.pieces
+        if pieces_N.max() > limit:
+            beginning = " ".join(posts[int(pieces_N.argmax())].words)[:40]
+            raise UserError(f"The post {beginning!r} has {pieces_N.max():,} pieces. Cut it to {limit:,}.")
+        if judging and 3 * inputs.sizes.aspects.max() + 4 > self.config.trunk.positions:
+            raise UserError(f"A post has {inputs.sizes.aspects.max():,} aspects, too many to write. Split it.")
+        return inputs
+
+    def _post_regions(self, images: Iterable[Picture | None] | None, count: int) -> list[Regions | None]:
+        """Return the regions of each of `count` posts, or None where no image is read."""
+        if images is None:
+            if count and self.reads_images:
+                log.warning(f"{self.name} was trained on posts with their images, and these texts come without.")
+            images = [None] * count
+        images = checked_list(images, Picture | None, "image", "a path or None")
+        if len(images) != count:
+            raise UserError(f"There are {count} texts and {len(images)} images. Give an image or None for each text.")
+        present = [image for image in images if image is not None]
+        if present and not self.reads_images:
+            log.warning(f"{self.name} was trained on text alone, so the images are not read.")
+            return [None] * count
+        all_regions = self.regions_of(present)
+        for number, regions in enumerate(all_regions, 1):
+            self._require_width(regions, f"Image {number}")
+        remaining = iter(all_regions)
+        return [None if image is None else next(remaining) for image in images]
+
+    def _read_features(self, path: Path) -> Regions:
+        return bare_regions(path) or super()._read_features(path)
+
+
 class GivenPosts(Posts):
+    """A caller's posts as a split, each with its regions or None."""
+
     fingerprint = ""
 
-    def __init__(self, posts: Sequence[Post], regions: Sequence[Any]) -> None:
-        self._posts, self._regions = posts, regions
+    def __init__(self, posts: Sequence[Post], regions: Sequence[Regions | None]) -> None:
+        self._posts = posts
+        self._regions = regions
 
     def __len__(self) -> int:
         return len(self._posts)
@@ -63,280 +222,195 @@ class GivenPosts(Posts):
         return np.array([len(regions or ()) for regions in self._regions])
 
     def regions(self, number: int, *, class_probs: bool = True) -> Regions:
-        return dataclasses.replace(own := self._regions[number], features_RD=own.features_RD.astype(np.float32))
+        regions = self._regions[number]
+        assert regions is not None
+        return dataclasses.replace(regions, features_RD=regions.features_RD.astype(np.float32))
 
 
 class _BucketedPosts(DecodingTask):
-    """Lengths and counts are powers of two, so that most calls compile nothing."""
+    """A caller's posts, in packs of few shapes."""
 
     @functools.cached_property
     def shape(self) -> PackShape:
-        count, needs = min(self.per_pack, power_of_two(len(self))), self.longest()
-        slots = power_of_two(max(_SHORTEST_ROW, needs["encoder"]))
-        decoded = power_of_two(needs["decoded"]) if self.given else int(self.decoded(np.array(slots)))
-        longest = {"encoder": slots, "text": slots, "regions": REGIONS * (needs["regions"] > 0), "decoded": decoded}
+        needs = self.longest()
+        count = Buckets.doubling(largest=self.per_pack).fit(len(self))
+        slots = _ROW_LENGTHS.fit(needs["encoder"])
+        decoded = Buckets.doubling().fit(needs["decoded"]) if self.given else int(self.decoded(np.array(slots)))
+        longest = {"encoder": slots, "text": slots, "regions": REGIONS if needs["regions"] else 0, "decoded": decoded}
         return PackShape(count, {"encoder": Rows(max(1, count // 2), slots)}, {}, longest)
 
 
-class AspectModel(RegionReader):
-    """A VLP-MABSA model that was fine-tuned for `task`."""
-
-    kind = MABSA
-
-    def __init__(self, name: str, model: Model) -> None:
-        super().__init__(name, model)
-        self.task: str = self._config.task
-        self._module = Mabsa(self._config, dtype=activation_dtype("auto"))
-
-    @classmethod
-    def suits(cls, card: ModelCard) -> bool:
-        return super().suits(card) and MABSA.config_of(card).task in get_args(Tuned)
-
-    @property
-    def reads_images(self) -> bool:
-        return self._config.feature_width > 0
-
-    def extract(
-        self,
-        texts: Iterable[str],
-        images: Iterable[Picture | None] | None = None,
-        *,
-        num_beams: int = 4,
-        constrained: bool = True,
-    ) -> list[list[Aspect]]:
-        """Each text's aspects, in the order in which it has them."""
-        posts = [post_of(text) for text in listed(texts, str, "text", "a string")]
-        return self.of_posts(posts, images, num_beams=num_beams, constrained=constrained)
-
-    def classify(
-        self,
-        texts: Iterable[str],
-        aspects: Iterable[Iterable[str | tuple[int, int] | Aspect]],
-        images: Iterable[Picture | None] | None = None,
-    ) -> list[list[Aspect]]:
-        """Each text's given aspects with their polarities, in its order. A term stands for all its occurrences."""
-        texts, given = listed(texts, str, "text", "a string"), [_terms(one) for one in _terms(aspects)]
-        if len(texts) != len(given):
-            raise UserError(f"There are {len(texts)} texts and {len(given)} lists of aspects. Give as many of each.")
-        return self.of_posts([post_of(*pair) for pair in zip(texts, given, strict=True)], images, given=True)
-
-    def of_posts(
-        self, posts: Sequence[Post], images: Iterable[Picture | None] | None, given: bool = False, **options: Any
-    ) -> list[list[Aspect]]:
-        if given and self.task == "mate":
-            raise UserError(f"{self._name} finds aspects, and knows no polarities. Give it no aspects.")
-        if not given and self.task == "masc":
-            raise UserError(f"{self._name} gives the polarity of known aspects. Name them: --aspect, or `classify`.")
-        settings, tokenizer = checked_options(AspectDecodingSettings, options), self._model.card.byte_pairs
-        assert tokenizer
-        regions, limit = self._regions(images, len(posts)), self._config.most_pieces
-        inputs = Inputs(GivenPosts(posts, regions), tokenizer, self._config, limit, True)
-        if posts and (pieces := inputs.sizes.pieces).max() > limit:
-            post = posts[int(pieces.argmax())]
-            raise UserError(f"The post {' '.join(post.words)[:40]!r} has {pieces.max():,} pieces. Cut it to {limit:,}.")
-        if posts and given and 3 * inputs.sizes.aspects.max() + 4 > self._config.trunk.positions:
-            raise UserError(f"A post has {inputs.sizes.aspects.max():,} aspects, too many to write. Split it.")
-        slots = np.array([_slots(inputs, number, given) for number in range(len(posts))])
-        bodies: dict[int, list[int]] = {}
-        for size in set(slots.tolist()) - {0}:  # So that one long post does not slow the others.
-            task = _BucketedPosts(inputs, np.flatnonzero(slots == size), settings.posts_per_pack, settings, given)
-            bodies |= zip(task.items.tolist(), decode(self._runner, self._module, task), strict=True)
-        return [
-            _located(post, spans_of(bodies.get(number, []), inputs.text(post), self.task))
-            for number, post in enumerate(posts)
-        ]
-
-    def _from_file(self, path: Path) -> Regions:
-        return bare_regions(path) or super()._from_file(path)
-
-    def _regions(self, images: Iterable[Picture | None] | None, count: int) -> list[Regions | None]:
-        if images is None and count and self.reads_images:
-            log.warning(f"{self._name} was trained on posts with their images, and these texts come without.")
-        images = [None] * count if images is None else listed(images, Picture | None, "image", "a path or None")
-        if len(images) != count:
-            raise UserError(f"There are {count} texts and {len(images)} images. Give an image or None for each text.")
-        present = [image for image in images if image is not None]
-        if present and not self.reads_images:
-            log.warning(f"{self._name} was trained on text alone, so the images are not read.")
-            return [None] * count
-        found = self.regions_of(present)
-        for number, regions in enumerate(found, 1):
-            self._require_width(regions, f"Image {number}")
-        remaining = iter(found)
-        return [None if image is None else next(remaining) for image in images]
-
-
-def text_of(post: Post) -> str:
-    """What an aspect's offsets count in."""
-    return " ".join(post.words) if post.text is None else post.text
-
-
-def post_of(text: str, aspects: Sequence[Any] = ()) -> Post:
-    check_lengths([text])
+def _make_post(text: str, aspects: Sequence[Any] = ()) -> Post:
+    """Split a text into words, and find the words of each aspect."""
     places = word_spans(text)
-    spans = sorted({span for aspect in aspects for span in _spans(text, places, aspect)})
+    spans = sorted({span for aspect in aspects for span in _find_aspect(text, places, aspect)})
     return Post("", tuple(text[start:end] for start, end in places), aspects=tuple(spans), text=text)
 
 
-def _spans(text: str, places: Sequence[tuple[int, int]], aspect: Any) -> list[Span]:
-    starts, ends = ({place[side]: word + side for word, place in enumerate(places)} for side in (0, 1))
+def _find_aspect(text: str, places: Sequence[tuple[int, int]], aspect: Any) -> list[Span]:
+    """Return the spans of words that a term, an `Aspect` or a pair of offsets stands for."""
+    offsets: list[tuple[int, ...]] = []
     if isinstance(aspect, str):
         pattern = r"\s+".join(map(re.escape, aspect.split()))
-        offsets = [found.span() for found in re.finditer(pattern, text, re.IGNORECASE)]
+        offsets = [match.span() for match in re.finditer(pattern, text, re.IGNORECASE)]
     elif isinstance(aspect, Aspect):
         offsets = [(aspect.start, aspect.end)]
+    elif isinstance(aspect, Sequence | np.ndarray) and len(aspect) == 2:
+        offsets = [tuple(aspect)]
+    starts = {start: word for word, (start, _) in enumerate(places)}
+    ends = {end: word + 1 for word, (_, end) in enumerate(places)}
+    spans = [
+        Span(starts[start], ends[end]) for start, end in offsets if start in starts and end in ends and start < end
+    ]
+    if not spans:
+        raise UserError(f"The aspect {aspect!r} is not whole words of {text[:60]!r}. Give it as the text has it.")
+    return spans
+
+
+def _aspects_at(post: Post, spans: Sequence[Span]) -> list[Aspect]:
+    """Turn spans of words into aspects, whose offsets count characters."""
+    text = _text_of(post)
+    if post.text is None:
+        next_starts = itertools.accumulate(len(word) + 1 for word in post.words)
+        places = [(start - len(word) - 1, start - 1) for word, start in zip(post.words, next_starts, strict=True)]
     else:
-        offsets = [tuple(aspect)] if isinstance(aspect, Sequence | np.ndarray) and len(aspect) == 2 else []
-    if found := [Span(starts[a], ends[b]) for a, b in offsets if a in starts and b in ends and a < b]:
-        return found
-    raise UserError(f"The aspect {aspect!r} is not whole words of {text[:60]!r}. Give it as the text has it.")
-
-
-def _located(post: Post, spans: Sequence[Span]) -> list[Aspect]:
-    text, ends = text_of(post), itertools.accumulate(len(word) + 1 for word in post.words)
-    joined = [(end - len(word) - 1, end - 1) for word, end in zip(post.words, ends, strict=True)]
-    places = joined if post.text is None else word_spans(text)
+        places = word_spans(text)
     offsets = ((places[span.start][0], places[span.end - 1][1], span.polarity) for span in spans)
     return [Aspect(text[start:end], start, end, polarity) for start, end, polarity in offsets]
 
 
-def _terms(given: Any) -> list[Any]:
-    if isinstance(given, str) or not isinstance(given, Iterable):
-        raise UserError(f"The aspects hold {given!r}. Give a list for each text, as in [['soup', 'service']].")
-    return list(given)
+def _text_of(post: Post) -> str:
+    """Return the text in which an aspect's offsets count."""
+    return " ".join(post.words) if post.text is None else post.text
 
 
-def _slots(inputs: Inputs, number: int, given: bool) -> int:
-    """The length of the rows that a post is decoded in, or 0 if there is nothing to decode."""
-    post = inputs.posts.post(number)
-    needed = inputs.sizes.pieces[number] + 2 + image_slots(inputs.region_counts[number])
-    return power_of_two(max(_SHORTEST_ROW, int(needed))) if post.words and (post.aspects or not given) else 0
+def _aspect_list(aspects: Any) -> list[Any]:
+    if isinstance(aspects, str) or not isinstance(aspects, Iterable):
+        raise UserError(f"The aspects hold {aspects!r}. Give a list for each text, as in [['soup', 'service']].")
+    return list(aspects)
 
 
-Posted = tuple[Post, Picture | None]
+class _RequestedPosts:
+    """The posts of a command, each with its image. All inputs are checked at once, and images read as needed."""
 
+    def __init__(self, model: AspectModel, request: Request, judging: bool) -> None:
+        self._model = model
+        self._request = request
+        self._judging = judging
+        self._folder: Path | None = request[_IMAGE_FOLDER].expanduser() if request[_IMAGE_FOLDER] else None
+        self._text_only = bool(request[_NO_IMAGES])
 
-@dataclasses.dataclass(frozen=True)
-class PostReader:
-    model: AspectModel
-    splits: Sequence[str]
-    images: Path | None  # the folder of a file's photos
-    text_only: bool
-    aspects: bool  # whether a file's own are needed
-    encoding: str | None = None
+    def __iter__(self) -> Iterator[_PostWithImage]:
+        return itertools.chain(self._typed_posts(), *map(self._posts_in, self._request.inputs))
 
-    def posts_in(self, source: str) -> Iterator[Posted]:
-        """The source is opened and checked at once, and its images are read as they are needed."""
+    def _typed_posts(self) -> list[_PostWithImage]:
+        """Return the posts of --text or --texts. Lines keep their numbers and spaces, for ids and offsets to fit."""
+        request, name = self._request, self._model.name
+        images, aspects = request[_IMAGE], request[_ASPECT]
+        if request[TEXT] and request[TEXT_FILE]:
+            raise UserError("--text and --texts would number their posts alike. Give one of them.")
+        if request[TEXT_FILE]:
+            texts = read_texts(request[TEXT_FILE], request[ENCODING])
+        else:
+            texts = dict(enumerate(request[TEXT], 1))
+        if not texts and not request.inputs:
+            raise UserError(f'{name} reads posts. Give --text "The soup was great", or a file of posts.')
+        if images and self._text_only:
+            raise UserError("--image and --no-images contradict each other. Remove one.")
+        if images and len(images) != len(texts):
+            raise UserError(f"There are {len(texts)} texts and {len(images)} of --image. Give one for each --text.")
+        if aspects and (len(texts) != 1 or request.inputs):
+            raise UserError(
+                "--aspect goes with one --text. For more, list the aspects in a file, and give --given-aspects."
+            )
+        if self._judging and texts and not aspects:
+            raise UserError(f"{name} is to judge known aspects. Name them with --aspect.")
+        if not request.inputs and (request[SPLIT] or self._folder):
+            raise UserError("--split and --images go with a data set or a file of posts. For a text, give --image.")
+        checked_texts(texts.values())
+        posts = [dataclasses.replace(_make_post(text, aspects), name=str(number)) for number, text in texts.items()]
+        if posts and self._model.reads_images and not images and not self._text_only:
+            log.warning(f"{name} was trained on posts with their images, and these texts come without. See --image.")
+        return list(itertools.zip_longest(posts, images))
+
+    def _posts_in(self, source: str) -> Iterator[_PostWithImage]:
         path = Path(source).expanduser()
-        if IMAGE_FILE.search(source) or source.lower().endswith(".npz"):
+        if IMAGE_FILE.search(source) or is_feature_file(source):
             raise UserError(f'{source} is an image, and this model reads posts. Give --text "..." --image {source}.')
         if source != POSTS and not path.exists():
             raise UserError(f'{source} does not exist. Give a file of posts, a data set, or a post as --text "...".')
-        return self._in_file(path) if path.is_file() and not is_info_file(path) else self._in_data_set(source)
+        if path.is_file() and not is_info_file(path):
+            return self._posts_in_file(path)
+        return self._posts_in_data_set(source)
 
-    def _in_file(self, path: Path) -> Iterator[Posted]:
-        if self.splits:
+    def _posts_in_file(self, path: Path) -> Iterator[_PostWithImage]:
+        if self._request[SPLIT]:
             raise UserError(f"{path} is one file, and only a data set has splits. Leave out --split.")
+        labels = ["aspects"] if self._judging else []
         try:
-            posts = read_posts(path, self.images, encoding=self.encoding, labelled=["aspects"] if self.aspects else [])
+            posts = read_posts(path, self._folder, encoding=self._request[ENCODING], labelled=labels)
         except UserError as error:
-            raise UserError(f"{error}{' For a post on each line, use --texts.' * (path.suffix == '.txt')}") from error
-        if not self._reads_images(path, any(post.image for post in posts)):
+            if path.suffix != ".txt":
+                raise
+            raise UserError(f"{error} For a post on each line, use --texts.") from error
+        if not self._uses_images(path, has_images=any(post.image for post in posts)):
             return ((post, None) for post in posts)
-        found = self._image_files(posts, path)
-        if not any(found):
+        files = self._image_files(posts, path)
+        if not any(files):
             raise UserError(
                 f"None of the photos that {path} names is found. "
                 "Give their folder with --images, or --no-images to read the texts alone."
             )
-        if missing := [post.image for post, file in zip(posts, found, strict=True) if post.image and not file]:
+        if missing := [post.image for post, file in zip(posts, files, strict=True) if post.image and not file]:
             log.warning(f"{len(missing):,} posts are read without their photos, such as {missing[0]}. See --images.")
-        return ((post, file and self._picture(post, file)) for post, file in zip(posts, found, strict=True))
+        return ((post, self._read_image(post, file)) for post, file in zip(posts, files, strict=True))
 
-    def _in_data_set(self, source: str) -> Iterator[Posted]:
-        if self.images:
+    def _posts_in_data_set(self, source: str) -> Iterator[_PostWithImage]:
+        if self._folder:
             raise UserError(f"--images goes with a file of posts, and {source} is a data set. Name one of its files.")
         data = open_posts(source)
-        parts = [data.split(split_name(name)) for name in self.splits or data.splits]
-        features = None if self.text_only else data.features
-        if (images := self._reads_images(source, features is not None)) and features:
-            self.model.check_features(features, source)
-        return (one for part in parts for one in _with_regions(part, images))
+        splits = [data.split(split_name(name)) for name in self._request[SPLIT] or data.splits]
+        features = None if self._text_only else data.features
+        with_images = self._uses_images(source, has_images=features is not None)
+        if with_images and features:
+            self._model.check_features(features, source)
+        return itertools.chain.from_iterable(_stored_posts(split, with_images=with_images) for split in splits)
 
-    def _reads_images(self, source: object, has_some: bool) -> bool:
-        if not self.text_only and self.model.reads_images and not has_some:
+    def _uses_images(self, source: object, *, has_images: bool) -> bool:
+        """Tell whether a source's images are read. Refuse a source without any, if the model was trained on some."""
+        if self._text_only:
+            return False
+        if self._model.reads_images and not has_images:
             raise UserError(
                 f"The model was trained on posts with their images, and {source} has none. "
                 "Give posts with images, or --no-images to read the texts alone."
             )
-        if not self.text_only and has_some and not self.model.reads_images:
+        if has_images and not self._model.reads_images:
             log.warning(f"{source} is read without images: the model was trained on text alone.")
-        return has_some and self.model.reads_images and not self.text_only
+        return self._model.reads_images
 
     def _image_files(self, posts: Sequence[Post], path: Path) -> list[Path | None]:
-        root = self.images and (self.images.parent if self.images.name == FEATURES else self.images)
+        """Return each post's photo, or its npz file if --images names the original's folder of regions."""
+        root = self._folder
+        if root and root.name == FEATURES:
+            root = root.parent
         if root and (root / FEATURES).is_dir():
             folder = RegionFolder(root)
             return [folder.file(post.image) if post.image and folder.has(post.image) else None for post in posts]
-        return picture_files(posts, path, self.images)
+        return picture_files(posts, path, self._folder)
 
-    def _picture(self, post: Post, file: Path) -> Picture | None:
-        """A bad photo does not stop a file."""
+    def _read_image(self, post: Post, file: Path | None) -> Picture | None:
+        """Decode a post's photo. A bad one does not stop its file of posts."""
+        if file is None or is_feature_file(file):
+            return file
         try:
-            return file if file.suffix.lower() == ".npz" else self.model.picture(file)
+            return self._model.read_photo(file)
         except UnreadablePictureError as error:
             log.warning(f"Post {post.name} is read without {file}: {error.__cause__}.")
             return None
 
 
-def _with_regions(posts: Posts, images: bool) -> Iterator[Posted]:
-    for number, count in enumerate(posts.region_counts if images else [0] * len(posts)):
+def _stored_posts(posts: Posts, *, with_images: bool) -> Iterator[_PostWithImage]:
+    region_counts = posts.region_counts if with_images else [0] * len(posts)
+    for number, count in enumerate(region_counts):
         yield posts.post(number), posts.regions(number, class_probs=False) if count else None
-
-
-_BATCH = 64
-
-
-def aspect_rows(model: AspectModel, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    given = bool(args.aspect) or args.given_aspects or model.task == "masc"
-    options = ({"constrained": False} if args.unconstrained else {}) | (
-        {} if args.num_beams is None else {"num_beams": args.num_beams}
-    )
-    if given and options:
-        raise UserError("Given aspects are judged without a search. Remove --num-beams and --unconstrained.")
-    reader = PostReader(
-        model, args.split, args.images and args.images.expanduser(), args.no_images, given, args.encoding
-    )
-    typed = _typed(args, given)
-    if typed and model.reads_images and not (args.image or args.no_images):
-        log.warning(f"{args.model} was trained on posts with their images, and these texts come without. See --image.")
-    posts = itertools.chain(typed, *map(reader.posts_in, args.sources))
-    while batch := list(itertools.islice(posts, _BATCH)):
-        own, images = zip(*batch, strict=True)
-        if given and (unlabelled := [post.name for post in own if post.aspects is None]):
-            raise UserError(f"Post {unlabelled[0]} lists no aspects for {args.model} to judge. Add them to its file.")
-        for post, aspects in zip(own, model.of_posts(own, images, given, **options), strict=True):
-            yield {"id": post.name, "text": text_of(post), "aspects": [dataclasses.asdict(one) for one in aspects]}
-
-
-def _typed(args: argparse.Namespace, given: bool) -> list[Posted]:
-    """A line of --texts has its number, and is kept as it is, so that ids and offsets hold in that file."""
-    if args.text and args.texts:
-        raise UserError("--text and --texts would number their posts alike. Give one of them.")
-    texts = read_texts(args.texts, args.encoding) if args.texts else dict(enumerate(args.text, 1))
-    if not texts and not args.sources:
-        raise UserError(f'{args.model} reads posts. Give --text "The soup was great", or a file of posts.')
-    if args.image and args.no_images:
-        raise UserError("--image and --no-images contradict each other. Remove one.")
-    if args.image and len(args.image) != len(texts):
-        raise UserError(f"There are {len(texts)} texts and {len(args.image)} of --image. Give one for each --text.")
-    if args.aspect and (len(texts) != 1 or args.sources):
-        raise UserError(
-            "--aspect goes with one --text. For more, list the aspects in a file, and give --given-aspects."
-        )
-    if given and texts and not args.aspect:
-        raise UserError(f"{args.model} is to judge known aspects. Name them with --aspect.")
-    if not args.sources and (args.split or args.images):
-        raise UserError("--split and --images go with a data set or a file of posts. For a text, give --image.")
-    posts = (dataclasses.replace(post_of(text, args.aspect), name=str(number)) for number, text in texts.items())
-    return list(itertools.zip_longest(posts, args.image))

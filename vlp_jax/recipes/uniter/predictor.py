@@ -1,4 +1,4 @@
-"""UNITER in use: it scores a text with an image."""
+"""UNITER in use: it scores a text with an image, and so re-ranks the results of a search."""
 
 import dataclasses
 import functools
@@ -9,33 +9,32 @@ import numpy as np
 from vlp_jax.backbones.uniter.weights import UNITER
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
-from vlp_jax.inference.batching import paired
-from vlp_jax.inference.regions import PairModel, Picture
+from vlp_jax.inference.batching import InMemoryPairs
+from vlp_jax.inference.regions import Picture, Reranker
 from vlp_jax.regiontext.cross import CrossModel, pair_scores
 from vlp_jax.regiontext.packs import BOTH, View
 from vlp_jax.train.precision import activation_dtype
 from vlp_jax.weights.folder import Model
 
 
-class CrossEncoder(PairModel):
+class CrossEncoder(Reranker):
     """A UNITER model. It has to run once for every pair."""
 
-    kind = UNITER
+    families = (UNITER,)
 
     def __init__(self, name: str, model: Model, tokenizer: WordPiece | None = None) -> None:
-        """`tokenizer` serves if the model has none."""
         self._cross = CrossModel.of(name, model, activation_dtype("auto"))
         self._cross.require([self._cross.score_head], None)
-        card = (
-            dataclasses.replace(model.card, tokenizer=self._cross.tokenizer_or(tokenizer)) if tokenizer else model.card
-        )
-        super().__init__(name, Model(card, model.weights))
+        if tokenizer:
+            card = dataclasses.replace(model.card, tokenizer=self._cross.tokenizer_or(tokenizer))
+            model = Model(card, model.weights)
+        super().__init__(name, model)
 
     def check_features(self, features: FeatureInfo, data: object = "the data") -> None:
         self._cross.require([], features, data)
 
     def score(self, texts: Iterable[str], images: Iterable[Picture]) -> np.ndarray:
-        """The raw score of each text with the image at its place. A list of one goes with all of the other list."""
-        pairs = paired(self._pieces(texts), self._regions(images))
+        """Return the raw score of each text with the image at its place. A list of one goes with all of the other."""
+        pairs = InMemoryPairs.broadcast(self._word_pieces(texts), self._fitted_regions(images))
         function = functools.partial(pair_scores, self._cross.module)
-        return self._run("pair_scores", function, pairs, View(joint=BOTH), self._config.trunk.positions)
+        return self._run("pair_scores", function, pairs, View(joint=BOTH), self.config.trunk.positions)

@@ -1,5 +1,6 @@
 """Indexing and searching, from the command line and from Python."""
 
+import dataclasses
 import html.parser
 import json
 import shutil
@@ -14,13 +15,14 @@ from vlp_jax import cli, drafts
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError
 from vlp_jax.search import Index
+from vlp_jax.weights.folder import Model, read_model, save_model
 
 NAMES = ["a.png", "b.JPG", "trip/ü 1.png", '<b>&".png', "e.png", "f.png"]
 MARKUP = "<script>alert(1)</script> & the red dog, the big dog, the old dog, the wet dog"
 
 
 class World:
-    """Photos, a data set made of them, random models of both kinds, and an index of each source."""
+    """Photos, a data set made of them, random models of both families, and an index of each source."""
 
     def __init__(self, root, picture, detector, tiny_model):
         self.root, self.photos, self.data = root, root / "my photos", root / "data"
@@ -101,6 +103,14 @@ def test_re_ranking_orders_the_candidates_alone_by_the_cross_encoder(world, caps
         np.testing.assert_allclose([hit["rerank_score"] for hit in found], np.sort(scores)[::-1][:2], atol=1e-4)
 
 
+def test_a_re_ranker_without_a_tokeniser_takes_that_of_the_index(world, tmp_path):
+    model = read_model(Path(world.cross))
+    save_model(Model(dataclasses.replace(model.card, tokenizer=None), model.weights), tmp_path / "bare")
+    assert world.index.search("a dog", 4, rerank=tmp_path / "bare") == world.index.search(
+        "a dog", 4, rerank=world.cross
+    )
+
+
 def test_an_image_finds_captions_as_a_file_a_name_or_features(world, tmp_path):
     texts, regions = list(world.captions), world.model.regions_of(world.paths[2:3])[0]
     np.savez(tmp_path / "one.npz", features=regions.features_RD, boxes=regions.boxes_R4)
@@ -109,7 +119,8 @@ def test_an_image_finds_captions_as_a_file_a_name_or_features(world, tmp_path):
         found = world.index.search_captions(image, top=3)
         assert [(hit.caption, hit.image) for hit in found] == [(texts[i], NAMES[i]) for i in np.argsort(-scores)[:3]]
     best = np.argmax(vlp_jax.load(world.cross).score(texts, [regions]))
-    assert world.index.search_captions(NAMES[2], top=1, rerank=world.cross)[0].caption == texts[best]
+    for image in (NAMES[2], world.paths[2]):
+        assert world.index.search_captions(image, top=1, rerank=world.cross)[0].caption == texts[best]
 
 
 def test_approximate_search_is_exact_on_a_small_index(world, monkeypatch, tmp_path):
@@ -154,7 +165,7 @@ def test_an_index_outlives_its_model_and_can_be_moved(world, tmp_path, capsys):
 
 def test_a_failure_leaves_no_index_and_keeps_the_detectors_work(world, tmp_path, monkeypatch, messages):
     with monkeypatch.context() as patch:
-        patch.setattr("vlp_jax.inference.storage.Manifest.save", lambda *_: open("/dev/null/full", "w"))  # noqa: PTH123, SIM115
+        patch.setattr("vlp_jax.inference.storage.IndexManifest.save", lambda *_: open("/dev/null/full", "w"))  # noqa: PTH123, SIM115
         with pytest.raises(OSError):
             world.model.index(world.photos, tmp_path / "index")
     assert [path.name for path in tmp_path.iterdir()] == ["index.photos"]
@@ -236,7 +247,9 @@ def test_the_originals_stores_can_be_indexed(tiny_model, tmp_path):
         (["search", "{of_data}", "a", "--rerank={towers}"], "a uniter model is needed"),
         (["search", "{of_photos}", "dog", "--approximate"], "Index again with --approximate"),
         (["search", "{photos}", "a"], "is not an index"),
-        (["index", "{cross}", "{photos}", "--out={root}/new"], "a lightningdot model is needed"),
+        (["index", "{cross}", "{photos}", "--out={root}/new"], "a lightningdot or clip4mc or clip model is needed"),
+        (["index", "{towers}", "{photos}", "--out={root}/new", "--channels=rgb"], "--channels is for clips"),
+        (["predict", "{of_data}", "a.jpg"], "is an index"),
         (["index", "{towers}", "{photos}", "--out={of_data}"], "already exists"),
         (["index", "{towers}", "{root}/absent", "--out={root}/new"], "absent does not exist"),
         (["index", "{towers}", "{towers}", "--out={root}/new"], "holds no pictures"),

@@ -1,3 +1,5 @@
+"""`vlp-jax predict` and `vlp_jax.load` with the original's captioner and matcher."""
+
 import json
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from vlp_jax import cli
 from vlp_jax.data.corpus import open_corpus
 from vlp_jax.errors import UserError
 
-GOLDEN = Path(__file__).parents[1] / "golden" / "oscar"
+GOLDEN = Path(__file__).parents[2] / "golden" / "oscar"
 CAPTIONER, MATCHER = (str(GOLDEN / case / "checkpoint-0-10") for case in ("caption", "retrieval"))
 CAPTION_DATA, MATCH_DATA = str(GOLDEN / "data/coco_caption/test.yaml"), str(GOLDEN / "data/coco_ir")
 RECORDED = json.loads((GOLDEN / "caption" / "meta.json").read_text())["generation"]
@@ -29,7 +31,7 @@ def captioner():
 
 def test_a_data_set_gets_the_original_s_captions(capsys):
     rows = json.loads(predicted(capsys, CAPTIONER, CAPTION_DATA, "--json", "--num-beams=3", "--num-keep-best=3"))
-    assert [one["caption"] for row in rows for one in (row, *row["others"])] == RECORDED["beam_nbest"]["captions"]
+    assert [beam["caption"] for row in rows for beam in (row, *row["others"])] == RECORDED["beam_nbest"]["captions"]
     scores = load_file(GOLDEN / "caption" / "case.safetensors")["beam_nbest/logprob"]
     np.testing.assert_allclose([row["conf"] for row in rows], np.exp(scores[:, 0]), rtol=1e-4)
     lines = predicted(capsys, CAPTIONER, CAPTION_DATA, "--num-beams=3", "--num-keep-best=3").splitlines()
@@ -73,12 +75,18 @@ def test_sentences_get_the_original_s_probabilities(capsys, tmp_path):
     expected = load_file(GOLDEN / "retrieval" / "case.safetensors")["cross/scores"]
     np.testing.assert_allclose([row["score"] for row in rows], -np.sort(-expected).ravel(), atol=1e-4)
     assert [row["text"] for row in rows[:: len(texts)]] == [texts[best] for best in expected.argmax(1)]
+    lines = predicted(capsys, MATCHER, MATCH_DATA, "--split=test", "--text", texts[0]).splitlines()
+    first_rows = [row for row in rows if row["text"] == texts[0]]
+    assert lines == [f"{row['image_id']}\t{row['score']:.4f}\t{texts[0]}" for row in first_rows]
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ([CAPTIONER, CAPTION_DATA, "--text=a"], "cannot score them"),
+        ([CAPTIONER, CAPTION_DATA, "--text=a"], "is a caption model. Remove it."),
+        ([MATCHER, MATCH_DATA, "--text=a", "--num-beams=2"], "--num-beams is for a caption model or an aspect model"),
+        ([CAPTIONER], "No image is given"),
+        ([CAPTIONER, CAPTION_DATA, "--sample=65"], "Give 1 to 64"),
         ([MATCHER, MATCH_DATA], "Give --text"),
         ([CAPTIONER, CAPTION_DATA, "--top-k=3"], "--top-k does nothing without --sample"),
         ([CAPTIONER, CAPTION_DATA, "--sample=2", "--num-beams=3"], "--num-beams does nothing with --sample"),

@@ -1,0 +1,73 @@
+"""Trained models and indexes in use: their public names, and how one is opened."""
+
+from pathlib import Path
+from typing import Any
+
+from vlp_jax import catalogue
+from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.errors import UserError
+from vlp_jax.gpus import require_given_gpus
+from vlp_jax.inference import storage
+from vlp_jax.inference.index import Hit, Index
+from vlp_jax.inference.indexing import DualEncoder
+from vlp_jax.inference.predictor import Predictor
+from vlp_jax.inference.regions import Reranker
+from vlp_jax.recipes.affection.predictor import Feeling, IdiomModel
+from vlp_jax.recipes.clip4mc.predictor import VideoModel
+from vlp_jax.recipes.clip4mc.reward import Reward
+from vlp_jax.recipes.clip4mc.timeline import Timeline
+from vlp_jax.recipes.lightningdot.predictor import Retriever
+from vlp_jax.recipes.mabsa.predictor import Aspect, AspectModel
+from vlp_jax.recipes.oscar.predictor import Caption, Captioner, Matcher
+from vlp_jax.recipes.uniter.predictor import CrossEncoder
+from vlp_jax.train.checkpoint.loading import load_model
+
+__all__ = [
+    "Aspect",
+    "AspectModel",
+    "Caption",
+    "Captioner",
+    "CrossEncoder",
+    "Feeling",
+    "Hit",
+    "IdiomModel",
+    "Index",
+    "Matcher",
+    "Retriever",
+    "Reward",
+    "Timeline",
+    "VideoModel",
+]
+
+
+def load(name: str) -> Predictor | Index:
+    """Open an index, or a model as the first predictor in the catalogue that suits it."""
+    if (Path(name).expanduser() / storage.MANIFEST).is_file():
+        return Index(name)
+    return _load_predictor(name, Predictor)
+
+
+def load_dual_encoder(name: str) -> DualEncoder:
+    """Open a model that can make and search an index, and refuse any other."""
+    return _load_predictor(name, DualEncoder)
+
+
+def load_reranker(name: str, tokenizer: WordPiece) -> Reranker:
+    """Open a model that can re-rank, and refuse any other. `tokenizer` serves if it comes without one."""
+    return _load_predictor(name, Reranker, tokenizer)
+
+
+def _load_predictor(name: str, base: type, *arguments: Any) -> Any:
+    """Open a model as a subclass of `base`, whose constructor also gets `arguments`."""
+    require_given_gpus()
+    model = load_model(name, catalogue.families())
+    candidates: list[type[Predictor]] = [cls for cls in catalogue.predictors() if issubclass(cls, base)]
+    for candidate in candidates:
+        if candidate.suits(model.card):
+            return candidate(name, model, *arguments)
+    if base is Predictor:
+        raise UserError(
+            f"{name} is a pre-trained {model.card.kind} model, which training can only start from. Train with it first."
+        )
+    needed = " or ".join(family.name for candidate in candidates for family in candidate.families)
+    raise UserError(f"{name} is of the kind {model.card.kind}, and a {needed} model is needed here. Name one.")
