@@ -6,14 +6,6 @@ from vlp_jax import files
 from vlp_jax.errors import UserError
 
 
-def test_a_failed_output_leaves_the_old_one_and_nothing_else(tmp_path):
-    (tmp_path / "out").write_text("old")
-    with pytest.raises(ZeroDivisionError), files.staged(tmp_path / "out") as draft:
-        draft.write_text("half")
-        _ = 1 / 0
-    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"out": "old"}
-
-
 def test_text_stays_text_in_a_spreadsheet(tmp_path):
     cells = ["=1+1", "@a", " +1", '"=1"', "\uff1d1", "a;=1", "é,\n-", "a-b=c", "", -0.5]
     files.write_text(tmp_path / "t.csv", files.csv_text([cells]))

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from vlp_jax import cli, console, drafts, files, outputs
+from vlp_jax import cli, console, drafts, files
 from vlp_jax.data.cached import CachedArrays
 from vlp_jax.data.store import write_records
 from vlp_jax.errors import UserError
@@ -20,8 +20,8 @@ from vlp_jax.inference.storage import Side
 WRITER = """
 import signal, sys
 from pathlib import Path
-from vlp_jax import files
-with files.staged(Path(sys.argv[1])) as draft:
+from vlp_jax.drafts import staged
+with staged(Path(sys.argv[1])) as draft:
     draft.mkdir()
     print(draft, flush=True)
     signal.pause()
@@ -33,8 +33,8 @@ def names(folder):
 
 
 def write_folder(out):
-    files.require_vacant(out)
-    with files.staged(out) as draft:
+    drafts.require_vacant(out)
+    with drafts.staged(out) as draft:
         (draft / "model").mkdir(parents=True)
         (draft / "index.json").write_text("{}")
         (draft / "vectors").write_text("1")
@@ -78,11 +78,11 @@ def test_a_link_is_judged_by_its_file_and_an_empty_file_may_be_filled(tmp_path):
     (tmp_path / "mine.png").write_text("mine")
     (tmp_path / "link.png").symlink_to("mine.png")
     with pytest.raises(UserError, match=r"mine\.png already exists"):
-        outputs.require_replaceable(tmp_path / "link.png", "predict", "--plot")
+        drafts.require_replaceable(tmp_path / "link.png", "predict", "--plot")
     with pytest.raises(UserError, match="not a folder that you may write"):
-        outputs.require_replaceable(tmp_path / "mine.png" / "plot.png", "predict", "--plot")
+        drafts.require_replaceable(tmp_path / "mine.png" / "plot.png", "predict", "--plot")
     (tmp_path / "empty.png").touch()
-    with outputs.writing(tmp_path / "empty.png", "predict", "--plot"):
+    with drafts.writing(tmp_path / "empty.png", "predict", "--plot"):
         files.write_text(tmp_path / "empty.png", "plot")
     assert (tmp_path / "empty.png").read_text() == "plot"
 
@@ -96,7 +96,7 @@ def test_an_existing_folder_is_filled_and_not_replaced(tmp_path):
 
 
 def test_a_file_that_appears_in_the_folder_meanwhile_is_kept(tmp_path):
-    with pytest.raises(OSError, match="Something else"), files.staged(tmp_path) as draft:
+    with pytest.raises(OSError, match="Something else"), drafts.staged(tmp_path) as draft:
         draft.mkdir()
         (draft / "a").write_text("ours")
         (tmp_path / "a").write_text("mine")
@@ -156,7 +156,7 @@ def test_a_write_without_room_ends_in_one_message_and_leaves_nothing(what, tmp_p
     from vlp_jax.inference.storage import write_graph
 
     def command():
-        with files.staged(tmp_path / "out") as draft:
+        with drafts.staged(tmp_path / "out") as draft:
             draft.mkdir()
             side = Side(draft, "images", *rows.shape)
             side.write_vectors([(range(20), rows)])
@@ -188,3 +188,11 @@ def test_a_lack_of_memory_ends_in_one_message_and_other_errors_do_not(capsys):
         assert message.startswith("error: Out of memory")
     with pytest.raises(RuntimeError):
         console.run_command(lambda: fail("a bug"))
+
+
+def test_a_failed_output_leaves_the_old_one_and_nothing_else(tmp_path):
+    (tmp_path / "out").write_text("old")
+    with pytest.raises(ZeroDivisionError), drafts.staged(tmp_path / "out") as draft:
+        draft.write_text("half")
+        _ = 1 / 0
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"out": "old"}

@@ -1,4 +1,4 @@
-"""What a command shows: messages, progress, and how it ends."""
+"""What a command shows: its messages, its results, a progress bar, and how it ends."""
 
 import contextlib
 import io
@@ -17,8 +17,9 @@ _EXHAUSTED = re.compile(r"RESOURCE_EXHAUSTED|out of memory|bad_alloc|can't start
 
 
 def _encodable(record: logging.LogRecord) -> bool:
-    """A path or a user's text may hold bytes that are not Unicode, for which a handler would drop the message."""
-    record.msg, record.args = record.getMessage().encode(errors="backslashreplace").decode(), None
+    """Escape the bytes of a path or a user's text that are not Unicode, for which a handler would drop the message."""
+    record.msg = record.getMessage().encode(errors="backslashreplace").decode()
+    record.args = None
     return True
 
 
@@ -26,67 +27,8 @@ log = logging.getLogger("vlp_jax")
 log.addFilter(_encodable)
 
 
-class _Printer(logging.Handler):
-    """Looks up the stream for each message, because a progress bar swaps it to keep messages above the bar."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.WARNING:
-            _write(f"warning: {record.getMessage()}\n", sys.stderr)
-        else:
-            _write(f"{record.getMessage()}\n", sys.stdout)
-
-
-def _write(text: str, stream: TextIO) -> bool:
-    """False if the reader, such as `head`, has gone. Whatever the stream gets after that is dropped."""
-    try:
-        print(text, end="", file=stream, flush=True)
-    except BrokenPipeError:
-        with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
-            os.dup2(nowhere.fileno(), stream.fileno())
-        return False
-    return True
-
-
-def print_results(lines: Callable[[], Iterable[str]]) -> None:
-    """Standard output carries these alone, for as long as it is read. Meanwhile messages go to standard error."""
-    results = sys.stdout
-    with contextlib.redirect_stdout(sys.stderr):
-        for line in lines():
-            if not _write(f"{line}\n", results):
-                return
-
-
-def printable(text: str) -> str:
-    """For one line of a terminal, or one cell of it."""
-    return "".join(c if c.isprintable() else " " for c in text)
-
-
-@contextlib.contextmanager
-def printing(shown: bool = True) -> Iterator[None]:
-    """Switches messages on, so that a workdir's log has them all. Unless `shown`, only warnings are printed."""
-    printer, level, propagate = _Printer(logging.INFO if shown else logging.WARNING), log.level, log.propagate
-    log.setLevel(logging.DEBUG)
-    log.propagate = False
-    log.addHandler(printer)
-    try:
-        yield
-    finally:
-        log.removeHandler(printer)
-        log.setLevel(level)
-        log.propagate = propagate
-
-
-@contextlib.contextmanager
-def flushed() -> Iterator[None]:
-    """Left to Python's own flush at exit, a closed pipe would be an error, even after --help."""
-    try:
-        yield
-    finally:
-        _write("", sys.stdout)
-
-
 def run_command(command: Callable[[], None]) -> int:
-    """Runs a command with messages switched on, and returns its exit status."""
+    """Run a command with messages switched on, and return its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A user's path may not fit the terminal's encoding.
     try:
@@ -115,18 +57,48 @@ def run_command(command: Callable[[], None]) -> int:
     return 0
 
 
-def _silenced() -> bool:
-    return any(isinstance(handler, _Printer) and handler.level > logging.INFO for handler in log.handlers)
+@contextlib.contextmanager
+def printing(shown: bool = True) -> Iterator[None]:
+    """Switch messages on, so that a workdir's log has them all. Unless `shown`, only warnings are printed."""
+    printer = _Printer(logging.INFO if shown else logging.WARNING)
+    level, propagate = log.level, log.propagate
+    log.setLevel(logging.DEBUG)
+    log.propagate = False
+    log.addHandler(printer)
+    try:
+        yield
+    finally:
+        log.removeHandler(printer)
+        log.setLevel(level)
+        log.propagate = propagate
 
 
-def on_terminal() -> bool:
-    """mpirun gives its processes a terminal even when it writes to a file itself."""
-    return sys.stdout.isatty() and "OMPI_COMM_WORLD_SIZE" not in os.environ
+@contextlib.contextmanager
+def flushed() -> Iterator[None]:
+    """Flush standard output afterwards. In Python's own flush at exit a closed pipe is an error, even after --help."""
+    try:
+        yield
+    finally:
+        _write("", sys.stdout)
+
+
+def print_results(lines: Callable[[], Iterable[str]]) -> None:
+    """Print `lines` to standard output, for as long as it is read. Meanwhile messages go to standard error."""
+    results = sys.stdout
+    with contextlib.redirect_stdout(sys.stderr):
+        for line in lines():
+            if not _write(f"{line}\n", results):
+                return
+
+
+def printable(text: str) -> str:
+    """Return `text` with spaces for whatever would break a line or a table's cell in a terminal."""
+    return "".join(c if c.isprintable() else " " for c in text)
 
 
 @contextlib.contextmanager
 def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int, str], None]]:
-    """Yields `update(done, note)`, which draws a bar on a terminal and does nothing elsewhere."""
+    """Yield `update(done, note)`, which draws a bar on a terminal and does nothing elsewhere."""
     from rich import progress as bars
 
     columns = (
@@ -141,3 +113,36 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int, s
     with bars.Progress(*columns, disable=not shown, refresh_per_second=4) as bar:
         task = bar.add_task("", total=total, completed=done)
         yield lambda done, note: bar.update(task, completed=done, description=note)
+
+
+def on_terminal() -> bool:
+    """Return whether output goes to a terminal. That of mpirun does not count, since mpirun may write to a file."""
+    return sys.stdout.isatty() and "OMPI_COMM_WORLD_SIZE" not in os.environ
+
+
+class _Printer(logging.Handler):
+    """A handler that prints warnings to standard error, and other messages to standard output.
+
+    It looks up the stream for each message, because a progress bar swaps it to keep messages above the bar.
+    """
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            _write(f"warning: {record.getMessage()}\n", sys.stderr)
+        else:
+            _write(f"{record.getMessage()}\n", sys.stdout)
+
+
+def _silenced() -> bool:
+    return any(isinstance(handler, _Printer) and handler.level > logging.INFO for handler in log.handlers)
+
+
+def _write(text: str, stream: TextIO) -> bool:
+    """Write `text`, and return False if the reader, such as `head`, has gone. Later text is then dropped."""
+    try:
+        print(text, end="", file=stream, flush=True)
+    except BrokenPipeError:
+        with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), stream.fileno())
+        return False
+    return True

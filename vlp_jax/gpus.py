@@ -1,4 +1,4 @@
-"""Checks that a job uses the GPUs that it was given, and says how it takes their memory."""
+"""The check that a job uses the GPUs that it was given, and how it takes their memory."""
 
 import os
 from collections.abc import Mapping
@@ -16,22 +16,22 @@ _MEMORY_VARIABLES = (
 
 
 def require_given_gpus(environment: Mapping[str, str] = os.environ) -> None:
-    """Refuses to compute on the CPU in a job that was given GPUs. It may start JAX."""
-    given = [name for name in _GPU_VARIABLES if environment.get(name, "") not in NO_GPUS]
-    if not given:
+    """Refuse to compute on the CPU in a job that was given GPUs. This may start JAX."""
+    variable = next((name for name in _GPU_VARIABLES if environment.get(name, "") not in NO_GPUS), None)
+    if not variable:
         return
     import jax
 
     if jax.config.jax_platforms != "cpu" and jax.default_backend() == "cpu":
         raise UserError(
-            f"This job was given GPUs ({given[0]}={environment[given[0]]}), but JAX finds none and would use the CPU. "
+            f"This job was given GPUs ({variable}={environment[variable]}), but JAX finds none and would use the CPU. "
             "Install the cuda extra (`make setup CUDA=1`) and check the driver, or set JAX_PLATFORMS=cpu to use the "
             "CPU anyway."
         )
 
 
 def allocate_on_demand() -> None:
-    """Makes JAX take GPU memory as it needs it, and not 75% of each card at once. Call it before JAX starts.
+    """Make JAX take GPU memory as it needs it, and not 75% of each card at once. Call it before JAX starts.
 
     If the user has set any of JAX's memory variables, those decide.
     """

@@ -11,11 +11,43 @@ from vlp_jax import console, gpus
 from vlp_jax.errors import UserError
 
 _OVERRIDE = "--config."
-_OWN_TO_A_HOST = re.compile(r"data\.(workers|(.*\.)?path)")
+_MAY_DIFFER_BY_HOST = re.compile(r"data\.(workers|(.*\.)?path)")
 
 
 @console.flushed()
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    args, setting_flags = _parse(argv)
+    # JAX is imported only now, so that --help is quick, and so that data workers, which import this module, stay small.
+    from vlp_jax.train.distributed.launch import exit_on_failure
+
+    return exit_on_failure(lambda: console.run_command(lambda: _run(args, _overrides(setting_flags))))
+
+
+def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
+    """Set up this process, join the others if there are any, and run the job."""
+    from vlp_jax.running import make_job
+    from vlp_jax.train import config
+    from vlp_jax.train.checkpoint import storage
+    from vlp_jax.train.distributed import hosts, launch, mesh
+
+    job = make_job(args.mode, args.config, overrides, args.workdir)
+    if args.mode != "train":
+        gpus.allocate_on_demand()
+    mesh.tune_process()
+    storage.quieten_libraries()
+    if args.devices:
+        mesh.imitate_devices(args.devices)
+    place = launch.find_launch(args.coordinator, args.processes, args.process, os.environ)
+    with launch.joined(place, args.host_timeout):
+        flat = config.flatten(job.settings.model_dump(mode="json"))
+        shared = {f"values of config.{key}": flat[key] for key in flat if not _MAY_DIFFER_BY_HOST.fullmatch(key)}
+        hosts.require_same(shared | {"modes": args.mode}, "Start all with the same command.")
+        job.run(args.profile)
+
+
+def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[str]]:
+    """Return the command's own flags, and the remaining arguments, which should be settings."""
     parser = argparse.ArgumentParser(
         prog="python -m vlp_jax.main",
         description=__doc__,
@@ -54,44 +86,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("--profile goes with --mode=train, and its STEP counts from 1")
     if args.host_timeout < 2:
         parser.error("--host-timeout must be at least 2")
-    # JAX is imported only now, so that --help is quick, and so that data workers, which import this module, stay small.
-    from vlp_jax.train.distributed.launching import leaving
-
-    return leaving(lambda: console.run_command(lambda: _run(args, _overrides(rest))))
+    return args, rest
 
 
 def _overrides(arguments: list[str]) -> dict[str, str]:
+    """Read `--config.KEY=VALUE`, `--config.KEY VALUE`, and a bare `--config.KEY`, which means true."""
     overrides = {}
     while arguments:
         flag, equals, value = arguments.pop(0).partition("=")
         if not flag.startswith(_OVERRIDE):
             raise UserError(f"{flag} is not a flag of this command. Write a setting as --config.KEY=VALUE.")
         if not equals:
-            value = arguments.pop(0) if arguments and not arguments[0].startswith("--") else "true"
+            has_value = arguments and not arguments[0].startswith("--")
+            value = arguments.pop(0) if has_value else "true"
         overrides[flag.removeprefix(_OVERRIDE)] = value
     return overrides
-
-
-def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
-    from vlp_jax.running import make_job
-    from vlp_jax.train import config
-    from vlp_jax.train.checkpoint import saving
-    from vlp_jax.train.distributed import hosts, launching, mesh
-
-    job = make_job(args.mode, args.config, overrides, args.workdir)
-    if args.mode != "train":
-        gpus.allocate_on_demand()
-    mesh.tune_process()
-    saving.quieten_libraries()
-    if args.devices:
-        mesh.imitate_devices(args.devices)
-    launch = launching.find_launch(args.coordinator, args.processes, args.process, os.environ)
-    with launching.joined(launch, args.host_timeout):
-        gpus.require_given_gpus()
-        flat = config.flatten(job.settings.model_dump(mode="json"))
-        shared = {f"values of config.{key}": flat[key] for key in flat if not _OWN_TO_A_HOST.fullmatch(key)}
-        hosts.require_same(shared | {"modes": args.mode}, "Start all with the same command.")
-        job.run(args.profile)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ class Operation(NamedTuple):
 
 
 def operations(function, *arguments):
-    """Products and collectives, once for each call that reaches them. `jax.export` refuses a host callback."""
+    """List products and collectives, once for each call that reaches them. `jax.export` refuses a host callback."""
     text = jax.export.export(function, platforms=["cuda"])(*arguments).mlir_module()
     with mlir.make_ir_context():
         module = ir.Module.parse(text)

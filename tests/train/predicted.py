@@ -15,7 +15,7 @@ def rows_of(folder, split, table):
 
 
 def assert_predictions_give_the_scores(folder):
-    """Of a run that saved all of them. Returns the names of its tables."""
+    """Check a run that saved all its predictions, and return the names of its tables."""
     scores, info = (json.loads((folder / name).read_text()) for name in ("eval.json", "eval_info.json"))
     assert scores and scores.keys() == info.keys()
     for split, own in scores.items():

@@ -1,4 +1,4 @@
-"""Starts runs and compares their workdirs."""
+"""Helpers that start runs and compare their workdirs."""
 
 import contextlib
 import json
@@ -14,8 +14,9 @@ import pytest
 
 from vlp_jax import catalogue
 from vlp_jax.train.checkpoint.loading import load_model
-from vlp_jax.train.checkpoint.reading import saved_steps
+from vlp_jax.train.checkpoint.storage import saved_steps
 from vlp_jax.train.loop import Loop
+from vlp_jax.train.step import Stepper
 
 TIMINGS = ("train/examples_per_second", "train/tokens_per_second", "train/data_wait_seconds", "train/utilisation")
 
@@ -25,14 +26,14 @@ def arguments(recipe, workdir, overrides):
 
 
 def launch(flags, devices=1, program=("-m", "vlp_jax.main"), **environment):
-    """In a process group of its own, as a terminal or a scheduler starts it. Its errors are in its output."""
+    """Start a command in a process group of its own, as a terminal or a scheduler does. Errors join its output."""
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)} | environment
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen([sys.executable, *program, *flags], env=environment, start_new_session=True, **streams)
 
 
 def finish(process, status=0):
-    """The rest of its output."""
+    """Wait for a process, check its status unless that is None, and return the rest of its output."""
     with process:
         out = process.stdout.read()
     assert status is None or process.returncode == status, out[-3000:]
@@ -50,7 +51,7 @@ def read_until(process, start):
 
 @contextlib.contextmanager
 def two_hosts(flags, devices=2, scheduler=None):
-    """Two processes on loopback, which get their numbers from flags or from a scheduler's variables."""
+    """Yield two processes on loopback, which get their numbers from flags or from a scheduler's variables."""
     with socket.create_server(("127.0.0.1", 0)) as spare:
         flags = [*flags, f"--coordinator=127.0.0.1:{spare.getsockname()[1]}"]
     processes = [
@@ -69,7 +70,7 @@ def two_hosts(flags, devices=2, scheduler=None):
 
 @contextlib.contextmanager
 def signalled(step, number=signal.SIGTERM):
-    """Sends this process a real signal while a run within it makes `step`."""
+    """Send this process a real signal while a run within it makes `step`."""
     real = Loop._step
 
     def interrupted(loop, state):
@@ -79,6 +80,21 @@ def signalled(step, number=signal.SIGTERM):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Loop, "_step", interrupted)
+        yield
+
+
+@contextlib.contextmanager
+def sharing_steps():
+    """Give the runs within it the compiled steps of the first. They must have the same settings and devices."""
+    steppers = []
+
+    def shared(*arguments):
+        if not steppers:
+            steppers.append(Stepper(*arguments))
+        return steppers[0]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("vlp_jax.train.run_plan.Stepper", shared)
         yield
 
 

@@ -13,8 +13,8 @@ from vlp_jax.data.planning import PackShape, Rows, plan_packs
 from vlp_jax.data.streams import PackStream
 from vlp_jax.nn.parameters import variables
 from vlp_jax.regiontext.packs import lay_out
-from vlp_jax.train.distributed.mesh import deal, make_mesh, replicated
-from vlp_jax.train.runner import means
+from vlp_jax.train.distributed.mesh import make_mesh, replicated, shard_packs
+from vlp_jax.train.pack_runner import means
 from vlp_jax.train.step import Stepper
 
 PACKS, GROUP = 7, 2  # On four devices, seven packs are topped up with an empty one.
@@ -27,17 +27,26 @@ class Rig:
         stream = PackStream(self.task, "", 0)
         self.plans = [stream.plan(cursor) for cursor in itertools.islice(stream.first_epoch(), PACKS)]
         self.packs = [self.task.load(plan, None) for plan in self.plans]
+        self._programs = {}
 
     def compiled(self, packs, devices, objective=None):
         mesh, rules = make_mesh(devices), {path: self.recipe.parameter_rule(path) for path in self.weights}
         stepper = Stepper({"itm": objective or self.recipe.objectives["itm"]}, rules, self.settings, mesh)
-        inputs = stepper.initial_state(jax.device_put(self.weights, replicated(mesh))), deal(packs, mesh)
+        inputs = stepper.initial_state(jax.device_put(self.weights, replicated(mesh))), shard_packs(packs, mesh)
         return jax.jit(functools.partial(stepper.gradients, "itm")).lower(*inputs).compile(), inputs
 
-    def gradients(self, *arguments):
-        function, inputs = self.compiled(*arguments)
-        grads, outcome = function(*inputs)
-        return means(outcome)["loss"], grads
+    def repeating(self, count, devices):
+        """Return the program for `count` of the packs, repeated if need be, which is compiled only once."""
+        if (count, devices) not in self._programs:
+            packs = list(itertools.islice(itertools.cycle(self.packs), count))
+            self._programs[count, devices] = self.compiled(packs, devices)
+        return self._programs[count, devices]
+
+
+def loss_and_gradients(program):
+    function, inputs = program
+    grads, outcome = function(*inputs)
+    return means(outcome)["loss"], grads
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +91,7 @@ def test_it_equals_autodiff_through_the_same_packs_and_dropout(rig, count, layou
     loss = functools.partial(direct_loss, run.recipe.model, run.packs[:count])
     expected = jax.jit(jax.value_and_grad(loss))(run.weights)
     for devices in layouts:
-        assert_same(run.gradients(run.packs[:count], devices), expected)
+        assert_same(loss_and_gradients(run.repeating(count, devices)), expected)
 
 
 @pytest.mark.slow
@@ -95,11 +104,11 @@ def test_without_dropout_it_equals_one_large_pack(rig):
     (placement,) = plan_packs({n: np.concatenate([plan.drawn[n] for plan in run.plans]) for n in shape.streams}, large)
     pack = lay_out([example for plan in run.plans for example in run.task.sample(plan, None)], placement.starts, large)
     uncached = dataclasses.replace(run.recipe.objectives["itm"], contrast=None)
-    assert_same(run.gradients(run.packs, 4), run.gradients([pack], 1, uncached))
+    assert_same(loss_and_gradients(run.repeating(PACKS, 4)), loss_and_gradients(run.compiled([pack], 1, uncached)))
 
 
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_packs_activations(rig):
     run = rig(0.1)
-    few, many = (run.compiled(run.packs * times, 1)[0].memory_analysis().temp_size_in_bytes for times in (1, 4))
+    few, many = (run.repeating(PACKS * times, 1)[0].memory_analysis().temp_size_in_bytes for times in (1, 4))
     assert many < 1.5 * few

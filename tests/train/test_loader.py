@@ -10,13 +10,12 @@ import pytest
 
 from vlp_jax.data.streams import Mixture, Position
 from vlp_jax.errors import UserError
-from vlp_jax.train.distributed.mesh import deal, make_mesh
-from vlp_jax.train.loader import feed
-from vlp_jax.train.shared_memory import Receiver
+from vlp_jax.train.distributed.mesh import make_mesh, shard_packs
+from vlp_jax.train.loader import PackReceiver, load_steps
 
 
 def steps_of(sources, workers, start=None):
-    with feed(Mixture(sources, 0, 2, start or Position(), 25), workers, make_mesh(3)) as steps:
+    with load_steps(Mixture(sources, 0, 2, start or Position(), 25), workers, make_mesh(3)) as steps:
         return [(jax.device_get(packs), contents) for packs, contents in steps]
 
 
@@ -47,13 +46,13 @@ def test_later_steps_reach_the_devices_while_the_loop_is_busy_with_one(tiny_reci
     dealt, two_more = [], threading.Event()
 
     def watched(packs, mesh):
-        dealt.append((threading.current_thread(), deal(packs, mesh)))
+        dealt.append((threading.current_thread(), shard_packs(packs, mesh)))
         if len(dealt) == 3:
             two_more.set()
         return dealt[-1][1]
 
-    monkeypatch.setattr("vlp_jax.train.loader.deal", watched)
-    with feed(Mixture(tiny_recipe()[0].sources(), 0, 2, Position(), 25), 0, make_mesh(2)) as steps:
+    monkeypatch.setattr("vlp_jax.train.loader.shard_packs", watched)
+    with load_steps(Mixture(tiny_recipe()[0].sources(), 0, 2, Position(), 25), 0, make_mesh(2)) as steps:
         next(steps)
         assert two_more.wait(120)  # The limit only keeps a failure from hanging.
         for (thread, early), (packs, _) in zip(dealt[1:3], steps, strict=False):
@@ -66,7 +65,7 @@ def test_a_block_is_used_again_only_once_it_has_been_read():
     def pack(value, size=5):
         return {"a": {"b": np.full((size, 3), value, np.float16).T}, "c": np.array(value), "none": np.zeros((0, 2))}
 
-    receiver = Receiver()
+    receiver = PackReceiver()
     sender, other = receiver.sender(), receiver.sender()
     first, second = sender.send(pack(1)), other.send(pack(2))
     with receiver.opened([first, second]) as packs:
@@ -84,16 +83,16 @@ def test_full_shared_memory_is_named_with_its_remedy(monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr("os.posix_fallocate", full)
-    receiver = Receiver()
+    receiver = PackReceiver()
     with pytest.raises(UserError, match=r"/dev/shm has no room .* --shm-size"):
         receiver.sender().send({"a": np.zeros(9)})
     receiver.remove_blocks()
 
 
 def test_stopping_early_leaves_no_shared_memory(tiny_recipe, monkeypatch):
-    receiver = Receiver()
-    monkeypatch.setattr("vlp_jax.train.loader.Receiver", lambda: receiver)
-    with feed(Mixture(tiny_recipe()[0].sources(), 0, 2, Position(), 1000), 2, make_mesh(2)) as steps:
+    receiver = PackReceiver()
+    monkeypatch.setattr("vlp_jax.train.loader.PackReceiver", lambda: receiver)
+    with load_steps(Mixture(tiny_recipe()[0].sources(), 0, 2, Position(), 1000), 2, make_mesh(2)) as steps:
         list(itertools.islice(steps, 3))
         SharedMemory(f"{receiver._prefix}0")
     for number in range(40):

@@ -4,15 +4,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from tests.train.lowered import PRODUCTS, operations, reduces_once, shapes, wide_products
 from vlp_jax import catalogue
 from vlp_jax.data.streams import Cursor, PackStream
 from vlp_jax.nn.block import is_in_block
+from vlp_jax.train.check_mode import abstract_packs
 from vlp_jax.train.distributed.mesh import AXIS, make_mesh
-from vlp_jax.train.plan import make_plan
+from vlp_jax.train.run_plan import make_plan
 
 DEVICES, PACKS = 2, 4
 STEP = {"precision": "bfloat16", "packs_per_step": PACKS, "examples_per_step": None}
@@ -31,24 +31,16 @@ CASES = {name: (name, FURTHER.get(name, {})) for name in catalogue.recipes()} | 
 
 
 def programs(plan):
-    """Each objective's name, its step, and its proposal's program if it has one."""
-    stepper, dealt = plan.stepper, NamedSharding(plan.stepper.layout.mesh, P(AXIS))
+    """Yield each objective's name, and the operations of its step and of its proposal, if it has one."""
+    stepper = plan.stepper
     state = stepper.abstract_state(plan.shapes, plan.fixed)
-
-    def stacked(pack):
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((PACKS, *np.shape(x)), jax.dtypes.result_type(x), sharding=dealt), pack
-        )
-
     for source in plan.sources:
-        stream = PackStream(source.task, source.name, 0)
-        packs, proposing = stacked(stream.load(Cursor(), stream.plan(Cursor()))), []
+        packs = abstract_packs(plan, source.objective, state, PackStream(source.task, source.name, 0).load(Cursor()))
+        step, proposing = operations(stepper.updates[source.objective], state, packs), []
         if proposer := stepper.proposers.get(source.objective):
-            inputs = (state.params | state.fixed, state.step, packs)
-            proposing = operations(proposer.program, *inputs)
-            nothing = jax.tree.map(lambda x: np.zeros(x.shape[1:], x.dtype), jax.eval_shape(proposer.program, *inputs))
-            packs |= {"judged": stacked(proposer.judge(nothing))}
-        yield source.objective, operations(stepper.updates[source.objective], state, packs), proposing
+            del packs["judged"]
+            proposing = operations(proposer.program, state.params | state.fixed, state.step, packs)
+        yield source.objective, step, proposing
 
 
 @pytest.fixture

@@ -5,8 +5,7 @@ import optax
 import pytest
 
 from vlp_jax.errors import UserError
-from vlp_jax.train.optimizers import make_optimizer, make_schedule, trainable_rules
-from vlp_jax.train.precision import LossScale
+from vlp_jax.train.optimizers import LossScale, make_optimizer, make_schedule, trainable_rules
 from vlp_jax.train.recipe import ParameterRule
 from vlp_jax.train.settings import OptimizerSettings
 

@@ -9,9 +9,9 @@ import pytest
 
 from vlp_jax import catalogue
 from vlp_jax.data.streams import Cursor, PackStream
-from vlp_jax.train.distributed.mesh import deal, make_mesh
+from vlp_jax.train.distributed.mesh import make_mesh, shard_packs
+from vlp_jax.train.pack_runner import means
 from vlp_jax.train.recipe import Training
-from vlp_jax.train.runner import means
 from vlp_jax.train.step import Stepper
 
 
@@ -30,14 +30,18 @@ class Rig:
         return [stream.load(cursor) for cursor in itertools.islice(stream.first_epoch(), count)]
 
     def step(self, objective, state, packs):
-        return self.stepper.steps[objective](state, deal(packs, self.mesh))
+        return self.stepper.steps[objective](state, shard_packs(packs, self.mesh))
 
 
 @pytest.fixture(scope="module")
 def rig(tiny_recipe, random_weights):
+    """Makes the rig of a layout once, so that tests share its compiled steps."""
+
     @functools.cache
-    def make(devices=1, **overrides):
-        recipe, settings = tiny_recipe({key.replace("__", "."): value for key, value in overrides.items()})
+    def make(devices, **overrides):
+        # A large eps, so that Adam does not magnify rounding noise.
+        overrides = {"optimizer.eps": 1e-3} | {key.replace("__", "."): value for key, value in overrides.items()}
+        recipe, settings = tiny_recipe(overrides)
         return Rig(recipe, settings, random_weights(recipe.model), devices)
 
     return make
@@ -49,11 +53,11 @@ def assert_same(first, second, **tolerances):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("objective", ["itm", pytest.param("mlm", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("objective", ["itm", "mlm"])
 def test_four_packs_give_the_same_steps_on_one_three_and_four_devices(rig, objective):
     results = []
     for devices in (1, 3, 4):
-        run = rig(devices, optimizer__eps=1e-3)  # A large eps, so that Adam does not magnify rounding noise.
+        run = rig(devices)
         state, packs, reports = run.state(), run.packs(objective, 8), []
         for group in (packs[:4], packs[4:], packs[:4]):
             state, report = run.step(objective, state, group)
@@ -76,13 +80,13 @@ def test_the_gradient_is_that_of_one_mean_over_all_packs(rig):
         return term.total.sum() / term.count.sum()
 
     expected = jax.jit(jax.grad(whole))(run.weights)
-    grads, _ = jax.jit(functools.partial(run.stepper.gradients, "mrfr"))(run.state(), deal(packs, run.mesh))
+    grads, _ = jax.jit(functools.partial(run.stepper.gradients, "mrfr"))(run.state(), shard_packs(packs, run.mesh))
     assert_same(grads, {path: expected[path] for path in run.stepper.trainable}, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.slow
 def test_dropout_differs_by_pack_and_by_step(rig):
-    run = rig(1, optimizer__eps=1e-3)
+    run = rig(1)
     (pack,) = run.packs("itm", 1)
     empty = jax.tree.map(np.zeros_like, pack)
 
@@ -98,7 +102,7 @@ def test_dropout_differs_by_pack_and_by_step(rig):
 def test_devices_are_summed_once_a_step_and_not_once_a_pack(rig):
     run = rig(2)
     jaxpr = jax.make_jaxpr(functools.partial(run.stepper.gradients, "itm"))(
-        run.state(), deal(run.packs("itm", 4), run.mesh)
+        run.state(), shard_packs(run.packs("itm", 4), run.mesh)
     )
     body = next(eqn for eqn in jaxpr.eqns if eqn.primitive.name == "shard_map").params["jaxpr"]
     scans = [str(eqn.params["jaxpr"]) for eqn in body.eqns if eqn.primitive.name == "scan"]
@@ -108,7 +112,7 @@ def test_devices_are_summed_once_a_step_and_not_once_a_pack(rig):
 
 @pytest.mark.slow
 def test_a_float16_overflow_skips_the_step_and_halves_that_objectives_scale(rig):
-    run = rig(precision="float16", stability__loss_scale=2.0**24)
+    run = rig(1, precision="float16", stability__loss_scale=2.0**24)
     packs, before = run.packs("itm", 1), jax.device_get(run.state())
     state, report = run.step("itm", run.state(), packs)
 
@@ -135,14 +139,14 @@ def test_half_precision_follows_float32_and_empty_packs_add_nothing(rig, precisi
         assert {leaf.dtype for leaf in jax.tree.leaves(state.params)} == {np.dtype("float32")}
         return means(report.outcome)["loss"], float(report.grad_norm)
 
-    half = report_of(rig(precision=precision, stability__loss_scale=256), 1)
-    assert half == pytest.approx(report_of(rig(), 0), rel=0.03)
-    assert half != report_of(rig(), 0)
+    half = report_of(rig(1, precision=precision, stability__loss_scale=256), 1)
+    assert half == pytest.approx(report_of(rig(1), 0), rel=0.03)
+    assert half != report_of(rig(1), 0)
 
 
 @pytest.mark.slow
 def test_a_nan_skips_its_own_step_only(rig):
-    run = rig()
+    run = rig(1)
     good, bad = run.packs("mrckl", 2)
     bad["regions"]["features"][bad["regions"]["is_region"]] = np.nan
     state, report = run.step("mrckl", run.state(), [good, bad])
@@ -152,28 +156,30 @@ def test_a_nan_skips_its_own_step_only(rig):
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state))
 
 
-def precision_cases():
-    for recipe, precision in itertools.product(catalogue.recipes(), ("float32", "bfloat16", "float16")):
-        marks = [pytest.mark.slow] + [pytest.mark.exhaustive] * (recipe != "oscar_caption")
-        yield pytest.param(recipe, precision, marks=marks)
-
-
-@pytest.mark.parametrize(("name", "precision"), list(precision_cases()))
-def test_packs_with_nothing_to_score_give_finite_gradients(tiny_recipe, random_weights, name, precision):
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("name", catalogue.recipes())
+def test_packs_with_nothing_to_score_give_no_loss_and_no_gradient(tiny_recipe, random_weights, name, precision):
     recipe, settings = tiny_recipe({"precision": precision, "stability.loss_scale": 1}, name)
     run = Rig(recipe, settings, random_weights(recipe.model), 1)
+    state = run.state()
     for source in recipe.sources():
+        gradients = jax.jit(functools.partial(run.stepper.gradients, source.objective))  # No optimiser to compile.
         stream = PackStream(source.task, source.name, 0)
         packs = [stream.empty]
         if not source.mined and "scored" in (pack := stream.load(Cursor())):
-            packs.append(pack | {"scored": packs[0]["scored"]})
+            packs.append(pack | {"scored": stream.empty["scored"]})
         for pack in packs:
-            _, report = run.step(source.objective, run.state(), [pack])
-            assert (report.skipped, report.grad_norm, means(report.outcome)["loss"]) == (0, 0, 0), source.name
+            inputs = shard_packs([pack], run.mesh)
+            if proposer := run.stepper.proposers.get(source.objective):
+                inputs["judged"] = proposer(state.params, state.step, inputs)
+            grads, outcome = jax.device_get(gradients(state, inputs))
+            assert all(term.total == 0 for term in outcome.terms.values()), source.name
+            assert not [path for path, grad in grads.items() if grad.any()], source.name  # NaN counts as nonzero.
 
 
 def test_frozen_parameters_have_no_state_and_do_not_move(rig):
-    run = rig(optimizer__freeze="text", optimizer__freeze_below=1)
+    run = rig(1, optimizer__freeze="text", optimizer__freeze_below=1)
     state, _ = run.step("itm", run.state(), run.packs("itm", 1))
     moved = {path for path, weight in run.weights.items() if not np.array_equal(state.params[path], weight)}
     assert {"/".join(path.split("/")[:3]) for path in moved} == {

@@ -15,15 +15,17 @@ from vlp_jax.data.splits import MOST, content_key, draw
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.errors import UserError
 
-_FINGERPRINTED = 64
+_FINGERPRINTED = 64  # examples
 _NARROWER = {"float64": np.float32, "int64": np.int32, "uint64": np.uint32}  # as JAX would make them
 
 
 @dataclasses.dataclass(frozen=True)
 class ExampleTask:
+    """One split of a user's examples, as a task that the engine can plan and load."""
+
     examples: Sequence[Mapping[str, Any]]
     size: int  # of a pack
-    origin: str
+    origin: str  # how messages name the split
     part: tuple[int, ...] | None = None  # the numbers of the examples that it takes, if not all
 
     @functools.cached_property
@@ -32,18 +34,22 @@ class ExampleTask:
 
     @functools.cached_property
     def first(self) -> dict[str, np.ndarray]:
+        """The first example, whose keys, types and shapes all the others must have."""
         return self._read(0)
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Of an even sample, since the examples may be read from files one at a time. Random ones have none."""
+        """A digest of an even sample of the examples, since they may be read from files one at a time.
+
+        It is empty if the examples are random.
+        """
         numbers = self._numbers[np.unique(np.linspace(0, len(self) - 1, _FINGERPRINTED, dtype=int))]
         first, again = (b"".join(rows.tobytes() for rows in self._stacked(numbers).values()) for _ in range(2))
         return hashlib.sha256(first).hexdigest() if first == again else ""
 
     @functools.cached_property
     def whole_fingerprint(self) -> str:
-        """The fingerprint of every example. It suits a split that is evaluated, which is read whole anyway."""
+        """A digest of every example. It suits a split that is evaluated, which is read whole anyway."""
         return content_key(np.array(self._content_keys())).hex() if self.fingerprint else ""
 
     @functools.cached_property
@@ -62,7 +68,8 @@ class ExampleTask:
 
     def divided(self, share: float) -> dict[str, "ExampleTask"]:
         """Return "train" and a "val" of about `share` of the examples, or nothing if they are all the same."""
-        names, contents = list(map(str, self._numbers)), [[key] for key in self._content_keys()]
+        names = [str(number) for number in self._numbers]
+        contents = [[key] for key in self._content_keys()]
         drawn = draw(names, {"val": min(share, MOST / len(self))}, seed=0, contents=contents)
         if "val" not in drawn:
             return {}
@@ -73,11 +80,12 @@ class ExampleTask:
         return [content_key(*self._stacked(number).values()) for number in self._numbers[:, None]]
 
     def _stacked(self, numbers: np.ndarray) -> dict[str, np.ndarray]:
+        """Read the examples with these numbers, and stack their arrays by name."""
         examples = {number: self._read(number) for number in numbers.tolist()}
         for number, example in examples.items():
             alike = example.keys() == self.first.keys() and all(
-                own.shape == self.first[name].shape and np.can_cast(own.dtype, self.first[name].dtype, "same_kind")
-                for name, own in example.items()
+                array.shape == self.first[name].shape and np.can_cast(array.dtype, self.first[name].dtype, "same_kind")
+                for name, array in example.items()
             )
             if not alike:
                 raise UserError(
@@ -85,19 +93,21 @@ class ExampleTask:
                     f"{_described(self.first)}. Give all the same keys, types and shapes, with padding if need be."
                 )
         return {
-            name: np.array([one[name] for one in examples.values()], first.dtype) for name, first in self.first.items()
+            name: np.array([example[name] for example in examples.values()], first.dtype)
+            for name, first in self.first.items()
         }
 
     def _read(self, number: int) -> dict[str, np.ndarray]:
+        """Read one example, with the 32-bit types that JAX would give it."""
         example = self.examples[number]
         arrays = {name: np.asarray(value) for name, value in example.items()} if isinstance(example, Mapping) else {}
         if not arrays or any(array.dtype.kind not in "biuf" for array in arrays.values()):
             raise UserError(f"Example {number} of {self.origin} is not a dict of numbers and arrays. Make it one.")
-        narrow = {
-            name: own.astype(_NARROWER.get(own.dtype.name, own.dtype), copy=False) for name, own in arrays.items()
-        }
-        for name in (name for name, own in arrays.items() if own.dtype.kind in "iu" and (own != narrow[name]).any()):
-            raise UserError(f"{name} of example {number} of {self.origin} does not fit in 32 bits. Renumber it.")
+        narrow = {}
+        for name, array in arrays.items():
+            narrow[name] = array.astype(_NARROWER.get(array.dtype.name, array.dtype), copy=False)
+            if array.dtype.kind in "iu" and (array != narrow[name]).any():
+                raise UserError(f"{name} of example {number} of {self.origin} does not fit in 32 bits. Renumber it.")
         return narrow
 
 

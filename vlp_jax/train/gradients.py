@@ -12,7 +12,7 @@ from vlp_jax.data.layout import Pack
 from vlp_jax.nn.attention import Attend
 from vlp_jax.nn.parameters import Params
 from vlp_jax.nn.plain import plain_attention
-from vlp_jax.train.distributed.mesh import AXIS, Opened, pack_numbers, usable
+from vlp_jax.train.distributed.mesh import AXIS, GatheredParams, model_params, pack_numbers
 from vlp_jax.train.extra_losses import ExtraLosses
 from vlp_jax.train.recipe import Encoded, Objective, Outcome, Training
 
@@ -21,7 +21,7 @@ _Weighing = Callable[[dict[str, jax.Array]], dict[str, jax.Array]]  # from each 
 
 @dataclasses.dataclass(frozen=True)
 class StepGradient:
-    """Called with this device's packs, it gives the sums over all devices."""
+    """The function from one device's packs to the step's gradient and outcome, both summed over all devices."""
 
     objective: Objective
     trainable: Collection[str]
@@ -34,24 +34,26 @@ class StepGradient:
 
     def __call__(self, params: Params, step: jax.Array, scale: jax.Array, packs: Pack) -> tuple[Params, Outcome]:
         # Marking the parameters as varying keeps `grad` from summing over devices once per pack.
-        params = params | jax.lax.pcast(self._whole(params), AXIS, to="varying")
-        grads, outcome = self._of_own_packs(params, step, scale, packs)
+        params = params | jax.lax.pcast(self._unsliced(params), AXIS, to="varying")
+        grads, outcome = self._of_local_packs(params, step, scale, packs)
         # A slice's gradient is summed already, as the transpose of its gathering.
-        sums, outcome = jax.lax.psum((self._whole(grads), outcome), AXIS)
+        sums, outcome = jax.lax.psum((self._unsliced(grads), outcome), AXIS)
         return grads | sums, outcome
 
-    def _whole(self, params: Params) -> Params:
+    def _unsliced(self, params: Params) -> Params:
+        """Return the parameters that are not sliced."""
         return {path: value for path, value in params.items() if path not in self.axes}
 
-    def _of_own_packs(self, params: Params, step: jax.Array, scale: jax.Array, packs: Pack) -> tuple[Params, Outcome]:
-        given = functools.partial(usable, axes=self.axes, remat=self.remat, attend=self.attend)
+    def _of_local_packs(self, params: Params, step: jax.Array, scale: jax.Array, packs: Pack) -> tuple[Params, Outcome]:
+        """Return the gradient and the outcome, summed over this device's packs alone."""
+        for_model = functools.partial(model_params, axes=self.axes, remat=self.remat, attend=self.attend)
         trainable = {path: params[path] for path in self.trainable}
         numbers = pack_numbers(packs)
 
         def on_pack(function: Callable[[Params, Pack, Training], Any]) -> Callable[..., Any]:
             @jax.jit  # So that the model is traced once, although it is used twice.
             def run(trainable: Params, number: jax.Array, pack: Pack) -> Any:
-                return function(given(params | trainable), pack, Training.of(self.seed, step, number))
+                return function(for_model(params | trainable), pack, Training.of(self.seed, step, number))
 
             return run
 
@@ -59,32 +61,35 @@ class StepGradient:
             return {name: scale / self._divisors(per_pack) for name, per_pack in counts.items()}
 
         def loss(weights: Params, pack: Pack, training: Training) -> Outcome:
-            return self.extra_losses.added(self.objective.loss(weights, pack, training), Opened(weights), step)
+            outcome = self.objective.loss(weights, pack, training)
+            return self.extra_losses.add_to(outcome, GatheredParams(weights), step)
 
         if contrast := self.objective.contrast:
 
-            def compare(trainable: Params, everyone: Encoded, number: jax.Array) -> Outcome:
-                weights = given(params | trainable)
-                return self.extra_losses.added(contrast.compare(weights, everyone, number), Opened(weights), step)
+            def compare(trainable: Params, all_packs: Encoded, number: jax.Array) -> Outcome:
+                weights = for_model(params | trainable)
+                outcome = contrast.compare(weights, all_packs, number)
+                return self.extra_losses.add_to(outcome, GatheredParams(weights), step)
 
             if (advance := contrast.advance) and len(numbers) > 1:
                 frozen = {path: value for path, value in params.items() if path not in trainable}
-                packs = jax.lax.map(lambda pack: advance(given(frozen), pack, self.trainable), packs)
-            return _cached(on_pack(contrast.encode), compare, weigh, trainable, numbers, packs)
-        return _accumulated(on_pack(loss), weigh, trainable, numbers, packs)
+                packs = jax.lax.map(lambda pack: advance(for_model(frozen), pack, self.trainable), packs)
+            return _cached_gradient(on_pack(contrast.encode), compare, weigh, trainable, numbers, packs)
+        return _accumulated_gradient(on_pack(loss), weigh, trainable, numbers, packs)
 
     def _divisors(self, counts: jax.Array) -> jax.Array:
-        """What to divide each of this device's packs' totals by."""
+        """Return what to divide the total of each of this device's packs by."""
         if self.pack_mean_divisor:
             return jnp.maximum(counts, 1) * self.pack_mean_divisor
         return jnp.zeros_like(counts) + jnp.maximum(jax.lax.psum(counts.sum(), AXIS), 1)
 
 
-def _accumulated(
+def _accumulated_gradient(
     loss: Callable[..., Outcome], weigh: _Weighing, trainable: Params, numbers: jax.Array, packs: Pack
 ) -> tuple[Params, Outcome]:
+    """Add up the packs' gradients, one pack at a time."""
     # Counts do not depend on the parameters, so nothing of the model is left in this pass once it is compiled.
-    weights = weigh(jax.lax.map(lambda one: _counts(loss(trainable, *one)), (numbers, packs)))
+    weights = weigh(jax.lax.map(lambda row: _counts(loss(trainable, *row)), (numbers, packs)))
 
     def share(trainable: Params, number: jax.Array, pack: Pack, weight: Any) -> tuple[jax.Array, Outcome]:
         outcome = loss(trainable, number, pack)
@@ -93,11 +98,11 @@ def _accumulated(
     gradient = functools.partial(jax.grad(share, has_aux=True), trainable)
     if len(numbers) == 1:  # No accumulator to allocate and add to.
         return gradient(*_first((numbers, packs, weights)))
-    total, outcomes = _added(gradient, jax.tree.map(jnp.zeros_like, trainable), (numbers, packs, weights))
+    total, outcomes = _add_gradients(gradient, jax.tree.map(jnp.zeros_like, trainable), (numbers, packs, weights))
     return total, jax.tree.map(lambda rows: rows.sum(0), outcomes)
 
 
-def _cached(
+def _cached_gradient(
     encode: Callable[..., Encoded],
     compare: Callable[..., Outcome],
     weigh: _Weighing,
@@ -105,34 +110,35 @@ def _cached(
     numbers: jax.Array,
     packs: Pack,
 ) -> tuple[Params, Outcome]:
-    """Gradient caching (Gao et al., 2021): only one pack's activations exist at a time, and the result is exact.
+    """Compute a contrastive loss's gradient by gradient caching (Gao et al., 2021).
 
-    The first pass encodes every pack and keeps the vectors alone. The loss gives the gradient of each vector. The
-    second pass encodes each pack again, with the same dropout, and carries that gradient back to the parameters.
+    Only one pack's activations exist at a time, and the result is exact. The first pass encodes every pack and keeps
+    the vectors alone. The loss gives the gradient of each vector. The second pass encodes each pack again, with the
+    same dropout, and carries that gradient back to the parameters.
     """
 
     def step_loss(trainable: Params, vectors: Any, labels: Any) -> tuple[jax.Array, Outcome]:
-        everyone = jax.lax.all_gather(Encoded(vectors, labels), AXIS, tiled=True)
+        all_packs = jax.lax.all_gather(Encoded(vectors, labels), AXIS, tiled=True)
         # Recomputed for the gradient, so that only one pack's rows of the score matrix exist at a time.
-        outcomes = jax.lax.map(jax.checkpoint(lambda number: compare(trainable, everyone, number)), numbers)
+        outcomes = jax.lax.map(jax.checkpoint(lambda number: compare(trainable, all_packs, number)), numbers)
         return _weighted(outcomes, weigh(_counts(outcomes))), jax.tree.map(lambda rows: rows.sum(0), outcomes)
 
     if len(numbers) == 1:  # With one pack to a device, nothing has to be encoded twice.
 
-        def whole(trainable: Params) -> tuple[jax.Array, Outcome]:
+        def single_pass(trainable: Params) -> tuple[jax.Array, Outcome]:
             encoded = encode(trainable, *_first((numbers, packs)))
             return step_loss(trainable, *jax.tree.map(lambda array: array[None], encoded))
 
-        return jax.grad(whole, has_aux=True)(trainable)
+        return jax.grad(single_pass, has_aux=True)(trainable)
 
-    encoded = jax.lax.map(lambda one: encode(trainable, *one), (numbers, packs))
+    encoded = jax.lax.map(lambda row: encode(trainable, *row), (numbers, packs))
     (direct, by_vector), outcome = jax.grad(step_loss, (0, 1), has_aux=True)(trainable, *encoded)
 
     def carried_back(number: jax.Array, pack: Pack, cotangent: Any) -> tuple[Params, None]:
         _, pull_back = jax.vjp(lambda trainable: encode(trainable, number, pack).vectors, trainable)
         return pull_back(cotangent)[0], None
 
-    return _added(carried_back, direct, (numbers, packs, by_vector))[0], outcome
+    return _add_gradients(carried_back, direct, (numbers, packs, by_vector))[0], outcome
 
 
 def _counts(outcome: Outcome) -> dict[str, jax.Array]:
@@ -147,8 +153,8 @@ def _first(rows: Any) -> Any:
     return jax.tree.map(lambda array: array[0], rows)
 
 
-def _added(gradient: Callable[..., tuple[Params, Any]], total: Params, inputs: Any) -> tuple[Params, Any]:
-    """`total` plus `gradient(*row)` for each row of `inputs`, and the rows' other results."""
+def _add_gradients(gradient: Callable[..., tuple[Params, Any]], total: Params, inputs: Any) -> tuple[Params, Any]:
+    """Return `total` plus `gradient(*row)` for each row of `inputs`, and the rows' other results."""
 
     def add(total: Params, row: Any) -> tuple[Params, Any]:
         grads, other = gradient(*row)

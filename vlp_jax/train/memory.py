@@ -1,39 +1,39 @@
-"""How much memory a step takes on a device, and what to change if that is too much."""
+"""What to tell a user whose run is out of memory, and how the host's allocator treats freed memory."""
 
 import contextlib
-import os
+import ctypes
+import platform
 import re
 from collections.abc import Iterator
-from typing import Any
-
-import jax
-import numpy as np
-from jax.sharding import Mesh
 
 from vlp_jax.errors import UserError
 from vlp_jax.train.settings import Settings
 
 _EXHAUSTED = re.compile(r"(RESOURCE_EXHAUSTED|out of memory|bad_alloc).*", re.IGNORECASE)
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from malloc.h
 
 
-def held_bytes(tree: Any) -> int:
-    """On one device."""
-    return sum(int(np.prod(x.sharding.shard_shape(x.shape))) * x.dtype.itemsize for x in jax.tree.leaves(tree))
-
-
-def working_bytes(program: Any, *inputs: Any) -> int:
-    """What a jitted function needs on a device besides its inputs, by the compiler's analysis."""
-    found = program.lower(*inputs).compile().memory_analysis()
-    return found.temp_size_in_bytes + found.output_size_in_bytes - found.alias_size_in_bytes
-
-
-def available_bytes(mesh: Mesh) -> int:
-    """On one device. CPU devices share the machine's memory."""
-    machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit") or machine // len(mesh.local_devices)
+@contextlib.contextmanager
+def explain_out_of_memory(settings: Settings, devices: int) -> Iterator[None]:
+    """Turn a lack of memory, on a device or on the host, into one message with its remedies."""
+    try:
+        yield
+    except (MemoryError, RuntimeError, ValueError) as error:
+        match = _EXHAUSTED.search(str(error))
+        if not match and not isinstance(error, MemoryError):
+            raise
+        if not match:
+            raise UserError(
+                f"This machine is out of memory ({error}). Lower config.data.workers or config.examples_per_pack."
+            ) from error
+        raise UserError(
+            f"A device is out of memory ({match[0][:160].rstrip('.')}). {remedies(settings, devices)} "
+            "A run that has begun can change only remat, fsdp and its devices. --mode=check shows what a step needs."
+        ) from error
 
 
 def remedies(settings: Settings, devices: int) -> str:
+    """Return a sentence with the changes of settings that would save memory."""
     changes = {
         "set config.remat=True": not settings.remat,
         "set config.fsdp=True": not settings.fsdp and devices > 1,
@@ -44,19 +44,18 @@ def remedies(settings: Settings, devices: int) -> str:
     return f"Try these in turn: {'; '.join(change for change, applies in changes.items() if applies)}."
 
 
-@contextlib.contextmanager
-def explained(settings: Settings, devices: int) -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError, ValueError) as error:
-        found = _EXHAUSTED.search(str(error))
-        if not found and not isinstance(error, MemoryError):
-            raise
-        if not found:
-            raise UserError(
-                f"This machine is out of memory ({error}). Lower config.data.workers or config.examples_per_pack."
-            ) from error
-        raise UserError(
-            f"A device is out of memory ({found[0][:160].rstrip('.')}). {remedies(settings, devices)} "
-            "A run that has begun can change only remat, fsdp and its devices. --mode=check shows what a step needs."
-        ) from error
+def keep_freed_memory() -> None:
+    """Make the C allocator keep freed blocks, in a process that allocates the same large ones again and again.
+
+    By default glibc returns large blocks to the system, and each of their pages then faults in again.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        # Only the main arena can keep blocks of any size.
+        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def return_freed_memory() -> None:
+    """Give the blocks that the C allocator keeps back to the system."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,16 +1,23 @@
-"""The names of a workdir's files, for those who read it without JAX too."""
+"""Old names, until their importers are updated."""
 
-LOG, CONFIG, METRICS, LOCK, MARK = "log.txt", "config.json", "metrics.jsonl", ".lock", ".vlp_jax"
-SCORES, SCORES_INFO, PREDICTIONS, WANDB = "eval.json", "eval_info.json", "predictions", "wandb.json"
-STATUS, TENSORBOARD, CHECKPOINTS = "status.json", "tensorboard", "checkpoints"
-EVALUATIONS = "evaluations"  # a folder for each evaluation that is not of the run's final model on its own data
-EARLIER = "earlier"  # a folder for each run that was here before the present one
-CHECKPOINTED = ".checkpointed"  # It tells a run whose checkpoints are out of reach from one that never saved any.
-RESULTS = (METRICS, SCORES, SCORES_INFO, PREDICTIONS, EVALUATIONS)
-CARD_FILES = ("model.json", "vocab.txt", "tokenizer_config.json", "vocab.json", "merges.txt")
-WRITTEN = (LOG, CONFIG, STATUS, WANDB, *RESULTS, *CARD_FILES, CHECKPOINTS)
-BEST = "best/"  # in metrics.jsonl, before the closing scores of the best checkpoint
-
-
-def predictions_file(split: str, table: str) -> str:
-    return f"{PREDICTIONS}/{split}.{table}.jsonl"
+# ruff: noqa: F401, I001
+from vlp_jax.train.workdir.contents import LOG
+from vlp_jax.train.workdir.contents import CONFIG
+from vlp_jax.train.workdir.contents import METRICS
+from vlp_jax.train.workdir.contents import LOCK
+from vlp_jax.train.workdir.contents import MARK
+from vlp_jax.train.workdir.contents import SCORES
+from vlp_jax.train.workdir.contents import SCORES_INFO
+from vlp_jax.train.workdir.contents import PREDICTIONS
+from vlp_jax.train.workdir.contents import WANDB
+from vlp_jax.train.workdir.contents import STATUS
+from vlp_jax.train.workdir.contents import TENSORBOARD
+from vlp_jax.train.workdir.contents import CHECKPOINTS
+from vlp_jax.train.workdir.contents import EVALUATIONS
+from vlp_jax.train.workdir.contents import EARLIER
+from vlp_jax.train.workdir.contents import CHECKPOINTED
+from vlp_jax.train.workdir.contents import RESULTS
+from vlp_jax.train.workdir.contents import CARD_FILES
+from vlp_jax.train.workdir.contents import WRITTEN
+from vlp_jax.train.workdir.contents import BEST
+from vlp_jax.train.workdir.contents import predictions_file

@@ -1,4 +1,4 @@
-"""The originals' Adam family as optax transformations, with layer-wise decay and freezing."""
+"""The originals' Adam family as an optax transformation, with freezing, rate schedules and float16's loss scale."""
 
 import fnmatch
 from collections.abc import Mapping
@@ -14,15 +14,20 @@ from vlp_jax.nn.parameters import Params, parts_of
 from vlp_jax.train.recipe import ParameterRule
 from vlp_jax.train.settings import OptimizerSettings
 
+_LOWEST_RATE = 1e-8  # UNITER's rate in place of zero
+_LARGEST_LOSS_SCALE = 2.0**24
+
 
 class Moments(NamedTuple):
+    """The optimiser's state. P counts the trainable parameters."""
+
     updates_P: jax.Array  # of each tensor, in the order of their sorted paths; 0 until its first gradient
     first: Params
     second: Params
 
 
 def trainable_rules(rules: Mapping[str, ParameterRule], settings: OptimizerSettings) -> dict[str, ParameterRule]:
-    """The parameters that get a gradient and optimiser state."""
+    """Return the rules of the parameters that are not frozen, and so get a gradient and optimiser state."""
     frozen = {path for path, rule in rules.items() if rule.frozen or not rule.used}
     frozen |= {path for path, rule in rules.items() if rule.layer < settings.freeze_below}
     for pattern in settings.freeze:
@@ -40,13 +45,16 @@ def trainable_rules(rules: Mapping[str, ParameterRule], settings: OptimizerSetti
 def make_optimizer(
     settings: OptimizerSettings, rules: Mapping[str, ParameterRule]
 ) -> optax.GradientTransformationExtraArgs:
-    """`update` takes the step's `rate` as a keyword, since the schedule also moves on over a skipped step.
+    """Return the optimiser that `settings` name, for the parameters in `rules`.
+
+    Its `update` takes the step's `rate` as a keyword, since the schedule also moves on over a skipped step.
 
     As in PyTorch before 2.0, a tensor is left alone, decay included, until its first gradient. From then on it
     moves on every step, whether or not that step's objective reaches it, unless `skip_unreached` is set.
     """
-
-    paths, (beta1, beta2), name = sorted(rules), settings.betas, settings.name
+    paths = sorted(rules)
+    name = settings.name
+    beta1, beta2 = settings.betas
     decoupled = name in ("adamw", "bertadam")
     eps = settings.eps or (1e-6 if decoupled else 1e-8)
     tensor_P = np.unique([rules[path].fused or path for path in paths], return_inverse=True)[1]
@@ -57,39 +65,50 @@ def make_optimizer(
         zeros = optax.tree.zeros_like
         return Moments(jnp.zeros(len(paths), jnp.int32), zeros(params), zeros(params))
 
-    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Params, Moments]:
-        if settings.clip_value:
-            grads = {path: grad.clip(-settings.clip_value, settings.clip_value) for path, grad in grads.items()}
-        # Each tensor's scalars are entries of a vector: a kernel for every scalar takes long to compile.
+    def clipping(grads: Params) -> tuple[jax.Array, jax.Array]:
+        """Return the factor that clips each gradient, and its squared norm together with those fused with it."""
         squares_P = squared_norms(grads)
         clip = jnp.minimum(1, settings.clip_norm / (jnp.sqrt(squares_P.sum()) + 1e-6)) if settings.clip_norm else 1.0
         squares_P = jax.ops.segment_sum(squares_P, tensor_P, len(paths))[tensor_P]
         clip_P = jnp.full_like(squares_P, clip)
         if settings.clip_tensor_norm:
             clip_P *= jnp.minimum(1, settings.clip_tensor_norm / (clip * jnp.sqrt(squares_P) + 1e-6))
-        started_P = squares_P > 0 if settings.skip_unreached else (state.updates_P > 0) | (squares_P > 0)
-        updates_P = state.updates_P + started_P
+        return clip_P, squares_P
+
+    def scalars(rate: jax.Array, updates_P: jax.Array, started_P: jax.Array, clip_P: jax.Array) -> jax.Array:
+        """Return each tensor's five scalars. They are computed as vectors: a kernel for each takes long to compile."""
         debias1_P, debias2_P = (1 - beta ** jnp.maximum(updates_P, 1) for beta in (beta1, beta2))
         if name == "bertadam":
             debias1_P = debias2_P = jnp.ones_like(debias1_P)
         root_P = jnp.ones_like(debias2_P) if name == "adamax" else jnp.sqrt(debias2_P)
-        rate_P, decay_P = extra["rate"] * layer_factor_P, started_P * weight_decay_P
+        rate_P = rate * layer_factor_P
+        decay_P = started_P * weight_decay_P
         # Unlike optax.adamw, the originals' adamw adds eps to the uncorrected moment.
         eps_P = jnp.full_like(root_P, eps) if decoupled else eps * root_P
         scalars_P5 = jnp.stack([rate_P * root_P / debias1_P, eps_P, decay_P, rate_P * decay_P, clip_P], axis=1)
-        scalars_P5 = jax.lax.optimization_barrier(scalars_P5)
+        return jax.lax.optimization_barrier(scalars_P5)
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Params, Moments]:
+        if settings.clip_value:
+            grads = {path: grad.clip(-settings.clip_value, settings.clip_value) for path, grad in grads.items()}
+        clip_P, squares_P = clipping(grads)
+        started_P = squares_P > 0 if settings.skip_unreached else (state.updates_P > 0) | (squares_P > 0)
+        updates_P = state.updates_P + started_P
+        scalars_P5 = scalars(extra["rate"], updates_P, started_P, clip_P)
 
         changes, first, second = {}, {}, {}
         for i, path in enumerate(paths):
-            size, floor, decay, shrink, kept = (scalars_P5[i, j] for j in range(5))
-            grad = grads[path] * kept if decoupled else grads[path] * kept + decay * params[path]
+            step_size, floor, decay, shrink, clip = (scalars_P5[i, j] for j in range(5))
+            grad = grads[path] * clip
+            if not decoupled:
+                grad += decay * params[path]
             first[path] = beta1 * state.first[path] + (1 - beta1) * grad
             if name == "adamax":
                 spread = second[path] = jnp.maximum(beta2 * state.second[path], jnp.abs(grad) + eps)
             else:
                 second[path] = beta2 * state.second[path] + (1 - beta2) * grad * grad
                 spread = jnp.sqrt(second[path]) + floor
-            changes[path] = -size * first[path] / spread
+            changes[path] = -step_size * first[path] / spread
             if name == "adamw":  # It decays the parameter that the update leaves.
                 changes[path] -= shrink * (params[path] + changes[path])
             elif name == "bertadam":
@@ -97,26 +116,25 @@ def make_optimizer(
             if limit := rules[path].limit:
                 changes[path] = jnp.clip(params[path] + changes[path], -limit, limit) - params[path]
             if settings.skip_unreached:
-                for results, idle in ((changes, 0), (first, state.first[path]), (second, state.second[path])):
-                    results[path] = jnp.where(started_P[i], results[path], idle)
+                changes[path] = jnp.where(started_P[i], changes[path], 0)
+                first[path] = jnp.where(started_P[i], first[path], state.first[path])
+                second[path] = jnp.where(started_P[i], second[path], state.second[path])
         return changes, Moments(updates_P, first, second)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
 def squared_norms(grads: Params) -> jax.Array:
-    """Of each tensor, in the order of their sorted paths."""
+    """Return each tensor's squared norm, in the order of their sorted paths."""
     return jnp.stack([jnp.sum(grads[path] * grads[path]) for path in sorted(grads)])
 
 
-_FLOOR = 1e-8  # UNITER's rate in place of zero
-
-
 def make_schedule(settings: OptimizerSettings, steps: int) -> optax.Schedule:
-    """The rate of update 1, 2, ..., `steps`."""
-    peak, share = settings.learning_rate, settings.warmup_fraction
-    warmup: Any = settings.warmup_steps if share is None else share * steps
-    warmup = int(warmup) if settings.whole_warmup else warmup
+    """Return the function that gives the learning rate of update 1, 2, ..., `steps`."""
+    peak = settings.learning_rate
+    warmup: Any = settings.warmup_steps if settings.warmup_fraction is None else settings.warmup_fraction * steps
+    if settings.whole_warmup:
+        warmup = int(warmup)
     remaining = max(1, steps - warmup)
     decays: dict[str, optax.Schedule] = {
         "linear": lambda since: peak * (remaining - since) / remaining,
@@ -131,6 +149,19 @@ def make_schedule(settings: OptimizerSettings, steps: int) -> optax.Schedule:
         if settings.count_from_zero:  # As the schedules of transformers do, which have no floor either.
             return jnp.asarray(joined(step - 1), jnp.float32)
         rate = jnp.asarray(joined(step), jnp.float32)
-        return jnp.where(rate > 0, rate, _FLOOR)
+        return jnp.where(rate > 0, rate, _LOWEST_RATE)
 
     return schedule
+
+
+class LossScale(NamedTuple):
+    """The dynamic factor on the loss, which keeps float16 gradients from underflowing."""
+
+    value: jax.Array
+    finite_steps: jax.Array  # since the value last changed
+
+    def after(self, finite: jax.Array, growth_interval: int) -> "LossScale":
+        """Return the next step's scale: half after an overflow, and double after `growth_interval` finite steps."""
+        steps = jnp.where(finite, self.finite_steps + 1, 0)
+        factor = jnp.where(finite, jnp.where(steps >= growth_interval, 2.0, 1.0), 0.5)
+        return LossScale(jnp.clip(self.value * factor, 1.0, _LARGEST_LOSS_SCALE), steps % growth_interval)

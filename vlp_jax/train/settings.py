@@ -8,10 +8,11 @@ from pydantic import Field
 
 
 def _listed(value: Any) -> Any:
-    """On a command line, a list is written a,b."""
+    """Read a list as a command line writes it: a,b."""
     if not isinstance(value, str):
         return value
-    return [item for part in value.strip("[]()").split(",") if (item := part.strip(" '\""))]
+    items = [part.strip(" '\"") for part in value.strip("[]()").split(",")]
+    return [item for item in items if item]
 
 
 CommaList = pydantic.BeforeValidator(_listed)
@@ -20,10 +21,14 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Section(pydantic.BaseModel):
+    """A group of settings, which cannot be changed and refuses unknown keys."""
+
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class DataSettings(Section):
+    """The settings under `config.data`, to which recipes add their own."""
+
     path: str = Field("", description="The data set.")
     workers: int = Field(0, ge=0, description="Processes that load packs; with 0, a thread does.")
     held_out: float = Field(
@@ -32,6 +37,8 @@ class DataSettings(Section):
 
 
 class OptimizerSettings(Section):
+    """The settings under `config.optimizer`: the update rule, its schedule, clipping and freezing."""
+
     name: Literal["adamw", "adam", "adamax", "bertadam"] = Field("adamw", description="The update rule.")
     learning_rate: float = Field(5e-5, gt=0, description="The peak rate.")
     warmup_steps: int = Field(0, ge=0, description="Steps over which the rate rises to its peak.")
@@ -61,12 +68,16 @@ class OptimizerSettings(Section):
 
 
 class StabilitySettings(Section):
+    """The settings under `config.stability`, for steps that are not finite."""
+
     loss_scale: float = Field(2.0**16, ge=1, description="The first loss scale, in float16.")
     growth_interval: int = Field(2000, ge=1, description="Finite steps in a row after which a loss scale doubles.")
     max_skipped: int = Field(100, ge=1, description="Non-finite steps in a row that stop the run.")
 
 
 class KeepSettings(Section):
+    """The settings under `config.keep`: which checkpoints and predictions a workdir keeps."""
+
     last: int = Field(3, ge=1, description="How many of the latest checkpoints to keep. The best is kept too.")
     every: int = Field(0, ge=0, description="Also saves and keeps a milestone at multiples of this step.")
     predictions: Literal["sample", "all", "none"] = Field(
@@ -75,6 +86,8 @@ class KeepSettings(Section):
 
 
 class BestSettings(Section):
+    """The settings under `config.best`: how the best checkpoint is picked, and when training stops early."""
+
     metric: str = Field(
         "", description="The figure of `eval_split` that picks the best checkpoint, if not the recipe's."
     )
@@ -85,13 +98,15 @@ class BestSettings(Section):
     patience_fraction: float | None = Field(None, gt=0, description="If set, decides `best.patience` from `steps`.")
 
 
-def name_of(function: Any) -> str:
-    """How a workdir records a user's function or class. It is never looked up by that name."""
-    return getattr(function, "__name__", None) or name_of(getattr(function, "func", type(function)))
+def _name_of(function: Any) -> str:
+    """Return the name under which a workdir records a user's function or class. It is never looked up by that."""
+    return getattr(function, "__name__", None) or _name_of(getattr(function, "func", type(function)))
 
 
 class ExtraLoss(Section):
-    function: Annotated[Callable[..., Any], pydantic.PlainSerializer(name_of, when_used="json")] = Field(
+    """One entry of `config.extra_losses`."""
+
+    function: Annotated[Callable[..., Any], pydantic.PlainSerializer(_name_of, when_used="json")] = Field(
         description="A Python function of a pack's forward pass, whose mean is added to the loss."
     )
     weight: float = Field(1.0, description="Multiplies it. With 0, it is only logged.")
@@ -99,6 +114,8 @@ class ExtraLoss(Section):
 
 
 class Settings(Section):
+    """The settings of a run. Each recipe's settings are a subclass."""
+
     # Patterns of the keys that a resumed run may change. They leave what a step does to the weights as it is, apart
     # from stretching the schedule. Data and other models may move, since they are known by their fingerprints.
     may_change: ClassVar[tuple[str, ...]] = (
@@ -153,11 +170,13 @@ class Settings(Section):
 
 
 def reinit_field(parts: Any) -> Any:
-    """Of `model.reinit`. `parts` is the `Literal` of the names that it takes."""
+    """Return the declaration of `model.reinit`. `parts` is the `Literal` of the names that it takes."""
     return Field((), description=f"Parts that ignore the starting weights, of: {', '.join(get_args(parts))}.")
 
 
 class EncoderSettings(Section):
+    """The sizes of a BERT-like encoder, for the recipes that have one."""
+
     layers: int | None = Field(
         None, ge=1, description="The depth: so many of the starting weights' first blocks; if unset, all, or 12."
     )

@@ -1,7 +1,8 @@
-"""The training state, and the compiled step that advances it."""
+"""The training state, the compiled step that advances it, and the choice of that step's attention kernel."""
 
 import functools
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -9,21 +10,26 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
 
+from vlp_jax.console import log
 from vlp_jax.data.layout import Pack
+from vlp_jax.nn.attention import Attend
 from vlp_jax.nn.parameters import Params
-from vlp_jax.train.distributed.mesh import AXIS, WeightSharding, deal, own_rows, pack_numbers, replicated
+from vlp_jax.nn.plain import plain_attention
+from vlp_jax.train.distributed import hosts
+from vlp_jax.train.distributed.mesh import AXIS, WeightSharding, local_rows, pack_numbers, replicated, shard_packs
 from vlp_jax.train.extra_losses import ExtraLosses, check_objectives
 from vlp_jax.train.gradients import StepGradient
-from vlp_jax.train.kernels import chosen_attention
-from vlp_jax.train.optimizers import make_optimizer, make_schedule, squared_norms, trainable_rules
-from vlp_jax.train.precision import LossScale
-from vlp_jax.train.profiling import Meter
+from vlp_jax.train.optimizers import LossScale, make_optimizer, make_schedule, squared_norms, trainable_rules
+from vlp_jax.train.profiling import FlopMeter
 from vlp_jax.train.recipe import Objective, Outcome, ParameterRule, Proposal, Training
 from vlp_jax.train.settings import Settings
 
 
 class State(NamedTuple):
+    """The state that a run keeps on the devices."""
+
     params: Params
     moments: Any
     loss_scales: dict[str, LossScale]  # by objective; empty unless in float16
@@ -33,7 +39,9 @@ class State(NamedTuple):
     fixed: Params  # the recipe's `fixed_weights`, which checkpoints leave out
 
 
-class Report(NamedTuple):
+class StepReport(NamedTuple):
+    """What one step tells the host."""
+
     outcome: Outcome  # summed over the step's packs
     rate: jax.Array
     grad_norm: jax.Array  # before clipping
@@ -43,7 +51,10 @@ class Report(NamedTuple):
 
 
 class Stepper:
-    """`steps[objective](state, packs)` gives the next state and a report, and consumes `state`."""
+    """The compiled training steps, one for each objective.
+
+    `steps[objective](state, packs)` gives the next state and a report, and consumes `state`.
+    """
 
     def __init__(
         self, objectives: Mapping[str, Objective], rules: Mapping[str, ParameterRule], settings: Settings, mesh: Mesh
@@ -51,55 +62,71 @@ class Stepper:
         check_objectives(settings.extra_losses, objectives)
         self._objectives, self._settings, self._mesh = objectives, settings, mesh
         self.layout = WeightSharding(mesh, settings.fsdp, settings.remat)
-        self._attend = chosen_attention(settings)
+        self._attend = choose_attention(settings)
         self.trainable = trainable_rules(rules, settings.optimizer)
         self._optimizer = make_optimizer(settings.optimizer, self.trainable)
         self._schedule = make_schedule(settings.optimizer, settings.steps)
         self.proposers = {
-            name: Proposer(name, one.proposal, settings.seed, mesh) for name, one in objectives.items() if one.proposal
+            name: Proposer(name, objective.proposal, settings.seed, mesh)
+            for name, objective in objectives.items()
+            if objective.proposal
         }
         self.updates = {name: self._compiled(name) for name in objectives}
-        self.meter = Meter(objectives, self.trainable, settings, mesh)
+        self.meter = FlopMeter(objectives, self.trainable, settings, mesh)
         self.steps = {name: functools.partial(self._step, name) for name in objectives}
 
     def initial_state(self, params: Params) -> State:
-        def rest(trainable: Params) -> State:
+        """Return the state before the first step, sharded as `params` are."""
+
+        def without_params(trainable: Params) -> State:
             scale = LossScale(jnp.float32(self._settings.stability.loss_scale), jnp.int32(0))
             scales = dict.fromkeys(self._objectives, scale) if self._settings.precision == "float16" else {}
             return State({}, self._optimizer.init(trainable), scales, jnp.int32(0), jnp.int32(0), jnp.int32(0), {})
 
         trainable = {path: params[path] for path in self.trainable}
-        state = jax.jit(rest, out_shardings=self.layout.shardings(jax.eval_shape(rest, trainable)))(trainable)
+        shardings = self.layout.shardings(jax.eval_shape(without_params, trainable))
+        state = jax.jit(without_params, out_shardings=shardings)(trainable)
         return state._replace(params=params)
 
     def abstract_state(self, shapes: Mapping[str, jax.ShapeDtypeStruct], fixed: Mapping[str, Any]) -> State:
-        """With shapes, types and shardings in place of arrays."""
+        """Return the state with shapes, types and shardings in place of arrays."""
         return self.layout.abstract(jax.eval_shape(self.initial_state, shapes)._replace(fixed=dict(fixed)))
 
     def gradients(self, objective: str, state: State, packs: Pack) -> tuple[Params, Outcome]:
-        """The gradient of the step's loss, for the trainable parameters."""
+        """Return the gradient of the step's loss for the trainable parameters, and the step's outcome."""
         scale = state.loss_scales[objective].value if state.loss_scales else jnp.float32(1)
-        seed, divisor = self._settings.seed, self._settings.optimizer.pack_mean_divisor
-        weights, layout, trainable = state.params | state.fixed, self.layout, tuple(self.trainable)
-        axes = {path: axis for path, weight in weights.items() if (axis := layout.axis(weight.shape)) is not None}
-        extra_losses = ExtraLosses(objective, self._settings.extra_losses)
+        weights = state.params | state.fixed
+        axes = {path: self.layout.axis(weight.shape) for path, weight in weights.items()}
         on_device = StepGradient(
-            self._objectives[objective], trainable, seed, divisor, axes, layout.remat, self._attend, extra_losses
+            objective=self._objectives[objective],
+            trainable=tuple(self.trainable),
+            seed=self._settings.seed,
+            pack_mean_divisor=self._settings.optimizer.pack_mean_divisor,
+            axes={path: axis for path, axis in axes.items() if axis is not None},
+            remat=self.layout.remat,
+            attend=self._attend,
+            extra_losses=ExtraLosses(objective, self._settings.extra_losses),
         )
-        specs = layout.specs(weights)
-        inputs, outputs = (specs, P(), P(), P(AXIS)), ({path: specs[path] for path in trainable}, P())
-        sharded = jax.shard_map(on_device, mesh=self._mesh, in_specs=inputs, out_specs=outputs)
+        specs = self.layout.specs(weights)
+        sharded = jax.shard_map(
+            on_device,
+            mesh=self._mesh,
+            in_specs=(specs, P(), P(), P(AXIS)),
+            out_specs=({path: specs[path] for path in self.trainable}, P()),
+        )
         grads, outcome = sharded(weights, state.step + 1, scale, packs)
-        return jax.tree.map(lambda grad: grad / scale, grads) if state.loss_scales else grads, outcome
+        if state.loss_scales:
+            grads = jax.tree.map(lambda grad: grad / scale, grads)
+        return grads, outcome
 
-    def _step(self, objective: str, state: State, packs: Pack) -> tuple[State, Report]:
+    def _step(self, objective: str, state: State, packs: Pack) -> tuple[State, StepReport]:
         if proposer := self.proposers.get(objective):
             packs = packs | {"judged": proposer(state.params | state.fixed, state.step, packs)}
         self.meter.count(objective, state.params | state.fixed, packs)
         return self.updates[objective](state, packs)
 
     def _compiled(self, objective: str) -> Any:
-        def step(state: State, packs: Pack) -> tuple[State, Report]:
+        def step(state: State, packs: Pack) -> tuple[State, StepReport]:
             after, report = self._update(objective, state, *self.gradients(objective, state, packs))
             shardings = self.layout.shardings(after), replicated(self._mesh)
             return jax.lax.with_sharding_constraint((after, report), shardings)
@@ -107,38 +134,87 @@ class Stepper:
         step.__name__ = f"train_{objective}"  # The name in profiles and compilation logs.
         return jax.jit(step, donate_argnums=0, compiler_options=self.layout.compiler_options)
 
-    def _update(self, objective: str, state: State, grads: Params, outcome: Outcome) -> tuple[State, Report]:
-        step, norm = state.step + 1, jnp.sqrt(squared_norms(grads).sum())
+    def _update(self, objective: str, state: State, grads: Params, outcome: Outcome) -> tuple[State, StepReport]:
+        """Apply the gradient, or skip the step if it or the loss is not finite."""
+        step = state.step + 1
+        norm = jnp.sqrt(squared_norms(grads).sum())
         finite = jnp.isfinite(norm + sum(term.total for term in outcome.terms.values()))
         rate = jnp.asarray(self._schedule(step))
         trainable = {path: state.params[path] for path in self.trainable}
         updates, moments = self._optimizer.update(grads, state.moments, trainable, rate=rate)
-        proposed, current = (optax.apply_updates(trainable, updates), moments), (trainable, state.moments)
+        proposed = optax.apply_updates(trainable, updates), moments
+        current = trainable, state.moments
         trainable, moments = jax.tree.map(lambda new, old: jnp.where(finite, new, old), proposed, current)
 
         scales = dict(state.loss_scales)
         if scales:
             scales[objective] = scales[objective].after(finite, self._settings.stability.growth_interval)
-        skipped, in_a_row = state.skipped + ~finite, jnp.where(finite, 0, state.skipped_in_a_row + 1)
-        report = Report(outcome, rate, norm, scales[objective].value if scales else jnp.float32(1), skipped, in_a_row)
+        skipped = state.skipped + ~finite
+        in_a_row = jnp.where(finite, 0, state.skipped_in_a_row + 1)
+        scale = scales[objective].value if scales else jnp.float32(1)
+        report = StepReport(outcome, rate, norm, scale, skipped, in_a_row)
         return State(state.params | trainable, moments, scales, step, skipped, in_a_row, state.fixed), report
 
 
 class Proposer:
-    """From the parameters, the number of steps done and a step's packs, to the verdicts on them."""
+    """The part of a step that comes before its loss: the model proposes on the devices, and the host judges."""
 
     def __init__(self, name: str, proposal: Proposal, seed: int, mesh: Mesh) -> None:
         def on_device(params: Params, done: jax.Array, packs: Pack) -> Any:
             def on_pack(numbered: tuple[jax.Array, Pack]) -> Any:
-                return proposal.propose(params, numbered[1], Training.of(seed, done + 1, ~numbered[0]))
+                number, pack = numbered
+                return proposal.propose(params, pack, Training.of(seed, done + 1, ~number))
 
             return jax.lax.map(on_pack, (pack_numbers(packs), packs))
 
         on_device.__name__ = f"propose_{name}"
         # Slices are gathered first: devices leave a decoding loop at different turns, so it can hold no collective.
         self.program = jax.jit(jax.shard_map(on_device, mesh=mesh, in_specs=(P(), P(), P(AXIS)), out_specs=P(AXIS)))
-        self.judge, self._mesh = proposal.judge, mesh
+        self.judge = proposal.judge
+        self._mesh = mesh
 
     def __call__(self, params: Params, done: jax.Array, packs: Pack) -> Pack:
-        """Each process judges the packs of its own devices."""
-        return deal([self.judge(proposed) for proposed in own_rows(self.program(params, done, packs))], self._mesh)
+        """Return the verdicts on the packs of the step after `done`. Each process judges those of its own devices."""
+        proposals = local_rows(self.program(params, done, packs))
+        return shard_packs([self.judge(proposed) for proposed in proposals], self._mesh)
+
+
+def choose_attention(settings: Settings) -> Attend:
+    """Return the attention that training runs. A fused kernel must first agree with XLA's, on this very device.
+
+    Each kind of head that the model turns out to have is checked once, while the first step is traced.
+    """
+    if settings.attention == "xla":
+        return plain_attention
+    kernel = functools.cache(_checked_kernel)
+
+    def attend(query_BHQE: jax.Array, key_BHKE: Any, value_BHKE: Any, visible_BQK: Any, rate: float, key: Any) -> Any:
+        with ThreadPoolExecutor(1) as untraced:  # In this thread, the check would become a part of the step.
+            chosen = untraced.submit(kernel, query_BHQE.dtype, query_BHQE.shape[-1], rate).result()
+        return chosen(query_BHQE, key_BHKE, value_BHKE, visible_BQK, rate, key)
+
+    return attend
+
+
+def _checked_kernel(dtype: DTypeLike, head_width: int, rate: float) -> Attend:
+    from vlp_jax.nn.fused import fused_attention
+
+    heads = f"heads of width {head_width} at dropout {rate:g}"
+    # Every process must compile the same program.
+    faults = [fault for fault in hosts.all_gather(fused_fault(dtype, head_width, (rate,))) if fault]
+    if faults:
+        log.warning(f"config.attention=fused failed its check, so {heads} use XLA's attention: {faults[0]}")
+        return plain_attention
+    log.info(f"The fused attention agrees with XLA's on this device, for {heads}.")
+    return fused_attention
+
+
+def fused_fault(dtype: DTypeLike, head_width: int = 64, rates: tuple[float, ...] = (0.0, 0.1)) -> str | None:
+    """Return how the fused attention fails on this device, or None if it agrees with XLA's."""
+    from vlp_jax.nn.fused import self_check  # Importing Pallas is slow.
+
+    return self_check(plain_attention, dtype, head_width, rates)
+
+
+# Old names, until their importers are updated.
+Report = StepReport

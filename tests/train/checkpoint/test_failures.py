@@ -16,10 +16,10 @@ import pytest
 from tests.report.pages import report
 from tests.train.runs import arguments, assert_identical, entries, finish, launch, read_until, signalled
 from vlp_jax.errors import UserError
-from vlp_jax.train.checkpoint import checksums, reading
-from vlp_jax.train.checkpoint.saving import Saver
+from vlp_jax.train.checkpoint import checksums, storage
+from vlp_jax.train.checkpoint.storage import Saver
 from vlp_jax.train.loop import Loop
-from vlp_jax.train.runner import PackRunner
+from vlp_jax.train.pack_runner import PackRunner
 from vlp_jax.train.step import Stepper
 
 RECIPE = "affection"  # the quickest to compile
@@ -57,7 +57,7 @@ DAMAGE = {
 @pytest.mark.parametrize("finding", DAMAGE)
 def test_each_kind_of_damage_is_found(finished, messages, finding):
     DAMAGE[finding](finished / "checkpoints" / "6")
-    assert reading.last_whole_step(finished) == 4
+    assert storage.last_whole_step(finished) == 4
     assert "checkpoints/6 is damaged" in messages.text and finding in messages.text
 
 
@@ -78,7 +78,7 @@ def test_a_named_checkpoint_is_not_replaced_and_a_workdir_without_a_whole_one_is
     for step in (2, 4, 6):
         (DAMAGE["has changed"] if step == 4 else others)(finished / "checkpoints" / str(step))
     with pytest.raises(UserError, match="checkpoints/4 is damaged"):
-        reading.find_step(finished, "4")
+        storage.find_step(finished, "4")
     assert run(finished) == 2
     assert "No checkpoint in" in capsys.readouterr().err and len(entries(finished)) == 6
 
@@ -96,10 +96,10 @@ def test_evaluation_passes_over_a_damaged_best_checkpoint(run, finished, capsys)
 
 
 def test_evaluation_reads_the_best_checkpoint_once_for_its_checksums(run, finished, monkeypatch):
-    best, summed, real = reading.find_step(finished, "best"), [], checksums._summed
-    monkeypatch.setattr(checksums, "_summed", lambda path: summed.append(path) or real(path))
+    best, summed, real = storage.find_step(finished, "best"), [], checksums._size_and_checksum
+    monkeypatch.setattr(checksums, "_size_and_checksum", lambda path: summed.append(path) or real(path))
     assert run(finished, "eval", final_checkpoint="best") == 0
-    weights = reading.folder_of(finished, best) / "params"
+    weights = storage.folder_of(finished, best) / "params"
     assert sorted(summed) == sorted(filter(Path.is_file, weights.rglob("*")))
 
 
@@ -120,14 +120,14 @@ def test_a_checkpoint_and_the_log_are_on_the_disk_before_an_older_one_is_deleted
 def test_a_signal_during_the_last_save_is_not_lost(run, tmp_path, monkeypatch):
     monkeypatch.setattr(Saver, "close", lambda saver, real=Saver.close: (real(saver), signal.raise_signal(15)))
     assert run(tmp_path) == 143
-    assert reading.last_whole_step(tmp_path) == 6
+    assert storage.last_whole_step(tmp_path) == 6
 
 
 def test_a_later_releases_checkpoint_is_not_taken_for_damaged(finished):
     path = finished / "checkpoints" / "6" / checksums.RECORD
     path.write_text(json.dumps(json.loads(path.read_text()) | {"version": checksums.FORMAT_VERSION + 1}))
     with pytest.raises(UserError, match="Upgrade vlp-jax"):
-        reading.last_whole_step(finished)
+        storage.last_whole_step(finished)
 
 
 @contextlib.contextmanager
@@ -156,7 +156,7 @@ def test_a_failed_save_fails_the_run_and_keeps_the_older_checkpoints(run, finish
     said = capsys.readouterr().err
     assert f"checkpoints/{min(steps, 8)} failed (File too large" in said and "continues after step 6" in said
     assert sorted(path.name for path in (finished / "checkpoints").iterdir()) == ["2", "4", "6"]
-    assert reading.last_whole_step(finished) == 6
+    assert storage.last_whole_step(finished) == 6
 
 
 @pytest.mark.slow
@@ -183,7 +183,7 @@ def test_ctrl_c_reaches_the_workers_too_and_a_dead_runs_lock_blocks_nobody(run, 
         read_until(process, "step 2/")
         os.killpg(process.pid, signal.SIGINT)
         said = finish(process, 130)
-    (stopped,) = reading.saved_steps(tmp_path)
+    (stopped,) = storage.saved_steps(tmp_path)
     assert f"Stopped after step {stopped}." in said and "Traceback" not in said
 
     with launch([*command, "--config.data.workers=0"]) as process:

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 
+import jax
 import pytest
 
 from tests.train.runs import (
@@ -18,7 +19,7 @@ from tests.train.runs import (
 )
 from vlp_jax import catalogue
 from vlp_jax.main import main
-from vlp_jax.train.checkpoint.reading import saved_steps
+from vlp_jax.train.checkpoint.storage import saved_steps
 from vlp_jax.train.distributed import mesh
 
 pytestmark = pytest.mark.slow
@@ -59,14 +60,14 @@ def alone(tiny_run, tmp_path_factory):
     return run
 
 
-def cases():
-    for recipe in catalogue.recipes():
-        for sharded in (False, True):
-            rare = (recipe, sharded) not in (("retrieval", False), ("oscar_scst", True))
-            yield pytest.param(recipe, sharded, marks=[pytest.mark.exhaustive] * rare)
+@pytest.mark.parametrize("recipe", catalogue.recipes())
+def test_four_devices_equal_one(flags, alone, tmp_path, capsys, recipe):
+    assert main(flags(recipe, tmp_path)) == 0
+    assert f"on {jax.device_count()} x" in capsys.readouterr().out
+    assert_close(tmp_path, alone(recipe))
 
 
-@pytest.mark.parametrize(("recipe", "sharded"), list(cases()))
+@pytest.mark.parametrize(("recipe", "sharded"), [*((name, True) for name in catalogue.recipes()), ("retrieval", False)])
 def test_two_processes_of_two_devices_equal_one_device(flags, alone, tmp_path, recipe, sharded):
     with two_hosts(flags(recipe, tmp_path, SHARDED if sharded else ()), scheduler=slurm) as (first, second):
         said, kept_quiet = finish(first), finish(second)
@@ -75,7 +76,6 @@ def test_two_processes_of_two_devices_equal_one_device(flags, alone, tmp_path, r
     assert len(list((tmp_path / "tensorboard").iterdir())) == 1
 
 
-@pytest.mark.exhaustive
 def test_a_run_moves_from_three_devices_to_two_sharded_hosts_and_on_to_one_device(flags, tmp_path, monkeypatch):
     def run_on(devices, folder):
         monkeypatch.setattr(mesh, "make_mesh", lambda: real(devices))
@@ -119,7 +119,7 @@ def test_a_signal_to_one_process_stops_both_at_one_step_and_a_death_ends_the_oth
         assert first.returncode not in (0, 143)
 
 
-@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.exhaustive), 1])
+@pytest.mark.parametrize("victim", [0, 1])
 def test_a_host_that_falls_silent_ends_the_other(flags, tmp_path, victim):
     with two_hosts([*flags("pretrain", tmp_path, ENDLESS), "--host-timeout=10"], devices=1) as both:
         read_until(both[0], "step 2/")

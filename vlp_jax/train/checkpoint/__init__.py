@@ -1,1 +1,1 @@
-"""Checkpoints: how they are written, verified, read and resumed."""
+"""Checkpoints: how they are stored and verified, which is the best, and what a resumed run must share with one."""

@@ -1,4 +1,4 @@
-"""A checkpoint's record, which also has the size and checksum of each of its files. Orbax does not check its arrays."""
+"""A checkpoint's record, which lists the size and checksum of each of its files. Orbax does not check its arrays."""
 
 import json
 import zlib
@@ -10,32 +10,40 @@ from vlp_jax.errors import UserError
 
 FORMAT_VERSION = 1
 RECORD = "progress.json"
-_BLOCK = 2**24
+_BLOCK = 2**24  # bytes
 
 
 class DamagedError(UserError):
+    """The finding that a checkpoint's files are not those that were saved."""
+
     def __init__(self, folder: Path, reason: str) -> None:
         super().__init__(f"The checkpoint {folder} is damaged ({reason}). Restore it from a copy, or name another.")
         self.finding = f"The checkpoint {folder} is damaged ({reason})"
 
 
 def write_record(folder: Path, fields: dict[str, Any]) -> None:
-    """Of a folder that has a record already, the files are not read again."""
+    """Write `fields`, and the checksums of the folder's files. If it has a record, those are not computed again."""
     if (folder / RECORD).exists():
         listed = read_record(folder)["files"]
     else:
-        listed = {path.relative_to(folder).as_posix(): _summed(path) for path in folder.rglob("*") if path.is_file()}
-    record = json.loads(json.dumps(files.format_stamp("checkpoint", FORMAT_VERSION) | fields | {"files": listed}))
-    files.write_text(folder / RECORD, json.dumps(record | {"crc32": _own_sum(record)}, indent=1) + "\n", durable=True)
+        paths = [path for path in folder.rglob("*") if path.is_file()]
+        listed = {path.relative_to(folder).as_posix(): _size_and_checksum(path) for path in paths}
+    record = files.format_stamp("checkpoint", FORMAT_VERSION) | fields | {"files": listed}
+    record = json.loads(json.dumps(record))  # Its checksum must be that of what is read back.
+    record["crc32"] = _record_checksum(record)
+    files.write_text(folder / RECORD, json.dumps(record, indent=1) + "\n", durable=True)
 
 
 def amend(folder: Path, fields: dict[str, Any]) -> None:
-    """Change some fields of a sealed checkpoint's record."""
+    """Change some fields of a finished checkpoint's record."""
     write_record(folder, read_record(folder) | fields)
 
 
 def read_record(folder: Path) -> dict[str, Any]:
-    """Only what is missing or altered counts as damage. A failure to read is the file system's, and is passed on."""
+    """Read and check a checkpoint's record.
+
+    Only what is missing or altered counts as damage. A failure to read is the file system's, and is passed on.
+    """
     try:
         record = dict(json.loads((folder / RECORD).read_bytes()))
     except FileNotFoundError as error:
@@ -44,21 +52,26 @@ def read_record(folder: Path) -> dict[str, Any]:
         raise DamagedError(folder, f"{RECORD} is cut short or overwritten") from error
     if isinstance(record.get("version"), int) and record["version"] > FORMAT_VERSION:
         files.check_format(record, "checkpoint", FORMAT_VERSION, folder)
-    if record.pop("crc32", None) != _own_sum(record):
+    if record.pop("crc32", None) != _record_checksum(record):
         raise DamagedError(folder, f"{RECORD} has changed")
     return record
 
 
 def verify(folder: Path, item: str = "") -> None:
-    """The files of one item, such as "params", or of all."""
+    """Check the files of one item, such as "params", or by default all files, against the record."""
     for name, expected in read_record(folder)["files"].items():
-        if name.startswith(item) and not (folder / name).is_file():
+        if not name.startswith(item):
+            continue
+        if not (folder / name).is_file():
             raise DamagedError(folder, f"{name} is missing")
-        if name.startswith(item) and (found := _summed(folder / name)) != expected:
-            raise DamagedError(folder, f"{name} {'is cut short' if found[0] < expected[0] else 'has changed'}")
+        actual = _size_and_checksum(folder / name)
+        if actual[0] < expected[0]:
+            raise DamagedError(folder, f"{name} is cut short")
+        if actual != expected:
+            raise DamagedError(folder, f"{name} has changed")
 
 
-def _summed(path: Path) -> list[int]:
+def _size_and_checksum(path: Path) -> list[int]:
     checksum = 0
     with path.open("rb") as file:
         while block := file.read(_BLOCK):
@@ -66,5 +79,5 @@ def _summed(path: Path) -> list[int]:
         return [file.tell(), checksum]
 
 
-def _own_sum(record: dict[str, Any]) -> int:
+def _record_checksum(record: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(record, sort_keys=True).encode())

@@ -1,1 +1,1 @@
-"""Several devices and several hosts."""
+"""Several devices and several hosts: the mesh, how processes are launched, and what they tell each other."""

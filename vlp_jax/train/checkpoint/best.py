@@ -22,7 +22,7 @@ class Best:
 
     step: int
     score: float
-    criterion: str
+    criterion: str  # such as "highest acc on val"
     evaluated: int  # the step of the latest evaluation
     conditions: str = ""  # as in the evaluation's record
     provisional: bool = False  # It was first chosen under other conditions, and gives way to an equal score.
@@ -34,18 +34,32 @@ class Best:
         return self.step != self.evaluated and is_test_split(self.criterion.rpartition(" on ")[2])
 
 
-class Selector:
-    """Picks the best checkpoint by the scores of `eval_split`. A test split picks nothing: there the latest stands."""
+class BestSelector:
+    """The rule that picks the best checkpoint by the scores of `eval_split`.
+
+    A test split picks nothing: there the latest checkpoint counts as the best.
+    """
 
     def __init__(
         self, settings: Settings, usual_metric: str, usually_lowest: bool | None = None, conditions: str = ""
     ) -> None:
-        best, self.split, self.metric = settings.best, settings.eval_split, settings.best.metric or usual_metric
-        self.chooses, self._conditions = not is_test_split(self.split), conditions
-        lowest = usually_lowest if best.lowest is None and self.metric == usual_metric else best.lowest
-        self._sign = -1 if (self.metric.endswith("loss") if lowest is None else lowest) else 1
-        self._criterion = f"{'lowest' if self._sign < 0 else 'highest'} {self.metric} on {self.split}"
-        self.patience = best.patience_fraction * settings.steps if best.patience_fraction else best.patience or math.inf
+        options = settings.best
+        self.split = settings.eval_split
+        self.metric = options.metric or usual_metric
+        self.chooses = not is_test_split(self.split)
+        self._conditions = conditions
+
+        lowest = options.lowest
+        if lowest is None and self.metric == usual_metric:
+            lowest = usually_lowest
+        if lowest is None:
+            lowest = self.metric.endswith("loss")
+        self._sign = -1 if lowest else 1
+        self._criterion = f"{'lowest' if lowest else 'highest'} {self.metric} on {self.split}"
+
+        self.patience = options.patience or math.inf
+        if options.patience_fraction:
+            self.patience = options.patience_fraction * settings.steps
 
     def stands(self, best: Best) -> bool:
         """Return whether `best` was chosen by this metric, on this data, with these options."""
@@ -60,12 +74,13 @@ class Selector:
             )
         score = scores[self.metric]
         if best and self.chooses and self.stands(best):
-            ours, theirs = self._rank(score), self._rank(best.score)
-            if ours < theirs or (ours == theirs and not best.provisional):
+            new, old = self._rank(score), self._rank(best.score)
+            if new < old or (new == old and not best.provisional):
                 return dataclasses.replace(best, evaluated=step)
         return Best(step, score, self._criterion, step, self._conditions, former=best.former if best else ())
 
-    def exhausted(self, best: Best | None) -> bool:
+    def out_of_patience(self, best: Best | None) -> bool:
+        """Return whether training should stop, because `best` has not been beaten for too long."""
         return best is not None and self.stands(best) and best.evaluated - best.step > self.patience
 
     def _rank(self, score: float) -> float:

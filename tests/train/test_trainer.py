@@ -15,9 +15,9 @@ from tests.train.runs import entries, finish, launch, read_until, without_timing
 from vlp_jax import catalogue
 from vlp_jax.errors import UserError
 from vlp_jax.main import main
-from vlp_jax.train.checkpoint import resuming
+from vlp_jax.train.checkpoint import resume
 from vlp_jax.train.checkpoint.loading import load_model
-from vlp_jax.train.checkpoint.reading import read_progress, saved_steps
+from vlp_jax.train.checkpoint.storage import read_progress, saved_steps
 from vlp_jax.weights.folder import save_model
 
 pytestmark = pytest.mark.slow
@@ -109,8 +109,8 @@ def test_the_logs(unbroken):
     }
     assert logged[-1]["train/skipped_steps"] == sum("train/loss" not in entry for entry in logged) > 0
     scores = json.loads((folder / "eval.json").read_text())
-    closing = {f"best/{split}/{key}": value for split in ("val", "test") for key, value in scores[split].items()}
-    assert closing.items() <= logged[-1].items()
+    final = {f"best/{split}/{key}": value for split in ("val", "test") for key, value in scores[split].items()}
+    assert final.items() <= logged[-1].items()
     assert f"{scores['test']['mean_recall']:.1f}" in out and "\x1b" not in out
     assert json.loads((folder / "config.json").read_text())["steps"] == STEPS
     assert all(word in (folder / "log.txt").read_text() for word in ("command:", "commit:", "jaxlib", "devices: 1 x"))
@@ -143,7 +143,7 @@ def test_evaluating_a_workdir_or_its_model_folder_repeats_the_scores(finished, f
 
 def test_evaluation_passes_over_the_init_of_a_preset(finished, monkeypatch):
     asked = []
-    monkeypatch.setattr("vlp_jax.train.evaluating.evaluate", lambda recipe, settings, *_: asked.append(settings.init))
+    monkeypatch.setattr("vlp_jax.train.eval_mode.evaluate", lambda recipe, settings, *_: asked.append(settings.init))
     for more in ([], ["--config.init=mine"]):
         assert main(["--config=uniter_retrieval:small", f"--workdir={finished}", "--mode=eval", *more]) == 0
     assert asked == ["", "mine"]
@@ -165,13 +165,13 @@ def test_another_run_is_not_resumed(finished, flags, make_dataset, capsys):
 
 
 def test_a_setting_that_an_old_run_lacks_counts_as_its_default(tiny_settings, tmp_path):
-    saved = resuming.fixed_settings(tiny_settings())
+    saved = resume.fixed_settings(tiny_settings())
     del saved["mrm_prob"]
-    resuming.check_same_settings(tmp_path, saved, tiny_settings())
+    resume.check_same_settings(tmp_path, saved, tiny_settings())
     with pytest.raises(UserError, match=r"mrm_prob was 0\.15 and is now 0\.5"):
-        resuming.check_same_settings(tmp_path, saved, tiny_settings({"mrm_prob": 0.5}))
+        resume.check_same_settings(tmp_path, saved, tiny_settings({"mrm_prob": 0.5}))
     with pytest.raises(UserError, match=r"extra\.weight was 2 and is now unset"):
-        resuming.check_same_settings(tmp_path, saved | {"data.more.extra.weight": 2}, tiny_settings())
+        resume.check_same_settings(tmp_path, saved | {"data.more.extra.weight": 2}, tiny_settings())
 
 
 def test_a_folder_with_a_file_that_only_this_recipe_writes_is_left_alone(tmp_path, capsys):

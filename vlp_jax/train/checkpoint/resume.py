@@ -11,7 +11,7 @@ import numpy as np
 
 from vlp_jax.data.streams import Source
 from vlp_jax.errors import UserError, some
-from vlp_jax.train.config import flatten, replaced
+from vlp_jax.train.config import flatten, with_setting
 from vlp_jax.train.settings import Settings
 from vlp_jax.weights.tables import Weights
 
@@ -19,13 +19,14 @@ _FIXED = "fixed_weights"
 
 
 def fixed_settings(settings: Settings) -> dict[str, Any]:
-    """The settings that a resumed run must share, by dotted key."""
+    """Return the settings that a resumed run must share, by dotted key."""
     flat = flatten(settings.model_dump(mode="json"))
     free = {key for pattern in settings.may_change for key in fnmatch.filter(flat, pattern)}
     return {key: value for key, value in flat.items() if key not in free}
 
 
-def digest(weights: Weights) -> str:
+def weights_digest(weights: Weights) -> str:
+    """Return a digest of the weights' values."""
     summary = hashlib.sha256()
     for path in sorted(weights):
         summary.update(np.ascontiguousarray(weights[path]).data)
@@ -33,13 +34,16 @@ def digest(weights: Weights) -> str:
 
 
 def describe_data(sources: Sequence[Source], fixed: Weights) -> dict[str, Any]:
-    """What a cursor points into, and the weights that training reads but checkpoints do not hold."""
+    """Describe what each source's cursor points into, and the weights that training reads but does not save."""
     described = {
-        one.name: {"examples": len(task), "fingerprint": task.fingerprint, "shape": dataclasses.asdict(task.shape)}
-        for one in sources
-        for task in [one.task]
+        source.name: {
+            "examples": len(source.task),
+            "fingerprint": source.task.fingerprint,
+            "shape": dataclasses.asdict(source.task.shape),
+        }
+        for source in sources
     }
-    return described | {_FIXED: digest(fixed)}
+    return described | {_FIXED: weights_digest(fixed)}
 
 
 def with_earlier_values(settings: Settings, saved: Mapping[str, Any]) -> Settings:
@@ -47,14 +51,16 @@ def with_earlier_values(settings: Settings, saved: Mapping[str, Any]) -> Setting
 
     A setting takes its earlier value if it is newer than the run, or if only its default has changed since.
     """
-    defaults, now = fixed_settings(type(settings)(recipe=settings.recipe)), fixed_settings(settings)
+    defaults = fixed_settings(type(settings)(recipe=settings.recipe))
+    now = fixed_settings(settings)
     for key, value in settings.earlier_values.items():
         if key not in saved or (saved[key] == value and now[key] == defaults[key]):
-            settings = replaced(settings, key, value)
+            settings = with_setting(settings, key, value)
     return settings
 
 
 def check_same_settings(workdir: Path, saved: Mapping[str, Any], settings: Settings) -> None:
+    """Refuse to resume with settings that would make it another run."""
     # A setting that the saved run lacks came with a later release.
     defaults = fixed_settings(with_earlier_values(type(settings)(recipe=settings.recipe), saved))
     before, now = defaults | dict(saved), defaults | fixed_settings(settings)
@@ -63,13 +69,15 @@ def check_same_settings(workdir: Path, saved: Mapping[str, Any], settings: Setti
 
 
 def check_same_data(workdir: Path, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Refuse to resume unless two results of `describe_data` agree."""
     if saved[_FIXED] != now[_FIXED]:  # That changes the packs too, which would only confuse.
         _refuse(workdir, ["the weights of the other model that training reads have changed"])
     changed = [name for name in {**saved, **now} if saved.get(name) != now.get(name)]
-    _refuse(workdir, [f"the data of {name} has changed ({_how(saved.get(name), now.get(name))})" for name in changed])
+    changes = [f"the data of {name} has changed ({_data_change(saved.get(name), now.get(name))})" for name in changed]
+    _refuse(workdir, changes)
 
 
-def _how(saved: Any, now: Any) -> str:
+def _data_change(saved: Any, now: Any) -> str:
     before, after = (described["examples"] if described else 0 for described in (saved, now))
     if before != after:
         return f"it had {before:,} examples, and has {after:,}"

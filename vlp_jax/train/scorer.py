@@ -1,4 +1,4 @@
-"""Evaluates a recipe's splits, and says of each result what was scored and whether it beats chance."""
+"""Scoring a recipe's splits: what was scored, whether it beats chance, and the summary that ends a run."""
 
 import dataclasses
 import fnmatch
@@ -10,19 +10,27 @@ from pathlib import Path
 from typing import Any
 
 from vlp_jax.nn.parameters import Params
-from vlp_jax.train import names
 from vlp_jax.train.config import flatten
 from vlp_jax.train.distributed import hosts
+from vlp_jax.train.pack_runner import PackRunner
 from vlp_jax.train.predictions import PredictionTable
 from vlp_jax.train.recipe import Recipe
-from vlp_jax.train.records import Evaluation, beats_chance, chance_of, nearest_figure
-from vlp_jax.train.results import Result, SplitScores
-from vlp_jax.train.runner import PackRunner
 from vlp_jax.train.settings import Settings
+from vlp_jax.train.workdir.contents import SCORES
+from vlp_jax.train.workdir.scores import (
+    EvaluationRecord,
+    SplitResult,
+    SplitScores,
+    beats_chance,
+    chance_of,
+    nearest_figure,
+)
+
+_DEMO = "demo:"
 
 
 class Scorer:
-    """Scores weights on the given splits, which it checks at once. It writes nothing.
+    """The evaluation of weights on the given splits, which it checks at once. It writes nothing.
 
     In `training`, `eval_split` is scored again and again to pick the best checkpoint, which a recipe may do cheaply.
     """
@@ -34,12 +42,13 @@ class Scorer:
             split: recipe.evaluator(split, training and split == settings.eval_split) for split in splits
         }
         self.metric = settings.best.metric or recipe.score  # A recipe may choose its score once it has seen the data.
-        self._data, self._options = full_path(settings.data.path), _scoring_options(settings)
+        self._data = full_path(settings.data.path)
+        self._options = _scoring_options(settings)
 
-    def record(self, split: str, step: int = 0) -> Evaluation:
+    def record(self, split: str, step: int = 0) -> EvaluationRecord:
         """Return the record that the workdir's own weights of `step` would get on `split`."""
         facts = self._describe(split)
-        return Evaluation(
+        return EvaluationRecord(
             step=step,
             data=self._data,
             fingerprint=facts.fingerprint,
@@ -48,16 +57,16 @@ class Scorer:
             metric=self.metric,
         )
 
-    def __call__(self, runner: PackRunner, params: Params, split: str, record: Evaluation) -> Result:
+    def __call__(self, runner: PackRunner, params: Params, split: str, record: EvaluationRecord) -> SplitResult:
         """Score `params`. Every process makes this call, and gets the scores of the first."""
         tables: list[PredictionTable] = []
         texts: dict[str, str] = {}
         runner = runner.using(params, record.step or 0)
         runner = dataclasses.replace(runner, offer=tables.append, keep=texts.__setitem__)
-        own = {name: float(value) for name, value in self._evaluators[split](runner).items()}
-        scores = hosts.gathered(own)[0]  # Machines may round differently, and all must decide alike.
+        local = {name: float(value) for name, value in self._evaluators[split](runner).items()}
+        scores = hosts.all_gather(local)[0]  # Machines may round differently, and all must decide alike.
         record = record.model_copy(update={"at_chance": self._is_at_chance(scores, record)})
-        return Result(split, record, scores, tables, texts)
+        return SplitResult(split, record, scores, tables, texts)
 
     def judged_metric(self, scores: Mapping[str, float]) -> str:
         """Return the figure that picks the best checkpoint, or the recipe's own if only that has a chance level."""
@@ -66,8 +75,9 @@ class Scorer:
             return usual
         return chosen
 
-    def _is_at_chance(self, scores: Mapping[str, float], record: Evaluation) -> bool:
-        if not (metric := self.judged_metric(scores)):
+    def _is_at_chance(self, scores: Mapping[str, float], record: EvaluationRecord) -> bool:
+        metric = self.judged_metric(scores)
+        if not metric:
             return False
         score, chance = scores[metric], chance_of(metric, scores)
         if chance is None:
@@ -79,7 +89,7 @@ class Scorer:
 
 
 def full_path(data: str) -> str:
-    """`data` may also name a demo, or anything that a user's own recipe understands."""
+    """Return `config.data.path` as an absolute path, unless it names a demo or something else that is no file."""
     path = Path(data).expanduser()
     return str(path.resolve()) if data and path.exists() else data
 
@@ -90,16 +100,13 @@ def _scoring_options(settings: Settings) -> dict[str, Any]:
     return {key: flat[key] for pattern in settings.scoring_keys for key in fnmatch.filter(flat, pattern)}
 
 
-_DEMO = "demo:"
-
-
 def final_summary(
     recipe: Recipe, settings: Settings, scorer: Scorer, entries: Mapping[str, SplitScores], model: str, folder: Path
 ) -> str:
-    """Return the words for `model`, whose scores by split are `entries` and are kept in `folder`."""
+    """Return the text that ends a run of `model`, whose scores by split are `entries` and are kept in `folder`."""
     lines = [recipe.table({split: entry.scores for split, entry in entries.items()}), ""]
     lines += [_headline(split, entry, scorer) for split, entry in entries.items()]
-    lines.append(f"All figures are in {folder / names.SCORES}.")
+    lines.append(f"All figures are in {folder / SCORES}.")
     validated = entries[settings.eval_split].record
     if validated.at_chance:
         lines.append(
@@ -119,7 +126,8 @@ def final_summary(
 
 def _headline(split: str, entry: SplitScores, scorer: Scorer) -> str:
     """Return a line such as "val: mean_recall 54.7 on 100 images, 500 captions (chance: 5.3)"."""
-    if not (metric := scorer.judged_metric(entry.scores)):
+    metric = scorer.judged_metric(entry.scores)
+    if not metric:
         return f"{split}: {entry.record.size}"
     line = f"{split}: {metric} {entry.scores[metric]:.4g} on {entry.record.size}"
     chance = chance_of(metric, entry.scores)

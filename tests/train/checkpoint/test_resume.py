@@ -7,10 +7,10 @@ import pytest
 
 from tests.report.pages import assert_examples_are_drawn
 from tests.train.predicted import assert_predictions_give_the_scores
-from tests.train.runs import arguments, assert_identical, entries, signalled, weights
+from tests.train.runs import arguments, assert_identical, entries, sharing_steps, signalled, weights
 from vlp_jax import catalogue
 from vlp_jax.main import main
-from vlp_jax.train.checkpoint.reading import read_mined, read_progress, saved_steps
+from vlp_jax.train.checkpoint.storage import read_mined, read_progress, saved_steps
 from vlp_jax.train.distributed import mesh
 
 pytestmark = pytest.mark.slow
@@ -25,21 +25,19 @@ SPECIAL = {
     "oscar_caption": HALF,
     "affection": {"optimizer.learning_rate": 1e-6, "best.patience": 3, "data.max_contexts": 1},
 }
-SLOWEST = ("mabsa_pretrain", "uniter_pretrain", "oscar_retrieval")
 
 
-@pytest.mark.parametrize(
-    "recipe", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name in SLOWEST)) for name in catalogue.recipes()]
-)
+@pytest.mark.parametrize("recipe", catalogue.recipes())
 def test_a_demo_that_is_stopped_and_resumed_equals_an_unbroken_one(recipe, tiny_config, tmp_path, monkeypatch):
     """The demo's own model and objectives, with dropout, and on so little data that epochs end."""
     monkeypatch.setattr(mesh, "make_mesh", lambda real=mesh.make_mesh: real(1))
     data = {"data.path": tiny_config((), recipe)["data.path"]}
     settings = FEW_STEPS | data | ({} if recipe == "clip4mc" else DROPOUT) | SPECIAL.get(recipe, {})
     unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
-    assert main(arguments(recipe, unbroken, settings)) == 0
-    with signalled(STOP):
-        assert main(arguments(recipe, broken, settings)) == 128 + signal.SIGTERM
+    with sharing_steps():  # The resumed run alone must build all that it needs again.
+        assert main(arguments(recipe, unbroken, settings)) == 0
+        with signalled(STOP):
+            assert main(arguments(recipe, broken, settings)) == 128 + signal.SIGTERM
     assert saved_steps(broken)[-1] == entries(broken)[-1]["step"] == STOP
     halfway, mined = weights(broken), read_mined(broken, STOP)
 

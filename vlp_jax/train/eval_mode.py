@@ -1,4 +1,4 @@
-"""`--mode=eval`: scores a model on one split, and keeps the result without replacing another."""
+"""`--mode=eval`: score a model on one split, and keep the result without replacing another."""
 
 import contextlib
 import dataclasses
@@ -14,20 +14,19 @@ from vlp_jax.console import log
 from vlp_jax.errors import UserError, some
 from vlp_jax.nn import parameters
 from vlp_jax.nn.parameters import Params
-from vlp_jax.train import names, workdir
-from vlp_jax.train.checkpoint import checksums, reading, resuming
+from vlp_jax.train.checkpoint import checksums, resume, storage
+from vlp_jax.train.checkpoint.best import is_test_split
 from vlp_jax.train.checkpoint.loading import load_checkpoint, load_model, split_checkpoint
-from vlp_jax.train.config import replaced
+from vlp_jax.train.config import with_setting
 from vlp_jax.train.distributed import hosts
 from vlp_jax.train.distributed.mesh import replicated
-from vlp_jax.train.plan import open_recipe, with_pack_counts
+from vlp_jax.train.pack_runner import PackRunner
 from vlp_jax.train.recipe import Recipe
-from vlp_jax.train.results import Result, ScoreFolder, SplitScores, differing_figures
-from vlp_jax.train.run import Scores
-from vlp_jax.train.runner import PackRunner
-from vlp_jax.train.scoring import Scorer, final_summary, full_path
-from vlp_jax.train.selection import is_test_split
+from vlp_jax.train.run_plan import open_recipe, with_pack_counts
+from vlp_jax.train.scorer import Scorer, final_summary, full_path
 from vlp_jax.train.settings import Settings
+from vlp_jax.train.workdir import contents, ownership
+from vlp_jax.train.workdir.scores import ScoreFolder, Scores, SplitResult, SplitScores, differing_figures
 from vlp_jax.weights.convert import warn_of_assumed_heads
 from vlp_jax.weights.folder import Model
 
@@ -37,7 +36,7 @@ class _Subject(NamedTuple):
 
     name: str
     step: int | None = None  # if it is one of the workdir's own checkpoints
-    is_final: bool = False  # whether it is the one whose scores close the run
+    is_final: bool = False  # whether it is the one whose scores are the run's final ones
 
 
 def evaluate(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: Mesh) -> Scores:
@@ -47,20 +46,20 @@ def evaluate(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: 
     Every other result gets a folder among the further evaluations.
     """
     subject = _Subject(*hosts.once(lambda: _subject(settings, folder)))
-    has_run = bool(reading.saved_steps(folder)) or (folder / names.METRICS).exists()
+    has_run = bool(storage.saved_steps(folder)) or (folder / contents.METRICS).exists()
     is_main = subject.is_final or not has_run
-    workdir.require_usable(folder, recipe_type.report_files)
+    ownership.require_usable(folder, recipe_type.report_files)
     # Another model can be scored while the run is training, since it writes none of the run's files.
-    with workdir.occupy(folder, recipe_type.report_files) if is_main else contextlib.nullcontext():
+    with ownership.occupy(folder, recipe_type.report_files) if is_main else contextlib.nullcontext():
         model = _load(subject, recipe_type, settings, folder)
-        settings = replaced(with_pack_counts(settings), "data.held_out", _held_out(subject, model))
+        settings = with_setting(with_pack_counts(settings), "data.held_out", _held_out(subject, model))
         settings, recipe = open_recipe(recipe_type, settings, model.card)
         split = settings.eval_split
         recipe.check_inputs([split], training=False)
         scorer = Scorer(recipe, settings, [split], training=False)
         record = scorer.record(split, model.step)
         if subject.step is None:
-            record = record.model_copy(update={"model": subject.name, "weights": resuming.digest(model.weights)})
+            record = record.model_copy(update={"model": subject.name, "weights": resume.weights_digest(model.weights)})
         score = functools.partial(scorer, PackRunner(mesh), split=split, record=record)
         result = _score(subject.name, model, recipe, score, mesh)
 
@@ -72,39 +71,42 @@ def evaluate(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: 
             return str(place.path)
 
         entries = {split: SplitScores(result.record, result.scores)}
-        words = final_summary(recipe, settings, scorer, entries, subject.name, Path(hosts.once(keep)))
-        log.info(f"\nScores of {subject.name}:\n{words}")
+        kept_in = Path(hosts.once(keep))
+        summary = final_summary(recipe, settings, scorer, entries, subject.name, kept_in)
+        log.info(f"\nScores of {subject.name}:\n{summary}")
     return {split: result.scores}
 
 
 def _subject(settings: Settings, folder: Path) -> _Subject:
-    """`init` is the model, unless it is merely where the workdir's run began."""
-    name, done = settings.init, reading.last_whole_step(folder, checksums.RECORD)
+    """Return the model to score: `init`, unless that is unset or merely where the workdir's run began."""
+    name = settings.init
+    done = storage.last_whole_step(folder, checksums.RECORD)
     if not done:
         if not name:
-            reading.require_mounted(folder)
+            storage.require_mounted(folder)
             raise UserError(
                 f"{folder} has no checkpoint to evaluate. Give a trained --workdir, or --config.init=MODEL."
             )
         return _Subject(name)
-    run = reading.read_progress(folder, done)
+    run = storage.read_progress(folder, done)
     best = run.best if run.best and settings.final_checkpoint == "best" and not run.best.saw_test else None
     final = best.step if best else done
     if name not in ("", run.settings["init"]):
         path, which = split_checkpoint(name)
         if path.resolve() != folder.resolve():
             return _Subject(name)
-        step = reading.find_step(folder, which or "last")
+        step = storage.find_step(folder, which or "last")
         return _Subject(name, step, step == final)
     if name:
         log.warning(f"Scoring the run in {folder}, which began at {name}. To score that, give another --workdir.")
-    if best and reading.best_step(folder):
+    if best and storage.best_step(folder):
         return _Subject(f"{folder}@best", best.step, is_final=True)
-    last = reading.find_step(folder, "last")
+    last = storage.find_step(folder, "last")
     return _Subject(str(folder), last, last == final)
 
 
 def _load(subject: _Subject, recipe_type: type[Recipe], settings: Settings, folder: Path) -> Model:
+    """Load the model, and refuse one that the recipe cannot score fairly."""
     families = recipe_type.families
     model = load_checkpoint(folder, subject.step, families) if subject.step else load_model(subject.name, families)
     if model.card.kind != families[0].name:
@@ -122,7 +124,7 @@ def _require_unseen(name: str, split: str) -> None:
     path, which = split_checkpoint(name)
     if which != "best" or not is_test_split(split):
         return
-    best = reading.read_progress(path, reading.last_whole_step(path, checksums.RECORD)).best
+    best = storage.read_progress(path, storage.last_whole_step(path, checksums.RECORD)).best
     if best and best.saw_test:
         raise UserError(
             f"{name} was chosen for the {best.criterion}, so its scores on {split} would be too good. "
@@ -134,11 +136,11 @@ def _held_out(subject: _Subject, model: Model) -> float:
     """Return the share of train that the model's own run held out. Any other model may have been trained on it."""
     if not model.step:
         return 0.0
-    run = reading.read_progress(split_checkpoint(subject.name)[0], model.step)
+    run = storage.read_progress(split_checkpoint(subject.name)[0], model.step)
     return run.settings.get("data.held_out", 0.0)
 
 
-def _score(name: str, model: Model, recipe: Recipe, score: Callable[[Params], Result], mesh: Mesh) -> Result:
+def _score(name: str, model: Model, recipe: Recipe, score: Callable[[Params], SplitResult], mesh: Mesh) -> SplitResult:
     """Score a model that may lack some parts, unless a figure depends on the random weights that stand in for them."""
 
     def completed(seed: int) -> Params:
@@ -147,7 +149,9 @@ def _score(name: str, model: Model, recipe: Recipe, score: Callable[[Params], Re
     result = score(completed(seed=0))
     absent = parameters.shapes_of(recipe.model).keys() - model.weights.keys()
     fresh = parameters.parts_of(path for path in absent if recipe.parameter_rule(path).used)
-    if fresh and (random := differing_figures(result.scores, score(completed(seed=1)).scores)):
+    if not fresh:
+        return result
+    if random := differing_figures(result.scores, score(completed(seed=1)).scores):
         raise UserError(
             f"{name} lacks {', '.join(fresh)}, so {some(random, 3)} would be the scores of random weights. "
             "Train from it first, or turn off those of config.tasks that need these parts."
@@ -155,7 +159,7 @@ def _score(name: str, model: Model, recipe: Recipe, score: Callable[[Params], Re
     return result
 
 
-def _belongs_in(folder: ScoreFolder, result: Result, recipe: Recipe, scorer: Scorer) -> bool:
+def _belongs_in(folder: ScoreFolder, result: SplitResult, recipe: Recipe, scorer: Scorer) -> bool:
     """Return whether the folder's scores are of the same weights and data set as `result`, with the same options."""
     entries = folder.entries()
     for split, (record, _) in entries.items():
@@ -165,17 +169,17 @@ def _belongs_in(folder: ScoreFolder, result: Result, recipe: Recipe, scorer: Sco
             return False
         if not record.interim and not record.has_same_weights(result.record):
             return False
-    if entries or not (folder.path / names.CONFIG).exists():
+    if entries or not (folder.path / contents.CONFIG).exists():
         return True
-    trained_on = files.read_json_object(folder.path / names.CONFIG).get("data", {}).get("path", "")
+    trained_on = files.read_json_object(folder.path / contents.CONFIG).get("data", {}).get("path", "")
     return full_path(trained_on) == result.record.data
 
 
-def _add(folder: ScoreFolder, result: Result, settings: Settings) -> None:
+def _add(folder: ScoreFolder, result: SplitResult, settings: Settings) -> None:
     """Add a result to a folder. Where it confirms an earlier one, the record and the settings of that one stay."""
-    held = folder.entries().get(result.split)
-    if held and held.record.fingerprint and not held.record.interim:
-        result = dataclasses.replace(result, record=held.record)
+    earlier = folder.entries().get(result.split)
+    if earlier and earlier.record.fingerprint and not earlier.record.interim:
+        result = dataclasses.replace(result, record=earlier.record)
     folder.add(result, settings.keep.predictions)
-    if not (folder.path / names.CONFIG).exists():
-        files.write_json(folder.path / names.CONFIG, settings.model_dump(mode="json"))
+    if not (folder.path / contents.CONFIG).exists():
+        files.write_json(folder.path / contents.CONFIG, settings.model_dump(mode="json"))

@@ -14,10 +14,10 @@ from vlp_jax.main import main
 from vlp_jax.nn import fused
 from vlp_jax.nn.plain import plain_attention
 from vlp_jax.train.distributed.mesh import make_mesh
-from vlp_jax.train.kernels import chosen_attention
-from vlp_jax.train.profiling import Meter, peak_flops, product_flops, profiled_steps
+from vlp_jax.train.profiling import FlopMeter, peak_flops, product_flops, profiled_steps
 from vlp_jax.train.recipe import Objective, Outcome
 from vlp_jax.train.settings import Settings
+from vlp_jax.train.step import choose_attention
 
 RECIPE = "affection"  # the quickest to compile
 
@@ -53,7 +53,7 @@ def test_utilisation_counts_real_tokens_and_no_backward_pass_of_frozen_layers():
 
     def seconds(peak_tflops):
         settings = Settings(recipe="", packs_per_step=3, peak_tflops=peak_tflops)
-        meter = Meter({"own": Objective(loss)}, ["trained"], settings, make_mesh(2))
+        meter = FlopMeter({"own": Objective(loss)}, ["trained"], settings, make_mesh(2))
         meter.count("own", params, packs)
         return meter.seconds_at_peak(contents)
 
@@ -84,7 +84,7 @@ def test_a_step_that_is_past_lets_the_run_go_on_and_one_after_its_end_is_refused
 
 def test_a_kernel_that_fails_its_check_is_not_used(monkeypatch, messages):
     monkeypatch.setattr(fused, "fused_attention", lambda *x: plain_attention(*x) * (1.5 if x[4] else 1.001))
-    attend = jax.jit(chosen_attention(Settings(recipe="", attention="fused")), static_argnums=4)
+    attend = jax.jit(choose_attention(Settings(recipe="", attention="fused")), static_argnums=4)
     for rate, factor in ((0.0, 1.001), (0.2, 1)):
         inputs = (*[jnp.ones((1, 1, 4, 8))] * 3, jnp.ones((1, 4, 4), bool), rate, jax.random.key(0))
         np.testing.assert_allclose(attend(*inputs), factor * plain_attention(*inputs), rtol=1e-5)

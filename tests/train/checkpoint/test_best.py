@@ -4,12 +4,12 @@ import math
 import pytest
 
 from vlp_jax.errors import UserError
-from vlp_jax.train.selection import Selector, is_test_split
+from vlp_jax.train.checkpoint.best import BestSelector, is_test_split
 from vlp_jax.train.settings import Settings
 
 
 def selector(**best):
-    return Selector(Settings(recipe="", steps=100, best=best), "acc")
+    return BestSelector(Settings(recipe="", steps=100, best=best), "acc")
 
 
 def history(chooser, scores, best=None):
@@ -17,7 +17,7 @@ def history(chooser, scores, best=None):
     found = []
     for number, score in enumerate(scores, 1):
         best = chooser.after(best, 10 * number, {"acc": score, "loss": score})
-        found.append((best.step, chooser.exhausted(best)))
+        found.append((best.step, chooser.out_of_patience(best)))
     return found
 
 
@@ -41,7 +41,7 @@ def test_a_run_stops_once_more_than_its_patience_has_passed(best):
 def test_another_criterion_starts_afresh():
     stale = selector().after(selector().after(None, 1, {"acc": 9}), 50, {"acc": 0})
     other = selector(metric="loss", patience=5)
-    assert selector(patience=5).exhausted(stale) and not other.exhausted(stale)
+    assert selector(patience=5).out_of_patience(stale) and not other.out_of_patience(stale)
     assert other.after(stale, 60, {"loss": 99}).step == 60
 
 
@@ -52,7 +52,7 @@ def test_an_unknown_metric_is_named_with_the_closest():
 
 def test_other_validation_data_starts_afresh_and_a_provisional_best_loses_a_tie():
     settings = Settings(recipe="", steps=100)
-    old, new = (Selector(settings, "acc", conditions=conditions) for conditions in ("old", "new"))
+    old, new = (BestSelector(settings, "acc", conditions=conditions) for conditions in ("old", "new"))
     stale = old.after(None, 1, {"acc": 9})
     assert old.stands(stale) and not new.stands(stale) and new.after(stale, 2, {"acc": 0}).step == 2
     again = dataclasses.replace(new.after(None, 1, {"acc": 5}), provisional=True)
@@ -61,6 +61,6 @@ def test_other_validation_data_starts_afresh_and_a_provisional_best_loses_a_tie(
 
 @pytest.mark.parametrize("split", ["test", "test2014", "coco_test", "TestB"])
 def test_a_test_split_chooses_nothing(split):
-    chooser = Selector(Settings(recipe="", eval_split=split, best={"patience": 1}), "acc")
+    chooser = BestSelector(Settings(recipe="", eval_split=split, best={"patience": 1}), "acc")
     assert history(chooser, [3, 2, 1]) == [(10, False), (20, False), (30, False)]
     assert not is_test_split("latest")

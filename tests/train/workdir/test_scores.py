@@ -1,4 +1,4 @@
-"""No result is replaced, and a run closes with the scores of the model that it recommends."""
+"""No result is replaced, and a run ends with the scores of the model that it recommends."""
 
 import csv
 import json
@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 
 from tests.report.pages import report
+from tests.train.predicted import assert_predictions_give_the_scores, rows_of
 from tests.train.runs import entries, signalled
 from vlp_jax.data.idioms.idiom import Idiom, write_idioms
-from vlp_jax.train.checkpoint import checksums, reading
-from vlp_jax.train.records import beats_chance
+from vlp_jax.train.checkpoint import checksums, storage
+from vlp_jax.train.predictions import PredictionTable
+from vlp_jax.train.workdir.scores import EvaluationRecord, ScoreFolder, SplitResult, beats_chance, save_predictions
 
 MOODS = ("bright", "plain", "grim")
 # The highest loss is the first evaluation's, so the best checkpoint is not the last.
@@ -63,10 +65,10 @@ def further(folder):
 
 
 def best_step(folder):
-    return reading.find_step(folder, "best")
+    return storage.find_step(folder, "best")
 
 
-def test_a_run_closes_with_its_best_checkpoint_and_gives_size_and_chance(run, finished, capsys):
+def test_a_run_ends_with_its_best_checkpoint_and_gives_size_and_chance(run, finished, capsys):
     assert run(finished) == 0
     said, scores, best = capsys.readouterr().out, read(finished), best_step(finished)
     assert best < 6 and f"Scores after step {best}, the best" in said
@@ -83,7 +85,7 @@ def test_the_recommended_model_is_the_scored_one(run, tmp_path, capsys, final, m
     said = capsys.readouterr().out
     assert read(tmp_path)["val"]["acc"] == 100 and f"vlp-jax predict {model.format(tmp_path)}" in said
     step = read(tmp_path, "eval_info.json")["test"]["step"]
-    assert step == reading.find_step(tmp_path, final) == {"best": 20, "last": 40}[final]
+    assert step == storage.find_step(tmp_path, final) == {"best": 20, "last": 40}[final]
 
 
 def test_a_model_at_chance_is_not_recommended(run, tmp_path, capsys):
@@ -156,7 +158,7 @@ def test_repeating_a_run_or_an_evaluation_cuts_no_predictions(run, finished):
         assert results(finished) == before
 
 
-def test_training_on_keeps_the_closing_scores_and_predictions(run, finished, unbroken, mine):
+def test_training_on_keeps_the_final_scores_and_predictions(run, finished, unbroken, mine):
     assert run(finished, {"steps": 8}) == 0
     kept = {split: path for path in finished.glob("evaluations/*") for split in read(path)}
     assert {split: read(path)[split] for split, path in kept.items()} == read(unbroken)
@@ -196,10 +198,10 @@ def test_checkpoints_on_a_disk_that_is_not_mounted_are_waited_for(run, finished,
 
 
 def test_the_best_of_another_validation_split_is_scored_again(run, finished, lexicon):
-    last = reading.folder_of(finished, 6)
+    last = storage.folder_of(finished, 6)
     checksums.amend(last, {"best": checksums.read_record(last)["best"] | {"score": 1e9}})  # Nothing could beat it.
     assert run(finished, {"data.path": lexicon(train=96, val=60, test=33)}) == 0
-    best = reading.read_progress(finished, 6).best
+    best = storage.read_progress(finished, 6).best
     assert best.score == read(finished)["val"]["loss"] < 10
     assert read(finished, "eval_info.json")["val"]["counts"] == {"idioms": 60}
     assert [split for split, _, _ in further(finished)] == ["val"]
@@ -209,7 +211,7 @@ def test_the_best_of_another_validation_split_is_scored_again(run, finished, lex
 def test_without_a_validation_split_one_is_drawn_and_test_is_scored_once(run, lexicon, tmp_path, eval_split):
     data = {"data.path": lexicon(train=100, test=33), "data.held_out": 0.1}
     assert run(tmp_path, data | {"eval_split": eval_split, "final_splits": "all"}) == 0
-    assert reading.read_progress(tmp_path, 6).data["affection/main"]["examples"] == 90
+    assert storage.read_progress(tmp_path, 6).data["affection/main"]["examples"] == 90
     assert [entry["step"] for entry in entries(tmp_path) if "val/loss" in entry] == [2, 4, 6]
     assert not any("test/loss" in entry for entry in entries(tmp_path)[:-1])
     scores = read(tmp_path)
@@ -222,7 +224,7 @@ def test_an_older_run_that_chose_on_test_goes_on_and_keeps_its_last_checkpoint(r
     data = {"data.path": lexicon(train=96, test=33), "eval_split": "test"}
     with signalled(3):
         assert run(tmp_path, data | {"data.held_out": 0}) == 143
-    stopped = reading.folder_of(tmp_path, 3)
+    stopped = storage.folder_of(tmp_path, 3)
     record = checksums.read_record(stopped)
     del record["settings"]["data.held_out"], record["best"]["conditions"]
     checksums.amend(stopped, record)
@@ -239,7 +241,7 @@ def test_a_former_best_outlives_a_detour_through_another_metric(run, finished):
 
 
 def test_a_checkpoint_that_test_chose_is_not_scored_on_test(run, finished, capsys):
-    last = reading.folder_of(finished, 6)
+    last = storage.folder_of(finished, 6)
     checksums.amend(last, {"best": checksums.read_record(last)["best"] | {"criterion": "highest loss on test"}})
     assert run(finished, {"eval_split": "test", "init": f"{finished}@best"}, "eval") == 2
     assert "would be too good" in capsys.readouterr().err
@@ -251,5 +253,57 @@ def test_a_checkpoint_that_test_chose_is_not_scored_on_test(run, finished, capsy
 def test_a_validation_split_of_another_name_spares_train(run, lexicon, tmp_path, split, eval_split):
     options = {"data.path": lexicon(train=96, **{split: 30}), "eval_split": eval_split}
     assert run(tmp_path, options) == run(tmp_path, options) == run(tmp_path, options, "eval") == 0
-    assert reading.read_progress(tmp_path, 6).data["affection/main"]["examples"] == 96
+    assert storage.read_progress(tmp_path, 6).data["affection/main"]["examples"] == 96
     assert list(read(tmp_path)) == [split] and not further(tmp_path)
+
+
+def test_the_final_scores_are_logged_and_their_step_is_recorded(unbroken):
+    logged, scores = entries(unbroken), read(unbroken, "eval.json")
+    best = max((entry for entry in logged if "val/loss" in entry), key=lambda entry: entry["val/loss"])
+    assert [entry["step"] for entry in logged] == [1, 2, 3, 4, 5, 6] and best["step"] < 6
+    final = {key.removeprefix("best/"): value for key, value in logged[-1].items() if key.startswith("best/")}
+    assert final == {"step": best["step"]} | {f"{s}/{key}": v for s, own in scores.items() for key, v in own.items()}
+    assert final["val/loss"] == best["val/loss"] != logged[-1]["val/loss"]
+    steps = {split: own["step"] for split, own in read(unbroken, "eval_info.json").items()}
+    assert steps == {"val": best["step"], "test": best["step"]}
+
+
+def test_a_sample_all_or_none(run, finished, tmp_path):
+    sample = rows_of(finished, "val", "idioms")
+    assert run(finished, {"keep.predictions": "all", "final_splits": "test"}) == 0
+    assert_predictions_give_the_scores(finished)
+    whole = rows_of(finished, "val", "idioms")
+    assert len(whole) > len(sample) == 24 and sample == [row for row in whole if row in sample] != whole[:24]
+    assert run(tmp_path / "bare", {"keep.predictions": "none", "init": finished}, "eval") == 0
+    assert (tmp_path / "bare" / "eval.json").exists() and not list(tmp_path.glob("bare/predictions/*.jsonl"))
+
+
+def test_the_evaluation_of_another_model_names_it_and_has_a_report(run, unbroken, tmp_path):
+    assert run(tmp_path / "scored", {"init": f"{unbroken}@6"}, "eval") == 0
+    page = report(tmp_path / "a.html", tmp_path / "scored")
+    rows = page.section("scores").rows()
+    assert (rows["model"], rows["after step"]) == ([f"{unbroken}@6"], ["6"])
+    assert page.all(".state")[0].text == "evaluation only" and len(page.all(".example")) == 6
+
+
+def test_rows_are_strict_json_with_one_on_each_line(tmp_path):
+    row = {"text": "é\n\udcff", "scores": np.float32([0.1, np.nan, np.inf]), "rank": np.int64(3), "right": np.True_}
+    assert save_predictions(tmp_path / "a", PredictionTable("a", 2, lambda _: row), whole=False) == 2
+    found = [json.loads(line) for line in (tmp_path / "a").read_bytes().splitlines()]
+    assert found == [{"text": "é\n\udcff", "scores": [0.1, None, None], "rank": 3, "right": True}] * 2
+
+
+def test_a_split_is_set_aside_without_the_files_of_a_split_whose_name_holds_its_own(tmp_path):
+    splits, folder = ["val_b", "minival", "val", "test"], ScoreFolder(tmp_path)
+    for split in splits:
+        tables = [PredictionTable(name, 1, lambda _: {}) for name in ("retrieval", "val")]
+        texts = {f"{split}_results.csv": "", f"extra.{split}.tsv": ""}
+        folder.add(SplitResult(split, EvaluationRecord(step=1), {"acc": 1}, tables, texts), "all")
+
+    folder.set_aside(splits[:3])
+
+    assert list(read(tmp_path)) == ["test"]
+    kept = {split: path for path in tmp_path.glob("evaluations/*") for split in read(path)}
+    for split in splits[:3]:
+        expected = {f"{split}.retrieval.jsonl", f"{split}.val.jsonl", f"{split}_results.csv", f"extra.{split}.tsv"}
+        assert {path.name for path in kept[split].glob("predictions/*")} == expected

@@ -2,18 +2,15 @@
 
 import re
 
-import numpy as np
 import pytest
 
-from tests.train.runs import arguments
 from tests.train.test_step import Rig, assert_same
 from vlp_jax import catalogue
-from vlp_jax.main import main
 from vlp_jax.nn import products
 from vlp_jax.nn.block import is_in_block
 from vlp_jax.nn.parameters import shapes_of
-from vlp_jax.train import memory
-from vlp_jax.train.distributed.mesh import deal
+from vlp_jax.train import check_mode
+from vlp_jax.train.distributed.mesh import shard_packs
 
 RECIPE = "oscar_retrieval"
 
@@ -35,7 +32,7 @@ def test_sliced_and_rematerialised_steps_equal_plain_ones(rig, monkeypatch):
         for _ in range(2):
             state, report = run.step(objective, state, run.packs(objective, 5))
         results.append((state, report))
-        sizes.append(memory.held_bytes(state))
+        sizes.append(check_mode.held_bytes(state))
     assert_same(*results, rtol=1e-4, atol=1e-5)
     assert sizes[1] < 0.35 * sizes[0]
 
@@ -52,21 +49,7 @@ def test_rematerialising_needs_less_room(rig):
     def room(remat):
         run = rig(1, remat=remat, examples_per_pack=30, **{"model.layers": 4})
         (objective,) = run.recipe.objectives
-        packs = deal(run.packs(objective, 1), run.mesh)
-        return memory.working_bytes(run.stepper.updates[objective], run.state(), packs)
+        packs = shard_packs(run.packs(objective, 1), run.mesh)
+        return check_mode.working_bytes(run.stepper.updates[objective], run.state(), packs)
 
     assert room(True) < 0.7 * room(False)
-
-
-@pytest.mark.parametrize("recipe", [RECIPE, pytest.param("oscar_scst", marks=pytest.mark.slow)])
-def test_check_prints_the_size_and_writes_nothing(recipe, tiny_config, tiny_recipe, random_weights, tmp_path, capsys):
-    flags = arguments(recipe, tmp_path / "run", tiny_config({"packs_per_step": 4}, recipe))
-    assert main([*flags, "--mode=check"]) == 0
-    said = capsys.readouterr().out
-    count = sum(map(np.size, random_weights(tiny_recipe((), recipe)[0].model).values()))
-    assert f"{count:,} parameters" in said and f"{4 * count / 1e6:.2f} MB of weights" in said
-    examples = int(re.search(r"([\d,]+) examples; a pack", said)[1])
-    assert f"An epoch is {examples / 24:.1f} steps" in said
-    assert 0.3 < float(re.search(r"fill ([\d.]+)", said)[1]) <= 1
-    assert not (tmp_path / "run").exists()
-    assert main([*flags, "--mode=check", "--config.eval_split=dev"]) == 2

@@ -1,4 +1,4 @@
-"""Joins the other processes of a run, if flags, SLURM or Open MPI say that there are any, and leaves them."""
+"""How the processes of a run find each other, by flags, SLURM or Open MPI, and which GPUs each of them takes."""
 
 import contextlib
 import dataclasses
@@ -24,10 +24,13 @@ from vlp_jax.train.distributed import hosts
 _MEETING_SECONDS = 600
 _LOST_CONTACT = re.compile(r"gloo|nccl|coordination service|CoordinationService", re.IGNORECASE)
 _LOOPBACK = re.compile(r"(localhost|127\.[\d.]+|\[::1\]):")
+_SHARING_REMEDY = "Start at most one task for a GPU, and as many on each node: under srun, with --gpus-per-task."
 
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
+    """This process's place in a run of several processes."""
+
     processes: int
     process: int
     coordinator: str | None  # If None, JAX gets it from the scheduler.
@@ -38,8 +41,8 @@ class Launch:
 def find_launch(
     coordinator: str | None, processes: int | None, process: int | None, environment: Mapping[str, str]
 ) -> Launch | None:
-    """From the three flags, or else the scheduler's variables. None for a run of one process."""
-    if coordinator and not ((found := re.fullmatch(r"\S+:(\d+)", coordinator)) and 0 < int(found[1]) < 2**16):
+    """Return the launch that the three flags or else the scheduler's variables describe, or None for one process."""
+    if coordinator and not _is_address(coordinator):
         raise UserError(f"--coordinator={coordinator} is not HOST:PORT. Give process 0's host and a free port on it.")
     if processes is not None or process is not None:
         if processes == 1 and not process:
@@ -54,10 +57,10 @@ def find_launch(
     if (count := number("OMPI_COMM_WORLD_SIZE")) > 1:  # First, since mpirun may run inside a SLURM job.
         if not coordinator and "OMPI_MCA_orte_hnp_uri" not in environment:
             raise UserError("Open MPI 5 does not say where rank 0 runs. Give --coordinator=HOST:PORT of its host.")
-        gpus = under_mpirun(environment)
+        gpus = gpus_under_mpirun(environment)
         return Launch(count, number("OMPI_COMM_WORLD_RANK"), coordinator, None if coordinator else "ompi", gpus)
     if (count := number("SLURM_STEP_NUM_TASKS")) > 1:  # Only srun sets this. A batch script itself is one process.
-        gpus = under_srun(environment)
+        gpus = gpus_under_srun(environment)
         return Launch(count, number("SLURM_PROCID"), coordinator, None if coordinator else "slurm", gpus)
     if coordinator and not {"OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"} & environment.keys():
         raise UserError("--coordinator needs other processes. Add --processes and --process, or use srun or mpirun.")
@@ -66,12 +69,16 @@ def find_launch(
 
 @contextlib.contextmanager
 def joined(launch: Launch | None, timeout: int) -> Iterator[None]:
-    """Enter before JAX starts. The runtime ends this process once another has been silent for `timeout` seconds."""
+    """Connect to the other processes, before JAX starts.
+
+    The runtime ends this process once another has been silent for `timeout` seconds.
+    """
     if launch is None:
         yield
         return
-    log.setLevel(log.level if launch.process == 0 else logging.ERROR)
-    with _own_place(launch.coordinator, launch.process) if launch.coordinator else contextlib.nullcontext():
+    if launch.process != 0:
+        log.setLevel(logging.ERROR)
+    with _reserved(launch.coordinator, launch.process) if launch.coordinator else contextlib.nullcontext():
         _meet(launch, timeout)
         try:
             yield
@@ -87,16 +94,41 @@ def joined(launch: Launch | None, timeout: int) -> Iterator[None]:
             ) from error
 
 
+def exit_on_failure(command: Callable[[], int]) -> int:
+    """Run `command`. If it fails in one of several processes, exit at once: an orderly exit waits for the others."""
+    try:
+        status = command()
+    except Exception:
+        if not jax.distributed.is_initialized():
+            raise
+        traceback.print_exc()
+        status = 1
+    if status and jax.distributed.is_initialized():
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    return status
+
+
 @contextlib.contextmanager
-def _own_place(coordinator: str, process: int) -> Iterator[None]:
-    """JAX lets two jobs share a port, and ends a running job when a second process claims one of its numbers."""
+def _reserved(coordinator: str, process: int) -> Iterator[None]:
+    """Reserve this process's number and the coordinator's port.
+
+    JAX lets two jobs share a port, and ends a running job when a second process claims one of its numbers.
+    """
     host, _, port = coordinator.rpartition(":")
-    local, remedy = _LOOPBACK.match(coordinator), "Give each job its own port, and each process its own number."
+    local = _LOOPBACK.match(coordinator)
+    remedy = "Give each job its own port, and each process its own number."
     lock = files.cache_dir("launch") / f"{socket.gethostname() if local else host}-{port}-{process}".replace("/", "-")
     with files.locked(lock, f"Process {process} of --coordinator={coordinator} is running already. {remedy}"):
         if process == 0 and _is_taken(host if local else "", int(port)):
             raise UserError(f"The port of --coordinator={coordinator} is in use. Choose another.")
         yield
+
+
+def _is_address(text: str) -> bool:
+    match = re.fullmatch(r"\S+:(\d+)", text)
+    return match is not None and 0 < int(match[1]) < 2**16
 
 
 def _is_taken(host: str, port: int) -> bool:
@@ -110,6 +142,7 @@ def _is_taken(host: str, port: int) -> bool:
 
 
 def _meet(launch: Launch, timeout: int) -> None:
+    """Wait for the other processes, and check that all have as many devices."""
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM for itself.
     handler = signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own would not run until the wait is over.
     try:
@@ -131,40 +164,23 @@ def _meet(launch: Launch, timeout: int) -> None:
             "The processes have different numbers of devices. Give each as many: under srun, with --ntasks-per-node "
             "or --gpus-per-task."
         )
-    hosts.gathered(None)  # Connects them now, before their start-ups drift apart.
+    hosts.all_gather(None)  # Connects them now, before their start-ups drift apart.
 
 
-def leaving(command: Callable[[], int]) -> int:
-    """After a failure, ends one of several processes at once. An orderly exit would wait for all the others."""
-    try:
-        status = command()
-    except Exception:
-        if not jax.distributed.is_initialized():
-            raise
-        traceback.print_exc()
-        status = 1
-    if status and jax.distributed.is_initialized():
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(status)
-    return status
-
-
-_REMEDY = "Start at most one task for a GPU, and as many on each node: under srun, with --gpus-per-task."
-
-
-def under_mpirun(environment: Mapping[str, str]) -> tuple[int, ...]:
-    """Returns an equal share of the machine's GPUs."""
-    visible, tasks = _visible_gpus(environment), int(environment.get("OMPI_COMM_WORLD_LOCAL_SIZE", 1))
+def gpus_under_mpirun(environment: Mapping[str, str]) -> tuple[int, ...]:
+    """Return this rank's equal share of the machine's GPUs."""
+    visible = _visible_gpus(environment)
+    tasks = int(environment.get("OMPI_COMM_WORLD_LOCAL_SIZE", 1))
     rank = int(environment.get("OMPI_COMM_WORLD_LOCAL_RANK", 0))
     if visible < tasks:
         return _preselected(visible, tasks, _machines_gpus())
     return _share(visible, rank, tasks, visible // tasks)
 
 
-def under_srun(environment: Mapping[str, str]) -> tuple[int, ...]:
-    """Returns all the GPUs that SLURM has bound to this task, or else an equal share of the node's."""
-    visible, rank = _visible_gpus(environment), int(environment.get("SLURM_LOCALID", 0))
+def gpus_under_srun(environment: Mapping[str, str]) -> tuple[int, ...]:
+    """Return all the GPUs that SLURM has bound to this task, or else an equal share of the node's."""
+    visible = _visible_gpus(environment)
+    rank = int(environment.get("SLURM_LOCALID", 0))
     tasks_by_node = _tasks_by_node(environment)
     tasks = max(rank + 1, tasks_by_node[int(environment.get("SLURM_NODEID", 0))])
     binding = _binding(environment)
@@ -172,7 +188,7 @@ def under_srun(environment: Mapping[str, str]) -> tuple[int, ...]:
     on_node = len(environment["SLURM_STEP_GPUS"].split(",")) if environment.get("SLURM_STEP_GPUS") else 0
 
     if visible and re.fullmatch(r"single:(?!1$)\d+", binding):
-        raise UserError(f"--gpu-bind={binding} gives several tasks the same GPU. {_REMEDY}")
+        raise UserError(f"--gpu-bind={binding} gives several tasks the same GPU. {_SHARING_REMEDY}")
     if visible <= asked or binding.startswith(("map_", "mask_")):
         return _all(visible)
     if binding == "closest" and visible > 1 and tasks > 1:
@@ -199,11 +215,11 @@ def _share(visible: int, rank: int, tasks: int, share: int) -> tuple[int, ...]:
 
 
 def _preselected(visible: int, tasks: int, on_node: int) -> tuple[int, ...]:
-    """Returns all that a task sees, if that is fewer GPUs than there are tasks: a wrapper has chosen them for it."""
+    """Return all that a task sees, if that is fewer GPUs than there are tasks: a wrapper has chosen them for it."""
     is_enough = visible * tasks <= on_node
     may_be_own = visible == 1 and on_node <= 1  # Where a task is confined to one GPU, the node's are not known.
     if not is_enough and not may_be_own:
-        raise UserError(f"The {tasks} tasks on this node would have to share GPUs. {_REMEDY}")
+        raise UserError(f"The {tasks} tasks on this node would have to share GPUs. {_SHARING_REMEDY}")
     return _all(visible)
 
 
@@ -219,7 +235,7 @@ def _machines_gpus() -> int:
 
 
 def _tasks_by_node(environment: Mapping[str, str]) -> list[int]:
-    """Reads a list such as 2(x3),1. Without one, the tasks are taken to be spread evenly."""
+    """Read a list such as 2(x3),1. Without one, the tasks are taken to be spread evenly."""
     listed = environment.get("SLURM_STEP_TASKS_PER_NODE") or environment.get("SLURM_TASKS_PER_NODE", "")
     counts = []
     for tasks, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", listed):
@@ -232,19 +248,19 @@ def _tasks_by_node(environment: Mapping[str, str]) -> list[int]:
 
 
 def _binding(environment: Mapping[str, str]) -> str:
-    """Returns the value of --gpu-bind, which newer releases of SLURM pass on as a part of --tres-bind."""
-    found = re.search(r"gpu:([^+;]+)", environment.get("SLURM_TRES_BIND", ""))
-    binding = environment.get("SLURM_GPU_BIND") or (found[1] if found else "")
+    """Return the value of --gpu-bind, which newer releases of SLURM pass on as a part of --tres-bind."""
+    match = re.search(r"gpu:([^+;]+)", environment.get("SLURM_TRES_BIND", ""))
+    binding = environment.get("SLURM_GPU_BIND") or (match[1] if match else "")
     return binding.removeprefix("verbose,")
 
 
 def _gpus_per_task(environment: Mapping[str, str], binding: str) -> int:
-    """Returns how many GPUs were asked for each task, or 0."""
+    """Return how many GPUs were asked for each task, or 0."""
     if binding.startswith("single:"):
         return 1
-    found = (
+    match = (
         re.fullmatch(r"per_task:(\d+)", binding)
         or re.search(r"(\d+)$", environment.get("SLURM_GPUS_PER_TASK", ""))
         or re.search(r"gpu(?::[^,:=]+)?[:=](\d+)(?:,|$)", environment.get("SLURM_TRES_PER_TASK", ""))
     )
-    return int(found[1]) if found else 0
+    return int(match[1]) if match else 0

@@ -1,0 +1,109 @@
+"""`--mode=check`: do all that comes before the first step, and say how much memory the run would take."""
+
+import itertools
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from vlp_jax.console import log
+from vlp_jax.data.layout import Pack
+from vlp_jax.data.planning import round_up
+from vlp_jax.data.streams import Cursor, PackStream, Source
+from vlp_jax.train import memory
+from vlp_jax.train.distributed.mesh import AXIS
+from vlp_jax.train.recipe import Recipe
+from vlp_jax.train.run_plan import RunPlan, make_plan
+from vlp_jax.train.settings import Settings
+from vlp_jax.train.step import State
+from vlp_jax.train.workdir import ownership
+
+_SAMPLED_PACKS = 512
+
+
+def check(recipe_type: type[Recipe], settings: Settings, workdir: Path, mesh: Mesh) -> None:
+    """Plan a run and compile its steps, but run none, and write nothing to the workdir."""
+    ownership.require_usable(workdir, recipe_type.report_files)
+    plan = make_plan(recipe_type, settings, workdir, mesh)
+    log.info(f"An epoch is {plan.steps_per_epoch:,.1f} steps.")
+    packs = {source.objective: _sample(source, plan.settings.seed) for source in plan.sources}
+
+    peak, room = _report_memory(plan, packs), _available_bytes(mesh)
+    if peak > room:
+        remedies = memory.remedies(settings, mesh.size)
+        log.warning(f"A step needs {_size(peak)}, and a device here has {_size(room)}. {remedies}")
+    done = plan.progress.position.step
+    action = f"continue after step {done}" if done else "start"
+    log.info(f"All is in order. Training would {action} in {workdir}.")
+
+
+def _sample(source: Source, seed: int) -> Pack:
+    """Report how full a source's packs are, and return the first."""
+    stream = PackStream(source.task, source.name, seed)
+    plans = [stream.plan(cursor) for cursor in itertools.islice(stream.first_epoch(), _SAMPLED_PACKS)]
+    fill = np.mean([plan.tokens for plan in plans]) / source.task.shape.slots
+    examples = np.mean([plan.examples for plan in plans])
+    log.info(f"  {source.name}: fill {fill:.3f}, {examples:.1f} examples in a pack")
+    return stream.load(Cursor(), plans[0])
+
+
+def _report_memory(plan: RunPlan, packs: dict[str, Pack]) -> int:
+    """Report what each objective's step needs on a device, given one of its packs, and return the most."""
+    state = plan.stepper.abstract_state(plan.shapes, plan.fixed)
+    weights, total = held_bytes((state.params, state.fixed)), held_bytes(state)
+    log.info(f"Memory per device: {_size(weights)} of weights, and {_size(total - weights)} of optimiser state")
+    peak = 0
+    for objective, pack in packs.items():
+        inputs = abstract_packs(plan, objective, state, pack)
+        data = held_bytes(inputs)
+        work = working_bytes(plan.stepper.updates[objective], state, inputs)
+        if proposer := plan.stepper.proposers.get(objective):
+            unjudged = {name: value for name, value in inputs.items() if name != "judged"}
+            work = max(work, working_bytes(proposer.program, state.params | state.fixed, state.step, unjudged))
+        needed = total + data + work
+        log.info(f"  {objective}: with {_size(data)} of packs and {_size(work)} to work in, {_size(needed)}")
+        peak = max(peak, needed)
+    if jax.default_backend() == "cpu":
+        log.info("  The room to work in is that of the CPU's compiler. An accelerator's differs.")
+    return peak
+
+
+def abstract_packs(plan: RunPlan, objective: str, state: State, pack: Pack) -> Pack:
+    """Return the shapes, types and shardings of a step's packs, given one pack. A proposal's verdict is included."""
+    mesh = plan.stepper.layout.mesh
+    count = round_up(plan.settings.packs_per_step, mesh.size)
+    sharding = NamedSharding(mesh, PartitionSpec(AXIS))
+
+    def stacked(array: np.ndarray) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((count, *np.shape(array)), jax.dtypes.result_type(array), sharding=sharding)
+
+    packs = jax.tree.map(stacked, pack)
+    if proposer := plan.stepper.proposers.get(objective):
+        proposed = jax.eval_shape(proposer.program, state.params | state.fixed, state.step, packs)
+        blank = jax.tree.map(lambda rows: np.zeros(rows.shape[1:], rows.dtype), proposed)
+        packs = packs | {"judged": jax.tree.map(stacked, proposer.judge(blank))}
+    return packs
+
+
+def held_bytes(tree: Any) -> int:
+    """Return how much of a tree's arrays lies on one device."""
+    return sum(int(np.prod(x.sharding.shard_shape(x.shape))) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def working_bytes(program: Any, *inputs: Any) -> int:
+    """Return what a jitted function needs on a device besides its inputs, by the compiler's analysis."""
+    analysis = program.lower(*inputs).compile().memory_analysis()
+    return analysis.temp_size_in_bytes + analysis.output_size_in_bytes - analysis.alias_size_in_bytes
+
+
+def _available_bytes(mesh: Mesh) -> int:
+    """Return the memory of one device. CPU devices share the machine's."""
+    machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit") or machine // len(mesh.local_devices)
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e8 else f"{count / 1e6:.2f} MB"
