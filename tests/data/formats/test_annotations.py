@@ -1,3 +1,5 @@
+"""Captions in every format, encoding and line ending, and the faults of damaged files."""
+
 import codecs
 import contextlib
 import csv

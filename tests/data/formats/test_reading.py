@@ -14,10 +14,9 @@ import pytest
 
 import vlp_jax
 from vlp_jax import cli
-from vlp_jax.data.clips.reading import read_mentions
+from vlp_jax.data.clips.reading import mentions_in
 from vlp_jax.data.formats import reading
-from vlp_jax.data.formats.decoding import read_text
-from vlp_jax.data.formats.fields import Columns
+from vlp_jax.data.formats.opening import open_source
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError
 
@@ -251,8 +250,8 @@ def test_fields_that_do_not_matter_are_passed_over(preview):
 )
 def test_times_are_read_under_their_usual_names(tmp_path, header, cells):
     (tmp_path / "c.csv").write_text(f"video,{header},caption\nfarm.mp4,{cells},we milk the cow\n")
-    (one,) = read_mentions(tmp_path / "c.csv", None, Columns(), None)
-    assert (one.start, one.end) == (12, 28)
+    (row,) = mentions_in(open_source(tmp_path / "c.csv"), None)
+    assert (row.start, row.end) == (12, 28)
 
 
 @pytest.mark.parametrize(
@@ -304,17 +303,18 @@ def test_rows_from_python_give_the_data_set_that_their_file_gives(tmp_path, medi
     (tmp_path / "c.csv").write_text("video,start,end,text\n" + "".join(f"{n},1,2.5,Hi\n{n},1,2.5,{n}\n" for n in "abc"))
     options = ["--videos", str(media / "videos"), "--frames=2", "--frame-size=8x8", "--out", str(tmp_path / "same")]
     assert cli.main(["prepare", str(tmp_path / "c.csv"), *options]) == 0
-    ours, theirs = ({n: s.fingerprint for n, s in Dataset(root).splits.items()} for root in (out, tmp_path / "same"))
-    assert ours == theirs and len(ours) == 3
+    from_rows = {name: split.fingerprint for name, split in Dataset(out).splits.items()}
+    from_file = {name: split.fingerprint for name, split in Dataset(tmp_path / "same").splits.items()}
+    assert from_rows == from_file and len(from_rows) == 3
     with pytest.raises(UserError, match=r"no option image\. Did you mean images"):
         vlp_jax.prepare(rows, out=tmp_path / "other", image="photos")
 
 
-@pytest.mark.parametrize("first", ["import vlp_jax.prepare.settings", "from vlp_jax import prepare", "pass"])
+@pytest.mark.parametrize("first", ["import vlp_jax.prepare.options", "from vlp_jax import prepare", "pass"])
 def test_prepare_is_a_function_and_a_package_in_any_order_of_import(first):
     program = f"""import sys, vlp_jax; {first}
 assert callable(vlp_jax.prepare) and "numpy" not in sys.modules
-from vlp_jax.prepare.settings import Part
+from vlp_jax.prepare.options import Part
 import vlp_jax.prepare.options as options
 assert callable(vlp_jax.prepare) and vlp_jax.prepare.options is options"""
     subprocess.run([sys.executable, "-c", program], check=True)
@@ -339,9 +339,9 @@ def test_a_short_file_in_a_legacy_encoding_is_read_rightly_or_refused(tmp_path, 
         texts = [text.replace("_", " ") for text in rng.choices(SAMPLES[encoding].split(), k=count)]
         text = "image,caption\n" + "".join(f"{n}.jpg,{text}\n" for n, text in enumerate(texts))
         path.write_bytes(text.encode(encoding))
-        assert read_text(path, encoding) == text
+        assert reading.decode_file(path, encoding) == text
         try:
-            assert read_text(path, None) == text
+            assert reading.decode_file(path, None) == text
             read += 1
         except UserError as error:
             assert "--encoding" in str(error)
@@ -353,7 +353,7 @@ def test_a_file_that_is_too_large_is_refused_unread(tmp_path, monkeypatch):
         file.truncate(5 * 2**30)
     with pytest.raises(UserError, match=r"has 5\.0 GiB, and the limit is 2 GiB"):
         reading.read_file(tmp_path / "huge.csv")
-    monkeypatch.setattr(reading, "read_text", lambda *_: bytes(2**60))
+    monkeypatch.setattr(reading, "decode_file", lambda *_: bytes(2**60))
     with pytest.raises(UserError, match=r"huge\.csv does not fit the memory"):
         reading.read_file(tmp_path / "huge.csv")
 
@@ -471,9 +471,9 @@ def test_loosely_written_transcripts_are_read(preview, media, content):
 )
 def test_a_timed_text_file_is_no_caption_of_a_whole_video(tmp_path, text):
     with pytest.raises(UserError, match=r"a\.txt has times"):
-        read_mentions(lay_out(tmp_path, {"a.mp4": "", "a.txt": text}), None, Columns(), None)
-    (one,) = read_mentions(lay_out(tmp_path, {"a.txt": "2 cows, 3 pigs"}), None, Columns(), None)
-    assert one.text == "2 cows, 3 pigs"
+        mentions_in(open_source(lay_out(tmp_path, {"a.mp4": "", "a.txt": text})), None)
+    (row,) = mentions_in(open_source(lay_out(tmp_path, {"a.txt": "2 cows, 3 pigs"})), None)
+    assert row.text == "2 cows, 3 pigs"
 
 
 def test_times_may_overshoot_a_little_and_a_few_by_far(preview):

@@ -19,11 +19,10 @@ import pytest
 from vlp_jax import cli, files
 from vlp_jax.data.captions.reading import read_captions
 from vlp_jax.data.clips.opening import open_clips
-from vlp_jax.data.clips.reading import read_mentions
+from vlp_jax.data.clips.reading import mentions_in
 from vlp_jax.data.corpus import open_corpus
 from vlp_jax.data.formats import opening
 from vlp_jax.data.formats.entries import ImageEntry
-from vlp_jax.data.formats.fields import Columns
 from vlp_jax.data.formats.reading import read_sentences, read_texts
 from vlp_jax.data.idioms.inventory import read_inventory
 from vlp_jax.data.idioms.opening import open_idioms
@@ -66,9 +65,8 @@ def posts(path):
 
 
 def clips(path):
-    return kind_of(path), [
-        (m.video, m.text.split(), m.start, m.end) for m in read_mentions(path, None, Columns(), None)
-    ]
+    rows = mentions_in(opening.open_source(path), None)
+    return kind_of(path), [(row.video, row.text.split(), row.start, row.end) for row in rows]
 
 
 def lexicon(path):
@@ -99,7 +97,6 @@ def oscar(path):
 
 
 def stores(path):
-
     split = find_catalogue(str(above(path, "stores.json"))).splits["train"]
     (text,), (images,) = split.texts, split.images
     return text.index["digest"].item(), text.tokenizer_name, images.region_counts(text.index["image_names"]).tolist()
@@ -424,30 +421,37 @@ ROWS = [["image", "caption"], ["7", "A dog"]]
         ("captions", "image,caption,\n7,A dog, fast,\n", "line 2: 3 cells"),
         ("captions", "image,caption,\n7,A dog, fast\n8,A pet\n", "line 2: 3 cells"),
         ("captions", '{"8.jpg": "A dog", "8.jpg": "A pet"}', '"8.jpg" is given twice'),
-        ("posts", "text,sentiment\nHi,neutral\n#NAME?,neutral\n", "line 3: post 2: no words"),
         ("clips", 'video,start_ms,end_ms,text\na.mp4,"1,500",4000,Hi\n', "start_ms is 1,500, which could be"),
         ("lexicon", f"idiom,sentiment\n{'好' * 49},neutral\n", "line 2: the idiom has 49 word pieces"),
         ("lexicon", "词语,极性,情感分类,极性\n心花怒放,,PA,1\n", "line 1: columns 2 and 4 are both called 极性"),
         ("sentences in a table", "A dog, fast\n", "line 1 has several columns"),
         ("affection's idioms_580.csv", "1,all ears\n", "has no column or key called idiom"),
-        ("affection's idioms_dataset_2432", "\n1\nall ears\ngloss", "has 4 lines, and is read in threes"),
         ("MVSA's senti.json", '{"1": 2, "1": 0}', '"1" is given twice'),
+        ("tokenizer_config.json", '{"do_lower_case": "no"}', "do_lower_case is 'no'. Write true or false"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
+)
+def test_what_would_change_the_result_is_refused(tmp_path, name, content, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        READERS[name].read(READERS[name].stage(tmp_path / "it", content))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("posts", "text,sentiment\nHi,neutral\n#NAME?,neutral\n", "line 3: post 2: no words"),
+        ("affection's idioms_dataset_2432", "\n1\nall ears\ngloss", "has 4 lines, and is read in threes"),
         ("MVSA's info.json", MVSA["info.json"].replace("senti_", "sentim_"), "Did you mean senti_dir?"),
         ("MVSA's été/1.txt", "Nice café".encode("cp1252"), "is read as cp1252"),
         ("Oscar's train.yaml", OSCAR["train.yaml"].replace("caption:", "captions:"), "Did you mean caption?"),
         ("vocab.txt", "\n" + PIECES["vocab.txt"], "line 1 is blank, and counts as a piece"),
-        ("tokenizer_config.json", '{"do_lower_case": "no"}', "do_lower_case is 'no'. Write true or false"),
         ("merges.txt", "", "lists no merges"),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
 )
-def test_what_could_change_the_result_is_named(tmp_path, messages, name, content, message):
-    try:
-        READERS[name].read(READERS[name].stage(tmp_path / "it", content))
-    except UserError as error:
-        assert message in str(error)
-    else:
-        assert message in messages.text
+def test_what_could_change_the_result_is_warned_of(tmp_path, messages, name, content, message):
+    READERS[name].read(READERS[name].stage(tmp_path / "it", content))
+    assert message in messages.text
 
 
 def test_a_file_in_the_working_folder_does_not_quietly_stand_in(tmp_path, monkeypatch, messages):

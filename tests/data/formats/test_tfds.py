@@ -1,3 +1,5 @@
+"""A built TensorFlow Datasets data set is read by its name or its folder."""
+
 import sys
 
 import numpy as np

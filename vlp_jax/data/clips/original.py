@@ -1,10 +1,14 @@
-"""CLIP4MC's log file and folders of pickles, read in place. docs/clips.md describes them."""
+"""CLIP4MC's own data, read in place. docs/clips.md describes it.
+
+Its "log file" is JSON that lists a folder for each clip of each split. Such a folder has the text's tokens and the
+frames as pickles, and may have the entity sizes.
+"""
 
 import functools
 import hashlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -18,30 +22,26 @@ from vlp_jax.data.pickles import read_pickled_arrays
 from vlp_jax.data.tokenizers.clip_pairs import ClipPairs
 from vlp_jax.errors import UserError
 
-TEXT, VIDEO, SIZE = "text_input.pkl", "video_input.pkl", "size.json"
-Channels = Literal["bgr", "rgb"]
-_LAYOUT = 'It should be {"train": [FOLDER, ...], "test": [FOLDER, ...]}. Captions go through `vlp-jax prepare`.'
+Channels = Literal["bgr", "rgb"]  # the order of the colours in the pickles
+
+_TEXT_FILE = "text_input.pkl"
+_VIDEO_FILE = "video_input.pkl"
+_SIZE_FILE = "size.json"
+_LOG_FORM = 'It should be {"train": [FOLDER, ...], "test": [FOLDER, ...]}. Captions go through `vlp-jax prepare`.'
 
 
 class PickledClipSet(ClipSet):
-    has_texts, frames = False, USUAL_FRAMES
+    """The clips that a log file lists. `option` is how the user would state `channels`, for the message that asks."""
+
+    has_texts = False
+    frames = USUAL_FRAMES
 
     def __init__(self, path: Path, channels: Channels | None, option: str) -> None:
-        """`option` is how the user would state `channels`."""
-        try:
-            stated = {name: names for name, names in files.read_json_object(path).items() if names}
-        except UserError as error:
-            raise UserError(f"{error} If it holds captions, make a data set of it with `vlp-jax prepare`.") from error
-        listed: dict[str, list[str]] = {}
-        for name, names in stated.items():
-            if not isinstance(names, list) or not all(isinstance(one, str) for one in names):
-                raise UserError(f"{path} is not CLIP4MC's log file: {name} is not a list of folders. {_LAYOUT}")
-            listed.setdefault(split_name(name), []).extend(names)  # Karpathy's restval joins train.
-        if not listed:
-            raise UserError(f"{path} lists no clips. {_LAYOUT}")
-        self.root, self.splits, self._listed = path, list(listed), listed
-        first = next(iter(listed.values()))[0]
-        self.size = _read_frames(_base(path, first) / _posix(first) / VIDEO).shape[1:3]
+        self.root = path
+        self._folders = _read_log_file(path)
+        self.splits = list(self._folders)
+        first = self._folders[self.splits[0]][0]
+        self.size = _read_frames(_find_base(path, first) / _posix(first) / _VIDEO_FILE).shape[1:3]
         if channels is None:
             raise UserError(
                 f"The pickles of {path} do not say in which order their colours are. Give {option}bgr if they were "
@@ -54,26 +54,32 @@ class PickledClipSet(ClipSet):
         return self._opened(name)
 
     def _open(self, name: str) -> Clips:
-        names = self._listed[name]
-        return _PickledClips(_base(self.root, names[0]), names, self.size, self._channels)
+        folders = self._folders[name]
+        return _PickledClips(_find_base(self.root, folders[0]), folders, self.size, self._channels)
 
 
 class _PickledClips(Clips):
+    """One split. Its tokens and sizes are indexed once, and a clip's frames are read when they are asked for."""
+
     seconds = USUAL_SECONDS
 
     def __init__(self, base: Path, names: Sequence[str], size: tuple[int, int], channels: Channels) -> None:
-        self._base, self._names, self._size, self._reversed = base, list(map(_posix, names)), size, channels == "bgr"
-        self._index = CachedArrays("pickled-clips", self._stamps(), self._listed)
+        self._base = base
+        self._names = [_posix(name) for name in names]
+        self._size = size
+        self._channels = channels
+        self._index = CachedArrays("pickled-clips", self._digest_of_stamps(), self._build_index)
         self.fingerprint = f"{self._index['digest'].item()}-{channels}"
-        for clip in spread(len(self), 4):
+        for clip in spread(len(self), 4):  # A few are read now, so that bad frames show before training starts.
             self.frames(clip, 1)
 
     def tokens(self, tokenizer: ClipPairs | None, positions: int) -> CachedArrays:
         return self._index
 
     def frames(self, clip: int, count: int) -> np.ndarray:
-        """Every kth from the first, as in the original, which would go on past `count`."""
-        pixels_LHWC = _read_frames(path := self._base / self._names[clip] / VIDEO)
+        """Return every kth frame from the first, as the original does, although that would go on past `count`."""
+        path = self._base / self._names[clip] / _VIDEO_FILE
+        pixels_LHWC = _read_frames(path)
         if pixels_LHWC.shape[1:3] != self._size:
             raise UserError(
                 f"{path} has frames of {list(pixels_LHWC.shape[1:3])}, and the first clip {list(self._size)}. "
@@ -81,7 +87,7 @@ class _PickledClips(Clips):
             )
         stride = len(pixels_LHWC) // count
         pixels_THWC = pixels_LHWC[::stride][:count] if stride else pixels_LHWC[spread_frames(len(pixels_LHWC), count)]
-        return pixels_THWC[..., ::-1] if self._reversed else pixels_THWC
+        return pixels_THWC[..., ::-1] if self._channels == "bgr" else pixels_THWC
 
     def names(self) -> Iterator[str]:
         return iter(self._names)
@@ -90,56 +96,86 @@ class _PickledClips(Clips):
         assert tokenizer
         return (tokenizer.decode(ids.tolist()) for ids in self._index["ids"])
 
-    def _stamps(self) -> str:
+    def _digest_of_stamps(self) -> str:
+        """Return a digest that changes when any clip's file does. Refuse a clip that lacks a pickle."""
         summary = hashlib.sha256()
-        for folder in (self._base / name for name in self._names):
-            if absent := [file for file in (TEXT, VIDEO) if not (folder / file).is_file()]:
-                raise UserError(f"{folder / absent[0]} is missing. Restore it, or take this clip out of the log file.")
-            stamps = [stamp(folder / file) for file in (TEXT, VIDEO, SIZE) if (folder / file).exists()]
+        for name in self._names:
+            text, video, size = (self._base / name / file for file in (_TEXT_FILE, _VIDEO_FILE, _SIZE_FILE))
+            for path in (text, video):
+                if not path.is_file():
+                    raise UserError(f"{path} is missing. Restore it, or take this clip out of the log file.")
+            stamps = [stamp(path) for path in (text, video, size) if path.exists()]
             summary.update(repr(stamps).encode(errors="replace"))
         return summary.hexdigest()
 
-    def _listed(self) -> dict[str, np.ndarray]:
+    def _build_index(self) -> dict[str, np.ndarray]:
         log.info(f"Indexing the texts and sizes of {len(self._names):,} clips.")
         folders = [self._base / name for name in self._names]
-        texts = [_read_tokens(folder / TEXT) for folder in folders]
+        texts = [_read_tokens(folder / _TEXT_FILE) for folder in folders]
         ids_NL = np.zeros((len(texts), max(map(len, texts))), np.int32)
         for row, ids in zip(ids_NL, texts, strict=True):
             row[: len(ids)] = ids
-        sizes = np.array([_read_size(folder / SIZE) for folder in folders], np.float32)
-        lengths = np.array([(folder / VIDEO).stat().st_size for folder in folders])
-        arrays = {"ids": ids_NL, "entity_sizes": sizes, "caption_clips": np.arange(len(texts), dtype=np.int32)}
-        return arrays | {"digest": digest([ids_NL, sizes, lengths])}
+        entity_sizes = np.array([_read_entity_size(folder / _SIZE_FILE) for folder in folders], np.float32)
+        video_bytes = np.array([(folder / _VIDEO_FILE).stat().st_size for folder in folders])
+        return {
+            "ids": ids_NL,
+            "entity_sizes": entity_sizes,
+            "caption_clips": np.arange(len(texts), dtype=np.int32),
+            "digest": digest([ids_NL, entity_sizes, video_bytes]),
+        }
 
 
-def _posix(name: str) -> str:
-    return name.strip().replace("\\", "/")
+def _read_log_file(path: Path) -> dict[str, list[str]]:
+    """Return the clips' folders of each split that has any."""
+    try:
+        document = files.read_json_object(path)
+    except UserError as error:
+        raise UserError(f"{error} If it holds captions, make a data set of it with `vlp-jax prepare`.") from error
+    folders_by_split: dict[str, list[str]] = {}
+    for split, folders in document.items():
+        if not folders:
+            continue
+        if not isinstance(folders, list) or not all(isinstance(folder, str) for folder in folders):
+            raise UserError(f"{path} is not CLIP4MC's log file: {split} is not a list of folders. {_LOG_FORM}")
+        folders_by_split.setdefault(split_name(split), []).extend(folders)  # Karpathy's restval joins train.
+    if not folders_by_split:
+        raise UserError(f"{path} lists no clips. {_LOG_FORM}")
+    return folders_by_split
 
 
-def _base(log_file: Path, first: str) -> Path:
-    """The log file's folder, or else the working folder, from which the original opens them."""
+def _find_base(log_file: Path, first: str) -> Path:
+    """Return the folder from which the `first` clip is found: the log file's, or as in the original the working one."""
     for base in (log_file.resolve().parent, Path.cwd()):
         if (base / _posix(first)).is_dir():
             return base
     raise UserError(f"{log_file} lists {first}, which is a folder neither from there nor from here. Correct its paths.")
 
 
-def _read_frames(path: Path) -> Any:
+def _posix(name: str) -> str:
+    return name.strip().replace("\\", "/")
+
+
+def _read_frames(path: Path) -> np.ndarray:
+    """Return the frames in a pickle, which holds one array or a list of them, as uint8 [count, height, width, 3]."""
     content = read_pickled_arrays(path)
     frames = list(content) if isinstance(content, list | tuple) or getattr(content, "ndim", 0) == 4 else []
-    kinds = {(getattr(frame, "shape", ()), getattr(frame, "dtype", None)) for frame in frames}
-    shape, dtype = kinds.pop() if len(kinds) == 1 else ((), None)
-    if shape[2:] != (3,) or 0 in shape or dtype != np.uint8:
-        raise UserError(f"{path} does not hold uint8 frames as [count, height, width, 3]. Write it again in that form.")
-    return np.asarray(content)
+    shapes_and_types = {(getattr(frame, "shape", ()), getattr(frame, "dtype", None)) for frame in frames}
+    if len(shapes_and_types) == 1:
+        shape, dtype = shapes_and_types.pop()
+        if shape[2:] == (3,) and 0 not in shape and dtype == np.uint8:
+            return np.asarray(content)
+    raise UserError(f"{path} does not hold uint8 frames as [count, height, width, 3]. Write it again in that form.")
 
 
 def _read_tokens(path: Path) -> np.ndarray:
-    """Up to the end token. In the layout of 2023 they are bare, or the first of a tuple."""
+    """Return the token ids in a pickle, up to the end token, which has the largest id.
+
+    They are under "tokens". In the layout of 2023 they are bare, or the first of a tuple.
+    """
     content = read_pickled_arrays(path)
     tokens = content.get("tokens") if isinstance(content, dict) else content
     if isinstance(tokens, list | tuple) and tokens:
-        tokens = np.array(tokens) if all(isinstance(one, int) for one in tokens) else tokens[0]
+        tokens = np.array(tokens) if all(isinstance(token, int) for token in tokens) else tokens[0]
     if not isinstance(tokens, np.ndarray) or tokens.dtype.kind not in "iu" or tokens.squeeze().ndim != 1:
         raise UserError(f'{path} holds no row of token ids. Write it again, as {{"tokens": ids}}.')
     tokens = tokens.ravel()
@@ -148,7 +184,8 @@ def _read_tokens(path: Path) -> np.ndarray:
     return tokens[: tokens.argmax() + 1].astype(np.int32)
 
 
-def _read_size(path: Path) -> float:
+def _read_entity_size(path: Path) -> float:
+    """Return the largest of a clip's entity sizes, or NaN if it has none."""
     if not path.exists():
         return np.nan
     try:

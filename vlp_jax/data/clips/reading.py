@@ -9,177 +9,257 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from vlp_jax.data.formats.entries import ImageMention, checked_row, is_text
-from vlp_jax.data.formats.fields import BLANKS, Columns, Fields, FormatError, LeftOut, plain, scalar, spelt_value
-from vlp_jax.data.formats.opening import open_source, video_beside
+from vlp_jax.data.formats.entries import ImageMention, checked_row, is_blank
+from vlp_jax.data.formats.fields import (
+    BLANKS,
+    Columns,
+    Fields,
+    FormatError,
+    LeftOut,
+    as_text,
+    parse_literal,
+    plain,
+)
+from vlp_jax.data.formats.opening import SIDECAR_FORMAT, open_source, video_beside
 from vlp_jax.data.formats.source import RecordSource
 from vlp_jax.data.frames import ClipSpan
 from vlp_jax.errors import UserError
 
-_CLOCK = re.compile(r"(?:(?:(\d{1,4}):)?(\d{1,5}):)?(\d{1,7}(?:[.,]\d*)?(?:e[-+]0\d)?|\.\d+)\s*s?", re.ASCII | re.I)
-_DATE = re.compile(r"\d+[-/.]\d+[-/.]\d{2,}.*|\d{9,}.*")
+_CLOCK_TIME = re.compile(
+    r"(?:(?:(?P<hours>\d{1,4}):)?(?P<minutes>\d{1,5}):)?(?P<seconds>\d{1,7}(?:[.,]\d*)?(?:e[-+]0\d)?|\.\d+)\s*s?",
+    re.ASCII | re.IGNORECASE,
+)
+_DATE = re.compile(r"\d+[-/.]\d+[-/.]\d{2,}.*|\d{9,}.*")  # or a Unix time
+_NUMBER_RANGE = re.compile(r"[\d.]+-[\d.]+")  # 1.5-12.25 is no date.
 _LONGEST_PAUSE = 5.0  # seconds between cues that may still be joined
 _LONGEST_CUE = 300  # seconds, for the typical cue of a transcript
 
 
 @dataclasses.dataclass(frozen=True)
 class Mention:
-    """A text about a video, or about a stretch of it."""
+    """A text about a video, or about the stretch of it from `start` to `end` seconds."""
 
-    place: str
+    place: str  # in the source, for messages
     video: str
     text: str
     start: float | None = None
     end: float | None = None
     split: str = ""
-    entity_size: float | None = None
+    entity_size: float | None = None  # the largest share of a frame that the thing which the text names covers
 
 
 def read_mentions(path: Path, videos: Path | None, columns: Columns, encoding: str | None) -> list[Mention]:
-    """Returns the texts of a file, or of each transcript that lies beside a video in a folder."""
+    """Return the texts of a file, or of each transcript that lies beside a video in a folder."""
     return mentions_in(open_source(path, columns, encoding, videos), videos)
 
 
 def mentions_in(source: RecordSource, videos: Path | None) -> list[Mention]:
-    """Returns the texts of a source. Those that name no video are about the one that has the file's name."""
-    own = video_beside(source.path, videos) if source.path.is_file() else None
-    mentions = source.read("clips", lambda fields: _mentions(fields, own), needed=("text",))
-    by_file = itertools.groupby(mentions, lambda one: one.video if source.format == "texts beside their files" else "")
-    mentions = [one for _, part in by_file for one in _in_seconds(source, list(part))]
-    loose = source.require_splits({one.place: one.split for one in mentions})
-    kept, backward = [], {}
-    for one in (one for one in mentions if one.place not in loose):
-        if one.start is not None and one.end is not None and one.end < one.start:
-            backward[one.place] = f"it ends at {one.end:g} s, before it starts. Correct its times."
-        else:
-            kept.append(one)
-    if len(backward) > len(kept):  # Then the second number is probably no end at all.
-        raise UserError(": ".join(next(iter(backward.items()))))
-    source.skipped |= backward
-    if not kept:
+    """Return the texts of a source. Those that name no video are about the one that has the file's name."""
+    default_video = video_beside(source.path, videos) if source.path.is_file() else None
+    rows = source.read("clips", lambda fields: _clip_rows(fields, default_video), needed=("text",))
+
+    if source.format == SIDECAR_FORMAT:  # Each file may count time in its own unit.
+        files = [list(group) for _, group in itertools.groupby(rows, lambda row: row.video)]
+    else:
+        files = [rows]
+    rows = [row for file_rows in files for row in _in_seconds(source, file_rows)]
+
+    unsplit = source.reject_unsplit({row.place: row.split for row in rows})
+    rows = _without_reversed_times(source, [row for row in rows if row.place not in unsplit])
+    if not rows:
         raise UserError(f"{source} holds no captions. Check that it is the right file, or give --caption-column.")
-    return kept
+    return rows
 
 
-def joined(mentions: Sequence[Mention], words: int) -> list[Mention]:
-    """Joins neighbouring timed texts until they have so many words, but not over a long pause."""
-    timed = [one for one in mentions if words and one.start is not None]
-    result = [one for one in mentions if not words or one.start is None]
-    for one in sorted(timed, key=lambda one: (one.video, one.split, one.start)):
-        last = result[-1] if result else None
-        is_next = last and last.end is not None and (last.video, last.split) == (one.video, one.split)
-        if last and is_next and len(last.text.split()) < words and (one.start or 0) - (last.end or 0) <= _LONGEST_PAUSE:
-            result[-1] = dataclasses.replace(last, end=max(last.end or 0, one.end or 0), text=f"{last.text} {one.text}")
-        else:
-            result.append(one)
+def joined(rows: Sequence[Mention], min_words: int) -> list[Mention]:
+    """Join neighbouring timed texts until they have `min_words` words, but not over a long pause."""
+    if not min_words:
+        return list(rows)
+    timed = [row for row in rows if row.start is not None]
+    result = [row for row in rows if row.start is None]
+    for row in sorted(timed, key=lambda row: (row.video, row.split, row.start)):
+        if result and _follows(result[-1], row) and len(result[-1].text.split()) < min_words:
+            last = result.pop()
+            row = dataclasses.replace(last, end=max(last.end or 0, row.end or 0), text=f"{last.text} {row.text}")
+        result.append(row)
     return result
 
 
-def _mentions(fields: Fields, own: str | None) -> Iterator[Mention]:
-    name, texts = fields.text("image"), fields.texts()
-    if not any(map(is_text, texts)):
+def _follows(earlier: Mention, row: Mention) -> bool:
+    """Return whether a row starts soon after another, in the same video and split."""
+    if earlier.end is None or row.start is None:
+        return False
+    return (earlier.video, earlier.split) == (row.video, row.split) and row.start - earlier.end <= _LONGEST_PAUSE
+
+
+# From one record to its rows.
+
+
+def _clip_rows(fields: Fields, default_video: str | None) -> Iterator[Mention]:
+    """Yield a row for each text of a record."""
+    name = fields.text("image")
+    texts = fields.texts()
+    if all(map(is_blank, texts)):
         raise LeftOut("no caption")
-    is_cue = plain(fields.name("image")) in ("id", "name") and fields.keys.keys() & {"start", "span"}
-    if "image" not in fields.keys or (own and is_cue):  # In a transcript, an id is the cue's and a name the speaker's.
-        name = own or ""
+
+    # In a transcript, an id is the cue's and a name is the speaker's.
+    is_cue = plain(fields.name("image")) in ("id", "name") and fields.roles.keys() & {"start", "span"}
+    if "image" not in fields.roles or (default_video and is_cue):
+        name = default_video or ""
     if not name:
         raise FormatError(
             "no video is named, and none has this file's name. Name it in a field called video or with --video-column, "
             "or give the transcript the video's name, and that video's folder with --videos."
         )
-    video = ClipSpan.of(name)
-    whole = [(video.start, video.end)] * len(texts)
-    spans = _spans(fields, len(texts)) or whole
+
+    clip = ClipSpan.of(name)  # A name may have times in it.
+    whole_clip = [(clip.start, clip.end)] * len(texts)
+    spans = _spans(fields, len(texts)) or whole_clip
     for number, (text, (start, end)) in enumerate(zip(texts, spans, strict=True), 1):
+        if is_blank(text):
+            continue
         place = f"{fields.place}, text {number}" if len(texts) > 1 else fields.place
-        if is_text(text):
-            row = checked_row(ImageMention(place, video.video, text, fields.text("split")))
-            yield Mention(place, row.image, row.caption, start, end, row.split, _entity_size(fields))
+        row = checked_row(ImageMention(place, clip.video, text, fields.text("split")))
+        yield Mention(place, row.image, row.caption, start, end, row.split, _entity_size(fields))
 
 
 def _spans(fields: Fields, count: int) -> list[tuple[float, float]]:
-    """Returns the start and end of each of so many texts, or nothing if they are about the whole video."""
-    if "start" not in fields.keys and (pairs := _pairs(fields.value("span"))):
-        pairs = pairs if isinstance(pairs[0], list | tuple) else [pairs] * count
-        if len(pairs) != count or any(not isinstance(pair, list | tuple) or len(pair) != 2 for pair in pairs):
+    """Return the start and end of each of a record's `count` texts, or nothing if they are about the whole video."""
+    if "start" not in fields.roles and (times := _time_list(fields.value("span"))):
+        pairs = times if isinstance(times[0], list | tuple) else [times] * count
+        if len(pairs) != count or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
             name = fields.name("span")
             raise FormatError(f"{name} does not fit the texts. Give [start, end] for each, or --ignore-column {name}.")
-        return [(_seconds(start), _seconds(end)) for start, end in pairs]
-    start, end = _time(fields, "start"), _time(fields, "end")
-    if start is not None and "end" not in fields.keys and (duration := _time(fields, "duration")) is not None:
-        end = start + duration
-    if (start is None) != (end is None):
+        return [(_parse_time(start), _parse_time(end)) for start, end in pairs]
+
+    start = _time_field(fields, "start")
+    end = _time_field(fields, "end")
+    if start is not None and "end" not in fields.roles:
+        duration = _time_field(fields, "duration")
+        end = None if duration is None else start + duration
+    if start is None and end is None:
+        return []
+    if start is None or end is None:
         raise FormatError("it has only one of start and end. Give both, or for the whole video neither.")
-    return [] if start is None or end is None else [(start, end)] * count
+    return [(start, end)] * count
 
 
-def _pairs(value: Any) -> Any:
-    """Returns the list that a value is or spells, such as "[12, 28]" or "0:12-0:28". A date gives none."""
+def _time_list(value: Any) -> Sequence[Any]:
+    """Return the times in a list, or in a text such as "[12, 28]" or "0:12-0:28". A blank or a date has none."""
     if isinstance(value, list):
         return value
-    if (text := scalar(value)).lower() in BLANKS or (
-        _DATE.fullmatch(text) and not re.fullmatch(r"[\d.]+-[\d.]+", text)
-    ):
+    text = as_text(value)
+    is_date = _DATE.fullmatch(text) and not _NUMBER_RANGE.fullmatch(text)
+    if text.lower() in BLANKS or is_date:
         return []
-    if isinstance(spelt := spelt_value(text) if text[0] in "[(" else None, list | tuple):
-        return spelt
+    if text.startswith(("[", "(")):
+        parsed = parse_literal(text)
+        if isinstance(parsed, list | tuple):
+            return parsed
     return re.split(r"\s*(?:-+>?|\u2013)\s*|\s+", text.strip("[] "))
 
 
-def _time(fields: Fields, role: str) -> float | None:
-    text, name = fields.text(role), fields.name(role)
+def _time_field(fields: Fields, role: str) -> float | None:
+    """Return a field's time in seconds, or None if it is blank. Its name may say that it counts milliseconds."""
+    text = fields.text(role)
     if text.lower() in BLANKS:
         return None
+    name = fields.name(role)
+    value = fields.value(role)
     if not re.search("ms$|milli", plain(name)):
-        return _seconds(fields.value(role))
-    if isinstance(fields.value(role), str) and re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", text):
+        return _parse_time(value)
+    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", text):
         raise FormatError(f"{name} is {text}, which could be thousands. Write it without a separator.")
-    return _seconds(fields.value(role)) / 1000
+    return _parse_time(value) / 1000
 
 
-def _seconds(value: Any) -> float:
-    """Reads a number, or [[hours:]minutes:]seconds."""
+def _parse_time(value: Any) -> float:
+    """Return the value of a number, or the seconds of [[hours:]minutes:]seconds."""
     if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 1e7:
         return float(value)
-    if not isinstance(value, str) or not (found := _CLOCK.fullmatch(value.strip())):
+    match = _CLOCK_TIME.fullmatch(value.strip()) if isinstance(value, str) else None
+    if not match:
         raise FormatError(f"{str(value)[:40]!r} is not a time. Write seconds, such as 75.5, or 00:01:15.5.")
-    return 3600 * int(found[1] or 0) + 60 * int(found[2] or 0) + float(found[3].replace(",", "."))
+    hours, minutes, seconds = match.groups(default="0")
+    return 3600 * int(hours) + 60 * int(minutes) + float(seconds.replace(",", "."))
 
 
-def _in_seconds(source: RecordSource, mentions: list[Mention]) -> list[Mention]:
-    """Settles what whole numbers count, if their field's name has no unit. Whisper's TSV counts milliseconds."""
-    spans = [(one.start, one.end) for one in mentions if one.start is not None and one.end is not None]
-    name = (source.used.get("start") or source.used.get("span") or [""])[0]
-    has_unit = re.search(r"sec|ms|[\W_]s\)?$", name.lower()) or ":" in str(source.records[-1].values.get(name))
-    if not spans or has_unit or not name or any(time % 1 for span in spans for time in span):
-        return mentions
-    if rate := source.used.get("rate"):
+def _entity_size(fields: Fields) -> float | None:
+    """Return a record's entity size, or the largest of its list of them.
+
+    A field that is only called size may be the file's, so it is passed over if it is no share.
+    """
+    value = fields.value("size")
+    if isinstance(value, str):
+        text = value.strip()
+        if text.lower() in BLANKS:
+            return None
+        parsed = parse_literal(text if text.startswith("[") else text.replace(",", "."))
+        value = text if parsed is None else parsed
+
+    items = value if isinstance(value, list) else [value]
+    sizes = [size for size in items if size is not None and size == size]  # NaN is a blank too.
+    if not sizes:
+        return None
+    with contextlib.suppress(TypeError):
+        if all(0 <= size <= 1 for size in sizes):
+            return float(max(sizes))
+    if plain(fields.name("size")) == "size":
+        return None
+    raise FormatError(f"the entity size {str(value)[:40]} is not a share of the frame. Give 0 to 1.")
+
+
+# What only the rows together can tell.
+
+
+def _in_seconds(source: RecordSource, rows: list[Mention]) -> list[Mention]:
+    """Return a file's rows with their times in seconds, or refuse it if their unit is in doubt.
+
+    The doubt arises for whole numbers under a name without a unit: they may count frames, and Whisper's TSV has
+    milliseconds.
+    """
+    spans = [(row.start, row.end) for row in rows if row.start is not None and row.end is not None]
+    time_names = source.used.get("start") or source.used.get("span")
+    if not spans or not time_names:
+        return rows
+    name = time_names[0]
+    name_has_unit = re.search(r"sec|ms|[\W_]s\)?$", name.lower())
+    is_clock_time = ":" in str(source.records[-1].values.get(name))
+    has_fractions = any(time % 1 for span in spans for time in span)
+    if name_has_unit or is_clock_time or has_fractions:
+        return rows
+
+    if rate_names := source.used.get("rate"):
         raise UserError(
-            f"{source}: {name!r} has whole numbers beside {rate[0]!r}, so it may count frames. "
-            f"Divide them by the frame rate, or if they are seconds give --ignore-column {rate[0]!r}."
+            f"{source}: {name!r} has whole numbers beside {rate_names[0]!r}, so it may count frames. "
+            f"Divide them by the frame rate, or if they are seconds give --ignore-column {rate_names[0]!r}."
         )
     if statistics.median(end - start for start, end in spans) <= _LONGEST_CUE:
-        return mentions
-    if source.path.is_file() and [*map(plain, source.names())] != ["start", "end", "text"]:
+        return rows
+    if source.path.is_file() and list(map(plain, source.names())) != ["start", "end", "text"]:  # Whisper's header
         raise UserError(
             f"{source}: {name!r} has large whole numbers, which may not be seconds. "
             "Call the fields start_s and end_s, or start_ms and end_ms."
         )
-    source.used["milliseconds"] = [name]
-    return [dataclasses.replace(m, start=m.start and m.start / 1000, end=m.end and m.end / 1000) for m in mentions]
+    source.used["milliseconds"] = [name]  # A dry run shows this among the fields.
+    return [dataclasses.replace(row, start=_thousandth(row.start), end=_thousandth(row.end)) for row in rows]
 
 
-def _entity_size(fields: Fields) -> float | None:
-    """Returns the largest of a list. A column that is only called size may be the file's, and need not be a share."""
-    value = fields.value("size")
-    if isinstance(value, str):
-        text = value.strip()
-        spelt = [] if text.lower() in BLANKS else spelt_value(text if text[0] == "[" else text.replace(",", "."))
-        value = text if spelt is None else spelt
-    values = [one for one in (value if isinstance(value, list) else [value]) if one is not None and one == one]
-    with contextlib.suppress(TypeError):
-        if all(0 <= one <= 1 for one in values):
-            return float(max(values)) if values else None
-    if plain(fields.name("size")) != "size":
-        raise FormatError(f"the entity size {str(value)[:40]} is not a share of the frame. Give 0 to 1.")
-    return None
+def _thousandth(time: float | None) -> float | None:
+    return None if time is None else time / 1000
+
+
+def _without_reversed_times(source: RecordSource, rows: list[Mention]) -> list[Mention]:
+    """Skip the rows that end before they start. If most do, refuse the source: its second number is no end."""
+    forward = []
+    reasons = {}
+    for row in rows:
+        if row.start is not None and row.end is not None and row.end < row.start:
+            reasons[row.place] = f"it ends at {row.end:g} s, before it starts. Correct its times."
+        else:
+            forward.append(row)
+    if len(reasons) > len(forward):
+        place, reason = next(iter(reasons.items()))
+        raise UserError(f"{place}: {reason}")
+    source.skipped |= reasons
+    return forward

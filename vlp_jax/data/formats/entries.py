@@ -1,4 +1,4 @@
-"""Pictures with their captions, as the readers hand them on, and the one spelling of names, splits and texts."""
+"""What the readers hand on: rows that are grouped by picture, with their names, splits and texts in one spelling."""
 
 import dataclasses
 import re
@@ -12,21 +12,21 @@ from vlp_jax.errors import UserError
 
 SPLITS = ("train", "val", "test")
 MAX_CAPTION_CHARACTERS = 10_000
-_NO_TEXT = frozenset({*BLANKS, "#name?", "#ref!", "#value!", "#div/0!", "#null!", "#num!", "#error!"})
-_WHOLE = re.compile(r"(\d+)\.0+", re.ASCII)  # A data frame writes ids so if one is blank.
 _SPLIT_SYNONYMS = {
     **dict.fromkeys(("training", "restval"), "train"),
     **dict.fromkeys(("valid", "validate", "validation", "dev", "development", "eval"), "val"),
     "testing": "test",
 }
 _SPLIT_NAME = re.compile(r"\w[\w-]{0,63}")  # It becomes a folder's name.
+_NO_TEXT = frozenset({*BLANKS, "#name?", "#ref!", "#value!", "#div/0!", "#null!", "#num!", "#error!"})
+_WHOLE_FLOAT = re.compile(r"(\d+)\.0+", re.ASCII)
 # Colour codes, control characters, and the half of an emoji that JSON can spell and UTF-8 cannot.
 _UNPRINTABLE = re.compile(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1b\x7f\ud800-\udfff]")
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class ImageMention:
-    """One mention of an image, as a reader found it. A blank stands for what the source does not say."""
+    """One caption of one picture. What the source does not say is "", and that may be the caption too."""
 
     place: str  # in the source, for messages: "line 7"
     image: str
@@ -37,46 +37,54 @@ class ImageMention:
 
 @dataclasses.dataclass
 class ImageEntry:
+    """A picture with its split and all its captions. `prepare` also plans clips and idioms in this form."""
+
     name: str
     split: str | None
-    captions: dict[str, str]  # id -> text; ids are unique in the source
+    captions: dict[str, str]  # the texts by their ids, which are unique in the source
     posts: Sequence[Mapping[str, Any]] = ()  # the words and labels of each caption, if they are posts
-    has_image: bool = True  # Only posts may do without.
+    has_image: bool = True  # Posts may do without a picture, and idioms have none.
 
 
 class ImageFiles(Protocol):
-    """Where the images are. `str` of it names that place."""
+    """The files of a source's pictures. Its `str` says where they are."""
 
-    def has(self, name: str) -> bool: ...
+    def has(self, name: str) -> bool:
+        """Return whether there is a picture of that name."""
 
-    def file(self, name: str) -> Path | bytes: ...
+    def file(self, name: str) -> Path | bytes:
+        """Return the path of a picture's file, or the contents of that file."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Annotations:
+    """All pictures that a source names, and their files."""
+
     entries: list[ImageEntry]
     images: ImageFiles
 
 
-def split_name(text: str) -> str:
-    name = "_".join(unicodedata.normalize("NFKC", text).lower().split()).rstrip(".")
-    return _SPLIT_SYNONYMS.get(name, name)
-
-
 def checked_row(row: ImageMention) -> ImageMention:
-    """Returns the row with its name, caption and split in their one spelling, or raises what is wrong with it."""
-    name, split = image_name(row.image), split_name(row.split)
-    caption = unicodedata.normalize("NFC", " ".join(_UNPRINTABLE.sub("", row.caption).split()))
+    """Return the row with its name, caption and split in their one spelling, or refuse it."""
+    name = image_name(row.image)
     if not name:
         raise FormatError("the image's name is missing. Fill it in, or delete the entry.")
+
+    words = _UNPRINTABLE.sub("", row.caption).split()
+    caption = unicodedata.normalize("NFC", " ".join(words))
     check_limit(len(caption), MAX_CAPTION_CHARACTERS, "characters", "caption", "Shorten it, or close its quotes")
+
+    split = split_name(row.split)
     if split and not _SPLIT_NAME.fullmatch(split):
         raise FormatError(f"{row.split[:80]!r} cannot be a split's name. Use train, val or test.")
     return ImageMention(row.place, name, caption, split, _UNPRINTABLE.sub("", row.caption_id))
 
 
 def gather(rows: Iterable[ImageMention]) -> list[ImageEntry]:
-    """Groups checked rows by image, in the order of first mention."""
+    """Group checked rows by picture, in the order in which the pictures first occur.
+
+    A caption keeps the source's id if that is unique. Otherwise it gets one such as dog.jpg#0.
+    """
     entries: dict[str, ImageEntry] = {}
     caption_ids: set[str] = set()
     for row in rows:
@@ -93,20 +101,34 @@ def gather(rows: Iterable[ImageMention]) -> list[ImageEntry]:
     return list(entries.values())
 
 
-def is_text(cell: str) -> bool:
-    """Whether it is neither blank nor what a spreadsheet shows for a formula that failed."""
-    return cell.strip().lower() not in _NO_TEXT
-
-
-def without_point(text: str) -> str:
-    return found[1] if (found := _WHOLE.fullmatch(text)) else text
+def split_name(text: str) -> str:
+    """Return a split's name in its one spelling: "Training" gives train, and "dev" gives val."""
+    name = "_".join(unicodedata.normalize("NFKC", text).lower().split()).rstrip(".")
+    return _SPLIT_SYNONYMS.get(name, name)
 
 
 def image_name(text: str) -> str:
-    return without_point(_UNPRINTABLE.sub("", text).strip()).replace("\\", "/").removeprefix("./")
+    """Return the name of a picture or a video in its one spelling, which has forward slashes."""
+    name = strip_decimal_point(_UNPRINTABLE.sub("", text).strip())
+    return name.replace("\\", "/").removeprefix("./")
 
 
 def id_key(value: object) -> str:
-    """One spelling for 42, 42.0, "42" and "000042", and for accents however they are encoded."""
-    text = without_point(str(int(value) if isinstance(value, float) and value.is_integer() else value).strip())
-    return text.lstrip("0") or "0" if text.isascii() and text.isdigit() else unicodedata.normalize("NFC", text)
+    """Return an id in its one spelling, which is the same for 42, 42.0, "42" and "000042", and for any accents."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    text = strip_decimal_point(str(value).strip())
+    if text.isascii() and text.isdigit():
+        return text.lstrip("0") or "0"
+    return unicodedata.normalize("NFC", text)
+
+
+def strip_decimal_point(text: str) -> str:
+    """Turn "42.0" into "42". A data frame writes all ids of a column with a point if one of them is blank."""
+    match = _WHOLE_FLOAT.fullmatch(text)
+    return match[1] if match else text
+
+
+def is_blank(cell: str) -> bool:
+    """Return whether a cell is empty, says that it is, or has what a spreadsheet shows for a formula that failed."""
+    return cell.strip().lower() in _NO_TEXT

@@ -1,4 +1,8 @@
-"""A record of a source, and the role that each of its fields plays for each kind of data."""
+"""Records and their fields: the role that each field has, and how its value is read.
+
+A role is what a field is used as, such as "image", "text" or "start". Readers ask for a role and never for a name, so
+that `file_name`, `Photo` and whatever --image-column names are all read by the same code.
+"""
 
 import ast
 import contextlib
@@ -8,24 +12,39 @@ import json
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 BLANKS = ("", "na", "n/a", "#n/a", "nan", "null", "<na>")  # as spreadsheets and data frames spell an empty cell
 
-# A role's names are patterns of what `plain` gives, between spaces and in order of preference.
+# The names of a role are regular expressions for what `name_key` returns, between spaces and in order of preference.
 # "mapkey" stands for a record's key in JSON such as {"dog.jpg": ...}.
-VIDEO = "(video|clip)(path|file|filename|name|id)?|vid"
-CERTAIN_IDIOM = "idiom 词语|詞語 成语|成語 idioms"  # No other kind of file has these.
-_FILE = "filename imagefilename imagepath imgpath imagefile imagename imgname image img filepath file path photo"
-_FILE += " picture images imageids? imgid photoid"
-_CAPTION = r"caption\d* captions\d* raw\d* sentence\d* sentences\d* captions?text\d* text\d* description\d*"
-_CAPTION += r" comment\d* alttext\d* alt\d* title\d*"
-_UNIT = "(at|ts|time|timestamp|times)?(in)?(s|sec|secs|seconds|ms|milliseconds|(h+)?mmss)?"
+VIDEO_NAMES = "(video|clip)(path|file|filename|name|id)?|vid"
+IDIOM_NAMES = "idiom 词语|詞語 成语|成語 idioms"  # No other kind of file has these.
+_SPLIT_NAMES = "split subset partition set"
+_FILE_NAMES = (
+    "filename imagefilename imagepath imgpath imagefile imagename imgname image img filepath file path photo "
+    "picture images imageids? imgid photoid"
+)
+_CAPTION_NAMES = (
+    r"caption\d* captions\d* raw\d* sentence\d* sentences\d* captions?text\d* text\d* description\d* "
+    r"comment\d* alttext\d* alt\d* title\d*"
+)
+_TIME_SUFFIX = "(at|ts|time|timestamp|times)?(in)?(s|sec|secs|seconds|ms|milliseconds|(h+)?mmss)?"
+_IDIOM_ROLES = {
+    "idiom": f"{IDIOM_NAMES} expression phrase word mapkey",
+    "text": "content context sentence passage 例句 句子 text",
+    "sentiment": "majlabel 极性|極性 sentiment polarity label 情感",
+    "emotion": "情感分类|情感分類 fineemotion emotion",
+    "answers": "groundtruth",
+    "span": "span",
+    "unused": "filteroutx",  # SLIDE's mark of doubtful rows, which the original keeps
+}
+# For each kind of data, its roles and the names of the fields that have them. Every kind also has the role "split".
 ROLES = {
     "captions": {
-        "image": f"{_FILE} mapkey name id",
-        "text": f"{_CAPTION} tokens",
+        "image": f"{_FILE_NAMES} mapkey name id",
+        "text": f"{_CAPTION_NAMES} tokens",
         "folder": "filepath folder",
         "caption id": "sentid captionid",
         "rejected": "isrejected|isprecanned|foil",
@@ -34,64 +53,67 @@ ROLES = {
         "words": "words tokens",
         "text": "text tweet tweettext fulltext post content sentence review comment caption",
         "id": "id postid tweetid guid",
-        "image": _FILE,
+        "image": _FILE_NAMES,
         "aspects": "aspects aspect",
         "opinions": "opinions opinion",
         "sentiment": "sentiment polarity sentimentlabel label",
-        "code": "emotionlabel",
-        "pair": "pair anp",
+        "code": "emotionlabel",  # MVSA-Single's sentiment, as a number
+        "pair": "pair anp",  # an adjective and a noun that describe the picture
     },
     "clips": {
-        "image": f"(video|clip)(path|file|filename|name) {VIDEO} {_FILE} mapkey name id",
-        "text": f"{_CAPTION} transcript subtitle narration query",
-        "start": f"(clip|segment|t|time)?(starts?|begin|from){_UNIT}",
-        "end": f"(clip|segment|t|time)?(ends?|stop|to){_UNIT}",
-        "duration": f"(duration|dur){_UNIT}",
-        "span": "timestamps? segment",
+        "image": f"(video|clip)(path|file|filename|name) {VIDEO_NAMES} {_FILE_NAMES} mapkey name id",
+        "text": f"{_CAPTION_NAMES} transcript subtitle narration query",
+        "start": f"(clip|segment|t|time)?(starts?|begin|from){_TIME_SUFFIX}",
+        "end": f"(clip|segment|t|time)?(ends?|stop|to){_TIME_SUFFIX}",
+        "duration": f"(duration|dur){_TIME_SUFFIX}",
+        "span": "timestamps? segment",  # the start and the end in one field
         "rate": "fps|framerate",
         "size": "entitysize size",
     },
-    "idioms": {
-        "idiom": f"{CERTAIN_IDIOM} expression phrase word mapkey",
-        "text": "content context sentence passage 例句 句子 text",
-        "sentiment": "majlabel 极性|極性 sentiment polarity label 情感",
-        "emotion": "情感分类|情感分類 fineemotion emotion",
-        "answers": "groundtruth",
-        "span": "span",
-        "unused": "filteroutx",  # SLIDE's mark of doubtful rows, which the original keeps
-    },
-    "texts": {"text": f"{_CAPTION} tweet post review content prompt query"},
+    "idioms": _IDIOM_ROLES,
+    "texts": {"text": f"{_CAPTION_NAMES} tweet post review content prompt query"},
+    "passages": _IDIOM_ROLES,
 }
-ROLES["passages"] = ROLES["idioms"]
-_STRING = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
-_ITEM = r"""(?:["'{}]|nan|None|null)"""  # how an item of a list in a cell begins or ends
-_SPELT_LIST = re.compile(rf"(?:array\()?(\[\s*(?:{_ITEM}.*{_ITEM}[\s,]*)?\]|\('.*',.*\))(?:,\s*dtype.*)?", re.DOTALL)
-_NUMPY_STRING = re.compile(rf"(?:np|numpy)\.str_\(({_STRING})\)")
-_PRINTED = re.compile(  # what Python prints for bytes, a set or dict, a list with pandas' blank, and other objects
-    rf"""b{_STRING}|[\[(]b['"].*[\])]|\{{['"].*['"]\}}|\[.*<NA>.*\]|dict_\w+\(\[.*\]\)|<.* at 0x\w+>""", re.DOTALL
+
+# A data frame that is saved as CSV has in its cells whatever Python prints for its values.
+_QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
+_ITEM_EDGE = r"""(?:["'{}]|nan|None|null)"""  # how an item of a list begins or ends
+_LIST_IN_CELL = re.compile(
+    rf"(?:array\()?(\[\s*(?:{_ITEM_EDGE}.*{_ITEM_EDGE}[\s,]*)?\]|\('.*',.*\))(?:,\s*dtype.*)?", re.DOTALL
 )
-_STRING_LIST = re.compile(rf"\[\s*(?:{_STRING}[\s,]*+)++\]", re.DOTALL)
+_LIST_OF_STRINGS = re.compile(rf"\[\s*(?:{_QUOTED}[\s,]*+)++\]", re.DOTALL)
+_NUMPY_STRING = re.compile(rf"(?:np|numpy)\.str_\(({_QUOTED})\)")
+_PRINTED_VALUE = re.compile(
+    rf"""b{_QUOTED}            # bytes
+    | [\[(]b['"].*[\])]        # a list of bytes
+    | \{{['"].*['"]\}}         # a set or a dict
+    | \[.*<NA>.*\]             # a list with pandas' blank
+    | dict_\w+\(\[.*\]\)       # the keys or values of a dict
+    | <.*[ ]at[ ]0x\w+>        # any other object
+    """,
+    re.DOTALL | re.VERBOSE,
+)
 
 
 class FormatError(Exception):
-    """What is wrong with a row or a file, and the remedy. Whoever catches it adds the place."""
+    """A fault in a record or a file, with its remedy. Whoever catches it adds the place."""
 
 
-class LeftOut(FormatError):  # noqa: N818
-    """The reason why a well-formed row is of no use. Any number of those may be left out."""
+class LeftOut(FormatError):
+    """The reason why a well-formed record is of no use. It is skipped, and does not count against its file."""
 
 
 class Record(NamedTuple):
-    """One row of a table or object of JSON."""
+    """One line of a table, or one object of JSON."""
 
     place: str  # for messages: "line 7"
-    values: Mapping[str, Any]
+    values: Mapping[str, Any]  # by the field's name
     fault: FormatError | None = None  # if it could not be parsed
 
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
-    """The names that the user gave, where the usual ones will not do."""
+    """The names of fields that the user gave with --image-column and its like, where the usual names will not do."""
 
     image: str | None = None  # or the video's
     caption: str | None = None
@@ -99,8 +121,12 @@ class Columns:
     ignored: tuple[str, ...] = ()
 
     def by_role(self) -> dict[str, str]:
-        given = {"image": self.image, "text": self.caption, "split": self.split}
-        return {role: name for role, name in given.items() if name}
+        """Return the names that were given, by their role."""
+        names = {"image": self.image, "text": self.caption, "split": self.split}
+        return {role: name for role, name in names.items() if name}
+
+
+DEFAULT_COLUMNS = Columns()
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -109,89 +135,99 @@ class Fields:
 
     place: str
     values: Mapping[str, Any]
-    keys: Mapping[str, list[str]]  # of each role that the record has
+    roles: Mapping[str, list[str]]  # each role that the record has, with the names of its fields
 
     def name(self, role: str) -> str:
-        return self.keys[role][0] if role in self.keys else ""
+        """Return the name of the first field with this role, or "" if there is none."""
+        return self.roles[role][0] if role in self.roles else ""
 
     def value(self, role: str) -> Any:
-        return self.values[self.keys[role][0]] if role in self.keys else None
+        """Return the value of the first field with this role, or None if there is none."""
+        return self.values[self.roles[role][0]] if role in self.roles else None
 
     def text(self, role: str) -> str:
-        return scalar(self.value(role))
+        """Return that value as text."""
+        return as_text(self.value(role))
 
     def texts(self) -> list[str]:
-        """Returns the texts of every field for texts, each of which may hold a list."""
+        """Return all texts of the record. Several fields may have the role "text", and each may hold a list."""
         if plain(self.name("text")) == "tokens":
-            return [" ".join(map(scalar, listed(self.value("text"))))]
-        keys = self.keys.get("text", ())
-        return [written(scalar(item), key) for key in keys for item in listed(self.values[key])]
-
-
-@functools.lru_cache(4096)  # The same few keys come with every record.
-def plain(name: str) -> str:
-    """Returns a column's name without its case, spaces and punctuation, however its accents are encoded."""
-    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
-
-
-def named(header: Iterable[str], patterns: str) -> list[str]:
-    """Returns the names that fit the first of `patterns` that any name fits."""
-    for pattern in patterns.split():
-        if found := [name for name in header if re.fullmatch(pattern, plain(name))]:
-            return found
-    return []
+            words = as_list(self.value("text"))
+            return [" ".join(map(as_text, words))]
+        names = self.roles.get("text", ())
+        return [checked_text(as_text(item), name) for name in names for item in as_list(self.values[name])]
 
 
 @functools.lru_cache(1024)
-def find_keys(header: tuple[str, ...], kind: str, columns: Columns) -> dict[str, list[str]]:
-    """Returns the names in `header` that play each role."""
-    names = [name for name in header if plain(name) not in map(plain, columns.ignored)]
-    roles = {"split": "split subset partition set"} | ROLES[kind]
-    roles |= {role: plain(name) for role, name in columns.by_role().items()}
-    if columns.caption:
-        roles |= {"text": rf"{plain(columns.caption)}\d*", "words": ""}
-    keys = {role: found for role, patterns in roles.items() if (found := named(names, patterns))}
-    if not columns.caption and named(keys.get("text", ()), r"description\d*"):
-        keys["text"] = named(names, r"(title|description)\d*")  # In a catalogue, both describe the picture.
-    return keys
+def find_roles(header: tuple[str, ...], kind: str, columns: Columns) -> dict[str, list[str]]:
+    """Return the roles that the names in `header` have for a kind of data, each with its names."""
+    ignored = set(map(plain, columns.ignored))
+    names = [name for name in header if plain(name) not in ignored]
+
+    patterns = {"split": _SPLIT_NAMES} | ROLES[kind]
+    patterns |= {role: plain(name) for role, name in columns.by_role().items()}
+    if columns.caption:  # It may be numbered, as legend1 and legend2 are, and it replaces a post's words too.
+        patterns |= {"text": rf"{plain(columns.caption)}\d*", "words": ""}
+
+    roles = {}
+    for role, role_patterns in patterns.items():
+        if matches := matching_names(names, role_patterns):
+            roles[role] = matches
+    if not columns.caption and matching_names(roles.get("text", ()), r"description\d*"):
+        roles["text"] = matching_names(names, r"(title|description)\d*")  # In a catalogue, both describe the picture.
+    return roles
 
 
-def scalar(value: Any) -> str:
-    """Returns a name, id or caption as text; 7, 7.0 and "7" are the same."""
+def matching_names(names: Collection[str], patterns: str) -> list[str]:
+    """Return the names that match the first of the space-separated `patterns` that any name matches."""
+    for pattern in patterns.split():
+        if matches := [name for name in names if re.fullmatch(pattern, plain(name))]:
+            return matches
+    return []
+
+
+@functools.lru_cache(4096)  # The same few names come with every record.
+def plain(name: str) -> str:
+    """Return a name without its case, spaces and punctuation, however its accents are encoded."""
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def as_text(value: Any) -> str:
+    """Return a name, id or caption as text. The values 7, 7.0 and "7" give the same."""
     if isinstance(value, list | dict):
         raise FormatError(f"expected text or a number, and found {str(value)[:60]}. Correct that value.")
     if value is None or value != value:  # pandas writes NaN for a blank.
         return ""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return str(value).strip()
 
 
-def check_limit(count: int, limit: int, unit: str, owner: str, remedy: str = "Shorten it") -> None:
-    if count > limit:
-        raise FormatError(f"the {owner} has {count:,} {unit}, and the limit is {limit:,}. {remedy}.")
-
-
-def written(text: str, field: str) -> str:
-    """Returns the text, unless it is what Python prints for a value that is no text."""
-    if _PRINTED.fullmatch(text):
-        raise FormatError(f"{field} holds a printed Python value, {text[:40]}. Give plain text, or a list of texts.")
-    return text
-
-
-def listed(value: Any) -> list[Any]:
-    """Returns the items of a list or of a cell that spells a list of texts. Any other value is the only item."""
-    if isinstance(value, str) and value.startswith(("[", "(", "np.", "numpy.")):
-        value = _NUMPY_STRING.sub(r"\1", f"[{value}]" if _NUMPY_STRING.fullmatch(value) else value)
-    if isinstance(value, str) and (found := _SPELT_LIST.fullmatch(value.strip())):
-        value = spelt_value(found[1])
-        if not isinstance(value, list | tuple):
-            raise FormatError('a cell holds a list that cannot be read. Write it as ["A dog.", "A pet."].')
+def as_list(value: Any) -> list[Any]:
+    """Return the items of a list, or of a cell in which a list of texts is written. Any other value is one item."""
+    if isinstance(value, str):
+        value = _without_numpy_strings(value)
+        if match := _LIST_IN_CELL.fullmatch(value.strip()):
+            value = parse_literal(match[1])
+            if not isinstance(value, list | tuple):
+                raise FormatError('a cell holds a list that cannot be read. Write it as ["A dog.", "A pet."].')
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def spelt_value(text: str) -> Any:
-    """Returns what a cell spells as JSON or as a Python literal, or else None."""
-    if _STRING_LIST.fullmatch(text):  # NumPy writes no commas, and without them Python would glue the texts together.
-        text = f"[{','.join(re.findall(_STRING, text, re.DOTALL))}]"
+def _without_numpy_strings(cell: str) -> str:
+    """Rewrite NumPy's `np.str_('dog')` as `'dog'` within a list, and as a list of one where it stands alone."""
+    if not cell.startswith(("[", "(", "np.", "numpy.")):
+        return cell
+    if _NUMPY_STRING.fullmatch(cell):
+        cell = f"[{cell}]"
+    return _NUMPY_STRING.sub(r"\1", cell)
+
+
+def parse_literal(text: str) -> Any:
+    """Return the value that a text gives as JSON or as a Python literal, or None if it is neither."""
+    if _LIST_OF_STRINGS.fullmatch(text):  # NumPy writes no commas, and without them Python would glue the strings.
+        strings = re.findall(_QUOTED, text, re.DOTALL)
+        text = f"[{','.join(strings)}]"
     for parse in (json.JSONDecoder(strict=False).decode, ast.literal_eval):
         with (
             contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
@@ -199,3 +235,16 @@ def spelt_value(text: str) -> Any:
         ):
             return parse(text)
     return None
+
+
+def checked_text(text: str, field: str) -> str:
+    """Return the text of a field, or refuse it if it is what Python prints for a value that is no text."""
+    if _PRINTED_VALUE.fullmatch(text):
+        raise FormatError(f"{field} holds a printed Python value, {text[:40]}. Give plain text, or a list of texts.")
+    return text
+
+
+def check_limit(count: int, limit: int, unit: str, owner: str, remedy: str = "Shorten it") -> None:
+    """Refuse an `owner`, such as a caption, that has more than `limit` of a `unit`, such as characters."""
+    if count > limit:
+        raise FormatError(f"the {owner} has {count:,} {unit}, and the limit is {limit:,}. {remedy}.")

@@ -1,4 +1,4 @@
-"""Finds the files that image names stand for."""
+"""Finds the files that the names in users' files stand for, however those were typed."""
 
 import os
 import re
@@ -9,37 +9,51 @@ from pathlib import Path
 from vlp_jax.console import log
 from vlp_jax.errors import UserError
 
-_PICTURES = "jpg|jpeg|jpe|jfif|jif|png|webp|bmp|gif|tif|tiff|avif|heic|heif|hif|jp2|ppm|pgm|pbm|pnm"
-_VIDEOS = "mp4|m4v|mov|mkv|webm|avi|mpg|mpeg|wmv|flv|ogv|ts|mts|m2ts|3gp|gif"
-IMAGE_FILE = re.compile(rf"\.(?:{_PICTURES})(?:#\d+)?\s*$", re.IGNORECASE)
-VIDEO_FILE = re.compile(rf"\.(?:{_VIDEOS})\s*$", re.IGNORECASE)
+_PICTURE_SUFFIXES = "jpg|jpeg|jpe|jfif|jif|png|webp|bmp|gif|tif|tiff|avif|heic|heif|hif|jp2|ppm|pgm|pbm|pnm"
+_VIDEO_SUFFIXES = "mp4|m4v|mov|mkv|webm|avi|mpg|mpeg|wmv|flv|ogv|ts|mts|m2ts|3gp|gif"
+# How the name of a picture or a video ends. Flickr's files add a caption's number, as in dog.jpg#0.
+IMAGE_FILE = re.compile(rf"\.(?:{_PICTURE_SUFFIXES})(?:#\d+)?\s*$", re.IGNORECASE)
+VIDEO_FILE = re.compile(rf"\.(?:{_VIDEO_SUFFIXES})\s*$", re.IGNORECASE)
 
 
 class ImageFolder:
+    """A folder of pictures or videos, whose files are found by their exact names or by names like them.
+
+    A name may leave out the `suffix`. `holding` is "images" or "videos", which is also the flag that gives the folder.
+    """
+
     def __init__(self, root: Path, suffix: re.Pattern[str] = IMAGE_FILE, holding: str = "images") -> None:
         if not root.is_dir():
             raise UserError(f"{root} is not a folder. Give the folder that holds the {holding} with --{holding}.")
-        self._root, self._suffix = root.resolve(), suffix
+        self._root = root.resolve()
+        self._suffix = suffix
         self._listings: dict[Path, dict[str, Path | None]] = {}
 
     def __str__(self) -> str:
         return str(self._root)
 
     def has(self, name: str) -> bool:
+        """Return whether a name finds a file."""
         return os.path.isfile(self.file(name))  # noqa: PTH113 - unlike Path's, it is False for an impossible name
 
     def file(self, name: str) -> Path:
-        """The file of that name or else the only one like it, as a name typed on Windows or macOS may need."""
-        path = self._root / name
-        if os.path.isfile(path):  # noqa: PTH113
-            return path
-        similar: Path | None = self._root
+        """Return the file of that name, or else the only one like it, as a name typed on Windows or macOS may need.
+
+        If there is neither, the path that is returned does not exist.
+        """
+        exact = self._root / name
+        if os.path.isfile(exact):  # noqa: PTH113
+            return exact
+        path = self._root
         for part in Path(name).parts:
-            similar = similar and self._listing(similar).get(loose_name(part))
-        return similar or path
+            similar = self._listing(path).get(loose_name(part))
+            if similar is None:
+                return exact
+            path = similar
+        return path
 
     def _listing(self, folder: Path) -> dict[str, Path | None]:
-        """A folder's contents by loose name, images also without their suffix. None marks a name that fits several."""
+        """Return a folder's contents by loose name, with and without the suffix. A name that fits several has None."""
         if folder not in self._listings:
             listing: dict[str, Path | None] = {}
             for path in folder.glob("*"):
@@ -49,32 +63,44 @@ class ImageFolder:
         return self._listings[folder]
 
 
-def picture_folder(annotations: Path, names: Sequence[str], given: Path | None) -> ImageFolder:
-    """Returns `given`, or else the annotations' folder or `images` in it, whichever has more of the first images."""
-    if given:
-        return ImageFolder(given)
+def picture_folder(annotations: Path, names: Sequence[str], images: Path | None) -> ImageFolder:
+    """Return the folder `images` if the user gave one, or else the one beside the annotations that has the pictures.
+
+    That is the annotations' own folder or "images" in it, whichever has more of the first `names`.
+    """
+    if images:
+        return ImageFolder(images)
     home = annotations if annotations.is_dir() else annotations.parent
-    roots = [home / name for name in ("", "images", "Images")]
+    roots = [home, home / "images", home / "Images"]
     folders = [ImageFolder(root) for root in roots if root.is_dir()]
     return max(folders, key=lambda folder: sum(map(folder.has, names[:100])))
 
 
+def loose_name(name: str) -> str:
+    """Return a file's name without its case, the encoding of its accents and spaces, and a number's leading zeros."""
+    if name.isdecimal():
+        return name.lstrip("0")  # A spreadsheet drops them.
+    return unicodedata.normalize("NFKC", name).casefold()
+
+
 def files_below(root: Path) -> list[str]:
-    """Sorted names from `root`, with forward slashes. Hidden files and folders are left out; links are followed."""
-    names, seen = [], set()
+    """Return the sorted names of all files below `root`, relative to it and with forward slashes.
+
+    Hidden files and folders are left out. Links are followed, but into each folder only once.
+    """
+    names = []
+    visited = set()
     for folder, subfolders, files in os.walk(root, followlinks=True, onerror=_warn_of_unlisted):
-        repeated = (real := os.path.realpath(folder)) in seen
-        seen.add(real)
-        subfolders[:] = [] if repeated else sorted(name for name in subfolders if not name.startswith("."))
+        real_folder = os.path.realpath(folder)
+        if real_folder in visited:
+            subfolders.clear()
+            continue
+        visited.add(real_folder)
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         prefix = "".join(f"{part}/" for part in Path(folder).relative_to(root).parts)
-        names += [] if repeated else [prefix + name for name in files if not name.startswith(".")]
+        names += [prefix + name for name in files if not name.startswith(".")]
     return sorted(names)
 
 
 def _warn_of_unlisted(error: OSError) -> None:
     log.warning("%s is left out: %s.", error.filename, error.strerror)
-
-
-def loose_name(name: str) -> str:
-    """Ignores case, how accents and spaces are encoded, and the leading zeros that a spreadsheet drops."""
-    return name.lstrip("0") if name.isdecimal() else unicodedata.normalize("NFKC", name).casefold()

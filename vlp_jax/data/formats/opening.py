@@ -1,141 +1,233 @@
-"""Opens a file or a folder as a source, and tells which kind of data it holds."""
+"""Opens a file or a folder as a source, and tells which kind of data it holds.
+
+A folder has either a file for each split, or sidecars. A sidecar is a file of texts that is named after the picture
+or video that they are about, as dog.txt is after dog.jpg.
+"""
 
 import dataclasses
 import re
 import unicodedata
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from vlp_jax.console import log
-from vlp_jax.data.formats import fields
-from vlp_jax.data.formats.decoding import read_text
 from vlp_jax.data.formats.entries import SPLITS, split_name
-from vlp_jax.data.formats.fields import Columns, FormatError, LeftOut, Record, find_keys, named
+from vlp_jax.data.formats.fields import (
+    DEFAULT_COLUMNS,
+    IDIOM_NAMES,
+    VIDEO_NAMES,
+    Columns,
+    FormatError,
+    LeftOut,
+    Record,
+    find_roles,
+    matching_names,
+)
 from vlp_jax.data.formats.folder import IMAGE_FILE, VIDEO_FILE, files_below
-from vlp_jax.data.formats.reading import USUAL, read_file
+from vlp_jax.data.formats.reading import decode_file, read_file
 from vlp_jax.data.formats.source import SPLIT_WORD, RecordSource
 from vlp_jax.errors import UserError
 
-_TABLES = (".json", ".jsonl", ".csv", ".tsv", ".xlsx")  # in order of preference
-_BESIDE_VIDEOS = (".vtt", ".srt", ".json", ".csv", ".tsv", ".xlsx", ".txt")
+SIDECAR_FORMAT = "texts beside their files"  # the `format` of a source of sidecars
+
+# The suffixes of a split's file and of a video's sidecar, in order of preference.
+_SPLIT_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".xlsx")
+_TRANSCRIPT_SUFFIXES = (".vtt", ".srt", ".json", ".csv", ".tsv", ".xlsx", ".txt")
 _SPLIT_IN_NAME = re.compile(rf"(?<![a-z]){SPLIT_WORD}([ab]|set|data)?(?![a-z])", re.IGNORECASE)
+_LANGUAGE_SUFFIX = re.compile(r"\.[a-z]{2,4}\d?(?:[-_]\w+)*$")  # the .en of cows.en.srt, or the .mp4 of cows.mp4.srt
 _TIMED_LINE = re.compile(r"\W*(\d+:\d\d|\d[\d.]*s?(\s*(-+>?|[\t,])\s*\d[\d.]*s?[\t,\]:]|\s+\d+\.\d+\s))")
+
+# The names of fields that tell a kind of data.
+_PICTURE_NAMES = "(image|img|photo|picture)(path|file|filename|name|id)?"
 _POST_NAMES = "words tweet aspects? opinions? sentiment polarity sentimentlabel emotionlabel anp"
+_SAMPLED_RECORDS = 100
 
 
 def open_source(
-    path: Path, columns: Columns = USUAL, encoding: str | None = None, videos: Path | None = None
+    path: Path, columns: Columns = DEFAULT_COLUMNS, encoding: str | None = None, videos: Path | None = None
 ) -> RecordSource:
-    """Returns the records of a file, or of a folder with a file for each split, picture or video."""
+    """Return the records of a file or a folder. `videos` is where the sidecars' videos or pictures are, if apart."""
     if path.is_file() and VIDEO_FILE.search(path.name):
         raise UserError(f"{path} is a video. Give its transcript, a file of captions, or a folder that holds both.")
     if not path.is_dir():
         return read_file(path, columns, encoding)
-    if found := split_files(path):
-        return _joined_splits(path, found, columns, encoding)
-    names = files_below(path)
-    media = files_below(videos) if videos else names
-    films = [name for name in media if VIDEO_FILE.search(name)]
-    pictures = [name for name in media if IMAGE_FILE.search(name)]
-    of_films, of_pictures = _files_beside(films, names, _BESIDE_VIDEOS), _files_beside(pictures, names, (".txt",))
-    if not of_films and not of_pictures:
-        raise UserError(
-            f"{path} has no train.json or the like, and no texts that are named as a picture or video is, such as "
-            "a.txt for a.jpg or cows.en.srt for cows.mp4. Give a file of captions."
-        )
-    media, beside = (films, of_films) if len(of_films) > len(of_pictures) else (pictures, of_pictures)
-    records = [Record(name, {}, LeftOut("no file of texts has its name")) for name in media if name not in beside]
-    for name, file in sorted(beside.items()):
-        records += _texts_beside(name, path / file, columns, encoding)
-    return RecordSource(str(path), path, "texts beside their files", records, dataclasses.replace(columns, image=None))
+    if files_by_split := split_files(path):
+        return _read_split_files(path, files_by_split, columns, encoding)
+    return _read_sidecars(path, videos, columns, encoding)
+
+
+# A folder with a file for each split.
 
 
 def split_files(folder: Path) -> dict[str, Path]:
-    """Returns train.json, dev.json and their like, by split. Of several for one split, JSON is preferred."""
-    found: dict[str, Path] = {}
-    for suffix in _TABLES:
+    """Return a folder's train.json, dev.json and their like, by split. JSON is preferred to the same in CSV."""
+    files_by_split: dict[str, Path] = {}
+    for suffix in _SPLIT_SUFFIXES:
         for file in sorted(file for file in folder.iterdir() if file.suffix.lower() == suffix and file.is_file()):
-            if (name := split_name(file.stem)) in SPLITS and (first := found.setdefault(name, file)) != file:
-                if first.stem.lower() != file.stem.lower():
-                    raise UserError(f"{first} and {file.name} are both the {name} split. Join them, or move one away.")
-                log.warning("%s is not read, because %s is the %s split.", file, first.name, name)
-    return {name: found[name] for name in SPLITS if name in found}
+            split = split_name(file.stem)
+            if split not in SPLITS:
+                continue
+            first = files_by_split.setdefault(split, file)
+            if first.stem.lower() != file.stem.lower():
+                raise UserError(f"{first} and {file.name} are both the {split} split. Join them, or move one away.")
+            if first != file:
+                log.warning("%s is not read, because %s is the %s split.", file, first.name, split)
+    return {split: files_by_split[split] for split in SPLITS if split in files_by_split}
 
 
-def video_beside(path: Path, videos: Path | None = None) -> str | None:
-    """Returns the name of the video whose transcript `path` may be."""
-    names = sorted(file.name for file in (videos or path.parent).glob("*") if VIDEO_FILE.search(file.name))
-    return next(iter(_files_beside(names, [path.name], (path.suffix.lower(),))), None)
-
-
-def kind_of(source: RecordSource) -> str:
-    """Tells idioms, clips, posts and captions apart, by the names of the fields and by the files that they name."""
-    names, sample = source.names(), [record.values for record in source.records if not record.fault][:100]
-    idiom, clip, post = (find_keys(names, kind, source.columns) for kind in ("idioms", "clips", "posts"))
-    pictured = not source.columns.image and named(names, "(image|img|photo|picture)(path|file|filename|name|id)?")
-    labelled = named(names, "expression phrase word") and idiom.keys() & {"sentiment", "emotion"}
-    if "image" not in post and (labelled or named(names, fields.CERTAIN_IDIOM)):
-        return "idioms"
-    files = [str(values.get(clip["image"][0])) for values in sample] if "image" in clip else []
-    photos = sum(bool(IMAGE_FILE.search(name)) for name in files)
-    videos = sum(bool(VIDEO_FILE.search(name)) and "://" not in name for name in files)
-    bounded = "start" in clip and clip.keys() & {"end", "duration"}
-    paired = any(isinstance(values.get(name), list) for name in clip.get("span", ()) for values in sample)
-    timed = bounded or paired or named(names, "timestamps segment")
-    if not pictured and (videos > photos or (timed and not photos and not post.keys() & {"aspects", "sentiment"})):
-        return "clips"
-    labels = [str(values.get(name)).lower() for name in named(names, "labels?") for values in sample]
-    telling = named(names, _POST_NAMES) or any(label.startswith(("pos", "neg", "neu", "[{")) for label in labels)
-    could_be_posts = post.keys() & {"text", "words"} and not named(names, "captions? sentences raw")
-    if could_be_posts and (telling or (labels and "image" not in post)):
-        return "posts"
-    return "clips" if not pictured and named(names, fields.VIDEO) else "captions"
-
-
-def _joined_splits(folder: Path, found: dict[str, Path], columns: Columns, encoding: str | None) -> RecordSource:
-    """A record takes its file's split. Only in a folder's one file may it name another."""
-    for file in sorted(file for file in folder.glob("[!.~]*") if file.suffix.lower() in _TABLES):
+def _read_split_files(
+    folder: Path, files_by_split: dict[str, Path], columns: Columns, encoding: str | None
+) -> RecordSource:
+    """Join the files' records, each with its file's split. Only in a folder's one file may a record name another."""
+    for file in sorted(file for file in folder.glob("[!.~]*") if file.suffix.lower() in _SPLIT_SUFFIXES):
         if _SPLIT_IN_NAME.search(file.stem) and split_name(file.stem) not in SPLITS:
             raise UserError(f"{file} looks like a split. Call it train, val or test, or move it away.")
-    parts, records = {split: read_file(file, columns, encoding) for split, file in found.items()}, []
-    for split, part in parts.items():
-        for place, values, fault in part.records:
-            key = find_keys(tuple(values), "texts", columns).get("split", [""])[0]
-            own = split_name(str(values.get(key) or ""))
-            if len(parts) > 1 and own in SPLITS and own != split:
-                raise UserError(f"{place}: its {key} is {own}, unlike its file's name. Move it, or delete that field.")
-            chosen = own if own and len(parts) == 1 else split
-            records.append(Record(place, {**values, columns.split or "split": chosen}, fault))
-    formats = ", ".join(dict.fromkeys(part.format for part in parts.values()))
+
+    sources = {split: read_file(file, columns, encoding) for split, file in files_by_split.items()}
+    records = []
+    for file_split, source in sources.items():
+        for place, values, fault in source.records:
+            field = find_roles(tuple(values), "texts", columns).get("split", [""])[0]
+            stated = split_name(str(values.get(field) or ""))
+            if len(sources) > 1 and stated in SPLITS and stated != file_split:
+                raise UserError(
+                    f"{place}: its {field} is {stated}, unlike its file's name. Move it, or delete that field."
+                )
+            split = stated if stated and len(sources) == 1 else file_split
+            records.append(Record(place, {**values, columns.split or "split": split}, fault))
+    formats = ", ".join(dict.fromkeys(source.format for source in sources.values()))
     return RecordSource(str(folder), folder, f"a file for each split: {formats}", records, columns)
 
 
-def _files_beside(media: list[str], names: list[str], suffixes: tuple[str, ...]) -> dict[str, str]:
-    """Returns the file of texts of each picture or video that has one, such as cows.en.vtt for cows.mp4."""
+# A folder of sidecars.
 
-    def stem(name: str) -> str:
-        return unicodedata.normalize("NFC", name).casefold().rpartition(".")[0]
 
-    by_stem, found = {stem(name): name for name in reversed(media)}, dict[str, str]()
+def _read_sidecars(folder: Path, media_folder: Path | None, columns: Columns, encoding: str | None) -> RecordSource:
+    """Return the records of the videos' sidecars or of the pictures', whichever are more."""
+    names = files_below(folder)
+    media_names = files_below(media_folder) if media_folder else names
+    videos = [name for name in media_names if VIDEO_FILE.search(name)]
+    pictures = [name for name in media_names if IMAGE_FILE.search(name)]
+    video_sidecars = _match_sidecars(videos, names, _TRANSCRIPT_SUFFIXES)
+    picture_sidecars = _match_sidecars(pictures, names, (".txt",))
+    if len(video_sidecars) > len(picture_sidecars):
+        media, sidecars = videos, video_sidecars
+    else:
+        media, sidecars = pictures, picture_sidecars
+    if not sidecars:
+        raise UserError(
+            f"{folder} has no train.json or the like, and no texts that are named as a picture or video is, such as "
+            "a.txt for a.jpg or cows.en.srt for cows.mp4. Give a file of captions."
+        )
+
+    without_sidecar = [name for name in media if name not in sidecars]
+    records = [Record(name, {}, LeftOut("no file of texts has its name")) for name in without_sidecar]
+    for name, sidecar in sorted(sidecars.items()):
+        try:
+            records += _sidecar_records(name, folder / sidecar, columns, encoding)
+        except UserError as error:  # Among many files, a bad one counts as a bad row.
+            records.append(Record(name, {}, FormatError(str(error))))
+    return RecordSource(str(folder), folder, SIDECAR_FORMAT, records, dataclasses.replace(columns, image=None))
+
+
+def _sidecar_records(media_name: str, sidecar: Path, columns: Columns, encoding: str | None) -> list[Record]:
+    """Return a sidecar's records, each with the name of its picture or video.
+
+    A .txt file has a caption on each line. Of any other file only the timed texts count, as the rest is metadata.
+    """
+    is_video = VIDEO_FILE.search(media_name) and not IMAGE_FILE.search(media_name)  # A GIF may be either.
+    media_field = {"video" if is_video else "filename": media_name}
+    if sidecar.suffix.lower() == ".txt":
+        lines = decode_file(sidecar, encoding).strip().split("\n")
+        if is_video and sum(1 for line in lines if _TIMED_LINE.match(line)) > len(lines) / 8:
+            raise UserError(f"{sidecar} has times. Save it as .srt, or as .csv with the header start,end,text.")
+        return [Record(str(sidecar), media_field | {"caption": lines})]
+
+    records = []
+    for record in read_file(sidecar, columns, encoding).records:
+        is_timed = find_roles(tuple(record.values), "clips", columns).keys() & {"start", "span"}
+        if is_timed or record.fault:
+            records.append(record._replace(values={**media_field, **record.values}))
+    return records or [Record(str(sidecar), {}, LeftOut("no timed texts"))]
+
+
+def video_beside(path: Path, videos: Path | None = None) -> str | None:
+    """Return the name of the video whose sidecar `path` may be. It is looked for in `videos`, or else beside `path`."""
+    folder = videos or path.parent
+    names = sorted(file.name for file in folder.glob("*") if VIDEO_FILE.search(file.name))
+    return next(iter(_match_sidecars(names, [path.name], (path.suffix.lower(),))), None)
+
+
+def _match_sidecars(media: list[str], names: list[str], suffixes: tuple[str, ...]) -> dict[str, str]:
+    """Return the sidecar among `names` of each picture or video that has one.
+
+    Of several, the one with the earliest of `suffixes` is taken, and then the one with the shortest name.
+    """
+    media_by_stem = {_stem(name): name for name in reversed(media)}  # Of two with one stem, the first stays.
+    sidecars: dict[str, str] = {}
     for suffix in suffixes:
         for name in sorted((name for name in names if name.lower().endswith(suffix)), key=len):
-            stems = [stem(name), re.sub(r"\.[a-z]{2,4}\d?(?:[-_]\w+)*$", "", stem(name))]
-            if owner := next((by_stem[one] for one in stems if one in by_stem), None):
-                found.setdefault(owner, name)
-    return found
+            stem = _stem(name)
+            if media_name := media_by_stem.get(stem) or media_by_stem.get(_LANGUAGE_SUFFIX.sub("", stem)):
+                sidecars.setdefault(media_name, name)
+    return sidecars
 
 
-def _texts_beside(owner: str, file: Path, columns: Columns, encoding: str | None) -> list[Record]:
-    """A text file has a caption on each line. Of other files only the timed texts count: the rest is metadata."""
-    shared = {"video" if VIDEO_FILE.search(owner) and not IMAGE_FILE.search(owner) else "filename": owner}
-    try:
-        if file.suffix.lower() == ".txt":
-            lines = read_text(file, encoding).strip().split("\n")
-            if "video" in shared and sum(bool(_TIMED_LINE.match(line)) for line in lines) > len(lines) / 8:
-                raise UserError(f"{file} has times. Save it as .srt, or as .csv with the header start,end,text.")
-            return [Record(str(file), shared | {"caption": lines})]
-        records = read_file(file, columns, encoding).records
-    except UserError as error:
-        return [Record(owner, {}, FormatError(str(error)))]
-    timed = [r for r in records if r.fault or find_keys(tuple(r.values), "clips", columns).keys() & {"start", "span"}]
-    found = [record._replace(values={**shared, **record.values}) for record in timed]
-    return found or [Record(str(file), {}, LeftOut("no timed texts"))]
+def _stem(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold().rpartition(".")[0]
+
+
+# The kind of data.
+
+
+def kind_of(source: RecordSource) -> str:
+    """Tell idioms, clips, posts and captions apart, by the names of the fields and by the first records' values."""
+    names = source.names()
+    sample = [record.values for record in source.records if not record.fault][:_SAMPLED_RECORDS]
+    has_picture_field = not source.columns.image and matching_names(names, _PICTURE_NAMES)
+    if _looks_like_idioms(names, source.columns):
+        return "idioms"
+    if not has_picture_field and _looks_like_clips(names, sample, source.columns):
+        return "clips"
+    if _looks_like_posts(names, sample, source.columns):
+        return "posts"
+    if not has_picture_field and matching_names(names, VIDEO_NAMES):
+        return "clips"
+    return "captions"
+
+
+def _looks_like_idioms(names: tuple[str, ...], columns: Columns) -> bool:
+    """Return whether the records name no picture, and have idioms or labelled phrases."""
+    if "image" in find_roles(names, "posts", columns):
+        return False
+    has_labels = find_roles(names, "idioms", columns).keys() & {"sentiment", "emotion"}
+    has_labelled_phrases = has_labels and matching_names(names, "expression phrase word")
+    return bool(has_labelled_phrases or matching_names(names, IDIOM_NAMES))
+
+
+def _looks_like_clips(names: tuple[str, ...], sample: Sequence[Mapping[str, Any]], columns: Columns) -> bool:
+    """Return whether the records name more videos than pictures, or have times and neither pictures nor labels."""
+    roles = find_roles(names, "clips", columns)
+    files = [str(values.get(roles["image"][0])) for values in sample] if "image" in roles else []
+    pictures = [name for name in files if IMAGE_FILE.search(name)]
+    videos = [name for name in files if VIDEO_FILE.search(name) and "://" not in name]
+    if len(videos) > len(pictures):
+        return True
+    if pictures or find_roles(names, "posts", columns).keys() & {"aspects", "sentiment"}:
+        return False
+    has_bounds = "start" in roles and ("end" in roles or "duration" in roles)
+    has_pairs = any(isinstance(values.get(name), list) for name in roles.get("span", ()) for values in sample)
+    return has_bounds or has_pairs or bool(matching_names(names, "timestamps segment"))
+
+
+def _looks_like_posts(names: tuple[str, ...], sample: Sequence[Mapping[str, Any]], columns: Columns) -> bool:
+    """Return whether the records have texts that are not called captions, and the fields or labels of posts."""
+    roles = find_roles(names, "posts", columns)
+    if not roles.keys() & {"text", "words"} or matching_names(names, "captions? sentences raw"):
+        return False
+    if matching_names(names, _POST_NAMES):
+        return True
+    labels = [str(values.get(name)).lower() for name in matching_names(names, "labels?") for values in sample]
+    has_polarities_or_spans = any(label.startswith(("pos", "neg", "neu", "[{")) for label in labels)
+    return has_polarities_or_spans or (bool(labels) and "image" not in roles)

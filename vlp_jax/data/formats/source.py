@@ -1,162 +1,251 @@
-"""A source's records, and the rules by which every kind of data reads them."""
+"""A source of records, and the rules by which every kind of data reads it.
+
+A few malformed records are skipped and listed, and more than a few refuse the source. A field that has no role is
+passed over, unless it looks as if it changed what the rows mean.
+"""
 
 import collections
 import dataclasses
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from vlp_jax.console import log
 from vlp_jax.data.formats.entries import SPLITS, split_name
-from vlp_jax.data.formats.fields import BLANKS, Columns, Fields, FormatError, LeftOut, Record, find_keys, plain
+from vlp_jax.data.formats.fields import (
+    BLANKS,
+    Columns,
+    Fields,
+    FormatError,
+    LeftOut,
+    Record,
+    find_roles,
+    plain,
+)
 from vlp_jax.errors import UserError, some
 
-T = TypeVar("T")
-MAX_BAD_SHARE = 0.02  # More malformed rows than this mean that the file is not what it is taken for.
-_ALL = "captions posts clips idioms"
-_YES_OR_NO = r"true|false|yes|no|[xyn]|[01](\.0)?"
-_TIME = r"\d{1,7}([:.,]\d+)*"
+RowT = TypeVar("RowT")
+
 SPLIT_WORD = "(train|val|valid|dev|test)(ing|ation|val)?"
-_SPLIT = rf"((public|private)[\W_]?)?({SPLIT_WORD}|fold)[\W_]?(\d*|[a-z]|seen|unseen|set|data)"
-
-
-class Suspect(NamedTuple):
-    """A sort of field that changes what a row means, so that it must not be passed over."""
-
-    what: str
-    kinds: str
-    name: str  # a pattern that is searched for in the field's name, in lower case and with spaces between its words
-    values: str  # a pattern that most of its values fit
-    unless: str  # roles which, if the source has one, say what this field would
-    remedy: str
-
-
-_RENAME_SPLIT = "Write train, val or test in a field called split"
-_RENAME_FLAG = "Delete the rows that it rules out, and then the field"
-_RENAME_TIMES = "Give seconds, in fields called start and end"
-_RENAME_LABEL = "Write positive, neutral or negative in a field called sentiment"
-_SUSPECTS = (
-    Suspect("splits", _ALL, "", _SPLIT, "split", "Name it with --split-column"),
-    Suspect("splits", _ALL, r"split|\bk?fold\b|\b(is|in) (train|test|val)", ".{1,20}", "split", _RENAME_SPLIT),
-    Suspect("splits", _ALL, rf"^(?!valid$){SPLIT_WORD}( set)?$", _YES_OR_NO, "split", _RENAME_SPLIT),
-    Suspect("flags", _ALL, r"\bis \w|reject|spam|delet|remov|exclu|skip|ignor|valid|keep|flag|\bbad|\bdrop|filter|"
-            r"discard|approv|usable|duplicate|correct|foil|\bmatch", _YES_OR_NO, "", _RENAME_FLAG),
-    Suspect("flags", "captions clips", r"^label$", rf"{_YES_OR_NO}|-1|2", "", _RENAME_FLAG),
-    Suspect("times", "clips", r"start|begin|\b(end|stop|in|out|from|to|onset|offset|t ?[012]|ts|sec(ond)?s?)\b|time|"
-            r"window|span|^segment|moment|interval|range|^frames?\b(?! (count|rate|size|width|height))",
-            rf"[\[(\s]*{_TIME}s?([-\u2013>,\s\[\]()]+({_TIME}s?)?)*", "start span", _RENAME_TIMES),
-    Suspect("times", "clips", "", r"\d+:\d\d[\d:.]*\s*[-\u2013]+>?\s*\d+:\d\d[\d:.]*", "start span", _RENAME_TIMES),
-    Suspect("labels", "posts", r"label|sentiment|polarit|emotion|\b(class|rating|stars|stance)\b", ".+",
-            "sentiment code aspects", _RENAME_LABEL),
-    Suspect("labels", "posts", "", "pos(itive)?|neg(ative)?|neu(tral)?", "sentiment code aspects", _RENAME_LABEL),
-    Suspect("labels", "posts", r"aspect|target|\bterms?\b|triple|quad|^labels$|annotations|(ner|bio) tags", ".+",
-            "aspects", 'Write spans such as [{"term": "tea", "polarity": "positive"}] in a field called aspects'),
-)  # fmt: skip
+_MAX_BAD_SHARE = 0.02  # More malformed records than this mean that the file is not what it is taken for.
+_MIN_RISKY_SHARE = 0.9  # A field is risky if more than this share of its values look so.
+_SAMPLED_RECORDS = 2000  # About so many are looked at to tell that.
 
 
 @dataclasses.dataclass
 class RecordSource:
-    """The records of a file, a folder or a program, and an account of those that are left out."""
+    """The records of a file, a folder or a program, and an account of how they were read."""
 
     origin: str  # for messages
-    path: Path  # the file or folder, by which pictures and videos are looked for
-    format: str
+    path: Path  # the file or folder, beside which pictures and videos are looked for
+    format: str  # such as "JSON, COCO"
     records: list[Record]
     columns: Columns
-    used: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # the fields that were read, by role
-    skipped: dict[str, str] = dataclasses.field(default_factory=dict)  # the reasons, by place
-    faults: int = 0
+    used: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # the names of the fields read, by role
+    skipped: dict[str, str] = dataclasses.field(default_factory=dict)  # why each record was skipped, by its place
+    fault_count: int = 0
 
     def __str__(self) -> str:
         return self.origin
 
     def names(self) -> tuple[str, ...]:
-        """Returns the names of the fields of all records."""
+        """Return the names of the fields of all records."""
         return tuple(dict.fromkeys(name for record in self.records for name in record.values))
 
-    def read(self, kind: str, convert: Callable[[Fields], Iterable[T]], needed: Sequence[str] = ()) -> list[T]:
-        """Returns what `convert` makes of each record. A record for which it raises `FormatError` is left out.
+    def read(self, kind: str, convert: Callable[[Fields], Iterable[RowT]], needed: Sequence[str] = ()) -> list[RowT]:
+        """Return the rows that `convert` makes of each record, whose fields have the roles of `kind`.
 
-        `needed` has the roles without which the source is refused.
+        A record for which it raises `FormatError` is skipped. A source that lacks a `needed` role is refused.
         """
         self._take_splits_from_folders(kind)
         headers = dict.fromkeys(tuple(record.values) for record in self.records)
-        keys = {header: find_keys(header, kind, self.columns) for header in headers}
-        for role, names in (found for own in keys.values() for found in own.items()):
-            self.used[role] = list(dict.fromkeys([*self.used.get(role, ()), *names]))
-        for role in (*needed, *self.columns.by_role()):
-            if role not in self.used and any(headers):
-                option = {"text": "caption", "image": "video" if kind == "clips" else "image"}.get(role, role)
-                raise UserError(f"{self}: {lacking(option, self.names())}")
-        self._refuse_unread(kind)
-        results, faults = list[T](), {}
+        roles_by_header = {header: find_roles(header, kind, self.columns) for header in headers}
+        for roles in roles_by_header.values():
+            for role, names in roles.items():
+                self.used[role] = list(dict.fromkeys([*self.used.get(role, ()), *names]))
+        if any(headers):  # Otherwise no record could be parsed, and their faults say more.
+            self._require_roles(kind, [*needed, *self.columns.by_role()])
+        self._refuse_risky_fields(kind)
+
+        rows: list[RowT] = []
+        faults = {}
         for place, values, fault in self.records:
             try:
                 if fault:
                     raise fault
-                results += list(convert(Fields(place, values, keys[tuple(values)])))
+                fields = Fields(place, values, roles_by_header[tuple(values)])
+                rows += list(convert(fields))  # A record that fails midway adds no row.
             except LeftOut as reason:
                 self.skipped[place] = str(reason)
             except FormatError as error:
                 faults[place] = str(error)
         self.reject(faults)
-        return results
+        return rows
 
     def reject(self, faults: dict[str, str]) -> None:
-        """Lists malformed rows, each a place with a reason, or refuses the source if they are more than a few."""
-        self.faults += len(faults)
-        if faults and self.faults > MAX_BAD_SHARE * len(self.records):
+        """List malformed records as skipped, or refuse the source if they are many. `faults` has reasons by place."""
+        self.fault_count += len(faults)
+        if faults and self.fault_count > _MAX_BAD_SHARE * len(self.records):
             place, reason = next(iter(faults.items()))
-            others = f" ({self.faults:,} of {len(self.records):,} rows have a fault.)" if self.faults > 1 else ""
-            raise UserError(f"{place}: {reason}{others}")
+            message = f"{place}: {reason}"
+            if self.fault_count > 1:
+                message += f" ({self.fault_count:,} of {len(self.records):,} rows have a fault.)"
+            raise UserError(message)
         self.skipped |= faults
 
-    def require_splits(self, places: dict[str, str | None]) -> set[str]:
-        """Rejects the rows that have no split although others have one, and returns their places."""
-        loose = [place for place, split in places.items() if not split] if any(places.values()) else []
-        self.reject(dict.fromkeys(loose, "it has no split, though others have one. Give all a split, or none."))
-        return set(loose)
+    def reject_unsplit(self, splits_by_place: dict[str, str | None]) -> set[str]:
+        """Reject the rows that have no split although others have one, and return their places."""
+        if not any(splits_by_place.values()):
+            return set()
+        places = [place for place, split in splits_by_place.items() if not split]
+        self.reject(dict.fromkeys(places, "it has no split, though others have one. Give all a split, or none."))
+        return set(places)
 
     def warn_of_skipped(self) -> None:
-        """Tells of what was left out, for a command that writes no list of it."""
+        """Log how many records were skipped, for a command that writes no list of them."""
         if self.skipped:
             place, reason = next(iter(self.skipped.items()))
             log.warning(f"Entries left out: {len(self.skipped):,}. The first is {place}: {reason}")
 
     def _take_splits_from_folders(self, kind: str) -> None:
-        """Names such as train/a.jpg and test/b.jpg give the splits, if no field does."""
-        keys = find_keys(self.names(), kind, self.columns)
-        splits = []
-        for record in self.records if "image" in keys and "split" not in keys else ():
-            folders = re.split(r"[/\\]", str(record.values.get(keys["image"][0])))[:-1]
-            splits.append(next((name for name in map(split_name, reversed(folders)) if name in SPLITS), ""))
+        """Give the records the splits in their files' names, such as train/a.jpg and test/b.jpg, if they have none."""
+        roles = find_roles(self.names(), kind, self.columns)
+        if "image" not in roles or "split" in roles:
+            return
+        splits = [_split_in_path(str(record.values.get(roles["image"][0]))) for record in self.records]
         if len(set(splits) - {""}) > 1:
-            pairs = zip(self.records, splits, strict=True)
-            self.records = [one._replace(values={**one.values, "split": split}) for one, split in pairs]
+            self.records = [
+                record._replace(values={**record.values, "split": split})
+                for record, split in zip(self.records, splits, strict=True)
+            ]
 
-    def _refuse_unread(self, kind: str) -> None:
-        read = {plain(name) for names in (*self.used.values(), self.columns.ignored) for name in names}
-        suspects = [one for one in _SUSPECTS if kind in one.kinds and not self.used.keys() & one.unless.split()]
-        for name in (name for name in self.names() if plain(name) not in read):
-            words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", name).strip().lower()
-            for suspect in suspects:
-                if re.search(suspect.name, words) and self._fits(name, suspect):
+    def _require_roles(self, kind: str, roles: Iterable[str]) -> None:
+        options = {"text": "caption", "image": "video" if kind == "clips" else "image"}
+        for role in roles:
+            if role not in self.used:
+                raise UserError(f"{self}: {missing_column_message(options.get(role, role), self.names())}")
+
+    def _refuse_risky_fields(self, kind: str) -> None:
+        """Refuse a field that is neither read nor ignored, and that looks like one of `_RISKS`."""
+        accounted_for = {plain(name) for names in (*self.used.values(), self.columns.ignored) for name in names}
+        risks = [risk for risk in _RISKS if kind in risk.kinds and self.used.keys().isdisjoint(risk.unless_roles)]
+        for name in self.names():
+            if plain(name) in accounted_for:
+                continue
+            words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", name).strip().lower()  # "isValid" gives "is valid".
+            for risk in risks:
+                if re.search(risk.name, words) and self._values_fit(name, risk):
                     raise UserError(
-                        f"{self}: the field {name!r} looks like {suspect.what}, and is not understood. "
-                        f"{suspect.remedy}. If it does not matter, give `prepare` --ignore-column {name!r}."
+                        f"{self}: the field {name!r} looks like {risk.holds}, and is not understood. "
+                        f"{risk.remedy}. If it does not matter, give `prepare` --ignore-column {name!r}."
                     )
 
-    def _fits(self, name: str, suspect: Suspect) -> bool:
-        step = 1 + len(self.records) // 2000 if suspect.what != "flags" else 1  # A flag may be set on one row alone.
-        values: list[Any] = [record.values.get(name) for record in self.records[::step]]
+    def _values_fit(self, name: str, risk: "_Risk") -> bool:
+        """Return whether nearly all values of a field, blanks aside, are like those that `risk` describes."""
+        is_flag = risk.holds == "flags"
+        step = 1 if is_flag else 1 + len(self.records) // _SAMPLED_RECORDS  # A flag may be set on one row alone.
+        values = [record.values.get(name) for record in self.records[::step]]
         counts = collections.Counter("" if value is None else str(value).strip().lower() for value in values)
-        stated = {text: count for text, count in counts.items() if text not in (*BLANKS, "[]")}
-        fitting = sum(count for text, count in stated.items() if re.fullmatch(suspect.values, text[:200], re.DOTALL))
-        tells_rows_apart = len(counts) > 1 or suspect.what != "flags"
-        return tells_rows_apart and fitting > 0.9 * sum(stated.values())
+        if is_flag and len(counts) <= 1:  # It tells no rows apart.
+            return False
+        filled = {text: count for text, count in counts.items() if text not in (*BLANKS, "[]")}
+        fitting = sum(count for text, count in filled.items() if re.fullmatch(risk.values, text[:200], re.DOTALL))
+        return fitting > _MIN_RISKY_SHARE * sum(filled.values())
 
 
-def lacking(role: str, names: Iterable[str]) -> str:
-    found = some([repr(name[:40]) for name in names], most=12) or "nothing"
-    return f"found no {role} among {found}. Name the right one with --{role}-column."
+def missing_column_message(option: str, names: Iterable[str]) -> str:
+    """Return the message that none of a source's `names` is the column for `option`, such as "image" or "caption"."""
+    listing = some([repr(name[:40]) for name in names], most=12) or "nothing"
+    return f"found no {option} among {listing}. Name the right one with --{option}-column."
+
+
+def _split_in_path(path: str) -> str:
+    """Return the split after which the innermost such folder of a path is named, or "" if there is none."""
+    folders = re.split(r"[/\\]", path)[:-1]
+    return next((name for name in map(split_name, reversed(folders)) if name in SPLITS), "")
+
+
+class _Risk(NamedTuple):
+    """A sort of field that changes what a row means, so that it must not be passed over in silence."""
+
+    holds: str  # what the message says that it looks like
+    remedy: str
+    name: str = ""  # a pattern that is searched for in its name, in lower case and with spaces between the words
+    values: str = ".+"  # a pattern that nearly all its values match, in lower case
+    kinds: tuple[str, ...] = ("captions", "posts", "clips", "idioms")
+    unless_roles: tuple[str, ...] = ()  # If the source has one of these, that says what this field would.
+
+
+_YES_OR_NO = r"true|false|yes|no|[xyn]|[01](\.0)?"
+_TIME = r"\d{1,7}([:.,]\d+)*"
+_SPLIT_REMEDY = "Write train, val or test in a field called split"
+_FLAG_REMEDY = "Delete the rows that it rules out, and then the field"
+_TIME_REMEDY = "Give seconds, in fields called start and end"
+_LABEL_REMEDY = "Write positive, neutral or negative in a field called sentiment"
+_LABEL_ROLES = ("sentiment", "code", "aspects")
+_RISKS = (
+    _Risk(  # such as usage: Training
+        "splits",
+        "Name it with --split-column",
+        values=rf"((public|private)[\W_]?)?({SPLIT_WORD}|fold)[\W_]?(\d*|[a-z]|seen|unseen|set|data)",
+        unless_roles=("split",),
+    ),
+    _Risk(  # such as fold: 3
+        "splits",
+        _SPLIT_REMEDY,
+        name=r"split|\bk?fold\b|\b(is|in) (train|test|val)",
+        values=".{1,20}",
+        unless_roles=("split",),
+    ),
+    _Risk(  # such as train: TRUE
+        "splits", _SPLIT_REMEDY, name=rf"^(?!valid$){SPLIT_WORD}( set)?$", values=_YES_OR_NO, unless_roles=("split",)
+    ),
+    _Risk(  # such as is_deleted: 1
+        "flags",
+        _FLAG_REMEDY,
+        name=r"\bis \w|reject|spam|delet|remov|exclu|skip|ignor|valid|keep|flag|\bbad|\bdrop|filter|"
+        r"discard|approv|usable|duplicate|correct|foil|\bmatch",
+        values=_YES_OR_NO,
+    ),
+    _Risk(  # such as label: 0, for a text that does not fit its picture
+        "flags", _FLAG_REMEDY, name=r"^label$", values=rf"{_YES_OR_NO}|-1|2", kinds=("captions", "clips")
+    ),
+    _Risk(  # such as StartFrame: 10
+        "times",
+        _TIME_REMEDY,
+        name=r"start|begin|\b(end|stop|in|out|from|to|onset|offset|t ?[012]|ts|sec(ond)?s?)\b|time|"
+        r"window|span|^segment|moment|interval|range|^frames?\b(?! (count|rate|size|width|height))",
+        values=rf"[\[(\s]*{_TIME}s?([-\u2013>,\s\[\]()]+({_TIME}s?)?)*",
+        kinds=("clips",),
+        unless_roles=("start", "span"),
+    ),
+    _Risk(  # such as when: 0:01-0:03
+        "times",
+        _TIME_REMEDY,
+        values=r"\d+:\d\d[\d:.]*\s*[-\u2013]+>?\s*\d+:\d\d[\d:.]*",
+        kinds=("clips",),
+        unless_roles=("start", "span"),
+    ),
+    _Risk(  # such as stars: 4
+        "labels",
+        _LABEL_REMEDY,
+        name=r"label|sentiment|polarit|emotion|\b(class|rating|stars|stance)\b",
+        kinds=("posts",),
+        unless_roles=_LABEL_ROLES,
+    ),
+    _Risk(  # such as mood: positive
+        "labels",
+        _LABEL_REMEDY,
+        values="pos(itive)?|neg(ative)?|neu(tral)?",
+        kinds=("posts",),
+        unless_roles=_LABEL_ROLES,
+    ),
+    _Risk(  # such as targets: ["tea"]
+        "labels",
+        'Write spans such as [{"term": "tea", "polarity": "positive"}] in a field called aspects',
+        name=r"aspect|target|\bterms?\b|triple|quad|^labels$|annotations|(ner|bio) tags",
+        kinds=("posts",),
+        unless_roles=("aspects",),
+    ),
+)

@@ -1,4 +1,7 @@
-"""The original's MVSA layout: a text file for each post, and a JSON file for each kind of label."""
+"""VLP-MABSA's own data, read in place: its MVSA posts, and its folders of region features.
+
+MVSA has a text file for each post, and a JSON file for each kind of label. An info file says where those are.
+"""
 
 import contextlib
 import os
@@ -12,37 +15,52 @@ import numpy as np
 from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.data.cached import CachedArrays, stamp
-from vlp_jax.data.formats.decoding import read_text
 from vlp_jax.data.formats.fields import FormatError
 from vlp_jax.data.formats.folder import IMAGE_FILE
 from vlp_jax.data.formats.named_paths import NamedPaths
+from vlp_jax.data.formats.reading import decode_file
 from vlp_jax.data.posts import labels
 from vlp_jax.data.posts.post import REGIONS, SENTIMENTS, Post, Span
 from vlp_jax.data.regions import ORIGINAL_DETECTOR, FeatureInfo, Regions
 from vlp_jax.errors import UserError
 
-_DROPPED = ("3151", "3910", "5995")  # by the original's dataset.py; its list of pairs has no entries for them
-_SCORES = "bi-concepts"
+# A folder of regions has these two in it. Each has an npz file for every picture, with one array.
+FEATURES = "_att"
+_CLASSES_FOLDER = "_cls_again"
+_ARRAY_KEY = "feat"
+
+_DROPPED_POSTS = ("3151", "3910", "5995")  # by the original's dataset.py; its list of pairs has no entries for them
+_PAIR_SCORES = "bi-concepts"  # DeepSentiBank's key for a picture's adjective-noun pairs
 
 
 def read_mvsa(info: NamedPaths, texts: Path) -> list[Post]:
-    sentiment_file, pair_file = info.existing("senti_dir"), info.existing("ANP_dir")
+    """Return the posts in the folder `texts` in the order of their ids, with the labels that an info file names."""
+    sentiment_file = info.existing("senti_dir")
+    pair_file = info.existing("ANP_dir")
     sentiments = files.read_json_object(sentiment_file) if sentiment_file else {}
     text_files = {file.stem: file for file in texts.glob("[!.]*.[tT][xX][tT]")}
-    listed = sentiments if sentiment_file else text_files
-    names = sorted(set(listed) - set(_DROPPED), key=lambda name: (labels.whole_number(name) or 0, name))
-    pairs = _pairs(pair_file, len(names)) if pair_file else [None] * len(names)
-    aspects, opinions = _SpanFile(info, "aspect", names), _SpanFile(info, "opinion", names)
+    ids = set(sentiments if sentiment_file else text_files) - set(_DROPPED_POSTS)
+    names = sorted(ids, key=lambda name: (labels.whole_number(name) or 0, name))
+    pairs = _read_pairs(pair_file, len(names)) if pair_file else [None] * len(names)
+    aspect_file = _SpanFile(info, "aspect", names)
+    opinion_file = _SpanFile(info, "opinion", names)
+
     posts = []
     try:
         for name, pair in zip(names, pairs, strict=True):
-            if words := _words(text_files.get(name) or texts / f"{name}.txt"):
-                with labels.blamed(f"{sentiment_file}, post {name}"):
-                    sentiment = labels.coded_sentiment(sentiments[name], SENTIMENTS) if sentiments else None
-                spans = aspects.spans(name, len(words)), opinions.spans(name, len(words))
-                posts.append(Post(name, words, name, *spans, sentiment, pair))
+            words = _read_words(text_files.get(name) or texts / f"{name}.txt")
+            if not words:
+                continue
+            with labels.naming_faults(f"{sentiment_file}, post {name}"):
+                sentiment = labels.coded_sentiment(sentiments[name], SENTIMENTS) if sentiments else None
+            aspects = aspect_file.spans(name, len(words))
+            opinions = opinion_file.spans(name, len(words))
+            posts.append(
+                Post(name, words, image=name, aspects=aspects, opinions=opinions, sentiment=sentiment, pair=pair)
+            )
     except FormatError as error:
         raise UserError(str(error)) from error
+
     if not posts:
         raise UserError(f"{info.path} names no posts. Check text_dir, which holds <id>.txt files, and senti_dir.")
     if len(posts) < len(names):
@@ -50,97 +68,108 @@ def read_mvsa(info: NamedPaths, texts: Path) -> list[Post]:
     return posts
 
 
-def _words(path: Path) -> tuple[str, ...]:
+def _read_words(path: Path) -> tuple[str, ...]:
     try:
-        text = read_text(path, None)
+        text = decode_file(path, None)
     except OSError as error:
         raise FormatError(f"{path}: {error.strerror}. Restore it, or check text_dir in the info file.") from error
     except UserError:  # One file among thousands does not stop a run.
         log.warning(f"{path} is left out, because its encoding is not certain. Save it as UTF-8.")
         return ()
-    with labels.blamed(str(path)):
-        labels.check_size(len(text), len(text.split()))
-    return tuple(text.split())
+    words = tuple(text.split())
+    with labels.naming_faults(str(path)):
+        labels.check_size(characters=len(text), words=len(words))
+    return words
 
 
 class _SpanFile:
-    def __init__(self, info: NamedPaths, kind: str, names: list[str]) -> None:
-        self._path, self._key = info.existing(f"{kind}_span_path"), f"{kind}_spans"
-        self._entries = files.read_json_object(self._path) if self._path else {}
-        if self._path and (absent := [name for name in names if name not in self._entries]):
-            log.warning(
-                "%s lacks %d posts, the first %s. They count as unlabelled.", self._path, len(absent), absent[0]
-            )
+    """The file of the posts' aspects or of their opinions. The info file need not name one."""
 
-    def spans(self, name: str, length: int) -> tuple[Span, ...] | None:
+    def __init__(self, info: NamedPaths, label: str, names: list[str]) -> None:
+        self._path = info.existing(f"{label}_span_path")
+        self._key = f"{label}_spans"
+        self._entries = files.read_json_object(self._path) if self._path else {}
+        absent = [name for name in names if name not in self._entries]
+        if self._path and absent:
+            log.warning(f"{self._path} lacks {len(absent)} posts, the first {absent[0]}. They count as unlabelled.")
+
+    def spans(self, name: str, word_count: int) -> tuple[Span, ...] | None:
+        """Return the spans of a post, or None if it is not labelled."""
         if name not in self._entries:
             return None
-        place, entry = f"{self._path}, post {name}", self._entries[name]
+        place = f"{self._path}, post {name}"
+        entry = self._entries[name]
         if not isinstance(entry, Mapping) or not isinstance(entry.get(self._key), list):
             raise FormatError(f'{place}: found no spans. Write them as {{"{self._key}": [[first, last]]}}.')
-        return tuple(_span(ends, length, place) for ends in entry[self._key])
+        return tuple(_checked_span(ends, word_count, place) for ends in entry[self._key])
 
 
-def _span(ends: Any, length: int, place: str) -> Span:
-    first, last = map(labels.whole_number, ends) if isinstance(ends, list) and len(ends) == 2 else (None, None)
-    if first is None or last is None or not 0 <= first <= last < length:
-        raise FormatError(
-            f"{place}: the span {str(ends)[:40]} is malformed, reversed or outside the post's {length} words. "
-            "Give its first and last word, counted from 0."
-        )
-    return Span(first, last + 1)
+def _checked_span(ends: Any, word_count: int, place: str) -> Span:
+    """Return the span that the file gives as its first and its last word."""
+    if isinstance(ends, list) and len(ends) == 2:
+        first, last = map(labels.whole_number, ends)
+        if first is not None and last is not None and 0 <= first <= last < word_count:
+            return Span(first, last + 1)
+    raise FormatError(
+        f"{place}: the span {str(ends)[:40]} is malformed, reversed or outside the post's {word_count} words. "
+        "Give its first and last word, counted from 0."
+    )
 
 
-def _pairs(path: Path, count: int) -> list[str | None]:
-    """Cached, because the real file has thousands of scores and features for each image."""
+def _read_pairs(path: Path, post_count: int) -> list[str | None]:
+    """Return each post's adjective-noun pair. They are cached, as the real file has thousands of numbers for each."""
     names = CachedArrays("pairs", stamp(path), lambda: {"names": np.array(_first_pairs(path), str)})["names"]
-    if len(names) != count:
+    if len(names) != post_count:
         raise UserError(
-            f"{path} has {len(names)} images for {count} posts, and they are matched by position. Give an entry for "
-            f"each post, in the order of the ids and without {', '.join(_DROPPED)}; or take ANP_dir out."
+            f"{path} has {len(names)} images for {post_count} posts, and they are matched by position. Give an entry "
+            f"for each post, in the order of the ids and without {', '.join(_DROPPED_POSTS)}; or take ANP_dir out."
         )
     return [labels.pair_words(name) for name in names.tolist()]
 
 
 def _first_pairs(path: Path) -> list[str]:
-    def first_only(pairs: list[tuple[str, Any]]) -> Any:
-        fields = dict(pairs)
-        # The original takes the first in the file, not the best; DeepSentiBank sorts them.
-        return {_SCORES: next(iter(fields[_SCORES]), "")} if _SCORES in fields else fields
+    """Return each picture's first pair. The original takes that one and not the best; DeepSentiBank sorts them."""
+
+    def keep_first_pair(items: list[tuple[str, Any]]) -> dict[str, Any]:
+        fields = dict(items)
+        if _PAIR_SCORES in fields:
+            return {_PAIR_SCORES: next(iter(fields[_PAIR_SCORES]), "")}
+        return fields
 
     try:
-        return [image[_SCORES] for image in files.read_json(path, first_only)["images"]]
+        return [image[_PAIR_SCORES] for image in files.read_json(path, keep_first_pair)["images"]]
     except (KeyError, TypeError) as error:
-        raise UserError(
-            f'{path} is not a list of pairs ({error}). Write {{"images": [{{"{_SCORES}": {{"cute_dog": 0.4}}}}]}}.'
-        ) from error
-
-
-FEATURES, _CLASSES, _KEY = "_att", "_cls_again", "feat"
+        example = f'{{"images": [{{"{_PAIR_SCORES}": {{"cute_dog": 0.4}}}}]}}'
+        raise UserError(f"{path} is not a list of pairs ({error}). Write {example}.") from error
 
 
 class RegionFolder:
-    """Making one touches no file."""
+    """A folder of region features as the original has it. No file is touched until a picture is asked for."""
 
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()
 
-    def file(self, image: str, part: str = FEATURES) -> Path:
-        return self.root / part / f"{IMAGE_FILE.sub('', image)}.npz"
+    def file(self, image: str, subfolder: str = FEATURES) -> Path:
+        """Return the path of a picture's features, or of its file in another subfolder."""
+        return self.root / subfolder / f"{IMAGE_FILE.sub('', image)}.npz"
 
     def has(self, image: str) -> bool:
+        """Return whether a picture has features."""
         return os.path.isfile(self.file(image))  # noqa: PTH113 - unlike Path's, it is False for an impossible name
 
     def describe(self, image: str) -> FeatureInfo:
-        classes = _shape(self.file(image, _CLASSES))[1] if (self.root / _CLASSES).is_dir() else 0
-        return FeatureInfo(ORIGINAL_DETECTOR, _shape(self.file(image))[1], classes)
+        """Return the width and the number of classes of the folder's features, as one picture's files have them."""
+        has_classes = (self.root / _CLASSES_FOLDER).is_dir()
+        classes = _read_shape(self.file(image, _CLASSES_FOLDER))[1] if has_classes else 0
+        _, width = _read_shape(self.file(image))
+        return FeatureInfo(ORIGINAL_DETECTOR, width, classes)
 
     def counts(self, images: Sequence[str | None], features: FeatureInfo) -> np.ndarray:
-        """0 for an image without a file."""
+        """Return the number of regions of each picture, which is 0 for None and for a picture without a file."""
         paths = [self.file(image) if image and self.has(image) else None for image in images]
 
         def count(path: Path) -> int:
-            rows, width = _shape(path)
+            rows, width = _read_shape(path)
             if width != features.width:
                 raise UserError(f"{path} is {width} wide, and others are {features.width}. Make all with one detector.")
             return min(rows, REGIONS)
@@ -148,53 +177,68 @@ class RegionFolder:
         def build() -> dict[str, np.ndarray]:
             return {"counts": np.array([count(path) if path else 0 for path in paths], np.int32)}
 
-        return CachedArrays("post-regions", (features.width, [path and stamp(path) for path in paths]), build)["counts"]
+        stamps = [stamp(path) if path else None for path in paths]
+        return CachedArrays("post-regions", (features.width, stamps), build)["counts"]
 
     def regions(self, image: str, classes: int) -> Regions:
-        """With no class probabilities if `classes` is 0. The original never uses its boxes, so they are zeros."""
-        features_RD = _rows(self.file(image))
+        """Return a picture's regions, with their class probabilities unless `classes` is 0."""
+        features_RD = _read_array(self.file(image))
+        if not classes:
+            return _without_boxes(features_RD)
         count = len(features_RD)
-        probs_RC = _rows(self.file(image, _CLASSES))[:count] if classes else None
-        if probs_RC is not None and probs_RC.shape != (count, classes):
+        path = self.file(image, _CLASSES_FOLDER)
+        probs_RC = _read_array(path)[:count]
+        if probs_RC.shape != (count, classes):
             raise UserError(
-                f"{self.file(image, _CLASSES)} has the shape {list(probs_RC.shape)}, but there are {count} regions "
+                f"{path} has the shape {list(probs_RC.shape)}, but there are {count} regions "
                 f"and {classes} classes. Make it again with the features."
             )
-        return Regions(features_RD, np.zeros((count, 4), np.float32), probs_RC)
+        return _without_boxes(features_RD, probs_RC)
 
 
 def bare_regions(path: Path) -> Regions | None:
-    """Of a file that holds features and nothing else, as those of `_att` do."""
-    with _reading(path), zipfile.ZipFile(path) as archive:
-        if archive.namelist() != [f"{_KEY}.npy"]:
+    """Return the regions of an npz file that holds features alone, as the original's do, or None for any other."""
+    with _refusing_damage(path), zipfile.ZipFile(path) as archive:
+        if archive.namelist() != [f"{_ARRAY_KEY}.npy"]:
             return None
-    return Regions(_rows(path), np.zeros((min(REGIONS, _shape(path)[0]), 4), np.float32))
+    features_RD = _read_array(path)
+    _read_shape(path)  # It refuses an array that is no matrix.
+    return _without_boxes(features_RD)
 
 
-def _shape(path: Path) -> tuple[int, int]:
-    """From the array's header alone, which spares inflating gigabytes."""
-    with _reading(path), zipfile.ZipFile(path) as archive, archive.open(f"{_KEY}.npy") as member:
-        old = np.lib.format.read_magic(member) == (1, 0)
-        shape, _, _ = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(member)
+def _without_boxes(features_RD: np.ndarray, probs_RC: np.ndarray | None = None) -> Regions:
+    """Return regions whose boxes are zeros, since the original never uses its boxes."""
+    return Regions(features_RD, np.zeros((len(features_RD), 4), np.float32), probs_RC)
+
+
+def _read_shape(path: Path) -> tuple[int, int]:
+    """Return the shape of a file's array from its header alone, which spares inflating gigabytes."""
+    with _refusing_damage(path), zipfile.ZipFile(path) as archive, archive.open(f"{_ARRAY_KEY}.npy") as member:
+        if np.lib.format.read_magic(member) == (1, 0):
+            shape, _, _ = np.lib.format.read_array_header_1_0(member)
+        else:
+            shape, _, _ = np.lib.format.read_array_header_2_0(member)
         if len(shape) != 2:
             raise ValueError(f"its shape is {list(shape)}")
         return shape[0], shape[1]
 
 
-def _rows(path: Path) -> np.ndarray:
-    with _reading(path), path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-        rows = archive[_KEY][:REGIONS].astype(np.float32, copy=False)
+def _read_array(path: Path) -> np.ndarray:
+    """Return the rows of a file's array that the model reads, as float32."""
+    with _refusing_damage(path), path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+        rows = archive[_ARRAY_KEY][:REGIONS].astype(np.float32, copy=False)
         if not np.isfinite(rows).all():
             raise ValueError("it has values that are NaN or infinite")
         return rows
 
 
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _refusing_damage(path: Path) -> Iterator[None]:
+    """Turn any error that is raised while `path` is read into a message for the user."""
     try:
         yield
     except Exception as error:  # NumPy and zipfile raise errors of many classes for a damaged file.
         raise UserError(
             f"{path} cannot be used ({getattr(error, 'strerror', None) or error}). "
-            f'Copy it again, or save it with a row for each region under "{_KEY}".'
+            f'Copy it again, or save it with a row for each region under "{_ARRAY_KEY}".'
         ) from error
