@@ -1,3 +1,5 @@
+"""Fixtures that run `vlp-jax migrate` in an empty folder."""
+
 import dataclasses
 import itertools
 import json
@@ -12,6 +14,8 @@ from vlp_jax.train.config import check_settings, flatten, read_config
 
 @dataclasses.dataclass
 class Migrated:
+    """A config that the command wrote, and what the command printed."""
+
     path: Path
     said: str  # the warnings and then the rest, on one line
     settings: dict
@@ -31,16 +35,18 @@ def settings_of(config):
 
 @pytest.fixture
 def attempt(tmp_path, monkeypatch, capsys):
-    """Runs the command in an empty folder, with `options` in their.json. Gives its status, output and config."""
+    """A function that runs the command, with `options` in their.json, and returns its status, output and config."""
     monkeypatch.chdir(tmp_path)
     numbers = itertools.count()
 
     def run(system, command=(), options=None, ours=()):
-        out, words = Path(f"config{next(numbers)}.py"), [command] if isinstance(command, str) else command
+        out = Path(f"config{next(numbers)}.py")
+        words = [command] if isinstance(command, str) else command
         if options is not None:
             Path("their.json").write_text(json.dumps(options))
-        file = ["their.json"] * (options is not None and not any("their.json" in word for word in words))
-        status = main(["migrate", system, *file, *map(str, ours), "--out", str(out), "--", *words])
+            if not any("their.json" in word for word in words):
+                ours = ["their.json", *ours]
+        status = main(["migrate", system, *map(str, ours), "--out", str(out), "--", *words])
         return status, " ".join("".join(reversed(capsys.readouterr())).split()), out
 
     return run
@@ -58,7 +64,7 @@ def migrate(attempt):
 
 @pytest.fixture
 def refusal(attempt):
-    """The message of a command that must fail, and write nothing."""
+    """A function that returns the message of a command that must fail, and write nothing."""
 
     def run(*args, **kwargs):
         status, said, out = attempt(*args, **kwargs)

@@ -31,6 +31,16 @@ def test_damaged_or_absent_files_are_named(refusal):
     assert "two files of options" in refusal("uniter", "--config cut.json", p.UNITER_FLICKR)
 
 
+@pytest.mark.parametrize(
+    ("title", "command", "options", "script"),
+    [("UNITER", (), p.UNITER_FLICKR, "train_itm.py"), ("CLIP4MC", "--seed 1", None, "train_ddp_clip4mc.py")],
+)
+def test_a_config_names_its_original(migrate, title, command, options, script):
+    migrated = migrate(title, command, options)
+    assert f"{title}'s {script} becomes a config" in migrated.said
+    assert migrated.path.read_text().startswith(f'"""The options of {title}\'s {script}')
+
+
 def test_an_existing_config_is_kept(migrate, capsys):
     text = migrate("uniter", (), p.UNITER_FLICKR).path.read_text()
     assert main(["migrate", "uniter", "--out", "config0.py", "their.json", "--", "--seed", "1"]) == 2
@@ -41,7 +51,9 @@ def test_an_existing_config_is_kept(migrate, capsys):
 def test_the_same_command_refreshes_its_config_unless_that_was_edited(migrate, capsys):
     migrate("uniter", (), p.UNITER_FLICKR)
     again = ["migrate", "uniter", "their.json", "--out", "again.py"]
-    assert (main(again), main(again)) == (0, 0)
+    assert main(again) == 0
+    Path("their.json").write_text(json.dumps(p.UNITER_FLICKR | {"seed": 7}))
+    assert main(again) == 0 and settings_of("again.py")["seed"] == 7
     Path("again.py").write_text("# mine")
     assert main(again) == 2 and "has been changed since" in capsys.readouterr().err
     assert Path("again.py").read_text() == "# mine"
@@ -138,3 +150,5 @@ def test_the_commands_of_the_manual(tmp_path, monkeypatch):
         shlex.split(line, comments=True)[1:] for line in page.splitlines() if line.startswith("vlp-jax migrate")
     ]
     assert [main(words) for words in commands] == [0] * 6
+    recipes = {"uniter_retrieval", "retrieval", "oscar_caption", "mabsa_finetune", "clip4mc", "affection"}
+    assert {settings_of(path)["recipe"] for path in Path().glob("my_*.py")} == recipes

@@ -11,8 +11,10 @@ from safetensors.numpy import load_file
 from tests.migration import published as p
 from vlp_jax import catalogue
 from vlp_jax.errors import UserError
-from vlp_jax.migration.request import make_draft
-from vlp_jax.migration.table import Fate
+from vlp_jax.migration.draft import make_draft
+from vlp_jax.migration.reading import read_invocation
+from vlp_jax.migration.table import Treatment
+from vlp_jax.regiontext import migration as shared
 
 OSCAR = {"model_name_or_path": "/m", "eval_model_dir": "/m", "evaluate_during_training": True, "do_test": True}
 OSCAR |= {"save_steps": 10}
@@ -39,7 +41,8 @@ CHOOSING = {"do_train", "do_test", "do_eval", "scst", "txt_model_type", "cross_i
 
 
 def another(option, value):
-    kind = typing.get_args(option.kind)[0] if typing.get_origin(option.kind) is typing.Annotated else option.kind
+    """Return a value of the option's type that differs from `value`."""
+    kind = typing.get_args(option.type)[0] if typing.get_origin(option.type) is typing.Annotated else option.type
     if typing.get_origin(kind) is typing.Literal:
         return next((other for other in typing.get_args(kind) if other != value), "other")
     if kind is bool:
@@ -66,8 +69,9 @@ def test_an_option_changes_the_config_or_is_reported_or_is_refused(name, script,
 
     def draft(options):
         Path("their.json").write_text(json.dumps(options))
+        original = catalogue.originals()[name]
         return make_draft(
-            catalogue.originals()[name], [script], Path("their.json"), [], gpus=2, mounts={}, environment={}
+            read_invocation(original, [script], Path("their.json"), [], gpus=2, mounts={}, environment={})
         )
 
     def values(draft):
@@ -82,11 +86,15 @@ def test_an_option_changes_the_config_or_is_reported_or_is_refused(name, script,
         except UserError as error:
             assert given in str(error)
             continue
-        fate, why = after.fate_of(given)
+        treatment, why = after.treatment(given)
         changed = values(after) != values(before)
-        honest = {Fate.MAPPED: changed or key in CHOOSING, Fate.IDLE: why and not changed, Fate.DROPPED: why}
-        if not honest[fate]:
-            silent.append((key, fate, why))
+        honest = {
+            Treatment.MAPPED: changed or key in CHOOSING,
+            Treatment.NO_EFFECT: why and not changed,
+            Treatment.DROPPED: why,
+        }
+        if not honest[treatment]:
+            silent.append((key, treatment, why))
     assert not silent
 
 
@@ -173,12 +181,10 @@ def test_a_token_budget_is_measured_on_the_stores(migrate, golden, budget):
 
 
 def test_a_token_budget_holds_what_the_originals_sampler_put_in_it(golden, monkeypatch):
-    from vlp_jax.migration import common
-
     sampler = json.loads((golden / "uniter/data/meta.json").read_text())["sampler"]
     case = load_file(golden / "uniter/data/case.safetensors")
-    monkeypatch.setattr(common, "_BUCKET", sampler["bucket_size"])
-    found = common.examples_in_budget({"train_batch_size": sampler["batch_size"]}, case["sampler.lens"])
+    monkeypatch.setattr(shared, "_BUCKET", sampler["bucket_size"])
+    found = shared.examples_in_budget({"train_batch_size": sampler["batch_size"]}, case["sampler.lens"])
     assert found == pytest.approx(np.mean(case["sampler.droplast_true.sizes"]), rel=0.05)
 
 
@@ -204,6 +210,13 @@ def test_affections_variables_outrank_its_flags_but_only_for_keys_of_the_file(mi
 def test_a_zero_that_switched_an_option_on_still_does(migrate):
     migrated = migrate("mabsa", p.mabsa("MAESC", 1e-5, 1, "--text_only 0"))
     assert migrated["text_only"] and "switched it ON" in migrated.said
+
+
+@pytest.mark.parametrize(("split", "is_test"), [("test", True), ("coco_test", True), ("latest", False)])
+def test_a_test_split_never_chooses_the_best_checkpoint(migrate, split, is_test):
+    migrated = migrate("oscar", f"{CAPTIONING} --evaluate_during_training --val_yaml {split}.yaml")
+    assert (migrated["eval_split"], migrated["final_splits"]) == (("val", (split,)) if is_test else (split, ()))
+    assert (f"{split} is scored once, at the end" in migrated.said) == is_test
 
 
 def test_counts_of_micro_batches_become_steps(migrate):

@@ -10,8 +10,7 @@ import pytest
 
 from tests.migration import published as p
 from vlp_jax.errors import UserError
-from vlp_jax.migration import command as shell
-from vlp_jax.migration.command import parse_command
+from vlp_jax.migration.command import parse_command, split_commands
 
 FLAGS = "--model_name_or_path /m --do_train --learning_rate 1e-3"
 SCRIPT = f"oscar/run_captioning.py {FLAGS}"
@@ -119,7 +118,7 @@ def test_words_are_those_that_bash_finds():
     )
     show = "show() { printf '%s\\1' \"$@\"; echo; }\n"
     printed = subprocess.run(["bash", "-c", show + text], capture_output=True, encoding="utf-8", check=True, env={})
-    ours = [words[1:] for words in shell.commands(text, "text", {}) if words[0] == "show"]
+    ours = [words[1:] for words in split_commands(text, "text", {}) if words[0] == "show"]
     assert ours == [line.split("\1")[:-1] for line in printed.stdout.splitlines()]
 
 
