@@ -12,6 +12,9 @@ from vlp_jax.errors import UserError
 def test_a_damaged_index_names_its_folder(size):
     index = CachedArrays("numbers", size, lambda: {"all": np.arange(100)})
     path = files.cache_dir("index") / index.name / "all.npy"
-    path.unlink() if size is None else os.truncate(path, size)
+    if size is None:
+        path.unlink()
+    else:
+        os.truncate(path, size)
     with pytest.raises(UserError, match=f"{index.name} is damaged.*Delete that folder"):
         index["all"]

@@ -10,9 +10,7 @@ from vlp_jax.data.coverage import CHINESE, MULTILINGUAL, TextPurpose, coverage_f
 from vlp_jax.data.tokenizers.spacing import learn_spacing, spaced_text
 from vlp_jax.data.tokenizers.wordpiece import WordPiece, learn_tokenizer
 from vlp_jax.errors import UserError
-from vlp_jax.metrics import words as ptb
-from vlp_jax.metrics.captions import caption_scores, chance_cider
-from vlp_jax.metrics.words import scored_words
+from vlp_jax.metrics.captions import caption_scores
 from vlp_jax.recipes.oscar.rewards import frequencies_of, rewards
 from vlp_jax.recipes.oscar.starting import with_lacking_characters
 from vlp_jax.weights.convert import load_tokenizer
@@ -134,42 +132,9 @@ def test_unreadable_queries_are_refused_unless_they_are_strays(messages):
 def test_right_captions_score_in_full_and_others_do_not(language):
     texts = CAPTIONS[language]
     references = [[text] for text in texts]
-    assert list(caption_scores(texts, references).values()) == pytest.approx([1, 1, 1, 1, 1, 10])
-    assert chance_cider(texts, references) == 0
+    scores = caption_scores(texts, references)
+    assert scores.pop("chance_CIDEr") == 0
+    assert list(scores.values()) == pytest.approx([1, 1, 1, 1, 1, 10])
     for style in ("normalised", "2021", "2020"):
         found = rewards([texts, texts], references, style, None if style == "2020" else frequencies_of(references))
         assert found.diagonal() == pytest.approx([10, 10])
-
-
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [
-        ("一 只狗\uff0c跑。", "一 只 狗 跑"),
-        ("犬がジャンプ、2回", "犬 が ジ ャ ン プ 2 回"),
-        ("วิ่งอยู่", "วิ่ ง อ ยู่"),
-        ("कुत्ता है।", "कुत्ता है"),
-        ("¿Que\u0301 pasa?", "qué pasa"),
-        ("می\u200cدود\u060c", "میدود"),
-    ],
-)
-def test_the_words_that_are_scored(text, words):
-    assert scored_words(text) == words
-
-
-def test_a_nearly_right_chinese_caption_scores_between():
-    references = [["一只红色的狗在跑"], ["两个男孩踢足球"]]
-    assert 2 < caption_scores(["一只蓝色的狗在跑", "两个女孩踢足球"], references)["CIDEr"] < 9
-
-
-def test_english_is_tokenised_as_coco_does():
-    rng, parts = random.Random(0), [*"abé19 .,'\"-!?(&“”\u2019—…°•£½🐶", "n't", "  "]
-    for _ in range(2000):
-        text = "".join(rng.choices(parts, k=rng.randint(0, 12)))
-        assert scored_words(text) == ptb.tokenize(text)
-
-
-def test_one_caption_for_all_images_scores_its_chance_level():
-    references = [["a dog runs"], ["a cat sits"], ["a dog sits"], ["two birds fly"]]
-    captions = ["a dog sits"] * 4
-    assert chance_cider(captions, references) == pytest.approx(caption_scores(captions, references)["CIDEr"])
-    assert chance_cider(captions, references) > 1

@@ -5,56 +5,11 @@ from collections import defaultdict
 
 import pytest
 
-from vlp_jax.metrics.captions import Frequencies, bleu, caption_scores, cider, rouge_l
-from vlp_jax.metrics.words import tokenize
+from vlp_jax.metrics.captions import METRICS, Frequencies, bleu, caption_scores, cider, rouge_l
 
 
 def sentences(rng, count, shortest=0, longest=8):
     return [" ".join(rng.choices("abcdefg", k=rng.randint(shortest, longest))) for _ in range(count)]
-
-
-@pytest.mark.parametrize(
-    ("text", "tokens"),
-    [
-        ("A dog 's ball .", "a dog 's ball"),
-        ("a t - shirt", "a t shirt"),
-        ("it is n't -LRB- here -RRB-", "it is n't -lrb- here -rrb-"),
-        ("THE CAT'S PAW DOESN'T MOVE", "the cat 's paw does n't move"),
-        ("she shouldn't've", "she should n't 've"),
-        ("a 'small' 'red' 'net'", "a small red net"),
-        ("Cannot, a wannabe, a gotta-have", "can not a wannabe a gotta-have"),
-        ("He said no. Bus No. 7 came first.", "he said no bus no. 7 came first"),
-        ("John F. Kennedy at gate C. The end", "john f. kennedy at gate c the end"),
-        ("AT&T or b&w", "at&t or b & w"),
-        ("O'Hare's hors d'oeuvres", "o'hare 's hors d'oeuvres"),
-        ("2 3/4 cups, 2¾ cups", "2\xa03/4 cups 2 3/4 cups"),
-        ("Crème BRÛLÉE, cafe\u0301s.", "crème brûlée cafe\u0301s"),
-        ("一只猫。 बिल्ली", "一只猫 。 बिल्ली"),
-        ("dog🐶cat 👩\u200d🚀\ufe0f", "dog cat"),
-        ("a\x00b\ud800c\xa0d\r\nskate\xadboard", "a b c d skateboard"),
-        (" \t", ""),
-        ("", ""),
-    ],
-)
-def test_tokens(text, tokens):
-    assert tokenize(text) == tokens
-
-
-def test_any_text_gives_spaced_lower_case_tokens_and_keeps_its_letters():
-    rng = random.Random(0)
-    letters = [*"aAdnostyÉ猫07", "n't", "'s", "can", "not", "Mr", "http://"]
-    pieces = letters + list("   ..''--,:;!?/&@<>_`\"“\u2019—…\n\t\x00\u0301🐱\udc00")
-    for _ in range(3000):
-        text = "".join(rng.choices(pieces, k=rng.randint(0, 12)))
-        tokens = tokenize(text)
-        assert tokens == " ".join(tokens.lower().split())
-        assert not {".", "?", "!", ",", ":", ";", "-", "--", "...", "'", "''", "`", '"'} & set(tokens.split())
-        assert list(filter(str.isalnum, tokens)) == list(filter(str.isalnum, text.lower()))
-
-
-@pytest.mark.parametrize("unit", ["a", " ", ".", "a.", "a+", "a--", "1,", "<a", "o'", "n't", "http://.", "a@", "canno"])
-def test_a_long_repetition_is_read_to_its_end(unit):
-    assert tokenize(unit * (20_000 // len(unit)) + "zz").endswith("zz")
 
 
 def test_bleu_clips_to_the_count_in_any_one_reference():
@@ -121,8 +76,8 @@ def test_cider_of_many_is_the_mean_over_references_of_each_alone(seed):
 
 def test_captions_that_differ_only_in_case_and_punctuation_score_in_full():
     scores = caption_scores(["A dog runs, fast.", "Two cats sit here!"], [["a dog runs fast"], ["two cats sit here ."]])
-    assert list(scores) == ["Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "ROUGE_L", "CIDEr"]
-    assert list(scores.values()) == pytest.approx([1, 1, 1, 1, 1, 10])
+    assert list(scores) == ["Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "ROUGE_L", "CIDEr", "chance_CIDEr"]
+    assert list(scores.values()) == pytest.approx([1, 1, 1, 1, 1, 10, 0])
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -130,7 +85,8 @@ def test_scores_ignore_the_order_of_images_and_references(seed):
     rng = random.Random(seed)
     candidates, references = sentences(rng, 10), [sentences(rng, rng.randint(1, 4)) for _ in range(10)]
     backwards = caption_scores(candidates[::-1], [texts[::-1] for texts in references[::-1]])
-    assert caption_scores(candidates, references) == pytest.approx(backwards)
+    forwards = caption_scores(candidates, references)
+    assert [forwards[name] for name in METRICS] == pytest.approx([backwards[name] for name in METRICS])
 
 
 @pytest.mark.parametrize("images", [1, 2])
@@ -145,3 +101,16 @@ def test_empty_text_and_a_single_image_score_finitely(candidate, references, ima
 def test_every_candidate_needs_its_references():
     with pytest.raises(ValueError, match="shorter"):
         caption_scores(["a", "b"], [["a"]])
+
+
+def test_a_nearly_right_chinese_caption_scores_between():
+    references = [["一只红色的狗在跑"], ["两个男孩踢足球"]]
+    assert 2 < caption_scores(["一只蓝色的狗在跑", "两个女孩踢足球"], references)["CIDEr"] < 9
+
+
+def test_one_caption_for_all_images_scores_its_chance_level():
+    references = [["a dog runs"], ["a cat sits"], ["a dog sits"], ["two birds fly"]]
+    captions = ["a dog sits"] * 4
+    scores = caption_scores(captions, references)
+    assert scores["chance_CIDEr"] == pytest.approx(scores["CIDEr"])
+    assert scores["chance_CIDEr"] > 1

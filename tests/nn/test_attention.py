@@ -3,9 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from vlp_jax.nn.attention import Attention
-from vlp_jax.nn.dropout import keep_mask
-from vlp_jax.nn.plain import plain_attention
+from vlp_jax.nn.attention import Attention, plain_attention
+from vlp_jax.nn.layers import keep_mask
 
 
 def textbook(query, key, value, visible, rate, seed):

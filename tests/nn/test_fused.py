@@ -6,8 +6,8 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from vlp_jax.nn import fused
+from vlp_jax.nn.attention import plain_attention
 from vlp_jax.nn.fused import fused_attention, self_check
-from vlp_jax.nn.plain import plain_attention
 from vlp_jax.nn.tiles import Tiles, TritonTiles
 
 

@@ -13,7 +13,10 @@ from vlp_jax.errors import UserError
 
 
 class CachedArrays:
-    """`inputs` is everything that decides what `build` returns. A worker maps the arrays for itself."""
+    """An index: named arrays that are built once, and then mapped from the cache folder.
+
+    `inputs` is everything that decides what `build` returns. A pickled copy holds no array, so a worker maps its own.
+    """
 
     def __init__(self, kind: str, inputs: object, build: Callable[[], Mapping[str, np.ndarray]]) -> None:
         self.name = f"{kind}-1-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}"
@@ -24,7 +27,7 @@ class CachedArrays:
                 self._write(build)
 
     def _write(self, build: Callable[[], Mapping[str, np.ndarray]]) -> None:
-        if self._folder.exists():
+        if self._folder.exists():  # Another process wrote it while this one waited for the lock.
             return
         try:
             with files.staged(self._folder) as draft:
@@ -61,31 +64,35 @@ class CachedArrays:
 
 
 def stamp(path: Path) -> tuple[str, int, int]:
-    """Tells that a file has changed, without reading it."""
+    """Return a value that changes when the file does, without reading it."""
     status = path.stat()
     return str(path.resolve()), status.st_size, status.st_mtime_ns
 
 
 def byte_strings(names: Iterable[str]) -> np.ndarray:
+    """Return names as an array that an index can hold."""
     return np.array([name.encode(errors="replace") for name in names], "S")
 
 
-def among(names: np.ndarray, ordered: np.ndarray) -> np.ndarray:
-    """Which of `names` are in the sorted array. `np.isin` would sort it again."""
+def in_sorted(names: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    """Return which of `names` are in the sorted array. `np.isin` would sort it again."""
     if not len(ordered):
         return np.zeros(len(names), bool)
     return ordered[np.searchsorted(ordered, names).clip(max=len(ordered) - 1)] == names
 
 
-def spread(total: int, most: int = 16) -> list[int]:
-    """Evenly spaced numbers below `total`, for spot checks."""
+def evenly_spaced(total: int, most: int = 16) -> list[int]:
+    """Return evenly spaced numbers below `total`, for spot checks."""
     return np.linspace(0, total - 1, min(total, most)).astype(int).tolist()
 
 
 def digest(arrays: Iterable[np.ndarray]) -> np.ndarray:
-    """A SHA-256 in the form that an index can hold; `.item()` gives its text."""
-    summary = hashlib.sha256()
+    """Return the SHA-256 of some arrays, in the form that an index can hold; `.item()` gives its text."""
+    checksum = hashlib.sha256()
     for array in arrays:
-        summary.update(repr(array.shape).encode())
-        summary.update(np.ascontiguousarray(array).data)
-    return np.array([summary.hexdigest()])
+        checksum.update(repr(array.shape).encode())
+        checksum.update(np.ascontiguousarray(array).data)
+    return np.array([checksum.hexdigest()])
+
+
+spread = evenly_spaced  # old name

@@ -10,15 +10,15 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
 
 from vlp_jax.console import log
-from vlp_jax.data.corpus import Corpus
-from vlp_jax.data.idioms.idiom import IdiomSet
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError, some
 from vlp_jax.metrics.words import HAN
 
-CHINESE, MULTILINGUAL = "google-bert/bert-base-chinese", "google-bert/bert-base-multilingual-cased"
+CHINESE = "google-bert/bert-base-chinese"
+MULTILINGUAL = "google-bert/bert-base-multilingual-cased"
 TEXTS_TO_READ = 200_000  # of a split, for learning or checking a vocabulary
 _SAMPLE = 10_000  # of those, evenly spaced
 _VOCABULARY_SIZES = {CHINESE: 21_128, MULTILINGUAL: 119_547}
@@ -43,7 +43,13 @@ class TextPurpose(enum.Enum):
     SCORING = 1 / 3  # A vocabulary that was learnt from few texts lacks some characters of any others.
 
 
-def sampled_texts(data: Corpus | IdiomSet, split: str) -> list[str]:
+class HasTexts(Protocol):
+    """A data set of any kind that can list the texts of a split."""
+
+    def texts(self, split: str, /) -> Iterable[str]: ...
+
+
+def sampled_texts(data: HasTexts, split: str) -> list[str]:
     """Return evenly spaced texts of a split, or none if the data holds word pieces already or lacks the split."""
     try:
         texts = list(itertools.islice(data.texts(split), TEXTS_TO_READ))
@@ -57,7 +63,7 @@ def require_coverage(
     texts: Sequence[str],
     place: str,
     remedy: Callable[[str], str],
-    use: TextPurpose,
+    purpose: TextPurpose,
     *,
     writes: bool = False,
 ) -> None:
@@ -65,7 +71,7 @@ def require_coverage(
 
     `remedy` makes a sentence of the name of an encoder that can hold them, or of "" if a vocabulary must be learnt.
     """
-    if fault := coverage_fault(tokenizer, texts, use, writes=writes):
+    if fault := coverage_fault(tokenizer, texts, purpose, writes=writes):
         encoder = encoder_for(tokenizer, texts)
         raise UserError(f"The model's vocabulary cannot hold the texts in {place}: {fault}. {remedy(encoder)}")
 
@@ -76,23 +82,25 @@ def train_from(encoder: str, flags: str) -> str:
     return f"Train {start}: {flags}"
 
 
-def coverage_fault(tokenizer: WordPiece, texts: Sequence[str], use: TextPurpose, *, writes: bool = False) -> str | None:
+def coverage_fault(
+    tokenizer: WordPiece, texts: Sequence[str], purpose: TextPurpose, *, writes: bool = False
+) -> str | None:
     """Say what the vocabulary would lose of these texts, or return None if that is no more than a stray word."""
     counts = _word_counts(tokenizer, texts)
     unknown = _unknown_words(tokenizer, counts)
-    if unknown.total() > max(_STRAY_WORDS, use.value * counts.total()):
+    if unknown.total() > max(_STRAY_WORDS, purpose.value * counts.total()):
         examples = ", ".join(word[:20] for word, _ in unknown.most_common(3))
         return f"it does not know {unknown.total() / counts.total():.0%} of their words, such as {examples}"
-    if not writes:
-        return None
+    return _accent_fault(tokenizer, counts) if writes else None
+
+
+def _accent_fault(tokenizer: WordPiece, counts: collections.Counter[str]) -> str | None:
+    """Say which words would be written without their accents, or return None if few would."""
     written = {word: unicodedata.normalize("NFC", "".join(tokenizer.words(word))) for word in counts}
-    stripped = collections.Counter(
-        {
-            word: count
-            for word, count in counts.items()
-            if written[word] != unicodedata.normalize("NFC", word) and not _ENGLISH_EITHER_WAY.fullmatch(written[word])
-        }
-    )
+    stripped: collections.Counter[str] = collections.Counter()
+    for word, count in counts.items():
+        if written[word] != unicodedata.normalize("NFC", word) and not _ENGLISH_EITHER_WAY.fullmatch(written[word]):
+            stripped[word] = count
     if stripped.total() > max(_STRAY_WORDS, _MOST_STRIPPED * counts.total()):
         examples = ", ".join(f"{word[:20]} as {written[word][:20]}" for word, _ in stripped.most_common(2))
         return f"it strips the accents of {stripped.total() / counts.total():.0%} of their words, and writes {examples}"
@@ -139,8 +147,9 @@ def _is_mostly_unknown(tokenizer: WordPiece, text: str) -> bool:
 
 def _word_counts(tokenizer: WordPiece, texts: Iterable[str]) -> collections.Counter[str]:
     """Count the words, with their accents. Numbers, punctuation and emoji are not words."""
-    keeping = dataclasses.replace(tokenizer, strip_accents=False)
-    return collections.Counter(word for text in texts for word in keeping.words(text) if any(map(str.isalpha, word)))
+    accented = dataclasses.replace(tokenizer, strip_accents=False)
+    words = (word for text in texts for word in accented.words(text))
+    return collections.Counter(word for word in words if any(map(str.isalpha, word)))
 
 
 def _unknown_words(tokenizer: WordPiece, counts: collections.Counter[str]) -> collections.Counter[str]:
@@ -149,4 +158,5 @@ def _unknown_words(tokenizer: WordPiece, counts: collections.Counter[str]) -> co
 
 
 def _script_of(word: str) -> str:
+    """Return the Unicode name of a word's first letter, which begins with its script."""
     return unicodedata.name(next(filter(str.isalpha, word)), "")

@@ -1,10 +1,14 @@
-"""The rule by which splits are drawn: at random, by name, and with equal contents kept together."""
+"""Dividing data into splits: at random by name, and with copies kept together.
+
+`prepare` draws the splits that it stores with `draw_splits`. A run whose data has no validation split holds one out of
+train by the same rule, with `draw_validation`.
+"""
 
 import hashlib
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,16 +16,19 @@ from vlp_jax.console import log
 from vlp_jax.data.cached import CachedArrays
 from vlp_jax.errors import UserError
 
+DRAWN_SPLITS = ("train", "val")  # what `draw_validation` makes of train
+MAX_HELD_OUT = 1000  # images, clips or idioms. The usual benchmarks have so many, and it bounds an evaluation's time.
+_VALIDATION = re.compile(r"(mini)?(val|valid|validation|dev)([\d_-].*)?")
+
+_Item = TypeVar("_Item")
 # For each item, keys of what it holds, such as a picture's digest or a post's text. Items that share one are copies.
 Contents = Sequence[Collection[Hashable]]
 
-_VALIDATION = re.compile(r"(mini)?(val|valid|validation|dev)([\d_-].*)?")
 
-
-def draw(
+def draw_splits(
     names: Sequence[str], fractions: Mapping[str, float], seed: int, contents: Contents | None = None
 ) -> dict[str, list[int]]:
-    """Divides items into "train" and the splits of `fractions`, and returns each split's positions in `names`.
+    """Divide items into "train" and the splits of `fractions`, and return each split's positions in `names`.
 
     The result depends on the seed, the names and the contents, and not on the items' order. Copies stay in one split.
     Each fraction above zero gets something, as long as something else is left for training.
@@ -33,7 +40,7 @@ def draw(
     held_out = {}
     for split, fraction in fractions.items():
         if fraction > 0 and len(groups) > 1:
-            held_out[split], groups = _take(groups, wanted=max(1, round(fraction * len(names))))
+            held_out[split], groups = _take(groups, size=max(1, round(fraction * len(names))))
     splits = {"train": groups} | held_out
     return {
         split: sorted((position for group in members for position in group), key=lots.__getitem__)
@@ -42,7 +49,7 @@ def draw(
 
 
 def copy_groups(contents: Contents) -> list[list[int]]:
-    """Groups the positions of items that share a key, directly or through other items."""
+    """Group the positions of items that share a key, directly or through other items."""
     parents = list(range(len(contents)))
 
     def root(position: int) -> int:
@@ -61,22 +68,18 @@ def copy_groups(contents: Contents) -> list[list[int]]:
     return list(groups.values())
 
 
-def validation_split(names: Iterable[str]) -> str | None:
-    """Returns the split that is meant for validation: "val", or else the first one such as "val_seen" or "dev2"."""
-    fitting = [name for name in names if _VALIDATION.fullmatch(name) and "test" not in name]
-    return "val" if "val" in fitting else next(iter(fitting), None)
-
-
 def _lot(seed: int, name: str) -> bytes:
+    """Return an item's random place in the drawing, which depends on nothing but the seed and its name."""
     return hashlib.sha256(unicodedata.normalize("NFC", f"{seed}/{name}").encode()).digest()
 
 
-def _take(groups: Sequence[list[int]], wanted: int) -> tuple[list[list[int]], list[list[int]]]:
-    """Returns the first groups that together hold no more than `wanted` items, and the others. Neither is empty."""
+def _take(groups: Sequence[list[int]], size: int) -> tuple[list[list[int]], list[list[int]]]:
+    """Return the first groups that together hold no more than `size` items, and the others. Neither is empty."""
     taken: list[list[int]] = []
-    rest, count = [], 0
+    rest = []
+    count = 0
     for group in groups:
-        if count + len(group) <= wanted and len(taken) < len(groups) - 1:
+        if count + len(group) <= size and len(taken) < len(groups) - 1:
             taken.append(group)
             count += len(group)
         else:
@@ -87,8 +90,10 @@ def _take(groups: Sequence[list[int]], wanted: int) -> tuple[list[list[int]], li
     return taken, rest
 
 
-PARTS = ("train", "val")
-MOST = 1000  # images, clips or idioms. It is the size of the usual benchmarks, and bounds the time of an evaluation.
+def validation_split(names: Iterable[str]) -> str | None:
+    """Return the split that is meant for validation: "val", or else the first one such as "val_seen" or "dev2"."""
+    fitting = [name for name in names if _VALIDATION.fullmatch(name) and "test" not in name]
+    return "val" if "val" in fitting else next(iter(fitting), None)
 
 
 def needs_validation(splits: Collection[str], share: float) -> bool:
@@ -97,7 +102,8 @@ def needs_validation(splits: Collection[str], share: float) -> bool:
 
 
 def with_validation(splits: Sequence[str]) -> list[str]:
-    return [*PARTS, *(split for split in splits if split != "train")]
+    """Return the names of a data set's splits once a validation split has been drawn."""
+    return [*DRAWN_SPLITS, *(split for split in splits if split != "train")]
 
 
 def draw_validation(
@@ -110,15 +116,16 @@ def draw_validation(
 
     def build() -> dict[str, np.ndarray]:
         names, contents = items()
-        drawn = draw(names, {"val": min(share, MOST / max(1, len(names)))}, seed=0, contents=contents)
+        fraction = min(share, MAX_HELD_OUT / max(1, len(names)))
+        drawn = draw_splits(names, {"val": fraction}, seed=0, contents=contents)
         if "val" not in drawn:
             raise UserError(
                 f"{origin} has no validation split, and too few different {noun} in train to draw one. "
                 "Add more, or set config.data.held_out=0 and config.eval_split=train."
             )
-        return {part: np.sort(np.array(drawn[part], np.int32)) for part in PARTS}
+        return {part: np.sort(np.array(drawn[part], np.int32)) for part in DRAWN_SPLITS}
 
-    drawn = CachedArrays("held-out", (fingerprint, share, MOST), build)
+    drawn = CachedArrays("held-out", (fingerprint, share, MAX_HELD_OUT), build)
     log.info(f"{origin} has no validation split, so {len(drawn['val']):,} of its training {noun} are held out for one.")
     return drawn
 
@@ -128,17 +135,24 @@ def content_key(*arrays: np.ndarray) -> bytes:
     return hashlib.blake2b(b"".join(array.tobytes() for array in arrays), digest_size=16).digest()
 
 
-def renumbered(caption_owners: np.ndarray, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the captions of the `kept` images or clips, and for each its owner's position among those."""
-    captions = np.flatnonzero(np.isin(caption_owners, kept))
-    return captions, np.searchsorted(kept, caption_owners[captions]).astype(np.int32)
+def renumber_captions(caption_owners: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the captions of some images or clips, the ascending `owners`, and each one's place in those."""
+    captions = np.flatnonzero(np.isin(caption_owners, owners))
+    return captions, np.searchsorted(owners, caption_owners[captions]).astype(np.int32)
 
 
-def picked(items: Iterator[Any], positions: np.ndarray) -> Iterator[Any]:
+def items_at(items: Iterable[_Item], positions: np.ndarray) -> Iterator[_Item]:
     """Yield the items at the ascending `positions`."""
-    wanted = iter(positions.tolist())
-    position = next(wanted, None)
+    remaining = iter(positions.tolist())
+    position = next(remaining, None)
     for number, item in enumerate(items):
         if number == position:
             yield item
-            position = next(wanted, None)
+            position = next(remaining, None)
+
+
+draw = draw_splits  # old name
+PARTS = DRAWN_SPLITS  # old name
+MOST = MAX_HELD_OUT  # old name
+renumbered = renumber_captions  # old name
+picked = items_at  # old name

@@ -1,4 +1,7 @@
-"""Texts as word pieces, tokenised once and mapped from the cache folder."""
+"""Captions as word pieces: tokenised once, searched once for equal ones, and masked for pre-training.
+
+The first two results are mapped from the cache folder.
+"""
 
 import hashlib
 import itertools
@@ -11,11 +14,16 @@ from vlp_jax.data.cached import CachedArrays
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.metrics.relevance import shared_text_arrays
 
-_BATCH, _BETWEEN_MESSAGES = 10_000, 500_000
+WORD_RATE = 0.15  # the share of word pieces that masked language modelling predicts
+# Captions that differ only in these marks at their ends count as equal.
+_FINAL_MARKS = ".!\N{IDEOGRAPHIC FULL STOP}\N{FULLWIDTH EXCLAMATION MARK}\N{FULLWIDTH FULL STOP}\N{DEVANAGARI DANDA}"
+_BATCH = 10_000
+_TOKENISED_BETWEEN_MESSAGES = 500_000
+_COMPARED_BETWEEN_MESSAGES = 1_000_000
 
 
 class EncodedTexts:
-    """`inputs` is everything that decides what `texts` returns."""
+    """The word pieces of many texts, by number. `inputs` is everything that decides what `texts` returns."""
 
     def __init__(self, inputs: object, texts: Callable[[], Iterable[str]], tokenizer: WordPiece) -> None:
         self._index = CachedArrays("texts", (inputs, tokenizer.fingerprint), lambda: _encode(iter(texts()), tokenizer))
@@ -31,22 +39,20 @@ class EncodedTexts:
 
 def _encode(texts: Iterator[str], tokenizer: WordPiece) -> dict[str, np.ndarray]:
     dtype = np.min_scalar_type(len(tokenizer))  # Two bytes for most vocabularies, which halves the index.
-    encode, pieces, lengths = tokenizer.encoder(), [np.zeros(0, dtype)], [0]
+    encode = tokenizer.encoder()
+    pieces = [np.zeros(0, dtype)]
+    lengths = [0]
     while encoded := encode(list(itertools.islice(texts, _BATCH))):
         pieces.append(np.fromiter(itertools.chain.from_iterable(encoded), dtype))
         lengths += map(len, encoded)
-        if len(lengths) % _BETWEEN_MESSAGES == 1:
+        if len(lengths) % _TOKENISED_BETWEEN_MESSAGES == 1:
             log.info(f"Tokenised {len(lengths) - 1:,} texts. This is done once.")
     return {"pieces": np.concatenate(pieces), "starts": np.cumsum(lengths), "lengths": np.array(lengths[1:], np.int32)}
 
 
-FINAL_MARKS = ".!\N{IDEOGRAPHIC FULL STOP}\N{FULLWIDTH EXCLAMATION MARK}\N{FULLWIDTH FULL STOP}\N{DEVANAGARI DANDA}"
-_COMPARED_BETWEEN_MESSAGES = 1_000_000
-
-
 def final_mark_ids(spellings: Sequence[str]) -> frozenset[int]:
     """Return the ids of the tokens that consist of final marks alone."""
-    return frozenset(number for number, text in enumerate(spellings) if text and not text.strip(FINAL_MARKS))
+    return frozenset(number for number, text in enumerate(spellings) if text and not text.strip(_FINAL_MARKS))
 
 
 def equal_text_index(
@@ -66,7 +72,10 @@ def equal_text_index(
 
 
 def _hashes(tokens: Iterable[np.ndarray], marks: Collection[int]) -> Iterator[int]:
-    """Among ten million captions, two unequal ones get the same 64 bits with a chance of three in a million."""
+    """Yield a hash of each caption without its final marks.
+
+    Among ten million captions, two unequal ones get the same 64 bits with a chance of three in a million.
+    """
     for count, ids in enumerate(tokens, 1):
         end = len(ids)
         while end and int(ids[end - 1]) in marks:
@@ -75,3 +84,29 @@ def _hashes(tokens: Iterable[np.ndarray], marks: Collection[int]) -> Iterator[in
         if count % _COMPARED_BETWEEN_MESSAGES == 0:
             log.info(f"Looked for equal ones among {count:,} captions. This is done once.")
         yield int.from_bytes(digest, "little", signed=True)
+
+
+def mask_words(
+    pieces: np.ndarray, count: int, tokenizer: WordPiece, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Corrupt `count` random pieces as BERT does, and return all pieces and the positions to predict.
+
+    The caller draws the count beforehand, so that the planner can make room. If it is 0, the first piece is masked.
+    """
+    if count:
+        positions = np.sort(rng.permutation(len(pieces))[:count])
+        fate = rng.random(count)
+    else:
+        positions = np.zeros(1, np.int64)
+        fate = np.zeros(1)
+    return corrupt(pieces, positions, fate, tokenizer.ids["[MASK]"], tokenizer.ordinary_ids, rng), positions
+
+
+def corrupt(
+    pieces: np.ndarray, positions: np.ndarray, fate: np.ndarray, mask: int, ids: range, rng: np.random.Generator
+) -> np.ndarray:
+    """Return a copy in which each position, by its `fate` in [0, 1), is `mask` (80%), one of `ids` (10%) or kept."""
+    replacements = np.where(fate < 0.8, mask, rng.integers(ids.start, ids.stop, len(positions)))
+    corrupted = pieces.copy()
+    corrupted[positions] = np.where(fate < 0.9, replacements, pieces[positions])
+    return corrupted

@@ -1,1 +1,1 @@
-"""Evaluation measures."""
+"""Evaluation measures that several systems share: retrieval recall, caption scores and classification scores."""

@@ -11,6 +11,8 @@ import numpy as np
 
 
 class Arrays(Protocol):
+    """Arrays by name, such as a dict or an index in the cache folder."""
+
     def __getitem__(self, name: str, /) -> np.ndarray: ...
 
 
@@ -22,26 +24,28 @@ def shared_text_arrays(content_N: np.ndarray, image_of_N: np.ndarray, images: in
     text_of_content = (is_shared.cumsum() * is_shared).astype(np.int32)
 
     # P now counts the pairs of a shared text and an image that has it, ordered by text and then by image.
-    text_P, image_P = text_of_content[content_P[is_shared[content_P]]], image_P[is_shared[content_P]]
+    is_shared_P = is_shared[content_P]
+    text_P = text_of_content[content_P[is_shared_P]]
+    image_P = image_P[is_shared_P]
     key_P = text_P.astype(np.int64) * images + image_P
     text_starts = np.searchsorted(text_P, np.arange(is_shared.sum() + 2))
     by_image_P = np.argsort(image_P, kind="stable")
     image_starts = np.searchsorted(image_P[by_image_P], np.arange(images + 1))
     return {
         "caption_texts": text_of_content[content_N],
-        "keys": key_P,
-        "text_starts": text_starts,
-        # As `keys`, with each image's number replaced by how many images before it lack the text.
+        "keys": key_P,  # each pair as one number, in ascending order
+        "text_starts": text_starts,  # where each text's pairs begin in those
+        # The keys again, with each image's number replaced by how many images before it lack the text.
         "gaps": key_P - (np.arange(len(key_P)) - text_starts[text_P]),
-        "image_texts": text_P[by_image_P],
-        "image_starts": image_starts,
+        "image_texts": text_P[by_image_P],  # the pairs' texts, ordered by image
+        "image_starts": image_starts,  # where each image's begin in those
         "most_texts": np.array([np.diff(image_starts).max(initial=0)]),
     }
 
 
 @dataclasses.dataclass(frozen=True)
 class Relevance:
-    """Says whether a caption is right for an image, in training and in evaluation."""
+    """The rule that says whether a caption is right for an image, in training and in evaluation."""
 
     image_of_N: np.ndarray  # each caption's own image
     images: int
@@ -49,6 +53,7 @@ class Relevance:
 
     @classmethod
     def of(cls, image_of_N: np.ndarray, images: int, shared: Arrays) -> "Relevance":
+        """Make the rule from tables that may turn out to hold no shared text."""
         return cls(image_of_N, images, shared if len(shared["keys"]) else None)
 
     @property
@@ -57,9 +62,11 @@ class Relevance:
         return self.shared is not None
 
     @property
-    def own(self) -> "Relevance":
+    def own_image_only(self) -> "Relevance":
         """The papers' relation, in which a caption is right for its own image alone."""
         return Relevance(self.image_of_N, self.images)
+
+    own = own_image_only  # old name
 
     @property
     def most_texts(self) -> int:
@@ -85,7 +92,8 @@ class Relevance:
         """Return the number of images that each caption is right for."""
         if self.shared is None:
             return np.ones(np.shape(caption), int)
-        text, starts = self.texts(caption), self.shared["text_starts"]
+        text = self.texts(caption)
+        starts = self.shared["text_starts"]
         return np.maximum(1, starts[text + 1] - starts[text])
 
     def nth_wrong_image(self, caption_A: np.ndarray, number_A: np.ndarray) -> np.ndarray:
@@ -100,14 +108,15 @@ class Relevance:
     def by_equal_text(self, caption: np.ndarray, image: np.ndarray) -> np.ndarray:
         """Return which pairs are right although the caption is another image's. The arguments are broadcast."""
         caption, image = np.broadcast_arrays(caption, image)
-        found = np.zeros(caption.shape, bool)
+        is_right = np.zeros(caption.shape, bool)
         if self.shared is None:
-            return found
-        text, keys = self.texts(caption), self.shared["keys"]
+            return is_right
+        text = self.texts(caption)
+        keys = self.shared["keys"]
         possible = (text > 0) & (self.image_of_N[caption] != image)
         key = text[possible].astype(np.int64) * self.images + image[possible]
-        found[possible] = keys.take(np.searchsorted(keys, key), mode="clip") == key
-        return found
+        is_right[possible] = keys.take(np.searchsorted(keys, key), mode="clip") == key
+        return is_right
 
     def right(self, caption: np.ndarray, image: np.ndarray) -> np.ndarray:
         """Return which pairs are right. The arguments are broadcast."""
@@ -121,7 +130,7 @@ class Relevance:
         text_T, row_A = np.unique(self.texts(caption_A), return_inverse=True)
         image_U, column_B = np.unique(image_B, return_inverse=True)
         text_P, image_P = np.divmod(self.shared["keys"], self.images)
-        wanted_P = np.isin(text_P, text_T) & np.isin(image_P, image_U)
+        inside_P = np.isin(text_P, text_T) & np.isin(image_P, image_U)
         has_TU = np.zeros((len(text_T), len(image_U)), bool)
-        has_TU[np.searchsorted(text_T, text_P[wanted_P]), np.searchsorted(image_U, image_P[wanted_P])] = True
+        has_TU[np.searchsorted(text_T, text_P[inside_P]), np.searchsorted(image_U, image_P[inside_P])] = True
         return own_AB | has_TU[row_A][:, column_B]

@@ -1,39 +1,41 @@
-"""Scores as the tables that close a run."""
+"""The tables in which a run prints its final scores."""
 
 from collections.abc import Mapping
 
-from vlp_jax.metrics.recall import DEPTHS, EQUAL_TEXT
+from vlp_jax.metrics.retrieval import DEPTHS, EQUAL_TEXT
 
 Scores = Mapping[str, Mapping[str, float]]  # by split
 
+_CHANCE = "chance_mean_recall"  # Every set of recalls has this figure, after the prefix that names the set.
+
 
 def recall_table(scores: Scores) -> str:
-    """A row for each split of each data set, and for each way of ranking it."""
-    rows = {
-        f"{key.removesuffix('chance_mean_recall')}{split}": (figures, key.removesuffix("chance_mean_recall"))
-        for split, figures in scores.items()
-        for key in figures
-        if key.endswith("chance_mean_recall")
-    }
-    depths, width = "".join(f"{f'R@{k}':>6}" for k in DEPTHS), max(5, *map(len, rows))
+    """Lay out recalls, with a row for each split of each data set, and for each way of ranking it."""
+    rows = {}
+    for split, figures in scores.items():
+        for prefix in (name.removesuffix(_CHANCE) for name in figures if name.endswith(_CHANCE)):
+            rows[prefix + split] = {
+                name.removeprefix(prefix): value for name, value in figures.items() if name.startswith(prefix)
+            }
+    width = max(5, *map(len, rows))
+    depths = "".join(f"R@{k}".rjust(6) for k in DEPTHS)
     lines = [
         f"{'':{width}}  {'text to image':>18}  {'image to text':>18}",
         f"{'':{width}}  {depths}  {depths}  mean_recall  (chance)",
     ]
-    for label, (figures, prefix) in rows.items():
-        row = {key.removeprefix(prefix): value for key, value in figures.items() if key.startswith(prefix)}
-        ways = (
-            "".join(f"{row[f'{way}_r{k}']:6.1f}" if f"{way}_r{k}" in row else f"{'-':>6}" for k in DEPTHS)
-            for way in ("text_to_image", "image_to_text")
-        )
-        lines.append(
-            f"{label:{width}}  {'  '.join(ways)}  {row['mean_recall']:11.1f}  {row['chance_mean_recall']:8.1f}"
-        )
+    for label, row in rows.items():
+        recalls = f"{_recall_cells(row, 'text_to_image')}  {_recall_cells(row, 'image_to_text')}"
+        lines.append(f"{label:{width}}  {recalls}  {row['mean_recall']:11.1f}  {row[_CHANCE]:8.1f}")
     return "\n".join(lines + _equal_text_note(scores))
 
 
+def _recall_cells(row: Mapping[str, float], way: str) -> str:
+    names = [f"{way}_r{k}" for k in DEPTHS]
+    return "".join(f"{row[name]:6.1f}" if name in row else f"{'-':>6}" for name in names)
+
+
 def figure_table(scores: Scores) -> str:
-    """A row for each figure, and a column for each split."""
+    """Lay out any scores, with a row for each figure and a column for each split."""
     names = list(dict.fromkeys(name for figures in scores.values() for name in figures))
     width = max(map(len, names), default=0)
     lines = [f"{'':{width}}" + "".join(f"{split:>10}" for split in scores)]

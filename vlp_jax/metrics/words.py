@@ -1,20 +1,23 @@
-"""The writing systems that put no spaces between words, as ranges for a regular expression's character class."""
+"""The words of a caption, as the caption metrics count them.
+
+English is split as COCO's scorer splits it, with the Penn Treebank tokeniser of Stanford's CoreNLP. In a script that
+puts no spaces between words, each character counts as one.
+"""
 
 import re
 import unicodedata
 
+# The scripts without spaces, as ranges for a regular expression's character class.
 HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
 _KANA = "\u3005\u3006\u3041-\u30ff\u31f0-\u31ff\uff66-\uff9f"
-_THAI, _LAO, _TIBETAN, _BURMESE, _KHMER = (
-    "\u0e00-\u0e7f",
-    "\u0e80-\u0eff",
-    "\u0f00-\u0fff",
-    "\u1000-\u109f",
-    "\u1780-\u17ff",
-)
+_THAI = "\u0e00-\u0e7f"
+_LAO = "\u0e80-\u0eff"
+_TIBETAN = "\u0f00-\u0fff"
+_BURMESE = "\u1000-\u109f"
+_KHMER = "\u1780-\u17ff"
 UNSPACED = HAN + _KANA + _THAI + _LAO + _TIBETAN + _BURMESE + _KHMER
 
-
+# The Penn Treebank's rules for English.
 _ABBREVIATIONS = (
     "mr|mrs|ms|dr|prof|jr|sr|rev|sgt|lt|col|capt|gen|gov|sen|st|ave|blvd|rd|mt|ft|sq|bldg|dept|univ|inc|co|corp|ltd"
     "|bros|etc|vs|jan|feb|mar|apr|jun|jul|aug|sep|sept|oct|nov|dec|mon|tue|tues|wed|thu|thurs|fri"
@@ -71,34 +74,16 @@ _RULES = [
 ]
 _TOKEN = re.compile(rf" ?(?=\S)({'|'.join(_RULES)})")
 
-
-def tokenize(text: str) -> str:
-    """Lower-cased tokens joined by spaces, less the punctuation that COCO's scorer deletes."""
-    if not (text.isascii() and text.isprintable()):
-        text = "".join(map(_plain, text))
-    return "\n".join(_TOKEN.findall(text)).lower().translate(_SPELLING)
-
-
-def _plain(char: str) -> str:
-    if char in _PLAIN:
-        return _PLAIN[char]
-    # CoreNLP drops what it has no rule for, which includes the emoji beyond the basic plane.
-    return char if char.isprintable() and (char <= "\uffff" or char.isalnum()) else " "
-
-
+# Text in other languages is first brought into a form that those rules can read.
 _BASIC_PLANE = [chr(code) for code in range(0x10000)]
 _MARKS = "".join(char for char in _BASIC_PLANE if unicodedata.category(char).startswith("M"))
 _UNSPACED_CHARACTER = re.compile(f"[{UNSPACED}][{_MARKS}]*")
 _JOINER = re.compile("(?<=[\u0600-\u0dff])[\u200c\u200d]")  # Arabic and Indic scripts have them inside words.
-
-
-def _is_foreign_punctuation(char: str) -> bool:
-    """Whether it is punctuation of another language than English, such as a Chinese comma or a Hindi full stop."""
-    foreign = char in "¡¿" or "\u0370" <= char < "\u2000" or char >= "\u3000"
-    return foreign and unicodedata.category(char).startswith("P")
-
-
-_PUNCTUATION_TO_SPACES = str.maketrans(dict.fromkeys(filter(_is_foreign_punctuation, _BASIC_PLANE), " "))
+_PUNCTUATION_TO_SPACES = {  # of other languages than English, such as a Chinese comma or a Hindi full stop
+    ord(char): " "
+    for char in _BASIC_PLANE
+    if (char in "¡¿" or "\u0370" <= char < "\u2000" or char >= "\u3000") and unicodedata.category(char).startswith("P")
+}
 
 
 def scored_words(text: str) -> str:
@@ -113,3 +98,18 @@ def split_unspaced(text: str) -> str:
     """Make a word of each character of a script without spaces, together with its vowel and tone marks."""
     spaced, count = _UNSPACED_CHARACTER.subn(r" \g<0> ", text)
     return " ".join(spaced.split()) if count else text
+
+
+def tokenize(text: str) -> str:
+    """Return the lower-cased Penn Treebank tokens joined by spaces, less the punctuation that COCO's scorer deletes."""
+    if not (text.isascii() and text.isprintable()):
+        text = "".join(map(_plain, text))
+    return "\n".join(_TOKEN.findall(text)).lower().translate(_SPELLING)
+
+
+def _plain(char: str) -> str:
+    """Replace a typographic character by its plain form, and one that is dropped by a space."""
+    if char in _PLAIN:
+        return _PLAIN[char]
+    # CoreNLP drops what it has no rule for, which includes the emoji beyond the basic plane.
+    return char if char.isprintable() and (char <= "\uffff" or char.isalnum()) else " "

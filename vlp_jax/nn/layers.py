@@ -1,17 +1,19 @@
-"""Small layers, with PyTorch's conventions written out where Flax has other defaults."""
+"""Activations, normalisation, dense layers and dropout, with PyTorch's conventions where Flax has other defaults."""
 
+import math
 from collections.abc import Callable
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 from vlp_jax.nn.products import dense_product
 
 
 def gelu(x: jax.Array) -> jax.Array:
-    """The exact form. `jax.nn.gelu` defaults to the tanh form, and builds its exact one on the slower erfc."""
+    """Apply the exact GELU. `jax.nn.gelu` defaults to the tanh form, and builds its exact one on the slower erfc."""
     return 0.5 * x * (1 + jax.lax.erf(x * 2**-0.5))
 
 
@@ -24,18 +26,26 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 def layer_norm(eps: float, dtype: DTypeLike, name: str | None = None) -> nn.LayerNorm:
-    """Statistics are in float32, whatever `dtype` is."""
+    """Return a LayerNorm whose statistics are in float32, whatever `dtype` is."""
     return nn.LayerNorm(epsilon=eps, use_fast_variance=False, dtype=dtype, name=name)
 
 
 def dense(width: int, init_std: float, dtype: DTypeLike, name: str | None = None, use_bias: bool = True) -> nn.Dense:
-    """BERT's initialisation: normal weights, not truncated, and zero biases."""
+    """Return a dense layer with BERT's initialisation: normal weights, not truncated, and zero biases."""
     normal = nn.initializers.normal(init_std)
     return nn.Dense(width, use_bias, dtype=dtype, kernel_init=normal, dot_general=dense_product, name=name)
 
 
+def torch_dense(fan_in: int, width: int, dtype: DTypeLike, name: str | None = None, use_bias: bool = True) -> nn.Dense:
+    """Return a dense layer with PyTorch's initialisation."""
+    uniform = torch_uniform(fan_in)
+    return nn.Dense(
+        width, use_bias, dtype, kernel_init=uniform, bias_init=uniform, dot_general=dense_product, name=name
+    )
+
+
 def torch_uniform(fan_in: int) -> Callable[..., jax.Array]:
-    """PyTorch's initialisation of weights and biases: uniform within 1/sqrt(fan_in)."""
+    """Return PyTorch's initialiser of weights and biases: uniform within 1/sqrt(fan_in)."""
 
     def uniform(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> jax.Array:
         return jax.random.uniform(key, shape, dtype, -(fan_in**-0.5), fan_in**-0.5)
@@ -43,17 +53,55 @@ def torch_uniform(fan_in: int) -> Callable[..., jax.Array]:
     return uniform
 
 
-def torch_dense(fan_in: int, width: int, dtype: DTypeLike, name: str | None = None, use_bias: bool = True) -> nn.Dense:
-    uniform = torch_uniform(fan_in)
-    return nn.Dense(
-        width, use_bias, dtype, kernel_init=uniform, bias_init=uniform, dot_general=dense_product, name=name
-    )
-
-
-def projected(
+def apply_dense(
     x_TD: jax.Array, width: int, init_std: float | None, dtype: DTypeLike, name: str, use_bias: bool = True
 ) -> jax.Array:
-    """Through a layer with BERT's initialisation, or without `init_std` with PyTorch's."""
+    """Apply a new dense layer, with BERT's initialisation or, if `init_std` is None, with PyTorch's."""
     if init_std is None:
         return torch_dense(x_TD.shape[-1], width, dtype, name, use_bias)(x_TD)
     return dense(width, init_std, dtype, name, use_bias)(x_TD)
+
+
+class Dropout(nn.Module):
+    """Dropout that is active exactly when `apply` gets a "dropout" key, so models need no `deterministic` flag."""
+
+    rate: float
+
+    def key(self) -> jax.Array | None:
+        """Draw the next key, or return None if nothing is to be dropped."""
+        return self.make_rng("dropout") if self.rate and self.has_rng("dropout") else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return apply_dropout(x, self.rate, self.key())
+
+
+def apply_dropout(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:
+    """Zero the share `rate` of the elements and scale up the others. Without a key, return `x`."""
+    if not rate or key is None:
+        return x
+    return jnp.where(keep_mask(key, rate, x.shape), x * (1 / (1 - rate)), 0)
+
+
+def keep_mask(key: jax.Array, rate: float, shape: tuple[int, ...]) -> jax.Array:
+    """Return a mask that is true with probability 1 - rate.
+
+    The threefry key only seeds a hash of each element's index. The hash fuses into the operation that uses the mask,
+    whereas drawing every bit from threefry is a loop of its own on a CPU.
+    """
+    first, second = jax.random.key_data(key)
+    return is_kept(first, second, jax.lax.iota(jnp.uint32, math.prod(shape)).reshape(shape), rate)
+
+
+def is_kept(first: jax.Array, second: jax.Array, index: jax.Array, rate: float) -> jax.Array:
+    """Return `keep_mask` at some flat indices, from the key's two words. A kernel makes its tile of the mask so."""
+    return _scramble(_scramble(index ^ first) ^ second) >= np.uint32(rate * 2**32)
+
+
+def _scramble(x: jax.Array) -> jax.Array:
+    """Apply MurmurHash3's finaliser to uint32 values: a bijection in which each input bit affects each output bit."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+projected = apply_dense  # old name

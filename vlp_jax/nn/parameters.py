@@ -1,17 +1,23 @@
-"""Parameters as flat dicts by path. Every whole model has a `probe` method that runs all of them on a made-up input."""
+"""Parameters as flat dicts by path, such as "text/trunk/encoder/layer_0/ffn_in/kernel".
 
-from collections.abc import Mapping
+Every whole model has a `probe` method, which uses all its parameters on a made-up input. So a model can be
+initialised, and its shapes listed, without any data.
+"""
+
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import flax.linen as nn
 import jax
 from flax import traverse_util
+from jax.sharding import Sharding
 
 Params = dict[str, jax.Array]
+Shardings = Sharding | Mapping[str, Sharding] | None  # one for all parameters, or one for each path
 
 
 def variables(params: Mapping[str, Any]) -> dict[str, Any]:
-    """The form that `Module.apply` takes."""
+    """Nest flat parameters into the form that `Module.apply` takes."""
     return {"params": traverse_util.unflatten_dict(dict(params), sep="/")}
 
 
@@ -20,35 +26,51 @@ def initialise(model: nn.Module, key: jax.Array) -> Params:
 
 
 def shapes_of(model: nn.Module) -> dict[str, jax.ShapeDtypeStruct]:
+    """Return the shape and type of each parameter, without computing any."""
     return jax.eval_shape(lambda: initialise(model, jax.random.key(0)))
 
 
-def complete(model: nn.Module, given: Mapping[str, Any], seed: int, sharding: Any = None) -> Params:
-    """The `given` weights, and new ones for the rest, on the devices. `sharding` is one for all, or a dict by path."""
+def complete(model: nn.Module, weights: Mapping[str, Any], seed: int, sharding: Shardings = None) -> Params:
+    """Return all parameters of a model on the devices: `weights`, and newly initialised ones for the rest."""
 
-    def fresh() -> Params:
-        return {path: value for path, value in initialise(model, jax.random.key(seed)).items() if path not in given}
+    def without_loaded(by_path: Mapping[str, Any]) -> dict[str, Any]:
+        return {path: value for path, value in by_path.items() if path not in weights}
 
-    of_fresh = {p: own for p, own in sharding.items() if p not in given} if isinstance(sharding, dict) else sharding
-    return jax.jit(fresh, out_shardings=of_fresh)() | placed(given, sharding)
+    def new_params() -> Params:
+        return without_loaded(initialise(model, jax.random.key(seed)))
 
-
-def placed(weights: Mapping[str, Any], sharding: Any) -> Params:
-    """Like `device_put`, which with several processes would send each array to all of them, to compare the copies."""
-
-    def put(weight: Any, own: Any) -> jax.Array:
-        if own is None or own.is_fully_addressable or isinstance(weight, jax.Array):
-            return jax.device_put(weight, own)
-        return jax.make_array_from_callback(weight.shape, own, weight.__getitem__)
-
-    return {path: put(w, sharding[path] if isinstance(sharding, dict) else sharding) for path, w in weights.items()}
+    new_sharding = without_loaded(sharding) if isinstance(sharding, Mapping) else sharding
+    return jax.jit(new_params, out_shardings=new_sharding)() | put_on_devices(weights, sharding)
 
 
-def parts_of(paths: Any) -> list[str]:
-    """Short names for groups of parameters, for messages: "image/trunk/encoder", "mlm_head"."""
+def put_on_devices(weights: Mapping[str, Any], sharding: Shardings) -> Params:
+    """Put weights that every process holds on the devices.
+
+    With several processes, `jax.device_put` would send each array to all of them, to compare the copies.
+    """
+
+    def put(path: str, weight: Any) -> jax.Array:
+        target = sharding[path] if isinstance(sharding, Mapping) else sharding
+        if target is None or target.is_fully_addressable or isinstance(weight, jax.Array):
+            return jax.device_put(weight, target)
+        return jax.make_array_from_callback(weight.shape, target, weight.__getitem__)
+
+    return {path: put(path, weight) for path, weight in weights.items()}
+
+
+def parts_of(paths: Iterable[str]) -> list[str]:
+    """Return short names for groups of parameters, for messages: "image/trunk/encoder", "mlm_head"."""
     parts = set()
     for path in paths:
         names = path.split("/")
-        depth = names.index("trunk") + 2 if "trunk" in names else 1 if names[0].endswith("_head") else 2
+        if "trunk" in names:
+            depth = names.index("trunk") + 2
+        elif names[0].endswith("_head"):
+            depth = 1
+        else:
+            depth = 2
         parts.add("/".join(names[:depth]))
     return sorted(parts)
+
+
+placed = put_on_devices  # old name

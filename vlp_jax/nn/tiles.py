@@ -1,4 +1,7 @@
-"""How a Pallas kernel is launched, and how it loads and multiplies tiles: all that differs between lowerings."""
+"""How a Pallas kernel is launched, and how it loads and multiplies tiles: all that differs between lowerings.
+
+`Tiles` states the interface and runs anywhere. `TritonTiles` and `HopperTiles` implement it for NVIDIA GPUs.
+"""
 
 import dataclasses
 import importlib
@@ -13,14 +16,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from vlp_jax.nn.varying import varying_alike
+from vlp_jax.nn.products import varying_alike
 
 Ref = Any  # Pallas's view of an array in the device's memory
 
 
 @dataclasses.dataclass
 class _View:
-    """Stands in for a `Ref`. It may be written outside a kernel's loops only."""
+    """A stand-in for a `Ref` among ordinary JAX operations. It may be written outside a kernel's loops only."""
 
     held: list[jax.Array]  # one array, which its views share
     index: tuple[Any, ...] = ()
@@ -38,49 +41,50 @@ class _View:
 
 @dataclasses.dataclass(frozen=True)
 class Tiles:
-    """Runs a kernel as ordinary JAX operations, on any device. That is slow, and serves to test its arithmetic."""
+    """A lowering to ordinary JAX operations, on any device. It is slow, and serves to test a kernel's arithmetic."""
 
     least_width = 16  # of a tile that is multiplied
 
     def block(self, dtype: DTypeLike) -> int:
-        """Rows in a tile. In float32, the tiles of 64 rows that a kernel holds at once overflow shared memory."""
+        """Return the rows in a tile. In float32, a kernel's tiles of 64 rows would overflow shared memory."""
         return 32 if dtype == jnp.float32 else 64
 
     def launch(
         self, kernel: Callable[..., None], grid: tuple[int, ...], inputs: Sequence[Any], outputs: Sequence[Any]
     ) -> Sequence[jax.Array]:
-        """Calls `kernel(tiles, place in the grid, *inputs, *outputs)` for each place, with views of the whole arrays.
+        """Call `kernel(tiles, place in the grid, *inputs, *outputs)` for each place, with views of the whole arrays.
 
         Whatever the kernel multiplies by must have the type and the width of the first input.
         """
 
-        def at(number: jax.Array, written: list[jax.Array]) -> list[jax.Array]:
+        def run_program(number: jax.Array, written: list[jax.Array]) -> list[jax.Array]:
             refs = [_View([x]) for x in (*inputs, *written)]
             kernel(self, jnp.unravel_index(number, grid), *refs)
             return [ref[...] for ref in refs[len(inputs) :]]
 
         # Pallas's own interpreter fails under `shard_map`'s check of varying axes.
         unwritten = [varying_alike(jnp.full(output.shape, jnp.nan, output.dtype), *inputs)[0] for output in outputs]
-        return jax.lax.fori_loop(0, math.prod(grid), at, unwritten)
+        return jax.lax.fori_loop(0, math.prod(grid), run_program, unwritten)
 
     def part(self, ref: Ref, *index: Any) -> Ref:
+        """Return a view of a part of an array, without reading it."""
         return _View(ref.held, index) if isinstance(ref, _View) else ref.at[index]
 
     def load(self, ref: Ref, axis: int = 0) -> jax.Array:
-        """A tile, or a vector that will lie along `axis` of tiles."""
+        """Read a tile, or a vector that will lie along `axis` of tiles."""
         return ref[...]
 
     def store(self, ref: Ref, x: jax.Array) -> None:
         ref[...] = x.astype(ref.dtype)
 
     def product(self, x_MK: jax.Array, ref: Ref, transposed: bool = False) -> jax.Array:
-        """With the tile at `ref` and in its type, accumulated in float32."""
-        contracted = (((1,), (int(transposed),)), ((), ()))
+        """Multiply by the tile at `ref`, in that tile's type, and accumulate in float32."""
+        contracted = (((1,), (1 if transposed else 0,)), ((), ()))
         return jax.lax.dot_general(x_MK.astype(ref.dtype), ref[...], contracted, preferred_element_type=jnp.float32)
 
 
 class TritonTiles(Tiles):
-    """For NVIDIA GPUs from Ampere on. JAX 0.12 no longer has this lowering."""
+    """The Triton lowering, for NVIDIA GPUs from Ampere on. JAX 0.12 no longer has it."""
 
     _MODULE = "jax.experimental.pallas.triton"
 
@@ -91,18 +95,21 @@ class TritonTiles(Tiles):
     def launch(
         self, kernel: Callable[..., None], grid: tuple[int, ...], inputs: Sequence[Any], outputs: Sequence[Any]
     ) -> Sequence[jax.Array]:
-        def placed(*refs: Ref) -> None:
+        def program(*refs: Ref) -> None:
             kernel(self, [pl.program_id(axis) for axis in range(len(grid))], *refs)
 
         options = importlib.import_module(self._MODULE).CompilerParams(num_warps=4, num_stages=2)
-        return pl.pallas_call(placed, tuple(outputs), grid=grid, name=kernel.__name__, compiler_params=options)(*inputs)
+        return pl.pallas_call(program, tuple(outputs), grid=grid, name=kernel.__name__, compiler_params=options)(
+            *inputs
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class HopperTiles(Tiles):
-    """For 16-bit types on compute capability 9, whose `wgmma` multiplies registers by a tile in shared memory.
+    """The Mosaic GPU lowering of JAX 0.12, for 16-bit types on compute capability 9.
 
-    A program waits for each tile as it needs it. It takes little shared memory, so that others can run meanwhile.
+    There, `wgmma` multiplies registers by a tile in shared memory. A program waits for each tile as it needs it. It
+    takes little shared memory, so that others can run meanwhile.
     """
 
     least_width = 64  # the 128 bytes that shared memory is swizzled by
@@ -112,17 +119,18 @@ class HopperTiles(Tiles):
     def launch(
         self, kernel: Callable[..., None], grid: tuple[int, ...], inputs: Sequence[Any], outputs: Sequence[Any]
     ) -> Sequence[jax.Array]:
-        names, dtype = tuple(f"grid_{axis}" for axis in range(len(grid))), inputs[0].dtype
+        names = tuple(f"grid_{axis}" for axis in range(len(grid)))
+        dtype = inputs[0].dtype
         if dtype == jnp.float32:
             raise NotImplementedError("the kernel for Hopper GPUs needs bfloat16 or float16")
 
-        def placed(*refs: Ref) -> None:
+        def program(*refs: Ref) -> None:
             kernel(HopperTiles(*refs[-2:]), [jax.lax.axis_index(name) for name in names], *refs[:-2])
 
-        arranged = (plgpu.TilingTransform((8, self.least_width)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
-        staged = plgpu.SMEM((self.block(dtype), inputs[0].shape[-1]), dtype, transforms=arranged)
+        swizzled = (plgpu.TilingTransform((8, self.least_width)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
+        staged = plgpu.SMEM((self.block(dtype), inputs[0].shape[-1]), dtype, transforms=swizzled)
         results = plgpu.kernel(
-            placed,
+            program,
             out_type=tuple(outputs),
             scratch_types=(staged, plgpu.Barrier()),
             grid=grid,

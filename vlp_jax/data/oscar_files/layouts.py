@@ -1,4 +1,8 @@
-"""From `data.path` to the files of each split."""
+"""From `data.path` to the files of each split, in Oscar's three layouts.
+
+For captioning, a YAML file names each split's features, labels and captions. For retrieval, a split has
+SPLIT_captions.pt. Its features are in one features.tsv for all splits (2021), or in a file of tensors (2020).
+"""
 
 import abc
 import dataclasses
@@ -18,77 +22,91 @@ from vlp_jax.data.oscar_files.tables import as_list, check_label_end, read_by_im
 from vlp_jax.data.regions import ORIGINAL_DETECTOR, FeatureInfo
 from vlp_jax.errors import UserError, some
 
+_YAML_SUFFIXES = (".yaml", ".yml")
+_CAPTIONS = "_captions.pt"
+
 
 @dataclasses.dataclass(frozen=True)
-class OscarLayout:
+class OscarFiles:
+    """The splits of one data set, before any of their files is read."""
+
     root: Path
     splits: Mapping[str, Callable[[], SplitFiles]]  # Each finds its files, or raises a UserError.
 
     def open(self) -> tuple[FeatureInfo, dict[str, SplitFiles | UserError]]:
-        """A split whose files are absent is refused only when it is used, as people often download just one."""
+        """Return the sizes of the features, and each split's files or the reason why it cannot be used.
+
+        A split whose files are absent is refused only when it is used, as people often download just one.
+        """
         splits: dict[str, SplitFiles | UserError] = {}
-        widths: dict[int, Path] = {}
+        file_by_width: dict[int, Path] = {}
         for name, find in self.splits.items():
             try:
                 split = splits[name] = find()
             except UserError as error:
                 splits[name] = error
                 continue
-            widths[split.features.stored_width] = split.features.path
+            file_by_width[split.features.stored_width] = split.features.path
             split.check_ends()
         faults = {name: split for name, split in splits.items() if isinstance(split, UserError)}
-        if not widths:
+        if not file_by_width:
             raise next(iter(faults.values()))
         for name, fault in faults.items():
             log.warning("The split %s cannot be used. %s", name, fault)
-        if len(widths) > 1:
-            (one, first), (other, second), *_ = widths.items()
-            raise UserError(f"{first} has {one} values for a box, and {second} has {other}. Use one detector's files.")
-        return FeatureInfo(ORIGINAL_DETECTOR, min(widths) - GEOMETRY, classes=0), splits
+        if len(file_by_width) > 1:
+            (width, file), (other_width, other), *_ = file_by_width.items()
+            raise UserError(
+                f"{file} has {width} values for a box, and {other} has {other_width}. Use one detector's files."
+            )
+        return FeatureInfo(ORIGINAL_DETECTOR, min(file_by_width) - GEOMETRY, classes=0), splits
 
 
-def find_layout(path: str) -> OscarLayout | None:
-    """None if `path` has nothing to do with Oscar's files."""
+def find_oscar_files(path: str) -> OscarFiles | None:
+    """Return the files that a folder, a YAML file or FOLDER:FEATURES.tsv names, or None if they are not Oscar's."""
     place = _absolute(path)
     if place.is_dir():
-        return _captioning(place, split_descriptions(place)) or _retrieval(place, None)
-    if place.suffix.lower() in YAML_SUFFIXES:
+        return _captioning(place, _split_descriptions(place)) or _retrieval(place, features=None)
+    if place.suffix.lower() in _YAML_SUFFIXES:
         return _captioning(place, {place.stem: place})
     if place.suffix.lower() != ".tsv" or place.exists() or ":" not in path:
         return None
     folder, features = map(_absolute, path.rsplit(":", 1))
     if not features.is_file():
         raise UserError(f"{features} is not a file. After the colon, give the TSV file of features.")
-    if not (layout := _retrieval(folder, features)):
+    layout = _retrieval(folder, features)
+    if layout is None:
         raise UserError(f"{folder} has no file such as test_captions.pt. Before the colon, give the folder of those.")
     return layout
 
 
-def _captioning(root: Path, descriptions: Mapping[str, Path]) -> OscarLayout | None:
-    splits = {name: functools.partial(CaptionSplit, path) for name, path in descriptions.items()}
-    return OscarLayout(root, splits) if splits else None
+def _captioning(root: Path, descriptions: Mapping[str, Path]) -> OscarFiles | None:
+    splits = {name: functools.partial(_CaptioningSplit, path) for name, path in descriptions.items()}
+    return OscarFiles(root, splits) if splits else None
 
 
-def _retrieval(folder: Path, features: Path | None) -> OscarLayout | None:
-    splits = {name: functools.partial(retrieval_split, folder, name, features) for name in retrieval_splits(folder)}
-    return OscarLayout(folder, splits) if splits else None
+def _retrieval(folder: Path, features: Path | None) -> OscarFiles | None:
+    names = sorted(path.name.removesuffix(_CAPTIONS) for path in folder.glob(f"[!.]*{_CAPTIONS}"))
+    splits = {name: functools.partial(_retrieval_split, folder, name, features) for name in names}
+    return OscarFiles(folder, splits) if splits else None
 
 
 def _absolute(path: str) -> Path:
-    """Links stay as they are, because their names tell splits, and their neighbours are looked for."""
+    """Make a path absolute. Links stay as they are: their names tell splits, and their neighbours are looked for."""
     return Path(path).expanduser().absolute()
 
 
-YAML_SUFFIXES = (".yaml", ".yml")
+# Captioning
 
 
-def split_descriptions(folder: Path) -> dict[str, Path]:
-    """Each split's YAML file. Those of other programs are left out."""
-    paths = (path for path in sorted(folder.iterdir()) if path.suffix.lower() in YAML_SUFFIXES)
+def _split_descriptions(folder: Path) -> dict[str, Path]:
+    """Return each split's YAML file. Those of other programs are left out."""
+    paths = (path for path in sorted(folder.iterdir()) if path.suffix.lower() in _YAML_SUFFIXES)
     return {path.stem: path for path in paths if not path.name.startswith(".") and _describes_split(path)}
 
 
-class CaptionSplit(SplitFiles):
+class _CaptioningSplit(SplitFiles):
+    """The files that a YAML file names. Labels and features have the same images in the same order."""
+
     def __init__(self, description: Path) -> None:
         named = NamedPaths(description, _read_yaml(description), ("feature", "label", "caption"))
         self.features = FeatureTsv(_named_file(named, "feature"))
@@ -101,11 +119,13 @@ class CaptionSplit(SplitFiles):
 
     def read(self) -> SplitContents:
         labelled = list(read_label_rows(self._labels))
-        names, tags = [key for key, _ in labelled], [text for _, text in labelled]
+        names = [key for key, _ in labelled]
+        tags = [text for _, text in labelled]
         self._compare_keys(names)
         images: dict[str, int] = {}
         for image, name in enumerate(names):
-            if (earlier := images.setdefault(name, image)) != image:
+            earlier = images.setdefault(name, image)
+            if earlier != image:
                 raise UserError(
                     f"{self._labels}, row {image + 1}: the image {name} is in row {earlier + 1} too. "
                     f"Remove one of the rows, here and in {self.features.path.name}."
@@ -129,6 +149,7 @@ class CaptionSplit(SplitFiles):
 
 
 def _describes_split(path: Path) -> bool:
+    """Return whether a YAML file names a TSV file of features or labels."""
     try:
         fields = _read_yaml(path)
     except UserError:
@@ -138,7 +159,8 @@ def _describes_split(path: Path) -> bool:
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
-    if not isinstance(fields := files.read_yaml(path), dict):
+    fields = files.read_yaml(path)
+    if not isinstance(fields, dict):
         raise UserError(f"{path} does not describe a split. Give it lines such as `feature: train.feature.tsv`.")
     return fields
 
@@ -155,36 +177,33 @@ def _named_file(named: NamedPaths, key: str) -> Path:
 
 
 def _read_captions(path: Path, images: Mapping[str, int], labels: Path) -> tuple[list[str], list[str], list[int]]:
-    """Each caption's id, text and image."""
+    """Return each caption's id, text and image."""
     entries = files.read_json(path, None)
     entries = entries.get("annotations") if isinstance(entries, dict) else entries
     if not isinstance(entries, list):
         raise UserError(f'{path} is not a list of {{"image_id": ..., "caption": ...}}. Give the file of captions.')
     by_key = {id_key(name): image for name, image in images.items()}
-    ids, texts, shown = [], [], []
+    ids, texts, caption_images = [], [], []
     for number, entry in enumerate(entries):
         if not isinstance(entry, dict) or "image_id" not in entry or not isinstance(entry.get("caption"), str):
             raise UserError(f'{path}, entry {number + 1}: it needs an "image_id" and a "caption" string. Correct it.')
         key = entry["image_id"]
-        if (image := images.get(str(key), by_key.get(id_key(key)))) is None:
+        image = images.get(str(key), by_key.get(id_key(key)))
+        if image is None:
             raise UserError(
                 f"{path}, entry {number + 1}: the image {key} is not in {labels}. "
                 "Remove the caption, or give the labels and features that have its image."
             )
         ids.append(str(entry.get("id", number)))
         texts.append(entry["caption"])
-        shown.append(image)
-    return ids, texts, shown
+        caption_images.append(image)
+    return ids, texts, caption_images
 
 
-_CAPTIONS = "_captions.pt"
+# Retrieval
 
 
-def retrieval_splits(folder: Path) -> list[str]:
-    return sorted(path.name.removesuffix(_CAPTIONS) for path in folder.glob(f"[!.]*{_CAPTIONS}"))
-
-
-def retrieval_split(folder: Path, split: str, features: Path | None) -> SplitFiles:
+def _retrieval_split(folder: Path, split: str, features: Path | None) -> SplitFiles:
     captions = folder / f"{split}{_CAPTIONS}"
     if features or (folder / "features.tsv").is_file():
         return _Split2021(captions, features or folder / "features.tsv")
@@ -197,29 +216,33 @@ def retrieval_split(folder: Path, split: str, features: Path | None) -> SplitFil
 
 
 class _RetrievalSplit(SplitFiles):
+    """A split whose captions are in a `torch.save` file, by image."""
+
     def __init__(self, captions: Path, labels: Path | None) -> None:
         self._captions, self._labels = captions, labels
         self.text_files = [path for path in (captions, labels) if path]
 
     @abc.abstractmethod
     def _feature_rows(self, captioned: Sequence[str]) -> dict[str, int]:
-        """The split's images in order, each with its number in the feature file."""
+        """Return the split's images in order, each with its number in the feature file."""
 
     @abc.abstractmethod
-    def _read_tags(self, labels: Path, images: Mapping[str, int]) -> dict[str, str]: ...
+    def _read_tags(self, labels: Path, images: Mapping[str, int]) -> dict[str, str]:
+        """Return the tags of at least these images."""
 
     def read(self) -> SplitContents:
         captions = {}
         for key, value in read_by_image(self._captions, "captions").items():
-            if (texts := as_list(value)) is None or not all(isinstance(text, str) for text in texts):
+            texts = as_list(value)
+            if texts is None or not all(isinstance(text, str) for text in texts):
                 raise UserError(f"{self._captions}: the captions of image {key} are not a list of strings. Fix them.")
             captions[key] = texts
         rows = self._feature_rows(list(captions))
-        self._require(list(captions), rows, self.features.path)
+        self._require_images(list(captions), rows, self.features.path)
         tags = dict.fromkeys(rows, "")
         if self._labels:
             tags = self._read_tags(self._labels, rows)
-            self._require(list(rows), tags, self._labels)
+            self._require_images(list(rows), tags, self._labels)
         counts = [len(captions.get(key, ())) for key in rows]
         return SplitContents(
             names=list(rows),
@@ -230,7 +253,7 @@ class _RetrievalSplit(SplitFiles):
             caption_images=[image for image, count in enumerate(counts) for _ in range(count)],
         )
 
-    def _require(self, keys: Sequence[str], present: Mapping[str, object], path: Path) -> None:
+    def _require_images(self, keys: Sequence[str], present: Mapping[str, object], path: Path) -> None:
         if absent := [key for key in keys if key not in present]:
             raise UserError(
                 f"{path} lacks {len(absent):,} of the {len(keys):,} images that go with {self._captions}: "
@@ -239,9 +262,12 @@ class _RetrievalSplit(SplitFiles):
 
 
 class _Split2021(_RetrievalSplit):
+    """A split whose images are those with captions, in TSV files of features and labels that all splits share."""
+
     def __init__(self, captions: Path, features: Path) -> None:
         self.features = FeatureTsv(features)
-        labels, self._row_numbers = features.with_name("predictions.tsv"), features.with_name("imageid2idx.json")
+        labels = features.with_name("predictions.tsv")
+        self._row_numbers = features.with_name("imageid2idx.json")
         if not labels.is_file():
             log.warning("%s is missing, so the images of %s have no tags.", labels, captions.name)
         super().__init__(captions, labels if labels.is_file() else None)
@@ -259,10 +285,11 @@ class _Split2021(_RetrievalSplit):
             stated = {id_key(key): row for key, row in files.read_json_object(self._row_numbers).items()}
             for key in captioned:
                 if key in rows and key in stated:
-                    rows[key] = self._checked(key, stated[key], keys)
+                    rows[key] = self._checked_row(key, stated[key], keys)
         return {key: rows[key] for key in captioned if key in rows}
 
-    def _checked(self, key: str, row: object, keys: Sequence[str]) -> int:
+    def _checked_row(self, key: str, row: object, keys: Sequence[str]) -> int:
+        """Return the row that imageid2idx.json gives an image. Refuse one that holds another image."""
         if isinstance(row, int) and 0 <= row < len(keys) and keys[row] == key:
             return row
         raise UserError(
@@ -275,6 +302,8 @@ class _Split2021(_RetrievalSplit):
 
 
 class _Split2020(_RetrievalSplit):
+    """A split whose images are those in its own file of tensors."""
+
     def __init__(self, captions: Path, features: Path, labels: Path | None) -> None:
         self.features = FeatureTensors(features)
         if not labels:
@@ -282,7 +311,7 @@ class _Split2020(_RetrievalSplit):
         super().__init__(captions, labels)
 
     def check_ends(self) -> None:
-        """Only reading a whole `torch.save` file tells."""
+        """Do nothing: only reading a whole `torch.save` file tells whether it was cut off."""
 
     def _feature_rows(self, captioned: Sequence[str]) -> dict[str, int]:
         return {key: row for row, key in enumerate(self.features.image_keys())}
@@ -292,7 +321,7 @@ class _Split2020(_RetrievalSplit):
 
 
 def _of_one_type(folder: Path, prefix: str, usual: str, suffix: str) -> Path | None:
-    """The file of the type that is Oscar's default, or else of the only type there."""
+    """Return the file PREFIX + TYPE + SUFFIX of Oscar's `usual` type, or else of the only type there."""
     if (path := folder / f"{prefix}{usual}{suffix}").is_file():
         return path
     names = sorted(
@@ -301,3 +330,7 @@ def _of_one_type(folder: Path, prefix: str, usual: str, suffix: str) -> Path | N
     if len(names) > 1:
         raise UserError(f"{folder} has {some(names)}. Link the one to use as {path.name}.")
     return folder / names[0] if names else None
+
+
+OscarLayout = OscarFiles  # old name
+find_layout = find_oscar_files  # old name

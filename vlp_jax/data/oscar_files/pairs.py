@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vlp_jax.data.cached import CachedArrays, digest, spread, stamp
+from vlp_jax.data.cached import CachedArrays, digest, evenly_spaced, stamp
 from vlp_jax.data.captions.pairs import TextPairs
 from vlp_jax.data.oscar_files.features import FeatureFile
 from vlp_jax.data.regions import Regions
@@ -17,6 +17,8 @@ from vlp_jax.data.tokenizers.wordpiece import WordPiece
 
 @dataclasses.dataclass(frozen=True)
 class SplitContents:
+    """All that a split's files of text say. The first three fields go by image, and the others by caption."""
+
     names: Sequence[str]
     tags: Sequence[str]
     feature_rows: Sequence[int]  # each image's number in the feature file
@@ -26,17 +28,21 @@ class SplitContents:
 
 
 class SplitFiles(abc.ABC):
+    """The files of one split, in any layout."""
+
     features: FeatureFile
     text_files: list[Path]  # all that `read` depends on, besides the features
 
     @abc.abstractmethod
-    def read(self) -> SplitContents: ...
+    def read(self) -> SplitContents:
+        """Read the files of text, and check them against each other and against the features' keys."""
 
     @abc.abstractmethod
     def check_ends(self) -> None:
-        """Refuses a file of texts that was cut off, if that is quick to tell."""
+        """Refuse a file of texts that was cut off, if that is quick to tell."""
 
     def index(self) -> CachedArrays:
+        """Return the split's contents as arrays, which are built once."""
         inputs = self.features.index.name, [stamp(path) for path in self.text_files]
         return CachedArrays("oscar-split", inputs, self._build_index)
 
@@ -51,21 +57,24 @@ class SplitFiles(abc.ABC):
             texts = [text.encode(errors="replace") for text in getattr(contents, column)]
             arrays[column] = np.frombuffer(b"".join(texts), np.uint8)
             arrays[f"{column}_starts"] = np.cumsum([0, *map(len, texts)])
-        samples = [self.features.regions(int(rows[image]), 1).features_RD for image in spread(len(rows))]
+        samples = [self.features.regions(int(rows[image]), most=1).features_RD for image in evenly_spaced(len(rows))]
         return arrays | {"feature_rows": rows, "digest": digest([*arrays.values(), *samples])}
 
 
 def stored_texts(index: CachedArrays, column: str) -> Iterator[str]:
+    """Yield the texts of one column of a split's index."""
     data = index[column].tobytes()
     return (data[start:end].decode() for start, end in itertools.pairwise(index[f"{column}_starts"].tolist()))
 
 
 class OscarPairs(TextPairs):
+    """One split of Oscar's files, as training reads it."""
+
     def __init__(self, split: SplitFiles, tokenizer: WordPiece, max_regions: int) -> None:
         self._features = split.features
         super().__init__(split.index(), tokenizer, max_regions)
         self.fingerprint = self._index["digest"].item()
-        for image in spread(len(self.region_counts)):
+        for image in evenly_spaced(len(self.region_counts)):  # A damaged file should fail now, not in training.
             self.regions(image)
 
     def regions(self, image: int, *, class_probs: bool = True) -> Regions:

@@ -1,4 +1,8 @@
-"""Rows of a TSV file. They are counted from 1, and blank lines are not rows."""
+"""Oscar's small files, and the rows of any of its TSV files: labels, dicts by image, and lists for evaluation.
+
+Rows are counted from 1, and blank lines are not rows. An image's *tags* are the class names of its labels, joined by
+spaces.
+"""
 
 import codecs
 import contextlib
@@ -16,12 +20,15 @@ from vlp_jax.data.limits import MAX_RECORD_BYTES, OVERSIZED
 from vlp_jax.data.pickles import read_saved
 from vlp_jax.errors import UserError
 
-AGAIN = "Copy or download the file again."
-_TAIL = 1 << 16
+COPY_AGAIN = "Copy or download the file again."
+_CHUNK = 1 << 16  # bytes
+_LABELS_FORM = 'a list such as [{"class": "dog"}]'
 
 
 @dataclasses.dataclass(frozen=True)
 class TsvLine:
+    """One line of a file, and its place there."""
+
     start: int  # the offset in the file
     data: bytes  # with its line ending
 
@@ -31,16 +38,18 @@ class TsvLine:
 
 
 class RowError(Exception):
-    """Its message says what is wrong with a row, and the remedy."""
+    """A fault in one row. The message says what is wrong with it, and the remedy."""
 
     def at(self, path: Path, row: int, line: TsvLine | None = None) -> UserError:
+        """Return the error for the user, with the file and the row."""
         if line and not line.data.endswith(b"\n"):
             return UserError(f"{path}, row {row}: the file seems to be cut off in this row, where {self}")
         return UserError(f"{path}, row {row}: {self}")
 
 
-def lines(path: Path, start: int = 0) -> Iterator[TsvLine]:
-    with path.open("rb", buffering=_TAIL) as file:
+def tsv_lines(path: Path, start: int = 0) -> Iterator[TsvLine]:
+    """Yield the rows of a UTF-8 file, from the byte `start` on."""
+    with path.open("rb", buffering=_CHUNK) as file:
         if not start:
             head = file.read(4)
             if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head:
@@ -58,20 +67,20 @@ def lines(path: Path, start: int = 0) -> Iterator[TsvLine]:
 
 
 def unended_line(path: Path) -> TsvLine | None:
-    """The last row if no line ending follows it, as in a file that was cut off."""
+    """Return the last row if no line ending follows it, as in a file that was cut off."""
     with path.open("rb") as file:
         size = end = file.seek(0, os.SEEK_END)
         while end and size - end <= MAX_RECORD_BYTES:
-            start = file.seek(max(0, end - _TAIL))
-            if (found := file.read(end - start).rfind(b"\n")) >= 0:
-                end = start + found + 1
+            start = file.seek(max(0, end - _CHUNK))
+            if (newline := file.read(end - start).rfind(b"\n")) >= 0:
+                end = start + newline + 1
                 break
             end = start
-    return next(lines(path, end), None) if end < size else None
+    return next(tsv_lines(path, end), None) if end < size else None
 
 
 def split_key(data: bytes) -> tuple[str, int]:
-    """A row's key, and where its second column starts."""
+    """Return a row's key, and where its second column starts."""
     if (tab := data.find(b"\t")) < 0:
         raise RowError("there is no tab after the image key. Separate the columns with tabs.")
     if data.startswith((b'"{', b'"['), tab + 1):
@@ -82,8 +91,8 @@ def split_key(data: bytes) -> tuple[str, int]:
         raise RowError("the image key is not UTF-8 text. Save the file as UTF-8.") from error
 
 
-def listed_ends(path: Path) -> dict[int, int]:
-    """From each row's start to its end, by the `.lineidx` beside the file. It may be stale, so this is only a hint."""
+def listed_row_ends(path: Path) -> dict[int, int]:
+    """Map each row's start to its end, by the `.lineidx` beside the file. It may be stale, so this is only a hint."""
     try:
         starts = [int(word) for word in files.read_unicode(path.with_suffix(".lineidx")).split()]
     except (UserError, ValueError):
@@ -93,7 +102,7 @@ def listed_ends(path: Path) -> dict[int, int]:
 
 
 def read_by_image(path: Path, what: str) -> dict[str, Any]:
-    """A `torch.save` file that gives `what` for each image, in the file's order."""
+    """Read a `torch.save` file that gives `what` for each image, in the file's order."""
     saved = read_saved(path)
     if not isinstance(saved, dict) or not saved:
         raise UserError(f"{path} must hold a dict from image keys to {what}, and not an empty one. Check the path.")
@@ -106,7 +115,7 @@ def read_by_image(path: Path, what: str) -> dict[str, Any]:
 
 
 def as_list(value: Any) -> list[Any] | None:
-    """A list, which may have been saved as a JSON string. None for anything else."""
+    """Return a list, which may have been saved as a JSON string, or None for anything else."""
     try:
         value = json.loads(value) if isinstance(value, str) else value
     except ValueError:
@@ -114,34 +123,34 @@ def as_list(value: Any) -> list[Any] | None:
     return list(value) if isinstance(value, list | tuple) else None
 
 
-_FORM = 'a list such as [{"class": "dog"}]'
-
-
-def read_label_rows(path: Path, wanted: Callable[[str], bool] = lambda key: True) -> Iterator[tuple[str, str]]:
-    """The key and the tags of each row that is `wanted`."""
-    for row, line in enumerate(lines(path), start=1):
+def read_label_rows(path: Path, is_needed: Callable[[str], bool] = lambda key: True) -> Iterator[tuple[str, str]]:
+    """Yield the key and the tags of each row of a TSV file of labels whose key `is_needed`."""
+    for row, line in enumerate(tsv_lines(path), start=1):
         try:
             key, start = split_key(line.data)
-            if wanted(key) or not line.data.endswith(b"\n"):
+            if is_needed(key) or not line.data.endswith(b"\n"):  # An unended row may have been cut off.
                 yield key, _row_tags(line.data[start:])
         except RowError as error:
             raise error.at(path, row, line) from error
 
 
 def check_label_end(path: Path) -> None:
+    """Refuse a TSV file of labels that was cut off in its last row."""
     if line := unended_line(path):
         with contextlib.suppress(RowError):
-            _row_tags(line.data[split_key(line.data)[1] :])
+            _, start = split_key(line.data)
+            _row_tags(line.data[start:])
             return
         list(read_label_rows(path, lambda key: False))  # It raises the error, with the row's number.
 
 
 def read_saved_labels(path: Path) -> dict[str, str]:
-    """The release of 2020 has the labels in a `torch.save` file, some as ready tags."""
+    """Return each image's tags from a `torch.save` file of the release of 2020, which has labels or ready tags."""
     tags = {}
     for key, labels in read_by_image(path, "labels").items():
-        if (text := labels if isinstance(labels, str) else _tags(labels)) is None:
-            raise UserError(f"{path}: the labels of image {key} are neither a string nor {_FORM}. Correct them.")
+        text = labels if isinstance(labels, str) else _tags(labels)
+        if text is None:
+            raise UserError(f"{path}: the labels of image {key} are neither a string nor {_LABELS_FORM}. Correct them.")
         tags[key] = text
     return tags
 
@@ -152,13 +161,15 @@ def _row_tags(column: bytes) -> str:
     except UnicodeDecodeError as error:
         raise RowError("the labels are not UTF-8 text. Save the file as UTF-8.") from error
     except ValueError as error:
-        raise RowError(f"the labels are not valid JSON ({error}). {AGAIN}") from error
-    if (text := _tags(labels.get("objects") if isinstance(labels, dict) else labels)) is None:
-        raise RowError(f"the labels are not {_FORM}. Check that this is the file of labels.")
+        raise RowError(f"the labels are not valid JSON ({error}). {COPY_AGAIN}") from error
+    text = _tags(labels.get("objects") if isinstance(labels, dict) else labels)
+    if text is None:
+        raise RowError(f"the labels are not {_LABELS_FORM}. Check that this is the file of labels.")
     return text
 
 
 def _tags(labels: Any) -> str | None:
+    """Join the labels' class names, or return None if these are no labels."""
     if not isinstance(labels, list | tuple):
         return None
     classes: list[Any] = [label.get("class") if isinstance(label, dict) else None for label in labels]
@@ -166,23 +177,23 @@ def _tags(labels: Any) -> str | None:
 
 
 def read_image_keys(path: Path) -> list[str]:
-    """Oscar's `--eval_img_keys_file`: the images to evaluate on, in order."""
-    lines: dict[str, int] = {}
+    """Read Oscar's `--eval_img_keys_file`: the images to evaluate on, in order."""
+    line_of: dict[str, int] = {}
     for number, line in enumerate(files.read_unicode(path).split("\n"), start=1):
         if not (key := id_key(line)):
             continue
         if not key.isprintable():
             raise UserError(f"{path}, line {number}: {key[:40]!r} is not a key. Give one on each line, in UTF-8.")
-        if key in lines:
-            raise UserError(f"{path}, line {number}: the image {key} is on line {lines[key]} too. List it once.")
-        lines[key] = number
-    if not lines:
+        if key in line_of:
+            raise UserError(f"{path}, line {number}: the image {key} is on line {line_of[key]} too. List it once.")
+        line_of[key] = number
+    if not line_of:
         raise UserError(f"{path} lists no images. Give one image key on each line.")
-    return list(lines)
+    return list(line_of)
 
 
 def read_candidates(path: Path) -> dict[str, list[tuple[str, int]]]:
-    """Oscar's `--eval_caption_index_file`: each image's captions to rank, as (image key, its caption from 0)."""
+    """Read Oscar's `--eval_caption_index_file`: each image's captions to rank, as (image key, its caption from 0)."""
     candidates = {}
     for key, value in read_by_image(path, "candidate captions").items():
         pairs = as_list(value)

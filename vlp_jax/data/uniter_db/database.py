@@ -1,4 +1,8 @@
-"""One LMDB folder, opened read-only and without a lock file."""
+"""Reading an LMDB folder, and decoding its records.
+
+A caption's record is msgpack in an LZ4 frame. An image's is msgpack arrays or, in a compressed store, an npz archive.
+For speed we read that archive ourselves: `np.load` would inflate every row, where we need only the first.
+"""
 
 import functools
 import io
@@ -21,32 +25,43 @@ from isal import isal_zlib
 from vlp_jax.data.limits import MAX_RECORD_BYTES, OVERSIZED
 from vlp_jax.errors import UserError
 
-DATA = "data.mdb"
-AGAIN = "Copy or download the store again."
+DATA_FILE = "data.mdb"
+COPY_AGAIN = "Copy or download the store again."
 
-T = TypeVar("T")
+# What the libraries raise on a damaged record.
+_BAD_ARCHIVE = (OSError, SyntaxError, struct.error, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
+_DAMAGE = (EOFError, KeyError, RuntimeError, TypeError, ValueError, *_BAD_ARCHIVE)
+
+# The parts of a zip archive, and of an npy file in it.
+_END = struct.Struct("<4s6xH2I2x")  # a signature, and the directory's entries, size and offset
+_ENTRY = struct.Struct("<4s6xH4x3I3H8xI")
+_LOCAL_HEADER = struct.Struct("<4s22x2H")  # a signature, and the sizes of the name and the extra field that follow
+_PREAMBLE = 12  # bytes of an npy file that tell its version and the size of its header
+_ALWAYS_CHECKED = 4096  # bytes. Only what is read to its end can be held to its checksum.
+_LONGEST_HEADER = 10_000  # as in NumPy
+
+_Decoded = TypeVar("_Decoded")
 
 # lmdb refuses to open a file twice in one process, under whatever path, so all readers of a file share one handle.
-_environments: dict[tuple[int, int], tuple[int, lmdb.Environment]] = {}
+_environments: dict[tuple[int, int], tuple[int, lmdb.Environment]] = {}  # by device and inode: size, handle
 _opening = threading.Lock()
 
 
 class RecordError(Exception):
-    """Its message says what is wrong with a record, in a few words."""
-
-
-def require_within_limit(size: int) -> None:
-    if size > MAX_RECORD_BYTES:
-        raise RecordError(f"it is {OVERSIZED}")
+    """A fault in one record. The message says what is wrong with it, in a few words."""
 
 
 class Database:
-    """It opens its file on first use, in each process, so it can be sent to a worker."""
+    """One LMDB folder, opened read-only and without a lock file.
+
+    It opens its file on first use, in each process, so it can be sent to a worker.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.file = folder, folder / DATA
+        self.folder = folder
+        self.file = folder / DATA_FILE
         if not self.file.is_file():
-            raise UserError(f"{self.file} is missing. {AGAIN}")
+            raise UserError(f"{self.file} is missing. {COPY_AGAIN}")
 
     def __getstate__(self) -> dict[str, Any]:
         return {"folder": self.folder, "file": self.file}
@@ -63,47 +78,48 @@ class Database:
             return _environments[identity][1]
 
     def keys(self) -> Iterator[bytes]:
-        """In byte order. No value is read."""
+        """Yield the keys in byte order, without reading any value."""
         try:
             with self._environment.begin() as transaction:
                 yield from transaction.cursor().iternext(values=False)
         except lmdb.Error as error:
-            raise UserError(f"{self.file} is damaged ({error}). {AGAIN}") from error
+            raise UserError(f"{self.file} is damaged ({error}). {COPY_AGAIN}") from error
 
-    def read(self, key: bytes, decode: Callable[[memoryview], T]) -> T:
-        """`decode` sees the mapped file itself, and must keep no reference to it."""
+    def read(self, key: bytes, decode: Callable[[memoryview], _Decoded]) -> _Decoded:
+        """Return one record, decoded. `decode` sees the mapped file itself, and must keep no reference to it."""
         try:
             with self._environment.begin(buffers=True) as transaction:
                 if (record := transaction.get(key)) is None:
                     raise RecordError("it is missing")
-                require_within_limit(len(record))
+                _require_within_limit(len(record))
                 return decode(memoryview(record))
         except (lmdb.Error, RecordError) as error:
             name = key.decode(errors="replace")
-            raise UserError(f"{self.file}: the record {name} cannot be used ({error}). {AGAIN}") from error
+            raise UserError(f"{self.file}: the record {name} cannot be used ({error}). {COPY_AGAIN}") from error
 
 
 def _open(file: Path, size: int) -> lmdb.Environment:
     if not size:
-        raise UserError(f"{file} is empty. {AGAIN}")
+        raise UserError(f"{file} is empty. {COPY_AGAIN}")
     try:
         environment = lmdb.open(str(file.parent), readonly=True, lock=False, create=False)
     except lmdb.Error as error:
-        raise UserError(f"{file} cannot be opened ({error}). Check its permissions. Otherwise: {AGAIN}") from error
+        raise UserError(f"{file} cannot be opened ({error}). Check its permissions. Otherwise: {COPY_AGAIN}") from error
     # Both figures come from the file's header. Touching a page past its end would kill the process with SIGBUS.
     needed = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
     if size < needed:
         environment.close()
-        raise UserError(f"{file} is cut short: it has {size:,} of its {needed:,} bytes. {AGAIN}")
+        raise UserError(f"{file} is cut short: it has {size:,} of its {needed:,} bytes. {COPY_AGAIN}")
     return environment
 
 
-_BAD_ARCHIVE = (OSError, SyntaxError, struct.error, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
-_DAMAGE = (EOFError, KeyError, RuntimeError, TypeError, ValueError, *_BAD_ARCHIVE)
+def _require_within_limit(size: int) -> None:
+    if size > MAX_RECORD_BYTES:
+        raise RecordError(f"it is {OVERSIZED}")
 
 
 def decode_caption(record: memoryview) -> dict[str, Any]:
-    """A msgpack map in an LZ4 frame. Its `input_ids` come back as an array."""
+    """Return the fields of a caption's record, with its `input_ids` as an array."""
     try:
         fields = msgpack.unpackb(_decompress(record), strict_map_key=False, unicode_errors="replace")
         return fields | {"input_ids": np.fromiter(fields["input_ids"], np.int32)}
@@ -112,10 +128,10 @@ def decode_caption(record: memoryview) -> dict[str, Any]:
 
 
 def decode_arrays(record: memoryview, names: Sequence[str], rows: int | None) -> dict[str, np.ndarray]:
-    """The first `rows` rows of those of `names` that an image has. The record itself tells if it is compressed."""
+    """Return the first `rows` rows of those of the arrays `names` that an image's record has."""
     try:
-        if record[:2] == b"PK":
-            return read_arrays(record, names, rows)
+        if record[:2] == b"PK":  # The record itself tells whether it is compressed.
+            return _read_npz(record, names, rows)
         fields = msgpack.unpackb(record)
         return {name: _unpack(fields[name])[:rows] for name in names if name in fields}
     except (*_DAMAGE, IndexError) as error:
@@ -126,24 +142,18 @@ def _decompress(record: memoryview) -> bytes:
     if 255 * len(record) <= MAX_RECORD_BYTES:  # LZ4 packs no tighter.
         return lz4.frame.decompress(record)
     data = lz4.frame.LZ4FrameDecompressor().decompress(record, MAX_RECORD_BYTES + 1)
-    require_within_limit(len(data))
+    _require_within_limit(len(data))
     return data
 
 
 def _unpack(field: dict[bytes, Any]) -> np.ndarray:
-    """The layout of msgpack-numpy."""
+    """Return an array that msgpack-numpy wrote."""
     return np.frombuffer(field[b"data"], field[b"type"]).reshape(field[b"shape"])
 
 
-_END = struct.Struct("<4s6xH2I2x")  # a signature, and the directory's entries, size and offset
-_ENTRY = struct.Struct("<4s6xH4x3I3H8xI")
-_LOCAL_HEADER = struct.Struct("<4s22x2H")  # a signature, and the sizes of the name and the extra field that follow
-_PREAMBLE = 12  # bytes of an npy file that tell its version and the size of its header
-_ALWAYS_CHECKED = 4096  # bytes. Only what is read to its end can be held to its checksum.
-_LONGEST_HEADER = 10_000  # as in NumPy
-
-
 class _Member(NamedTuple):
+    """One file in a zip archive."""
+
     name: str
     method: int
     crc: int
@@ -152,26 +162,25 @@ class _Member(NamedTuple):
     offset: int
 
 
-def read_arrays(record: memoryview, names: Sequence[str], rows: int | None) -> dict[str, np.ndarray]:
-    """The first `rows` rows of those of `names` that it has."""
+def _read_npz(record: memoryview, names: Sequence[str], rows: int | None) -> dict[str, np.ndarray]:
     listed = {member.name: member for member in _plain_directory(record) or _any_directory(record)}
     members = {name: listed[f"{name}.npy"] for name in names if f"{name}.npy" in listed}
-    require_within_limit(sum(member.size for member in members.values()))
+    _require_within_limit(sum(member.size for member in members.values()))
     return {name: _array(_reader(record, member), member, rows) for name, member in members.items()}
 
 
 def _plain_directory(record: memoryview) -> list[_Member] | None:
-    """None unless the archive is as NumPy writes one: without a comment or sizes of 64 bits."""
+    """List an archive quickly if it is as NumPy writes it, without a comment or sizes of 64 bits."""
     signature, count, size, at = _END.unpack(record[-_END.size :])
     if signature != b"PK\x05\x06" or at + size + _END.size != len(record):
         return None
     members = []
     for _ in range(count):
-        signature, method, crc, stored, size, named, extra, comment, offset = _ENTRY.unpack_from(record, at)
+        signature, method, crc, stored, size, name_size, extra, comment, offset = _ENTRY.unpack_from(record, at)
         if signature != b"PK\x01\x02" or extra or comment:
             return None
-        at += _ENTRY.size + named
-        members.append(_Member(str(record[at - named : at], "latin-1"), method, crc, stored, size, offset))
+        at += _ENTRY.size + name_size
+        members.append(_Member(str(record[at - name_size : at], "latin-1"), method, crc, stored, size, offset))
     return members if at + _END.size == len(record) else None
 
 
@@ -181,45 +190,59 @@ def _any_directory(record: memoryview) -> list[_Member]:
 
 
 def _reader(record: memoryview, member: _Member) -> Callable[[int], bytes]:
-    """Gives the member's next so many bytes."""
+    """Return a function that gives the member's next so many bytes."""
     if member.method != zipfile.ZIP_DEFLATED:
         return zipfile.ZipFile(io.BytesIO(record)).open(member.name).read
     signature, *sizes = _LOCAL_HEADER.unpack_from(record, member.offset)
     if signature != b"PK\x03\x04":
         raise zipfile.BadZipFile(f"{member.name} is not where its directory says")
     inflater = isal_zlib.decompressobj(-isal_zlib.MAX_WBITS)
-    rest: bytes | memoryview = record[member.offset + _LOCAL_HEADER.size + sum(sizes) :][: member.stored_size]
+    start = member.offset + _LOCAL_HEADER.size + sum(sizes)
+    rest: bytes | memoryview = record[start : start + member.stored_size]
 
     def read(size: int) -> bytes:
         nonlocal rest
         if size <= 0:  # zlib takes 0 for no limit.
             return b""
         try:
-            data, rest = inflater.decompress(rest, size), inflater.unconsumed_tail
+            data = inflater.decompress(rest, size)
         except isal_zlib.error as error:  # type: ignore[misc]  # Its stub declares an instance.
             raise zipfile.BadZipFile(f"{member.name} cannot be inflated: {error}") from error
+        rest = inflater.unconsumed_tail
         return data
 
     return read
 
 
 def _array(read: Callable[[int], bytes], member: _Member, rows: int | None) -> np.ndarray:
-    """Inflating is most of the cost of a compressed record, so this stops after the rows that are wanted."""
+    """Read an npy file. Inflating is most of the cost of a compressed record, so this stops after `rows` rows."""
     header = read(_PREAMBLE)
-    (size,) = struct.unpack_from("<H" if header[6] == 1 else "<I", header, 8)
-    size += 10 if header[6] == 1 else 12
-    header += read(min(size, _PREAMBLE + _LONGEST_HEADER) - _PREAMBLE)
-    (shape, by_column, dtype), left = _parse_header(header), max(0, member.size - len(header))
+    size_format = "<H" if header[6] == 1 else "<I"  # The format's version decides how the header's size is written.
+    (text_size,) = struct.unpack_from(size_format, header, 8)
+    header_size = 8 + struct.calcsize(size_format) + text_size
+    header += read(min(header_size, _PREAMBLE + _LONGEST_HEADER) - _PREAMBLE)
+    shape, by_column, dtype = _parse_header(header)
+    left = max(0, member.size - len(header))
     if not by_column and rows is not None and rows < shape[0] and member.size > _ALWAYS_CHECKED:
         data = read(min(left, rows * math.prod(shape[1:]) * dtype.itemsize))
         return np.frombuffer(data, dtype).reshape(rows, *shape[1:])
-    if isal_zlib.crc32(data := read(left), isal_zlib.crc32(header)) != member.crc:
+    data = read(left)
+    if isal_zlib.crc32(data, isal_zlib.crc32(header)) != member.crc:
         raise zipfile.BadZipFile(f"Bad CRC-32 for file {member.name!r}")
     return np.frombuffer(data, dtype).reshape(shape, order="F" if by_column else "C")[:rows]
 
 
 @functools.lru_cache(1024)
 def _parse_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
-    """NumPy compiles the text as Python, which is slow, and a store has only a few hundred different ones."""
-    npy, file = np.lib.format, io.BytesIO(header)
-    return (npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0)(file)
+    """Return an npy file's shape, whether it is in column order, and its type.
+
+    NumPy compiles the text as Python, which is slow, and a store has only a few hundred different ones.
+    """
+    file = io.BytesIO(header)
+    if np.lib.format.read_magic(file) == (1, 0):
+        return np.lib.format.read_array_header_1_0(file)
+    return np.lib.format.read_array_header_2_0(file)
+
+
+AGAIN = COPY_AGAIN  # old name
+DATA = DATA_FILE  # old name

@@ -1,91 +1,123 @@
-"""From `data.path` to the stores of each split."""
+"""From `data.path` to the stores of each split.
+
+The path may be a folder to search, one text store, TEXT.db:IMAGES, or a *description*: a JSON file that lists the
+stores. If a search leaves any doubt, the user gets our guess as a description to correct.
+"""
 
 import collections
 import dataclasses
 import itertools
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Annotated, Any
 
-import numpy as np
+import pydantic
+from pydantic import Field
 
+from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.data.formats.entries import SPLITS, split_name
+from vlp_jax.data.formats.named_paths import named_path
 from vlp_jax.data.regions import ORIGINAL_DETECTOR, FeatureInfo
-from vlp_jax.data.uniter_db.database import DATA
-from vlp_jax.data.uniter_db.description import StorePaths, description_text, read_description
-from vlp_jax.data.uniter_db.image_store import COMPRESSED, ImageStore, Rule, Wanted
+from vlp_jax.data.uniter_db.database import DATA_FILE
+from vlp_jax.data.uniter_db.image_store import (
+    COMPRESSED,
+    FIXED_COUNT,
+    BoxOptions,
+    BoxRule,
+    ImageStore,
+    choose_image_stores,
+    open_image_stores,
+)
 from vlp_jax.data.uniter_db.text_store import LISTS, TextStore, require_one_tokenizer
-from vlp_jax.errors import UserError, some
+from vlp_jax.errors import UserError, closest, some
+
+_DEPTH = 4  # The originals' download has its image stores three folders down.
+_EXAMPLE = '{"splits": {"train": {"text": ["txt_db/train.db"], "images": ["img_db/coco"]}}}'
+
+_TextFolders = Mapping[str, Sequence[Path]]  # by split
+_Candidates = Mapping[str, Sequence[ImageStore]]  # by split: the stores in which its images may be
 
 
 @dataclasses.dataclass(frozen=True)
 class SplitStores:
+    """The stores of one split."""
+
     texts: list[TextStore]
     images: list[ImageStore]
 
 
 @dataclasses.dataclass(frozen=True)
-class Catalogue:
+class UniterStores:
+    """The stores of every split of one data set."""
+
     root: Path
     splits: dict[str, SplitStores]
 
     def tokenizer_name(self) -> str | None:
+        """Return the tokeniser that the text stores name, if any does. Refuse stores that name different ones."""
         names = {text.folder: text.tokenizer_name for split in self.splits.values() for text in split.texts}
         require_one_tokenizer(names)
-        return next(filter(None, names.values()), None)
+        return next((name for name in names.values() if name), None)
 
     def features(self) -> FeatureInfo:
-        samples = {store.folder: store.sample() for split in self.splits.values() for store in split.images}
-        widths = {sample.features_RD.shape[1]: folder for folder, sample in samples.items()}
-        classes = {0 if s.class_probs_RC is None else s.class_probs_RC.shape[1]: f for f, s in samples.items()}
-        for sizes, what in ((widths, "-wide features"), ({n: f for n, f in classes.items() if n}, " classes")):
-            if len(sizes) > 1:
-                (one, first), (other, second), *_ = sizes.items()
-                raise UserError(f"{first} has {one}{what}, and {second} has {other}{what}. Use one detector's stores.")
-        if 0 in classes and len(classes) > 1:
-            log.warning("%s has no soft_labels, so those of the other stores are not used.", classes[0])
-        return FeatureInfo(ORIGINAL_DETECTOR, min(widths), min(classes))
+        """Return the sizes of the image stores' regions. Refuse stores that differ in them."""
+        folder_by_width, folder_by_classes = {}, {}
+        for split in self.splits.values():
+            for store in split.images:
+                width, classes = store.region_sizes()
+                folder_by_width[width] = folder_by_classes[classes] = store.folder
+        _require_one_size(folder_by_width, "-wide features")
+        _require_one_size({classes: folder for classes, folder in folder_by_classes.items() if classes}, " classes")
+        if 0 in folder_by_classes and len(folder_by_classes) > 1:
+            log.warning("%s has no soft_labels, so those of the other stores are not used.", folder_by_classes[0])
+        return FeatureInfo(ORIGINAL_DETECTOR, min(folder_by_width), min(folder_by_classes))
 
 
-def find_catalogue(path: str) -> Catalogue | None:
-    """None if `path` has nothing to do with such stores."""
+def _require_one_size(folder_by_size: Mapping[int, Path], unit: str) -> None:
+    if len(folder_by_size) > 1:
+        (size, folder), (other_size, other), *_ = folder_by_size.items()
+        raise UserError(f"{folder} has {size}{unit}, and {other} has {other_size}{unit}. Use one detector's stores.")
+
+
+def find_uniter_stores(path: str) -> UniterStores | None:
+    """Return the stores that `path` names, or None if it has nothing to do with such stores."""
     place = _absolute(path)
     if place.is_file():
         return _from_description(place)
     if not place.exists():
         text, colon, images = path.partition(".db:")
         return _from_text_store(_absolute(f"{text}.db"), _absolute(images)) if colon else None
-    return _from_text_store(place, None) if is_text_store(place) else _from_folder(place)
+    return _from_text_store(place, images=None) if _is_text_store(place) else _from_folder(place)
 
 
-def _from_description(file: Path) -> Catalogue:
-    places, wanted = read_description(file)
-    candidates = {name: _images_in(split.images, wanted) for name, split in places.items()}
-    splits, doubts = _match({name: split.text for name, split in places.items()}, candidates)
-    if doubts:
-        raise UserError(f"{doubts[0]} In {file}, name only the store that you mean.")
-    return _finish(file, splits, candidates)
+def _absolute(path: str) -> Path:
+    """Make a path absolute. Links stay as they are, because their names tell splits and variants."""
+    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
 
 
-def _from_text_store(folder: Path, images: Path | None) -> Catalogue:
+def _from_text_store(folder: Path, images: Path | None) -> UniterStores:
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. Give a text store before the colon, and its images after it.")
-    candidates = _images_in([images], Wanted()) if images else _images_near(TextStore(folder))
-    return _settle(folder, {_split_of(folder.name) or "train": [folder]}, candidates, [])
+    candidates = _images_in([images], BoxOptions()) if images else _images_near(TextStore(folder))
+    return _accept_guess(folder, {_split_of(folder.name) or "train": [folder]}, candidates, doubts=[])
 
 
-def _from_folder(root: Path) -> Catalogue | None:
-    stores = list(stores_below(root))
-    texts, images = ([store for store in stores if test(store)] for test in (is_text_store, is_image_store))
+def _from_folder(root: Path) -> UniterStores | None:
+    stores = list(_stores_below(root, _DEPTH))
     if not stores:
         return None
+    texts = [store for store in stores if _is_text_store(store)]
+    images = [store for store in stores if _is_image_store(store)]
     if not texts:
         raise UserError(f"{root} holds image stores, but no text store. Give a folder with both, or TEXT.db:IMAGES.")
     if not images:
         raise UserError(f"{root} holds text stores, but no image store. Give a folder with both, or TEXT.db:IMAGES.")
-    splits, doubts = collections.defaultdict(list), []
+    splits = collections.defaultdict(list)
+    doubts = []
     for folder in texts:
         split = _split_of(folder.name) or _split_of(str(folder.parent.relative_to(root)))
         if not split and len(texts) > 1:
@@ -96,25 +128,103 @@ def _from_folder(root: Path) -> Catalogue | None:
         if split != "train" and len(folders) > 1:
             doubts.append(f"There are several {split} stores: {some([folder.name for folder in folders])}.")
     ordered = {split: splits[split] for split in SPLITS if split in splits}
-    return _settle(root, ordered, open_image_stores(images, Wanted()), doubts)
+    return _accept_guess(root, ordered, open_image_stores(images, BoxOptions()), doubts)
 
 
-def _images_in(places: Sequence[Path], wanted: Wanted) -> list[ImageStore]:
+def _split_of(name: str) -> str | None:
+    """Return the split that the words of a name tell, if they tell exactly one."""
+    named = {split_name(word) for word in re.findall(r"[a-z]+", name.lower())}.intersection(SPLITS)
+    return named.pop() if len(named) == 1 else None
+
+
+# Matching text stores with image stores
+
+
+def _accept_guess(root: Path, texts: _TextFolders, images: list[ImageStore], doubts: list[str]) -> UniterStores:
+    """Match stores that were found rather than listed. If there is doubt, refuse, with a description to correct."""
+    candidates = dict.fromkeys(texts, images)
+    splits, image_doubts = _match(texts, candidates)
+    doubts = list(dict.fromkeys(doubts + image_doubts))
+    if not doubts:
+        return _accept(root, splits, candidates)
+    # The paths are absolute, so that it can be saved anywhere: the data's own folder may be read-only.
+    guess = {
+        name: {"text": list(texts[name]), "images": [store.folder for store in split.images or images]}
+        for name, split in splits.items()
+    }
+    description = json.dumps({"splits": guess}, indent=2, ensure_ascii=False, default=str)
+    raise UserError(
+        f"{' '.join(doubts[:3])} Save the following as a .json file, correct it, "
+        f"and give that file as config.data.path:\n{description}"
+    )
+
+
+def _match(texts: _TextFolders, candidates: _Candidates) -> tuple[dict[str, SplitStores], list[str]]:
+    """Open the text stores, and choose their image stores. Also return a sentence for each doubt about that."""
+    splits = {}
+    doubts = []
+    for name, folders in texts.items():
+        for folder, other in itertools.combinations(folders, 2):
+            if folder.samefile(other):
+                raise UserError(f"The split {name} has the text store {other} twice. List it once.")
+        stores = [TextStore(folder) for folder in folders]
+        chosen: dict[Path, ImageStore] = {}
+        for text in stores:
+            images, new_doubts = choose_image_stores(text.index["image_names"], candidates[name])
+            chosen |= {store.folder: store for store in images}
+            doubts += new_doubts
+        splits[name] = SplitStores(stores, list(chosen.values()))
+    return splits, doubts
+
+
+def _accept(root: Path, splits: dict[str, SplitStores], candidates: _Candidates) -> UniterStores:
+    """Log what each split reads. One without its images is refused only when it is used, unless there is no other."""
+    if not any(split.images for split in splits.values()):
+        name, split = next(iter(splits.items()))
+        text = split.texts[0]
+        raise UserError(
+            f"The images of {text.folder}, such as {text.index['image_names'][0].decode()}, "
+            f"are not in {some([str(store.folder) for store in candidates[name]], 3)}. Give the store that has them."
+        )
+    for name, split in splits.items():
+        images = ", ".join(f"{_shortened(store.folder, root)} ({store.rule})" for store in split.images) or "no images"
+        log.info("%s: %s with %s", name, ", ".join(text.folder.name for text in split.texts), images)
+    return UniterStores(root, splits)
+
+
+def _shortened(folder: Path, root: Path) -> Path:
+    return folder.relative_to(root) if folder.is_relative_to(root) else folder
+
+
+# Searching folders
+
+
+def image_folders(place: Path, depth: int = _DEPTH) -> list[Path]:
+    """Return the image stores below `place`, or `place` itself if it is one, under whatever name."""
+    if _is_file(place / DATA_FILE) and not _is_text_store(place):
+        return [place]
+    return [folder for folder in _stores_below(place, depth) if _is_image_store(folder)]
+
+
+def _images_in(places: Sequence[Path], options: BoxOptions) -> list[ImageStore]:
+    """Open the image stores in folders that the user named. Refuse a folder that has none for these options."""
     stores = []
     for place in places:
-        if not (folders := image_folders(place) if place.is_dir() else []):
+        folders = image_folders(place) if place.is_dir() else []
+        if not folders:
             raise UserError(f"{place} holds no image store. Give the folder that has feat_th..., feat_numbb... or all.")
-        if not (allowed := open_image_stores(folders, wanted)):
+        allowed = open_image_stores(folders, options)
+        if not allowed:
             there = some([folder.name for folder in folders])
-            raise UserError(f"{place} has no store for {wanted}, only {there}. Change those settings, or omit them.")
+            raise UserError(f"{place} has no store for {options}, only {there}. Change those settings, or omit them.")
         stores += allowed
     return stores
 
 
 def _images_near(text: TextStore) -> list[ImageStore]:
-    """Below the folder that holds the text store, or else below the one that holds that."""
+    """Open the image stores below the folder that holds a text store, or else below the one that holds that."""
     for place in text.folder.parents[:2]:
-        stores = open_image_stores(image_folders(place, depth=3), Wanted())
+        stores = open_image_stores(image_folders(place, depth=3), BoxOptions())
         if any(store.holds(text.index["image_names"]).any() for store in stores):
             return stores
     raise UserError(
@@ -123,136 +233,30 @@ def _images_near(text: TextStore) -> list[ImageStore]:
     )
 
 
-def _settle(root: Path, texts: Mapping[str, Sequence[Path]], images: list[ImageStore], doubts: list[str]) -> Catalogue:
-    """For stores that were found rather than listed. Where there is doubt, the user gets our guess to correct."""
-    candidates = dict.fromkeys(texts, images)
-    splits, image_doubts = _match(texts, candidates)
-    if doubts := doubts + image_doubts:
-        guess = {
-            name: StorePaths(list(texts[name]), [store.folder for store in split.images or images])
-            for name, split in splits.items()
-        }
-        raise UserError(
-            f"{' '.join(list(dict.fromkeys(doubts))[:3])} Save the following as a .json file, correct it, "
-            f"and give that file as config.data.path:\n{description_text(guess)}"
-        )
-    return _finish(root, splits, candidates)
-
-
-def _match(
-    texts: Mapping[str, Sequence[Path]], candidates: Mapping[str, Sequence[ImageStore]]
-) -> tuple[dict[str, SplitStores], list[str]]:
-    splits, doubts = {}, []
-    for name, folders in texts.items():
-        for one, other in itertools.combinations(folders, 2):
-            if one.samefile(other):
-                raise UserError(f"The split {name} has the text store {other} twice. List it once.")
-        stores = [TextStore(folder) for folder in folders]
-        chosen: dict[Path, ImageStore] = {}
-        for text in stores:
-            images, found = choose_image_stores(text.index["image_names"], candidates[name])
-            chosen |= {store.folder: store for store in images}
-            doubts += found
-        splits[name] = SplitStores(stores, list(chosen.values()))
-    return splits, doubts
-
-
-def _finish(root: Path, splits: dict[str, SplitStores], candidates: Mapping[str, Sequence[ImageStore]]) -> Catalogue:
-    """A split without its images is refused only when it is used, unless there is no other."""
-    if not any(split.images for split in splits.values()):
-        name, split = next(iter(splits.items()))
-        raise UserError(
-            f"The images of {split.texts[0].folder}, such as {split.texts[0].index['image_names'][0].decode()}, "
-            f"are not in {some([str(store.folder) for store in candidates[name]], 3)}. Give the store that has them."
-        )
-    for name, split in splits.items():
-        images = ", ".join(f"{_short(store.folder, root)} ({store.rule})" for store in split.images) or "no images"
-        log.info("%s: %s with %s", name, ", ".join(text.folder.name for text in split.texts), images)
-    return Catalogue(root, splits)
-
-
-def _split_of(name: str) -> str | None:
-    named = {split_name(word) for word in re.findall(r"[a-z]+", name.lower())}.intersection(SPLITS)
-    return named.pop() if len(named) == 1 else None
-
-
-def _short(folder: Path, root: Path) -> Path:
-    return folder.relative_to(root) if folder.is_relative_to(root) else folder
-
-
-def _absolute(path: str) -> Path:
-    """Links stay as they are, because their names tell splits and variants."""
-    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
-
-
-DEPTH = 4  # The originals' download has its image stores three folders down.
-
-
-def is_text_store(folder: Path) -> bool:
-    """True of an incomplete one too, so that what it lacks gets named."""
-    return any(_is_file(folder / name) for name in LISTS) or (folder.suffix == ".db" and _is_file(folder / DATA))
-
-
-def is_image_store(folder: Path) -> bool:
-    untrimmed = folder.name.removesuffix(COMPRESSED) == "all" and _is_file(folder / DATA)
-    return untrimmed or Rule.named_by(folder.name) is not None
-
-
-def stores_below(root: Path, depth: int = DEPTH) -> Iterator[Path]:
-    """Follows links, as data on several disks needs, and yields each store once."""
-    queue, seen = collections.deque([(root, 0)]), set()
+def _stores_below(root: Path, depth: int) -> Iterator[Path]:
+    """Yield each store below a folder once. Links are followed, as data on several disks needs."""
+    queue = collections.deque([(root, 0)])
+    seen = set()
     while queue:
         folder, level = queue.popleft()
         if (real := os.path.realpath(folder)) in seen:
             continue
         seen.add(real)
-        if is_text_store(folder) or is_image_store(folder):
+        if _is_text_store(folder) or _is_image_store(folder):
             yield folder
         elif level < depth:
             queue.extend((child, level + 1) for child in _subfolders(folder))
 
 
-def image_folders(place: Path, depth: int = DEPTH) -> list[Path]:
-    """The image stores below `place`, or else `place` itself, under whatever name."""
-    if _is_file(place / DATA) and not is_text_store(place):
-        return [place]
-    return [folder for folder in stores_below(place, depth) if is_image_store(folder)]
+def _is_text_store(folder: Path) -> bool:
+    """Return whether a folder is a text store. An incomplete one counts, so that what it lacks gets named."""
+    has_a_list = any(_is_file(folder / name) for name in LISTS)
+    return has_a_list or (folder.suffix == ".db" and _is_file(folder / DATA_FILE))
 
 
-def open_image_stores(folders: Sequence[Path], wanted: Wanted) -> list[ImageStore]:
-    """An untrimmed store follows the rule of the trimmed stores and nbb files around it, if they have just one."""
-    names = [path.name for folder in folders for path in (folder, *folder.parent.glob("nbb_*.json"))]
-    around = {rule for name in names if (rule := Rule.named_by(name)) and not rule.is_fixed}
-    usual = around.pop() if len(around) == 1 else Rule()
-    allowed = [folder for folder in folders if wanted.allows(folder.name)]
-    return [ImageStore(folder, Rule.named_by(folder.name) or wanted.rule(usual)) for folder in allowed]
-
-
-def choose_image_stores(names: np.ndarray, candidates: Sequence[ImageStore]) -> tuple[list[ImageStore], list[str]]:
-    """The preferred stores that hold images of these names, and a sentence for each doubt about that choice."""
-    chosen: list[ImageStore] = []
-    doubts = []
-    owners = np.full(len(names), -1, np.int32)
-    holdings = [(store, store.holds(names)) for store in candidates]
-    for store, held in sorted(holdings, key=lambda holding: (holding[0].preference, -holding[1].sum())):
-        if (shared := held & (owners >= 0)).any():
-            name, rival = names[shared.argmax()], chosen[owners[shared.argmax()]]
-            if difference := _difference(rival, store, name):
-                doubts.append(f"{rival.folder} and {store.folder} both hold {name.decode()}, with {difference}.")
-            if difference or rival.rule != store.rule:
-                continue
-        if (new := held & (owners < 0)).any():
-            owners[new] = len(chosen)
-            chosen.append(store)
-    return chosen, doubts
-
-
-def _difference(one: ImageStore, other: ImageStore, name: bytes) -> str | None:
-    """Variants of one store begin with the same region."""
-    ours, theirs = (store.regions(name, 1, class_probs=False).features_RD.astype(np.float16) for store in (one, other))
-    if not np.array_equal(ours, theirs, equal_nan=True):
-        return "different features"
-    return "different boxes kept" if one.form == other.form and one.rule != other.rule else None
+def _is_image_store(folder: Path) -> bool:
+    is_untrimmed = folder.name.removesuffix(COMPRESSED) == "all" and _is_file(folder / DATA_FILE)
+    return is_untrimmed or BoxRule.named_by(folder.name) is not None
 
 
 def _subfolders(folder: Path) -> list[Path]:
@@ -265,3 +269,94 @@ def _subfolders(folder: Path) -> list[Path]:
 
 def _is_file(path: Path) -> bool:
     return os.path.isfile(path)  # noqa: PTH113 - unlike Path's, it is False inside a folder that we may not enter
+
+
+# Reading a description
+
+_Paths = Annotated[
+    list[Annotated[str, pydantic.StringConstraints(strip_whitespace=True, min_length=1)]],
+    pydantic.BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    Field(min_length=1),
+]
+
+
+class _DescribedSplit(pydantic.BaseModel, extra="forbid"):
+    text: _Paths
+    images: _Paths
+
+
+class _Description(pydantic.BaseModel, extra="forbid", allow_inf_nan=False):
+    splits: dict[str, _DescribedSplit] = Field(min_length=1)
+    conf_th: float | None = None
+    min_bb: int | None = Field(None, ge=0)
+    max_bb: int | None = Field(None, ge=1)
+    num_bb: int | None = Field(None, ge=1)
+    compressed_db: bool | None = None
+
+
+def _from_description(file: Path) -> UniterStores:
+    description = _read_description(file)
+    options = BoxOptions(**description.model_dump(exclude={"splits"}))
+    _check_options(options, file)
+    texts: dict[str, list[Path]] = collections.defaultdict(list)
+    images: dict[str, list[Path]] = collections.defaultdict(list)
+    for name, split in description.splits.items():
+        texts[split_name(name)] += [_named_folder(entry, file, f"splits.{name}.text") for entry in split.text]
+        images[split_name(name)] += [_named_folder(entry, file, f"splits.{name}.images") for entry in split.images]
+    candidates = {name: _images_in(places, options) for name, places in images.items()}
+    splits, doubts = _match(texts, candidates)
+    if doubts:
+        raise UserError(f"{doubts[0]} In {file}, name only the store that you mean.")
+    return _accept(file, splits, candidates)
+
+
+def _read_description(file: Path) -> _Description:
+    document = files.read_json_object(file)
+    if "splits" not in document or "format" in document:
+        raise UserError(
+            f"{file} is neither a data set's folder nor a list of stores, such as {_EXAMPLE}. "
+            "To make a data set from captions, use `vlp-jax prepare`."
+        )
+    files.read_json(file, lambda pairs: _refuse_repeats(pairs, file))
+    try:
+        return _Description.model_validate(document)
+    except pydantic.ValidationError as error:
+        raise UserError(f"{file}: {' '.join(map(_explain, error.errors()))}") from error
+
+
+def _check_options(options: BoxOptions, file: Path) -> None:
+    if options.conf_th is not None and options.conf_th != FIXED_COUNT and not 0 <= options.conf_th <= 1:
+        raise UserError(f"{file}: conf_th is {options.conf_th}. Give a probability, or -1 for a fixed num_bb.")
+    if options.min_bb and options.max_bb and options.min_bb > options.max_bb and not options.rule(BoxRule()).is_fixed:
+        raise UserError(f"{file}: min_bb is {options.min_bb} and max_bb is {options.max_bb}. Give min_bb <= max_bb.")
+
+
+def _named_folder(entry: str, file: Path, key: str) -> Path:
+    folder = named_path(entry, file.parent)
+    if not folder.is_dir():
+        raise UserError(f"{file}: {key} names {folder}, which is not a folder. Give a path from the file's own folder.")
+    return folder
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]], file: Path) -> None:
+    """Refuse a key that is given twice, even with one value: that line was copied, and meant to name other stores."""
+    for key, count in collections.Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise UserError(f'{file}: "{key}" is given twice. Give it once; several stores go in one list.')
+
+
+def _explain(fault: Mapping[str, Any]) -> str:
+    """Turn one of pydantic's errors into a sentence."""
+    key = ".".join(map(str, fault["loc"]))
+    if fault["type"] == "extra_forbidden":
+        known = (_DescribedSplit if len(fault["loc"]) > 1 else _Description).model_fields
+        return f"{key} is not a key of this file. {closest(fault['loc'][-1], known)}"
+    if fault["type"] == "missing":
+        return f"{key} is missing. Add it."
+    if fault["type"] in ("model_type", "dict_type"):
+        return f"{key} must be an object, as in {_EXAMPLE}."
+    return f"{key} is {fault['input']!r:.60}. {fault['msg'].replace('Input', 'It', 1)}."
+
+
+Catalogue = UniterStores  # old name
+find_catalogue = find_uniter_stores  # old name

@@ -8,24 +8,30 @@ from typing import Any
 
 import numpy as np
 
-from vlp_jax.data.cached import CachedArrays, digest, spread
+from vlp_jax.data.cached import CachedArrays, digest, evenly_spaced
 from vlp_jax.data.captions.pairs import Pairs
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.data.uniter_db.finding import SplitStores
+from vlp_jax.data.uniter_db.image_store import sizes_of
 from vlp_jax.errors import UserError, some
 
 
 class StorePairs(Pairs):
+    """One split of UNITER's stores. Pieces and regions are read from the stores, and an index says where."""
+
     def __init__(self, stores: SplitStores, features: FeatureInfo, tokenizer: WordPiece, max_regions: int) -> None:
-        self._stores, self._features, self._tokenizer, self._max_regions = stores, features, tokenizer, max_regions
+        self._stores = stores
+        self._features = features
+        self._tokenizer = tokenizer
+        self._max_regions = max_regions
         for text in stores.texts:
             text.check_tokenizer(tokenizer)
-        self._starts = [0, *itertools.accumulate(map(len, stores.texts))]
+        self._starts = [0, *itertools.accumulate(map(len, stores.texts))]  # each store's first caption
         inputs = [text.index.name for text in stores.texts], [store.stamp for store in stores.images]
         self._index = CachedArrays("split", inputs, lambda: _build_index(stores))
         self.fingerprint = self._index["digest"].item()
-        for image in spread(len(self.region_counts)):
+        for image in evenly_spaced(len(self.region_counts)):  # A damaged store should fail now, not in training.
             self.regions(image)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -52,13 +58,14 @@ class StorePairs(Pairs):
         return self._stores.texts[store].pieces(caption - self._starts[store])
 
     def regions(self, image: int, *, class_probs: bool = True) -> Regions:
-        store, name = self._stores.images[self._index["image_stores"][image]], self._index["image_names"][image]
+        store = self._stores.images[self._index["image_stores"][image]]
+        name = self._index["image_names"][image]
         classes = self._features.classes if class_probs else 0
         regions = store.regions(name, int(self.region_counts[image]), class_probs=classes > 0)
-        found = regions.features_RD.shape[1], 0 if regions.class_probs_RC is None else regions.class_probs_RC.shape[1]
-        if found != (self._features.width, classes):
+        sizes = sizes_of(regions)
+        if sizes != (self._features.width, classes):
             raise UserError(
-                f"{store.folder}: {name.decode()} has {found[0]}-wide features and {found[1]} classes, where other "
+                f"{store.folder}: {name.decode()} has {sizes[0]}-wide features and {sizes[1]} classes, where other "
                 f"images have {self._features.width} and {classes}. Make the store again, from one detector."
             )
         return regions
@@ -73,7 +80,7 @@ class StorePairs(Pairs):
 
 def _build_index(stores: SplitStores) -> dict[str, np.ndarray]:
     names, caption_images = _merge_images(stores)
-    owners = np.full(len(names), -1, np.int16)
+    owners = np.full(len(names), -1, np.int16)  # for each image, the first store that holds it
     for number, store in enumerate(stores.images):
         owners[(owners < 0) & store.holds(names)] = number
     if owners.min() < 0:
@@ -82,7 +89,10 @@ def _build_index(stores: SplitStores) -> dict[str, np.ndarray]:
     for number, store in enumerate(stores.images):
         counts[owners == number] = store.region_counts(names[owners == number].tolist())
     # Nothing in the digest depends on a store's place or variant, so a run can go on with a compressed copy.
-    samples = [stores.images[owners[i]].regions(names[i], 1, class_probs=False).features_RD for i in spread(len(names))]
+    samples = [
+        stores.images[owners[image]].regions(names[image], 1, class_probs=False).features_RD
+        for image in evenly_spaced(len(names))
+    ]
     return {
         "caption_images": caption_images,
         "caption_lengths": np.concatenate([text.index["lengths"] for text in stores.texts]),
@@ -94,18 +104,23 @@ def _build_index(stores: SplitStores) -> dict[str, np.ndarray]:
 
 
 def _merge_images(stores: SplitStores) -> tuple[np.ndarray, np.ndarray]:
-    """The images' names in order of first mention, each once, and every caption's number in those."""
+    """Return the images' names in order of first mention, each once, and every caption's number in those."""
     listed = [text.index["image_names"] for text in stores.texts]
-    starts = itertools.accumulate(map(len, listed), initial=0)
-    mentions = np.concatenate([t.index["caption_images"] + s for t, s in zip(stores.texts, starts, strict=False)])
+    offsets = itertools.accumulate(map(len, listed), initial=0)
+    mentions = np.concatenate(
+        [text.index["caption_images"] + offset for text, offset in zip(stores.texts, offsets, strict=False)]
+    )
     names, firsts, places = np.unique(np.concatenate(listed), return_index=True, return_inverse=True)
     order = np.argsort(firsts)
-    return names[order], np.argsort(order).astype(np.int32)[places][mentions]
+    number_of_mention = np.argsort(order).astype(np.int32)[places]
+    return names[order], number_of_mention[mentions]
 
 
 def _absent_images(stores: SplitStores, names: np.ndarray, caption_images: np.ndarray, absent: np.ndarray) -> UserError:
+    """Return the error for images that no store holds, with a caption of one of them if there is any."""
     searched = some([str(store.folder) for store in stores.images], 3) or "any image store that was found"
-    example, start = f"{stores.texts[0].folder} lists {names[absent.argmax()].decode()}", 0
+    example = f"{stores.texts[0].folder} lists {names[absent.argmax()].decode()}"
+    start = 0
     for text in stores.texts:
         images = caption_images[start : start + len(text)]
         if absent[images].any():

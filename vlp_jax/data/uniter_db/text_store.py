@@ -8,12 +8,15 @@ import numpy as np
 
 from vlp_jax import files
 from vlp_jax.console import log
-from vlp_jax.data.cached import CachedArrays, among, byte_strings, digest, spread, stamp
+from vlp_jax.data.cached import CachedArrays, byte_strings, digest, evenly_spaced, in_sorted, stamp
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
-from vlp_jax.data.uniter_db.database import AGAIN, Database, decode_caption
+from vlp_jax.data.uniter_db.database import COPY_AGAIN, Database, decode_caption
 from vlp_jax.errors import UserError
 
-LISTS = _LENGTHS, _IMAGE_OF, _IMAGES = "id2len.json", "txt2img.json", "img2txts.json"
+_LENGTHS = "id2len.json"
+_IMAGE_OF = "txt2img.json"
+_IMAGES = "img2txts.json"
+LISTS = (_LENGTHS, _IMAGE_OF, _IMAGES)
 _META = "meta.json"
 _TOKENIZER_KEYS = ("bert", "toker", "tokenizer")
 _TEXT_KEYS = ("raw", "caption", "sentence", "text")
@@ -21,17 +24,16 @@ _WORTH_A_MESSAGE = 1_000_000  # bytes of id2len.json, or some 80,000 captions
 
 
 class TextStore:
-    """Captions are in the order of id2len.json, and images in that of img2txts.json."""
+    """One text store. Captions are numbered in the order of id2len.json, and images in that of img2txts.json."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._database = Database(folder)
         if missing := [name for name in (*LISTS, _META) if not (folder / name).is_file()]:
-            raise UserError(f"The text store {folder} lacks {', '.join(missing)}. {AGAIN}")
+            raise UserError(f"The text store {folder} lacks {', '.join(missing)}. {COPY_AGAIN}")
         self.tokenizer_name, self._special_ids, self._ordinary_ids = _read_meta(folder / _META)
-        self.index = CachedArrays(
-            "text", [stamp(self._database.file), *(stamp(folder / n) for n in LISTS)], self._build
-        )
+        stamps = [stamp(self._database.file), *(stamp(folder / name) for name in LISTS)]
+        self.index = CachedArrays("text", stamps, self._build_index)
 
     def __len__(self) -> int:
         return len(self.index["ids"])
@@ -43,10 +45,12 @@ class TextStore:
         return self._record(caption)["input_ids"]
 
     def text(self, caption: int, tokenizer: WordPiece) -> str:
+        """Return a caption as it was written, or else as its pieces spell it."""
         record = self._record(caption)
         return _raw_text(record) or tokenizer.decode(record["input_ids"])
 
     def check_tokenizer(self, tokenizer: WordPiece) -> None:
+        """Refuse a tokeniser that is not the one that made this store."""
         if reason := self._misfit(tokenizer):
             raise UserError(
                 f"The tokeniser is not the one that {self.folder} was made with: {reason}. Set config.tokenizer to "
@@ -54,12 +58,16 @@ class TextStore:
             )
 
     def _misfit(self, tokenizer: WordPiece) -> str | None:
+        """Say how a tokeniser contradicts meta.json or a sample of the captions, or return None if it does not."""
         for name, number in self._special_ids.items():
             if tokenizer.ids[name] != number:
                 return f"its {name} is {tokenizer.ids[name]}, and the store's is {number}"
-        if (ours := tokenizer.ordinary_ids) != (theirs := self._ordinary_ids):
-            return f"its words have the ids {ours.start} to {ours.stop - 1}, not {theirs.start} to {theirs.stop - 1}"
-        records = {self.caption_id(caption): self._record(caption) for caption in spread(len(self))}
+        ids, stored_ids = tokenizer.ordinary_ids, self._ordinary_ids
+        if ids != stored_ids:
+            return (
+                f"its words have the ids {ids.start} to {ids.stop - 1}, not {stored_ids.start} to {stored_ids.stop - 1}"
+            )
+        records = {self.caption_id(caption): self._record(caption) for caption in evenly_spaced(len(self))}
         for caption_id, record in records.items():
             if ((record["input_ids"] < 0) | (record["input_ids"] >= len(tokenizer))).any():
                 return f"the caption {caption_id} has ids that it does not know"
@@ -75,33 +83,37 @@ class TextStore:
 
     def _record(self, caption: int) -> dict[str, Any]:
         record = self._database.read(self.index["ids"][caption], decode_caption)
-        if (found := len(record["input_ids"])) != (listed := self.index["lengths"][caption]):
+        length, listed = len(record["input_ids"]), self.index["lengths"][caption]
+        if length != listed:
             raise UserError(
                 f"{self.folder / _LENGTHS} gives the caption {self.caption_id(caption)} {listed} word pieces, "
-                f"but it has {found}. {AGAIN}"
+                f"but it has {length}. {COPY_AGAIN}"
             )
         return record
 
-    def _build(self) -> dict[str, np.ndarray]:
+    def _build_index(self) -> dict[str, np.ndarray]:
         if (self.folder / _LENGTHS).stat().st_size > _WORTH_A_MESSAGE:
             log.info("Indexing %s, which happens once.", self.folder)
         lengths = read_counts(self.folder / _LENGTHS, least=0)
         images = {name: n for n, name in enumerate(files.read_json_object(self.folder / _IMAGES, huge=True))}
         ids = byte_strings(lengths)
-        stored = among(ids, np.array(list(self._database.keys()), "S"))
+        stored = in_sorted(ids, np.array(list(self._database.keys()), "S"))
         if not stored.all():
             absent = ids[stored.argmin()].decode()
-            raise UserError(f"{self.folder / _LENGTHS} lists the caption {absent}, which the store lacks. {AGAIN}")
+            raise UserError(f"{self.folder / _LENGTHS} lists the caption {absent}, which the store lacks. {COPY_AGAIN}")
         columns = {
             "ids": ids,
             "lengths": np.fromiter(lengths.values(), np.int32),
             "caption_images": self._caption_images(list(lengths), images),
             "image_names": byte_strings(images),
         }
-        samples = [self._database.read(ids[caption], decode_caption)["input_ids"] for caption in spread(len(ids))]
+        samples = [
+            self._database.read(ids[caption], decode_caption)["input_ids"] for caption in evenly_spaced(len(ids))
+        ]
         return columns | {"digest": digest([*columns.values(), *samples])}
 
     def _caption_images(self, ids: Sequence[str], images: Mapping[str, int]) -> np.ndarray:
+        """Return the number of each caption's image. Refuse a caption that has none, or several."""
         path = self.folder / _IMAGE_OF
         image_of = files.read_json_object(path, huge=True)
         names = map(image_of.get, ids)
@@ -109,44 +121,52 @@ class TextStore:
         if numbers.min() >= 0:
             return numbers
         caption_id = ids[int(numbers.argmin())]
-        if isinstance(name := image_of.get(caption_id), str):
-            raise UserError(f"{self.folder / _IMAGES} lacks {name}, the image of the caption {caption_id}. {AGAIN}")
+        name = image_of.get(caption_id)
+        if isinstance(name, str):
+            raise UserError(
+                f"{self.folder / _IMAGES} lacks {name}, the image of the caption {caption_id}. {COPY_AGAIN}"
+            )
         if isinstance(name, list):
             raise UserError(f"{path} gives the caption {caption_id} several images. Use a store of image-text pairs.")
-        raise UserError(f"{path} names no image for the caption {caption_id}. {AGAIN}")
+        raise UserError(f"{path} names no image for the caption {caption_id}. {COPY_AGAIN}")
 
 
 def read_counts(path: Path, least: int) -> dict[str, int]:
-    """A side file that maps names to numbers of word pieces or of regions."""
+    """Read a JSON file that maps names to numbers of word pieces or of regions."""
     counts = files.read_json_object(path, huge=True)
     if not counts:
-        raise UserError(f"{path} lists nothing. {AGAIN}")
+        raise UserError(f"{path} lists nothing. {COPY_AGAIN}")
     for name, count in counts.items():
         if type(count) not in (int, float) or not least <= count < 2**31 or count % 1:
-            raise UserError(f"{path}: {name} has {count!r:.40}, not a whole number of at least {least}. {AGAIN}")
+            raise UserError(f"{path}: {name} has {count!r:.40}, not a whole number of at least {least}. {COPY_AGAIN}")
     return counts
 
 
 def require_one_tokenizer(names: Mapping[Path, str | None]) -> None:
-    """`names` gives each place's tokeniser, if it is known. A hub name may come with or without its owner."""
+    """Refuse data that different tokenisers made.
+
+    `names` gives each place's tokeniser, if it is known. A hub name may come with or without its owner.
+    """
     places = {name.rstrip("/").rpartition("/")[2]: (place, name) for place, name in names.items() if name}
     if len(places) > 1:
-        (first, one), (second, other), *_ = places.values()
+        (first, first_name), (second, second_name), *_ = places.values()
         raise UserError(
-            f"{first} was tokenised with {one}, and {second} with {other}. Use stores of one tokeniser in a run."
+            f"{first} was tokenised with {first_name}, and {second} with {second_name}. "
+            "Use stores of one tokeniser in a run."
         )
 
 
 def _read_meta(path: Path) -> tuple[str | None, dict[str, int], range]:
+    """Return what meta.json says of the tokeniser: its name, its special ids, and the ids of its words."""
     meta = files.read_json_object(path)
-    specials = ["CLS", "SEP", "MASK", *(["UNK"] if "UNK" in meta else [])]
+    specials = ["CLS", "SEP", "MASK", "UNK"] if "UNK" in meta else ["CLS", "SEP", "MASK"]
     if faulty := [key for key in specials if not isinstance(meta.get(key), int)]:
-        raise UserError(f'{path}: "{faulty[0]}" must be the id of that token. {AGAIN}')
+        raise UserError(f'{path}: "{faulty[0]}" must be the id of that token. {COPY_AGAIN}')
     match meta.get("v_range"):
         case [int(start), int(stop)]:
             name = next((meta[key].strip() for key in _TOKENIZER_KEYS if isinstance(meta.get(key), str)), None)
             return name, {f"[{key}]": meta[key] for key in specials}, range(start, stop)
-    raise UserError(f'{path}: "v_range" must be two ids, as in [106, 28996]. {AGAIN}')
+    raise UserError(f'{path}: "v_range" must be two ids, as in [106, 28996]. {COPY_AGAIN}')
 
 
 def _raw_text(record: Mapping[str, Any]) -> str | None:
@@ -156,9 +176,11 @@ def _raw_text(record: Mapping[str, Any]) -> str | None:
 def _agrees(
     record: Mapping[str, Any], tokenizer: WordPiece, encode: Callable[[Sequence[str]], list[list[int]]]
 ) -> bool | None:
-    """Whether the tokeniser gives a record's ids, or None if the record holds nothing to tell that by."""
-    ids, pieces = record["input_ids"].tolist(), record.get("toked_caption")
+    """Return whether the tokeniser gives a record's ids, or None if the record holds nothing to tell that by."""
+    ids = record["input_ids"].tolist()
+    pieces = record.get("toked_caption")
     if isinstance(pieces, list) and len(pieces) == len(ids):
         # UNITER's prepro.py puts @@ before every piece of a word but the first.
         return [str(piece).removeprefix("@@") for piece in pieces] == [tokenizer.vocab[i] for i in ids]
-    return ids in encode([text, text.lower()]) if (text := _raw_text(record)) else None
+    text = _raw_text(record)
+    return ids in encode([text, text.lower()]) if text else None

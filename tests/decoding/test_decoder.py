@@ -1,16 +1,16 @@
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from vlp_jax.nn.extremes import ranks_first, top_k
+from vlp_jax.decoding.decoder import Shaping, top_k
 
 
-def test_ranks_first_agrees_with_argmax_in_ties():
-    rng = np.random.default_rng(0)
-    scores, classes = rng.integers(3, size=(500, 4)).astype(np.float32), rng.integers(4, size=500)
-    np.testing.assert_array_equal(ranks_first(scores, classes), scores.argmax(1) == classes)
-    assert not ranks_first(np.full((1, 4), np.nan), classes[:1])[0]
+def test_a_drawn_token_keeps_a_finite_log_probability_outside_the_top_k():
+    logits, ids = jnp.array([3.0, 2.0, 1.0]), jnp.zeros(1, int)
+    found = np.exp(Shaping(top_k=1).log_probs(logits, ids, 1, spared=jnp.array(2)))
+    np.testing.assert_allclose(found, [1 / (1 + np.e**-2), 0, 1 / (1 + np.e**2)], rtol=1e-5)
 
 
 def test_top_k_sorts_nothing_when_its_results_are_sliced():

@@ -3,7 +3,7 @@ import dataclasses
 
 import pytest
 
-from vlp_jax.data.planning import PackShape, Rows
+from vlp_jax.data.packing import PackShape, Rows
 from vlp_jax.data.streams import Mixture, PackStream, Position, Source, source_at
 
 
@@ -71,7 +71,8 @@ def test_a_step_never_crosses_the_end_of_a_mined_sources_epoch():
 
 
 def test_a_process_loads_only_its_own_packs_and_knows_the_whole_step(monkeypatch):
-    whole, loaded, load = Mixture(SOURCES[:1], 0, 5, Position(), 40), [], Numbers.load
+    whole = Mixture(SOURCES[:1], 0, 5, Position(), 40)
+    loaded, load = [], Numbers.load
     expected = [[whole[5 * step + place] for place in (3, 4)] for step in range(40)]
     monkeypatch.setattr(Numbers, "load", lambda *arguments: loaded.append(1) or load(*arguments))
     own = Mixture(SOURCES[:1], 0, 5, Position(), 40, range(3, 6))

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from vlp_jax.nn.dropout import Dropout, keep_mask
+from vlp_jax.nn.layers import Dropout, keep_mask
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5])

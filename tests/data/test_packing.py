@@ -3,7 +3,7 @@ import zlib
 import numpy as np
 import pytest
 
-from vlp_jax.data.planning import PackShape, Rows, choose_rows, plan_packs
+from vlp_jax.data.packing import PackShape, Rows, choose_rows, plan_packs
 
 
 @pytest.mark.parametrize("seed", range(60))

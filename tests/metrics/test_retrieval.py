@@ -4,14 +4,13 @@ import math
 import numpy as np
 import pytest
 
-from vlp_jax.metrics import recall
-from vlp_jax.metrics.ranking import reranked_recall
-from vlp_jax.metrics.recall import Standing, matrix_recall, retrieval_recall
+from vlp_jax.metrics import retrieval
 from vlp_jax.metrics.relevance import Relevance, shared_text_arrays
+from vlp_jax.metrics.retrieval import Standing, matrix_recall, nearest, reranked_recall, retrieval_recall, top_items
 from vlp_jax.recipes.clip4mc.evaluation import video_text_figures
 
 
-def catalogue(seed, captions=40, images=25, texts=15):
+def random_relevance(seed, captions=40, images=25, texts=15):
     """A random relevance, and whether each caption is right for each image. Some images have no caption."""
     rng = np.random.default_rng(seed)
     owner, text = rng.integers(images, size=captions), rng.integers(texts, size=captions)
@@ -37,7 +36,7 @@ def brute_force(scores, right, owner):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_relevance_is_an_equal_text_among_any_of_an_images_captions(seed):
-    relevance, right = catalogue(seed, texts=3 + 20 * seed)
+    relevance, right = random_relevance(seed, texts=3 + 20 * seed)
     captions, images = np.arange(40), np.arange(25)
     np.testing.assert_array_equal(relevance.right(captions[:, None], images), right)
     rows, columns = np.random.default_rng(seed).integers(25, size=(2, 12))
@@ -50,8 +49,8 @@ def test_relevance_is_an_equal_text_among_any_of_an_images_captions(seed):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_both_recalls_and_their_chance_equal_brute_force_ties_included(seed, monkeypatch):
-    monkeypatch.setattr(recall, "_SCORES_AT_ONCE", 100)
-    rng, (relevance, right) = np.random.default_rng(seed), catalogue(seed)
+    monkeypatch.setattr(retrieval, "_SCORES_AT_ONCE", 100)
+    rng, (relevance, right) = np.random.default_rng(seed), random_relevance(seed)
     text, images = (rng.integers(-1, 2, (count, 3)).astype(np.float32) for count in (40, 25))
     owner, scores, expected = relevance.image_of_N, text @ images.T, {}
     for prefix, accepted in (("", owner[:, None] == np.arange(25)), ("equal_text/", right)):
@@ -69,13 +68,13 @@ def test_ties_are_worth_their_mean_over_every_order():
     scores, right = np.float32([3, 1, 1, 1, 1, 0]), np.array([0, 0, 1, 0, 1, 1], bool)
     orders = [sorted(order, key=lambda item: -scores[item]) for order in itertools.permutations(range(6))]
     ranks, standing = right[orders].argmax(1), Standing.of(scores[None], right[None])
-    assert [standing.found(k)[0] for k in range(1, 8)] == pytest.approx([np.mean(ranks < k) for k in range(1, 8)])
+    assert [standing.recall_at(k)[0] for k in range(1, 8)] == pytest.approx([np.mean(ranks < k) for k in range(1, 8)])
     assert standing.expected_ranks()[0] == pytest.approx(ranks.mean())
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_perfect_model_gets_100_where_equal_texts_are_accepted(seed):
-    relevance, right = catalogue(seed)
+    relevance, right = random_relevance(seed)
     text, images = right.astype(np.float32), np.eye(25, dtype=np.float32)
     reranked = reranked_recall(0 * text, images, relevance, [40], lambda n, m: text[n, m])[40]
     for figures in (retrieval_recall(text, images, relevance), video_text_figures(text, images, relevance), reranked):
@@ -101,9 +100,34 @@ def test_nan_vectors_find_nothing():
 
 
 def test_chance_is_what_random_vectors_get():
-    rng, (relevance, _) = np.random.default_rng(0), catalogue(0)
+    rng, (relevance, _) = np.random.default_rng(0), random_relevance(0)
     runs = [retrieval_recall(rng.normal(size=(40, 8)), rng.normal(size=(25, 8)), relevance) for _ in range(300)]
     for prefix in ("", "equal_text/"):
         mean = np.mean([figures[f"{prefix}mean_recall"] for figures in runs])
         assert runs[0][f"{prefix}chance_mean_recall"] == pytest.approx(mean, abs=0.8)
     assert retrieval_recall(np.ones((1, 2)), np.ones((1, 2)), Relevance(np.arange(1), 1))["chance_mean_recall"] == 100
+
+
+@pytest.mark.parametrize(("seed", "count"), [(0, 1), (1, 5), (2, 20), (3, 100)])
+def test_blocks_give_what_one_stable_sort_does(seed, count, monkeypatch):
+    monkeypatch.setattr(retrieval, "_ITEMS_AT_ONCE", 16)
+    monkeypatch.setattr(retrieval, "_QUERIES_AT_ONCE", 5)
+    queries, items = (np.random.default_rng(seed).integers(-2, 3, (n, 3)).astype(np.float32) for n in (10, 40))
+    expected = np.argsort(-queries @ items.T, kind="stable")[:, :count]
+    np.testing.assert_array_equal(top_items(queries, items, count), expected)
+    for query, best in zip(queries, expected, strict=True):
+        np.testing.assert_array_equal(nearest(query, items, count), [best, items[best] @ query])
+
+
+def test_re_ranking_scores_each_candidate_pair_once_and_no_other():
+    rng, asked = np.random.default_rng(0), []
+    text, images = rng.normal(size=(60, 4)).astype(np.float32), rng.normal(size=(30, 4)).astype(np.float32)
+
+    def score(captions, pictures):
+        asked.extend(zip(captions.tolist(), pictures.tolist(), strict=True))
+        return np.zeros(len(captions))
+
+    reranked_recall(text, images, Relevance(np.arange(60) // 2, 30), [2, 3], score)
+    scores = text @ images.T
+    candidates = (scores >= np.sort(scores, 1)[:, -3:-2]) | (scores >= np.sort(scores, 0)[-3:-2])
+    assert sorted(asked) == list(map(tuple, np.argwhere(candidates).tolist()))

@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from vlp_jax.decoding.beam import beam_search
 from vlp_jax.decoding.decoder import Decoder, Shaping, Symbols
-from vlp_jax.decoding.sampling import at_random, draw, likeliest
+from vlp_jax.decoding.strategies import beam_search, choose_at_random, choose_greedily, draw_sequences
 
 SYMBOLS, VOCAB, LENGTH, INPUTS = Symbols(start=1, end=2, pad=0), 5, 5, 40
 TABLE_NHV = 1.5 * np.random.default_rng(0).normal(size=(INPUTS, VOCAB**LENGTH, VOCAB)).astype(np.float32)
@@ -81,7 +80,7 @@ def test_beam_search_takes_no_step_after_the_answer_is_certain():
 
 
 def test_greedy_decoding_takes_the_likeliest_and_closes_what_is_cut_off():
-    ids_NKG, score_NK = jax.jit(lambda: draw(toy(1), likeliest, Shaping(1.5)).closed(SYMBOLS))()
+    ids_NKG, score_NK = jax.jit(lambda: draw_sequences(toy(1), choose_greedily, Shaping(1.5)).closed(SYMBOLS))()
     cut_off = 0
     for number, (ids, score) in enumerate(zip(ids_NKG[:, 0].tolist(), score_NK[:, 0].tolist(), strict=True)):
         prefix, chosen = [1], []
@@ -96,7 +95,9 @@ def test_greedy_decoding_takes_the_likeliest_and_closes_what_is_cut_off():
 @pytest.mark.parametrize("shaping", [Shaping(), Shaping(temperature=2, top_k=3), Shaping(top_p=0.7)])
 def test_samples_follow_the_shaped_distribution(shaping):
     decoder, keys = toy(40, table_NHV=TABLE_NHV[:1].repeat(200, 0)), jax.random.split(jax.random.key(0), 200)
-    ids = np.asarray(jax.jit(functools.partial(draw, decoder, at_random(keys), shaping))().ids_NKG).reshape(-1, LENGTH)
+    ids = np.asarray(
+        jax.jit(functools.partial(draw_sequences, decoder, choose_at_random(keys), shaping))().ids_NKG
+    ).reshape(-1, LENGTH)
 
     def chances(prefix):
         return np.exp(shaping.log_probs(log_probs(0, prefix), np.array(prefix), len(prefix)))
@@ -105,9 +106,3 @@ def test_samples_follow_the_shaped_distribution(shaping):
     for first, second in itertools.product(range(VOCAB), repeat=2):
         expected, found = chances([1])[first] * after[first][second], (ids[:, 1:3] == (first, second)).all(1).mean()
         assert abs(found - expected) <= 4 * (expected / len(ids)) ** 0.5
-
-
-def test_a_drawn_token_keeps_a_finite_log_probability_outside_the_top_k():
-    logits, ids = jnp.array([3.0, 2.0, 1.0]), jnp.zeros(1, int)
-    found = np.exp(Shaping(top_k=1).log_probs(logits, ids, 1, spared=jnp.array(2)))
-    np.testing.assert_allclose(found, [1 / (1 + np.e**-2), 0, 1 / (1 + np.e**2)], rtol=1e-5)

@@ -207,7 +207,7 @@ def test_indexing_reads_only_the_ends_of_rows_and_only_once(tmp_path, monkeypatc
         (tmp_path / "f.lineidx").write_text("".join(f"{start}\n" for start in starts))
     file, sizes, pread = FeatureTsv(tmp_path / "f.tsv"), [], os.pread
     assert file.stored_width == 500
-    monkeypatch.setattr(feature_rows, "parse", None)
+    monkeypatch.setattr(feature_rows, "_parse_row", None)
     monkeypatch.setattr(os, "pread", lambda fd, size, start: sizes.append(size) or pread(fd, size, start))
     assert file.index["counts"].tolist() == list(range(10, 30))
     assert sum(sizes) < 1000 * len(rows)
