@@ -8,7 +8,7 @@ from benchmarks.flickr_like import Content, write_vocabulary
 from benchmarks.flops import affection_flops
 from benchmarks.trainer import Trainer, TrainingCase
 from benchmarks.trial import Trial, step_repeats
-from vlp_jax.data.idioms.idiom import CLASSES, Context, Idiom, Used, write_idioms
+from vlp_jax.data.idioms.idiom import CLASSES, Context, Idiom, IdiomInContexts, write_idioms
 from vlp_jax.recipes.affection.model import MASKED
 from vlp_jax.recipes.affection.tasks import IdiomExample
 
@@ -66,7 +66,7 @@ def collate(examples: list[IdiomExample]) -> Batch:
     return batch | {"spans": np.array(spans)} | labels
 
 
-def _idiom(number: int, words: np.ndarray, rng: np.random.Generator) -> Used:
+def _idiom(number: int, words: np.ndarray, rng: np.random.Generator) -> IdiomInContexts:
     def drawn(quantiles: tuple[float, ...]) -> float:
         return float(np.interp(rng.random(), np.linspace(0, 1, len(quantiles)), quantiles))
 

@@ -14,9 +14,10 @@ from benchmarks.flops import clip_flops
 from benchmarks.ours import BaseModel
 from benchmarks.trainer import Trainer, TrainingCase
 from benchmarks.trial import Trial, step_repeats
+from vlp_jax.data.clips.clip_set import stored_clip
 from vlp_jax.data.frames import USUAL_FRAMES, USUAL_SIZE, Frames, frame_info
+from vlp_jax.data.kinds import kind_named
 from vlp_jax.data.layout import pad
-from vlp_jax.data.store import CaptionedImage, DatasetWriter
 from vlp_jax.data.tokenizers.clip_pairs import CLIP_PIECES, of_merges
 from vlp_jax.search import VideoModel
 from vlp_jax.weights.folder import Model
@@ -105,11 +106,9 @@ def _write(scratch: Path, rng: np.random.Generator) -> tuple[Path, Path]:
     of_merges(list(itertools.islice(itertools.product(symbols, symbols), CLIP_PIECES - 514)), "").save(
         scratch / "vocab"
     )
-    writer = DatasetWriter(scratch / "data", frame_info(USUAL_FRAMES, USUAL_SIZE), "benchmark")
     pixels = (rng.integers(256, size=(USUAL_FRAMES, *USUAL_SIZE, 3), dtype=np.uint8) for _ in range(16 * _CLIPS))
-    clips = [CaptionedImage(f"{i}", Frames(one, 16.0, 0.01), {f"{i}": _text(rng)}) for i, one in enumerate(pixels)]
-    writer.write_shard("train", 0, clips)
-    writer.finish({"train": 1})
+    clips = [stored_clip(f"{i}", Frames(one, 16.0, 0.01), {f"{i}": _text(rng)}) for i, one in enumerate(pixels)]
+    kind_named("clips").write(scratch / "data", frame_info(USUAL_FRAMES, USUAL_SIZE), {"train": clips})
     return scratch / "data", scratch / "vocab"
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from vlp_jax.data.regions import FeatureInfo, Regions
-from vlp_jax.data.store import CaptionedImage, DatasetWriter
+from vlp_jax.data.store import DatasetWriter, StoredExample
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
 
 FEATURE_WIDTH = 2048
@@ -46,7 +46,7 @@ def write(folder: Path, splits: Mapping[str, int] = TRAIN | VAL, content: Conten
     return folder / "data", folder / "vocab"
 
 
-def _image(name: str, regions: int, content: Content, rng: np.random.Generator) -> CaptionedImage:
+def _image(name: str, regions: int, content: Content, rng: np.random.Generator) -> StoredExample:
     def words(count: int) -> tuple[str, ...]:
         return tuple(f"w{i}" for i in rng.integers(len(_SPECIALS), content.vocab_size, count))
 
@@ -55,4 +55,4 @@ def _image(name: str, regions: int, content: Content, rng: np.random.Generator) 
     probs = rng.dirichlet(np.ones(content.classes), regions).astype(np.float16) if content.classes else None
     lengths = np.clip(np.round(rng.gamma(9, 12.5 / 9, 5)), 2, 60).astype(int)  # Captions average 12.5 pieces.
     captions = {f"{name}-{i}": " ".join(words(int(length))) for i, length in enumerate(lengths)}
-    return CaptionedImage(name, Regions(features, corners, probs, words(regions) if content.tags else ()), captions)
+    return StoredExample(name, Regions(features, corners, probs, words(regions) if content.tags else ()), captions)

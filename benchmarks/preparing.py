@@ -22,7 +22,7 @@ from vlp_jax.errors import UserError
 from vlp_jax.prepare.detector import Detector
 from vlp_jax.prepare.images import read_image
 from vlp_jax.prepare.options import RegionSettings
-from vlp_jax.prepare.photos import photo_source
+from vlp_jax.prepare.regions import photo_source
 
 # Like Flickr8k's. The counts fill our batches, as all but the last few of a shard are filled.
 _SIZES = {(500, 333): 8, (500, 375): 8, (333, 500): 4, (375, 500): 4}
@@ -41,7 +41,7 @@ def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Pat
 
         def ours() -> float:
             began = time.perf_counter()
-            if any(isinstance(found, str) for _, found in list(source.regions(names))):
+            if any(isinstance(regions, str) for _, regions in list(source.extract(names))):
                 raise RuntimeError("A photo could not be read.")
             return time.perf_counter() - began
 

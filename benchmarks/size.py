@@ -14,7 +14,7 @@ import psutil
 
 from benchmarks.flickr_like import CLASSIFIED, write_vocabulary
 from vlp_jax.data.regions import FeatureInfo, Regions
-from vlp_jax.data.store import CaptionedImage, DatasetWriter
+from vlp_jax.data.store import DatasetWriter, StoredExample
 
 _SHARD, _WIDTH, _CLASSES = 4096, 2, 2  # Real features would take terabytes, and start-up reads none.
 _CAPTIONS_OF_FOUR_IMAGES = (1, 1, 3, 5)  # The published mix has about 2.3 for an image.
@@ -39,14 +39,14 @@ def _write(folder: Path, captions: int) -> dict[str, object]:
     words, rng = np.array(write_vocabulary(folder / "vocab", CLASSIFIED.vocab_size), object), np.random.default_rng(0)
     regions = [Regions(np.ones((n, _WIDTH)), np.zeros((n, 4)), np.full((n, _CLASSES), 0.5)) for n in range(101)]
 
-    def images(start: int, count: int) -> list[CaptionedImage]:
+    def images(start: int, count: int) -> list[StoredExample]:
         """With Flickr8k's lengths."""
         boxes = np.clip(np.round(rng.lognormal(np.log(9.9), 1.335, count)), 10, 100).astype(int)
         own = np.resize(_CAPTIONS_OF_FOUR_IMAGES, count)
         lengths = np.clip(np.round(rng.gamma(9, 12.5 / 9, own.sum())), 2, 60).astype(int)
         texts = map(" ".join, np.split(rng.choice(words, lengths.sum()), lengths.cumsum()[:-1]))
         return [
-            CaptionedImage(str(name), regions[size], {f"{name}#{i}": next(texts) for i in range(many)})
+            StoredExample(str(name), regions[size], {f"{name}#{i}": next(texts) for i in range(many)})
             for name, size, many in zip(range(start, start + count), boxes, own, strict=True)
         ]
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks.flickr_like import CLASSIFIED, FEATURE_WIDTH, write_vocabulary
 from vlp_jax.data.regions import FeatureInfo, Regions
-from vlp_jax.data.store import CaptionedImage, DatasetWriter
+from vlp_jax.data.store import DatasetWriter, StoredExample
 from vlp_jax.weights.convert import load_tokenizer
 
 REGIONS = 36
@@ -40,7 +40,7 @@ class StoredForms:
     def store(self) -> Path:
         folder = self._folder / "store"
         writer = DatasetWriter(folder, FeatureInfo("random", FEATURE_WIDTH, CLASSIFIED.classes), "benchmark")
-        images = [CaptionedImage(name, one, {name: self._captions[name]}) for name, one in self._named(self._contents)]
+        images = [StoredExample(name, one, {name: self._captions[name]}) for name, one in self._named(self._contents)]
         starts = range(0, len(images), _SHARD)
         for number, start in enumerate(starts):
             writer.write_shard("train", number, images[start : start + _SHARD])

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.flickr_like import FEATURE_WIDTH, Content
-from vlp_jax.data.posts.post import POLARITIES, REGIONS, SENTIMENTS, Post, Span, stored
+from vlp_jax.data.kinds import kind_named
+from vlp_jax.data.posts.post import POLARITIES, REGIONS, SENTIMENTS, Post, Span, encode_posts, stored_posts
 from vlp_jax.data.regions import FeatureInfo, Regions
-from vlp_jax.data.store import CaptionedImage, DatasetWriter
+from vlp_jax.data.store import StoredExample
 from vlp_jax.data.tokenizers.byte_pairs import BytePairs
 from vlp_jax.recipes.mabsa.tokens import ADDED_ROWS
 from vlp_jax.weights.convert import BART_PIECES
@@ -28,9 +29,8 @@ def write(folder: Path, split: str, posts: int) -> tuple[Path, Path]:
     """Returns the data set's folder and the vocabulary's."""
     rng, (tokenizer, words) = np.random.default_rng(0), _vocabulary()
     tokenizer.save(folder / "vocab")
-    writer = DatasetWriter(folder / "data", FeatureInfo("random", FEATURE_WIDTH, CONTENT.classes), "benchmark")
-    writer.write_shard(split, 0, [_image(f"{split}{i}", words, rng) for i in range(posts // _POSTS_PER_IMAGE)])
-    writer.finish({split: 1})
+    examples = [_image(f"{split}{i}", words, rng) for i in range(posts // _POSTS_PER_IMAGE)]
+    kind_named("posts").write(folder / "data", FeatureInfo("random", FEATURE_WIDTH, CONTENT.classes), {split: examples})
     return folder / "data", folder / "vocab"
 
 
@@ -44,12 +44,12 @@ def _vocabulary() -> tuple[BytePairs, list[str]]:
     return BytePairs((*first, *(_SPACE + word for word in words), "<mask>"), merges), words
 
 
-def _image(name: str, words: list[str], rng: np.random.Generator) -> CaptionedImage:
+def _image(name: str, words: list[str], rng: np.random.Generator) -> StoredExample:
     corners = np.sort(rng.random((REGIONS, 2, 2)), axis=1).reshape(REGIONS, 4)
     features = np.maximum(0, rng.standard_normal((REGIONS, FEATURE_WIDTH), np.float32)).astype(np.float16)
     probs = rng.dirichlet(np.ones(CONTENT.classes), REGIONS).astype(np.float16)
     posts = [_post(f"{name}-{i}", name, words, rng) for i in range(_POSTS_PER_IMAGE)]
-    return CaptionedImage(name, Regions(features, corners, probs), *stored(name, posts))
+    return stored_posts(name, Regions(features, corners, probs), *encode_posts(name, posts))
 
 
 def _post(name: str, image: str, words: list[str], rng: np.random.Generator) -> Post:

@@ -83,8 +83,9 @@ def messages(caplog):
 @pytest.fixture(scope="session")
 def make_dataset(tmp_path_factory):
     """Writes random images with one to seven regions and two captions each, and returns the folder."""
+    from vlp_jax.data.captions.kind import KIND
     from vlp_jax.data.regions import FeatureInfo, Regions
-    from vlp_jax.data.store import CaptionedImage, DatasetWriter
+    from vlp_jax.data.store import StoredExample
 
     def make(seed=0, width=20, classes=11, kind="random", train=30, scale=1.0):
         rng, out = np.random.default_rng(seed), tmp_path_factory.mktemp("data") / "set"
@@ -95,15 +96,11 @@ def make_dataset(tmp_path_factory):
             boxes = np.sort(rng.random((count, 2, 2)), axis=1).reshape(count, 4)
             captions = {f"{name}#{i}": " ".join(rng.choice(WORDS, rng.integers(1, 12))) for i in range(2)}
             tags = tuple(WORDS[(count + i) % len(WORDS)] for i in range(count))
-            return CaptionedImage(name, Regions(scale * rng.normal(size=(count, width)), boxes, probs, tags), captions)
+            return StoredExample(name, Regions(scale * rng.normal(size=(count, width)), boxes, probs, tags), captions)
 
-        writer, sizes = (
-            DatasetWriter(out, FeatureInfo(kind, width, classes), "test"),
-            {"train": train, "val": 7, "test": 5},
-        )
-        for split, size in sizes.items():
-            writer.write_shard(split, 0, [image(f"{split}{i}") for i in range(size)])
-        writer.finish(dict.fromkeys(sizes, 1))
+        sizes = {"train": train, "val": 7, "test": 5}
+        splits = {split: [image(f"{split}{i}") for i in range(size)] for split, size in sizes.items()}
+        KIND.write(out, FeatureInfo(kind, width, classes), splits)
         return str(out)
 
     return make
@@ -112,9 +109,9 @@ def make_dataset(tmp_path_factory):
 @pytest.fixture(scope="session")
 def make_posts(tmp_path_factory):
     """Writes random posts with up to five regions and every label that is not in `without`, and returns the folder."""
-    from vlp_jax.data.posts.post import POLARITIES, Post, Span, stored
+    from vlp_jax.data.posts.kind import KIND
+    from vlp_jax.data.posts.post import POLARITIES, Post, Span, encode_posts, stored_posts
     from vlp_jax.data.regions import FeatureInfo, Regions
-    from vlp_jax.data.store import CaptionedImage, DatasetWriter
 
     @functools.cache
     def make(without=(), splits=("train", "val", "test"), width=20):
@@ -127,12 +124,10 @@ def make_posts(tmp_path_factory):
             labels = {"aspects": aspects, "opinions": (Span(0, 1),), "sentiment": len(words) % 3, "pair": "red ball"}
             regions = Regions(rng.normal(size=(count, width)), np.zeros((count, 4)), rng.dirichlet(np.ones(7), count))
             made = Post(name, words, name, **{key: value for key, value in labels.items() if key not in without})
-            return CaptionedImage(name, regions if count else None, *stored(name, [made]))
+            return stored_posts(name, regions if count else None, *encode_posts(name, [made]))
 
-        writer = DatasetWriter(out, FeatureInfo("random", width, 7), "test")
-        for split in splits:
-            writer.write_shard(split, 0, [post(f"{split}{i}") for i in range(30 if split == "train" else 9)])
-        writer.finish(dict.fromkeys(splits, 1))
+        examples = {split: [post(f"{split}{i}") for i in range(30 if split == "train" else 9)] for split in splits}
+        KIND.write(out, FeatureInfo("random", width, 7), examples)
         return str(out)
 
     return make
@@ -141,8 +136,9 @@ def make_posts(tmp_path_factory):
 @pytest.fixture(scope="session")
 def make_clips(tmp_path_factory):
     """Writes random clips of five frames with two captions each, and returns the folder."""
+    from vlp_jax.data.clips.clip_set import stored_clip
+    from vlp_jax.data.clips.kind import KIND
     from vlp_jax.data.frames import Frames, frame_info
-    from vlp_jax.data.store import CaptionedImage, DatasetWriter
 
     @functools.cache
     def make(size=(8, 16)):
@@ -150,12 +146,11 @@ def make_clips(tmp_path_factory):
 
         def clip(name):
             captions = {f"{name}#{i}": " ".join(rng.choice(WORDS, rng.integers(1, 8))) for i in range(2)}
-            return CaptionedImage(name, Frames(rng.integers(256, size=(5, *size, 3), dtype="u1"), 2.0, 0.01), captions)
+            return stored_clip(name, Frames(rng.integers(256, size=(5, *size, 3), dtype="u1"), 2.0, 0.01), captions)
 
-        writer, counts = DatasetWriter(out, frame_info(5, size), "test"), {"train": 14, "val": 7, "test": 5}
-        for split, count in counts.items():
-            writer.write_shard(split, 0, [clip(f"{split}{i}") for i in range(count)])
-        writer.finish(dict.fromkeys(counts, 1))
+        counts = {"train": 14, "val": 7, "test": 5}
+        splits = {split: [clip(f"{split}{i}") for i in range(count)] for split, count in counts.items()}
+        KIND.write(out, frame_info(5, size), splits)
         return str(out)
 
     return make

@@ -5,14 +5,16 @@ import pickle
 import numpy as np
 import pytest
 
+from vlp_jax.data.clips.clip_set import stored_clip
 from vlp_jax.data.clips.opening import open_clips
 from vlp_jax.data.corpus import open_corpus
 from vlp_jax.data.frames import ClipSpan, Frames, frame_info
 from vlp_jax.data.idioms.idiom import Context, Idiom, write_idioms
 from vlp_jax.data.idioms.opening import open_idioms
+from vlp_jax.data.kinds import kind_named
 from vlp_jax.data.posts.post import Post, Posts
 from vlp_jax.data.regions import FeatureInfo, Regions
-from vlp_jax.data.store import CaptionedImage, DatasetWriter
+from vlp_jax.data.store import StoredExample
 from vlp_jax.data.tokenizers.clip_pairs import learn_clip_pairs
 from vlp_jax.data.tokenizers.wordpiece import learn_tokenizer
 from vlp_jax.errors import UserError
@@ -21,11 +23,8 @@ from vlp_jax.recipes.mabsa.inputs import splits_of
 TOKENIZER = learn_tokenizer([f"thing {number} a b" for number in range(60)] * 2)
 
 
-def written(folder, features, images):
-    writer = DatasetWriter(folder / "data", features, "test")
-    writer.write_shard("train", 0, images)
-    writer.finish({"train": 1})
-    return str(folder / "data")
+def written(folder, kind, features, examples):
+    return str(kind_named(kind).write(folder / "data", features, {"train": examples}).root)
 
 
 def photos(folder, contents):
@@ -33,9 +32,9 @@ def photos(folder, contents):
 
     def image(number, content):
         regions = Regions(np.full((1 + content % 3, 4), content), np.zeros((1 + content % 3, 4)))
-        return CaptionedImage(str(number), regions, {f"{number}#{n}": f"thing {number}" for n in range(1 + number % 2)})
+        return StoredExample(str(number), regions, {f"{number}#{n}": f"thing {number}" for n in range(1 + number % 2)})
 
-    return written(folder, FeatureInfo("mine", 4, 0), [image(*pair) for pair in enumerate(contents)])
+    return written(folder, "captions", FeatureInfo("mine", 4, 0), [image(*pair) for pair in enumerate(contents)])
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -65,9 +64,10 @@ def test_nothing_is_drawn_unasked_and_copies_alone_are_refused(tmp_path):
 def test_the_clips_of_a_video_stay_together(tmp_path):
     def clip(number):
         name = str(ClipSpan(f"{number // 4}.mp4", number, number + 1))
-        return CaptionedImage(name, Frames(np.full((2, 8, 8, 3), number, np.uint8), 1), {name: f"thing {number}"})
+        return stored_clip(name, Frames(np.full((2, 8, 8, 3), number, np.uint8), 1), {name: f"thing {number}"})
 
-    data = open_clips(written(tmp_path, frame_info(2, (8, 8)), list(map(clip, range(40)))), None, held_out=0.2)
+    path = written(tmp_path, "clips", frame_info(2, (8, 8)), list(map(clip, range(40))))
+    data = open_clips(path, None, held_out=0.2)
     tokenizer, videos = learn_clip_pairs(["thing"]), {}
     for split in ("train", "val"):
         clips = data.split(split)

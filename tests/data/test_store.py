@@ -6,7 +6,7 @@ import pytest
 
 from vlp_jax.data.captions.pairs import PreparedPairs
 from vlp_jax.data.regions import FeatureInfo, Regions
-from vlp_jax.data.store import CaptionedImage, Dataset, DatasetWriter, Listing
+from vlp_jax.data.store import Dataset, DatasetWriter, Listing, StoredExample
 from vlp_jax.data.tokenizers.wordpiece import learn_tokenizer
 from vlp_jax.errors import UserError
 
@@ -22,7 +22,7 @@ def image(number):
         ("犬",) * count,
         rng.random((count, 2), np.float32) if number % 2 else None,
     )
-    return CaptionedImage(f"{number}.jpg", regions, {f"c{number}": f"café {number}"})
+    return StoredExample(f"{number}.jpg", regions, {f"c{number}": f"café {number}"})
 
 
 def write(out, shards):
@@ -40,9 +40,20 @@ def test_what_is_written_is_read_across_full_and_empty_shards(tmp_path):
     split = pickle.loads(pickle.dumps(dataset.split("train")))
     assert (len(split), split.caption_count) == (3, 3)
     listings = list(split.listings())
-    assert listings == [Listing(f"{n}.jpg", n + 1, {f"c{n}": f"café {n}"}) for n in range(3)]
+    assert listings == [Listing(f"{n}.jpg", n + 1, {f"c{n}": f"café {n}"}, []) for n in range(3)]
     for number in (2, 0, 1):
-        np.testing.assert_equal(vars(split.regions(number)), vars(image(number).regions))
+        np.testing.assert_equal(vars(Regions.decode(split.payload(number))), vars(image(number).payload))
+
+
+def test_details_come_back_and_counts_are_added_up_over_shards(tmp_path):
+    writer = DatasetWriter(tmp_path / "out", FEATURES, "job", version=2)
+    for number in range(3):
+        example = StoredExample(str(number), None, {}, details=[number, {"a": None}], counts={"some": number, "no": 0})
+        writer.write_shard("train", number, [example] * 2)
+    writer.finish({"train": 3})
+    dataset = Dataset(tmp_path / "out")
+    assert (dataset.version, dataset.split("train").counts) == (2, {"some": 6, "no": 0})
+    assert list(dataset.split("train").listings())[-1] == Listing("2", 0, {}, [2, {"a": None}])
 
 
 def test_the_fingerprint_follows_the_contents(tmp_path):
@@ -82,12 +93,12 @@ def test_a_misspelt_split_and_a_later_format_are_refused(tmp_path):
 def test_a_damaged_shard_is_named(tmp_path, damage):
     dataset = write(tmp_path / "out", [[0, 1]])
     path = tmp_path / "out" / "train" / "00000" / "images.array_record"
-    content, features = path.read_bytes(), image(1).regions.features_RD.tobytes()
+    content, features = path.read_bytes(), image(1).payload.features_RD.tobytes()
     path.write_bytes(content[:100] if damage == "cut" else content.replace(features, features[::-1]))
     if damage == "deleted":
         path.unlink()
     with pytest.raises(UserError, match=r"images\.array_record is (damaged|missing)"):
-        dataset.split("train").regions(1)
+        dataset.split("train").payload(1)
 
 
 def test_a_manifest_with_parts_missing_is_named(tmp_path):

@@ -10,7 +10,7 @@ from vlp_jax.data.posts.opening import open_posts
 from vlp_jax.data.posts.post import Span
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError
-from vlp_jax.prepare import plan
+from vlp_jax.prepare import regions
 from vlp_jax.prepare.detector import Detector
 from vlp_jax.prepare.images import read_image
 
@@ -84,7 +84,7 @@ def test_twitter_json_keeps_every_label_and_may_share_a_photo(prepare, photos, t
 
 
 def test_a_photo_found_damaged_during_detection_costs_no_post(prepare, photos, tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "_TINY_SET", 0)
+    monkeypatch.setattr(regions, "_TINY_SET", 0)
     (photos("a.png", "b.png", "c.png") / "b.png").write_text("")
     names = ["a.png", None, "b.png", "c.png"]
     write_lines(tmp_path / "posts.jsonl", [{"tweet": "Hi", "image": name, "split": "test"} for name in names])
@@ -113,6 +113,13 @@ def test_own_features_give_at_most_36_regions(prepare, tmp_path):
     test = open_posts(str(tmp_path / "out")).split("test")
     assert test.region_counts.tolist() == [36, 5, 0, 0]
     assert test.regions(0).features_RD.shape == (36, 7)
+
+
+def test_few_boxes_may_be_asked_for_with_no_other_option_for_the_detector(prepare, photos, tmp_path, capsys):
+    photos("a.jpg")
+    write_lines(tmp_path / "posts.jsonl", [{"tweet": "Hi", "image": "a.jpg"}])
+    assert prepare("posts.jsonl", "--max-bb", "3", "--dry-run", detector=None) == 0
+    assert "1 posts in train" in capsys.readouterr().out
 
 
 def test_posts_whose_photos_are_all_absent_need_no_images(prepare, tmp_path, capsys):

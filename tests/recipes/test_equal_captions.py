@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax, logsumexp
 
+from vlp_jax.data.clips.clip_set import stored_clip
 from vlp_jax.data.corpus import open_corpus
 from vlp_jax.data.frames import Frames, frame_info
+from vlp_jax.data.kinds import kind_named
 from vlp_jax.data.regions import FeatureInfo, Regions
-from vlp_jax.data.store import CaptionedImage, DatasetWriter
+from vlp_jax.data.store import StoredExample
 from vlp_jax.data.streams import Cursor, PackStream
 from vlp_jax.data.tokenizers.wordpiece import WordPiece, learn_tokenizer
 from vlp_jax.errors import UserError
@@ -41,7 +43,7 @@ def write(tmp_path_factory):
 
     def make(captions, clips=False):
         rng, out = np.random.default_rng(0), tmp_path_factory.mktemp("shop") / "set"
-        writer = DatasetWriter(out, frame_info(2, (8, 8)) if clips else FeatureInfo("random", 20, 11), "test")
+        example = stored_clip if clips else StoredExample
 
         def content():
             if clips:
@@ -49,11 +51,13 @@ def write(tmp_path_factory):
             count = rng.integers(1, 8)
             return Regions(rng.normal(size=(count, 20)), np.tile([0, 0, 1, 1], (count, 1)), np.eye(11)[:count])
 
-        for split in ("train", "val"):
-            named = [(f"{split}{n}", own) for n, own in enumerate(captions)]
-            shard = [CaptionedImage(n, content(), {f"{n}#{i}": t for i, t in enumerate(own)}) for n, own in named]
-            writer.write_shard(split, 0, shard)
-        writer.finish({"train": 1, "val": 1})
+        splits = {"train": [], "val": []}
+        for split, examples in splits.items():
+            for number, texts in enumerate(captions):
+                name = f"{split}{number}"
+                examples.append(example(name, content(), {f"{name}#{i}": text for i, text in enumerate(texts)}))
+        features = frame_info(2, (8, 8)) if clips else FeatureInfo("random", 20, 11)
+        kind_named("clips" if clips else "captions").write(out, features, splits)
         return str(out)
 
     return make

@@ -9,7 +9,7 @@ from tests.data.test_scripts import CAPTIONS, ENGLISH
 from vlp_jax import catalogue
 from vlp_jax.data.coverage import CHINESE, MULTILINGUAL
 from vlp_jax.data.regions import UNNAMED_DETECTOR, FeatureInfo, Regions
-from vlp_jax.data.store import CaptionedImage, DatasetWriter
+from vlp_jax.data.store import DatasetWriter, StoredExample
 from vlp_jax.errors import UserError
 from vlp_jax.nn.parameters import shapes_of
 from vlp_jax.recipes.oscar.weights import OSCAR
@@ -29,7 +29,7 @@ def data(tmp_path_factory):
         writer, regions = DatasetWriter(out, FeatureInfo(kind, 4, 2), "test"), Regions(BOX, BOX, BOX[:, 1:3], tags)
         for split in TRAINING:
             names = [f"{split}{number}" for number in range(6)]
-            images = [CaptionedImage(name, regions, {name: texts[n % len(texts)]}) for n, name in enumerate(names)]
+            images = [StoredExample(name, regions, {name: texts[n % len(texts)]}) for n, name in enumerate(names)]
             writer.write_shard(split, 0, images)
         writer.finish(dict.fromkeys(TRAINING, 1))
         return str(out)

@@ -11,6 +11,9 @@ import pytest
 
 from tests.train.runs import arguments, without_timings
 from vlp_jax import catalogue
+from vlp_jax.data.frames import decode_pixels
+from vlp_jax.data.kinds import stored_kind
+from vlp_jax.data.regions import Regions
 from vlp_jax.data.store import Dataset
 from vlp_jax.main import main
 from vlp_jax.nn.parameters import shapes_of
@@ -28,16 +31,23 @@ def digest(arrays):
     return hashlib.sha256(b"".join(np.ascontiguousarray(array).tobytes() for array in arrays)).hexdigest()
 
 
+def listing_summary(listing):
+    """The archives expect posts, seconds and an idiom of every listing, with blanks for those that it lacks."""
+    blanks = [[], 0.0, None, {}]
+    posts, seconds, _, idiom = listing.details + blanks[len(listing.details) :]
+    return [listing.name, listing.captions, posts, seconds, idiom]
+
+
 def data_summary(folder):
     dataset, summary = Dataset(folder), {}
     for name, split in dataset.splits.items():
         listings = list(split.listings())
-        stored = [number for number, listing in enumerate(listings) if listing.region_count]
-        if dataset.holds_clips:
-            arrays = map(split.pixels, stored)
+        payloads = [split.payload(number) for number, listing in enumerate(listings) if listing.payload_length]
+        if stored_kind(dataset).name == "clips":
+            arrays = map(decode_pixels, payloads)
         else:
-            arrays = (a for r in map(split.regions, stored) for a in (r.features_RD, r.boxes_R4, r.class_probs_RC))
-        texts = [[one.name, one.captions, list(one.posts), one.seconds, one.idiom] for one in listings]
+            arrays = (a for r in map(Regions.decode, payloads) for a in (r.features_RD, r.boxes_R4, r.class_probs_RC))
+        texts = [listing_summary(listing) for listing in listings]
         summary[name] = [digest(arrays), hashlib.sha256(json.dumps(texts).encode()).hexdigest()]
     return summary
 

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from vlp_jax import console
+from vlp_jax.data.kinds import KINDS, kind_named
 from vlp_jax.errors import UserError
-from vlp_jax.prepare.options import DEFAULT_DETECTOR, KINDS, ClipSettings, Options, Part, RegionSettings, SplitSettings
+from vlp_jax.prepare.options import DEFAULT_DETECTOR, SPLIT_BY, ClipSettings, Options, RegionSettings, SplitSettings
 
 _SHOWN = 5  # rows of each sort in a dry run's summary
 
@@ -34,7 +35,60 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--part", metavar="I/N", default="0/1", help="write only share I (from 0) of N; the last to end finishes --out"
     )
+    _add_reading_arguments(parser)
+    _add_split_arguments(parser)
+    _add_region_arguments(parser)
+    _add_clip_arguments(parser)
+    parser.add_argument_group("idioms").add_argument(
+        "--contexts", metavar="FILE", type=Path, action="append", default=[], help="passages; may be repeated"
+    )
 
+
+def run(args: argparse.Namespace) -> None:
+    from vlp_jax.prepare.job import read_job
+
+    options = Options(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Options)})
+
+    def preview_lines() -> Iterator[str]:
+        preview = read_job(args.annotations, options, out=None).preview()
+        if args.json:
+            yield json.dumps(preview)
+        else:
+            yield from map(console.printable, _summary(preview))
+
+    if args.dry_run:
+        console.print_results(preview_lines)
+        return
+    if args.json:
+        raise UserError("--json goes with --dry-run. Give both, or neither.")
+    if not args.out:
+        raise UserError("Give the data set's folder with --out, or --dry-run to see what would be read.")
+    out = args.out.expanduser()
+    job = read_job(args.annotations, options, out)
+    if job.plan.runs_network:
+        from vlp_jax.train.distributed.mesh import tune_process
+
+        tune_process()
+    job.write(out)
+
+
+def _summary(preview: dict[str, Any]) -> Iterator[str]:
+    """Yield the lines of a dry run."""
+    kind = kind_named(preview["kind"])
+    rows, skipped = preview["rows"], preview["skipped"]
+    yield f"Kind:     {kind.name}"
+    yield f"Format:   {preview['format']}"
+    yield "Fields:   " + "; ".join(f"{role} from {', '.join(names)}" for role, names in preview["fields"].items())
+    yield "Splits:   " + ", ".join(f"{count:,} {kind.noun}s in {split}" for split, count in preview["splits"].items())
+    yield f"Texts:    {len(rows):,}, such as"
+    for row in rows[:: max(1, len(rows) // _SHOWN)][:_SHOWN]:
+        yield f"  {row['split']:<5} {kind.row_line(row)}"
+    yield f"Left out: {len(skipped):,}"
+    yield from (f"  {row['name']}: {row['reason']}" for row in skipped[:_SHOWN])
+    yield "Nothing was written. --json shows every row, and --out DIR in place of --dry-run makes the data set."
+
+
+def _add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     reading = parser.add_argument_group("reading ANNOTATIONS")
     reading.add_argument("--kind", choices=KINDS, help="what it holds (default: told from its fields)")
     reading.add_argument("--no-images", action="store_true", help="take only the words and labels of posts")
@@ -45,11 +99,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     reading.add_argument("--encoding", metavar="NAME", help="such as gbk (default: told from the file)")
 
-    splits = parser.add_argument_group("splits, if the source has none")
-    _number(splits, "--seed", SplitSettings.seed, "seed of the draw")
-    _number(splits, "--val-fraction", SplitSettings.val_fraction, "share of the images or idioms for validation")
-    _number(splits, "--test-fraction", SplitSettings.test_fraction, "share of the images or idioms for testing")
 
+def _add_split_arguments(parser: argparse.ArgumentParser) -> None:
+    splits = parser.add_argument_group("splits, if the source has none")
+    _add_number(splits, "--seed", SplitSettings.seed, "seed of the draw")
+    _add_number(splits, "--val-fraction", SplitSettings.val_fraction, "share of the images or idioms for validation")
+    _add_number(splits, "--test-fraction", SplitSettings.test_fraction, "share of the images or idioms for testing")
+
+
+def _add_region_arguments(parser: argparse.ArgumentParser) -> None:
     regions = parser.add_argument_group("regions")
     regions.add_argument(
         "--detector", metavar="NAME", default=DEFAULT_DETECTOR, help="a DETR folder or hub name (default: %(default)s)"
@@ -60,8 +118,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     regions.add_argument(
         "--features-name", metavar="NAME", help="what made those files, so that a model can refuse other features"
     )
-    _number(regions, "--size", RegionSettings.size, "pixels on an image's longer side, for detection")
-    _number(regions, "--conf-th", RegionSettings.conf_th, "keep the boxes whose confidence is above this")
+    _add_number(regions, "--size", RegionSettings.size, "pixels on an image's longer side, for detection")
+    _add_number(regions, "--conf-th", RegionSettings.conf_th, "keep the boxes whose confidence is above this")
     for flag, bound, usual in (
         ("--min-bb", "fewest", RegionSettings.min_bb),
         ("--max-bb", "most", RegionSettings.max_bb),
@@ -69,69 +127,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         meaning = f"{bound} boxes, besides DETR's whole image (default: {usual}; for posts, 36 regions in all)"
         regions.add_argument(flag, metavar="N", type=int, help=meaning)
 
+
+def _add_clip_arguments(parser: argparse.ArgumentParser) -> None:
     clips = parser.add_argument_group("clips")
     clips.add_argument(
         "--videos", metavar="DIR", type=Path, help="as --images (default: beside ANNOTATIONS, or in videos/ or clips/)"
     )
     clips.add_argument("--video-column", metavar="NAME", help="if it has none of the usual names")
-    _number(clips, "--frames", ClipSettings.frames, "frames kept of each clip")
+    _add_number(clips, "--frames", ClipSettings.frames, "frames kept of each clip")
     clips.add_argument("--frame-size", metavar="HxW", default=ClipSettings.frame_size, help="(default: %(default)s)")
     clips.add_argument(
         "--clip-seconds", metavar="S", type=float, help="cut so much around a timed text's middle (default: its span)"
     )
-    _number(clips, "--min-words", ClipSettings.min_words, "join a transcript's cues until they have so many words")
+    _add_number(clips, "--min-words", ClipSettings.min_words, "join a transcript's cues until they have so many words")
     clips.add_argument(
         "--split-by",
-        choices=("videos", "clips", "captions"),
+        choices=SPLIT_BY,
         default=ClipSettings.split_by,
         help="what is held out, if the source has no splits (default: %(default)s)",
     )
 
-    parser.add_argument_group("idioms").add_argument(
-        "--contexts", metavar="FILE", type=Path, action="append", default=[], help="passages; may be repeated"
-    )
 
-
-def _number(group: argparse._ArgumentGroup, flag: str, default: float, meaning: str) -> None:
+def _add_number(group: argparse._ArgumentGroup, flag: str, default: float, meaning: str) -> None:
     group.add_argument(flag, metavar="N", type=type(default), default=default, help=f"{meaning} (default: {default})")
-
-
-def run(args: argparse.Namespace) -> None:
-    from vlp_jax.prepare.job import read_job
-
-    options = Options(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Options)})
-
-    def preview() -> Iterator[str]:
-        found = read_job(args.annotations, options, None).preview()
-        yield from [json.dumps(found)] if args.json else map(console.printable, _summary(found))
-
-    if args.dry_run:
-        console.print_results(preview)
-        return
-    if args.json:
-        raise UserError("--json goes with --dry-run. Give both, or neither.")
-    if not args.out:
-        raise UserError("Give the data set's folder with --out, or --dry-run to see what would be read.")
-    job = read_job(args.annotations, options, args.out.expanduser())
-    if job.detects:
-        from vlp_jax.train.distributed.mesh import tune_process
-
-        tune_process()
-    job.write(args.out.expanduser(), Part.parse(options.part))
-
-
-def _summary(found: dict[str, Any]) -> Iterator[str]:
-    yield f"Kind:     {found['kind']}"
-    yield f"Format:   {found['format']}"
-    yield "Fields:   " + "; ".join(f"{role} from {', '.join(names)}" for role, names in found["fields"].items())
-    noun = "images" if found["kind"] == "captions" else found["kind"]
-    yield "Splits:   " + ", ".join(f"{count:,} {noun} in {split}" for split, count in found["splits"].items())
-    rows = found["rows"]
-    yield f"Texts:    {len(rows):,}, such as"
-    for row in rows[:: max(1, len(rows) // _SHOWN)][:_SHOWN]:
-        times = f" {row['start']:g}-{row['end']:g} s" if "start" in row else ""
-        aspects = "".join(f" [{one['term']}: {one['polarity']}]" for one in row.get("aspects", ()))
-        yield f"  {row['split']:<5} {row['name']}{times}: {row['text'][:100]}{aspects}"
-    yield f"Left out: {len(found['skipped']):,}"
-    yield from (f"  {one['name']}: {one['reason']}" for one in found["skipped"][:_SHOWN])
-    yield "Nothing was written. --json shows every row, and --out DIR in place of --dry-run makes the data set."

@@ -1,14 +1,10 @@
 """Synthetic data for the demos: drawings of coloured shapes, with captions."""
 
-from collections.abc import Callable
-from pathlib import Path
-
 import numpy as np
 from PIL import Image, ImageDraw
 
-from vlp_jax import files
 from vlp_jax.data.regions import FeatureInfo, Regions
-from vlp_jax.data.store import CaptionedImage, DatasetWriter
+from vlp_jax.data.store import StoredExample
 
 SHAPES = "demo:shapes"  # the value of data.path that asks for this data
 
@@ -33,34 +29,20 @@ _CELL, _GRID, _THUMBNAIL, _CAPTIONS = 32, 3, 6, 3
 FEATURES = FeatureInfo("demo thumbnails", 3 * _THUMBNAIL**2, 1 + len(_THINGS))
 
 
-def made_once(name: str, write: Callable[[Path], None]) -> Path:
-    """The folder of a synthetic data set, which is written on first use."""
-    out = files.cache_dir("demo") / name
-    with files.locked(Path(f"{out}.lock")):
-        if not out.exists():
-            write(out)
-    return out
-
-
-def shapes_dataset() -> Path:
-    return made_once("shapes-1", _write)
-
-
-def _write(out: Path) -> None:
-    writer = DatasetWriter(out, FEATURES, SHAPES)
+def invent_splits() -> dict[str, list[StoredExample]]:
+    """Return the examples of each split, which are the same every time."""
+    splits = {}
     for number, (split, size) in enumerate(_SPLITS.items()):
         rng = np.random.default_rng(number)
-        writer.write_shard(split, 0, [_captioned(f"{split}-{i}", rng) for i in range(size)])
-    writer.finish(dict.fromkeys(_SPLITS, 1))
-
-
-def _captioned(name: str, rng: np.random.Generator) -> CaptionedImage:
-    regions = draw(rng)
-    return CaptionedImage(name, regions, {f"{name}-{i}": _describe(regions.tags[1:], rng) for i in range(_CAPTIONS)})
+        splits[split] = [_captioned(f"{split}-{i}", rng) for i in range(size)]
+    return splits
 
 
 def draw(rng: np.random.Generator) -> Regions:
-    """Two to four shapes. The regions are the whole drawing and each shape, and a feature is a region's thumbnail."""
+    """Draw two to four shapes, and return their regions.
+
+    The regions are the whole drawing and each shape, and a feature is a region's thumbnail.
+    """
     side = _CELL * _GRID
     canvas = Image.fromarray(rng.integers(0, 60, (side, side, 3), np.uint8))
     things = rng.choice(len(_THINGS), rng.integers(2, 5), replace=False)
@@ -83,14 +65,19 @@ def draw(rng: np.random.Generator) -> Regions:
     )
 
 
-def redrawn(regions: Regions, side: int) -> Image.Image:
-    """The drawing that `draw` made these regions of, without its noise."""
+def redraw(regions: Regions, side: int) -> Image.Image:
+    """Return the drawing that `draw` made these regions of, without its noise."""
     canvas = Image.new("RGB", (side, side), (30, 30, 30))
     for name, (left, top, right, bottom) in zip(regions.tags[1:], (side * regions.boxes_R4[1:]).tolist(), strict=True):
         colour, outline = name.split()
         corners = [(left + u * (right - left), top + v * (bottom - top)) for u, v in _OUTLINES[outline]]
         ImageDraw.Draw(canvas).polygon(corners, fill=COLOURS[colour])
     return canvas
+
+
+def _captioned(name: str, rng: np.random.Generator) -> StoredExample:
+    regions = draw(rng)
+    return StoredExample(name, regions, {f"{name}-{i}": _describe(regions.tags[1:], rng) for i in range(_CAPTIONS)})
 
 
 def _describe(names: tuple[str, ...], rng: np.random.Generator) -> str:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import msgpack
 import numpy as np
 
 from vlp_jax.errors import UserError
@@ -16,6 +17,8 @@ _FEWEST_IMAGES, _FEWEST_COLUMNS, _MOST_COLUMNS = 8, 64, 1024  # for means that t
 
 @dataclasses.dataclass(frozen=True)
 class Regions:
+    """An image as a model reads it: R boxes, each with a feature vector. It is the payload of a stored picture."""
+
     features_RD: np.ndarray  # float16 in our own data sets
     boxes_R4: np.ndarray  # float32 x1, y1, x2, y2 as fractions of the image's width and height
     class_probs_RC: np.ndarray | None = None  # class 0 is the background
@@ -26,22 +29,51 @@ class Regions:
         return len(self.features_RD)
 
     def first(self, count: int) -> "Regions":
+        """Return the first `count` regions."""
         if count >= len(self):
             return self
-        probs_RC, sizes_R2 = (None if rows is None else rows[:count] for rows in (self.class_probs_RC, self.sizes_R2))
+        probs_RC = None if self.class_probs_RC is None else self.class_probs_RC[:count]
+        sizes_R2 = None if self.sizes_R2 is None else self.sizes_R2[:count]
         return Regions(self.features_RD[:count], self.boxes_R4[:count], probs_RC, self.tags[:count], sizes_R2)
 
     @property
     def geometry_R7(self) -> np.ndarray:
         """UNITER's position input: the corners, then width, height and area."""
-        stated_R2 = self.sizes_R2
-        size_R2 = self.boxes_R4[:, 2:] - self.boxes_R4[:, :2] if stated_R2 is None else stated_R2.astype(np.float32)
+        if self.sizes_R2 is None:
+            size_R2 = self.boxes_R4[:, 2:] - self.boxes_R4[:, :2]
+        else:
+            size_R2 = self.sizes_R2.astype(np.float32)
         return np.concatenate([self.boxes_R4, size_R2, size_R2[:, :1] * size_R2[:, 1:]], axis=1, dtype=np.float32)
+
+    def encode(self) -> bytes:
+        """Return the record that a data set stores. docs/data.md describes it."""
+        fields = {
+            "count": len(self),
+            "features": self.features_RD.astype("<f2").tobytes(),
+            "boxes": self.boxes_R4.astype("<f4").tobytes(),
+            "class_probs": None if self.class_probs_RC is None else self.class_probs_RC.astype("<f2").tobytes(),
+            "tags": list(self.tags),
+        }
+        if self.sizes_R2 is not None:
+            fields["sizes"] = self.sizes_R2.astype("<f4").tobytes()
+        return msgpack.packb(fields)
+
+    @classmethod
+    def decode(cls, record: bytes) -> "Regions":
+        """Return the regions that `encode` made the record of."""
+        fields = msgpack.unpackb(record)
+
+        def table(name: str, dtype: str) -> np.ndarray:
+            return np.frombuffer(fields[name], dtype).reshape(fields["count"], -1)
+
+        probs_RC = None if fields["class_probs"] is None else table("class_probs", "<f2")
+        sizes_R2 = table("sizes", "<f4") if "sizes" in fields else None
+        return cls(table("features", "<f2"), table("boxes", "<f4"), probs_RC, tuple(fields["tags"]), sizes_R2)
 
 
 @dataclasses.dataclass(frozen=True)
 class FeatureInfo:
-    """Travels from a data set to the models trained on it."""
+    """How a data set's regions or frames were made. It travels from the data set to the models trained on it."""
 
     kind: str  # the detector's name
     width: int
@@ -49,7 +81,7 @@ class FeatureInfo:
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # what it takes to make the same features again
 
     def __str__(self) -> str:
-        return self.kind + (f" at {self.settings['size']} pixels" if "size" in self.settings else "")
+        return f"{self.kind} at {self.settings['size']} pixels" if "size" in self.settings else self.kind
 
     @property
     def from_photos(self) -> bool:
@@ -62,6 +94,7 @@ class FeatureInfo:
         return self.from_photos or self.settings.get(_TAGS, False)
 
     def with_tags(self) -> "FeatureInfo":
+        """Record that the images come with tags."""
         return self if self.has_tags else dataclasses.replace(self, settings=self.settings | {_TAGS: True})
 
     def with_means(self, samples: Sequence[Regions]) -> "FeatureInfo":
@@ -70,20 +103,34 @@ class FeatureInfo:
         return self if means is None else dataclasses.replace(self, settings=self.settings | {_MEANS: means})
 
     def is_like(self, other: "FeatureInfo") -> bool:
-        """Whether one detector made both. Ours is known by its weights, another by its name, or else by its means."""
-        ours, theirs = ((f.settings.get("weights_sha256", f.kind), f.settings.get("size")) for f in (self, other))
-        if ours != theirs:
+        """Return whether one detector made both.
+
+        Ours is known by its weights, another by its name, or else by its means.
+        """
+        if self._identity != other._identity:
             return False
         return self.kind != UNNAMED_DETECTOR or not _unrelated(self.settings.get(_MEANS), other.settings.get(_MEANS))
 
-    def require_like(self, given: "FeatureInfo", model: object, data: object) -> None:
+    @property
+    def _identity(self) -> tuple[str, int | None]:
+        return self.settings.get("weights_sha256", self.kind), self.settings.get("size")
+
+    def require_from_photos(self) -> None:
+        """Refuse features that our own detector did not make."""
+        if not self.from_photos:
+            raise UserError(
+                f"Features of the kind {self.kind} were not made by `vlp-jax prepare` from pictures. "
+                "Run their detector yourself, and give its files to `vlp-jax prepare --features`."
+            )
+
+    def require_like(self, other: "FeatureInfo", model: object, data: object) -> None:
         """Refuse to run a model that was trained on these features on `data`, if that has others."""
-        if self.is_like(given):
+        if self.is_like(other):
             return
-        source = f"from {given}" if str(given) != str(self) else "from another one"
+        source = f"from {other}" if str(other) != str(self) else "from another one"
         if self.from_photos:
             remedy = "Prepare the photos with the model's detector and size"
-        elif self.kind != given.kind and not given.from_photos:
+        elif self.kind != other.kind and not other.from_photos:
             remedy = (
                 f"If one detector made both, prepare the data with --features-name '{self.kind}'. Otherwise use its own"
             )
@@ -95,7 +142,7 @@ class FeatureInfo:
         )
 
     def could_have_made(self, images: Sequence[Regions]) -> bool:
-        """Whether feature files, which name no detector, may be of this kind."""
+        """Return whether feature files, which name no detector, may be of this kind."""
         if self.from_photos:  # Only the extractor of the originals states the boxes' sizes.
             return all(regions.sizes_R2 is None for regions in images)
         return not _unrelated(self.settings.get(_MEANS), _feature_means(images))
@@ -103,20 +150,24 @@ class FeatureInfo:
 
 def _feature_means(images: Sequence[Regions]) -> list[float] | None:
     """Return each feature's mean, or None if there are too few values, or if the means differ only by chance."""
-    means_ND = np.array([one.features_RD[:, :_MOST_COLUMNS].mean(0, dtype=float) for one in images if len(one)])
+    means_ND = np.array([image.features_RD[:, :_MOST_COLUMNS].mean(0, dtype=float) for image in images if len(image)])
     if len(means_ND) < _FEWEST_IMAGES or means_ND.shape[1] < _FEWEST_COLUMNS:
         return None
-    mean_D, sampling_variance = means_ND.mean(0), means_ND.var(0).mean() / len(means_ND)
+    mean_D = means_ND.mean(0)
+    sampling_variance = means_ND.var(0).mean() / len(means_ND)
     return [float(f"{mean:.3g}") for mean in mean_D] if mean_D.var() > 3 * sampling_variance else None
 
 
 def _unrelated(first: Sequence[float] | None, second: Sequence[float] | None) -> bool:
-    """Two networks order their features at random, so their means are uncorrelated. One's are not, on any pictures."""
+    """Return whether two lists of means come from different networks.
+
+    Two networks order their features at random, so their means are uncorrelated. One's are not, on any pictures.
+    """
     if first is None or second is None or len(first) != len(second):
         return False
     return bool(np.corrcoef(first, second)[0, 1] < min(0.2, 3 / np.sqrt(len(first))))
 
 
 def confident_count(confidence_R: np.ndarray, conf_th: float, min_bb: int, max_bb: int) -> int:
-    """How many boxes to keep: those above the threshold, within the bounds. UNITER's `compute_num_bb`."""
+    """Return how many boxes to keep: those above the threshold, within the bounds. It is UNITER's `compute_num_bb`."""
     return min(len(confidence_R), max_bb, max(min_bb, int((confidence_R > conf_th).sum())))

@@ -1,4 +1,7 @@
-"""From a user's files or rows to a data set. The package itself can be called: `vlp_jax.prepare(rows, out=...)`."""
+"""From a user's files or rows to a data set. `job.py` is the pipeline.
+
+The package itself can be called: `vlp_jax.prepare(rows, out=...)`.
+"""
 
 import dataclasses
 import os
@@ -20,13 +23,13 @@ def prepare(
     verbose: bool = True,
     **options: Any,
 ) -> Any:
-    """Makes a data set in `out` of any iterable of dicts, or of a path, and returns the folder's path.
+    """Make a data set in `out` of any iterable of dicts, or of a path, and return the folder's path.
 
     The options are those of `vlp-jax prepare`, such as `images="photos"` or `val_fraction=0.2`.
     With `dry_run`, nothing is written, and the result is the dict that `--dry-run --json` prints.
     """
     from vlp_jax.prepare.job import read_job
-    from vlp_jax.prepare.options import Options, Part
+    from vlp_jax.prepare.options import Options
 
     known = [field.name for field in dataclasses.fields(Options)]
     if unknown := [name for name in options if name not in known]:
@@ -35,16 +38,18 @@ def prepare(
         raise UserError("Give the data set's folder as out=, or dry_run=True to see what would be read.")
     folder = None if dry_run or out is None else Path(out).expanduser()
     with console.printing(verbose):
-        settings = Options(**options)
-        job = read_job(rows, settings, folder)
+        job = read_job(rows, Options(**options), folder)
         if folder is None:
             return job.preview()
-        job.write(folder, Part.parse(settings.part))
+        job.write(folder)
     return folder
 
 
 class _CallablePackage(types.ModuleType):
-    """Importing a subpackage binds its name in `vlp_jax`, so a function of that name could not stay there."""
+    """A package that can be called.
+
+    Importing a subpackage binds its name in `vlp_jax`, so a function of that name could not stay there.
+    """
 
     __call__ = staticmethod(prepare)
 

@@ -1,4 +1,4 @@
-"""Turns pictures into regions with a DETR."""
+"""The feature extractor that finds regions with a DETR."""
 
 import collections
 import dataclasses
@@ -19,7 +19,8 @@ from vlp_jax.data.regions import FeatureInfo, Regions, confident_count
 from vlp_jax.errors import UserError
 from vlp_jax.gpus import require_given_gpus
 from vlp_jax.nn.resampling import roi_align_mean
-from vlp_jax.prepare.images import fit
+from vlp_jax.prepare.images import fit, image_or_reason
+from vlp_jax.prepare.input_files import File
 from vlp_jax.prepare.options import RegionSettings
 
 _CELL = 32  # pixels to a cell of the ResNet's last map
@@ -35,7 +36,12 @@ class _Candidates(NamedTuple):
 
 
 class Detector:
-    """`name` is a DETR's folder or hub name. `features` describes the regions that it makes."""
+    """A `FeatureExtractor` whose regions are the whole picture and the boxes that a DETR is most sure of.
+
+    `name` is the DETR's folder or hub name.
+    """
+
+    activity = "Detecting"
 
     def __init__(self, name: str, settings: RegionSettings) -> None:
         require_given_gpus()
@@ -57,25 +63,30 @@ class Detector:
         self._candidates = jax.jit(self._compute_candidates)
 
     @classmethod
+    def accepts(cls, name: str) -> bool:
+        """Return whether this class runs the model `name`. It is asked last, and its loader refuses what is no DETR."""
+        return True
+
+    @classmethod
     def from_features(cls, features: FeatureInfo) -> Self:
-        """The detector that made the regions of a data set, or those that a model was trained on."""
-        if not features.from_photos:
-            raise UserError(
-                f"Features of the kind {features.kind} were not made by `vlp-jax prepare` from pictures. "
-                "Run their detector yourself, and give its files to `vlp-jax prepare --features`."
-            )
+        """Return the detector that made the regions of a data set, or those that a model was trained on."""
+        features.require_from_photos()
         detector = cls(features.kind, RegionSettings.of(features.settings))
         if detector.features != features:
             raise UserError(f"{features.kind} has changed since the features were made. Restore the earlier weights.")
         return detector
 
+    def read(self, file: File) -> Image.Image | str:
+        """Return a picture at the detector's size, or the reason why it cannot be read."""
+        return image_or_reason(file, self.settings.size)
+
     def regions(self, images: Iterable[Image.Image]) -> list[Regions]:
-        """The regions of each image, in order. They do not depend on the other images."""
-        found = dict(self.stream(enumerate(images)))
-        return [found[number] for number in range(len(found))]
+        """Return the regions of each image, in order. They do not depend on the other images."""
+        by_number = dict(self.stream(enumerate(images)))
+        return [by_number[number] for number in range(len(by_number))]
 
     def stream(self, images: Iterable[tuple[int, Image.Image]]) -> Iterator[tuple[int, Regions]]:
-        """Like `regions` for numbered images, but yields each result when its batch is done, so out of order."""
+        """Yield the regions of numbered images as their batches are done, and so out of order."""
         waiting: dict[tuple[int, int], dict[int, np.ndarray]] = collections.defaultdict(dict)
         for number, image in images:
             pixels_HW3 = np.asarray(fit(image, self.settings.size))
@@ -88,6 +99,7 @@ class Detector:
             yield from zip(batch, self._detect(list(batch.values()), canvas), strict=True)
 
     def _canvas_side(self, side: int) -> int:
+        """Return the smallest of the few padded lengths that holds a side. Each canvas is compiled once."""
         sides = (_CELL * int(np.ceil(share * self.settings.size / _CELL)) for share in _CANVAS_SHARES)
         return next(candidate for candidate in sides if candidate >= side)
 
@@ -95,21 +107,23 @@ class Detector:
         pixels_BHW3 = np.zeros((self._batch_size, *canvas, 3), np.uint8)
         extent_B2 = np.ones((self._batch_size, 2), np.int32)
         for row, pixels_HW3 in enumerate(images):
-            extent_B2[row] = height, width = pixels_HW3.shape[:2]
+            height, width = pixels_HW3.shape[:2]
+            extent_B2[row] = height, width
             pixels_BHW3[row, :height, :width] = pixels_HW3
         batch = jax.device_get(self._candidates(self.variables, pixels_BHW3, extent_B2))
         return [self._choose(_Candidates(*(part[row] for part in batch))) for row in range(len(images))]
 
     @jax.default_matmul_precision("float32")  # A GPU's faster default would move boxes across the threshold.
     def _compute_candidates(self, variables: Any, pixels_BHW3: jax.Array, extent_B2: jax.Array) -> _Candidates:
-        found: Any = self.model.apply(variables, pixels_BHW3, extent_B2)
-        centres_BQ2, sizes_BQ2 = jnp.split(found.boxes_BQ4, 2, axis=-1)
+        detections: Any = self.model.apply(variables, pixels_BHW3, extent_B2)
+        centres_BQ2, sizes_BQ2 = jnp.split(detections.boxes_BQ4, 2, axis=-1)
         corners_BQ4 = jnp.concatenate([centres_BQ2 - sizes_BQ2 / 2, centres_BQ2 + sizes_BQ2 / 2], axis=-1).clip(0, 1)
         boxes_BR4 = jnp.insert(corners_BQ4, 0, jnp.array([0.0, 0.0, 1.0, 1.0]), axis=1)
-        features_BRD = jax.vmap(roi_align_mean)(found.map_BHWC, boxes_BR4, found.extent_B2)
-        return _Candidates(jnp.roll(jax.nn.softmax(found.logits_BQC), 1, axis=-1), boxes_BR4, features_BRD)
+        features_BRD = jax.vmap(roi_align_mean)(detections.map_BHWC, boxes_BR4, detections.extent_B2)
+        return _Candidates(jnp.roll(jax.nn.softmax(detections.logits_BQC), 1, axis=-1), boxes_BR4, features_BRD)
 
     def _choose(self, candidates: _Candidates) -> Regions:
+        """Return the whole image, and then the confident boxes in descending order."""
         confidence_Q = candidates.probs_QC[:, 1:].max(axis=1)
         count = confident_count(confidence_Q, self.settings.conf_th, self.settings.min_bb, self.settings.max_bb)
         chosen_K = np.argsort(-confidence_Q, kind="stable")[:count]

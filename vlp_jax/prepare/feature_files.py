@@ -1,4 +1,7 @@
-"""One image's regions from the npz file of someone else's detector. docs/data.md lists the spellings."""
+"""The npz files of someone else's detector: reading one, and matching them to images.
+
+docs/data.md lists the arrays' names.
+"""
 
 import collections
 import dataclasses
@@ -6,16 +9,17 @@ import re
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from vlp_jax.data.formats.folder import IMAGE_FILE, loose_name
 from vlp_jax.data.limits import MAX_RECORD_BYTES, MAX_REGIONS, OVERSIZED
-from vlp_jax.data.regions import Regions, confident_count
+from vlp_jax.data.regions import FeatureInfo, Regions, confident_count
 from vlp_jax.errors import UserError, some
+from vlp_jax.prepare.input_files import File
 from vlp_jax.prepare.options import RegionSettings
 
 _FEATURES = ("features", "x", "feat", "feats")
@@ -27,33 +31,81 @@ _SIDES = ("image_w", "img_w", "image_width", "width"), ("image_h", "img_h", "ima
 _OVERHANG = 0.25  # of an image's side. Boxes that were not clipped stick out a little, but not more.
 # NumPy reads a member's header as Python source, and asks for whatever memory that states.
 _DAMAGE = (EOFError, MemoryError, RuntimeError, SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
+_NUMBERED = re.compile(r".+_(\d{12})")  # as UNITER names its files: flickr30k_000000007765
 
 _Archive = Mapping[str, np.ndarray]
 
 
-class BadFeaturesError(Exception):
-    """Its message is the reason, in a few words."""
+class FeatureFiles:
+    """A `FeatureExtractor` for regions that the user's own detector has found, and saved as an npz file for each image.
+
+    It refuses a file whose regions are not like `features`.
+    """
+
+    activity = "Reading"
+
+    def __init__(self, features: FeatureInfo, *, drop_classes: bool = False) -> None:
+        self.features = dataclasses.replace(features, classes=0) if drop_classes else features
+        self._settings = RegionSettings.of(features.settings)
+        self._drop_classes = drop_classes
+
+    @classmethod
+    def from_features(cls, features: FeatureInfo) -> Self:
+        """Return the reader of files for a trained model, which needs no class probabilities."""
+        return cls(features, drop_classes=True)
+
+    def read(self, file: File) -> Regions | str:
+        """Return a file's regions, or the reason why they cannot be used."""
+        assert isinstance(file, Path)
+        regions = features_or_reason(file, self._settings)
+        if isinstance(regions, str):
+            return regions
+        width, classes = width_and_classes(regions)
+        if self._drop_classes:
+            if width != self.features.width:
+                return f"{width} wide, not {self.features.width}"
+            return dataclasses.replace(regions, class_probs_RC=None)
+        if (width, classes) != (self.features.width, self.features.classes):
+            return f"{width} wide with {classes} classes, not {self.features.width} with {self.features.classes}"
+        return regions
+
+    def stream(self, images: Iterable[tuple[int, Regions]]) -> Iterator[tuple[int, Regions]]:
+        """Yield the numbered regions as they were read."""
+        yield from images
 
 
 def read_features(path: Path, settings: RegionSettings | None = None) -> Regions:
-    """Where the file has confidences, `settings` (or else the defaults) choose among its boxes."""
-    try:
-        return load_features(path, settings or RegionSettings())
-    except BadFeaturesError as error:
-        raise UserError(f"{path} cannot be used: {error}. docs/data.md describes a file of features.") from error
+    """Return the regions in an npz file. If it has confidences, `settings` or the defaults choose among its boxes."""
+    regions = features_or_reason(path, settings or RegionSettings())
+    if isinstance(regions, str):
+        raise UserError(f"{path} cannot be used: {regions}. docs/data.md describes a file of features.")
+    return regions
 
 
-def load_features(path: Path, settings: RegionSettings) -> Regions:
+def features_or_reason(path: Path, settings: RegionSettings) -> Regions | str:
+    """Return the regions in an npz file, or in a few words why it cannot be used."""
     try:
         with path.open("rb") as file:
             if file.read(2) != b"PK":
-                raise BadFeaturesError("not an npz file")
+                return "not an npz file"
             if sum(member.file_size for member in zipfile.ZipFile(file).infolist()) > MAX_RECORD_BYTES:
-                raise BadFeaturesError(f"it unpacks to {OVERSIZED}")
+                return f"it unpacks to {OVERSIZED}"
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
                 return _regions(archive, settings)
+    except _BadArraysError as error:
+        return str(error)
     except (*_DAMAGE, OSError, ValueError) as error:
-        raise BadFeaturesError(getattr(error, "strerror", None) or f"damaged ({error})") from error
+        return getattr(error, "strerror", None) or f"damaged ({error})"
+
+
+def width_and_classes(regions: Regions) -> tuple[int, int]:
+    """Return what `FeatureInfo` calls the `width` and the `classes` of regions."""
+    classes = 0 if regions.class_probs_RC is None else regions.class_probs_RC.shape[1]
+    return regions.features_RD.shape[1], classes
+
+
+class _BadArraysError(Exception):
+    """A fault in the arrays of an npz file. Its message is the reason, in a few words."""
 
 
 def _regions(archive: _Archive, settings: RegionSettings) -> Regions:
@@ -68,42 +120,44 @@ def _regions(archive: _Archive, settings: RegionSettings) -> Regions:
             rows = np.argsort(-confidence_R.astype(np.float64), kind="stable")
         rows = rows[: max(1, confident_count(confidence_R, settings.conf_th, settings.min_bb, settings.max_bb))]
     if len(rows) > MAX_REGIONS:
-        raise BadFeaturesError(f"it has {count:,} boxes, over the limit of {MAX_REGIONS:,}, and no conf to choose by")
+        raise _BadArraysError(f"it has {count:,} boxes, over the limit of {MAX_REGIONS:,}, and no conf to choose by")
     return _select(dataclasses.replace(regions, sizes_R2=sizes_R2), rows)
 
 
 def _select(regions: Regions, rows: np.ndarray) -> Regions:
-    probs_RC, sizes_R2 = (None if part is None else part[rows] for part in (regions.class_probs_RC, regions.sizes_R2))
+    probs_RC = None if regions.class_probs_RC is None else regions.class_probs_RC[rows]
+    sizes_R2 = None if regions.sizes_R2 is None else regions.sizes_R2[rows]
     tags = tuple(regions.tags[row] for row in rows) if regions.tags else ()
     return Regions(regions.features_RD[rows], regions.boxes_R4[rows], probs_RC, tags, sizes_R2)
 
 
 def _boxes(archive: _Archive) -> tuple[np.ndarray, np.ndarray | None]:
-    """The corners as fractions, and the sizes if the file is UNITER's, which states them."""
+    """Return the corners as fractions, and the sizes if the file is UNITER's, which states them."""
     name = _required(archive, _BOXES)
     boxes = _numbers(archive, name).astype(np.float32)
     if not boxes.size:
-        raise BadFeaturesError("it has no boxes")
+        raise _BadArraysError("it has no boxes")
     if boxes.ndim != 2 or boxes.shape[1] not in ((4, 6) if name == _UNITER_BOXES else (4,)):
-        raise BadFeaturesError(f"{name} has the shape {list(boxes.shape)}, not a row of x1, y1, x2, y2 for each box")
+        raise _BadArraysError(f"{name} has the shape {list(boxes.shape)}, not a row of x1, y1, x2, y2 for each box")
     corners_R4 = boxes[:, :4]
     if corners_R4.max() > 1 + _OVERHANG:
         corners_R4 = corners_R4 / np.tile(_image_size(archive, name), 2)
     if corners_R4.max() > 1 + _OVERHANG or corners_R4.min() < -_OVERHANG:
-        raise BadFeaturesError(f"{name} reaches far outside the image")
+        raise _BadArraysError(f"{name} reaches far outside the image")
     if (corners_R4[:, 2:] < corners_R4[:, :2]).any():
-        raise BadFeaturesError(f"{name} is not x1, y1, x2, y2: a box ends before it starts")
+        raise _BadArraysError(f"{name} is not x1, y1, x2, y2: a box ends before it starts")
     if boxes.shape[1] == 4:
         return corners_R4.clip(0, 1), None
     if boxes.max() > 1 + _OVERHANG:
-        raise BadFeaturesError(f"{name} is not in fractions of the image")
+        raise _BadArraysError(f"{name} is not in fractions of the image")
     return corners_R4, boxes[:, 4:]
 
 
 def _image_size(archive: _Archive, boxes_name: str) -> np.ndarray:
-    sides = [_numbers(archive, name) for names in _SIDES if (name := _spelling(archive, names))]
+    names = [_spelling(archive, spellings) for spellings in _SIDES]
+    sides = [_numbers(archive, name) for name in names if name]
     if len(sides) < 2 or any(side.size != 1 or side.item() <= 0 for side in sides):
-        raise BadFeaturesError(f"{boxes_name} is in pixels, which needs a positive image_w and image_h")
+        raise _BadArraysError(f"{boxes_name} is in pixels, which needs a positive image_w and image_h")
     return np.array([side.item() for side in sides], np.float32)
 
 
@@ -113,18 +167,20 @@ def _features(archive: _Archive, count: int) -> np.ndarray:
     if features.ndim == 2 and len(features) != count == features.shape[1]:
         features = features.T  # Some conversions of the bottom-up-attention release have a column for each box.
     _require_rows(name, features, count, dimensions=2)
-    if (largest := max(float(features.max()), -float(features.min()))) > float(np.finfo(np.float16).max):
-        raise BadFeaturesError(f"{name} reaches {largest:.3g}, beyond float16's 65,504; scale it down")
+    largest = max(float(features.max()), -float(features.min()))
+    if largest > float(np.finfo(np.float16).max):
+        raise _BadArraysError(f"{name} reaches {largest:.3g}, beyond float16's 65,504; scale it down")
     return features.astype(np.float16)
 
 
 def _probabilities(archive: _Archive, count: int) -> np.ndarray | None:
-    if not (name := _spelling(archive, _PROBABILITIES)):
+    name = _spelling(archive, _PROBABILITIES)
+    if not name:
         return None
     probs_RC = _numbers(archive, name)
     _require_rows(name, probs_RC, count, dimensions=2)
     if probs_RC.min() < 0 or probs_RC.max() > 1.001:
-        raise BadFeaturesError(f"{name} has values outside 0 to 1; save probabilities, not logits")
+        raise _BadArraysError(f"{name} has values outside 0 to 1; save probabilities, not logits")
     return probs_RC.astype(np.float16)
 
 
@@ -133,20 +189,22 @@ def _tags(archive: _Archive, count: int) -> tuple[str, ...]:
         return ()
     tags_R = _member(archive, "tags")
     if tags_R.dtype.kind not in "SU":
-        raise BadFeaturesError("tags does not hold text")
+        raise _BadArraysError("tags does not hold text")
     _require_rows("tags", tags_R, count, dimensions=1)
     encoded = (tag if isinstance(tag, bytes) else tag.encode(errors="replace") for tag in tags_R.tolist())
     return tuple(tag.decode(errors="replace") for tag in encoded)
 
 
 def _spelling(archive: _Archive, names: Sequence[str]) -> str | None:
+    """Return the first of the `names` that the archive has."""
     present = list(archive)
     return next((name for name in names if name in present), None)
 
 
 def _required(archive: _Archive, names: Sequence[str]) -> str:
-    if not (name := _spelling(archive, names)):
-        raise BadFeaturesError(f"it has none of {', '.join(names)}, only {some(list(archive), 8) or 'nothing'}")
+    name = _spelling(archive, names)
+    if not name:
+        raise _BadArraysError(f"it has none of {', '.join(names)}, only {some(list(archive), 8) or 'nothing'}")
     return name
 
 
@@ -155,38 +213,26 @@ def _member(archive: _Archive, name: str) -> np.ndarray:
         return np.asarray(archive[name])
     except ValueError as error:
         if "allow_pickle" in str(error):
-            raise BadFeaturesError(f"{name} holds pickled objects; save it as a plain array") from error
+            raise _BadArraysError(f"{name} holds pickled objects; save it as a plain array") from error
         raise
 
 
 def _numbers(archive: _Archive, name: str) -> np.ndarray:
     array = _member(archive, name)
     if array.dtype.kind not in "fiu":
-        raise BadFeaturesError(f"{name} does not hold numbers")
+        raise _BadArraysError(f"{name} does not hold numbers")
     if not np.isfinite(array).all():
-        raise BadFeaturesError(f"{name} has values that are NaN or infinite")
+        raise _BadArraysError(f"{name} has values that are NaN or infinite")
     return array
 
 
 def _require_rows(name: str, array: np.ndarray, count: int, dimensions: int) -> None:
     if array.ndim != dimensions or len(array) != count or not array.size:
-        raise BadFeaturesError(f"{name} has the shape {list(array.shape)}, but there are {count} boxes")
-
-
-_NUMBERED = re.compile(r".+_(\d{12})")  # as UNITER names its files: flickr30k_000000007765
-
-
-class _Name(NamedTuple):
-    folders: tuple[str, ...]
-    stem: str
-
-    @property
-    def number(self) -> str | None:
-        return loose_name(match[1]) if (match := _NUMBERED.fullmatch(self.stem)) else None
+        raise _BadArraysError(f"{name} has the shape {list(array.shape)}, but there are {count} boxes")
 
 
 def match_files(images: Iterable[str], files: Iterable[str]) -> dict[str, list[str]]:
-    """For each image, those of the files that fit it best. Both are named from their own folder."""
+    """Return for each image those of the files that fit it best. Both are named from their own folder."""
     by_stem, by_number = collections.defaultdict(list), collections.defaultdict(list)
     for file in files:
         name = _parse(file[: -len(".npz")])
@@ -211,20 +257,34 @@ def match_files(images: Iterable[str], files: Iterable[str]) -> dict[str, list[s
     return matches
 
 
-def _closest(image: str, name: _Name, candidates: Sequence[tuple[str, _Name]]) -> tuple[int, list[str]]:
+class _LooseName(NamedTuple):
+    """The name of an image or an npz file, without its suffix and in loose spelling."""
+
+    folders: tuple[str, ...]
+    stem: str
+
+    @property
+    def number(self) -> str | None:
+        """The image's number, if it is named as UNITER names files."""
+        match = _NUMBERED.fullmatch(self.stem)
+        return loose_name(match[1]) if match else None
+
+
+def _closest(image: str, name: _LooseName, candidates: Sequence[tuple[str, _LooseName]]) -> tuple[int, list[str]]:
+    """Return the best score among the candidates, and the files that have it. The image's exact name scores 3."""
     scores = {file: 3 if file[: -len(".npz")] == image else _fit(name, other) for file, other in candidates}
     best = max(scores.values(), default=0)
     return best, [file for file, score in scores.items() if score == best > 0]
 
 
-def _fit(image: _Name, file: _Name) -> int:
-    """2 in the same folders, 1 if either leaves out the outer ones, and 0 in others, unless the name is unique."""
+def _fit(image: _LooseName, file: _LooseName) -> int:
+    """Score a file: 2 in the same folders, 1 if either leaves out outer ones or the name is unique, and else 0."""
     if image.folders == file.folders:
         return 2
     inner = zip(reversed(image.folders), reversed(file.folders), strict=False)
-    return int(file.number is not None or all(ours == theirs for ours, theirs in inner))
+    return int(file.number is not None or all(first == second for first, second in inner))
 
 
-def _parse(name: str) -> _Name:
+def _parse(name: str) -> _LooseName:
     *folders, stem = map(loose_name, IMAGE_FILE.sub("", name).split("/"))
-    return _Name(tuple(folders), stem)
+    return _LooseName(tuple(folders), stem)

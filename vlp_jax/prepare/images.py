@@ -1,4 +1,4 @@
-"""Image files of any kind as upright RGB pictures."""
+"""Reads image files of any format as upright RGB pictures. A JPEG that lacks only its end marker is read too."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ MAX_PIXELS = 80_000_000  # Below the size at which Pillow warns of a decompressi
 MAX_JPEG_PIXELS = 250_000_000  # Phones reach 200 million.
 _ONE_HUGE_JPEG = threading.Lock()  # A progressive one takes some bytes for every pixel, at any scale.
 _TOO_LARGE = f"more than {MAX_PIXELS:,} pixels"
-_TURNS = {  # by EXIF orientation
+_TRANSPOSES = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -26,17 +26,26 @@ _TURNS = {  # by EXIF orientation
     8: Image.Transpose.ROTATE_90,
 }
 
+# The parts of a JPEG file.
+_START, _END = b"\xff\xd8\xff", b"\xff\xd9"
+_SEGMENT = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]")  # a marker that a length follows
+_FRAMES, _SCAN = (0xC0, 0xC1, 0xC2), 0xDA
+_NOISE = bytes(range(37, 250, 7))
+# A decoder that waits for a restart marker would skip noise, so each of those markers leads to more.
+_FALSE_DATA = _NOISE + b"".join(bytes([0xFF, restart]) + _NOISE for restart in range(0xD0, 0xD8))
+_COMPARED_SIDE = 2048  # A far larger picture is compared at a reduced scale.
+
 
 class UnreadableImageError(Exception):
-    """Its message is the reason, in a few words."""
+    """A file that is no usable picture. Its message is the reason, in a few words."""
 
 
 def read_image(file: Path | bytes, size: int) -> Image.Image:
-    """The picture as `fit` gives it. A large JPEG is decoded at a reduced scale, which is several times faster."""
+    """Return a picture as `fit` gives it. A large JPEG is decoded at a reduced scale, which is several times faster."""
     _register_heif()
     try:
         with io.BytesIO(file) if isinstance(file, bytes) else file.open("rb") as stream:
-            is_jpeg = stream.read(len(START)) == START
+            is_jpeg = stream.read(len(_START)) == _START
             stream.seek(0)
             return _read_jpeg(stream, size) if is_jpeg else _read_other(stream, size)
     except (UnreadableImageError, MemoryError):
@@ -47,6 +56,21 @@ def read_image(file: Path | bytes, size: int) -> Image.Image:
         raise UnreadableImageError("not an image, or in a format that Pillow cannot read") from error
     except Exception as error:  # Pillow's decoders raise errors of many classes for a damaged file.
         raise UnreadableImageError(getattr(error, "strerror", None) or f"damaged ({error})") from error
+
+
+def image_or_reason(file: Path | bytes, size: int) -> Image.Image | str:
+    """Return the picture that `read_image` gives, or in a few words why it cannot be read."""
+    try:
+        return read_image(file, size)
+    except UnreadableImageError as error:
+        return str(error)
+
+
+def fit(image: Image.Image, size: int) -> Image.Image:
+    """Return an upright RGB copy whose longer side is `size` pixels. Fitting it again changes nothing."""
+    image = _to_rgb(_upright(image))
+    image.info.clear()  # or its EXIF would have it turned again
+    return image.resize(_scaled(image.size, size), Image.Resampling.BILINEAR)
 
 
 @functools.cache
@@ -64,7 +88,7 @@ def _read_other(stream: BinaryIO, size: int) -> Image.Image:
 
 
 def _read_jpeg(stream: BinaryIO, size: int) -> Image.Image:
-    """`Image.open` would judge it by its full size, at which it is never decoded."""
+    """Read a JPEG with its own class. `Image.open` would judge it by its full size, at which it is never decoded."""
     with JpegImagePlugin.JpegImageFile(stream) as image:
         pixels = image.width * image.height
         if pixels > MAX_JPEG_PIXELS:
@@ -74,7 +98,8 @@ def _read_jpeg(stream: BinaryIO, size: int) -> Image.Image:
                 return _reduced(image, size)
             except OSError:
                 stream.seek(0)
-                if (whole := with_end_marker(stream.read())) is None:
+                whole = _with_end_marker(stream.read())
+                if whole is None:
                     raise
             return _reduced(JpegImagePlugin.JpegImageFile(io.BytesIO(whole)), size)
 
@@ -84,18 +109,11 @@ def _reduced(image: Image.Image, size: int) -> Image.Image:
     return fit(image, size)
 
 
-def fit(image: Image.Image, size: int) -> Image.Image:
-    """An upright RGB copy whose longer side is `size` pixels. Fitting it again changes nothing."""
-    image = _to_rgb(_upright(image))
-    image.info.clear()  # or its EXIF would have it turned again
-    return image.resize(_scaled(image.size, size), Image.Resampling.BILINEAR)
-
-
 def _upright(image: Image.Image) -> Image.Image:
-    """Pillow's `exif_transpose` fails on damaged EXIF, which is no reason to lose a picture."""
+    """Turn a picture as its EXIF says. Pillow's `exif_transpose` fails on damaged EXIF, which would lose it."""
     image.load()  # This turns a TIFF already.
     try:
-        return image.transpose(_TURNS[image.getexif()[ExifTags.Base.Orientation]])
+        return image.transpose(_TRANSPOSES[image.getexif()[ExifTags.Base.Orientation]])
     except (KeyError, OSError, SyntaxError, TypeError, ValueError, struct.error):
         return image
 
@@ -117,27 +135,18 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-START, END = b"\xff\xd8\xff", b"\xff\xd9"
-_SEGMENT = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]")  # a marker that a length follows
-_FRAMES, _SCAN = (0xC0, 0xC1, 0xC2), 0xDA
-_NOISE = bytes(range(37, 250, 7))
-# A decoder that waits for a restart marker would skip noise, so each of those markers leads to more.
-_FALSE_DATA = _NOISE + b"".join(bytes([0xFF, restart]) + _NOISE for restart in range(0xD0, 0xD8))
-_COMPARED_SIDE = 2048  # A far larger picture is compared at a reduced scale.
-
-
-def with_end_marker(data: bytes) -> bytes | None:
-    """Returns the file with its end marker if nothing else is missing, and otherwise None.
+def _with_end_marker(data: bytes) -> bytes | None:
+    """Return the file with its end marker if nothing else is missing, and otherwise None.
 
     Given the marker, a decoder fills what is missing with grey, and says nothing. So the file is also decoded with
     false data before the marker, which changes the picture unless that was complete.
     """
     data = data.rstrip(b"\xff")
     try:
-        whole = _has_all_scans(data) and _pixels(data + END) == _pixels(data + _FALSE_DATA + END)
+        whole = _has_all_scans(data) and _pixels(data + _END) == _pixels(data + _FALSE_DATA + _END)
     except (IndexError, OSError, SyntaxError, ValueError):
         return None
-    return data + END if whole else None
+    return data + _END if whole else None
 
 
 def _pixels(data: bytes) -> bytes:
@@ -147,17 +156,18 @@ def _pixels(data: bytes) -> bytes:
 
 
 def _has_all_scans(data: bytes) -> bool:
-    """Tells whether a scan has begun for the last bit of each coefficient. A progressive file has several scans."""
+    """Return whether a scan has begun for the last bit of each coefficient. A progressive file has several scans."""
     missing: set[tuple[int, int]] = set()  # components and coefficients
     position = 0
     while marker := _SEGMENT.search(data, position):
         position = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2])
-        kind, body = marker[0][1], data[marker.end() + 2 : position]
+        code = marker[0][1]
+        body = data[marker.end() + 2 : position]
         if position > len(data):
             return False
-        if kind in _FRAMES:
+        if code in _FRAMES:
             missing = {(component, coefficient) for component in body[6::3] for coefficient in range(64)}
-        elif kind == _SCAN and body[-1] & 0x0F == 0:
+        elif code == _SCAN and body[-1] & 0x0F == 0:
             coefficients = range(body[-3], body[-2] + 1)
             missing -= {(component, coefficient) for component in body[1:-3:2] for coefficient in coefficients}
             if not missing:

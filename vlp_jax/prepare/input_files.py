@@ -1,4 +1,4 @@
-"""Tells files by their contents: which are copies of each other, and whether they have changed."""
+"""The files that a data set is made from: which of a folder to take, which are copies, and which have changed."""
 
 import collections
 import hashlib
@@ -16,22 +16,46 @@ from vlp_jax.errors import some
 
 File = Path | bytes
 
+FEATURE_FILE = re.compile(r"\.npz$", re.IGNORECASE)
 _SAMPLE_BYTES = 4096
 _DAMAGE = (EOFError, OSError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error)
 
 
+def pick_files(folder: Path, names: Sequence[str], suffix: re.Pattern[str], noun: str) -> list[str]:
+    """Return those of a folder's `names` that have the `suffix`. If there are some, a warning counts the others."""
+    picked = [name for name in names if suffix.search(name)]
+    others = [name for name in names if not suffix.search(name)]
+    if picked and others:
+        counts = collections.Counter(PurePosixPath(name).suffix.lower() or "without a suffix" for name in others)
+        sorts = some([f"{count:,} {sort}" for sort, count in counts.most_common()])
+        log.warning(f"Files in {folder} that are not named as {noun} are passed over: {sorts}, such as {others[0]}.")
+    return picked
+
+
+def storable(names: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Return the names that a data set or an index can hold, and the reason for each of the others."""
+    storable_names, skipped = [], {}
+    for name in names:
+        spelling = name.encode(errors="backslashreplace").decode()
+        if spelling == name:
+            storable_names.append(name)
+        else:
+            skipped[spelling] = "its name is not UTF-8"
+    return storable_names, skipped
+
+
 def file_copies(names: Iterable[str], file: Callable[[str], File]) -> dict[str, Hashable]:
-    """Returns a key for each name, which is the same for byte-equal files. Only likely copies are read whole."""
+    """Return a key for each name, which is the same for byte-equal files. Only likely copies are read whole."""
     return _copies(names, lambda name: _sample(file(name)), lambda name: file_digest(file(name)))
 
 
 def archive_copies(names: Iterable[str], file: Callable[[str], Path]) -> dict[str, Hashable]:
-    """Like `file_copies` for npz files. Their arrays count, and not their order, compression or dates."""
+    """Return such keys for npz files. Their arrays count, and not their order, compression or dates."""
     return _copies(names, lambda name: _checksums(file(name)), lambda name: _members_digest(file(name)))
 
 
 def file_digest(file: File) -> str | None:
-    """Returns the SHA-256 of a file, or None if it cannot be read."""
+    """Return the SHA-256 of a file, or None if it cannot be read."""
     try:
         with _opened(file) as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()
@@ -40,7 +64,7 @@ def file_digest(file: File) -> str | None:
 
 
 def file_stamp(file: File) -> object:
-    """Returns something that differs once a file has been touched, without reading it."""
+    """Return something that differs once a file has been touched, without reading it."""
     if isinstance(file, bytes):
         return file_digest(file)
     try:
@@ -51,19 +75,22 @@ def file_stamp(file: File) -> object:
 
 
 def changed_since(file: File, moment: float) -> bool:
-    """Tells whether a file, or the link to it, was touched after `moment`."""
+    """Return whether a file, or the link to it, was touched after `moment`."""
     return isinstance(file, Path) and file.exists() and max(file.stat().st_ctime, file.lstat().st_ctime) > moment
 
 
-def summary(values: Iterable[object]) -> str:
-    """Returns one digest of many stamps or digests."""
+def joint_digest(values: Iterable[object]) -> str:
+    """Return one digest of many stamps or digests."""
     return hashlib.sha256(json.dumps(list(values)).encode()).hexdigest()
 
 
 def _copies(
     names: Iterable[str], rough: Callable[[str], Hashable], exact: Callable[[str], Hashable]
 ) -> dict[str, Hashable]:
-    """`rough` and `exact` return None for a file that cannot be read, which is then a copy of nothing."""
+    """Return a key for each name, by a quick `rough` key and, where that is shared, an `exact` one.
+
+    Both return None for a file that cannot be read, which is then a copy of nothing.
+    """
     keys: dict[str, Hashable] = {name: ("only", name) for name in names}
     alike = collections.defaultdict(list)
     for name in keys:
@@ -71,7 +98,8 @@ def _copies(
     alike.pop(None, None)
     for group in alike.values():
         if len(group) > 1:
-            keys |= {name: ("digest", digest) for name in group if (digest := exact(name))}
+            digests = {name: exact(name) for name in group}
+            keys |= {name: ("digest", digest) for name, digest in digests.items() if digest}
     return keys
 
 
@@ -80,7 +108,7 @@ def _opened(file: File) -> io.BufferedIOBase:
 
 
 def _sample(file: File) -> Hashable:
-    """The size, and a digest of some bytes from the middle, since headers are often alike."""
+    """Return the size, and a digest of some bytes from the middle, since headers are often alike."""
     try:
         with _opened(file) as stream:
             size = stream.seek(0, os.SEEK_END)
@@ -93,7 +121,7 @@ def _sample(file: File) -> Hashable:
 def _checksums(path: Path) -> Hashable:
     try:
         with zipfile.ZipFile(path) as archive:
-            return summary(sorted((one.filename, one.file_size, one.CRC) for one in archive.infolist()))
+            return joint_digest(sorted((info.filename, info.file_size, info.CRC) for info in archive.infolist()))
     except _DAMAGE:
         return None
 
@@ -105,32 +133,6 @@ def _members_digest(path: Path) -> str | None:
             for name in sorted(archive.namelist()):
                 with archive.open(name) as member:
                     digests.append(hashlib.file_digest(member, "sha256").hexdigest())  # type: ignore[call-overload]
-            return summary(digests)
+            return joint_digest(digests)
     except _DAMAGE:
         return None
-
-
-FEATURE_FILE = re.compile(r"\.npz$", re.IGNORECASE)
-
-
-def pick_files(folder: Path, names: Sequence[str], suffix: re.Pattern[str], noun: str) -> list[str]:
-    """Returns those of a folder's `names` that have the `suffix`. If there are some, a warning counts the others."""
-    picked = [name for name in names if suffix.search(name)]
-    others = [name for name in names if not suffix.search(name)]
-    if picked and others:
-        counts = collections.Counter(PurePosixPath(name).suffix.lower() or "without a suffix" for name in others)
-        sorts = some([f"{count:,} {sort}" for sort, count in counts.most_common()])
-        log.warning(f"Files in {folder} that are not named as {noun} are passed over: {sorts}, such as {others[0]}.")
-    return picked
-
-
-def storable(names: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    """Returns the names that a data set or an index can hold, and the reason for each of the others."""
-    kept, skipped = [], {}
-    for name in names:
-        spelling = name.encode(errors="backslashreplace").decode()
-        if spelling == name:
-            kept.append(name)
-        else:
-            skipped[spelling] = "its name is not UTF-8"
-    return kept, skipped

@@ -1,34 +1,42 @@
-"""What `vlp-jax prepare` and `vlp_jax.prepare` share: read a source, plan its data set, and write that."""
+"""The pipeline of `vlp-jax prepare` and `vlp_jax.prepare`: read, split, extract, write.
+
+A planner reads the source, finds its files and splits it, and a dry run stops there. `build.py` then extracts the
+regions or frames and writes them, a shard at a time.
+"""
 
 import dataclasses
+import itertools
 import os
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from vlp_jax import files
 from vlp_jax.console import log
-from vlp_jax.data.captions.reading import read_captions
-from vlp_jax.data.clips.reading import mentions_in
-from vlp_jax.data.formats.entries import Annotations
+from vlp_jax.data.captions.kind import KIND as CAPTION_KIND
+from vlp_jax.data.data_kind import DataKind
 from vlp_jax.data.formats.opening import kind_of, open_source
 from vlp_jax.data.formats.reading import read_rows
 from vlp_jax.data.formats.source import RecordSource
 from vlp_jax.data.formats.tfds import is_tfds, read_tfds
-from vlp_jax.data.idioms.inventory import holds_idioms, open_lexicon
+from vlp_jax.data.kinds import data_kinds, kind_named
 from vlp_jax.data.splits import validation_split
 from vlp_jax.data.store import Dataset
-from vlp_jax.errors import UserError
-from vlp_jax.prepare.build import refuse_early
-from vlp_jax.prepare.clips import plan_clips, video_folder
+from vlp_jax.prepare.clips import plan_clips
 from vlp_jax.prepare.idioms import plan_idioms
 from vlp_jax.prepare.options import Options, Part
-from vlp_jax.prepare.own_features import plan_features
-from vlp_jax.prepare.photos import plan_photos
-from vlp_jax.prepare.plan import DatasetPlan, plan_bare_posts
-from vlp_jax.prepare.posts import read_post_annotations
+from vlp_jax.prepare.plan import DatasetPlan
+from vlp_jax.prepare.regions import plan_annotations, plan_regions
 
-Given = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
+# The planner of each data kind, by what the kind is `made_from`.
+_PLANNERS: dict[str, Callable[[DataKind, RecordSource, Options], DatasetPlan]] = {
+    "pictures": plan_regions,
+    "videos": plan_clips,
+    "a lexicon": plan_idioms,
+}
+
+PathOrRows = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,107 +45,73 @@ class Preparation:
 
     source: RecordSource
     plan: DatasetPlan
-    detects: bool = False  # whether writing it runs the detector
+    part: Part
 
     def preview(self) -> dict[str, Any]:
-        """Returns what `--dry-run --json` prints. A split's size is its number of images, posts, clips or idioms."""
-        sizes = {name: sum(len(one.posts) or 1 for one in entries) for name, entries in self.plan.splits.items()}
+        """Return what `--dry-run --json` prints."""
+        kind = self.plan.kind
         return {
-            "kind": self.plan.kind,
+            "kind": kind.name,
             "format": self.source.format,
             "fields": {role: names for role, names in self.source.used.items() if role not in ("rate", "unused")},
-            "splits": sizes,
+            "splits": {name: kind.count(entries) for name, entries in self.plan.splits.items()},
             "skipped": [{"name": name, "reason": reason} for name, reason in self.plan.skipped.items()],
             "rows": list(self.plan.rows()),
         }
 
-    def write(self, out: Path, part: Part) -> Dataset | None:
-        """Writes the data set, and says how to train on it. A part that is not the last to end returns None."""
-        if dataset := self.plan.write(out, part):
-            _report(dataset, self.plan)
-        return dataset
+    def write(self, out: Path) -> None:
+        """Write this part of the data set. The part that ends last finishes it, and says how to train on it."""
+        dataset = self.plan.write(out, self.part)
+        if dataset is None:
+            return
+        log.info("Wrote %s", dataset.root)
+        for name, split in dataset.splits.items():
+            log.info("  %-5s %s", name, self.plan.kind.split_line(split))
+        if "train" in dataset.splits:
+            log.info("Next: %s", _training_command(dataset, self.plan))
+        else:
+            log.warning("There is no train split, so this data set serves for evaluation only.")
 
 
-def read_job(given: Given, options: Options, out: Path | None) -> Preparation:
-    """Reads the source and finds its files. `out` is only checked, so that a taken folder is refused at once."""
+def read_job(annotations: PathOrRows, options: Options, out: Path | None) -> Preparation:
+    """Read the source and find its files. `out` is only checked, so that a taken folder is refused at once."""
     part = Part.parse(options.part)
-    if out:
-        refuse_early(out, part)
-    try:
-        job = _planned(given, options)
-    except MemoryError:
-        raise UserError("The source does not fit the memory. Keep fewer rows in it, or use a larger machine.") from None
-    return dataclasses.replace(job, plan=job.plan.leaving_out(job.source.skipped.items()))
+    if out and part.number == 0:  # A later part cannot yet know whether it has anything to write.
+        files.require_vacant(out)
+    source, plan = _read_and_plan(annotations, options)
+    return Preparation(source, plan.leaving_out(source.skipped.items()), part)
 
 
-def _planned(given: Given, options: Options) -> Preparation:
-    kind, columns, splitting = options.stated_kind(), options.columns(), options.splitting()
-    if not isinstance(given, str | os.PathLike):
-        source = read_rows(given, columns)
-    elif kind in (None, "captions") and not options.images and is_tfds(os.fspath(given)):
-        options.check("captions")
-        return _with_regions(*read_tfds(os.fspath(given), columns), "captions", options)
+def _read_and_plan(annotations: PathOrRows, options: Options) -> tuple[RecordSource, DatasetPlan]:
+    kind = options.stated_kind()
+    options.split_settings()  # A setting out of range is refused before the source is read.
+    if not isinstance(annotations, str | os.PathLike):
+        source = read_rows(annotations, options.columns())
+    elif kind in (None, CAPTION_KIND) and not options.images and is_tfds(os.fspath(annotations)):
+        options.check(CAPTION_KIND)
+        source, pictures = read_tfds(os.fspath(annotations), options.columns())  # It holds its pictures itself.
+        return source, plan_annotations(CAPTION_KIND, pictures, options)
     else:
-        path = Path(given).expanduser()
-        if kind == "idioms" or (not kind and path.is_dir() and holds_idioms(path, options.encoding)):
-            source = open_lexicon(path, columns, options.encoding)
-        else:
-            source = open_source(path, columns, options.encoding, options.videos or options.images)
-    kind = kind or kind_of(source)
+        source = _open_path(Path(annotations).expanduser(), kind, options)
+    kind = kind or kind_named(kind_of(source))
     options.check(kind)
-    if kind == "idioms":
-        return Preparation(source, plan_idioms(source, options.contexts, splitting, options.encoding))
-    if kind == "clips":
-        videos = options.videos or options.images
-        mentions = mentions_in(source, videos)
-        folder = video_folder(source.path, videos, mentions)
-        return Preparation(source, plan_clips(mentions, folder, options.cutting(), splitting))
-    read = read_post_annotations if kind == "posts" else read_captions
-    return _with_regions(source, read(source, options.images), kind, options)
+    return source, _PLANNERS[kind.made_from](kind, source, options)
 
 
-def _with_regions(source: RecordSource, annotations: Annotations, kind: str, options: Options) -> Preparation:
-    settings, splitting = options.regions(kind), options.splitting()
-    if options.no_images or not any(entry.has_image for entry in annotations.entries):
-        if options.images or options.features:
-            raise UserError(
-                f"No post in {source} names an image. "
-                "Name their field with --image-column, or omit --images and --features."
-            )
-        return Preparation(source, plan_bare_posts(annotations, splitting))
-    if options.features:
-        return Preparation(
-            source, plan_features(annotations, options.features, options.features_name, settings, splitting)
-        )
-    return Preparation(source, plan_photos(annotations, options.detector, settings, splitting), detects=True)
-
-
-def _report(dataset: Dataset, plan: DatasetPlan) -> None:
-    log.info("Wrote %s", dataset.root)
-    for name, split in dataset.splits.items():
-        if plan.kind == "posts":
-            log.info("  %-5s %7d posts, %d without an image", name, split.caption_count, split.posts_without_regions)
-        elif plan.kind == "idioms":
-            log.info("  %-5s %7d idioms %8d passages", name, len(split), split.caption_count)
-        else:
-            noun = "clips" if plan.kind == "clips" else "images"
-            log.info("  %-5s %7d %s %8d captions", name, len(split), noun, split.caption_count)
-    if "train" in dataset.splits:
-        log.info("Next: %s", _training_command(dataset, plan))
-    else:
-        log.warning("There is no train split, so this data set serves for evaluation only.")
+def _open_path(path: Path, kind: DataKind | None, options: Options) -> RecordSource:
+    """Return the records of a file or folder, as `kind` opens them, or else as a kind that recognises it does."""
+    if kind is None:
+        kind = next((kind for kind in data_kinds() if kind.recognises(path, options.encoding)), None)
+    open_records = kind.open_source if kind else open_source
+    return open_records(path, options.columns(), options.encoding, options.videos or options.images)
 
 
 def _training_command(dataset: Dataset, plan: DatasetPlan) -> str:
-    recipe = {"captions": "pretrain", "posts": "mabsa_pretrain", "clips": "clip4mc", "idioms": "affection"}[plan.kind]
-    if plan.kind == "posts" and any(span["polarity"] for row in plan.rows() for span in row.get("aspects", ())):
-        recipe = "mabsa_finetune"
-    config = f"configs/{recipe}.py" if Path(f"configs/{recipe}.py").is_file() else recipe
-    command = f"python -m vlp_jax.main --config={config}:small --config.data.path={shlex.quote(str(dataset.root))}"
-    if (validation := validation_split(dataset.splits)) not in (None, "val"):
-        command += f" --config.eval_split={validation}"
-    if recipe == "pretrain" and not dataset.features.classes:
-        command += " --config.tasks.mrckl=0"
-    if recipe == "affection" and all(split.caption_count for split in dataset.splits.values()):
-        command += " --config.model.variant=max-pooling-masked"
-    return command
+    config = plan.kind.config_for(itertools.chain.from_iterable(plan.splits.values()))
+    if Path(f"configs/{config}.py").is_file():
+        config = f"configs/{config}.py"
+    flags = [f"--config={config}:small", f"--config.data.path={shlex.quote(str(dataset.root))}"]
+    validation = validation_split(dataset.splits)
+    if validation not in (None, "val"):
+        flags.append(f"--config.eval_split={validation}")
+    return " ".join(["python -m vlp_jax.main", *flags, *plan.kind.training_flags(dataset)])

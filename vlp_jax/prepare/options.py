@@ -4,17 +4,24 @@ import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from vlp_jax.data.formats.fields import Columns
+from vlp_jax.data.kinds import KINDS, data_kinds, kind_named
 from vlp_jax.data.limits import MAX_FRAMES, MAX_RECORD_BYTES, MAX_REGIONS, OVERSIZED
 from vlp_jax.errors import UserError
 
+if TYPE_CHECKING:
+    from vlp_jax.data.data_kind import DataKind, OptionGroup
+
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"
+SPLIT_BY = ("videos", "clips", "captions")
 
 
 @dataclasses.dataclass(frozen=True)
 class RegionSettings:
+    """The size at which a picture is looked at, and how many of its boxes are kept."""
+
     size: int = 384  # of an image's longer side, in pixels
     conf_th: float = 0.2
     min_bb: int = 10  # The whole image is a region too, and counts towards neither bound.
@@ -22,7 +29,7 @@ class RegionSettings:
 
     @classmethod
     def of(cls, recorded: Mapping[str, Any]) -> Self:
-        """Those that a data set or model recorded, with the defaults for the rest."""
+        """Return the settings that a data set or model recorded, with the defaults for the rest."""
         return cls(**{field.name: recorded[field.name] for field in dataclasses.fields(cls) if field.name in recorded})
 
     def __post_init__(self) -> None:
@@ -45,10 +52,11 @@ class Part:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        found = re.fullmatch(r"\s*(\d{1,6})\s*/\s*(\d{1,6})\s*", text)
-        if not found or int(found[1]) >= int(found[2]):
+        """Parse the value of `--part`."""
+        match = re.fullmatch(r"\s*(\d{1,6})\s*/\s*(\d{1,6})\s*", text)
+        if not match or int(match[1]) >= int(match[2]):
             raise UserError(f"--part is {text}. Give I/N with I from 0 to N-1, as in 0/8 for the first of eight.")
-        return cls(int(found[1]), int(found[2]))
+        return cls(int(match[1]), int(match[2]))
 
 
 WHOLE = Part(0, 1)
@@ -56,6 +64,8 @@ WHOLE = Part(0, 1)
 
 @dataclasses.dataclass(frozen=True)
 class SplitSettings:
+    """How the splits that a source lacks are drawn."""
+
     seed: int = 0
     val_fraction: float = 0.1
     test_fraction: float = 0.1
@@ -70,6 +80,8 @@ class SplitSettings:
 
 @dataclasses.dataclass(frozen=True)
 class ClipSettings:
+    """How clips are cut from videos, and what is held out of them."""
+
     frames: int = 16
     frame_size: str = "160x256"
     clip_seconds: float | None = None
@@ -96,16 +108,14 @@ class ClipSettings:
 
     @property
     def size(self) -> tuple[int, int]:
-        found = re.fullmatch(r"\s*(\d{1,5})(?:\s*[xX,]\s*(\d{1,5}))?\s*", self.frame_size)
-        return (int(found[1]), int(found[2] or found[1])) if found else (0, 0)
-
-
-KINDS = ("captions", "posts", "clips", "idioms")
+        """A frame's height and width, or zeros if `frame_size` cannot be read."""
+        match = re.fullmatch(r"\s*(\d{1,5})(?:\s*[xX,]\s*(\d{1,5}))?\s*", self.frame_size)
+        return (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
 
 
 @dataclasses.dataclass
 class Options:
-    """Each field is the flag of the same name. docs/data.md explains them."""
+    """All options of `vlp-jax prepare`. Each field is the flag of the same name. docs/data.md explains them."""
 
     images: Path | None = None
     part: str = "0/1"
@@ -136,66 +146,78 @@ class Options:
     contexts: Sequence[Path] = ()
 
     def __post_init__(self) -> None:
-        """A program may give a path as text, and one value in place of a list."""
+        """Accept a path as text, and one value in place of a list, as a program may give them."""
         for name in ("images", "features", "videos"):
             if folder := getattr(self, name):
                 setattr(self, name, Path(folder).expanduser())
         for name in ("ignore_column", "contexts"):
             if isinstance(value := getattr(self, name), str | Path):
                 setattr(self, name, [value])
-        self.contexts, self.detector = [Path(file).expanduser() for file in self.contexts], str(self.detector)
+        self.contexts = [Path(file).expanduser() for file in self.contexts]
+        self.detector = str(self.detector)
         if self.kind not in (None, *KINDS):
             raise UserError(f"--kind is {self.kind}. Choose from: {', '.join(KINDS)}.")
-        if self.split_by not in ("videos", "clips", "captions"):
-            raise UserError(f"--split-by is {self.split_by}. Choose from: videos, clips, captions.")
+        if self.split_by not in SPLIT_BY:
+            raise UserError(f"--split-by is {self.split_by}. Choose from: {', '.join(SPLIT_BY)}.")
 
     def columns(self) -> Columns:
         file = self.video_column or self.image_column
         return Columns(file, self.caption_column, self.split_column, tuple(self.ignore_column))
 
-    def splitting(self) -> SplitSettings:
+    def split_settings(self) -> SplitSettings:
         return SplitSettings(self.seed, self.val_fraction, self.test_fraction)
 
-    def cutting(self) -> ClipSettings:
+    def clip_settings(self) -> ClipSettings:
         return ClipSettings(self.frames, self.frame_size, self.clip_seconds, self.min_words, self.split_by)
 
-    def regions(self, kind: str) -> RegionSettings:
-        from vlp_jax.data.posts.post import REGIONS
-
-        fewest, most = RegionSettings.min_bb, RegionSettings.max_bb
-        if kind == "posts":
-            most = REGIONS if self.features else REGIONS - 1  # Our detector adds the whole image.
-            fewest = most if self.max_bb is None else min(most, self.max_bb)
-        min_bb = fewest if self.min_bb is None else self.min_bb
-        return RegionSettings(self.size, self.conf_th, min_bb, most if self.max_bb is None else self.max_bb)
-
-    def stated_kind(self) -> str | None:
-        """Returns the kind of data, if an option says or implies it."""
-        implied = {"idioms": self.contexts, "clips": self.videos or self.video_column, "posts": self.no_images}
-        return self.kind or next((kind for kind, option in implied.items() if option), None)
-
-    def check(self, kind: str) -> None:
-        """Refuses options that would have no effect on that kind of data."""
-        for_clips = self.videos or self.video_column or self.cutting() != ClipSettings()
-        own_detector = (self.detector, self.size) != (DEFAULT_DETECTOR, RegionSettings.size)
-        for_regions = (
-            own_detector or self.regions("captions") != RegionSettings() or self.features or self.features_name
+    def region_settings(self, region_count: int | None) -> RegionSettings:
+        """Return the settings for regions. Unless the options say otherwise, a `region_count` is both bounds."""
+        min_bb, max_bb = RegionSettings.min_bb, RegionSettings.max_bb
+        if region_count is not None:
+            max_bb = region_count if self.features else region_count - 1  # Our detector adds the whole image.
+            min_bb = max_bb if self.max_bb is None else min(max_bb, self.max_bb)
+        return RegionSettings(
+            self.size,
+            self.conf_th,
+            min_bb if self.min_bb is None else self.min_bb,
+            max_bb if self.max_bb is None else self.max_bb,
         )
-        if kind == "idioms" and (for_clips or for_regions or self.images or self.no_images or self.image_column):
-            raise UserError("A lexicon of idioms has no images or clips. Omit the options for those, or give --kind.")
-        if kind == "idioms" and self.part != Options.part:
-            raise UserError("A lexicon of idioms is prepared in one piece. Omit --part.")
-        if kind != "idioms" and self.contexts:
-            raise UserError(f"--contexts goes with a lexicon of idioms. Omit it, or --kind {kind}.")
-        if kind == "clips" and (for_regions or self.no_images):
-            raise UserError("Clips are kept as frames, so omit the options for regions. Their size is --frame-size.")
-        if kind != "clips" and for_clips:
-            raise UserError(
-                "The source does not seem to be about videos. Omit the options for clips, or give --kind clips."
-            )
-        if self.features and own_detector:
+
+    def stated_kind(self) -> "DataKind | None":
+        """Return the kind of data, if an option says or implies it. Of several implied ones, the last wins."""
+        if self.kind:
+            return kind_named(self.kind)
+        implied = [kind for kind in data_kinds() if any(getattr(self, option) for option in kind.implied_by)]
+        return implied[-1] if implied else None
+
+    def check(self, kind: "DataKind") -> None:
+        """Refuse options that would have no effect on that kind of data, or with each other."""
+        for group in self._groups_in_use():
+            if group not in kind.option_groups:
+                raise UserError(kind.refusal(group))
+        if self.features and self._sets_detector():
             raise UserError("--detector and --size have no effect with --features, which runs no detector. Omit them.")
         if self.features_name and not self.features:
             raise UserError("--features-name labels the files of --features. Give that folder too, or omit the name.")
-        if self.no_images and (self.images or self.features or kind != "posts"):
-            raise UserError("--no-images does not go with --images, --features or --kind captions. Omit one of them.")
+        if self.no_images and (self.images or self.features):
+            raise UserError(kind.refusal("no_images"))
+
+    def _groups_in_use(self) -> "list[OptionGroup]":
+        """Return the groups of which some option differs from its default."""
+        chooses_boxes = (
+            self.conf_th != RegionSettings.conf_th
+            or self.min_bb not in (None, RegionSettings.min_bb)
+            or self.max_bb not in (None, RegionSettings.max_bb)
+        )
+        in_use: dict[OptionGroup, object] = {
+            "contexts": self.contexts,
+            "clips": self.videos or self.video_column or self.clip_settings() != ClipSettings(),
+            "regions": self._sets_detector() or chooses_boxes or self.features or self.features_name,
+            "images": self.images or self.image_column,
+            "no_images": self.no_images,
+            "part": self.part != Options.part,
+        }
+        return [group for group, used in in_use.items() if used]
+
+    def _sets_detector(self) -> bool:
+        return self.detector != DEFAULT_DETECTOR or self.size != RegionSettings.size

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from vlp_jax.data.cached import CachedArrays, digest
+from vlp_jax.data.cached import CachedArrays
+from vlp_jax.data.held_out import Subset
 from vlp_jax.data.regions import Regions
-from vlp_jax.data.splits import picked, renumbered
+from vlp_jax.data.splits import picked
 from vlp_jax.data.store import Split
 from vlp_jax.data.texts import EncodedTexts, equal_text_index, final_mark_ids
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
@@ -17,7 +18,10 @@ from vlp_jax.metrics.relevance import Relevance
 
 
 class Pairs(abc.ABC):
-    """Captions and images are numbered from 0. A pickled copy carries neither the arrays nor an open file."""
+    """The captions and images of one split, each numbered from 0.
+
+    A pickled copy carries neither the arrays nor an open file.
+    """
 
     fingerprint: str  # changes when the data does, and not when it is moved
 
@@ -29,39 +33,41 @@ class Pairs(abc.ABC):
     @property
     @abc.abstractmethod
     def caption_lengths(self) -> np.ndarray:
-        """In word pieces, without [CLS] and [SEP]."""
+        """Each caption's length in word pieces, without [CLS] and [SEP]."""
 
     @property
     @abc.abstractmethod
     def region_counts(self) -> np.ndarray:
-        """For each image, the length of what `regions` returns."""
+        """The number of regions that `regions` returns for each image."""
 
     @property
     def tag_lengths(self) -> np.ndarray:
-        """For each image, the length of what `tags` returns."""
+        """The number of word pieces that `tags` returns for each image."""
         return np.zeros(len(self.region_counts), np.int32)
 
     @abc.abstractmethod
-    def pieces(self, caption: int) -> np.ndarray: ...
+    def pieces(self, caption: int) -> np.ndarray:
+        """Return a caption's word pieces, without [CLS] and [SEP]."""
 
     def tags(self, image: int) -> np.ndarray:
-        """The word pieces of all the image's tags, however few of its regions are kept, without [SEP]."""
+        """Return the word pieces of all the image's tags, however few of its regions are kept, without [SEP]."""
         return np.zeros(0, np.int32)
 
     @abc.abstractmethod
     def regions(self, image: int, *, class_probs: bool = True) -> Regions:
-        """Without `class_probs`, a reader may leave those out if that saves work."""
+        """Return an image's regions. Without `class_probs`, a reader may leave those out if that saves work."""
 
     @abc.abstractmethod
     def image_names(self) -> list[str]: ...
 
     @abc.abstractmethod
     def captions(self) -> Iterator[tuple[str, str]]:
-        """Each caption's id and text, in order."""
+        """Yield each caption's id and text, in order."""
 
     def relevance(self, tokenizer: WordPiece, longest: int) -> Relevance:
         """Return which captions are right for which images, for a model that reads `longest` pieces of a caption."""
-        key, images = (tokenizer.fingerprint, longest), len(self.region_counts)
+        key = (tokenizer.fingerprint, longest)
+        images = len(self.region_counts)
         if key not in self._equal_texts:
             read = min(longest, int(self.caption_lengths.max(initial=0)))  # Limits that cut nothing share an index.
             inputs = (self._cache_key, tokenizer.fingerprint, read)
@@ -76,16 +82,20 @@ class Pairs(abc.ABC):
 
     @property
     def _cache_key(self) -> str:
-        """Changes with any caption. A fingerprint that only samples the captions will not do."""
+        """A key that changes with any caption. A fingerprint that only samples the captions will not do."""
         return self.fingerprint
 
 
 class TextPairs(Pairs):
-    """Captions and tags that are stored as text. `index` has `caption_images` and `region_counts`, and its name
-    changes with the texts. Tags are tokenised only once they are asked for."""
+    """Pairs whose captions and tags are stored as text. Tags are tokenised only once they are asked for.
+
+    `index` has `caption_images` and `region_counts`, and its name changes with the texts.
+    """
 
     def __init__(self, index: CachedArrays, tokenizer: WordPiece, max_regions: int) -> None:
-        self._index, self._tokenizer, self._max_regions = index, tokenizer, max_regions
+        self._index = index
+        self._tokenizer = tokenizer
+        self._max_regions = max_regions
         self._captions = EncodedTexts((index.name, "captions"), lambda: (t for _, t in self.captions()), tokenizer)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -93,7 +103,7 @@ class TextPairs(Pairs):
 
     @abc.abstractmethod
     def _tag_texts(self) -> Iterable[str]:
-        """For each image, its tags joined by spaces."""
+        """Return each image's tags, joined by spaces."""
 
     @property
     def _cache_key(self) -> str:
@@ -127,14 +137,16 @@ class TextPairs(Pairs):
 
 
 class PreparedPairs(TextPairs):
+    """The pairs of a split that `vlp-jax prepare` wrote."""
+
     def __init__(self, split: Split, tokenizer: WordPiece, max_regions: int) -> None:
-        self._split, self.fingerprint = split, split.fingerprint
-        super().__init__(
-            CachedArrays("prepared", split.fingerprint, lambda: _build_index(split)), tokenizer, max_regions
-        )
+        self._split = split
+        self.fingerprint = split.fingerprint
+        index = CachedArrays("prepared", split.fingerprint, lambda: _build_index(split))
+        super().__init__(index, tokenizer, max_regions)
 
     def regions(self, image: int, *, class_probs: bool = True) -> Regions:
-        return self._split.regions(image).first(self._max_regions)
+        return Regions.decode(self._split.payload(image)).first(self._max_regions)
 
     def image_names(self) -> list[str]:
         return [listing.name for listing in self._split.listings()]
@@ -143,31 +155,22 @@ class PreparedPairs(TextPairs):
         return self._split.captions()
 
     def _tag_texts(self) -> Iterable[str]:
-        return (" ".join(self._split.regions(image).tags) for image in range(len(self._split)))
-
-
-def _build_index(split: Split) -> dict[str, np.ndarray]:
-    counts = ((len(listing.captions), listing.region_count) for listing in split.listings())
-    captions, regions = np.fromiter(counts, (np.int32, 2)).T
-    return {"caption_images": np.repeat(np.arange(len(split), dtype=np.int32), captions), "region_counts": regions}
+        return (" ".join(Regions.decode(self._split.payload(image)).tags) for image in range(len(self._split)))
 
 
 class PairsPart(Pairs):
     """The pairs of some images of `whole`, which `images` names by their numbers in ascending order."""
 
     def __init__(self, whole: Pairs, images: np.ndarray) -> None:
-        def build() -> dict[str, np.ndarray]:
-            captions, caption_images = renumbered(whole.caption_images, images)
-            return {"images": images, "captions": captions, "caption_images": caption_images}
-
-        self._whole, self.fingerprint = whole, f"{whole.fingerprint}-{digest([images]).item()[:16]}"
-        self._index = CachedArrays("pairs-part", self.fingerprint, build)
-        self._caption_lengths = whole.caption_lengths[self._index["captions"]]
+        self._whole = whole
+        self._subset = Subset(whole.fingerprint, whole.caption_images, images)
+        self.fingerprint = self._subset.fingerprint
+        self._caption_lengths = whole.caption_lengths[self._subset.captions]
         self._region_counts = whole.region_counts[images]
 
     @property
     def caption_images(self) -> np.ndarray:
-        return self._index["caption_images"]
+        return self._subset.caption_owners
 
     @property
     def caption_lengths(self) -> np.ndarray:
@@ -179,19 +182,25 @@ class PairsPart(Pairs):
 
     @functools.cached_property
     def tag_lengths(self) -> np.ndarray:
-        return self._whole.tag_lengths[self._index["images"]]
+        return self._whole.tag_lengths[self._subset.members]
 
     def pieces(self, caption: int) -> np.ndarray:
-        return self._whole.pieces(int(self._index["captions"][caption]))
+        return self._whole.pieces(int(self._subset.captions[caption]))
 
     def tags(self, image: int) -> np.ndarray:
-        return self._whole.tags(int(self._index["images"][image]))
+        return self._whole.tags(int(self._subset.members[image]))
 
     def regions(self, image: int, *, class_probs: bool = True) -> Regions:
-        return self._whole.regions(int(self._index["images"][image]), class_probs=class_probs)
+        return self._whole.regions(int(self._subset.members[image]), class_probs=class_probs)
 
     def image_names(self) -> list[str]:
-        return list(picked(iter(self._whole.image_names()), self._index["images"]))
+        return list(picked(iter(self._whole.image_names()), self._subset.members))
 
     def captions(self) -> Iterator[tuple[str, str]]:
-        return picked(self._whole.captions(), self._index["captions"])
+        return picked(self._whole.captions(), self._subset.captions)
+
+
+def _build_index(split: Split) -> dict[str, np.ndarray]:
+    counts = ((len(listing.captions), listing.payload_length) for listing in split.listings())
+    captions, regions = np.fromiter(counts, (np.int32, 2)).T
+    return {"caption_images": np.repeat(np.arange(len(split), dtype=np.int32), captions), "region_counts": regions}

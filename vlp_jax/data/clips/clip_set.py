@@ -1,21 +1,23 @@
-"""What every data set of clips offers."""
+"""What every data set of clips offers, and how a prepared one stores them."""
 
 import abc
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from vlp_jax.data.cached import CachedArrays
-from vlp_jax.data.frames import spread_frames
-from vlp_jax.data.store import Dataset, Split, require_known_split
+from vlp_jax.data.frames import Frames, decode_pixels, spread_frames
+from vlp_jax.data.store import Dataset, Split, StoredExample, require_known_split
 from vlp_jax.data.tokenizers.clip_pairs import ClipPairs
 from vlp_jax.errors import UserError
 
+_TEXTS_AT_ONCE = 8192
+
 
 class Clips(abc.ABC):
-    """One split. It is pickled to worker processes."""
+    """The clips and captions of one split, each numbered from 0. It is pickled to worker processes."""
 
     fingerprint: str
     _index: CachedArrays
@@ -30,7 +32,7 @@ class Clips(abc.ABC):
 
     @property
     def entity_sizes(self) -> np.ndarray:
-        """Of each clip; NaN where it is not known."""
+        """Each clip's `Frames.entity_size`, or NaN where that is not known."""
         return self._index["entity_sizes"]
 
     @property
@@ -40,21 +42,23 @@ class Clips(abc.ABC):
 
     @abc.abstractmethod
     def tokens(self, tokenizer: ClipPairs | None, positions: int) -> CachedArrays:
-        """Its "ids" have a row for each caption, and are as wide as the longest."""
+        """Return the captions' tokens as "ids", which has a row for each caption and is as wide as the longest."""
 
     @abc.abstractmethod
     def frames(self, clip: int, count: int) -> np.ndarray:
-        """uint8 RGB, [count, height, width, 3]."""
+        """Return evenly spaced frames of a clip, as uint8 RGB of the shape [count, height, width, 3]."""
 
     @abc.abstractmethod
     def names(self) -> Iterator[str]: ...
 
     @abc.abstractmethod
     def texts(self, tokenizer: ClipPairs | None) -> Iterator[str]:
-        """The captions. Those that are stored as tokens need the tokeniser."""
+        """Yield the captions. Those that are stored as tokens need the tokeniser."""
 
 
 class ClipSet(abc.ABC):
+    """A data set of clips, however it is stored."""
+
     root: Path
     splits: list[str]
     size: tuple[int, int]  # a frame's height and width
@@ -67,6 +71,7 @@ class ClipSet(abc.ABC):
         return self._split(name)
 
     def require_size(self, size: tuple[int, int], reader: str) -> None:
+        """Refuse frames of another size than the one that the model `reader` takes."""
         if self.size != size:
             raise UserError(
                 f"{self.root} has frames of {self.size[0]} x {self.size[1]}, but {reader} reads {size[0]} x {size[1]}. "
@@ -77,18 +82,22 @@ class ClipSet(abc.ABC):
     def _split(self, name: str) -> Clips: ...
 
 
-_TEXTS_AT_ONCE = 8192
+def stored_clip(name: str, frames: Frames, captions: Mapping[str, str]) -> StoredExample:
+    """Return what a data set keeps of a clip. The first of its details is the format's place for posts."""
+    return StoredExample(name, frames, captions, details=[(), frames.seconds, frames.entity_size])
 
 
 class PreparedClipSet(ClipSet):
+    """A data set of clips that `vlp-jax prepare` wrote."""
+
     def __init__(self, dataset: Dataset) -> None:
-        if not dataset.holds_clips:
-            raise UserError(
-                f"{dataset.root} holds photos, posts or idioms, not clips. Make clips with `vlp-jax prepare`."
-            )
-        self._dataset, stated = dataset, dataset.features.settings
-        self.root, self.splits, self.videos = dataset.root, list(dataset.splits), dataset.pictures
-        self.size, self.frames = (stated["height"], stated["width"]), stated["frames"]
+        settings = dataset.features.settings
+        self._dataset = dataset
+        self.root = dataset.root
+        self.splits = list(dataset.splits)
+        self.videos = dataset.pictures
+        self.size = (settings["height"], settings["width"])
+        self.frames = settings["frames"]
 
     def _split(self, name: str) -> Clips:
         return _PreparedClips(self._dataset.split(name))
@@ -96,8 +105,9 @@ class PreparedClipSet(ClipSet):
 
 class _PreparedClips(Clips):
     def __init__(self, split: Split) -> None:
-        self._split, self.fingerprint = split, split.fingerprint
-        self._index = CachedArrays("clips", self.fingerprint, self._listed)
+        self._split = split
+        self.fingerprint = split.fingerprint
+        self._index = CachedArrays("clips", self.fingerprint, self._build_index)
 
     @property
     def seconds(self) -> float:
@@ -109,16 +119,17 @@ class _PreparedClips(Clips):
 
         def encoded() -> dict[str, np.ndarray]:
             ids_NL = np.zeros((self._split.caption_count, positions), np.int32)
-            texts, row = self.texts(tokenizer), itertools.count()
+            texts = self.texts(tokenizer)
+            row = itertools.count()
             while batch := list(itertools.islice(texts, _TEXTS_AT_ONCE)):
                 for ids in tokenizer.encode(batch, positions):
                     ids_NL[next(row), : len(ids)] = ids
-            return {"ids": ids_NL[:, : ids_NL.argmax(1).max() + 1]}
+            return {"ids": ids_NL[:, : ids_NL.argmax(1).max() + 1]}  # The token that ends a text has the highest id.
 
         return CachedArrays("clip-tokens", (self.fingerprint, tokenizer.fingerprint, positions), encoded)
 
     def frames(self, clip: int, count: int) -> np.ndarray:
-        pixels_THWC = self._split.pixels(clip)
+        pixels_THWC = decode_pixels(self._split.payload(clip))
         return pixels_THWC[spread_frames(len(pixels_THWC), count)]
 
     def names(self) -> Iterator[str]:
@@ -127,8 +138,11 @@ class _PreparedClips(Clips):
     def texts(self, tokenizer: ClipPairs | None) -> Iterator[str]:
         return (text for _, text in self._split.captions())
 
-    def _listed(self) -> dict[str, np.ndarray]:
-        rows = [(len(one.captions), one.seconds, one.entity_size) for one in self._split.listings()]
+    def _build_index(self) -> dict[str, np.ndarray]:
+        rows = []
+        for listing in self._split.listings():
+            _, length, entity_size = listing.details
+            rows.append((len(listing.captions), length, entity_size))
         counts, seconds, sizes = np.array(rows, np.float32).T
         clips = np.repeat(np.arange(len(rows), dtype=np.int32), counts.astype(int))
         return {"caption_clips": clips, "seconds": seconds, "entity_sizes": sizes}

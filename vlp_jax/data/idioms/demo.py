@@ -1,12 +1,10 @@
 """Invented idioms for the demo. One word of each has a mood, which "never" turns round, and so has its sentence."""
 
 import itertools
-from pathlib import Path
 
 import numpy as np
 
-from vlp_jax.data.demo import made_once
-from vlp_jax.data.idioms.idiom import SENTIMENT, Context, Idiom, Used, write_idioms
+from vlp_jax.data.idioms.idiom import SENTIMENT, Context, Idiom, IdiomInContexts
 
 IDIOMS = "demo:idioms"  # the value of data.path that asks for this data
 
@@ -20,22 +18,22 @@ _FILLERS = ("we", "they", "today", "again", "had", "to", "at", "home", "all", "w
 _CONTEXTS, _TELLING, _NEGATED = 3, 0.5, 0.3
 
 
-def idioms_dataset() -> Path:
-    return made_once("idioms-1", _write)
+def invent_splits() -> dict[str, list[IdiomInContexts]]:
+    """Return the idioms of each split, which are the same every time."""
+    rng = np.random.default_rng(0)
+    mood_words = [word for words in _MOODS for word in words]
+    wordings = list(itertools.product(_VERBS, ("the", "a"), mood_words, _NOUNS))
+    idioms = (_invent(number, wordings[pick], rng) for number, pick in enumerate(rng.permutation(len(wordings))))
+    return {split: list(itertools.islice(idioms, size)) for split, size in _SPLITS.items()}
 
 
-def _write(out: Path) -> None:
-    rng, moods = np.random.default_rng(0), [word for words in _MOODS for word in words]
-    wordings = list(itertools.product(_VERBS, ("the", "a"), moods, _NOUNS))
-    made = (_invent(number, wordings[pick], rng) for number, pick in enumerate(rng.permutation(len(wordings))))
-    write_idioms("slide", {split: list(itertools.islice(made, size)) for split, size in _SPLITS.items()}, out)
-
-
-def _invent(number: int, words: tuple[str, ...], rng: np.random.Generator) -> Used:
+def _invent(number: int, words: tuple[str, ...], rng: np.random.Generator) -> IdiomInContexts:
     mood = next(mood for mood, known in enumerate(_MOODS) if words[2] in known)
     if rng.random() < _NEGATED:
-        words, mood = ("never", *words), -mood % 3
-    text, contexts = " ".join(words), []
+        words = ("never", *words)
+        mood = -mood % 3  # Positive and negative change places.
+    text = " ".join(words)
+    contexts = []
     for key in range(number * _CONTEXTS, (number + 1) * _CONTEXTS):
         left, right = (rng.choice(_FILLERS, rng.integers(1, 6)).tolist() for _ in range(2))
         cue = rng.choice(_CUES[mood if rng.random() < _TELLING else 0])

@@ -1,12 +1,10 @@
 """Synthetic posts for the demos: opinions of invented places and products, with drawings."""
 
-from pathlib import Path
-
 import numpy as np
 
 from vlp_jax.data import demo
-from vlp_jax.data.posts.post import POLARITIES, Post, Span, stored
-from vlp_jax.data.store import CaptionedImage, DatasetWriter
+from vlp_jax.data.posts.post import POLARITIES, Post, Span, encode_posts, stored_posts
+from vlp_jax.data.store import StoredExample
 
 POSTS = "demo:posts"  # the value of data.path that asks for this data
 
@@ -22,30 +20,30 @@ _FILLERS = ("today", "we", "saw", "the", "and", "at", "so", "just", "again", "he
 _FEWEST_WORDS, _MOST_WORDS, _IMAGELESS = 5, 16, 0.1
 
 
-def posts_dataset() -> Path:
-    return demo.made_once("posts-1", _write)
-
-
-def _write(out: Path) -> None:
-    writer = DatasetWriter(out, demo.FEATURES, POSTS)
+def invent_splits() -> dict[str, list[StoredExample]]:
+    """Return the examples of each split, which are the same every time."""
+    splits = {}
     for number, (split, size) in enumerate(_SPLITS.items()):
         rng = np.random.default_rng([1, number])
-        writer.write_shard(split, 0, [_invent(f"{split}-{i}", rng) for i in range(size)])
-    writer.finish(dict.fromkeys(_SPLITS, 1))
+        splits[split] = [_invent(f"{split}-{i}", rng) for i in range(size)]
+    return splits
 
 
-def _invent(name: str, rng: np.random.Generator) -> CaptionedImage:
-    """The sentiment is the balance of the polarities, and the pair names the drawing's first shape."""
+def _invent(name: str, rng: np.random.Generator) -> StoredExample:
+    """Invent a post. Its sentiment is the balance of its polarities, and its pair names the drawing's first shape."""
     words, aspects, opinions = _sentence(rng)
     polarities = [aspect.polarity for aspect in aspects]
     sentiment = 1 + int(np.sign(polarities.count("POS") - polarities.count("NEG")))
     regions = None if rng.random() < _IMAGELESS else demo.draw(rng)
-    image, pair = (name, regions.tags[1]) if regions else (None, None)
+    image = name if regions else None
+    pair = regions.tags[1] if regions else None
     post = Post(name, tuple(words), image, tuple(aspects), tuple(opinions), sentiment, pair)
-    return CaptionedImage(name, regions, *stored(name, [post]))
+    return stored_posts(name, regions, *encode_posts(name, [post]))
 
 
 def _sentence(rng: np.random.Generator) -> tuple[list[str], list[Span], list[Span]]:
+    """Return the words, aspects and opinions of a post. Each aspect has an opinion word beside it."""
+
     def pick(options: tuple[str, ...]) -> str:
         return options[rng.integers(len(options))]
 
@@ -57,11 +55,14 @@ def _sentence(rng: np.random.Generator) -> tuple[list[str], list[Span], list[Spa
     spare = rng.integers(max(needed, _FEWEST_WORDS), _MOST_WORDS + 1) - needed
     gaps += rng.multinomial(spare, np.full(count + 1, 1 / (count + 1)))
 
-    words, aspects, opinions = [pick(_FILLERS) for _ in range(gaps[0])], [], []
+    words = [pick(_FILLERS) for _ in range(gaps[0])]
+    aspects, opinions = [], []
     for term, gap in zip(terms, gaps[1:], strict=True):
-        polarity, at = pick(POLARITIES), len(words)
-        opinion, leads = pick(_OPINIONS[polarity]), bool(rng.integers(2))
-        start, opinion_at = (at + 1, at) if leads else (at, at + len(term))
+        polarity = pick(POLARITIES)
+        opinion = pick(_OPINIONS[polarity])
+        leads = bool(rng.integers(2))
+        start = len(words) + 1 if leads else len(words)
+        opinion_at = start - 1 if leads else start + len(term)
         aspects.append(Span(start, start + len(term), polarity))
         opinions.append(Span(opinion_at, opinion_at + 1))
         words += [opinion, *term] if leads else [*term, opinion]

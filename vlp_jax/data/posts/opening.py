@@ -14,9 +14,10 @@ from vlp_jax.data.formats.entries import SPLITS
 from vlp_jax.data.formats.fields import plain
 from vlp_jax.data.formats.named_paths import NamedPaths
 from vlp_jax.data.formats.opening import kind_of, open_source, split_files
-from vlp_jax.data.posts import demo
+from vlp_jax.data.kinds import require_regions
+from vlp_jax.data.posts.kind import KIND
 from vlp_jax.data.posts.original import FEATURES, RegionFolder, read_mvsa
-from vlp_jax.data.posts.post import Post, Posts, PostSet, PreparedSet
+from vlp_jax.data.posts.post import Post, Posts, PostSet, PreparedPostSet
 from vlp_jax.data.posts.reading import picture_files, posts_by_split
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.store import MANIFEST, Dataset, partial_folder, require_known_split
@@ -28,36 +29,48 @@ _INFO_KEYS = (
 )
 _FORMS = (
     "Give a folder made by `vlp-jax prepare` from posts, a folder with train.json, dev.json and test.json, "
-    f"one of the original's info files, or {demo.POSTS}."
+    f"one of the original's info files, or {KIND.demo}."
 )
 
 
 def open_posts(path: str) -> PostSet:
+    """Open a prepared data set of posts, or the original's files where they are."""
     if not path:
         raise UserError(f"config.data.path is not set. {_FORMS}")
     if path == SHAPES:
         raise UserError(f"{SHAPES} is a data set of captions, not of posts. {_FORMS}")
-    root = demo.posts_dataset() if path == demo.POSTS else Path(path).expanduser()
+    root = KIND.locate(path)
     if root.is_file():
         return _open_info(root)
     if (root / MANIFEST).is_file() or partial_folder(root).exists():
-        return PreparedSet(Dataset(root))
+        return _open_prepared(Dataset(root))
     if not root.is_dir() or not split_files(root):
         raise UserError(f"{root} {'holds no posts' if root.exists() else 'does not exist'}. {_FORMS}")
     return _open_twitter(root, root, None)
 
 
 def is_info_file(path: Path) -> bool:
+    """Return whether a file is one of the original's small JSON files that name its folders."""
+    if path.stat().st_size >= 2**16:
+        return False
     try:
-        return path.stat().st_size < 2**16 and bool(
-            {"datadir", "textdir"} & {*map(plain, files.read_json_object(path))}
-        )
+        return any(plain(key) in ("datadir", "textdir") for key in files.read_json_object(path))
     except UserError:
         return False
 
 
+def _open_prepared(dataset: Dataset) -> PostSet:
+    require_regions(dataset)
+    if not KIND.holds(dataset):
+        raise UserError(
+            f"{dataset.root} is a data set of captions, not of posts. "
+            "Make one of posts with `vlp-jax prepare --kind posts`."
+        )
+    return PreparedPostSet(dataset)
+
+
 def _open_info(path: Path) -> PostSet:
-    if not is_info_file(path) and kind_of(open_source(path)) == "posts":
+    if not is_info_file(path) and kind_of(open_source(path)) == KIND.name:
         raise UserError(f"{path} is one file of posts. Make a data set of it with `vlp-jax prepare`, and give that.")
     info = NamedPaths(path, files.read_json_object(path), _INFO_KEYS)
     regions = info.find("img_region_dir")
@@ -65,46 +78,52 @@ def _open_info(path: Path) -> PostSet:
         return _open_twitter(path, folder, regions)
     if texts := info.existing("text_dir"):
         folders = {"train": RegionFolder(regions)} if regions else {}
-        return InPlaceSet(path, {"train": read_mvsa(info, texts)}, folders)
+        return InPlacePostSet(path, {"train": read_mvsa(info, texts)}, folders)
     raise UserError(f"{path} is not an info file: it has neither data_dir nor text_dir. {_FORMS}")
 
 
 def _open_twitter(root: Path, folder: Path, regions: Path | None) -> PostSet:
-    """Without an info file, which is when `root` is `folder`, the regions are looked for in that folder."""
+    """Open a folder in the layout of the Twitter data sets, with a file for each split.
+
+    Without an info file, which is when `root` is `folder`, the regions are looked for in that folder.
+    """
     source = open_source(folder)
     posts = {name or "train": members for name, members in posts_by_split(source).items()}
     source.warn_of_skipped()
     if root == folder:
         regions = _regions_in(folder)
     if regions is None:
-        if any(picture_files(next(iter(posts.values()))[:100], folder)):
+        first_split = next(iter(posts.values()))
+        if any(picture_files(first_split[:100], folder)):
             log.info("Reading %s as text only. `vlp-jax prepare` makes a data set with its photos.", folder)
-        return InPlaceSet(root, posts, {})
-    return InPlaceSet(root, posts, {name: RegionFolder(_subfolder(regions, name)) for name in posts})
+        return InPlacePostSet(root, posts, {})
+    return InPlacePostSet(root, posts, {name: RegionFolder(_subfolder(regions, name)) for name in posts})
 
 
 def _regions_in(folder: Path) -> Path | None:
-    """`folder` or the one in it that has a region folder for some split."""
+    """Return `folder` or the one in it that has a region folder for some split."""
     places = [folder, *sorted(place for place in folder.iterdir() if place.is_dir())]
-    found = [place for place in places if any((_subfolder(place, name) / FEATURES).is_dir() for name in SPLITS)]
-    if len(found) > 1:
+    holders = [place for place in places if any((_subfolder(place, name) / FEATURES).is_dir() for name in SPLITS)]
+    if len(holders) > 1:
         raise UserError(
-            f"{folder} has several folders of regions: {some([place.name for place in found])}. "
+            f"{folder} has several folders of regions: {some([place.name for place in holders])}. "
             "Give an info file that names one as img_region_dir."
         )
-    return found[0] if found else None
+    return holders[0] if holders else None
 
 
 def _subfolder(regions: Path, split: str) -> Path:
     return regions / ("dev" if split == "val" and not (regions / "val").is_dir() else split)
 
 
-class InPlaceSet(PostSet):
-    """`folders` has each split's regions, or is empty."""
+class InPlacePostSet(PostSet):
+    """Posts in the original's files, which are read where they are. `folders` has each split's regions, or is empty."""
 
     def __init__(self, root: Path, posts: Mapping[str, Sequence[Post]], folders: Mapping[str, RegionFolder]) -> None:
-        self.root, self.splits = root, list(posts)
-        self.posts, self.folders = posts, folders
+        self.root = root
+        self.splits = list(posts)
+        self.posts = posts
+        self.folders = folders
 
     @functools.cached_property
     def features(self) -> FeatureInfo | None:
@@ -124,10 +143,12 @@ class InPlaceSet(PostSet):
 
 
 class _InPlacePosts(Posts):
-    def __init__(self, source: InPlaceSet, name: str) -> None:
-        self._source, self._name = source, name
-        self._posts, self._folder = source.posts[name], source.folders.get(name)
-        # Of the words, labels and images' names: the region files are out of bounds for a text-only run.
+    def __init__(self, source: InPlacePostSet, name: str) -> None:
+        self._source = source
+        self._name = name
+        self._posts = source.posts[name]
+        self._folder = source.folders.get(name)
+        # It covers the words, labels and images' names. The region files are out of bounds for a text-only run.
         self.fingerprint = hashlib.sha256(ascii(self._posts).encode()).hexdigest()
 
     def __len__(self) -> int:
@@ -139,20 +160,23 @@ class _InPlacePosts(Posts):
     @functools.cached_property
     def region_counts(self) -> np.ndarray:
         images = [post.image for post in self._posts]
-        if not (folder := self._folder) or not (features := self._source.features):
+        folder = self._folder
+        if not folder or not self._source.features:
             return np.zeros(len(self), np.int32)
-        counts = folder.counts(images, features)
-        if missing := [image for image, count in zip(images, counts, strict=True) if image and not count]:
+        counts = folder.counts(images, self._source.features)
+        missing = [image for image, count in zip(images, counts, strict=True) if image and not count]
+        if missing:
             if not counts.any():
                 raise _none_found(folder, missing[0])
             log.warning(
-                "%d of the %d posts of %s have no regions, and count as having no image. The first lacks %s.",
-                *(len(missing), len(self), self._name, folder.file(missing[0])),
+                f"{len(missing)} of the {len(self)} posts of {self._name} have no regions, "
+                f"and count as having no image. The first lacks {folder.file(missing[0])}."
             )
         return counts
 
     def regions(self, number: int, *, class_probs: bool = True) -> Regions:
-        image, features = self._posts[number].image, self._source.features
+        image = self._posts[number].image
+        features = self._source.features
         if not (image and features and self._folder):
             raise ValueError(f"Post {number} has no regions.")
         return self._folder.regions(image, features.classes if class_probs else 0)

@@ -1,3 +1,5 @@
+"""`vlp-jax prepare` from end to end, on photos with captions."""
+
 import csv
 import signal
 import subprocess
@@ -7,6 +9,7 @@ import numpy as np
 import pytest
 
 from vlp_jax import cli
+from vlp_jax.data.regions import Regions
 from vlp_jax.data.store import Dataset
 from vlp_jax.prepare import build
 from vlp_jax.prepare.detector import Detector
@@ -72,9 +75,13 @@ def test_photos_become_a_data_set_and_bad_ones_are_listed(photos, command, tmp_p
     for split in dataset.splits.values():
         for position, listing in enumerate(split.listings()):
             number = listing.name.removesuffix(".png")
-            assert (listing.region_count, list(listing.captions.values())) == (4, [f"photo {number}", f"view {number}"])
+            assert (listing.payload_length, list(listing.captions.values())) == (
+                4,
+                [f"photo {number}", f"view {number}"],
+            )
             (regions,) = again.regions([read_image(images / listing.name, 64)])
-            np.testing.assert_allclose(split.regions(position).features_RD, regions.features_RD, rtol=2**-10)
+            stored = Regions.decode(split.payload(position))
+            np.testing.assert_allclose(stored.features_RD, regions.features_RD, rtol=2**-10)
     with (tmp_path / "out" / "skipped.csv").open(encoding="utf-8-sig") as file:
         reasons = {row["image"]: row["reason"].split(",")[0] for row in csv.DictReader(file)}
     assert reasons == {"1.png": "file not found", "2.png": "not an image", "bare.png": "no caption"}

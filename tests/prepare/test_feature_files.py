@@ -9,7 +9,7 @@ import pytest
 
 from vlp_jax import cli
 from vlp_jax.data.corpus import open_corpus
-from vlp_jax.data.regions import FeatureInfo
+from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.store import Dataset, DatasetWriter
 from vlp_jax.errors import UserError
 from vlp_jax.prepare import build
@@ -116,11 +116,12 @@ def test_good_files_become_a_data_set_and_the_others_are_listed(command, tmp_pat
     corpus = open_corpus(str(tmp_path / "out"))
     assert corpus.features == FeatureInfo("vinvl", 5, 0, {"conf_th": 0.2, "min_bb": 10, "max_bb": 100})
     assert corpus.pictures == tmp_path.resolve() / "pictures"
-    found = {
-        listing.name: (split.regions(number).features_RD[0, 0], split.regions(number).tags)
+    stored = {
+        listing.name: Regions.decode(split.payload(number))
         for split in Dataset(tmp_path / "out").splits.values()
         for number, listing in enumerate(split.listings())
     }
+    found = {name: (regions.features_RD[0, 0], regions.tags) for name, regions in stored.items()}
     assert found == {f"{number}.jpg": (number, ("a", "b", "c")) for number in range(3, 8)}
     with (tmp_path / "out" / "skipped.csv").open(encoding="utf-8-sig") as file:
         assert [row["reason"][:14] for row in csv.DictReader(file)] == [
@@ -145,7 +146,8 @@ def test_an_interrupted_run_resumes(command, tmp_path, capsys, monkeypatch):
     assert cli.main(arguments) == 0
     assert "Resuming: 32 of 60" in capsys.readouterr().out
     dataset = Dataset(tmp_path / "out")
-    assert sorted(dataset.split("train").regions(n).features_RD[0, 0] for n in range(60)) == list(range(60))
+    train = dataset.split("train")
+    assert sorted(Regions.decode(train.payload(n)).features_RD[0, 0] for n in range(60)) == list(range(60))
     assert dataset.pictures is None
 
 

@@ -12,18 +12,19 @@ import sys
 import numpy as np
 import pytest
 
-from vlp_jax.data.clips.reading import Mention
+import vlp_jax
 from vlp_jax.data.formats.entries import Annotations, ImageEntry
 from vlp_jax.data.formats.folder import ImageFolder
-from vlp_jax.data.posts.post import Post, stored
+from vlp_jax.data.kinds import kind_named
+from vlp_jax.data.posts.post import Post, encode_posts
+from vlp_jax.data.regions import Regions
 from vlp_jax.data.splits import draw, validation_split
 from vlp_jax.errors import UserError
 from vlp_jax.prepare import build
-from vlp_jax.prepare.clips import plan_clips
 from vlp_jax.prepare.input_files import file_copies
-from vlp_jax.prepare.options import ClipSettings, Part, RegionSettings, SplitSettings
-from vlp_jax.prepare.own_features import plan_features
-from vlp_jax.prepare.photos import plan_photos
+from vlp_jax.prepare.options import Options, Part, SplitSettings
+from vlp_jax.prepare.plan import draw_splits, has_splits
+from vlp_jax.prepare.regions import plan_annotations
 
 FRACTIONS = {"val": 0.2, "test": 0.2}
 
@@ -50,9 +51,39 @@ def planned(tmp_path):
             save_features(tmp_path / "npz" / f"{number}.npz", value, np.savez_compressed if number % 2 else np.savez)
         entries = [ImageEntry(f"{n}.jpg", splits and splits[n], {str(n): "a shirt"}) for n in range(len(values))]
         annotations = Annotations(entries, ImageFolder(tmp_path))
-        return plan_features(annotations, tmp_path / "npz", None, RegionSettings(), SplitSettings(**splitting))
+        return plan_annotations(kind_named("captions"), annotations, Options(features=tmp_path / "npz", **splitting))
 
     return plan
+
+
+def bare_entries(count, split=None):
+    return [ImageEntry(f"{number}.jpg", split, {}) for number in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("count", "settings", "sizes"),
+    [
+        (1, SplitSettings(), {"train": 1}),
+        (2, SplitSettings(), {"train": 1, "val": 1}),
+        (3, SplitSettings(), {"train": 1, "val": 1, "test": 1}),
+        (200, SplitSettings(), {"train": 160, "val": 20, "test": 20}),
+        (200, SplitSettings(val_fraction=0.25, test_fraction=0), {"train": 150, "val": 50}),
+    ],
+)
+def test_each_image_is_in_one_split(count, settings, sizes):
+    splits = draw_splits(bare_entries(count), settings)
+    assert {name: len(members) for name, members in splits.items()} == sizes
+    assert len({entry.name for members in splits.values() for entry in members}) == count
+
+
+def test_the_draw_follows_the_seed_and_not_the_order():
+    drawn = draw_splits(bare_entries(50), SplitSettings(seed=1))
+    assert drawn == draw_splits(bare_entries(50)[::-1], SplitSettings(seed=1))
+    assert drawn["val"] != draw_splits(bare_entries(50), SplitSettings(seed=2))["val"]
+
+
+def test_a_source_that_holds_nothing_out_has_no_splits():
+    assert [has_splits(bare_entries(2, split)) for split in (None, "train", "test")] == [False, False, True]
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -104,25 +135,25 @@ def test_posts_stay_together_through_a_picture_and_then_a_text(tmp_path, picture
         chain, link = divmod(number, 3)
         picture(2 * chain + (link == 2)).save(tmp_path / (name := f"{number}.png"))
         post = Post(name, (("first", "same", "SAME")[link], str(chain)), name)
-        entries.append(ImageEntry(name, None, *stored(name, [post])))
-    plan = plan_photos(Annotations(entries, ImageFolder(tmp_path)), "no detector", RegionSettings(), SplitSettings())
+        entries.append(ImageEntry(name, None, *encode_posts(name, [post])))
+    plan = plan_annotations(kind_named("posts"), Annotations(entries, ImageFolder(tmp_path)), Options(detector="none"))
     splits = split_of(plan)
-    assert plan.kind == "posts" and [len(members) for members in plan.splits.values()] == [24, 3, 3]
+    assert [len(members) for members in plan.splits.values()] == [24, 3, 3]
     assert all(splits[f"{number}.png"] == splits[f"{number // 3 * 3}.png"] for number in range(30))
 
 
 @pytest.mark.parametrize("by", ["videos", "clips", "captions"])
 def test_copies_of_a_video_stay_together(tmp_path, write_video, by):
-    mentions = []
+    rows = []
     for number in range(4):
         write_video(tmp_path / f"{number}a.mp4", np.full((20, 32, 48, 3), 40 * number, np.uint8))
         shutil.copy(tmp_path / f"{number}a.mp4", tmp_path / f"{number}b.mp4")
         for copy, start, text in ((c, s, t) for c in "ab" for s in (0, 1) for t in ("cow", "pig", "hen")):
-            mentions.append(Mention(str(len(mentions)), f"{number}{copy}.mp4", text, start=start, end=start + 1))
-    plan = plan_clips(mentions, ImageFolder(tmp_path), ClipSettings(split_by=by), SplitSettings())
+            rows.append({"video": f"{number}{copy}.mp4", "text": text, "start": start, "end": start + 1})
+    preview = vlp_jax.prepare(rows, videos=tmp_path, split_by=by, dry_run=True)
     held = {"videos": 1, "clips": 2, "captions": 3}[by]
-    units = {((row["name"][0], row["start"], row["text"])[:held], row["split"]) for row in plan.rows()}
-    assert len(plan.splits) == 3 and len(units) == len(dict(units)) and len(list(plan.rows())) == 48
+    units = {((row["name"][0], row["start"], row["text"])[:held], row["split"]) for row in preview["rows"]}
+    assert len(preview["splits"]) == 3 and len(units) == len(dict(units)) and len(preview["rows"]) == 48
 
 
 def test_overlap_in_given_splits_is_counted_and_kept_out_of_a_drawn_validation(planned, messages):
@@ -154,8 +185,8 @@ def test_a_validation_split_is_known_by_its_name():
 
 
 def test_planning_imports_no_jax():
-    modules = ", ".join(f"vlp_jax.prepare.{name}" for name in ("clips", "idioms", "own_features", "photos"))
-    assert subprocess.call([sys.executable, "-c", f"import sys, {modules}; sys.exit('jax' in sys.modules)"]) == 0
+    code = "import sys, vlp_jax.prepare.job as job; job.data_kinds(); sys.exit('jax' in sys.modules)"
+    assert subprocess.call([sys.executable, "-c", code]) == 0
 
 
 @pytest.fixture
@@ -168,7 +199,7 @@ def half_written(planned, tmp_path, monkeypatch):
 
 
 def values(dataset):
-    return [dataset.split("test").regions(number).features_RD[0, 0] for number in range(8)]
+    return [Regions.decode(dataset.split("test").payload(number)).features_RD[0, 0] for number in range(8)]
 
 
 @pytest.mark.parametrize("recorded", [True, False])

@@ -1,0 +1,45 @@
+"""The table of data kinds. A kind is imported when it is first asked for, so that `--help` starts without NumPy."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from vlp_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from vlp_jax.data.data_kind import DataKind
+    from vlp_jax.data.store import Dataset
+
+# Each kind's name, and the package whose `kind.py` defines its `KIND`.
+KINDS = {
+    "captions": "vlp_jax.data.captions",
+    "posts": "vlp_jax.data.posts",
+    "clips": "vlp_jax.data.clips",
+    "idioms": "vlp_jax.data.idioms",
+}
+
+
+def kind_named(name: str) -> "DataKind":
+    """Return the data kind that `--kind` calls so."""
+    return importlib.import_module(f"{KINDS[name]}.kind").KIND
+
+
+def data_kinds() -> "list[DataKind]":
+    """Return every data kind, in the order of the table."""
+    return [kind_named(name) for name in KINDS]
+
+
+def stored_kind(dataset: "Dataset") -> "DataKind":
+    """Return the kind of data that a prepared data set holds."""
+    for kind in map(kind_named, KINDS):
+        if kind.holds(dataset):
+            return kind
+    raise UserError(f"{dataset.root} is damaged: no data set has the version {dataset.version}. Copy it again.")
+
+
+def require_regions(dataset: "Dataset") -> None:
+    """Refuse a data set of a kind that is not stored with the regions of pictures."""
+    kind = stored_kind(dataset)
+    if kind.made_from != "pictures":
+        raise UserError(
+            f"{dataset.root} holds {kind.contents}. Use it with the {kind.config} config, or with a model of that."
+        )

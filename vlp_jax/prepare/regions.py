@@ -1,0 +1,328 @@
+"""Data sets of regions: of pictures with texts for training, and of a bare folder for an index.
+
+The regions come from a `FeatureExtractor`, which reads either the pictures or the user's npz files.
+"""
+
+import abc
+import collections
+import dataclasses
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from vlp_jax.console import log
+from vlp_jax.data.data_kind import DataKind, RegionKind
+from vlp_jax.data.formats.entries import Annotations, ImageEntry, ImageFiles
+from vlp_jax.data.formats.folder import IMAGE_FILE, ImageFolder, files_below
+from vlp_jax.data.formats.source import RecordSource
+from vlp_jax.data.kinds import kind_named
+from vlp_jax.data.regions import ORIGINAL_DETECTOR, UNNAMED_DETECTOR, FeatureInfo, Regions
+from vlp_jax.data.store import Dataset
+from vlp_jax.errors import UserError, some
+from vlp_jax.prepare.build import PayloadSource, load_ahead, write_dataset
+from vlp_jax.prepare.extractor import FeatureExtractor, extractor_for, load_extractor
+from vlp_jax.prepare.feature_files import FeatureFiles, features_or_reason, match_files, width_and_classes
+from vlp_jax.prepare.images import image_or_reason
+from vlp_jax.prepare.input_files import FEATURE_FILE, File, archive_copies, file_copies, pick_files, storable
+from vlp_jax.prepare.options import Options, RegionSettings
+from vlp_jax.prepare.plan import NOT_FOUND, DatasetPlan, divide, has_splits, writer_from
+
+ALL = "all"  # The one split of a data set without texts.
+_GLANCE = 32  # Pixels, when the question is only whether a file can be read.
+_SAMPLES = 15  # So many npz files decide the width, so that one stray file does not.
+_TINY_SET = 50
+_NO_IMAGES = PayloadSource(
+    FeatureInfo("no images", 0, 0), lambda names: (), origin="", pictures=None, activity="Writing"
+)
+
+Copies = Mapping[str, Hashable]  # Images have the same key if their files are equal.
+
+
+def plan_regions(kind: DataKind, source: RecordSource, options: Options) -> DatasetPlan:
+    """Read a source of pictures with texts, and plan its data set."""
+    assert isinstance(kind, RegionKind)
+    options.region_settings(kind.region_count)  # A setting out of range is refused before the source is read.
+    annotations = kind.read(source, options.images)
+    if (options.images or options.features) and not any(entry.has_image for entry in annotations.entries):
+        raise UserError(
+            f"No {kind.noun} in {source} names an image. "
+            "Name their field with --image-column, or omit --images and --features."
+        )
+    return plan_annotations(kind, annotations, options)
+
+
+def plan_annotations(kind: RegionKind, annotations: Annotations, options: Options) -> DatasetPlan:
+    """Plan a data set of annotated pictures: find the usable files, and divide the entries into splits."""
+    entries = annotations.entries
+    settings = options.region_settings(kind.region_count)
+    inputs: _ImageInputs
+    if options.no_images or not any(entry.has_image for entry in entries):
+        inputs = _NoImages()
+    elif options.features:
+        inputs = _FeatureFolder(annotations, options.features, options.features_name, settings)
+    else:
+        inputs = _Pictures(kind, annotations, options.detector, settings)
+    names, skipped = inputs.find(entries)
+    copies = inputs.copies(names)
+
+    def copy_keys(entry: ImageEntry) -> list[Hashable]:
+        file_keys = [table[entry.name] for table in copies if entry.has_image]
+        return file_keys + kind.copy_keys(entry)
+
+    usable = set(names)
+    members = [
+        entry if entry.name in usable else dataclasses.replace(entry, has_image=False)
+        for entry in entries
+        if entry.name in usable or not kind.needs_payload
+    ]
+    splits = divide(kind, members, options.split_settings(), copy_keys, source_has_splits=has_splits(entries))
+    return DatasetPlan(kind, splits, skipped, writer_from(inputs.source), runs_network=inputs.runs_network)
+
+
+def region_source(
+    extractor: FeatureExtractor[Any],
+    file: Callable[[str], File],
+    origin: str,
+    pictures: str | None,
+    *,
+    read: Callable[[str], object] | None = None,
+    max_regions: int | None = None,
+) -> PayloadSource:
+    """Return the source of the regions that `extractor` makes of each name's `file`.
+
+    `read` replaces the extractor's own reading of that file. `PayloadSource` explains `origin` and `pictures`.
+    """
+    read_named = read or (lambda name: extractor.read(file(name)))
+
+    def extract(names: Sequence[str]) -> Iterator[tuple[int, Regions | str]]:
+        reasons = {}
+
+        def readable() -> Iterator[tuple[int, object]]:
+            for number, image in enumerate(load_ahead(read_named, names)):
+                if isinstance(image, str):
+                    reasons[number] = image
+                else:
+                    yield number, image
+
+        for number, regions in extractor.stream(readable()):
+            yield number, regions.first(max_regions or len(regions))
+        yield from reasons.items()
+
+    if max_regions:
+        origin += f", {max_regions} regions"
+    return PayloadSource(extractor.features, extract, origin, pictures, extractor.activity, file=file)
+
+
+class _ImageInputs(abc.ABC):
+    """The files that an extractor will read for a source's images. Only `source` may load a network."""
+
+    runs_network = False
+
+    @abc.abstractmethod
+    def find(self, entries: Sequence[ImageEntry]) -> tuple[list[str], dict[str, str]]:
+        """Return the names of the entries whose files seem usable, and the reason for each of the others."""
+
+    @abc.abstractmethod
+    def copies(self, names: Sequence[str]) -> list[Copies]:
+        """Return one table for each sort of file by which images can be told to be copies."""
+
+    @abc.abstractmethod
+    def source(self) -> PayloadSource:
+        """Return where the regions come from."""
+
+
+class _NoImages(_ImageInputs):
+    """The inputs of a data set that keeps only texts."""
+
+    def find(self, entries: Sequence[ImageEntry]) -> tuple[list[str], dict[str, str]]:
+        return [], {}
+
+    def copies(self, names: Sequence[str]) -> list[Copies]:
+        return []
+
+    def source(self) -> PayloadSource:
+        return _NO_IMAGES
+
+
+class _Pictures(_ImageInputs):
+    """Picture files, for the network in the folder or with the hub name `model`."""
+
+    runs_network = True
+
+    def __init__(self, kind: RegionKind, annotations: Annotations, model: str, settings: RegionSettings) -> None:
+        self._kind = kind
+        self._images = annotations.images
+        self._model = model
+        self._settings = settings
+
+    def find(self, entries: Sequence[ImageEntry]) -> tuple[list[str], dict[str, str]]:
+        images = self._images
+        names, skipped = _sift(entries, images.has, lambda name: image_or_reason(images.file(name), _GLANCE))
+        if not names:
+            first = _captioned(entries)[0]
+            otherwise = "" if self._kind.needs_payload else ", or take the text alone with --no-images"
+            raise UserError(
+                f"None of the images can be read from {images}; the first is {first} "
+                f"({skipped[first]}). Give the folder that the names start from with --images{otherwise}."
+            )
+        log.info("Found %d of the %d images in %s", len(names), sum(entry.has_image for entry in entries), images)
+        return names, skipped
+
+    def copies(self, names: Sequence[str]) -> list[Copies]:
+        return [file_copies(names, self._images.file)]
+
+    def source(self) -> PayloadSource:
+        log.info("Loading the detector %s", self._model)
+        return photo_source(self._images, load_extractor(self._model, self._settings))
+
+
+class _FeatureFolder(_ImageInputs):
+    """The npz files below `folder`, matched to the images by name. `detector` says what made them."""
+
+    def __init__(self, annotations: Annotations, folder: Path, detector: str | None, settings: RegionSettings) -> None:
+        self._folder = folder
+        self._names = _captioned(annotations.entries)
+        npz_files = _npz_files_in(folder)
+        self._matches = match_files(list(dict.fromkeys(self._names)), npz_files)
+
+        def load(name: str) -> Regions | str:
+            return self._read_match(name, lambda file: features_or_reason(file, settings))
+
+        samples = _first_readable(self._names, load)
+        if not samples:
+            first = next((name for name in self._names if self._matches[name]), self._names[0])
+            raise UserError(
+                f"No image has usable features in {folder}, which holds {some(npz_files, 2)}; the first is {first} "
+                f"({load(first)}). docs/data.md says how such files are named, and what they hold."
+            )
+        self._extractor = FeatureFiles(_describe(samples, detector, settings))
+        has_pictures = any(map(annotations.images.has, self._names[:100]))
+        self._pictures = annotations.images if has_pictures else None
+
+    def find(self, entries: Sequence[ImageEntry]) -> tuple[list[str], dict[str, str]]:
+        names, skipped = _sift(entries, lambda name: bool(self._matches[name]), self._read)
+        log.info("Found features for %d of the %d images in %s", len(names), len(self._names), self._folder)
+        return names, skipped
+
+    def copies(self, names: Sequence[str]) -> list[Copies]:
+        tables: list[Copies] = [archive_copies(names, self._file)]
+        if self._pictures is not None:  # A detector on a GPU need not give two copies of a picture the same bits.
+            tables.append(file_copies(names, self._pictures.file))
+        return tables
+
+    def source(self) -> PayloadSource:
+        pictures = None if self._pictures is None else str(self._pictures)
+        return region_source(self._extractor, self._file, str(self._folder.resolve()), pictures, read=self._read)
+
+    def _file(self, name: str) -> Path:
+        return self._folder / self._matches[name][0]
+
+    def _read(self, name: str) -> Regions | str:
+        return self._read_match(name, self._extractor.read)
+
+    def _read_match(self, name: str, read: Callable[[Path], Regions | str]) -> Regions | str:
+        """Read the one file that fits an image. A reason names that file."""
+        fitting = self._matches[name]
+        if len(fitting) != 1:
+            return f"several files fit: {some(fitting, 3)}" if fitting else NOT_FOUND
+        regions = read(self._file(name))
+        return f"{fitting[0]}: {regions}" if isinstance(regions, str) else regions
+
+
+def prepare_photos(folder: Path, out: Path, features: FeatureInfo, max_regions: int) -> Dataset:
+    """Write the regions of every picture below `folder`, made as `features` says, as the split `ALL`."""
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a folder. Give the folder that holds the pictures.")
+    images = ImageFolder(folder)
+    names, skipped = storable(pick_files(folder, files_below(folder), IMAGE_FILE, "pictures"))
+    if not names:
+        raise UserError(f"{folder} holds no pictures, such as .jpg or .png files, at any depth. Give another folder.")
+    if all(isinstance(image_or_reason(images.file(name), _GLANCE), str) for name in names):
+        raise UserError(
+            f"None of the pictures in {folder} can be read; the first is {names[0]} "
+            f"({image_or_reason(images.file(names[0]), _GLANCE)}). Convert them to JPEG or PNG."
+        )
+    log.info("Found %d pictures in %s. Loading the detector %s", len(names), folder, features.kind)
+    features.require_from_photos()
+    return _write_without_texts(names, skipped, photo_source(images, extractor_for(features), max_regions), out)
+
+
+def prepare_feature_files(folder: Path, out: Path, features: FeatureInfo) -> Dataset:
+    """Write every npz file below `folder`, taken to be made as `features` says, as the split `ALL`."""
+    extractor = FeatureFiles.from_features(features)
+    names, skipped = storable(pick_files(folder, files_below(folder), FEATURE_FILE, "npz files"))
+    samples = _first_readable(names, lambda name: extractor.read(folder / name))
+    if not samples:
+        first = f"; the first is {names[0]} ({extractor.read(folder / names[0])})" if names else ""
+        raise UserError(f"{folder} has no usable npz file{first}. docs/data.md says what such files hold.")
+    if not features.could_have_made(samples):
+        raise UserError(
+            f"The model reads features from {features}, and the npz files in {folder} are from another detector. "
+            "Give images as its training data had them, or fine-tune the model on these first (--config.init=MODEL)."
+        )
+    source = region_source(extractor, folder.joinpath, origin=str(folder.resolve()), pictures=None)
+    return _write_without_texts(names, skipped, source, out)
+
+
+def photo_source(images: ImageFiles, extractor: FeatureExtractor[Any], max_regions: int | None = None) -> PayloadSource:
+    """Return the source of the regions that `extractor` makes of pictures."""
+    return region_source(extractor, images.file, origin=str(images), pictures=str(images), max_regions=max_regions)
+
+
+def _write_without_texts(names: Sequence[str], skipped: Mapping[str, str], source: PayloadSource, out: Path) -> Dataset:
+    entries = [ImageEntry(name, ALL, {}) for name in names]
+    return write_dataset(kind_named("captions"), {ALL: entries}, skipped, source, out)
+
+
+def _captioned(entries: Sequence[ImageEntry]) -> list[str]:
+    return [entry.name for entry in entries if entry.captions and entry.has_image]
+
+
+def _sift(
+    entries: Sequence[ImageEntry], exists: Callable[[str], bool], read: Callable[[str], object]
+) -> tuple[list[str], dict[str, str]]:
+    """Return the names of the usable images, and why the others are not. `read` returns the reason for a bad file."""
+    names: list[str] = []
+    skipped = {}
+    # Opening the files of a tiny set now keeps a damaged one from being all that a split is given.
+    tiny = len(entries) <= _TINY_SET
+    for entry in entries:
+        if not entry.has_image:
+            continue
+        if not entry.captions:
+            skipped[entry.name] = "no caption"
+        elif not exists(entry.name):
+            skipped[entry.name] = NOT_FOUND
+        elif (tiny or not names) and isinstance(reason := read(entry.name), str):
+            skipped[entry.name] = reason
+        else:
+            names.append(entry.name)
+    return names, skipped
+
+
+def _npz_files_in(folder: Path) -> list[str]:
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a folder. Give --features the folder that holds the npz files.")
+    names, _ = storable(files_below(folder))
+    npz_files = [name for name in names if name.lower().endswith(".npz")]
+    if not npz_files:
+        raise UserError(f"{folder} holds no .npz files. Give --features the folder that has one for each image.")
+    return npz_files
+
+
+def _first_readable(names: Sequence[str], read: Callable[[str], Regions | str]) -> list[Regions]:
+    readable = (regions for regions in map(read, names) if isinstance(regions, Regions))
+    return list(itertools.islice(readable, _SAMPLES))
+
+
+def _describe(samples: Sequence[Regions], detector: str | None, settings: RegionSettings) -> FeatureInfo:
+    """Describe the features that most of the samples have."""
+    shape = collections.Counter(map(width_and_classes, samples)).most_common(1)[0][0]
+    if not detector:
+        # Only UNITER's extractor states the boxes' sizes, and it runs the detector of the originals' weights.
+        detector = ORIGINAL_DETECTOR if all(sample.sizes_R2 is not None for sample in samples) else UNNAMED_DETECTOR
+        log.info("Taking these for features from %s. --features-name says otherwise.", detector)
+    box_settings = {"conf_th": settings.conf_th, "min_bb": settings.min_bb, "max_bb": settings.max_bb}
+    alike = [sample for sample in samples if width_and_classes(sample) == shape]
+    return FeatureInfo(detector, *shape, box_settings).with_means(alike)
