@@ -20,7 +20,8 @@ REGIONS = 36  # of an image, in the original
 WITHOUT_REGIONS = "posts_without_regions"  # The count that a prepared split keeps.
 
 _URL = re.compile(r"(?<![A-Za-z0-9])(?:https?://|www\.)[!-~]*[A-Za-z0-9/=]", re.IGNORECASE | re.ASCII)
-# Over the letters that `_character_class` gives: a run of letters and digits, a flag, or one sign with all that is joined to it.
+# It reads the letters that `_character_class` gives.
+# A word is a run of letters and digits, a flag, or one sign with all that is joined to it.
 _WORD = re.compile(r"w[wmj]*|ff|[sf](?:m|js?)*")
 _UNSPACED = ("CJK UNIFIED", "CJK COMPATIBILITY IDEOGRAPH", "HIRAGANA LETTER")
 
