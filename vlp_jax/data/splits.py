@@ -1,6 +1,6 @@
 """Dividing data into splits: at random by name, and with copies kept together.
 
-`prepare` draws the splits that it stores with `draw_splits`. A run whose data has no validation split holds one out of
+`prepare` draws the splits that it stores with `random_splits`. A run whose data has no validation split holds one out of
 train by the same rule, with `draw_validation`.
 """
 
@@ -25,7 +25,7 @@ _Item = TypeVar("_Item")
 Contents = Sequence[Collection[Hashable]]
 
 
-def draw_splits(
+def random_splits(
     names: Sequence[str], fractions: Mapping[str, float], seed: int, contents: Contents | None = None
 ) -> dict[str, list[int]]:
     """Divide items into "train" and the splits of `fractions`, and return each split's positions in `names`.
@@ -117,7 +117,7 @@ def draw_validation(
     def build() -> dict[str, np.ndarray]:
         names, contents = items()
         fraction = min(share, MAX_HELD_OUT / max(1, len(names)))
-        drawn = draw_splits(names, {"val": fraction}, seed=0, contents=contents)
+        drawn = random_splits(names, {"val": fraction}, seed=0, contents=contents)
         if "val" not in drawn:
             raise UserError(
                 f"{origin} has no validation split, and too few different {noun} in train to draw one. "
@@ -151,7 +151,7 @@ def items_at(items: Iterable[_Item], positions: np.ndarray) -> Iterator[_Item]:
             position = next(remaining, None)
 
 
-draw = draw_splits  # old name
+draw = random_splits  # old name
 PARTS = DRAWN_SPLITS  # old name
 MOST = MAX_HELD_OUT  # old name
 renumbered = renumber_captions  # old name
