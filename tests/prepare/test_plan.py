@@ -18,12 +18,12 @@ from vlp_jax.data.formats.folder import ImageFolder
 from vlp_jax.data.kinds import kind_named
 from vlp_jax.data.posts.post import Post, encode_posts
 from vlp_jax.data.regions import Regions
-from vlp_jax.data.splits import draw, validation_split
+from vlp_jax.data.splits import draw_splits, validation_split
 from vlp_jax.errors import UserError
 from vlp_jax.prepare import build
 from vlp_jax.prepare.input_files import file_copies
 from vlp_jax.prepare.options import Options, Part, SplitSettings
-from vlp_jax.prepare.plan import draw_splits, has_splits
+from vlp_jax.prepare.plan import draw_entries, has_splits
 from vlp_jax.prepare.regions import plan_annotations
 
 FRACTIONS = {"val": 0.2, "test": 0.2}
@@ -71,15 +71,15 @@ def bare_entries(count, split=None):
     ],
 )
 def test_each_image_is_in_one_split(count, settings, sizes):
-    splits = draw_splits(bare_entries(count), settings)
+    splits = draw_entries(bare_entries(count), settings)
     assert {name: len(members) for name, members in splits.items()} == sizes
     assert len({entry.name for members in splits.values() for entry in members}) == count
 
 
 def test_the_draw_follows_the_seed_and_not_the_order():
-    drawn = draw_splits(bare_entries(50), SplitSettings(seed=1))
-    assert drawn == draw_splits(bare_entries(50)[::-1], SplitSettings(seed=1))
-    assert drawn["val"] != draw_splits(bare_entries(50), SplitSettings(seed=2))["val"]
+    drawn = draw_entries(bare_entries(50), SplitSettings(seed=1))
+    assert drawn == draw_entries(bare_entries(50)[::-1], SplitSettings(seed=1))
+    assert drawn["val"] != draw_entries(bare_entries(50), SplitSettings(seed=2))["val"]
 
 
 def test_a_source_that_holds_nothing_out_has_no_splits():
@@ -93,7 +93,7 @@ def test_a_draw_keeps_copies_together_whatever_the_order(seed):
     contents = {f"{n}.jpg": [rng.randrange(3 * count) for _ in range(rng.randint(0, 2))] for n in range(count)}
 
     def drawn(names):
-        splits = draw(names, FRACTIONS, seed, [contents[name] for name in names])
+        splits = draw_splits(names, FRACTIONS, seed, [contents[name] for name in names])
         return {split: [names[position] for position in positions] for split, positions in splits.items()}
 
     splits = drawn(list(contents))
@@ -107,12 +107,12 @@ def test_without_copies_the_draw_is_by_the_hash_of_seed_and_name():
     names = [f"{number}.jpg" for number in range(50)]
     order = sorted(range(50), key=lambda number: hashlib.sha256(f"7/{number}.jpg".encode()).digest())
     expected = {"train": order[20:], "val": order[:10], "test": order[10:20]}
-    assert draw(names, FRACTIONS, 7, [[name] for name in names]) == expected
+    assert draw_splits(names, FRACTIONS, 7, [[name] for name in names]) == expected
 
 
 def test_a_placeholder_that_many_share_stays_in_train():
     for seed in range(20):
-        splits = draw([str(n) for n in range(100)], FRACTIONS, seed, [[max(n, 39)] for n in range(100)])
+        splits = draw_splits([str(n) for n in range(100)], FRACTIONS, seed, [[max(n, 39)] for n in range(100)])
         assert [len(positions) for positions in splits.values()] == [60, 20, 20]
 
 

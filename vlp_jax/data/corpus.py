@@ -74,8 +74,8 @@ def _open(path: str) -> Corpus:
     if not (root / MANIFEST).is_file():
         if layout := find_layout(path):
             return OscarCorpus(layout)
-        if catalogue := find_catalogue(path):
-            return LmdbCorpus(catalogue)
+        if stores := find_catalogue(path):
+            return LmdbCorpus(stores)
     return PreparedCorpus(Dataset(root))
 
 
@@ -111,12 +111,12 @@ class PreparedCorpus(Corpus):
 class LmdbCorpus(Corpus):
     """The LMDB stores of UNITER and LightningDOT."""
 
-    def __init__(self, catalogue: Catalogue) -> None:
-        self._catalogue = catalogue
-        self.root = catalogue.root
-        self.splits = list(catalogue.splits)
-        self.tokenizer_name = catalogue.tokenizer_name()
-        self.features = catalogue.features()
+    def __init__(self, stores: Catalogue) -> None:
+        self._stores = stores
+        self.root = stores.root
+        self.splits = list(stores.splits)
+        self.tokenizer_name = stores.tokenizer_name()
+        self.features = stores.features()
 
     def texts(self, split: str) -> Iterator[str]:
         raise UserError(
@@ -126,7 +126,7 @@ class LmdbCorpus(Corpus):
 
     def pairs(self, split: str, tokenizer: WordPiece, max_regions: int) -> Pairs:
         require_known_split(self.root, split, self.splits)
-        return StorePairs(self._catalogue.splits[split], self.features, tokenizer, max_regions)
+        return StorePairs(self._stores.splits[split], self.features, tokenizer, max_regions)
 
 
 class OscarCorpus(Corpus):

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from vlp_jax.data.cached import CachedArrays, digest
-from vlp_jax.data.splits import PARTS, Contents, draw_validation, renumbered, with_validation
+from vlp_jax.data.splits import DRAWN_SPLITS, Contents, draw_validation, renumber_captions, with_validation
 
 
 class HeldOut:
@@ -20,7 +20,7 @@ class HeldOut:
         self._share = share
 
     def _is_drawn(self, split: str) -> bool:
-        return split in PARTS
+        return split in DRAWN_SPLITS
 
     def _stored_split(self, split: str) -> str:
         """Return the split of the whole data set that holds `split`."""
@@ -38,7 +38,7 @@ class Subset:
         """`members` are ascending numbers in the whole split, which has the `fingerprint` and `caption_owners`."""
 
         def build() -> dict[str, np.ndarray]:
-            captions, owners = renumbered(caption_owners, members)
+            captions, owners = renumber_captions(caption_owners, members)
             return {"members": members, "captions": captions, "caption_owners": owners}
 
         self.fingerprint = f"{fingerprint}-{digest([members]).item()[:16]}"

@@ -24,7 +24,7 @@ from vlp_jax.prepare.plan import (
     DatasetPlan,
     Splits,
     divide,
-    draw_splits,
+    draw_entries,
     has_splits,
     keep_splits,
     writer_from,
@@ -40,15 +40,15 @@ def plan_clips(kind: DataKind, source: RecordSource, options: Options) -> Datase
     """Read a source of texts about videos, and plan its data set."""
     settings = options.clip_settings()
     videos = options.videos or options.images
-    mentions = mentions_in(source, videos)
-    folder = _video_folder(source.path, videos, mentions)
+    rows = mentions_in(source, videos)
+    folder = _video_folder(source.path, videos, rows)
     require_av()
-    file_names = {name: _file_name(folder, name) for name in {mention.video for mention in mentions}}
-    mentions = [dataclasses.replace(mention, video=file_names[mention.video]) for mention in mentions]
+    file_names = {name: _file_name(folder, name) for name in {row.video for row in rows}}
+    rows = [dataclasses.replace(row, video=file_names[row.video]) for row in rows]
     open_video = functools.lru_cache(64)(lambda video: Video.open(folder.file(video)))
-    _require_seconds([mention for mention in mentions if mention.end and folder.has(mention.video)], open_video)
-    mentions = [_with_length(mention, settings.clip_seconds) for mention in joined(mentions, settings.min_words)]
-    entity_sizes = _entity_sizes(mentions)
+    _require_seconds([row for row in rows if row.end and folder.has(row.video)], open_video)
+    rows = [_with_length(row, settings.clip_seconds) for row in joined(rows, settings.min_words)]
+    entity_sizes = _entity_sizes(rows)
 
     def read(name: str) -> Frames | str:
         span = ClipSpan.of(name)
@@ -59,7 +59,7 @@ def plan_clips(kind: DataKind, source: RecordSource, options: Options) -> Datase
         except UnreadableVideoError as error:
             return str(error)
 
-    entries = _entries(mentions)
+    entries = _entries(rows)
     usable, skipped = _sift(entries, folder, read)
     frames = PayloadSource(
         frame_info(settings.frames, settings.size),
@@ -75,13 +75,13 @@ def plan_clips(kind: DataKind, source: RecordSource, options: Options) -> Datase
     return DatasetPlan(kind, splits, skipped, writer_from(lambda: frames))
 
 
-def _video_folder(annotations: Path, videos: Path | None, mentions: Sequence[Mention]) -> ImageFolder:
+def _video_folder(annotations: Path, videos: Path | None, rows: Sequence[Mention]) -> ImageFolder:
     """Return `videos`, or else the place by the annotations that has most of the first few videos."""
     home = annotations if annotations.is_dir() else annotations.parent
     usual = [home / name for name in ("", "videos", "Videos", "clips")]
     places = [videos] if videos else [place for place in usual if place.is_dir()]
     folders = [ImageFolder(place, VIDEO_FILE, "videos") for place in places]
-    names = list(dict.fromkeys(image_name(mention.video) for mention in mentions))[:100]
+    names = list(dict.fromkeys(image_name(row.video) for row in rows))[:100]
     return max(folders, key=lambda folder: sum(map(folder.has, names)))
 
 
@@ -96,11 +96,11 @@ def _file_name(folder: ImageFolder, written: str) -> str:
 def _require_seconds(timed: Sequence[Mention], open_video: Callable[[str], Video]) -> None:
     """Refuse times of which most lie far past their video's end. The first few videos are enough to tell."""
     lengths = {}
-    for video in list(dict.fromkeys(mention.video for mention in timed))[:_FEW_VIDEOS]:
+    for video in list(dict.fromkeys(row.video for row in timed))[:_FEW_VIDEOS]:
         with contextlib.suppress(UnreadableVideoError):
             lengths[video] = open_video(video).seconds
-    checked = [mention for mention in timed if mention.video in lengths]
-    late = [mention for mention in checked if (mention.end or 0) > _FAR_PAST * lengths[mention.video]]
+    checked = [row for row in timed if row.video in lengths]
+    late = [row for row in checked if (row.end or 0) > _FAR_PAST * lengths[row.video]]
     if len(late) > len(checked) / 2:
         first = late[0]
         raise UserError(
@@ -110,35 +110,35 @@ def _require_seconds(timed: Sequence[Mention], open_video: Callable[[str], Video
         )
 
 
-def _with_length(mention: Mention, seconds: float | None) -> Mention:
-    """Return a timed mention with a span of so many seconds around its middle."""
-    if seconds is None or mention.start is None or mention.end is None:
-        return mention
-    start = max(0.0, (mention.start + mention.end - seconds) / 2)
-    return dataclasses.replace(mention, start=start, end=start + seconds)
+def _with_length(row: Mention, seconds: float | None) -> Mention:
+    """Return a timed row with a span of so many seconds around its middle."""
+    if seconds is None or row.start is None or row.end is None:
+        return row
+    start = max(0.0, (row.start + row.end - seconds) / 2)
+    return dataclasses.replace(row, start=start, end=start + seconds)
 
 
-def _clip_name(mention: Mention) -> str:
-    return str(ClipSpan(mention.video, mention.start, mention.end))
+def _clip_name(row: Mention) -> str:
+    return str(ClipSpan(row.video, row.start, row.end))
 
 
-def _entity_sizes(mentions: Sequence[Mention]) -> dict[str, float]:
+def _entity_sizes(rows: Sequence[Mention]) -> dict[str, float]:
     """Return the largest entity size that is stated for each clip."""
     sizes: dict[str, float] = {}
-    for mention in mentions:
-        if mention.entity_size is not None:
-            name = _clip_name(mention)
-            sizes[name] = max(mention.entity_size, sizes.get(name, 0))
+    for row in rows:
+        if row.entity_size is not None:
+            name = _clip_name(row)
+            sizes[name] = max(row.entity_size, sizes.get(name, 0))
     return sizes
 
 
-def _entries(mentions: Sequence[Mention]) -> list[ImageEntry]:
-    """Group the mentions by clip. A clip may be in several splits, with other captions in each."""
+def _entries(rows: Sequence[Mention]) -> list[ImageEntry]:
+    """Group the rows by clip. A clip may be in several splits, with other captions in each."""
     splits: dict[str, list[ImageMention]] = {}
-    for mention in mentions:
-        row = ImageMention(mention.place, _clip_name(mention), mention.text, mention.split)
-        splits.setdefault(mention.split, []).append(row)
-    return [entry for rows in splits.values() for entry in gather(rows) if entry.captions]
+    for row in rows:
+        caption = ImageMention(row.place, _clip_name(row), row.text, row.split)
+        splits.setdefault(row.split, []).append(caption)
+    return [entry for captions in splits.values() for entry in gather(captions) if entry.captions]
 
 
 def _videos(entries: Sequence[ImageEntry]) -> set[str]:
@@ -190,7 +190,7 @@ def _divide_clips(
             if len({video_keys[video] for video in _videos(members)}) >= split_count:
                 return _draw_videos(members, shares, same_video)
             log.warning("There are too few videos to hold any out, so the splits share videos.")
-        return draw_splits(members, shares, same_clip)
+        return draw_entries(members, shares, same_clip)
 
     copy_keys = same_video if options.split_by == "videos" else same_clip
     settings = options.split_settings()
@@ -199,7 +199,7 @@ def _divide_clips(
 
 def _draw_videos(entries: Sequence[ImageEntry], splitting: SplitSettings, same_video: CopyKeys) -> Splits:
     """Hold out whole videos, each with all its clips."""
-    drawn = draw_splits([ImageEntry(video, None, {}) for video in _videos(entries)], splitting, same_video)
+    drawn = draw_entries([ImageEntry(video, None, {}) for video in _videos(entries)], splitting, same_video)
     split_of = {video.name: split for split, videos in drawn.items() for video in videos}
     return keep_splits([dataclasses.replace(entry, split=split_of[ClipSpan.of(entry.name).video]) for entry in entries])
 
@@ -214,7 +214,7 @@ def _draw_captions(entries: Sequence[ImageEntry], splitting: SplitSettings, same
         for entry in copies:
             for key, text in entry.captions.items():
                 wordings.setdefault(f"{name}/{text.casefold().rstrip('.!')}", []).append((entry.name, key, text))
-        for split, drawn in draw_splits([ImageEntry(wording, None, {}) for wording in wordings], splitting).items():
+        for split, drawn in draw_entries([ImageEntry(wording, None, {}) for wording in wordings], splitting).items():
             captions: dict[str, dict[str, str]] = {}
             for wording in drawn:
                 for clip, key, text in wordings[wording.name]:

@@ -10,7 +10,8 @@ from typing import Any, Self
 from vlp_jax.console import log
 from vlp_jax.data.data_kind import DataKind
 from vlp_jax.data.formats.entries import SPLITS, ImageEntry
-from vlp_jax.data.splits import copy_groups, draw, validation_split
+from vlp_jax.data.splits import copy_groups, validation_split
+from vlp_jax.data.splits import draw_splits as draw_positions
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import some
 from vlp_jax.prepare.build import PayloadSource, write_part
@@ -66,9 +67,9 @@ def divide(
 ) -> Splits:
     """Return the splits of a data set.
 
-    `drawing` replaces `draw_splits`, where something other than whole entries is held out.
+    `drawing` replaces `draw_entries`, where something other than whole entries is held out.
     """
-    drawing = drawing or functools.partial(draw_splits, copy_keys=copy_keys)
+    drawing = drawing or functools.partial(draw_entries, copy_keys=copy_keys)
     if not source_has_splits:
         log.info(f"The source holds nothing out, so the splits are drawn, with seed {settings.seed}.")
         splits = drawing(entries, settings)
@@ -95,11 +96,11 @@ def keep_splits(entries: Sequence[ImageEntry]) -> Splits:
     return {name: members for name, members in splits.items() if members}
 
 
-def draw_splits(entries: Sequence[ImageEntry], settings: SplitSettings, copy_keys: CopyKeys | None = None) -> Splits:
-    """Draw train, val and test by the rule of `data.splits.draw`."""
+def draw_entries(entries: Sequence[ImageEntry], settings: SplitSettings, copy_keys: CopyKeys | None = None) -> Splits:
+    """Draw train, val and test by the rule of `data/splits.py`."""
     fractions = {"val": settings.val_fraction, "test": settings.test_fraction}
     keys = [copy_keys(entry) for entry in entries] if copy_keys else None
-    drawn = draw([entry.name for entry in entries], fractions, settings.seed, keys)
+    drawn = draw_positions([entry.name for entry in entries], fractions, settings.seed, keys)
     return {split: [entries[position] for position in positions] for split, positions in drawn.items()}
 
 
@@ -144,3 +145,6 @@ def _with_validation(splits: Splits, settings: SplitSettings, copy_keys: CopyKey
         return splits
     log.info(f"The source has no validation split, so one is drawn from train, with seed {settings.seed}.")
     return {"train": drawn["train"] + staying, "val": drawn["val"]} | others
+
+
+draw_splits = draw_entries

@@ -10,7 +10,7 @@ import numpy as np
 from vlp_jax.data.cached import CachedArrays
 from vlp_jax.data.held_out import Subset
 from vlp_jax.data.regions import Regions
-from vlp_jax.data.splits import picked
+from vlp_jax.data.splits import items_at
 from vlp_jax.data.store import Split
 from vlp_jax.data.texts import EncodedTexts, equal_text_index, final_mark_ids
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
@@ -194,10 +194,10 @@ class PairsPart(Pairs):
         return self._whole.regions(int(self._subset.members[image]), class_probs=class_probs)
 
     def image_names(self) -> list[str]:
-        return list(picked(iter(self._whole.image_names()), self._subset.members))
+        return list(items_at(iter(self._whole.image_names()), self._subset.members))
 
     def captions(self) -> Iterator[tuple[str, str]]:
-        return picked(self._whole.captions(), self._subset.captions)
+        return items_at(self._whole.captions(), self._subset.captions)
 
 
 def _build_index(split: Split) -> dict[str, np.ndarray]:

@@ -13,7 +13,7 @@ from vlp_jax.data.clips.kind import KIND
 from vlp_jax.data.clips.original import Channels, PickledClipSet
 from vlp_jax.data.frames import ClipSpan
 from vlp_jax.data.held_out import HeldOut, Subset
-from vlp_jax.data.splits import content_key, needs_validation, picked
+from vlp_jax.data.splits import content_key, items_at, needs_validation
 from vlp_jax.data.store import MANIFEST, Dataset, is_prepared, partial_folder
 from vlp_jax.data.tokenizers.clip_pairs import ClipPairs
 from vlp_jax.errors import UserError
@@ -117,7 +117,7 @@ class _ClipsPart(Clips):
         return self._whole.frames(int(self._subset.members[clip]), count)
 
     def names(self) -> Iterator[str]:
-        return picked(self._whole.names(), self._subset.members)
+        return items_at(self._whole.names(), self._subset.members)
 
     def texts(self, tokenizer: ClipPairs | None) -> Iterator[str]:
-        return picked(self._whole.texts(tokenizer), self._subset.captions)
+        return items_at(self._whole.texts(tokenizer), self._subset.captions)

@@ -11,7 +11,7 @@ from vlp_jax.data.held_out import HeldOut
 from vlp_jax.data.idioms.idiom import Idiom, IdiomSet, PreparedIdioms, Uses
 from vlp_jax.data.idioms.kind import KIND
 from vlp_jax.data.idioms.original import StoredIdioms, find_stores
-from vlp_jax.data.splits import needs_validation, renumbered
+from vlp_jax.data.splits import needs_validation, renumber_captions
 from vlp_jax.data.store import MANIFEST, Dataset
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError
@@ -62,7 +62,7 @@ class HeldOutIdioms(HeldOut, IdiomSet):
         if not self._is_drawn(split):
             return uses
         places = self._positions[split]
-        rows, idioms = renumbered(uses["idiom"], places)
+        rows, idioms = renumber_captions(uses["idiom"], places)
         arrays = {name: uses[name][rows] for name in _BY_USE}
         return arrays | {"pieces": uses["pieces"], "idiom": idioms, "digest": digest([uses["digest"], places])}
 
