@@ -7,7 +7,7 @@ from typing import Any
 from vlp_jax.errors import UserError, some
 from vlp_jax.migration.reading import Invocation, joined_error
 from vlp_jax.migration.table import Treatment
-from vlp_jax.train.selection import is_test_split
+from vlp_jax.train.checkpoint.best import is_test_split
 
 
 @dataclasses.dataclass(frozen=True)
