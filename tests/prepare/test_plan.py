@@ -18,7 +18,7 @@ from vlp_jax.data.formats.folder import ImageFolder
 from vlp_jax.data.kinds import kind_named
 from vlp_jax.data.posts.post import Post, encode_posts
 from vlp_jax.data.regions import Regions
-from vlp_jax.data.splits import draw_splits, validation_split
+from vlp_jax.data.splits import random_splits, validation_split
 from vlp_jax.errors import UserError
 from vlp_jax.prepare import build
 from vlp_jax.prepare.input_files import file_copies
@@ -93,7 +93,7 @@ def test_a_draw_keeps_copies_together_whatever_the_order(seed):
     contents = {f"{n}.jpg": [rng.randrange(3 * count) for _ in range(rng.randint(0, 2))] for n in range(count)}
 
     def drawn(names):
-        splits = draw_splits(names, FRACTIONS, seed, [contents[name] for name in names])
+        splits = random_splits(names, FRACTIONS, seed, [contents[name] for name in names])
         return {split: [names[position] for position in positions] for split, positions in splits.items()}
 
     splits = drawn(list(contents))
@@ -107,12 +107,12 @@ def test_without_copies_the_draw_is_by_the_hash_of_seed_and_name():
     names = [f"{number}.jpg" for number in range(50)]
     order = sorted(range(50), key=lambda number: hashlib.sha256(f"7/{number}.jpg".encode()).digest())
     expected = {"train": order[20:], "val": order[:10], "test": order[10:20]}
-    assert draw_splits(names, FRACTIONS, 7, [[name] for name in names]) == expected
+    assert random_splits(names, FRACTIONS, 7, [[name] for name in names]) == expected
 
 
 def test_a_placeholder_that_many_share_stays_in_train():
     for seed in range(20):
-        splits = draw_splits([str(n) for n in range(100)], FRACTIONS, seed, [[max(n, 39)] for n in range(100)])
+        splits = random_splits([str(n) for n in range(100)], FRACTIONS, seed, [[max(n, 39)] for n in range(100)])
         assert [len(positions) for positions in splits.values()] == [60, 20, 20]
 
 

@@ -10,8 +10,7 @@ from typing import Any, Self
 from vlp_jax.console import log
 from vlp_jax.data.data_kind import DataKind
 from vlp_jax.data.formats.entries import SPLITS, ImageEntry
-from vlp_jax.data.splits import copy_groups, validation_split
-from vlp_jax.data.splits import draw_splits as draw_positions
+from vlp_jax.data.splits import copy_groups, random_splits, validation_split
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import some
 from vlp_jax.prepare.build import PayloadSource, write_part
@@ -100,7 +99,7 @@ def draw_entries(entries: Sequence[ImageEntry], settings: SplitSettings, copy_ke
     """Draw train, val and test by the rule of `data/splits.py`."""
     fractions = {"val": settings.val_fraction, "test": settings.test_fraction}
     keys = [copy_keys(entry) for entry in entries] if copy_keys else None
-    drawn = draw_positions([entry.name for entry in entries], fractions, settings.seed, keys)
+    drawn = random_splits([entry.name for entry in entries], fractions, settings.seed, keys)
     return {split: [entries[position] for position in positions] for split, positions in drawn.items()}
 
 
