@@ -8,7 +8,7 @@ examples share a row. A pack may also have *lists* of fixed capacity, such as th
 
 Packing takes three steps, in the order of this file. `choose_rows` picks a shape once, from a sample of lengths.
 `plan_packs` decides from lengths alone which examples share a pack, and where each lies. Only then are the examples
-read, and written into arrays by `lay_out` and its neighbours. Zero is padding, so a pack of zeros is an empty pack.
+read, and written into arrays by `place_tokens` and its neighbours. Zero is padding, so a pack of zeros is empty.
 
 Checkpoints point into the plans. A change that gives other plans needs a new checkpoint format version.
 
@@ -300,13 +300,15 @@ def _first_slots(row: np.ndarray, length: np.ndarray, row_length: int) -> np.nda
 def token_stream(ids: Sequence[np.ndarray], positions: Sequence[np.ndarray], starts: np.ndarray, rows: Rows) -> Pack:
     """Return the arrays of a stream of text."""
     return {
-        "ids": lay_out(ids, starts, rows, np.int32),
-        "positions": lay_out(positions, starts, rows, np.int32),
+        "ids": place_tokens(ids, starts, rows, np.int32),
+        "positions": place_tokens(positions, starts, rows, np.int32),
         "segments": segments([len(sequence) for sequence in ids], starts, rows),
     }
 
 
-def lay_out(values: Sequence[np.ndarray], starts: np.ndarray, rows: Rows, dtype: DTypeLike | None = None) -> np.ndarray:
+def place_tokens(
+    values: Sequence[np.ndarray], starts: np.ndarray, rows: Rows, dtype: DTypeLike | None = None
+) -> np.ndarray:
     """Put each example's per-token values at its place on the flat token axis."""
     flat = np.zeros((rows.slots, *values[0].shape[1:]), dtype or values[0].dtype)
     for start, value in zip(starts.tolist(), values, strict=True):
@@ -324,10 +326,10 @@ def scatter(values: np.ndarray, slot_T: np.ndarray, rows: Rows) -> np.ndarray:
 def segments(lengths: Lengths, starts: np.ndarray, rows: Rows) -> np.ndarray:
     """Return a [rows, length] array that has at each slot its example's number in the pack, counted from 1."""
     numbers = np.repeat(np.arange(1, len(lengths) + 1, dtype=np.int32), lengths)
-    return scatter(numbers, token_slots(starts, lengths), rows).reshape(rows.count, rows.length)
+    return scatter(numbers, sequence_slots(starts, lengths), rows).reshape(rows.count, rows.length)
 
 
-def token_slots(starts: np.ndarray, lengths: Lengths) -> np.ndarray:
+def sequence_slots(starts: np.ndarray, lengths: Lengths) -> np.ndarray:
     """Return the slots of every example's tokens, end to end."""
     return np.repeat(starts, lengths) + joined_ranges(lengths)
 
@@ -369,9 +371,9 @@ def empty_pack_like(pack: Pack) -> Pack:
 
 
 roomy = ample_capacity  # old name
-lay = lay_out  # old name
+lay = place_tokens  # old name
 spread = scatter  # old name
-slots = token_slots  # old name
+slots = sequence_slots  # old name
 runs = slot_rows  # old name
 counting = joined_ranges  # old name
 emptied = empty_pack_like  # old name

@@ -1,7 +1,7 @@
 """Dividing data into splits: at random by name, and with copies kept together.
 
-`prepare` draws the splits that it stores with `random_splits`. A run whose data has no validation split holds one out of
-train by the same rule, with `draw_validation`.
+`prepare` draws the splits that it stores with `random_splits`. A run whose data has no validation split holds one out
+of train by the same rule, with `draw_validation`.
 """
 
 import hashlib
