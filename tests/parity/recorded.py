@@ -1,4 +1,4 @@
-"""What the comparisons with UNITER's and LightningDOT's recordings have in common."""
+"""What the comparisons with the originals' recordings have in common."""
 
 import dataclasses
 import functools
@@ -8,11 +8,13 @@ import jax
 import numpy as np
 from safetensors.numpy import load_file
 
+from vlp_jax import catalogue
 from vlp_jax.data.corpus import open_corpus
 from vlp_jax.data.planning import PackShape, Rows, plan_packs
 from vlp_jax.data.regions import Regions
 from vlp_jax.nn.parameters import complete
 from vlp_jax.regiontext.packs import Example, Selection, lay_out
+from vlp_jax.train.config import check_settings, read_config
 from vlp_jax.train.distributed.mesh import deal, make_mesh, replicated
 from vlp_jax.train.recipe import Training
 from vlp_jax.train.runner import PackRunner, means, merge
@@ -26,21 +28,47 @@ TRAINING = Training(np.int32(1), jax.random.key(0))
 
 
 class Recording:
-    def __init__(self, folder):
+    """A folder of what an original computed: tensors in `case`, and its settings and other results in `meta`."""
+
+    def __init__(self, folder, tensors="case.safetensors"):
         self.folder = folder
         self.meta = json.loads((folder / "meta.json").read_text())
-        self.case = load_file(folder / "case.safetensors")
+        self.case = load_file(folder / tensors)
 
-    def under(self, prefix):
-        return {name.removeprefix(prefix): value for name, value in self.case.items() if name.startswith(prefix)}
+    def under(self, prefix, *, optional=False):
+        """Return the tensors under a prefix, without it. There must be some, or a loop would check nothing."""
+        tensors = {name.removeprefix(prefix): value for name, value in self.case.items() if name.startswith(prefix)}
+        assert tensors or optional, f"{self.folder} records nothing under {prefix}"
+        return tensors
+
+
+def base_settings(recipe, overrides):
+    """Return the settings of a recipe's `base` preset, which has the original's quirks."""
+    return check_settings(catalogue.recipes()[recipe].settings_type, read_config(f"{recipe}:base", overrides))
+
+
+def start_training(model, weights, rule, objectives, settings, devices=1):
+    """Return the real stepper of a model, its first state and its mesh. `rule` gives a path's `ParameterRule`."""
+    mesh = make_mesh(devices)
+    params = complete(model, weights, 0, replicated(mesh))
+    stepper = Stepper(objectives, {path: rule(path) for path in params}, settings, mesh)
+    return stepper, stepper.initial_state(params), mesh
+
+
+def start_recipe(recipe, devices=1):
+    """Return `start_training` of a recipe to which a test has attached its `weights`."""
+    return start_training(
+        recipe.model, recipe.weights, recipe.parameter_rule, recipe.objectives, recipe.settings, devices
+    )
 
 
 def as_stated(trunk, stated):
+    """Return a trunk's config with the recorded activation and epsilon, which a file of weights does not hold."""
     return dataclasses.replace(trunk, activation=stated["hidden_act"], norm_eps=stated["layer_norm_eps"])
 
 
 def recorded_examples(batch, tokens, counts, ids, features, geometry, masks=None):
-    """A padded collation as the examples it was made from, with its masks. One row stands for all rows."""
+    """Return the examples that a padded batch was made from, with its masks. A single row stands for all rows."""
     rows, examples = len(tokens), []
     if features is not None:
         features, geometry = (np.broadcast_to(a, (rows, *a.shape[1:])).copy() for a in (features, geometry))
@@ -67,7 +95,7 @@ def recorded_examples(batch, tokens, counts, ids, features, geometry, masks=None
 
 
 def packs_of(batches, view, group=1):
-    """A pack for each list of examples, in one shape with several examples to a row and some room to spare."""
+    """Return a pack for each list of examples, in one shape with several examples to a row and some room to spare."""
 
     def needs(examples):
         tokens, count = (np.array([getattr(e, name) for e in examples]) for name in ("tokens", "region_count"))
@@ -113,7 +141,7 @@ def runner_of(weights):
 
 
 def sample_stores(golden):
-    """The original's own LMDB stores."""
+    """Return the training split of the original's own LMDB stores."""
     root = golden / "uniter" / "data"
     tokenizer = load_tokenizer(str(root / "vocab.txt"))
     return Selection(open_corpus(str(root)).pairs("train", tokenizer, 1000), tokenizer, 510, True)
@@ -121,7 +149,7 @@ def sample_stores(golden):
 
 @dataclasses.dataclass
 class Trainer:
-    """The real step of one model."""
+    """The real step of one model, with checks against UNITER's or LightningDOT's recordings."""
 
     recording: Recording
     model: object
@@ -131,10 +159,8 @@ class Trainer:
     fixed: dict = dataclasses.field(default_factory=dict)
 
     def start(self, objectives, settings, devices=1):
-        mesh = make_mesh(devices)
-        params = complete(self.model, self.weights, 0, replicated(mesh))
-        stepper = Stepper(objectives, {path: self.parameter_rule(path) for path in params}, settings, mesh)
-        return stepper, stepper.initial_state(params)._replace(fixed=self.fixed), mesh
+        stepper, state, mesh = start_training(self.model, self.weights, self.rule, objectives, settings, devices)
+        return stepper, state._replace(fixed=self.fixed), mesh
 
     def check_gradients(self, case, objective, pack, names=None):
         expected = self.recording.under(f"{case}.")
@@ -153,7 +179,7 @@ class Trainer:
         return outcome
 
     def check_trajectory(self, key, objectives, optimizer, updates, devices=1):
-        """`updates` lists each one's objective and packs."""
+        """Compare several updates with the recorded ones. `updates` lists each one's objective and packs."""
         expected = self.recording.under(f"traj.{key}.")
         stepper, state, mesh = self.start(
             objectives, Settings(recipe="", steps=len(updates), optimizer=optimizer), devices
@@ -173,13 +199,14 @@ class Trainer:
             if not name.endswith("attention.self.key.bias"):  # Its true gradient is 0, so Adam follows rounding noise.
                 close(np.linalg.norm(final[name]), expected["final_norms"][i], err_msg=name)
                 close(np.linalg.norm(final[name] - first[name]), expected["delta_norms"][i], err_msg=name)
-        whole = self.recording.under(f"traj.{key}.final.")
-        assert whole
-        for name, tensor in whole.items():
+        for name, tensor in self.recording.under(f"traj.{key}.final.").items():
             close(final[name], tensor, err_msg=name)
 
     def check_zero_trajectory(self, objective, packs, mask, devices):
-        """Both functions take a task's name. `mask` is the mask embedding's path, whose row 0 the recording zeroed."""
+        """Compare the pre-training updates for which the recording zeroed row 0 of the mask embedding, at `mask`.
+
+        `objective` and `packs` are functions of a task's name.
+        """
         recorded = self.recording.meta["trajectory"]
         assert len(recorded["tasks"]) == recorded["num_train_steps"]
         optimizer = OptimizerSettings(

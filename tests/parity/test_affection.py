@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.parity.recorded import Recording, close
+from tests.parity.recorded import Recording, close, start_training
 from vlp_jax.cli import main as cli
 from vlp_jax.data.idioms.inventory import read_inventory
 from vlp_jax.data.idioms.opening import open_idioms
@@ -24,11 +24,10 @@ from vlp_jax.recipes.affection.report import composed, drawn
 from vlp_jax.recipes.affection.settings import VARIANTS, AffectionSettings
 from vlp_jax.recipes.affection.tasks import UNKNOWN, IdiomExample, lay_out, node_needs
 from vlp_jax.recipes.affection.weights import AFFECTION
-from vlp_jax.train.distributed.mesh import deal, make_mesh, replicated
-from vlp_jax.train.recipe import bound
+from vlp_jax.train.distributed.mesh import deal
+from vlp_jax.train.recipe import ParameterRule, bound
 from vlp_jax.train.runner import means
 from vlp_jax.train.settings import OptimizerSettings, Settings
-from vlp_jax.train.step import Stepper
 from vlp_jax.weights.convert import load_tokenizer
 from vlp_jax.weights.sources import TorchCheckpoint
 from vlp_jax.weights.tables import export_tensors, import_tensors
@@ -53,14 +52,13 @@ class Case(Recording):
         grads = export_tensors(grads, self.table)
         norms = [np.linalg.norm(grads[name]) for name in self.meta["param_names"]]
         close(norms, self.case[f"{prefix}/grad_norms/{term}"], err_msg=term)
-        whole = self.under(f"{prefix}/grad/")
-        assert whole
-        for name in whole if term == "total" else ():
-            close(grads[name], whole[name], err_msg=name)
+        if term == "total":
+            for name, gradient in self.under(f"{prefix}/grad/").items():
+                close(grads[name], gradient, err_msg=name)
 
 
 def examples_of(config, batch, widths):
-    """A padded collation as the examples that it was made from."""
+    """Return the examples that a padded batch was made from."""
     ids, real = (
         np.reshape(batch[name], (len(config.views), len(widths), -1)) for name in ("input_ids", "attention_mask")
     )
@@ -78,7 +76,7 @@ def examples_of(config, batch, widths):
 
 
 def packs_of(config, batches):
-    """A pack for each list of examples, in one shape with several examples to a row and some room to spare."""
+    """Return a pack for each list of examples, in one shape with several examples to a row and some room to spare."""
     places = max(one.width for batch in batches for one in batch)
     needs = [
         {view: np.array([len(one.ids[view]) for one in batch]) for view in config.views}
@@ -104,7 +102,7 @@ def case_of(root):
     return functools.cache(functools.partial(Case, root))
 
 
-def theirs(head):
+def recorded_name(head):
     return "over" if head == LATENT else head
 
 
@@ -116,8 +114,11 @@ def nested(tree):
 def test_outputs_gradients_and_trees(case_of, name):
     case, heads = case_of(name), sorted(case_of(name).pack["targets"])
     assert case.config.variant == VARIANTS[name] and case.meta["model"] == f"affection-{name}"
-    for key, tensor in export_tensors(case.weights, case.table).items():
-        np.testing.assert_array_equal(tensor, case.tensors[key])
+    recorded_heads = {key.removesuffix("_logits") for key in case.under("solo/") if key.endswith("_logits")}
+    assert set(map(recorded_name, heads)) == recorded_heads
+    exported = export_tensors(case.weights, case.table)
+    for key in {*case.meta["param_names"], *exported}:
+        np.testing.assert_array_equal(exported[key], case.tensors[key], err_msg=key)
 
     @jax.jit
     @functools.partial(jax.grad, has_aux=True)
@@ -131,12 +132,12 @@ def test_outputs_gradients_and_trees(case_of, name):
     close(loss, case.case["solo/loss"])
     case.check_gradient(grads, "solo")
     for head, shares in zip(heads, np.eye(len(heads)), strict=True):
-        close(prediction.logits[head][: len(case.widths)], case.case[f"solo/{theirs(head)}_logits"])
-        close(each[head][: len(case.widths)], case.case[f"solo/{theirs(head)}_loss"])
-        case.check_gradient(gradient(case.weights, shares)[0], "solo", theirs(head))
+        close(prediction.logits[head][: len(case.widths)], case.case[f"solo/{recorded_name(head)}_logits"])
+        close(each[head][: len(case.widths)], case.case[f"solo/{recorded_name(head)}_loss"])
+        case.check_gradient(gradient(case.weights, shares)[0], "solo", recorded_name(head))
 
     assert (prediction.merges_NK is not None) == (name in TREES)
-    for row, expected in enumerate(case.meta.get("solo_trees", ())):
+    for row, expected in enumerate(case.meta["solo_trees"] if name in TREES else ()):
         merges = prediction.merges_NK[row, : case.widths[row] - 1].tolist()
         assert merges[:-1] == [merge for merge in case.case["solo/merges"][row] if merge >= 0]
         if expected:
@@ -166,10 +167,10 @@ def test_training_with_fixed_noise(case_of, name):
 
 
 @pytest.mark.parametrize(
-    ("project", "rule", "devices"),
+    ("project", "adam", "devices"),
     [("calo", "adamw", 1), ("slide", "adamw", 2), ("slide", "adam", 1), ("slide", "adamax", 1)],
 )
-def test_trajectory(root, case_of, project, rule, devices):
+def test_trajectory(root, case_of, project, adam, devices):
     recorded = Recording(root / f"trajectory-{project}")
     case, given = case_of(recorded.meta["start_weights"].removeprefix("../")), recorded.meta["hparams"]
     batches = [
@@ -179,14 +180,15 @@ def test_trajectory(root, case_of, project, rule, devices):
     packs = packs_of(case.config, [examples_of(case.config, *pair) for pair in zip(batches, widths, strict=True)])
     same = {key: given[key] for key in ("learning_rate", "betas", "weight_decay", "warmup_steps")}
     optimizer = OptimizerSettings(
-        name=rule, eps=given["adam_epsilon"], clip_norm=given["grad_norm"], pack_mean_divisor=1, **same
+        name=adam, eps=given["adam_epsilon"], clip_norm=given["grad_norm"], pack_mean_divisor=1, **same
     )
-    settings, mesh = Settings(recipe="", steps=given["num_train_steps"], optimizer=optimizer), make_mesh(devices)
-    rules = {path: rule(case.config.trunk.layers, path) for path in case.weights}
-    stepper = Stepper({"affection": objective(case.model)}, rules, settings, mesh)
-    state = stepper.initial_state(jax.device_put(jax.tree.map(np.copy, case.weights), replicated(mesh)))
+    settings = Settings(recipe="", steps=given["num_train_steps"], optimizer=optimizer)
+    rule = functools.partial(ParameterRule.in_stack, blocks=case.config.trunk.layers, unused=AffectionRecipe.unused)
+    weights = jax.tree.map(np.copy, case.weights)
+    objectives = {"affection": objective(case.model)}
+    stepper, state, mesh = start_training(case.model, weights, rule, objectives, settings, devices)
 
-    expected = recorded.under(f"{rule}/")
+    expected = recorded.under(f"{adam}/")
     for update, numbers in enumerate(np.arange(len(expected["loss"])).reshape(settings.steps, -1)):
         state, report = stepper.steps["affection"](
             state, deal([packs[number % len(packs)] for number in numbers], mesh)
@@ -197,7 +199,7 @@ def test_trajectory(root, case_of, project, rule, devices):
         close(report.grad_norm, expected["grad_norm"][update])
     final = export_tensors(jax.device_get(state.params), case.table)
     close([np.linalg.norm(final[name]) for name in recorded.meta["param_names"]], expected["final_norms"])
-    for name, tensor in recorded.under(f"{rule}/final/").items():
+    for name, tensor in recorded.under(f"{adam}/final/").items():
         close(final[name], tensor, err_msg=name)
 
 
@@ -294,7 +296,7 @@ def test_examples_candidates_and_class_weights(bert, options, data, expected):
             assert [key.decode() for key in selection.uses["key"][selection.items]] == dataset["ids"]
             assert ours == recorded
         assert sorted(ours, key=repr) == sorted(recorded, key=repr)
-        assert list(config.candidates) == dataset["candidates"] * dataset["masked"]
+        assert list(config.candidates) == (dataset["candidates"] if dataset["masked"] else [])
         for head in config.heads if dataset["split"] == "train" else ():
             close(head.weights, dataset[f"{head.name}_weights"])
 

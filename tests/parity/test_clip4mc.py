@@ -7,9 +7,9 @@ import json
 import jax
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import save_file
 
-from tests.parity.recorded import Recording, close
+from tests.parity.recorded import Recording, base_settings, close, start_training
 from vlp_jax import catalogue
 from vlp_jax.backbones.clip.model import Partway, TowerConfig
 from vlp_jax.backbones.clip.weights import POSITIONS, with_grid
@@ -22,11 +22,10 @@ from vlp_jax.nn.parameters import complete, shapes_of
 from vlp_jax.recipes.clip4mc.evaluation import video_text_figures
 from vlp_jax.recipes.clip4mc.model import Clip4mc, Clip4mcConfig, TemporalConfig
 from vlp_jax.recipes.clip4mc.objectives import VideoText
-from vlp_jax.recipes.clip4mc.recipe import rule_of
-from vlp_jax.recipes.clip4mc.settings import Clip4mcSettings, Swap
+from vlp_jax.recipes.clip4mc.recipe import Clip4mcRecipe, video_text_rule
+from vlp_jax.recipes.clip4mc.settings import Swap
 from vlp_jax.recipes.clip4mc.weights import key_table, video_config
-from vlp_jax.train.config import check_settings, read_config
-from vlp_jax.train.distributed.mesh import deal, make_mesh, replicated
+from vlp_jax.train.distributed.mesh import deal, make_mesh
 from vlp_jax.train.optimizers import make_schedule, trainable_rules
 from vlp_jax.train.recipe import bound
 from vlp_jax.train.runner import means
@@ -48,7 +47,7 @@ def recording(golden):
 
 @pytest.fixture(scope="module")
 def imported(recording, tmp_path_factory):
-    """A file's model and weights. It is told the heads and the picture's size, which such files do not hold."""
+    """Converts a file to a model and weights, with the heads and the picture's size, which such files do not hold."""
 
     def make(case, file):
         stated = recording(case).meta["config"]
@@ -63,12 +62,12 @@ def imported(recording, tmp_path_factory):
 
 
 def frames_of(video_BTCHW):
-    """The values up to 255 that normalise to a recorded input."""
+    """Return the values up to 255 that normalise to a recorded input."""
     return 255 * (np.moveaxis(video_BTCHW, 2, -1) * STD + MEAN)
 
 
 def packs_of(batch, count=1, draws=None):
-    """The batch in `count` packs, each with a spare row."""
+    """Return the batch in `count` packs, each with a spare row."""
     rows = len(batch["text"])
     whole = {
         "frames": frames_of(batch["video"]),
@@ -83,7 +82,7 @@ def packs_of(batch, count=1, draws=None):
 
 
 def settings_of(run):
-    """The base preset, with the flags of a recorded run."""
+    """Return the base preset, with the flags of a recorded run."""
     keys = {
         "lr": "optimizer.learning_rate",
         "layer_wise_lr_decay": "optimizer.layer_decay",
@@ -94,7 +93,7 @@ def settings_of(run):
     } | {key: key for key in UNFROZEN}
     flags = {keys[name]: value for name, value in run.items() if name in keys}
     flags["optimizer.decay"] = DECAYS[run.get("schedule_name", "warmup_cosine")]
-    return check_settings(Clip4mcSettings, read_config("clip4mc:base", flags))
+    return base_settings("clip4mc", flags)
 
 
 def swap_of(recording, loss):
@@ -107,11 +106,8 @@ def swap_of(recording, loss):
 
 
 def start(model, weights, swap, settings, devices=1):
-    mesh = make_mesh(devices)
-    params = complete(model, weights, 0, replicated(mesh))
-    rules = {path: rule_of(path, model.config, settings) for path in params}
-    stepper = Stepper({"loss": VideoText(model, swap).objective()}, rules, settings, mesh)
-    return stepper, stepper.initial_state(params), mesh
+    rule = functools.partial(video_text_rule, config=model.config, settings=settings)
+    return start_training(model, weights, rule, {"loss": VideoText(model, swap).objective()}, settings, devices)
 
 
 def gradients(model, weights, swap, settings, packs, devices=1):
@@ -143,7 +139,8 @@ def outputs(model, weights, frames_BTHWC, ids_BL):
 def test_outputs(recording, imported):
     case = recording("model").case
     found = outputs(*imported("model", "pytorch_model.bin.0"), frames_of(case["video"]), case["text"])
-    for name in found.keys() - {"cosines"}:
+    video = ("frame_features", "temporal_pooled", "video_adapted", "video_embedding", "eval_video_features")
+    for name in (*video, "text_features", "text_embedding", "logits"):
         close(found[name], case[name], err_msg=name)
 
 
@@ -177,22 +174,25 @@ def test_gradients(recording, imported, loss):
 def test_the_gradient_on_four_devices_and_with_caching_equals_that_of_one_pack(recording, imported):
     recorded, (model, weights) = recording("model"), imported("model", "weights.safetensors")
     settings, rows = settings_of(recorded.meta["trajectories"]["swap"]), len(recorded.case["text"])
-    found = [
-        gradients(model, weights, swap_of(recorded, "swap"), settings, packs, devices)
-        for count, devices in ((1, 1), (min(4, rows), 4), (rows, 4))
-        for packs in [packs_of(recorded.case, count, recorded.case["swap/uniform"])]
-    ]
-    for grads, figures in found:
+
+    def gradient_of(pack_count, devices):
+        packs = packs_of(recorded.case, pack_count, recorded.case["swap/uniform"])
+        grads, figures = gradients(model, weights, swap_of(recorded, "swap"), settings, packs, devices)
         close(figures["loss"], recorded.case["swap/loss"])
-        for path, gradient in found[0][0].items():
-            close(grads[path], gradient, err_msg=path)
+        return grads
+
+    expected = gradient_of(1, devices=1)
+    assert any(gradient.any() for gradient in expected.values())
+    for pack_count in (min(4, rows), rows):
+        jax.tree.map(close, gradient_of(pack_count, devices=4), expected)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "packs", "devices"), [("plain", 1, 1), ("swap", 3, 2), ("clamp", 2, 1)])
 def test_trajectories(recording, imported, name, packs, devices):
     recorded, (model, stored) = recording("model"), imported("model", "weights.safetensors")
-    run, steps = recorded.meta["trajectories"][name], load_file(recorded.folder / "trajectory.safetensors")
+    trajectory = Recording(recorded.folder, "trajectory.safetensors")
+    run, steps = recorded.meta["trajectories"][name], trajectory.case
     batches = [recorded.case, *({k: steps[f"batch{i}/{k}"] for k in ("text", "size", "video")} for i in (1, 2))]
     weights = stored | {"logit_scale": np.float32(run.get("initial_logit_scale", stored["logit_scale"]))}
     stepper, state, mesh = start(model, weights, swap_of(recorded, run["loss"]), settings_of(run), devices)
@@ -205,17 +205,17 @@ def test_trajectories(recording, imported, name, packs, devices):
         close(state.params["logit_scale"], steps[f"{name}/logit_scale"][step])
 
     first, final = (export_tensors(one, key_table(model.config)) for one in (stored, jax.device_get(state.params)))
-    for key, tensor in final.items():
-        roughly(np.linalg.norm(tensor - first[key]), steps[f"{name}/delta_norm/{key}"], err_msg=key)
-    whole = [key for key in final if f"{name}/final/{key}" in steps]
-    assert whole
-    for key in whole:
-        close(final[key], steps[f"{name}/final/{key}"], err_msg=key)
+    changes = trajectory.under(f"{name}/delta_norm/")
+    assert final.keys() == changes.keys()
+    for key, norm in changes.items():
+        roughly(np.linalg.norm(final[key] - first[key]), norm, err_msg=key)
+    for key, tensor in trajectory.under(f"{name}/final/").items():
+        close(final[key], tensor, err_msg=key)
 
 
 def check_rates(model, settings, path):
     expected, shapes = json.loads(path.read_text()), shapes_of(model)
-    rules = {path: rule_of(path, model.config, settings) for path in shapes}
+    rules = {path: video_text_rule(path, model.config, settings) for path in shapes}
     optimizer, table = settings.optimizer, key_table(model.config)
     stepper = Stepper({}, rules, settings, make_mesh(1))
     moments = jax.eval_shape(stepper.initial_state, shapes).moments
@@ -303,11 +303,9 @@ def test_clips_own_containers(recording, case):
 
 
 def test_a_run_starts_from_clip_as_the_original_does(recording, make_clips, tiny_settings):
-    from vlp_jax.recipes.clip4mc.recipe import starting_model
-
     recorded = recording("clip_openai")
     data = make_clips(size=tuple(recorded.meta["config"]["image_size"]))
-    model = starting_model(
+    model = Clip4mcRecipe.starting_model(
         tiny_settings({"init": str(next(recorded.folder.glob("*.pt"))), "data.path": data}, "clip4mc")
     )
     config = video_config(model.card)
@@ -327,8 +325,6 @@ def test_official_mineclip(recording, imported, pooling):
 
 
 def test_the_rekeyed_copy_of_mineclip_is_the_same_model(recording, imported, tmp_path):
-    from safetensors.numpy import save_file
-
     renames = {
         "clip_model.vision_model.": "image_encoder.",
         "clip_model.text_model.": "text_encoder.",
@@ -351,8 +347,6 @@ def test_the_rekeyed_copy_of_mineclip_is_the_same_model(recording, imported, tmp
 @pytest.mark.slow
 @pytest.mark.parametrize("motion", ["full", "simple"])
 def test_the_motion_model_of_2023(recording, imported, motion, tmp_path):
-    from safetensors.numpy import save_file
-
     recorded, file = recording("motion_2023"), "CLIP4MC.pt"
     if motion == "simple":
         tensors = read_tensors(recorded.folder / file).items()
@@ -369,7 +363,6 @@ def test_the_motion_model_of_2023(recording, imported, motion, tmp_path):
     grads, figures = gradients(model, weights, None, settings_of(UNFROZEN), packs_of(recorded.case))
     close(figures["loss"], recorded.case[f"{motion}/loss"])
     grads, norms = export_tensors(grads, key_table(model.config)), recorded.under(f"{motion}/grad_norm/")
-    assert norms
     for name, norm in norms.items():
         roughly(np.linalg.norm(grads[name]), norm, err_msg=name)
 

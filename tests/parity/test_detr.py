@@ -1,3 +1,5 @@
+"""DETR and its regions against what `transformers` recorded, and against `transformers` itself."""
+
 import json
 
 import jax

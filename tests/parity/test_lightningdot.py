@@ -13,6 +13,7 @@ from tests.parity.recorded import (
     Recording,
     Trainer,
     as_stated,
+    base_settings,
     close,
     packs_of,
     recorded_examples,
@@ -28,14 +29,13 @@ from vlp_jax.nn.parameters import variables
 from vlp_jax.recipes.lightningdot.evaluation import SplitVectors, retrieval_figures
 from vlp_jax.recipes.lightningdot.model import TwoTowers
 from vlp_jax.recipes.lightningdot.objectives import Distiller, Matching
-from vlp_jax.recipes.lightningdot.recipe import Pretrain, Retrieval, view_of
-from vlp_jax.recipes.lightningdot.settings import RetrievalSettings, Teacher
+from vlp_jax.recipes.lightningdot.recipe import Pretrain, Retrieval, tower_rule, view_of
+from vlp_jax.recipes.lightningdot.settings import Teacher
 from vlp_jax.recipes.lightningdot.weights import LIGHTNINGDOT, key_table
 from vlp_jax.regiontext.cross import CrossModel
 from vlp_jax.regiontext.masked import masked_objective, predictions
 from vlp_jax.regiontext.packs import BOTH, View
 from vlp_jax.regiontext.recipe import validation_figures
-from vlp_jax.train.config import check_settings, read_config
 from vlp_jax.train.runner import means
 from vlp_jax.weights.convert import Hints, convert
 from vlp_jax.weights.tables import export_tensors
@@ -68,7 +68,7 @@ class Golden(Recording):
 
     def packs(self, objective, fused=True, taught=False):
         batches = [self.examples(f"{batch}.{objective.partition('_')[0]}") for batch in ("batch", "batch2")]
-        return packs_of(batches, view_of(objective, fused, taught))
+        return packs_of(batches, view_of(objective, fused=fused, taught=taught))
 
     def pack(self, objective, **options):
         return self.packs(objective, **options)[0]
@@ -78,7 +78,7 @@ class Golden(Recording):
 
     def trainer(self, model, recipe=Pretrain, weights=None, fixed=None):
         table = key_table(model.config, "bert." if recipe is Pretrain else "")
-        rule = functools.partial(recipe.rule_of, config=model.config)
+        rule = functools.partial(tower_rule, config=model.config, unused=recipe.unused)
         return Trainer(self, model, weights or self.weights, table, rule, fixed or {})
 
 
@@ -89,7 +89,7 @@ def objective_of(model, name):
 
 
 def as_recorded(figures):
-    """Our percentages as the original's fractions."""
+    """Return our percentages as the original's fractions."""
     return {theirs: {k: figures[f"{ours}_r{k}"] / 100 for k in ("1", "5", "10")} for ours, theirs in WAYS.items()}
 
 
@@ -243,7 +243,7 @@ def test_fine_tuning(tuned, case):
 @pytest.mark.slow
 def test_fine_tuning_trajectory(tuned):
     recorded, model = tuned.meta["trajectory"], tuned.model()
-    published = check_settings(RetrievalSettings, read_config("retrieval:base", {})).optimizer
+    published = base_settings("retrieval", {}).optimizer
     assert int(published.warmup_fraction * recorded["total_updates"]) == recorded["warmup"]
     changes = {key: recorded[key] for key in ("learning_rate", "betas", "eps", "weight_decay")}
     optimizer = published.model_copy(update=changes | {"clip_norm": recorded["max_grad_norm"]})
@@ -284,8 +284,8 @@ def test_ranking_and_re_ranking(golden):
 
     depths = [int(depth) for depth in ranking.meta["rerank"]["image_retrieval"]]
     reranked = reranked_recall(text, images, Relevance(image_of, len(images)), depths, lambda n, m: cross[n, m])
-    for depth, figures in reranked.items():
-        for way, recalls in as_recorded(figures).items():
+    for depth in depths:
+        for way, recalls in as_recorded(reranked[depth]).items():
             assert recalls == pytest.approx(ranking.meta["rerank"][way][str(depth)]), (way, depth)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from tests.parity.recorded import Recording, Trainer, close, runner_of
+from tests.parity.recorded import Recording, base_settings, close, runner_of, start_recipe
 from vlp_jax import catalogue
 from vlp_jax.backbones.bart.weights import BART, WORDS
 from vlp_jax.data.posts.opening import open_posts
@@ -25,12 +25,12 @@ from vlp_jax.recipes.mabsa.inputs import Inputs
 from vlp_jax.recipes.mabsa.metrics import aspect_scores
 from vlp_jax.recipes.mabsa.model import TEXT_START, Mabsa
 from vlp_jax.recipes.mabsa.predictor import GivenPosts
+from vlp_jax.recipes.mabsa.recipe import MabsaFinetune, MabsaPretrain
 from vlp_jax.recipes.mabsa.settings import AspectDecodingSettings
 from vlp_jax.recipes.mabsa.tasks import TrainingTask
 from vlp_jax.recipes.mabsa.tokens import ADDED, CLOSE, FIRST_POINTER, NAMES, PREFIX, Tokens, extended
 from vlp_jax.recipes.mabsa.weights import MABSA, key_table
 from vlp_jax.train.checkpoint.loading import load_model
-from vlp_jax.train.config import check_settings, read_config
 from vlp_jax.train.distributed.mesh import deal
 from vlp_jax.train.runner import means
 from vlp_jax.weights.convert import Hints, convert, load_byte_pairs
@@ -75,7 +75,7 @@ class RecordedTask(TrainingTask):
         return reading, target
 
     def pack(self):
-        """With the rows of the batch in the order in which it holds them."""
+        """Return the one pack, and the batch's rows in the order in which that pack holds them."""
         stream = PackStream(self, "recorded", 0)
         (cursor,) = stream.first_epoch()
         return stream.load(cursor), [self.items.tolist().index(post) for post in stream.plan(cursor).drawn["post"]]
@@ -98,21 +98,20 @@ class Case(Recording):
         recipe = "mabsa_pretrain" if name in PRETRAINING else "mabsa_finetune"
         given = NO_DROPOUT | {"init": str(self.scratch), "data.path": self.data(name), "data.held_out": 0}
         given |= ({"task": TUNED[name][0]} if name in TUNED else {}) | dict(overrides)
-        return check_settings(catalogue.recipes()[recipe].settings_type, read_config(f"{recipe}:base", given))
+        return base_settings(recipe, given)
 
     def recipe(self, name, overrides=()):
-        """A new run from the pre-trained file. The recordings of 2022 read its rows in the order of that year."""
+        """Return a new run from the pre-trained file. The recordings of 2022 read its rows in that year's order."""
         settings = self.settings(name, overrides)
-        start = catalogue.recipes()[settings.recipe].starting_model(settings)
+        recipe_type = catalogue.recipes()[settings.recipe]
+        start = recipe_type.starting_model(settings)
         layout = {"layout": TUNED[name][1]} if name in TUNED else {}
-        recipe = catalogue.recipes()[settings.recipe](
-            settings, dataclasses.replace(start.card, config=start.card.config | layout)
-        )
+        recipe = recipe_type(settings, dataclasses.replace(start.card, config=start.card.config | layout))
         recipe.weights = start.weights
         return recipe
 
     def posts(self, name, batch):
-        """The bank has MVSA's images, and then those of Twitter's training split."""
+        """Return a batch's posts. The recorded features are MVSA's, and then those of Twitter's training split."""
         before = 0 if name in PRETRAINING else len(open_posts(self.data("MLM")).split("train"))
         return self.case[f"{name}.b{batch}.image_rows"] - before
 
@@ -120,12 +119,8 @@ class Case(Recording):
         posts, objective = self.posts(name, batch), PRETRAINING.get(name) or TUNED[name][0]
         return RecordedTask(recipe.inputs("train"), posts, len(posts), objective, 0, self.under(f"{name}.b{batch}."))
 
-    def start(self, recipe, devices=1):
-        trainer = Trainer(self, recipe.model, recipe.weights, [], recipe.parameter_rule)
-        return trainer.start(recipe.objectives, recipe.settings, devices)
-
-    def theirs(self, recipe, tensors):
-        """Under the original's names, in the order of its parameters."""
+    def exported(self, recipe, tensors):
+        """Return tensors under the original's names, in the order of its parameters."""
         names = self.meta[
             "pretrain_param_names" if recipe.model.config.task == "pretraining" else "finetune_param_names"
         ]
@@ -174,11 +169,10 @@ def test_a_finetuned_file_of_2022_is_told_apart_and_keeps_the_meaning_of_its_row
     path = str(case.scratch / "finetuned_2022_legacy.bin")
     model = load_model(path, catalogue.families())
     assert (model.card.config["task"], model.card.config["layout"]) == ("jmasa", "2022")
+    assert model.weights.keys() == shapes_of(Mabsa(MABSA.config_of(model.card))).keys()
     assert all(np.array_equal(weight, case.loaded.weights[name]) for name, weight in model.weights.items())
 
-    same, other = (
-        catalogue.recipes()["mabsa_finetune"].starting_model(case.settings(n, {"init": path})) for n in ("aesc", "mate")
-    )
+    same, other = (MabsaFinetune.starting_model(case.settings(n, {"init": path})) for n in ("aesc", "mate"))
     assert (same.card.config["layout"], other.card.config["layout"]) == ("2022", "2023")
     np.testing.assert_array_equal(same.weights[WORDS], model.weights[WORDS])
     for token, row in case.meta["special_tokens"]["2023"].items():
@@ -257,10 +251,10 @@ def test_the_files_give_the_recorded_batches(case, name):
 def test_logits_losses_and_gradients(case, name):
     recipe, expected = case.recipe(name), case.under(f"{name}.")
     task = case.task(recipe, name)
-    (pack, order), (stepper, state, mesh) = task.pack(), case.start(recipe)
+    (pack, order), (stepper, state, mesh) = task.pack(), start_recipe(recipe)
     grads, outcome = jax.jit(functools.partial(stepper.gradients, task.objective))(state, deal([pack], mesh))
     close(means(outcome)["loss"], expected["loss"])
-    grads = case.theirs(recipe, jax.device_get(grads))
+    grads = case.exported(recipe, jax.device_get(grads))
     close([np.linalg.norm(gradient) for gradient in grads.values()], expected["grad_norms"])
     for parameter, gradient in case.under(f"{name}.grad.").items():
         close(grads[parameter], gradient, err_msg=parameter)
@@ -286,8 +280,8 @@ def test_text_only_has_no_slot_for_the_image(case):
 
 
 def check_trajectory(case, key, recipe, updates, devices=1):
-    """`updates` has each one's recorded task and batch."""
-    expected, (stepper, state, mesh) = case.under(f"{key}."), case.start(recipe, devices)
+    """Compare several updates with the recorded ones. `updates` has each one's recorded task and batch."""
+    expected, (stepper, state, mesh) = case.under(f"{key}."), start_recipe(recipe, devices)
     for update, (name, batch) in enumerate(updates):
         task = case.task(recipe, name, batch)
         state, report = stepper.steps[task.objective](state, deal([task.pack()[0]], mesh))
@@ -295,19 +289,17 @@ def check_trajectory(case, key, recipe, updates, devices=1):
         close(report.rate, expected["lr"][update], atol=2e-8)  # Our rate has a floor.
         close(report.grad_norm, expected.get("grad_norm_before_clip", expected["grad_norm"])[update])
 
-    first, final = (case.theirs(recipe, weights) for weights in (recipe.weights, jax.device_get(state.params)))
+    first, final = (case.exported(recipe, weights) for weights in (recipe.weights, jax.device_get(state.params)))
     for i, name in enumerate(final):
         if not name.endswith("k_proj.bias"):  # Its true gradient is 0, so Adam follows rounding noise.
             close(np.linalg.norm(final[name]), expected["final_norms"][i], err_msg=name)
             close(np.linalg.norm(final[name] - first[name]), expected["delta_norms"][i], err_msg=name)
-    whole = case.under(f"{key}.final.")
-    assert whole
-    for name, tensor in whole.items():
+    for name, tensor in case.under(f"{key}.final.").items():
         close(final[name], tensor, err_msg=name)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("key", ["pretrain_traj", pytest.param("pretrain_traj_skip", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("key", ["pretrain_traj", "pretrain_traj_skip"])
 def test_pretraining_trajectories(case, key):
     recorded = case.meta["pretrain_traj"]
     updates = [(name, turn % 2) for turn in range(recorded["iterations"]) for name in recorded["tasks"]]
@@ -412,11 +404,9 @@ def test_the_real_bart_gives_the_hidden_states_of_transformers(real_vocab, hub_m
     name, sentences = hub_model(real_vocab["vocabulary"]), [example["sentence"] for example in real_vocab["examples"]]
     (tmp_path / "train.json").write_text(json.dumps([{"words": text.split(), "aspects": []} for text in sentences]))
     given = {"init": name, "data.path": str(tmp_path), "data.held_out": 0, "mlm_probability": 0}
-    settings = check_settings(
-        catalogue.recipes()["mabsa_pretrain"].settings_type, read_config("mabsa_pretrain:base", given)
-    )
-    start = catalogue.recipes()["mabsa_pretrain"].starting_model(settings)
-    recipe = catalogue.recipes()["mabsa_pretrain"](settings, start.card)
+    settings = base_settings("mabsa_pretrain", given)
+    start = MabsaPretrain.starting_model(settings)
+    recipe = MabsaPretrain(settings, start.card)
     stream = PackStream(recipe.task("mlm", "train"), "mlm", 0)
     pack = stream.load(next(stream.first_epoch()))
     weights = start.weights | {"mlm_head/bias": np.zeros((1, len(start.weights[WORDS])), np.float32)}

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from tests.parity.recorded import TRAINING, Recording, Trainer, close, packs_of, runner_of
+from tests.parity.recorded import TRAINING, Recording, base_settings, close, packs_of, runner_of, start_recipe
 from vlp_jax import catalogue
 from vlp_jax.data.layout import pad
 from vlp_jax.data.pickles import read_saved
@@ -36,7 +36,6 @@ from vlp_jax.recipes.oscar.weights import OSCAR, key_table
 from vlp_jax.regiontext.packs import Example, Selection
 from vlp_jax.regiontext.scoring import candidate_figures
 from vlp_jax.train.checkpoint.loading import load_model
-from vlp_jax.train.config import check_settings, read_config
 from vlp_jax.train.distributed.mesh import deal
 from vlp_jax.train.runner import means
 from vlp_jax.weights.tables import export_tensors
@@ -57,11 +56,11 @@ class Case(Recording):
         self.model, self.lengths = self.plain.model, self.plain.model.config.lengths
 
     def recipe(self, overrides=(), name=None, new_run=False):
-        """A new run's recipe, or else one around the model as it was converted."""
+        """Return a new run's recipe, or else one around the model as it was converted."""
         name = name or ("oscar_caption" if self.captions else "oscar_retrieval")
         given = {"init": str(self.checkpoint), "data.path": str(self.data), "model.dropout": 0, "packs_per_step": 1}
         given |= {"optimizer.pack_mean_divisor": 1, "data.held_out": 0} | dict(overrides)
-        settings = check_settings(catalogue.recipes()[name].settings_type, read_config(f"{name}:base", given))
+        settings = base_settings(name, given)
         start = catalogue.recipes()[name].starting_model(settings) if new_run else self.loaded
         recipe = catalogue.recipes()[name](settings, start.card)
         recipe.weights = start.weights
@@ -69,14 +68,14 @@ class Case(Recording):
 
     def selection(self, split="train"):
         pairs = self.plain.main.pairs(split, self.tokenizer, self.model.config.max_regions)
-        return Selection(pairs, self.tokenizer, self.plain.intake.positions - 2, True, split)
+        return Selection(pairs, self.tokenizer, self.plain.limits.caption_pieces, True, split)
 
     def real(self, batch):
         mask = self.case[f"{batch}/attention_mask"]
         return (mask if mask.ndim == 2 else mask.diagonal(0, 1, 2)).astype(bool)
 
     def examples(self, name):
-        """The recorded rows without their padding."""
+        """Return the recorded rows without their padding."""
         batch, examples = self.under(f"{name}/"), []
         for row, real in enumerate(self.real(name)):
             text = batch["input_ids"].shape[1]
@@ -102,17 +101,13 @@ class Case(Recording):
         return example
 
     def contexts(self, tags=True):
-        """All images of the sample data in one pack, as decoding reads them."""
+        """Return all images of the sample data in one pack, as decoding reads them."""
         view, data = ContextView(lengths=dataclasses.replace(self.lengths, tags=tags)), self.selection()
         examples = [self.made(view, data, image, image) for image in range(len(data.pairs.region_counts))]
         return packs_of([examples], view)[0], examples
 
-    def start(self, recipe, devices=1):
-        trainer = Trainer(self, recipe.model, recipe.weights, [], recipe.parameter_rule)
-        return trainer.start(recipe.objectives, recipe.settings, devices)
-
     def check_gradients(self, key, recipe, pack):
-        stepper, state, mesh = self.start(recipe)
+        stepper, state, mesh = start_recipe(recipe)
         (name,) = recipe.objectives
         grads, outcome = jax.jit(functools.partial(stepper.gradients, name))(state, deal([pack], mesh))
         close(means(outcome)["loss"], self.case[f"{key}/loss"])
@@ -121,7 +116,7 @@ class Case(Recording):
         assert grads.keys() == norms.keys()
         for name, norm in norms.items():
             close(np.linalg.norm(grads[name]), norm, err_msg=name)
-        for name, gradient in self.under(f"{key}/grad/").items():
+        for name, gradient in self.under(f"{key}/grad/", optional=True).items():
             close(grads[name], gradient, err_msg=name)
         return means(outcome)
 
@@ -150,7 +145,7 @@ def slots_of(pack, examples):
 
 
 def check_mask(case, batch, visible_BLL, pack, examples):
-    """Also that no example sees outside itself."""
+    """Compare an attention mask with the recorded one, and check that no example sees outside itself."""
     length, recorded = visible_BLL.shape[1], case.case[f"{batch}/attention_mask"]
     for slots, real, mask in zip(slots_of(pack, examples), case.real(batch), recorded, strict=True):
         ours, theirs = (
@@ -250,7 +245,7 @@ def test_trajectory(cases, name, key, devices):
     }
     flags |= {k: recorded[k] for k in recorded if k.startswith(("label_", "drop_worst", "freeze_"))}
     recipe = case.recipe(flags | {"steps": recorded["t_total"]}, new_run=True)
-    (stepper, state, mesh), (objective,) = case.start(recipe, devices), recipe.objectives
+    (stepper, state, mesh), (objective,) = start_recipe(recipe, devices), recipe.objectives
     packs = case.packs(*(f"batch{number}" for number in recorded["batch_order"]))
     for update, pack in enumerate(packs):
         state, report = stepper.steps[objective](state, deal([pack], mesh))
@@ -259,12 +254,10 @@ def test_trajectory(cases, name, key, devices):
         close(report.rate, expected["lr"][update] or 1e-8, atol=0)  # Our rate in place of zero.
 
     final = export_tensors(jax.device_get(state.params), key_table(recipe.model.config))
-    assert case.under(f"{key}/final_norm/")
     for kind, measure in (("final_norm", np.linalg.norm), ("final", np.asarray)):
         for tensor, value in case.under(f"{key}/{kind}/").items():
-            if not tensor.endswith(
-                "attention.self.key.bias"
-            ):  # Its true gradient is 0, so Adam follows rounding noise.
+            # A key bias's true gradient is 0, so Adam follows rounding noise.
+            if not tensor.endswith("attention.self.key.bias"):
                 close(measure(final[tensor]), value, err_msg=tensor)
 
 
@@ -310,9 +303,7 @@ def test_cached_steps_and_one_pass_give_the_uncached_logits(cases):
 
 def test_top_k_and_top_p(cases):
     case = cases("caption")
-    kept = case.under("filter/keep_")
-    assert kept
-    for name, expected in kept.items():
+    for name, expected in case.under("filter/keep_").items():
         given = {part[0]: int(part[1:]) for part in name.split("_")}
         shaping = Shaping(top_k=given.get("k", 0), top_p=given.get("p", 100) / 100)
         np.testing.assert_array_equal(shaping.kept(case.case["filter/logits"]), expected)
@@ -494,7 +485,10 @@ def test_other_classifiers_import(cases, key, tmp_path):
 
 
 def recorded_recalls(case, key):
-    """The original gives a list of c that lacks the image's captions the rank c, and so finds it in any deeper top."""
+    """Return the recorded recalls, without a fault of the original's.
+
+    It gives a list of c that lacks the image's captions the rank c, and so finds it in any deeper top.
+    """
     if key != "rerank":
         return case.meta["eval"][key]
     size, recalls = case.case["rerank/scores"].shape[1], case.meta["eval"][key]["i2t_retrieval"]
@@ -503,9 +497,11 @@ def recorded_recalls(case, key):
 
 
 def check_recalls(figures, expected, prefix=""):
-    for theirs, ours in WAYS.items():
-        if recalls := expected.get(f"{theirs}_retrieval"):
-            close([figures[f"{prefix}{ours}_r{k}"] for k in DEPTHS], [100 * recalls[f"R@{k}"] for k in DEPTHS])
+    directions = [direction for direction in WAYS if f"{direction}_retrieval" in expected]
+    assert directions
+    for direction in directions:
+        recalls = expected[f"{direction}_retrieval"]
+        close([figures[f"{prefix}{WAYS[direction]}_r{k}"] for k in DEPTHS], [100 * recalls[f"R@{k}"] for k in DEPTHS])
 
 
 @pytest.mark.parametrize("key", ["cross", "subset", "rank"])
@@ -524,8 +520,10 @@ def test_cross_ranks(cases, key):
 def test_cross_scores(cases, key):
     case, data = cases("retrieval"), cases("retrieval").selection("test")
     expected_MN = case.case[f"{key}/scores"]
-    image_M = retrieval.listed_images(data, next(case.data.glob("test_img_keys*")) if key == "subset" else None)
-    caption_N = retrieval.own_captions(data, image_M, expected_MN.shape[1] // len(expected_MN))
+    image_M = np.arange(len(data.pairs.region_counts))
+    if key == "subset":
+        image_M = retrieval.listed_images(data, next(case.data.glob("test_img_keys*")))
+    caption_N = retrieval.first_captions(data, image_M, expected_MN.shape[1] // len(expected_MN))
     scores_NM = case.plain.pair_scorer(data).matrix(runner_of(case.weights), caption_N, image_M)
     close(jax.nn.sigmoid(scores_NM.T), expected_MN)
     if key == "cross":
@@ -535,7 +533,7 @@ def test_cross_scores(cases, key):
 
 def test_candidate_lists(cases):
     case, data = cases("retrieval"), cases("retrieval").selection("minival")
-    expected_MK, image_M = case.case["rerank/scores"], retrieval.listed_images(data, None)
+    expected_MK, image_M = case.case["rerank/scores"], np.arange(len(data.pairs.region_counts))
     caption_MK = retrieval.listed_captions(
         data, next(case.data.glob("minival_caption_index*")), image_M, expected_MK.shape[1]
     )
@@ -561,4 +559,4 @@ def test_evaluating_the_retrieval_checkpoint(cases, key, tmp_path):
         lists = next(case.data.glob("minival_caption_index*")).name
         flags = {"eval_split": "minival", "eval_caption_index_file": lists, "num_captions_per_img_val": columns}
     figures = evaluated(case, "oscar_retrieval", tmp_path, **flags)
-    check_recalls(figures, recorded_recalls(case, key), "candidates/" * (key == "rerank"))
+    check_recalls(figures, recorded_recalls(case, key), "candidates/" if key == "rerank" else "")

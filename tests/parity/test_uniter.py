@@ -36,7 +36,7 @@ from vlp_jax.recipes.uniter.tasks import with_nce_targets
 from vlp_jax.regiontext.cross import pair_scorer, region_slots, token_slots
 from vlp_jax.regiontext.masked import masked_objective, predictions
 from vlp_jax.regiontext.packs import BOTH, View, masked_view
-from vlp_jax.regiontext.recipe import rule_in_stack, validation_figures
+from vlp_jax.regiontext.recipe import region_text_rule, validation_figures
 from vlp_jax.train.optimizers import make_schedule
 from vlp_jax.train.settings import OptimizerSettings
 from vlp_jax.weights.convert import Hints, convert
@@ -61,7 +61,7 @@ class Golden(Recording):
             UniterWithHeads(dataclasses.replace(config, trunk=as_stated(config.trunk, stated))),
             model.weights,
         )
-        rule = functools.partial(rule_in_stack, layers=config.trunk.layers, used=True)
+        rule = functools.partial(region_text_rule, blocks=config.trunk.layers)
         self.trainer = Trainer(self, self.model, self.weights, key_table(config), rule)
 
     def examples(self, batch):
@@ -84,7 +84,7 @@ class Golden(Recording):
         return masked_objective(self.model, name)
 
     def run(self, function):
-        """Of the bound model."""
+        """Return the result of a function of the bound model."""
         return jax.device_get(jax.jit(lambda weights: function(self.model.bind(variables(weights))))(self.weights))
 
     def check_states(self, name, pack, states):

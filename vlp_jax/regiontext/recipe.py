@@ -1,7 +1,8 @@
-"""The part of a recipe that opens data sets of captions and regions, checks them, and makes tasks of them."""
+"""The base of the recipes that train on captions and regions: it opens data sets, checks them and makes tasks."""
 
 import abc
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import ClassVar
@@ -12,20 +13,22 @@ from vlp_jax.data.corpus import Corpus, HeldOutCorpus, check_same_tokenizer, ope
 from vlp_jax.data.coverage import TextPurpose, require_coverage, sampled_texts, train_from
 from vlp_jax.data.streams import Source
 from vlp_jax.errors import UserError
-from vlp_jax.nn.block import block_number
+from vlp_jax.metrics.recall import selecting_recall
 from vlp_jax.regiontext.masked import head_predictions
 from vlp_jax.regiontext.packs import Selection
 from vlp_jax.regiontext.settings import PairSettings
-from vlp_jax.regiontext.tasks import PairTask, has_negatives, require_negatives, share_shape
+from vlp_jax.regiontext.tasks import PairTask, has_negatives, relevance_of, require_negatives, share_shape
 from vlp_jax.train.predictions import PackPredictions
-from vlp_jax.train.recipe import Objective, ParameterRule, Recipe, Runner, SplitFacts
-from vlp_jax.train.starting import require_split, word_pieces_of
+from vlp_jax.train.recipe import EvaluateSplit, Objective, ParameterRule, Recipe, Runner, SplitFacts, require_split
+from vlp_jax.train.starting import word_pieces_of
 from vlp_jax.weights.folder import ModelCard
 
 # The originals exempt names with "bias" or "LayerNorm.weight", and so decay the scales of their other norms.
 _UNDECAYED = re.compile(
     r".*/bias|.*/(embeddings/norm|regions/norm|attention_norm|ffn_norm)/scale|(mlm|nce)_head/transform/norm/scale"
 )
+
+EvaluateDataset = Callable[[Runner, str], dict[str, float]]  # It scores one split of the data set with that name.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,56 +40,41 @@ class InputLimits:
     classes: int
     max_regions: int
 
-
-def rule_in_stack(path: str, layers: int, used: bool) -> ParameterRule:
-    """A stack is the embeddings, `layers` blocks, and on top everything else."""
-    layer = block_number(path) or (0 if re.search("/embeddings/|/regions/", path) else 1 + layers)
-    return ParameterRule(not _UNDECAYED.fullmatch(path), layer, 1 + layers, used)
-
-
-def preset_for(layers: int) -> str:
-    """The preset of a further recipe that suits a model of this depth."""
-    return "base" if layers >= 12 else "small"
-
-
-def validation_figures(
-    runner: Runner, name: str, objective: Objective, task: PairTask, guesses: PackPredictions | None = None
-) -> dict[str, float]:
-    figures = runner.outcome(name, objective.loss, task, guesses)
-    if "kl" in figures:  # The originals validate mrckl per region.
-        figures["loss"] = figures.pop("kl")
-    return {f"{name}/{key}": value for key, value in figures.items()}
-
-
-def _tell_of_long_captions(name: str, data: Selection) -> None:
-    if count := int((data.pairs.caption_lengths > data.longest_caption).sum()):
-        fate = "cut to that length" if data.cut_captions else "left out of training"
-        log.info(f"{name}: {count:,} captions have over {data.longest_caption} word pieces and are {fate}.")
+    @property
+    def caption_pieces(self) -> int:
+        """The most word pieces that fit between [CLS] and [SEP]."""
+        return self.positions - 2
 
 
 class PairRecipe(Recipe):
-    prepare_arguments = "captions.csv --images photos/"
-    writes_text: ClassVar[bool] = False  # whether the vocabulary must also keep the captions' accents
+    """A recipe on a mixture of data sets of captions and regions. A subclass defines `task` and `scorer`."""
 
-    def __init__(self, settings: PairSettings, card: ModelCard, intake: InputLimits) -> None:
-        self.settings, self.intake, self.trained_on = settings, intake, card.features
-        self._max_regions = regions_to_read(settings.data.max_bb, intake.max_regions)
+    prepare_arguments = "captions.csv --images photos/"
+    writes_text: ClassVar[bool] = False  # If it does, the vocabulary must also keep the captions' accents.
+
+    def __init__(self, settings: PairSettings, card: ModelCard, limits: InputLimits) -> None:
+        self.settings = settings
+        self.limits = limits
+        self.trained_on = card.features
+        self._max_regions = regions_to_read(settings.data.max_bb, limits.max_regions)
         self.corpora = open_mixture(settings)
-        self.shares = {name: shares for name, (_, shares) in settings.mixture.items()}
-        self.main = self.corpora[settings.data.name]
+        self.main = self.corpora[settings.data.name]  # the one at `data.path`
+        self.shares = {name: shares for name, (_, shares) in settings.mixture.items()}  # by data set and objective
         check_same_tokenizer(list(self.corpora.values()))
         self.tokenizer = word_pieces_of(settings.init, card, settings.tokenizer)
+        self._evaluation_data = functools.cache(self._open_for_evaluation)
         for name, corpus in self.corpora.items():
-            self._check(corpus, self.shares[name])
+            self._check_features(corpus, self.shares[name])
         if settings.data.path == demo.SHAPES:
             log.info("Data: synthetic drawings of coloured shapes with generated captions, not photographs.")
 
     @abc.abstractmethod
-    def task(self, objective: str, data: Selection, training: bool) -> PairTask: ...
+    def task(self, objective: str, data: Selection, training: bool) -> PairTask:
+        """Return the task that makes an objective's packs from one split of one data set."""
 
     @abc.abstractmethod
-    def scorer(self, data: Mapping[str, Selection], selecting: bool) -> Callable[[Runner, str], dict[str, float]]:
-        """Gets one split of each data set that has it, and returns the function that scores a data set, by name."""
+    def scorer(self, data: Mapping[str, Selection], selecting: bool) -> EvaluateDataset:
+        """Return the function that scores a data set. `data` holds one split of each data set that has it."""
 
     def splits(self) -> Sequence[str]:
         return self.main.splits
@@ -101,107 +89,131 @@ class PairRecipe(Recipe):
                 reader = f"The model of {self.main.root}" if training else "The model"
                 self.trained_on.require_like(corpus.features, reader, corpus.root)
             for split in splits:
-                use = TextPurpose.TRAINING if training and split == "train" else TextPurpose.SCORING
-                texts, place = sampled_texts(corpus, split), f"{split} of {corpus.root}"
-                require_coverage(self.tokenizer, texts, place, self.vocabulary_remedy, use, writes=self.writes_text)
+                purpose = TextPurpose.TRAINING if training and split == "train" else TextPurpose.SCORING
+                texts = sampled_texts(corpus, split)
+                place = f"{split} of {corpus.root}"
+                require_coverage(self.tokenizer, texts, place, self.vocabulary_remedy, purpose, writes=self.writes_text)
 
     def vocabulary_remedy(self, encoder: str) -> str:
+        """Return what to tell a user whose texts need the vocabulary of `encoder`, or with "" a learnt one."""
         return train_from(encoder, self.settings.encoder_flags(encoder))
 
-    def describe(self, split: str) -> SplitFacts:
-        having = [corpus for corpus in self.corpora.values() if split in corpus.splits]
-        main, *further = (corpus.pairs(split, self.tokenizer, self._max_regions) for corpus in having)
-        fingerprint = "-".join(pairs.fingerprint for pairs in (main, *further))
-        return SplitFacts(fingerprint, {"images": len(main.region_counts), "captions": len(main.caption_images)})
-
     def sources(self) -> Sequence[Source]:
-        room, cut = self.intake.positions - 2, self.settings.data.cuts_captions
+        room = self.limits.caption_pieces
         longest = min(self.settings.data.caption_limit or room, room)
-        data = {name: self._select(name, "train", longest, cut) for name, shares in self.shares.items() if shares}
-        sources, captioned = [], set()
+        cut = self.settings.data.cuts_captions
+        data = {name: self._select(name, "train", longest, cut=cut) for name, shares in self.shares.items() if shares}
+        sources, read_by_caption = [], set()
         for objective in self.objectives:
             shares = {name: shares[objective] for name, shares in self.shares.items() if objective in shares}
             tasks = {name: self.task(objective, data[name], training=True) for name in shares}
             for name, task in tasks.items():
-                if not len(task):
-                    raise UserError(
-                        f"{self.corpora[name].root} has no training caption of 1 to {longest} word pieces. "
-                        + (
-                            "Add captions."
-                            if cut
-                            else "Raise config.data.max_txt_len, or set config.data.long_captions=cut."
-                        )
-                    )
-                require_negatives(task, self.corpora[name].root)
-            captioned |= {name for name, task in tasks.items() if not task.view.per_image}
+                self._check_training_task(name, task)
             share_shape(list(tasks.values()), list(shares.values()), self.settings.examples_per_pack)
-            sources += [
-                Source(objective, name, task, shares[name], hasattr(task, "with_mined")) for name, task in tasks.items()
-            ]
-        for name in sorted(captioned):
-            _tell_of_long_captions(name, data[name])
+            for name, task in tasks.items():
+                sources.append(Source(objective, name, task, shares[name], mined=hasattr(task, "with_mined")))
+                if not task.view.per_image:
+                    read_by_caption.add(name)
+        for name in sorted(read_by_caption):
+            _report_long_captions(name, data[name])
         return sources
 
-    def evaluator(self, split: str, selecting: bool) -> Callable[[Runner], dict[str, float]]:
-        """Figures of the data set at `data.path` have plain names, and those of the others its name in front."""
-        main = self.settings.data.name
-        require_split(self.main.root, split, self.splits())
-        names = [name for name, corpus in self.corpora.items() if split in corpus.splits]
-        data = {name: self._select(name, split, self.intake.positions - 2, True) for name in names}
-        data = {name: of_set for name, of_set in data.items() if len(of_set.pairs.caption_images)}
-        if main not in data:
-            raise UserError(
-                f"The split {split} of {self.main.root} has no captions to score against. Name others in "
-                "config.eval_split and config.final_splits (which may be empty), and use `vlp-jax predict` on this one."
-            )
-        for name, of_set in data.items():
-            _tell_of_long_captions(f"{name}, {split}", of_set)
+    def evaluator(self, split: str, selecting: bool) -> EvaluateSplit:
+        """Return the function that scores a split of every data set. A further one's figures begin with its name."""
+        data = self._evaluation_data(split)
+        for name, selection in data.items():
+            _report_long_captions(f"{name}, {split}", selection)
         score = self.scorer(data, selecting)
-        return lambda runner: {
-            key if name == main else f"{name}/{key}": value
-            for name in data
-            for key, value in score(runner, name).items()
-        }
 
-    def validator(
-        self, data: Mapping[str, Selection], unlisted: Collection[str] = ()
-    ) -> Callable[[Runner, str], dict[str, float]]:
-        """Like `scorer`, for the losses and metrics of the objectives that each data set is trained with.
+        def evaluate(runner: Runner) -> dict[str, float]:
+            figures = {}
+            for name in data:
+                prefix = "" if name == self.settings.data.name else f"{name}/"
+                figures |= {prefix + key: value for key, value in score(runner, name).items()}
+            return figures
 
-        The `unlisted` ones give no predictions.
-        """
-        tasks: dict[tuple[str, str], PairTask] = {}
-        for objective in self.objectives:
-            made = {name: self.task(objective, data[name], False) for name in data if objective in self.shares[name]}
-            usable = {n: task for n, task in made.items() if len(task) and (not task.recombines or has_negatives(task))}
-            if usable:
-                share_shape(list(usable.values()), [1] * len(usable), self.settings.examples_per_pack)
-            tasks |= {(objective, name): task for name, task in usable.items()}
+        return evaluate
 
-        def validate(runner: Runner, name: str) -> dict[str, float]:
+    def validator(self, data: Mapping[str, Selection], without_predictions: Collection[str] = ()) -> EvaluateDataset:
+        """Return a `scorer` for the losses and metrics of the objectives that each data set is trained with."""
+        tasks = {objective: self._validation_tasks(objective, data) for objective in self.objectives}
+
+        def validate(runner: Runner, dataset: str) -> dict[str, float]:
             figures: dict[str, float] = {}
-            for key, objective in self.objectives.items():
-                if task := tasks.get((key, name)):
-                    guesses = None if key in unlisted else head_predictions(key, objective.loss, task)
-                    figures |= validation_figures(runner, key, objective, task, guesses)
+            for name, objective in self.objectives.items():
+                if task := tasks[name].get(dataset):
+                    predictions = None if name in without_predictions else head_predictions(name, objective.loss, task)
+                    figures |= validation_figures(runner, name, objective, task, predictions)
             return figures
 
         return validate
 
-    def _select(self, name: str, split: str, longest: int, cut: bool) -> Selection:
-        pairs = self.corpora[name].pairs(split, self.tokenizer, self._max_regions)
-        return Selection(pairs, self.tokenizer, longest, cut, split, f"{name}." * (name != self.settings.data.name))
+    def recall_metric(self) -> str:
+        """Return the name of the recall that picks the best checkpoint. It depends on whether captions repeat."""
+        data = self._evaluation_data(self.settings.eval_split)
+        return selecting_recall(relevance_of(data[self.settings.data.name]))
 
-    def _check(self, corpus: Corpus, shares: Mapping[str, float]) -> None:
-        features, intake = corpus.features, self.intake
-        corpus.require_width(intake.feature_width, "the model")
-        classified = [name for name in shares if name.startswith("mrc")]
-        if classified and (features.classes != intake.classes or not features.classes):
-            found = f"probabilities of {features.classes} classes, and the model predicts {intake.classes}"
+    def describe(self, split: str) -> SplitFacts:
+        corpora = [corpus for corpus in self.corpora.values() if split in corpus.splits]
+        main, *further = (corpus.pairs(split, self.tokenizer, self._max_regions) for corpus in corpora)
+        fingerprint = "-".join(pairs.fingerprint for pairs in (main, *further))
+        return SplitFacts(fingerprint, {"images": len(main.region_counts), "captions": len(main.caption_images)})
+
+    def parameter_rule(self, path: str) -> ParameterRule:
+        return region_text_rule(path, self.blocks, self.unused)
+
+    def _select(self, name: str, split: str, longest: int, *, cut: bool) -> Selection:
+        pairs = self.corpora[name].pairs(split, self.tokenizer, self._max_regions)
+        prefix = "" if name == self.settings.data.name else f"{name}."
+        return Selection(pairs, self.tokenizer, longest, cut, split, prefix)
+
+    def _open_for_evaluation(self, split: str) -> dict[str, Selection]:
+        """Return a split of each data set that has captions in it. The main one must."""
+        require_split(self.main.root, split, self.splits())
+        names = [name for name, corpus in self.corpora.items() if split in corpus.splits]
+        data = {name: self._select(name, split, self.limits.caption_pieces, cut=True) for name in names}
+        data = {name: selection for name, selection in data.items() if len(selection.pairs.caption_images)}
+        if self.settings.data.name not in data:
             raise UserError(
-                f"{corpus.root} has {found if features.classes else 'no class probabilities'}, "
-                f"so {classified[0]} cannot run. Set --config.tasks.{classified[0]}=0."
+                f"The split {split} of {self.main.root} has no captions to score against. Name others in "
+                "config.eval_split and config.final_splits (which may be empty), and use `vlp-jax predict` on this one."
             )
+        return data
+
+    def _validation_tasks(self, objective: str, data: Mapping[str, Selection]) -> dict[str, PairTask]:
+        """Return an objective's task, in one shape, for each data set that trains with it and can validate it."""
+        tasks = {}
+        for name, selection in data.items():
+            if objective in self.shares[name]:
+                task = self.task(objective, selection, training=False)
+                if len(task) and (not task.recombines or has_negatives(task)):
+                    tasks[name] = task
+        if tasks:
+            share_shape(list(tasks.values()), [1] * len(tasks), self.settings.examples_per_pack)
+        return tasks
+
+    def _check_features(self, corpus: Corpus, objectives: Collection[str]) -> None:
+        """Refuse features of another width, and class probabilities that do not suit an objective on them."""
+        corpus.require_width(self.limits.feature_width, "the model")
+        classifying = [name for name in objectives if name.startswith("mrc")]
+        classes = corpus.features.classes
+        if not classifying or (classes and classes == self.limits.classes):
+            return
+        fault = "no class probabilities"
+        if classes:
+            fault = f"probabilities of {classes} classes, and the model predicts {self.limits.classes}"
+        raise UserError(
+            f"{corpus.root} has {fault}, so {classifying[0]} cannot run. Set --config.tasks.{classifying[0]}=0."
+        )
+
+    def _check_training_task(self, name: str, task: PairTask) -> None:
+        root = self.corpora[name].root
+        if not len(task):
+            remedy = "Raise config.data.max_txt_len, or set config.data.long_captions=cut."
+            if task.data.cut_captions:
+                remedy = "Add captions."
+            raise UserError(f"{root} has no training caption of 1 to {task.data.longest_caption} word pieces. {remedy}")
+        require_negatives(task, root)
 
 
 def open_mixture(settings: PairSettings) -> dict[str, Corpus]:
@@ -212,10 +224,39 @@ def open_mixture(settings: PairSettings) -> dict[str, Corpus]:
     }
 
 
-def regions_to_read(wanted: int | None, trained: int | None, usual: int = 100) -> int:
-    if wanted and trained and wanted != trained:
+def regions_to_read(asked: int | None, trained: int | None, default: int = 100) -> int:
+    """Return the most regions to read of an image: as config.data.max_bb asks, or else as the model was trained."""
+    if asked and trained and asked != trained:
         log.warning(
-            f"The model was trained on up to {trained} regions of an image, and config.data.max_bb gives it {wanted}. "
+            f"The model was trained on up to {trained} regions of an image, and config.data.max_bb gives it {asked}. "
             "To keep its own number, set --config.data.max_bb=None."
         )
-    return wanted or trained or usual
+    return asked or trained or default
+
+
+def region_text_rule(path: str, blocks: int, unused: tuple[str, ...] = ()) -> ParameterRule:
+    """Return the usual parameter rule, with weight decay where UNITER, LightningDOT and Oscar apply it."""
+    rule = ParameterRule.in_stack(path, blocks, unused)
+    return dataclasses.replace(rule, decayed=not _UNDECAYED.fullmatch(path))
+
+
+def validation_figures(
+    runner: Runner, name: str, objective: Objective, task: PairTask, predictions: PackPredictions | None = None
+) -> dict[str, float]:
+    """Return an objective's loss and metrics on a task, each as NAME/FIGURE."""
+    figures = runner.outcome(name, objective.loss, task, predictions)
+    if "kl" in figures:  # The originals validate mrckl per region.
+        figures["loss"] = figures.pop("kl")
+    return {f"{name}/{key}": value for key, value in figures.items()}
+
+
+def training_command(recipe: str, layers: int, model: str, data: str) -> str:
+    """Return the command that trains a model further, with the preset of `recipe` that suits its depth."""
+    preset = "base" if layers >= 12 else "small"
+    return f"python -m vlp_jax.main --config={recipe}:{preset} --config.init={model} --config.data.path={data}"
+
+
+def _report_long_captions(name: str, data: Selection) -> None:
+    if count := int((data.pairs.caption_lengths > data.longest_caption).sum()):
+        fate = "cut to that length" if data.cut_captions else "left out of training"
+        log.info(f"{name}: {count:,} captions have over {data.longest_caption} word pieces and are {fate}.")

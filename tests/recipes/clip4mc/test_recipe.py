@@ -12,8 +12,10 @@ from vlp_jax.metrics.relevance import Relevance
 from vlp_jax.nn.parameters import shapes_of
 from vlp_jax.recipes.clip4mc.evaluation import video_encoder, video_text_figures
 from vlp_jax.recipes.clip4mc.objectives import VideoText
+from vlp_jax.recipes.clip4mc.recipe import Clip4mcRecipe
 from vlp_jax.recipes.clip4mc.settings import Swap
 from vlp_jax.recipes.clip4mc.tasks import VideoTask, random_box
+from vlp_jax.train.checkpoint.loading import load_model
 from vlp_jax.train.distributed.mesh import AXIS, deal, make_mesh
 from vlp_jax.train.gradients import StepGradient
 from vlp_jax.train.optimizers import trainable_rules
@@ -24,12 +26,18 @@ RECIPE = "clip4mc"
 
 
 @pytest.mark.slow
-def test_a_run_on_the_originals_pickles_resumes_and_is_evaluated(tiny_run, golden, tmp_path):
+def test_a_run_on_the_originals_pickles_resumes_and_is_evaluated(tiny_run, golden, tmp_path, capsys):
     data = {"data.path": golden / "clip4mc" / "data" / "log.json", "data.channels": "BGR", "eval_split": "test"}
     data["data.held_out"] = 0  # There are only two clips to train on.
     options = data | {"loss": "swap", "model.layers": 1, "video_freeze_layer": 2, "examples_per_pack": 2, "steps": 2}
     assert tiny_run(RECIPE, tmp_path, options) == 0
+    before = load_model(str(tmp_path), Clip4mcRecipe.families).weights
     assert tiny_run(RECIPE, tmp_path, options | {"steps": 3}) == 0
+    assert f"Resuming {tmp_path} after step 2." in capsys.readouterr().out
+    after = load_model(str(tmp_path), Clip4mcRecipe.families).weights
+    changed = [path for path in before if not np.array_equal(before[path], after[path])]
+    assert any(path.startswith("image/head/") for path in changed)
+    assert not any(path.startswith(("image/stem/", "image/layer_0/")) for path in changed)  # They are frozen.
     last = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
     assert last["step"] == 3 and last["train/skipped_steps"] == 0 and last["test/text_to_video_r5"] == 100
     (tmp_path / "eval.json").unlink()

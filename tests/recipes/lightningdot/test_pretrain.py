@@ -1,3 +1,5 @@
+"""LightningDOT's pre-training: what the recordings do not cover."""
+
 import dataclasses
 import json
 
@@ -103,7 +105,7 @@ def test_retrieval_puts_each_vector_with_its_caption_and_image(tiny_recipe, make
             stream = PackStream(task, name, 0)
             return [(stream.plan(c), np.eye(30)[stream.load(c)["image"]]) for c in stream.first_epoch()]
 
-        def outcome(self, name, loss, task, guesses):
+        def outcome(self, name, loss, task, predictions):
             return {}
 
         def offer(self, table):
@@ -151,7 +153,6 @@ def test_layers_of_each_tower(everything):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_the_demo_runs_with_sizes_in_examples_and_epochs(tmp_path, capsys):
     flags = ["--config.examples_per_step=100", "--config.epochs=0.1", "--config.final_splits="]
     assert main(["--config=configs/pretrain.py", f"--workdir={tmp_path}", *flags]) == 0

@@ -58,7 +58,7 @@ def test_it_mines_every_epoch_and_trains_only_the_free_tower(tuned):
     final = load_model(str(folder), catalogue.families()).weights
     assert {path.split("/")[0] for path in start if not np.array_equal(start[path], final[path])} == {"image"}
     assert final.keys() == start.keys()  # The teacher is not saved.
-    assert all(entry["train/itm/main/distillation"] > 0 for entry in losses(folder))
+    assert [entry["train/itm/main/distillation"] > 0 for entry in losses(folder)] == [True] * RUN["steps"]
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Starting weights."""
+"""How LightningDOT's two towers start from one model, from two, or from none."""
 
 from pathlib import Path
 

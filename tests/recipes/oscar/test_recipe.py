@@ -1,3 +1,5 @@
+"""Oscar's recipes: what the recordings do not cover."""
+
 import base64
 import functools
 import json
@@ -10,7 +12,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.parity.recorded import packs_of
+from tests.parity.recorded import base_settings, packs_of
 from vlp_jax import catalogue
 from vlp_jax.data.layout import pad
 from vlp_jax.data.streams import Cursor, PackStream
@@ -18,13 +20,15 @@ from vlp_jax.data.tokenizers.wordpiece import learn_tokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.nn.parameters import variables
 from vlp_jax.recipes.oscar import weights
+from vlp_jax.recipes.oscar.caption import OscarCaption, OscarScst
 from vlp_jax.recipes.oscar.evaluation import references_of
 from vlp_jax.recipes.oscar.objectives import _without_worst
+from vlp_jax.recipes.oscar.retrieval import OscarRetrieval
 from vlp_jax.recipes.oscar.rewards import read_frequencies, rewards
 from vlp_jax.recipes.oscar.settings import CaptionDecodingSettings
-from vlp_jax.recipes.oscar.starting import trimmed
 from vlp_jax.recipes.oscar.tasks import caption_numbers
 from vlp_jax.recipes.oscar.views import QUERY, TAG, ContextView
+from vlp_jax.recipes.oscar.vocabulary import trimmed
 from vlp_jax.regiontext.packs import Example
 from vlp_jax.train.checkpoint.loading import load_model
 from vlp_jax.train.config import check_settings, read_config
@@ -64,16 +68,9 @@ def sparse(tmp_path_factory):
     return folder
 
 
-def first_pack(recipe, number=0):
-    stream = PackStream(recipe.sources()[0].task, "test", 0)
-    return stream.load(Cursor(pack=number))
-
-
 def started(name, **overrides):
     given = {"data.path": CAPTION_DATA, "data.held_out": 0} | overrides
-    return catalogue.recipes()[name].starting_model(
-        check_settings(catalogue.recipes()[name].settings_type, read_config(f"{name}:base", given))
-    )
+    return catalogue.recipes()[name].starting_model(base_settings(name, given))
 
 
 @pytest.mark.parametrize("name", ["oscar_caption", "oscar_scst", "oscar_retrieval"])
@@ -124,18 +121,10 @@ def test_a_tsv_that_is_cut_off_is_named_with_its_row(tiny_run, sparse, tmp_path,
 
 @pytest.mark.slow
 def test_retrieval_trains_on_sparse_data(tiny_run, sparse, tmp_path):
-    assert (
-        tiny_run(
-            "oscar_retrieval",
-            tmp_path,
-            {"data.path": sparse, "steps": 2, "model.att_mask_type": "CL", "eval_candidates": 3},
-        )
-        == 0
-    )
-    (entry,), scores = (
-        json.loads((tmp_path / "eval_logs.json").read_text()),
-        json.loads((tmp_path / "eval.json").read_text()),
-    )
+    flags = {"data.path": sparse, "steps": 2, "model.att_mask_type": "CL", "eval_candidates": 3}
+    assert tiny_run("oscar_retrieval", tmp_path, flags) == 0
+    (entry,) = json.loads((tmp_path / "eval_logs.json").read_text())
+    scores = json.loads((tmp_path / "eval.json").read_text())
     assert entry["R1"] == entry["best_R1"] == pytest.approx(scores["val"]["candidates/text_to_image_r1"] / 100)
     assert weights.OSCAR.config_of(load_model(str(tmp_path), catalogue.families()).card).classifier.mask == "CL"
 
@@ -197,11 +186,8 @@ def test_drop_worst_keeps_the_smallest_and_at_least_one(count, ratio, kept):
 
 
 def test_negatives_change_the_caption_or_the_image_and_a_long_caption_drops_the_tags(tiny_recipe):
-    task = (
-        tiny_recipe({"num_captions_per_img_train": 1, "model.max_seq_length": 8}, "oscar_retrieval")[0]
-        .sources()[0]
-        .task
-    )
+    recipe, _ = tiny_recipe({"num_captions_per_img_train": 1, "model.max_seq_length": 8}, "oscar_retrieval")
+    task = recipe.sources()[0].task
     caption_N2, image_N2 = task.choose(np.arange(len(task)).repeat(20), np.random.default_rng(0))
     assert ((task.pairs.caption_images[caption_N2] == image_N2) == [True, False]).all()
     assert ((caption_N2[:, 0] == caption_N2[:, 1]) != (image_N2[:, 0] == image_N2[:, 1])).all()
@@ -216,12 +202,8 @@ def test_negatives_change_the_caption_or_the_image_and_a_long_caption_drops_the_
 
 def test_evaluation_follows_settings_that_change_the_inputs_and_says_so(messages):
     flags = {"data.path": str(GOLDEN / "data/coco_ir"), "model.att_mask_type": "LR", "model.add_od_labels": False}
-    settings = check_settings(
-        catalogue.recipes()["oscar_retrieval"].settings_type, read_config("oscar_retrieval:base", flags)
-    )
-    config = catalogue.recipes()["oscar_retrieval"](
-        settings, load_model(MATCHER, catalogue.families()).card
-    ).model.config
+    settings = base_settings("oscar_retrieval", flags)
+    config = OscarRetrieval(settings, load_model(MATCHER, catalogue.families()).card).model.config
     assert (config.classifier.mask, config.lengths.tags, config.lengths.text) == ("LR", False, 20)
     assert "trained with att_mask_type=CLR" in messages.text and "max_seq_length" not in messages.text
 
@@ -243,8 +225,8 @@ def test_scst_rewards_an_image_by_its_own_data_set(tiny_recipe, make_dataset):
 def test_standardised_features_are_measured_once_and_stay_fixed(tiny_settings, tiny_model, make_dataset):
     flags = {"data.path": make_dataset(scale=30.0), "model.standardise_features": True}
     settings = tiny_settings(flags, "oscar_caption")
-    start = catalogue.recipes()["oscar_caption"].starting_model(settings)
-    recipe = catalogue.recipes()["oscar_caption"](settings, start.card)
+    start = OscarCaption.starting_model(settings)
+    recipe = OscarCaption(settings, start.card)
     pairs = recipe.sources()[0].task.pairs
     features_RF = np.concatenate([pairs.regions(image).features_RD for image in range(30)], dtype=float)
     fixed = {path: start.weights[f"trunk/regions/fixed_{path}"] for path in ("mean", "deviation")}
@@ -252,7 +234,7 @@ def test_standardised_features_are_measured_once_and_stay_fixed(tiny_settings, t
     assert not any(recipe.parameter_rule(f"trunk/regions/fixed_{path}").used for path in fixed)
 
     folder = tiny_model("oscar_caption", flags)
-    later = catalogue.recipes()["oscar_scst"].starting_model(tiny_settings({"init": folder}, "oscar_scst"))
+    later = OscarScst.starting_model(tiny_settings({"init": folder}, "oscar_scst"))
     assert later.card.config["standardised"]
     jax.tree.map(np.testing.assert_array_equal, later.weights, load_model(folder, catalogue.families()).weights)
 

@@ -92,6 +92,7 @@ def test_starting_weights(tiny_settings, tiny_model):
     pretrained, tuned = (tiny_model(name, {"model.layers": 2}) for name in ("uniter_pretrain", "uniter_retrieval"))
     weights = start("uniter_retrieval", {"init": pretrained})
     np.testing.assert_array_equal(weights["rank_head/kernel"][:, 0], weights["itm_head/kernel"][:, 1])
+    assert any("layer_0" in path for path in weights)
     assert not any("layer_1" in path for path in weights)  # The tiny settings ask for one block.
     kept = start("uniter_retrieval", {"init": tuned})["rank_head/kernel"]
     np.testing.assert_array_equal(kept, load_model(tuned, catalogue.families()).weights["rank_head/kernel"])

@@ -6,14 +6,14 @@ from collections.abc import Collection
 import jax
 import jax.numpy as jnp
 
-from vlp_jax.backbones.clip.model import Partway, layer_of
+from vlp_jax.backbones.clip.model import Partway
 from vlp_jax.data.layout import Pack
 from vlp_jax.nn.losses import SHARED_TEXTS, excluding, floored_cross_entropy, has_equal_caption, over
 from vlp_jax.nn.parameters import Params
 from vlp_jax.nn.products import product
 from vlp_jax.recipes.clip4mc.model import Clip4mc
 from vlp_jax.recipes.clip4mc.settings import Swap
-from vlp_jax.train.recipe import Contrast, Encoded, Objective, Outcome, Training, bound
+from vlp_jax.train.recipe import Contrast, Encoded, Objective, Outcome, Training, bound, layer_number
 
 _LABELS = ("clip", "entity_size", "swap_draw", "target_draw", *SHARED_TEXTS)
 _WEIGHTS = {"none": {"video": 1.0}, "simple": {"video": 0.5, "motion": 0.5}, "full": {"video": 0.5, "motion": 5.0}}
@@ -31,7 +31,7 @@ class VideoText:
     def advance(self, frozen: Params, pack: Pack, trained: Collection[str]) -> Pack:
         model, advanced = bound(self.model, frozen, None), {}
         for name, sizes in (("image", self.model.config.image), ("text", self.model.config.text)):
-            layers = [layer_of(path, sizes) for path in trained if path.startswith(f"{name}/")]
+            layers = [layer_number(path, sizes.layers) for path in trained if path.startswith(f"{name}/")]
             if stop := min(layers, default=sizes.layers + 2):  # If the stem is trained, frames stay uint8.
                 advanced[name] = getattr(model, name)(self._input(name, pack), stop)
         return {key: value for key, value in pack.items() if key != "frames" or "image" not in advanced} | advanced

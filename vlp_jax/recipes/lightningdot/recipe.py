@@ -1,53 +1,100 @@
-"""What pre-training and fine-tuning of the two towers have in common."""
+"""LightningDOT's recipes: pre-training the two towers, and fine-tuning them for retrieval."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar, cast
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
+from vlp_jax.backbones.bert.model import BertConfig
+from vlp_jax.backbones.bert.weights import BERT
+from vlp_jax.backbones.uniter.weights import UNITER
 from vlp_jax.console import log
 from vlp_jax.data.corpus import open_corpus
 from vlp_jax.data.coverage import TextPurpose, require_coverage, sampled_texts
+from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.streams import Source
+from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError
-from vlp_jax.metrics.recall import selecting_recall
 from vlp_jax.metrics.tables import Scores, recall_table
 from vlp_jax.recipes.lightningdot.evaluation import Reranking, SplitVectors, mine_negatives, retrieval_figures
 from vlp_jax.recipes.lightningdot.model import TwoTowerConfig, TwoTowers
 from vlp_jax.recipes.lightningdot.objectives import Distiller, Matching
-from vlp_jax.recipes.lightningdot.settings import PretrainSettings, RetrievalSettings, TwoTowerSettings
-from vlp_jax.recipes.lightningdot.starting import FAMILIES, starting_model
+from vlp_jax.recipes.lightningdot.settings import (
+    ModelSettings,
+    PretrainSettings,
+    RetrievalSettings,
+    TowerSettings,
+    TwoTowerSettings,
+)
 from vlp_jax.recipes.lightningdot.tasks import ContrastTask, FineTuningTask, HardNegativeTask, read_generated
 from vlp_jax.recipes.lightningdot.weights import LIGHTNINGDOT
 from vlp_jax.regiontext.cross import CrossModel, pair_scorer
 from vlp_jax.regiontext.masked import HEADS, base_task, masked_objective
 from vlp_jax.regiontext.packs import BOTH, Selection, View, masked_view
-from vlp_jax.regiontext.recipe import InputLimits, PairRecipe, preset_for, rule_in_stack
-from vlp_jax.regiontext.tasks import PairTask, relevance_of
+from vlp_jax.regiontext.recipe import (
+    EvaluateDataset,
+    InputLimits,
+    PairRecipe,
+    region_text_rule,
+    regions_to_read,
+    training_command,
+)
+from vlp_jax.regiontext.tasks import PairTask
 from vlp_jax.train.precision import activation_dtype
-from vlp_jax.train.recipe import ParameterRule, Runner
-from vlp_jax.train.starting import warn_of_unused_options
+from vlp_jax.train.recipe import ParameterRule, Runner, warn_of_unused_options
+from vlp_jax.train.starting import (
+    Start,
+    checked_weights,
+    choose_word_pieces,
+    heads_for,
+    new_model,
+    open_start,
+    warn_of_other_sizes,
+)
 from vlp_jax.weights.folder import Model, ModelCard
 from vlp_jax.weights.tables import Weights
 
+_TOWER_FAMILIES = {"text": BERT, "image": UNITER}  # The family that, as `init`, starts that tower alone.
+_PARTS = {  # The paths of the parts that `model.reinit` can name.
+    "mlm_head": ("mlm_head/",),
+    "mrfr_head": ("mrfr_head/",),
+    "mrc_head": ("mrc_head/",),
+    "text_projection": ("text/projection/",),
+    "image_projection": ("image/projection/",),
+    "feature_projection": ("image/trunk/regions/features/", "image/trunk/regions/mask", "mrfr_head/bias"),
+}
+
 
 class TwoTowerRecipe(PairRecipe):
-    families = FAMILIES
-    score = "mean_recall"
+    """What pre-training and fine-tuning share: the model, an optional teacher, and evaluation by retrieval."""
+
+    families = (LIGHTNINGDOT, UNITER, BERT)
     unused: ClassVar[tuple[str, ...]] = ("text/trunk/pooler/", "image/trunk/pooler/", "itm_head/")
     model: TwoTowers
     settings: TwoTowerSettings
 
     @classmethod
     def starting_model(cls, settings: TwoTowerSettings) -> Model:
-        return starting_model(settings, open_corpus(settings.data.path, settings.data.held_out), cls.unused)
+        corpus = open_corpus(settings.data.path, settings.data.held_out)
+        starts, trunks, weights = _open_towers(settings)
+        text, image = starts["text"], starts["image"]
+        fallback = image.card.word_pieces if image.card else None
+        tokenizer = choose_word_pieces(text, settings.tokenizer, corpus, fallback=fallback)
+        config = _model_config(settings, starts, trunks, tokenizer, corpus.features)
+        start = dataclasses.replace(image, weights=weights)  # The image tower's card says which features it knows.
+        model, reinit = TwoTowers(config), settings.model.reinit
+        weights = checked_weights(
+            start, model, corpus.root, corpus.features, parts=_PARTS, reinit=reinit, unused=cls.unused
+        )
+        return new_model(LIGHTNINGDOT, config, weights, tokenizer, corpus.features)
 
     def __init__(self, settings: TwoTowerSettings, card: ModelCard) -> None:
         config = LIGHTNINGDOT.config_of(card)
-        intake = InputLimits(config.text.positions, config.feature_width, config.classes, config.max_regions)
-        super().__init__(settings, card, intake)
+        limits = InputLimits(config.text.positions, config.feature_width, config.classes, config.max_regions)
+        super().__init__(settings, card, limits)
         warn_of_unused_options(
             settings.model, score=config.score, temperature=config.temperature, cls_concat=config.cls_concat
         )
@@ -56,16 +103,9 @@ class TwoTowerRecipe(PairRecipe):
         if settings.teacher.model:
             self.distiller = Distiller(CrossModel.load(settings.teacher.model, self.model.dtype), settings.teacher)
 
-    @classmethod
-    def rule_of(cls, path: str, config: TwoTowerConfig) -> ParameterRule:
-        tower = config.text if path.startswith(("text/", "mlm_head/")) else config.image
-        return rule_in_stack(path, tower.layers, not path.startswith(cls.unused))
-
-    def parameter_rule(self, path: str) -> ParameterRule:
-        return self.rule_of(path, self.model.config)
-
-    def fixed_weights(self) -> Weights:
-        return self.distiller.weights if self.distiller else {}
+    @functools.cached_property
+    def score(self) -> str:
+        return self.recall_metric()
 
     def check_inputs(self, splits: Sequence[str], *, training: bool) -> None:
         super().check_inputs(splits, training=training)
@@ -74,54 +114,51 @@ class TwoTowerRecipe(PairRecipe):
                 self.distiller.teacher.require_data(corpus)
 
     def check_teacher(self, teacher: CrossModel, heads: Sequence[str]) -> None:
+        """Refuse a teacher that lacks one of the `heads`, or cannot read the captions that the student reads."""
         teacher.require(heads, None)
         teacher.require_vocabulary(self.tokenizer)
         room = teacher.module.config.trunk.positions - 2
-        if room < min(self.settings.data.max_txt_len, self.intake.positions - 2):
+        if room < min(self.settings.data.max_txt_len, self.limits.caption_pieces):
             raise UserError(f"{teacher.name} reads captions of {room} word pieces. Set config.data.max_txt_len={room}.")
 
-    def scorer(self, data: Mapping[str, Selection], selecting: bool) -> Callable[[Runner, str], dict[str, float]]:
-        main = data[self.settings.data.name]
-        if selecting or main.split == self.settings.eval_split:
-            self.score = selecting_recall(relevance_of(main))
-        vectors = {name: SplitVectors(self.model, one, self.settings.examples_per_pack) for name, one in data.items()}
-        rerankings = {} if selecting or not self.settings.rerank.model else self._rerankings(data)
+    def fixed_weights(self) -> Weights:
+        return self.distiller.weights if self.distiller else {}
+
+    def scorer(self, data: Mapping[str, Selection], selecting: bool) -> EvaluateDataset:
+        per_pack = self.settings.examples_per_pack
+        vectors = {name: SplitVectors(self.model, selection, per_pack) for name, selection in data.items()}
+        rerankings = self._rerankings(data) if self.settings.rerank.model and not selecting else {}
         return lambda runner, name: retrieval_figures(runner, vectors[name], rerankings.get(name))
+
+    def parameter_rule(self, path: str) -> ParameterRule:
+        return tower_rule(path, self.model.config, self.unused)
 
     def table(self, scores: Scores) -> str:
         return recall_table(scores)
 
     def _rerankings(self, data: Mapping[str, Selection]) -> dict[str, Reranking]:
-        model = CrossModel.load(self.settings.rerank.model, self.model.dtype)
-        model.require([model.score_head], None)
-        tokenizer, config = model.tokenizer_or(self.tokenizer), model.module.config
+        """Load the re-ranker, and open each data set as it reads it: with its own tokeniser and limits."""
+        reranker = CrossModel.load(self.settings.rerank.model, self.model.dtype)
+        reranker.require([reranker.score_head], None)
+        tokenizer = reranker.tokenizer_or(self.tokenizer)
+        config = reranker.module.config
         rerankings = {}
-        for name, one in data.items():
-            corpus = self.corpora[name]
-            model.require_data(corpus)
-            texts, place = sampled_texts(corpus, one.split), f"{one.split} of {corpus.root}"
-            require_coverage(tokenizer, texts, place, _reranker_remedy, TextPurpose.SCORING)
-            pairs = corpus.pairs(one.split, tokenizer, config.max_regions)
-            own = dataclasses.replace(one, pairs=pairs, tokenizer=tokenizer, longest_caption=config.trunk.positions - 2)
-            scorer = pair_scorer(model.module, own, self.settings.examples_per_pack)
-            rerankings[name] = Reranking(model, scorer, self.settings.rerank.depths)
+        for name, selection in data.items():
+            corpus, split = self.corpora[name], selection.split
+            reranker.require_data(corpus)
+            texts = sampled_texts(corpus, split)
+            require_coverage(tokenizer, texts, f"{split} of {corpus.root}", _reranker_remedy, TextPurpose.SCORING)
+            pairs = corpus.pairs(split, tokenizer, config.max_regions)
+            longest = config.trunk.positions - 2
+            reread = dataclasses.replace(selection, pairs=pairs, tokenizer=tokenizer, longest_caption=longest)
+            scorer = pair_scorer(reranker.module, reread, self.settings.examples_per_pack)
+            rerankings[name] = Reranking(reranker, scorer, self.settings.rerank.depths)
         return rerankings
 
 
-def _reranker_remedy(encoder: str) -> str:
-    return f"Re-rank with a UNITER that was trained from {encoder or 'scratch on such text'}."
-
-
-def view_of(objective: str, fused: bool, taught: bool = False) -> View:
-    """A teacher sees the whole pair even where the student, without fusion, reads one half of it."""
-    if objective == "itm":
-        return View(BOTH)
-    view = masked_view(objective)
-    towers = view.joint if fused else (str(view.masked),)
-    return dataclasses.replace(view, towers=towers, joint=view.joint if taught else ())
-
-
 class Pretrain(TwoTowerRecipe):
+    """Pre-training: matching captions with images, and the masked tasks, which a teacher may teach."""
+
     settings_type = PretrainSettings
     settings: PretrainSettings
 
@@ -140,25 +177,28 @@ class Pretrain(TwoTowerRecipe):
             self.distiller.check_outputs(taught, self.model.config)
 
     def task(self, objective: str, data: Selection, training: bool) -> PairTask:
-        view = view_of(objective, self.model.config.cls_concat != "none", training and self.distiller is not None)
+        fused = self.model.config.cls_concat != "none"
+        view = view_of(objective, fused=fused, taught=training and self.distiller is not None)
         if objective == "itm":
             return ContrastTask(data, view)
         return PairTask(data, view, region_rate=self.settings.mrm_prob)
 
-    def scorer(self, data: Mapping[str, Selection], selecting: bool) -> Callable[[Runner, str], dict[str, float]]:
-        retrieval, validation = super().scorer(data, selecting), self.validator(data, unlisted=["itm"])
-        return lambda runner, name: retrieval(runner, name) | validation(runner, name)
+    def scorer(self, data: Mapping[str, Selection], selecting: bool) -> EvaluateDataset:
+        retrieve = super().scorer(data, selecting)
+        validate = self.validator(data, without_predictions=["itm"])
+        return lambda runner, name: retrieve(runner, name) | validate(runner, name)
 
     def advice(self, model: str, data: str) -> str:
-        preset = preset_for(self.model.config.text.layers)
         return (
             "Next, fine-tune it for retrieval, or search with it as it is:\n"
-            f"  python -m vlp_jax.main --config=retrieval:{preset} --config.init={model} --config.data.path={data}\n"
+            f"  {training_command('retrieval', self.model.config.text.layers, model, data)}\n"
             f"  vlp-jax index {model} {data} --out my-index"
         )
 
 
 class Retrieval(TwoTowerRecipe):
+    """Fine-tuning on matching alone, optionally with mined negatives, generated captions and a teacher."""
+
     settings_type = RetrievalSettings
     unused = (*TwoTowerRecipe.unused, "mlm_head/", "mrfr_head/", "mrc_head/")
     settings: RetrievalSettings
@@ -180,10 +220,10 @@ class Retrieval(TwoTowerRecipe):
         self.objectives = {"itm": matching.objective(settings.negatives == "step")}
 
     def task(self, objective: str, data: Selection, training: bool) -> PairTask:
-        wanted, generated = self.settings.data.generated, None
-        if wanted.weight:
-            path = Path(wanted.path).expanduser()
-            generated = read_generated(path, data.pairs.image_names(), self.tokenizer, self.intake.positions)
+        generated = None
+        if self.settings.data.generated.weight:
+            path = Path(self.settings.data.generated.path).expanduser()
+            generated = read_generated(path, data.pairs.image_names(), self.tokenizer, self.limits.positions)
         view = View((*BOTH, "generated") if generated else BOTH, padded=self.distiller is not None)
         if self.settings.hard_negatives:
             return HardNegativeTask(data, view, generated, self.settings.hard_negatives)
@@ -200,3 +240,143 @@ class Retrieval(TwoTowerRecipe):
             f"  vlp-jax index {model} {data} --out my-index\n"
             '  vlp-jax search my-index "a dog in the snow" --html results.html'
         )
+
+
+def view_of(objective: str, *, fused: bool, taught: bool) -> View:
+    """Return what a pre-training objective reads.
+
+    A teacher sees the whole pair even where the student, without fusion, reads one half of it.
+    """
+    if objective == "itm":
+        return View(BOTH)
+    view = masked_view(objective)
+    towers = view.joint if fused else (str(view.masked),)
+    return dataclasses.replace(view, towers=towers, joint=view.joint if taught else ())
+
+
+def tower_rule(path: str, config: TwoTowerConfig, unused: tuple[str, ...]) -> ParameterRule:
+    """Return a parameter's rule. Each tower, with the heads that read it, is a stack of its own."""
+    tower = config.text if path.startswith(("text/", "mlm_head/")) else config.image
+    return region_text_rule(path, tower.layers, unused)
+
+
+def _reranker_remedy(encoder: str) -> str:
+    return f"Re-rank with a UNITER that was trained from {encoder or 'scratch on such text'}."
+
+
+# A new run's towers, which may each start from another model
+
+
+def _open_towers(settings: TwoTowerSettings) -> tuple[dict[str, Start], dict[str, BertConfig], Weights]:
+    """Return each tower's start, the sizes of the towers that have one, and their weights under this model's paths.
+
+    `init` wins over a tower's own: LightningDOT gives everything, BERT the text tower, and UNITER the image tower.
+    """
+    open_once = functools.cache(lambda name: open_start(name, TwoTowerRecipe.families))
+    init = open_once(settings.init)
+    whole = init.config_as(LIGHTNINGDOT) is not None
+    starts, trunks = {}, {}
+    weights = dict(init.weights) if whole else {}
+    for tower, family in _TOWER_FAMILIES.items():
+        tower_settings: TowerSettings = getattr(settings.model, tower)
+        start = starts[tower] = init if whole or init.config_as(family) else open_once(tower_settings.init)
+        if start.card:
+            trunks[tower] = _pretrained_trunk(start, start.card, tower, tower_settings)
+            weights |= _tower_weights(start, tower)
+    return starts, trunks, weights
+
+
+def _pretrained_trunk(start: Start, card: ModelCard, tower: str, settings: TowerSettings) -> BertConfig:
+    if two_towers := start.config_as(LIGHTNINGDOT):
+        trunk: BertConfig = getattr(two_towers, tower)
+    elif uniter := start.config_as(UNITER):
+        trunk = uniter.trunk
+    else:
+        trunk = BERT.config_of(card)
+    section = f"model.{tower}"
+    if card.heads_assumed and settings.heads and settings.width in (None, trunk.width):
+        trunk = dataclasses.replace(trunk, heads=heads_for(trunk.width, settings.heads, section))
+    elif card.heads_assumed:
+        log.warning(
+            f"{start.name} does not state its attention heads: taking {trunk.heads}. "
+            f"To change that, set config.{section}.heads."
+        )
+    sizes = {key: getattr(trunk, key) for key in ("layers", "width", "heads", "ffn_width")}
+    warn_of_other_sizes(settings, start.name, sizes, section)
+    return trunk
+
+
+def _tower_weights(start: Start, tower: str) -> Weights:
+    """Return a tower's weights. As in the original, UNITER or BERT gives its trunk only, and no head."""
+    if start.config_as(LIGHTNINGDOT):
+        return {path: weight for path, weight in start.weights.items() if path.startswith(f"{tower}/")}
+    return {f"{tower}/{path}": weight for path, weight in start.weights.items() if path.startswith("trunk/")}
+
+
+def _model_config(
+    settings: TwoTowerSettings,
+    starts: Mapping[str, Start],
+    pretrained: Mapping[str, BertConfig],
+    tokenizer: WordPiece,
+    features: FeatureInfo,
+) -> TwoTowerConfig:
+    trunks = dict(pretrained)
+    for tower in starts:
+        if tower not in trunks:
+            other = next(iter(trunks.values()), None)
+            trunks[tower] = _new_trunk(tower, getattr(settings.model, tower), other, len(tokenizer))
+    _check_trunks(trunks, starts, len(tokenizer))
+    earlier_image = starts["image"].config_as(LIGHTNINGDOT)
+    earlier = starts["text"].config_as(LIGHTNINGDOT) or earlier_image
+    return TwoTowerConfig(
+        text=trunks["text"],
+        image=trunks["image"],
+        feature_width=features.width,
+        classes=earlier.classes if earlier and not settings.classifies else features.classes,
+        image_token=earlier_image.image_token if earlier_image else tokenizer.ids["[CLS]"],
+        max_regions=regions_to_read(settings.data.max_bb, earlier_image.max_regions if earlier_image else None),
+        **_scoring_fields(settings.model, earlier),
+    )
+
+
+def _new_trunk(tower: str, settings: TowerSettings, other: BertConfig | None, pieces: int) -> BertConfig:
+    """Return the sizes of a tower without starting weights. Its width and heads default to the other tower's."""
+    width = settings.width or (other.width if other else 768)
+    heads = heads_for(width, settings.heads or (other.heads if other else None), f"model.{tower}")
+    ffn_width = settings.ffn_width or 4 * width
+    return BertConfig(pieces, width, settings.layers, heads, ffn_width, init_std=settings.init_std)
+
+
+def _check_trunks(trunks: Mapping[str, BertConfig], starts: Mapping[str, Start], pieces: int) -> None:
+    for tower, trunk in trunks.items():
+        source = starts[tower].name or f"config.model.{tower}"
+        if trunk.width != trunks["text"].width:
+            raise UserError(
+                f"The image tower ({source}) is {trunk.width} wide and the text tower {trunks['text'].width}. "
+                "Choose equally wide towers in config.model.text and config.model.image."
+            )
+        if trunk.vocab_size < pieces:
+            raise UserError(
+                f"{source} knows {trunk.vocab_size:,} word pieces, but the tokeniser has {pieces:,}. "
+                "Start both towers from models with the same vocabulary."
+            )
+
+
+def _scoring_fields(settings: ModelSettings, earlier: TwoTowerConfig | None) -> dict[str, Any]:
+    """Return the config's fields on how pairs are scored. What the settings leave unset is as `earlier` had it."""
+    keys = ("project_dim", "cls_concat", "score", "temperature")
+    asked = {key: getattr(settings, key) for key in keys if getattr(settings, key, None) is not None}
+    if earlier is None:
+        return {"project_dim": 768} | asked
+    before = {key: getattr(earlier, key) for key in keys}
+    if changed := [key for key in asked if key != "project_dim" and asked[key] != before[key]]:
+        changes = ", ".join(f"{key} from {before[key]} to {asked[key]}" for key in changed)
+        log.warning(f"Compared with the starting weights' training, config.model changes {changes}.")
+    new_projections = {"text_projection", "image_projection"} <= set(settings.reinit)
+    if not new_projections and settings.project_dim not in (None, earlier.project_dim):
+        del asked["project_dim"]
+        log.warning(
+            f"Keeping the starting weights' project_dim of {earlier.project_dim}. For {settings.project_dim}, "
+            "set --config.model.reinit=text_projection,image_projection."
+        )
+    return before | asked

@@ -1,76 +1,108 @@
-"""Captioning, as recipes for the engine: by cross-entropy, and then self-critically."""
+"""Oscar's captioning recipes: by cross-entropy, and then self-critically."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
 
 from vlp_jax.console import log
+from vlp_jax.data.captions.pairs import Pairs
+from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.streams import Source
+from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.captions import METRICS, Frequencies
-from vlp_jax.metrics.tables import Scores, figure_table
 from vlp_jax.recipes.oscar.critic import Critic
 from vlp_jax.recipes.oscar.evaluation import captions_by_image, references_of, scored
 from vlp_jax.recipes.oscar.generation import Generator
+from vlp_jax.recipes.oscar.inputs import with_length
+from vlp_jax.recipes.oscar.model import OscarConfig
 from vlp_jax.recipes.oscar.objectives import caption_objective
-from vlp_jax.recipes.oscar.recipe import OscarRecipe
+from vlp_jax.recipes.oscar.recipe import WORDS, OscarRecipe
 from vlp_jax.recipes.oscar.rewards import frequencies_of, read_frequencies, rewards
 from vlp_jax.recipes.oscar.settings import CaptioningSettings, CaptionSettings, ScstSettings
 from vlp_jax.recipes.oscar.tasks import CaptionTask, ImageTask, RewardedTask
-from vlp_jax.recipes.oscar.views import CaptionView, ContextView, QueriedView
+from vlp_jax.recipes.oscar.views import CaptionView, ContextView, Lengths, QueriedView
+from vlp_jax.recipes.oscar.vocabulary import for_writing
+from vlp_jax.recipes.oscar.weights import OSCAR
 from vlp_jax.regiontext.packs import Selection
-from vlp_jax.regiontext.recipe import preset_for
+from vlp_jax.regiontext.recipe import EvaluateDataset, training_command
 from vlp_jax.regiontext.tasks import PairTask, share_shape
 from vlp_jax.train.recipe import ParameterRule, Runner
+from vlp_jax.train.starting import Start
 from vlp_jax.weights.folder import ModelCard
 
 
 class _Captioning(OscarRecipe):
-    trains, score, unused = "captioning", "CIDEr", ("trunk/pooler/",)
-    perfect_score, writes_text = 10, True
+    """What both recipes share: a head for words, and evaluation by decoding captions."""
+
+    trains = "captioning"
+    unused = (*OscarRecipe.unused, "trunk/pooler/")
+    writes_text = True
+    score = "CIDEr"
+    perfect_score = 10
     settings: CaptioningSettings
+
+    @classmethod
+    def with_head(cls, config: OscarConfig, settings: CaptioningSettings, same_task: OscarConfig | None) -> OscarConfig:
+        tied = settings.model.tie_weights
+        if tied is None:
+            tied = same_task is not None and same_task.head == "tied"
+        return dataclasses.replace(config, head="tied" if tied else "untied")
+
+    @classmethod
+    def fit_lengths(cls, config: OscarConfig, settings: CaptioningSettings, training: Pairs) -> OscarConfig:
+        """Make room to generate every caption if a quarter exceed the usual length, which suits English sentences."""
+        slots_N = _caption_slots(training, config.lengths)
+        if settings.max_gen_length or 4 * (slots_N > config.lengths.generated).sum() <= len(slots_N):
+            return config
+        log.info(f"The captions are long, so the model writes up to {slots_N.max() - 2} word pieces (max_gen_length).")
+        return with_length(config, int(slots_N.max()))
 
     def __init__(self, settings: CaptioningSettings, card: ModelCard) -> None:
         super().__init__(settings, card)
         self.lengths = self.model.config.lengths
         self.generator = Generator(self.model, self.tokenizer, self.lengths.generated)
 
-    def parameter_rule(self, path: str) -> ParameterRule:
-        frozen = self.settings.freeze_embedding and path == "trunk/embeddings/words"
-        return dataclasses.replace(super().parameter_rule(path), frozen=frozen)
-
-    def scorer(self, data: Mapping[str, Selection], selecting: bool) -> Callable[[Runner, str], dict[str, float]]:
-        tasks = {name: ImageTask(one, ContextView(lengths=self.lengths)) for name, one in data.items()}
+    def scorer(self, data: Mapping[str, Selection], selecting: bool) -> EvaluateDataset:
+        tasks = {name: ImageTask(selection, ContextView(lengths=self.lengths)) for name, selection in data.items()}
         share_shape(list(tasks.values()), [1] * len(tasks), self.settings.decoding.images_per_pack)
         search = functools.partial(self.generator.search, self.settings.decoding)
-        for name, one in data.items():
-            if not one.pairs.caption_lengths.any():
+        for name, selection in data.items():
+            if not selection.pairs.caption_lengths.any():
                 raise UserError(
-                    f"The captions of {one.split} in {self.corpora[name].root} are all empty. Evaluate another split."
+                    f"The captions of {selection.split} in {self.corpora[name].root} are all empty. "
+                    "Evaluate another split."
                 )
 
         def score(runner: Runner, name: str) -> dict[str, float]:
-            found = dict(captions_by_image(runner, "captions", search, tasks[name], self.generator))
-            return scored(runner, data[name], [found[image] for image in range(len(found))])
+            captions = dict(captions_by_image(runner, "captions", search, tasks[name], self.generator))
+            return scored(runner, data[name], [captions[image] for image in range(len(captions))])
 
         return score
 
-    def reports(self, entries: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
-        return self.eval_logs(entries, {name: name for name in METRICS}, "CIDEr", 1)
+    def parameter_rule(self, path: str) -> ParameterRule:
+        frozen = self.settings.freeze_embedding and path == WORDS
+        return dataclasses.replace(super().parameter_rule(path), frozen=frozen)
 
-    def table(self, scores: Scores) -> str:
-        return figure_table(scores)
+    def reports(self, entries: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
+        return self.eval_logs(entries, {name: name for name in METRICS}, best="CIDEr", scale=1)
 
     def advice(self, model: str, data: str) -> str:
         return f"Next, caption with it:\n  {self.predict_command(model, data)}"
 
 
 class OscarCaption(_Captioning):
+    """Captioning by cross-entropy, on a caption's masked tokens or on all of them."""
+
     settings_type = CaptionSettings
     settings: CaptionSettings
+
+    @classmethod
+    def adapt_tokenizer(cls, tokenizer: WordPiece, settings: CaptionSettings, corpora: Sequence[Corpus]) -> WordPiece:
+        return for_writing(tokenizer, corpora, learnt_spacing=settings.spacing == "learnt")
 
     def __init__(self, settings: CaptionSettings, card: ModelCard) -> None:
         super().__init__(settings, card)
@@ -78,32 +110,46 @@ class OscarCaption(_Captioning):
         self.objectives = {"caption": caption_objective(self.model, *options)}
 
     def task(self, objective: str, data: Selection, training: bool) -> PairTask:
-        view = (QueriedView if self.settings.score_every_token else CaptionView)(lengths=self.lengths)
+        view_type = QueriedView if self.settings.score_every_token else CaptionView
+        view = view_type(lengths=self.lengths)
         return CaptionTask(data, view, self.settings.mask_prob, self.settings.max_masked_tokens)
 
-    def scorer(self, data: Mapping[str, Selection], selecting: bool) -> Callable[[Runner, str], dict[str, float]]:
-        score, validate = super().scorer(data, selecting), self.validator(data, unlisted=self.objectives)
+    def scorer(self, data: Mapping[str, Selection], selecting: bool) -> EvaluateDataset:
+        score = super().scorer(data, selecting)
+        validate = self.validator(data, without_predictions=self.objectives)
         return lambda runner, name: score(runner, name) | validate(runner, name)
 
     def advice(self, model: str, data: str) -> str:
-        return (
-            f"{super().advice(model, data)}\nOr raise its CIDEr further:\n  python -m vlp_jax.main "
-            f"--config=oscar_scst:{preset_for(self.model.config.trunk.layers)} --config.init={model} "
-            f"--config.data.path={data}"
-        )
+        command = training_command("oscar_scst", self.blocks, model, data)
+        return f"{super().advice(model, data)}\nOr raise its CIDEr further:\n  {command}"
 
 
 class OscarScst(_Captioning):
+    """Self-critical sequence training: a captioner learns from the CIDEr of the captions that it samples."""
+
     settings_type = ScstSettings
     settings: ScstSettings
 
+    @classmethod
+    def check_start(cls, start: Start) -> None:
+        earlier = start.config_as(OSCAR)
+        if start.card and not (earlier and earlier.task == "captioning"):
+            raise UserError(f"{start.name} is not a caption model. Train oscar_caption, and give that as config.init.")
+
+    @classmethod
+    def adapt_tokenizer(cls, tokenizer: WordPiece, settings: ScstSettings, corpora: Sequence[Corpus]) -> WordPiece:
+        if settings.init:  # A trained captioner's is adapted already.
+            return tokenizer
+        return for_writing(tokenizer, corpora, learnt_spacing=True)
+
     def __init__(self, settings: ScstSettings, card: ModelCard) -> None:
         super().__init__(settings, card)
-        shaping, greedy = settings.sampling.shaping, settings.sc_baseline_type == "greedy"
-        self.critic = Critic(
-            self.generator, self._reward, shaping, settings.sc_train_sample_n, greedy, settings.reward == "2020"
-        )
+        greedy = settings.sc_baseline_type == "greedy"
+        summed = settings.reward == "2020"
+        shaping = settings.sampling.shaping
+        self.critic = Critic(self.generator, self._reward, shaping, settings.sc_train_sample_n, greedy, summed)
         self.objectives = {"scst": self.critic.objective}
+        # `sources` sets these two, since only training needs them.
         self._references: list[list[list[str]]] = []  # by data set and image
         self._frequencies: Frequencies | None = None
 
@@ -111,7 +157,7 @@ class OscarScst(_Captioning):
         super().check_inputs(splits, training=training)
         if not (training and self.settings.init and "train" in self.main.splits):
             return  # Only a trained captioner has whole captions to unlearn.
-        slots_N = np.minimum(self.main.pairs("train", self.tokenizer, 1).caption_lengths + 2, self.lengths.caption)
+        slots_N = _caption_slots(self.main.pairs("train", self.tokenizer, 1), self.lengths)
         if self.settings.max_gen_length and 2 * (slots_N > self.lengths.generated).sum() > len(slots_N):
             raise UserError(
                 f"Most captions of {self.main.root} do not fit in config.max_gen_length={self.lengths.generated}, so "
@@ -135,14 +181,21 @@ class OscarScst(_Captioning):
         return sources
 
     def _document_frequencies(self) -> Frequencies:
-        named, usual = self.settings.cider_cached_tokens, self.data_folder / "coco-train-words.p"
-        if named.lower() == "none" or not (named or usual.is_file()):
+        """Return CIDEr's frequencies: from the named file, or the original's beside the data, or counted here."""
+        named = self.settings.cider_cached_tokens
+        default = self.data_folder / "coco-train-words.p"
+        if named.lower() == "none" or not (named or default.is_file()):
             log.info("Reward: counting the n-grams of the training captions.")
-            return frequencies_of([texts for of_set in self._references for texts in of_set])
-        path = self.data_file(named) if named else usual
+            return frequencies_of([texts for dataset in self._references for texts in dataset])
+        path = self.data_file(named) if named else default
         log.info(f"Reward: document frequencies from {path}.")
         return read_frequencies(path)
 
     def _reward(self, dataset: int, image_N: np.ndarray, captions: Sequence[Sequence[str]]) -> np.ndarray:
         references = [self._references[dataset][image] for image in image_N]
         return rewards(captions, references, self.settings.reward, self._frequencies)
+
+
+def _caption_slots(pairs: Pairs, lengths: Lengths) -> np.ndarray:
+    """Return the slots that each caption takes, with its [CLS] and [SEP], once it is cut to fit."""
+    return np.minimum(pairs.caption_lengths + 2, lengths.caption)

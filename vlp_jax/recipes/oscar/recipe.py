@@ -1,34 +1,118 @@
-"""What all of Oscar's recipes have in common."""
+"""The base of Oscar's recipes: how a run starts, and what is checked and reported for every task."""
 
+import abc
+import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, cast
 
+import numpy as np
+
+from vlp_jax.backbones.bert.weights import BERT
 from vlp_jax.console import log
-from vlp_jax.data.corpus import HeldOutCorpus
+from vlp_jax.data.cached import spread
+from vlp_jax.data.captions.pairs import Pairs
+from vlp_jax.data.corpus import Corpus, HeldOutCorpus
 from vlp_jax.data.streams import Source
+from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError
-from vlp_jax.recipes.oscar.model import Oscar
+from vlp_jax.recipes.oscar.inputs import needs_tags, with_input_options
+from vlp_jax.recipes.oscar.model import Oscar, OscarConfig
 from vlp_jax.recipes.oscar.settings import OscarSettings
-from vlp_jax.recipes.oscar.starting import FAMILIES, as_asked, needs_tags, starting_model
+from vlp_jax.recipes.oscar.views import Lengths
+from vlp_jax.recipes.oscar.vocabulary import trimmed
 from vlp_jax.recipes.oscar.weights import OSCAR
-from vlp_jax.regiontext.recipe import InputLimits, PairRecipe, rule_in_stack
+from vlp_jax.regiontext.recipe import InputLimits, PairRecipe, open_mixture, regions_to_read
+from vlp_jax.regiontext.tasks import PairTask
 from vlp_jax.train.precision import activation_dtype
-from vlp_jax.train.recipe import ParameterRule
+from vlp_jax.train.starting import Start, checked_weights, choose_word_pieces, fit_bert, new_model, open_start
 from vlp_jax.weights.folder import Model, ModelCard
+from vlp_jax.weights.tables import Weights
 
+WORDS = "trunk/embeddings/words"
+_MEAN = "trunk/regions/fixed_mean"
+_DEVIATION = "trunk/regions/fixed_deviation"
+_PARTS = {  # The paths of the parts that `model.reinit` can name.
+    "mlm_head": ("mlm_head/", "decoder"),
+    "match_head": ("match_head/",),
+    "feature_projection": ("trunk/regions/",),
+}
+_IMAGES_TO_MEASURE = 1000
 _EVAL_LOGS = "eval_logs.json"
 
 
 class OscarRecipe(PairRecipe):
-    families, report_files = FAMILIES, (_EVAL_LOGS,)
-    trains: ClassVar[str]  # a value of `OscarConfig.task`
-    unused: ClassVar[tuple[str, ...]] = ()
+    """What Oscar's recipes share: a model that starts from Oscar, from BERT or from scratch, with one task's head."""
+
+    families = (OSCAR, BERT)
+    unused: ClassVar[tuple[str, ...]] = (_MEAN, _DEVIATION)
+    report_files = (_EVAL_LOGS,)
+    trains: ClassVar[Literal["captioning", "retrieval"]]  # The task in the config of the model that it trains.
     model: Oscar
 
     @classmethod
     def starting_model(cls, settings: OscarSettings) -> Model:
-        return starting_model(settings, cls.unused)
+        corpora = list(open_mixture(settings).values())
+        corpus = corpora[0]
+        start = open_start(settings.init, cls.families)
+        cls.check_start(start)
+        tokenizer = choose_word_pieces(start, settings.tokenizer, corpus)
+        trunk = fit_bert(start, settings.model, len(tokenizer))
+        tokenizer = cls.adapt_tokenizer(tokenizer, settings, corpora)
+        if settings.model.trim_vocabulary:
+            tokenizer, ids = trimmed(tokenizer, corpora)
+            trunk = dataclasses.replace(trunk, vocab_size=len(ids))
+            by_word = [path for path in (WORDS, "decoder", "mlm_head/bias") if path in start.weights]
+            start = start.with_weights({path: start.weights[path][ids] for path in by_word})
+
+        earlier = start.config_as(OSCAR)
+        same_task = earlier if earlier and earlier.task == cls.trains else None
+        config = OscarConfig(
+            trunk,
+            corpus.features.width,
+            cls.trains,
+            head=None,
+            classifier=None,
+            region_norm_eps=_region_norm_eps(settings, earlier),
+            lengths=same_task.lengths if same_task else Lengths(),
+            max_regions=regions_to_read(settings.data.max_bb, same_task.max_regions if same_task else None, default=50),
+            standardised=_standardises(settings, earlier),
+        )
+        config = cls.with_head(config, settings, same_task)
+        config = with_input_options(config, settings, trained=same_task is not None)
+        training = corpus.pairs("train", tokenizer, config.max_regions)
+        config = cls.fit_lengths(config, settings, training)
+
+        reinit = settings.model.reinit
+        if config.head and WORDS in start.weights and "mlm_head" not in reinit:
+            start = _with_word_head(start, tied=config.head == "tied")
+        weights = checked_weights(
+            start, Oscar(config), corpus.root, corpus.features, parts=_PARTS, reinit=reinit, unused=cls.unused
+        )
+        if config.standardised and _MEAN not in weights:
+            weights |= _feature_statistics(training)
+        mostly_tagged = 2 * np.count_nonzero(training.tag_lengths) > len(training.tag_lengths)
+        features = corpus.features.with_tags() if config.lengths.tags and mostly_tagged else corpus.features
+        return new_model(OSCAR, config, weights, tokenizer, features)
+
+    @classmethod
+    def check_start(cls, start: Start) -> None:
+        """Refuse a model that this recipe cannot start from."""
+
+    @classmethod
+    def adapt_tokenizer(cls, tokenizer: WordPiece, settings: Any, corpora: Sequence[Corpus]) -> WordPiece:
+        """Return a new run's tokeniser with what the task needs of it, in the same number of pieces."""
+        return tokenizer
+
+    @classmethod
+    @abc.abstractmethod
+    def with_head(cls, config: OscarConfig, settings: Any, same_task: OscarConfig | None) -> OscarConfig:
+        """Return a new run's config with the task's head. `same_task` is the start's, if it has learnt this task."""
+
+    @classmethod
+    def fit_lengths(cls, config: OscarConfig, settings: Any, training: Pairs) -> OscarConfig:
+        """Return a new run's config with the lengths that its training data needs."""
+        return config
 
     def __init__(self, settings: OscarSettings, card: ModelCard) -> None:
         config = OSCAR.config_of(card)
@@ -37,11 +121,12 @@ class OscarRecipe(PairRecipe):
                 f"{settings.init or 'The model'} was trained for {config.task}, so it has no head for {self.trains}. "
                 f"Train oscar_{self.trains.removesuffix('ing')} from it first."
             )
-        config = as_asked(config, settings, trained=True)
+        config = with_input_options(config, settings, trained=True)
         slots = config.lengths.caption if config.task == "captioning" else config.lengths.text
         super().__init__(settings, card, InputLimits(slots, config.feature_width, 0, config.max_regions))
         dtype = activation_dtype(settings.precision)
         self.model = Oscar(config, settings.model.dropout, dtype, settings.model.attention_dropout)
+        self.blocks = config.trunk.layers
 
     def check_inputs(self, splits: Sequence[str], *, training: bool) -> None:
         super().check_inputs(splits, training=training)
@@ -54,15 +139,10 @@ class OscarRecipe(PairRecipe):
                     "Give data with tags, or do without them: --config.model.add_od_labels=False."
                 )
 
-    def parameter_rule(self, path: str) -> ParameterRule:
-        return rule_in_stack(
-            path, self.model.config.trunk.layers, not path.startswith((*self.unused, "trunk/regions/fixed_"))
-        )
-
     def sources(self) -> Sequence[Source]:
         sources = super().sources()
         for source in sources:
-            pairs = source.task.pairs  # type: ignore[attr-defined]
+            pairs = cast(PairTask, source.task).pairs
             counts = {
                 "captions are empty, and are left out": (pairs.caption_lengths == 0).sum(),
                 "images have no regions": (pairs.region_counts == 0).sum(),
@@ -74,6 +154,7 @@ class OscarRecipe(PairRecipe):
         return sources
 
     def predict_command(self, model: str, data: str) -> str:
+        """Return the command that tries the model: on a photo if it can read one, or else on the run's data."""
         if self.main.features.from_photos:
             return f"vlp-jax predict {model} photo.jpg"
         if isinstance(self.main, HeldOutCorpus):  # Only a run knows its `val`.
@@ -85,21 +166,74 @@ class OscarRecipe(PairRecipe):
         return self.main.root if self.main.root.is_dir() else self.main.root.parent
 
     def data_file(self, name: str) -> Path:
-        """As the original does, this looks in the data's folder too."""
-        given = Path(name).expanduser()
-        return self.data_folder / name if not given.exists() and (self.data_folder / name).exists() else given
+        """Return the path of a file that a setting names. As in the original, it may lie in the data's folder."""
+        path = Path(name).expanduser()
+        if not path.exists() and (self.data_folder / name).exists():
+            return self.data_folder / name
+        return path
 
     def eval_logs(
-        self, entries: Sequence[Mapping[str, Any]], keys: Mapping[str, str], best: str, scale: float
+        self, entries: Sequence[Mapping[str, Any]], figure_names: Mapping[str, str], *, best: str, scale: float
     ) -> dict[str, Any]:
-        """The original's eval_logs.json. `keys` has our figure for each of its names."""
-        logs: list[dict[str, Any]] = []
-        ours = {name: f"{self.settings.eval_split}/{key}" for name, key in keys.items()}
+        """Return the original's eval_logs.json, for `reports`.
+
+        `figure_names` maps the original's names to ours, `scale` converts the values, and the running maximum of the
+        original's figure `best` is added.
+        """
+        keys = {name: f"{self.settings.eval_split}/{figure}" for name, figure in figure_names.items()}
+        logs, record = [], 0
         for entry in entries:
-            if ours[best] in entry:
-                figures = {name: scale * entry[key] for name, key in ours.items()}
-                record = max(figures[best], logs[-1][f"best_{best}"] if logs else 0)
-                logs.append(
-                    {"epoch": entry["train/epoch"], "global_step": entry["step"], **figures, f"best_{best}": record}
-                )
+            if keys[best] in entry:
+                figures = {name: scale * entry[key] for name, key in keys.items()}
+                record = max(figures[best], record)
+                when = {"epoch": entry["train/epoch"], "global_step": entry["step"]}
+                logs.append(when | figures | {f"best_{best}": record})
         return {_EVAL_LOGS: logs}
+
+
+def _region_norm_eps(settings: OscarSettings, earlier: OscarConfig | None) -> float | None:
+    """Return the epsilon of the norm on regions, or None for no norm."""
+    asked = settings.model.use_img_layernorm
+    if earlier is None:
+        return None if asked is False else 1e-12
+    if asked is not None and asked != bool(earlier.region_norm_eps):
+        log.warning(
+            f"{settings.init} was trained {'without' if asked else 'with'} a norm on its regions, so this run changes "
+            "what its first layer reads. To keep that as it is, set --config.model.use_img_layernorm=None."
+        )
+        return 1e-12 if asked else None
+    return earlier.region_norm_eps
+
+
+def _standardises(settings: OscarSettings, earlier: OscarConfig | None) -> bool:
+    """Return whether features are standardised. Only a new feature projection follows the setting."""
+    if earlier and "feature_projection" not in settings.model.reinit:
+        return earlier.standardised
+    return settings.model.standardise_features
+
+
+def _feature_statistics(pairs: Pairs) -> Weights:
+    """Measure the mean and deviation that standardise the features.
+
+    A detector's features are all positive, and Adam then mostly moves what their projections have in common.
+    """
+    images = spread(len(pairs.region_counts), _IMAGES_TO_MEASURE)
+    features_RF = np.concatenate([pairs.regions(i, class_probs=False).features_RD for i in images], dtype=np.float32)
+    if len(features_RF) < 2 or not (deviation_F := features_RF.std(0)).any():
+        raise UserError("The training images' features do not vary. Set --config.model.standardise_features=False.")
+    return {_MEAN: features_RF.mean(0), _DEVIATION: np.maximum(deviation_F, deviation_F.mean() / 10)}
+
+
+def _with_word_head(start: Start, *, tied: bool) -> Start:
+    """Complete the start's head for words: a missing bias is zero, and a missing matrix starts as the word table."""
+    words_VD = start.weights[WORDS]
+    matrix_VD = start.weights.get("decoder", words_VD)
+    if tied and not np.array_equal(matrix_VD, words_VD):
+        raise UserError(
+            f"{start.name} has learnt a head matrix apart from its word table, and tying them would lose one. "
+            "Set --config.model.tie_weights=None, or --config.model.reinit=mlm_head to start the head afresh."
+        )
+    head = {"mlm_head/bias": start.weights.get("mlm_head/bias", np.zeros(len(matrix_VD), np.float32))}
+    if not tied:
+        head["decoder"] = matrix_VD.copy()
+    return start.with_weights(head)
