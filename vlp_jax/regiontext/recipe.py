@@ -126,7 +126,7 @@ class PairRecipe(Recipe):
         score = self.scorer(data, selecting)
 
         def evaluate(runner: Runner) -> dict[str, float]:
-            figures = {}
+            figures: dict[str, float] = {}
             for name in data:
                 prefix = "" if name == self.settings.data.name else f"{name}/"
                 figures |= {prefix + key: value for key, value in score(runner, name).items()}

@@ -39,7 +39,7 @@ M = TypeVar("M", bound=nn.Module)
 class Recipe(abc.ABC):
     """One way to train a system: its settings, model, data, objectives and evaluation.
 
-    A recipe sets `settings_type` and `families`, and defines the six abstract methods. The others have defaults.
+    A recipe sets `settings_type` and `families`, and defines the abstract methods. The others have defaults.
     A training run calls the methods in the order in which they stand here. `--mode=eval` loads a model in place of
     `starting_model`, and asks for no training data. With several processes, each makes the same calls.
     """
@@ -50,8 +50,7 @@ class Recipe(abc.ABC):
     report_files: ClassVar[tuple[str, ...]] = ()  # The names of the files that `reports` returns.
     prepare_arguments: ClassVar[str] = ""  # What a demo suggests giving `vlp-jax prepare`, to make real data.
 
-    score: str = "loss"  # The evaluator's figure that picks the best checkpoint, unless config.best names another.
-    lowest: bool | None = None  # Whether a lower score is better. None means: only if it is a loss.
+    lowest: bool | None = None  # Whether a lower `score` is better. None means: only if it is a loss.
     perfect_score: float = 100  # The highest possible score, to test it against the figure `chance_SCORE`.
 
     model: nn.Module  # It has a method `probe`, which runs every parameter on a made-up input.
@@ -100,6 +99,14 @@ class Recipe(abc.ABC):
         `selecting` says that the split is scored again and again to pick the best checkpoint, so a cheap estimate
         may do.
         """
+
+    @functools.cached_property
+    def score(self) -> str:
+        """The evaluator's figure that picks the best checkpoint, unless config.best names another.
+
+        Most recipes set it as a plain attribute. One whose choice depends on the data overrides the property.
+        """
+        return "loss"
 
     @abc.abstractmethod
     def describe(self, split: str) -> SplitFacts:

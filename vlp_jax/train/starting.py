@@ -12,7 +12,7 @@ Most recipes need no more than this:
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Sized
+from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,7 +21,7 @@ import flax.linen as nn
 from vlp_jax.backbones.bert.model import BertConfig
 from vlp_jax.backbones.bert.weights import BERT
 from vlp_jax.console import log
-from vlp_jax.data.coverage import TEXTS_TO_READ, HasTexts, sampled_texts
+from vlp_jax.data.coverage import TEXTS_TO_READ, sampled_texts
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.tokenizers.wordpiece import WordPiece, learn_tokenizer
 from vlp_jax.errors import UserError
@@ -78,7 +78,7 @@ def new_model(
 
 
 def choose_word_pieces(
-    start: Start, named: str, data: HasTexts, *, fallback: WordPiece | None = None, alphabet: str = ""
+    start: Start, named: str, data: Any, *, fallback: WordPiece | None = None, alphabet: str = ""
 ) -> WordPiece:
     """Return a new run's WordPiece tokeniser: the start's own, or the one `named`, or `fallback`, or a learnt one.
 
@@ -101,14 +101,14 @@ def choose_word_pieces(
 
 def word_pieces_of(name: str, card: ModelCard, named: str) -> WordPiece:
     """Return the WordPiece tokeniser of the model `name`, or else the one that is `named` in config.tokenizer."""
-    return card.word_pieces or named_tokenizer(name, named, load_tokenizer)
+    return card.word_pieces or named_tokenizer(name, named, WordPiece)
 
 
-def named_tokenizer(name: str, named: str, load: Callable[[str], T]) -> T:
+def named_tokenizer(name: str, named: str, tokenizer_type: type[T]) -> T:
     """Load the tokeniser that is `named` in config.tokenizer, for the model `name`, which has none."""
     if not named:
         raise UserError(f"{name} comes without a tokeniser. Name it with --config.tokenizer.")
-    return load(named)
+    return load_tokenizer(named, tokenizer_type)
 
 
 def require_vocabulary_size(name: str, pieces: int, tokenizer: Sized) -> None:

@@ -38,7 +38,7 @@ from vlp_jax.train.recipe import (
     warn_of_unused_options,
 )
 from vlp_jax.train.starting import heads_for, new_model, open_start, require_vocabulary_size, warn_of_other_sizes
-from vlp_jax.weights.convert import load_clip_pairs, warn_of_assumed_heads
+from vlp_jax.weights.convert import load_tokenizer, warn_of_assumed_heads
 from vlp_jax.weights.folder import Model, ModelCard
 
 FAMILIES = (CLIP4MC, CLIP)
@@ -202,7 +202,7 @@ def _tokenizer_of(settings: Clip4mcSettings, card: ModelCard | None) -> ClipPair
     """Return the model's tokeniser, or else config.tokenizer. None will do for captions that are stored as tokens."""
     tokenizer = card.clip_pairs if card else None
     if tokenizer is None and settings.tokenizer:
-        tokenizer = load_clip_pairs(settings.tokenizer)
+        tokenizer = load_tokenizer(settings.tokenizer, ClipPairs)
     if card and tokenizer:
         require_vocabulary_size(settings.init, video_config(card).vocab_size, tokenizer)
     return tokenizer

@@ -35,7 +35,7 @@ from vlp_jax.train.starting import (
     require_vocabulary_size,
     warn_of_other_sizes,
 )
-from vlp_jax.weights.convert import load_byte_pairs, warn_of_assumed_heads
+from vlp_jax.weights.convert import load_tokenizer, warn_of_assumed_heads
 from vlp_jax.weights.folder import Model, ModelCard
 
 _FIXED_BIASES = ("mlm_head/bias", "anp_head/bias")  # The original never trains them.
@@ -70,7 +70,7 @@ class MabsaRecipe(Recipe):
             trunk = _pretrained_trunk(trunk, settings.model, start.name)
         else:
             words = (word for post in data.split("train") for word in (*post.words, *(post.pair or "").split()))
-            tokenizer = load_byte_pairs(settings.tokenizer) if settings.tokenizer else learn_byte_pairs(words)
+            tokenizer = load_tokenizer(settings.tokenizer, BytePairs) if settings.tokenizer else learn_byte_pairs(words)
             trunk = _new_trunk(settings.model)
 
         # A model that goes on with its task keeps its layout, which decides the tokens that its classes are fed as.
@@ -213,7 +213,7 @@ class MabsaPretrain(MabsaRecipe):
             raise UserError(f"No post in {split} of {self.data.root} serves config.tasks. Set another eval_split.")
 
         def validate(runner: Runner) -> dict[str, float]:
-            figures = {}
+            figures: dict[str, float] = {}
             for name, task in tasks.items():
                 means = runner.outcome(name, self.objectives[name].loss, task, head_predictions(self.model, task))
                 figures |= {f"{name}/{key}": value for key, value in means.items()}
@@ -278,7 +278,7 @@ class MabsaFinetune(MabsaRecipe):
 
 def _tokenizer_of(settings: MabsaSettings, card: ModelCard, pieces: int) -> BytePairs:
     """Return the tokeniser for a model that knows so many `pieces`: its own, or else config.tokenizer."""
-    tokenizer = card.byte_pairs or named_tokenizer(settings.init, settings.tokenizer, load_byte_pairs)
+    tokenizer = card.byte_pairs or named_tokenizer(settings.init, settings.tokenizer, BytePairs)
     require_vocabulary_size(settings.init, pieces, tokenizer)
     return tokenizer
 
