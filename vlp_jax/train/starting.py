@@ -21,7 +21,7 @@ import flax.linen as nn
 from vlp_jax.backbones.bert.model import BertConfig
 from vlp_jax.backbones.bert.weights import BERT
 from vlp_jax.console import log
-from vlp_jax.data.coverage import TEXTS_TO_READ, sampled_texts
+from vlp_jax.data.coverage import TEXTS_TO_READ, HasTexts, sampled_texts
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.tokenizers.wordpiece import WordPiece, learn_tokenizer
 from vlp_jax.errors import UserError
@@ -78,7 +78,7 @@ def new_model(
 
 
 def choose_word_pieces(
-    start: Start, named: str, data: Any, *, fallback: WordPiece | None = None, alphabet: str = ""
+    start: Start, named: str, data: HasTexts, *, fallback: WordPiece | None = None, alphabet: str = ""
 ) -> WordPiece:
     """Return a new run's WordPiece tokeniser: the start's own, or the one `named`, or `fallback`, or a learnt one.
 
