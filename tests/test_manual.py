@@ -1,9 +1,10 @@
-"""The manual's links lead somewhere, its commands are accepted, and those that can run here do.
+"""The manual's links lead somewhere, its commands are accepted, and those that can run here give their results.
 
 Made-up files stand in for the user's. Where a command would download a model, it gets a tiny one with random weights.
 """
 
 import functools
+import itertools
 import json
 import re
 import shutil
@@ -13,14 +14,14 @@ import numpy as np
 import openpyxl
 import pytest
 
-from tests.made_up_detector import picture, tiny_detr
+import vlp_jax
 from tests.manual import PAGES, ROOT, blocks, headings
 from vlp_jax import catalogue, cli, console, main
+from vlp_jax.data.store import Dataset
 from vlp_jax.running import make_job
+from vlp_jax.train.checkpoint.loading import load_model
 from vlp_jax.train.config import split_preset
 from vlp_jax.train.distributed import mesh
-
-__all__ = ["picture", "tiny_detr"]
 
 # A command that has one of these is checked, and not run.
 NOT_RUN = {
@@ -31,7 +32,6 @@ NOT_RUN = {
     r"/data/uniter": "the original's stores",
 }
 CHECKED_ONLY = ("performance", "scaling", "original-data", "migrating")  # public data sets, clusters, the originals
-QUICKER = ("README", "python", "idioms", "posts", "clips")
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -56,22 +56,39 @@ def write_named(program):
     return bool(named)
 
 
-def test_every_command_has_known_flags_and_valid_settings(tmp_path, monkeypatch):
+@pytest.fixture
+def is_accepted(tmp_path, monkeypatch):
+    """Tells whether a command has known flags and valid settings, without running it."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "configs", "configs")
     monkeypatch.setattr(main, "_run", lambda args, overrides: make_job(args.mode, args.config, overrides, args.workdir))
-    seen = set()
+
+    def accepted(name, *flags):
+        if name == "main":
+            return main.main(flags) == 0
+        with monkeypatch.context() as patch:
+            patch.setattr(console, "run_command", lambda command: 0)
+            try:
+                return cli.main([name, *flags]) == 0
+            except SystemExit:  # argparse refuses a flag
+                return False
+
+    return accepted
+
+
+def test_every_command_has_known_flags_and_valid_settings(is_accepted):
+    shown = set()
     for block in (block for page in PAGES for block in blocks(page)):
         write_named(block.program)
-        for name, *flags in block.commands:
-            seen.add(name)
-            if name == "main":
-                assert main.main(flags) == 0, flags
-                continue
-            with monkeypatch.context() as patch:
-                patch.setattr(console, "run_command", lambda command: 0)
-                cli.main([name, *flags])  # argparse exits if it refuses them
-    assert seen == {"main", *cli._COMMANDS}
+        for command in block.commands:
+            shown.add(command[0])
+            assert is_accepted(*command), command
+    assert shown == {"main", "prepare", "convert", "export", "index", "search", "predict", "report", "migrate"}
+
+
+@pytest.mark.parametrize("command", ["main --config=pretrain --config.stpes=3", "search my-index dog --htlm a.html"])
+def test_a_misspelt_command_would_be_noticed(is_accepted, command):
+    assert not is_accepted(*command.split())
 
 
 @pytest.fixture(scope="module")
@@ -120,11 +137,96 @@ def own_files(tmp_path_factory, picture, write_video):
     return folder
 
 
+@pytest.fixture(scope="module")
+def made_before(tmp_path_factory):
+    """Holds the runs that pages take for granted, so that each is trained once."""
+    return tmp_path_factory.mktemp("runs")
+
+
+def value_of(flag, flags, default=None):
+    """The last value that a command gives to a flag."""
+    words = [part for word in flags for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    values = [value for name, value in itertools.pairwise(words) if name == flag]
+    return values[-1] if values else default
+
+
+def assert_scored(flags, printed):
+    """The run or evaluation has saved finite scores."""
+    if value_of("--mode", flags) == "check":
+        assert "parameters" in printed
+        return
+    file, preset = split_preset(value_of("--config", flags))
+    workdir = Path(value_of("--workdir", flags, f"runs/{Path(file).stem}-{preset or 'demo'}"))
+    newest = max(workdir.rglob("eval.json"), key=lambda path: path.stat().st_mtime)
+    scores = [score for split in json.loads(newest.read_text()).values() for score in split.values()]
+    assert scores
+    assert np.isfinite(scores).all()
+
+
+def assert_prepared(flags, printed):
+    if "--dry-run" in flags:
+        assert "in train" in printed
+    else:
+        assert len(Dataset(Path(value_of("--out", flags))).split("train")) >= 5
+
+
+def assert_indexed(flags, printed):
+    assert len(vlp_jax.load(value_of("--out", flags))) >= 1
+
+
+def assert_ranked(flags, printed):
+    scores = [float(score) for score in re.findall(r"^ *\d+ +(-?\d+\.\d+) ", printed, re.MULTILINE)]
+    assert len(scores) == min(int(value_of("--top", flags, 10)), len(vlp_jax.load(flags[0])))
+    assert scores == sorted(scores, reverse=True)
+    if page := value_of("--html", flags):
+        assert Path(page).read_text().count("<img") >= len(scores)
+
+
+def assert_predicted(flags, printed):
+    """Each result is a JSON object, or a line of cells."""
+    if "--json" in flags:
+        assert json.loads(printed[printed.index("[\n") :])
+    else:
+        assert re.search(r"^\S.*\t|^\d+$", printed, re.MULTILINE)
+    if plot := value_of("--plot", flags):
+        assert Path(plot).stat().st_size > 1000
+
+
+def assert_reported(flags, printed):
+    page = Path(value_of("--out", flags, "report.html")).read_text()
+    assert "<svg" in page
+    assert 'id="scores"' in page
+
+
+def assert_exported(flags, printed):
+    assert load_model(value_of("--out", flags), catalogue.families()).weights
+
+
+def assert_converted(flags, printed):
+    assert load_model(flags[1], catalogue.families()).weights
+
+
+RESULT_CHECKS = {
+    "main": assert_scored,
+    "prepare": assert_prepared,
+    "index": assert_indexed,
+    "search": assert_ranked,
+    "predict": assert_predicted,
+    "report": assert_reported,
+    "export": assert_exported,
+    "convert": assert_converted,
+}
+
+
 class User:
     """Follows a page. What the page takes for granted, such as a run of another page, is made first."""
 
-    def __init__(self, tiny_config, detector):
-        self.tiny_config, self.detector, self.done = tiny_config, detector, 0
+    def __init__(self, tiny_config, detector, made_before, capsys):
+        self.tiny_config = tiny_config
+        self.detector = detector
+        self.made_before = made_before
+        self.capsys = capsys
+        self.done = 0
 
     def follow(self, block):
         for words in block.commands:
@@ -153,8 +255,16 @@ class User:
             wanted += [(re.search(r"--config=(\w+)", text)[1], "demo")]
         for recipe, preset in wanted:
             if not Path(f"runs/{recipe}-{preset}").exists():
-                data = [] if preset == "demo" else self.data_for(recipe)
-                self.run("main", f"--config={recipe}:{preset}", *data)
+                self.provide_run(recipe, preset)
+
+    def provide_run(self, recipe, preset):
+        workdir, saved = Path(f"runs/{recipe}-{preset}"), self.made_before / f"{recipe}-{preset}"
+        data = [] if preset == "demo" else self.data_for(recipe)
+        if saved.exists():
+            shutil.copytree(saved, workdir)
+        else:
+            self.run("main", f"--config={recipe}:{preset}", *data)
+            shutil.copytree(workdir, saved)
 
     def data_for(self, recipe):
         """With photos, so that the model can be given new ones."""
@@ -166,16 +276,20 @@ class User:
         return [f"--config.data.path={out}"]
 
     def run(self, name, *flags):
+        """Runs a command, and checks what it has written or printed."""
+        self.capsys.readouterr()
         if name == "main":
-            assert main.main(self.made_tiny(list(flags))) == 0, flags
-            return
-        if name == "prepare" and "--videos" in flags:
+            flags = self.made_tiny(list(flags))
+        elif name == "prepare" and "--videos" in flags:
             flags = ("clips.csv", *flags[1:], "--frame-size=16x32")
         elif name == "prepare" and (
             "--images" in flags or (flags[0] in ("mvsa_single", "posts.csv") and "--no-images" not in flags)
         ):
             flags = (*flags, f"--detector={self.detector}", "--size=64")
-        assert cli.main([name, *flags]) == 0, flags
+        status = main.main(flags) if name == "main" else cli.main([name, *flags])
+        printed = "".join(self.capsys.readouterr())
+        assert status == 0, (flags, printed)
+        RESULT_CHECKS[name](flags, printed)
 
     def made_tiny(self, flags):
         (config,) = (flag for flag in flags if flag.startswith("--config="))
@@ -188,17 +302,12 @@ class User:
         return [f"--config={recipe}", f"--workdir=runs/{recipe}-{preset or 'demo'}", *tiny, *rest]
 
 
-def pages_to_follow():
-    for page in (page for page in PAGES if page not in CHECKED_ONLY and blocks(page)):
-        yield pytest.param(page, marks=[] if page in QUICKER else [pytest.mark.exhaustive])
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("page", list(pages_to_follow()))
-def test_a_page_can_be_followed(page, own_files, tiny_config, tiny_detr, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in CHECKED_ONLY and blocks(page)])
+def test_a_page_can_be_followed(page, own_files, made_before, tiny_config, tiny_detr, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(own_files, tmp_path / "home"))
     monkeypatch.setattr(mesh, "make_mesh", functools.partial(mesh.make_mesh, 1))
-    user = User(tiny_config, tiny_detr)
+    user = User(tiny_config, tiny_detr, made_before, capsys)
     for block in blocks(page):
         user.follow(block)
     assert user.done
