@@ -1,12 +1,12 @@
-"""A trained cross-encoder beside another model: as its teacher, or to score chosen pairs."""
+"""UNITER as a part of something else, such as a teacher or a re-ranker, and the pairing of examples on the device."""
 
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from vlp_jax.backbones.uniter.model import UniterWithHeads
 from vlp_jax.backbones.uniter.weights import UNITER
@@ -26,17 +26,19 @@ from vlp_jax.weights.tables import Weights
 
 @dataclasses.dataclass(frozen=True)
 class CrossModel:
+    """A trained UNITER with its weights, and the checks that it suits the work that it is given."""
+
     name: str
     card: ModelCard
     module: UniterWithHeads
     weights: Weights
 
     @classmethod
-    def of(cls, name: str, model: Model, dtype: Any) -> "CrossModel":
+    def of(cls, name: str, model: Model, dtype: DTypeLike) -> "CrossModel":
         return cls(name, model.card, UniterWithHeads(UNITER.config_of(model.card), dtype=dtype), model.weights)
 
     @classmethod
-    def load(cls, name: str, dtype: Any) -> "CrossModel":
+    def load(cls, name: str, dtype: DTypeLike) -> "CrossModel":
         model = load_model_of_family(name, UNITER)
         warn_of_assumed_heads(name, model.card)
         return cls.of(name, model, dtype)
@@ -46,14 +48,22 @@ class CrossModel:
         return "rank_head" if self.module.config.ranks else "itm_head"
 
     def require(self, heads: Sequence[str], features: FeatureInfo | None, data: object = "the data") -> None:
-        """That these heads are trained, and that the model can read these features."""
-        if lacking := [head for head in heads if not any(path.startswith(head) for path in self.weights)]:
-            raise UserError(f"{self.name} has no {lacking[0]}, which is needed here. Use a UNITER model that has it.")
+        self.require_heads(heads)
+        self.require_features(features, data)
+
+    def require_heads(self, heads: Sequence[str]) -> None:
+        """Refuse a model that lacks one of these heads, or did not train it."""
+        for head in heads:
+            if not any(path.startswith(head) for path in self.weights):
+                raise UserError(f"{self.name} has no {head}, which is needed here. Use a UNITER model that has it.")
         if idle := [head for head in heads if head in self.module.config.idle_heads]:
             raise UserError(
                 f"The run of {self.name} did not train its {idle[0]}, which is needed here. "
                 "Use a UNITER model that was trained with that task."
             )
+
+    def require_features(self, features: FeatureInfo | None, data: object) -> None:
+        """Refuse features that the model was not trained on. `data` says whose they are."""
         if features and features.width != self.module.config.feature_width:
             raise UserError(
                 f"{self.name} reads {self.module.config.feature_width}-wide features, but these are {features.width} "
@@ -64,21 +74,22 @@ class CrossModel:
 
     def require_data(self, corpus: Corpus) -> None:
         """Refuse a data set whose features the model was not trained on."""
-        self.require([], corpus.features, corpus.root)
+        self.require_features(corpus.features, corpus.root)
 
     def tokenizer_or(self, other: WordPiece) -> WordPiece:
-        """A bare PyTorch file has no tokeniser, and takes that of the model which it works with."""
+        """Return the model's tokeniser. A bare PyTorch file has none, and takes `other` if that fits."""
         if self.card.tokenizer is None:
             self.require_vocabulary(other)
         return self.card.word_pieces or other
 
     def require_vocabulary(self, tokenizer: WordPiece) -> None:
-        own = self.card.tokenizer
-        if (own and own.vocab != tokenizer.vocab) or len(tokenizer) > self.module.config.trunk.vocab_size:
+        differs = self.card.tokenizer and self.card.tokenizer.vocab != tokenizer.vocab
+        if differs or len(tokenizer) > self.module.config.trunk.vocab_size:
             raise UserError(f"{self.name} has another vocabulary than this model. Start both from the same BERT.")
 
 
 def pair_scorer(module: UniterWithHeads, data: Selection, examples_per_pack: int) -> PairScorer:
+    """Return what scores any pairs of a split with a UNITER."""
     return PairScorer(functools.partial(pair_scores, module), View(joint=BOTH), data, examples_per_pack)
 
 
@@ -87,20 +98,20 @@ def pair_scores(module: UniterWithHeads, params: Params, pack: Pack) -> jax.Arra
 
 
 def token_slots(pack: Pack) -> jax.Array:
-    """[examples, longest caption]; real where `pack["has_tokens"]` is."""
+    """Return the slots of each example's tokens as a padded row, which is real where `pack["has_tokens"]` is."""
     first_N = pack["text" if "text" in pack else "joint"]["first"]
     return jnp.where(pack["has_tokens"], first_N[:, None] + jnp.arange(pack["has_tokens"].shape[1]), 0)
 
 
 def region_slots(pack: Pack) -> jax.Array:
-    """[examples, most regions]; real where `pack["has_regions"]` is."""
+    """Return the slots of each example's regions as a padded row, which is real where `pack["has_regions"]` is."""
     first_N = pack["regions"]["first"] + 1 if "regions" in pack else pack["joint"]["first"] + pack["has_tokens"].sum(1)
     real_NR = pack["has_regions"]
     return jnp.where(real_NR, first_N[:, None] + jnp.arange(real_NR.shape[1]), 0)
 
 
 def paired_rows(pack: Pack, caption_B: jax.Array, image_B: jax.Array) -> Pack:
-    """A `joint` stream with a row for each caption and image, which are given by their examples' numbers."""
+    """Return a `joint` stream whose row b has the caption of example `caption_B[b]` and the image of `image_B[b]`."""
     text, regions = (pack.get(name) or pack["joint"] for name in ("text", "regions"))
     has_token_BT, has_region_BR = pack["has_tokens"][caption_B], pack["has_regions"][image_B]
     real_BL = jnp.concatenate([has_token_BT, has_region_BR], 1)

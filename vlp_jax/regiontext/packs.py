@@ -1,6 +1,21 @@
-"""The arrays of a pack, from examples whose random choices are already made.
+"""From a split of captions and regions to the arrays of a pack. Data workers import this, so it uses no JAX.
 
-A pack has up to four streams: `text` and `regions` for two towers, `joint` for a cross-encoder, and `generated`.
+A `Selection` is a split as one model reads it. A `View` says what one objective reads of it, and builds each
+`Example`. `lay_out` then writes examples end to end into *streams*, each the input of one encoder: `text` and
+`regions` for two towers, `joint` for a cross-encoder, and `generated` for a captioning model's captions.
+
+A pack has room for N examples, T slots in a stream, and M scored slots. It holds, as far as its view needs them:
+
+    real [N]                      whether an example is there, or padding
+    image, described [N]          the image that is shown, and the one that the caption is of
+    has_tokens, has_regions       [N, longest]: which places an example would fill in a padded row
+    scored: real, example [M]     whether a scored slot is there, and whose it is
+    labels, class_probs [M]       the targets: true word pieces, or the detector's class distributions
+    STREAM: first [N]             each example's first slot
+            segments              [rows, T / rows]: each slot's example, counted from 1; 0 is padding
+            ids, positions, parts [T]             the text
+            features, geometry, is_region [T]     the regions, which follow their example's text
+            scored [M], hidden [T]                the slots that a head reads, and the regions to hide
 """
 
 import dataclasses
@@ -15,10 +30,38 @@ from vlp_jax.data.layout import Pack
 from vlp_jax.data.planning import PackShape, Rows
 from vlp_jax.data.regions import Regions
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.metrics.relevance import Relevance
+
+BOTH = ("text", "regions")
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """One split of one data set, with the tokeniser and the caption length that a model reads it with."""
+
+    pairs: Pairs
+    tokenizer: WordPiece
+    longest_caption: int  # in pieces
+    cut_captions: bool  # A longer caption is cut to that length, or else left out.
+    split: str = ""
+    prefix: str = ""  # of the names of its predictions, in a data set other than the main one
+
+    @property
+    def relevance(self) -> Relevance:
+        """Which captions are right for which images. A caption that reads like one of an image's own is right."""
+        return self.pairs.relevance(self.tokenizer, self.longest_caption)
+
+    def pieces(self, caption: int) -> np.ndarray:
+        return self.pairs.pieces(caption)[: self.longest_caption]
+
+    def piece_counts(self, caption: np.ndarray) -> np.ndarray:
+        return np.minimum(self.pairs.caption_lengths[caption], self.longest_caption)
 
 
 @dataclasses.dataclass(frozen=True)
 class Example:
+    """One caption with one image, or either alone, after all random choices are made."""
+
     image: int
     ids: np.ndarray | None = None  # with [CLS] and [SEP], as the model sees them
     regions: Regions | None = None  # as stored: hiding happens on the device, where the features are the targets too
@@ -38,73 +81,123 @@ class Example:
         return 0 if self.regions is None else len(self.regions)
 
 
+@dataclasses.dataclass(frozen=True)
+class View:
+    """What an objective reads of an example: the text, the regions or both, in which streams, and what is masked.
+
+    Packs are planned from `tokens` alone, so it must agree with `completed`. An `item` is the number of a caption,
+    or with `per_image` that of an image.
+    """
+
+    towers: tuple[str, ...] = ()  # the streams that are encoded apart
+    joint: tuple[str, ...] = ()  # what a cross-encoder reads together
+    masked: str | None = None  # "text" or "regions"
+    per_image: bool = False  # an example is an image, not a caption
+    class_probs: bool = False  # the targets are the detector's classes
+    padded: bool = False  # the loss also gathers examples into padded rows
+
+    @property
+    def streams(self) -> tuple[str, ...]:
+        return (*self.towers, "joint") if self.joint else self.towers
+
+    def reads(self, part: str) -> bool:
+        return part in self.towers or part in self.joint
+
+    def tokens(self, data: Selection, item: np.ndarray, image: np.ndarray) -> np.ndarray:
+        """Return how many ids `completed` gives each example."""
+        if not self.reads("text"):
+            return np.zeros_like(item)
+        return 2 + data.piece_counts(item)
+
+    def completed(self, data: Selection, example: Example, item: int, count: int, rng: np.random.Generator) -> Example:
+        """Add the text to an example that has its image and regions, and mask `count` words or regions."""
+        ids = scored = labels = described = None
+        if self.reads("text"):
+            described = int(data.pairs.caption_images[item])
+            seen = data.pieces(item)
+            if self.masked == "text":
+                corrupted, positions = masking.mask_words(seen, count, data.tokenizer, rng)
+                scored = positions + 1  # after [CLS]
+                labels = seen[positions]
+                seen = corrupted
+            ids = np.concatenate([[data.tokenizer.ids["[CLS]"]], seen, [data.tokenizer.ids["[SEP]"]]])
+        if self.masked == "regions":
+            scored = masking.mask_regions(example.region_count, count, rng)
+        return Example(example.image, ids, example.regions, scored, labels, described)
+
+
+def masked_view(objective: str) -> View:
+    """Return a cross-encoder's view. A variant such as mlm_blind or mrfr_only_i reads only the masked kind of token."""
+    task, _, variant = objective.partition("_")
+    masked = "text" if task == "mlm" else "regions"
+    joint = (masked,) if variant else BOTH
+    return View(joint=joint, masked=masked, per_image=variant == "only_i", class_probs=task in ("mrc", "mrckl"))
+
+
 def lay_out(
     examples: Sequence[Example], starts: Mapping[str, np.ndarray], shape: PackShape, class_probs: bool = False
 ) -> Pack:
-    """If `starts` has a row for each group, `examples` lists the groups' members in that order."""
+    """Return the pack whose examples begin at the slots `starts` of each stream.
 
-    def column(name: str) -> list[Any]:
-        return [getattr(example, name) for example in examples]
-
-    capacity = shape.examples * next(iter(starts.values()))[0].size
+    If `starts` has a row for each group of pairs, `examples` lists the groups' members in that order.
+    """
+    group = next(iter(starts.values()))[0].size
+    capacity = shape.examples * group
+    described = [example.image if example.described is None else example.described for example in examples]
     pack: Pack = {
         "real": np.arange(capacity) < len(examples),
-        "image": layout.pad(column("image"), capacity, np.int32),
-        "described": layout.pad(
-            [e.image if e.described is None else e.described for e in examples], capacity, np.int32
-        ),
+        "image": layout.pad(_column(examples, "image"), capacity, np.int32),
+        "described": layout.pad(described, capacity, np.int32),
     }
     for key, name in (("has_tokens", "tokens"), ("has_regions", "region_count")):
         if name in shape.longest:
-            pack[key] = np.arange(shape.longest[name]) < layout.pad(column(name), capacity, np.int32)[:, None]
-
-    for name, rows in shape.streams.items():
-        first = starts[name].ravel()
-        # In its tower, an image's first slot is left for the image token.
-        regions_at = first + (1 if name == "regions" else np.array(column("tokens")))
-        stream = pack[name] = {"first": layout.pad(first, capacity, np.int32)}
-        ends = regions_at
-        if name != "regions" and examples[0].ids is not None:
-            ids = column("generated" if name == "generated" else "ids")
-            stream |= _text(ids, first, rows)
-            for key in ("positions", "parts"):
-                if getattr(examples[0], key) is not None:
-                    stream[key] = layout.lay(column(key), first, rows, np.int32)
-            ends = first + [len(one) for one in ids]
-        if name in ("regions", "joint") and examples[0].regions is not None:
-            stream |= _regions(column("regions"), regions_at, rows)
-            ends = regions_at + column("region_count")
-        stream["segments"] = layout.segments(ends - first, first, rows)
-        if examples[0].scored is not None:
-            _mark_scored(stream, examples, first if examples[0].labels is not None else regions_at, shape)
-    return pack | _targets(examples, shape.lists["scored"], class_probs) if "scored" in shape.lists else pack
+            length_N = layout.pad(_column(examples, name), capacity, np.int32)
+            pack[key] = np.arange(shape.longest[name]) < length_N[:, None]
+    for name in shape.streams:
+        first_N = starts[name].ravel()
+        pack[name] = {"first": layout.pad(first_N, capacity, np.int32)} | _stream(name, examples, first_N, shape)
+    if "scored" in shape.lists:
+        pack |= _targets(examples, shape.lists["scored"], class_probs)
+    return pack
 
 
-def _text(ids: Sequence[np.ndarray], starts: np.ndarray, rows: Rows) -> Pack:
-    lengths = np.array([len(one) for one in ids])
+def _stream(name: str, examples: Sequence[Example], first_N: np.ndarray, shape: PackShape) -> Pack:
+    rows = shape.streams[name]
+    # In its tower, an image's first slot is left for the image token.
+    first_region_N = first_N + (1 if name == "regions" else np.array(_column(examples, "tokens")))
+    stream: Pack = {}
+    end_N = first_region_N
+    if name != "regions" and examples[0].ids is not None:
+        ids = _column(examples, "generated" if name == "generated" else "ids")
+        length_N = np.array(list(map(len, ids)))
+        stream["ids"] = layout.lay(ids, first_N, rows, np.int32)
+        stream["positions"] = layout.spread(layout.counting(length_N), layout.slots(first_N, length_N), rows)
+        for key in ("positions", "parts"):
+            if getattr(examples[0], key) is not None:
+                stream[key] = layout.lay(_column(examples, key), first_N, rows, np.int32)
+        end_N = first_N + length_N
+    if name in ("regions", "joint") and examples[0].regions is not None:
+        stream |= _regions(_column(examples, "regions"), first_region_N, rows)
+        end_N = first_region_N + _column(examples, "region_count")
+    stream["segments"] = layout.segments(end_N - first_N, first_N, rows)
+
+    masks_words = examples[0].labels is not None
+    if examples[0].scored is not None and ("ids" if masks_words else "features") in stream:
+        offsets = zip(first_N if masks_words else first_region_N, _column(examples, "scored"), strict=True)
+        slot_M = np.concatenate([first + scored for first, scored in offsets])
+        stream["scored"] = layout.pad(slot_M, shape.lists["scored"], np.int32)
+        if not masks_words:
+            stream["hidden"] = np.isin(np.arange(len(stream["features"])), slot_M)
+    return stream
+
+
+def _regions(images: Sequence[Regions], first_N: np.ndarray, rows: Rows) -> Pack:
+    slot_T = layout.slots(first_N, np.array([len(regions) for regions in images]))
     return {
-        "ids": layout.lay(ids, starts, rows, np.int32),
-        "positions": layout.spread(layout.counting(lengths), layout.slots(starts, lengths), rows),
-    }
-
-
-def _regions(regions: Sequence[Regions], starts: np.ndarray, rows: Rows) -> Pack:
-    slot_T = layout.slots(starts, np.array([len(one) for one in regions]))
-    return {
-        "features": layout.lay([one.features_RD for one in regions], starts, rows),
-        "geometry": layout.lay([one.geometry_R7 for one in regions], starts, rows),
+        "features": layout.lay([regions.features_RD for regions in images], first_N, rows),
+        "geometry": layout.lay([regions.geometry_R7 for regions in images], first_N, rows),
         "is_region": layout.spread(np.ones(len(slot_T), bool), slot_T, rows),
     }
-
-
-def _mark_scored(stream: Pack, examples: Sequence[Any], starts: np.ndarray, shape: PackShape) -> None:
-    """Lists the scored slots, and hides the scored regions, in a stream that holds the masked kind of token."""
-    words = examples[0].labels is not None
-    if ("ids" if words else "features") in stream:
-        slots = np.concatenate([start + example.scored for start, example in zip(starts, examples, strict=True)])
-        stream["scored"] = layout.pad(slots, shape.lists["scored"], np.int32)
-        if not words:
-            stream["hidden"] = np.isin(np.arange(len(stream["features"])), slots)
 
 
 def _targets(examples: Sequence[Any], capacity: int, class_probs: bool) -> Pack:
@@ -119,64 +212,5 @@ def _targets(examples: Sequence[Any], capacity: int, class_probs: bool) -> Pack:
     return targets
 
 
-BOTH = ("text", "regions")
-
-
-@dataclasses.dataclass(frozen=True)
-class Selection:
-    """A split, as a model can read it."""
-
-    pairs: Pairs
-    tokenizer: WordPiece
-    longest_caption: int  # in pieces
-    cut_captions: bool  # A longer caption is cut to that length, or else left out.
-    split: str = ""
-    prefix: str = ""  # of the names of its predictions, in a data set other than the main one
-
-    def pieces(self, caption: int) -> np.ndarray:
-        return self.pairs.pieces(caption)[: self.longest_caption]
-
-
-@dataclasses.dataclass(frozen=True)
-class View:
-    """What an objective needs of the data."""
-
-    towers: tuple[str, ...] = ()  # the streams that are encoded apart
-    joint: tuple[str, ...] = ()  # what a cross-encoder reads together
-    masked: str | None = None  # "text" or "regions"
-    per_image: bool = False  # an example is an image, not a caption
-    class_probs: bool = False
-    padded: bool = False  # the loss also gathers examples into padded rows
-
-    @property
-    def streams(self) -> tuple[str, ...]:
-        return (*self.towers, "joint") if self.joint else self.towers
-
-    def reads(self, part: str) -> bool:
-        return part in self.towers or part in self.joint
-
-    def tokens(self, data: Selection, item: np.ndarray, image: np.ndarray) -> np.ndarray:
-        """How many ids `completed` gives each example."""
-        if not self.reads("text"):
-            return np.zeros_like(item)
-        return 2 + np.minimum(data.pairs.caption_lengths[item], data.longest_caption)
-
-    def completed(self, data: Selection, example: Example, item: int, count: int, rng: np.random.Generator) -> Example:
-        """From one that has its image and regions. `count` words or regions are to be masked."""
-        ids = scored = labels = described = None
-        if self.reads("text"):
-            described, seen = int(data.pairs.caption_images[item]), data.pieces(item)
-            if self.masked == "text":
-                corrupted, positions = masking.mask_words(seen, count, data.tokenizer, rng)
-                seen, scored, labels = corrupted, positions + 1, seen[positions]
-            ids = np.concatenate([[data.tokenizer.ids["[CLS]"]], seen, [data.tokenizer.ids["[SEP]"]]])
-        if self.masked == "regions":
-            scored = masking.mask_regions(example.region_count, count, rng)
-        return Example(example.image, ids, example.regions, scored, labels, described)
-
-
-def masked_view(objective: str) -> View:
-    """Of a cross-encoder. A variant such as mlm_blind or mrfr_only_i reads the masked kind of token alone."""
-    task, _, variant = objective.partition("_")
-    masked = "text" if task == "mlm" else "regions"
-    return View((), (masked,) if variant else BOTH, masked, variant == "only_i", task in ("mrc", "mrckl"))
+def _column(examples: Sequence[Example], field: str) -> list[Any]:
+    return [getattr(example, field) for example in examples]

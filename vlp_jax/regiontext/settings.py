@@ -9,9 +9,14 @@ from vlp_jax.data.limits import MAX_REGIONS
 from vlp_jax.train.settings import DataSettings, Section, Settings
 
 Name = Annotated[str, Field(pattern=r"^[\w-]+$")]
+EvalCandidates = Annotated[
+    int, Field(ge=0, description="If above 0, selection ranks only so many images for each caption, and not all.")
+]
 
 
 class Tasks(Section):
+    """The shares of the steps that the objectives of pre-training get."""
+
     itm: float = Field(0, ge=0, description="Share of steps: matching captions with images.")
     mlm: float = Field(0, ge=0, description="Share of steps: masked words.")
     mrfr: float = Field(0, ge=0, description="Share of steps: the features of masked regions.")
@@ -31,11 +36,15 @@ T = TypeVar("T", bound=Tasks)
 
 
 class FurtherData(Section):
+    """An entry of `data.more`."""
+
     path: str = Field(description="Another data set to mix in.")
     weight: float = Field(1.0, gt=0, description="Multiplies its share of the steps.")
 
 
 class FurtherTasks(FurtherData, Generic[T]):
+    """An entry of `data.more` in pre-training, where each data set may have its own objectives."""
+
     tasks: T | None = Field(None, description="Its own shares, in place of `tasks`.")
 
 
@@ -43,6 +52,8 @@ F = TypeVar("F", bound=FurtherData)
 
 
 class RegionData(DataSettings, Generic[F]):
+    """The `data` section: one or more data sets of captions and regions."""
+
     name: Name = Field("main", description="What the logs call the data set at `data.path`.")
     more: dict[Name, F] = Field(default_factory=dict)
     max_bb: int | None = Field(
@@ -64,6 +75,8 @@ class RegionData(DataSettings, Generic[F]):
 
 
 class PairData(RegionData[F], Generic[F]):
+    """The `data` section of LightningDOT and UNITER, which also limits a caption's length."""
+
     max_txt_len: int = Field(60, ge=1, description="The most word pieces of a training caption.")
     long_captions: Literal["cut", "drop"] = Field(
         "cut", description="Whether a longer one is cut to that length, or left out as in the originals."
@@ -79,8 +92,11 @@ class PairData(RegionData[F], Generic[F]):
 
 
 class PairSettings(Settings):
+    """The settings that LightningDOT, UNITER and Oscar share."""
+
     may_change = (*Settings.may_change, "data.more.*.path")
     scoring_keys: ClassVar[tuple[str, ...]] = ("data.max_bb",)
+    sole_objective: ClassVar[str]  # of a recipe that has no `tasks` to share its steps
 
     tokenizer: str = Field(
         "", description="A vocab.txt, folder or hub name, if the starting weights bring none. Else one is learnt."
@@ -88,8 +104,8 @@ class PairSettings(Settings):
     data: RegionData[Any] = RegionData[FurtherData]()
 
     def shares(self, further: Any = None) -> dict[str, float]:
-        """The objectives' shares on the data set at `data.path`, or on a further one."""
-        raise NotImplementedError
+        """Return the objectives' shares on the data set at `data.path`, or on a further one."""
+        return {self.sole_objective: 1.0}
 
     def encoder_flags(self, encoder: str) -> str:
         """Return the flags that start this run from a pretrained encoder, or with "" from a learnt vocabulary."""
@@ -98,11 +114,10 @@ class PairSettings(Settings):
     @property
     def mixture(self) -> dict[str, tuple[str, dict[str, float]]]:
         """Each data set's path and its objectives' shares, by name. The first is the one at `data.path`."""
-        further = {
-            name: (data.path, {task: data.weight * share for task, share in self.shares(data).items()})
-            for name, data in self.data.more.items()
-        }
-        return {self.data.name: (self.data.path, self.shares())} | further
+        mixture = {self.data.name: (self.data.path, self.shares())}
+        for name, data in self.data.more.items():
+            mixture[name] = (data.path, {task: data.weight * share for task, share in self.shares(data).items()})
+        return mixture
 
     @property
     def objectives(self) -> list[str]:
@@ -122,8 +137,10 @@ class PairSettings(Settings):
 
 
 class PretrainingSettings(PairSettings):
+    """The settings of a recipe that shares its steps among several objectives."""
+
     mrm_prob: float = Field(0.15, ge=0, le=1, description="The chance that a region is masked.")
     tasks: Tasks = Tasks()
 
     def shares(self, further: Any = None) -> dict[str, float]:
-        return ((further and further.tasks) or self.tasks).shares
+        return further.tasks.shares if further and further.tasks else self.tasks.shares

@@ -1,4 +1,8 @@
-"""Which examples an objective reads, how much of them is masked, and what shape of pack holds them."""
+"""Tasks, which turn a split into an objective's packs, and the drawing of negatives. This uses no JAX.
+
+A task works in two steps. `draw` picks the pairs and how much of each is masked, from lengths alone, so that packs
+can be planned without reading anything. `load` then reads one planned pack, in a data worker.
+"""
 
 import copy
 import dataclasses
@@ -19,16 +23,16 @@ from vlp_jax.errors import UserError
 from vlp_jax.metrics.relevance import Relevance
 from vlp_jax.regiontext.packs import Example, Selection, View, lay_out
 
-_SAMPLE = 100_000  # sequences whose lengths decide a pack's shape
+_SEQUENCES_TO_SAMPLE = 100_000  # Their lengths decide a pack's shape.
 
 
 @dataclasses.dataclass
 class PairTask:
-    """A `Task` whose examples are captions with their own images. Its shape is set by `share_shape`."""
+    """A `Task` whose examples are captions with their own images. It has no shape until `share_shape` sets one."""
 
     data: Selection
     view: View
-    region_rate: float = dataclasses.field(default=0.0, kw_only=True)
+    region_rate: float = dataclasses.field(default=0.0, kw_only=True)  # the chance that a region is masked
     shape: PackShape = dataclasses.field(init=False)
     text_slots: int = dataclasses.field(default=0, init=False)  # how many shared texts a pack can list for an image
     accepts_equal: bool = dataclasses.field(default=True, init=False)  # whether `relevance` knows of equal captions
@@ -46,8 +50,7 @@ class PairTask:
 
     @property
     def relevance(self) -> Relevance:
-        relevance = relevance_of(self.data)
-        return relevance if self.accepts_equal else relevance.own
+        return self.data.relevance if self.accepts_equal else self.data.relevance.own
 
     @functools.cached_property
     def items(self) -> np.ndarray:
@@ -56,7 +59,9 @@ class PairTask:
             return np.arange(len(self.pairs.region_counts), dtype=np.int32)
         lengths = self.pairs.caption_lengths
         usable = (lengths <= self.data.longest_caption) | self.data.cut_captions
-        return np.flatnonzero(usable & (lengths > 0) if self.view.masked == "text" else usable).astype(np.int32)
+        if self.view.masked == "text":
+            usable &= lengths > 0
+        return np.flatnonzero(usable).astype(np.int32)
 
     @functools.cached_property
     def grouped_items(self) -> tuple[np.ndarray, np.ndarray]:
@@ -67,7 +72,7 @@ class PairTask:
         return self.items[order_N], group_N[order_N]
 
     @functools.cached_property
-    def telling_items(self) -> np.ndarray:
+    def discriminating_items(self) -> np.ndarray:
         """The captions that are wrong for at least one image."""
         return self.items[self.relevance.image_counts(self.items) < self.relevance.images]
 
@@ -75,29 +80,28 @@ class PairTask:
         return len(self.items)
 
     def choose(self, examples: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Each example's item and image, or a row of each if an example is a group of pairs."""
+        """Return each example's item and image, or a row of each if an example is a group of pairs."""
         item = self.items[examples]
         return item, item if self.view.per_image else self.pairs.caption_images[item]
 
     def lengths(self, item: np.ndarray, image: np.ndarray) -> dict[str, np.ndarray]:
-        """Of each stream, and of its parts."""
+        """Return the slots that each pair takes in each stream, and its numbers of tokens and regions."""
         tokens = self.view.tokens(self.data, item, image)
         regions = self.pairs.region_counts[image] if self.view.reads("regions") else np.zeros_like(image)
         streams = {"text": tokens, "regions": 1 + regions, "joint": tokens + regions}
         return streams | {"tokens": tokens, "region_count": regions}
 
     def longest(self) -> dict[str, int]:
-        """The most that `lengths` can give."""
-        if not self.recombines:
-            whole = self.lengths(*self.choose(np.arange(len(self)), np.random.default_rng(0)))
+        """Return the most that `lengths` can give."""
+        if self.recombines:
+            image = np.arange(len(self.pairs.region_counts))
+            item = np.full_like(image, self.items[self.pairs.caption_lengths[self.items].argmax()])
         else:
-            images = np.arange(len(self.pairs.region_counts))
-            whole = self.lengths(
-                np.full_like(images, self.items[self.pairs.caption_lengths[self.items].argmax()]), images
-            )
-        return {name: int(lengths.max()) for name, lengths in whole.items()}
+            item, image = self.choose(np.arange(len(self)), np.random.default_rng(0))
+        return {name: int(lengths.max()) for name, lengths in self.lengths(item, image).items()}
 
     def most_examples(self, mean: int) -> int:
+        """Return how many examples a pack has room for, if it is to hold `mean` on average."""
         return round_up(1.1 * mean)
 
     def draw(self, examples: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
@@ -114,27 +118,30 @@ class PairTask:
         return lay_out(self.sample(plan, rng), plan.starts, self.shape, self.view.class_probs)
 
     def sample(self, plan: PackPlan, rng: np.random.Generator) -> list[Example]:
+        """Read the examples of a planned pack, and mask them."""
         items, images = (plan.drawn[name].ravel().tolist() for name in ("item", "image"))
         counts = plan.drawn["masked"].tolist() if self.view.masked else [0] * len(items)
-        read = set(images) if self.view.reads("regions") else set()
-        regions = {image: self.pairs.regions(image, class_probs=self.view.class_probs) for image in read}
+        to_read = set(images) if self.view.reads("regions") else set()
+        regions = {image: self.pairs.regions(image, class_probs=self.view.class_probs) for image in to_read}
         bare = (Example(image, regions=regions.get(image)) for image in images)
         return [self.view.completed(self.data, *row, rng) for row in zip(bare, items, counts, strict=True)]
 
 
 def relevance_of(data: Selection) -> Relevance:
     """Return which captions of a split are right for which of its images."""
-    return data.pairs.relevance(data.tokenizer, data.longest_caption)
+    return data.relevance
 
 
 def share_shape(tasks: Sequence[PairTask], weights: Sequence[float], examples: int) -> None:
-    """Gives tasks of one view the one shape that holds `examples` on average, and any single example of theirs."""
-    view, rng = tasks[0].view, np.random.default_rng(0)
+    """Give tasks of one view the one shape that holds `examples` on average, and any single example of theirs."""
+    view = tasks[0].view
+    rng = np.random.default_rng(0)
     examples = min(examples, max(map(len, tasks)))
     group = tasks[0].choose(np.zeros(1, int), rng)[0].size
-    samples, limits = [], [task.longest() for task in tasks]
+    limits = [task.longest() for task in tasks]
+    samples = []
     for task, weight in zip(tasks, weights, strict=True):
-        size = math.ceil(_SAMPLE / group * weight / sum(weights))
+        size = math.ceil(_SEQUENCES_TO_SAMPLE / group * weight / sum(weights))
         plain = copy.copy(task)
         plain.accepts_equal = False  # Checkpoints record the shape, so it depends on the lengths alone.
         samples.append(plain.draw(even_sample(len(task), size), rng))
@@ -145,14 +152,18 @@ def share_shape(tasks: Sequence[PairTask], weights: Sequence[float], examples: i
 
     lists = {}
     if view.masked:
-        scored, most = sampled("scored"), longest["tokens" if view.masked == "text" else "region_count"]
-        lists["scored"] = round_up(max(most, roomy(scored, examples)))
+        most = longest["tokens" if view.masked == "text" else "region_count"]
+        lists["scored"] = round_up(max(most, roomy(sampled("scored"), examples)))
     streams = {name: choose_rows(sampled(name), longest[name], int(tasks[0].slack * examples)) for name in view.streams}
     padded = {name: longest[name] for name in ("tokens", "region_count") if view.padded}
     shape = PackShape(tasks[0].most_examples(examples), streams, lists, padded)
     text_slots = max(task.relevance.most_texts if task.contrasts else 0 for task in tasks)
     for task in tasks:
-        task.shape, task.text_slots = shape, text_slots
+        task.shape = shape
+        task.text_slots = text_slots
+
+
+# Negatives. N counts pairs, K the negatives of each, and X the negatives that are being replaced.
 
 
 def why_no_negatives(task: PairTask) -> str | None:
@@ -181,16 +192,16 @@ def require_negatives(task: PairTask, root: Path | str) -> None:
 def other_images(task: PairTask, caption_N: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """Draw `count` wrong images for each caption. A caption that suits every image gets other images than its own."""
     images = len(task.pairs.region_counts)
-    own_N1 = task.pairs.caption_images[caption_N][:, None]
-    image_NK = (own_N1 + rng.integers(1, images, (len(caption_N), count))) % images
+    true_N1 = task.pairs.caption_images[caption_N][:, None]
+    image_NK = (true_N1 + rng.integers(1, images, (len(caption_N), count))) % images
     return with_wrong_images(task, caption_N, image_NK, rng)
 
 
 def other_captions(task: PairTask, image_N: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """Draw `count` wrong captions for each image. An image that every caption suits gets those of other images."""
     caption_NK = rng.choice(task.items, (len(image_N), count))
-    while (own_NK := task.pairs.caption_images[caption_NK] == image_N[:, None]).any():  # ends if `has_negatives`
-        caption_NK[own_NK] = rng.choice(task.items, own_NK.sum())
+    while (true_NK := task.pairs.caption_images[caption_NK] == image_N[:, None]).any():  # ends if `has_negatives`
+        caption_NK[true_NK] = rng.choice(task.items, true_NK.sum())
     return with_wrong_captions(task, image_N, caption_NK, rng)
 
 
@@ -229,7 +240,8 @@ def with_wrong_captions(
     for start_X, size_X in zip(start_XG.T, size_XG.T, strict=True):
         place_X += np.where(place_X >= start_X, size_X, 0)
 
-    caption_NK, possible_X = caption_NK.copy(), wrong_X > 0
+    caption_NK = caption_NK.copy()
+    possible_X = wrong_X > 0
     caption_NK[row_X[possible_X], column_X[possible_X]] = grouped[place_X[possible_X]]
     return caption_NK
 
@@ -246,7 +258,7 @@ def with_wrong_pairs(
     if not right.any():
         return caption, image
     caption, image = caption.copy(), image.copy()
-    caption[right] = rng.choice(task.telling_items, right.sum())
+    caption[right] = rng.choice(task.discriminating_items, right.sum())
     wrong_X = relevance.images - relevance.image_counts(caption[right])
     image[right] = relevance.nth_wrong_image(caption[right], rng.integers(wrong_X))
     return caption, image

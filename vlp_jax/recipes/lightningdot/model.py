@@ -1,4 +1,4 @@
-"""The two towers and their pre-training heads."""
+"""LightningDOT's network: a BERT for captions, a UNITER for regions, and the heads of pre-training."""
 
 import dataclasses
 from typing import Literal
@@ -17,6 +17,8 @@ from vlp_jax.nn.layers import dense, gelu, layer_norm
 
 @dataclasses.dataclass(frozen=True)
 class TwoTowerConfig:
+    """The sizes of the towers, and how their vectors are compared."""
+
     text: BertConfig
     image: BertConfig
     feature_width: int
@@ -30,6 +32,8 @@ class TwoTowerConfig:
 
 
 class Projection(nn.Module):
+    """The MLP from a tower's first state to its vector. With a `width` of 0, it is the identity."""
+
     config: BertConfig
     width: int
     dtype: DTypeLike
@@ -44,6 +48,8 @@ class Projection(nn.Module):
 
 
 class TextTower(nn.Module):
+    """A BERT, which returns the states at the slots `read_M` of a `text` stream."""
+
     config: TwoTowerConfig
     dropout: float
     dtype: DTypeLike
@@ -57,6 +63,8 @@ class TextTower(nn.Module):
 
 
 class ImageTower(nn.Module):
+    """A UNITER that reads a `regions` stream: each image's regions, after one token that stands for the image."""
+
     config: TwoTowerConfig
     dropout: float
     dtype: DTypeLike
@@ -72,6 +80,8 @@ class ImageTower(nn.Module):
 
 
 class TwoTowers(nn.Module):
+    """Both towers, with the heads of the masked tasks."""
+
     config: TwoTowerConfig
     dropout: float = 0.0
     dtype: DTypeLike = jnp.float32
@@ -86,7 +96,7 @@ class TwoTowers(nn.Module):
         self.itm_head = dense(2, config.image.init_std, self.dtype)
 
     def vectors(self, pack: Pack, stream: str) -> jax.Array:
-        """Each example's float32 vector from one tower. Two vectors' inner product is their score."""
+        """Return each example's float32 vector from one tower. Two vectors' inner product is their score."""
         tower = self._tower(stream)
         vector_NP = tower.projection(tower(pack[stream], pack[stream]["first"])).astype(jnp.float32)
         if self.config.score == "cosine":
@@ -105,6 +115,7 @@ class TwoTowers(nn.Module):
         return self.mrc_head(self._scored_states(pack, "regions", "text"))
 
     def probe(self) -> list[jax.Array]:
+        """Run every part once, so that initialisation makes all parameters."""
         text_TD, image_TD = self.text.trunk.probe(), self.image.trunk.probe()
         return [
             self.text.projection(text_TD),
@@ -119,7 +130,7 @@ class TwoTowers(nn.Module):
         return self.image if stream == "regions" else self.text
 
     def _scored_states(self, pack: Pack, stream: str, other: str) -> jax.Array:
-        """The states at the scored slots, fused with the other tower's first state if the pack has that stream."""
+        """Return the states at the scored slots, fused with the other tower's first state if the pack has one."""
         states_MD = self._tower(stream)(pack[stream], pack[stream]["scored"])
         if other not in pack:
             return states_MD

@@ -1,13 +1,16 @@
-"""A frozen UNITER as the teacher of the two towers."""
+"""LightningDOT's contrastive loss, and its distillation from a frozen UNITER.
+
+B counts the pairs of one pack, K the packs, N the examples of each, C = K x N the candidates, and P a vector's width.
+"""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from clu.metrics import Average
 
+from vlp_jax.backbones.uniter.model import UniterWithHeads
 from vlp_jax.data.layout import Pack
 from vlp_jax.errors import UserError
 from vlp_jax.nn.losses import SHARED_TEXTS, contrastive, excluding, has_equal_caption, over, softened_kl
@@ -20,58 +23,22 @@ from vlp_jax.regiontext.masked import HEADS, predictions
 from vlp_jax.train.recipe import Contrast, Encoded, Objective, Outcome, Training, bound
 from vlp_jax.weights.tables import Weights
 
-_PREFIX = "teacher/"
-
-
-@dataclasses.dataclass(frozen=True)
-class Distiller:
-    teacher: CrossModel
-    settings: Teacher
-
-    @property
-    def weights(self) -> Weights:
-        return {_PREFIX + path: weight for path, weight in self.teacher.weights.items()}
-
-    def variables(self, params: Params) -> dict[str, Any]:
-        return variables({path.removeprefix(_PREFIX): w for path, w in params.items() if path.startswith(_PREFIX)})
-
-    def masked_term(self, task: str, student_MK: jax.Array, params: Params, pack: Pack) -> Average:
-        teacher_MK = predictions(self.teacher.module.bind(self.variables(params)), task, pack)
-        temperature = self.settings.temperature
-        if task == "mrfr":
-            loss_M = jnp.mean((teacher_MK - student_MK) ** 2, -1) / temperature**2
-        else:
-            columns = student_MK.shape[-1] if self.settings.mean == "element" else 1
-            loss_M = softened_kl(student_MK, teacher_MK, temperature) / columns
-        return over(self.settings.weight * loss_M, pack["scored"]["real"])
-
-    def check_outputs(self, tasks: Sequence[str], student: TwoTowerConfig) -> None:
-        own = self.teacher.module.config
-        sizes = {
-            "mlm_head": ("word pieces", own.trunk.vocab_size, student.image.vocab_size),
-            "mrc_head": ("classes", own.classes, student.classes),
-        }
-        for head in {HEADS[task] for task in tasks} & sizes.keys():
-            what, theirs, ours = sizes[head]
-            if theirs != ours:
-                raise UserError(
-                    f"The teacher {self.teacher.name} predicts {theirs:,} {what}, and the student {ours:,}. "
-                    "Use a teacher that was trained on the same kind of data, or leave that task out."
-                )
-
-
-_STREAMS: tuple[str, ...] = ("text", "regions", "generated")
+_STREAMS = ("text", "regions", "generated")
+_PREFIX = "teacher/"  # of the teacher's paths among the parameters
 
 
 @dataclasses.dataclass(frozen=True)
 class Matching:
-    """A pack lists groups: a caption with its image, and then the negatives that the pair brings along."""
+    """The loss that picks each caption's image, and each image's caption, from all those of a pack or a step.
+
+    A pack lists groups: a caption with its image, and then the negatives that the pair brings along.
+    """
 
     model: TwoTowers
     same_image_negatives: bool = False
-    group: int = 1
+    group: int = 1  # the examples in a group
     generated_weight: float = 0.0
-    distiller: Distiller | None = None
+    distiller: "Distiller | None" = None
     taught_images: int = 0  # of each pack
 
     def objective(self, step_wide: bool) -> Objective:
@@ -87,7 +54,7 @@ class Matching:
         return Encoded(vectors, labels)
 
     def scores(self, packs: Encoded, number: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Of one pack's pairs: its captions with every image of every pack, and its images with every caption."""
+        """Return the scores of one pack's captions with all packs' images, and of its images with all captions."""
 
         def against(queries: str, items: str) -> jax.Array:
             item_KNP = packs.vectors[items]
@@ -100,40 +67,86 @@ class Matching:
         return against("text", "regions"), against("regions", "text")
 
     def compare(self, params: Params, packs: Encoded, number: jax.Array) -> Outcome:
+        """Return the loss of the pack `number`, with negatives from all `packs`."""
         size = packs.labels["real"].shape[1]
-        own_B = number * size + jnp.arange(0, size, self.group)
+        pair_B = number * size + jnp.arange(0, size, self.group)
         real_C, image_C, described_C = (packs.labels[name].ravel() for name in ("real", "image", "described"))
-        real_B, (t2i_BC, i2t_BC) = real_C[own_B], self.scores(packs, number)
-        t2i_equal_BC, i2t_equal_BC = has_equal_caption(packs.labels, own_B, len(real_C))
-        ways = []
-        for scores_BC, shows_C, equal_BC in ((t2i_BC, image_C, t2i_equal_BC), (i2t_BC, described_C, i2t_equal_BC)):
-            negative_BC = jnp.where(image_C[own_B, None] == shows_C, self.same_image_negatives, ~equal_BC)
-            ways.append(contrastive(scores_BC, own_B, real_C & negative_BC))
-        loss_B, right_B = (jnp.stack(both).mean(0) for both in zip(*ways, strict=True))
+        real_B = real_C[pair_B]
+        t2i_BC, i2t_BC = self.scores(packs, number)
+        t2i_equal_BC, i2t_equal_BC = has_equal_caption(packs.labels, pair_B, len(real_C))
+        directions = []
+        for scores_BC, subject_C, equal_BC in ((t2i_BC, image_C, t2i_equal_BC), (i2t_BC, described_C, i2t_equal_BC)):
+            negative_BC = jnp.where(image_C[pair_B, None] == subject_C, self.same_image_negatives, ~equal_BC)
+            directions.append(contrastive(scores_BC, pair_B, real_C & negative_BC))
+        loss_B, right_B = (jnp.stack(both).mean(0) for both in zip(*directions, strict=True))
         terms = {"itm": over(loss_B, real_B)}
         if self.distiller:
             teacher_IB = packs.labels["teacher"][number]
-            student_IB = i2t_BC[: len(teacher_IB), own_B]
-            repeated_BB = i2t_equal_BC[:, own_B] & (image_C[own_B, None] != described_C[own_B])
+            student_IB = i2t_BC[: len(teacher_IB), pair_B]
+            repeated_BB = i2t_equal_BC[:, pair_B] & (image_C[pair_B, None] != described_C[pair_B])
             candidate_IB = real_B & ~repeated_BB[: len(teacher_IB)]
-            terms["distillation"] = _distilled(self.distiller, student_IB, teacher_IB, candidate_IB, real_B)
+            terms["distillation"] = self.distiller.ranking_term(student_IB, teacher_IB, candidate_IB, real_B)
         text_BP, image_BP = (packs.vectors[name][number, :: self.group] for name in ("text", "regions"))
         return Outcome(terms, {"acc": over(right_B, real_B)}, {"real": real_B, "text": text_BP, "image": image_BP})
 
-    def _teacher_scores(self, distiller: Distiller, params: Params, pack: Pack) -> jax.Array:
-        teacher, pair_B = distiller.variables(params), jnp.arange(0, len(pack["real"]), self.group)
+    def _teacher_scores(self, distiller: "Distiller", params: Params, pack: Pack) -> jax.Array:
+        """Return the teacher's scores of the pack's first I images with all its B captions."""
+        pair_B = jnp.arange(0, len(pack["real"]), self.group)
 
         def against_all_captions(image: jax.Array) -> jax.Array:
-            rows = paired_rows(pack, pair_B, jnp.full_like(pair_B, image))
-            return distiller.teacher.module.bind(teacher).rank_scores(rows)
+            return distiller.bind(params).rank_scores(paired_rows(pack, pair_B, jnp.full_like(pair_B, image)))
 
         return jax.lax.map(against_all_captions, pair_B[: self.taught_images])
 
 
-def _distilled(
-    distiller: Distiller, student_IB: jax.Array, teacher_IB: jax.Array, candidate_IB: jax.Array, real_B: jax.Array
-) -> Average:
-    settings = distiller.settings
-    kl_I = softened_kl(excluding(student_IB, candidate_IB), excluding(teacher_IB, candidate_IB), settings.temperature)
-    rows = over(settings.weight * kl_I, real_B[: len(kl_I)])
-    return rows if settings.mean == "row" else Average(rows.total, rows.count * real_B.sum())
+@dataclasses.dataclass(frozen=True)
+class Distiller:
+    """A teacher, whose weights travel among the parameters, and the terms that it adds to the student's loss."""
+
+    teacher: CrossModel
+    settings: Teacher
+
+    @property
+    def weights(self) -> Weights:
+        return {_PREFIX + path: weight for path, weight in self.teacher.weights.items()}
+
+    def bind(self, params: Params) -> UniterWithHeads:
+        """Return the teacher, bound to its part of the parameters."""
+        weights = {path.removeprefix(_PREFIX): array for path, array in params.items() if path.startswith(_PREFIX)}
+        return self.teacher.module.bind(variables(weights))
+
+    def ranking_term(
+        self, student_IB: jax.Array, teacher_IB: jax.Array, candidate_IB: jax.Array, real_B: jax.Array
+    ) -> Average:
+        """Return how far the student's distribution over each image's candidate captions is from the teacher's."""
+        student_IB, teacher_IB = excluding(student_IB, candidate_IB), excluding(teacher_IB, candidate_IB)
+        kl_I = softened_kl(student_IB, teacher_IB, self.settings.temperature)
+        rows = over(self.settings.weight * kl_I, real_B[: len(kl_I)])
+        return rows if self.settings.mean == "row" else Average(rows.total, rows.count * real_B.sum())
+
+    def masked_term(self, task: str, student_MK: jax.Array, params: Params, pack: Pack) -> Average:
+        """Return how far the student's outputs at the masked slots are from the teacher's."""
+        teacher_MK = predictions(self.bind(params), task, pack)
+        temperature = self.settings.temperature
+        if task == "mrfr":
+            loss_M = jnp.mean((teacher_MK - student_MK) ** 2, -1) / temperature**2
+        else:
+            columns = student_MK.shape[-1] if self.settings.mean == "element" else 1
+            loss_M = softened_kl(student_MK, teacher_MK, temperature) / columns
+        return over(self.settings.weight * loss_M, pack["scored"]["real"])
+
+    def check_outputs(self, tasks: Sequence[str], student: TwoTowerConfig) -> None:
+        """Refuse a teacher whose heads for these tasks have other sizes than the student's."""
+        teacher = self.teacher.module.config
+        sizes = {
+            "mlm_head": ("word pieces", teacher.trunk.vocab_size, student.image.vocab_size),
+            "mrc_head": ("classes", teacher.classes, student.classes),
+        }
+        for head in {HEADS[task] for task in tasks} & sizes.keys():
+            what, teacher_size, student_size = sizes[head]
+            if teacher_size != student_size:
+                raise UserError(
+                    f"The teacher {self.teacher.name} predicts {teacher_size:,} {what}, "
+                    f"and the student {student_size:,}. "
+                    "Use a teacher that was trained on the same kind of data, or leave that task out."
+                )

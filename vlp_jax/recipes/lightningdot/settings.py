@@ -14,18 +14,23 @@ Part = Literal["mlm_head", "mrfr_head", "mrc_head", "text_projection", "image_pr
 
 
 class TwoTowerTasks(Tasks):
+    """The `tasks` section, which explains why it lacks the original's cross-encoder tasks."""
+
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _two_tower_tasks_only(cls, given: Any) -> Any:
-        if isinstance(given, dict) and (refused := [name for name in given if re.search("nce$|(^|_)ot($|_)", name)]):
-            raise ValueError(
-                f"config.tasks.{refused[0]} needs a cross-encoder and has no two-tower form. "
-                "Remove it, or use --config=uniter_pretrain."
-            )
-        return given
+    def _two_tower_tasks_only(cls, shares: Any) -> Any:
+        for name in shares if isinstance(shares, dict) else ():
+            if re.search("nce$|(^|_)ot($|_)", name):
+                raise ValueError(
+                    f"config.tasks.{name} needs a cross-encoder and has no two-tower form. "
+                    "Remove it, or use --config=uniter_pretrain."
+                )
+        return shares
 
 
 class TowerSettings(Section):
+    """The section `model.text` or `model.image`."""
+
     init: str = Field("", description="This tower's starting weights, in any form that `init` takes.")
     layers: int = Field(12, ge=1, description="The depth of a tower without starting weights.")
     width: int | None = Field(None, ge=1, description="Its width; if unset, the other tower's, or 768.")
@@ -37,6 +42,8 @@ class TowerSettings(Section):
 
 
 class ModelSettings(Section):
+    """The `model` section."""
+
     text: TowerSettings = TowerSettings()
     image: TowerSettings = TowerSettings()
     project_dim: int | None = Field(
@@ -53,6 +60,8 @@ class ModelSettings(Section):
 
 
 class FusedModelSettings(ModelSettings):
+    """The `model` section in pre-training, where a masked slot also sees the other tower."""
+
     cls_concat: Literal["add", "multiply", "none"] = Field(
         "add", description="How the other tower's first state joins the masked positions."
     )
@@ -64,6 +73,8 @@ class FusedModelSettings(ModelSettings):
 
 
 class Teacher(Section):
+    """The `teacher` section: distillation from a UNITER."""
+
     model: str = Field("", description="A frozen UNITER to distil, in any form that `init` takes.")
     temperature: float = Field(1.0, gt=0, description="Divides both models' outputs.")
     weight: float = Field(0.5, gt=0, description="Of the distillation term, beside the whole task loss.")
@@ -74,10 +85,14 @@ class Teacher(Section):
 
 
 class RankingTeacher(Teacher):
+    """The `teacher` section in fine-tuning, where the teacher ranks a pack's captions."""
+
     images: int = Field(10, ge=1, description="How many of a pack's images it scores against the pack's captions.")
 
 
 class Rerank(Section):
+    """The `rerank` section."""
+
     model: str = Field("", description="A UNITER that re-ranks the top candidates in final evaluations.")
     depths: Annotated[tuple[Annotated[int, Field(ge=1, le=1000)], ...], CommaList] = Field(
         (10, 20), min_length=1, description="How many candidates of each query it re-ranks; each is reported."
@@ -85,6 +100,8 @@ class Rerank(Section):
 
 
 class TwoTowerSettings(PairSettings):
+    """The settings that pre-training and fine-tuning share."""
+
     may_change = (*PairSettings.may_change, "teacher.model", "rerank.*")
     earlier_values: ClassVar[Mapping[str, Any]] = {
         **PairSettings.earlier_values,
@@ -104,6 +121,7 @@ class TwoTowerSettings(PairSettings):
 
     @property
     def mines(self) -> bool:
+        """Whether each pair brings mined negatives along."""
         return False
 
     def encoder_flags(self, encoder: str) -> str:
@@ -130,29 +148,35 @@ class TwoTowerSettings(PairSettings):
 
 
 class PretrainSettings(TwoTowerSettings, PretrainingSettings):
+    """The settings of the recipe that pre-trains the towers."""
+
     tasks: TwoTowerTasks = TwoTowerTasks(itm=16, mlm=8, mrfr=4, mrckl=4)
     data: PairData[FurtherTasks[TwoTowerTasks]] = PairData[FurtherTasks[TwoTowerTasks]]()
     model: FusedModelSettings = FusedModelSettings()
 
 
 class Generated(Section):
+    """The section `data.generated`: a captioning model's captions of each image."""
+
     path: str = Field("", description="A JSON file of generated captions: {image: {caption_multiple: [text]}}.")
     weight: float = Field(0.0, ge=0, le=1, description="Their share of each score in the loss.")
 
 
 class RetrievalData(PairData[FurtherData]):
+    """The `data` section in fine-tuning."""
+
     generated: Generated = Generated()
 
 
 class RetrievalSettings(TwoTowerSettings):
+    """The settings of the recipe that fine-tunes the towers for retrieval."""
+
+    sole_objective = "itm"
     may_change = (*TwoTowerSettings.may_change, "data.generated.path")
 
     hard_negatives: int = Field(0, ge=0, le=100, description="Mined images, and as many captions, added to each pair.")
     data: RetrievalData = RetrievalData()
     teacher: RankingTeacher = RankingTeacher(weight=1.0)
-
-    def shares(self, further: Any = None) -> dict[str, float]:
-        return {"itm": 1.0}
 
     @property
     def mines(self) -> bool:

@@ -1,4 +1,4 @@
-"""A captioning model's captions of each image, which fine-tuning may mix into its scores."""
+"""The tasks of LightningDOT's contrastive loss, and the generated captions that fine-tuning may mix into its scores."""
 
 import copy
 import dataclasses
@@ -20,41 +20,6 @@ from vlp_jax.regiontext.tasks import PairTask, other_captions, other_images, wit
 _KEY = "caption_multiple"
 
 
-@dataclasses.dataclass(frozen=True)
-class GeneratedCaptions:
-    """Per image, the sequence [CLS] first [SEP] second [SEP] ..."""
-
-    ids: np.ndarray
-    starts: np.ndarray
-
-    def __getitem__(self, image: int) -> np.ndarray:
-        return self.ids[self.starts[image] : self.starts[image + 1]]
-
-    def lengths(self, image: np.ndarray) -> np.ndarray:
-        return self.starts[image + 1] - self.starts[image]
-
-    @property
-    def fingerprint(self) -> str:
-        return hashlib.sha256(self.ids.tobytes()).hexdigest()
-
-
-def read_generated(path: Path, images: Sequence[str], tokenizer: WordPiece, positions: int) -> GeneratedCaptions:
-    stated = files.read_json_object(path)
-    by_key = {id_key(name): value for name, value in stated.items()}
-    listed = {name: by_key[id_key(name)] for name in images if id_key(name) in by_key} | stated
-    if absent := [name for name in images if name not in listed]:
-        raise UserError(f"{path} has no captions for {some(absent, 3)}. Add them, under the data set's image names.")
-    encode, sequences = tokenizer.encoder(), []
-    for name in images:
-        texts = listed[name].get(_KEY) if isinstance(listed[name], dict) else listed[name]
-        texts = [texts] if isinstance(texts, str) else texts
-        if not (isinstance(texts, list) and texts and all(isinstance(text, str) for text in texts)):
-            raise UserError(f'{path}: {name} has no captions. Write them as {{"{_KEY}": ["a dog", "a pet"]}}.')
-        ids = [tokenizer.ids["[CLS]"], *(i for pieces in encode(texts) for i in (*pieces, tokenizer.ids["[SEP]"]))]
-        sequences.append(np.array(ids[:positions], np.int32))
-    return GeneratedCaptions(np.concatenate(sequences), np.cumsum([0, *map(len, sequences)]))
-
-
 @dataclasses.dataclass
 class ContrastTask(PairTask):
     """Pairs that are each other's negatives. If texts repeat, a pack also says which shared texts each one has."""
@@ -64,7 +29,8 @@ class ContrastTask(PairTask):
     def load(self, plan: PackPlan, rng: np.random.Generator) -> Pack:
         pack = super().load(plan, rng)
         if self.text_slots:
-            caption_N, image_N, capacity = plan.drawn["item"].ravel(), plan.drawn["image"].ravel(), len(pack["real"])
+            caption_N, image_N = plan.drawn["item"].ravel(), plan.drawn["image"].ravel()
+            capacity = len(pack["real"])
             pack["caption_text"] = pad(self.relevance.texts(caption_N), capacity, np.int32)
             pack["image_texts"] = pad(self.relevance.image_texts(image_N, self.text_slots), capacity, np.int32)
         return pack
@@ -72,7 +38,9 @@ class ContrastTask(PairTask):
 
 @dataclasses.dataclass
 class FineTuningTask(ContrastTask):
-    generated: GeneratedCaptions | None = None
+    """Contrasted pairs, whose images may bring generated captions in a stream of their own."""
+
+    generated: "GeneratedCaptions | None" = None
 
     @property
     def fingerprint(self) -> str:
@@ -82,13 +50,18 @@ class FineTuningTask(ContrastTask):
         return super().lengths(item, image) | ({"generated": self.generated.lengths(image)} if self.generated else {})
 
     def sample(self, plan: PackPlan, rng: np.random.Generator) -> list[Example]:
-        examples, generated = super().sample(plan, rng), self.generated
-        return [dataclasses.replace(e, generated=generated[e.image]) for e in examples] if generated else examples
+        examples = super().sample(plan, rng)
+        if not self.generated:
+            return examples
+        return [dataclasses.replace(example, generated=self.generated[example.image]) for example in examples]
 
 
 @dataclasses.dataclass
 class HardNegativeTask(FineTuningTask):
-    """A `MinedTask`. Until it has a table its negatives are random, which is what its shape is worked out from."""
+    """A `MinedTask`, whose example is a pair followed by its mined negatives.
+
+    Until it has a table its negatives are random, which is what its shape is worked out from.
+    """
 
     negatives: int = 1
     table: np.ndarray | None = None  # from `mine_negatives`, over this task's examples
@@ -108,3 +81,42 @@ class HardNegativeTask(FineTuningTask):
             caption_NK = with_wrong_captions(self, image_N, self.items[self.table[examples, 0]], rng)
             image_NK = with_wrong_images(self, caption_N, self.table[examples, 1], rng)
         return np.column_stack([caption_N, caption_NK]), np.column_stack([image_N, image_NK])
+
+
+@dataclasses.dataclass(frozen=True)
+class GeneratedCaptions:
+    """A captioning model's captions, as one sequence for each image: [CLS] first [SEP] second [SEP] ..."""
+
+    ids: np.ndarray
+    starts: np.ndarray
+
+    def __getitem__(self, image: int) -> np.ndarray:
+        return self.ids[self.starts[image] : self.starts[image + 1]]
+
+    def lengths(self, image: np.ndarray) -> np.ndarray:
+        return self.starts[image + 1] - self.starts[image]
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.ids.tobytes()).hexdigest()
+
+
+def read_generated(path: Path, images: Sequence[str], tokenizer: WordPiece, positions: int) -> GeneratedCaptions:
+    """Read the captions of the named images from a JSON file, and cut each image's sequence to `positions` ids."""
+    entries = files.read_json_object(path)
+    by_key = {id_key(name): entry for name, entry in entries.items()}
+    entries = {name: by_key[id_key(name)] for name in images if id_key(name) in by_key} | entries
+    if absent := [name for name in images if name not in entries]:
+        raise UserError(f"{path} has no captions for {some(absent, 3)}. Add them, under the data set's image names.")
+    encode = tokenizer.encoder()
+    sequences = []
+    for name in images:
+        texts = entries[name].get(_KEY) if isinstance(entries[name], dict) else entries[name]
+        texts = [texts] if isinstance(texts, str) else texts
+        if not (isinstance(texts, list) and texts and all(isinstance(text, str) for text in texts)):
+            raise UserError(f'{path}: {name} has no captions. Write them as {{"{_KEY}": ["a dog", "a pet"]}}.')
+        ids = [tokenizer.ids["[CLS]"]]
+        for pieces in encode(texts):
+            ids += [*pieces, tokenizer.ids["[SEP]"]]
+        sequences.append(np.array(ids[:positions], np.int32))
+    return GeneratedCaptions(np.concatenate(sequences), np.cumsum([0, *map(len, sequences)]))

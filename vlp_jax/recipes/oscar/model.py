@@ -1,4 +1,4 @@
-"""The model, with its caption head or its pair classifier. It reads the `joint` stream of a pack."""
+"""Oscar's network: one BERT over a pack's `joint` stream of caption, tags and regions, with either of two heads."""
 
 import dataclasses
 from typing import Literal
@@ -14,7 +14,7 @@ from vlp_jax.nn.attention import same_segment
 from vlp_jax.nn.dropout import Dropout
 from vlp_jax.nn.layers import dense, layer_norm
 from vlp_jax.nn.products import score_dense
-from vlp_jax.recipes.oscar.views import CAPTION, QUERY, TAG, Lengths
+from vlp_jax.recipes.oscar.tasks import CAPTION, QUERY, TAG, Lengths
 
 BOX_COLUMNS = 6  # the corners, the width and the height, which follow the detector's values
 MaskType = Literal["CLR", "CL", "CR", "LR"]
@@ -22,6 +22,8 @@ MaskType = Literal["CLR", "CL", "CR", "LR"]
 
 @dataclasses.dataclass(frozen=True)
 class ClassifierConfig:
+    """The sizes of the head that matches pairs, and the attention mask that it is trained with."""
+
     labels: Literal[1, 2] = 2
     hidden_scale: int = 0  # of an MLP; 0 is a single layer
     mask: MaskType = "CLR"
@@ -29,6 +31,8 @@ class ClassifierConfig:
 
 @dataclasses.dataclass(frozen=True)
 class OscarConfig:
+    """The sizes of an Oscar, its heads, and the lengths that it reads."""
+
     trunk: BertConfig
     feature_width: int  # without the box columns
     task: Literal["pretraining", "captioning", "retrieval"]  # what it was last trained for
@@ -41,6 +45,8 @@ class OscarConfig:
 
 
 class RegionProjection(nn.Module):
+    """The linear map from a region's features and box to the width of the trunk."""
+
     config: BertConfig
     norm_eps: float | None
     standardised: bool
@@ -57,6 +63,8 @@ class RegionProjection(nn.Module):
 
 
 class OscarTrunk(Bert):
+    """A BERT that also embeds regions. Tags have the second token type."""
+
     region_norm_eps: float | None = None
     standardised: bool = False
 
@@ -70,6 +78,8 @@ class OscarTrunk(Bert):
 
 
 class PairClassifier(nn.Module):
+    """The head that says, from a pooled state, whether a caption and an image match."""
+
     config: ClassifierConfig
     init_std: float
     dropout: float
@@ -84,6 +94,8 @@ class PairClassifier(nn.Module):
 
 
 class Oscar(nn.Module):
+    """The trunk, with a head for words or a classifier of pairs."""
+
     config: OscarConfig
     dropout: float = 0.0
     dtype: DTypeLike = jnp.float32
@@ -96,9 +108,8 @@ class Oscar(nn.Module):
         )
         self.mlm_head = TiedHead(trunk, self.dtype, trunk.activation, biased=config.head != "2020")
         if config.head in ("untied", "2020"):
-            self.decoder = self.param(
-                "decoder", nn.initializers.normal(trunk.init_std), (trunk.vocab_size, trunk.width)
-            )
+            initial = nn.initializers.normal(trunk.init_std)
+            self.decoder = self.param("decoder", initial, (trunk.vocab_size, trunk.width))
         if config.classifier:
             self.match_head = PairClassifier(config.classifier, trunk.init_std, self.dropout, self.dtype)
 
@@ -111,24 +122,31 @@ class Oscar(nn.Module):
     def cached_logits(
         self, ids_T: jax.Array, positions_T: jax.Array, visible_BQK: jax.Array, read_M: jax.Array
     ) -> jax.Array:
-        """Of caption slots alone. The cache has the keys and values of everything else."""
+        """Return word logits from caption slots alone. The cache has the keys and values of everything else."""
         return self.word_logits(self.trunk.encoder(self.trunk.embeddings(ids_T, positions_T), visible_BQK, read_M))
 
     def match_logits(self, stream: Pack) -> jax.Array:
         assert self.config.classifier
         visible_BLL = match_mask(stream, self.config.classifier.mask)
-        return self.match_head(
-            self.trunk.pool(self.trunk.encoder(self.trunk.embed(stream), visible_BLL, stream["first"]))
-        )
+        first_ND = self.trunk.encoder(self.trunk.embed(stream), visible_BLL, stream["first"])
+        return self.match_head(self.trunk.pool(first_ND))
 
     def probe(self) -> list[jax.Array]:
+        """Run every part once, so that initialisation makes all parameters."""
         x_TD = self.trunk.probe() + self.trunk.regions(jnp.eye(2, self.config.feature_width), jnp.eye(2, 7))
-        heads = [(self.config.head, self.word_logits), (self.config.classifier, lambda x: self.match_head(x))]
-        return [x_TD, *(head(x_TD) for present, head in heads if present)]
+        outputs = [x_TD]
+        if self.config.head:
+            outputs.append(self.word_logits(x_TD))
+        if self.config.classifier:
+            outputs.append(self.match_head(x_TD))
+        return outputs
 
 
 def caption_mask(stream: Pack) -> jax.Array:
-    """Every slot sees the tags, the regions and itself. The caption and its queries also see its earlier words."""
+    """Return which slots each slot sees in captioning.
+
+    Every slot sees the tags, the regions and itself. The caption and its queries also see its earlier words.
+    """
     part_BL, position_BL, region_BL = _by_row(stream, "parts", "positions", "is_region")
     context_BL = region_BL | (part_BL == TAG)
     earlier_BLL = (position_BL[:, None] < position_BL[:, :, None]) & (part_BL != QUERY)[:, None]
@@ -137,7 +155,10 @@ def caption_mask(stream: Pack) -> jax.Array:
 
 
 def match_mask(stream: Pack, mask: MaskType) -> jax.Array:
-    """The caption (C), the tags (L) and the regions (R) each see themselves, and those named see each other."""
+    """Return which slots each slot sees in matching.
+
+    The caption (C), the tags (L) and the regions (R) each see themselves, and those named see each other.
+    """
     if mask == "CLR":
         return same_segment(stream["segments"])
     part_BL, region_BL = _by_row(stream, "parts", "is_region")

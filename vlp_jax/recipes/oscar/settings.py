@@ -8,15 +8,16 @@ from pydantic import Field
 
 from vlp_jax.decoding.decoder import Shaping
 from vlp_jax.recipes.oscar.model import MaskType
-from vlp_jax.recipes.oscar.rewards import Style
-from vlp_jax.regiontext.settings import FurtherData, PairSettings, RegionData
+from vlp_jax.recipes.oscar.rewards import RewardStyle
+from vlp_jax.regiontext.settings import EvalCandidates, FurtherData, PairSettings, RegionData
 from vlp_jax.train.settings import CommaList, EncoderSettings, Fraction, Section, reinit_field
 
 Part = Literal["mlm_head", "match_head", "feature_projection"]
+RepetitionPenalty = Annotated[float, Field(ge=1, description="Weakens the logit of each token that has been used.")]
 
 
 class OscarModelSettings(EncoderSettings):
-    """What is unset is taken from a starting model that was trained for the same task."""
+    """The `model` section. What is unset is taken from a starting model that was trained for the same task."""
 
     attention_dropout: Fraction | None = Field(None, description="If set, the rate of attention weights alone.")
     reinit: Annotated[tuple[Part, ...], CommaList] = reinit_field(Part)
@@ -30,8 +31,7 @@ class OscarModelSettings(EncoderSettings):
         None, ge=3, description="Slots for the caption and the tags together; if unset, as trained, or 70."
     )
     standardise_features: bool = Field(
-        False,
-        description="Whether a new feature projection first takes out each feature's mean and deviation.",
+        False, description="Whether a new feature projection first takes out each feature's mean and deviation."
     )
     trim_vocabulary: bool = Field(
         False, description="Keeps only single characters and the word pieces of the training captions and tags."
@@ -39,6 +39,8 @@ class OscarModelSettings(EncoderSettings):
 
 
 class CaptionModelSettings(OscarModelSettings):
+    """The `model` section in captioning."""
+
     max_seq_a_length: int | None = Field(
         None, ge=3, description="Of those, the caption's, which is cut to fit; if unset, as trained, or 40."
     )
@@ -48,6 +50,8 @@ class CaptionModelSettings(OscarModelSettings):
 
 
 class MatchModelSettings(OscarModelSettings):
+    """The `model` section in retrieval."""
+
     att_mask_type: MaskType | None = Field(
         None, description="Which of caption (C), tags (L) and regions (R) see each other; if unset, as trained, or CLR."
     )
@@ -60,12 +64,14 @@ class MatchModelSettings(OscarModelSettings):
 
 
 class CaptionDecodingSettings(Section):
+    """The `decoding` section: the search for an image's best captions."""
+
     num_beams: int = Field(1, ge=1, le=64, description="Beams; with 1, decoding is greedy.")
     num_keep_best: int = Field(1, ge=1, description="How many captions of an image beam search reports.")
     length_penalty: float = Field(
         1.0, ge=0, le=10, description="A beam's log-probability is divided by its length to this power."
     )
-    repetition_penalty: float = Field(1.0, ge=1, description="Weakens the logit of each token that has been used.")
+    repetition_penalty: RepetitionPenalty = 1.0
     images_per_pack: int = Field(32, ge=1, le=4096, description="Images that a device decodes at once.")
 
     @pydantic.model_validator(mode="after")
@@ -76,7 +82,9 @@ class CaptionDecodingSettings(Section):
 
 
 class SamplingSettings(Section):
-    repetition_penalty: float = Field(1.0, ge=1, description="Weakens the logit of each token that has been used.")
+    """The `sampling` section: how captions are drawn at random."""
+
+    repetition_penalty: RepetitionPenalty = 1.0
     temperature: float = Field(1.0, ge=0.001, description="Divides the logits.")
     top_k: int = Field(0, ge=0, description="If above 0, only so many of the likeliest tokens can be drawn.")
     top_p: float = Field(1.0, gt=0, le=1, description="Of those, only the likeliest that make up this probability.")
@@ -87,6 +95,8 @@ class SamplingSettings(Section):
 
 
 class OscarSettings(PairSettings):
+    """The settings that all of Oscar's recipes share."""
+
     scoring_keys = (*PairSettings.scoring_keys, "model.add_od_labels", "model.max_seq*_length", "model.att_mask_type")
 
     model: OscarModelSettings = OscarModelSettings()
@@ -94,6 +104,8 @@ class OscarSettings(PairSettings):
 
 
 class CaptioningSettings(OscarSettings):
+    """The settings that both captioning recipes share."""
+
     may_change = (*OscarSettings.may_change, "decoding.*")
     scoring_keys = (*OscarSettings.scoring_keys, "decoding.*", "max_gen_length")
 
@@ -108,6 +120,9 @@ class CaptioningSettings(OscarSettings):
 
 
 class CaptionSettings(CaptioningSettings):
+    """The settings of captioning by cross-entropy."""
+
+    sole_objective = "caption"
     earlier_values: ClassVar[Mapping[str, Any]] = {**CaptioningSettings.earlier_values, "spacing": "original"}
 
     spacing: Literal["learnt", "original"] = Field(
@@ -123,16 +138,17 @@ class CaptionSettings(CaptioningSettings):
     drop_worst_ratio: Fraction = Field(0.0, description="The share of a pack's highest losses that is left out.")
     drop_worst_after: int = Field(0, ge=0, description="Steps before that begins.")
 
-    def shares(self, further: Any = None) -> dict[str, float]:
-        return {"caption": 1.0}
-
 
 class ScstSettings(CaptioningSettings):
+    """The settings of self-critical training."""
+
+    sole_objective = "scst"
+
     sc_train_sample_n: int = Field(5, ge=1, le=64, description="Captions sampled for each image.")
     sc_baseline_type: Literal["greedy", "sample"] = Field(
         "greedy", description="What a sample has to beat: the greedy caption, or the image's other samples."
     )
-    reward: Style = Field(
+    reward: RewardStyle = Field(
         "normalised", description="Compares captions as the CIDEr metric does, or as the release of that year did."
     )
     cider_cached_tokens: str = Field(
@@ -140,9 +156,6 @@ class ScstSettings(CaptioningSettings):
         description="A file of document frequencies, or none; if empty, the data's coco-train-words.p, if it has one.",
     )
     sampling: SamplingSettings = SamplingSettings()
-
-    def shares(self, further: Any = None) -> dict[str, float]:
-        return {"scst": 1.0}
 
     @pydantic.model_validator(mode="after")
     def _has_baseline(self) -> Self:
@@ -152,6 +165,9 @@ class ScstSettings(CaptioningSettings):
 
 
 class MatchSettings(OscarSettings):
+    """The settings of retrieval."""
+
+    sole_objective = "match"
     may_change = (*OscarSettings.may_change, "eval_img_keys_file", "eval_caption_index_file")
     scoring_keys = (
         *OscarSettings.scoring_keys,
@@ -165,14 +181,9 @@ class MatchSettings(OscarSettings):
         None, ge=1, description="If set, only an image's first so many captions are trained on."
     )
     num_captions_per_img_val: int | None = Field(None, ge=1, description="Likewise in evaluation.")
-    eval_candidates: int = Field(
-        0, ge=0, description="If above 0, selection ranks only so many images for each caption, and not all."
-    )
+    eval_candidates: EvalCandidates = 0
     eval_img_keys_file: str = Field("", description="The images of `eval_split` to evaluate, one key on each line.")
     eval_caption_index_file: str = Field(
         "",
         description="The captions to rank for each image of `eval_split`; `num_captions_per_img_val` cuts the lists.",
     )
-
-    def shares(self, further: Any = None) -> dict[str, float]:
-        return {"match": 1.0}

@@ -1,32 +1,149 @@
-"""The examples of Oscar's objectives."""
+"""Oscar's examples: the views that join a caption with its image's tags, and the tasks. This uses no JAX.
+
+An example's text is `[CLS] caption [SEP] tags [SEP]`, and its regions follow.
+"""
 
 import dataclasses
 import functools
 
 import numpy as np
 
+from vlp_jax.data import masking
 from vlp_jax.data.captions.pairs import Pairs
 from vlp_jax.data.layout import Pack, places_in_groups
 from vlp_jax.data.streams import PackPlan
-from vlp_jax.recipes.oscar.views import QueriedView
+from vlp_jax.regiontext.packs import BOTH, Example, Selection, View
 from vlp_jax.regiontext.tasks import PairTask, other_captions, other_images, with_wrong_pairs
 
+CAPTION, TAG, QUERY = 0, 1, 2  # the values of `Example.parts`
 
-def caption_numbers(pairs: Pairs) -> np.ndarray:
-    """Each caption's place among those of its image."""
-    return places_in_groups(pairs.caption_images)
+
+@dataclasses.dataclass(frozen=True)
+class Lengths:
+    """The lengths of Oscar's text, in slots, [CLS] and [SEP] included."""
+
+    text: int = 70
+    caption: int = 40  # of those, in captioning; the tags get the rest, and their positions start here
+    generated: int = 20
+    tags: bool = True
+
+    @property
+    def tag_slots(self) -> int:
+        """The room for tags in captioning."""
+        return self.text - self.caption if self.tags else 0
+
+
+@dataclasses.dataclass(frozen=True)
+class _TaggedView(View):
+    """A view whose text ends with the image's tags."""
+
+    joint: tuple[str, ...] = BOTH
+    lengths: Lengths = Lengths()
+
+    def _tag_slots(self, data: Selection, image: np.ndarray, room: np.ndarray | int) -> np.ndarray:
+        """Return the slots that each image's tags take. An image without tags has no [SEP] for them either."""
+        if not self.lengths.tags:
+            return np.zeros_like(image)
+        pieces = data.pairs.tag_lengths[image]
+        return np.minimum(pieces + 1, room) * (pieces > 0)
+
+    def _with_tags(self, data: Selection, example: Example, room: int, first_position: int) -> Example:
+        assert example.ids is not None
+        words = len(example.ids)
+        slots = int(self._tag_slots(data, np.array(example.image), room))
+        tags = np.zeros(0, int)
+        if slots:
+            tags = np.append(data.pairs.tags(example.image)[: slots - 1], [data.tokenizer.ids["[SEP]"]])
+        positions = np.arange(words) if example.positions is None else example.positions
+        parts = np.full(words, CAPTION) if example.parts is None else example.parts
+        return dataclasses.replace(
+            example,
+            ids=np.append(example.ids, np.array(tags, int)),
+            positions=np.append(positions, first_position + np.arange(slots)),
+            parts=np.append(parts, np.full(slots, TAG)),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class CaptionView(_TaggedView):
+    """The view of captioning, in which some of the caption's slots are masked. [SEP] may be one of them."""
+
+    masked: str | None = "text"
+
+    def tokens(self, data: Selection, item: np.ndarray, image: np.ndarray) -> np.ndarray:
+        return super().tokens(data, item, image) + self._tag_slots(data, image, self.lengths.tag_slots)
+
+    def completed(self, data: Selection, example: Example, item: int, count: int, rng: np.random.Generator) -> Example:
+        example = self._caption(data, example, item, count, rng)
+        return self._with_tags(data, example, self.lengths.tag_slots, self.lengths.caption)
+
+    def _caption(self, data: Selection, example: Example, item: int, count: int, rng: np.random.Generator) -> Example:
+        pieces = np.append(data.pieces(item), [data.tokenizer.ids["[SEP]"]])
+        seen, places = masking.mask_words(pieces, count, data.tokenizer, rng)
+        ids = np.append([data.tokenizer.ids["[CLS]"]], seen)
+        return dataclasses.replace(example, ids=ids, scored=places + 1, labels=pieces[places])
+
+
+@dataclasses.dataclass(frozen=True)
+class QueriedView(CaptionView):
+    """A view that keeps the caption whole, and adds a [MASK] for each position that sees what one does in decoding."""
+
+    def tokens(self, data: Selection, item: np.ndarray, image: np.ndarray) -> np.ndarray:
+        return super().tokens(data, item, image) + data.piece_counts(item)
+
+    def _caption(self, data: Selection, example: Example, item: int, count: int, rng: np.random.Generator) -> Example:
+        ids = data.tokenizer.ids
+        place = np.arange(1 + len(data.pieces(item)))
+        return dataclasses.replace(
+            example,
+            ids=np.concatenate([[ids["[CLS]"]], data.pieces(item), np.full_like(place, ids["[MASK]"])]),
+            positions=np.append(place, place + 1),
+            parts=np.repeat([CAPTION, QUERY], len(place)),
+            scored=len(place) + place,
+            labels=np.append(data.pieces(item), [ids["[SEP]"]]),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class ContextView(_TaggedView):
+    """The view of decoding: tags and regions. A [CLS] that nothing sees keeps an example from being empty."""
+
+    per_image: bool = True
+    padded: bool = True
+
+    def tokens(self, data: Selection, item: np.ndarray, image: np.ndarray) -> np.ndarray:
+        return 1 + self._tag_slots(data, image, self.lengths.tag_slots)
+
+    def completed(self, data: Selection, example: Example, item: int, count: int, rng: np.random.Generator) -> Example:
+        example = dataclasses.replace(example, ids=np.array([data.tokenizer.ids["[CLS]"]]))
+        return self._with_tags(data, example, self.lengths.tag_slots, max(self.lengths.caption, self.lengths.generated))
+
+
+@dataclasses.dataclass(frozen=True)
+class MatchView(_TaggedView):
+    """The view of retrieval, in which the tags follow the caption directly, in the room that it leaves."""
+
+    def tokens(self, data: Selection, item: np.ndarray, image: np.ndarray) -> np.ndarray:
+        words = super().tokens(data, item, image)
+        return words + self._tag_slots(data, image, self.lengths.text - words)
+
+    def completed(self, data: Selection, example: Example, item: int, count: int, rng: np.random.Generator) -> Example:
+        example = super().completed(data, example, item, count, rng)
+        return self._with_tags(data, example, self.lengths.text - example.tokens, example.tokens)
 
 
 @dataclasses.dataclass
 class CaptionTask(PairTask):
+    """Captions with a fixed share of their slots masked, or with all of them scored."""
+
     mask_prob: float
     most_masked: int
 
     def draw(self, examples: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
         drawn = super().draw(examples, rng)
-        slots = 2 + np.minimum(self.pairs.caption_lengths[drawn["item"]], self.data.longest_caption)
-        wanted = np.clip(np.round(self.mask_prob * slots), 1, self.most_masked).astype(int)
-        count = slots - 1 if isinstance(self.view, QueriedView) else np.minimum(wanted, slots - 1)
+        slots = 2 + self.data.piece_counts(drawn["item"])
+        share = np.clip(np.round(self.mask_prob * slots), 1, self.most_masked).astype(int)
+        count = slots - 1 if isinstance(self.view, QueriedView) else np.minimum(share, slots - 1)
         return drawn | {"masked": count, "scored": count}
 
 
@@ -56,7 +173,7 @@ class RewardedTask(ImageTask):
 
 @dataclasses.dataclass
 class MatchTask(PairTask):
-    """A pair, and the same with either a wrong caption or a wrong image."""
+    """Groups of two: a pair, and the same with either a wrong caption or a wrong image."""
 
     captions_per_image: int | None
     recombines = True
@@ -76,3 +193,8 @@ class MatchTask(PairTask):
 
     def most_examples(self, mean: int) -> int:
         return mean + max(1, mean // 10)
+
+
+def caption_numbers(pairs: Pairs) -> np.ndarray:
+    """Return each caption's place among those of its image."""
+    return places_in_groups(pairs.caption_images)

@@ -6,33 +6,51 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import pydantic
 from pydantic import Field
 
-from vlp_jax.regiontext.settings import FurtherData, FurtherTasks, PairData, PairSettings, PretrainingSettings, Tasks
+from vlp_jax.regiontext.settings import (
+    EvalCandidates,
+    FurtherData,
+    FurtherTasks,
+    PairData,
+    PairSettings,
+    PretrainingSettings,
+    Tasks,
+)
 from vlp_jax.train.settings import CommaList, EncoderSettings, reinit_field
 
 Part = Literal["mlm_head", "mrfr_head", "mrc_head", "itm_head", "feature_projection"]
 
 
 class UniterTasks(Tasks):
+    """The `tasks` section, which also takes the original's spellings."""
+
     mrm_nce: float = Field(0, ge=0, description="Share of steps: telling masked regions from others by contrast.")
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _either_spelling(cls, given: Any) -> Any:
+    def _either_spelling(cls, shares: Any) -> Any:
         spellings = {"mrm-nce": "mrm_nce", "mrc-kl": "mrckl"}
-        return {spellings.get(name, name): share for name, share in given.items()} if isinstance(given, dict) else given
+        if not isinstance(shares, dict):
+            return shares
+        return {spellings.get(name, name): share for name, share in shares.items()}
 
 
 class UniterModelSettings(EncoderSettings):
+    """The `model` section."""
+
     reinit: Annotated[tuple[Part, ...], CommaList] = reinit_field(Part)
 
 
 class UniterSettings(PairSettings):
+    """The settings that pre-training and fine-tuning share."""
+
     earlier_values: ClassVar[Mapping[str, Any]] = {**PairSettings.earlier_values, "data.long_captions": "drop"}
 
     model: UniterModelSettings = UniterModelSettings()
 
 
 class UniterPretrainSettings(UniterSettings, PretrainingSettings):
+    """The settings of the recipe that pre-trains UNITER."""
+
     itm_neg_prob: float = Field(0.5, ge=0, le=1, description="The chance that itm shows a caption with a wrong image.")
     itm_ot_lambda: float = Field(0.1, ge=0, description="The weight of the optimal-transport loss in itm.")
     ot_pos_only: bool = Field(False, description="Whether that loss leaves out the mismatched pairs.")
@@ -43,6 +61,9 @@ class UniterPretrainSettings(UniterSettings, PretrainingSettings):
 
 
 class UniterRetrievalSettings(UniterSettings):
+    """The settings of the recipe that fine-tunes UNITER as a ranker."""
+
+    sole_objective = "rank"
     scoring_keys = (*UniterSettings.scoring_keys, "eval_candidates")
 
     negative_size: int = Field(
@@ -50,13 +71,8 @@ class UniterRetrievalSettings(UniterSettings):
     )
     hard_neg_size: int = Field(0, ge=0, description="If above 0, only so many of each, the best-scoring, are trained.")
     margin: float = Field(0.2, gt=0, le=1, description="By how much a pair's sigmoid should exceed its negatives'.")
-    eval_candidates: int = Field(
-        0, ge=0, description="If above 0, selection ranks only so many images for each caption, and not all."
-    )
+    eval_candidates: EvalCandidates = 0
     data: PairData[FurtherData] = PairData[FurtherData]()
-
-    def shares(self, further: Any = None) -> dict[str, float]:
-        return {"rank": 1.0}
 
     @pydantic.model_validator(mode="after")
     def _hard_among_drawn(self) -> Self:

@@ -11,10 +11,14 @@ from vlp_jax.data.planning import round_up
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.regiontext.tasks import PairTask, other_captions, other_images, with_wrong_pairs
 
+# As with BERT's words, 80% of the regions that mrm_nce scores are hidden, 10% stay and 10% are swapped.
+_HIDDEN_BELOW = 0.8
+_SWAPPED_FROM = 0.9
+
 
 @dataclasses.dataclass
 class ItmTask(PairTask):
-    """Some captions come with a wrong image."""
+    """Captions for image-text matching, some of which come with a wrong image."""
 
     negative_rate: float
     recombines = True
@@ -41,12 +45,13 @@ class RankTask(PairTask):
         caption_N, image_N = super().choose(examples, rng)
         image_NK = other_images(self, caption_N, self.negatives, rng)
         caption_NK = other_captions(self, image_N, self.negatives, rng)
-        captions = [*[caption_N] * (1 + self.negatives + self.pooled), caption_NK]
-        images = [image_N, image_NK, *[image_N] * (self.negatives + self.pooled)]
+        repeats = self.negatives + 1 if self.pooled else self.negatives
+        captions = [caption_N, *[caption_N] * repeats, caption_NK]
+        images = [image_N, image_NK, *[image_N] * repeats]
         return with_wrong_pairs(self, np.column_stack(captions), np.column_stack(images), rng)
 
     def most_examples(self, mean: int) -> int:
-        """The picked pairs are trained in padded rows, of which a spare group would cost many."""
+        # Picked pairs are trained in padded rows, of which a spare group would cost many.
         return mean if self.pooled else mean + max(1, mean // 10)
 
 
@@ -60,7 +65,7 @@ class NceTask(PairTask):
         pack = super().load(plan, rng)
         fate_M = rng.random(pack["scored"]["real"].sum())
         negatives_KF = self._negatives(plan.drawn["image"], pack["joint"]["features"], rng)
-        return with_nce_targets(pack, fate_M < 0.8, fate_M >= 0.9, negatives_KF, self._capacity)
+        return with_nce_targets(pack, fate_M < _HIDDEN_BELOW, fate_M >= _SWAPPED_FROM, negatives_KF, self._capacity)
 
     @functools.cached_property
     def _capacity(self) -> int:
@@ -68,6 +73,7 @@ class NceTask(PairTask):
         return round_up(max(1, min(self.negative_images, len(counts)) * counts.mean()))
 
     def _negatives(self, inside: np.ndarray, like_TF: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Return the features of random images other than those `inside` the pack."""
         images = len(self.pairs.region_counts)
         drawn = rng.choice(images, min(images, self.negative_images + len(inside)), replace=False)
         outside = drawn[~np.isin(drawn, inside)][: self.negative_images].tolist()
@@ -78,8 +84,12 @@ class NceTask(PairTask):
 def with_nce_targets(
     pack: Pack, hidden_M: np.ndarray, swapped_M: np.ndarray, negatives_KF: np.ndarray, capacity: int
 ) -> Pack:
-    """Of the scored regions, only some stay hidden, and some show the next negative in place of their own feature."""
-    stream, slot_M = pack["joint"], pack["joint"]["scored"][: len(hidden_M)]
+    """Add `nce`, the keys of the contrastive loss, to a pack.
+
+    Only some scored regions stay hidden, and some show the next negative in place of their own features.
+    """
+    stream = pack["joint"]
+    slot_M = stream["scored"][: len(hidden_M)]
     targets = {
         "targets": stream["features"][stream["scored"]],
         "unscored": stream["is_region"] & ~stream["hidden"],
