@@ -1,4 +1,4 @@
-"""Scores a split, and writes the original's result files."""
+"""The scores of a split, by example and by idiom, and the original's result files."""
 
 import dataclasses
 import functools
@@ -30,16 +30,16 @@ _MEANS = {  # over the heads, and the figure of a head that each is the mean of
 
 
 def predicted(runner: Runner, model: Affection, task: AffectionTask) -> dict[int, dict[str, Any]]:
-    """By example: each head's `logits` and `losses`, a tree's `merges`, and the likeliest `candidates`."""
+    """Return, by example: each head's `logits` and `losses`, a tree's `merges`, and the likeliest `candidates`."""
 
     def predict(params: Params, pack: Pack) -> dict[str, Any]:
         prediction = bound(model, params, None)(pack)
         logits = dict(prediction.logits)
-        found = {"losses": losses(model.config, prediction, pack), "merges": prediction.merges_NK}
+        output = {"losses": losses(model.config, prediction, pack), "merges": prediction.merges_NK}
         if LATENT in logits:
-            chances_NC = jax.nn.softmax(logits.pop(LATENT))
-            found["chances"], found["candidates"] = jax.lax.top_k(chances_NC, min(TOP_CANDIDATES, chances_NC.shape[1]))
-        return found | {"logits": logits}
+            probs_NC = jax.nn.softmax(logits.pop(LATENT))
+            output["chances"], output["candidates"] = jax.lax.top_k(probs_NC, min(TOP_CANDIDATES, probs_NC.shape[1]))
+        return output | {"logits": logits}
 
     return {
         number: jax.tree.map(lambda rows, row=row: rows[row], results)
@@ -50,6 +50,8 @@ def predicted(runner: Runner, model: Affection, task: AffectionTask) -> dict[int
 
 @dataclasses.dataclass
 class Evaluator:
+    """The evaluation of one split. Examples that are the same to the model are computed once."""
+
     model: Affection
     split: str
     selection: SelectedUses
@@ -60,7 +62,7 @@ class Evaluator:
 
     @functools.cached_property
     def _alike_N(self) -> list[int]:
-        """For each example, the first that is the same to the model. Without context, most uses of an idiom are."""
+        """The first example that is the same to the model as each. Without context, most uses of an idiom are alike."""
         if self.model.config.reads_context:
             return list(range(len(self.examples)))
         first: dict[tuple[int, bytes], int] = {}
@@ -68,15 +70,13 @@ class Evaluator:
         return [first.setdefault((idiom, self.examples.span(number).tobytes()), number) for number, idiom in idioms]
 
     def __call__(self, runner: Runner) -> dict[str, float]:
-        found = predicted(runner, self.model, AffectionTask(self.examples, np.unique(self._alike_N), self.per_pack))
-        results = jax.tree.map(lambda *rows: np.stack(rows), *(found[number] for number in self._alike_N))
+        task = AffectionTask(self.examples, np.unique(self._alike_N), self.per_pack)
+        distinct = predicted(runner, self.model, task)
+        outputs = [distinct[number] for number in self._alike_N]
+        results = jax.tree.map(lambda *rows: np.stack(rows), *outputs)
         heads = {head.name: results["logits"][head.name] for head in self.model.config.heads}
-        self._keep(runner, heads, results.get("candidates"))
-        runner.offer(
-            PredictionTable(
-                "idioms", len(self.examples), lambda number: self._row(number, found[self._alike_N[number]])
-            )
-        )
+        self._write_results(runner, heads, results.get("candidates"))
+        runner.offer(PredictionTable("idioms", len(outputs), lambda number: self._row(number, outputs[number])))
 
         scores: dict[str, float] = {}
         for head, logits_NC in heads.items():
@@ -90,18 +90,19 @@ class Evaluator:
         return means | {"loss": float(sum(loss_N.mean() for loss_N in results["losses"].values()))} | scores
 
     def _scores(self, head: str, logits_NC: np.ndarray) -> dict[str, float]:
-        """An idiom's class comes from the mean of its examples' logits."""
+        """Return one head's scores. An idiom's class comes from the mean of its examples' logits."""
         known_N = self.examples.targets[head] != UNKNOWN
         labels_N, logits_NC = self.examples.targets[head][known_N], logits_NC[known_N]
         _, first_I, idiom_N = np.unique(self.selection.idiom_N[known_N], return_index=True, return_inverse=True)
         sums_IC = np.zeros((len(first_I), logits_NC.shape[1]))
         np.add.at(sums_IC, idiom_N, logits_NC)
-        guesses = {"example": (logits_NC.argmax(1), labels_N), "idiom": (sums_IC.argmax(1), labels_N[first_I])}
-        if seen := [idiom.labels[head] for idiom in self.training if head in idiom.labels]:
-            guesses["majority"] = np.full(len(first_I), np.bincount(seen).argmax()), labels_N[first_I]
+        predictions = {"example": (logits_NC.argmax(1), labels_N), "idiom": (sums_IC.argmax(1), labels_N[first_I])}
+        training_labels = [idiom.labels[head] for idiom in self.training if head in idiom.labels]
+        if training_labels:
+            predictions["majority"] = np.full(len(first_I), np.bincount(training_labels).argmax()), labels_N[first_I]
         scores = {
-            f"{way}_{name}": metric(*pair)
-            for way, pair in guesses.items()
+            f"{level}_{name}": metric(*pair)
+            for level, pair in predictions.items()
             for name, metric in (("acc", accuracy), ("macro_f1", macro_f1))
         }
         return scores | {
@@ -109,30 +110,40 @@ class Evaluator:
             "chance_idiom_macro_f1": chance_macro_f1(labels_N[first_I]),
         }
 
-    def _row(self, number: int, found: Mapping[str, Any]) -> Row:
-        config, uses, use, heads = self.model.config, self.selection.uses, self.selection.items[number], {}
+    def _row(self, number: int, output: Mapping[str, Any]) -> Row:
+        """Return an example's row in the table of predictions."""
+        config, uses = self.model.config, self.selection.uses
+        use = self.selection.items[number]
+        heads = {}
         for head in config.heads:
-            logits_C, label = found["logits"][head.name].astype(float), self.examples.targets[head.name][number]
-            names = [one.english for one in CLASSES[config.project][head.name]]
+            logits_C = output["logits"][head.name].astype(float)
+            label = self.examples.targets[head.name][number]
+            names = [name.english for name in CLASSES[config.project][head.name]]
             heads[head.name] = {
                 "label": None if label == UNKNOWN else names[label],
                 "predicted": names[logits_C.argmax()],
                 "probability": 1 / np.exp(logits_C - logits_C.max()).sum(),
             }
-        span, read = self.examples.span(number), self.examples.example(number).ids
-        passage = read.get(LITERAL if config.use_context else MASKED) if uses["key"][use] else None
+        span = self.examples.span(number)
+        views = self.examples.example(number).ids
+        passage = views.get(LITERAL if config.use_context else MASKED) if uses["key"][use] else None
         return {
             "id": uses["key"][use].decode() or None,
             "idiom": self.selection.idioms[uses["idiom"][use]].text,
             "context": None if passage is None else self.tokenizer.decode(passage[1:-1]),
             "heads": heads,
             "pieces": [self.tokenizer.vocab[piece] for piece in span],
-            "merges": None if found["merges"] is None else found["merges"][: len(span) - 1],
+            "merges": None if output["merges"] is None else output["merges"][: len(span) - 1],
         }
 
-    def _keep(self, runner: Runner, heads: Mapping[str, np.ndarray], candidates_NK: np.ndarray | None) -> None:
+    def _write_results(self, runner: Runner, heads: Mapping[str, np.ndarray], candidates_NK: np.ndarray | None) -> None:
+        """Write every example's logits, and its likeliest candidate, in the original's CSV files."""
         classes = CLASSES[self.model.config.project]
-        header = ["", "idiom", *(f"{h}_{label.chinese}_{n}" for h in heads for n, label in enumerate(classes[h]))]
+        header = [
+            "",
+            "idiom",
+            *(f"{head}_{name.chinese}_{n}" for head in heads for n, name in enumerate(classes[head])),
+        ]
         logits = np.concatenate(list(heads.values()), axis=1).tolist()
         rows = ([n, self.selection.idioms[idiom].text, *logits[n]] for n, idiom in enumerate(self.selection.idiom_N))
         runner.keep(f"{self.split}_affection_results_{runner.step}_rank0.csv", files.csv_text([header, *rows]))

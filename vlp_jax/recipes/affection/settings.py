@@ -1,4 +1,4 @@
-"""The model's four options, and the original's names for 13 of their combinations."""
+"""The recipe's settings, and the variants of the model: the original's names for 13 combinations of four options."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -16,6 +16,8 @@ Reader = Literal["max-pooling", "compose", "coattention", "coattention-full"]
 
 @dataclasses.dataclass(frozen=True)
 class Variant:
+    """The four options that tell the original's model classes apart."""
+
     reader: Reader = "max-pooling"
     masked: bool = False
     latent: bool = False
@@ -27,30 +29,38 @@ class Variant:
 
     @property
     def name(self) -> str:
-        reader = self.reader.removesuffix("-full")
-        parts = {"-masked": self.masked, "-full": reader != self.reader, "-latent-idiom": self.latent}
-        return reader + "".join(part for part, present in (parts | {"-with-gate": self.gate}).items() if present)
+        """The original's name for this variant."""
+        suffixes = {
+            "-masked": self.masked,
+            "-full": self.reader.endswith("-full"),
+            "-latent-idiom": self.latent,
+            "-with-gate": self.gate,
+        }
+        return self.reader.removesuffix("-full") + "".join(suffix for suffix, present in suffixes.items() if present)
 
 
-_MASKED = [(False, False), (True, False), (True, True)]  # latent and gate
+_MASKED = [(True, False, False), (True, True, False), (True, True, True)]  # masked, latent and gate
 VARIANTS = {
     variant.name: variant
     for variant in (
         Variant("max-pooling"),
         Variant("compose"),
-        *(Variant("max-pooling", True, *options) for options in _MASKED),
-        *(Variant("compose", True, *options) for options in _MASKED),
-        *(Variant("coattention", True, *options) for options in _MASKED),
-        *(Variant("coattention-full", True, *options) for options in _MASKED[:2]),
+        *(Variant("max-pooling", *options) for options in _MASKED),
+        *(Variant("compose", *options) for options in _MASKED),
+        *(Variant("coattention", *options) for options in _MASKED),
+        *(Variant("coattention-full", *options) for options in _MASKED[:2]),
     )
 }
 
 
 def short_name(name: str) -> str:
+    """Return a variant's name as `VARIANTS` spells it."""
     return name.strip().lower().replace("_", "-").removeprefix("affection-")
 
 
 class IdiomData(DataSettings):
+    """The `data` section, for idioms."""
+
     annotations: str = Field(
         "", description="For the original's stores, its raw files; if unset, `annotations` above them."
     )
@@ -62,6 +72,8 @@ class IdiomData(DataSettings):
 
 
 class AffectionModelSettings(EncoderSettings):
+    """The `model` section."""
+
     variant: str = Field("", description="One of the original's 13 names, which sets the next four options.")
     reader: Reader | None = Field(None, description="What makes one vector of the idiom's pieces.")
     masked: bool | None = Field(None, description="Whether a second view has the passage with the idiom masked.")
@@ -77,9 +89,9 @@ class AffectionModelSettings(EncoderSettings):
         return short_name(name)
 
     def chosen(self, otherwise: Variant) -> Variant:
-        """An option that is set outranks the name, and the name outranks `otherwise`."""
-        given = {f.name: value for f in dataclasses.fields(Variant) if (value := getattr(self, f.name)) is not None}
-        variant = dataclasses.replace(VARIANTS.get(self.variant, otherwise), **given)
+        """Return the variant to use. An option that is set outranks the name, and the name outranks `otherwise`."""
+        options = self.model_dump(include={field.name for field in dataclasses.fields(Variant)}, exclude_none=True)
+        variant = dataclasses.replace(VARIANTS.get(self.variant, otherwise), **options)
         if variant.needs_masked and self.masked is False:
             raise UserError(
                 "config.model.masked=False, but co-attention, the latent idiom and the gate need the masked view. "
@@ -88,12 +100,16 @@ class AffectionModelSettings(EncoderSettings):
         return dataclasses.replace(variant, masked=variant.masked or variant.needs_masked)
 
 
-class Encoders(Section):
+class StartingEncoders(Section):
+    """The `encoders` section: a BERT for each language."""
+
     chinese: str = Field("", description="The BERT to start from for Chinese idioms, if `init` is unset.")
     english: str = Field("", description="The same for English idioms.")
 
 
 class AffectionSettings(Settings):
+    """The settings of `affection`."""
+
     may_change = (*Settings.may_change, "data.annotations")
     earlier_values: ClassVar[Mapping[str, Any]] = {**Settings.earlier_values, "class_weights": "original"}
     scoring_keys = ("model.use_context", "data.max_txt_len", "data.max_contexts")
@@ -106,6 +122,6 @@ class AffectionSettings(Settings):
         "none", description="A class weighs like all others, by the inverse of its count, or by its count."
     )
     use_focal: bool = Field(False, description="Whether the heads have the focal loss, which has no class weights.")
-    encoders: Encoders = Encoders()
+    encoders: StartingEncoders = StartingEncoders()
     data: IdiomData = IdiomData()
     model: AffectionModelSettings = AffectionModelSettings()

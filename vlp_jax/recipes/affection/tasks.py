@@ -1,4 +1,4 @@
-"""Which uses of a split a run reads, and the views and targets that it makes of each."""
+"""From idioms to packs: which uses of a split a run reads, the example that each makes, and their layout."""
 
 import dataclasses
 import functools
@@ -13,12 +13,15 @@ from vlp_jax.data.layout import Pack, counting, pad, places_in_groups, token_str
 from vlp_jax.data.planning import PackShape, choose_rows, even_sample, roomy
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
-from vlp_jax.recipes.affection.model import LATENT, LITERAL, MASKED, AffectionConfig
+from vlp_jax.recipes.affection.model import LATENT, MASKED, AffectionConfig
 
 UNKNOWN = -1  # in place of a label
+_SAMPLE = 20_000  # examples whose lengths decide a pack's shape
 
 
 class IdiomExample(NamedTuple):
+    """One use of an idiom as the model reads it, with its label for each head."""
+
     ids: dict[str, np.ndarray]  # by view
     starts: dict[str, int]  # of the idiom in each view
     width: int
@@ -27,6 +30,8 @@ class IdiomExample(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class SelectedUses:
+    """The uses of idioms that a run reads in one split."""
+
     idioms: Sequence[Idiom]
     uses: Uses
     items: np.ndarray  # the use that each example is
@@ -35,9 +40,13 @@ class SelectedUses:
     def of(
         cls, idioms: Sequence[Idiom], uses: Uses, masked: bool, unlabelled: bool, most: int | None, drawn: bool
     ) -> "SelectedUses":
-        """An idiom keeps `most` of its uses: the first, or if `drawn` those of a draw that is the same in every run."""
-        wanted_I = np.array([unlabelled or idiom.split != UNLABELLED for idiom in idioms], bool)
-        items = np.flatnonzero(wanted_I[uses["idiom"]] & ((uses["key"] != b"") | (not masked)))
+        """Select the uses that the model can read: for a `masked` view, only those with a passage.
+
+        An idiom keeps `most` of its uses: the first, or if `drawn` those of a draw that is the same in every run.
+        """
+        included_I = np.array([unlabelled or idiom.split != UNLABELLED for idiom in idioms], bool)
+        has_passage = uses["key"] != b""
+        items = np.flatnonzero(included_I[uses["idiom"]] & (has_passage | (not masked)))
         if most:
             items = items[np.random.default_rng(0).permutation(len(items))] if drawn else items
             items = np.sort(items[places_in_groups(uses["idiom"][items]) < most])
@@ -58,14 +67,16 @@ class SelectedUses:
         return np.bincount(labels_N[labels_N != UNKNOWN], minlength=len(CLASSES[project][head]))
 
     def candidates(self, unlabelled: bool) -> list[Idiom]:
-        """The training list, or with the unlabelled idioms, all that have an example."""
-        listed = (idiom for idiom in self.idioms if idiom.split != UNLABELLED)
-        chosen = (self.idioms[place] for place in np.unique(self.idiom_N)) if unlabelled else listed
-        return sorted(chosen, key=lambda idiom: idiom.number)
+        """Return the idioms that the latent idiom mixes: the listed ones, or if `unlabelled` all with an example."""
+        if unlabelled:
+            idioms = [self.idioms[place] for place in np.unique(self.idiom_N)]
+        else:
+            idioms = [idiom for idiom in self.idioms if idiom.split != UNLABELLED]
+        return sorted(idioms, key=lambda idiom: idiom.number)
 
 
 def window(left_N: np.ndarray, right_N: np.ndarray, max_txt_len: int) -> tuple[np.ndarray, np.ndarray]:
-    """How many pieces are kept on either side of the idiom."""
+    """Return how many pieces are kept on either side of an idiom that has so many to its left and right."""
     half, room = max_txt_len // 2, max_txt_len - 3
     early_N, late_N = left_N < half, right_N + 1 < half
     kept_left_N = np.where(early_N, left_N, np.where(late_N, np.minimum(left_N, room - right_N), half - 2))
@@ -73,10 +84,11 @@ def window(left_N: np.ndarray, right_N: np.ndarray, max_txt_len: int) -> tuple[n
 
 
 class Examples:
-    """It holds no texts, so it is cheap to send to a worker."""
+    """The examples of selected uses, each cut to a window. It holds no texts, so it is cheap to send to a worker."""
 
     def __init__(self, selection: SelectedUses, config: AffectionConfig, tokenizer: WordPiece) -> None:
-        self.config, self._uses, self._items = config, selection.uses, selection.items
+        self.config = config
+        self._uses, self._items = selection.uses, selection.items
         self._first, self._last, self._mask = (tokenizer.ids[name] for name in ("[CLS]", "[SEP]", "[MASK]"))
         self.width_N, left_N, right_N = (self._uses[name][self._items] for name in ("width", "left", "right"))
         # A long idiom in a full window may pass the model's positions.
@@ -98,69 +110,57 @@ class Examples:
         return hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()
 
     def lengths(self, numbers: np.ndarray) -> dict[str, np.ndarray]:
-        """By view."""
+        """Return the lengths of these examples, by view."""
         context_N = self._left_N[numbers] + self._right_N[numbers]
         return {view: 2 + self.width_N[numbers] + context_N * self._in_context(view) for view in self.config.views}
 
     def span(self, number: int) -> np.ndarray:
+        """Return the pieces of the idiom itself."""
         at = self._span_start(number)
         return self._uses["pieces"][at : at + self.width_N[number]]
 
     def example(self, number: int) -> IdiomExample:
-        at, width, ids, starts = self._span_start(number), int(self.width_N[number]), {}, {}
+        at, width = self._span_start(number), int(self.width_N[number])
+        ids, starts = {}, {}
         for view in self.config.views:
-            left, right = (int(side[number]) * self._in_context(view) for side in (self._left_N, self._right_N))
-            ids[view] = np.concatenate(
-                [[self._first], self._uses["pieces"][at - left : at + width + right], [self._last]]
-            )
+            left, right = (int(self._left_N[number]), int(self._right_N[number])) if self._in_context(view) else (0, 0)
+            pieces = self._uses["pieces"][at - left : at + width + right]
+            ids[view] = np.concatenate([[self._first], pieces, [self._last]])
             starts[view] = 1 + left
-            if view != LITERAL:
+            if view == MASKED:
                 ids[view][1 + left : 1 + left + width] = self._mask
         return IdiomExample(ids, starts, width, {name: int(labels[number]) for name, labels in self.targets.items()})
 
     def _in_context(self, view: str) -> bool:
-        return view != LITERAL or self.config.use_context
+        return view == MASKED or self.config.use_context
 
     def _span_start(self, number: int) -> int:
         return int(self._uses["start"][self._items[number]] + self._uses["left"][self._items[number]])
 
 
-_SAMPLE = 20_000  # examples whose lengths decide a pack's shape
-
-
-def node_needs(config: AffectionConfig, width_N: np.ndarray, places: int) -> dict[str, np.ndarray]:
-    """The idiom's pieces, and for a tree the nodes that are left after each merge."""
-    levels = places if config.variant.reader == "compose" else 1
-    return {_level(level): np.maximum(width_N - level, 0) for level in range(levels)}
-
-
-def _level(level: int) -> str:
-    return f"nodes{level:02d}" if level else "pieces"
-
-
-def shape_for(config: AffectionConfig, lengths: Mapping[str, np.ndarray], width_N: np.ndarray, count: int) -> PackShape:
-    """Of a pack that holds `count` such examples on average, and any one."""
-    sample = even_sample(len(width_N), min(_SAMPLE, 64 * len(width_N)))
-    places = max(2, int(width_N.max()))
-    longest = {view: int(length_N.max()) for view, length_N in lengths.items()}
-    streams = {view: choose_rows(length_N[sample], longest[view], count) for view, length_N in lengths.items()}
-    lists = {
-        name: int(max(1, need_N.max(), np.ceil(roomy(need_N[sample], count))))
-        for name, need_N in node_needs(config, width_N, places).items()
-    }
-    return PackShape(count + max(1, count // 8), streams, lists, longest | {"idiom": places})
-
-
 @dataclasses.dataclass
 class AffectionTask:
+    """The `Task` that packs some of a split's examples."""
+
     examples: Examples
-    items: np.ndarray
+    items: np.ndarray  # the numbers of those examples
     per_pack: int
 
     @functools.cached_property
     def shape(self) -> PackShape:
-        lengths, width_N = self.examples.lengths(self.items), self.examples.width_N[self.items]
-        return shape_for(self.examples.config, lengths, width_N, min(self.per_pack, len(self)))
+        """The shape of a pack that holds `per_pack` examples on average, and any one."""
+        count = min(self.per_pack, len(self))
+        sample = even_sample(len(self), min(_SAMPLE, 64 * len(self)))
+        lengths = self.examples.lengths(self.items)
+        longest = {view: int(length_N.max()) for view, length_N in lengths.items()}
+        streams = {view: choose_rows(length_N[sample], longest[view], count) for view, length_N in lengths.items()}
+        width_N = self.examples.width_N[self.items]
+        places = max(2, int(width_N.max()))
+        lists = {
+            name: int(max(1, need_N.max(), np.ceil(roomy(need_N[sample], count))))
+            for name, need_N in node_needs(self.examples.config, width_N, places).items()
+        }
+        return PackShape(count + max(1, count // 8), streams, lists, longest | {"idiom": places})
 
     @property
     def fingerprint(self) -> str:
@@ -170,8 +170,8 @@ class AffectionTask:
         return len(self.items)
 
     def draw(self, examples: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
-        numbers, places = self.items[examples], self.shape.longest["idiom"]
-        nodes = node_needs(self.examples.config, self.examples.width_N[numbers], places)
+        numbers = self.items[examples]
+        nodes = node_needs(self.examples.config, self.examples.width_N[numbers], self.shape.longest["idiom"])
         return {"example": numbers} | self.examples.lengths(numbers) | nodes
 
     def load(self, plan: PackPlan, rng: np.random.Generator) -> Pack:
@@ -179,25 +179,34 @@ class AffectionTask:
         return lay_out(self.examples.config, examples, plan.starts, self.shape)
 
 
+def node_needs(config: AffectionConfig, width_N: np.ndarray, places: int) -> dict[str, np.ndarray]:
+    """Return the number of each idiom's pieces, and for a tree, of the nodes that are left after each merge."""
+    levels = places if config.variant.reader == "compose" else 1
+    return {f"nodes{level:02d}" if level else "pieces": np.maximum(width_N - level, 0) for level in range(levels)}
+
+
 def lay_out(
     config: AffectionConfig, examples: Sequence[IdiomExample], starts: Mapping[str, np.ndarray], shape: PackShape
 ) -> Pack:
-    width_N, places = np.array([one.width for one in examples]), shape.longest["idiom"]
+    """Return the pack of these examples, which begin at `starts` in the stream of each view."""
+    width_N = np.array([example.width for example in examples])
+    places = shape.longest["idiom"]
     pack: Pack = {"width": pad(width_N, shape.examples, np.int32), "places": np.zeros(places, bool), "targets": {}}
     levels = {name: _nodes(count_N, shape.lists[name]) for name, count_N in node_needs(config, width_N, places).items()}
     for view in config.views:
-        ids = [one.ids[view] for one in examples]
-        pack[view] = token_stream(ids, [np.arange(len(own)) for own in ids], starts[view], shape.streams[view])
+        ids = [example.ids[view] for example in examples]
+        pack[view] = token_stream(ids, [np.arange(len(row)) for row in ids], starts[view], shape.streams[view])
         if view == MASKED and config.variant.reader == "coattention-full":
-            start_N, count_N = (pad(each, shape.examples, np.int32) for each in (starts[view], list(map(len, ids))))
+            start_N = pad(starts[view], shape.examples, np.int32)
+            count_N = pad([len(row) for row in ids], shape.examples, np.int32)
             pack["context"] = {"start": start_N, "count": count_N, "places": np.zeros(shape.longest[view], bool)}
-        else:
-            first_N = pad(starts[view] + [one.starts[view] for one in examples], shape.examples, np.int32)
+        else:  # Only the idiom's own states are read.
+            first_N = pad(starts[view] + [example.starts[view] for example in examples], shape.examples, np.int32)
             pack[view]["read"] = first_N[levels["pieces"]["example"]] + levels["pieces"]["place"]
     if config.variant.reader == "compose":
         pack["levels"] = {f"{level:02d}": nodes for level, nodes in enumerate(levels.values())}
     for name in examples[0].targets:
-        labels_N = np.array([one.targets[name] for one in examples])
+        labels_N = np.array([example.targets[name] for example in examples])
         known_N = pad(labels_N != UNKNOWN, shape.examples, bool)
         pack["targets"][name] = {"label": pad(labels_N.clip(min=0), shape.examples, np.int32), "known": known_N}
     return pack

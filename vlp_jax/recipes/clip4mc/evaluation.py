@@ -1,7 +1,6 @@
 """Two-way retrieval between clips and captions: the recalls, and the median and mean ranks."""
 
 from collections.abc import Callable, Iterable
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +13,47 @@ from vlp_jax.metrics.recall import DEPTHS, Figures, Standing, recall_figures, ve
 from vlp_jax.metrics.relevance import Relevance
 from vlp_jax.nn.parameters import Params
 from vlp_jax.recipes.clip4mc.model import Clip4mc
+from vlp_jax.recipes.clip4mc.settings import Ties
 from vlp_jax.recipes.clip4mc.tasks import TextTask, VideoTask
 from vlp_jax.regiontext.rankings import Rankings
 from vlp_jax.train.recipe import Runner, bound
 from vlp_jax.train.runner import collected
 
-Ties = Literal["shared", "repeated"]
+_ROUNDING = 1e-5  # A mean of frames differs by less when their order changes.
+
+
+def scored(
+    runner: Runner, model: Clip4mc, videos: VideoTask, texts: TextTask, tokenizer: ClipPairs | None, ties: Ties
+) -> dict[str, float]:
+    """Return a split's retrieval figures, and `order_acc`: how often a caption prefers its clip to that in reverse."""
+
+    def encode_texts(params: Params, pack: Pack) -> jax.Array:
+        return bound(model, params, None).text_vectors(Partway.of_texts(pack["ids"]))
+
+    video_MD, backwards_MD = collected(runner, "videos", video_encoder(model), videos).swapaxes(0, 1)
+    text_ND = collected(runner, "texts", encode_texts, texts)
+    clip_N = texts.clips.caption_clips
+
+    def captions() -> Iterable[str]:
+        # Captions that are stored as tokens can be scored without a tokeniser, but not read.
+        return texts.clips.texts(tokenizer) if tokenizer else (f"caption {n}" for n in range(len(clip_N)))
+
+    Rankings(texts.clips.names, captions, texts.relevance, noun="video").offer_vectors(runner, text_ND, video_MD)
+    lead_N = np.einsum("nd,nd->n", text_ND, (video_MD - backwards_MD)[clip_N])
+    order = 100 * float(np.where(np.abs(lead_N) < _ROUNDING, 0.5, lead_N > 0).mean())
+    return video_text_figures(text_ND, video_MD, texts.relevance, ties) | {"order_acc": order, "chance_order_acc": 50.0}
+
+
+def video_encoder(model: Clip4mc) -> Callable[[Params, Pack], jax.Array]:
+    """Return the function that gives [clips, 2, width]: each clip's vector, and that of the clip played backwards."""
+
+    def encode(params: Params, pack: Pack) -> jax.Array:
+        encoder = bound(model, params, None)
+        features_BTD = encoder.frame_features(pack["frames"])
+        both_BWTD = jnp.stack([features_BTD, features_BTD[:, ::-1]], axis=1)
+        return encoder.video_vectors(both_BWTD.reshape(-1, *features_BTD.shape[1:])).reshape(len(features_BTD), 2, -1)
+
+    return encode
 
 
 def video_text_figures(
@@ -30,13 +64,13 @@ def video_text_figures(
     CLIP4MC's rule for ties, "repeated", never applies to the figures that accept an equal caption.
     """
 
-    def figures_of(one: Relevance) -> Figures:
-        standings = vector_standings(text_ND, video_MD, one)
+    def figures_of(matches: Relevance) -> Figures:
+        standings = vector_standings(text_ND, video_MD, matches)
         ways = {way.replace("image", "video"): standing for way, standing in standings.items()}
         figures = recall_figures(ways)
         for way, standing in ways.items():
-            own = _with_repeated_ties(standing) if ties == "repeated" and not one.repeats else _ranks(standing)
-            figures |= {f"{way}_{name}": value for name, value in own.items()}
+            ranks = _with_repeated_ties(standing) if ties == "repeated" and not matches.repeats else _ranks(standing)
+            figures |= {f"{way}_{name}": value for name, value in ranks.items()}
         return figures | {"mean_recall": float(np.mean([figures[f"{way}_r{k}"] for way in ways for k in DEPTHS]))}
 
     return with_equal_text(figures_of, relevance)
@@ -58,38 +92,3 @@ def _with_repeated_ties(standing: Standing) -> Figures:
     middle = counts.cumsum().searchsorted([(total - 1) // 2, total // 2], side="right")
     ranks = {"median_rank": float(middle.mean() + 1), "mean_rank": float(counts @ np.arange(size) / total + 1)}
     return {f"r{k}": float(100 * counts[:k].sum() / total) for k in DEPTHS} | ranks
-
-
-_ROUNDING = 1e-5  # A mean of frames differs by less when their order changes.
-
-
-def text_encoder(model: Clip4mc) -> Callable[[Params, Pack], jax.Array]:
-    return lambda params, pack: bound(model, params, None).text_vectors(Partway.of_texts(pack["ids"]))
-
-
-def video_encoder(model: Clip4mc) -> Callable[[Params, Pack], jax.Array]:
-    """[clips, 2, width]: each clip's vector, and that of the clip played backwards."""
-
-    def encode(params: Params, pack: Pack) -> jax.Array:
-        own = bound(model, params, None)
-        features_BTD = own.frame_features(pack["frames"])
-        both_BWTD = jnp.stack([features_BTD, features_BTD[:, ::-1]], axis=1)
-        return own.video_vectors(both_BWTD.reshape(-1, *features_BTD.shape[1:])).reshape(len(features_BTD), 2, -1)
-
-    return encode
-
-
-def scored(
-    runner: Runner, model: Clip4mc, videos: VideoTask, texts: TextTask, tokenizer: ClipPairs | None, ties: Ties
-) -> dict[str, float]:
-    video_MD, backwards_MD = collected(runner, "videos", video_encoder(model), videos).swapaxes(0, 1)
-    text_ND, clip_N = collected(runner, "texts", text_encoder(model), texts), texts.clips.caption_clips
-
-    def captions() -> Iterable[str]:
-        """Captions that are stored as tokens can be scored without a tokeniser, but not read."""
-        return texts.clips.texts(tokenizer) if tokenizer else (f"caption {n}" for n in range(len(clip_N)))
-
-    Rankings(texts.clips.names, captions, texts.relevance, noun="video").offer_vectors(runner, text_ND, video_MD)
-    lead_N = np.einsum("nd,nd->n", text_ND, (video_MD - backwards_MD)[clip_N])
-    order = 100 * float(np.where(np.abs(lead_N) < _ROUNDING, 0.5, lead_N > 0).mean())
-    return video_text_figures(text_ND, video_MD, texts.relevance, ties) | {"order_acc": order, "chance_order_acc": 50.0}

@@ -1,4 +1,7 @@
-"""CLIP's towers with a temporal encoder and adapters, and the motion branch of 2023."""
+"""CLIP4MC's model: CLIP's towers with a temporal encoder and adapters, and the motion branch of 2023.
+
+Shapes: B clips, T frames, D width, G gaps between frames.
+"""
 
 import dataclasses
 from typing import Literal
@@ -13,9 +16,9 @@ from vlp_jax.data.frames import USUAL_FRAMES, USUAL_SECONDS
 from vlp_jax.nn.block import Block
 from vlp_jax.nn.layers import layer_norm, projected
 from vlp_jax.nn.resampling import resized
+from vlp_jax.recipes.clip4mc.settings import Normalisation
 
 Motion = Literal["none", "simple", "full"]
-Normalisation = Literal["clip", "minecraft"]
 HEAD_WIDTH = 64  # of the temporal encoder, however wide its input is
 GAPS = {"none": (), "simple": (1,), "full": (1, 2, 4, 3)}  # between the frames that the motion branch compares
 _NORM_EPS = 1e-5
@@ -27,6 +30,8 @@ MEAN_AND_STD = {
 
 @dataclasses.dataclass(frozen=True)
 class TemporalConfig:
+    """The sizes of a temporal encoder."""
+
     layers: int = 2
     heads: int = 8
     positions: int = 32
@@ -34,7 +39,7 @@ class TemporalConfig:
 
 @dataclasses.dataclass(frozen=True)
 class Clip4mcConfig(ClipConfig):
-    """With the defaults it is plain CLIP, and a clip's feature is the mean of its frames'."""
+    """The sizes of a model. With the defaults it is plain CLIP, and a clip's feature is the mean of its frames'."""
 
     temporal: TemporalConfig | None = None
     video_adapter: int = 0  # layers
@@ -51,18 +56,86 @@ class Clip4mcConfig(ClipConfig):
         return MEAN_AND_STD["minecraft"] if self.normalisation == "minecraft" else (self.pixel_mean, self.pixel_std)
 
 
-class Temporal(nn.Module):
+class Clip4mc(Clip):
+    """CLIP for clips: the image tower reads each frame, and their features are pooled over time."""
+
+    config: Clip4mcConfig
+
+    def setup(self) -> None:
+        super().setup()
+        config = self.config
+        self.temporal = TemporalEncoder(config.temporal, self.dtype) if config.temporal else None
+        self.over_gaps = TemporalEncoder(config.over_gaps, self.dtype) if config.over_gaps else None
+        self.motion_norm = layer_norm(_NORM_EPS, jnp.float32)
+        self.video_adapter = Adapter(config.video_adapter, self.dtype)
+        self.text_adapter = Adapter(config.text_adapter, self.dtype)
+
+    @nn.nowrap
+    def pictures(self, frames_BTHWC: jax.Array, crop_B4: jax.Array | None = None) -> Partway:
+        """Return the image tower's input, from RGB values up to 255. A crop is (top, left, height, width)."""
+        size = self.config.image_size
+        if crop_B4 is not None:
+            cropped = jax.vmap(lambda frames, box: resized(frames, size, box, self.dtype))(frames_BTHWC, crop_B4)
+            frames_BTHWC = jnp.round(cropped.clip(0, 255))
+        mean_C, std_C = jnp.array(self.config.mean_and_std)
+        return Partway.of_images((frames_BTHWC.reshape(-1, *size, 3).astype(jnp.float32) / 255 - mean_C) / std_C)
+
+    def frame_features(self, frames_BTHWC: jax.Array) -> jax.Array:
+        return self.image(self.pictures(frames_BTHWC)).states.reshape(*frames_BTHWC.shape[:2], -1)
+
+    def pooled(self, features_BTD: jax.Array) -> jax.Array:
+        return self.temporal(features_BTD) if self.temporal else features_BTD.mean(1)
+
+    def branches(self, features_BTD: jax.Array) -> dict[str, jax.Array]:
+        """Return a unit vector for each branch: "video", and "motion" if the model has it."""
+        vectors = {"video": _unit_length(self.video_adapter(self.pooled(features_BTD)))}
+        if self.config.motion != "none":
+            vectors["motion"] = _unit_length(self._motion(features_BTD))
+        return vectors
+
+    def video_vectors(self, features_BTD: jax.Array) -> jax.Array:
+        """Return the sum of the branches, whose inner product with a text's vector is the score."""
+        return jnp.sum(jnp.stack(list(self.branches(features_BTD).values())), axis=0)
+
+    def text_vectors(self, texts: Partway) -> jax.Array:
+        return _unit_length(self.text_adapter(self.text(texts).states))
+
+    def probe(self) -> tuple[jax.Array, ...]:
+        image_1D, text_1D, scale = super().probe()
+        return self.video_vectors(jnp.repeat(image_1D[None], self.config.frames, 1)), self.text_adapter(text_1D), scale
+
+    def _motion(self, features_BTD: jax.Array) -> jax.Array:
+        """Return the motion branch's feature, which pools pairs of frames that lie a gap apart."""
+        rows, _, width = features_BTD.shape
+
+        def across(gap: int) -> jax.Array:
+            pairs_N2D = jnp.stack([features_BTD[:, gap:], features_BTD[:, :-gap]], axis=2).reshape(-1, 2, width)
+            return self.pooled(self.pooled(pairs_N2D).reshape(rows, -1, width))
+
+        by_gap_BGD = jnp.stack([across(gap) for gap in GAPS[self.config.motion]], axis=1)
+        if self.over_gaps:
+            return self.video_adapter(2 * jax.nn.sigmoid(self.motion_norm(self.over_gaps(by_gap_BGD))) - 1)
+        return 2 * jax.nn.sigmoid(jax.nn.standardize(self.video_adapter(by_gap_BGD[:, 0]), epsilon=_NORM_EPS)) - 1
+
+
+class TemporalEncoder(nn.Module):
+    """A transformer over a clip's frames, which returns the mean of its outputs."""
+
     config: TemporalConfig
     dtype: DTypeLike
 
     @nn.compact
     def __call__(self, x_BTD: jax.Array) -> jax.Array:
-        c, (rows, length, width) = self.config, x_BTD.shape
-        positions = self.param("positions", nn.initializers.normal(1.0), (c.positions, width))
+        config = self.config
+        rows, length, width = x_BTD.shape
+        positions = self.param("positions", nn.initializers.normal(1.0), (config.positions, width))
         x_SD = (x_BTD + positions[:length] * width**-0.5).reshape(-1, width).astype(self.dtype)
-        for i in range(c.layers):
+        for i in range(config.layers):
             block = Block(
-                *(c.heads, 4 * width, "swish", _NORM_EPS),
+                config.heads,
+                4 * width,
+                "swish",
+                _NORM_EPS,
                 init_std=None,
                 dtype=self.dtype,
                 pre_norm=True,
@@ -85,68 +158,12 @@ class Adapter(nn.Module):
     def __call__(self, x_BD: jax.Array) -> jax.Array:
         if not self.layers:
             return x_BD
-        kept, y_BD = jax.nn.sigmoid(self.param("residual", nn.initializers.constant(4.0), ())), x_BD
+        input_share = jax.nn.sigmoid(self.param("residual", nn.initializers.constant(4.0), ()))
+        y_BD = x_BD
         for i in range(self.layers):
             y_BD = projected(jax.nn.relu(y_BD) if i else y_BD, x_BD.shape[1], None, self.dtype, f"linear_{i}")
-        return kept * x_BD + (1 - kept) * y_BD
+        return input_share * x_BD + (1 - input_share) * y_BD
 
 
-class Clip4mc(Clip):
-    config: Clip4mcConfig
-
-    def setup(self) -> None:
-        super().setup()
-        c = self.config
-        self.temporal = Temporal(c.temporal, self.dtype) if c.temporal else None
-        self.over_gaps = Temporal(c.over_gaps, self.dtype) if c.over_gaps else None
-        self.motion_norm = layer_norm(_NORM_EPS, jnp.float32)
-        self.video_adapter = Adapter(c.video_adapter, self.dtype)
-        self.text_adapter = Adapter(c.text_adapter, self.dtype)
-
-    @nn.nowrap
-    def pictures(self, frames_BTHWC: jax.Array, crop_B4: jax.Array | None = None) -> Partway:
-        """The image tower's input, of RGB values up to 255. A crop is (top, left, height, width)."""
-        size = self.config.image_size
-        if crop_B4 is not None:
-            cropped = jax.vmap(lambda frames, box: resized(frames, size, box, self.dtype))(frames_BTHWC, crop_B4)
-            frames_BTHWC = jnp.round(cropped.clip(0, 255))
-        mean_C, std_C = jnp.array(self.config.mean_and_std)
-        return Partway.of_images((frames_BTHWC.reshape(-1, *size, 3).astype(jnp.float32) / 255 - mean_C) / std_C)
-
-    def frame_features(self, frames_BTHWC: jax.Array) -> jax.Array:
-        return self.image(self.pictures(frames_BTHWC)).states.reshape(*frames_BTHWC.shape[:2], -1)
-
-    def pooled(self, features_BTD: jax.Array) -> jax.Array:
-        return self.temporal(features_BTD) if self.temporal else features_BTD.mean(1)
-
-    def branches(self, features_BTD: jax.Array) -> dict[str, jax.Array]:
-        """Unit vectors: "video", and "motion" if the model has that branch."""
-        vectors = {"video": _unit(self.video_adapter(self.pooled(features_BTD)))}
-        return vectors | ({} if self.config.motion == "none" else {"motion": _unit(self._motion(features_BTD))})
-
-    def video_vectors(self, features_BTD: jax.Array) -> jax.Array:
-        """Their inner product with a text's vector is the score."""
-        return jnp.sum(jnp.stack(list(self.branches(features_BTD).values())), axis=0)
-
-    def text_vectors(self, texts: Partway) -> jax.Array:
-        return _unit(self.text_adapter(self.text(texts).states))
-
-    def probe(self) -> tuple[jax.Array, ...]:
-        image_1D, text_1D, scale = super().probe()
-        return self.video_vectors(jnp.repeat(image_1D[None], self.config.frames, 1)), self.text_adapter(text_1D), scale
-
-    def _motion(self, features_BTD: jax.Array) -> jax.Array:
-        rows, _, width = features_BTD.shape
-
-        def across(gap: int) -> jax.Array:
-            pairs_N2D = jnp.stack([features_BTD[:, gap:], features_BTD[:, :-gap]], axis=2).reshape(-1, 2, width)
-            return self.pooled(self.pooled(pairs_N2D).reshape(rows, -1, width))
-
-        by_gap_BGD = jnp.stack([across(gap) for gap in GAPS[self.config.motion]], axis=1)
-        if self.over_gaps:
-            return self.video_adapter(2 * jax.nn.sigmoid(self.motion_norm(self.over_gaps(by_gap_BGD))) - 1)
-        return 2 * jax.nn.sigmoid(jax.nn.standardize(self.video_adapter(by_gap_BGD[:, 0]), epsilon=_NORM_EPS)) - 1
-
-
-def _unit(x_BD: jax.Array) -> jax.Array:
+def _unit_length(x_BD: jax.Array) -> jax.Array:
     return x_BD * jax.lax.rsqrt(jnp.maximum(jnp.sum(x_BD**2, axis=1, keepdims=True), 1e-24))

@@ -6,12 +6,15 @@ from pydantic import Field
 
 from vlp_jax.data.clips.original import Channels
 from vlp_jax.data.limits import MAX_FRAMES
-from vlp_jax.recipes.clip4mc.evaluation import Ties
-from vlp_jax.recipes.clip4mc.model import Normalisation
 from vlp_jax.train.settings import AnyCase, DataSettings, Section, Settings
+
+Normalisation = Literal["clip", "minecraft"]
+Ties = Literal["shared", "repeated"]
 
 
 class ClipData(DataSettings):
+    """The `data` section, for clips."""
+
     channels: Annotated[Channels | None, AnyCase] = Field(
         None, description="The order of colours in CLIP4MC's pickles, which need it."
     )
@@ -19,6 +22,8 @@ class ClipData(DataSettings):
 
 
 class VideoModelSettings(Section):
+    """The `model` section."""
+
     width: int | None = Field(None, ge=1, description="Without `init`: both towers' width; if unset, ViT-B/16's sizes.")
     layers: int = Field(12, ge=1, description="Without `init`: the blocks of each tower.")
     heads: int | None = Field(
@@ -38,6 +43,8 @@ class VideoModelSettings(Section):
 
 
 class Swap(Section):
+    """The `swap` section: when CLIP4MC's loss gives a pair a wrong label."""
+
     threshold: float = Field(0.02, gt=0, le=1, description="A clip whose entity covers less may get a wrong label.")
     most: float = Field(0.5, ge=0, le=1, description="The chance of that, if the entity covers nothing.")
     target: Literal["random", "first"] = Field(
@@ -46,6 +53,8 @@ class Swap(Section):
 
 
 class Clip4mcSettings(Settings):
+    """The settings of `clip4mc`."""
+
     may_change = (*Settings.may_change, "ties")
     scoring_keys = ("ties",)
 

@@ -15,7 +15,9 @@ from vlp_jax.data.texts import equal_text_index, final_mark_ids
 from vlp_jax.data.tokenizers.clip_pairs import ClipPairs
 from vlp_jax.metrics.relevance import Relevance
 
-_AREAS, _ASPECTS, _TRIES = (0.2, 1.0), (3 / 4, 4 / 3), 10
+_AREAS = (0.2, 1.0)  # of a random crop, as shares of the frame
+_ASPECTS = (3 / 4, 4 / 3)
+_TRIES = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +42,8 @@ class _ClipTask:
 
 @dataclasses.dataclass(frozen=True)
 class VideoTask(_ClipTask):
+    """A split's clips, without their captions."""
+
     frames: int
 
     def __len__(self) -> int:
@@ -51,6 +55,8 @@ class VideoTask(_ClipTask):
 
 @dataclasses.dataclass(frozen=True)
 class TextTask(_ClipTask):
+    """A split's captions, without their clips."""
+
     tokens: CachedArrays
     equal_texts: CachedArrays  # from `find_equal_texts`
 
@@ -67,7 +73,7 @@ class TextTask(_ClipTask):
 
 @dataclasses.dataclass(frozen=True)
 class CaptionedClipTask(TextTask):
-    """An example is a caption with its clip."""
+    """The task of training, whose example is a caption with its clip, and the random draws of its label swap."""
 
     frames: int
     crop: bool
@@ -76,7 +82,7 @@ class CaptionedClipTask(TextTask):
         clips = self.clips.caption_clips[plan.drawn["example"]]
         pack = super().load(plan, rng) | {
             "frames": self._frames(clips, self.frames),
-            "clip": pad(clips + 1, self.size, np.int32),
+            "clip": pad(clips + 1, self.size, np.int32),  # 0 is padding.
             "entity_size": pad(np.nan_to_num(self.clips.entity_sizes[clips], nan=1), self.size, np.float32),
             "swap_draw": pad(rng.random((len(clips), 2), np.float32), self.size, np.float32),
             "target_draw": pad(rng.random((len(clips), 2), np.float32), self.size, np.float32),
@@ -100,9 +106,10 @@ def find_equal_texts(clips: Clips, tokens: CachedArrays, tokenizer: ClipPairs | 
 
 
 def random_box(height: int, width: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
-    """Top, left, height and width, as torchvision's random resized crop draws them."""
+    """Return a crop's top, left, height and width, as torchvision's random resized crop draws them."""
     for _ in range(_TRIES):
-        area, aspect = height * width * rng.uniform(*_AREAS), math.exp(rng.uniform(*np.log(_ASPECTS)))
+        area = height * width * rng.uniform(*_AREAS)
+        aspect = math.exp(rng.uniform(*np.log(_ASPECTS)))
         rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
         if 0 < rows <= height and 0 < columns <= width:
             return int(rng.integers(height - rows + 1)), int(rng.integers(width - columns + 1)), rows, columns

@@ -1,6 +1,6 @@
-"""Decodes pointer sequences. A post is encoded once, and all its beams share that and the prefix.
+"""The search for pointer sequences. A post is encoded once, and all its beams share that and the prefix.
 
-The searches' position 0 is the last class of the prefix. A pack's "template" says what each later position may hold.
+Shapes: N posts, K beams, G positions of the search, C classes, J text tokens of a post, S spans or cache slots.
 """
 
 from typing import Any
@@ -18,15 +18,14 @@ from vlp_jax.nn.attention import Across, Memory
 from vlp_jax.nn.losses import excluding
 from vlp_jax.nn.parameters import Params, variables
 from vlp_jax.recipes.mabsa.model import Mabsa
-from vlp_jax.recipes.mabsa.tokens import CLOSE, FIRST_POINTER, FIRST_TAG, PREFIX
+from vlp_jax.recipes.mabsa.tokens import ANY_POLARITY, CLOSE, FIRST_POINTER, FIRST_TAG, FREE, PREFIX, SHARED
 
-FREE, ANY_POLARITY = 0, -1  # Any other value of a template is the class that must come.
-SHARED = len(PREFIX) - 1
 _USUAL = 17  # positions, which hold five aspects. Each step reads the whole cache, so it begins with no more.
 _SYMBOLS = Symbols(start=PREFIX[-1], end=CLOSE, pad=CLOSE)
 
 
 def search(model: Mabsa, beams: int, constrained: bool, params: Params, pack: Pack) -> Decoded:
+    """Decode a pack of `DecodingTask`: greedily with one beam, and otherwise by beam search."""
     decoder = _decoder(model, params, pack, beams, constrained)
     if beams == 1:
         return draw(decoder, likeliest, Shaping()).closed(_SYMBOLS)
@@ -35,8 +34,11 @@ def search(model: Mabsa, beams: int, constrained: bool, params: Params, pack: Pa
 
 
 def _decoder(model: Mabsa, params: Params, pack: Pack, lanes: int, constrained: bool) -> Decoder:
-    posts, template_NG, weights = pack["posts"], pack["template"], by_output(params)
-    (count, length), seen_N1K = template_NG.shape, posts["seen"][:, None]
+    """Encode the posts and read their prefixes, and return the decoder that goes on from there."""
+    posts, template_NG = pack["posts"], pack["template"]
+    count, length = template_NG.shape
+    seen_N1K = posts["seen"][:, None]
+    weights = by_output(params)
     fed_C = jnp.array(model.config.tokens.classes(model.config.task).fed)
     token_NC = jnp.concatenate([jnp.tile(fed_C, (count, 1)), pack["encoder"]["ids"][posts["text"]]], 1)
     length_N = 1 + (template_NG == CLOSE).argmax(1)
@@ -60,16 +62,19 @@ def _decoder(model: Mabsa, params: Params, pack: Pack, lanes: int, constrained: 
         return states_UD.reshape(count, lanes, -1)
 
     def step(cache: Any, prefixes: Prefixes) -> tuple[jax.Array, Any]:
-        known = variables(weights()) | {"cache": caches.writing_at(cache, SHARED + (prefixes.length - 1) * lanes)}
-        known |= {"memory": state["memory"]}
-        stepped: Any = model.apply(known, prefixes, caches.slots(cache), method=states, mutable="cache")
-        scores_NKC = jnp.einsum("nkd,ncd->nkc", stepped[0], targets_NCD, preferred_element_type=jnp.float32)
+        cache_at_step = caches.writing_at(cache, SHARED + (prefixes.length - 1) * lanes)
+        collections = variables(weights()) | {"cache": cache_at_step, "memory": state["memory"]}
+        stepped: Any = model.apply(collections, prefixes, caches.slots(cache), method=states, mutable="cache")
+        states_NKD, updated = stepped
+        scores_NKC = jnp.einsum("nkd,ncd->nkc", states_NKD, targets_NCD, preferred_element_type=jnp.float32)
         tags_NKC, pointers_NKJ = jnp.split(scores_NKC, [FIRST_POINTER], 2)
         logits_NKC = model.class_logits(tags_NKC, pointers_NKJ, posts["pointable"][:, None])
-        class_C, wanted_N11 = jnp.arange(logits_NKC.shape[2]), template_NG[:, prefixes.length, None, None]
+
+        class_C = jnp.arange(logits_NKC.shape[2])
+        template_N11 = template_NG[:, prefixes.length, None, None]
         free_NKC = _well_formed(model.config.task, prefixes, pack["word_starts"], length_N) if constrained else True
-        fixed_N1C = jnp.where(wanted_N11 == ANY_POLARITY, _is_polarity(class_C), class_C == wanted_N11)
-        return excluding(logits_NKC, jnp.where(wanted_N11 == FREE, free_NKC, fixed_N1C)), stepped[1]["cache"]
+        fixed_N1C = jnp.where(template_N11 == ANY_POLARITY, _is_polarity(class_C), class_C == template_N11)
+        return excluding(logits_NKC, jnp.where(template_N11 == FREE, free_NKC, fixed_N1C)), updated["cache"]
 
     room = _USUAL if length > 2 * _USUAL else length
     cache = caches.with_room(state["cache"], room * lanes)
@@ -77,17 +82,21 @@ def _decoder(model: Mabsa, params: Params, pack: Pack, lanes: int, constrained: 
 
 
 def _well_formed(task: str, prefixes: Prefixes, word_start_NJ: jax.Array, length_N: jax.Array) -> jax.Array:
-    """[N, K, C]. A span points at words, runs forwards, overlaps no other, and begins only if it has room to end."""
+    """Return which classes may come next.
+
+    A span points at words, runs forwards, overlaps no other, and begins only if it has room to end.
+    """
     word_N1C = jnp.pad(word_start_NJ, ((0, 0), (FIRST_POINTER, 0)))[:, None]
-    class_C, size = jnp.arange(word_N1C.shape[2]), 2 if task == "mate" else 3
-    # Positions that are still to be written hold CLOSE, so an unfinished span takes nothing.
+    class_C = jnp.arange(word_N1C.shape[2])
+    size = 2 if task == "mate" else 3  # classes of a span
+    # Positions that are still to be written hold the end, so an unfinished span takes nothing.
     first_NKS1, last_NKS1 = prefixes.ids_NKG[:, :, 1:-1:size, None], prefixes.ids_NKG[:, :, 2::size, None]
     taken_NKC = ((first_NKS1 <= class_C) & (class_C <= last_NKS1)).any(2)
-    opening_NKC = (class_C == CLOSE) | (word_N1C & ~taken_NKC & (prefixes.length + size < length_N)[:, None, None])
+    may_start_NKC = (class_C == CLOSE) | (word_N1C & ~taken_NKC & (prefixes.length + size < length_N)[:, None, None])
     ahead_NKC = class_C >= prefixes.last_NK[:, :, None]
-    closing_NKC = word_N1C & ahead_NKC & ((taken_NKC & ahead_NKC).cumsum(2) == 0)
+    may_end_NKC = word_N1C & ahead_NKC & ((taken_NKC & ahead_NKC).cumsum(2) == 0)
     place = (prefixes.length - 1) % size
-    return jnp.where(place == 0, opening_NKC, jnp.where(place == 1, closing_NKC, _is_polarity(class_C)))
+    return jnp.where(place == 0, may_start_NKC, jnp.where(place == 1, may_end_NKC, _is_polarity(class_C)))
 
 
 def _is_polarity(class_C: jax.Array) -> jax.Array:

@@ -1,4 +1,7 @@
-"""VLP-MABSA's model. Shapes: N posts, T encoder slots, M scored positions, J text tokens of a post, C classes."""
+"""VLP-MABSA's model: BART with regions among its tokens, a pointer head, and the heads of pre-training.
+
+Shapes: T encoder slots, U decoder slots, M scored positions, J text tokens of a post, C classes.
+"""
 
 import dataclasses
 import functools
@@ -26,6 +29,8 @@ Trained = Tuned | Literal["pretraining", "other"]  # "other" is a fine-tuned fil
 
 @dataclasses.dataclass(frozen=True)
 class MabsaConfig:
+    """The sizes, tokens and task of a model, as its card stores them."""
+
     trunk: BartConfig
     base_vocab: int
     layout: Layout
@@ -46,15 +51,95 @@ class MabsaConfig:
 
 @dataclasses.dataclass(frozen=True)
 class HeadDropouts:
+    """The dropout rates outside the trunk."""
+
     pointer: float = 0.0
     pointer_mlp: float = 0.0
     classifier: float = 0.0
 
 
 class EncodedPosts(NamedTuple):
+    """The encoder's output, with the word vectors that the pointer head needs."""
+
     states_TD: jax.Array
     words_TD: jax.Array
     class_words_CD: jax.Array  # the rows that score the classes before the pointers
+
+
+class Mabsa(nn.Module):
+    """The encoder, the decoder and every head. Only the heads of `config.task` have parameters."""
+
+    config: MabsaConfig
+    dropouts: Dropouts = Dropouts()
+    head_dropouts: HeadDropouts = HeadDropouts()
+    dtype: DTypeLike = jnp.float32
+
+    def setup(self) -> None:
+        config, rates = self.config, self.head_dropouts
+        self.trunk = Bart(config.trunk, self.dropouts, self.dtype)
+        self.regions = _RegionEmbedding(config.trunk.width, self.dtype)
+        self.pointer_head = _TwoLayers(config.trunk.width, jax.nn.relu, (0, rates.pointer_mlp), self.dtype)
+        self.pointer_dropout = Dropout(rates.pointer)
+        self.mlm_head, self.anp_head = _WordHead(self.dtype), _WordHead(self.dtype)
+        classifier = functools.partial(_TwoLayers, activation=jnp.tanh, dropouts=(rates.classifier,) * 2)
+        self.sentiment_head = classifier(len(SENTIMENTS), dtype=self.dtype)
+        self.mrm_head = classifier(config.classes, dtype=self.dtype, init_std=config.trunk.init_std)
+
+    def encode(self, pack: Pack, decoder_ids_U: jax.Array) -> tuple[EncodedPosts, jax.Array]:
+        """Encode a pack's posts. Also return the vectors of the decoder's tokens, from the same look-up."""
+        stream = pack["encoder"]
+        class_ids_C = jnp.array([row or 0 for row in self.config.tokens.classes(self.config.task).scored])
+        words_TD, class_words_CD, words_UD = self.trunk.look_up(stream["ids"], class_ids_C, decoder_ids_U)
+        x_TD = words_TD
+        if "features" in pack:
+            region_T = stream["region"]
+            x_TD = jnp.where(region_T[:, None] > 0, self.regions(pack["features"])[region_T - 1], words_TD)
+        states_TD = self.trunk.encoder(x_TD, stream["positions"], same_segment(stream["segments"]))
+        return EncodedPosts(states_TD, words_TD, class_words_CD), words_UD
+
+    def logits(self, objective: str, pack: Pack) -> jax.Array:
+        """Return an objective's logits at the pack's scored positions."""
+        stream, posts, scored = pack["decoder"], pack["posts"], pack["scored"]
+        encoded, words_UD = self.encode(pack, stream["ids"])
+        visible_BLL = same_segment(stream["segments"])
+        if objective != "sentiment":  # In the original, that task's two tokens see each other.
+            visible_BLL = jnp.tril(visible_BLL)
+        across = Across(posts["keys"], posts["queries"], stream["query"])
+        memory = Memory(encoded.states_TD, posts["seen"][:, None], across)
+        x_MD = self.trunk.decoder(words_UD, stream["positions"], visible_BLL, memory, scored["slot"])
+        if objective in ("mlm", "anp"):
+            return (self.mlm_head if objective == "mlm" else self.anp_head)(x_MD, self.trunk.words)
+        if objective in ("mrm", "sentiment"):
+            return (self.mrm_head if objective == "mrm" else self.sentiment_head)(x_MD)
+        x_MD = self.pointer_dropout(x_MD)
+        tags_CD, targets_TD = self.pointer_targets(encoded)
+        pointers_MJ = jnp.take_along_axis(_products(x_MD, targets_TD), posts["text"][scored["post"]], 1)
+        return self.class_logits(_products(x_MD, tags_CD), pointers_MJ, posts["pointable"][scored["post"]])
+
+    def pointer_targets(self, encoded: EncodedPosts) -> tuple[jax.Array, jax.Array]:
+        """Return the vectors that score the classes before the pointers, and those that score pointers to slots."""
+        targets_TD = (self.pointer_head(encoded.states_TD) + self.pointer_dropout(encoded.words_TD)) / 2
+        return self.pointer_dropout(encoded.class_words_CD).astype(self.dtype), targets_TD.astype(self.dtype)
+
+    @nn.nowrap
+    def class_logits(self, tags_C: jax.Array, pointers_J: jax.Array, pointable_J: jax.Array) -> jax.Array:
+        """Join the scores of tags and pointers, and exclude the classes that cannot be chosen."""
+        chosen_C = jnp.array([row is not None for row in self.config.tokens.classes(self.config.task).scored])
+        return jnp.concatenate([excluding(tags_C, chosen_C), excluding(pointers_J, pointable_J)], -1)
+
+    def probe(self) -> list[jax.Array]:
+        """Call every part that the config has, so that `init` makes its parameters."""
+        config = self.config
+        x_MD = self.trunk.probe()
+        outputs = [self.pointer_head(x_MD)]
+        if config.feature_width:
+            outputs.append(self.regions(jnp.ones((1, config.feature_width))))
+        if config.task == "pretraining":
+            outputs += [head(x_MD, self.trunk.words) for head in (self.mlm_head, self.anp_head)]
+            outputs.append(self.sentiment_head(x_MD))
+            if config.classes:
+                outputs.append(self.mrm_head(x_MD))
+        return outputs
 
 
 class _RegionEmbedding(nn.Module):
@@ -67,7 +152,7 @@ class _RegionEmbedding(nn.Module):
 
 
 class _TwoLayers(nn.Module):
-    """With `init_std`, BERT's initialisation and not PyTorch's."""
+    """A head of two dense layers. With `init_std`, it is initialised as in BERT, and otherwise as in PyTorch."""
 
     outputs: int
     activation: Callable[[jax.Array], jax.Array]
@@ -90,74 +175,6 @@ class _WordHead(nn.Module):
     @nn.compact
     def __call__(self, x_MD: jax.Array, words_VD: jax.Array) -> jax.Array:
         return _products(x_MD, words_VD.astype(self.dtype)) + self.param("bias", nn.zeros, (1, len(words_VD)))
-
-
-class Mabsa(nn.Module):
-    config: MabsaConfig
-    dropouts: Dropouts = Dropouts()
-    head_dropouts: HeadDropouts = HeadDropouts()
-    dtype: DTypeLike = jnp.float32
-
-    def setup(self) -> None:
-        c, rates = self.config, self.head_dropouts
-        self.trunk = Bart(c.trunk, self.dropouts, self.dtype)
-        self.regions = _RegionEmbedding(c.trunk.width, self.dtype)
-        self.pointer_head = _TwoLayers(c.trunk.width, jax.nn.relu, (0, rates.pointer_mlp), self.dtype)
-        self.pointer_dropout = Dropout(rates.pointer)
-        self.mlm_head, self.anp_head = _WordHead(self.dtype), _WordHead(self.dtype)
-        classifier = functools.partial(_TwoLayers, activation=jnp.tanh, dropouts=(rates.classifier,) * 2)
-        self.sentiment_head = classifier(len(SENTIMENTS), dtype=self.dtype)
-        self.mrm_head = classifier(c.classes, dtype=self.dtype, init_std=c.trunk.init_std)
-
-    def encode(self, pack: Pack, decoder_ids_U: jax.Array) -> tuple[EncodedPosts, jax.Array]:
-        """Also looks up the decoder's tokens."""
-        stream, scored = pack["encoder"], self.config.tokens.classes(self.config.task).scored
-        words_TD, class_words_CD, words_UD = self.trunk.look_up(
-            stream["ids"], jnp.array([row or 0 for row in scored]), decoder_ids_U
-        )
-        x_TD, region_T = words_TD, stream["region"]
-        if "features" in pack:
-            x_TD = jnp.where(region_T[:, None] > 0, self.regions(pack["features"])[region_T - 1], words_TD)
-        states_TD = self.trunk.encoder(x_TD, stream["positions"], same_segment(stream["segments"]))
-        return EncodedPosts(states_TD, words_TD, class_words_CD), words_UD
-
-    def logits(self, objective: str, pack: Pack) -> jax.Array:
-        """At the scored positions."""
-        stream, posts, scored = pack["decoder"], pack["posts"], pack["scored"]
-        encoded, words_UD = self.encode(pack, stream["ids"])
-        visible_BLL = same_segment(stream["segments"])
-        if objective != "sentiment":  # In the original, that task's two tokens see each other.
-            visible_BLL = jnp.tril(visible_BLL)
-        across = Across(posts["keys"], posts["queries"], stream["query"])
-        memory = Memory(encoded.states_TD, posts["seen"][:, None], across)
-        x_MD = self.trunk.decoder(words_UD, stream["positions"], visible_BLL, memory, scored["slot"])
-        if objective in ("mlm", "anp"):
-            return (self.mlm_head if objective == "mlm" else self.anp_head)(x_MD, self.trunk.words)
-        if objective in ("mrm", "sentiment"):
-            return (self.mrm_head if objective == "mrm" else self.sentiment_head)(x_MD)
-        x_MD, (tags_CD, targets_TD) = self.pointer_dropout(x_MD), self.pointer_targets(encoded)
-        pointers_MJ = jnp.take_along_axis(_products(x_MD, targets_TD), posts["text"][scored["post"]], 1)
-        return self.class_logits(_products(x_MD, tags_CD), pointers_MJ, posts["pointable"][scored["post"]])
-
-    def pointer_targets(self, encoded: EncodedPosts) -> tuple[jax.Array, jax.Array]:
-        """The vectors that score the classes before the pointers, and those that score a pointer to each slot."""
-        targets_TD = (self.pointer_head(encoded.states_TD) + self.pointer_dropout(encoded.words_TD)) / 2
-        return self.pointer_dropout(encoded.class_words_CD).astype(self.dtype), targets_TD.astype(self.dtype)
-
-    @nn.nowrap
-    def class_logits(self, tags_C: jax.Array, pointers_J: jax.Array, pointable_J: jax.Array) -> jax.Array:
-        chosen_C = jnp.array([row is not None for row in self.config.tokens.classes(self.config.task).scored])
-        return jnp.concatenate([excluding(tags_C, chosen_C), excluding(pointers_J, pointable_J)], -1)
-
-    def probe(self) -> list[jax.Array]:
-        c, x_MD = self.config, self.trunk.probe()
-        outputs = [self.pointer_head(x_MD)]
-        if c.feature_width:
-            outputs.append(self.regions(jnp.ones((1, c.feature_width))))
-        if c.task == "pretraining":
-            outputs += [head(x_MD, self.trunk.words) for head in (self.mlm_head, self.anp_head)]
-            outputs += [head(x_MD) for head in (self.sentiment_head, *([self.mrm_head] if c.classes else []))]
-        return outputs
 
 
 def _products(x_MD: jax.Array, rows_KD: jax.Array) -> jax.Array:

@@ -1,10 +1,10 @@
-"""The loss of each objective, for one pack."""
+"""The loss of each objective, and the predictions of pre-training's heads that a report shows."""
 
 import numpy as np
 import tokenizers
 
 from vlp_jax.data.layout import Pack
-from vlp_jax.data.posts.post import SENTIMENTS
+from vlp_jax.data.posts.post import SENTIMENTS, Post
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.nn.extremes import ranks_first
 from vlp_jax.nn.losses import cross_entropy, kl_terms, over
@@ -14,8 +14,12 @@ from vlp_jax.recipes.mabsa.tasks import TrainingTask
 from vlp_jax.train.predictions import PackPredictions, Row
 from vlp_jax.train.recipe import Objective, Outcome, Training, bound
 
+_BEFORE_POINTERS = ("<s>", "</s>", "<AOE>", "<SEP>", "<s>")  # The first pointer is to the text's own <s>.
+
 
 def objective(model: Mabsa, name: str) -> Objective:
+    """Return an objective's loss: the KL divergence for masked regions, and otherwise the cross-entropy."""
+
     def loss(params: Params, pack: Pack, training: Training | None) -> Outcome:
         logits_MC = bound(model, params, training).logits(name, pack)
         labels, real_M = pack["labels"], pack["scored"]["real"]
@@ -27,36 +31,34 @@ def objective(model: Mabsa, name: str) -> Objective:
     return Objective(loss)
 
 
-_BEFORE_POINTERS = ("<s>", "</s>", "<AOE>", "<SEP>", "<s>")  # The first pointer is to the text's own <s>.
-
-
 def head_predictions(model: Mabsa, task: TrainingTask) -> PackPredictions:
-    objective, inputs, decoder = task.objective, task.inputs, tokenizers.decoders.ByteLevel()
+    """Return how to list each post's labels and predictions, by name, at the positions that a task scores."""
+    name, inputs = task.objective, task.inputs
+    byte_decoder = tokenizers.decoders.ByteLevel()
 
-    def guess(params: Params, pack: Pack) -> Pack:
-        label_M = pack["labels"].argmax(-1) if objective == "mrm" else pack["labels"]
-        predicted_M = bound(model, params, None).logits(objective, pack).argmax(-1)
+    def predict(params: Params, pack: Pack) -> Pack:
+        label_M = pack["labels"].argmax(-1) if name == "mrm" else pack["labels"]
+        predicted_M = bound(model, params, None).logits(name, pack).argmax(-1)
         return {"post": pack["scored"]["post"], "real": pack["scored"]["real"], "pairs": (label_M, predicted_M)}
 
-    def piece(number: int) -> str:
+    def class_name(number: int, post: Post) -> str | int:
+        if name == "mrm":
+            return number
+        if name == "sentiment":
+            return SENTIMENTS[number]
+        if name == "ae_oe":
+            if number < len(_BEFORE_POINTERS):
+                return _BEFORE_POINTERS[number]
+            word = np.searchsorted(inputs.text(post).firsts, 1 + number - len(_BEFORE_POINTERS), "right") - 1
+            return f"{word}: {post.words[word]}"
         vocab = inputs.tokenizer.vocab
-        return decoder.decode([vocab[number]]).strip() if number < len(vocab) else f"<added {number - len(vocab)}>"
+        return byte_decoder.decode([vocab[number]]).strip() if number < len(vocab) else f"<added {number - len(vocab)}>"
 
-    def row(plan: PackPlan, guessed: Pack, place: int) -> Row:
+    def row(plan: PackPlan, outputs: Pack, place: int) -> Row:
         post = inputs.posts.post(plan.drawn["post"][place])
-        text = inputs.text(post)
-
-        def named(number: int) -> str | int:
-            if objective == "ae_oe" and number >= len(_BEFORE_POINTERS):
-                word = np.searchsorted(text.firsts, 1 + number - len(_BEFORE_POINTERS), "right") - 1
-                return f"{word}: {post.words[word]}"
-            if names := {"ae_oe": _BEFORE_POINTERS, "sentiment": SENTIMENTS}.get(objective):
-                return names[number]
-            return number if objective == "mrm" else piece(number)
-
-        own_M = guessed["real"] & (guessed["post"] == place)
-        pairs = zip(*(values_M[own_M].tolist() for values_M in guessed["pairs"]), strict=True)
-        targets = [{"label": named(label), "predicted": named(predicted)} for label, predicted in pairs]
+        in_post_M = outputs["real"] & (outputs["post"] == place)
+        pairs = zip(*(values_M[in_post_M].tolist() for values_M in outputs["pairs"]), strict=True)
+        targets = [{"label": class_name(label, post), "predicted": class_name(best, post)} for label, best in pairs]
         return {"id": post.name, "image": post.image, "words": post.words, "targets": targets}
 
-    return PackPredictions(objective, guess, row)
+    return PackPredictions(name, predict, row)

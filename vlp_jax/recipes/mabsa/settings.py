@@ -18,15 +18,19 @@ from vlp_jax.train.settings import (
     reinit_field,
 )
 
-Part = Literal["feature_projection", "pointer_head", "mrm_head", "sentiment_head"]
+MabsaPart = Literal["feature_projection", "pointer_head", "mrm_head", "sentiment_head"]
 
 
 class PostData(DataSettings):
+    """The `data` section, for posts."""
+
     max_txt_len: int = Field(256, ge=1, description="A post is cut to so many pieces.")
     held_out_with_copies: bool = Field(True, description="Whether a held-out post takes its copies with it.")
 
 
 class MabsaModelSettings(EncoderSettings):
+    """The `model` section."""
+
     layers: int | None = Field(
         None, ge=1, description="So many of the first blocks of the encoder and of the decoder; if unset, all, or 6."
     )
@@ -38,10 +42,12 @@ class MabsaModelSettings(EncoderSettings):
     overwrite_pieces: bool = Field(
         False, description="Whether a new token's row also replaces that of its name's first piece, as in the original."
     )
-    reinit: Annotated[tuple[Part, ...], CommaList] = reinit_field(Part)
+    reinit: Annotated[tuple[MabsaPart, ...], CommaList] = reinit_field(MabsaPart)
 
 
 class MabsaSettings(Settings):
+    """The settings that pre-training and fine-tuning share."""
+
     earlier_values: ClassVar[Mapping[str, Any]] = {"data.held_out_with_copies": False}
     scoring_keys: ClassVar[tuple[str, ...]] = ("text_only", "data.max_txt_len")
 
@@ -51,7 +57,9 @@ class MabsaSettings(Settings):
     model: MabsaModelSettings = MabsaModelSettings()
 
 
-class Switches(Section):
+class MabsaTaskSwitches(Section):
+    """The `tasks` section: which objectives pre-training has."""
+
     mlm: bool = Field(True, description="Whether to train on restoring a post with masked words.")
     mrm: bool = Field(True, description="Whether to train on the detector's classes for masked regions.")
     sentiment: bool = Field(True, description="Whether to train on the sentiment of the whole post.")
@@ -60,12 +68,14 @@ class Switches(Section):
 
     @property
     def on(self) -> list[str]:
-        """In the order in which they take turns."""
+        """The objectives that are switched on, in the order in which they take turns."""
         return [name for name, on in self.model_dump().items() if on]
 
 
 class PretrainSettings(MabsaSettings):
-    tasks: Switches = Switches()
+    """The settings of `mabsa_pretrain`."""
+
+    tasks: MabsaTaskSwitches = MabsaTaskSwitches()
     mlm_probability: float = Field(0.15, ge=0, le=1, description="The chance that a piece is picked for masking.")
     mrm_probability: float = Field(0.15, ge=0, le=1, description="The chance that a region is masked.")
 
@@ -77,6 +87,8 @@ class PretrainSettings(MabsaSettings):
 
 
 class AspectDecodingSettings(Section):
+    """The `decoding` section."""
+
     num_beams: int = Field(4, ge=1, le=64, description="Beams; with 1, decoding is greedy.")
     max_len: int = Field(28, ge=0, le=1024, description="The most classes decoded, with the prefix of 3 and the end.")
     max_len_a: float = Field(0.6, ge=0, le=10, description="So many more for each slot that the encoder reads.")
@@ -85,6 +97,8 @@ class AspectDecodingSettings(Section):
 
 
 class FinetuneSettings(MabsaSettings):
+    """The settings of `mabsa_finetune`."""
+
     may_change = (*MabsaSettings.may_change, "decoding.*")
     scoring_keys = (*MabsaSettings.scoring_keys, "decoding.*")
 

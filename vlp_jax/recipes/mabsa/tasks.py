@@ -1,9 +1,8 @@
-"""Which posts each objective reads, what it needs of a pack for each, and how it loads them."""
+"""VLP-MABSA's tasks: which posts an objective reads, what each needs of a pack, and how the pack is laid out."""
 
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -12,8 +11,16 @@ from vlp_jax.data.masking import corrupt
 from vlp_jax.data.planning import PackShape, Rows, choose_rows, even_sample, roomy, round_up
 from vlp_jax.data.posts.post import REGIONS
 from vlp_jax.data.streams import PackPlan
-from vlp_jax.recipes.mabsa import examples
-from vlp_jax.recipes.mabsa.examples import EncoderInput, Target
+from vlp_jax.recipes.mabsa.examples import (
+    DecoderTarget,
+    EncoderInput,
+    image_slots,
+    pointer_target,
+    reading,
+    regions_target,
+    sentiment_target,
+    words_target,
+)
 from vlp_jax.recipes.mabsa.inputs import UNLABELLED, Inputs
 from vlp_jax.recipes.mabsa.tokens import PREFIX
 
@@ -31,7 +38,9 @@ _SAMPLE = 20_000  # posts whose lengths decide a pack's shape
 
 
 def usable(inputs: Inputs, objective: str) -> np.ndarray:
-    """The posts that have what the objective `NEEDS`."""
+    """Return the numbers of the posts that have what the objective `NEEDS`."""
+    if objective == "mrm":
+        return np.flatnonzero(inputs.region_counts * inputs.config.classes)
     sizes = inputs.sizes
     labels = {
         "sentiment": sizes.sentiment,
@@ -41,14 +50,12 @@ def usable(inputs: Inputs, objective: str) -> np.ndarray:
         "jmasa": sizes.polarities,
         "masc": sizes.polarities,
     }
-    if objective == "mrm":
-        return np.flatnonzero(inputs.region_counts * inputs.config.classes)
     return np.flatnonzero(labels.get(objective, sizes.pieces) != UNLABELLED)
 
 
 @dataclasses.dataclass
 class PostTask:
-    """The encoder's side of a `Task`."""
+    """The part of a `Task` that training and decoding share: the encoder's input."""
 
     inputs: Inputs
     items: np.ndarray  # the post that each example is
@@ -67,26 +74,49 @@ class PostTask:
     def encoder_needs(self, post_N: np.ndarray) -> dict[str, np.ndarray]:
         pieces = np.minimum(self.inputs.sizes.pieces[post_N], self.inputs.limit)
         regions = self.inputs.region_counts[post_N]
-        encoder = examples.image_slots(regions) + pieces + 2
+        encoder = image_slots(regions) + pieces + 2
         return {"post": post_N, "encoder": encoder, "text": pieces + 1, "regions": regions}
 
     def sample(self) -> dict[str, np.ndarray]:
+        """Return the needs of a fixed sample of the examples."""
         return self.draw(even_sample(len(self), _SAMPLE), np.random.default_rng(0))
 
-    def with_encoder(self, readings: Sequence[EncoderInput], plan: PackPlan, shape: PackShape) -> Pack:
-        no_features = np.zeros((0, self.inputs.config.feature_width), self.inputs.feature_type)
-        return with_encoder(readings, plan.starts["encoder"], shape, no_features)
+    def encoder_pack(self, encoder_inputs: Sequence[EncoderInput], plan: PackPlan, shape: PackShape) -> Pack:
+        """Lay out the encoder's stream, the slots that each post's decoder reads and points at, and the features."""
+        starts, rows = plan.starts["encoder"], shape.streams["encoder"]
+        ids = [post.ids for post in encoder_inputs]
+        stream = token_stream(ids, [post.positions for post in encoder_inputs], starts, rows)
+        lengths, text_slots = np.array([(len(post.ids), post.text_slot) for post in encoder_inputs]).T
+        keys, seen = runs(starts, lengths, shape, "encoder")
+        text, pointable = runs(starts + text_slots, lengths - text_slots - 1, shape, "text")  # </s> is not pointed at.
+
+        # A region's slot holds its row of the features, counted from 1.
+        region_counts = [post.region_count for post in encoder_inputs]
+        first_rows = shape.longest["regions"] * np.arange(len(ids))
+        feature_rows = 1 + slots(first_rows, region_counts).astype(np.int32)
+        pack: Pack = {
+            "encoder": stream | {"region": spread(feature_rows, slots(starts + 1, region_counts), rows)},
+            "posts": {"keys": keys, "seen": seen, "text": text, "pointable": pointable},
+        }
+        if shape.longest["regions"]:
+            empty = np.zeros((0, self.inputs.config.feature_width), self.inputs.feature_type)
+            features = [empty if post.features_RF is None else post.features_RF for post in encoder_inputs]
+            pack["features"] = lay(features, first_rows, Rows(shape.examples, shape.longest["regions"]), empty.dtype)
+        return pack
 
 
 @dataclasses.dataclass
 class TrainingTask(PostTask):
+    """Posts with the decoder's targets under one objective."""
+
     objective: str
     rate: float = 0.0  # of masking
 
     @functools.cached_property
     def shape(self) -> PackShape:
-        count, sample = min(self.per_pack, len(self)), self.sample()
-        longest = {name: int(need.max()) for name, need in self._needs(self.items, None).items()}
+        count = min(self.per_pack, len(self))
+        sample = self.sample()
+        longest = {name: int(need.max()) for name, need in self._needs(self.items, rng=None).items()}
         streams = {name: choose_rows(sample[name], longest[name], count) for name in ("encoder", "decoder")}
         scored = round_up(max(1, longest["scored"], min(roomy(sample["scored"], count), streams["decoder"].slots)))
         padded = {name: longest[name] for name in (*streams, "text", "regions")}
@@ -95,90 +125,77 @@ class TrainingTask(PostTask):
     def draw(self, examples: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
         return self._needs(self.items[examples], rng)
 
-    def _needs(self, post_N: np.ndarray, rng: np.random.Generator | None) -> dict[str, np.ndarray]:
-        """Without `rng`, the most that each post can need."""
-        needs, sizes = self.encoder_needs(post_N), self.inputs.sizes
-        if self.objective == "mrm":
-            hidden_NR = np.arange(REGIONS) < needs["regions"][:, None]
-            hidden_NR &= rng.random(hidden_NR.shape) < self.rate if rng else True
-            decoder = 2 + (hidden_NR * np.arange(1, REGIONS + 1)).max(1)
-            return needs | {"decoder": decoder, "scored": hidden_NR.sum(1), "hidden": hidden_NR}
-        if self.objective in ("mlm", "anp", "sentiment"):
-            written = {"mlm": needs["text"] - 1, "anp": sizes.pair[post_N]}.get(self.objective, np.zeros_like(post_N))
-            return needs | {"decoder": 2 + written, "scored": 1 + written}
-        aspects, opinions = sizes.aspects[post_N], sizes.opinions[post_N]
-        body = {"ae_oe": 2 * (aspects + opinions) + 1, "mate": 2 * aspects}.get(self.objective, 3 * aspects)
-        return needs | {"decoder": len(PREFIX) + body, "scored": body + (self.objective != "masc")}
-
     def load(self, plan: PackPlan, rng: np.random.Generator) -> Pack:
         hidden_NR = plan.drawn.get("hidden", np.zeros((plan.examples, 0)))
-        rows = zip(plan.drawn["post"].tolist(), hidden_NR, strict=True)
-        made = [self.example(number, hidden_R.nonzero()[0].tolist(), rng) for number, hidden_R in rows]
-        pack = self.with_encoder([reading for reading, _ in made], plan, self.shape)
-        return with_decoder(pack, [target for _, target in made], plan.starts["decoder"], self.shape)
+        posts = zip(plan.drawn["post"].tolist(), hidden_NR, strict=True)
+        examples = [self.example(number, hidden_R.nonzero()[0].tolist(), rng) for number, hidden_R in posts]
+        encoder_inputs, targets = zip(*examples, strict=True)
+        return self._with_targets(self.encoder_pack(encoder_inputs, plan, self.shape), targets, plan.starts["decoder"])
 
-    def example(self, number: int, hidden: Sequence[int], rng: np.random.Generator) -> tuple[EncoderInput, Target]:
-        inputs, config, post = self.inputs, self.inputs.config, self.inputs.posts.post(number)
-        text, regions = inputs.text(post), inputs.regions(number, class_probs=self.objective == "mrm")
+    def example(
+        self, number: int, hidden: Sequence[int], rng: np.random.Generator
+    ) -> tuple[EncoderInput, DecoderTarget]:
+        """Return the encoder's input and the decoder's target for one post, whose `hidden` regions are masked."""
+        inputs, config = self.inputs, self.inputs.config
+        post = inputs.posts.post(number)
+        text = inputs.text(post)
+        regions = inputs.regions(number, class_probs=self.objective == "mrm")
         pieces = text.pieces
         if self.objective == "mlm":
             picked = (rng.random(len(pieces)) < self.rate).nonzero()[0]
-            pieces = corrupt(
-                pieces, picked, rng.random(len(picked)), config.base_vocab - 1, range(config.base_vocab), rng
-            )
-            target = examples.words_target(config.tokens["mlm"], text.pieces)
+            mask_id = config.base_vocab - 1
+            pieces = corrupt(pieces, picked, rng.random(len(picked)), mask_id, range(config.base_vocab), rng)
+            target = words_target(config.tokens["mlm"], text.pieces)
         elif self.objective == "anp":
-            target = examples.words_target(config.tokens["AOG"], inputs.pair(post))
+            target = words_target(config.tokens["AOG"], inputs.pair(post))
         elif self.objective == "sentiment":
-            target = examples.sentiment_target(config.tokens, inputs.sizes.sentiment[number])
+            target = sentiment_target(config.tokens, inputs.sizes.sentiment[number])
         elif self.objective == "mrm":
             assert regions and regions.class_probs_RC is not None
-            target = examples.regions_target(config.tokens, hidden, regions.class_probs_RC)
+            target = regions_target(config.tokens, hidden, regions.class_probs_RC)
         else:
-            target = examples.pointer_target(config, post, text)
-        return examples.reading(config, pieces, regions, hidden), target
+            target = pointer_target(config, post, text)
+        return reading(config, pieces, regions, hidden), target
 
+    def _needs(self, post_N: np.ndarray, rng: np.random.Generator | None) -> dict[str, np.ndarray]:
+        """Return what each post needs of a pack. Without `rng`, that is the most that it can need."""
+        needs, sizes = self.encoder_needs(post_N), self.inputs.sizes
+        if self.objective == "mrm":
+            hidden_NR = np.arange(REGIONS) < needs["regions"][:, None]
+            if rng:
+                hidden_NR &= rng.random(hidden_NR.shape) < self.rate
+            decoder = 2 + (hidden_NR * np.arange(1, REGIONS + 1)).max(1)
+            return needs | {"decoder": decoder, "scored": hidden_NR.sum(1), "hidden": hidden_NR}
+        written = {"mlm": needs["text"] - 1, "anp": sizes.pair[post_N], "sentiment": np.zeros_like(post_N)}
+        if self.objective in written:
+            return needs | {"decoder": 2 + written[self.objective], "scored": 1 + written[self.objective]}
+        aspects, opinions = sizes.aspects[post_N], sizes.opinions[post_N]
+        classes = {"ae_oe": 2 * (aspects + opinions) + 1, "mate": 2 * aspects}.get(self.objective, 3 * aspects)
+        scored = classes if self.objective == "masc" else classes + 1  # The end is scored too.
+        return needs | {"decoder": len(PREFIX) + classes, "scored": scored}
 
-def with_encoder(readings: Sequence[EncoderInput], starts: np.ndarray, shape: PackShape, features: np.ndarray) -> Pack:
-    """`features` is an empty array of the features' width and type."""
-    rows, room = shape.streams["encoder"], shape.longest["regions"]
-    lengths, text_slots = np.array([(len(one.ids), one.text_slot) for one in readings]).T
-    stream = token_stream([one.ids for one in readings], [one.positions for one in readings], starts, rows)
-    # At a region's slot, its row of the features, counted from 1.
-    counts = [one.region_count for one in readings]
-    numbers = 1 + slots(room * np.arange(len(readings)), counts).astype(np.int32)
-    keys, seen = runs(starts, lengths, shape, "encoder")
-    text, pointable = runs(starts + text_slots, lengths - text_slots - 1, shape, "text")  # </s> is not pointed at.
-    pack = {
-        "encoder": stream | {"region": spread(numbers, slots(starts + 1, counts), rows)},
-        "posts": {"keys": keys, "seen": seen, "text": text, "pointable": pointable},
-    }
-    if room:
-        each = [features if one.features_RF is None else one.features_RF for one in readings]
-        return pack | {"features": lay(each, room * np.arange(len(each)), Rows(shape.examples, room), features.dtype)}
-    return pack
+    def _with_targets(self, pack: Pack, targets: Sequence[DecoderTarget], starts: np.ndarray) -> Pack:
+        """Add the decoder's stream, its scored positions and their labels to the encoder's pack."""
+        shape = self.shape
+        rows, capacity = shape.streams["decoder"], shape.lists["scored"]
+        lengths = [len(target.ids) for target in targets]
+        positions = [np.arange(length) for length in lengths]
+        stream = token_stream([target.ids for target in targets], positions, starts, rows)
+        # Cross-attention gathers each post's slots by "queries", and "query" leads back from there.
+        queries, _ = runs(starts, np.array(lengths), shape, "decoder")
+        places = [shape.longest["decoder"] * post + position_L for post, position_L in enumerate(positions)]
 
-
-def with_decoder(pack: Pack, targets: Sequence[Target], starts: np.ndarray, shape: PackShape) -> Pack:
-    rows, capacity = shape.streams["decoder"], shape.lists["scored"]
-    positions = [np.arange(len(one.ids)) for one in targets]
-    places = [shape.longest["decoder"] * n + own for n, own in enumerate(positions)]
-    queries, _ = runs(starts, np.array([len(own) for own in positions]), shape, "decoder")
-    labels = np.concatenate([one.labels for one in targets])
-    stored = np.float16 if labels.dtype == np.float16 else np.float32  # The device widens probabilities.
-    scored = {
-        "slot": np.concatenate([start + one.scored for start, one in zip(starts, targets, strict=True)]),
-        "post": np.repeat(np.arange(len(targets)), [len(one.scored) for one in targets]),
-    }
-    return pack | {
-        "decoder": token_stream([one.ids for one in targets], positions, starts, rows)
-        | {"query": lay(places, starts, rows, np.int32)},
-        "posts": pack["posts"] | {"queries": queries},
-        "scored": {name: pad(values, capacity, np.int32) for name, values in scored.items()}
-        | {"real": np.arange(capacity) < len(labels)},
-        "labels": pad(labels, capacity, np.int32 if labels.ndim == 1 else stored),
-    }
-
-
-def by_post(values: Sequence[Any], shape: PackShape, length: str, dtype: Any) -> np.ndarray:
-    return pad([pad(row, shape.longest[length], dtype) for row in values], shape.examples, dtype)
+        slot_M = np.concatenate([start + target.scored for start, target in zip(starts, targets, strict=True)])
+        post_M = np.repeat(np.arange(len(targets)), [len(target.scored) for target in targets])
+        labels = np.concatenate([target.labels for target in targets])
+        float_type = np.float16 if labels.dtype == np.float16 else np.float32  # The device widens probabilities.
+        return pack | {
+            "decoder": stream | {"query": lay(places, starts, rows, np.int32)},
+            "posts": pack["posts"] | {"queries": queries},
+            "scored": {
+                "slot": pad(slot_M, capacity, np.int32),
+                "post": pad(post_M, capacity, np.int32),
+                "real": np.arange(capacity) < len(labels),
+            },
+            "labels": pad(labels, capacity, np.int32 if labels.ndim == 1 else float_type),
+        }

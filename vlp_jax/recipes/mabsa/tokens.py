@@ -1,7 +1,6 @@
 """The tokens that VLP-MABSA adds to BART's, in both of their orders, and the classes of the pointer head."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -9,8 +8,8 @@ import numpy as np
 from vlp_jax.data.posts.post import POLARITIES
 from vlp_jax.data.tokenizers.byte_pairs import END, START, BytePairs
 
-Layout = Literal["2022", "2023"]
-Tuned = Literal["jmasa", "mate", "masc"]
+Layout = Literal["2022", "2023"]  # The original changed the order of its tokens between these years.
+Tuned = Literal["jmasa", "mate", "masc"]  # spans with their polarities, spans alone, or polarities of given spans
 
 _COMMON = ("cls", "mlm", "mrm", "text", "/text", "img_feat", "img", "/img", "senti", "ANP", "AOG")
 NAMES: dict[Layout, tuple[str, ...]] = {
@@ -21,48 +20,60 @@ ADDED = len(NAMES["2023"])
 ADDED_ROWS = 24  # The last five belong to no token, and still take part in the softmax over the vocabulary.
 _PROMPTS = {"jmasa": "AESC", "mate": "AE", "masc": "SC"}
 
-# Classes: the start, the end, the prompt, the tags, and then a pointer to each token of the text.
-PREFIX, CLOSE, FIRST_TAG = (0, 2, 2), 1, 3
+# The pointer head's classes: the start, the end, the prompt, the tags, and then a pointer to each token of the text.
+PREFIX = (0, 2, 2)  # Every sequence begins with the start, and the prompt twice.
+CLOSE = 1
+FIRST_TAG = 3
 FIRST_POINTER = FIRST_TAG + len(POLARITIES)  # in fine-tuning
+SEPARATOR = FIRST_TAG  # The one tag of pre-training, between aspects and opinions. The pointers follow it.
+
+# A template says what each position of a search may hold: a class, or one of these two.
+FREE, ANY_POLARITY = 0, -1
+SHARED = len(PREFIX) - 1  # positions that all beams share; a search starts from the next
 
 
-class Classes(NamedTuple):
-    """Of each class that is not a pointer."""
+class ClassTokens(NamedTuple):
+    """The tokens of the classes that come before the pointers."""
 
-    fed: tuple[int, ...]  # the token that the decoder reads for it
+    fed: tuple[int, ...]  # the token that the decoder reads for each
     scored: tuple[int | None, ...]  # the token whose row scores it, or None if it is never chosen
 
 
 @dataclasses.dataclass(frozen=True)
 class Tokens:
+    """The ids of the added tokens, by name."""
+
     base: int  # the size of BART's own vocabulary
     layout: Layout
 
     def __getitem__(self, name: str) -> int:
         return self.base + NAMES[self.layout].index(name)
 
-    def classes(self, task: str) -> Classes:
+    def classes(self, task: str) -> ClassTokens:
+        """Return the tokens of a task's classes. Any task but those of fine-tuning has the classes of pre-training."""
         if task not in _PROMPTS:
             tags = (self["AOE"], self["SEP"])
-            return Classes((START, END, *tags), (None, END, *tags))
-        prompt, polarities = self[_PROMPTS[task]], [self[name] for name in POLARITIES]
-        fed: Sequence[int] = (prompt, *polarities)
+            return ClassTokens((START, END, *tags), (None, END, *tags))
+        prompt = self[_PROMPTS[task]]
+        polarities = [self[name] for name in POLARITIES]
+        fed = [prompt, *polarities]
         if (task, self.layout) != ("masc", "2023"):  # The original cannot run that one.
-            fed = sorted(fed)  # As it does, although that can feed a class another's token: its files expect it.
-        scored = (prompt if (task, self.layout) == ("jmasa", "2023") else None, *polarities)
-        return Classes((START, END, *fed), (None, END, *([None] * len(scored) if task == "mate" else scored)))
+            fed.sort()  # As it does, although that can feed a class another's token: its files expect it.
+        scored_prompt = prompt if (task, self.layout) == ("jmasa", "2023") else None
+        scored_tags = [None if task == "mate" else token for token in polarities]
+        return ClassTokens((START, END, *fed), (None, END, scored_prompt, *scored_tags))
 
 
 def extended(
     words_VD: np.ndarray, tokenizer: BytePairs, layout: Layout, known: int, overwrite: bool, seed: int
 ) -> np.ndarray:
-    """The word table with a row for each added token, of which the first `known` have theirs already.
+    """Return the word table with a row for each added token, of which the first `known` have theirs already.
 
     A new row is the mean of its name's pieces. With `overwrite`, it is summed in the first piece's own row, as in the
     original.
     """
-    base, rng = len(tokenizer), np.random.default_rng(seed)
-    new_AD = rng.normal(0, 0.02, (ADDED_ROWS - known, words_VD.shape[1]))
+    base = len(tokenizer)
+    new_AD = np.random.default_rng(seed).normal(0, 0.02, (ADDED_ROWS - known, words_VD.shape[1]))
     words_VD = np.concatenate([words_VD[: base + known], new_AD], dtype=np.float32)
     for row, name in enumerate(NAMES[layout][known:], base + known):
         first, *others = tokenizer.encode(name)
@@ -75,7 +86,7 @@ def extended(
 
 
 def moved_rows(tokens: Tokens, layout: Layout) -> np.ndarray:
-    """For each row of a table in `layout`, the row that holds the same token in that of `tokens`."""
+    """Return, for each row of a table in `layout`, the row that holds the same token in the layout of `tokens`."""
     rows = np.arange(tokens.base + ADDED_ROWS)
     rows[tokens.base : tokens.base + ADDED] = [tokens[name] for name in NAMES[layout]]
     return rows
