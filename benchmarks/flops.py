@@ -1,4 +1,9 @@
-"""The arithmetic that a training step needs, and the most that this device does in a second."""
+"""The arithmetic that a training step needs, and the most that this device does in a second.
+
+`oscar_scst` cannot exceed a `ceiling_share` of about 0.76. If a sample's forward pass costs 2, a step needs 32: 6 for
+each of five samples and 2 for the greedy caption. Drawing the samples costs 10 more. Decoding also multiplies few rows
+at a time, which is slow.
+"""
 
 import time
 from typing import Any
