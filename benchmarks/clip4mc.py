@@ -15,10 +15,10 @@ from benchmarks.ours import BaseModel
 from benchmarks.trainer import Trainer, TrainingCase
 from benchmarks.trial import Trial, step_repeats
 from vlp_jax.data.clips.clip_set import stored_clip
-from vlp_jax.data.frames import USUAL_FRAMES, USUAL_SIZE, Frames, frame_info
+from vlp_jax.data.clips.frames import USUAL_FRAMES, USUAL_SIZE, Frames, frame_info
 from vlp_jax.data.kinds import kind_named
-from vlp_jax.data.layout import pad
-from vlp_jax.data.tokenizers.clip_pairs import CLIP_PIECES, of_merges
+from vlp_jax.data.packing import pad
+from vlp_jax.data.tokenizers.clip_pairs import CLIP_PIECES, clip_pairs_from_merges
 from vlp_jax.search import VideoModel
 from vlp_jax.weights.folder import Model
 
@@ -102,8 +102,8 @@ def _model(trial: Trial) -> BaseModel:
 
 def _write(scratch: Path, rng: np.random.Generator) -> tuple[Path, Path]:
     """Random clips, and a made-up vocabulary of CLIP's size in which each letter is a piece."""
-    symbols = of_merges([], "").vocab[:256]
-    of_merges(list(itertools.islice(itertools.product(symbols, symbols), CLIP_PIECES - 514)), "").save(
+    symbols = clip_pairs_from_merges([], "").vocab[:256]
+    clip_pairs_from_merges(list(itertools.islice(itertools.product(symbols, symbols), CLIP_PIECES - 514)), "").save(
         scratch / "vocab"
     )
     pixels = (rng.integers(256, size=(USUAL_FRAMES, *USUAL_SIZE, 3), dtype=np.uint8) for _ in range(16 * _CLIPS))

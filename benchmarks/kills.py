@@ -16,8 +16,8 @@ import numpy as np
 
 from vlp_jax import catalogue
 from vlp_jax.train.checkpoint.loading import load_model
-from vlp_jax.train.checkpoint.reading import FOLDER, saved_steps
-from vlp_jax.train.logs import METRICS
+from vlp_jax.train.checkpoint.storage import saved_steps
+from vlp_jax.train.workdir.contents import CHECKPOINTS, METRICS
 
 _RUN = "--config=affection --config.model.dropout=0.1 --config.steps=1200 --config.log_every=1 "
 _RUN += "--config.checkpoint_every=10 --config.eval_every=30"
@@ -44,7 +44,8 @@ def main() -> int:
         verdicts = {
             "the same weights": all(np.array_equal(found[path], expected[path]) for path in expected),
             "the same entries, each once": _entries(broken) == _entries(unbroken),
-            "the same checkpoints": sorted(os.listdir(broken / FOLDER)) == sorted(os.listdir(unbroken / FOLDER)),  # noqa: PTH208
+            "the same checkpoints": sorted(path.name for path in (broken / CHECKPOINTS).iterdir())
+            == sorted(path.name for path in (unbroken / CHECKPOINTS).iterdir()),
         }
     print(json.dumps(verdicts))
     return int(not all(verdicts.values()))
@@ -73,7 +74,7 @@ def _killed(command: list[str], workdir: Path, moment: str, rng: random.Random) 
 
 
 def _saving(workdir: Path) -> bool:
-    return any((workdir / FOLDER).glob("*.*"))
+    return any((workdir / CHECKPOINTS).glob("*.*"))
 
 
 def _entries(workdir: Path) -> list[dict[str, float]]:

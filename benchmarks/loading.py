@@ -25,12 +25,12 @@ from benchmarks.results import summarised
 from benchmarks.stored_forms import StoredForms
 from vlp_jax import catalogue
 from vlp_jax.console import log
-from vlp_jax.data.layout import Pack
+from vlp_jax.data.packing import Pack
 from vlp_jax.data.streams import Cursor, Mixture, PackStream, Position, Source, StepInfo
 from vlp_jax.train import config
-from vlp_jax.train.allocator import keep_freed_memory
 from vlp_jax.train.distributed.mesh import make_mesh
-from vlp_jax.train.loader import feed
+from vlp_jax.train.loader import load_steps
+from vlp_jax.train.memory import keep_freed_memory
 
 _IMAGES, _POSTS = 1760, 16_384
 _FED_PACKS_PER_STEP, _FED_STEPS = 6, 16  # One GPU's share of a published step.
@@ -157,7 +157,7 @@ def _worker_rate(source: Source, workers: int, bare: _Bare | None) -> tuple[floa
 def _fed_rates(preset: _Preset, rounds: int) -> list[dict[str, float]]:
     """Of this process, which stacks the packs and puts them on the device, and of the Grain worker that sends them."""
     mixture, results = Mixture(preset.sources, 0, _FED_PACKS_PER_STEP, Position(), _ENDLESS), []
-    with feed(mixture, 1, make_mesh(1)) as steps:
+    with load_steps(mixture, 1, make_mesh(1)) as steps:
         _take(steps, _FED_STEPS // 2)
         for _ in range(rounds):
             _read_through(preset.data)

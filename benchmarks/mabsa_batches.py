@@ -7,8 +7,7 @@ import numpy as np
 from benchmarks.baseline import Batch, padded_rows
 from vlp_jax.data.posts.post import REGIONS
 from vlp_jax.data.tokenizers.byte_pairs import PAD
-from vlp_jax.recipes.mabsa.examples import EncoderInput, reading
-from vlp_jax.recipes.mabsa.inputs import Inputs
+from vlp_jax.recipes.mabsa.examples import EncoderInput, PostInputs, encoder_input
 from vlp_jax.recipes.mabsa.tasks import TrainingTask
 
 _UNSCORED = -100
@@ -30,12 +29,12 @@ def for_training(task: TrainingTask, numbers: np.ndarray, rng: np.random.Generat
     return batch
 
 
-def for_decoding(inputs: Inputs, posts: np.ndarray) -> Batch:
+def for_decoding(inputs: PostInputs, posts: np.ndarray) -> Batch:
     texts = {number: inputs.text(inputs.posts.post(number)).pieces for number in posts.tolist()}
-    return _encoder_side(inputs, [reading(inputs.config, text, inputs.regions(n)) for n, text in texts.items()])
+    return _encoder_side(inputs, [encoder_input(inputs.config, text, inputs.regions(n)) for n, text in texts.items()])
 
 
-def _encoder_side(inputs: Inputs, readings: Sequence[EncoderInput]) -> Batch:
+def _encoder_side(inputs: PostInputs, readings: Sequence[EncoderInput]) -> Batch:
     return {
         "ids": padded_rows([one.ids for one in readings], np.int64, PAD),
         "features": np.array([one.features_RF for one in readings], np.float32),

@@ -14,7 +14,7 @@ from benchmarks.trial import Trial
 from vlp_jax.recipes.mabsa.evaluation import DecodingTask, decode
 from vlp_jax.recipes.mabsa.settings import AspectDecodingSettings
 from vlp_jax.recipes.mabsa.tokens import PREFIX
-from vlp_jax.train.runner import PackRunner
+from vlp_jax.train.pack_runner import PackRunner
 
 _POSTS, _THEIR_POSTS, _BATCH, _BEAMS = 160, 32, 16, 4
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.baseline import Batch
 from vlp_jax.recipes.oscar.model import BOX_COLUMNS
-from vlp_jax.recipes.oscar.views import TAG, Lengths
+from vlp_jax.recipes.oscar.tasks import TAG, Lengths
 
 
 def padded(examples: Sequence[Any], lengths: Lengths, region_slots: int) -> Batch:

@@ -13,13 +13,12 @@ from benchmarks.oscar_batches import for_decoding
 from benchmarks.ours import BaseModel
 from benchmarks.trial import Trial, accelerated
 from vlp_jax.data.streams import PackPlan
-from vlp_jax.recipes.oscar.evaluation import captions_by_image
+from vlp_jax.recipes.oscar.generation import captions_by_image
 from vlp_jax.recipes.oscar.settings import CaptionDecodingSettings
-from vlp_jax.recipes.oscar.tasks import ImageTask
-from vlp_jax.recipes.oscar.views import ContextView
+from vlp_jax.recipes.oscar.tasks import ContextView, ImageTask
 from vlp_jax.regiontext.packs import Selection
 from vlp_jax.regiontext.tasks import share_shape
-from vlp_jax.train.runner import PackRunner
+from vlp_jax.train.pack_runner import PackRunner
 
 _IMAGES, _CPU_IMAGES, _BEAMS = 8, 2, 5
 

@@ -17,7 +17,7 @@ from benchmarks.flops import matmul_flops
 from benchmarks.results import summarised
 from vlp_jax.backbones.detr.model import DetrConfig
 from vlp_jax.console import log
-from vlp_jax.data.formats.folder import ImageFolder
+from vlp_jax.data.formats.paths import MediaFolder
 from vlp_jax.errors import UserError
 from vlp_jax.prepare.detector import Detector
 from vlp_jax.prepare.images import read_image
@@ -37,7 +37,7 @@ def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Pat
     with _baseline(torch_python, job | {"device": "cpu" if on_cpu else "cuda"}) as process:
         versions = json.loads(process.stdout.readline())
         detector = Detector(str(job["model"]), settings)
-        source = photo_source(ImageFolder(photos), detector)
+        source = photo_source(MediaFolder(photos), detector)
 
         def ours() -> float:
             began = time.perf_counter()

@@ -10,7 +10,7 @@ from benchmarks.baseline import Call, collate
 from benchmarks.trial import Trial
 from vlp_jax.regiontext.packs import BOTH, Selection, View
 from vlp_jax.regiontext.tasks import PairTask
-from vlp_jax.train.runner import PackRunner
+from vlp_jax.train.pack_runner import PackRunner
 
 _BATCH = 80  # the original's valid_batch_size
 

@@ -15,7 +15,7 @@ from benchmarks.ours import BaseModel
 from benchmarks.results import summarised
 from vlp_jax.console import log
 from vlp_jax.inference import storage
-from vlp_jax.metrics.ranking import nearest
+from vlp_jax.metrics.retrieval import nearest
 from vlp_jax.search import Index
 from vlp_jax.weights.folder import Model, save_model
 
@@ -65,7 +65,7 @@ def _write_index(scratch: Path, layers: int) -> np.ndarray:
     save_model(Model(base.card, jax.device_get(base.params)), folder / storage.MODEL)
     manifest = storage.IndexManifest(_WIDTH, _VECTORS, 0, None, [], base.recipe.main.features, None)
     manifest.save(folder)
-    images = storage.Side(folder, storage.IMAGES, _VECTORS, _WIDTH)
+    images = storage.VectorTable(folder, storage.IMAGES, _VECTORS, _WIDTH)
     images.write_records(f"{number}.jpg" for number in range(_VECTORS))
     vectors = np.memmap(images.file("f32"), "<f4", "w+", shape=(images.count, images.width))
     rng = np.random.default_rng(0)

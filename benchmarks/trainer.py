@@ -11,16 +11,16 @@ from benchmarks.alternation import Case, Memory
 from benchmarks.flops import matmul_flops
 from benchmarks.ours import BaseModel
 from benchmarks.trial import accelerated, step_repeats
-from vlp_jax.data.layout import Pack
+from vlp_jax.data.packing import Pack
 from vlp_jax.data.streams import PackPlan, PackStream
-from vlp_jax.train.distributed.mesh import deal
-from vlp_jax.train.precision import activation_dtype
+from vlp_jax.train.distributed.mesh import shard_packs
 from vlp_jax.train.profiling import peak_flops
-from vlp_jax.train.step import Report, Stepper
+from vlp_jax.train.recipe import activation_dtype
+from vlp_jax.train.step import Stepper, StepReport
 
 
 class Trainer:
-    report: Report  # of the latest step
+    report: StepReport  # of the latest step
 
     def __init__(self, base: BaseModel, mix: dict[str, int] | None = None) -> None:
         """`mix` has each objective's steps in a cycle. By default they take turns."""
@@ -72,7 +72,7 @@ class Trainer:
 
     def _packs(self, objective: str, number: int) -> Pack:
         pack = self._streams[objective].load(self._cursors[objective][number], self.epochs[objective][number])
-        return jax.block_until_ready(deal([pack], self.base.mesh))
+        return jax.block_until_ready(shard_packs([pack], self.base.mesh))
 
     def _queue(self, objective: str, packs: Pack, steps: int) -> None:
         for _ in range(steps):

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.flickr_like import FEATURE_WIDTH, Content
+from vlp_jax.backbones.bart.weights import BART_PIECES
 from vlp_jax.data.kinds import kind_named
 from vlp_jax.data.posts.post import POLARITIES, REGIONS, SENTIMENTS, Post, Span, encode_posts, stored_posts
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.store import StoredExample
 from vlp_jax.data.tokenizers.byte_pairs import BytePairs
 from vlp_jax.recipes.mabsa.tokens import ADDED_ROWS
-from vlp_jax.weights.convert import BART_PIECES
 
 CONTENT = Content(BART_PIECES + ADDED_ROWS, 1601, tags=False)
 LAYERS = 6  # of each of bart-base's stacks

@@ -137,8 +137,8 @@ def make_posts(tmp_path_factory):
 def make_clips(tmp_path_factory):
     """Writes random clips of five frames with two captions each, and returns the folder."""
     from vlp_jax.data.clips.clip_set import stored_clip
+    from vlp_jax.data.clips.frames import Frames, frame_info
     from vlp_jax.data.clips.kind import KIND
-    from vlp_jax.data.frames import Frames, frame_info
 
     @functools.cache
     def make(size=(8, 16)):

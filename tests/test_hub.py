@@ -18,7 +18,7 @@ from vlp_jax.errors import UserError
 from vlp_jax.train.checkpoint.loading import split_checkpoint
 from vlp_jax.weights.convert import load_tokenizer
 from vlp_jax.weights.sources import open_source
-from vlp_jax.weights.torch_files import write_saved
+from vlp_jax.weights.torch_files import write_torch_file
 
 NAME, OLD, NEW = "acme/tiny", "a" * 40, "b" * 40
 PIECES = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "!", "dog"]
@@ -173,7 +173,7 @@ def test_a_file_that_hf_download_listed_and_left_out_is_not_absent(server):
 
 
 def test_another_cached_form_of_the_weights_or_the_vocabulary_serves(server, tmp_path):
-    write_saved(tmp_path / "saved", TENSORS)
+    write_torch_file(tmp_path / "saved", TENSORS)
     vocab = {piece: number for number, piece in enumerate(PIECES)}
     server.commits[NEW]["pytorch_model.bin"] = (tmp_path / "saved").read_bytes()
     server.commits[NEW]["tokenizer.json"] = json.dumps({"model": {"type": "WordPiece", "vocab": vocab}}).encode()
@@ -229,7 +229,7 @@ def test_shards_are_read_from_a_folder_and_from_the_hub(server, whole, tmp_path)
     places = {name: whole.replace(".", f"-0000{number}-of-00002.") for number, name in enumerate(TENSORS, 1)}
     for name, shard in places.items():
         if whole.endswith(".bin"):
-            write_saved(folder / shard, {name: TENSORS[name]})
+            write_torch_file(folder / shard, {name: TENSORS[name]})
         else:
             safetensors.numpy.save_file({name: TENSORS[name]}, folder / shard)
     index = folder / f"{whole}.index.json"

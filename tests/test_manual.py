@@ -18,7 +18,7 @@ import vlp_jax
 from tests.manual import PAGES, ROOT, blocks, headings
 from vlp_jax import catalogue, cli, console, main
 from vlp_jax.data.store import Dataset
-from vlp_jax.running import make_job
+from vlp_jax.jobs import make_job
 from vlp_jax.train.checkpoint.loading import load_model
 from vlp_jax.train.config import split_preset
 from vlp_jax.train.distributed import mesh

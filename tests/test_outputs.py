@@ -11,16 +11,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from vlp_jax import cli, console, drafts, files
+from vlp_jax import cli, console, files, outputs
 from vlp_jax.data.cached import CachedArrays
 from vlp_jax.data.store import write_records
 from vlp_jax.errors import UserError
-from vlp_jax.inference.storage import Side
+from vlp_jax.inference.storage import VectorTable
 
 WRITER = """
 import signal, sys
 from pathlib import Path
-from vlp_jax.drafts import staged
+from vlp_jax.outputs import staged
 with staged(Path(sys.argv[1])) as draft:
     draft.mkdir()
     print(draft, flush=True)
@@ -33,8 +33,8 @@ def names(folder):
 
 
 def write_folder(out):
-    drafts.require_vacant(out)
-    with drafts.staged(out) as draft:
+    outputs.require_vacant(out)
+    with outputs.staged(out) as draft:
         (draft / "model").mkdir(parents=True)
         (draft / "index.json").write_text("{}")
         (draft / "vectors").write_text("1")
@@ -78,11 +78,11 @@ def test_a_link_is_judged_by_its_file_and_an_empty_file_may_be_filled(tmp_path):
     (tmp_path / "mine.png").write_text("mine")
     (tmp_path / "link.png").symlink_to("mine.png")
     with pytest.raises(UserError, match=r"mine\.png already exists"):
-        drafts.require_replaceable(tmp_path / "link.png", "predict", "--plot")
+        outputs.require_replaceable(tmp_path / "link.png", "predict", "--plot")
     with pytest.raises(UserError, match="not a folder that you may write"):
-        drafts.require_replaceable(tmp_path / "mine.png" / "plot.png", "predict", "--plot")
+        outputs.require_replaceable(tmp_path / "mine.png" / "plot.png", "predict", "--plot")
     (tmp_path / "empty.png").touch()
-    with drafts.writing(tmp_path / "empty.png", "predict", "--plot"):
+    with outputs.writing(tmp_path / "empty.png", "predict", "--plot"):
         files.write_text(tmp_path / "empty.png", "plot")
     assert (tmp_path / "empty.png").read_text() == "plot"
 
@@ -96,7 +96,7 @@ def test_an_existing_folder_is_filled_and_not_replaced(tmp_path):
 
 
 def test_a_file_that_appears_in_the_folder_meanwhile_is_kept(tmp_path):
-    with pytest.raises(OSError, match="Something else"), drafts.staged(tmp_path) as draft:
+    with pytest.raises(OSError, match="Something else"), outputs.staged(tmp_path) as draft:
         draft.mkdir()
         (draft / "a").write_text("ours")
         (tmp_path / "a").write_text("mine")
@@ -125,7 +125,7 @@ def test_a_draft_is_cleared_once_its_writer_is_dead_and_no_sooner(tmp_path, exis
     with subprocess.Popen([sys.executable, "-c", WRITER, tmp_path / "out"], stdout=subprocess.PIPE, text=True) as first:
         try:
             draft = Path(first.stdout.readline().strip())
-            drafts.clear_dead(draft.parent)
+            outputs.clear_dead(draft.parent)
             assert draft.exists()
         finally:
             first.send_signal(signal.SIGKILL)
@@ -140,10 +140,10 @@ def test_another_machines_draft_is_cleared_only_when_it_has_long_been_idle(tmp_p
     (draft / "vectors").touch()
     (tmp_path / ".mine.0123abcd.tmp").touch()
     for path in (lock, draft, draft / "vectors"):
-        drafts.clear_dead(tmp_path)
+        outputs.clear_dead(tmp_path)
         assert draft.exists()
         os.utime(path, (0, 0))
-    drafts.clear_dead(tmp_path)
+    outputs.clear_dead(tmp_path)
     assert names(tmp_path) == [".mine.0123abcd.tmp"]
 
 
@@ -156,9 +156,9 @@ def test_a_write_without_room_ends_in_one_message_and_leaves_nothing(what, tmp_p
     from vlp_jax.inference.storage import write_graph
 
     def command():
-        with drafts.staged(tmp_path / "out") as draft:
+        with outputs.staged(tmp_path / "out") as draft:
             draft.mkdir()
-            side = Side(draft, "images", *rows.shape)
+            side = VectorTable(draft, "images", *rows.shape)
             side.write_vectors([(range(20), rows)])
             usual = resource.getrlimit(resource.RLIMIT_FSIZE)
             resource.setrlimit(resource.RLIMIT_FSIZE, (1000, usual[1]))
@@ -192,7 +192,7 @@ def test_a_lack_of_memory_ends_in_one_message_and_other_errors_do_not(capsys):
 
 def test_a_failed_output_leaves_the_old_one_and_nothing_else(tmp_path):
     (tmp_path / "out").write_text("old")
-    with pytest.raises(ZeroDivisionError), drafts.staged(tmp_path / "out") as draft:
+    with pytest.raises(ZeroDivisionError), outputs.staged(tmp_path / "out") as draft:
         draft.write_text("half")
         _ = 1 / 0
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"out": "old"}

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from vlp_jax import search as search
     from vlp_jax.inference.index import Index
     from vlp_jax.inference.predictor import Predictor
-    from vlp_jax.train.custom import CustomRecipe
+    from vlp_jax.train.custom_recipe import CustomRecipe
     from vlp_jax.train.extra_losses import Forward
 
 __all__ = ["CustomRecipe", "Forward", "UserError", "evaluate", "fit", "get_config", "load", "prepare"]
@@ -23,7 +23,7 @@ __version__ = "0.1.0"
 
 _Path = str | os.PathLike[str]
 _LAZY_MODULES = ("prepare", "search")  # `prepare` is a subpackage that can be called.
-_LAZY_CLASSES = {"CustomRecipe": "vlp_jax.train.custom", "Forward": "vlp_jax.train.extra_losses"}
+_LAZY_CLASSES = {"CustomRecipe": "vlp_jax.train.custom_recipe", "Forward": "vlp_jax.train.extra_losses"}
 
 
 def load(path: _Path) -> "Predictor | Index":
@@ -56,9 +56,9 @@ def fit(
 
     `config` is what `--config` takes, such as "retrieval:small", or a dict of settings. `overrides` has dotted keys.
     """
-    from vlp_jax.running import from_code
+    from vlp_jax.jobs import run_from_python
 
-    return from_code("train", config, overrides or {}, workdir, verbose)
+    return run_from_python("train", config, overrides or {}, workdir, verbose)
 
 
 def evaluate(
@@ -69,9 +69,9 @@ def evaluate(
     verbose: bool = True,
 ) -> dict[str, dict[str, float]]:
     """Score `eval_split` with the run in `workdir`, or with the model that `overrides` names as `init`."""
-    from vlp_jax.running import from_code
+    from vlp_jax.jobs import run_from_python
 
-    return from_code("eval", config, overrides or {}, workdir, verbose)
+    return run_from_python("eval", config, overrides or {}, workdir, verbose)
 
 
 def __getattr__(name: str) -> Any:

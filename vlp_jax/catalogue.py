@@ -4,9 +4,10 @@ A system is imported when it is first asked for, so that a command which needs n
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from vlp_jax.inference.predictor import Predictor
     from vlp_jax.migration.table import Original
     from vlp_jax.report.cards import ExampleCard
     from vlp_jax.system import System
@@ -47,7 +48,7 @@ def families() -> "list[ModelFamily]":
     return [*of_systems, CLIP, BART, BERT]
 
 
-def predictors() -> "list[Any]":
+def predictors() -> "list[type[Predictor]]":
     """Return every class that applies a trained model."""
     return [predictor for system in systems().values() for predictor in system.predictors]
 

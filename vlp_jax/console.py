@@ -1,4 +1,8 @@
-"""What a command shows: its messages, its results, a progress bar, and how it ends."""
+"""What a command shows: its messages, its results, a progress bar, and how it ends.
+
+If the reader of standard output, such as `head`, stops early, `predict` and `search` stop too, and other commands
+finish silently. Text on standard output gets no apostrophe against spreadsheet formulas.
+"""
 
 import contextlib
 import io

@@ -1,4 +1,8 @@
-"""Reading and writing text, JSON, YAML and CSV files; format stamps, locks, and the cache folder."""
+"""Reading and writing text, JSON, YAML and CSV files; format stamps, locks, and the cache folder.
+
+In JSON, a key with two different values is an error. Oscar's captions and an LMDB store's lists are not checked for
+that.
+"""
 
 import contextlib
 import csv
@@ -12,8 +16,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from vlp_jax.drafts import staged
 from vlp_jax.errors import UserError
+from vlp_jax.outputs import staged
 
 _UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP)
 # Where a cell could start and be a formula. In many countries a spreadsheet cuts every line at its semicolons.
@@ -201,7 +205,3 @@ def cache_dir(topic: str) -> Path:
             f"Cannot create the cache folder {folder}: {error.strerror}. Set VLP_JAX_CACHE to a writable folder."
         ) from error
     return folder
-
-
-# Old names, until their importers are updated.
-from vlp_jax.drafts import require_vacant  # noqa: E402, F401

@@ -1,4 +1,9 @@
-"""Downloads from the Hugging Face hub, by NAME or NAME@REVISION."""
+"""Downloads from the Hugging Face hub, by NAME or NAME@REVISION.
+
+All files of a model come from one commit. A failed request is an error, and never counts as an absent file. A model
+that we, `transformers` or `hf download` have cached loads offline. So does one that another program cached without
+recording which files it lacks, after a wait for the hub. An incomplete download is refused.
+"""
 
 import logging
 import re

@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(args: argparse.Namespace, overrides: dict[str, str]) -> None:
     """Set up this process, join the others if there are any, and run the job."""
-    from vlp_jax.running import make_job
+    from vlp_jax.jobs import make_job
     from vlp_jax.train import config
     from vlp_jax.train.checkpoint import storage
     from vlp_jax.train.distributed import hosts, launch, mesh

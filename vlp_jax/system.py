@@ -2,8 +2,8 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+from vlp_jax.inference.predictor import Predictor
 from vlp_jax.migration.table import Original
 from vlp_jax.report.cards import ExampleCard
 from vlp_jax.train.recipe import Recipe
@@ -16,6 +16,6 @@ class System:
 
     recipes: Mapping[str, type[Recipe]]  # The ways to train it, by the name in `config.recipe`.
     families: Sequence[ModelFamily]  # Its networks, which `convert`, `export` and `config.init` then know.
-    predictors: Sequence[Any] = ()  # Its trained models in use, for `predict` and `vlp_jax.load`.
+    predictors: Sequence[type[Predictor]] = ()  # Its trained models in use, for `predict` and `load`.
     example_cards: Sequence[ExampleCard] = ()  # How `report` draws its predictions. Without any, it lists their fields.
     original: Original | None = None  # The original's scripts and options, for `migrate`.

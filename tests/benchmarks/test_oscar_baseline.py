@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 from benchmarks.oscar_batches import padded
 from vlp_jax.data.regions import Regions
-from vlp_jax.recipes.oscar.views import Lengths
+from vlp_jax.recipes.oscar.tasks import Lengths
 from vlp_jax.regiontext.packs import Example
 
 pytestmark = pytest.mark.torch

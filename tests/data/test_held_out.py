@@ -6,21 +6,21 @@ import numpy as np
 import pytest
 
 from vlp_jax.data.clips.clip_set import stored_clip
+from vlp_jax.data.clips.frames import ClipSpan, Frames, frame_info
 from vlp_jax.data.clips.opening import open_clips
 from vlp_jax.data.corpus import open_corpus
-from vlp_jax.data.frames import ClipSpan, Frames, frame_info
 from vlp_jax.data.idioms.idiom import Context, Idiom, write_idioms
 from vlp_jax.data.idioms.opening import open_idioms
 from vlp_jax.data.kinds import kind_named
+from vlp_jax.data.posts.opening import splits_with_validation
 from vlp_jax.data.posts.post import Post, Posts
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.store import StoredExample
 from vlp_jax.data.tokenizers.clip_pairs import learn_clip_pairs
-from vlp_jax.data.tokenizers.wordpiece import learn_tokenizer
+from vlp_jax.data.tokenizers.wordpiece import learn_word_pieces
 from vlp_jax.errors import UserError
-from vlp_jax.recipes.mabsa.inputs import splits_of
 
-TOKENIZER = learn_tokenizer([f"thing {number} a b" for number in range(60)] * 2)
+TOKENIZER = learn_word_pieces([f"thing {number} a b" for number in range(60)] * 2)
 
 
 def written(folder, kind, features, examples):
@@ -110,7 +110,7 @@ class Retweets(Posts):
 
 
 def test_a_held_out_post_takes_its_copies():
-    texts = {split: [post.words for post in posts] for split, posts in splits_of(Retweets(), 0.1).items()}
+    texts = {split: [post.words for post in posts] for split, posts in splits_with_validation(Retweets(), 0.1).items()}
     assert (len(texts["train"]), len(texts["val"])) == (90, 10) and not set(texts["train"]) & set(texts["val"])
 
 

@@ -11,7 +11,7 @@ import vlp_jax
 from vlp_jax.data import store
 from vlp_jax.data.data_kind import RegionKind
 from vlp_jax.data.formats.entries import Annotations, ImageEntry
-from vlp_jax.data.formats.folder import ImageFolder
+from vlp_jax.data.formats.paths import MediaFolder
 from vlp_jax.data.kinds import KINDS, data_kinds, kind_named, stored_kind
 from vlp_jax.data.store import Dataset, StoredExample
 from vlp_jax.errors import UserError
@@ -65,7 +65,7 @@ class QuestionKind(RegionKind):
     def read(self, source, images):
         rows = [record.values for record in source.records]
         entries = [ImageEntry(row["image"], None, {row["image"]: row["question"]}, [row]) for row in rows]
-        return Annotations(entries, ImageFolder(images))
+        return Annotations(entries, MediaFolder(images))
 
     def example(self, entry, payload):
         return StoredExample(entry.name, payload, entry.captions, details=[entry.posts[0]["answer"]])

@@ -8,7 +8,7 @@ import lz4.frame
 import numpy as np
 import pytest
 
-from vlp_jax.data.limits import MAX_RECORD_BYTES
+from vlp_jax.data import MAX_RECORD_BYTES
 from vlp_jax.data.oscar_files.features import FeatureTsv
 from vlp_jax.data.pickles import read_pickled_arrays
 from vlp_jax.data.uniter_db.database import RecordError, decode_arrays, decode_caption

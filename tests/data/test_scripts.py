@@ -8,11 +8,11 @@ import pytest
 
 from vlp_jax.data.coverage import CHINESE, MULTILINGUAL, TextPurpose, coverage_fault, encoder_for, require_readable
 from vlp_jax.data.tokenizers.spacing import learn_spacing, spaced_text
-from vlp_jax.data.tokenizers.wordpiece import WordPiece, learn_tokenizer
+from vlp_jax.data.tokenizers.wordpiece import WordPiece, learn_word_pieces
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.captions import caption_scores
-from vlp_jax.recipes.oscar.rewards import frequencies_of, rewards
-from vlp_jax.recipes.oscar.starting import with_lacking_characters
+from vlp_jax.recipes.oscar.rewards import cider_rewards, frequencies_of
+from vlp_jax.recipes.oscar.vocabulary import with_lacking_characters
 from vlp_jax.weights.convert import load_tokenizer
 
 CAPTIONS = {
@@ -40,7 +40,7 @@ def written(tokenizer, texts):
 @pytest.mark.parametrize("language", CAPTIONS)
 def test_a_learnt_vocabulary_writes_its_captions_back(language, most_words):
     texts = CAPTIONS[language]
-    tokenizer = learn_tokenizer(texts, most_words)
+    tokenizer = learn_word_pieces(texts, most_words)
     assert written(tokenizer, texts) == texts
     assert coverage_fault(tokenizer, texts * 9, TextPurpose.TRAINING, writes=True) is None
 
@@ -57,16 +57,16 @@ def test_the_encoder_that_is_named_writes_the_captions_back(language, hub_model)
 def test_phrases_without_spaces_are_learnt_in_parts():
     animals, acts = ["สุนัข", "แมว", "ม้า"], ["กำลังวิ่ง", "กำลังนอน", "กำลังกิน"]
     unseen, *seen = [animal + act for animal in animals for act in acts]
-    tokenizer = learn_tokenizer(seen)
+    tokenizer = learn_word_pieces(seen)
     (ids,) = tokenizer.encoder()([unseen])
     assert tokenizer.decode(ids) == unseen
     assert len(ids) <= 4
-    assert tokenizer == learn_tokenizer(seen[::-1])
+    assert tokenizer == learn_word_pieces(seen[::-1])
 
 
 def test_spacing_and_long_phrases_are_saved_and_change_no_older_tokeniser(tmp_path):
     texts = CAPTIONS["thai"] + CAPTIONS["french"]
-    tokenizer = learn_tokenizer(texts)
+    tokenizer = learn_word_pieces(texts)
     dataclasses.replace(tokenizer, spacing=learn_spacing(texts, tokenizer.words)).save(tmp_path)
     again = load_tokenizer(str(tmp_path))
     assert [again.decode(ids) for ids in again.encoder()(texts)] == texts
@@ -136,5 +136,7 @@ def test_right_captions_score_in_full_and_others_do_not(language):
     assert scores.pop("chance_CIDEr") == 0
     assert list(scores.values()) == pytest.approx([1, 1, 1, 1, 1, 10])
     for style in ("normalised", "2021", "2020"):
-        found = rewards([texts, texts], references, style, None if style == "2020" else frequencies_of(references))
+        found = cider_rewards(
+            [texts, texts], references, style, None if style == "2020" else frequencies_of(references)
+        )
         assert found.diagonal() == pytest.approx([10, 10])

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from vlp_jax.data.corpus import open_corpus
-from vlp_jax.data.masking import mask_regions, mask_words
 from vlp_jax.data.store import Dataset
-from vlp_jax.data.tokenizers.wordpiece import WordPiece, learn_tokenizer
+from vlp_jax.data.texts import mask_words
+from vlp_jax.data.tokenizers.wordpiece import WordPiece, learn_word_pieces
+from vlp_jax.regiontext.packs import mask_regions
 
 VOCAB = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "!", "[", "]", "mask", "cafe", "dog", "##s")
 TOKENIZER = WordPiece(VOCAB, lowercase=True)
@@ -20,13 +21,13 @@ def test_the_index_holds_each_caption_for_each_tokeniser(make_dataset):
     listings = list(split.listings())
     texts = [text for listing in listings for text in listing.captions.values()]
     assert list(corpus.texts("train")) == texts
-    for tokenizer in (learn_tokenizer(texts), learn_tokenizer(texts, most_words=2)):
+    for tokenizer in (learn_word_pieces(texts), learn_word_pieces(texts, most_words=2)):
         pairs = pickle.loads(pickle.dumps(corpus.pairs("train", tokenizer, max_regions=4)))
         assert pairs.image_names() == [listing.name for listing in listings]
         assert list(pairs.captions()) == [caption for listing in listings for caption in listing.captions.items()]
         assert [pairs.pieces(i).tolist() for i in range(len(texts))] == tokenizer.encoder()(texts)
         assert pairs.caption_images.tolist() == [i // 2 for i in range(len(texts))]
-        counts = [min(4, listing.region_count) for listing in listings]
+        counts = [min(4, listing.payload_length) for listing in listings]
         assert pairs.region_counts.tolist() == [len(pairs.regions(i)) for i in range(len(split))] == counts
 
 

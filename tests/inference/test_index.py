@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import vlp_jax
-from vlp_jax import cli, drafts
+from vlp_jax import cli, outputs
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError
 from vlp_jax.search import Index
@@ -173,13 +173,13 @@ def test_a_failure_leaves_no_index_and_keeps_the_detectors_work(world, tmp_path,
     for copy in ("later.photos", "volume/vlp-unfinished.photos", "other.photos"):
         shutil.copytree(tmp_path / "index.photos", tmp_path / copy)
 
-    def publish(draft, target, real=drafts.publish):
+    def publish(draft, target, real=outputs.publish):
         return open("/dev/null/full", "w") if target.name == "index" else real(draft, target)  # noqa: PTH123
 
     with monkeypatch.context() as patch:
         patch.setattr("vlp_jax.prepare.detector.Detector.stream", None)
         with patch.context() as last_step, pytest.raises(OSError):
-            last_step.setattr(drafts, "publish", publish)
+            last_step.setattr(outputs, "publish", publish)
             world.model.index(world.photos, tmp_path / "index")
         for out in ("index", "volume"):
             assert len(world.model.index(world.photos, tmp_path / out)) == len(NAMES)

@@ -10,14 +10,14 @@ from safetensors.numpy import load_file
 
 from vlp_jax import catalogue
 from vlp_jax.data.corpus import open_corpus
-from vlp_jax.data.planning import PackShape, Rows, plan_packs
+from vlp_jax.data.packing import PackShape, Rows, plan_packs
 from vlp_jax.data.regions import Regions
 from vlp_jax.nn.parameters import complete
 from vlp_jax.regiontext.packs import Example, Selection, lay_out
 from vlp_jax.train.config import check_settings, read_config
-from vlp_jax.train.distributed.mesh import deal, make_mesh, replicated
+from vlp_jax.train.distributed.mesh import make_mesh, replicated, shard_packs
+from vlp_jax.train.pack_runner import PackRunner, add_outcomes, means
 from vlp_jax.train.recipe import Training
-from vlp_jax.train.runner import PackRunner, means, merge
 from vlp_jax.train.settings import OptimizerSettings, Settings
 from vlp_jax.train.step import Stepper
 from vlp_jax.weights.convert import load_tokenizer
@@ -165,7 +165,7 @@ class Trainer:
     def check_gradients(self, case, objective, pack, names=None):
         expected = self.recording.under(f"{case}.")
         stepper, state, mesh = self.start({case: objective}, Settings(recipe=""))
-        grads, outcome = jax.jit(functools.partial(stepper.gradients, case))(state, deal([pack], mesh))
+        grads, outcome = jax.jit(functools.partial(stepper.gradients, case))(state, shard_packs([pack], mesh))
         close(means(outcome)["loss"], expected["loss"])
 
         grads = export_tensors({path: np.zeros_like(w) for path, w in state.params.items()} | grads, self.table)
@@ -188,8 +188,8 @@ class Trainer:
         for update, (name, packs) in enumerate(updates):
             each = [jax.device_get(losses[name](jax.device_get(state.params), pack, TRAINING)) for pack in packs]
             close([means(outcome)["loss"] for outcome in each], expected["loss"].reshape(len(updates), -1)[update])
-            state, report = stepper.steps[name](state, deal(packs, mesh))
-            close(means(report.outcome)["loss"], means(functools.reduce(merge, each))["loss"])
+            state, report = stepper.steps[name](state, shard_packs(packs, mesh))
+            close(means(report.outcome)["loss"], means(functools.reduce(add_outcomes, each))["loss"])
             close(report.rate, expected["lr"][update], atol=0)
             close(report.grad_norm, expected["grad_norm"][update])
 

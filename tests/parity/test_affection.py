@@ -14,19 +14,19 @@ from tests.parity.recorded import Recording, close, start_training
 from vlp_jax.cli import main as cli
 from vlp_jax.data.idioms.inventory import read_inventory
 from vlp_jax.data.idioms.opening import open_idioms
-from vlp_jax.data.planning import PackShape, Rows, plan_packs
+from vlp_jax.data.packing import PackShape, Rows, plan_packs
 from vlp_jax.main import main
 from vlp_jax.nn.parameters import shapes_of
 from vlp_jax.recipes.affection.model import LATENT, Affection
-from vlp_jax.recipes.affection.objectives import focal_loss, losses, objective, outcome
+from vlp_jax.recipes.affection.objectives import example_losses, focal_loss, objective, outcome
 from vlp_jax.recipes.affection.recipe import AffectionRecipe
-from vlp_jax.recipes.affection.report import composed, drawn
+from vlp_jax.recipes.affection.report import build_tree, tree_text
 from vlp_jax.recipes.affection.settings import VARIANTS, AffectionSettings
-from vlp_jax.recipes.affection.tasks import UNKNOWN, IdiomExample, lay_out, node_needs
+from vlp_jax.recipes.affection.tasks import UNKNOWN, IdiomExample, node_needs, pack_examples
 from vlp_jax.recipes.affection.weights import AFFECTION
-from vlp_jax.train.distributed.mesh import deal
+from vlp_jax.train.distributed.mesh import shard_packs
+from vlp_jax.train.pack_runner import means
 from vlp_jax.train.recipe import ParameterRule, bound
-from vlp_jax.train.runner import means
 from vlp_jax.train.settings import OptimizerSettings, Settings
 from vlp_jax.weights.convert import load_tokenizer
 from vlp_jax.weights.sources import TorchCheckpoint
@@ -89,7 +89,7 @@ def packs_of(config, batches):
     rows = {view: Rows(most // 2 + 1, 2 * length + 1) for view, length in longest.items()}
     shape = PackShape(most + 2, rows, lists, longest | {"idiom": places})
     placements = [plan_packs(need, shape) for need in needs]
-    return [lay_out(config, batch, one.starts, shape) for batch, (one,) in zip(batches, placements, strict=True)]
+    return [pack_examples(config, batch, one.starts, shape) for batch, (one,) in zip(batches, placements, strict=True)]
 
 
 @pytest.fixture(scope="module")
@@ -126,7 +126,7 @@ def test_outputs_gradients_and_trees(case_of, name):
         terms = outcome(case.model, params, case.pack, None, None).terms
         loss = sum(share * terms[f"{head}_loss"].compute() for head, share in zip(heads, shares, strict=True))
         prediction = bound(case.model, params, None)(case.pack)
-        return loss, (loss, prediction, losses(case.config, prediction, case.pack))
+        return loss, (loss, prediction, example_losses(case.config, prediction, case.pack))
 
     grads, (loss, prediction, each) = gradient(case.weights, np.ones(len(heads)))
     close(loss, case.case["solo/loss"])
@@ -141,9 +141,9 @@ def test_outputs_gradients_and_trees(case_of, name):
         merges = prediction.merges_NK[row, : case.widths[row] - 1].tolist()
         assert merges[:-1] == [merge for merge in case.case["solo/merges"][row] if merge >= 0]
         if expected:
-            tree = composed(expected["nested"][0].split(), merges)
+            tree = build_tree(expected["nested"][0].split(), merges)
             assert nested(tree) == expected["nested"]
-            assert drawn(tree).split("\n") == [line.rstrip() for line in expected["text"].splitlines()]
+            assert tree_text(tree).split("\n") == [line.rstrip() for line in expected["text"].splitlines()]
 
 
 @pytest.mark.parametrize("name", TREES)
@@ -191,7 +191,7 @@ def test_trajectory(root, case_of, project, adam, devices):
     expected = recorded.under(f"{adam}/")
     for update, numbers in enumerate(np.arange(len(expected["loss"])).reshape(settings.steps, -1)):
         state, report = stepper.steps["affection"](
-            state, deal([packs[number % len(packs)] for number in numbers], mesh)
+            state, shard_packs([packs[number % len(packs)] for number in numbers], mesh)
         )
         sizes = [len(widths[number % len(packs)]) for number in numbers]
         close(means(report.outcome)["loss"], np.average(expected["loss"][numbers], weights=sizes))
@@ -209,7 +209,9 @@ def test_focal_loss(root, case_of):
 
     case = case_of("max-pooling-masked-latent-idiom")
     prediction = jax.jit(lambda params: bound(case.model, params, None)(case.pack))(case.weights)
-    plain, focal = (losses(dataclasses.replace(case.config, focal=on), prediction, case.pack) for on in (False, True))
+    plain, focal = (
+        example_losses(dataclasses.replace(case.config, focal=on), prediction, case.pack) for on in (False, True)
+    )
     target = case.pack["targets"]["sentiment"]
     close(focal["sentiment"], focal_loss(prediction.logits["sentiment"], target["label"]) * target["known"])
     close(focal[LATENT], plain[LATENT])

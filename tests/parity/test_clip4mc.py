@@ -11,11 +11,11 @@ from safetensors.numpy import save_file
 
 from tests.parity.recorded import Recording, base_settings, close, start_training
 from vlp_jax import catalogue
-from vlp_jax.backbones.clip.model import Partway, TowerConfig
+from vlp_jax.backbones.clip.model import TowerConfig, TowerState
 from vlp_jax.backbones.clip.weights import POSITIONS, with_grid
 from vlp_jax.data.clips.opening import open_clips
-from vlp_jax.data.layout import pad
-from vlp_jax.data.tokenizers.clip_pairs import of_merges
+from vlp_jax.data.packing import pad
+from vlp_jax.data.tokenizers.clip_pairs import clip_pairs_from_merges
 from vlp_jax.metrics.relevance import Relevance
 from vlp_jax.nn.losses import floored_cross_entropy
 from vlp_jax.nn.parameters import complete, shapes_of
@@ -25,10 +25,10 @@ from vlp_jax.recipes.clip4mc.objectives import VideoText
 from vlp_jax.recipes.clip4mc.recipe import Clip4mcRecipe, video_text_rule
 from vlp_jax.recipes.clip4mc.settings import Swap
 from vlp_jax.recipes.clip4mc.weights import key_table, video_config
-from vlp_jax.train.distributed.mesh import deal, make_mesh
+from vlp_jax.train.distributed.mesh import make_mesh, shard_packs
 from vlp_jax.train.optimizers import make_schedule, trainable_rules
+from vlp_jax.train.pack_runner import means
 from vlp_jax.train.recipe import bound
-from vlp_jax.train.runner import means
 from vlp_jax.train.step import Stepper
 from vlp_jax.weights.convert import Hints, convert
 from vlp_jax.weights.tables import export_tensors
@@ -112,7 +112,9 @@ def start(model, weights, swap, settings, devices=1):
 
 def gradients(model, weights, swap, settings, packs, devices=1):
     stepper, state, mesh = start(model, weights, swap, settings, devices)
-    grads, outcome = jax.device_get(jax.jit(functools.partial(stepper.gradients, "loss"))(state, deal(packs, mesh)))
+    grads, outcome = jax.device_get(
+        jax.jit(functools.partial(stepper.gradients, "loss"))(state, shard_packs(packs, mesh))
+    )
     return grads, means(outcome)
 
 
@@ -121,13 +123,13 @@ def outputs(model, weights, frames_BTHWC, ids_BL):
     def run(weights):
         own = bound(model, weights, None)
         features = own.frame_features(frames_BTHWC)
-        video, text = own.video_vectors(features), own.text_vectors(Partway.of_texts(ids_BL))
+        video, text = own.video_vectors(features), own.text_vectors(TowerState.of_texts(ids_BL))
         return {f"{name}_embedding": vector for name, vector in own.branches(features).items()} | {
             "frame_features": features,
             "temporal_pooled": own.pooled(features),
             "video_adapted": own.video_adapter(own.pooled(features)),
             "eval_video_features": own.scale() * video,
-            "text_features": own.text(Partway.of_texts(ids_BL)).states,
+            "text_features": own.text(TowerState.of_texts(ids_BL)).states,
             "text_embedding": text,
             "cosines": video @ text.T,
             "logits": own.scale() * video @ text.T,
@@ -197,7 +199,7 @@ def test_trajectories(recording, imported, name, packs, devices):
     weights = stored | {"logit_scale": np.float32(run.get("initial_logit_scale", stored["logit_scale"]))}
     stepper, state, mesh = start(model, weights, swap_of(recorded, run["loss"]), settings_of(run), devices)
     for step, loss in enumerate(steps[f"{name}/loss"]):
-        dealt = deal(packs_of(batches[step % 3], packs, steps["swap/uniform"][step]), mesh)
+        dealt = shard_packs(packs_of(batches[step % 3], packs, steps["swap/uniform"][step]), mesh)
         state, report = stepper.steps["loss"](state, dealt)
         roughly(means(report.outcome)["loss"], loss)
         close(report.rate, steps[f"{name}/lr"][step], atol=1e-9)
@@ -282,7 +284,7 @@ def features(config, weights, case, key):
     @jax.jit
     def run(weights):
         own = bound(Clip4mc(config), weights, None)
-        image, text = Partway.of_images(np.moveaxis(case[key], 1, -1)), Partway.of_texts(case["text"])
+        image, text = TowerState.of_images(np.moveaxis(case[key], 1, -1)), TowerState.of_texts(case["text"])
         return own.image(image).states, own.text(text).states, own.scale()
 
     return run(weights)
@@ -388,7 +390,7 @@ def test_the_originals_pickles_and_crops(recording):
 def test_tokens(golden):
     cases = json.loads((golden / "clip4mc" / "tokenizer" / "cases.json").read_text())
     ranks, *pairs = zip(*cases["merges_subset"], strict=True)
-    few = of_merges(list(zip(*pairs, strict=True)), "the subset")
+    few = clip_pairs_from_merges(list(zip(*pairs, strict=True)), "the subset")
     real_ids = [*range(512), *(512 + rank for rank in ranks), 49406, 49407]
     for sentence in cases["sentences"]:
         (ids,) = few.encode([sentence["text"]], len(sentence["ids"]))
@@ -409,7 +411,7 @@ def test_a_full_size_vit_b_16_gives_the_features_of_transformers(tmp_path):
             parameter += 0.02 * torch.randn_like(parameter)
         expected = theirs(torch.from_numpy(case["text"]), torch.from_numpy(case["image"]))
     theirs.save_pretrained(tmp_path)
-    of_merges([], "").save(tmp_path)  # so that no tokeniser is looked for on the hub
+    clip_pairs_from_merges([], "").save(tmp_path)  # so that no tokeniser is looked for on the hub
 
     model = convert(str(tmp_path), catalogue.families(), Hints())
     config = video_config(model.card)

@@ -21,22 +21,21 @@ from tests.parity.recorded import (
     sample_stores,
 )
 from vlp_jax import catalogue
-from vlp_jax.metrics.ranking import nearest, reranked_recall, top_items
-from vlp_jax.metrics.recall import retrieval_recall
 from vlp_jax.metrics.relevance import Relevance
+from vlp_jax.metrics.retrieval import nearest, reranked_recall, retrieval_recall, top_items
 from vlp_jax.nn.losses import cross_entropy, kl_terms
 from vlp_jax.nn.parameters import variables
 from vlp_jax.recipes.lightningdot.evaluation import SplitVectors, retrieval_figures
 from vlp_jax.recipes.lightningdot.model import TwoTowers
-from vlp_jax.recipes.lightningdot.objectives import Distiller, Matching
+from vlp_jax.recipes.lightningdot.objectives import ContrastiveMatching, Distiller
 from vlp_jax.recipes.lightningdot.recipe import Pretrain, Retrieval, tower_rule, view_of
 from vlp_jax.recipes.lightningdot.settings import Teacher
 from vlp_jax.recipes.lightningdot.weights import LIGHTNINGDOT, key_table
 from vlp_jax.regiontext.cross import CrossModel
-from vlp_jax.regiontext.masked import masked_objective, predictions
+from vlp_jax.regiontext.objectives import masked_objective, masked_outputs
 from vlp_jax.regiontext.packs import BOTH, View
 from vlp_jax.regiontext.recipe import validation_figures
-from vlp_jax.train.runner import means
+from vlp_jax.train.pack_runner import means
 from vlp_jax.weights.convert import Hints, convert
 from vlp_jax.weights.tables import export_tensors
 
@@ -84,7 +83,9 @@ class Golden(Recording):
 
 def objective_of(model, name):
     return (
-        Matching(model, same_image_negatives=True).objective(False) if name == "itm" else masked_objective(model, name)
+        ContrastiveMatching(model, same_image_negatives=True).objective(False)
+        if name == "itm"
+        else masked_objective(model, name)
     )
 
 
@@ -205,7 +206,7 @@ def test_distillation(gold, task):
     )
     model, pack = gold.model(recorded["cls_concat"]), gold.pack(task, taught=True)
 
-    output = jax.jit(lambda: predictions(teacher.module.bind(variables(teacher.weights)), task, pack))()
+    output = jax.jit(lambda: masked_outputs(teacher.module.bind(variables(teacher.weights)), task, pack))()
     output = np.asarray(output)[pack["scored"]["real"]]
     close(jax.nn.log_softmax(output) if task == "mrckl" else output, gold.case[f"kd.{task}.teacher_output"])
     objective = masked_objective(model, task, distiller.masked_term)
@@ -227,7 +228,7 @@ def test_fine_tuning(tuned, case):
     order = np.column_stack([np.arange(pairs), np.arange(pairs, len(examples)).reshape(pairs, -1)])
     streams = {"text": "txt_vec", "regions": "img_vec"} | ({"generated": "cap_vec"} if "cap_vec" in expected else {})
     (pack,) = packs_of([[examples[row] for row in order.ravel()]], View(tuple(streams)), order.shape[1])
-    matching = Matching(tuned.model(), True, order.shape[1], tuned.meta["caption_score_weight"])
+    matching = ContrastiveMatching(tuned.model(), True, order.shape[1], tuned.meta["caption_score_weight"])
 
     encoded = jax.jit(matching.encode)(tuned.weights, pack, None)
     for stream, key in streams.items():
@@ -249,7 +250,7 @@ def test_fine_tuning_trajectory(tuned):
     optimizer = published.model_copy(update=changes | {"clip_norm": recorded["max_grad_norm"]})
     packs = packs_of([tuned.examples(f"batch.{name}") for name in ("plain", "plain2")], View(BOTH))
     updates = [("itm", [packs[update % 2]]) for update in range(recorded["total_updates"])]
-    objectives = {"itm": Matching(model, True).objective(True)}
+    objectives = {"itm": ContrastiveMatching(model, True).objective(True)}
     tuned.trainer(model, Retrieval).check_trajectory("accum1", objectives, optimizer, updates)
 
 

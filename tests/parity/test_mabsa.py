@@ -18,22 +18,30 @@ from vlp_jax.data.posts.opening import open_posts
 from vlp_jax.data.posts.post import REGIONS, Post, Span
 from vlp_jax.data.regions import Regions
 from vlp_jax.data.streams import PackStream
+from vlp_jax.data.tokenizers.byte_pairs import BytePairs
 from vlp_jax.nn.parameters import shapes_of, variables
 from vlp_jax.recipes.mabsa import examples
-from vlp_jax.recipes.mabsa.evaluation import DecodingTask, decode, scored
-from vlp_jax.recipes.mabsa.inputs import Inputs
-from vlp_jax.recipes.mabsa.metrics import aspect_scores
+from vlp_jax.recipes.mabsa.evaluation import DecodingTask, aspect_scores, decode, evaluate_aspects
+from vlp_jax.recipes.mabsa.examples import PostInputs
 from vlp_jax.recipes.mabsa.model import TEXT_START, Mabsa
-from vlp_jax.recipes.mabsa.predictor import GivenPosts
+from vlp_jax.recipes.mabsa.predictor import InMemoryPosts
 from vlp_jax.recipes.mabsa.recipe import MabsaFinetune, MabsaPretrain
 from vlp_jax.recipes.mabsa.settings import AspectDecodingSettings
 from vlp_jax.recipes.mabsa.tasks import TrainingTask
-from vlp_jax.recipes.mabsa.tokens import ADDED, CLOSE, FIRST_POINTER, NAMES, PREFIX, Tokens, extended
+from vlp_jax.recipes.mabsa.tokens import (
+    ADDED_TOKENS,
+    END_CLASS,
+    FIRST_POINTER,
+    PREFIX,
+    TOKEN_NAMES,
+    AddedTokens,
+    extend_word_table,
+)
 from vlp_jax.recipes.mabsa.weights import MABSA, key_table
 from vlp_jax.train.checkpoint.loading import load_model
-from vlp_jax.train.distributed.mesh import deal
-from vlp_jax.train.runner import means
-from vlp_jax.weights.convert import Hints, convert, load_byte_pairs
+from vlp_jax.train.distributed.mesh import shard_packs
+from vlp_jax.train.pack_runner import means
+from vlp_jax.weights.convert import Hints, convert, load_tokenizer
 from vlp_jax.weights.tables import export_tensors
 from vlp_jax.weights.torch_files import read_tensors
 
@@ -137,7 +145,7 @@ class Case(Recording):
 
 
 def body_of(classes):
-    return classes[len(PREFIX) : [*classes, CLOSE].index(CLOSE)]
+    return classes[len(PREFIX) : [*classes, END_CLASS].index(END_CLASS)]
 
 
 @pytest.fixture(scope="module")
@@ -191,24 +199,27 @@ def test_an_early_file_with_other_rows_and_keys_can_be_started_from(case, tmp_pa
         shutil.copy(case.scratch / beside, tmp_path)
     ours = case.recipe("aesc", {"init": str(tmp_path)}).weights[WORDS]
     assert "anp_decoder.anp_head.weight" in messages.text and "keeps the first 14" in messages.text
-    np.testing.assert_array_equal(ours[Tokens(base, "2023")["NEG"]], words[Tokens(base, "2022")["NEG"]])
-    close(ours[Tokens(base, "2023")["AESC"]], words[case.tokenizer.encode("AESC")].mean(0))
+    np.testing.assert_array_equal(ours[AddedTokens(base, "2023")["NEG"]], words[AddedTokens(base, "2022")["NEG"]])
+    close(ours[AddedTokens(base, "2023")["AESC"]], words[case.tokenizer.encode("AESC")].mean(0))
 
 
 def test_tokens_and_classes(case):
     for layout, ids in case.meta["special_tokens"].items():
-        assert {f"<<{name}>>": Tokens(case.config.base_vocab, layout)[name] for name in NAMES[layout]} == ids
+        assert {f"<<{name}>>": AddedTokens(case.config.base_vocab, layout)[name] for name in TOKEN_NAMES[layout]} == ids
     for name, fed in case.meta["class_to_token"].items():
         task, layout = TUNED.get(name, ("pretraining", "2023"))
-        assert list(Tokens(case.config.base_vocab, layout).classes(task).fed) == fed
+        assert list(AddedTokens(case.config.base_vocab, layout).classes(task).fed) == fed
 
 
 def test_new_rows(case):
     bart, base = str(case.folder / "bart"), case.config.base_vocab
     words = load_model(bart, catalogue.families()).weights[WORDS]
-    close(extended(words, case.tokenizer, "2022", 0, True, 0)[: base + ADDED], case.case["init.embed_tokens_2022"])
+    close(
+        extend_word_table(words, case.tokenizer, "2022", 0, True, 0)[: base + ADDED_TOKENS],
+        case.case["init.embed_tokens_2022"],
+    )
     ours = {o: case.recipe("aesc", {"init": bart, "model.overwrite_pieces": o}).weights[WORDS] for o in (True, False)}
-    close(ours[True][: base + ADDED], case.case["init.embed_tokens_2023"])
+    close(ours[True][: base + ADDED_TOKENS], case.case["init.embed_tokens_2023"])
     np.testing.assert_array_equal(ours[False][:base], words)
     close(ours[False][base + 2], words[case.tokenizer.encode("mrm")].mean(0))
 
@@ -252,7 +263,7 @@ def test_logits_losses_and_gradients(case, name):
     recipe, expected = case.recipe(name), case.under(f"{name}.")
     task = case.task(recipe, name)
     (pack, order), (stepper, state, mesh) = task.pack(), start_recipe(recipe)
-    grads, outcome = jax.jit(functools.partial(stepper.gradients, task.objective))(state, deal([pack], mesh))
+    grads, outcome = jax.jit(functools.partial(stepper.gradients, task.objective))(state, shard_packs([pack], mesh))
     close(means(outcome)["loss"], expected["loss"])
     grads = case.exported(recipe, jax.device_get(grads))
     close([np.linalg.norm(gradient) for gradient in grads.values()], expected["grad_norms"])
@@ -284,7 +295,7 @@ def check_trajectory(case, key, recipe, updates, devices=1):
     expected, (stepper, state, mesh) = case.under(f"{key}."), start_recipe(recipe, devices)
     for update, (name, batch) in enumerate(updates):
         task = case.task(recipe, name, batch)
-        state, report = stepper.steps[task.objective](state, deal([task.pack()[0]], mesh))
+        state, report = stepper.steps[task.objective](state, shard_packs([task.pack()[0]], mesh))
         close(means(report.outcome)["loss"], expected["loss"][update])
         close(report.rate, expected["lr"][update], atol=2e-8)  # Our rate has a floor.
         close(report.grad_norm, expected.get("grad_norm_before_clip", expected["grad_norm"])[update])
@@ -331,7 +342,7 @@ def test_decoded_sequences_and_their_scores(case, name):
         runner = runner_of(recipe.weights)
         expected = case.bodies(*(f"{name}.b{batch}.pred_{setting}" for batch in (0, 1)))
         assert decode(runner, recipe.model, task) == expected, setting
-        assert scored(runner, recipe.model, task, "train").items() >= figures.items(), setting
+        assert evaluate_aspects(runner, recipe.model, task, "train").items() >= figures.items(), setting
 
 
 @pytest.mark.slow
@@ -361,7 +372,7 @@ def test_metrics_of_malformed_sequences(golden, name):
 
 @pytest.mark.hub
 def test_collation_with_the_real_vocabulary(case, real_vocab, hub_model):
-    tokenizer = load_byte_pairs(hub_model(real_vocab["vocabulary"]))
+    tokenizer = load_tokenizer(hub_model(real_vocab["vocabulary"]), BytePairs)
     regions = Regions(np.zeros((REGIONS, 1)), np.zeros((REGIONS, 4)), np.zeros((REGIONS, 1)))
     tuned = {"AESC": "jmasa", "TWITTER_AE": "mate", "TWITTER_SC": "masc"}
     for row, example in enumerate(real_vocab["examples"]):
@@ -374,7 +385,7 @@ def test_collation_with_the_real_vocabulary(case, real_vocab, hub_model):
             own = (
                 dataclasses.replace(post, aspects=[Span(*s) for s in example["aesc_spans"]]) if name in tuned else post
             )
-            inputs = Inputs(GivenPosts([own], [regions]), tokenizer, config, 1000, True)
+            inputs = PostInputs(InMemoryPosts([own], [regions]), tokenizer, config, 1000, True)
             made = TrainingTask(inputs, np.arange(1), 1, objective).example(0, [], np.random.default_rng(0))
             check_example(name, real_vocab | real_vocab[name], row, *made)
             assert made[0].text_slot == TEXT_START == examples.image_slots(REGIONS)
@@ -385,7 +396,7 @@ def test_collation_with_the_real_vocabulary(case, real_vocab, hub_model):
 def test_new_rows_and_size_with_the_real_bart(case, real_vocab, hub_model):
     bart, expected = load_model(hub_model(real_vocab["vocabulary"]), catalogue.families()), real_vocab["init"]
     tokenizer, before = bart.card.tokenizer, bart.weights[WORDS]
-    words = extended(before, tokenizer, "2023", 0, True, 0)
+    words = extend_word_table(before, tokenizer, "2023", 0, True, 0)
     assert {name: tokenizer.encode(name[2:-2]) for name in expected["pieces"]} == expected["pieces"]
     assert np.flatnonzero((words[: len(before)] != before).any(1)).tolist() == expected["overwritten_base_rows"]
     for row, values in expected["first4_after_init_2023"].items():

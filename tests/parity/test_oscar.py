@@ -13,31 +13,30 @@ import safetensors.numpy
 
 from tests.parity.recorded import TRAINING, Recording, base_settings, close, packs_of, runner_of, start_recipe
 from vlp_jax import catalogue
-from vlp_jax.data.layout import pad
-from vlp_jax.data.pickles import read_saved
+from vlp_jax.data.packing import pad
+from vlp_jax.data.pickles import read_torch_file
 from vlp_jax.data.regions import Regions
 from vlp_jax.decoding.decoder import Shaping
-from vlp_jax.decoding.sampling import draw, likeliest, rescored
+from vlp_jax.decoding.strategies import choose_greedily, draw_sequences, score_sequences
 from vlp_jax.main import main
 from vlp_jax.metrics.captions import METRICS, Frequencies, bleu, caption_scores, cider, rouge_l
-from vlp_jax.metrics.recall import DEPTHS, Standing, matrix_standings, recall_figures
 from vlp_jax.metrics.relevance import Relevance
+from vlp_jax.metrics.retrieval import DEPTHS, Standing, matrix_standings, recall_figures
 from vlp_jax.metrics.words import tokenize
 from vlp_jax.nn.parameters import variables
 from vlp_jax.recipes.oscar import retrieval
-from vlp_jax.recipes.oscar.critic import policy_outcome
-from vlp_jax.recipes.oscar.evaluation import references_of
+from vlp_jax.recipes.oscar.generation import references_of
 from vlp_jax.recipes.oscar.model import caption_mask, match_mask
-from vlp_jax.recipes.oscar.rewards import compared_form, frequencies_of, read_frequencies, rewards
+from vlp_jax.recipes.oscar.objectives import policy_outcome
+from vlp_jax.recipes.oscar.rewards import cider_rewards, compared_form, frequencies_of, read_frequencies
 from vlp_jax.recipes.oscar.settings import CaptionDecodingSettings
-from vlp_jax.recipes.oscar.tasks import caption_numbers
-from vlp_jax.recipes.oscar.views import CAPTION, TAG, CaptionView, ContextView, MatchView
+from vlp_jax.recipes.oscar.tasks import CAPTION, TAG, CaptionView, ContextView, MatchView, caption_numbers
 from vlp_jax.recipes.oscar.weights import OSCAR, key_table
+from vlp_jax.regiontext.evaluation import candidate_figures
 from vlp_jax.regiontext.packs import Example, Selection
-from vlp_jax.regiontext.scoring import candidate_figures
 from vlp_jax.train.checkpoint.loading import load_model
-from vlp_jax.train.distributed.mesh import deal
-from vlp_jax.train.runner import means
+from vlp_jax.train.distributed.mesh import shard_packs
+from vlp_jax.train.pack_runner import means
 from vlp_jax.weights.tables import export_tensors
 
 RELEASES = ("caption", "caption_2020")
@@ -96,7 +95,7 @@ class Case(Recording):
 
     def made(self, view, data, item, image):
         bare = Example(image, regions=data.pairs.regions(image))
-        example = view.completed(data, bare, item, 1, np.random.default_rng(0))
+        example = view.complete(data, bare, item, 1, np.random.default_rng(0))
         assert example.tokens == view.tokens(data, np.array(item), np.array(image))
         return example
 
@@ -109,7 +108,7 @@ class Case(Recording):
     def check_gradients(self, key, recipe, pack):
         stepper, state, mesh = start_recipe(recipe)
         (name,) = recipe.objectives
-        grads, outcome = jax.jit(functools.partial(stepper.gradients, name))(state, deal([pack], mesh))
+        grads, outcome = jax.jit(functools.partial(stepper.gradients, name))(state, shard_packs([pack], mesh))
         close(means(outcome)["loss"], self.case[f"{key}/loss"])
         table = [dataclasses.replace(e, copies=()) for e in key_table(recipe.model.config) if e.ours in grads]
         grads, norms = export_tensors(grads, table), self.under(f"{key}/grad_norm/")
@@ -248,7 +247,7 @@ def test_trajectory(cases, name, key, devices):
     (stepper, state, mesh), (objective,) = start_recipe(recipe, devices), recipe.objectives
     packs = case.packs(*(f"batch{number}" for number in recorded["batch_order"]))
     for update, pack in enumerate(packs):
-        state, report = stepper.steps[objective](state, deal([pack], mesh))
+        state, report = stepper.steps[objective](state, shard_packs([pack], mesh))
         close(means(report.outcome)["loss"], expected["loss"][update])
         close(report.grad_norm, expected["grad_norm"][update])
         close(report.rate, expected["lr"][update] or 1e-8, atol=0)  # Our rate in place of zero.
@@ -288,7 +287,7 @@ def test_cached_steps_and_one_pass_give_the_uncached_logits(cases):
     @jax.jit
     def both_ways(weights, pack):
         decoder = generator.decoder(weights, pack, 1)
-        ids_NKG = draw(decoder, likeliest, Shaping()).ids_NKG
+        ids_NKG = draw_sequences(decoder, choose_greedily, Shaping()).ids_NKG
 
         def step(state, id_NK):
             logits_NKV, cache = decoder.step(*state)
@@ -306,7 +305,7 @@ def test_top_k_and_top_p(cases):
     for name, expected in case.under("filter/keep_").items():
         given = {part[0]: int(part[1:]) for part in name.split("_")}
         shaping = Shaping(top_k=given.get("k", 0), top_p=given.get("p", 100) / 100)
-        np.testing.assert_array_equal(shaping.kept(case.case["filter/logits"]), expected)
+        np.testing.assert_array_equal(shaping.allowed_tokens(case.case["filter/logits"]), expected)
 
 
 def by_image(rows, pack):
@@ -324,8 +323,8 @@ def test_sampling_along_the_recorded_draws(cases):
     @jax.jit
     def both_ways(weights, pack):
         decoder = generator.decoder(weights, pack, drawn_NKG.shape[1])
-        stepped = draw(decoder, lambda _, position: drawn_NKG[:, :, position], shaping)
-        at_once = rescored(generator.all_logits(weights, pack, drawn_NKG), drawn_NKG, shaping, generator.symbols)
+        stepped = draw_sequences(decoder, lambda _, position: drawn_NKG[:, :, position], shaping)
+        at_once = score_sequences(generator.all_logits(weights, pack, drawn_NKG), drawn_NKG, shaping, generator.symbols)
         return [drawn.closed(generator.symbols) for drawn in (stepped, at_once)]
 
     for ids, scores in both_ways(case.weights, pack):
@@ -360,7 +359,7 @@ def test_the_scst_criterion_of_2020(cases):
     case, stated = cases("caption_2020"), cases("caption_2020").meta["scst"]
     critic = case.recipe({"reward": "2020", "sc_train_sample_n": 1}, "oscar_scst").critic
     captions = list(zip(stated["sample_captions"], stated["greedy_captions"], strict=True))
-    pack = {"judged": critic.against_baseline(rewards(captions, stated["references"], "2020", None))}
+    pack = {"judged": critic.against_baseline(cider_rewards(captions, stated["references"], "2020", None))}
     figures = means(policy_outcome(case.case["scst/logprob"][:, None], pack | {"real": np.ones(len(captions), bool)}))
     close([figures["loss"], figures["baseline"]], [case.case["scst/loss"], case.case["scst/score"]])
     assert critic.summed
@@ -373,7 +372,9 @@ def test_rewards_and_document_frequencies(cases, metrics):
     assert references_of(case.selection().pairs) == stated["references"]
     for one in stated["cases"]:
         assert compared_form(one["candidate"], "2021").split() == one["wrapped"].split()
-        close(rewards([[one["candidate"]]], [stated["references"][one["image"]]], "2021", stored), [[one["reward"]]])
+        close(
+            cider_rewards([[one["candidate"]]], [stated["references"][one["image"]]], "2021", stored), [[one["reward"]]]
+        )
 
     built = frequencies_of(stated["references"])
     # The convention leaves open what becomes of a word such as "man's", so its sentence's n-grams may differ.
@@ -527,7 +528,7 @@ def test_cross_scores(cases, key):
     scores_NM = case.plain.pair_scorer(data).matrix(runner_of(case.weights), caption_N, image_M)
     close(jax.nn.sigmoid(scores_NM.T), expected_MN)
     if key == "cross":
-        flat = read_saved(next(case.folder.glob("expected/*.results.pt")))
+        flat = read_torch_file(next(case.folder.glob("expected/*.results.pt")))
         close(jax.nn.sigmoid(scores_NM.T).ravel(), [flat[number] for number in range(len(flat))])
 
 

@@ -25,21 +25,20 @@ from vlp_jax import catalogue, cli
 from vlp_jax.backbones.uniter.model import UniterWithHeads
 from vlp_jax.backbones.uniter.weights import UNITER, key_table
 from vlp_jax.data.corpus import open_corpus
-from vlp_jax.data.tokenizers.wordpiece import read_tokenizer
 from vlp_jax.errors import UserError
-from vlp_jax.metrics.recall import matrix_recall
 from vlp_jax.metrics.relevance import Relevance
+from vlp_jax.metrics.retrieval import matrix_recall
 from vlp_jax.nn.losses import cosine_cost, cross_entropy, kl_terms, transport_plan
 from vlp_jax.nn.parameters import variables
 from vlp_jax.recipes.uniter import objectives
 from vlp_jax.recipes.uniter.tasks import with_nce_targets
 from vlp_jax.regiontext.cross import pair_scorer, region_slots, token_slots
-from vlp_jax.regiontext.masked import masked_objective, predictions
+from vlp_jax.regiontext.objectives import masked_objective, masked_outputs
 from vlp_jax.regiontext.packs import BOTH, View, masked_view
 from vlp_jax.regiontext.recipe import region_text_rule, validation_figures
 from vlp_jax.train.optimizers import make_schedule
 from vlp_jax.train.settings import OptimizerSettings
-from vlp_jax.weights.convert import Hints, convert
+from vlp_jax.weights.convert import Hints, convert, load_tokenizer
 from vlp_jax.weights.tables import export_tensors
 
 UNLIMITED = 10_000
@@ -109,7 +108,7 @@ def ranker(golden):
 def test_masked_task(gold, case):
     task, (pack,), expected = gold.meta["cases"][case]["task"], gold.packs(case), gold.under(f"{case}.")
     real = pack["scored"]["real"]
-    states, output = gold.run(lambda model: (model.trunk.encode(pack["joint"]), predictions(model, task, pack)))
+    states, output = gold.run(lambda model: (model.trunk.encode(pack["joint"]), masked_outputs(model, task, pack)))
     gold.check_states(gold.meta["cases"][case]["batch"], pack, states)
     close(output[real], expected["output"])
     if task == "mlm":
@@ -214,7 +213,7 @@ def test_every_pair_of_the_stores(ranker, golden, tmp_path, zero_shot):
         ranker.meta["matrix"],
     )
     pairs = pair_scorer(scorer.model, data, 8)
-    scores = pairs.matrix(runner_of(scorer.weights), *pairs.everything())
+    scores = pairs.matrix(runner_of(scorer.weights), *pairs.whole_split())
     assert [name for name, _ in data.pairs.captions()] == order["txt_ids"]
     columns = [data.pairs.image_names().index(name) for name in order["img_ids"]]
     close(scores[:, columns], ranker.case["matrix.zero_shot_scores" if zero_shot else "matrix.scores"])
@@ -252,7 +251,7 @@ class StoreGolden:
         self.root, self.case = root, load_file(root / "case.safetensors")
         self.meta = json.loads((root / "meta.json").read_text())
         self.rule = {key: self.meta[key] for key in ("conf_th", "min_bb", "max_bb")}
-        self.tokenizer = read_tokenizer(lambda name: None, root / "vocab.txt")
+        self.tokenizer = load_tokenizer(str(root / "vocab.txt"))
 
     def described(self, folder, images, **options):
         splits = {"train": {"text": [str(self.root / "txt.db")], "images": [str(images)]}}

@@ -7,8 +7,8 @@ import pytest
 
 from tests.prepare.test_videos import SIZE, counting, numbers
 from vlp_jax.cli import main
+from vlp_jax.data.clips.frames import ClipSpan
 from vlp_jax.data.clips.opening import open_clips
-from vlp_jax.data.frames import ClipSpan
 
 
 @pytest.fixture

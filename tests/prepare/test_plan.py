@@ -14,7 +14,7 @@ import pytest
 
 import vlp_jax
 from vlp_jax.data.formats.entries import Annotations, ImageEntry
-from vlp_jax.data.formats.folder import ImageFolder
+from vlp_jax.data.formats.paths import MediaFolder
 from vlp_jax.data.kinds import kind_named
 from vlp_jax.data.posts.post import Post, encode_posts
 from vlp_jax.data.regions import Regions
@@ -50,7 +50,7 @@ def planned(tmp_path):
         for number, value in enumerate(values):
             save_features(tmp_path / "npz" / f"{number}.npz", value, np.savez_compressed if number % 2 else np.savez)
         entries = [ImageEntry(f"{n}.jpg", splits and splits[n], {str(n): "a shirt"}) for n in range(len(values))]
-        annotations = Annotations(entries, ImageFolder(tmp_path))
+        annotations = Annotations(entries, MediaFolder(tmp_path))
         return plan_annotations(kind_named("captions"), annotations, Options(features=tmp_path / "npz", **splitting))
 
     return plan
@@ -136,7 +136,7 @@ def test_posts_stay_together_through_a_picture_and_then_a_text(tmp_path, picture
         picture(2 * chain + (link == 2)).save(tmp_path / (name := f"{number}.png"))
         post = Post(name, (("first", "same", "SAME")[link], str(chain)), name)
         entries.append(ImageEntry(name, None, *encode_posts(name, [post])))
-    plan = plan_annotations(kind_named("posts"), Annotations(entries, ImageFolder(tmp_path)), Options(detector="none"))
+    plan = plan_annotations(kind_named("posts"), Annotations(entries, MediaFolder(tmp_path)), Options(detector="none"))
     splits = split_of(plan)
     assert [len(members) for members in plan.splits.values()] == [24, 3, 3]
     assert all(splits[f"{number}.png"] == splits[f"{number // 3 * 3}.png"] for number in range(30))

@@ -7,7 +7,7 @@ import pytest
 
 from vlp_jax.data.corpus import open_corpus
 from vlp_jax.data.regions import FeatureInfo
-from vlp_jax.data.tokenizers.wordpiece import learn_tokenizer
+from vlp_jax.data.tokenizers.wordpiece import learn_word_pieces
 from vlp_jax.errors import UserError
 from vlp_jax.prepare.detector import Detector
 from vlp_jax.prepare.extractor import extractor_for
@@ -33,7 +33,7 @@ def test_every_visible_picture_gets_the_detectors_first_regions(detector, pictur
 
     corpus = open_corpus(str(tmp_path / "out"))
     assert (corpus.splits, corpus.pictures) == (["all"], folder.resolve())
-    pairs = corpus.pairs("all", learn_tokenizer([]), max_regions=100)
+    pairs = corpus.pairs("all", learn_word_pieces([]), max_regions=100)
     assert (pairs.image_names(), pairs.region_counts.tolist()) == (names, [3] * 4)
     assert (list(pairs.captions()), len(pairs.caption_lengths), len(pairs.caption_images)) == ([], 0, 0)
     for number, expected in enumerate(detector.regions(read_image(folder / name, 64) for name in names)):

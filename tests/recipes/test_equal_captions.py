@@ -7,24 +7,24 @@ import pytest
 from scipy.special import log_softmax, logsumexp
 
 from vlp_jax.data.clips.clip_set import stored_clip
+from vlp_jax.data.clips.frames import Frames, frame_info
 from vlp_jax.data.corpus import open_corpus
-from vlp_jax.data.frames import Frames, frame_info
 from vlp_jax.data.kinds import kind_named
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.store import StoredExample
 from vlp_jax.data.streams import Cursor, PackStream
-from vlp_jax.data.tokenizers.wordpiece import WordPiece, learn_tokenizer
+from vlp_jax.data.tokenizers.wordpiece import WordPiece, learn_word_pieces
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.relevance import Relevance, shared_text_arrays
 from vlp_jax.recipes.clip4mc.objectives import VideoText
 from vlp_jax.recipes.clip4mc.settings import Swap
 from vlp_jax.recipes.lightningdot.evaluation import mine_negatives
-from vlp_jax.recipes.lightningdot.objectives import Distiller, Matching
+from vlp_jax.recipes.lightningdot.objectives import ContrastiveMatching, Distiller
 from vlp_jax.recipes.lightningdot.settings import Teacher
 from vlp_jax.regiontext.tasks import other_captions, other_images
 from vlp_jax.train.distributed.mesh import make_mesh
+from vlp_jax.train.pack_runner import PackRunner
 from vlp_jax.train.recipe import Encoded
-from vlp_jax.train.runner import PackRunner
 from vlp_jax.weights.convert import load_tokenizer
 
 TEXTS = ["red ball", "blue ball", "a red tree", "the dog", "the cat sits", "cat", "a dog runs near the tree"]
@@ -82,7 +82,7 @@ def random_shop(seed):
 
 def test_equal_means_the_same_pieces_but_for_a_final_stop(write):
     texts = ["a red ball", " A  red ball !", "a red ball.", "a red ball?", "a red. ball", "a red ball runs", "red"]
-    corpus, uncased = open_corpus(write([[text] for text in texts])), learn_tokenizer(texts)
+    corpus, uncased = open_corpus(write([[text] for text in texts])), learn_word_pieces(texts)
     cased = WordPiece((*uncased.vocab, "A"), lowercase=False)
 
     def equal_to_first(tokenizer, longest):
@@ -174,7 +174,7 @@ def test_lightningdots_step_contrasts_only_wrong_pairs(tiny_recipe, write, hard)
     text, regions = (packs.vectors[name][packs.labels["real"]] for name in ("text", "regions"))
     scores, right = text @ regions.T / recipe.model.config.temperature, truth(SHOP)[caption][:, image]
     own = np.arange(0, len(caption), 1 + hard)
-    matching = Matching(recipe.model, group=1 + hard)
+    matching = ContrastiveMatching(recipe.model, group=1 + hard)
     total = sum(matching.compare({}, packs, number).terms["itm"].total for number in range(3))
     assert total == pytest.approx((contrast(scores, right, own) + contrast(scores.T, right.T, own)) / 2, rel=1e-4)
 
@@ -186,7 +186,7 @@ def test_the_teacher_ranks_no_equal_caption_of_another_image(tiny_recipe, write)
     caption, image, size = drawn[0]["item"], drawn[0]["image"], packs.labels["real"].shape[1]
     teacher = packs.labels["teacher"] = np.random.default_rng(1).normal(size=(3, size, size)).astype(np.float32)
     distiller = Distiller(None, Teacher(weight=1, temperature=1, mean="row"))
-    found = Matching(recipe.model, distiller=distiller).compare({}, packs, 0).terms["distillation"].total
+    found = ContrastiveMatching(recipe.model, distiller=distiller).compare({}, packs, 0).terms["distillation"].total
 
     ranked = ~truth(SHOP)[caption][:, image].T | (image[:, None] == image)
     student = packs.vectors["regions"][0] @ packs.vectors["text"][0].T / recipe.model.config.temperature

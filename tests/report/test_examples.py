@@ -13,7 +13,7 @@ from PIL import Image
 
 from tests.report.pages import parsed, report, write_run
 from vlp_jax.data.regions import FeatureInfo, Regions
-from vlp_jax.data.store import CaptionedImage, DatasetWriter
+from vlp_jax.data.store import DatasetWriter, StoredExample
 
 MARKUP = """</style></title></svg>"'><script>document.title='ran'</script><img src=x onerror=alert(1)> &amp; <!--"""
 COLOURS = {"red ü.png": (200, 0, 0), "trip/blue.png": (0, 0, 200)}
@@ -149,7 +149,7 @@ def test_photos_come_from_the_data_sets_folder_or_from_the_flag(tmp_path, capsys
         Image.new("RGB", (900, 600), rgb).save(tmp_path / "photos" / name)
     (tmp_path / "photos" / "broken.png").write_text("no picture")
     writer, regions = DatasetWriter(tmp_path / "data", FeatureInfo("mine", 1, 0), ""), np.ones((1, 4))
-    writer.write_shard("val", 0, [CaptionedImage("a", Regions(regions[:, :1], regions, None, ()), {"a": "a"})])
+    writer.write_shard("val", 0, [StoredExample("a", Regions(regions[:, :1], regions, None, ()), {"a": "a"})])
     writer.finish({"val": 1}, str(tmp_path / "photos"))
     hits = [{"image": name, "score": 1, "right": name == "trip/blue.png"} for name in (*COLOURS, "broken.png")]
     tables = {"text_to_image": [{"caption": "blue", "image": "trip/blue.png", "rank": 2, "found": hits}]}

@@ -11,7 +11,7 @@ import pytest
 
 from tests.train.runs import arguments, without_timings
 from vlp_jax import catalogue
-from vlp_jax.data.frames import decode_pixels
+from vlp_jax.data.clips.frames import decode_pixels
 from vlp_jax.data.kinds import stored_kind
 from vlp_jax.data.regions import Regions
 from vlp_jax.data.store import Dataset
@@ -19,7 +19,7 @@ from vlp_jax.main import main
 from vlp_jax.nn.parameters import shapes_of
 from vlp_jax.search import Index
 from vlp_jax.train.checkpoint.loading import load_model
-from vlp_jax.train.checkpoint.reading import saved_steps
+from vlp_jax.train.checkpoint.storage import saved_steps
 from vlp_jax.train.distributed import mesh
 from vlp_jax.weights.family import family_named
 

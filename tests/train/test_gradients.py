@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from vlp_jax.data.planning import PackShape, Rows, plan_packs
+from vlp_jax.data.packing import PackShape, Rows, plan_packs
 from vlp_jax.data.streams import PackStream
 from vlp_jax.nn.parameters import variables
 from vlp_jax.regiontext.packs import lay_out

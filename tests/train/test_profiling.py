@@ -12,7 +12,7 @@ from tests.train.runs import arguments, assert_close, entries, finish, launch
 from vlp_jax.errors import UserError
 from vlp_jax.main import main
 from vlp_jax.nn import fused
-from vlp_jax.nn.plain import plain_attention
+from vlp_jax.nn.attention import plain_attention
 from vlp_jax.train.distributed.mesh import make_mesh
 from vlp_jax.train.profiling import FlopMeter, peak_flops, product_flops, profiled_steps
 from vlp_jax.train.recipe import Objective, Outcome

@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from vlp_jax import catalogue
-from vlp_jax.data.pickles import read_saved
+from vlp_jax.data.pickles import read_torch_file
 from vlp_jax.errors import UserError
 from vlp_jax.nn.parameters import variables
 from vlp_jax.recipes.affection.settings import VARIANTS
@@ -148,7 +148,7 @@ def test_oscars_config_and_flags_are_the_originals(case, golden, export):
     assert {path.name for path in source.iterdir()} <= {path.name for path in out.iterdir()}
     for file in ("config.json", "special_tokens_map.json"):
         assert json.loads((source / file).read_text()).items() <= json.loads((out / file).read_text()).items()
-    theirs, ours = (read_saved(folder / "training_args.bin") for folder in (source, out))
+    theirs, ours = (read_torch_file(folder / "training_args.bin") for folder in (source, out))
     restored = {"max_seq_length", "max_seq_a_length", "max_img_seq_length", "add_od_labels", "do_lower_case"}
     assert {key: ours[key] for key in restored & theirs.keys()} == {
         key: theirs[key] for key in restored & theirs.keys()

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 from vlp_jax import catalogue, cli
 from vlp_jax.data.tokenizers.byte_pairs import learn_byte_pairs
 from vlp_jax.data.tokenizers.clip_pairs import learn_clip_pairs
-from vlp_jax.data.tokenizers.wordpiece import WordPiece, learn_tokenizer
+from vlp_jax.data.tokenizers.wordpiece import WordPiece, learn_word_pieces
 from vlp_jax.errors import UserError
 from vlp_jax.weights.convert import Hints, convert
 from vlp_jax.weights.family import ModelFamily
@@ -55,7 +55,7 @@ def saved_toy(folder, tokenizer=None):
     return folder
 
 
-@pytest.mark.parametrize("learn", [lambda words: None, learn_tokenizer, learn_byte_pairs, learn_clip_pairs])
+@pytest.mark.parametrize("learn", [lambda words: None, learn_word_pieces, learn_byte_pairs, learn_clip_pairs])
 def test_it_is_exported_and_converted_back_with_any_tokeniser_or_none(learn, export, tmp_path, capsys):
     folder = saved_toy(tmp_path / "model", learn(["red", "red", "dog"]))
     out = export(folder)
@@ -87,7 +87,7 @@ def test_a_family_that_needs_a_tokeniser_takes_the_usual_one_for_its_size(tmp_pa
     class TextConfig(ToyConfig):
         vocab_size: int = 100
 
-    tokenizer = learn_tokenizer(["a dog"])
+    tokenizer = learn_word_pieces(["a dog"])
     tokenizer.save(tmp_path / "usual")
     usual = {99: str(tmp_path / "absent"), 100: str(tmp_path / "usual")}
     family = dataclasses.replace(TOY, config_type=TextConfig, tokenizer_type=WordPiece, usual_tokenizers=usual)

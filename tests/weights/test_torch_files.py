@@ -12,11 +12,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from vlp_jax.data.pickles import STORAGE_DTYPES, read_saved
+from vlp_jax.data.pickles import STORAGE_DTYPES, read_torch_file
 from vlp_jax.errors import UserError
 from vlp_jax.weights.sources import open_source
 from vlp_jax.weights.tables import Entry, import_tensors
-from vlp_jax.weights.torch_files import read_tensors, write_safetensors, write_saved
+from vlp_jax.weights.torch_files import read_tensors, write_safetensors, write_torch_file
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "lightningdot"
 FILES = ["checkpoints/uniter_bert_prefix.pt", "checkpoints/biencoder.last.pt", "pretrain/weights_teacher.safetensors"]
@@ -165,7 +165,7 @@ def test_newer_number_types_are_read_and_written_as_in_torch(name, tmp_path):
     for file in ("zip", "legacy", "safetensors"):
         found = read_tensors(tmp_path / file)
         assert (found["w"].dtype.name, found["w"].astype(float).tolist()) == (name, tensor.double().tolist())
-    write_saved(tmp_path / "ours.pt", found)
+    write_torch_file(tmp_path / "ours.pt", found)
     write_safetensors(tmp_path / "ours.safetensors", found)
     for again in (torch.load(tmp_path / "ours.pt"), safetensors.torch.load_file(tmp_path / "ours.safetensors")):
         assert (again["w"].dtype, again["w"].double().tolist()) == (tensor.dtype, tensor.double().tolist())
@@ -192,13 +192,15 @@ def test_a_call_beside_the_weights_is_passed_over_and_never_made(tmp_path):
         def __reduce__(self):
             return Path.touch, (tmp_path / "ran",)
 
-    write_saved(tmp_path / "m.pt", {"state_dict": {"a.weight": np.ones(2)}, "hook": Touch(), "seen": Counter("aab")})
+    write_torch_file(
+        tmp_path / "m.pt", {"state_dict": {"a.weight": np.ones(2)}, "hook": Touch(), "seen": Counter("aab")}
+    )
     np.testing.assert_equal(read_tensors(tmp_path / "m.pt"), {"a.weight": np.ones(2)})
     assert not (tmp_path / "ran").exists()
 
 
 def test_of_several_state_dicts_with_unusual_keys_none_is_guessed(tmp_path):
-    write_saved(tmp_path / "m.pt", {key: {"a.weight": np.ones(2)} for key in ("student", "teacher")})
+    write_torch_file(tmp_path / "m.pt", {key: {"a.weight": np.ones(2)} for key in ("student", "teacher")})
     with pytest.raises(UserError, match=r"several state dicts \(student, teacher\)"):
         read_tensors(tmp_path / "m.pt")
 
@@ -224,7 +226,7 @@ def listed(tensors):
     return {name: (t.dtype.name, t.shape, t.astype(float).tolist()) for name, t in tensors.items()}
 
 
-@pytest.mark.parametrize("write", [write_saved, write_safetensors])
+@pytest.mark.parametrize("write", [write_torch_file, write_safetensors])
 def test_any_tensors_read_back(write, tmp_path):
     write(tmp_path / "file", drawn_tensors())
     assert listed(read_tensors(tmp_path / "file")) == listed(drawn_tensors())
@@ -239,13 +241,13 @@ def test_safetensors_are_read_in_one_order_so_that_an_export_is_reproducible(tmp
 
 def test_a_tied_tensor_is_stored_once(tmp_path):
     table = np.ones((100, 100), np.float32)
-    write_saved(tmp_path / "file", {"a": table, "b": table, "c": table})
+    write_torch_file(tmp_path / "file", {"a": table, "b": table, "c": table})
     assert table.nbytes < (tmp_path / "file").stat().st_size < 1.1 * table.nbytes
 
 
 def test_flags_read_back(tmp_path):
-    write_saved(tmp_path / "file", argparse.Namespace(length=70, tags=True, mask="CLR"))
-    assert read_saved(tmp_path / "file") == {"length": 70, "tags": True, "mask": "CLR"}
+    write_torch_file(tmp_path / "file", argparse.Namespace(length=70, tags=True, mask="CLR"))
+    assert read_torch_file(tmp_path / "file") == {"length": 70, "tags": True, "mask": "CLR"}
 
 
 @pytest.mark.torch
@@ -255,7 +257,7 @@ def test_torch_opens_it(weights_only, tmp_path):
 
     tensors = drawn_tensors()
     tensors["one"] = tensors["other"] = np.ones(3, np.float32)
-    write_saved(tmp_path / "file", {"state_dict": tensors})
+    write_torch_file(tmp_path / "file", {"state_dict": tensors})
     found = torch.load(tmp_path / "file", weights_only=weights_only)["state_dict"]
     assert list(found) == list(tensors)
     described = {n: (str(t.dtype).removeprefix("torch."), t.shape, t.double().tolist()) for n, t in found.items()}

@@ -43,4 +43,4 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
         if name == chosen:
             command.add_arguments(subparser)
     our_words, original_command = migrate.split_off_command(words)
-    return parser.parse_args(our_words, argparse.Namespace(theirs=original_command))
+    return parser.parse_args(our_words, argparse.Namespace(original_command=original_command))

@@ -21,12 +21,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from vlp_jax import catalogue, files
+    from vlp_jax import catalogue, outputs
     from vlp_jax.train.checkpoint.loading import load_model
     from vlp_jax.weights.export import export_to_folder
 
     out = args.out.expanduser()
-    files.require_vacant(out)  # Loading a model takes long.
+    outputs.require_vacant(out)  # Loading a model takes long.
     families = catalogue.families()
     model = load_model(args.model, families)
     export_to_folder(args.model, model, out, families, args.layout, partial=args.partial)

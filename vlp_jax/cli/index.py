@@ -18,11 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from vlp_jax import files, search
+    from vlp_jax import outputs, search
     from vlp_jax.train.distributed.mesh import tune_process
 
     tune_process()
-    files.require_vacant(args.out.expanduser())  # before the model is loaded, which may take long
+    outputs.require_vacant(args.out.expanduser())  # before the model is loaded, which may take long
     search.load_dual_encoder(args.model).index(
         args.source,
         args.out,

@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
     original, scripts = reading.find_original(args.system, catalogue.originals())
     file = args.file.expanduser() if args.file else None
     mounts = dict(map(_parse_mount, args.mount))
-    words = list(args.theirs)
+    words = list(args.original_command)
     draft = make_draft(
         reading.read_invocation(original, scripts, file, words, gpus=args.gpus, mounts=mounts, environment=os.environ)
     )

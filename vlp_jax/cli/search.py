@@ -60,7 +60,7 @@ def _search(args: argparse.Namespace) -> "list[Hit]":
 
 
 def _write_page(args: argparse.Namespace, index: "Index", hits: "list[Hit]") -> None:
-    from vlp_jax.data.frames import ClipSpan
+    from vlp_jax.data.clips.frames import ClipSpan
     from vlp_jax.inference.page import write_page
 
     picture = None
@@ -74,7 +74,7 @@ def _write_page(args: argparse.Namespace, index: "Index", hits: "list[Hit]") -> 
 
 
 def _lines(args: argparse.Namespace, hits: "list[Hit]") -> Iterator[str]:
-    from vlp_jax.data.frames import ClipSpan
+    from vlp_jax.data.clips.frames import ClipSpan
 
     if args.json:
         rows = [{"rank": rank} | dataclasses.asdict(hit) for rank, hit in enumerate(hits, 1)]

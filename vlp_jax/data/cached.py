@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from vlp_jax import files
+from vlp_jax import files, outputs
 from vlp_jax.errors import UserError
 
 
@@ -30,7 +30,7 @@ class CachedArrays:
         if self._folder.exists():  # Another process wrote it while this one waited for the lock.
             return
         try:
-            with files.staged(self._folder) as draft:
+            with outputs.staged(self._folder) as draft:
                 draft.mkdir()
                 for name, array in build().items():
                     self._save(draft / f"{name}.npy", array)
@@ -93,6 +93,3 @@ def digest(arrays: Iterable[np.ndarray]) -> np.ndarray:
         checksum.update(repr(array.shape).encode())
         checksum.update(np.ascontiguousarray(array).data)
     return np.array([checksum.hexdigest()])
-
-
-spread = evenly_spaced  # old name

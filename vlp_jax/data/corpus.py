@@ -9,14 +9,14 @@ from vlp_jax.data.captions.kind import KIND
 from vlp_jax.data.captions.pairs import Pairs, PairsPart, PreparedPairs
 from vlp_jax.data.held_out import HeldOut
 from vlp_jax.data.kinds import require_regions
-from vlp_jax.data.oscar_files.layouts import OscarLayout, find_layout
+from vlp_jax.data.oscar_files.layouts import OscarFiles, find_oscar_files
 from vlp_jax.data.oscar_files.pairs import OscarPairs, SplitFiles, stored_texts
 from vlp_jax.data.posts.post import WITHOUT_REGIONS
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.splits import content_key, needs_validation
 from vlp_jax.data.store import MANIFEST, Dataset, require_known_split
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
-from vlp_jax.data.uniter_db.finding import Catalogue, find_catalogue
+from vlp_jax.data.uniter_db.finding import UniterStores, find_uniter_stores
 from vlp_jax.data.uniter_db.pairs import StorePairs
 from vlp_jax.data.uniter_db.text_store import require_one_tokenizer
 from vlp_jax.errors import UserError, some
@@ -32,6 +32,7 @@ class Corpus(abc.ABC):
     splits: list[str]
     pictures: Path | None = None  # the folder of the picture files, if it is known
     tokenizer_name: str | None = None  # None if the captions are kept as text, which suits any tokeniser
+    draws_validation = False  # whether `val` is drawn from train, so that only a run knows it
 
     def require_width(self, width: int, reader: str) -> None:
         """Refuse features of another width than the one that the model `reader` takes."""
@@ -40,6 +41,9 @@ class Corpus(abc.ABC):
                 f"{self.root} has {self.features.width}-wide features, but {reader} reads {width}. "
                 "Use data that was prepared as the model's training data was."
             )
+
+    def require_unseen_by(self, other: "Corpus", tokenizer: WordPiece) -> None:  # noqa: B027
+        """Refuse another data set that trains on images which are drawn for this one's `val`. Most draw none."""
 
     @abc.abstractmethod
     def texts(self, split: str) -> Iterator[str]:
@@ -52,7 +56,7 @@ class Corpus(abc.ABC):
 
 def names_original_data(path: str) -> bool:
     """Return whether `path` is in one of the originals' layouts."""
-    return bool(find_layout(path) or find_catalogue(path))
+    return bool(find_oscar_files(path) or find_uniter_stores(path))
 
 
 def open_corpus(path: str, held_out: float = 0.0) -> Corpus:
@@ -72,9 +76,9 @@ def _open(path: str) -> Corpus:
         )
     root = KIND.locate(path)
     if not (root / MANIFEST).is_file():
-        if layout := find_layout(path):
+        if layout := find_oscar_files(path):
             return OscarCorpus(layout)
-        if stores := find_catalogue(path):
+        if stores := find_uniter_stores(path):
             return LmdbCorpus(stores)
     return PreparedCorpus(Dataset(root))
 
@@ -111,7 +115,7 @@ class PreparedCorpus(Corpus):
 class LmdbCorpus(Corpus):
     """The LMDB stores of UNITER and LightningDOT."""
 
-    def __init__(self, stores: Catalogue) -> None:
+    def __init__(self, stores: UniterStores) -> None:
         self._stores = stores
         self.root = stores.root
         self.splits = list(stores.splits)
@@ -132,7 +136,7 @@ class LmdbCorpus(Corpus):
 class OscarCorpus(Corpus):
     """Oscar's files. A split that cannot be read is refused only when it is asked for."""
 
-    def __init__(self, layout: OscarLayout) -> None:
+    def __init__(self, layout: OscarFiles) -> None:
         self.root = layout.root
         self.features, self._files = layout.open()
         self.splits = [name for name, files in self._files.items() if not isinstance(files, UserError)]
@@ -154,6 +158,7 @@ class OscarCorpus(Corpus):
 class HeldOutCorpus(HeldOut, Corpus):
     """A corpus with a validation split that is drawn from train. Images with equal features stay together."""
 
+    draws_validation = True
     noun = "images"
 
     def __init__(self, whole: Corpus, share: float) -> None:

@@ -1,6 +1,9 @@
 """Whether a WordPiece vocabulary can hold a body of text, and which encoder's can.
 
 The byte-level vocabularies of BART and CLIP hold every text, and need no such check.
+
+A split is judged by a sample of its first 200,000 texts. A Chinese character counts as a word, and numbers, punctuation
+and emoji do not. Loanwords such as "café" do not count as words that lose their accents.
 """
 
 import collections

@@ -368,12 +368,3 @@ def empty_pack_like(pack: Pack) -> Pack:
     return {
         name: empty_pack_like(part) if isinstance(part, dict) else np.zeros_like(part) for name, part in pack.items()
     }
-
-
-roomy = ample_capacity  # old name
-lay = place_tokens  # old name
-spread = scatter  # old name
-slots = sequence_slots  # old name
-runs = slot_rows  # old name
-counting = joined_ranges  # old name
-emptied = empty_pack_like  # old name

@@ -18,10 +18,10 @@ from typing import IO, Any, Literal
 import ml_dtypes
 import numpy as np
 
-from vlp_jax.data.limits import MAX_RECORD_BYTES, OVERSIZED
+from vlp_jax.data import MAX_RECORD_BYTES, OVERSIZED
 from vlp_jax.errors import UserError
 
-SAVED_SIGNATURES = (b"PK", b"\x80")
+TORCH_SIGNATURES = (b"PK", b"\x80")
 STORAGE_DTYPES: dict[str, np.dtype] = {
     "DoubleStorage": np.dtype(np.float64),
     "FloatStorage": np.dtype(np.float32),
@@ -59,7 +59,7 @@ _PARSE_ERRORS = (
 _Bytes = bytes | memoryview
 
 
-def read_saved(path: Path, *, weights: bool = False) -> Any:
+def read_torch_file(path: Path, *, weights: bool = False) -> Any:
     """Return the content of a `torch.save` file.
 
     Tensors become arrays, a Namespace a dict, and harmless objects such as a `torch.device` None. The arrays are
@@ -68,7 +68,7 @@ def read_saved(path: Path, *, weights: bool = False) -> Any:
     """
     with _open(path) as file, naming_damage(path):
         head = file.peek(2)
-        if not head.startswith(SAVED_SIGNATURES):
+        if not head.startswith(TORCH_SIGNATURES):
             raise UserError(f"{path} is not a torch.save file. Check the path, or download it again.")
         read_container = _read_zip if head.startswith(b"PK") else _read_legacy
         content, read = read_container(file, path, weights)
@@ -76,7 +76,7 @@ def read_saved(path: Path, *, weights: bool = False) -> Any:
 
 
 def file_offset(array: np.ndarray) -> int | None:
-    """Return where in its file an array from `read_saved` begins, or None if it is not mapped."""
+    """Return where in its file an array from `read_torch_file` begins, or None if it is not mapped."""
     source = array.base.obj if isinstance(array.base, memoryview) else array.base
     if not isinstance(source, mmap.mmap):
         return None

@@ -46,7 +46,7 @@ class Regions:
         return np.concatenate([self.boxes_R4, size_R2, size_R2[:, :1] * size_R2[:, 1:]], axis=1, dtype=np.float32)
 
     def encode(self) -> bytes:
-        """Return the record that a data set stores. docs/data.md describes it."""
+        """Return the record that a data set stores."""
         fields = {
             "count": len(self),
             "features": self.features_RD.astype("<f2").tobytes(),

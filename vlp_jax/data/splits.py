@@ -2,6 +2,9 @@
 
 `prepare` draws the splits that it stores with `random_splits`. A run whose data has no validation split holds one out
 of train by the same rule, with `draw_validation`.
+
+Each fraction above zero gets at least one example, `val` first, as long as one is left for training. Copies stay
+together even if only a third links them. Names such as `val_seen` and `dev2` count as validation splits.
 """
 
 import hashlib
@@ -149,10 +152,3 @@ def items_at(items: Iterable[_Item], positions: np.ndarray) -> Iterator[_Item]:
         if number == position:
             yield item
             position = next(remaining, None)
-
-
-draw = random_splits  # old name
-PARTS = DRAWN_SPLITS  # old name
-MOST = MAX_HELD_OUT  # old name
-renumbered = renumber_captions  # old name
-picked = items_at  # old name

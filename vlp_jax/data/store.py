@@ -1,7 +1,32 @@
-"""Our data set format: sharded ArrayRecord files and a manifest. docs/data.md describes the layout.
+"""Our data set format: sharded ArrayRecord files and a manifest.
 
 The store knows no data kind. It holds named examples with texts, an opaque payload and details, and each kind's folder
 says what those are. On disk every example is called an image, and every text a caption.
+
+A data set holds `dataset.json`, `skipped.csv` if anything was left out, and shards such as `train/00000/`. A shard has
+up to 4,096 images, or 128 in a split of up to 12,800. Its two ArrayRecord files have a msgpack record for each image,
+in the same order.
+
+- `dataset.json`: `format` (`vlp_jax.dataset`), `version`, `features` (`kind`, `width`, `classes`, `settings`), `images`
+  (their folder), `job` (a digest of inputs and settings), and `splits`, each with `images_per_shard`, `captions` and
+  `fingerprint`.
+- `images.array_record` holds a map: `count`; `features` (float16), `boxes` (float32) and `class_probs` (float16 or nil)
+  as little-endian rows; `tags`; `sizes` (float32) if the source states the boxes' widths and heights.
+- `captions.array_record` holds a list: the image's name, its number of regions, and a map of caption ids to text.
+- `shard.json`: The numbers of `images` and `captions`, the records' `sha256`, the `skipped` images, and `inputs`, which
+  digests the source files' dates and contents.
+
+A caption's id is the one in the source's JSON, or else `name#0`, `name#1` and so on. Captions are stored as text, so a
+data set serves any tokeniser. Captions have `version` 1, and the other data kinds differ as follows:
+
+- Version 2, posts: the image record is nil for a post without an image. A fourth item of the caption record maps each
+  post's words and labels. Shards and splits count `posts_without_regions`.
+- Version 3, clips: the image record has `shape`, and `pixels` as uint8 RGB. The caption record lists the name, number
+  of frames, captions, `[]`, seconds, entity size or nil. `kind` is `video frames`; `settings` has `frames`, `height`
+  and `width`.
+- Version 4, idioms: the image record is nil. The caption record lists the idiom, 0, passages by key, `[]`, 0, nil, and
+  a map of `number` (its id), `labels` by head and `spans` (character offsets in each passage). `kind` is `idioms`;
+  `settings` has `project`.
 """
 
 import collections
@@ -19,7 +44,7 @@ import msgpack
 import numpy as np
 from array_record.python.array_record_module import ArrayRecordReader, ArrayRecordWriter
 
-from vlp_jax import drafts, files
+from vlp_jax import files, outputs
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.errors import UserError, closest, first_line
 
@@ -62,10 +87,6 @@ class Listing:
     payload_length: int  # 0 if it has no payload.
     captions: dict[str, str]
     details: list[Any]
-
-    @property
-    def region_count(self) -> int:
-        return self.payload_length
 
 
 class Dataset:
@@ -149,15 +170,15 @@ class DatasetWriter:
     """
 
     def __init__(self, out: Path, features: FeatureInfo, job: str, version: int = FIRST_VERSION) -> None:
-        files.require_vacant(out)
+        outputs.require_vacant(out)
         self.folder = partial_folder(out)
         self._out = out.resolve()
         self._features = features
         self._job = job
         self._version = version
         if not (self.folder / _JOB).exists():
-            files.require_vacant(self.folder)
-            with files.staged(self.folder) as draft:
+            outputs.require_vacant(self.folder)
+            with outputs.staged(self.folder) as draft:
                 files.write_json(draft / _JOB, {"job": job})
         elif files.read_json_object(self.folder / _JOB).get("job") != job:
             raise _other_work(self.folder)
@@ -176,7 +197,7 @@ class DatasetWriter:
             _LISTINGS: [_encode_listing(example) for example in examples],
         }
         checksum = hashlib.sha256()
-        with files.staged(_shard_folder(self.folder, split, number)) as draft:
+        with outputs.staged(_shard_folder(self.folder, split, number)) as draft:
             draft.mkdir()
             for name, records in contents.items():
                 write_records(draft / name, records, group_size=1)
@@ -210,7 +231,7 @@ class DatasetWriter:
             if abandoned.is_dir():
                 shutil.rmtree(abandoned)
             abandoned.unlink(missing_ok=True)
-        drafts.publish(self.folder, self._out)
+        outputs.publish(self.folder, self._out)
         (self._out / _JOB).unlink()
 
     def has_shard(self, split: str, number: int) -> bool:
@@ -228,7 +249,7 @@ class DatasetWriter:
 
     def discard_shard(self, split: str, number: int) -> None:
         folder = _shard_folder(self.folder, split, number)
-        with drafts.new_draft(folder.with_name("discarded")) as draft:  # Half a shard must never be left in place.
+        with outputs.new_draft(folder.with_name("discarded")) as draft:  # Half a shard must never be left in place.
             folder.rename(draft)
 
     def discard_all_shards(self) -> None:
@@ -250,7 +271,7 @@ def is_prepared(folder: Path) -> bool:
 
 def partial_folder(out: Path) -> Path:
     """Return where the unfinished data set lies: `<out>.partial`, or inside `out` if that folder exists."""
-    return drafts.work_folder(out, ".partial")
+    return outputs.work_folder(out, ".partial")
 
 
 def reopen(out: Path, job: str) -> None:
@@ -266,7 +287,7 @@ def require_no_other_job(out: Path, job: str) -> None:
     if _job_in(partial_folder(out) / _JOB) not in (None, job):
         raise _other_work(partial_folder(out))
     try:
-        files.require_vacant(out)
+        outputs.require_vacant(out)
     except UserError:
         if _job_in(out / MANIFEST) != job:
             raise
@@ -359,6 +380,3 @@ def _reader(root: Path, split: str, shard: int, name: str, fingerprint: str) -> 
     del fingerprint  # Only part of the cache key: another data set may later stand at the same path.
     path = bytes(_shard_folder(root, split, shard) / name)  # As text, it would have to be UTF-8.
     return ArrayRecordReader(path, "readahead_buffer_size:0,max_parallelism:0")
-
-
-CaptionedImage = StoredExample

@@ -210,7 +210,6 @@ class Mixture:
         places: range | None = None,
     ) -> None:
         self.places = places or range(packs_per_step)
-        self.own = self.places  # old name
         self._sources = sources
         self._seed = seed
         self._packs_per_step = packs_per_step

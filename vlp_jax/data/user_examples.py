@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from vlp_jax.console import log
-from vlp_jax.data.layout import Pack, pad
-from vlp_jax.data.planning import PackShape, Rows
-from vlp_jax.data.splits import MOST, content_key, draw
+from vlp_jax.data.packing import Pack, PackShape, Rows, pad
+from vlp_jax.data.splits import MAX_HELD_OUT, content_key, random_splits
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.errors import UserError
 
@@ -70,7 +69,7 @@ class ExampleTask:
         """Return "train" and a "val" of about `share` of the examples, or nothing if they are all the same."""
         names = [str(number) for number in self._numbers]
         contents = [[key] for key in self._content_keys()]
-        drawn = draw(names, {"val": min(share, MOST / len(self))}, seed=0, contents=contents)
+        drawn = random_splits(names, {"val": min(share, MAX_HELD_OUT / len(self))}, seed=0, contents=contents)
         if "val" not in drawn:
             return {}
         log.info(f"There is no validation split, so {len(drawn['val']):,} training examples are held out for one.")

@@ -63,8 +63,3 @@ def store_kernels_transposed(params: Params) -> Callable[[], Params]:
     paths = [path for path in params if is_in_block(path) and path.endswith("/kernel")]
     transposed = {path: jax.lax.optimization_barrier(params[path].T[None]) for path in paths}
     return lambda: params | {path: kernel[0].T for path, kernel in transposed.items()}
-
-
-by_input = unpack_rows  # old name
-slots = slot_count  # old name
-by_output = store_kernels_transposed  # old name

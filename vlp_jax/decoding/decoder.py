@@ -135,8 +135,6 @@ class Shaping:
         within_K = (self.top_p == 1) | (probs_K.cumsum(-1) - probs_K <= self.top_p)
         return logits_V >= jnp.min(best_K, -1, keepdims=True, where=within_K, initial=jnp.inf)
 
-    kept = allowed_tokens  # old name
-
 
 def top_k(scores_V: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     """Return `lax.top_k`, behind barriers.

@@ -165,9 +165,3 @@ def _keep_best(earlier: Decoded, new: Decoded) -> Decoded:
     score_NP = jnp.concatenate([earlier.score_NK, new.score_NK], 1)
     score_NK, best_NK = jax.lax.top_k(score_NP, earlier.score_NK.shape[1])
     return Decoded(jnp.take_along_axis(ids_NPG, best_NK[:, :, None], 1), score_NK)
-
-
-draw = draw_sequences  # old name
-likeliest = choose_greedily  # old name
-at_random = choose_at_random  # old name
-rescored = score_sequences  # old name

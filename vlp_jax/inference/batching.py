@@ -13,7 +13,7 @@ from typing import Self, TypeVar
 import numpy as np
 
 from vlp_jax.data.captions.pairs import Pairs
-from vlp_jax.data.planning import PackShape, Rows
+from vlp_jax.data.packing import PackShape, Rows
 from vlp_jax.data.regions import Regions
 from vlp_jax.errors import UserError
 from vlp_jax.regiontext.tasks import PairTask

@@ -14,8 +14,8 @@ from PIL import Image
 from vlp_jax import console
 from vlp_jax.console import log
 from vlp_jax.data.clips.clip_set import Clips
-from vlp_jax.data.formats.folder import VIDEO_FILE, files_below
-from vlp_jax.data.frames import ClipSpan, spread_frames
+from vlp_jax.data.clips.frames import ClipSpan, spread_frames
+from vlp_jax.data.formats.paths import VIDEO_FILE, files_below
 from vlp_jax.errors import UserError
 from vlp_jax.prepare.build import load_ahead
 from vlp_jax.prepare.input_files import pick_files, storable

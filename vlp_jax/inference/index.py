@@ -11,16 +11,16 @@ import numpy as np
 
 import vlp_jax  # Models open through `vlp_jax.search`, which knows the systems, and is imported on first use.
 from vlp_jax.console import log
-from vlp_jax.data import frames
 from vlp_jax.data.captions.pairs import Pairs
+from vlp_jax.data.clips import frames
 from vlp_jax.data.corpus import open_corpus
-from vlp_jax.data.formats.folder import IMAGE_FILE, VIDEO_FILE, ImageFolder
+from vlp_jax.data.formats.paths import IMAGE_FILE, VIDEO_FILE, MediaFolder
 from vlp_jax.data.regions import Regions
 from vlp_jax.errors import UserError
 from vlp_jax.gpus import require_given_gpus
 from vlp_jax.inference import storage
 from vlp_jax.inference.regions import RegionTextPredictor, Reranker
-from vlp_jax.inference.storage import Side
+from vlp_jax.inference.storage import VectorTable
 
 if TYPE_CHECKING:
     from vlp_jax.inference.indexing import DualEncoder
@@ -56,11 +56,11 @@ class Index:
         require_given_gpus()
         self._folder = Path(path).expanduser()
         self._manifest = manifest = storage.read_manifest(self._folder)
-        self._images = Side(self._folder, storage.IMAGES, manifest.images, manifest.width)
-        self._captions = Side(self._folder, storage.CAPTIONS, manifest.captions, manifest.width)
+        self._images = VectorTable(self._folder, storage.IMAGES, manifest.images, manifest.width)
+        self._captions = VectorTable(self._folder, storage.CAPTIONS, manifest.captions, manifest.width)
         self._data = data or manifest.data or str(self._folder / storage.PHOTOS)
         self._rerankers: dict[str, Reranker] = {}
-        self.holds_clips = manifest.features.kind == frames.KIND
+        self.holds_clips = manifest.features.kind == frames.FRAME_FEATURES
         self._pictures = self._open_pictures(images)
 
     def __len__(self) -> int:
@@ -114,14 +114,14 @@ class Index:
         file_name = self._span(name).video
         return self._pictures.file(file_name) if self._pictures.has(file_name) else None
 
-    def _open_pictures(self, moved_to: str | os.PathLike[str] | None) -> ImageFolder | None:
+    def _open_pictures(self, moved_to: str | os.PathLike[str] | None) -> MediaFolder | None:
         folder = moved_to or self._manifest.pictures
         if not folder:
             return None
         if not moved_to and not Path(folder).is_dir():
             log.warning(f"The pictures are no longer in {folder}. Name their folder with --images.")
             return None
-        return ImageFolder(Path(folder).expanduser(), VIDEO_FILE if self.holds_clips else IMAGE_FILE)
+        return MediaFolder(Path(folder).expanduser(), VIDEO_FILE if self.holds_clips else IMAGE_FILE)
 
     @functools.cached_property
     def _encoder(self) -> "DualEncoder":

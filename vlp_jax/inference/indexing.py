@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from vlp_jax import drafts, files
+from vlp_jax import outputs
 from vlp_jax.console import log
 from vlp_jax.data.clips.original import Channels
 from vlp_jax.data.formats.reading import read_sentences
@@ -24,7 +24,7 @@ from vlp_jax.errors import UserError
 from vlp_jax.inference import storage
 from vlp_jax.inference.index import Index
 from vlp_jax.inference.predictor import Predictor, checked_texts
-from vlp_jax.inference.storage import IndexedSplit, IndexManifest, Side, VectorBatch
+from vlp_jax.inference.storage import IndexedSplit, IndexManifest, VectorBatch, VectorTable
 from vlp_jax.weights.folder import save_model
 
 
@@ -41,7 +41,7 @@ class IndexRequest:
     def work_folder(self) -> Path:
         """Return the place for slow work on photos. It is apart from the index's draft, so it outlasts a failure."""
         begun = Path(f"{self.out.resolve()}.photos")
-        return begun if partial_folder(begun).exists() else drafts.work_folder(self.out, ".photos")
+        return begun if partial_folder(begun).exists() else outputs.work_folder(self.out, ".photos")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,7 +112,7 @@ class DualEncoder(Predictor):
         if channels and not self.reads_clips:
             raise UserError(f"--channels is for clips, and {self.name} reads photos. Remove it.")
         folder = Path(out).expanduser()
-        files.require_vacant(folder)
+        outputs.require_vacant(folder)
         if approximate:
             storage.require_faiss()
         if isinstance(splits, str):
@@ -126,7 +126,7 @@ class DualEncoder(Predictor):
 
 def _write_index(encoder: DualEncoder, request: IndexRequest, *, approximate: bool) -> None:
     contents = encoder.index_contents(request)
-    with files.staged(request.out) as draft:
+    with outputs.staged(request.out) as draft:
         save_model(encoder.model, draft / storage.MODEL)  # First, to learn early whether it can be written.
         images = _write_table(encoder, draft, storage.IMAGES, contents.images)
         if not images.count:
@@ -153,14 +153,14 @@ def _write_index(encoder: DualEncoder, request: IndexRequest, *, approximate: bo
     log.info(f"Wrote {request.out}: {images.count:,} {noun} and {captions.count:,} captions.")
 
 
-def _write_table(encoder: DualEncoder, folder: Path, name: str, contents: TableContents) -> Side:
+def _write_table(encoder: DualEncoder, folder: Path, name: str, contents: TableContents) -> VectorTable:
     def finite_vectors() -> Iterator[VectorBatch]:
         for numbers, vectors_ND in contents.vectors:
             if not np.isfinite(vectors_ND).all():
                 raise UserError(f"{encoder.name} gives NaN for some {name}. Check its weights and the data.")
             yield numbers, vectors_ND
 
-    table = Side(folder, name, count=0, width=encoder.width)
+    table = VectorTable(folder, name, count=0, width=encoder.width)
     table.write_vectors(finite_vectors())
     table.write_records(contents.records)
     return table

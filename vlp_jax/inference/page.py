@@ -5,7 +5,7 @@ from pathlib import Path
 
 from vlp_jax.inference.index import Hit
 from vlp_jax.report.markup import Html, tag, write_document
-from vlp_jax.report.pictures import of_file
+from vlp_jax.report.pictures import file_thumbnail
 
 _THUMBNAIL = 400  # pixels on the longer side
 
@@ -17,7 +17,7 @@ def write_page(path: Path, query: str, picture: Path | None, hits: Sequence[Hit]
         "header.query",
         tag("h1", query, dir="auto"),
         tag("p.note", f"The best {len(hits)}, by {order}"),
-        of_file(picture, query, clips, _THUMBNAIL) if picture else None,
+        file_thumbnail(picture, query, clips, _THUMBNAIL) if picture else None,
     )
     entries = (_entry(rank, hit, clips) for rank, hit in enumerate(hits, 1))
     write_document(path, query, header, tag("ol.hits", entries))
@@ -29,7 +29,7 @@ def _entry(rank: int, hit: Hit, clips: bool) -> Html:
         scores += f", re-ranked {hit.rerank_score:.3f}"
     return tag(
         "li",
-        of_file(hit.path, hit.image, clips, _THUMBNAIL) if hit.image else None,
+        file_thumbnail(hit.path, hit.image, clips, _THUMBNAIL) if hit.image else None,
         tag("p", tag("b", f"{rank}."), scores),
         tag("p" if hit.caption else "p.note", hit.caption or hit.image, dir="auto"),
     )

@@ -27,10 +27,10 @@ from vlp_jax.data.formats.entries import MAX_CAPTION_CHARACTERS
 from vlp_jax.data.formats.reading import read_sentences
 from vlp_jax.errors import UserError, closest
 from vlp_jax.train.distributed.mesh import make_mesh
-from vlp_jax.train.runner import PackRunner
-from vlp_jax.weights.convert import warn_of_assumed_heads
+from vlp_jax.train.pack_runner import PackRunner
 from vlp_jax.weights.family import ModelFamily, family_named
 from vlp_jax.weights.folder import Model, ModelCard
+from vlp_jax.weights.sizes import warn_of_assumed_heads
 
 ResultRow = dict[str, Any]  # One object of `predict --json`.
 _Options = TypeVar("_Options", bound=pydantic.BaseModel)

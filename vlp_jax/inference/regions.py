@@ -21,8 +21,8 @@ from vlp_jax.data import demo
 from vlp_jax.data.captions.pairs import Pairs
 from vlp_jax.data.corpus import Corpus, names_original_data, open_corpus
 from vlp_jax.data.coverage import require_readable
-from vlp_jax.data.formats.folder import IMAGE_FILE, files_below
-from vlp_jax.data.oscar_files.layouts import find_layout
+from vlp_jax.data.formats.paths import IMAGE_FILE, files_below
+from vlp_jax.data.oscar_files.layouts import find_oscar_files
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.store import MANIFEST, is_prepared
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
@@ -38,14 +38,14 @@ from vlp_jax.inference.predictor import (
     checked_texts,
     require_tokenizer,
 )
-from vlp_jax.prepare.detector import Detector
+from vlp_jax.prepare.extractor import FeatureExtractor, extractor_for
 from vlp_jax.prepare.feature_files import read_features
-from vlp_jax.prepare.images import UnreadableImageError, read_image
+from vlp_jax.prepare.images import UnreadableImageError
 from vlp_jax.prepare.input_files import FEATURE_FILE, pick_files
 from vlp_jax.prepare.options import RegionSettings
 from vlp_jax.regiontext.packs import Selection, View
 from vlp_jax.regiontext.tasks import PairTask
-from vlp_jax.train.runner import PerExample, collected
+from vlp_jax.train.pack_runner import PerExample, collect
 from vlp_jax.weights.folder import Model
 
 Picture = str | os.PathLike | Image.Image | Regions  # A path names a photo or an npz file of features.
@@ -79,18 +79,18 @@ class RegionPredictor(Predictor):
             )
         regions |= {number: image for number, image in numbered.items() if isinstance(image, Regions)}
         if photos := [number for number in numbered if number not in regions]:
-            regions |= self._detector.stream((number, self.read_photo(numbered[number])) for number in photos)
+            regions |= self._extractor.stream((number, self.read_photo(numbered[number])) for number in photos)
         return [regions[number] for number in numbered]
 
     def read_photo(self, image: Any) -> Image.Image:
         """Decode the photo at a path for the model's detector. A Pillow image is returned as it is."""
         if isinstance(image, Image.Image):
             return image
-        try:
-            return read_image(Path(image).expanduser(), self._detector.settings.size)
-        except UnreadableImageError as error:
-            message = f"{image} cannot be read: {error}. Give a picture such as a JPEG or PNG."
-            raise UnreadablePictureError(message) from error
+        photo = self._extractor.read(Path(image).expanduser())
+        if isinstance(photo, str):
+            message = f"{image} cannot be read: {photo}. Give a picture such as a JPEG or PNG."
+            raise UnreadablePictureError(message) from UnreadableImageError(photo)
+        return photo
 
     def check_features(self, features: FeatureInfo, data: object = "the data") -> None:
         """Refuse data whose features the model was not trained on."""
@@ -123,9 +123,9 @@ class RegionPredictor(Predictor):
             )
 
     @functools.cached_property
-    def _detector(self) -> Detector:
+    def _extractor(self) -> FeatureExtractor[Any]:
         self._require_detector()
-        return Detector.from_features(self._features)
+        return extractor_for(self._features)
 
 
 class RegionTextPredictor(RegionPredictor):
@@ -218,7 +218,7 @@ class RegionTextPredictor(RegionPredictor):
         if not len(task):
             return np.zeros(0, np.float32)
         task.shape = bucketed_shape(task)
-        return collected(self.runner, program, function, task)
+        return collect(self.runner, program, function, task)
 
 
 class RetrievalPredictor(RegionTextPredictor):
@@ -294,7 +294,7 @@ def open_data_set(name: str) -> Corpus | None:
 def _open_input(name: str) -> Corpus | Path:
     """Return the data set, folder or image file that an input of the command names."""
     path = Path(name).expanduser()
-    if path.is_file() and path.suffix.lower() in _DATA_SET_PARTS and find_layout(str(path.parent)):
+    if path.is_file() and path.suffix.lower() in _DATA_SET_PARTS and find_oscar_files(str(path.parent)):
         raise UserError(f"{name} is one part of a data set. Give its folder, or a split's YAML file.")
     if path.is_file() and path.suffix.lower() not in _DATA_SET_FILES:
         return path

@@ -1,4 +1,18 @@
-"""An index on disk: its manifest, and a table each of images and of captions. docs/search.md describes the format."""
+"""An index on disk: its manifest, and a table each of images and of captions.
+
+An index of version 1 holds these files. Its HNSW graphs have 32 links.
+
+- `index.json`: `format` (`vlp_jax.index`), `version`, `width`, the numbers of `images` and `captions`, `features` (as
+  in a data set), `pictures` (their folder), `data` (the data set's path or null), and its `splits`, each with `name`,
+  `images` and `fingerprint`.
+- `model/`: A model folder.
+- `images.f32`, `captions.f32`: Little-endian float32 rows, without a header. The second exists only if there are
+  captions.
+- `images.array_record`, `captions.array_record`: In the same order, in msgpack: an image's name; a caption's text and
+  its image's name or nil.
+- `photos/`: For an index of photos, their regions as a data set with the one split `all`.
+- `images.faiss`, `captions.faiss`: The graphs of `--approximate`.
+"""
 
 import dataclasses
 import functools
@@ -16,7 +30,7 @@ from vlp_jax import files
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.store import write_records
 from vlp_jax.errors import UserError
-from vlp_jax.metrics.ranking import nearest
+from vlp_jax.metrics.retrieval import nearest
 
 FORMAT_VERSION = 1
 MANIFEST, MODEL, PHOTOS = "index.json", "model", "photos"
@@ -66,7 +80,7 @@ def read_manifest(folder: Path) -> IndexManifest:
 
 
 @dataclasses.dataclass
-class Side:
+class VectorTable:
     """The table of an index's images, or of its captions: a vector and a record for each."""
 
     folder: Path
@@ -138,7 +152,7 @@ class Side:
             raise UserError(f"{path} is damaged. Copy the index again, or search exactly.") from error
 
 
-def write_graph(table: Side) -> None:
+def write_graph(table: VectorTable) -> None:
     """Build and write the graph for approximate search among a table's vectors."""
     faiss = require_faiss()
     graph = faiss.IndexHNSWFlat(table.width, _LINKS, faiss.METRIC_INNER_PRODUCT)

@@ -157,7 +157,3 @@ def _similarity(candidate: _Vector, reference: _Vector) -> float:
         at = len(gram) - 1
         total += min(candidate.weights[gram], weight) * weight / (candidate.norms[at] * reference.norms[at])
     return total / len(ORDERS) * math.exp(-((candidate.bigrams - reference.bigrams) ** 2) / (2 * _LENGTH_SIGMA**2))
-
-
-def chance_cider(candidates: Sequence[str], references: Sequence[Sequence[str]]) -> float:  # old name
-    return caption_scores(candidates, references)["chance_CIDEr"]  # old name

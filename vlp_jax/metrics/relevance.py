@@ -66,8 +66,6 @@ class Relevance:
         """The papers' relation, in which a caption is right for its own image alone."""
         return Relevance(self.image_of_N, self.images)
 
-    own = own_image_only  # old name
-
     @property
     def most_texts(self) -> int:
         """The most shared texts that one image has."""

@@ -199,6 +199,3 @@ def _plain_backward(rate: float, saved: tuple, d_mixed_BHQE: jax.Array) -> tuple
 
 
 _plain.defvjp(_plain_forward, _plain_backward)
-
-
-Across = CrossRows  # old name

@@ -121,8 +121,6 @@ class DeferredParam(struct.PyTreeNode):
         mesh_axis, axis = self.sliced
         return jax.lax.all_gather(self.value, mesh_axis, axis=axis, tiled=True)
 
-    whole = gathered  # old name
-
 
 def _is_deferred(node: object) -> bool:
     return isinstance(node, DeferredParam)
@@ -139,6 +137,3 @@ def block_number(path: str) -> int | None:
 
 def is_in_block(path: str) -> bool:
     return block_number(path) is not None
-
-
-Deferred = DeferredParam  # old name

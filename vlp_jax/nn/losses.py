@@ -132,7 +132,3 @@ def transport_plan(cost_NTR: jax.Array, real_NTR: jax.Array) -> jax.Array:
 
     start = (jnp.ones_like(kernel_NTR), jnp.zeros_like(kernel_NTR[..., :1]) + is_word_NT1 / words_N11)
     return jax.lax.fori_loop(0, _IPOT_ITERATIONS, improve, start)[0]
-
-
-over = masked_average  # old name
-excluding = mask_scores  # old name

@@ -71,6 +71,3 @@ def parts_of(paths: Iterable[str]) -> list[str]:
             depth = 2
         parts.add("/".join(names[:depth]))
     return sorted(parts)
-
-
-placed = put_on_devices  # old name

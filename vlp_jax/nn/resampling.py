@@ -62,6 +62,3 @@ def _cell_weights(start_R: jax.Array, end_R: jax.Array, extent: jax.Array, cells
     points_RS = (start_R[:, None] + along_S * (end_R - start_R)[:, None]) * extent - 0.5
     distance_RSN = jnp.abs(jnp.clip(points_RS, 0, extent - 1)[:, :, None] - jnp.arange(cells))
     return jnp.maximum(1 - distance_RSN, 0).mean(axis=1)
-
-
-resampling = bicubic_matrix  # old name

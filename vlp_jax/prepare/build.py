@@ -15,7 +15,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from vlp_jax import console, drafts, files
+from vlp_jax import console, files, outputs
 from vlp_jax.console import log
 from vlp_jax.data.data_kind import DataKind
 from vlp_jax.data.formats.entries import ImageEntry
@@ -61,8 +61,8 @@ def write_part(
         require_no_other_job(out, job)
         log.info(f"There are only {len(shards)} shards, so this part has nothing to write.")
         return None
-    stem = drafts.work_stem(out)  # Before the check: `out` may appear at any moment.
-    files.require_vacant(out)
+    stem = outputs.work_stem(out)  # Before the check: `out` may appear at any moment.
+    outputs.require_vacant(out)
     refusal = f"Another run is writing {out}. Wait for it to end, or choose another --out."
     inputs = _ShardInputs(source)
     with files.locked(_lock(stem, f"{part.number}-of-{part.count}"), refusal):

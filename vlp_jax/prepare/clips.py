@@ -7,12 +7,12 @@ from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 
 from vlp_jax.console import log
-from vlp_jax.data.clips.reading import Mention, joined, mentions_in
+from vlp_jax.data.clips.frames import ClipSpan, Frames, frame_info
+from vlp_jax.data.clips.reading import ClipRow, join_cues, read_clip_rows
 from vlp_jax.data.data_kind import DataKind
-from vlp_jax.data.formats.entries import ImageEntry, ImageMention, gather, image_name
-from vlp_jax.data.formats.folder import VIDEO_FILE, ImageFolder
+from vlp_jax.data.formats.entries import CaptionRow, ImageEntry, group_by_image, image_name
+from vlp_jax.data.formats.paths import VIDEO_FILE, MediaFolder
 from vlp_jax.data.formats.source import RecordSource
-from vlp_jax.data.frames import ClipSpan, Frames, frame_info
 from vlp_jax.data.splits import copy_groups
 from vlp_jax.errors import UserError, some
 from vlp_jax.prepare.build import PayloadSource, load_ahead
@@ -40,14 +40,14 @@ def plan_clips(kind: DataKind, source: RecordSource, options: Options) -> Datase
     """Read a source of texts about videos, and plan its data set."""
     settings = options.clip_settings()
     videos = options.videos or options.images
-    rows = mentions_in(source, videos)
+    rows = read_clip_rows(source, videos)
     folder = _video_folder(source.path, videos, rows)
     require_av()
     file_names = {name: _file_name(folder, name) for name in {row.video for row in rows}}
     rows = [dataclasses.replace(row, video=file_names[row.video]) for row in rows]
     open_video = functools.lru_cache(64)(lambda video: Video.open(folder.file(video)))
     _require_seconds([row for row in rows if row.end and folder.has(row.video)], open_video)
-    rows = [_with_length(row, settings.clip_seconds) for row in joined(rows, settings.min_words)]
+    rows = [_with_length(row, settings.clip_seconds) for row in join_cues(rows, settings.min_words)]
     entity_sizes = _entity_sizes(rows)
 
     def read(name: str) -> Frames | str:
@@ -75,17 +75,17 @@ def plan_clips(kind: DataKind, source: RecordSource, options: Options) -> Datase
     return DatasetPlan(kind, splits, skipped, writer_from(lambda: frames))
 
 
-def _video_folder(annotations: Path, videos: Path | None, rows: Sequence[Mention]) -> ImageFolder:
+def _video_folder(annotations: Path, videos: Path | None, rows: Sequence[ClipRow]) -> MediaFolder:
     """Return `videos`, or else the place by the annotations that has most of the first few videos."""
     home = annotations if annotations.is_dir() else annotations.parent
     usual = [home / name for name in ("", "videos", "Videos", "clips")]
     places = [videos] if videos else [place for place in usual if place.is_dir()]
-    folders = [ImageFolder(place, VIDEO_FILE, "videos") for place in places]
+    folders = [MediaFolder(place, VIDEO_FILE, "videos") for place in places]
     names = list(dict.fromkeys(image_name(row.video) for row in rows))[:100]
     return max(folders, key=lambda folder: sum(map(folder.has, names)))
 
 
-def _file_name(folder: ImageFolder, written: str) -> str:
+def _file_name(folder: MediaFolder, written: str) -> str:
     """Return one name for a video, however it is spelt, so that it stays in one split."""
     name = image_name(written)
     root = Path(str(folder))
@@ -93,7 +93,7 @@ def _file_name(folder: ImageFolder, written: str) -> str:
     return file.relative_to(root).as_posix() if folder.has(name) and file.is_relative_to(root) else name
 
 
-def _require_seconds(timed: Sequence[Mention], open_video: Callable[[str], Video]) -> None:
+def _require_seconds(timed: Sequence[ClipRow], open_video: Callable[[str], Video]) -> None:
     """Refuse times of which most lie far past their video's end. The first few videos are enough to tell."""
     lengths = {}
     for video in list(dict.fromkeys(row.video for row in timed))[:_FEW_VIDEOS]:
@@ -110,7 +110,7 @@ def _require_seconds(timed: Sequence[Mention], open_video: Callable[[str], Video
         )
 
 
-def _with_length(row: Mention, seconds: float | None) -> Mention:
+def _with_length(row: ClipRow, seconds: float | None) -> ClipRow:
     """Return a timed row with a span of so many seconds around its middle."""
     if seconds is None or row.start is None or row.end is None:
         return row
@@ -118,11 +118,11 @@ def _with_length(row: Mention, seconds: float | None) -> Mention:
     return dataclasses.replace(row, start=start, end=start + seconds)
 
 
-def _clip_name(row: Mention) -> str:
+def _clip_name(row: ClipRow) -> str:
     return str(ClipSpan(row.video, row.start, row.end))
 
 
-def _entity_sizes(rows: Sequence[Mention]) -> dict[str, float]:
+def _entity_sizes(rows: Sequence[ClipRow]) -> dict[str, float]:
     """Return the largest entity size that is stated for each clip."""
     sizes: dict[str, float] = {}
     for row in rows:
@@ -132,13 +132,13 @@ def _entity_sizes(rows: Sequence[Mention]) -> dict[str, float]:
     return sizes
 
 
-def _entries(rows: Sequence[Mention]) -> list[ImageEntry]:
+def _entries(rows: Sequence[ClipRow]) -> list[ImageEntry]:
     """Group the rows by clip. A clip may be in several splits, with other captions in each."""
-    splits: dict[str, list[ImageMention]] = {}
+    splits: dict[str, list[CaptionRow]] = {}
     for row in rows:
-        caption = ImageMention(row.place, _clip_name(row), row.text, row.split)
+        caption = CaptionRow(row.place, _clip_name(row), row.text, row.split)
         splits.setdefault(row.split, []).append(caption)
-    return [entry for captions in splits.values() for entry in gather(captions) if entry.captions]
+    return [entry for captions in splits.values() for entry in group_by_image(captions) if entry.captions]
 
 
 def _videos(entries: Sequence[ImageEntry]) -> set[str]:
@@ -146,7 +146,7 @@ def _videos(entries: Sequence[ImageEntry]) -> set[str]:
 
 
 def _sift(
-    entries: Sequence[ImageEntry], folder: ImageFolder, read: Callable[[str], Frames | str]
+    entries: Sequence[ImageEntry], folder: MediaFolder, read: Callable[[str], Frames | str]
 ) -> tuple[list[ImageEntry], dict[str, str]]:
     """Return the clips whose videos seem usable, and why the others are not."""
     usable: list[ImageEntry] = []
@@ -170,7 +170,7 @@ def _sift(
 
 
 def _divide_clips(
-    kind: DataKind, entries: Sequence[ImageEntry], folder: ImageFolder, options: Options, *, source_has_splits: bool
+    kind: DataKind, entries: Sequence[ImageEntry], folder: MediaFolder, options: Options, *, source_has_splits: bool
 ) -> Splits:
     """Return the splits of the clips, with videos, clips or captions held out as `--split-by` says."""
     video_keys = file_copies(_videos(entries), folder.file)

@@ -1,4 +1,13 @@
-"""The feature extractor that finds regions with a DETR."""
+"""The feature extractor that finds regions with a DETR.
+
+Images are batched on up to seven canvases with masked padding, so they do not affect each other. With the default
+detector, a region has:
+
+- a feature of 2,048 values: the mean of RoIAlign on the last ResNet map, with 3 x 3 bins of 2 x 2 samples;
+- a box: x1, y1, x2, y2 as fractions of the upright image, clipped to it;
+- 92 class probabilities: the background, then COCO's ids 0 to 90. The whole image has the queries' mean, weighted by
+  confidence.
+"""
 
 import collections
 import dataclasses

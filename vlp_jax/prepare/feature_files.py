@@ -1,6 +1,11 @@
 """The npz files of someone else's detector: reading one, and matching them to images.
 
 docs/data.md lists the arrays' names.
+
+Numbered names match too: `7765.jpg` finds UNITER's `flickr30k_000000007765.npz`, and
+`val2014/COCO_val2014_000000000042.jpg` finds `coco_val2014_000000000042.npz` or `42.npz`.
+
+UNITER's `norm_bb` is n x 6: corners, width and height, as fractions.
 """
 
 import collections
@@ -15,8 +20,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from vlp_jax.data.formats.folder import IMAGE_FILE, loose_name
-from vlp_jax.data.limits import MAX_RECORD_BYTES, MAX_REGIONS, OVERSIZED
+from vlp_jax.data import MAX_RECORD_BYTES, MAX_REGIONS, OVERSIZED
+from vlp_jax.data.formats.paths import IMAGE_FILE, loose_name
 from vlp_jax.data.regions import FeatureInfo, Regions, confident_count
 from vlp_jax.errors import UserError, some
 from vlp_jax.prepare.input_files import File

@@ -20,8 +20,8 @@ from vlp_jax.data.idioms.idiom import (
     passages_by_key,
     write_idioms,
 )
-from vlp_jax.data.idioms.inventory import Inventory, inventory_of
-from vlp_jax.data.idioms.reading import form, read_passages
+from vlp_jax.data.idioms.inventory import Inventory, build_inventory
+from vlp_jax.data.idioms.reading import idiom_key, read_passages
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError
 from vlp_jax.prepare.build import report_skipped, write_skipped
@@ -31,7 +31,7 @@ from vlp_jax.prepare.plan import DatasetPlan, divide, has_splits
 
 def plan_idioms(kind: DataKind, lexicon: RecordSource, options: Options) -> DatasetPlan:
     """Read a lexicon and its passages, and plan their data set."""
-    inventory = inventory_of(lexicon, options.encoding)
+    inventory = build_inventory(lexicon, options.encoding)
     passages = [*inventory.passages, *options.contexts]
     uses, skipped = read_passages(passages, options.encoding, lexicon.columns)
     idioms = _with_contexts(inventory, uses)
@@ -63,10 +63,10 @@ def plan_idioms(kind: DataKind, lexicon: RecordSource, options: Options) -> Data
 
 def _with_contexts(inventory: Inventory, uses: Sequence[tuple[str, Context]]) -> list[IdiomInContexts]:
     """Return the idioms with their passages. An idiom that only passages have joins without labels."""
-    by_form = {form(idiom.text): (idiom, list[Context]()) for idiom in inventory.idioms}
+    by_form = {idiom_key(idiom.text): (idiom, list[Context]()) for idiom in inventory.idioms}
     for written, context in uses:
         name = inventory.spellings.get(context.span) or inventory.spellings.get(written, written)
-        _, contexts = by_form.setdefault(form(name), (Idiom(name, len(by_form), {}), []))
+        _, contexts = by_form.setdefault(idiom_key(name), (Idiom(name, len(by_form), {}), []))
         contexts.append(context)
     return list(by_form.values())
 
@@ -89,7 +89,7 @@ def _divide_idioms(
     """Return the splits, each in the lexicon's order. Spellings of one idiom stay together."""
 
     def spelling(entry: ImageEntry) -> list[str]:
-        return [form(unicodedata.normalize("NFKC", entry.name))]
+        return [idiom_key(unicodedata.normalize("NFKC", entry.name))]
 
     entries = [ImageEntry(idiom.text, idiom.split, {}) for idiom, _ in idioms]
     divided = divide(kind, entries, settings, spelling, source_has_splits=has_splits(entries))

@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from vlp_jax import files
+from vlp_jax import outputs
 from vlp_jax.console import log
 from vlp_jax.data.captions.kind import KIND as CAPTION_KIND
 from vlp_jax.data.data_kind import DataKind
-from vlp_jax.data.formats.opening import kind_of, open_source
+from vlp_jax.data.formats.opening import detect_kind, open_source
 from vlp_jax.data.formats.reading import read_rows
 from vlp_jax.data.formats.source import RecordSource
 from vlp_jax.data.formats.tfds import is_tfds, read_tfds
@@ -77,7 +77,7 @@ def read_job(annotations: PathOrRows, options: Options, out: Path | None) -> Pre
     """Read the source and find its files. `out` is only checked, so that a taken folder is refused at once."""
     part = Part.parse(options.part)
     if out and part.number == 0:  # A later part cannot yet know whether it has anything to write.
-        files.require_vacant(out)
+        outputs.require_vacant(out)
     source, plan = _read_and_plan(annotations, options)
     return Preparation(source, plan.leaving_out(source.skipped.items()), part)
 
@@ -93,7 +93,7 @@ def _read_and_plan(annotations: PathOrRows, options: Options) -> tuple[RecordSou
         return source, plan_annotations(CAPTION_KIND, pictures, options)
     else:
         source = _open_path(Path(annotations).expanduser(), kind, options)
-    kind = kind or kind_named(kind_of(source))
+    kind = kind or kind_named(detect_kind(source))
     options.check(kind)
     return source, _PLANNERS[kind.made_from](kind, source, options)
 

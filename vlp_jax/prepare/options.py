@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from vlp_jax.data import MAX_FRAMES, MAX_RECORD_BYTES, MAX_REGIONS, OVERSIZED
 from vlp_jax.data.formats.fields import Columns
 from vlp_jax.data.kinds import KINDS, data_kinds, kind_named
-from vlp_jax.data.limits import MAX_FRAMES, MAX_RECORD_BYTES, MAX_REGIONS, OVERSIZED
 from vlp_jax.errors import UserError
 
 if TYPE_CHECKING:

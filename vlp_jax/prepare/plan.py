@@ -144,6 +144,3 @@ def _with_validation(splits: Splits, settings: SplitSettings, copy_keys: CopyKey
         return splits
     log.info(f"The source has no validation split, so one is drawn from train, with seed {settings.seed}.")
     return {"train": drawn["train"] + staying, "val": drawn["val"]} | others
-
-
-draw_splits = draw_entries

@@ -14,7 +14,7 @@ from typing import Any
 from vlp_jax.console import log
 from vlp_jax.data.data_kind import DataKind, RegionKind
 from vlp_jax.data.formats.entries import Annotations, ImageEntry, ImageFiles
-from vlp_jax.data.formats.folder import IMAGE_FILE, ImageFolder, files_below
+from vlp_jax.data.formats.paths import IMAGE_FILE, MediaFolder, files_below
 from vlp_jax.data.formats.source import RecordSource
 from vlp_jax.data.kinds import kind_named
 from vlp_jax.data.regions import ORIGINAL_DETECTOR, UNNAMED_DETECTOR, FeatureInfo, Regions
@@ -234,7 +234,7 @@ def prepare_photos(folder: Path, out: Path, features: FeatureInfo, max_regions: 
     """Write the regions of every picture below `folder`, made as `features` says, as the split `ALL`."""
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. Give the folder that holds the pictures.")
-    images = ImageFolder(folder)
+    images = MediaFolder(folder)
     names, skipped = storable(pick_files(folder, files_below(folder), IMAGE_FILE, "pictures"))
     if not names:
         raise UserError(f"{folder} holds no pictures, such as .jpg or .png files, at any depth. Give another folder.")

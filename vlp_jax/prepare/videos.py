@@ -1,4 +1,8 @@
-"""Reads video files of any format as upright RGB frames at given times."""
+"""Reads video files of any format as upright RGB frames at given times.
+
+Times count from the first frame. A video that names no colour matrix is read as BT.709 if one side has at least 1280
+pixels or both have more than 576, and otherwise as BT.601.
+"""
 
 import contextlib
 import dataclasses

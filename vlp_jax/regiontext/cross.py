@@ -11,16 +11,16 @@ from jax.typing import DTypeLike
 from vlp_jax.backbones.uniter.model import UniterWithHeads
 from vlp_jax.backbones.uniter.weights import UNITER
 from vlp_jax.data.corpus import Corpus
-from vlp_jax.data.layout import Pack
+from vlp_jax.data.packing import Pack
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError
 from vlp_jax.nn.parameters import Params, variables
+from vlp_jax.regiontext.evaluation import PairScorer
 from vlp_jax.regiontext.packs import BOTH, Selection, View
-from vlp_jax.regiontext.scoring import PairScorer
 from vlp_jax.train.checkpoint.loading import load_model_of_family
-from vlp_jax.weights.convert import warn_of_assumed_heads
 from vlp_jax.weights.folder import Model, ModelCard
+from vlp_jax.weights.sizes import warn_of_assumed_heads
 from vlp_jax.weights.tables import Weights
 
 
@@ -46,10 +46,6 @@ class CrossModel:
     @property
     def score_head(self) -> str:
         return "rank_head" if self.module.config.ranks else "itm_head"
-
-    def require(self, heads: Sequence[str], features: FeatureInfo | None, data: object = "the data") -> None:
-        self.require_heads(heads)
-        self.require_features(features, data)
 
     def require_heads(self, heads: Sequence[str]) -> None:
         """Refuse a model that lacks one of these heads, or did not train it."""

@@ -13,8 +13,8 @@ import numpy as np
 import pydantic
 
 from vlp_jax import files
-from vlp_jax.data.uniter_db import finding
-from vlp_jax.data.uniter_db.image_store import FIXED_COUNT, Wanted
+from vlp_jax.data.uniter_db import finding, image_store
+from vlp_jax.data.uniter_db.image_store import FIXED_COUNT, BoxOptions
 from vlp_jax.data.uniter_db.text_store import TextStore
 from vlp_jax.errors import UserError, closest
 from vlp_jax.migration.draft import ConfigDraft, SideFile
@@ -336,7 +336,7 @@ def _validation_sets(draft: ConfigDraft, datasets: Sequence[DatasetEntry]) -> di
 
 def _mean_batch_size(draft: ConfigDraft, datasets: Sequence[DatasetEntry]) -> float:
     """Return the mean over the steps of the examples in a micro-batch: measured on the stores, or else estimated."""
-    regions = Wanted(**_map_regions(draft))
+    regions = BoxOptions(**_map_regions(draft))
     max_pieces = draft.settings["data.max_txt_len"].value
     try:
         lengths = [_sample_lengths(draft, dataset, regions, max_pieces) for dataset in datasets]
@@ -357,7 +357,7 @@ def _mean_batch_size(draft: ConfigDraft, datasets: Sequence[DatasetEntry]) -> fl
     return float(np.average(means, weights=shares if any(shares) else None))
 
 
-def _sample_lengths(draft: ConfigDraft, dataset: DatasetEntry, regions: Wanted, max_pieces: int) -> np.ndarray:
+def _sample_lengths(draft: ConfigDraft, dataset: DatasetEntry, regions: BoxOptions, max_pieces: int) -> np.ndarray:
     """Return the pieces plus regions of a random sample of the training captions, in random order."""
     text_folders = [draft.paths.locate(db) for db in dataset.db]
     image_folders = [draft.paths.locate(img) for img in dataset.img]
@@ -378,12 +378,12 @@ def _sample_lengths(draft: ConfigDraft, dataset: DatasetEntry, regions: Wanted, 
     return rng.permutation(np.concatenate(parts))
 
 
-def _count_regions(folder: Path, names: np.ndarray, regions: Wanted) -> np.ndarray:
+def _count_regions(folder: Path, names: np.ndarray, regions: BoxOptions) -> np.ndarray:
     if regions.num_bb:
         return np.full(len(names), regions.num_bb)
     counts = np.zeros(len(names), int)
-    candidates = finding.open_image_stores(finding.image_folders(folder), regions)
-    for store in finding.choose_image_stores(names, candidates)[0]:
+    candidates = image_store.open_image_stores(finding.image_folders(folder), regions)
+    for store in image_store.choose_image_stores(names, candidates)[0]:
         held = store.holds(names)
         counts[held] = store.region_counts(names[held].tolist())
     if not counts.all():

@@ -24,10 +24,9 @@ from typing import Any
 
 import numpy as np
 
-from vlp_jax.data import layout, masking
+from vlp_jax.data import packing, texts
 from vlp_jax.data.captions.pairs import Pairs
-from vlp_jax.data.layout import Pack
-from vlp_jax.data.planning import PackShape, Rows
+from vlp_jax.data.packing import Pack, PackShape, Rows
 from vlp_jax.data.regions import Regions
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.metrics.relevance import Relevance
@@ -85,7 +84,7 @@ class Example:
 class View:
     """What an objective reads of an example: the text, the regions or both, in which streams, and what is masked.
 
-    Packs are planned from `tokens` alone, so it must agree with `completed`. An `item` is the number of a caption,
+    Packs are planned from `tokens` alone, so it must agree with `complete`. An `item` is the number of a caption,
     or with `per_image` that of an image.
     """
 
@@ -104,25 +103,25 @@ class View:
         return part in self.towers or part in self.joint
 
     def tokens(self, data: Selection, item: np.ndarray, image: np.ndarray) -> np.ndarray:
-        """Return how many ids `completed` gives each example."""
+        """Return how many ids `complete` gives each example."""
         if not self.reads("text"):
             return np.zeros_like(item)
         return 2 + data.piece_counts(item)
 
-    def completed(self, data: Selection, example: Example, item: int, count: int, rng: np.random.Generator) -> Example:
+    def complete(self, data: Selection, example: Example, item: int, count: int, rng: np.random.Generator) -> Example:
         """Add the text to an example that has its image and regions, and mask `count` words or regions."""
         ids = scored = labels = described = None
         if self.reads("text"):
             described = int(data.pairs.caption_images[item])
             seen = data.pieces(item)
             if self.masked == "text":
-                corrupted, positions = masking.mask_words(seen, count, data.tokenizer, rng)
+                corrupted, positions = texts.mask_words(seen, count, data.tokenizer, rng)
                 scored = positions + 1  # after [CLS]
                 labels = seen[positions]
                 seen = corrupted
             ids = np.concatenate([[data.tokenizer.ids["[CLS]"]], seen, [data.tokenizer.ids["[SEP]"]]])
         if self.masked == "regions":
-            scored = masking.mask_regions(example.region_count, count, rng)
+            scored = mask_regions(example.region_count, count, rng)
         return Example(example.image, ids, example.regions, scored, labels, described)
 
 
@@ -146,16 +145,16 @@ def lay_out(
     described = [example.image if example.described is None else example.described for example in examples]
     pack: Pack = {
         "real": np.arange(capacity) < len(examples),
-        "image": layout.pad(_column(examples, "image"), capacity, np.int32),
-        "described": layout.pad(described, capacity, np.int32),
+        "image": packing.pad(_column(examples, "image"), capacity, np.int32),
+        "described": packing.pad(described, capacity, np.int32),
     }
     for key, name in (("has_tokens", "tokens"), ("has_regions", "region_count")):
         if name in shape.longest:
-            length_N = layout.pad(_column(examples, name), capacity, np.int32)
+            length_N = packing.pad(_column(examples, name), capacity, np.int32)
             pack[key] = np.arange(shape.longest[name]) < length_N[:, None]
     for name in shape.streams:
         first_N = starts[name].ravel()
-        pack[name] = {"first": layout.pad(first_N, capacity, np.int32)} | _stream(name, examples, first_N, shape)
+        pack[name] = {"first": packing.pad(first_N, capacity, np.int32)} | _stream(name, examples, first_N, shape)
     if "scored" in shape.lists:
         pack |= _targets(examples, shape.lists["scored"], class_probs)
     return pack
@@ -170,47 +169,54 @@ def _stream(name: str, examples: Sequence[Example], first_N: np.ndarray, shape: 
     if name != "regions" and examples[0].ids is not None:
         ids = _column(examples, "generated" if name == "generated" else "ids")
         length_N = np.array(list(map(len, ids)))
-        stream["ids"] = layout.lay(ids, first_N, rows, np.int32)
-        stream["positions"] = layout.spread(layout.counting(length_N), layout.slots(first_N, length_N), rows)
+        stream["ids"] = packing.place_tokens(ids, first_N, rows, np.int32)
+        stream["positions"] = packing.scatter(
+            packing.joined_ranges(length_N), packing.sequence_slots(first_N, length_N), rows
+        )
         for key in ("positions", "parts"):
             if getattr(examples[0], key) is not None:
-                stream[key] = layout.lay(_column(examples, key), first_N, rows, np.int32)
+                stream[key] = packing.place_tokens(_column(examples, key), first_N, rows, np.int32)
         end_N = first_N + length_N
     if name in ("regions", "joint") and examples[0].regions is not None:
         stream |= _regions(_column(examples, "regions"), first_region_N, rows)
         end_N = first_region_N + _column(examples, "region_count")
-    stream["segments"] = layout.segments(end_N - first_N, first_N, rows)
+    stream["segments"] = packing.segments(end_N - first_N, first_N, rows)
 
     masks_words = examples[0].labels is not None
     if examples[0].scored is not None and ("ids" if masks_words else "features") in stream:
         offsets = zip(first_N if masks_words else first_region_N, _column(examples, "scored"), strict=True)
         slot_M = np.concatenate([first + scored for first, scored in offsets])
-        stream["scored"] = layout.pad(slot_M, shape.lists["scored"], np.int32)
+        stream["scored"] = packing.pad(slot_M, shape.lists["scored"], np.int32)
         if not masks_words:
             stream["hidden"] = np.isin(np.arange(len(stream["features"])), slot_M)
     return stream
 
 
 def _regions(images: Sequence[Regions], first_N: np.ndarray, rows: Rows) -> Pack:
-    slot_T = layout.slots(first_N, np.array([len(regions) for regions in images]))
+    slot_T = packing.sequence_slots(first_N, np.array([len(regions) for regions in images]))
     return {
-        "features": layout.lay([regions.features_RD for regions in images], first_N, rows),
-        "geometry": layout.lay([regions.geometry_R7 for regions in images], first_N, rows),
-        "is_region": layout.spread(np.ones(len(slot_T), bool), slot_T, rows),
+        "features": packing.place_tokens([regions.features_RD for regions in images], first_N, rows),
+        "geometry": packing.place_tokens([regions.geometry_R7 for regions in images], first_N, rows),
+        "is_region": packing.scatter(np.ones(len(slot_T), bool), slot_T, rows),
     }
 
 
 def _targets(examples: Sequence[Any], capacity: int, class_probs: bool) -> Pack:
     example_M = np.repeat(np.arange(len(examples)), [len(example.scored) for example in examples])
-    scored = {"example": layout.pad(example_M, capacity, np.int32), "real": np.arange(capacity) < len(example_M)}
+    scored = {"example": packing.pad(example_M, capacity, np.int32), "real": np.arange(capacity) < len(example_M)}
     targets: Pack = {"scored": scored}
     if examples[0].labels is not None:
-        targets["labels"] = layout.pad(np.concatenate([example.labels for example in examples]), capacity, np.int32)
+        targets["labels"] = packing.pad(np.concatenate([example.labels for example in examples]), capacity, np.int32)
     elif class_probs:
         probs = np.concatenate([example.regions.class_probs_RC[example.scored] for example in examples])
-        targets["class_probs"] = layout.pad(probs, capacity, probs.dtype)
+        targets["class_probs"] = packing.pad(probs, capacity, probs.dtype)
     return targets
 
 
 def _column(examples: Sequence[Example], field: str) -> list[Any]:
     return [getattr(example, field) for example in examples]
+
+
+def mask_regions(regions: int, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Return `count` random regions to hide and predict, and at least one."""
+    return np.sort(rng.permutation(regions)[: max(1, count)])

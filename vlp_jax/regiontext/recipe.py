@@ -9,17 +9,25 @@ from typing import ClassVar
 
 from vlp_jax.console import log
 from vlp_jax.data import demo
-from vlp_jax.data.corpus import Corpus, HeldOutCorpus, check_same_tokenizer, open_corpus
+from vlp_jax.data.corpus import Corpus, check_same_tokenizer, open_corpus
 from vlp_jax.data.coverage import TextPurpose, require_coverage, sampled_texts, train_from
 from vlp_jax.data.streams import Source
 from vlp_jax.errors import UserError
-from vlp_jax.metrics.recall import selecting_recall
-from vlp_jax.regiontext.masked import head_predictions
+from vlp_jax.metrics.retrieval import selecting_recall
+from vlp_jax.regiontext.objectives import head_predictions
 from vlp_jax.regiontext.packs import Selection
 from vlp_jax.regiontext.settings import PairSettings
-from vlp_jax.regiontext.tasks import PairTask, has_negatives, relevance_of, require_negatives, share_shape
-from vlp_jax.train.predictions import PackPredictions
-from vlp_jax.train.recipe import EvaluateSplit, Objective, ParameterRule, Recipe, Runner, SplitFacts, require_split
+from vlp_jax.regiontext.tasks import PairTask, has_negatives, require_negatives, share_shape
+from vlp_jax.train.recipe import (
+    EvaluateSplit,
+    Objective,
+    PackPredictions,
+    ParameterRule,
+    Recipe,
+    Runner,
+    SplitFacts,
+    require_split,
+)
 from vlp_jax.train.starting import word_pieces_of
 from vlp_jax.weights.folder import ModelCard
 
@@ -80,7 +88,7 @@ class PairRecipe(Recipe):
         return self.main.splits
 
     def check_inputs(self, splits: Sequence[str], *, training: bool) -> None:
-        if training and isinstance(self.main, HeldOutCorpus):
+        if training:
             for name, corpus in self.corpora.items():
                 if corpus is not self.main and self.shares[name] and "train" in corpus.splits:
                     self.main.require_unseen_by(corpus, self.tokenizer)
@@ -151,7 +159,7 @@ class PairRecipe(Recipe):
     def recall_metric(self) -> str:
         """Return the name of the recall that picks the best checkpoint. It depends on whether captions repeat."""
         data = self._evaluation_data(self.settings.eval_split)
-        return selecting_recall(relevance_of(data[self.settings.data.name]))
+        return selecting_recall(data[self.settings.data.name].relevance)
 
     def describe(self, split: str) -> SplitFacts:
         corpora = [corpus for corpus in self.corpora.values() if split in corpus.splits]

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
 import pydantic
 from pydantic import Field
 
-from vlp_jax.data.limits import MAX_REGIONS
+from vlp_jax.data import MAX_REGIONS
 from vlp_jax.train.settings import DataSettings, Section, Settings
 
 Name = Annotated[str, Field(pattern=r"^[\w-]+$")]

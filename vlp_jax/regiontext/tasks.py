@@ -14,10 +14,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from vlp_jax.data import masking
+from vlp_jax.data import texts
 from vlp_jax.data.captions.pairs import Pairs
-from vlp_jax.data.layout import Pack
-from vlp_jax.data.planning import PackShape, choose_rows, even_sample, roomy, round_up
+from vlp_jax.data.packing import Pack, PackShape, ample_capacity, choose_rows, even_sample, round_up
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.relevance import Relevance
@@ -50,7 +49,7 @@ class PairTask:
 
     @property
     def relevance(self) -> Relevance:
-        return self.data.relevance if self.accepts_equal else self.data.relevance.own
+        return self.data.relevance if self.accepts_equal else self.data.relevance.own_image_only
 
     @functools.cached_property
     def items(self) -> np.ndarray:
@@ -110,7 +109,7 @@ class PairTask:
         if self.view.masked:
             words = self.view.masked == "text"
             maskable = drawn["tokens"] - 2 if words else drawn["region_count"]
-            drawn["masked"] = rng.binomial(maskable, masking.WORD_RATE if words else self.region_rate)
+            drawn["masked"] = rng.binomial(maskable, texts.WORD_RATE if words else self.region_rate)
             drawn["scored"] = np.maximum(1, drawn["masked"])
         return drawn
 
@@ -124,12 +123,7 @@ class PairTask:
         to_read = set(images) if self.view.reads("regions") else set()
         regions = {image: self.pairs.regions(image, class_probs=self.view.class_probs) for image in to_read}
         bare = (Example(image, regions=regions.get(image)) for image in images)
-        return [self.view.completed(self.data, *row, rng) for row in zip(bare, items, counts, strict=True)]
-
-
-def relevance_of(data: Selection) -> Relevance:
-    """Return which captions of a split are right for which of its images."""
-    return data.relevance
+        return [self.view.complete(self.data, *row, rng) for row in zip(bare, items, counts, strict=True)]
 
 
 def share_shape(tasks: Sequence[PairTask], weights: Sequence[float], examples: int) -> None:
@@ -153,7 +147,7 @@ def share_shape(tasks: Sequence[PairTask], weights: Sequence[float], examples: i
     lists = {}
     if view.masked:
         most = longest["tokens" if view.masked == "text" else "region_count"]
-        lists["scored"] = round_up(max(most, roomy(sampled("scored"), examples)))
+        lists["scored"] = round_up(max(most, ample_capacity(sampled("scored"), examples)))
     streams = {name: choose_rows(sampled(name), longest[name], int(tasks[0].slack * examples)) for name in view.streams}
     padded = {name: longest[name] for name in ("tokens", "region_count") if view.padded}
     shape = PackShape(tasks[0].most_examples(examples), streams, lists, padded)

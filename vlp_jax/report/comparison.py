@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from vlp_jax import files
 from vlp_jax.errors import some
 from vlp_jax.report.runs import Run
-from vlp_jax.train.records import Evaluation
+from vlp_jax.train.workdir.scores import EvaluationRecord
 
 T = TypeVar("T")
 
@@ -87,7 +87,7 @@ def differing_settings(runs: Sequence[Run]) -> list[str]:
     return differing
 
 
-def options_text(evaluation: Evaluation, runs: Sequence[Run]) -> str:
+def options_text(evaluation: EvaluationRecord, runs: Sequence[Run]) -> str:
     """Return those of an evaluation's options in which it differs from any other of `runs`, as KEY=VALUE."""
     others = [other for run in runs for other in run.evaluations.values()]
     return " ".join(
@@ -128,7 +128,7 @@ def as_csv(groups: Sequence[Group]) -> str:
     ]
 
     def run_row(run: Run) -> list[Any]:
-        evaluations = [run.evaluations[split] if split in run.scores else Evaluation() for split in splits]
+        evaluations = [run.evaluations[split] if split in run.scores else EvaluationRecord() for split in splits]
         return [
             *(run.name, "evaluation" if run.parent else "run", 1, run.state, run.history.step, run.speed),
             *(run.settings.get(key) for key in keys),

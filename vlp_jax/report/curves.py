@@ -11,7 +11,7 @@ import numpy as np
 from vlp_jax.report.comparison import Group, distinct
 from vlp_jax.report.markup import Content, Html, folded, number, tag
 from vlp_jax.report.runs import Run, Series
-from vlp_jax.train import names
+from vlp_jax.train.workdir import contents
 
 # The figures that the engine logs for every recipe.
 _TRAIN = "train/"
@@ -60,7 +60,7 @@ def sections(runs: Sequence[Run], classes: Mapping[str, str]) -> dict[str, Conte
     others = [key for key in curves if key not in (*throughput, *optimiser, f"{_TRAIN}epoch", "best_score")]
 
     main_scores = [key for key in (f"{run.eval_split}/{run.metric}" for run in runs) if key in curves]
-    scores = [key for key in others if not key.startswith((_TRAIN, names.BEST)) and _varies(curves[key])]
+    scores = [key for key in others if not key.startswith((_TRAIN, contents.BEST)) and _varies(curves[key])]
     scores = distinct(main_scores + sorted(scores, key=lambda key: not key.endswith("loss")))
     objectives = [key for key in others if key.startswith(_TRAIN) and key not in main_scores]
 

@@ -12,7 +12,7 @@ from vlp_jax.report.comparison import Group
 from vlp_jax.report.markup import Html, folded, tag
 from vlp_jax.report.pictures import Album
 from vlp_jax.report.runs import Run
-from vlp_jax.train import names
+from vlp_jax.train.workdir import contents
 
 _MOST_RUNS = 12
 _ROWS_PER_TABLE = 6
@@ -48,7 +48,7 @@ def _tables(run: Run, cards: Sequence[ExampleCard], images: Path | None) -> list
     for table, saved in evaluation.predictions.items():
         if "." in table:  # It is of a further data set, whose pictures the album lacks.
             continue
-        rows = _sample_rows(run, run.folder / names.predictions_file(split, table), saved.rows)
+        rows = _sample_rows(run, run.folder / contents.predictions_file(split, table), saved.rows)
         if not rows:
             continue
         title = f"{table.replace('_', ' ')}: {len(rows)} of {saved.examples:,} in {split}"

@@ -1,4 +1,24 @@
-"""The report of one or more runs: its sections, put together as one page."""
+"""The report of one or more runs: its sections, put together as one page.
+
+The page has these parts:
+
+- Runs: Main scores with their step, split size and chance level, and whether they beat it; steps, best step, median
+  examples per second and devices; the state: `finished`, `stopped early`, `running`, `failed` (with the error),
+  `unfinished` or `evaluation only`.
+- Scores: All of `eval.json`, and a column for each other evaluation. Runs of one recipe or main metric share a table.
+- Settings: Those that differ, side by side, and the rest folded away.
+- Evaluation, Objectives, Optimiser, Throughput: A chart for each figure of `metrics.jsonl`, except for constant scores.
+  Pointing at a run in the legend dims the others.
+- Examples: Six predictions of each table.
+
+A chart averages a longer series into 200 points. With up to four runs, a band shows each point's range, so that spikes
+stay visible. A red mark is a value that was not finite. Losses that span more than a factor of 300 get a logarithmic
+axis.
+
+Examples are drawn with a fixed seed, not chosen by quality. They come from `eval_split` of the main data set, for the
+first run in each of up to 12 groups of seeds. If a run has no predictions, `--mode=eval` adds them. A damaged file
+costs only its own part of the page, and a warning names it.
+"""
 
 import time
 from collections.abc import Callable, Mapping, Sequence

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from vlp_jax.data.formats.folder import IMAGE_FILE, VIDEO_FILE, ImageFolder
-from vlp_jax.data.frames import ClipSpan
+from vlp_jax.data.clips.frames import ClipSpan
+from vlp_jax.data.formats.paths import IMAGE_FILE, VIDEO_FILE, MediaFolder
 from vlp_jax.data.kinds import data_kinds, stored_kind
 from vlp_jax.data.store import Dataset, is_prepared
 from vlp_jax.errors import UserError
@@ -21,7 +21,7 @@ _STILL = (125, 200)  # the height and width of each of the four frames that show
 _THUMBNAIL = 256  # pixels on the longer side
 
 
-def of_file(path: Path | None, name: str, clip: bool, size: int) -> Html:
+def file_thumbnail(path: Path | None, name: str, clip: bool, size: int) -> Html:
     """Return a photo at `size` pixels, or four frames of the clip `name`, embedded in a tag."""
     if path is None:
         return tag("div.absent", "no picture file")
@@ -50,7 +50,7 @@ class Album:
         for folder in self._folders(clip):
             for file in files:
                 if folder.has(file):
-                    return of_file(folder.file(file), name, clip, _THUMBNAIL)
+                    return file_thumbnail(folder.file(file), name, clip, _THUMBNAIL)
         self.missing.add(name)
         return tag("div.absent", name)
 
@@ -79,10 +79,10 @@ class Album:
         stills = stored_kind(dataset).stills(dataset.splits[self._split], number, _THUMBNAIL)
         return stills[0] if len(stills) == 1 else fit(_grid(stills), _THUMBNAIL)
 
-    def _open_folders(self, clip: bool) -> list[ImageFolder]:
+    def _open_folders(self, clip: bool) -> list[MediaFolder]:
         """Return the folders to look in. The data set's comes first, since the other serves all runs of a report."""
         roots = (self._dataset.pictures if self._dataset else None, self._folder)
-        return [ImageFolder(root, VIDEO_FILE if clip else IMAGE_FILE) for root in roots if root]
+        return [MediaFolder(root, VIDEO_FILE if clip else IMAGE_FILE) for root in roots if root]
 
 
 def _possible_files(name: str) -> list[str]:

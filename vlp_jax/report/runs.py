@@ -22,9 +22,10 @@ import pydantic
 from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.errors import UserError, some
-from vlp_jax.train import names
 from vlp_jax.train.config import flatten
-from vlp_jax.train.records import Evaluation, Status, read_status
+from vlp_jax.train.workdir import contents
+from vlp_jax.train.workdir.contents import RunStatus, read_status
+from vlp_jax.train.workdir.scores import EvaluationRecord
 
 # The states of a run.
 FINISHED, STOPPED_EARLY, EVALUATED = "finished", "stopped early", "evaluation only"
@@ -41,16 +42,18 @@ class Run:
         self.name = name
         self.parent = parent
         self.notes: list[str] = []
-        self._locked = _is_locked(folder / names.LOCK)  # First, so that a run that ends meanwhile counts as finished.
+        self._locked = _is_locked(
+            folder / contents.LOCK
+        )  # First, so that a run that ends meanwhile counts as finished.
         # An evaluation's settings of training mean nothing, and its records have those that bear on its scores.
-        self.settings = {} if parent else flatten(self._read_object(names.CONFIG))
+        self.settings = {} if parent else flatten(self._read_object(contents.CONFIG))
         self.history = self._read_history()
         self.scores = {
             split: {metric: _as_float(value) for metric, value in scores.items()}
-            for split, scores in self._read_object(names.SCORES).items()
+            for split, scores in self._read_object(contents.SCORES).items()
             if isinstance(scores, dict)
         }
-        self.evaluations = {split: Evaluation() for split in self.scores} | self._read_evaluations()
+        self.evaluations = {split: EvaluationRecord() for split in self.scores} | self._read_evaluations()
         self.status = self._read_status()
 
     def note(self, text: str) -> None:
@@ -60,7 +63,7 @@ class Run:
 
     def further_evaluations(self) -> list["Run"]:
         """Return the evaluations of other weights, on other data or with other options, in the order of their names."""
-        folders = _workdirs_in(self.folder / names.EVALUATIONS, "[!.]*")
+        folders = _workdirs_in(self.folder / contents.EVALUATIONS, "[!.]*")
         return [Run(folder, f"{self.name}: {folder.name}", self) for folder in folders]
 
     @property
@@ -74,9 +77,9 @@ class Run:
         return str(self.settings.get("eval_split", "val"))
 
     @property
-    def validation(self) -> Evaluation:
+    def validation(self) -> EvaluationRecord:
         """The record of the latest evaluation on `eval_split`, or an empty one."""
-        return self.evaluations.get(self.eval_split, Evaluation())
+        return self.evaluations.get(self.eval_split, EvaluationRecord())
 
     @property
     def metric(self) -> str:
@@ -90,7 +93,7 @@ class Run:
     @functools.cached_property
     def predicted_by(self) -> str:
         """The recipe that made the predictions. A further evaluation may have used another than its run did."""
-        return str(self._read_object(names.CONFIG).get("recipe", self.recipe)) if self.parent else self.recipe
+        return str(self._read_object(contents.CONFIG).get("recipe", self.recipe)) if self.parent else self.recipe
 
     @property
     def planned_steps(self) -> float:
@@ -100,7 +103,7 @@ class Run:
     @functools.cached_property
     def best_step(self) -> int | None:
         """The best step that the run logged at its end, or until then the one since which the best score has stood."""
-        logged = self.history.series.get(f"{names.BEST}step")
+        logged = self.history.series.get(f"{contents.BEST}step")
         if logged and logged.step_N[-1] == self.history.step and np.isfinite(logged.value_N[-1]):
             return int(logged.value_N[-1])
         if "best_score" not in self.history.series:
@@ -148,26 +151,26 @@ class Run:
             return {}
 
     def _read_history(self) -> "History":
-        path = self.folder / names.METRICS
+        path = self.folder / contents.METRICS
         history = read_history(path) if path.is_file() else History()
         if lines := [f"{number:,}" for number in history.damaged]:
             self.note(f"{path} has damaged lines, which are passed over: {some(lines)}.")
         return history
 
-    def _read_evaluations(self) -> dict[str, Evaluation]:
-        records = self._read_object(names.SCORES_INFO)
+    def _read_evaluations(self) -> dict[str, EvaluationRecord]:
+        records = self._read_object(contents.SCORES_INFO)
         try:
-            return {split: Evaluation.model_validate(record) for split, record in records.items()}
+            return {split: EvaluationRecord.model_validate(record) for split, record in records.items()}
         except pydantic.ValidationError:
-            self.note(f"{self.folder / names.SCORES_INFO} is damaged. Delete it, and evaluate again.")
+            self.note(f"{self.folder / contents.SCORES_INFO} is damaged. Delete it, and evaluate again.")
             return {}
 
-    def _read_status(self) -> Status:
+    def _read_status(self) -> RunStatus:
         try:
             return read_status(self.folder)
         except UserError as error:
             self.note(str(error))
-            return Status()
+            return RunStatus()
 
 
 def _is_locked(lock: Path) -> bool:
@@ -211,7 +214,7 @@ def _find_workdirs(paths: Sequence[Path]) -> list[Path]:
 
 
 def _is_workdir(path: Path) -> bool:
-    return any(os.path.isfile(path / name) for name in (names.MARK, names.METRICS, names.SCORES))  # noqa: PTH113
+    return any(os.path.isfile(path / name) for name in (contents.MARK, contents.METRICS, contents.SCORES))  # noqa: PTH113
 
 
 def _workdirs_in(folder: Path, pattern: str) -> list[Path]:

@@ -18,7 +18,7 @@ from vlp_jax.report.comparison import (
 from vlp_jax.report.curves import swatch
 from vlp_jax.report.markup import Content, Html, data_url, folded, number, tag
 from vlp_jax.report.runs import EVALUATED, FAILED, Run
-from vlp_jax.train.records import Evaluation, chance_of, nearest_figure
+from vlp_jax.train.workdir.scores import EvaluationRecord, chance_of, nearest_figure
 
 _ABSENT = tag("span.note", "\N{EN DASH}")
 _UNFOLDED_SETTINGS = 16
@@ -131,7 +131,7 @@ def _score_table(groups: Sequence[Group], *, named: bool) -> Html:
 
 
 def _evaluation_row(
-    label: str, columns: Sequence[tuple[Group, str]], describe: Callable[[Evaluation], str | None], least: int = 1
+    label: str, columns: Sequence[tuple[Group, str]], describe: Callable[[EvaluationRecord], str | None], least: int = 1
 ) -> Html | None:
     """Return a row that says what was scored, unless it would have fewer than `least` different texts."""
     cells = []

@@ -10,8 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vlp_jax.console import log
-from vlp_jax.data.layout import Pack
-from vlp_jax.data.planning import round_up
+from vlp_jax.data.packing import Pack, round_up
 from vlp_jax.data.streams import Cursor, PackStream, Source
 from vlp_jax.train import memory
 from vlp_jax.train.distributed.mesh import AXIS

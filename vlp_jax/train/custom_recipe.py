@@ -17,19 +17,28 @@ import numpy as np
 from pydantic import BeforeValidator, Field, JsonValue
 
 from vlp_jax.console import log
-from vlp_jax.data.layout import Pack
+from vlp_jax.data.packing import Pack
 from vlp_jax.data.splits import needs_validation
 from vlp_jax.data.streams import PackPlan, Source
 from vlp_jax.data.user_examples import ExampleTask
 from vlp_jax.errors import UserError, closest, some
 from vlp_jax.gpus import require_given_gpus
-from vlp_jax.nn.losses import over
+from vlp_jax.nn.losses import masked_average
 from vlp_jax.nn.parameters import Params, shapes_of, variables
 from vlp_jax.train.checkpoint.loading import load_model_of_family
 from vlp_jax.train.distributed.mesh import GatheredParams
-from vlp_jax.train.precision import activation_dtype
-from vlp_jax.train.predictions import PackPredictions
-from vlp_jax.train.recipe import Objective, Outcome, ParameterRule, Recipe, Runner, SplitFacts, Training, bound
+from vlp_jax.train.recipe import (
+    Objective,
+    Outcome,
+    PackPredictions,
+    ParameterRule,
+    Recipe,
+    Runner,
+    SplitFacts,
+    Training,
+    activation_dtype,
+    bound,
+)
 from vlp_jax.train.settings import Settings
 from vlp_jax.weights.family import CUSTOM_FAMILY, ExportPlan, ImportPlan, ModelFamily, UnfitError
 from vlp_jax.weights.folder import Model, ModelCard
@@ -234,7 +243,7 @@ class _Adapted(Recipe):
 
     def _outcome(self, params: Params, pack: Pack, training: Training | None) -> Outcome:
         outputs, values = self._values(params, pack, training)
-        means = {name: over(value_N, pack["real"]) for name, value_N in values.items()}
+        means = {name: masked_average(value_N, pack["real"]) for name, value_N in values.items()}
         named = outputs if isinstance(outputs, Mapping) else {"outputs": outputs}
         return Outcome({"own_loss": means.pop("loss")}, means, {**named, "real": pack["real"]})
 

@@ -27,8 +27,8 @@ from vlp_jax.train.scorer import Scorer, final_summary, full_path
 from vlp_jax.train.settings import Settings
 from vlp_jax.train.workdir import contents, ownership
 from vlp_jax.train.workdir.scores import ScoreFolder, Scores, SplitResult, SplitScores, differing_figures
-from vlp_jax.weights.convert import warn_of_assumed_heads
 from vlp_jax.weights.folder import Model
+from vlp_jax.weights.sizes import warn_of_assumed_heads
 
 
 class _Subject(NamedTuple):

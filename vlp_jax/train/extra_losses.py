@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from vlp_jax.errors import UserError, closest
-from vlp_jax.nn.losses import over
+from vlp_jax.nn.losses import masked_average
 from vlp_jax.train.recipe import Outcome
 from vlp_jax.train.settings import ExtraLoss
 
@@ -47,9 +47,9 @@ class ExtraLosses:
                     f"{where} returns {result}. Return a JAX scalar, or a value for each row: {real_N.shape}."
                 )
             values_N = jnp.broadcast_to(values, real_N.shape)
-            metrics[name] = over(values_N, real_N)
+            metrics[name] = masked_average(values_N, real_N)
             if loss.weight:  # Zero times a gradient that is not finite would spoil the step.
-                terms[f"weighted_{name}"] = over(loss.weight * values_N, real_N)
+                terms[f"weighted_{name}"] = masked_average(loss.weight * values_N, real_N)
         return Outcome(terms, metrics)
 
 

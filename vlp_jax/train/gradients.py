@@ -8,10 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from vlp_jax.data.layout import Pack
-from vlp_jax.nn.attention import Attend
+from vlp_jax.data.packing import Pack
+from vlp_jax.nn.attention import Attend, plain_attention
 from vlp_jax.nn.parameters import Params
-from vlp_jax.nn.plain import plain_attention
 from vlp_jax.train.distributed.mesh import AXIS, GatheredParams, model_params, pack_numbers
 from vlp_jax.train.extra_losses import ExtraLosses
 from vlp_jax.train.recipe import Encoded, Objective, Outcome, Training

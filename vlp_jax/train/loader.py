@@ -27,8 +27,7 @@ from absl import flags
 from jax.sharding import Mesh
 
 from vlp_jax.console import log
-from vlp_jax.data.layout import Pack
-from vlp_jax.data.planning import round_up
+from vlp_jax.data.packing import Pack, round_up
 from vlp_jax.data.streams import Cursor, MinedTask, Mixture, Position, Source, StepInfo
 from vlp_jax.errors import UserError
 from vlp_jax.nn.parameters import Params
@@ -131,7 +130,7 @@ def load_steps(mixture: Mixture, workers: int, mesh: Mesh) -> Iterator[Iterator[
         options = grain.MultiprocessingOptions(num_workers=workers, per_worker_buffer_size=_PACKS_AHEAD_PER_WORKER)
         parcels = packs.map(lambda loaded: (sender.send(loaded[0]), loaded[1]))
         packs = parcels.mp_prefetch(options, worker_init_fn=_start_worker)
-    steps = packs.batch(len(mixture.own), batch_fn=gather)
+    steps = packs.batch(len(mixture.places), batch_fn=gather)
     with _deaf_to_signals(workers):
         iterator = iter(grain.experimental.ThreadPrefetchIterDataset(steps, prefetch_buffer_size=_STEPS_AHEAD))
         iterator.start_prefetch()
@@ -260,7 +259,3 @@ class PackReceiver:
 def _busy(block: SharedMemory) -> np.ndarray:
     """Return a writable view of the byte that says whether a block is in use."""
     return np.ndarray(1, np.uint8, block.buf)
-
-
-# Old names, until their importers are updated.
-feed = load_steps

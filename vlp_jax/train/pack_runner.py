@@ -11,13 +11,12 @@ from clu.metrics import Average
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from vlp_jax.data.layout import Pack
+from vlp_jax.data.packing import Pack
 from vlp_jax.data.streams import PackPlan, PackStream, Task
-from vlp_jax.nn.parameters import Params, placed
+from vlp_jax.nn.parameters import Params, put_on_devices
 from vlp_jax.train.distributed import hosts
 from vlp_jax.train.distributed.mesh import AXIS, local_pack_range, replicated, shard_packs
-from vlp_jax.train.predictions import PackPredictions, PredictionTable
-from vlp_jax.train.recipe import Loss, Outcome, Runner
+from vlp_jax.train.recipe import Loss, Outcome, PackPredictions, PredictionTable, Runner
 
 PerExample = Callable[[Params, Pack], jax.Array]  # gives a row for each of a pack's examples
 _SEED = 0  # Masks and batches are the same in every evaluation of every run, so that scores can be compared.
@@ -78,7 +77,7 @@ class PackRunner:
 
     def using(self, weights: Mapping[str, Any], step: int = 0) -> "PackRunner":
         """Return a runner with these weights. Sliced ones are gathered here, once for all packs."""
-        return dataclasses.replace(self, params=placed(weights, replicated(self.mesh)), step=step)
+        return dataclasses.replace(self, params=put_on_devices(weights, replicated(self.mesh)), step=step)
 
     def _compiled(self, name: str, function: Callable[[Params, Pack], Any]) -> Callable[[Params, Pack], Any]:
         def on_device(params: Params, packs: Pack) -> Any:

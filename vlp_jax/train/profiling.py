@@ -13,12 +13,11 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from vlp_jax.console import log
-from vlp_jax.data.layout import Pack
+from vlp_jax.data.packing import Pack
 from vlp_jax.data.streams import StepInfo
 from vlp_jax.errors import UserError
 from vlp_jax.nn.parameters import Params
-from vlp_jax.train.precision import activation_dtype
-from vlp_jax.train.recipe import Objective, Training
+from vlp_jax.train.recipe import Objective, Training, activation_dtype
 from vlp_jax.train.settings import Settings
 
 _TRACED_STEPS = 5

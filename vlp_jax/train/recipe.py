@@ -15,17 +15,17 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 from clu.metrics import Average
 
 from vlp_jax.console import log
-from vlp_jax.data.layout import Pack
+from vlp_jax.data.packing import Pack
 from vlp_jax.data.streams import PackPlan, Source, Task
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.tables import Scores, figure_table
 from vlp_jax.nn.block import block_number
 from vlp_jax.nn.parameters import Params, shapes_of, variables
-from vlp_jax.train.predictions import PackPredictions, PredictionTable
 from vlp_jax.train.settings import Section, Settings
 from vlp_jax.weights.family import ModelFamily
 from vlp_jax.weights.folder import Model, ModelCard
@@ -275,6 +275,30 @@ class SplitFacts:
     counts: dict[str, int]  # By plural noun. The first counts what is scored independently, such as images.
 
 
+Row = Mapping[str, Any]  # one example's line in a file of predictions
+
+
+@dataclasses.dataclass(frozen=True)
+class PredictionTable:
+    """What an evaluation predicted for each example, as a function from the example's number to its row.
+
+    A row is made only if it is saved, and only by the first process, so `row` must not use the devices.
+    """
+
+    name: str
+    examples: int
+    row: Callable[[int], Row]
+
+
+@dataclasses.dataclass(frozen=True)
+class PackPredictions:
+    """The way to get a `PredictionTable` from the packs on which a loss is evaluated."""
+
+    name: str
+    predict: Callable[[Params, Pack], Any]  # It is compiled together with the loss, so that the model runs once.
+    row: Callable[[PackPlan, Any, int], Row]  # of a pack's plan, its predictions, and an example's place in it
+
+
 class Runner(Protocol):
     """The engine's means to apply the current parameters to a task: once an example, on all devices, no gradients.
 
@@ -328,3 +352,10 @@ def warn_of_unused_options(model_settings: Section, **trained_with: object) -> N
                 f"config.model.{key}={asked} is not used: the model is scored as it was trained, with {key}={value}. "
                 "To change that, train from it."
             )
+
+
+def activation_dtype(precision: str) -> np.dtype:
+    """Return the type of the activations that `config.precision` stands for on this backend."""
+    if precision == "auto":
+        precision = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    return jnp.dtype(precision)

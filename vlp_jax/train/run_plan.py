@@ -19,8 +19,7 @@ from vlp_jax.train.checkpoint.best import BestSelector, is_test_split
 from vlp_jax.train.checkpoint.storage import Progress
 from vlp_jax.train.config import with_setting
 from vlp_jax.train.distributed import hosts
-from vlp_jax.train.precision import activation_dtype
-from vlp_jax.train.recipe import Recipe
+from vlp_jax.train.recipe import Recipe, activation_dtype
 from vlp_jax.train.scorer import Scorer
 from vlp_jax.train.settings import Settings
 from vlp_jax.train.step import Stepper

@@ -13,8 +13,7 @@ from vlp_jax.nn.parameters import Params
 from vlp_jax.train.config import flatten
 from vlp_jax.train.distributed import hosts
 from vlp_jax.train.pack_runner import PackRunner
-from vlp_jax.train.predictions import PredictionTable
-from vlp_jax.train.recipe import Recipe
+from vlp_jax.train.recipe import PredictionTable, Recipe
 from vlp_jax.train.settings import Settings
 from vlp_jax.train.workdir.contents import SCORES
 from vlp_jax.train.workdir.scores import (

@@ -23,7 +23,7 @@ from vlp_jax.backbones.bert.weights import BERT
 from vlp_jax.console import log
 from vlp_jax.data.coverage import TEXTS_TO_READ, HasTexts, sampled_texts
 from vlp_jax.data.regions import FeatureInfo
-from vlp_jax.data.tokenizers.wordpiece import WordPiece, learn_tokenizer
+from vlp_jax.data.tokenizers.wordpiece import WordPiece, learn_word_pieces
 from vlp_jax.errors import UserError
 from vlp_jax.nn.parameters import parts_of, shapes_of
 from vlp_jax.train.checkpoint.loading import load_model
@@ -95,7 +95,7 @@ def choose_word_pieces(
         tokenizer = fallback
     else:
         texts = itertools.islice(data.texts("train"), TEXTS_TO_READ)
-        tokenizer = learn_tokenizer(itertools.chain(texts, alphabet))
+        tokenizer = learn_word_pieces(itertools.chain(texts, alphabet))
     return tokenizer.suited_to(sampled_texts(data, "train"))
 
 

@@ -1,4 +1,12 @@
-"""The training state, the compiled step that advances it, and the choice of that step's attention kernel."""
+"""The training state, the compiled step that advances it, and the choice of that step's attention kernel.
+
+The check compares outputs and gradients, for each head width and dropout rate of the model. Both kernels have the same
+dropout masks. Evaluation always uses XLA's attention. Our Pallas kernel runs through Triton with JAX 0.10, through
+Mosaic GPU with JAX 0.12, and on a CPU as a slow emulation for tests.
+
+In float16, each objective's loss scale stays between 1 and 2**24, and is halved on an overflow. In 16 bits, scores
+between towers, transport costs and crops each sum three products, which doubles their digits.
+"""
 
 import functools
 from collections.abc import Mapping
@@ -13,10 +21,9 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from vlp_jax.console import log
-from vlp_jax.data.layout import Pack
-from vlp_jax.nn.attention import Attend
+from vlp_jax.data.packing import Pack
+from vlp_jax.nn.attention import Attend, plain_attention
 from vlp_jax.nn.parameters import Params
-from vlp_jax.nn.plain import plain_attention
 from vlp_jax.train.distributed import hosts
 from vlp_jax.train.distributed.mesh import AXIS, WeightSharding, local_rows, pack_numbers, replicated, shard_packs
 from vlp_jax.train.extra_losses import ExtraLosses, check_objectives
@@ -214,7 +221,3 @@ def fused_fault(dtype: DTypeLike, head_width: int = 64, rates: tuple[float, ...]
     from vlp_jax.nn.fused import self_check  # Importing Pallas is slow.
 
     return self_check(plain_attention, dtype, head_width, rates)
-
-
-# Old names, until their importers are updated.
-Report = StepReport

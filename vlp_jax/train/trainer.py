@@ -173,14 +173,14 @@ class _Trainer:
             seed = plan.settings.seed
             params = parameters.complete(plan.recipe.model, plan.start.weights, seed, shardings(plan.shapes))
             state = stepper.initial_state(params)
-        state = state._replace(fixed=parameters.placed(plan.fixed, shardings(plan.fixed)))
+        state = state._replace(fixed=parameters.put_on_devices(plan.fixed, shardings(plan.fixed)))
         plan.start = dataclasses.replace(plan.start, weights={})  # The devices have the weights now.
         plan.fixed = {}
         return state
 
     def _weights(self, step: int) -> Params:
         weights = storage.read_weights(self.folder, step, self.plan.shapes)
-        return parameters.placed(weights, replicated(self.runner.mesh))
+        return parameters.put_on_devices(weights, replicated(self.runner.mesh))
 
     def _validate(self, runner: PackRunner, params: Params, step: int) -> dict[str, float]:
         """Evaluate on `eval_split` during training, and keep the result as an interim one."""

@@ -11,11 +11,10 @@ import numpy as np
 
 from vlp_jax import files, hub
 from vlp_jax.console import log
-from vlp_jax.data.tokenizers.byte_pairs import BytePairs
-from vlp_jax.data.tokenizers.clip_pairs import ClipPairs
 from vlp_jax.data.tokenizers.wordpiece import VOCAB_FILE, WordPiece
 from vlp_jax.errors import UserError, some
 from vlp_jax.nn import parameters
+from vlp_jax.outputs import require_vacant
 from vlp_jax.weights.family import ImportPlan, ModelFamily, family_named
 from vlp_jax.weights.folder import (
     COMPANION,
@@ -72,7 +71,7 @@ def convert_to_folder(
     name: str, out: Path, families: Sequence[ModelFamily], hints: Hints, check: Callable[[Model], None] | None = None
 ) -> None:
     """Convert a checkpoint, and write it as a model folder if a forward pass and `check` find no fault."""
-    files.require_vacant(out)
+    require_vacant(out)
     if has_card(Path(name)):
         raise UserError(f"{name} is already a vlp_jax model. Use it as it is, with --config.init={name}.")
     model = convert(name, families, hints)
@@ -106,17 +105,6 @@ def load_tokenizer(name: str, tokenizer_type: Any = WordPiece) -> Any:
     if tokenizer is None:
         raise UserError(f"{name} has no {tokenizer_type.FILES}. Give {tokenizer_type.SOURCES}.")
     return tokenizer
-
-
-def load_byte_pairs(name: str) -> BytePairs:
-    return load_tokenizer(name, BytePairs)
-
-
-def load_clip_pairs(name: str) -> ClipPairs:
-    return load_tokenizer(name, ClipPairs)
-
-
-BART_PIECES = 50265
 
 
 def _detect_family(source: TorchCheckpoint, families: Sequence[ModelFamily]) -> ModelFamily:

@@ -1,4 +1,29 @@
-"""Exports a model as the original's PyTorch files, by the key table that import uses."""
+"""Exports a model as the original's PyTorch files, by the key table that import uses.
+
+`pytorch_model.bin` has the format from before PyTorch 1.6, which later releases read too, also with
+`weights_only=True`. `model.safetensors` repeats tied tensors, which makes VLP-MABSA's pre-training file about four
+times as large. Importing applies `vlp_jax.json` only if the names and shapes still match.
+
+A UNITER ranker keeps its pre-training heads, which the original's loader skips. A LightningDOT without heads is written
+as a `model_dict`. An affection model with co-attention but no latent idiom lacks the unused `enlarged_candidates`.
+
+What an original lacks is folded into the weights, and stays folded on import:
+
+- Oscar's `model.standardise_features`: It joins `img_embedding`.
+- A LightningDOT vocabulary whose `[CLS]` is not 101: The token joins the image tower's first position, and the word
+  table grows to at least 102 rows.
+- A text-only VLP-MABSA: The positions move behind the image's, which leaves room for 38 fewer pieces.
+- Vectors for the candidate idioms alone: They fill a table of at least 33,237 rows, by id.
+- CLIP4MC's `model.normalisation=clip`: It joins the patch kernel and positions, so the model takes Minecraft's mean and
+  deviation.
+- Pictures that are not square, in `transformers`: The position table becomes square. Use
+  `interpolate_pos_encoding=True`.
+
+The check by hand that docs/converting.md reports covered the first five of these folds. It compared UNITER's pair
+scores, both of LightningDOT's towers and Oscar's word and pair logits, with PyTorch's `LayerNorm` in place of apex's.
+It also compared VLP-MABSA's encoder states and their pointer projection, the logits of one latent-idiom variant,
+CLIP4MC's video and text vectors, and MineCLIP's score at full size.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,7 +33,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from vlp_jax import files
+from vlp_jax import files, outputs
 from vlp_jax.console import log
 from vlp_jax.data.regions import ORIGINAL_DETECTOR
 from vlp_jax.errors import UserError, closest, some
@@ -18,7 +43,7 @@ from vlp_jax.weights.folder import COMPANION, Model, ModelCard, write_companion
 from vlp_jax.weights.sizes import warn_of_assumed_heads
 from vlp_jax.weights.sources import CONFIG, SAFETENSORS, TORCH_FILE, modern_name
 from vlp_jax.weights.tables import Tensors, Weights, export_tensors
-from vlp_jax.weights.torch_files import write_safetensors, write_saved
+from vlp_jax.weights.torch_files import write_safetensors, write_torch_file
 
 TRANSFORMERS = "transformers"  # The layout that every family with a backbone has.
 
@@ -41,7 +66,7 @@ def export_to_folder(
 
     Without a `layout`, a model that was converted and not trained since gives its source's tensors back.
     """
-    files.require_vacant(out)
+    outputs.require_vacant(out)
     family = family_named(model.card.kind, families)
     config = family.config_of(model.card)
     as_source = model.origin is not None and not layout
@@ -149,17 +174,17 @@ def _warn_of_gaps(name: str, export: _Export) -> None:
 
 
 def _write_folder(out: Path, export: _Export) -> None:
-    with files.staged(out) as draft:
+    with outputs.staged(out) as draft:
         draft.mkdir()
         write_safetensors(draft / SAFETENSORS, export.tensors, {"format": "pt"})
-        write_saved(draft / TORCH_FILE, {export.wrapper: export.tensors} if export.wrapper else export.tensors)
+        write_torch_file(draft / TORCH_FILE, {export.wrapper: export.tensors} if export.wrapper else export.tensors)
         for filename, content in export.config_files.items():
             if filename.endswith(".json"):
                 files.write_json(draft / filename, content)
             elif filename.endswith(".yaml"):
                 files.write_text(draft / filename, yaml.safe_dump(content, sort_keys=False))
             else:
-                write_saved(draft / filename, content)
+                write_torch_file(draft / filename, content)
         if export.card.tokenizer:
             export.card.tokenizer.save(draft)
         write_companion(draft, export.card, export.tensors)

@@ -1,6 +1,16 @@
 """Model folders: a card that describes a model, and its weights.
 
 A workdir holds the same card. So does an exported folder, as a companion to the original's files.
+
+A model folder of version 1 holds these files:
+
+- `model.json`: `format` (`vlp_jax.model`), `version`, `kind` (the model family), `config` (the sizes), `features` (how
+  regions were made) and `heads_assumed`.
+- `weights.safetensors`: float32 tensors by path, such as `text/trunk/encoder/layer_0/ffn_in/kernel`. Matrices are [in,
+  out].
+- `vocab.txt` and `tokenizer_config.json`, or `vocab.json` and `merges.txt`: The tokeniser, if one was found.
+- `origin.json`, `origin.safetensors`: A converted model's original names, dtypes and ignored tensors, which export
+  needs to give the source back.
 """
 
 import dataclasses
@@ -8,10 +18,10 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-from vlp_jax import files
+from vlp_jax import files, outputs
 from vlp_jax.console import log
 from vlp_jax.data.regions import FeatureInfo
-from vlp_jax.data.tokenizers.byte_pairs import BytePairs, read_listed
+from vlp_jax.data.tokenizers.byte_pairs import BytePairs, read_raw_vocabulary
 from vlp_jax.data.tokenizers.clip_pairs import ClipPairs, is_clip_vocabulary
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError
@@ -105,7 +115,7 @@ def read_card(folder: Path) -> ModelCard:
 
 def tokenizer_type_of(find: Finder) -> type[Tokenizer]:
     """Return the class that reads the tokeniser among a model's files. A card does not record it."""
-    vocabulary = read_listed(find)
+    vocabulary = read_raw_vocabulary(find)
     if vocabulary is None:
         return WordPiece
     return ClipPairs if is_clip_vocabulary(vocabulary) else BytePairs
@@ -113,8 +123,8 @@ def tokenizer_type_of(find: Finder) -> type[Tokenizer]:
 
 def save_model(model: Model, folder: Path) -> None:
     """Write a new model folder, whole or not at all."""
-    files.require_vacant(folder)
-    with files.staged(folder) as draft:
+    outputs.require_vacant(folder)
+    with outputs.staged(folder) as draft:
         model.card.save(draft)
         write_safetensors(draft / WEIGHTS, model.weights)
         if model.origin:

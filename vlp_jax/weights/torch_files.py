@@ -46,8 +46,8 @@ def read_wrapped(path: Path) -> tuple[dict[str, np.ndarray], str | None]:
         raise UserError(f"{path} is a Git LFS pointer, not the weights. Fetch them with `git lfs pull`.")
     if is_safetensors(path):
         return _read_safetensors(path), None
-    if head.startswith(pickles.SAVED_SIGNATURES):
-        return _state_dict(pickles.read_saved(path, weights=True), path)
+    if head.startswith(pickles.TORCH_SIGNATURES):
+        return _state_dict(pickles.read_torch_file(path, weights=True), path)
     raise UserError(f"{path} is neither a safetensors nor a torch.save file. Check the path, or download it again.")
 
 
@@ -69,7 +69,7 @@ def write_safetensors(path: Path, tensors: Mapping[str, Any], metadata: dict[str
     path.chmod(usual_mode)  # The library lets only the owner read its files.
 
 
-def write_saved(path: Path, content: Any) -> None:
+def write_torch_file(path: Path, content: Any) -> None:
     """Write a `torch.save` file in the legacy container, which every release of PyTorch reads.
 
     Most of the originals pin a release that has no other. Arrays become tensors, and one array under several names is

@@ -2,6 +2,10 @@
 
 Both are optional, so they are imported only where they are used. Each backbone's family has a `Counterpart`, which
 says how to run it on both sides.
+
+The export is compared with the source under `torch.load`. A source that `weights_only=True` cannot open, such as a
+TorchScript archive, is compared as we read it. The source's backbone, or each of LightningDOT's towers, is then loaded
+into `transformers` without our key tables, and run on a random input.
 """
 
 import copy
@@ -23,7 +27,7 @@ from vlp_jax.weights.family import Backbone, ModelFamily, family_named
 from vlp_jax.weights.folder import Model
 from vlp_jax.weights.sources import TORCH_FILE, TorchCheckpoint, modern_name, open_source
 from vlp_jax.weights.tables import Tensors, Weights
-from vlp_jax.weights.torch_files import is_safetensors, write_saved
+from vlp_jax.weights.torch_files import is_safetensors, write_torch_file
 
 TOLERANCE = 1e-4  # As a share of an output's largest value.
 _TOKENS = 12  # The length of a random text.
@@ -125,7 +129,7 @@ def _arrays(state: Mapping[Any, Any]) -> Weights:
 
 def _check_round_trip(place: str, exported: Tensors, tensors: Tensors) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        write_saved(Path(folder) / TORCH_FILE, exported)
+        write_torch_file(Path(folder) / TORCH_FILE, exported)
         loaded = _arrays(_torch_load(Path(folder) / TORCH_FILE))
     same = {key for key in loaded.keys() & tensors.keys() if np.array_equal(loaded[key], tensors[key], equal_nan=True)}
     if different := sorted((loaded.keys() | tensors.keys()) - same):

@@ -7,17 +7,17 @@ import pickle
 import numpy as np
 import pytest
 
+from vlp_jax.data.clips.frames import ClipSpan
 from vlp_jax.data.clips.opening import open_clips
-from vlp_jax.data.clips.reading import Mention, joined, read_mentions
+from vlp_jax.data.clips.reading import ClipRow, join_cues, read_clip_rows
 from vlp_jax.data.corpus import open_corpus
-from vlp_jax.data.formats.fields import Columns
-from vlp_jax.data.formats.opening import kind_of, open_source
-from vlp_jax.data.frames import ClipSpan
+from vlp_jax.data.formats.opening import detect_kind, open_source
 from vlp_jax.data.pickles import read_pickled_arrays
 from vlp_jax.data.posts.opening import open_posts
-from vlp_jax.data.tokenizers.clip_pairs import OPENAI_MERGES, learn_clip_pairs
+from vlp_jax.data.tokenizers.byte_pairs import BytePairs
+from vlp_jax.data.tokenizers.clip_pairs import OPENAI_MERGES, ClipPairs, learn_clip_pairs
 from vlp_jax.errors import UserError
-from vlp_jax.weights.convert import load_byte_pairs, load_clip_pairs
+from vlp_jax.weights.convert import load_tokenizer
 
 TIMED = [("cows.mp4", "Milk & cows", 1.5, 4.0), ("cows.mp4", "Then 2 more", 3661.0, 3662.25)]
 SEGMENTS = [
@@ -50,7 +50,7 @@ TRANSCRIPTS = {
 def read(folder, name, text, encoding="utf-8"):
     (folder / "cows.mp4").touch()
     (folder / name).write_bytes(text.encode(encoding))
-    return read_mentions(folder / name, None, Columns(), None)
+    return read_clip_rows(open_source(folder / name), None)
 
 
 @pytest.mark.parametrize("name", TRANSCRIPTS)
@@ -58,9 +58,9 @@ def read(folder, name, text, encoding="utf-8"):
 def test_every_form_of_a_transcript_reads_alike(tmp_path, name, encoding, newline):
     mentions = read(tmp_path, name, TRANSCRIPTS[name].replace("\n", newline), encoding)
     assert [(one.video, one.text, one.start, one.end) for one in mentions] == TIMED
-    assert kind_of(open_source(tmp_path / name)) == "clips"
+    assert detect_kind(open_source(tmp_path / name)) == "clips"
     if not name.startswith("all"):
-        assert kind_of(open_source(tmp_path)) == "clips" and read_mentions(tmp_path, None, Columns(), None) == mentions
+        assert detect_kind(open_source(tmp_path)) == "clips" and read_clip_rows(open_source(tmp_path), None) == mentions
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_every_form_of_a_transcript_reads_alike(tmp_path, name, encoding, newlin
 def test_captions_of_whole_videos(tmp_path, text):
     (one,) = read(tmp_path, "list.txt", text)
     assert (one.video, one.text, one.start, one.entity_size) == ("a.mp4", "A cow.", None, None)
-    assert kind_of(open_source(tmp_path / "list.txt")) == "clips"
+    assert detect_kind(open_source(tmp_path / "list.txt")) == "clips"
 
 
 def test_captions_of_photos_are_not_taken_for_clips(tmp_path):
@@ -88,7 +88,7 @@ def test_captions_of_photos_are_not_taken_for_clips(tmp_path):
         "video_id,text,sentiment\n7,Nice,positive",
     ):
         (tmp_path / "list.txt").write_text(text)
-        assert kind_of(open_source(tmp_path / "list.txt")) != "clips"
+        assert detect_kind(open_source(tmp_path / "list.txt")) != "clips"
 
 
 def test_arrows_in_a_text_are_text(tmp_path):
@@ -118,12 +118,12 @@ def test_random_subtitles_read_back_and_joining_loses_no_word(tmp_path, seed):
     )
     assert [cue.text for cue in cues] == [" ".join(lines) for lines in texts]
     np.testing.assert_allclose([[cue.start, cue.end] for cue in cues], times / 1000)
-    assert " ".join(cue.text for cue in joined(cues, 9)) == " ".join(cue.text for cue in cues)
+    assert " ".join(cue.text for cue in join_cues(cues, 9)) == " ".join(cue.text for cue in cues)
 
 
 def test_cues_are_joined_up_to_a_length_and_not_over_a_pause():
-    cues = [Mention("", "a.mp4", "a b", start, start + 1) for start in (0, 1, 2, 60)]
-    assert [(cue.start, cue.end) for cue in joined(cues, 4)] == [(0, 2), (2, 3), (60, 61)]
+    cues = [ClipRow("", "a.mp4", "a b", start, start + 1) for start in (0, 1, 2, 60)]
+    assert [(cue.start, cue.end) for cue in join_cues(cues, 4)] == [(0, 2), (2, 3), (60, 61)]
 
 
 @pytest.mark.parametrize(
@@ -226,9 +226,13 @@ def test_a_learnt_tokeniser_is_always_the_same_and_reads_back_in_both_forms(tmp_
     learnt.save(tmp_path / "hub")
     merges = "\n".join(["a header", *map(" ".join, learnt.merges)])
     (tmp_path / OPENAI_MERGES).write_bytes(gzip.compress(merges.encode()))
-    assert load_clip_pairs(str(tmp_path / "hub")) == load_clip_pairs(str(tmp_path / OPENAI_MERGES)) == learnt
+    assert (
+        load_tokenizer(str(tmp_path / "hub"), ClipPairs)
+        == load_tokenizer(str(tmp_path / OPENAI_MERGES), ClipPairs)
+        == learnt
+    )
     with pytest.raises(UserError, match="not a BART vocabulary"):
-        load_byte_pairs(str(tmp_path / "hub"))
+        load_tokenizer(str(tmp_path / "hub"), BytePairs)
 
     (ids,) = learnt.encode(["Café <|endoftext|> 苦 \ud800"], 77)
     assert ids.count(len(learnt) - 1) == 1 and learnt.decode(ids).startswith("café <| endoftext |> 苦")

@@ -12,7 +12,7 @@ import pytest
 
 from vlp_jax.data.captions.reading import read_captions
 from vlp_jax.data.formats.fields import Columns
-from vlp_jax.data.formats.folder import ImageFolder
+from vlp_jax.data.formats.paths import MediaFolder
 from vlp_jax.data.formats.reading import read_file
 from vlp_jax.errors import UserError
 
@@ -213,7 +213,7 @@ def test_image_names_find_their_files_unless_they_fit_several(tmp_path):
     accented = unicodedata.normalize("NFD", "Mes photos/été.JPG")
     for name in (accented, "000042.jpg", "twin.jpg", "twin.png"):
         (tmp_path / name).write_text(name, encoding="utf-8")
-    folder = ImageFolder(tmp_path)
+    folder = MediaFolder(tmp_path)
     for name, file in {"mes photos/été.jpg": accented, "42": "000042.jpg", "twin.png": "twin.png"}.items():
         assert folder.file(name).read_text(encoding="utf-8") == file
     assert not any(map(folder.has, ["twin", "43", "Mes photos", "twin.png/a", "x" * 5000, "https://example.org/a.jpg"]))

@@ -14,7 +14,7 @@ import pytest
 
 import vlp_jax
 from vlp_jax import cli
-from vlp_jax.data.clips.reading import mentions_in
+from vlp_jax.data.clips.reading import read_clip_rows
 from vlp_jax.data.formats import reading
 from vlp_jax.data.formats.opening import open_source
 from vlp_jax.data.store import Dataset
@@ -250,7 +250,7 @@ def test_fields_that_do_not_matter_are_passed_over(preview):
 )
 def test_times_are_read_under_their_usual_names(tmp_path, header, cells):
     (tmp_path / "c.csv").write_text(f"video,{header},caption\nfarm.mp4,{cells},we milk the cow\n")
-    (row,) = mentions_in(open_source(tmp_path / "c.csv"), None)
+    (row,) = read_clip_rows(open_source(tmp_path / "c.csv"), None)
     assert (row.start, row.end) == (12, 28)
 
 
@@ -471,8 +471,8 @@ def test_loosely_written_transcripts_are_read(preview, media, content):
 )
 def test_a_timed_text_file_is_no_caption_of_a_whole_video(tmp_path, text):
     with pytest.raises(UserError, match=r"a\.txt has times"):
-        mentions_in(open_source(lay_out(tmp_path, {"a.mp4": "", "a.txt": text})), None)
-    (row,) = mentions_in(open_source(lay_out(tmp_path, {"a.txt": "2 cows, 3 pigs"})), None)
+        read_clip_rows(open_source(lay_out(tmp_path, {"a.mp4": "", "a.txt": text})), None)
+    (row,) = read_clip_rows(open_source(lay_out(tmp_path, {"a.txt": "2 cows, 3 pigs"})), None)
     assert row.text == "2 cows, 3 pigs"
 
 

@@ -19,7 +19,7 @@ import pytest
 from vlp_jax import cli, files
 from vlp_jax.data.captions.reading import read_captions
 from vlp_jax.data.clips.opening import open_clips
-from vlp_jax.data.clips.reading import mentions_in
+from vlp_jax.data.clips.reading import read_clip_rows
 from vlp_jax.data.corpus import open_corpus
 from vlp_jax.data.formats import opening
 from vlp_jax.data.formats.entries import ImageEntry
@@ -30,15 +30,15 @@ from vlp_jax.data.idioms.reading import read_passages, read_uses
 from vlp_jax.data.oscar_files.tables import read_image_keys
 from vlp_jax.data.posts.opening import open_posts
 from vlp_jax.data.posts.reading import read_posts
-from vlp_jax.data.tokenizers.byte_pairs import learn_byte_pairs, read_listed
+from vlp_jax.data.tokenizers.byte_pairs import learn_byte_pairs, read_raw_vocabulary
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
-from vlp_jax.data.uniter_db.finding import find_catalogue
+from vlp_jax.data.uniter_db.finding import find_uniter_stores
 from vlp_jax.errors import UserError
 from vlp_jax.prepare.options import SplitSettings
-from vlp_jax.prepare.plan import draw_splits
+from vlp_jax.prepare.plan import draw_entries
 from vlp_jax.recipes.lightningdot.tasks import read_generated
 from vlp_jax.train.config import read_config
-from vlp_jax.train.workdir import require_usable
+from vlp_jax.train.workdir.ownership import require_usable
 from vlp_jax.weights.convert import load_tokenizer
 from vlp_jax.weights.sources import file_finder
 
@@ -48,7 +48,7 @@ CASED = WordPiece(("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "A", "café", "
 
 def kind_of(path):
     """As `prepare` tells it."""
-    return opening.kind_of(opening.open_source(path))
+    return opening.detect_kind(opening.open_source(path))
 
 
 def above(path, name):
@@ -65,7 +65,7 @@ def posts(path):
 
 
 def clips(path):
-    rows = mentions_in(opening.open_source(path), None)
+    rows = read_clip_rows(opening.open_source(path), None)
     return kind_of(path), [(row.video, row.text.split(), row.start, row.end) for row in rows]
 
 
@@ -97,7 +97,7 @@ def oscar(path):
 
 
 def stores(path):
-    split = find_catalogue(str(above(path, "stores.json"))).splits["train"]
+    split = find_uniter_stores(str(above(path, "stores.json"))).splits["train"]
     (text,), (images,) = split.texts, split.images
     return text.index["digest"].item(), text.tokenizer_name, images.region_counts(text.index["image_names"]).tolist()
 
@@ -107,7 +107,7 @@ def pickled_clips(path):
 
 
 def byte_pairs(path):
-    listed = read_listed(file_finder(str(path)))
+    listed = read_raw_vocabulary(file_finder(str(path)))
     return listed.vocab(), listed.pairs()
 
 
@@ -464,6 +464,6 @@ def test_a_file_in_the_working_folder_does_not_quietly_stand_in(tmp_path, monkey
 def test_how_accents_are_encoded_changes_neither_pieces_nor_splits():
     pairs, results = learn_byte_pairs(["café"] * 3), []
     for word in (unicodedata.normalize(form, "café") for form in ("NFC", "NFD")):
-        drawn = draw_splits([ImageEntry(f"{n} {word}", None, {}) for n in range(30)], SplitSettings())
+        drawn = draw_entries([ImageEntry(f"{n} {word}", None, {}) for n in range(30)], SplitSettings())
         results.append((CASED.encoder()([word]), pairs.encode_words([word])[0].tolist(), composed(drawn)))
     assert results[0] == results[1] and results[0][0] == [[6]]

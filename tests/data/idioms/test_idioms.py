@@ -7,11 +7,11 @@ import openpyxl
 import pytest
 
 from vlp_jax.cli import main
-from vlp_jax.data.formats.fields import LeftOut
+from vlp_jax.data.formats.fields import UnusableRowError
 from vlp_jax.data.idioms.idiom import BLANK
 from vlp_jax.data.idioms.inventory import read_inventory
 from vlp_jax.data.idioms.opening import open_idioms
-from vlp_jax.data.idioms.reading import located, read_passages, read_uses
+from vlp_jax.data.idioms.reading import find_context, read_passages, read_uses
 from vlp_jax.errors import UserError
 
 CALO = [
@@ -115,10 +115,12 @@ def test_an_idiom_is_found_however_its_place_is_given():
         )
         text = " ".join([*left, "see red", *right])
         ways = [(text, None), (text, [len(left), len(left) + 2]), (text.replace("see red", BLANK), None)]
-        for context in (located("see red", given, "here", span) for given, span in ways if "oversee red" not in text):
+        for context in (
+            find_context("see red", given, "here", span) for given, span in ways if "oversee red" not in text
+        ):
             assert (context.left.split(), context.span, "".join(context[1:])) == (left, "see red", text)
-    with pytest.raises(LeftOut, match="'see red' is not in 'oversee reddish'"):
-        located("see red", "oversee reddish", "here")
+    with pytest.raises(UnusableRowError, match="'see red' is not in 'oversee reddish'"):
+        find_context("see red", "oversee reddish", "here")
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,11 @@ from vlp_jax.data.corpus import names_original_data, open_corpus
 from vlp_jax.data.oscar_files import features as feature_rows
 from vlp_jax.data.oscar_files.features import FeatureTsv
 from vlp_jax.data.oscar_files.tables import read_candidates, read_image_keys
-from vlp_jax.data.pickles import read_saved
-from vlp_jax.data.tokenizers.wordpiece import learn_tokenizer
+from vlp_jax.data.pickles import read_torch_file
+from vlp_jax.data.tokenizers.wordpiece import learn_word_pieces
 from vlp_jax.errors import UserError
 
-TOKENIZER = learn_tokenizer(["a dog cat teddy bear the quick brown fox jumps over lazy"])
+TOKENIZER = learn_word_pieces(["a dog cat teddy bear the quick brown fox jumps over lazy"])
 WIDTH = 12
 FORMS = {
     "json": lambda n, text: json.dumps({"num_boxes": n, "features": text}),
@@ -106,7 +106,7 @@ def test_all_layouts_of_the_samples_agree(samples, tmp_path):
     folder = samples / "coco_ir"
     expected, pairs = contents(open_pairs(samples / "coco_caption")), open_pairs(folder, "test")
     assert contents(pairs) == expected
-    assert pairs.image_names() == [str(key) for key in read_saved(folder / "test_captions.pt")]
+    assert pairs.image_names() == [str(key) for key in read_torch_file(folder / "test_captions.pt")]
     assert open_corpus(str(folder)).splits == ["minival", "test", "train"]
 
     for name in ("features.tsv", "predictions.tsv"):
@@ -115,7 +115,7 @@ def test_all_layouts_of_the_samples_agree(samples, tmp_path):
 
     of_2020 = open_pairs(folder, "test")
     assert contents(pickle.loads(pickle.dumps(of_2020))) == expected
-    assert of_2020.image_names() == [str(key) for key in read_saved(folder / "test_img_frcnn_feats.pt")]
+    assert of_2020.image_names() == [str(key) for key in read_torch_file(folder / "test_img_frcnn_feats.pt")]
     with pytest.raises(UserError, match=r"neither features\.tsv nor train_img_frcnn_feats\.pt"):
         open_pairs(folder, "train")
 
@@ -277,7 +277,7 @@ def test_faults_of_a_yaml_file_are_named(tmp_path, text, message):
 
 def test_faults_of_retrieval_files_are_named(samples, messages):
     folder = samples / "coco_ir"
-    key = next(iter(read_saved(folder / "test_captions.pt")))
+    key = next(iter(read_torch_file(folder / "test_captions.pt")))
     (folder / "imageid2idx.json").write_text(json.dumps({key: 10**6}))
     with pytest.raises(UserError, match=rf"features\.tsv, row \d+: the image {key} is here, but .*imageid2idx"):
         open_pairs(folder, "test")

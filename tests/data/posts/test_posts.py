@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from vlp_jax.data.corpus import PreparedCorpus
-from vlp_jax.data.formats.opening import kind_of, open_source
+from vlp_jax.data.formats.opening import detect_kind, open_source
 from vlp_jax.data.posts import demo
 from vlp_jax.data.posts.opening import open_posts
 from vlp_jax.data.posts.post import POLARITIES, SENTIMENTS, Post, Span, word_spans
@@ -272,4 +272,4 @@ def test_given_words_stay_whole(read):
 )
 def test_posts_are_told_from_captions(tmp_path, text, posts):
     (tmp_path / "file").write_text(text)
-    assert kind_of(open_source(tmp_path / "file")) == ("posts" if posts else "captions")
+    assert detect_kind(open_source(tmp_path / "file")) == ("posts" if posts else "captions")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from vlp_jax.data.tokenizers.wordpiece import WordPiece, learn_tokenizer
+from vlp_jax.data.tokenizers.wordpiece import WordPiece, learn_word_pieces
 from vlp_jax.errors import UserError
 from vlp_jax.weights.convert import load_tokenizer
 
@@ -38,7 +38,7 @@ def test_another_kind_of_vocabulary_is_refused(tmp_path):
 
 
 def test_a_learnt_vocabulary_spells_out_rare_words():
-    assert pieces(learn_tokenizer(["a dog", "the dog"], most_words=1), "Dog the") == ["dog", "t", "##h", "##e"]
+    assert pieces(learn_word_pieces(["a dog", "the dog"], most_words=1), "Dog the") == ["dog", "t", "##h", "##e"]
 
 
 @pytest.mark.hub

@@ -9,7 +9,7 @@ import pytest
 import vlp_jax
 from vlp_jax.cli import main
 from vlp_jax.errors import UserError
-from vlp_jax.recipes.affection.report import composed, drawn
+from vlp_jax.recipes.affection.report import build_tree, tree_text
 
 IDIOM, CONTEXT = "paint the moon", "Sadly we PAINT the moon again"
 
@@ -63,7 +63,7 @@ def test_an_imported_model_gives_the_originals_probabilities(golden, tmp_path):
 
 
 def test_wide_characters_take_two_cells_in_a_drawing():
-    narrow, wide = (drawn(composed(pieces, [1, 0])) for pieces in (["aa", "bb", "cc"], ["心", "花", "放"]))
+    narrow, wide = (tree_text(build_tree(pieces, [1, 0])) for pieces in (["aa", "bb", "cc"], ["心", "花", "放"]))
     assert wide.replace("心", "aa").replace("花", "bb").replace("放", "cc") == narrow
 
 

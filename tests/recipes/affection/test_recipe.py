@@ -11,8 +11,8 @@ from vlp_jax.errors import UserError
 from vlp_jax.metrics.classes import macro_f1
 from vlp_jax.recipes.affection.recipe import AffectionRecipe, class_weights
 from vlp_jax.recipes.affection.settings import VARIANTS, Variant
-from vlp_jax.recipes.affection.tasks import SelectedUses, window
-from vlp_jax.train.checkpoint.reading import saved_steps
+from vlp_jax.recipes.affection.tasks import SelectedUses, context_window
+from vlp_jax.train.checkpoint.storage import saved_steps
 
 RECIPE = "affection"
 
@@ -100,7 +100,7 @@ def test_the_window_is_the_originals():
             half = most // 2
             late = (max(0, count - most + 2), count) if count - at < half else (at - half + 2, at + half)
             start, end = (0, min(count + 1, most - 2)) if at < half else late
-            kept = window(np.array(at), np.array(count - at - 1), most)
+            kept = context_window(np.array(at), np.array(count - at - 1), most)
             assert kept == (at - start, min(end, count) - at - 1), (most, count, at)
 
 

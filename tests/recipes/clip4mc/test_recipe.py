@@ -16,11 +16,11 @@ from vlp_jax.recipes.clip4mc.recipe import Clip4mcRecipe
 from vlp_jax.recipes.clip4mc.settings import Swap
 from vlp_jax.recipes.clip4mc.tasks import VideoTask, random_box
 from vlp_jax.train.checkpoint.loading import load_model
-from vlp_jax.train.distributed.mesh import AXIS, deal, make_mesh
+from vlp_jax.train.distributed.mesh import AXIS, make_mesh, shard_packs
 from vlp_jax.train.gradients import StepGradient
 from vlp_jax.train.optimizers import trainable_rules
+from vlp_jax.train.pack_runner import PackRunner, collect
 from vlp_jax.train.recipe import Encoded
-from vlp_jax.train.runner import PackRunner, collected
 
 RECIPE = "clip4mc"
 
@@ -52,7 +52,7 @@ def test_the_demos_twins_differ_only_to_a_model_that_reads_order(tiny_recipe, ra
     clips = recipe.data.split("val")
     np.testing.assert_equal(clips.frames(0, 4), clips.frames(1, 4)[::-1])
     runner = PackRunner(make_mesh(1)).using(random_weights(recipe.model))
-    own, backwards = collected(runner, "videos", video_encoder(recipe.model), VideoTask(clips, 6, 4)).swapaxes(0, 1)
+    own, backwards = collect(runner, "videos", video_encoder(recipe.model), VideoTask(clips, 6, 4)).swapaxes(0, 1)
     np.testing.assert_allclose(own[::2], backwards[1::2], atol=1e-5)
     assert np.allclose(own, backwards, atol=1e-5) == (not temporal_layers)
 
@@ -65,7 +65,7 @@ def test_gradient_caching_runs_the_frozen_layers_once(tiny_recipe):
         stream, spec = PackStream(source.task, "", 0), jax.sharding.PartitionSpec
         gradient = StepGradient(recipe.objectives[source.objective], trained, 0, None)
         step = jax.shard_map(gradient, mesh=mesh, in_specs=(spec(), spec(), spec(), spec(AXIS)), out_specs=spec())
-        packs = deal([stream.load(next(stream.first_epoch()))] * 2, mesh)
+        packs = shard_packs([stream.load(next(stream.first_epoch()))] * 2, mesh)
         rows = 6 * 5 * 9  # clips, frames and tokens: only the first block's feed-forward layer sees them all
         return count(jax.make_jaxpr(step)(shapes, 1, 1.0, packs).jaxpr, (rows, 64))
 

@@ -7,12 +7,12 @@ import jax
 import numpy as np
 import pytest
 
-from vlp_jax.data.planning import plan_packs
+from vlp_jax.data.packing import plan_packs
 from vlp_jax.data.streams import Cursor, PackStream
 from vlp_jax.errors import UserError
 from vlp_jax.main import main
 from vlp_jax.nn.parameters import variables
-from vlp_jax.recipes.lightningdot.objectives import Matching
+from vlp_jax.recipes.lightningdot.objectives import ContrastiveMatching
 from vlp_jax.regiontext.packs import lay_out
 from vlp_jax.regiontext.settings import Tasks
 
@@ -91,7 +91,7 @@ def test_itm_divides_by_the_temperature_and_spares_captions_of_one_image(everyth
         if not as_negatives:
             odds[0, 1] = odds[1, 0] = 0
         expected = -np.log(odds.diagonal() ** 2 / odds.sum(0) / odds.sum(1)).sum() / 2
-        outcome = jax.jit(Matching(recipe.model, as_negatives).objective(False).loss)(weights, pack, None)
+        outcome = jax.jit(ContrastiveMatching(recipe.model, as_negatives).objective(False).loss)(weights, pack, None)
         assert float(outcome.terms["itm"].total) == pytest.approx(expected, rel=1e-4)
 
 

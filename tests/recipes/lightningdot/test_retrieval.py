@@ -14,12 +14,12 @@ from tests.train.predicted import assert_predictions_give_the_scores
 from vlp_jax import catalogue
 from vlp_jax.data.streams import Cursor, PackStream
 from vlp_jax.errors import UserError
-from vlp_jax.metrics.recall import matrix_recall
 from vlp_jax.metrics.relevance import Relevance
+from vlp_jax.metrics.retrieval import matrix_recall
 from vlp_jax.nn.parameters import variables
 from vlp_jax.recipes.lightningdot.evaluation import mine_negatives
 from vlp_jax.train.checkpoint.loading import load_model
-from vlp_jax.train.checkpoint.reading import read_mined, saved_steps
+from vlp_jax.train.checkpoint.storage import read_mined, saved_steps
 from vlp_jax.train.recipe import Training
 
 TRAINING = Training(1, jax.random.key(0))

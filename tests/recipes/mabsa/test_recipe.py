@@ -8,19 +8,18 @@ import jax
 import numpy as np
 import pytest
 
-from vlp_jax.data.layout import emptied
+from vlp_jax.data.packing import empty_pack_like
 from vlp_jax.data.posts.reading import read_posts
 from vlp_jax.data.streams import PackStream
-from vlp_jax.data.tokenizers.byte_pairs import END, START, learn_byte_pairs, read_byte_pairs
+from vlp_jax.data.tokenizers.byte_pairs import END, START, BytePairs, learn_byte_pairs
 from vlp_jax.errors import UserError
 from vlp_jax.recipes.mabsa import generation
-from vlp_jax.recipes.mabsa.evaluation import DecodingTask, decode
-from vlp_jax.recipes.mabsa.metrics import aspect_scores, read_spans
+from vlp_jax.recipes.mabsa.evaluation import DecodingTask, aspect_scores, decode, read_spans
 from vlp_jax.recipes.mabsa.settings import AspectDecodingSettings
 from vlp_jax.recipes.mabsa.tokens import FIRST_POINTER, FIRST_TAG
 from vlp_jax.train.distributed.mesh import make_mesh
-from vlp_jax.train.plan import with_steps
-from vlp_jax.train.runner import PackRunner
+from vlp_jax.train.pack_runner import PackRunner
+from vlp_jax.train.run_plan import with_steps
 from vlp_jax.weights.sources import file_finder
 
 PRETRAIN, FINETUNE = "mabsa_pretrain", "mabsa_finetune"
@@ -88,7 +87,7 @@ def test_a_posts_loss_does_not_depend_on_its_pack(tiny_recipe, random_weights, o
     for one in alone:
         one.shape = task.shape
     packs = [pack for _, pack in packs_of(task)]
-    assert len(packs) < len(task) and total(packs) > 0 and total([emptied(packs[0])]) == 0
+    assert len(packs) < len(task) and total(packs) > 0 and total([empty_pack_like(packs[0])]) == 0
     assert total(packs) == pytest.approx(total(packs_of(one)[0][1] for one in alone), rel=1e-5)
 
 
@@ -150,7 +149,7 @@ def test_a_cache_that_grows_decodes_as_a_whole_one(tiny_recipe, random_weights, 
     settings = AspectDecodingSettings(num_beams=2, constrained=True, max_len=12, max_len_a=0)
 
     def bodies(room):
-        monkeypatch.setattr(generation, "_USUAL", room)
+        monkeypatch.setattr(generation, "_INITIAL_ROOM", room)
         runner = PackRunner(make_mesh(1)).using(random_weights(recipe.model))
         return decode(runner, recipe.model, DecodingTask(recipe.inputs("train"), np.arange(30), 8, settings, False))
 
@@ -178,7 +177,7 @@ def test_byte_pairs_survive_saving_whatever_the_text(tmp_path):
     rng, alphabet = np.random.default_rng(0), [*"ab #<>\t\u0085é中😡", "\ud83d"]
     words = ["".join(alphabet[i] for i in rng.integers(len(alphabet), size=rng.integers(1, 6))) for _ in range(300)]
     learn_byte_pairs(words).save(tmp_path)
-    tokenizer = read_byte_pairs(file_finder(str(tmp_path)))
+    tokenizer = BytePairs.read(file_finder(str(tmp_path)))
     pieces, firsts = tokenizer.encode_words(words)
     assert tokenizer == learn_byte_pairs(words) and tokenizer.merges
     for word, own in zip(words, np.split(pieces, firsts[1:]), strict=True):

@@ -14,20 +14,19 @@ import pytest
 
 from tests.parity.recorded import base_settings, packs_of
 from vlp_jax import catalogue
-from vlp_jax.data.layout import pad
+from vlp_jax.data.packing import pad
 from vlp_jax.data.streams import Cursor, PackStream
-from vlp_jax.data.tokenizers.wordpiece import learn_tokenizer
+from vlp_jax.data.tokenizers.wordpiece import learn_word_pieces
 from vlp_jax.errors import UserError
 from vlp_jax.nn.parameters import variables
 from vlp_jax.recipes.oscar import weights
 from vlp_jax.recipes.oscar.caption import OscarCaption, OscarScst
-from vlp_jax.recipes.oscar.evaluation import references_of
+from vlp_jax.recipes.oscar.generation import references_of
 from vlp_jax.recipes.oscar.objectives import _without_worst
 from vlp_jax.recipes.oscar.retrieval import OscarRetrieval
-from vlp_jax.recipes.oscar.rewards import read_frequencies, rewards
+from vlp_jax.recipes.oscar.rewards import cider_rewards, read_frequencies
 from vlp_jax.recipes.oscar.settings import CaptionDecodingSettings
-from vlp_jax.recipes.oscar.tasks import caption_numbers
-from vlp_jax.recipes.oscar.views import QUERY, TAG, ContextView
+from vlp_jax.recipes.oscar.tasks import QUERY, TAG, ContextView, caption_numbers
 from vlp_jax.recipes.oscar.vocabulary import trimmed
 from vlp_jax.regiontext.packs import Example
 from vlp_jax.train.checkpoint.loading import load_model
@@ -137,7 +136,7 @@ def test_beams_and_queries_score_as_the_uncached_model_does(tiny_recipe):
     params, task = load_model(CAPTIONER, catalogue.families()).weights, recipe.sources()[0].task
 
     def example(view, data, item):
-        return view.completed(data, Example(item, regions=task.pairs.regions(item)), item, 0, None)
+        return view.complete(data, Example(item, regions=task.pairs.regions(item)), item, 0, None)
 
     view, search = (
         ContextView(lengths=recipe.lengths),
@@ -242,7 +241,7 @@ def test_standardised_features_are_measured_once_and_stay_fixed(tiny_settings, t
 def test_only_the_normalised_reward_sees_through_case_and_commas():
     references = [["A Dog, running fast ."], ["two cats sit down"]]
     found = {
-        style: rewards([["a dog running fast"], ["x"]], references, style, None)[0, 0]
+        style: cider_rewards([["a dog running fast"], ["x"]], references, style, None)[0, 0]
         for style in ("normalised", "2021")
     }
     assert found["normalised"] == pytest.approx(10) and found["2021"] < 4
@@ -275,8 +274,8 @@ def test_a_run_from_the_2020_head_keeps_its_matrix_and_refuses_to_tie_it():
 
 @pytest.mark.parametrize(("folder", "text"), [(CAPTIONER, 22), (OLD_CAPTIONER, 20)])
 def test_the_tag_budget_of_a_checkpoint_that_scst_saved(folder, text, monkeypatch):
-    read = weights.read_saved
-    monkeypatch.setattr(weights, "read_saved", lambda path: read(path) | {"scst": True, "do_lower_case": False})
+    read = weights.read_torch_file
+    monkeypatch.setattr(weights, "read_torch_file", lambda path: read(path) | {"scst": True, "do_lower_case": False})
     card = load_model(folder, catalogue.families()).card
     assert (card.config["lengths"]["text"], card.tokenizer.lowercase) == (text, False)
 
@@ -284,7 +283,7 @@ def test_the_tag_budget_of_a_checkpoint_that_scst_saved(folder, text, monkeypatc
 def test_a_trimmed_vocabulary_cuts_the_training_texts_alike_and_spells_the_rest(tiny_recipe):
     recipe, _ = tiny_recipe({}, "oscar_caption")
     texts = list(recipe.main.texts("train"))
-    whole = learn_tokenizer([*texts, "zebra zebra"])
+    whole = learn_word_pieces([*texts, "zebra zebra"])
     tokenizer, kept = trimmed(whole, [recipe.main])
     assert set(whole.vocab) - set(tokenizer.vocab) == {"zebra"}
     assert [kept[ids].tolist() for ids in tokenizer.encoder()(texts)] == whole.encoder()(texts)

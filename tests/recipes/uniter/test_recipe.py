@@ -9,7 +9,7 @@ import pytest
 
 from tests.train.predicted import assert_predictions_give_the_scores
 from vlp_jax import catalogue
-from vlp_jax.data.planning import plan_packs
+from vlp_jax.data.packing import plan_packs
 from vlp_jax.data.streams import PackStream
 from vlp_jax.errors import UserError
 from vlp_jax.regiontext.packs import lay_out

@@ -12,7 +12,7 @@ from tests.train.predicted import assert_predictions_give_the_scores, rows_of
 from tests.train.runs import entries, signalled
 from vlp_jax.data.idioms.idiom import Idiom, write_idioms
 from vlp_jax.train.checkpoint import checksums, storage
-from vlp_jax.train.predictions import PredictionTable
+from vlp_jax.train.recipe import PredictionTable
 from vlp_jax.train.workdir.scores import EvaluationRecord, ScoreFolder, SplitResult, beats_chance, save_predictions
 
 MOODS = ("bright", "plain", "grim")

@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from vlp_jax.nn.attention import Across, Memory
+from vlp_jax.nn.attention import CrossRows, Memory
 from vlp_jax.nn.block import Block
-from vlp_jax.nn.dropout import Dropout
-from vlp_jax.nn.layers import layer_norm
+from vlp_jax.nn.layers import Dropout, layer_norm
 
 POSITION_OFFSET = 2  # The position tables' first rows are never read.
 _PAD = 1
@@ -112,7 +111,7 @@ class Bart(nn.Module):
         slots = jnp.arange(2)
         visible = jnp.ones((1, 2, 2), bool)
         (words_TD,) = self.look_up(slots)
-        memory = Memory(self.encoder(words_TD, slots, visible), visible, Across(slots[None]))
+        memory = Memory(self.encoder(words_TD, slots, visible), visible, CrossRows(slots[None]))
         return self.decoder(words_TD, slots, visible, memory)
 
 

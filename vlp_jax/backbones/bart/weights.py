@@ -10,7 +10,7 @@ import numpy as np
 from vlp_jax.backbones.bart.model import POSITION_OFFSET, BartConfig, PlainBart, StackConfig
 from vlp_jax.data.tokenizers.byte_pairs import END, PAD, START, BytePairs
 from vlp_jax.errors import UserError
-from vlp_jax.nn.attention import Across, Memory
+from vlp_jax.nn.attention import CrossRows, Memory
 from vlp_jax.weights.family import Backbone, Counterpart, ExportPlan, ImportPlan, ModelFamily, Outputs
 from vlp_jax.weights.sizes import checked_activation, checked_heads, heads_of_stack
 from vlp_jax.weights.sources import CONFIG, TorchCheckpoint
@@ -179,7 +179,7 @@ def _run_jax(network: PlainBart, ids_BL: np.ndarray) -> Outputs:
     visible_BLL = jnp.ones((rows, length, length), bool)
     source_TD, target_TD = trunk.look_up(jnp.ravel(ids_BL), jnp.ravel(ids_BL[::-1]))
     encoded_TD = trunk.encoder(source_TD, positions_T, visible_BLL)
-    memory = Memory(encoded_TD, visible_BLL, Across(jnp.arange(ids_BL.size).reshape(rows, length)))
+    memory = Memory(encoded_TD, visible_BLL, CrossRows(jnp.arange(ids_BL.size).reshape(rows, length)))
     return {"encoder": encoded_TD, "decoder": trunk.decoder(target_TD, positions_T, jnp.tril(visible_BLL), memory)}
 
 

@@ -9,8 +9,7 @@ from jax.typing import DTypeLike
 
 from vlp_jax.nn.attention import same_segment
 from vlp_jax.nn.block import Block
-from vlp_jax.nn.dropout import Dropout
-from vlp_jax.nn.layers import ACTIVATIONS, dense, layer_norm, torch_dense
+from vlp_jax.nn.layers import ACTIVATIONS, Dropout, dense, layer_norm, torch_dense
 from vlp_jax.nn.products import product
 
 

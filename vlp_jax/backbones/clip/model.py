@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from vlp_jax.nn.block import Block, block_number
+from vlp_jax.nn.block import Block
 from vlp_jax.nn.layers import layer_norm
 from vlp_jax.nn.products import product
 
@@ -48,7 +48,7 @@ class ClipConfig:
 
 
 @flax.struct.dataclass
-class Partway:
+class TowerState:
     """A batch inside a tower, after `done` of its layers: the stem, the blocks, and the head."""
 
     states: jax.Array  # The input, then a flat token axis, and from the last block on a row for each input.
@@ -56,17 +56,12 @@ class Partway:
     done: int = flax.struct.field(pytree_node=False, default=0)
 
     @classmethod
-    def of_images(cls, pixels_BHWC: jax.Array) -> "Partway":
+    def of_images(cls, pixels_BHWC: jax.Array) -> "TowerState":
         return cls(pixels_BHWC, jnp.zeros(len(pixels_BHWC), jnp.int32))
 
     @classmethod
-    def of_texts(cls, ids_BL: jax.Array) -> "Partway":
+    def of_texts(cls, ids_BL: jax.Array) -> "TowerState":
         return cls(ids_BL, ids_BL.argmax(1))  # The end token has the largest id.
-
-
-def layer_of(path: str, tower: TowerConfig) -> int:
-    """Return the layer that a parameter is in: 0 for the stem, then the blocks from 1, and then the head."""
-    return block_number(path) or (0 if "/stem/" in path else tower.layers + 1)
 
 
 class _Patches(nn.Module):
@@ -125,7 +120,7 @@ class Tower(nn.Module):
     dtype: DTypeLike = jnp.float32
 
     @nn.compact
-    def __call__(self, start: Partway, stop: int | None = None) -> Partway:
+    def __call__(self, start: TowerState, stop: int | None = None) -> TowerState:
         """Go on up to the layer `stop`, or to the end. Only the layers that it runs need their parameters."""
         sizes = self.config.text if self.reads_text else self.config.image
         states = start.states
@@ -138,7 +133,7 @@ class Tower(nn.Module):
                 states = self._block(states, start.read_B, sizes, number=layer - 1)
             else:
                 states = _Head(self.config.embed_width, sizes.norm_eps, self.dtype, name="head")(states)
-        return Partway(states, start.read_B, start.done + len(layers))
+        return TowerState(states, start.read_B, start.done + len(layers))
 
     @nn.nowrap
     def _block(self, x_TD: jax.Array, read_B: jax.Array, sizes: TowerConfig, number: int) -> jax.Array:
@@ -179,5 +174,5 @@ class Clip(nn.Module):
         return jnp.exp(self.param("logit_scale", nn.initializers.constant(math.log(1 / 0.07)), ()))
 
     def probe(self) -> tuple[jax.Array, ...]:
-        image = self.image(Partway.of_images(jnp.ones((1, *self.config.image_size, 3))))
-        return image.states, self.text(Partway.of_texts(jnp.arange(2)[None])).states, self.scale()
+        image = self.image(TowerState.of_images(jnp.ones((1, *self.config.image_size, 3))))
+        return image.states, self.text(TowerState.of_texts(jnp.arange(2)[None])).states, self.scale()

@@ -1,4 +1,9 @@
-"""CLIP's model family: its import and export, and its counterpart in `transformers`. The key tables are next door."""
+"""CLIP's model family: its import and export, and its counterpart in `transformers`. The key tables are next door.
+
+Without a config, the activation is `quick_gelu`, or `gelu` for open_clip's files. A bare file with OpenAI's names is
+judged by its dtypes, with a warning. The image is a square if the patches make one. Otherwise it is the shape nearest
+to 160 x 256, with a warning if the aspect differs.
+"""
 
 import dataclasses
 import math
@@ -11,12 +16,12 @@ import pydantic
 from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt
 
 from vlp_jax import files
-from vlp_jax.backbones.clip.model import Clip, ClipConfig, Partway, TowerConfig
+from vlp_jax.backbones.clip.model import Clip, ClipConfig, TowerConfig, TowerState
 from vlp_jax.backbones.clip.tables import HUGGING_FACE, OPENAI, ClipNames, TowerNames, as_hugging_face
 from vlp_jax.console import log
 from vlp_jax.data.tokenizers.clip_pairs import CLIP_PIECES, ClipPairs
 from vlp_jax.errors import UserError
-from vlp_jax.nn.resampling import resampling, resized
+from vlp_jax.nn.resampling import bicubic_matrix, resized
 from vlp_jax.weights.family import Backbone, ConfigFiles, Counterpart, ExportPlan, ImportPlan, ModelFamily, Outputs
 from vlp_jax.weights.folder import ModelCard
 from vlp_jax.weights.sizes import checked_activation, checked_heads, heads_of_stack
@@ -231,8 +236,8 @@ def _squared(config: ClipConfig, positions_LD: np.ndarray) -> tuple[ClipConfig, 
         return config, positions_LD
 
     def inverse(count: int) -> np.ndarray:
-        shrink_NS = np.asarray(resampling(side, count, 0, side), np.float64)
-        stretch_SN = np.asarray(resampling(count, side, 0, count), np.float64)
+        shrink_NS = np.asarray(bicubic_matrix(side, count, 0, side), np.float64)
+        stretch_SN = np.asarray(bicubic_matrix(count, side, 0, count), np.float64)
         return stretch_SN + np.linalg.pinv(shrink_NS) @ (np.eye(count) - shrink_NS @ stretch_SN)
 
     down_SH, across_SW = map(inverse, config.grid)
@@ -328,8 +333,8 @@ def _random_inputs(config: ClipConfig, rng: np.random.Generator) -> list[np.ndar
 
 def _run_jax(network: Clip, ids_BL: np.ndarray, pixels_BHWC: np.ndarray) -> Outputs:
     return {
-        "image": network.image(Partway.of_images(jnp.asarray(pixels_BHWC))).states,
-        "text": network.text(Partway.of_texts(jnp.asarray(ids_BL))).states,
+        "image": network.image(TowerState.of_images(jnp.asarray(pixels_BHWC))).states,
+        "text": network.text(TowerState.of_texts(jnp.asarray(ids_BL))).states,
         "scale": network.scale(),
     }
 

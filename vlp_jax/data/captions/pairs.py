@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from vlp_jax.data.cached import CachedArrays
+from vlp_jax.data.cached import CachedArrays, evenly_spaced
 from vlp_jax.data.held_out import Subset
 from vlp_jax.data.regions import Regions
 from vlp_jax.data.splits import items_at
@@ -86,44 +86,53 @@ class Pairs(abc.ABC):
         return self.fingerprint
 
 
-class TextPairs(Pairs):
-    """Pairs whose captions and tags are stored as text. Tags are tokenised only once they are asked for.
+class IndexedPairs(Pairs):
+    """Pairs with an `index` that has `caption_images` and `region_counts`, and whose name changes with the texts."""
 
-    `index` has `caption_images` and `region_counts`, and its name changes with the texts.
-    """
-
-    def __init__(self, index: CachedArrays, tokenizer: WordPiece, max_regions: int) -> None:
+    def __init__(self, index: CachedArrays, max_regions: int) -> None:
         self._index = index
-        self._tokenizer = tokenizer
         self._max_regions = max_regions
-        self._captions = EncodedTexts((index.name, "captions"), lambda: (t for _, t in self.captions()), tokenizer)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "region_counts"}
 
-    @abc.abstractmethod
-    def _tag_texts(self) -> Iterable[str]:
-        """Return each image's tags, joined by spaces."""
-
     @property
     def _cache_key(self) -> str:
         return self._index.name
+
+    @property
+    def caption_images(self) -> np.ndarray:
+        return self._index["caption_images"]
+
+    @functools.cached_property
+    def region_counts(self) -> np.ndarray:
+        return np.minimum(self._index["region_counts"], self._max_regions)
+
+    def _spot_check(self) -> None:
+        """Read a few images, so that damaged data fails now and not in training."""
+        for image in evenly_spaced(len(self.region_counts)):
+            self.regions(image)
+
+
+class TextPairs(IndexedPairs):
+    """Pairs whose captions and tags are stored as text. Tags are tokenised only once they are asked for."""
+
+    def __init__(self, index: CachedArrays, tokenizer: WordPiece, max_regions: int) -> None:
+        super().__init__(index, max_regions)
+        self._tokenizer = tokenizer
+        self._captions = EncodedTexts((index.name, "captions"), lambda: (t for _, t in self.captions()), tokenizer)
+
+    @abc.abstractmethod
+    def _tag_texts(self) -> Iterable[str]:
+        """Return each image's tags, joined by spaces."""
 
     @functools.cached_property
     def _tags(self) -> EncodedTexts:
         return EncodedTexts((self._index.name, "tags"), self._tag_texts, self._tokenizer)
 
     @property
-    def caption_images(self) -> np.ndarray:
-        return self._index["caption_images"]
-
-    @property
     def caption_lengths(self) -> np.ndarray:
         return self._captions.lengths
-
-    @functools.cached_property
-    def region_counts(self) -> np.ndarray:
-        return np.minimum(self._index["region_counts"], self._max_regions)
 
     @property
     def tag_lengths(self) -> np.ndarray:

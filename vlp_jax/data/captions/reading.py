@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from vlp_jax.data.formats.entries import Annotations, ImageFiles, ImageMention, checked_row, gather, is_blank
-from vlp_jax.data.formats.fields import Fields, FormatError, LeftOut, plain
-from vlp_jax.data.formats.folder import IMAGE_FILE, loose_name, picture_folder
+from vlp_jax.data.formats.entries import Annotations, CaptionRow, ImageFiles, checked_row, group_by_image, is_blank
+from vlp_jax.data.formats.fields import Fields, FormatError, UnusableRowError, name_key
+from vlp_jax.data.formats.paths import IMAGE_FILE, loose_name, picture_folder
 from vlp_jax.data.formats.source import RecordSource
 from vlp_jax.errors import UserError
 
@@ -21,7 +21,7 @@ def read_captions(source: RecordSource, images: Path | ImageFiles | None = None)
     """
     splits: dict[str, str] = {}  # by picture. One of its records is enough to give it.
 
-    def convert(fields: Fields) -> list[ImageMention]:
+    def convert(fields: Fields) -> list[CaptionRow]:
         rows = _caption_rows(fields)
         name, split = rows[0].image, rows[0].split
         if split and splits.setdefault(name, split) != split:
@@ -41,32 +41,32 @@ def read_captions(source: RecordSource, images: Path | ImageFiles | None = None)
     if images is None or isinstance(images, Path):
         names = list(dict.fromkeys(row.image for row in rows))
         images = picture_folder(source.path, names, images)
-    return Annotations(gather(_with_one_name_per_file(rows, images)), images)
+    return Annotations(group_by_image(_with_one_name_per_file(rows, images)), images)
 
 
-def _caption_rows(fields: Fields) -> list[ImageMention]:
+def _caption_rows(fields: Fields) -> list[CaptionRow]:
     """Return a row for each caption of a record, or one row without a caption if it has none."""
     for flag in fields.roles.get("rejected", ()):  # VizWiz marks spam and stock answers, FOIL its wrong captions.
         if str(fields.values[flag]).lower() in ("true", "1", "1.0", "yes"):
-            raise LeftOut(f"marked {flag}")
+            raise UnusableRowError(f"marked {flag}")
     image = _picture_name(fields)
     captions = [text for text in fields.texts() if not is_blank(text)] or [""]
     split = fields.text("split")
     caption_id = fields.text("caption id")
-    return [checked_row(ImageMention(fields.place, image, caption, split, caption_id)) for caption in captions]
+    return [checked_row(CaptionRow(fields.place, image, caption, split, caption_id)) for caption in captions]
 
 
 def _picture_name(fields: Fields) -> str:
     """Return the name of a record's picture. Karpathy's files give it in two parts, `filepath` and `filename`."""
     name = _CAPTION_NUMBER.sub("", fields.text("image"))
     folder = fields.text("folder")
-    if not name or not folder or plain(fields.name("image")) != "filename":
+    if not name or not folder or name_key(fields.name("image")) != "filename":
         return name
     is_whole_path = re.split(r"[/\\]", folder)[-1] == name
     return folder if is_whole_path else f"{folder.rstrip('/')}/{name}"
 
 
-def _with_one_name_per_file(rows: list[ImageMention], images: ImageFiles) -> Iterator[ImageMention]:
+def _with_one_name_per_file(rows: list[CaptionRow], images: ImageFiles) -> Iterator[CaptionRow]:
     """Give names such as Dog.JPG and dog.jpg the first spelling, if they find one file: it must stay in one split."""
     names_by_stem: dict[str, list[str]] = {}
     for row in rows:

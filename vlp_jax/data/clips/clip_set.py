@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from vlp_jax.data.cached import CachedArrays
-from vlp_jax.data.frames import Frames, decode_pixels, spread_frames
+from vlp_jax.data.clips.frames import Frames, decode_pixels, spread_frames
 from vlp_jax.data.store import Dataset, Split, StoredExample, require_known_split
 from vlp_jax.data.tokenizers.clip_pairs import ClipPairs
 from vlp_jax.errors import UserError

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from vlp_jax.data.clips.clip_set import stored_clip
+from vlp_jax.data.clips.frames import Frames, frame_info
 from vlp_jax.data.demo import COLOURS
-from vlp_jax.data.frames import Frames, frame_info
 from vlp_jax.data.store import StoredExample
 
 CLIPS = "demo:clips"  # the value of data.path that asks for this data

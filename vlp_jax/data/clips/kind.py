@@ -8,9 +8,9 @@ from PIL import Image
 
 from vlp_jax.data.clips.clip_set import stored_clip
 from vlp_jax.data.clips.demo import CLIPS, FEATURES, invent_splits
+from vlp_jax.data.clips.frames import ClipSpan, Frames, decode_pixels, spread_frames
 from vlp_jax.data.data_kind import DataKind, OptionGroup
 from vlp_jax.data.formats.entries import ImageEntry
-from vlp_jax.data.frames import ClipSpan, Frames, decode_pixels, spread_frames
 from vlp_jax.data.store import Dataset, Payload, Split, StoredExample
 
 

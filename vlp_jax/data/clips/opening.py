@@ -9,9 +9,9 @@ import numpy as np
 from vlp_jax.console import log
 from vlp_jax.data.cached import CachedArrays
 from vlp_jax.data.clips.clip_set import Clips, ClipSet, PreparedClipSet
+from vlp_jax.data.clips.frames import ClipSpan
 from vlp_jax.data.clips.kind import KIND
 from vlp_jax.data.clips.original import Channels, PickledClipSet
-from vlp_jax.data.frames import ClipSpan
 from vlp_jax.data.held_out import HeldOut, Subset
 from vlp_jax.data.splits import content_key, items_at, needs_validation
 from vlp_jax.data.store import MANIFEST, Dataset, is_prepared, partial_folder

@@ -1,7 +1,14 @@
-"""CLIP4MC's own data, read in place. docs/clips.md describes it.
+"""CLIP4MC's own data, read in place.
 
 Its "log file" is JSON that lists a folder for each clip of each split. Such a folder has the text's tokens and the
 frames as pickles, and may have the entity sizes.
+
+The log file is `{"train": [FOLDER, ...], "test": [FOLDER, ...]}`, and may have other splits. Paths start from its
+folder, or else from the working folder. Each folder is one clip, and is read in place:
+
+- `video_input.pkl`: uint8 frames, `[L, height, width, 3]`, as an array or a list. All clips have one size.
+- `text_input.pkl`: CLIP's token ids, as an array or tensor: under the key `tokens`, bare, or first in a tuple.
+- `size.json`, optional: The entity's share of each frame.
 """
 
 import functools
@@ -14,10 +21,10 @@ import numpy as np
 
 from vlp_jax import files
 from vlp_jax.console import log
-from vlp_jax.data.cached import CachedArrays, digest, spread, stamp
+from vlp_jax.data.cached import CachedArrays, digest, evenly_spaced, stamp
 from vlp_jax.data.clips.clip_set import Clips, ClipSet
+from vlp_jax.data.clips.frames import USUAL_FRAMES, USUAL_SECONDS, spread_frames
 from vlp_jax.data.formats.entries import split_name
-from vlp_jax.data.frames import USUAL_FRAMES, USUAL_SECONDS, spread_frames
 from vlp_jax.data.pickles import read_pickled_arrays
 from vlp_jax.data.tokenizers.clip_pairs import ClipPairs
 from vlp_jax.errors import UserError
@@ -70,7 +77,7 @@ class _PickledClips(Clips):
         self._channels = channels
         self._index = CachedArrays("pickled-clips", self._digest_of_stamps(), self._build_index)
         self.fingerprint = f"{self._index['digest'].item()}-{channels}"
-        for clip in spread(len(self), 4):  # A few are read now, so that bad frames show before training starts.
+        for clip in evenly_spaced(len(self), 4):  # A few are read now, so that bad frames show before training starts.
             self.frames(clip, 1)
 
     def tokens(self, tokenizer: ClipPairs | None, positions: int) -> CachedArrays:

@@ -9,20 +9,19 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from vlp_jax.data.formats.entries import ImageMention, checked_row, is_blank
+from vlp_jax.data.clips.frames import ClipSpan
+from vlp_jax.data.formats.entries import CaptionRow, checked_row, is_blank
 from vlp_jax.data.formats.fields import (
     BLANKS,
-    Columns,
     Fields,
     FormatError,
-    LeftOut,
+    UnusableRowError,
     as_text,
+    name_key,
     parse_literal,
-    plain,
 )
-from vlp_jax.data.formats.opening import SIDECAR_FORMAT, open_source, video_beside
+from vlp_jax.data.formats.opening import SIDECAR_FORMAT, video_beside
 from vlp_jax.data.formats.source import RecordSource
-from vlp_jax.data.frames import ClipSpan
 from vlp_jax.errors import UserError
 
 _CLOCK_TIME = re.compile(
@@ -36,7 +35,7 @@ _LONGEST_CUE = 300  # seconds, for the typical cue of a transcript
 
 
 @dataclasses.dataclass(frozen=True)
-class Mention:
+class ClipRow:
     """A text about a video, or about the stretch of it from `start` to `end` seconds."""
 
     place: str  # in the source, for messages
@@ -48,12 +47,7 @@ class Mention:
     entity_size: float | None = None  # the largest share of a frame that the thing which the text names covers
 
 
-def read_mentions(path: Path, videos: Path | None, columns: Columns, encoding: str | None) -> list[Mention]:
-    """Return the texts of a file, or of each transcript that lies beside a video in a folder."""
-    return mentions_in(open_source(path, columns, encoding, videos), videos)
-
-
-def mentions_in(source: RecordSource, videos: Path | None) -> list[Mention]:
+def read_clip_rows(source: RecordSource, videos: Path | None) -> list[ClipRow]:
     """Return the texts of a source. Those that name no video are about the one that has the file's name."""
     default_video = video_beside(source.path, videos) if source.path.is_file() else None
     rows = source.read("clips", lambda fields: _clip_rows(fields, default_video), needed=("text",))
@@ -71,7 +65,7 @@ def mentions_in(source: RecordSource, videos: Path | None) -> list[Mention]:
     return rows
 
 
-def joined(rows: Sequence[Mention], min_words: int) -> list[Mention]:
+def join_cues(rows: Sequence[ClipRow], min_words: int) -> list[ClipRow]:
     """Join neighbouring timed texts until they have `min_words` words, but not over a long pause."""
     if not min_words:
         return list(rows)
@@ -85,7 +79,7 @@ def joined(rows: Sequence[Mention], min_words: int) -> list[Mention]:
     return result
 
 
-def _follows(earlier: Mention, row: Mention) -> bool:
+def _follows(earlier: ClipRow, row: ClipRow) -> bool:
     """Return whether a row starts soon after another, in the same video and split."""
     if earlier.end is None or row.start is None:
         return False
@@ -95,15 +89,15 @@ def _follows(earlier: Mention, row: Mention) -> bool:
 # From one record to its rows.
 
 
-def _clip_rows(fields: Fields, default_video: str | None) -> Iterator[Mention]:
+def _clip_rows(fields: Fields, default_video: str | None) -> Iterator[ClipRow]:
     """Yield a row for each text of a record."""
     name = fields.text("image")
     texts = fields.texts()
     if all(map(is_blank, texts)):
-        raise LeftOut("no caption")
+        raise UnusableRowError("no caption")
 
     # In a transcript, an id is the cue's and a name is the speaker's.
-    is_cue = plain(fields.name("image")) in ("id", "name") and fields.roles.keys() & {"start", "span"}
+    is_cue = name_key(fields.name("image")) in ("id", "name") and fields.roles.keys() & {"start", "span"}
     if "image" not in fields.roles or (default_video and is_cue):
         name = default_video or ""
     if not name:
@@ -119,8 +113,8 @@ def _clip_rows(fields: Fields, default_video: str | None) -> Iterator[Mention]:
         if is_blank(text):
             continue
         place = f"{fields.place}, text {number}" if len(texts) > 1 else fields.place
-        row = checked_row(ImageMention(place, clip.video, text, fields.text("split")))
-        yield Mention(place, row.image, row.caption, start, end, row.split, _entity_size(fields))
+        row = checked_row(CaptionRow(place, clip.video, text, fields.text("split")))
+        yield ClipRow(place, row.image, row.caption, start, end, row.split, _entity_size(fields))
 
 
 def _spans(fields: Fields, count: int) -> list[tuple[float, float]]:
@@ -166,7 +160,7 @@ def _time_field(fields: Fields, role: str) -> float | None:
         return None
     name = fields.name(role)
     value = fields.value(role)
-    if not re.search("ms$|milli", plain(name)):
+    if not re.search("ms$|milli", name_key(name)):
         return _parse_time(value)
     if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", text):
         raise FormatError(f"{name} is {text}, which could be thousands. Write it without a separator.")
@@ -204,7 +198,7 @@ def _entity_size(fields: Fields) -> float | None:
     with contextlib.suppress(TypeError):
         if all(0 <= size <= 1 for size in sizes):
             return float(max(sizes))
-    if plain(fields.name("size")) == "size":
+    if name_key(fields.name("size")) == "size":
         return None
     raise FormatError(f"the entity size {str(value)[:40]} is not a share of the frame. Give 0 to 1.")
 
@@ -212,7 +206,7 @@ def _entity_size(fields: Fields) -> float | None:
 # What only the rows together can tell.
 
 
-def _in_seconds(source: RecordSource, rows: list[Mention]) -> list[Mention]:
+def _in_seconds(source: RecordSource, rows: list[ClipRow]) -> list[ClipRow]:
     """Return a file's rows with their times in seconds, or refuse it if their unit is in doubt.
 
     The doubt arises for whole numbers under a name without a unit: they may count frames, and Whisper's TSV has
@@ -236,7 +230,7 @@ def _in_seconds(source: RecordSource, rows: list[Mention]) -> list[Mention]:
         )
     if statistics.median(end - start for start, end in spans) <= _LONGEST_CUE:
         return rows
-    if source.path.is_file() and list(map(plain, source.names())) != ["start", "end", "text"]:  # Whisper's header
+    if source.path.is_file() and list(map(name_key, source.names())) != ["start", "end", "text"]:  # Whisper's header
         raise UserError(
             f"{source}: {name!r} has large whole numbers, which may not be seconds. "
             "Call the fields start_s and end_s, or start_ms and end_ms."
@@ -249,7 +243,7 @@ def _thousandth(time: float | None) -> float | None:
     return None if time is None else time / 1000
 
 
-def _without_reversed_times(source: RecordSource, rows: list[Mention]) -> list[Mention]:
+def _without_reversed_times(source: RecordSource, rows: list[ClipRow]) -> list[ClipRow]:
     """Skip the rows that end before they start. If most do, refuse the source: its second number is no end."""
     forward = []
     reasons = {}

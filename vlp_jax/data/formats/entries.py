@@ -25,7 +25,7 @@ _UNPRINTABLE = re.compile(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1b\x7f\ud800-\udfff]"
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class ImageMention:
+class CaptionRow:
     """One caption of one picture. What the source does not say is "", and that may be the caption too."""
 
     place: str  # in the source, for messages: "line 7"
@@ -64,7 +64,7 @@ class Annotations:
     images: ImageFiles
 
 
-def checked_row(row: ImageMention) -> ImageMention:
+def checked_row(row: CaptionRow) -> CaptionRow:
     """Return the row with its name, caption and split in their one spelling, or refuse it."""
     name = image_name(row.image)
     if not name:
@@ -77,10 +77,10 @@ def checked_row(row: ImageMention) -> ImageMention:
     split = split_name(row.split)
     if split and not _SPLIT_NAME.fullmatch(split):
         raise FormatError(f"{row.split[:80]!r} cannot be a split's name. Use train, val or test.")
-    return ImageMention(row.place, name, caption, split, _UNPRINTABLE.sub("", row.caption_id))
+    return CaptionRow(row.place, name, caption, split, _UNPRINTABLE.sub("", row.caption_id))
 
 
-def gather(rows: Iterable[ImageMention]) -> list[ImageEntry]:
+def group_by_image(rows: Iterable[CaptionRow]) -> list[ImageEntry]:
     """Group checked rows by picture, in the order in which the pictures first occur.
 
     A caption keeps the source's id if that is unique. Otherwise it gets one such as dog.jpg#0.

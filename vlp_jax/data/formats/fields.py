@@ -99,7 +99,7 @@ class FormatError(Exception):
     """A fault in a record or a file, with its remedy. Whoever catches it adds the place."""
 
 
-class LeftOut(FormatError):
+class UnusableRowError(FormatError):
     """The reason why a well-formed record is of no use. It is skipped, and does not count against its file."""
 
 
@@ -151,7 +151,7 @@ class Fields:
 
     def texts(self) -> list[str]:
         """Return all texts of the record. Several fields may have the role "text", and each may hold a list."""
-        if plain(self.name("text")) == "tokens":
+        if name_key(self.name("text")) == "tokens":
             words = as_list(self.value("text"))
             return [" ".join(map(as_text, words))]
         names = self.roles.get("text", ())
@@ -161,13 +161,13 @@ class Fields:
 @functools.lru_cache(1024)
 def find_roles(header: tuple[str, ...], kind: str, columns: Columns) -> dict[str, list[str]]:
     """Return the roles that the names in `header` have for a kind of data, each with its names."""
-    ignored = set(map(plain, columns.ignored))
-    names = [name for name in header if plain(name) not in ignored]
+    ignored = set(map(name_key, columns.ignored))
+    names = [name for name in header if name_key(name) not in ignored]
 
     patterns = {"split": _SPLIT_NAMES} | ROLES[kind]
-    patterns |= {role: plain(name) for role, name in columns.by_role().items()}
+    patterns |= {role: name_key(name) for role, name in columns.by_role().items()}
     if columns.caption:  # It may be numbered, as legend1 and legend2 are, and it replaces a post's words too.
-        patterns |= {"text": rf"{plain(columns.caption)}\d*", "words": ""}
+        patterns |= {"text": rf"{name_key(columns.caption)}\d*", "words": ""}
 
     roles = {}
     for role, role_patterns in patterns.items():
@@ -181,13 +181,13 @@ def find_roles(header: tuple[str, ...], kind: str, columns: Columns) -> dict[str
 def matching_names(names: Collection[str], patterns: str) -> list[str]:
     """Return the names that match the first of the space-separated `patterns` that any name matches."""
     for pattern in patterns.split():
-        if matches := [name for name in names if re.fullmatch(pattern, plain(name))]:
+        if matches := [name for name in names if re.fullmatch(pattern, name_key(name))]:
             return matches
     return []
 
 
 @functools.lru_cache(4096)  # The same few names come with every record.
-def plain(name: str) -> str:
+def name_key(name: str) -> str:
     """Return a name without its case, spaces and punctuation, however its accents are encoded."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
 

@@ -20,10 +20,10 @@ from vlp_jax.data.formats.fields import (
     as_text,
     find_roles,
     matching_names,
+    name_key,
     parse_literal,
-    plain,
 )
-from vlp_jax.data.formats.folder import IMAGE_FILE, VIDEO_FILE
+from vlp_jax.data.formats.paths import IMAGE_FILE, VIDEO_FILE
 
 ONE_ASPECT = "one row of several"  # A field of this name marks a record that gives only one of a post's aspects.
 
@@ -137,7 +137,7 @@ class Flattener:
     def _child_key(self, value: Values, nested: Values, text_lists: list[str]) -> str | None:
         """Return the key of the records inside a record, if it has any. A post's spans and a cue's words are none."""
         is_post = matching_names(value.keys() - nested.keys(), ROLES["posts"]["text"] + " words")
-        candidates = [key for key in nested if not (is_post and plain(key) == "annotations")]
+        candidates = [key for key in nested if not (is_post and name_key(key) == "annotations")]
         usual = matching_names(candidates, _CHILD_NAMES)
         if usual and self._has_text(nested[usual[0]]):
             return usual[0]
@@ -181,14 +181,14 @@ def find_layout(record: Values) -> RecordLayout | None:
 @functools.lru_cache(256)
 def _layouts_with_keys(header: tuple[str, ...]) -> list[tuple[RecordLayout, str]]:
     """Return the layouts whose keys are all in `header`, each with its last key as the header spells it."""
-    names = {plain(name): name for name in header}
+    names = {name_key(name): name for name in header}
     return [(layout, names[layout.keys[-1]]) for layout in LAYOUTS if names.keys() >= set(layout.keys)]
 
 
 def _expand(layout: RecordLayout, record: Values) -> list[Values | Record]:
     """Return what a layout makes of a record. A record that it cannot read becomes one with a fault."""
     try:
-        return list(layout.expand({plain(name): field for name, field in record.items()}))
+        return list(layout.expand({name_key(name): field for name, field in record.items()}))
     except FormatError as error:
         return [Record("", {}, error)]
     except (TypeError, ValueError, LookupError, OverflowError):
@@ -206,7 +206,7 @@ def _coco(document: Values) -> Iterator[Record]:
 def _msr_vtt(document: Values) -> Iterator[Record]:
     """Join MSR-VTT's sentences to their videos, whose times are dropped: they refer to a longer video."""
     for record in _join_by_id(document, media="videos", media_id="video_id", texts="sentences", reference="video_id"):
-        values = {key: value for key, value in record.values.items() if not plain(key).startswith(("start", "end"))}
+        values = {key: value for key, value in record.values.items() if not name_key(key).startswith(("start", "end"))}
         yield record._replace(values=values)
 
 
@@ -243,7 +243,7 @@ def _id_in(entry: Any, field: str) -> str:
     """Return the id in a field of `entry`, or "" if there is none."""
     if isinstance(entry, dict):
         for name, value in entry.items():
-            if plain(name) == plain(field):
+            if name_key(name) == name_key(field):
                 return "" if value is None else id_key(value)
     return ""
 

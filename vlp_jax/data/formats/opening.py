@@ -19,12 +19,12 @@ from vlp_jax.data.formats.fields import (
     VIDEO_NAMES,
     Columns,
     FormatError,
-    LeftOut,
     Record,
+    UnusableRowError,
     find_roles,
     matching_names,
 )
-from vlp_jax.data.formats.folder import IMAGE_FILE, VIDEO_FILE, files_below
+from vlp_jax.data.formats.paths import IMAGE_FILE, VIDEO_FILE, files_below
 from vlp_jax.data.formats.reading import decode_file, read_file
 from vlp_jax.data.formats.source import SPLIT_WORD, RecordSource
 from vlp_jax.errors import UserError
@@ -122,7 +122,7 @@ def _read_sidecars(folder: Path, media_folder: Path | None, columns: Columns, en
         )
 
     without_sidecar = [name for name in media if name not in sidecars]
-    records = [Record(name, {}, LeftOut("no file of texts has its name")) for name in without_sidecar]
+    records = [Record(name, {}, UnusableRowError("no file of texts has its name")) for name in without_sidecar]
     for name, sidecar in sorted(sidecars.items()):
         try:
             records += _sidecar_records(name, folder / sidecar, columns, encoding)
@@ -149,7 +149,7 @@ def _sidecar_records(media_name: str, sidecar: Path, columns: Columns, encoding:
         is_timed = find_roles(tuple(record.values), "clips", columns).keys() & {"start", "span"}
         if is_timed or record.fault:
             records.append(record._replace(values={**media_field, **record.values}))
-    return records or [Record(str(sidecar), {}, LeftOut("no timed texts"))]
+    return records or [Record(str(sidecar), {}, UnusableRowError("no timed texts"))]
 
 
 def video_beside(path: Path, videos: Path | None = None) -> str | None:
@@ -181,7 +181,7 @@ def _stem(name: str) -> str:
 # The kind of data.
 
 
-def kind_of(source: RecordSource) -> str:
+def detect_kind(source: RecordSource) -> str:
     """Tell idioms, clips, posts and captions apart, by the names of the fields and by the first records' values."""
     names = source.names()
     sample = [record.values for record in source.records if not record.fault][:_SAMPLED_RECORDS]

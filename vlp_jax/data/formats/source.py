@@ -18,10 +18,10 @@ from vlp_jax.data.formats.fields import (
     Columns,
     Fields,
     FormatError,
-    LeftOut,
     Record,
+    UnusableRowError,
     find_roles,
-    plain,
+    name_key,
 )
 from vlp_jax.errors import UserError, some
 
@@ -76,7 +76,7 @@ class RecordSource:
                     raise fault
                 fields = Fields(place, values, roles_by_header[tuple(values)])
                 rows += list(convert(fields))  # A record that fails midway adds no row.
-            except LeftOut as reason:
+            except UnusableRowError as reason:
                 self.skipped[place] = str(reason)
             except FormatError as error:
                 faults[place] = str(error)
@@ -128,10 +128,10 @@ class RecordSource:
 
     def _refuse_risky_fields(self, kind: str) -> None:
         """Refuse a field that is neither read nor ignored, and that looks like one of `_RISKS`."""
-        accounted_for = {plain(name) for names in (*self.used.values(), self.columns.ignored) for name in names}
+        accounted_for = {name_key(name) for names in (*self.used.values(), self.columns.ignored) for name in names}
         risks = [risk for risk in _RISKS if kind in risk.kinds and self.used.keys().isdisjoint(risk.unless_roles)]
         for name in self.names():
-            if plain(name) in accounted_for:
+            if name_key(name) in accounted_for:
                 continue
             words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", name).strip().lower()  # "isValid" gives "is valid".
             for risk in risks:

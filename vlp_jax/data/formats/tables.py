@@ -19,14 +19,14 @@ from vlp_jax.data.formats.fields import (
     ROLES,
     Columns,
     FormatError,
-    LeftOut,
     Record,
+    UnusableRowError,
     find_roles,
     matching_names,
-    plain,
+    name_key,
 )
-from vlp_jax.data.formats.folder import IMAGE_FILE, VIDEO_FILE
 from vlp_jax.data.formats.layouts import find_layout
+from vlp_jax.data.formats.paths import IMAGE_FILE, VIDEO_FILE
 from vlp_jax.errors import UserError, some
 
 _DELIMITERS = "\t,;|"
@@ -129,14 +129,14 @@ def grid_records(grid: Grid, columns: Columns, unit: str) -> Iterator[Record]:
         rows = grid[start:]
         for (number, _), title in zip(grid[:start], head, strict=False):
             if title:
-                yield Record(f"{unit} {number}", {}, LeftOut("taken for a title"))
+                yield Record(f"{unit} {number}", {}, UnusableRowError("taken for a title"))
     names = _unique_names(header, rows, columns, f"{unit} {grid[start][0]}")
 
     # A spreadsheet gives all rows one length, and a cell under no name is a note.
     # In a typed file, such a cell may be the rest of a text.
     lengths = {len(cells) for _, cells in grid[start:] if isinstance(cells, list) and any(cells)}
     may_have_notes = unit == "row" or (has_header and len(lengths) == 1)
-    header_key = plain("".join(header))
+    header_key = name_key("".join(header))
 
     for number, cells in rows:
         place = f"{unit} {number}"
@@ -144,7 +144,7 @@ def grid_records(grid: Grid, columns: Columns, unit: str) -> Iterator[Record]:
             yield Record(place, {}, cells)
             continue
         cells = _trimmed(cells) if has_header else _split_at_space(_trimmed(cells))
-        repeats_header = has_header and plain("".join(cells)[:999]) == header_key  # as in files that were joined
+        repeats_header = has_header and name_key("".join(cells)[:999]) == header_key  # as in files that were joined
         if len(cells) > len(names) and not may_have_notes:
             problem = f"{len(cells)} cells, where the table has {len(names)} columns"
             yield Record(place, {}, FormatError(f"{problem}. Put quotation marks around the text."))
@@ -228,7 +228,7 @@ def _unique_names(header: list[str], rows: Grid, columns: Columns, place: str) -
     All columns of texts are read. Of two columns with another role only the first is, as CALO needs, so the table is
     refused if the second is the fuller one.
     """
-    keys = [plain(name) for name in header]
+    keys = [name_key(name) for name in header]
     names = []
     for column, name in enumerate(header):
         first = keys.index(keys[column])

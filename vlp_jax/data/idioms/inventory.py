@@ -21,16 +21,16 @@ from vlp_jax.data.formats.fields import (
     Columns,
     Fields,
     FormatError,
-    LeftOut,
+    UnusableRowError,
     find_roles,
+    name_key,
     parse_literal,
-    plain,
 )
-from vlp_jax.data.formats.opening import kind_of, open_source, split_files
+from vlp_jax.data.formats.opening import detect_kind, open_source, split_files
 from vlp_jax.data.formats.reading import decode_file, read_file
 from vlp_jax.data.formats.source import RecordSource
 from vlp_jax.data.idioms.idiom import CLASSES, EMOTION, SENTIMENT, UNLABELLED, Idiom, Project
-from vlp_jax.data.idioms.reading import are_chinese, checked_idiom, form, tidy
+from vlp_jax.data.idioms.reading import checked_idiom, clean_text, idiom_key, mostly_chinese
 from vlp_jax.errors import UserError, some
 
 # The files in the original's folders.
@@ -67,12 +67,12 @@ class _Lexicon(NamedTuple):
 def read_inventory(path: Path, encoding: str | None = None) -> Inventory:
     """Return the idioms of a path that `open_lexicon` takes."""
     source = open_lexicon(path, encoding=encoding)
-    inventory = inventory_of(source, encoding)
+    inventory = build_inventory(source, encoding)
     source.warn_of_skipped()
     return inventory
 
 
-def inventory_of(source: RecordSource, encoding: str | None) -> Inventory:
+def build_inventory(source: RecordSource, encoding: str | None) -> Inventory:
     """Return the idioms of a source that `open_lexicon` has opened."""
     lexicon = _read_lexicon(source)
     if (source.path / SLIDE_LEXICON).is_file():
@@ -121,7 +121,7 @@ def _find_lexicons(folder: Path, pattern: str, encoding: str | None) -> list[Pat
         if is_hidden or path.suffix.lower() not in _LEXICON_SUFFIXES or path.name == SLIDE_LEXICON:
             continue
         with contextlib.suppress(UserError):  # A table that cannot be read is not the one that is looked for.
-            if kind_of(read_file(path, encoding=encoding)) == "idioms":
+            if detect_kind(read_file(path, encoding=encoding)) == "idioms":
                 lexicons.append(path)
     return lexicons
 
@@ -156,7 +156,7 @@ def _read_lexicon(source: RecordSource) -> _Lexicon:
             "Call the columns idiom,sentiment or 词语,极性."
         )
     rows = source.read("idioms", lambda fields: [_lexicon_row(fields)])
-    is_calo = are_chinese([row.idiom for row in rows]) or any(row.labels[EMOTION] for row in rows)
+    is_calo = mostly_chinese([row.idiom for row in rows]) or any(row.labels[EMOTION] for row in rows)
     project: Project = "calo" if is_calo else "slide"
 
     idioms = []
@@ -178,9 +178,9 @@ def _read_lexicon(source: RecordSource) -> _Lexicon:
 
 def _lexicon_row(fields: Fields) -> _LexiconRow:
     idiom = checked_idiom(fields.value("idiom"))
-    labels = {head: tidy(fields.value(role)) for head, role in _ROLE_OF_HEAD.items()}
+    labels = {head: clean_text(fields.value(role)) for head, role in _ROLE_OF_HEAD.items()}
     if labels[SENTIMENT].casefold() == _DROPPED_LABEL:
-        raise LeftOut(f"labelled {_DROPPED_LABEL}")
+        raise UnusableRowError(f"labelled {_DROPPED_LABEL}")
     split = split_name(fields.text("split")).replace("unlabeled", UNLABELLED)
     if split not in ("", *SPLITS, UNLABELLED):
         raise FormatError(f"{split[:40]!r} is not a split. Use train, val, test or {UNLABELLED}.")
@@ -193,7 +193,7 @@ def _class_index(row: _LexiconRow, project: Project, head: str) -> int | None:
     spelling = unicodedata.normalize("NFKC", text).casefold()
     spelling = re.sub(r"(?<=\d)[.,]0+$", "", spelling).translate(_TO_SIMPLIFIED)
     # Elsewhere 0 may well mean negative, so a code is taken only where it must be CALO's.
-    takes_codes = head == EMOTION or plain(row.fields.name("sentiment")) in ("极性", "極性")
+    takes_codes = head == EMOTION or name_key(row.fields.name("sentiment")) in ("极性", "極性")
 
     classes = CLASSES[project][head]
     for index, label in enumerate(classes):
@@ -212,7 +212,7 @@ def _inventory_of_lexicon(lexicon: _Lexicon, origin: str) -> Inventory:
     """Return a lexicon's idioms, numbered in their order, with the splits that it gives."""
     merged = _merge_rows(lexicon, spellings={})
     for row in lexicon.rows:
-        split = merged[form(row.text)].split
+        split = merged[idiom_key(row.text)].split
         if row.split and row.split != split:
             raise UserError(f"{origin} puts {row.text} in both {row.split} and {split}. Keep it in one split.")
     idioms = [dataclasses.replace(idiom, number=number) for number, idiom in enumerate(merged.values())]
@@ -228,7 +228,7 @@ def _merge_rows(lexicon: _Lexicon, spellings: Mapping[str, str]) -> dict[str, Id
     merged: dict[str, Idiom] = {}
     disputed = set()
     for row in lexicon.rows:
-        key = form(spellings.get(row.text, row.text))
+        key = idiom_key(spellings.get(row.text, row.text))
         earlier = merged.get(key, row)
         if earlier.labels and row.labels and earlier.labels != row.labels:
             disputed.add(earlier.text)
@@ -247,7 +247,7 @@ def _inventory_of_folder(lexicon: _Lexicon, root: Path, project_folder: Path, en
     """
     mapping_file = project_folder / "idiom_span_mapping.json"
     mapping = files.read_json_object(mapping_file) if mapping_file.is_file() else {}
-    spellings = {tidy(spelling): tidy(str(idiom)) for spelling, idiom in mapping.items()}
+    spellings = {clean_text(spelling): clean_text(str(idiom)) for spelling, idiom in mapping.items()}
     passages = [path for name in _PASSAGE_FILES[lexicon.project] if (path := project_folder / name).is_file()]
     has_split_lists = any((project_folder / name).is_file() for name in _SPLIT_LISTS.values())
     if not passages and not has_split_lists:  # Only the lexicon's name is the original's.
@@ -258,12 +258,12 @@ def _inventory_of_folder(lexicon: _Lexicon, root: Path, project_folder: Path, en
     splits = _listed_splits(project_folder, spellings, encoding)
     idioms = []
     for text, number in ids.items():
-        key = form(text)
+        key = idiom_key(text)
         if row := merged.get(key):
             idioms.append(Idiom(text, number, row.labels, splits.get(key) if splits else row.split))
         else:
             idioms.append(Idiom(text, number, {}, splits.get(key)))
-    if without_id := len(merged.keys() - map(form, ids)):
+    if without_id := len(merged.keys() - map(idiom_key, ids)):
         log.info(f"Leaving out {without_id:,} entries of the lexicon, which are in none of the idiom lists of {root}.")
     return Inventory(lexicon.project, idioms, spellings, passages, listed=bool(splits))
 
@@ -273,7 +273,7 @@ def _listed_splits(folder: Path, spellings: Mapping[str, str], encoding: str | N
     splits: dict[str, str] = {}
     for split, name in _SPLIT_LISTS.items():
         for text in _read_idiom_list(folder / name, encoding):
-            first = splits.setdefault(form(spellings.get(text, text)), split)
+            first = splits.setdefault(idiom_key(spellings.get(text, text)), split)
             if split not in (first, UNLABELLED):
                 raise UserError(f"{folder / name}: {text} is in {_SPLIT_LISTS[first]} too. Keep it in one split.")
     return splits
@@ -293,7 +293,7 @@ def _slide_ids(lexicon: _Lexicon, root: Path, encoding: str | None) -> dict[str,
     ids: dict[str, int] = {}
     spellings_by_key: dict[str, set[str]] = {}
     for text in map(str.strip, texts):
-        seen = spellings_by_key.setdefault(form(text), set())
+        seen = spellings_by_key.setdefault(idiom_key(text), set())
         # An idiom's further spelling gets an id only when it occurs for the second time.
         # A repeat of idiom 0 is numbered again, as in the original's vocabulary: checkpoints rely on these ids.
         if not ids.get(text) and (not seen or text in seen):
@@ -317,13 +317,13 @@ def _read_idiom_list(path: Path, encoding: str | None) -> list[str]:
     items = read_list(path, encoding)
     if items is None or any(isinstance(item, list | dict) for item in items):
         raise UserError(f'{path} is not a list of idioms. Write it as ["first", "second"].')
-    return [tidy(item) for item in items]
+    return [clean_text(item) for item in items]
 
 
 def _read_idiom_column(path: Path, encoding: str | None) -> list[str]:
     if not path.is_file():
         return []
-    texts = read_file(path, encoding=encoding).read("passages", lambda fields: [tidy(fields.value("idiom"))])
+    texts = read_file(path, encoding=encoding).read("passages", lambda fields: [clean_text(fields.value("idiom"))])
     if not any(texts):
         raise UserError(f"{path} has no column or key called idiom. Restore it, for the idioms' ids depend on it.")
     return texts

@@ -17,7 +17,7 @@ from vlp_jax.data.idioms.idiom import UNLABELLED, Idiom, IdiomSet, Use, Uses, ch
 from vlp_jax.data.idioms.inventory import SLIDE_LEXICON, read_inventory, read_list
 from vlp_jax.data.store import require_known_split
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
-from vlp_jax.data.uniter_db.database import AGAIN, DATA, Database, decode_caption
+from vlp_jax.data.uniter_db.database import COPY_AGAIN, DATA_FILE, Database, decode_caption
 from vlp_jax.errors import UserError, some
 
 _STORE_NAME = re.compile(r"(?P<series>(?:affection|slide)\d*)_(?P<split>\w+)\.db")
@@ -74,7 +74,9 @@ class StoredIdioms(IdiomSet):
     def uses(self, split: str, tokenizer: WordPiece) -> Uses:
         store = self._store(split)
         members = self.members(split)
-        stamps = [stamp(store / name) for name in (DATA, _LENGTHS_FILE, _SPELLINGS_FILE) if (store / name).is_file()]
+        stamps = [
+            stamp(store / name) for name in (DATA_FILE, _LENGTHS_FILE, _SPELLINGS_FILE) if (store / name).is_file()
+        ]
         inputs = stamps, tokenizer.fingerprint, [(idiom.number, idiom.text) for idiom in members]
         return CachedArrays("idiom-store", inputs, lambda: use_arrays(self._read_uses(store, members, tokenizer)))
 
@@ -99,7 +101,7 @@ class StoredIdioms(IdiomSet):
         """Return the idioms whose ids a file lists."""
         numbers = read_list(path)
         if numbers is None or not all(isinstance(number, int) for number in numbers):
-            raise UserError(f"{path} is not a list of idioms' ids. {AGAIN}")
+            raise UserError(f"{path} is not a list of idioms' ids. {COPY_AGAIN}")
         if unknown := [number for number in numbers if number not in self._idioms]:
             raise UserError(
                 f"{path} has the id {unknown[0]}, and the lists in {self._annotations} number only "
@@ -125,7 +127,7 @@ class StoredIdioms(IdiomSet):
             position = record.get("position")
             idiom_id = record.get("idiom")
             if not isinstance(idiom_id, int) or not isinstance(position, int) or not 0 <= position < len(ids):
-                raise UserError(f"{store}: the record {key} has no idiom, or no place for it. {AGAIN}")
+                raise UserError(f"{store}: the record {key} has no idiom, or no place for it. {COPY_AGAIN}")
             if ids[position] != mask_id or ids.min() < 0 or ids.max() >= len(tokenizer):
                 raise UserError(
                     f"{store}: the record {key} is of another tokeniser. Set config.init to the stores' BERT."

@@ -16,7 +16,7 @@ from vlp_jax.data.formats.fields import (
     Columns,
     Fields,
     FormatError,
-    LeftOut,
+    UnusableRowError,
     as_list,
     as_text,
     check_limit,
@@ -87,9 +87,9 @@ def read_uses(path: Path, encoding: str | None = None, contexts: bool = True) ->
     def uses_or_idiom_alone(fields: Fields) -> list[NamedContext]:
         try:
             return _uses_in(fields)
-        except LeftOut as reason:
+        except UnusableRowError as reason:
             not_found.append(f"{fields.place}: {reason}")
-            idiom = tidy(fields.value("idiom"))
+            idiom = clean_text(fields.value("idiom"))
             return [(idiom, _alone(idiom))]
 
     uses = source.read("passages", uses_or_idiom_alone)
@@ -103,15 +103,15 @@ def read_uses(path: Path, encoding: str | None = None, contexts: bool = True) ->
 
 def _uses_in(fields: Fields) -> list[NamedContext]:
     """Return the uses in a record, which has an idiom with any number of passages, or a passage with blanks."""
-    idiom = tidy(fields.value("idiom"))
-    passages = [_NUMBERED_BLANK.sub(BLANK, tidy(text)) for text in fields.texts()] or [""]
+    idiom = clean_text(fields.value("idiom"))
+    passages = [_NUMBERED_BLANK.sub(BLANK, clean_text(text)) for text in fields.texts()] or [""]
     if not fields.roles.keys() & {"idiom", "answers"} and list(fields.values) == ["text"]:  # a JSON list of idioms
         idiom = passages[0]
         passages = [""]
     if "answers" in fields.roles:
         return _uses_at_blanks(fields, passages[0], idiom)
     span = fields.value("span")
-    return [(idiom, located(checked_idiom(idiom), passage, fields.place, span)) for passage in passages]
+    return [(idiom, find_context(checked_idiom(idiom), passage, fields.place, span)) for passage in passages]
 
 
 def _uses_at_blanks(fields: Fields, passage: str, idiom: str) -> list[NamedContext]:
@@ -128,7 +128,7 @@ def _uses_at_blanks(fields: Fields, passage: str, idiom: str) -> list[NamedConte
     return uses
 
 
-def located(idiom: str, passage: str, place: str, span: Any = None) -> Context:
+def find_context(idiom: str, passage: str, place: str, span: Any = None) -> Context:
     """Cut a passage into an idiom and what stands on either side of it. Without a passage, the idiom stands alone.
 
     `span` may give the idiom's range of words, or how the passage spells it. Unless it is a range, the idiom is put
@@ -142,13 +142,15 @@ def located(idiom: str, passage: str, place: str, span: Any = None) -> Context:
     if isinstance(span, list | tuple):
         return _context_at_words(passage, span, place)
 
-    spelling = checked_idiom(tidy(span) or idiom)
+    spelling = checked_idiom(clean_text(span) or idiom)
     if BLANK in passage:
         left, _, right = passage.partition(BLANK)
         return Context(place, left, spelling, right)
     match = re.search(_idiom_pattern(spelling), passage, re.IGNORECASE)
     if not match:
-        raise LeftOut(f"{spelling!r} is not in {passage[:60]!r}. Spell it as the passage does, or put {BLANK} there.")
+        raise UnusableRowError(
+            f"{spelling!r} is not in {passage[:60]!r}. Spell it as the passage does, or put {BLANK} there."
+        )
     return Context(place, passage[: match.start()], match[0], passage[match.end() :])
 
 
@@ -183,7 +185,7 @@ def _idiom_pattern(spelling: str) -> str:
 # How idioms are spelt.
 
 
-def tidy(value: Any) -> str:
+def clean_text(value: Any) -> str:
     """Return a value as text with single spaces, composed accents and no invisible characters."""
     words = _INVISIBLE.sub("", as_text(value)).split()
     return unicodedata.normalize("NFC", " ".join(words))
@@ -191,7 +193,7 @@ def tidy(value: Any) -> str:
 
 def checked_idiom(value: Any) -> str:
     """Return an idiom as clean text, or refuse one that is missing or too long."""
-    idiom = tidy(value)
+    idiom = clean_text(value)
     if not idiom:
         raise FormatError("the idiom is missing. Fill it in, or leave out that entry.")
     check_limit(len(idiom), MAX_IDIOM_CHARACTERS, "characters", "idiom")
@@ -200,7 +202,7 @@ def checked_idiom(value: Any) -> str:
     return idiom
 
 
-def form(idiom: str) -> str:
+def idiom_key(idiom: str) -> str:
     """Return what the spellings of one idiom have in common: "Lose your head" and "lose one's head" give the same."""
     if _CHINESE_CHARACTER.search(idiom):
         return idiom
@@ -210,6 +212,6 @@ def form(idiom: str) -> str:
     return re.sub(r"[,' -]", "", key)
 
 
-def are_chinese(texts: Sequence[str]) -> bool:
+def mostly_chinese(texts: Sequence[str]) -> bool:
     """Return whether more than half of the texts have a Chinese character."""
     return sum(1 for text in texts if _CHINESE_CHARACTER.search(text)) > len(texts) / 2

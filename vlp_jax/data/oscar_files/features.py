@@ -1,6 +1,10 @@
 """Oscar's files of region features: TSV files with base64 text, and dicts of tensors that `torch.save` wrote.
 
 Both are large, so each is indexed once, and then only the bytes of the regions that are asked for are read.
+
+Indexing a TSV reads under a kilobyte of each row, because `num_boxes` tells where it ends. `.lineidx` is checked row by
+row. Rows are read whole if they have further columns or JSON keys, or if `num_boxes` follows `features` and there is no
+`.lineidx`.
 """
 
 import abc
@@ -18,8 +22,8 @@ import numpy as np
 import pybase64
 
 from vlp_jax.console import log, progress
+from vlp_jax.data import MAX_RECORD_BYTES
 from vlp_jax.data.cached import CachedArrays, byte_strings, stamp
-from vlp_jax.data.limits import MAX_RECORD_BYTES
 from vlp_jax.data.oscar_files.tables import (
     COPY_AGAIN,
     RowError,

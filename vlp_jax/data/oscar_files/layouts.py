@@ -14,8 +14,8 @@ from typing import Any
 from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.data.formats.entries import id_key
-from vlp_jax.data.formats.fields import plain
-from vlp_jax.data.formats.named_paths import NamedPaths
+from vlp_jax.data.formats.fields import name_key
+from vlp_jax.data.formats.paths import NamedPaths
 from vlp_jax.data.oscar_files.features import GEOMETRY, FeatureTensors, FeatureTsv
 from vlp_jax.data.oscar_files.pairs import SplitContents, SplitFiles
 from vlp_jax.data.oscar_files.tables import as_list, check_label_end, read_by_image, read_label_rows, read_saved_labels
@@ -154,7 +154,7 @@ def _describes_split(path: Path) -> bool:
         fields = _read_yaml(path)
     except UserError:
         return path.is_file() and b".tsv" in path.read_bytes()  # A damaged one is kept, so that its fault is told.
-    named = (str(value) for key, value in fields.items() if plain(str(key)).rstrip("s") in ("feature", "label"))
+    named = (str(value) for key, value in fields.items() if name_key(str(key)).rstrip("s") in ("feature", "label"))
     return any(name.strip().lower().endswith(".tsv") for name in named)
 
 
@@ -330,7 +330,3 @@ def _of_one_type(folder: Path, prefix: str, usual: str, suffix: str) -> Path | N
     if len(names) > 1:
         raise UserError(f"{folder} has {some(names)}. Link the one to use as {path.name}.")
     return folder / names[0] if names else None
-
-
-OscarLayout = OscarFiles  # old name
-find_layout = find_oscar_files  # old name

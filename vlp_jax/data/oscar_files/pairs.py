@@ -74,8 +74,7 @@ class OscarPairs(TextPairs):
         self._features = split.features
         super().__init__(split.index(), tokenizer, max_regions)
         self.fingerprint = self._index["digest"].item()
-        for image in evenly_spaced(len(self.region_counts)):  # A damaged file should fail now, not in training.
-            self.regions(image)
+        self._spot_check()
 
     def regions(self, image: int, *, class_probs: bool = True) -> Regions:
         return self._features.regions(int(self._index["feature_rows"][image]), self._max_regions)

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from vlp_jax import files
+from vlp_jax.data import MAX_RECORD_BYTES, OVERSIZED
 from vlp_jax.data.formats.entries import id_key
-from vlp_jax.data.limits import MAX_RECORD_BYTES, OVERSIZED
-from vlp_jax.data.pickles import read_saved
+from vlp_jax.data.pickles import read_torch_file
 from vlp_jax.errors import UserError
 
 COPY_AGAIN = "Copy or download the file again."
@@ -103,7 +103,7 @@ def listed_row_ends(path: Path) -> dict[int, int]:
 
 def read_by_image(path: Path, what: str) -> dict[str, Any]:
     """Read a `torch.save` file that gives `what` for each image, in the file's order."""
-    saved = read_saved(path)
+    saved = read_torch_file(path)
     if not isinstance(saved, dict) or not saved:
         raise UserError(f"{path} must hold a dict from image keys to {what}, and not an empty one. Check the path.")
     by_image = {}

@@ -9,7 +9,7 @@ from vlp_jax.console import log
 from vlp_jax.data.data_kind import RegionKind
 from vlp_jax.data.demo import FEATURES
 from vlp_jax.data.formats.entries import Annotations, ImageEntry
-from vlp_jax.data.formats.folder import picture_folder
+from vlp_jax.data.formats.paths import picture_folder
 from vlp_jax.data.formats.source import RecordSource
 from vlp_jax.data.posts.demo import POSTS, invent_splits
 from vlp_jax.data.posts.post import REGIONS, WITHOUT_REGIONS, Post, encode_posts, stored_posts

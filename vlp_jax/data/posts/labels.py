@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from vlp_jax.data.formats.entries import MAX_CAPTION_CHARACTERS
-from vlp_jax.data.formats.fields import BLANKS, FormatError, as_text, check_limit, parse_literal, plain
+from vlp_jax.data.formats.fields import BLANKS, FormatError, as_text, check_limit, name_key, parse_literal
 from vlp_jax.data.posts.post import POLARITIES, SENTIMENTS, Span, word_spans
 
 MAX_WORDS = 500
@@ -36,10 +36,10 @@ def read_spans(
         for entry in entries:
             start, end = _word_range(entry, words, offsets)
             polarity = label_text(_first_value(entry, "polarity", "sentiment", "label"))
-            if plain(polarity) in ("con", "conflict"):
+            if name_key(polarity) in ("con", "conflict"):
                 conflicts.append(" ".join(words[start:end]))
                 continue
-            repeats_field = plain(polarity) == field.removesuffix("s")  # Some tools label an aspect "ASPECT".
+            repeats_field = name_key(polarity) == field.removesuffix("s")  # Some tools label an aspect "ASPECT".
             sentiment = None if repeats_field else named_sentiment(polarity)
             spans.append(Span(start, end, None if sentiment is None else _POLARITY_OF_SENTIMENT[sentiment]))
     return tuple(spans), conflicts
@@ -54,7 +54,7 @@ def _span_entries(value: Any, field: str) -> list[dict[str, Any]] | None:
         raise FormatError(f"{field}: {str(value)[:60]!r} is not a list of spans. Write it as {_EXAMPLE_SPANS}.")
     entries = []
     for item in items:
-        entry = {"term": item} if isinstance(item, str) else {plain(str(key)): part for key, part in item.items()}
+        entry = {"term": item} if isinstance(item, str) else {name_key(str(key)): part for key, part in item.items()}
         if any(part not in (None, "", []) for part in entry.values()):
             entries.append(entry)
     if items and not entries:
@@ -91,7 +91,7 @@ def _word_range(
             f"the span from {start} to {end} is empty, reversed or outside the post's {len(words)} words. "
             'Count from 0, with "to" one past the last word.'
         )
-    if term and plain(term) != plain("".join(words[start:end])):
+    if term and name_key(term) != name_key("".join(words[start:end])):
         raise FormatError(
             f"the span from {stated_start} to {stated_end} is {' '.join(words[start:end])[:60]!r}, but its term is "
             f'{term[:60]!r}. Correct either: count from 0, with "to" one past the end.'
@@ -134,7 +134,7 @@ def named_sentiment(value: Any) -> int | None:
     if not text:
         return None
     for number, name in enumerate(SENTIMENTS):
-        if plain(text) in (name, name[:3]):
+        if name_key(text) in (name, name[:3]):
             return number
     raise FormatError(f"{text[:40]!r} is not a polarity. Write positive, neutral or negative.")
 

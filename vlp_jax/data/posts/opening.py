@@ -11,15 +11,16 @@ from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.data.demo import SHAPES
 from vlp_jax.data.formats.entries import SPLITS
-from vlp_jax.data.formats.fields import plain
-from vlp_jax.data.formats.named_paths import NamedPaths
-from vlp_jax.data.formats.opening import kind_of, open_source, split_files
+from vlp_jax.data.formats.fields import name_key
+from vlp_jax.data.formats.opening import detect_kind, open_source, split_files
+from vlp_jax.data.formats.paths import NamedPaths
 from vlp_jax.data.kinds import require_regions
 from vlp_jax.data.posts.kind import KIND
-from vlp_jax.data.posts.original import FEATURES, RegionFolder, read_mvsa
+from vlp_jax.data.posts.original import FEATURES_FOLDER, RegionFolder, read_mvsa
 from vlp_jax.data.posts.post import Post, Posts, PostSet, PreparedPostSet
 from vlp_jax.data.posts.reading import picture_files, posts_by_split
 from vlp_jax.data.regions import FeatureInfo, Regions
+from vlp_jax.data.splits import copy_groups, needs_validation
 from vlp_jax.data.store import MANIFEST, Dataset, partial_folder, require_known_split
 from vlp_jax.errors import UserError, some
 
@@ -54,7 +55,7 @@ def is_info_file(path: Path) -> bool:
     if path.stat().st_size >= 2**16:
         return False
     try:
-        return any(plain(key) in ("datadir", "textdir") for key in files.read_json_object(path))
+        return any(name_key(key) in ("datadir", "textdir") for key in files.read_json_object(path))
     except UserError:
         return False
 
@@ -70,7 +71,7 @@ def _open_prepared(dataset: Dataset) -> PostSet:
 
 
 def _open_info(path: Path) -> PostSet:
-    if not is_info_file(path) and kind_of(open_source(path)) == KIND.name:
+    if not is_info_file(path) and detect_kind(open_source(path)) == KIND.name:
         raise UserError(f"{path} is one file of posts. Make a data set of it with `vlp-jax prepare`, and give that.")
     info = NamedPaths(path, files.read_json_object(path), _INFO_KEYS)
     regions = info.find("img_region_dir")
@@ -103,7 +104,9 @@ def _open_twitter(root: Path, folder: Path, regions: Path | None) -> PostSet:
 def _regions_in(folder: Path) -> Path | None:
     """Return `folder` or the one in it that has a region folder for some split."""
     places = [folder, *sorted(place for place in folder.iterdir() if place.is_dir())]
-    holders = [place for place in places if any((_subfolder(place, name) / FEATURES).is_dir() for name in SPLITS)]
+    holders = [
+        place for place in places if any((_subfolder(place, name) / FEATURES_FOLDER).is_dir() for name in SPLITS)
+    ]
     if len(holders) > 1:
         raise UserError(
             f"{folder} has several folders of regions: {some([place.name for place in holders])}. "
@@ -187,3 +190,50 @@ def _none_found(folder: RegionFolder, image: str) -> UserError:
         f"No post has regions in {folder.root}; the first would be {folder.file(image)}. "
         "Correct img_region_dir in the info file, or train without images."
     )
+
+
+def splits_with_validation(data: PostSet, held_out: float, with_copies: bool = True) -> dict[str, Posts]:
+    """Return the splits. Data without one for validation, such as MVSA, gives up the same posts in every run."""
+    splits = {name: data.split(name) for name in data.splits}
+    if not needs_validation(splits, held_out) or len(splits["train"]) < 2:
+        return splits
+    whole = splits["train"]
+    count = max(1, int(held_out * len(whole)))
+    drawn = np.random.default_rng(0).permutation(len(whole))[:count]
+    val = _with_copies(whole, drawn) if with_copies else np.sort(drawn)
+    if not len(val):
+        return splits
+    parts = {"train": np.setdiff1d(np.arange(len(whole)), val), "val": val}
+    mark = "" if np.array_equal(val, np.sort(drawn)) else "+copies"
+    return splits | {name: _PostSubset(whole, numbers, name + mark) for name, numbers in parts.items()}
+
+
+def _with_copies(posts: Posts, drawn: np.ndarray) -> np.ndarray:
+    """Return about as many posts as `drawn`, in whole groups that share a text or a picture. Some stay behind."""
+    contents = [[" ".join(post.words).casefold(), *([(post.image,)] if post.image else [])] for post in posts]
+    groups = {number: group for group in copy_groups(contents) for number in group}
+    taken: set[int] = set()
+    for number in drawn.tolist():
+        if len(taken) < len(drawn) and len(taken) + len(groups[number]) <= len(posts) // 2:
+            taken.update(groups[number])
+    return np.array(sorted(taken), np.int64)
+
+
+class _PostSubset(Posts):
+    def __init__(self, whole: Posts, numbers: np.ndarray, name: str) -> None:
+        self._whole = whole
+        self._numbers = numbers
+        self.fingerprint = f"{whole.fingerprint}-{name}-{len(numbers)}"
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def post(self, number: int) -> Post:
+        return self._whole.post(int(self._numbers[number]))
+
+    @property
+    def region_counts(self) -> np.ndarray:
+        return self._whole.region_counts[self._numbers]
+
+    def regions(self, number: int, *, class_probs: bool = True) -> Regions:
+        return self._whole.regions(int(self._numbers[number]), class_probs=class_probs)

@@ -1,6 +1,32 @@
 """VLP-MABSA's own data, read in place: its MVSA posts, and its folders of region features.
 
 MVSA has a text file for each post, and a JSON file for each kind of label. An info file says where those are.
+
+The original's info files are read in place, and their keys may have any letter case. Paths start from the working
+folder, or else from the file's, with a warning if both fit. A text of uncertain encoding is left out, with a warning.
+Twitter has the splits `train`, `val` and `test`, and MVSA only `train`.
+
+Twitter's info file has these keys:
+
+- `data_dir`, required: The folder of `train.json`, `dev.json` and `test.json`.
+- `img_region_dir`: A folder with the region folders `train`, `dev` and `test`.
+
+MVSA's has these:
+
+- `text_dir`, required: A folder of `<id>.txt`, each with a post's words between spaces.
+- `senti_dir`: A file `{"<id>": 2}` that lists the posts. 0 is negative, 1 neutral and 2 positive: the reverse of
+  `emotion_label`.
+- `img_region_dir`: A region folder.
+- `aspect_span_path`: A file `{"<id>": {"aspect_spans": [[first, last]]}}`, in words from 0, the last included.
+- `opinion_span_path`: The same with `opinion_spans`.
+- `ANP_dir`: A file `{"images": [{"bi-concepts": {"calm_sea": 0.4}}]}`. An entry's first key is the pair.
+
+As in the original, the ids 3151, 3910 and 5995 are dropped. `ANP_dir` needs one entry for each other id, in numerical
+order.
+
+A region folder holds features in `_att/<id>.npz` and, for masked region modelling, class probabilities in
+`_cls_again/<id>.npz`. Each has a row for each region under the key `feat`, of which up to 36 are read. A post without a
+file has no image, and brings a warning. `_box` is never read, and a text-only run opens no region file.
 """
 
 import contextlib
@@ -16,8 +42,7 @@ from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.data.cached import CachedArrays, stamp
 from vlp_jax.data.formats.fields import FormatError
-from vlp_jax.data.formats.folder import IMAGE_FILE
-from vlp_jax.data.formats.named_paths import NamedPaths
+from vlp_jax.data.formats.paths import IMAGE_FILE, NamedPaths
 from vlp_jax.data.formats.reading import decode_file
 from vlp_jax.data.posts import labels
 from vlp_jax.data.posts.post import REGIONS, SENTIMENTS, Post, Span
@@ -25,7 +50,7 @@ from vlp_jax.data.regions import ORIGINAL_DETECTOR, FeatureInfo, Regions
 from vlp_jax.errors import UserError
 
 # A folder of regions has these two in it. Each has an npz file for every picture, with one array.
-FEATURES = "_att"
+FEATURES_FOLDER = "_att"
 _CLASSES_FOLDER = "_cls_again"
 _ARRAY_KEY = "feat"
 
@@ -149,7 +174,7 @@ class RegionFolder:
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()
 
-    def file(self, image: str, subfolder: str = FEATURES) -> Path:
+    def file(self, image: str, subfolder: str = FEATURES_FOLDER) -> Path:
         """Return the path of a picture's features, or of its file in another subfolder."""
         return self.root / subfolder / f"{IMAGE_FILE.sub('', image)}.npz"
 
@@ -196,7 +221,7 @@ class RegionFolder:
         return _without_boxes(features_RD, probs_RC)
 
 
-def bare_regions(path: Path) -> Regions | None:
+def read_bare_regions(path: Path) -> Regions | None:
     """Return the regions of an npz file that holds features alone, as the original's do, or None for any other."""
     with _refusing_damage(path), zipfile.ZipFile(path) as archive:
         if archive.namelist() != [f"{_ARRAY_KEY}.npy"]:

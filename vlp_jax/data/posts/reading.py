@@ -13,14 +13,14 @@ from vlp_jax.data.formats.fields import (
     Columns,
     Fields,
     FormatError,
-    LeftOut,
+    UnusableRowError,
     as_list,
     as_text,
     checked_text,
     matching_names,
 )
-from vlp_jax.data.formats.folder import IMAGE_FILE, picture_folder
 from vlp_jax.data.formats.layouts import ONE_ASPECT
+from vlp_jax.data.formats.paths import IMAGE_FILE, picture_folder
 from vlp_jax.data.formats.reading import read_file
 from vlp_jax.data.formats.source import RecordSource
 from vlp_jax.data.posts import labels
@@ -132,7 +132,7 @@ def _words_and_text(fields: Fields) -> tuple[tuple[str, ...], str | None]:
     words = tuple(text[start:end] for start, end in word_spans(text))
     labels.check_size(words=len(words))
     if not words or is_blank(text):
-        raise LeftOut("no words")
+        raise UnusableRowError("no words")
     return words, text
 
 

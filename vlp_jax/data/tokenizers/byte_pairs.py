@@ -60,7 +60,7 @@ class BytePairs(PairVocabulary):
     @staticmethod
     def read(find: Finder) -> "BytePairs | None":
         """Read the tokeniser among a model's files, or return None if there is none."""
-        vocabulary = read_listed(find)
+        vocabulary = read_raw_vocabulary(find)
         return _checked(vocabulary) if vocabulary else None
 
     def encode(self, text: str) -> list[int]:
@@ -83,7 +83,7 @@ class BytePairs(PairVocabulary):
         return _with_bytes(tokenizers.models.BPE(ids, list(self.merges), unk_token=_FIRST[-1]))
 
 
-class Listed(NamedTuple):
+class RawVocabulary(NamedTuple):
     """A vocabulary as its files have it, unchecked."""
 
     ids: Any
@@ -109,7 +109,7 @@ class Listed(NamedTuple):
         return tuple((first, second) for first, second in pairs)
 
 
-def read_listed(find: Finder) -> Listed | None:
+def read_raw_vocabulary(find: Finder) -> RawVocabulary | None:
     """Read the BPE vocabulary among a model's files, or return None if there is none."""
     vocab_file = find(_VOCAB_FILE)
     merges_file = find(_MERGES_FILE) if vocab_file else None
@@ -118,15 +118,12 @@ def read_listed(find: Finder) -> Listed | None:
         merges = [line.split() for line in lines if line.strip() and not line.startswith("#version")]
         if not merges:
             log.warning(f"{merges_file} lists no merges, so every byte is a piece. If it was cut off, copy it again.")
-        return Listed(files.read_json_object(vocab_file), merges, vocab_file)
+        return RawVocabulary(files.read_json_object(vocab_file), merges, vocab_file)
     if path := find("tokenizer.json"):
         model = files.read_json_object(path).get("model")
         if isinstance(model, dict) and "merges" in model:
-            return Listed(model.get("vocab"), model["merges"], path)
+            return RawVocabulary(model.get("vocab"), model["merges"], path)
     return None
-
-
-read_byte_pairs = BytePairs.read
 
 
 def learn_byte_pairs(words: Iterable[str], size: int = 2000) -> BytePairs:
@@ -138,7 +135,9 @@ def learn_byte_pairs(words: Iterable[str], size: int = 2000) -> BytePairs:
     )
     engine.train_from_iterator(map(_spaced, words), trainer)
     model = json.loads(engine.to_str())["model"]
-    return _checked(Listed(model["vocab"] | {_LAST: len(model["vocab"])}, model["merges"], "The learnt tokeniser"))
+    return _checked(
+        RawVocabulary(model["vocab"] | {_LAST: len(model["vocab"])}, model["merges"], "The learnt tokeniser")
+    )
 
 
 def _spaced(word: str) -> str:
@@ -151,7 +150,7 @@ def _with_bytes(model: Any) -> tokenizers.Tokenizer:
     return engine
 
 
-def _checked(vocabulary: Listed) -> BytePairs:
+def _checked(vocabulary: RawVocabulary) -> BytePairs:
     vocab = vocabulary.vocab()
     if (*vocab[:4], *vocab[-1:]) != (*_FIRST, _LAST):
         raise UserError(

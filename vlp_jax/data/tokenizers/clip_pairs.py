@@ -14,7 +14,7 @@ import ftfy
 import tokenizers
 from tokenizers import pre_tokenizers
 
-from vlp_jax.data.tokenizers.byte_pairs import Listed, PairVocabulary, read_listed
+from vlp_jax.data.tokenizers.byte_pairs import PairVocabulary, RawVocabulary, read_raw_vocabulary
 from vlp_jax.errors import UserError
 from vlp_jax.hub import Finder
 
@@ -35,7 +35,7 @@ class ClipPairs(PairVocabulary):
     @staticmethod
     def read(find: Finder) -> "ClipPairs | None":
         """Read the tokeniser among a model's files, in Hugging Face's form or OpenAI's. Return None if it has none."""
-        vocabulary = read_listed(find)
+        vocabulary = read_raw_vocabulary(find)
         if vocabulary is None:
             path = find(OPENAI_MERGES)
             return _read_openai_merges(path) if path else None
@@ -63,17 +63,17 @@ class ClipPairs(PairVocabulary):
         return _with_words(tokenizers.models.BPE(ids, list(self.merges), end_of_word_suffix=_WORD_END))
 
 
-def of_merges(merges: Sequence[Sequence[str]], origin: object) -> ClipPairs:
+def clip_pairs_from_merges(merges: Sequence[Sequence[str]], origin: object) -> ClipPairs:
     """Return the tokeniser that a list of merges implies.
 
     Its vocabulary is the bytes, the bytes at a word's end, what each merge makes, and the marks.
     """
     symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
     vocab = (*symbols, *(symbol + _WORD_END for symbol in symbols), *map("".join, merges), *_MARKS)
-    return ClipPairs(vocab, Listed(set(vocab), merges, origin).pairs())
+    return ClipPairs(vocab, RawVocabulary(set(vocab), merges, origin).pairs())
 
 
-def is_clip_vocabulary(vocabulary: Listed) -> bool:
+def is_clip_vocabulary(vocabulary: RawVocabulary) -> bool:
     return vocabulary.vocab()[-2:] in (_MARKS, _OPEN_CLIP_MARKS)
 
 
@@ -95,7 +95,7 @@ def learn_clip_pairs(texts: Iterable[str], merges: int = 2000) -> ClipPairs:
     distinct: dict[str, tuple[str, str]] = {}
     for pair in learnt:
         distinct.setdefault("".join(pair), pair)
-    return of_merges(list(distinct.values()), "that was learnt")
+    return clip_pairs_from_merges(list(distinct.values()), "that was learnt")
 
 
 def _read_openai_merges(path: Path) -> ClipPairs:
@@ -104,7 +104,7 @@ def _read_openai_merges(path: Path) -> ClipPairs:
     except (OSError, EOFError, ValueError, zlib.error) as error:
         raise UserError(f"{path} is truncated or damaged ({error}). Copy or download it again.") from error
     # The file has a header, and more merges than fit beside the 512 symbols and the marks.
-    return of_merges([line.split(" ") for line in lines[1 : CLIP_PIECES - 512 - 1] if line], path)
+    return clip_pairs_from_merges([line.split(" ") for line in lines[1 : CLIP_PIECES - 512 - 1] if line], path)
 
 
 def _cleaned(text: str) -> str:

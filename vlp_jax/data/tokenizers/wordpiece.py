@@ -14,7 +14,7 @@ import tokenizers
 
 from vlp_jax import files
 from vlp_jax.console import log
-from vlp_jax.data.tokenizers.byte_pairs import Listed
+from vlp_jax.data.tokenizers.byte_pairs import RawVocabulary
 from vlp_jax.data.tokenizers.spacing import Spacing, close_up_chinese, spaced_text
 from vlp_jax.errors import UserError
 from vlp_jax.hub import Finder
@@ -49,7 +49,7 @@ class WordPiece:
             vocab = _read_lines(path)
         elif path := find("tokenizer.json"):
             model = files.read_json_object(path).get("model")
-            vocab = Listed(model.get("vocab") if isinstance(model, dict) else None, (), path).vocab()
+            vocab = RawVocabulary(model.get("vocab") if isinstance(model, dict) else None, (), path).vocab()
         else:
             return None
         missing = ", ".join(name for name in _SPECIALS if name not in vocab)
@@ -117,11 +117,7 @@ class WordPiece:
         files.write_json(folder / _OPTIONS_FILE, options)
 
 
-def read_tokenizer(find: Finder, vocab_file: Path) -> WordPiece | None:
-    return WordPiece.read(lambda name: vocab_file if name == VOCAB_FILE else find(name))
-
-
-def learn_tokenizer(texts: Iterable[str], most_words: int = 8000) -> WordPiece:
+def learn_word_pieces(texts: Iterable[str], most_words: int = 8000) -> WordPiece:
     """Learn a vocabulary for training from scratch: every character of `texts`, and their most frequent words."""
     counts = collections.Counter(word for text in texts for word in _words(text, lowercase=True, strip_accents=False))
     seen = "".join({"!", *"".join(counts)})

@@ -22,7 +22,7 @@ import msgpack
 import numpy as np
 from isal import isal_zlib
 
-from vlp_jax.data.limits import MAX_RECORD_BYTES, OVERSIZED
+from vlp_jax.data import MAX_RECORD_BYTES, OVERSIZED
 from vlp_jax.errors import UserError
 
 DATA_FILE = "data.mdb"
@@ -242,7 +242,3 @@ def _parse_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
     if np.lib.format.read_magic(file) == (1, 0):
         return np.lib.format.read_array_header_1_0(file)
     return np.lib.format.read_array_header_2_0(file)
-
-
-AGAIN = COPY_AGAIN  # old name
-DATA = DATA_FILE  # old name

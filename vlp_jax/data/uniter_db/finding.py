@@ -2,6 +2,13 @@
 
 The path may be a folder to search, one text store, TEXT.db:IMAGES, or a *description*: a JSON file that lists the
 stores. If a search leaves any doubt, the user gets our guess as a description to correct.
+
+A description looks like {"splits": {"train": {"text": ["a.db", "b.db"], "images": "img_db/coco"}}}. An entry of
+`images` is a store, or a folder with stores below it. Its optional keys select a variant:
+
+- `conf_th`, `min_bb` and `max_bb`: the `feat_th` store with these numbers, or else `all`, trimmed by them.
+- `num_bb`, with `conf_th` -1 or absent: the `feat_numbb` store with this number, or else the first boxes of `all`.
+- `compressed_db`: only stores that end in `_compressed`, or only the others.
 """
 
 import collections
@@ -20,7 +27,7 @@ from pydantic import Field
 from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.data.formats.entries import SPLITS, split_name
-from vlp_jax.data.formats.named_paths import named_path
+from vlp_jax.data.formats.paths import typed_path
 from vlp_jax.data.regions import ORIGINAL_DETECTOR, FeatureInfo
 from vlp_jax.data.uniter_db.database import DATA_FILE
 from vlp_jax.data.uniter_db.image_store import (
@@ -332,7 +339,7 @@ def _check_options(options: BoxOptions, file: Path) -> None:
 
 
 def _named_folder(entry: str, file: Path, key: str) -> Path:
-    folder = named_path(entry, file.parent)
+    folder = typed_path(entry, file.parent)
     if not folder.is_dir():
         raise UserError(f"{file}: {key} names {folder}, which is not a folder. Give a path from the file's own folder.")
     return folder
@@ -356,7 +363,3 @@ def _explain(fault: Mapping[str, Any]) -> str:
     if fault["type"] in ("model_type", "dict_type"):
         return f"{key} must be an object, as in {_EXAMPLE}."
     return f"{key} is {fault['input']!r:.60}. {fault['msg'].replace('Input', 'It', 1)}."
-
-
-Catalogue = UniterStores  # old name
-find_catalogue = find_uniter_stores  # old name

@@ -252,6 +252,3 @@ def _difference(store: ImageStore, other: ImageStore, name: bytes) -> str | None
     if not np.array_equal(first_features(store), first_features(other), equal_nan=True):
         return "different features"
     return "different boxes kept" if store.variant == other.variant and store.rule != other.rule else None
-
-
-Wanted = BoxOptions  # old name

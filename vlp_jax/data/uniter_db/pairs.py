@@ -1,15 +1,13 @@
 """The captions and images of one split's stores, end to end."""
 
 import bisect
-import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from vlp_jax.data.cached import CachedArrays, digest, evenly_spaced
-from vlp_jax.data.captions.pairs import Pairs
+from vlp_jax.data.captions.pairs import IndexedPairs
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.data.uniter_db.finding import SplitStores
@@ -17,41 +15,24 @@ from vlp_jax.data.uniter_db.image_store import sizes_of
 from vlp_jax.errors import UserError, some
 
 
-class StorePairs(Pairs):
+class StorePairs(IndexedPairs):
     """One split of UNITER's stores. Pieces and regions are read from the stores, and an index says where."""
 
     def __init__(self, stores: SplitStores, features: FeatureInfo, tokenizer: WordPiece, max_regions: int) -> None:
         self._stores = stores
         self._features = features
         self._tokenizer = tokenizer
-        self._max_regions = max_regions
         for text in stores.texts:
             text.check_tokenizer(tokenizer)
         self._starts = [0, *itertools.accumulate(map(len, stores.texts))]  # each store's first caption
         inputs = [text.index.name for text in stores.texts], [store.stamp for store in stores.images]
-        self._index = CachedArrays("split", inputs, lambda: _build_index(stores))
+        super().__init__(CachedArrays("split", inputs, lambda: _build_index(stores)), max_regions)
         self.fingerprint = self._index["digest"].item()
-        for image in evenly_spaced(len(self.region_counts)):  # A damaged store should fail now, not in training.
-            self.regions(image)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "region_counts"}
-
-    @property
-    def _cache_key(self) -> str:
-        return self._index.name
-
-    @property
-    def caption_images(self) -> np.ndarray:
-        return self._index["caption_images"]
+        self._spot_check()
 
     @property
     def caption_lengths(self) -> np.ndarray:
         return self._index["caption_lengths"]
-
-    @functools.cached_property
-    def region_counts(self) -> np.ndarray:
-        return np.minimum(self._index["region_counts"], self._max_regions)
 
     def pieces(self, caption: int) -> np.ndarray:
         store = bisect.bisect_right(self._starts, caption) - 1

@@ -1,4 +1,8 @@
-"""The scores of a split, by example and by idiom, and the original's result files."""
+"""The scores of a split, by example and by idiom, and the original's result files.
+
+The original's file of logits has a header, and each example's number, idiom and logits. Its file of candidates has each
+passage's key and the index of the likeliest one. The step in their names is 0 for a model that is not a workdir.
+"""
 
 import dataclasses
 import functools
@@ -10,15 +14,14 @@ import numpy as np
 
 from vlp_jax import files
 from vlp_jax.data.idioms.idiom import CLASSES, Idiom
-from vlp_jax.data.layout import Pack
+from vlp_jax.data.packing import Pack
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.metrics.classes import accuracy, chance_accuracy, chance_macro_f1, macro_f1
 from vlp_jax.nn.parameters import Params
 from vlp_jax.recipes.affection.model import LATENT, LITERAL, MASKED, Affection
-from vlp_jax.recipes.affection.objectives import losses
-from vlp_jax.recipes.affection.tasks import UNKNOWN, AffectionTask, Examples, SelectedUses
-from vlp_jax.train.predictions import PredictionTable, Row
-from vlp_jax.train.recipe import Runner, bound
+from vlp_jax.recipes.affection.objectives import example_losses
+from vlp_jax.recipes.affection.tasks import UNKNOWN, AffectionTask, IdiomExamples, SelectedUses
+from vlp_jax.train.recipe import PredictionTable, Row, Runner, bound
 
 TOP_CANDIDATES = 5
 _MEANS = {  # over the heads, and the figure of a head that each is the mean of
@@ -29,13 +32,13 @@ _MEANS = {  # over the heads, and the figure of a head that each is the mean of
 }
 
 
-def predicted(runner: Runner, model: Affection, task: AffectionTask) -> dict[int, dict[str, Any]]:
+def predict_examples(runner: Runner, model: Affection, task: AffectionTask) -> dict[int, dict[str, Any]]:
     """Return, by example: each head's `logits` and `losses`, a tree's `merges`, and the likeliest `candidates`."""
 
     def predict(params: Params, pack: Pack) -> dict[str, Any]:
         prediction = bound(model, params, None)(pack)
         logits = dict(prediction.logits)
-        output = {"losses": losses(model.config, prediction, pack), "merges": prediction.merges_NK}
+        output = {"losses": example_losses(model.config, prediction, pack), "merges": prediction.merges_NK}
         if LATENT in logits:
             probs_NC = jax.nn.softmax(logits.pop(LATENT))
             output["chances"], output["candidates"] = jax.lax.top_k(probs_NC, min(TOP_CANDIDATES, probs_NC.shape[1]))
@@ -49,13 +52,13 @@ def predicted(runner: Runner, model: Affection, task: AffectionTask) -> dict[int
 
 
 @dataclasses.dataclass
-class Evaluator:
+class AffectionEvaluator:
     """The evaluation of one split. Examples that are the same to the model are computed once."""
 
     model: Affection
     split: str
     selection: SelectedUses
-    examples: Examples
+    examples: IdiomExamples
     per_pack: int
     training: Sequence[Idiom]  # for the majority class
     tokenizer: WordPiece
@@ -71,7 +74,7 @@ class Evaluator:
 
     def __call__(self, runner: Runner) -> dict[str, float]:
         task = AffectionTask(self.examples, np.unique(self._alike_N), self.per_pack)
-        distinct = predicted(runner, self.model, task)
+        distinct = predict_examples(runner, self.model, task)
         outputs = [distinct[number] for number in self._alike_N]
         results = jax.tree.map(lambda *rows: np.stack(rows), *outputs)
         heads = {head.name: results["logits"][head.name] for head in self.model.config.heads}

@@ -16,10 +16,9 @@ from jax.typing import DTypeLike
 
 from vlp_jax.backbones.bert.model import Bert, BertConfig
 from vlp_jax.data.idioms.idiom import CLASSES, Project
-from vlp_jax.data.layout import Pack
-from vlp_jax.nn.dropout import Dropout
-from vlp_jax.nn.layers import dense, torch_dense, torch_uniform
-from vlp_jax.nn.losses import excluding
+from vlp_jax.data.packing import Pack
+from vlp_jax.nn.layers import Dropout, dense, torch_dense, torch_uniform
+from vlp_jax.nn.losses import mask_scores
 from vlp_jax.nn.products import product
 from vlp_jax.recipes.affection.settings import Variant
 
@@ -28,7 +27,7 @@ LATENT = "latent"  # among the logits, those of the candidate idioms
 
 
 @dataclasses.dataclass(frozen=True)
-class Head:
+class HeadConfig:
     """One thing that the model classifies, such as sentiment."""
 
     name: str
@@ -42,7 +41,7 @@ class AffectionConfig:
     trunk: BertConfig
     project: Project
     variant: Variant
-    heads: tuple[Head, ...]
+    heads: tuple[HeadConfig, ...]
     use_context: bool = False
     max_txt_len: int = 128
     focal: bool = False
@@ -216,7 +215,7 @@ class CoAttention(nn.Module):
         projected_NID = dense(masked_TD.shape[1], self.init_std, self.dtype, "affinity")(masked_TD)[masked.rows_NW]
         literal_NWD, masked_NID = literal_SD[literal.rows_NW], masked_TD[masked.rows_NW]
         affinity_NIW = product("nid,nwd->niw", projected_NID, literal_NWD, self.dtype)
-        affinity_NIW = excluding(affinity_NIW, masked.real_NW[:, :, None] & literal.real_NW[:, None, :])
+        affinity_NIW = mask_scores(affinity_NIW, masked.real_NW[:, :, None] & literal.real_NW[:, None, :])
         return tuple(
             jnp.einsum("nw,nwd->nd", jax.nn.softmax(affinity_NIW.max(axis)).astype(self.dtype), states_NWD)
             for axis, states_NWD in ((1, literal_NWD), (2, masked_NID))
@@ -301,7 +300,7 @@ class GumbelTree(nn.Module):
 
 def _choose_merge(scores_NJ: jax.Array, real_NJ: jax.Array, noise_NJ: jax.Array | None) -> tuple[jax.Array, jax.Array]:
     """Return the best pair, as one-hot and as a number. With noise, the one-hot has the gradient of the softmax."""
-    scores_NJ = excluding(scores_NJ if noise_NJ is None else scores_NJ + noise_NJ, real_NJ)
+    scores_NJ = mask_scores(scores_NJ if noise_NJ is None else scores_NJ + noise_NJ, real_NJ)
     best_N = scores_NJ.argmax(1)
     hard_NJ = jax.nn.one_hot(best_N, scores_NJ.shape[1])
     if noise_NJ is None:

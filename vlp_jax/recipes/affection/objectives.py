@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from vlp_jax.data.layout import Pack
-from vlp_jax.nn.losses import cross_entropy, over
+from vlp_jax.data.packing import Pack
+from vlp_jax.nn.losses import cross_entropy, masked_average
 from vlp_jax.nn.parameters import Params
 from vlp_jax.recipes.affection.model import LATENT, Affection, AffectionConfig, AffectionOutput
 from vlp_jax.train.recipe import Objective, Outcome, Training, bound
@@ -33,16 +33,19 @@ def outcome(
     """
     prediction = bound(model, params, training)(pack, gumbel_KNW)
     real_N = pack["width"] > 0
-    terms = {f"{name}_loss": over(loss_N, real_N) for name, loss_N in losses(model.config, prediction, pack).items()}
+    terms = {
+        f"{name}_loss": masked_average(loss_N, real_N)
+        for name, loss_N in example_losses(model.config, prediction, pack).items()
+    }
     metrics, outputs = {}, {"real": real_N}
     for name, target in pack["targets"].items():
-        metrics[f"{name}_acc"] = over(prediction.logits[name].argmax(1) == target["label"], target["known"])
+        metrics[f"{name}_acc"] = masked_average(prediction.logits[name].argmax(1) == target["label"], target["known"])
         outputs[f"{name}_logits"] = prediction.logits[name]
         outputs[f"{name}_labels"] = jnp.where(target["known"], target["label"], -1)
     return Outcome(terms, metrics, outputs)
 
 
-def losses(config: AffectionConfig, prediction: AffectionOutput, pack: Pack) -> dict[str, jax.Array]:
+def example_losses(config: AffectionConfig, prediction: AffectionOutput, pack: Pack) -> dict[str, jax.Array]:
     """Return each example's loss, by head. It is 0 without a label."""
     weights = {head.name: jnp.array(head.weights) for head in config.heads}
     by_head = {}

@@ -12,8 +12,8 @@ from vlp_jax.console import log
 from vlp_jax.data.coverage import require_readable
 from vlp_jax.data.formats.fields import FormatError
 from vlp_jax.data.idioms.idiom import CLASSES, Context, Idiom, tokenised, use_arrays
-from vlp_jax.data.idioms.reading import checked_idiom, located, read_uses, tidy
-from vlp_jax.data.planning import PackShape, Rows
+from vlp_jax.data.idioms.reading import checked_idiom, clean_text, find_context, read_uses
+from vlp_jax.data.packing import PackShape, Rows
 from vlp_jax.errors import UserError, some
 from vlp_jax.inference.batching import Buckets, batched
 from vlp_jax.inference.predictor import (
@@ -28,12 +28,12 @@ from vlp_jax.inference.predictor import (
     checked_list,
     require_tokenizer,
 )
-from vlp_jax.recipes.affection.evaluation import predicted
+from vlp_jax.recipes.affection.evaluation import predict_examples
 from vlp_jax.recipes.affection.model import Affection
-from vlp_jax.recipes.affection.report import composed, drawn
-from vlp_jax.recipes.affection.tasks import AffectionTask, Examples, SelectedUses, node_needs
+from vlp_jax.recipes.affection.report import build_tree, tree_text
+from vlp_jax.recipes.affection.tasks import AffectionTask, IdiomExamples, SelectedUses, node_needs
 from vlp_jax.recipes.affection.weights import AFFECTION
-from vlp_jax.train.precision import activation_dtype
+from vlp_jax.train.recipe import activation_dtype
 from vlp_jax.weights.folder import Model
 
 _USES_PER_PACK = 16
@@ -64,7 +64,7 @@ class Feeling:
     @property
     def tree(self) -> str | None:
         """A drawing of the merges."""
-        return None if self.merges is None else drawn(composed(self.pieces, self.merges))
+        return None if self.merges is None else tree_text(build_tree(self.pieces, self.merges))
 
 
 class IdiomModel(Predictor):
@@ -132,8 +132,8 @@ class IdiomModel(Predictor):
         """Check a caller's idiom, and find it in its context if the model reads that."""
         try:
             name = checked_idiom(idiom)
-            text = tidy(context)
-            return name, located(name, text, place) if self.reads_context else Context(text, "", name, "")
+            text = clean_text(context)
+            return name, find_context(name, text, place) if self.reads_context else Context(text, "", name, "")
         except FormatError as error:
             raise UserError(f"{place}: {error}") from error
 
@@ -143,13 +143,13 @@ class IdiomModel(Predictor):
         contexts = [context for _, context in uses]
         arrays = use_arrays(tokenised(enumerate(contexts), self._tokenizer))
         selection = SelectedUses([Idiom(name, -1, {}) for name, _ in uses], arrays, np.arange(len(uses)))
-        examples = Examples(selection, self.config, self._tokenizer)
+        examples = IdiomExamples(selection, self.config, self._tokenizer)
         spans = [examples.span(number).tolist() for number in range(len(uses))]
         require_readable(self._tokenizer, [context.span for context in contexts], spans, self.name)
         self._warn_of_contexts(uses)
         outputs: dict[int, dict[str, Any]] = {}
         for numbers in _IDIOM_LENGTHS.group(examples.width_N):
-            outputs |= predicted(self.runner, self._module, _BucketedIdioms(examples, numbers, _USES_PER_PACK))
+            outputs |= predict_examples(self.runner, self._module, _BucketedIdioms(examples, numbers, _USES_PER_PACK))
         return [self._feeling(use, spans[number], outputs[number]) for number, use in enumerate(uses)]
 
     def _warn_of_contexts(self, uses: Sequence[_Use]) -> None:

@@ -14,18 +14,17 @@ from vlp_jax.data.coverage import TextPurpose, require_coverage, sampled_texts, 
 from vlp_jax.data.idioms.demo import IDIOMS
 from vlp_jax.data.idioms.idiom import CLASSES, IdiomSet
 from vlp_jax.data.idioms.opening import open_idioms
-from vlp_jax.data.idioms.reading import are_chinese
+from vlp_jax.data.idioms.reading import mostly_chinese
 from vlp_jax.data.streams import Source
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError
-from vlp_jax.recipes.affection.evaluation import Evaluator
-from vlp_jax.recipes.affection.model import Affection, AffectionConfig, Head
+from vlp_jax.recipes.affection.evaluation import AffectionEvaluator
+from vlp_jax.recipes.affection.model import Affection, AffectionConfig, HeadConfig
 from vlp_jax.recipes.affection.objectives import objective
 from vlp_jax.recipes.affection.settings import AffectionSettings, Variant
-from vlp_jax.recipes.affection.tasks import AffectionTask, Examples, SelectedUses
+from vlp_jax.recipes.affection.tasks import AffectionTask, IdiomExamples, SelectedUses
 from vlp_jax.recipes.affection.weights import AFFECTION
-from vlp_jax.train.precision import activation_dtype
-from vlp_jax.train.recipe import EvaluateSplit, Recipe, SplitFacts
+from vlp_jax.train.recipe import EvaluateSplit, Recipe, SplitFacts, activation_dtype
 from vlp_jax.train.starting import choose_word_pieces, fit_bert, matching_weights, new_model, open_start, word_pieces_of
 from vlp_jax.weights.folder import Model, ModelCard
 
@@ -64,7 +63,7 @@ class AffectionRecipe(Recipe):
             trunk,
             data.project,
             variant,
-            tuple(Head(head, class_weights(counts[head], settings.class_weights)) for head in labelled),
+            tuple(HeadConfig(head, class_weights(counts[head], settings.class_weights)) for head in labelled),
             use_context,
             settings.data.max_txt_len or (earlier or AffectionConfig).max_txt_len,
             settings.use_focal,
@@ -130,7 +129,7 @@ class AffectionRecipe(Recipe):
             raise UserError(f"No idiom in {split} of {self.data.root} has a {heads[0].name} label. Name another split.")
         training = self.data.members("train") if "train" in self.data.splits else ()
         per_pack = self.settings.examples_per_pack
-        return Evaluator(self.model, split, selection, examples, per_pack, training, self.tokenizer)
+        return AffectionEvaluator(self.model, split, selection, examples, per_pack, training, self.tokenizer)
 
     def describe(self, split: str) -> SplitFacts:
         members = self.data.members(split)
@@ -145,14 +144,14 @@ class AffectionRecipe(Recipe):
         passage = f" --context {shlex.quote(context)}" if self.model.config.reads_context else ""
         return f"Next, try it:\n  vlp-jax predict {model} --text {shlex.quote(idiom)}{passage}"
 
-    def examples(self, split: str) -> tuple[SelectedUses, Examples]:
+    def examples(self, split: str) -> tuple[SelectedUses, IdiomExamples]:
         """Return the uses of idioms that the model reads in a split, and the examples that they make."""
         config = self.model.config
         selection = _select_uses(self.settings, self.data, split, self.tokenizer, masked=config.variant.masked)
         labelled = {place for place, idiom in enumerate(selection.idioms) if idiom.labels}
         if lacking := len(labelled - set(selection.idiom_N.tolist())):
             log.info(f"{split}: leaving out {lacking:,} of {len(labelled):,} labelled idioms, which have no passage.")
-        examples = Examples(selection, config, self.tokenizer)
+        examples = IdiomExamples(selection, config, self.tokenizer)
         longest = int(examples.width_N.max())
         if longest + 2 > config.trunk.positions:
             raise UserError(f"An idiom in {split} has {longest} pieces, too many for the model. Leave it out.")
@@ -176,7 +175,7 @@ def _open_data(settings: AffectionSettings) -> IdiomSet:
 
 
 def _is_chinese(data: IdiomSet, split: str) -> bool:
-    return are_chinese([idiom.text for idiom in data.members(split)])
+    return mostly_chinese([idiom.text for idiom in data.members(split)])
 
 
 def _select_uses(

@@ -30,7 +30,7 @@ def _draw_idiom(row: Row, thumbnail: Thumbnails) -> Html:
         tag("p.lead", user_text(row["idiom"])),
         tag("p.note", user_text(row["context"])) if row["context"] else None,
         (_head_line(head, prediction) for head, prediction in row["heads"].items()),
-        tag("div.tree", _tree_html(composed(row["pieces"], row["merges"]))) if has_tree else None,
+        tag("div.tree", _tree_html(build_tree(row["pieces"], row["merges"]))) if has_tree else None,
     )
 
 
@@ -53,7 +53,7 @@ def _tree_html(tree: Any) -> Html:
 IDIOM_CARD = ExampleCard("heads", _draw_idiom, style=_TREE_STYLE)
 
 
-def composed(pieces: Sequence[str], merges: Sequence[int]) -> Any:
+def build_tree(pieces: Sequence[str], merges: Sequence[int]) -> Any:
     """Return the `nltk.Tree` in which, at each level, the item at `merges[level]` joins the next.
 
     As in the original, every level has a node for each item, merged or not.
@@ -70,7 +70,7 @@ def composed(pieces: Sequence[str], merges: Sequence[int]) -> Any:
     return Tree(" ".join(pieces), items)
 
 
-def drawn(tree: Any) -> str:
+def tree_text(tree: Any) -> str:
     """Draw an `nltk.Tree` as lines of text, for a terminal."""
     from nltk.tree.prettyprinter import TreePrettyPrinter
 

@@ -9,8 +9,17 @@ from typing import NamedTuple
 import numpy as np
 
 from vlp_jax.data.idioms.idiom import CLASSES, UNLABELLED, Idiom, Uses
-from vlp_jax.data.layout import Pack, counting, pad, places_in_groups, token_stream
-from vlp_jax.data.planning import PackShape, choose_rows, even_sample, roomy
+from vlp_jax.data.packing import (
+    Pack,
+    PackShape,
+    ample_capacity,
+    choose_rows,
+    even_sample,
+    joined_ranges,
+    pad,
+    places_in_groups,
+    token_stream,
+)
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.recipes.affection.model import LATENT, MASKED, AffectionConfig
@@ -75,7 +84,7 @@ class SelectedUses:
         return sorted(idioms, key=lambda idiom: idiom.number)
 
 
-def window(left_N: np.ndarray, right_N: np.ndarray, max_txt_len: int) -> tuple[np.ndarray, np.ndarray]:
+def context_window(left_N: np.ndarray, right_N: np.ndarray, max_txt_len: int) -> tuple[np.ndarray, np.ndarray]:
     """Return how many pieces are kept on either side of an idiom that has so many to its left and right."""
     half, room = max_txt_len // 2, max_txt_len - 3
     early_N, late_N = left_N < half, right_N + 1 < half
@@ -83,7 +92,7 @@ def window(left_N: np.ndarray, right_N: np.ndarray, max_txt_len: int) -> tuple[n
     return kept_left_N, np.minimum(right_N, np.where(early_N, room - left_N, half - 1))
 
 
-class Examples:
+class IdiomExamples:
     """The examples of selected uses, each cut to a window. It holds no texts, so it is cheap to send to a worker."""
 
     def __init__(self, selection: SelectedUses, config: AffectionConfig, tokenizer: WordPiece) -> None:
@@ -93,7 +102,7 @@ class Examples:
         self.width_N, left_N, right_N = (self._uses[name][self._items] for name in ("width", "left", "right"))
         # A long idiom in a full window may pass the model's positions.
         limit_N = np.minimum(config.max_txt_len, config.trunk.positions + 1 - self.width_N)
-        self._left_N, self._right_N = (side.clip(min=0) for side in window(left_N, right_N, limit_N))
+        self._left_N, self._right_N = (side.clip(min=0) for side in context_window(left_N, right_N, limit_N))
         self.cut_passages = int((self._left_N + self._right_N < left_N + right_N).sum())
         self.targets = {head.name: selection.labels(head.name) for head in config.heads}
         if config.variant.latent:
@@ -142,7 +151,7 @@ class Examples:
 class AffectionTask:
     """The `Task` that packs some of a split's examples."""
 
-    examples: Examples
+    examples: IdiomExamples
     items: np.ndarray  # the numbers of those examples
     per_pack: int
 
@@ -157,7 +166,7 @@ class AffectionTask:
         width_N = self.examples.width_N[self.items]
         places = max(2, int(width_N.max()))
         lists = {
-            name: int(max(1, need_N.max(), np.ceil(roomy(need_N[sample], count))))
+            name: int(max(1, need_N.max(), np.ceil(ample_capacity(need_N[sample], count))))
             for name, need_N in node_needs(self.examples.config, width_N, places).items()
         }
         return PackShape(count + max(1, count // 8), streams, lists, longest | {"idiom": places})
@@ -176,7 +185,7 @@ class AffectionTask:
 
     def load(self, plan: PackPlan, rng: np.random.Generator) -> Pack:
         examples = [self.examples.example(number) for number in plan.drawn["example"].tolist()]
-        return lay_out(self.examples.config, examples, plan.starts, self.shape)
+        return pack_examples(self.examples.config, examples, plan.starts, self.shape)
 
 
 def node_needs(config: AffectionConfig, width_N: np.ndarray, places: int) -> dict[str, np.ndarray]:
@@ -185,7 +194,7 @@ def node_needs(config: AffectionConfig, width_N: np.ndarray, places: int) -> dic
     return {f"nodes{level:02d}" if level else "pieces": np.maximum(width_N - level, 0) for level in range(levels)}
 
 
-def lay_out(
+def pack_examples(
     config: AffectionConfig, examples: Sequence[IdiomExample], starts: Mapping[str, np.ndarray], shape: PackShape
 ) -> Pack:
     """Return the pack of these examples, which begin at `starts` in the stream of each view."""
@@ -214,4 +223,4 @@ def lay_out(
 
 def _nodes(count_N: np.ndarray, capacity: int) -> dict[str, np.ndarray]:
     example_P = np.repeat(np.arange(len(count_N)), count_N)
-    return {"example": pad(example_P, capacity, np.int32), "place": pad(counting(count_N), capacity, np.int32)}
+    return {"example": pad(example_P, capacity, np.int32), "place": pad(joined_ranges(count_N), capacity, np.int32)}

@@ -13,7 +13,7 @@ from vlp_jax.console import log
 from vlp_jax.data.idioms.idiom import CLASSES, EMOTION, Project
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError
-from vlp_jax.recipes.affection.model import Affection, AffectionConfig, Head
+from vlp_jax.recipes.affection.model import Affection, AffectionConfig, HeadConfig
 from vlp_jax.recipes.affection.settings import VARIANTS, Reader, Variant, short_name
 from vlp_jax.weights.family import Backbone, ConfigFiles, ExportPlan, ImportPlan, ModelFamily, UnfitError
 from vlp_jax.weights.folder import ModelCard
@@ -129,11 +129,11 @@ def _read_options(source: TorchCheckpoint, run: Path) -> dict[str, Any]:
     return options
 
 
-def _read_heads(source: TorchCheckpoint, project: Project) -> tuple[Head, ...]:
+def _read_heads(source: TorchCheckpoint, project: Project) -> tuple[HeadConfig, ...]:
     heads = []
     for name, buffer in _class_weight_names(project).items():
         class_weights = source.tensors.get(buffer, np.ones(len(CLASSES[project][name])))
-        heads.append(Head(name, tuple(class_weights.astype(float).tolist())))
+        heads.append(HeadConfig(name, tuple(class_weights.astype(float).tolist())))
     return tuple(heads)
 
 
@@ -203,7 +203,7 @@ def _write(config: AffectionConfig, weights: Weights, layout: str | None) -> Exp
     # The original always has all the heads of its project.
     trained = {head.name: head for head in config.heads}
     classes = CLASSES[config.project]
-    heads = tuple(trained.get(name, Head(name, (0.0,) * len(classes[name]))) for name in classes)
+    heads = tuple(trained.get(name, HeadConfig(name, (0.0,) * len(classes[name]))) for name in classes)
     full_config = dataclasses.replace(config, heads=heads)
     weights = weights | AFFECTION.untrained_weights(config, full_config)
 

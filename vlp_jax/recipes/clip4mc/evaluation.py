@@ -6,32 +6,32 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from vlp_jax.backbones.clip.model import Partway
-from vlp_jax.data.layout import Pack
+from vlp_jax.backbones.clip.model import TowerState
+from vlp_jax.data.packing import Pack
 from vlp_jax.data.tokenizers.clip_pairs import ClipPairs
-from vlp_jax.metrics.recall import DEPTHS, Figures, Standing, recall_figures, vector_standings, with_equal_text
 from vlp_jax.metrics.relevance import Relevance
+from vlp_jax.metrics.retrieval import DEPTHS, Figures, Standing, recall_figures, vector_standings, with_equal_text
 from vlp_jax.nn.parameters import Params
 from vlp_jax.recipes.clip4mc.model import Clip4mc
 from vlp_jax.recipes.clip4mc.settings import Ties
 from vlp_jax.recipes.clip4mc.tasks import TextTask, VideoTask
-from vlp_jax.regiontext.rankings import Rankings
+from vlp_jax.regiontext.evaluation import Rankings
+from vlp_jax.train.pack_runner import collect
 from vlp_jax.train.recipe import Runner, bound
-from vlp_jax.train.runner import collected
 
 _ROUNDING = 1e-5  # A mean of frames differs by less when their order changes.
 
 
-def scored(
+def evaluate_retrieval(
     runner: Runner, model: Clip4mc, videos: VideoTask, texts: TextTask, tokenizer: ClipPairs | None, ties: Ties
 ) -> dict[str, float]:
     """Return a split's retrieval figures, and `order_acc`: how often a caption prefers its clip to that in reverse."""
 
     def encode_texts(params: Params, pack: Pack) -> jax.Array:
-        return bound(model, params, None).text_vectors(Partway.of_texts(pack["ids"]))
+        return bound(model, params, None).text_vectors(TowerState.of_texts(pack["ids"]))
 
-    video_MD, backwards_MD = collected(runner, "videos", video_encoder(model), videos).swapaxes(0, 1)
-    text_ND = collected(runner, "texts", encode_texts, texts)
+    video_MD, backwards_MD = collect(runner, "videos", video_encoder(model), videos).swapaxes(0, 1)
+    text_ND = collect(runner, "texts", encode_texts, texts)
     clip_N = texts.clips.caption_clips
 
     def captions() -> Iterable[str]:

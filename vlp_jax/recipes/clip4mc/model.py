@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from vlp_jax.backbones.clip.model import Clip, ClipConfig, Partway
-from vlp_jax.data.frames import USUAL_FRAMES, USUAL_SECONDS
+from vlp_jax.backbones.clip.model import Clip, ClipConfig, TowerState
+from vlp_jax.data.clips.frames import USUAL_FRAMES, USUAL_SECONDS
 from vlp_jax.nn.block import Block
-from vlp_jax.nn.layers import layer_norm, projected
+from vlp_jax.nn.layers import apply_dense, layer_norm
 from vlp_jax.nn.resampling import resized
 from vlp_jax.recipes.clip4mc.settings import Normalisation
 
@@ -71,14 +71,14 @@ class Clip4mc(Clip):
         self.text_adapter = Adapter(config.text_adapter, self.dtype)
 
     @nn.nowrap
-    def pictures(self, frames_BTHWC: jax.Array, crop_B4: jax.Array | None = None) -> Partway:
+    def pictures(self, frames_BTHWC: jax.Array, crop_B4: jax.Array | None = None) -> TowerState:
         """Return the image tower's input, from RGB values up to 255. A crop is (top, left, height, width)."""
         size = self.config.image_size
         if crop_B4 is not None:
             cropped = jax.vmap(lambda frames, box: resized(frames, size, box, self.dtype))(frames_BTHWC, crop_B4)
             frames_BTHWC = jnp.round(cropped.clip(0, 255))
         mean_C, std_C = jnp.array(self.config.mean_and_std)
-        return Partway.of_images((frames_BTHWC.reshape(-1, *size, 3).astype(jnp.float32) / 255 - mean_C) / std_C)
+        return TowerState.of_images((frames_BTHWC.reshape(-1, *size, 3).astype(jnp.float32) / 255 - mean_C) / std_C)
 
     def frame_features(self, frames_BTHWC: jax.Array) -> jax.Array:
         return self.image(self.pictures(frames_BTHWC)).states.reshape(*frames_BTHWC.shape[:2], -1)
@@ -97,7 +97,7 @@ class Clip4mc(Clip):
         """Return the sum of the branches, whose inner product with a text's vector is the score."""
         return jnp.sum(jnp.stack(list(self.branches(features_BTD).values())), axis=0)
 
-    def text_vectors(self, texts: Partway) -> jax.Array:
+    def text_vectors(self, texts: TowerState) -> jax.Array:
         return _unit_length(self.text_adapter(self.text(texts).states))
 
     def probe(self) -> tuple[jax.Array, ...]:
@@ -161,7 +161,7 @@ class Adapter(nn.Module):
         input_share = jax.nn.sigmoid(self.param("residual", nn.initializers.constant(4.0), ()))
         y_BD = x_BD
         for i in range(self.layers):
-            y_BD = projected(jax.nn.relu(y_BD) if i else y_BD, x_BD.shape[1], None, self.dtype, f"linear_{i}")
+            y_BD = apply_dense(jax.nn.relu(y_BD) if i else y_BD, x_BD.shape[1], None, self.dtype, f"linear_{i}")
         return input_share * x_BD + (1 - input_share) * y_BD
 
 

@@ -6,9 +6,9 @@ from collections.abc import Collection
 import jax
 import jax.numpy as jnp
 
-from vlp_jax.backbones.clip.model import Partway
-from vlp_jax.data.layout import Pack
-from vlp_jax.nn.losses import SHARED_TEXTS, excluding, floored_cross_entropy, has_equal_caption, over
+from vlp_jax.backbones.clip.model import TowerState
+from vlp_jax.data.packing import Pack
+from vlp_jax.nn.losses import SHARED_TEXTS, floored_cross_entropy, has_equal_caption, mask_scores, masked_average
 from vlp_jax.nn.parameters import Params
 from vlp_jax.nn.products import product
 from vlp_jax.recipes.clip4mc.model import Clip4mc
@@ -58,14 +58,14 @@ class VideoText:
         for branch, weight in _WEIGHTS[self.model.config.motion].items():
             both_2CD = jnp.stack([vectors[branch], vectors["text"]])
             cosines_2BC = product("wbd,wcd->wbc", both_2CD[:, own_B], both_2CD[::-1], self.model.dtype, exact=True)
-            loss_2B = floored_cross_entropy(excluding(scale * cosines_2BC, counted_2BC), target_B2.T)
-            terms[branch], scores_2BC = over(weight * loss_2B.mean(0), real_B), scores_2BC + cosines_2BC
-        metrics = {"acc": (excluding(scores_2BC, counted_2BC).argmax(2) == own_B).mean(0)}
+            loss_2B = floored_cross_entropy(mask_scores(scale * cosines_2BC, counted_2BC), target_B2.T)
+            terms[branch], scores_2BC = masked_average(weight * loss_2B.mean(0), real_B), scores_2BC + cosines_2BC
+        metrics = {"acc": (mask_scores(scores_2BC, counted_2BC).argmax(2) == own_B).mean(0)}
         metrics["scale"] = jnp.broadcast_to(scale, size)
         if self.swap:
             metrics["swapped"] = (target_B2 != own_B[:, None]).mean(1)
         outputs = {"real": real_B} | {name: vector_CD[own_B] for name, vector_CD in vectors.items()}
-        return Outcome(terms, {name: over(values_B, real_B) for name, values_B in metrics.items()}, outputs)
+        return Outcome(terms, {name: masked_average(values_B, real_B) for name, values_B in metrics.items()}, outputs)
 
     def targets(self, labels: dict[str, jax.Array], own_B: jax.Array, negative_2BC: jax.Array) -> jax.Array:
         """The column that each pair should pick, from clip to caption and from caption to clip."""
@@ -81,9 +81,11 @@ class VideoText:
         swapped_B2 = (labels["swap_draw"] > keep_B[:, None]) & is_negative_B2
         return jnp.where(swapped_B2, other_B2, own_B[:, None])
 
-    def _input(self, tower: str, pack: Pack) -> Partway:
+    def _input(self, tower: str, pack: Pack) -> TowerState:
         if tower in pack:
             return pack[tower]
         return (
-            Partway.of_texts(pack["ids"]) if tower == "text" else self.model.pictures(pack["frames"], pack.get("crop"))
+            TowerState.of_texts(pack["ids"])
+            if tower == "text"
+            else self.model.pictures(pack["frames"], pack.get("crop"))
         )

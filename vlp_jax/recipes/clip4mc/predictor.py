@@ -10,13 +10,12 @@ import jax
 import numpy as np
 
 from vlp_jax import outputs
-from vlp_jax.backbones.clip.model import Partway
+from vlp_jax.backbones.clip.model import TowerState
 from vlp_jax.console import log
 from vlp_jax.data.clips.clip_set import Clips
+from vlp_jax.data.clips.frames import frame_info, spread_frames
 from vlp_jax.data.clips.opening import names_clip_set, open_clips
-from vlp_jax.data.frames import frame_info, spread_frames
-from vlp_jax.data.layout import pad
-from vlp_jax.data.planning import round_up
+from vlp_jax.data.packing import pad, round_up
 from vlp_jax.data.tokenizers.clip_pairs import ClipPairs
 from vlp_jax.errors import UserError
 from vlp_jax.inference.batching import Buckets, batched
@@ -29,7 +28,7 @@ from vlp_jax.recipes.clip4mc.recipe import FAMILIES, checked_tokens
 from vlp_jax.recipes.clip4mc.reward import Reward
 from vlp_jax.recipes.clip4mc.timeline import Timeline, check_plot, write_plot
 from vlp_jax.recipes.clip4mc.weights import video_config
-from vlp_jax.train.precision import activation_dtype
+from vlp_jax.train.recipe import activation_dtype
 from vlp_jax.weights.folder import Model
 
 _MOST_WINDOWS = 1_000_000
@@ -76,7 +75,7 @@ class VideoModel(DualEncoder):
         for rows in batched(self._token_ids(checked_texts(texts)), _TEXTS_AT_ONCE):
             length = lengths.fit(max(map(len, rows)))
             ids_BL = pad([pad(ids, length, np.int32) for ids in rows], counts.fit(len(rows)), np.int32)
-            vectors_BD = self._apply(Partway.of_texts(jax.device_put(ids_BL)), method="text_vectors")
+            vectors_BD = self._apply(TowerState.of_texts(jax.device_put(ids_BL)), method="text_vectors")
             vectors.append(np.asarray(vectors_BD)[: len(rows)])
         return np.concatenate(vectors)
 

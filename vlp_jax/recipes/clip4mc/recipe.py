@@ -20,26 +20,27 @@ from vlp_jax.data.coverage import TEXTS_TO_READ
 from vlp_jax.data.streams import Source
 from vlp_jax.data.tokenizers.clip_pairs import CLIP_PIECES, ClipPairs, learn_clip_pairs
 from vlp_jax.errors import UserError
-from vlp_jax.metrics.recall import selecting_recall
-from vlp_jax.recipes.clip4mc.evaluation import scored
+from vlp_jax.metrics.retrieval import selecting_recall
+from vlp_jax.recipes.clip4mc.evaluation import evaluate_retrieval
 from vlp_jax.recipes.clip4mc.model import Clip4mc, Clip4mcConfig, TemporalConfig
 from vlp_jax.recipes.clip4mc.objectives import VideoText
 from vlp_jax.recipes.clip4mc.settings import Clip4mcSettings, VideoModelSettings
 from vlp_jax.recipes.clip4mc.tasks import CaptionedClipTask, TextTask, VideoTask, find_equal_texts
 from vlp_jax.recipes.clip4mc.weights import CLIP4MC, check_frames, video_config
-from vlp_jax.train.precision import activation_dtype
 from vlp_jax.train.recipe import (
     EvaluateSplit,
     ParameterRule,
     Recipe,
     SplitFacts,
+    activation_dtype,
     layer_number,
     require_split,
     warn_of_unused_options,
 )
 from vlp_jax.train.starting import heads_for, new_model, open_start, require_vocabulary_size, warn_of_other_sizes
-from vlp_jax.weights.convert import load_tokenizer, warn_of_assumed_heads
+from vlp_jax.weights.convert import load_tokenizer
 from vlp_jax.weights.folder import Model, ModelCard
+from vlp_jax.weights.sizes import warn_of_assumed_heads
 
 FAMILIES = (CLIP4MC, CLIP)
 _OBJECTIVE = "video_text"
@@ -132,7 +133,7 @@ class Clip4mcRecipe(Recipe):
     def evaluator(self, split: str, selecting: bool) -> EvaluateSplit:
         texts = self._evaluation_texts(split)
         videos = VideoTask(texts.clips, self.settings.examples_per_pack, self.model.config.frames)
-        return lambda runner: scored(runner, self.model, videos, texts, self.tokenizer, self.settings.ties)
+        return lambda runner: evaluate_retrieval(runner, self.model, videos, texts, self.tokenizer, self.settings.ties)
 
     def describe(self, split: str) -> SplitFacts:
         clips = self.data.split(split)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from vlp_jax.errors import UserError
 from vlp_jax.inference.clips import ClipReader
-from vlp_jax.nn.losses import excluding
+from vlp_jax.nn.losses import mask_scores
 from vlp_jax.recipes.clip4mc.model import Clip4mc
 
 
@@ -85,7 +85,7 @@ def _rewards(
     model = module.bind(variables)
     recent_ETD = jnp.concatenate([jnp.where(first_E[:, None, None], black_11D, recent_ETD[:, 1:]), new_E1D], axis=1)
     video_ED = model.scale() * model.video_vectors(recent_ETD)
-    others_EN = excluding(jnp.matmul(video_ED, negative_ND.T, precision="highest"), rival_EN)
+    others_EN = mask_scores(jnp.matmul(video_ED, negative_ND.T, precision="highest"), rival_EN)
     task_E1 = (video_ED * task_ED).sum(1, keepdims=True)
     probability_E = jax.nn.softmax(jnp.concatenate([task_E1, others_EN], axis=1))[:, 0]
     return recent_ETD, jax.nn.relu(probability_E - 1 / (1 + rival_EN.sum(1)))

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from vlp_jax.data import MAX_FRAMES
 from vlp_jax.data.clips.original import Channels
-from vlp_jax.data.limits import MAX_FRAMES
 from vlp_jax.train.settings import AnyCase, DataSettings, Section, Settings
 
 Normalisation = Literal["clip", "minecraft"]

@@ -8,8 +8,7 @@ import numpy as np
 
 from vlp_jax.data.cached import CachedArrays
 from vlp_jax.data.clips.clip_set import Clips
-from vlp_jax.data.layout import Pack, pad
-from vlp_jax.data.planning import PackShape, Rows
+from vlp_jax.data.packing import Pack, PackShape, Rows, pad
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.data.texts import equal_text_index, final_mark_ids
 from vlp_jax.data.tokenizers.clip_pairs import ClipPairs

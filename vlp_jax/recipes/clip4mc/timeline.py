@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vlp_jax import files
+from vlp_jax import outputs
 from vlp_jax.console import log, printable
 from vlp_jax.errors import UserError
 
@@ -54,7 +54,7 @@ def write_plot(path: Path, timelines: Mapping[str, Timeline], texts: Sequence[st
             axes.set(title=_label(Path(video).name), xlabel="seconds", ylabel="score")
             axes.grid(alpha=0.3)
         figure.legend(lines, map(_label, texts), loc="outside lower center", ncols=2, frameon=False)
-        with files.staged(path) as draft, warnings.catch_warnings(record=True, action="always") as caught:
+        with outputs.staged(path) as draft, warnings.catch_warnings(record=True, action="always") as caught:
             figure.savefig(draft, format=path.suffix[1:].lower(), dpi=120)
     if path.suffix.lower() != ".svg" and any("Glyph" in str(warning.message) for warning in caught):
         log.warning(f"The font of {path} lacks some of the characters. An SVG uses the fonts of whatever shows it.")

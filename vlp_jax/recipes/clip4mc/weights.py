@@ -11,7 +11,7 @@ from vlp_jax.backbones.clip.model import ClipConfig, TowerConfig
 from vlp_jax.backbones.clip.tables import ClipNames, TowerNames
 from vlp_jax.backbones.clip.weights import CLIP, POSITIONS, ClipFileOptions, clip_backbone, clip_json, read_towers
 from vlp_jax.console import log
-from vlp_jax.data.frames import USUAL_FRAMES
+from vlp_jax.data.clips.frames import USUAL_FRAMES
 from vlp_jax.data.tokenizers.clip_pairs import ClipPairs
 from vlp_jax.errors import UserError
 from vlp_jax.recipes.clip4mc.model import GAPS, HEAD_WIDTH, MEAN_AND_STD, Clip4mc, Clip4mcConfig, Motion, TemporalConfig

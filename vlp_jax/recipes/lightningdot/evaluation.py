@@ -9,17 +9,16 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jax.sharding import Mesh
 
-from vlp_jax.metrics.ranking import reranked_recall, top_items
-from vlp_jax.metrics.recall import retrieval_recall
 from vlp_jax.metrics.relevance import Relevance
+from vlp_jax.metrics.retrieval import reranked_recall, retrieval_recall, top_items
 from vlp_jax.nn.parameters import variables
 from vlp_jax.recipes.lightningdot.model import TwoTowers
 from vlp_jax.regiontext.cross import CrossModel
+from vlp_jax.regiontext.evaluation import PairScorer, Rankings, by_product, reordered
 from vlp_jax.regiontext.packs import Selection, View
-from vlp_jax.regiontext.scoring import PairScorer, Rankings, by_product, reordered
 from vlp_jax.regiontext.tasks import PairTask, share_shape
+from vlp_jax.train.pack_runner import PerExample, collect
 from vlp_jax.train.recipe import Runner
-from vlp_jax.train.runner import PerExample, collected
 
 VIEWS = {"text": View(("text",)), "regions": View(("regions",), per_image=True)}
 _DEEPEST = 1000  # the most candidates of a query that mining looks at
@@ -28,7 +27,7 @@ _DEEP_QUERIES_AT_ONCE = 8192
 _Relation = Callable[[np.ndarray, np.ndarray], np.ndarray]  # of queries' and items' numbers, which are broadcast
 
 
-def encoder(model: TwoTowers, stream: str) -> PerExample:
+def tower_encoder(model: TwoTowers, stream: str) -> PerExample:
     """Return the function from parameters and a pack to one tower's vectors."""
     return lambda params, pack: model.bind(variables(params)).vectors(pack, stream)
 
@@ -44,7 +43,9 @@ class SplitVectors:
 
     def __call__(self, runner: Runner) -> list[np.ndarray]:
         """Return the captions' vectors and the images'."""
-        return [collected(runner, f"{name}_vectors", encoder(self._model, name), self.tasks[name]) for name in VIEWS]
+        return [
+            collect(runner, f"{name}_vectors", tower_encoder(self._model, name), self.tasks[name]) for name in VIEWS
+        ]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from vlp_jax.backbones.bert.model import Bert, BertConfig, TiedHead
 from vlp_jax.backbones.uniter.model import RegionClassifier, Uniter
-from vlp_jax.data.layout import Pack
+from vlp_jax.data.packing import Pack
 from vlp_jax.nn.attention import same_segment
 from vlp_jax.nn.layers import dense, gelu, layer_norm
 

@@ -11,15 +11,15 @@ import jax.numpy as jnp
 from clu.metrics import Average
 
 from vlp_jax.backbones.uniter.model import UniterWithHeads
-from vlp_jax.data.layout import Pack
+from vlp_jax.data.packing import Pack
 from vlp_jax.errors import UserError
-from vlp_jax.nn.losses import SHARED_TEXTS, contrastive, excluding, has_equal_caption, over, softened_kl
+from vlp_jax.nn.losses import SHARED_TEXTS, contrastive, has_equal_caption, mask_scores, masked_average, softened_kl
 from vlp_jax.nn.parameters import Params, variables
 from vlp_jax.nn.products import product
 from vlp_jax.recipes.lightningdot.model import TwoTowerConfig, TwoTowers
 from vlp_jax.recipes.lightningdot.settings import Teacher
 from vlp_jax.regiontext.cross import CrossModel, paired_rows
-from vlp_jax.regiontext.masked import HEADS, predictions
+from vlp_jax.regiontext.objectives import MASKED_HEADS, masked_outputs
 from vlp_jax.train.recipe import Contrast, Encoded, Objective, Outcome, Training, bound
 from vlp_jax.weights.tables import Weights
 
@@ -28,7 +28,7 @@ _PREFIX = "teacher/"  # of the teacher's paths among the parameters
 
 
 @dataclasses.dataclass(frozen=True)
-class Matching:
+class ContrastiveMatching:
     """The loss that picks each caption's image, and each image's caption, from all those of a pack or a step.
 
     A pack lists groups: a caption with its image, and then the negatives that the pair brings along.
@@ -79,7 +79,7 @@ class Matching:
             negative_BC = jnp.where(image_C[pair_B, None] == subject_C, self.same_image_negatives, ~equal_BC)
             directions.append(contrastive(scores_BC, pair_B, real_C & negative_BC))
         loss_B, right_B = (jnp.stack(both).mean(0) for both in zip(*directions, strict=True))
-        terms = {"itm": over(loss_B, real_B)}
+        terms = {"itm": masked_average(loss_B, real_B)}
         if self.distiller:
             teacher_IB = packs.labels["teacher"][number]
             student_IB = i2t_BC[: len(teacher_IB), pair_B]
@@ -87,7 +87,9 @@ class Matching:
             candidate_IB = real_B & ~repeated_BB[: len(teacher_IB)]
             terms["distillation"] = self.distiller.ranking_term(student_IB, teacher_IB, candidate_IB, real_B)
         text_BP, image_BP = (packs.vectors[name][number, :: self.group] for name in ("text", "regions"))
-        return Outcome(terms, {"acc": over(right_B, real_B)}, {"real": real_B, "text": text_BP, "image": image_BP})
+        return Outcome(
+            terms, {"acc": masked_average(right_B, real_B)}, {"real": real_B, "text": text_BP, "image": image_BP}
+        )
 
     def _teacher_scores(self, distiller: "Distiller", params: Params, pack: Pack) -> jax.Array:
         """Return the teacher's scores of the pack's first I images with all its B captions."""
@@ -119,21 +121,21 @@ class Distiller:
         self, student_IB: jax.Array, teacher_IB: jax.Array, candidate_IB: jax.Array, real_B: jax.Array
     ) -> Average:
         """Return how far the student's distribution over each image's candidate captions is from the teacher's."""
-        student_IB, teacher_IB = excluding(student_IB, candidate_IB), excluding(teacher_IB, candidate_IB)
+        student_IB, teacher_IB = mask_scores(student_IB, candidate_IB), mask_scores(teacher_IB, candidate_IB)
         kl_I = softened_kl(student_IB, teacher_IB, self.settings.temperature)
-        rows = over(self.settings.weight * kl_I, real_B[: len(kl_I)])
+        rows = masked_average(self.settings.weight * kl_I, real_B[: len(kl_I)])
         return rows if self.settings.mean == "row" else Average(rows.total, rows.count * real_B.sum())
 
     def masked_term(self, task: str, student_MK: jax.Array, params: Params, pack: Pack) -> Average:
         """Return how far the student's outputs at the masked slots are from the teacher's."""
-        teacher_MK = predictions(self.bind(params), task, pack)
+        teacher_MK = masked_outputs(self.bind(params), task, pack)
         temperature = self.settings.temperature
         if task == "mrfr":
             loss_M = jnp.mean((teacher_MK - student_MK) ** 2, -1) / temperature**2
         else:
             columns = student_MK.shape[-1] if self.settings.mean == "element" else 1
             loss_M = softened_kl(student_MK, teacher_MK, temperature) / columns
-        return over(self.settings.weight * loss_M, pack["scored"]["real"])
+        return masked_average(self.settings.weight * loss_M, pack["scored"]["real"])
 
     def check_outputs(self, tasks: Sequence[str], student: TwoTowerConfig) -> None:
         """Refuse a teacher whose heads for these tasks have other sizes than the student's."""
@@ -142,7 +144,7 @@ class Distiller:
             "mlm_head": ("word pieces", teacher.trunk.vocab_size, student.image.vocab_size),
             "mrc_head": ("classes", teacher.classes, student.classes),
         }
-        for head in {HEADS[task] for task in tasks} & sizes.keys():
+        for head in {MASKED_HEADS[task] for task in tasks} & sizes.keys():
             what, teacher_size, student_size = sizes[head]
             if teacher_size != student_size:
                 raise UserError(

@@ -12,21 +12,20 @@ from vlp_jax.data import demo
 from vlp_jax.data.captions.pairs import Pairs
 from vlp_jax.data.corpus import Corpus, PreparedCorpus
 from vlp_jax.data.coverage import TextPurpose, require_coverage, sampled_texts, train_from
-from vlp_jax.data.formats.folder import files_below
+from vlp_jax.data.formats.paths import files_below
 from vlp_jax.errors import UserError
 from vlp_jax.inference.batching import InMemoryPairs
 from vlp_jax.inference.indexing import DualEncoder, IndexContents, IndexRequest, TableContents
 from vlp_jax.inference.regions import Picture, RetrievalPredictor, is_feature_file, open_data_set
 from vlp_jax.inference.storage import ALL_REGIONS, IndexedSplit, VectorBatch
-from vlp_jax.prepare.own_features import prepare_feature_files
-from vlp_jax.prepare.photos import prepare_photos
-from vlp_jax.recipes.lightningdot.evaluation import VIEWS, encoder
+from vlp_jax.prepare.regions import prepare_feature_files, prepare_photos
+from vlp_jax.recipes.lightningdot.evaluation import VIEWS, tower_encoder
 from vlp_jax.recipes.lightningdot.model import TwoTowers
 from vlp_jax.recipes.lightningdot.weights import LIGHTNINGDOT
 from vlp_jax.regiontext.packs import Selection
 from vlp_jax.regiontext.tasks import PairTask, share_shape
-from vlp_jax.train.precision import activation_dtype
-from vlp_jax.train.runner import by_pack
+from vlp_jax.train.pack_runner import by_pack
+from vlp_jax.train.recipe import activation_dtype
 from vlp_jax.weights.folder import Model
 
 _EXAMPLES_PER_PACK = 64  # while indexing
@@ -78,7 +77,7 @@ class Retriever(RetrievalPredictor, DualEncoder):
         )
 
     def _embed(self, stream: str, pairs: InMemoryPairs) -> np.ndarray:
-        function = encoder(self._module, stream)
+        function = tower_encoder(self._module, stream)
         vectors = self._run(f"{stream}_vectors", function, pairs, VIEWS[stream], self.config.text.positions)
         return vectors.reshape(-1, self.width)  # An empty result has the width too.
 
@@ -107,7 +106,7 @@ class Retriever(RetrievalPredictor, DualEncoder):
         counts = [len(task) for task in tasks]
         share_shape(tasks, counts, _EXAMPLES_PER_PACK)
         log.info(f"Encoding {sum(counts):,} {noun}.")
-        function = encoder(self._module, stream)
+        function = tower_encoder(self._module, stream)
         done = 0
         with console.progress("Encoding", sum(counts)) as show:
             for task in tasks:

@@ -1,4 +1,8 @@
-"""LightningDOT's recipes: pre-training the two towers, and fine-tuning them for retrieval."""
+"""LightningDOT's recipes: pre-training the two towers, and fine-tuning them for retrieval.
+
+Hard negatives are mined in each data set's training split. If equal captions leave too few among a query's top ranks,
+mining searches the top 1,000, and then adds random ones. The draw is saved with the checkpoints.
+"""
 
 import dataclasses
 import functools
@@ -21,7 +25,7 @@ from vlp_jax.errors import UserError
 from vlp_jax.metrics.tables import Scores, recall_table
 from vlp_jax.recipes.lightningdot.evaluation import Reranking, SplitVectors, mine_negatives, retrieval_figures
 from vlp_jax.recipes.lightningdot.model import TwoTowerConfig, TwoTowers
-from vlp_jax.recipes.lightningdot.objectives import Distiller, Matching
+from vlp_jax.recipes.lightningdot.objectives import ContrastiveMatching, Distiller
 from vlp_jax.recipes.lightningdot.settings import (
     ModelSettings,
     PretrainSettings,
@@ -32,7 +36,7 @@ from vlp_jax.recipes.lightningdot.settings import (
 from vlp_jax.recipes.lightningdot.tasks import ContrastTask, FineTuningTask, HardNegativeTask, read_generated
 from vlp_jax.recipes.lightningdot.weights import LIGHTNINGDOT
 from vlp_jax.regiontext.cross import CrossModel, pair_scorer
-from vlp_jax.regiontext.masked import HEADS, base_task, masked_objective
+from vlp_jax.regiontext.objectives import MASKED_HEADS, base_task, masked_objective
 from vlp_jax.regiontext.packs import BOTH, Selection, View, masked_view
 from vlp_jax.regiontext.recipe import (
     EvaluateDataset,
@@ -43,8 +47,7 @@ from vlp_jax.regiontext.recipe import (
     training_command,
 )
 from vlp_jax.regiontext.tasks import PairTask
-from vlp_jax.train.precision import activation_dtype
-from vlp_jax.train.recipe import ParameterRule, Runner, warn_of_unused_options
+from vlp_jax.train.recipe import ParameterRule, Runner, activation_dtype, warn_of_unused_options
 from vlp_jax.train.starting import (
     Start,
     checked_weights,
@@ -115,7 +118,7 @@ class TwoTowerRecipe(PairRecipe):
 
     def check_teacher(self, teacher: CrossModel, heads: Sequence[str]) -> None:
         """Refuse a teacher that lacks one of the `heads`, or cannot read the captions that the student reads."""
-        teacher.require(heads, None)
+        teacher.require_heads(heads)
         teacher.require_vocabulary(self.tokenizer)
         room = teacher.module.config.trunk.positions - 2
         if room < min(self.settings.data.max_txt_len, self.limits.caption_pieces):
@@ -139,7 +142,7 @@ class TwoTowerRecipe(PairRecipe):
     def _rerankings(self, data: Mapping[str, Selection]) -> dict[str, Reranking]:
         """Load the re-ranker, and open each data set as it reads it: with its own tokeniser and limits."""
         reranker = CrossModel.load(self.settings.rerank.model, self.model.dtype)
-        reranker.require([reranker.score_head], None)
+        reranker.require_heads([reranker.score_head])
         tokenizer = reranker.tokenizer_or(self.tokenizer)
         config = reranker.module.config
         rerankings = {}
@@ -164,7 +167,7 @@ class Pretrain(TwoTowerRecipe):
 
     def __init__(self, settings: PretrainSettings, card: ModelCard) -> None:
         super().__init__(settings, card)
-        itm = Matching(self.model, settings.same_image_negatives).objective(settings.negatives == "step")
+        itm = ContrastiveMatching(self.model, settings.same_image_negatives).objective(settings.negatives == "step")
         distil = self.distiller.masked_term if self.distiller else None
         self.objectives = {
             name: itm if name == "itm" else masked_objective(self.model, name, distil) for name in settings.objectives
@@ -173,7 +176,7 @@ class Pretrain(TwoTowerRecipe):
             taught = [base_task(name) for name in self.objectives if name != "itm"]
             if not taught:
                 raise UserError("config.teacher.model teaches masked tasks only, and there is none. Give one a share.")
-            self.check_teacher(self.distiller.teacher, [HEADS[task] for task in taught])
+            self.check_teacher(self.distiller.teacher, [MASKED_HEADS[task] for task in taught])
             self.distiller.check_outputs(taught, self.model.config)
 
     def task(self, objective: str, data: Selection, training: bool) -> PairTask:
@@ -209,7 +212,7 @@ class Retrieval(TwoTowerRecipe):
             self.check_teacher(self.distiller.teacher, [self.distiller.teacher.score_head])
         if settings.data.generated.path and not settings.data.generated.weight:
             log.warning("config.data.generated.path has no effect while config.data.generated.weight is 0.")
-        matching = Matching(
+        matching = ContrastiveMatching(
             self.model,
             settings.same_image_negatives,
             1 + settings.hard_negatives,

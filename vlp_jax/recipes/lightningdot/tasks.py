@@ -10,7 +10,7 @@ import numpy as np
 
 from vlp_jax import files
 from vlp_jax.data.formats.entries import id_key
-from vlp_jax.data.layout import Pack, pad
+from vlp_jax.data.packing import Pack, pad
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError, some

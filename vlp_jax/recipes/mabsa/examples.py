@@ -1,19 +1,104 @@
-"""What the encoder and the decoder read of one post under each objective. Random choices come as arguments."""
+"""From a post to an example: its pieces and sizes, and what the encoder and the decoder read of it.
+
+Nothing here is random: what is masked comes as an argument.
+"""
 
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vlp_jax.data.posts.post import POLARITIES, Post, Span
+from vlp_jax.data.cached import CachedArrays
+from vlp_jax.data.posts.post import POLARITIES, REGIONS, Post, Posts, Span
 from vlp_jax.data.regions import Regions
-from vlp_jax.data.tokenizers.byte_pairs import END, START
-from vlp_jax.recipes.mabsa.inputs import TokenizedPost
+from vlp_jax.data.tokenizers.byte_pairs import END, START, WORD_FORM, BytePairs
 from vlp_jax.recipes.mabsa.model import MabsaConfig
-from vlp_jax.recipes.mabsa.tokens import CLOSE, FIRST_POINTER, FIRST_TAG, PREFIX, SEPARATOR, Tokens
+from vlp_jax.recipes.mabsa.tokens import END_CLASS, FIRST_POINTER, FIRST_TAG, PREFIX, SEPARATOR, AddedTokens
+
+UNLABELLED = -1
+
+
+class PostSizes(NamedTuple):
+    """The sizes and labels of a split's posts, with an entry for each post. A missing label is `UNLABELLED`."""
+
+    pieces: np.ndarray  # before the cut
+    aspects: np.ndarray  # that lie before the cut
+    opinions: np.ndarray
+    pair: np.ndarray  # the pieces of the adjective-noun pair
+    sentiment: np.ndarray
+    polarities: np.ndarray  # 0 if every aspect has one
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenizedPost:
+    """A post's text in pieces."""
+
+    pieces: np.ndarray  # after the cut
+    firsts: np.ndarray  # the place of each word's first piece; <s> is place 0
+    uncut: int  # the number of pieces before the cut
+
+    def within(self, spans: Sequence[Span] | None) -> list[Span]:
+        """Return the spans whose last word begins before the cut."""
+        return [span for span in spans or () if self.firsts[span.end - 1] <= len(self.pieces)]
+
+
+@dataclasses.dataclass
+class PostInputs:
+    """A split's posts as a model reads them: in pieces, cut to a limit, and with sizes known before they are loaded."""
+
+    posts: Posts
+    tokenizer: BytePairs
+    config: MabsaConfig
+    limit: int  # pieces of a text
+    images: bool  # whether regions are read
+
+    def text(self, post: Post) -> TokenizedPost:
+        pieces, firsts = self.tokenizer.encode_words(post.words)
+        return TokenizedPost(pieces[: self.limit], firsts + 1, len(pieces))
+
+    def pair(self, post: Post) -> np.ndarray:
+        """Return the pieces of the adjective-noun pair that describes the post's image."""
+        return self.tokenizer.encode_words((post.pair or "").split())[0][: self.limit]
+
+    def regions(self, number: int, class_probs: bool = False) -> Regions | None:
+        if not self.region_counts[number]:
+            return None
+        return self.posts.regions(number, class_probs=class_probs).first(REGIONS)
+
+    @functools.cached_property
+    def region_counts(self) -> np.ndarray:
+        return np.minimum(self.posts.region_counts, REGIONS) if self.images else np.zeros(len(self.posts), np.int32)
+
+    @functools.cached_property
+    def feature_type(self) -> np.dtype:
+        """The type that features are stored in, which they keep until they reach the device."""
+        regions = self.regions(int(self.region_counts.argmax()))
+        return regions.features_RD.dtype if regions else np.dtype(np.float32)
+
+    @functools.cached_property
+    def sizes(self) -> PostSizes:
+        """The sizes of all posts. They are cached on disk, unless the posts have no fingerprint, like a caller's."""
+        if not self.posts.fingerprint:
+            return PostSizes(*self._measure())
+        key = (self.posts.fingerprint, self.tokenizer.fingerprint, self.limit, WORD_FORM)
+        return PostSizes(*CachedArrays("posts", key, lambda: {"sizes": self._measure()})["sizes"])
+
+    def _measure(self) -> np.ndarray:
+        def sizes_of(post: Post) -> list[int]:
+            text = self.text(post)
+            return [
+                text.uncut,
+                UNLABELLED if post.aspects is None else len(text.within(post.aspects)),
+                UNLABELLED if post.opinions is None else len(text.within(post.opinions)),
+                len(self.pair(post)) if post.pair else UNLABELLED,
+                UNLABELLED if post.sentiment is None else post.sentiment,
+                0 if post.aspects is not None and all(span.polarity for span in post.aspects) else UNLABELLED,
+            ]
+
+        return np.array([sizes_of(post) for post in self.posts], np.int32).reshape(-1, len(PostSizes._fields)).T.copy()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +132,7 @@ def image_slots(regions: Any) -> Any:
     return (regions > 0) * (regions + 2)
 
 
-def reading(
+def encoder_input(
     config: MabsaConfig, pieces: np.ndarray, regions: Regions | None, hidden: Sequence[int] = ()
 ) -> EncoderInput:
     """Return what the encoder reads of a text and its image, with the `hidden` regions masked."""
@@ -62,7 +147,7 @@ def reading(
 
 
 @functools.lru_cache(4096)
-def _encoder_frame(tokens: Tokens, text_start: int, regions: int, pieces: int) -> tuple[np.ndarray, np.ndarray]:
+def _encoder_frame(tokens: AddedTokens, text_start: int, regions: int, pieces: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the ids before the text's pieces, and all positions. Posts of one size share them: do not write to them.
 
     Fewer regions leave a gap in the positions, so that the text has those it was trained with.
@@ -79,11 +164,11 @@ def words_target(prompt: int, pieces: np.ndarray) -> DecoderTarget:
     return DecoderTarget(_join_ids([START, prompt], pieces), np.arange(1, len(pieces) + 2), _join_ids(pieces, [END]))
 
 
-def sentiment_target(tokens: Tokens, sentiment: int) -> DecoderTarget:
+def sentiment_target(tokens: AddedTokens, sentiment: int) -> DecoderTarget:
     return DecoderTarget(np.array([START, tokens["senti"]]), np.array([1]), np.array([sentiment]))
 
 
-def regions_target(tokens: Tokens, hidden: Sequence[int], probs_RC: np.ndarray) -> DecoderTarget:
+def regions_target(tokens: AddedTokens, hidden: Sequence[int], probs_RC: np.ndarray) -> DecoderTarget:
     """Return the target of the hidden regions' classes. It ends with the last of them, since nothing later is read."""
     ids = _join_ids([START, tokens["mrm"]], _region_ids(tokens, max(hidden, default=-1) + 1, hidden))
     return DecoderTarget(ids, np.array(hidden, int) + 2, probs_RC[list(hidden)])
@@ -92,7 +177,7 @@ def regions_target(tokens: Tokens, hidden: Sequence[int], probs_RC: np.ndarray) 
 def pointer_target(config: MabsaConfig, post: Post, text: TokenizedPost) -> DecoderTarget:
     """Return the target that points at the post's spans."""
     classes = pointer_classes(config.task, text, text.within(post.aspects), text.within(post.opinions))
-    labels = np.array(classes if config.task == "masc" else [*classes, CLOSE], int)
+    labels = np.array(classes if config.task == "masc" else [*classes, END_CLASS], int)
     tokens = np.array([*config.tokens.classes(config.task).fed, START, *text.pieces])
     return DecoderTarget(tokens[[*PREFIX, *classes]], len(PREFIX) - 1 + np.arange(len(labels)), labels)
 
@@ -118,7 +203,7 @@ def _join_ids(*parts: ArrayLike) -> np.ndarray:
     return np.concatenate(parts, dtype=int, casting="unsafe")  # An empty list would make floats.
 
 
-def _region_ids(tokens: Tokens, count: int, hidden: Sequence[int]) -> np.ndarray:
+def _region_ids(tokens: AddedTokens, count: int, hidden: Sequence[int]) -> np.ndarray:
     ids = np.full(count, tokens["img_feat"])
     ids[list(hidden)] = tokens["cls"]
     return ids

@@ -1,6 +1,9 @@
 """VLP-MABSA's model: BART with regions among its tokens, a pointer head, and the heads of pre-training.
 
 Shapes: T encoder slots, U decoder slots, M scored positions, J text tokens of a post, C classes.
+
+Each word is tokenised on its own. A text-only model has no feature projection. The text begins at position 38, as in
+the original, except that a text-only model from plain BART keeps BART's position 0.
 """
 
 import dataclasses
@@ -14,17 +17,18 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from vlp_jax.backbones.bart.model import Bart, BartConfig, Dropouts
-from vlp_jax.data.layout import Pack
+from vlp_jax.data.packing import Pack
 from vlp_jax.data.posts.post import REGIONS, SENTIMENTS
-from vlp_jax.nn.attention import Across, Memory, same_segment
-from vlp_jax.nn.dropout import Dropout
-from vlp_jax.nn.layers import projected, torch_dense
-from vlp_jax.nn.losses import excluding
+from vlp_jax.nn.attention import CrossRows, Memory, same_segment
+from vlp_jax.nn.layers import Dropout, apply_dense, torch_dense
+from vlp_jax.nn.losses import mask_scores
 from vlp_jax.nn.products import product
-from vlp_jax.recipes.mabsa.tokens import ADDED, Layout, Tokens, Tuned
+from vlp_jax.recipes.mabsa.tokens import ADDED_TOKENS, AddedTokens, FinetuneTask, TokenLayout
 
 TEXT_START = REGIONS + 2
-Trained = Tuned | Literal["pretraining", "other"]  # "other" is a fine-tuned file whose classes we do not know
+TrainedTask = (
+    FinetuneTask | Literal["pretraining", "other"]
+)  # "other" is a fine-tuned file whose classes we do not know
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,16 +37,16 @@ class MabsaConfig:
 
     trunk: BartConfig
     base_vocab: int
-    layout: Layout
-    task: Trained
+    layout: TokenLayout
+    task: TrainedTask
     feature_width: int  # 0 if it reads no images
     classes: int = 0  # of the detector, in pre-training
     text_start: int = TEXT_START  # the position of <s>, with or without an image before it
-    known_tokens: int = ADDED  # fewer in files of the original's earliest commits
+    known_tokens: int = ADDED_TOKENS  # fewer in files of the original's earliest commits
 
     @property
-    def tokens(self) -> Tokens:
-        return Tokens(self.base_vocab, self.layout)
+    def tokens(self) -> AddedTokens:
+        return AddedTokens(self.base_vocab, self.layout)
 
     @property
     def most_pieces(self) -> int:
@@ -104,7 +108,7 @@ class Mabsa(nn.Module):
         visible_BLL = same_segment(stream["segments"])
         if objective != "sentiment":  # In the original, that task's two tokens see each other.
             visible_BLL = jnp.tril(visible_BLL)
-        across = Across(posts["keys"], posts["queries"], stream["query"])
+        across = CrossRows(posts["keys"], posts["queries"], stream["query"])
         memory = Memory(encoded.states_TD, posts["seen"][:, None], across)
         x_MD = self.trunk.decoder(words_UD, stream["positions"], visible_BLL, memory, scored["slot"])
         if objective in ("mlm", "anp"):
@@ -125,7 +129,7 @@ class Mabsa(nn.Module):
     def class_logits(self, tags_C: jax.Array, pointers_J: jax.Array, pointable_J: jax.Array) -> jax.Array:
         """Join the scores of tags and pointers, and exclude the classes that cannot be chosen."""
         chosen_C = jnp.array([row is not None for row in self.config.tokens.classes(self.config.task).scored])
-        return jnp.concatenate([excluding(tags_C, chosen_C), excluding(pointers_J, pointable_J)], -1)
+        return jnp.concatenate([mask_scores(tags_C, chosen_C), mask_scores(pointers_J, pointable_J)], -1)
 
     def probe(self) -> list[jax.Array]:
         """Call every part that the config has, so that `init` makes its parameters."""
@@ -163,7 +167,7 @@ class _TwoLayers(nn.Module):
     @nn.compact
     def __call__(self, x_MD: jax.Array) -> jax.Array:
         def layer(name: str, x_MD: jax.Array, outputs: int, rate: float) -> jax.Array:
-            return projected(Dropout(rate)(x_MD), outputs, self.init_std, self.dtype, name)
+            return apply_dense(Dropout(rate)(x_MD), outputs, self.init_std, self.dtype, name)
 
         hidden_MD = self.activation(layer("hidden", x_MD, x_MD.shape[1], self.dropouts[0]))
         return layer("output", hidden_MD, self.outputs, self.dropouts[1])

@@ -3,16 +3,14 @@
 import numpy as np
 import tokenizers
 
-from vlp_jax.data.layout import Pack
+from vlp_jax.data.packing import Pack
 from vlp_jax.data.posts.post import SENTIMENTS, Post
 from vlp_jax.data.streams import PackPlan
-from vlp_jax.nn.extremes import ranks_first
-from vlp_jax.nn.losses import cross_entropy, kl_terms, over
+from vlp_jax.nn.losses import cross_entropy, kl_terms, masked_average, ranks_first
 from vlp_jax.nn.parameters import Params
 from vlp_jax.recipes.mabsa.model import Mabsa
 from vlp_jax.recipes.mabsa.tasks import TrainingTask
-from vlp_jax.train.predictions import PackPredictions, Row
-from vlp_jax.train.recipe import Objective, Outcome, Training, bound
+from vlp_jax.train.recipe import Objective, Outcome, PackPredictions, Row, Training, bound
 
 _BEFORE_POINTERS = ("<s>", "</s>", "<AOE>", "<SEP>", "<s>")  # The first pointer is to the text's own <s>.
 
@@ -26,7 +24,7 @@ def objective(model: Mabsa, name: str) -> Objective:
         loss_M = kl_terms(logits_MC, labels).sum(-1) if name == "mrm" else cross_entropy(logits_MC, labels)
         right_M = ranks_first(logits_MC, labels.argmax(-1) if name == "mrm" else labels)
         outputs = {"real": real_M, "logits": logits_MC, "labels": labels}
-        return Outcome({name: over(loss_M, real_M)}, {"acc": over(right_M, real_M)}, outputs)
+        return Outcome({name: masked_average(loss_M, real_M)}, {"acc": masked_average(right_M, real_M)}, outputs)
 
     return Objective(loss)
 

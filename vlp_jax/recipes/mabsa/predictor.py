@@ -15,12 +15,12 @@ import numpy as np
 
 from vlp_jax.console import log
 from vlp_jax.data.formats.entries import split_name
-from vlp_jax.data.formats.folder import IMAGE_FILE
+from vlp_jax.data.formats.paths import IMAGE_FILE
 from vlp_jax.data.formats.reading import read_texts
-from vlp_jax.data.planning import PackShape, Rows
+from vlp_jax.data.packing import PackShape, Rows
 from vlp_jax.data.posts.demo import POSTS
 from vlp_jax.data.posts.opening import is_info_file, open_posts
-from vlp_jax.data.posts.original import FEATURES, RegionFolder, bare_regions
+from vlp_jax.data.posts.original import FEATURES_FOLDER, RegionFolder, read_bare_regions
 from vlp_jax.data.posts.post import REGIONS, Post, Posts, Span, word_spans
 from vlp_jax.data.posts.reading import picture_files, read_posts
 from vlp_jax.data.regions import Regions
@@ -41,13 +41,12 @@ from vlp_jax.inference.predictor import (
 )
 from vlp_jax.inference.regions import Picture, RegionPredictor, UnreadablePictureError, is_feature_file
 from vlp_jax.recipes.mabsa.evaluation import DecodingTask, decode, spans_of
-from vlp_jax.recipes.mabsa.examples import image_slots
-from vlp_jax.recipes.mabsa.inputs import Inputs
+from vlp_jax.recipes.mabsa.examples import PostInputs, image_slots
 from vlp_jax.recipes.mabsa.model import Mabsa
 from vlp_jax.recipes.mabsa.settings import AspectDecodingSettings
-from vlp_jax.recipes.mabsa.tokens import Tuned
+from vlp_jax.recipes.mabsa.tokens import FinetuneTask
 from vlp_jax.recipes.mabsa.weights import MABSA
-from vlp_jax.train.precision import activation_dtype
+from vlp_jax.train.recipe import activation_dtype
 from vlp_jax.weights.folder import Model, ModelCard
 
 _POSTS_AT_ONCE = 64
@@ -88,7 +87,7 @@ class AspectModel(RegionPredictor):
 
     @classmethod
     def suits(cls, card: ModelCard) -> bool:
-        return super().suits(card) and MABSA.config_of(card).task in get_args(Tuned)
+        return super().suits(card) and MABSA.config_of(card).task in get_args(FinetuneTask)
 
     def extract(
         self,
@@ -163,12 +162,12 @@ class AspectModel(RegionPredictor):
             for number, post in enumerate(posts)
         ]
 
-    def _inputs(self, posts: Sequence[Post], regions: Sequence[Regions | None], *, judging: bool) -> Inputs:
+    def _inputs(self, posts: Sequence[Post], regions: Sequence[Regions | None], *, judging: bool) -> PostInputs:
         """Tokenise posts, and refuse one that the model has too few positions for."""
         tokenizer = self.model.card.byte_pairs
         assert tokenizer
         limit = self.config.most_pieces
-        inputs = Inputs(GivenPosts(posts, regions), tokenizer, self.config, limit, True)
+        inputs = PostInputs(InMemoryPosts(posts, regions), tokenizer, self.config, limit, True)
         if not posts:
             return inputs
         pieces_N = inputs.sizes.pieces
@@ -199,10 +198,10 @@ class AspectModel(RegionPredictor):
         return [None if image is None else next(remaining) for image in images]
 
     def _read_features(self, path: Path) -> Regions:
-        return bare_regions(path) or super()._read_features(path)
+        return read_bare_regions(path) or super()._read_features(path)
 
 
-class GivenPosts(Posts):
+class InMemoryPosts(Posts):
     """A caller's posts as a split, each with its regions or None."""
 
     fingerprint = ""
@@ -392,9 +391,9 @@ class _RequestedPosts:
     def _image_files(self, posts: Sequence[Post], path: Path) -> list[Path | None]:
         """Return each post's photo, or its npz file if --images names the original's folder of regions."""
         root = self._folder
-        if root and root.name == FEATURES:
+        if root and root.name == FEATURES_FOLDER:
             root = root.parent
-        if root and (root / FEATURES).is_dir():
+        if root and (root / FEATURES_FOLDER).is_dir():
             folder = RegionFolder(root)
             return [folder.file(post.image) if post.image and folder.has(post.image) else None for post in posts]
         return picture_files(posts, path, self._folder)

@@ -10,20 +10,35 @@ from vlp_jax.backbones.bart.model import BartConfig, Dropouts, StackConfig
 from vlp_jax.backbones.bart.weights import BART, WORDS, first_layers
 from vlp_jax.console import log
 from vlp_jax.data.posts.demo import POSTS
-from vlp_jax.data.posts.opening import open_posts
+from vlp_jax.data.posts.opening import open_posts, splits_with_validation
 from vlp_jax.data.streams import Source
 from vlp_jax.data.tokenizers.byte_pairs import BytePairs, learn_byte_pairs
 from vlp_jax.errors import UserError
-from vlp_jax.recipes.mabsa.evaluation import DecodingTask, scored
-from vlp_jax.recipes.mabsa.inputs import Inputs, splits_of
-from vlp_jax.recipes.mabsa.model import TEXT_START, HeadDropouts, Mabsa, MabsaConfig, Trained
+from vlp_jax.recipes.mabsa.evaluation import DecodingTask, evaluate_aspects
+from vlp_jax.recipes.mabsa.examples import PostInputs
+from vlp_jax.recipes.mabsa.model import TEXT_START, HeadDropouts, Mabsa, MabsaConfig, TrainedTask
 from vlp_jax.recipes.mabsa.objectives import head_predictions, objective
 from vlp_jax.recipes.mabsa.settings import FinetuneSettings, MabsaModelSettings, MabsaSettings, PretrainSettings
-from vlp_jax.recipes.mabsa.tasks import NEEDS, TrainingTask, usable
-from vlp_jax.recipes.mabsa.tokens import ADDED, ADDED_ROWS, Layout, Tokens, extended, moved_rows
+from vlp_jax.recipes.mabsa.tasks import NEEDS, TrainingTask, posts_serving
+from vlp_jax.recipes.mabsa.tokens import (
+    ADDED_ROWS,
+    ADDED_TOKENS,
+    AddedTokens,
+    TokenLayout,
+    extend_word_table,
+    moved_rows,
+)
 from vlp_jax.recipes.mabsa.weights import MABSA
-from vlp_jax.train.precision import activation_dtype
-from vlp_jax.train.recipe import EvaluateSplit, ParameterRule, Recipe, Runner, SplitFacts, layer_number, require_split
+from vlp_jax.train.recipe import (
+    EvaluateSplit,
+    ParameterRule,
+    Recipe,
+    Runner,
+    SplitFacts,
+    activation_dtype,
+    layer_number,
+    require_split,
+)
 from vlp_jax.train.starting import (
     Start,
     checked_weights,
@@ -35,8 +50,9 @@ from vlp_jax.train.starting import (
     require_vocabulary_size,
     warn_of_other_sizes,
 )
-from vlp_jax.weights.convert import load_tokenizer, warn_of_assumed_heads
+from vlp_jax.weights.convert import load_tokenizer
 from vlp_jax.weights.folder import Model, ModelCard
+from vlp_jax.weights.sizes import warn_of_assumed_heads
 
 _FIXED_BIASES = ("mlm_head/bias", "anp_head/bias")  # The original never trains them.
 _PARTS = {  # The paths of the parts that `model.reinit` can name.
@@ -57,7 +73,7 @@ class MabsaRecipe(Recipe):
     model: Mabsa
 
     @classmethod
-    def starting_model_for(cls, settings: MabsaSettings, task: Trained) -> Model:
+    def starting_model_for(cls, settings: MabsaSettings, task: TrainedTask) -> Model:
         """Return a new run's model, with the heads of `task`."""
         data = open_posts(settings.data.path)
         features = None if settings.text_only else data.features
@@ -74,7 +90,7 @@ class MabsaRecipe(Recipe):
             trunk = _new_trunk(settings.model)
 
         # A model that goes on with its task keeps its layout, which decides the tokens that its classes are fed as.
-        layout: Layout = "2023"
+        layout: TokenLayout = "2023"
         if earlier and earlier.task == task and task != "pretraining":
             layout = earlier.layout
         earlier_text_start = earlier.text_start if earlier else 0
@@ -97,7 +113,7 @@ class MabsaRecipe(Recipe):
 
     def __init__(self, settings: MabsaSettings, card: ModelCard) -> None:
         config = MABSA.config_of(card)
-        if config.known_tokens < ADDED:
+        if config.known_tokens < ADDED_TOKENS:
             raise UserError(f"{settings.init} has other added tokens than ours, so it cannot be scored. Train from it.")
         self.settings = settings
         self.data = open_posts(settings.data.path)
@@ -105,7 +121,7 @@ class MabsaRecipe(Recipe):
         self.model = Mabsa(config, *_dropouts(settings.model), activation_dtype(settings.precision))
         self.blocks = config.trunk.encoder.layers + config.trunk.decoder.layers
         self.inputs = functools.cache(self._open_inputs)  # by split
-        self._splits = splits_of(self.data, settings.data.held_out, settings.data.held_out_with_copies)
+        self._splits = splits_with_validation(self.data, settings.data.held_out, settings.data.held_out_with_copies)
         self._trained_on = card.features
         self._reads_images = self._can_read_images()
         if settings.data.path == POSTS:
@@ -145,16 +161,16 @@ class MabsaRecipe(Recipe):
 
     def usable_posts(self, objective: str, split: str) -> np.ndarray:
         """Return the numbers of the posts that have what an objective needs, and say how many do not."""
-        posts = usable(self.inputs(split), objective)
+        posts = posts_serving(self.inputs(split), objective)
         total = len(self._splits[split])
         if 0 < len(posts) < total:
             log.info(f"{split}: {objective} leaves out {total - len(posts):,} posts without {NEEDS[objective]}.")
         return posts
 
-    def _open_inputs(self, split: str) -> Inputs:
+    def _open_inputs(self, split: str) -> PostInputs:
         require_split(self.data.root, split, self.splits())
         limit = min(self.settings.data.max_txt_len, self.model.config.most_pieces)
-        inputs = Inputs(self._splits[split], self.tokenizer, self.model.config, limit, self._reads_images)
+        inputs = PostInputs(self._splits[split], self.tokenizer, self.model.config, limit, self._reads_images)
         if split == "val" and split not in self.data.splits:
             log.info(f"The data has no validation split, so {len(inputs.posts):,} training posts are held out for one.")
         if cut := int((inputs.sizes.pieces > limit).sum()):
@@ -191,7 +207,9 @@ class MabsaPretrain(MabsaRecipe):
         if self.model.config.task != "pretraining":
             raise UserError(f"{settings.init} is a fine-tuned model. Score it with --config=mabsa_finetune.")
         inputs = self.inputs("train" if "train" in self.splits() else settings.eval_split)
-        self.objectives = {name: objective(self.model, name) for name in settings.tasks.on if len(usable(inputs, name))}
+        self.objectives = {
+            name: objective(self.model, name) for name in settings.tasks.on if len(posts_serving(inputs, name))
+        }
         for name in settings.tasks.on:
             if name not in self.objectives:
                 log.warning(f"{name} is not trained: this run has no post with {NEEDS[name]}.")
@@ -266,7 +284,7 @@ class MabsaFinetune(MabsaRecipe):
         decoding = self.settings.decoding
         aspects_given = self.settings.task == "masc"
         task = DecodingTask(self.inputs(split), posts, decoding.posts_per_pack, decoding, given=aspects_given)
-        return lambda runner: scored(runner, self.model, task, split)
+        return lambda runner: evaluate_aspects(runner, self.model, task, split)
 
     def advice(self, model: str, data: str) -> str:
         aspect = " --aspect soup" if self.settings.task == "masc" else ""
@@ -302,11 +320,11 @@ def _with_added_tokens(start: Start, config: MabsaConfig, tokenizer: BytePairs, 
     layout = earlier.layout if earlier else config.layout
     known = earlier.known_tokens if earlier else 0
     weights = dict(start.weights)
-    if known < ADDED:
+    if known < ADDED_TOKENS:
         overwrite = settings.model.overwrite_pieces
-        weights[WORDS] = extended(weights[WORDS], tokenizer, layout, known, overwrite, settings.seed)
+        weights[WORDS] = extend_word_table(weights[WORDS], tokenizer, layout, known, overwrite, settings.seed)
         weights = {path: weight for path, weight in weights.items() if path not in _FIXED_BIASES}
-    rows = moved_rows(Tokens(config.base_vocab, layout), config.layout)
+    rows = moved_rows(AddedTokens(config.base_vocab, layout), config.layout)
     weights[WORDS] = weights[WORDS][rows]
     weights |= {path: weights[path][:, rows] for path in _FIXED_BIASES if path in weights}
     return dataclasses.replace(start, weights=weights)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import pydantic
 from pydantic import Field
 
-from vlp_jax.recipes.mabsa.tokens import Tuned
+from vlp_jax.recipes.mabsa.tokens import FinetuneTask
 from vlp_jax.train.settings import (
     AnyCase,
     CommaList,
@@ -102,7 +102,7 @@ class FinetuneSettings(MabsaSettings):
     may_change = (*MabsaSettings.may_change, "decoding.*")
     scoring_keys = (*MabsaSettings.scoring_keys, "decoding.*")
 
-    task: Annotated[Tuned, AnyCase] = Field(
+    task: Annotated[FinetuneTask, AnyCase] = Field(
         "jmasa", description="Spans with their polarities, spans alone, or polarities of given spans."
     )
     decoding: AspectDecodingSettings = AspectDecodingSettings()

@@ -6,22 +6,36 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vlp_jax.data.layout import Pack, lay, pad, runs, slots, spread, token_stream
-from vlp_jax.data.masking import corrupt
-from vlp_jax.data.planning import PackShape, Rows, choose_rows, even_sample, roomy, round_up
+from vlp_jax.data.packing import (
+    Pack,
+    PackShape,
+    Rows,
+    ample_capacity,
+    choose_rows,
+    even_sample,
+    pad,
+    place_tokens,
+    round_up,
+    scatter,
+    sequence_slots,
+    slot_rows,
+    token_stream,
+)
 from vlp_jax.data.posts.post import REGIONS
 from vlp_jax.data.streams import PackPlan
+from vlp_jax.data.texts import corrupt
 from vlp_jax.recipes.mabsa.examples import (
+    UNLABELLED,
     DecoderTarget,
     EncoderInput,
+    PostInputs,
+    encoder_input,
     image_slots,
     pointer_target,
-    reading,
     regions_target,
     sentiment_target,
     words_target,
 )
-from vlp_jax.recipes.mabsa.inputs import UNLABELLED, Inputs
 from vlp_jax.recipes.mabsa.tokens import PREFIX
 
 NEEDS = {  # what a post must have to serve each objective
@@ -37,7 +51,7 @@ NEEDS = {  # what a post must have to serve each objective
 _SAMPLE = 20_000  # posts whose lengths decide a pack's shape
 
 
-def usable(inputs: Inputs, objective: str) -> np.ndarray:
+def posts_serving(inputs: PostInputs, objective: str) -> np.ndarray:
     """Return the numbers of the posts that have what the objective `NEEDS`."""
     if objective == "mrm":
         return np.flatnonzero(inputs.region_counts * inputs.config.classes)
@@ -57,7 +71,7 @@ def usable(inputs: Inputs, objective: str) -> np.ndarray:
 class PostTask:
     """The part of a `Task` that training and decoding share: the encoder's input."""
 
-    inputs: Inputs
+    inputs: PostInputs
     items: np.ndarray  # the post that each example is
     per_pack: int
 
@@ -87,21 +101,25 @@ class PostTask:
         ids = [post.ids for post in encoder_inputs]
         stream = token_stream(ids, [post.positions for post in encoder_inputs], starts, rows)
         lengths, text_slots = np.array([(len(post.ids), post.text_slot) for post in encoder_inputs]).T
-        keys, seen = runs(starts, lengths, shape, "encoder")
-        text, pointable = runs(starts + text_slots, lengths - text_slots - 1, shape, "text")  # </s> is not pointed at.
+        keys, seen = slot_rows(starts, lengths, shape, "encoder")
+        text, pointable = slot_rows(
+            starts + text_slots, lengths - text_slots - 1, shape, "text"
+        )  # </s> is not pointed at.
 
         # A region's slot holds its row of the features, counted from 1.
         region_counts = [post.region_count for post in encoder_inputs]
         first_rows = shape.longest["regions"] * np.arange(len(ids))
-        feature_rows = 1 + slots(first_rows, region_counts).astype(np.int32)
+        feature_rows = 1 + sequence_slots(first_rows, region_counts).astype(np.int32)
         pack: Pack = {
-            "encoder": stream | {"region": spread(feature_rows, slots(starts + 1, region_counts), rows)},
+            "encoder": stream | {"region": scatter(feature_rows, sequence_slots(starts + 1, region_counts), rows)},
             "posts": {"keys": keys, "seen": seen, "text": text, "pointable": pointable},
         }
         if shape.longest["regions"]:
             empty = np.zeros((0, self.inputs.config.feature_width), self.inputs.feature_type)
             features = [empty if post.features_RF is None else post.features_RF for post in encoder_inputs]
-            pack["features"] = lay(features, first_rows, Rows(shape.examples, shape.longest["regions"]), empty.dtype)
+            pack["features"] = place_tokens(
+                features, first_rows, Rows(shape.examples, shape.longest["regions"]), empty.dtype
+            )
         return pack
 
 
@@ -118,7 +136,9 @@ class TrainingTask(PostTask):
         sample = self.sample()
         longest = {name: int(need.max()) for name, need in self._needs(self.items, rng=None).items()}
         streams = {name: choose_rows(sample[name], longest[name], count) for name in ("encoder", "decoder")}
-        scored = round_up(max(1, longest["scored"], min(roomy(sample["scored"], count), streams["decoder"].slots)))
+        scored = round_up(
+            max(1, longest["scored"], min(ample_capacity(sample["scored"], count), streams["decoder"].slots))
+        )
         padded = {name: longest[name] for name in (*streams, "text", "regions")}
         return PackShape(count + max(1, count // 8), streams, {"scored": scored}, padded)
 
@@ -155,7 +175,7 @@ class TrainingTask(PostTask):
             target = regions_target(config.tokens, hidden, regions.class_probs_RC)
         else:
             target = pointer_target(config, post, text)
-        return reading(config, pieces, regions, hidden), target
+        return encoder_input(config, pieces, regions, hidden), target
 
     def _needs(self, post_N: np.ndarray, rng: np.random.Generator | None) -> dict[str, np.ndarray]:
         """Return what each post needs of a pack. Without `rng`, that is the most that it can need."""
@@ -182,7 +202,7 @@ class TrainingTask(PostTask):
         positions = [np.arange(length) for length in lengths]
         stream = token_stream([target.ids for target in targets], positions, starts, rows)
         # Cross-attention gathers each post's slots by "queries", and "query" leads back from there.
-        queries, _ = runs(starts, np.array(lengths), shape, "decoder")
+        queries, _ = slot_rows(starts, np.array(lengths), shape, "decoder")
         places = [shape.longest["decoder"] * post + position_L for post, position_L in enumerate(positions)]
 
         slot_M = np.concatenate([start + target.scored for start, target in zip(starts, targets, strict=True)])
@@ -190,7 +210,7 @@ class TrainingTask(PostTask):
         labels = np.concatenate([target.labels for target in targets])
         float_type = np.float16 if labels.dtype == np.float16 else np.float32  # The device widens probabilities.
         return pack | {
-            "decoder": stream | {"query": lay(places, starts, rows, np.int32)},
+            "decoder": stream | {"query": place_tokens(places, starts, rows, np.int32)},
             "posts": pack["posts"] | {"queries": queries},
             "scored": {
                 "slot": pad(slot_M, capacity, np.int32),

@@ -8,28 +8,30 @@ import numpy as np
 from vlp_jax.data.posts.post import POLARITIES
 from vlp_jax.data.tokenizers.byte_pairs import END, START, BytePairs
 
-Layout = Literal["2022", "2023"]  # The original changed the order of its tokens between these years.
-Tuned = Literal["jmasa", "mate", "masc"]  # spans with their polarities, spans alone, or polarities of given spans
+TokenLayout = Literal["2022", "2023"]  # The original changed the order of its tokens between these years.
+FinetuneTask = Literal[
+    "jmasa", "mate", "masc"
+]  # spans with their polarities, spans alone, or polarities of given spans
 
 _COMMON = ("cls", "mlm", "mrm", "text", "/text", "img_feat", "img", "/img", "senti", "ANP", "AOG")
-NAMES: dict[Layout, tuple[str, ...]] = {
+TOKEN_NAMES: dict[TokenLayout, tuple[str, ...]] = {
     "2022": (*_COMMON, *POLARITIES, "AOE", "SEP", "AESC", "AE", "SC"),
     "2023": (*_COMMON, "AESC", *POLARITIES, "AOE", "SEP", "AE", "SC"),
 }
-ADDED = len(NAMES["2023"])
+ADDED_TOKENS = len(TOKEN_NAMES["2023"])
 ADDED_ROWS = 24  # The last five belong to no token, and still take part in the softmax over the vocabulary.
 _PROMPTS = {"jmasa": "AESC", "mate": "AE", "masc": "SC"}
 
 # The pointer head's classes: the start, the end, the prompt, the tags, and then a pointer to each token of the text.
 PREFIX = (0, 2, 2)  # Every sequence begins with the start, and the prompt twice.
-CLOSE = 1
+END_CLASS = 1
 FIRST_TAG = 3
 FIRST_POINTER = FIRST_TAG + len(POLARITIES)  # in fine-tuning
 SEPARATOR = FIRST_TAG  # The one tag of pre-training, between aspects and opinions. The pointers follow it.
 
 # A template says what each position of a search may hold: a class, or one of these two.
 FREE, ANY_POLARITY = 0, -1
-SHARED = len(PREFIX) - 1  # positions that all beams share; a search starts from the next
+SHARED_POSITIONS = len(PREFIX) - 1  # positions that all beams share; a search starts from the next
 
 
 class ClassTokens(NamedTuple):
@@ -40,14 +42,14 @@ class ClassTokens(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Tokens:
+class AddedTokens:
     """The ids of the added tokens, by name."""
 
     base: int  # the size of BART's own vocabulary
-    layout: Layout
+    layout: TokenLayout
 
     def __getitem__(self, name: str) -> int:
-        return self.base + NAMES[self.layout].index(name)
+        return self.base + TOKEN_NAMES[self.layout].index(name)
 
     def classes(self, task: str) -> ClassTokens:
         """Return the tokens of a task's classes. Any task but those of fine-tuning has the classes of pre-training."""
@@ -64,8 +66,8 @@ class Tokens:
         return ClassTokens((START, END, *fed), (None, END, scored_prompt, *scored_tags))
 
 
-def extended(
-    words_VD: np.ndarray, tokenizer: BytePairs, layout: Layout, known: int, overwrite: bool, seed: int
+def extend_word_table(
+    words_VD: np.ndarray, tokenizer: BytePairs, layout: TokenLayout, known: int, overwrite: bool, seed: int
 ) -> np.ndarray:
     """Return the word table with a row for each added token, of which the first `known` have theirs already.
 
@@ -75,7 +77,7 @@ def extended(
     base = len(tokenizer)
     new_AD = np.random.default_rng(seed).normal(0, 0.02, (ADDED_ROWS - known, words_VD.shape[1]))
     words_VD = np.concatenate([words_VD[: base + known], new_AD], dtype=np.float32)
-    for row, name in enumerate(NAMES[layout][known:], base + known):
+    for row, name in enumerate(TOKEN_NAMES[layout][known:], base + known):
         first, *others = tokenizer.encode(name)
         total_D = words_VD[first] if overwrite else words_VD[first].copy()
         for piece in others:
@@ -85,8 +87,8 @@ def extended(
     return words_VD
 
 
-def moved_rows(tokens: Tokens, layout: Layout) -> np.ndarray:
+def moved_rows(tokens: AddedTokens, layout: TokenLayout) -> np.ndarray:
     """Return, for each row of a table in `layout`, the row that holds the same token in the layout of `tokens`."""
     rows = np.arange(tokens.base + ADDED_ROWS)
-    rows[tokens.base : tokens.base + ADDED] = [tokens[name] for name in NAMES[layout]]
+    rows[tokens.base : tokens.base + ADDED_TOKENS] = [tokens[name] for name in TOKEN_NAMES[layout]]
     return rows

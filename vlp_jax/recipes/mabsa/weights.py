@@ -1,4 +1,10 @@
-"""VLP-MABSA's model family: its key table, and its import and export with the order of its added tokens."""
+"""VLP-MABSA's model family: its key table, and its import and export with the order of its added tokens.
+
+The original adds 19 tokens to BART's vocabulary, and it changed their order in 2023. A file's `mapping` tensor tells
+its task and its order. A run that continues a fine-tuned file's task keeps that order. Any other run moves the rows
+into the order of 2023, so that each token keeps its meaning. Files from the original's earliest commits have other
+tokens, and training from them keeps the first 14. A new token's embedding is the mean of the pieces of its name.
+"""
 
 import dataclasses
 from collections.abc import Collection, Sequence
@@ -13,8 +19,8 @@ from vlp_jax.console import log
 from vlp_jax.data.regions import ORIGINAL_DETECTOR, FeatureInfo
 from vlp_jax.data.tokenizers.byte_pairs import BytePairs
 from vlp_jax.errors import UserError
-from vlp_jax.recipes.mabsa.model import TEXT_START, Mabsa, MabsaConfig, Trained
-from vlp_jax.recipes.mabsa.tokens import ADDED, ADDED_ROWS, NAMES, Layout, Tokens, Tuned
+from vlp_jax.recipes.mabsa.model import TEXT_START, Mabsa, MabsaConfig, TrainedTask
+from vlp_jax.recipes.mabsa.tokens import ADDED_ROWS, ADDED_TOKENS, TOKEN_NAMES, AddedTokens, FinetuneTask, TokenLayout
 from vlp_jax.weights.family import Backbone, ConfigFiles, ExportPlan, ImportPlan, ModelFamily
 from vlp_jax.weights.folder import ModelCard
 from vlp_jax.weights.sources import CONFIG, TorchCheckpoint
@@ -93,7 +99,9 @@ def _base_vocab(source: TorchCheckpoint, rows: int) -> int:
     return base
 
 
-def _identify(source: TorchCheckpoint, base: int, rows: int, *, pretraining: bool) -> tuple[Trained, Layout, int]:
+def _identify(
+    source: TorchCheckpoint, base: int, rows: int, *, pretraining: bool
+) -> tuple[TrainedTask, TokenLayout, int]:
     """Return a file's task, the layout of its added tokens, and how many of those we know.
 
     Its `mapping` tells: that lists the tokens as which its classes are fed to the decoder.
@@ -102,12 +110,12 @@ def _identify(source: TorchCheckpoint, base: int, rows: int, *, pretraining: boo
     if rows == base + ADDED_ROWS:
         if mapping is None and pretraining:
             log.info(f"{source.origin} does not tell the order of its tokens. Taking that of 2023.")
-            return "pretraining", "2023", ADDED
-        for task in ("pretraining",) if pretraining else get_args(Tuned):
-            for layout in NAMES:
-                if mapping is not None and mapping.tolist() == list(Tokens(base, layout).classes(task).fed):
+            return "pretraining", "2023", ADDED_TOKENS
+        for task in ("pretraining",) if pretraining else get_args(FinetuneTask):
+            for layout in TOKEN_NAMES:
+                if mapping is not None and mapping.tolist() == list(AddedTokens(base, layout).classes(task).fed):
                     log.info(f"{source.origin} was trained for {task}, with its tokens in the order of {layout}")
-                    return task, layout, ADDED
+                    return task, layout, ADDED_TOKENS
     log.warning(
         f"{source.origin} has other added tokens than the original's two layouts, as its earliest files do. Training "
         f"can start from it, and keeps the first {_STABLE_TOKENS} of them."
@@ -130,7 +138,7 @@ def _write(config: MabsaConfig, weights: Weights, layout: str | None) -> ExportP
     pointer = _pointer_prefix(pretraining)
     causal_LL = np.triu(np.full((_MASK_SIDE, _MASK_SIDE), -np.inf, np.float32), 1)
     buffers: Weights = {f"{pointer}causal_masks": causal_LL}
-    if config.known_tokens == ADDED:  # The earliest files' tokens are not known.
+    if config.known_tokens == ADDED_TOKENS:  # The earliest files' tokens are not known.
         buffers[f"{pointer}mapping"] = np.array(config.tokens.classes(config.task).fed, np.int64)
     weights = weights | MABSA.untrained_weights(config, full_config)
     return ExportPlan(config, weights, key_table(full_config), buffers)
@@ -148,7 +156,7 @@ def _with_room_for_an_image(config: MabsaConfig, weights: Weights) -> tuple[Mabs
 def _config_files(config: MabsaConfig, card: ModelCard, tensor_names: Collection[str]) -> ConfigFiles:
     if not config.feature_width:
         log.warning("This model reads no images. Give the original --text_only 1.")
-    if config.layout == "2022" and config.known_tokens == ADDED:
+    if config.layout == "2022" and config.known_tokens == ADDED_TOKENS:
         log.warning("This model has its tokens in the order of 2022. Use the original's commit 2918196, not its last.")
     elif config.task == "masc":
         log.warning("The original's code that has these tokens crashes on masc. The weights load, but it cannot score.")

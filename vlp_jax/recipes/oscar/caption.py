@@ -1,4 +1,9 @@
-"""Oscar's captioning recipes: by cross-entropy, and then self-critically."""
+"""Oscar's captioning recipes: by cross-entropy, and then self-critically.
+
+Training masks round(`mask_prob` * the caption's slots) tokens, from 1 to `max_masked_tokens`. A few characters that the
+vocabulary lacks, such as the curly apostrophe, replace BERT's unused pieces. A trimmed vocabulary spells other words
+from ASCII and the data's characters.
+"""
 
 import dataclasses
 import functools
@@ -14,17 +19,22 @@ from vlp_jax.data.streams import Source
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.captions import METRICS, Frequencies
-from vlp_jax.recipes.oscar.critic import Critic
-from vlp_jax.recipes.oscar.evaluation import captions_by_image, references_of, scored
-from vlp_jax.recipes.oscar.generation import Generator
+from vlp_jax.recipes.oscar.generation import CaptionGenerator, captions_by_image, references_of, score_captions
 from vlp_jax.recipes.oscar.inputs import with_length
 from vlp_jax.recipes.oscar.model import OscarConfig
-from vlp_jax.recipes.oscar.objectives import caption_objective
+from vlp_jax.recipes.oscar.objectives import SelfCritical, caption_objective
 from vlp_jax.recipes.oscar.recipe import WORDS, OscarRecipe
-from vlp_jax.recipes.oscar.rewards import frequencies_of, read_frequencies, rewards
+from vlp_jax.recipes.oscar.rewards import cider_rewards, frequencies_of, read_frequencies
 from vlp_jax.recipes.oscar.settings import CaptioningSettings, CaptionSettings, ScstSettings
-from vlp_jax.recipes.oscar.tasks import CaptionTask, ImageTask, RewardedTask
-from vlp_jax.recipes.oscar.views import CaptionView, ContextView, Lengths, QueriedView
+from vlp_jax.recipes.oscar.tasks import (
+    CaptionTask,
+    CaptionView,
+    ContextView,
+    ImageTask,
+    Lengths,
+    QueriedView,
+    RewardedTask,
+)
 from vlp_jax.recipes.oscar.vocabulary import for_writing
 from vlp_jax.recipes.oscar.weights import OSCAR
 from vlp_jax.regiontext.packs import Selection
@@ -64,7 +74,7 @@ class _Captioning(OscarRecipe):
     def __init__(self, settings: CaptioningSettings, card: ModelCard) -> None:
         super().__init__(settings, card)
         self.lengths = self.model.config.lengths
-        self.generator = Generator(self.model, self.tokenizer, self.lengths.generated)
+        self.generator = CaptionGenerator(self.model, self.tokenizer, self.lengths.generated)
 
     def scorer(self, data: Mapping[str, Selection], selecting: bool) -> EvaluateDataset:
         tasks = {name: ImageTask(selection, ContextView(lengths=self.lengths)) for name, selection in data.items()}
@@ -79,7 +89,7 @@ class _Captioning(OscarRecipe):
 
         def score(runner: Runner, name: str) -> dict[str, float]:
             captions = dict(captions_by_image(runner, "captions", search, tasks[name], self.generator))
-            return scored(runner, data[name], [captions[image] for image in range(len(captions))])
+            return score_captions(runner, data[name], [captions[image] for image in range(len(captions))])
 
         return score
 
@@ -147,7 +157,7 @@ class OscarScst(_Captioning):
         greedy = settings.sc_baseline_type == "greedy"
         summed = settings.reward == "2020"
         shaping = settings.sampling.shaping
-        self.critic = Critic(self.generator, self._reward, shaping, settings.sc_train_sample_n, greedy, summed)
+        self.critic = SelfCritical(self.generator, self._reward, shaping, settings.sc_train_sample_n, greedy, summed)
         self.objectives = {"scst": self.critic.objective}
         # `sources` sets these two, since only training needs them.
         self._references: list[list[list[str]]] = []  # by data set and image
@@ -193,7 +203,7 @@ class OscarScst(_Captioning):
 
     def _reward(self, dataset: int, image_N: np.ndarray, captions: Sequence[Sequence[str]]) -> np.ndarray:
         references = [self._references[dataset][image] for image in image_N]
-        return rewards(captions, references, self.settings.reward, self._frequencies)
+        return cider_rewards(captions, references, self.settings.reward, self._frequencies)
 
 
 def _caption_slots(pairs: Pairs, lengths: Lengths) -> np.ndarray:

@@ -2,6 +2,9 @@
 
 Tags and regions never see the caption, so they are encoded once. An image's row of the cache has their C slots, and
 after them the caption slots of its K *lanes*, which are its beams or its samples. N counts images.
+
+A line of `predictions/SPLIT.tsv` has an image's key and a JSON list of `caption` and `conf`. The two COCO files hold
+only the images that have references.
 """
 
 import dataclasses
@@ -16,22 +19,20 @@ import jax.numpy as jnp
 
 from vlp_jax import files
 from vlp_jax.data.captions.pairs import Pairs
-from vlp_jax.data.layout import Pack
+from vlp_jax.data.packing import Pack
 from vlp_jax.data.tokenizers.spacing import close_up_chinese
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.decoding import cache as caches
-from vlp_jax.decoding.beam import beam_search
-from vlp_jax.decoding.cache import by_output
+from vlp_jax.decoding.cache import store_kernels_transposed
 from vlp_jax.decoding.decoder import Decoded, Decoder, Prefixes, Shaping, Symbols
-from vlp_jax.decoding.sampling import at_random, draw, likeliest
-from vlp_jax.metrics.captions import caption_scores, chance_cider
+from vlp_jax.decoding.strategies import beam_search, choose_at_random, choose_greedily, draw_sequences
+from vlp_jax.metrics.captions import caption_scores
 from vlp_jax.nn.parameters import Params, variables
 from vlp_jax.recipes.oscar.model import Oscar
 from vlp_jax.recipes.oscar.settings import CaptionDecodingSettings
 from vlp_jax.regiontext.packs import Selection
 from vlp_jax.regiontext.tasks import PairTask
-from vlp_jax.train.predictions import PredictionTable, Row
-from vlp_jax.train.recipe import Runner
+from vlp_jax.train.recipe import PredictionTable, Row, Runner
 
 # The original takes the spaces out of these.
 _JOINED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " do not", " 's", " 've", " 're")
@@ -40,7 +41,7 @@ Captions = list[tuple[str, float]]  # an image's texts with their confidences, t
 
 
 @dataclasses.dataclass(frozen=True)
-class Generator:
+class CaptionGenerator:
     """A captioning model as a decoder of text. Methods that take a `key` run with dropout if it is given."""
 
     model: Oscar
@@ -57,18 +58,18 @@ class Generator:
         decoder = self.decoder(params, pack, settings.num_beams)
         shaping = Shaping(settings.repetition_penalty)
         if settings.num_beams == 1:
-            return draw(decoder, likeliest, shaping).closed(self.symbols)
+            return draw_sequences(decoder, choose_greedily, shaping).closed(self.symbols)
         return beam_search(decoder, shaping, settings.length_penalty, settings.num_keep_best)
 
     def sample(self, shaping: Shaping, count: int, params: Params, pack: Pack) -> Decoded:
         """Draw `count` captions for each image, with the random key whose data is in `pack["seeds"]`."""
         key_N = jax.random.wrap_key_data(pack["seeds"], impl="threefry2x32")
-        return draw(self.decoder(params, pack, count), at_random(key_N), shaping).closed(self.symbols)
+        return draw_sequences(self.decoder(params, pack, count), choose_at_random(key_N), shaping).closed(self.symbols)
 
     def decoder(self, params: Params, pack: Pack, lanes: int, key: jax.Array | None = None) -> Decoder:
         """Encode a pack's tags and regions, and return the decoder that writes `lanes` captions for each image."""
         cache, context_NC = self._context(params, pack, self.length * lanes, key)
-        weights = by_output(params)
+        weights = store_kernels_transposed(params)
 
         def step(cache: Any, prefixes: Prefixes) -> tuple[jax.Array, Any]:
             """Encode each lane's last token, and a [MASK] at the next position, whose slot the next step reuses."""
@@ -111,7 +112,7 @@ class Generator:
         _, state = self._apply(variables(params), "caption_states", _folded(key, 0), stream, None)
         real_NC = jnp.concatenate([pack["has_tokens"][:, 1:], pack["has_regions"]], 1)
         slot_NC = stream["first"][:, None] + real_NC.cumsum(1)
-        return caches.by_input(state["cache"], slot_NC, room), real_NC
+        return caches.unpack_rows(state["cache"], slot_NC, room), real_NC
 
     def _logits(
         self,
@@ -142,7 +143,7 @@ def _folded(key: jax.Array | None, number: jax.Array | int) -> jax.Array | None:
 
 
 def captions_by_image(
-    runner: Runner, name: str, decode: Callable[[Params, Pack], Decoded], task: PairTask, generator: Generator
+    runner: Runner, name: str, decode: Callable[[Params, Pack], Decoded], task: PairTask, generator: CaptionGenerator
 ) -> Iterator[tuple[int, Captions]]:
     """Decode a task's images, and yield each one's number and captions, in no particular order."""
     for plan, decoded in runner.map(name, decode, task):
@@ -153,7 +154,7 @@ def captions_by_image(
             yield image, captions or [("", 0.0)]
 
 
-def scored(runner: Runner, data: Selection, captions: list[Captions]) -> dict[str, float]:
+def score_captions(runner: Runner, data: Selection, captions: list[Captions]) -> dict[str, float]:
     """Save the captions of a split's images, and return the metrics of those that have a reference."""
     names = data.pairs.image_names()
     references = references_of(data.pairs)
@@ -171,7 +172,7 @@ def scored(runner: Runner, data: Selection, captions: list[Captions]) -> dict[st
     results = [{"image_id": names[image], "caption": text} for image, text in zip(images, candidates, strict=True)]
     runner.keep(f"{stem}_coco_format.json", json.dumps(results))
     runner.keep(f"{stem}_references.json", _coco_annotations([names[image] for image in images], targets))
-    return caption_scores(candidates, targets) | {"chance_CIDEr": chance_cider(candidates, targets)}
+    return caption_scores(candidates, targets)
 
 
 def references_of(pairs: Pairs) -> list[list[str]]:

@@ -9,7 +9,7 @@ from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.errors import UserError
 from vlp_jax.recipes.oscar.model import ClassifierConfig, OscarConfig
 from vlp_jax.recipes.oscar.settings import CaptioningSettings, OscarSettings
-from vlp_jax.recipes.oscar.views import Lengths
+from vlp_jax.recipes.oscar.tasks import Lengths
 
 # The options of config.model, and the fields that they set.
 _CLASSIFIER_OPTIONS = {"att_mask_type": "mask"}

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from vlp_jax import files
-from vlp_jax.data.pickles import read_saved
+from vlp_jax.data.pickles import read_torch_file
 from vlp_jax.errors import UserError
 from vlp_jax.migration.draft import ConfigDraft
 from vlp_jax.migration.paths import exists
@@ -85,7 +85,7 @@ def _training_options(batch: int, rate: float, epochs: int) -> dict[str, ScriptO
 def _read_file(path: Path) -> dict[str, Any]:
     if path.suffix != ".bin":
         return files.read_json_object(path)
-    saved = read_saved(path)
+    saved = read_torch_file(path)
     if not isinstance(saved, dict) or "data_dir" not in saved:
         raise UserError(f"{path} does not hold Oscar's flags. Give a checkpoint's training_args.bin.")
     return saved

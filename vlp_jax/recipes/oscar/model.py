@@ -9,10 +9,9 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from vlp_jax.backbones.bert.model import Bert, BertConfig, TiedHead
-from vlp_jax.data.layout import Pack
+from vlp_jax.data.packing import Pack
 from vlp_jax.nn.attention import same_segment
-from vlp_jax.nn.dropout import Dropout
-from vlp_jax.nn.layers import dense, layer_norm
+from vlp_jax.nn.layers import Dropout, dense, layer_norm
 from vlp_jax.nn.products import score_dense
 from vlp_jax.recipes.oscar.tasks import CAPTION, QUERY, TAG, Lengths
 

@@ -9,16 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from clu.metrics import Average
 
-from vlp_jax.data import layout
-from vlp_jax.data.layout import Pack
+from vlp_jax.data import packing
+from vlp_jax.data.packing import Pack
 from vlp_jax.decoding.decoder import Shaping
-from vlp_jax.decoding.sampling import at_random, draw, likeliest, rescored
-from vlp_jax.nn.extremes import ranks_first
-from vlp_jax.nn.losses import cross_entropy, over, smoothed_kl
+from vlp_jax.decoding.strategies import choose_at_random, choose_greedily, draw_sequences, score_sequences
+from vlp_jax.nn.losses import cross_entropy, masked_average, ranks_first, smoothed_kl
 from vlp_jax.nn.parameters import Params
-from vlp_jax.recipes.oscar.generation import Generator
+from vlp_jax.recipes.oscar.generation import CaptionGenerator
 from vlp_jax.recipes.oscar.model import Oscar
-from vlp_jax.regiontext.masked import classification_outcome, match_labels
+from vlp_jax.regiontext.objectives import classification_outcome, match_labels
 from vlp_jax.train.recipe import Objective, Outcome, Proposal, Training, bound
 
 Reward = Callable[[int, np.ndarray, Sequence[Sequence[str]]], np.ndarray]  # of a data set's images and their captions
@@ -77,13 +76,13 @@ def match_scores(model: Oscar, params: Params, pack: Pack) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class Critic:
+class SelfCritical:
     """Self-critical training: `propose` samples on the device, `judge` rewards on the host, and `loss` learns.
 
     N counts images, S the samples of each, K those and the greedy caption, and G a caption's slots.
     """
 
-    generator: Generator
+    generator: CaptionGenerator
     reward: Reward
     shaping: Shaping
     samples: int
@@ -98,10 +97,12 @@ class Critic:
         dropout, choices = jax.random.split(training.key)
         symbols = self.generator.symbols
         decoder = self.generator.decoder(params, pack, self.samples, dropout)
-        drawn = draw(decoder, at_random(jax.random.split(choices, len(pack["real"]))), self.shaping)
+        drawn = draw_sequences(decoder, choose_at_random(jax.random.split(choices, len(pack["real"]))), self.shaping)
         captions = [drawn.closed(symbols).ids_NKG]
         if self.greedy_baseline:
-            greedy = draw(self.generator.decoder(params, pack, 1), likeliest, Shaping(self.shaping.repetition_penalty))
+            greedy = draw_sequences(
+                self.generator.decoder(params, pack, 1), choose_greedily, Shaping(self.shaping.repetition_penalty)
+            )
             captions.append(greedy.closed(symbols).ids_NKG)
         proposal = {"drawn": drawn.ids_NKG, "captions": jnp.concatenate(captions, 1)}
         return proposal | {name: pack[name] for name in ("real", "image", "dataset")}
@@ -110,7 +111,7 @@ class Critic:
         real_N, captions_NKG = proposal["real"], proposal["captions"]
         texts = [[self.generator.text(ids) for ids in ids_KG] for ids_KG in captions_NKG[real_N].tolist()]
         reward_NK = self.reward(int(proposal["dataset"]), proposal["image"][real_N], texts)
-        reward_NK = layout.pad(reward_NK.reshape(-1, captions_NKG.shape[1]), len(real_N), np.float32)
+        reward_NK = packing.pad(reward_NK.reshape(-1, captions_NKG.shape[1]), len(real_N), np.float32)
         return {"drawn": proposal["drawn"]} | self.against_baseline(reward_NK)
 
     def against_baseline(self, reward_NK: np.ndarray) -> Pack:
@@ -125,15 +126,17 @@ class Critic:
         symbols = self.generator.symbols
         ids_NSG = pack["judged"]["drawn"]
         logits_NSTV = self.generator.all_logits(params, pack, ids_NSG, training.key if training else None)
-        drawn = rescored(logits_NSTV, ids_NSG, self.shaping, symbols)
+        drawn = score_sequences(logits_NSTV, ids_NSG, self.shaping, symbols)
         outcome = policy_outcome(drawn.log_prob_NK if self.summed else drawn.closed(symbols).score_NK, pack)
-        return outcome._replace(metrics=outcome.metrics | {"length": over(drawn.count_NK.mean(1), pack["real"])})
+        return outcome._replace(
+            metrics=outcome.metrics | {"length": masked_average(drawn.count_NK.mean(1), pack["real"])}
+        )
 
 
 def policy_outcome(log_prob_NS: jax.Array, pack: Pack) -> Outcome:
     """Return the policy gradient's loss, which favours the samples that beat their baseline."""
     judged, real_N = pack["judged"], pack["real"]
     loss_NS = -log_prob_NS * (judged["reward"] - judged["baseline"])
-    metrics = {name: over(judged[name].mean(1), real_N) for name in ("reward", "baseline")}
+    metrics = {name: masked_average(judged[name].mean(1), real_N) for name in ("reward", "baseline")}
     outputs = {"real": real_N, "log_probs": log_prob_NS, "rewards": judged["reward"]}
-    return Outcome({"scst": over(loss_NS.mean(1), real_N)}, metrics, outputs)
+    return Outcome({"scst": masked_average(loss_NS.mean(1), real_N)}, metrics, outputs)

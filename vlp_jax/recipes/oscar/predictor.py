@@ -10,26 +10,24 @@ import numpy as np
 import pydantic
 
 from vlp_jax.console import log
-from vlp_jax.data import layout
+from vlp_jax.data import packing
 from vlp_jax.data.captions.pairs import Pairs
-from vlp_jax.data.layout import Pack
-from vlp_jax.data.planning import PackShape, Rows, round_up
+from vlp_jax.data.packing import Pack, PackShape, Rows, round_up
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.errors import UserError
 from vlp_jax.inference.batching import Buckets, InMemoryPairs, TaggedRegions
 from vlp_jax.inference.predictor import SPLIT, Flag, Request, ResultRow, checked_options
 from vlp_jax.inference.regions import PairPredictor, Picture, RegionTextPredictor, checked_images, is_feature_file
-from vlp_jax.recipes.oscar.evaluation import captions_by_image
-from vlp_jax.recipes.oscar.generation import Generator
+from vlp_jax.recipes.oscar.generation import CaptionGenerator, captions_by_image
+from vlp_jax.recipes.oscar.inputs import needs_tags, with_length
 from vlp_jax.recipes.oscar.model import Oscar
 from vlp_jax.recipes.oscar.objectives import match_scores
 from vlp_jax.recipes.oscar.settings import CaptionDecodingSettings, SamplingSettings
-from vlp_jax.recipes.oscar.starting import needs_tags, with_length
-from vlp_jax.recipes.oscar.views import ContextView, MatchView
+from vlp_jax.recipes.oscar.tasks import ContextView, MatchView
 from vlp_jax.recipes.oscar.weights import OSCAR
 from vlp_jax.regiontext.packs import Selection
 from vlp_jax.regiontext.tasks import PairTask
-from vlp_jax.train.precision import activation_dtype
+from vlp_jax.train.recipe import activation_dtype
 from vlp_jax.weights.folder import Model, ModelCard
 
 _IMAGES_PER_PACK = 16
@@ -180,11 +178,11 @@ class Captioner(_OscarPredictor):
             raise UserError(f"--sample is {count}. Give 1 to {_MOST_SAMPLES}.")
         return functools.partial(self.sample, count=count, **request.keywords(_SAMPLING_FLAGS + _DECODING_FLAGS))
 
-    def _generator(self, length: int | None) -> Generator:
+    def _generator(self, length: int | None) -> CaptionGenerator:
         config = with_length(self.config, length)
-        return Generator(self._module.clone(config=config), self.tokenizer, config.lengths.generated)
+        return CaptionGenerator(self._module.clone(config=config), self.tokenizer, config.lengths.generated)
 
-    def _task(self, images: Iterable[Picture], generator: Generator, per_pack: int, seed: int = 0) -> PairTask:
+    def _task(self, images: Iterable[Picture], generator: CaptionGenerator, per_pack: int, seed: int = 0) -> PairTask:
         """Return the images as a task with a row for each, as long as the model allows."""
         regions = self._tagged_regions(images)
         lengths = generator.model.config.lengths
@@ -195,7 +193,7 @@ class Captioner(_OscarPredictor):
         task.shape = PackShape(count, {"joint": Rows(count, round_up(sum(longest.values())))}, {}, longest)
         return task
 
-    def _decode(self, task: PairTask, generator: Generator, decode: Any, compiled_in: object) -> list[Caption]:
+    def _decode(self, task: PairTask, generator: CaptionGenerator, decode: Any, compiled_in: object) -> list[Caption]:
         """Run `decode` over a task. Calls with equal `compiled_in` options share one program."""
         program = f"captions_{zlib.crc32(repr(compiled_in).encode())}"
         by_image = dict(captions_by_image(self.runner, program, decode, task, generator))
@@ -226,5 +224,5 @@ class _SeededTask(PairTask):
 
     def load(self, plan: PackPlan, rng: np.random.Generator) -> Pack:
         contents = (self.pairs.regions(image).features_RD.tobytes() for image in plan.drawn["image"])
-        seeds = layout.pad([(self.seed, zlib.crc32(content)) for content in contents], self.shape.examples, np.uint32)
+        seeds = packing.pad([(self.seed, zlib.crc32(content)) for content in contents], self.shape.examples, np.uint32)
         return super().load(plan, rng) | {"seeds": seeds}

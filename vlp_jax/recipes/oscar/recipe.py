@@ -10,21 +10,21 @@ import numpy as np
 
 from vlp_jax.backbones.bert.weights import BERT
 from vlp_jax.console import log
-from vlp_jax.data.cached import spread
+from vlp_jax.data.cached import evenly_spaced
 from vlp_jax.data.captions.pairs import Pairs
-from vlp_jax.data.corpus import Corpus, HeldOutCorpus
+from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.streams import Source
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError
 from vlp_jax.recipes.oscar.inputs import needs_tags, with_input_options
 from vlp_jax.recipes.oscar.model import Oscar, OscarConfig
 from vlp_jax.recipes.oscar.settings import OscarSettings
-from vlp_jax.recipes.oscar.views import Lengths
+from vlp_jax.recipes.oscar.tasks import Lengths
 from vlp_jax.recipes.oscar.vocabulary import trimmed
 from vlp_jax.recipes.oscar.weights import OSCAR
 from vlp_jax.regiontext.recipe import InputLimits, PairRecipe, open_mixture, regions_to_read
 from vlp_jax.regiontext.tasks import PairTask
-from vlp_jax.train.precision import activation_dtype
+from vlp_jax.train.recipe import activation_dtype
 from vlp_jax.train.starting import Start, checked_weights, choose_word_pieces, fit_bert, new_model, open_start
 from vlp_jax.weights.folder import Model, ModelCard
 from vlp_jax.weights.tables import Weights
@@ -157,7 +157,7 @@ class OscarRecipe(PairRecipe):
         """Return the command that tries the model: on a photo if it can read one, or else on the run's data."""
         if self.main.features.from_photos:
             return f"vlp-jax predict {model} photo.jpg"
-        if isinstance(self.main, HeldOutCorpus):  # Only a run knows its `val`.
+        if self.main.draws_validation:  # Only a run knows its `val`.
             return f"vlp-jax predict {model} {data}"
         return f"vlp-jax predict {model} {data} --split {self.settings.eval_split}"
 
@@ -217,7 +217,7 @@ def _feature_statistics(pairs: Pairs) -> Weights:
 
     A detector's features are all positive, and Adam then mostly moves what their projections have in common.
     """
-    images = spread(len(pairs.region_counts), _IMAGES_TO_MEASURE)
+    images = evenly_spaced(len(pairs.region_counts), _IMAGES_TO_MEASURE)
     features_RF = np.concatenate([pairs.regions(i, class_probs=False).features_RD for i in images], dtype=np.float32)
     if len(features_RF) < 2 or not (deviation_F := features_RF.std(0)).any():
         raise UserError("The training images' features do not vary. Set --config.model.standardise_features=False.")

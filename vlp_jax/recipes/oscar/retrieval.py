@@ -11,27 +11,27 @@ import numpy as np
 from vlp_jax.data.formats.entries import id_key
 from vlp_jax.data.oscar_files.tables import read_candidates, read_image_keys
 from vlp_jax.errors import UserError, some
-from vlp_jax.metrics.recall import DEPTHS
+from vlp_jax.metrics.retrieval import DEPTHS
 from vlp_jax.metrics.tables import Scores, recall_table
 from vlp_jax.recipes.oscar.model import ClassifierConfig, OscarConfig
 from vlp_jax.recipes.oscar.objectives import match_objective, match_scores
 from vlp_jax.recipes.oscar.recipe import OscarRecipe
 from vlp_jax.recipes.oscar.settings import MatchSettings
-from vlp_jax.recipes.oscar.tasks import MatchTask, caption_numbers
-from vlp_jax.recipes.oscar.views import MatchView
-from vlp_jax.regiontext.packs import Selection
-from vlp_jax.regiontext.rankings import Rankings, in_order
-from vlp_jax.regiontext.recipe import EvaluateDataset
-from vlp_jax.regiontext.scoring import (
+from vlp_jax.recipes.oscar.tasks import MatchTask, MatchView, caption_numbers
+from vlp_jax.regiontext.evaluation import (
     CANDIDATES,
     PAIRS_PER_PACK,
     PairScorer,
+    Rankings,
     among_all,
     among_candidates,
+    best_first,
     candidate_figures,
     places_in,
     warn_if_many,
 )
+from vlp_jax.regiontext.packs import Selection
+from vlp_jax.regiontext.recipe import EvaluateDataset
 from vlp_jax.regiontext.tasks import PairTask
 from vlp_jax.train.recipe import EvaluateSplit, Runner
 from vlp_jax.weights.folder import ModelCard
@@ -148,5 +148,5 @@ def list_scores(runner: Runner, scorer: PairScorer, image_M: np.ndarray, caption
 
 def _among_listed(runner: Runner, scorer: PairScorer, image_M: np.ndarray, caption_MK: np.ndarray) -> dict[str, float]:
     scores_MK = list_scores(runner, scorer, image_M, caption_MK)
-    Rankings.of(scorer.data).offer_for_images(runner, image_M, lambda m: in_order(caption_MK[m], scores_MK[m]))
+    Rankings.of(scorer.data).offer_for_images(runner, image_M, lambda m: best_first(caption_MK[m], scores_MK[m]))
     return candidate_figures("image_to_text", scores_MK, scorer.data, caption_MK, image_M[:, None])

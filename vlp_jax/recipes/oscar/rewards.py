@@ -16,7 +16,7 @@ RewardStyle = Literal["normalised", "2021", "2020"]
 _END = " <eos>"  # So that a caption which stops in mid-phrase loses some n-grams.
 
 
-def rewards(
+def cider_rewards(
     candidates: Sequence[Sequence[str]],
     references: Sequence[Sequence[str]],
     style: RewardStyle,

@@ -8,9 +8,9 @@ import functools
 
 import numpy as np
 
-from vlp_jax.data import masking
+from vlp_jax.data import texts
 from vlp_jax.data.captions.pairs import Pairs
-from vlp_jax.data.layout import Pack, places_in_groups
+from vlp_jax.data.packing import Pack, places_in_groups
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.regiontext.packs import BOTH, Example, Selection, View
 from vlp_jax.regiontext.tasks import PairTask, other_captions, other_images, with_wrong_pairs
@@ -73,13 +73,13 @@ class CaptionView(_TaggedView):
     def tokens(self, data: Selection, item: np.ndarray, image: np.ndarray) -> np.ndarray:
         return super().tokens(data, item, image) + self._tag_slots(data, image, self.lengths.tag_slots)
 
-    def completed(self, data: Selection, example: Example, item: int, count: int, rng: np.random.Generator) -> Example:
+    def complete(self, data: Selection, example: Example, item: int, count: int, rng: np.random.Generator) -> Example:
         example = self._caption(data, example, item, count, rng)
         return self._with_tags(data, example, self.lengths.tag_slots, self.lengths.caption)
 
     def _caption(self, data: Selection, example: Example, item: int, count: int, rng: np.random.Generator) -> Example:
         pieces = np.append(data.pieces(item), [data.tokenizer.ids["[SEP]"]])
-        seen, places = masking.mask_words(pieces, count, data.tokenizer, rng)
+        seen, places = texts.mask_words(pieces, count, data.tokenizer, rng)
         ids = np.append([data.tokenizer.ids["[CLS]"]], seen)
         return dataclasses.replace(example, ids=ids, scored=places + 1, labels=pieces[places])
 
@@ -114,7 +114,7 @@ class ContextView(_TaggedView):
     def tokens(self, data: Selection, item: np.ndarray, image: np.ndarray) -> np.ndarray:
         return 1 + self._tag_slots(data, image, self.lengths.tag_slots)
 
-    def completed(self, data: Selection, example: Example, item: int, count: int, rng: np.random.Generator) -> Example:
+    def complete(self, data: Selection, example: Example, item: int, count: int, rng: np.random.Generator) -> Example:
         example = dataclasses.replace(example, ids=np.array([data.tokenizer.ids["[CLS]"]]))
         return self._with_tags(data, example, self.lengths.tag_slots, max(self.lengths.caption, self.lengths.generated))
 
@@ -127,8 +127,8 @@ class MatchView(_TaggedView):
         words = super().tokens(data, item, image)
         return words + self._tag_slots(data, image, self.lengths.text - words)
 
-    def completed(self, data: Selection, example: Example, item: int, count: int, rng: np.random.Generator) -> Example:
-        example = super().completed(data, example, item, count, rng)
+    def complete(self, data: Selection, example: Example, item: int, count: int, rng: np.random.Generator) -> Example:
+        example = super().complete(data, example, item, count, rng)
         return self._with_tags(data, example, self.lengths.text - example.tokens, example.tokens)
 
 

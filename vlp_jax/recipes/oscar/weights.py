@@ -10,12 +10,12 @@ import pydantic
 
 from vlp_jax.backbones.bert import weights as bert
 from vlp_jax.console import log
-from vlp_jax.data.pickles import read_saved
+from vlp_jax.data.pickles import read_torch_file
 from vlp_jax.data.regions import ORIGINAL_DETECTOR, FeatureInfo
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError
 from vlp_jax.recipes.oscar.model import BOX_COLUMNS, ClassifierConfig, MaskType, Oscar, OscarConfig
-from vlp_jax.recipes.oscar.views import Lengths
+from vlp_jax.recipes.oscar.tasks import Lengths
 from vlp_jax.weights.family import Backbone, ConfigFiles, ExportPlan, ImportPlan, ModelFamily
 from vlp_jax.weights.folder import ModelCard
 from vlp_jax.weights.sources import CONFIG, TorchCheckpoint
@@ -137,7 +137,7 @@ def _read_flags(source: TorchCheckpoint) -> _Flags:
         )
         return _Flags()
     try:
-        return _Flags.model_validate(read_saved(path))
+        return _Flags.model_validate(read_torch_file(path))
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
         raise UserError(

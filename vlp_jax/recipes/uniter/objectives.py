@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 
 from vlp_jax.backbones.uniter.model import UniterWithHeads
-from vlp_jax.data.layout import Pack
-from vlp_jax.nn.losses import cross_entropy, excluding, kl_terms, over, transport_distance
+from vlp_jax.data.packing import Pack
+from vlp_jax.nn.losses import cross_entropy, kl_terms, mask_scores, masked_average, transport_distance
 from vlp_jax.nn.parameters import Params
 from vlp_jax.nn.products import product
 from vlp_jax.regiontext.cross import paired_rows, region_slots, token_slots
-from vlp_jax.regiontext.masked import classification_outcome, match_labels
+from vlp_jax.regiontext.objectives import classification_outcome, match_labels
 from vlp_jax.train.recipe import Objective, Outcome, Training, bound
 
 
@@ -37,9 +37,9 @@ def itm_objective(model: UniterWithHeads, ot_weight: float, ot_pos_only: bool) -
         distance_N = transport_distance(states_TD[token_slots(pack)], states_TD[region_slots(pack)], real_NTR)
         signed_N = distance_N * jnp.where(match_N, 1, 0 if ot_pos_only else -1)
         if training:  # The original's validation loss leaves this term out.
-            outcome.terms["ot"] = over(ot_weight * signed_N, real_N & match_N if ot_pos_only else real_N)
+            outcome.terms["ot"] = masked_average(ot_weight * signed_N, real_N & match_N if ot_pos_only else real_N)
         parts = {"ot_loss": signed_N, "ot_pos": distance_N * match_N, "ot_neg": distance_N * ~match_N}
-        outcome.metrics.update({name: over(part_N, real_N) for name, part_N in parts.items()})
+        outcome.metrics.update({name: masked_average(part_N, real_N) for name, part_N in parts.items()})
         return outcome
 
     return Objective(loss)
@@ -50,7 +50,7 @@ def nce_objective(model: UniterWithHeads, temperature: float) -> Objective:
 
     def loss(params: Params, pack: Pack, training: Training | None) -> Outcome:
         logits_MK, real_K, query_MD, key_MD = nce_logits(bound(model, params, training), pack)
-        logits_MK = excluding(logits_MK / (temperature if training else 1), real_K)  # as the original validates
+        logits_MK = mask_scores(logits_MK / (temperature if training else 1), real_K)  # as the original validates
         real_M = pack["scored"]["real"]
         label_M = jnp.arange(len(logits_MK))
         norms_M = jnp.sqrt(jnp.sum(query_MD**2, -1) * jnp.sum(key_MD**2, -1))
@@ -59,9 +59,9 @@ def nce_objective(model: UniterWithHeads, temperature: float) -> Objective:
             "cosine": jnp.sum(query_MD * key_MD, -1) / jnp.maximum(norms_M, 1e-8),
             "l2": jnp.mean((query_MD - key_MD) ** 2, -1),
         }
-        terms = {"mrm_nce": over(cross_entropy(logits_MK, label_M), real_M)}
+        terms = {"mrm_nce": masked_average(cross_entropy(logits_MK, label_M), real_M)}
         outputs = {"real": real_M, "logits": logits_MK, "labels": label_M}
-        return Outcome(terms, {name: over(value_M, real_M) for name, value_M in metrics.items()}, outputs)
+        return Outcome(terms, {name: masked_average(value_M, real_M) for name, value_M in metrics.items()}, outputs)
 
     return Objective(loss)
 
@@ -104,8 +104,8 @@ def hard_rank_objective(model: UniterWithHeads, pool: int, hardest: int, margin:
 
 
 def _rank_outcome(scores_GS: jax.Array, real_G: jax.Array, margin: float) -> Outcome:
-    beaten = over((scores_GS[:, :1] > scores_GS[:, 1:]).mean(1), real_G)
-    terms = {"rank": over(hinge_terms(scores_GS, margin).mean(1), real_G)}
+    beaten = masked_average((scores_GS[:, :1] > scores_GS[:, 1:]).mean(1), real_G)
+    terms = {"rank": masked_average(hinge_terms(scores_GS, margin).mean(1), real_G)}
     return Outcome(terms, {"acc": beaten}, {"real": real_G, "scores": scores_GS})
 
 
@@ -126,9 +126,9 @@ def with_chance(name: str, objective: Objective) -> Objective:
         outcome = objective.loss(params, pack, training)
         if training is None and (outputs := outcome.outputs):
             if name == "itm":
-                outcome.metrics["matches"] = over(outputs["labels"], outputs["real"])
+                outcome.metrics["matches"] = masked_average(outputs["labels"], outputs["real"])
             else:
-                outcome.metrics["chance_loss"] = over(_chance_loss(name, outputs, pack), outputs["real"])
+                outcome.metrics["chance_loss"] = masked_average(_chance_loss(name, outputs, pack), outputs["real"])
         return outcome
 
     return dataclasses.replace(objective, loss=loss)

@@ -13,7 +13,7 @@ from vlp_jax.inference.batching import InMemoryPairs
 from vlp_jax.inference.regions import Picture, Reranker
 from vlp_jax.regiontext.cross import CrossModel, pair_scores
 from vlp_jax.regiontext.packs import BOTH, View
-from vlp_jax.train.precision import activation_dtype
+from vlp_jax.train.recipe import activation_dtype
 from vlp_jax.weights.folder import Model
 
 
@@ -24,14 +24,14 @@ class CrossEncoder(Reranker):
 
     def __init__(self, name: str, model: Model, tokenizer: WordPiece | None = None) -> None:
         self._cross = CrossModel.of(name, model, activation_dtype("auto"))
-        self._cross.require([self._cross.score_head], None)
+        self._cross.require_heads([self._cross.score_head])
         if tokenizer:
             card = dataclasses.replace(model.card, tokenizer=self._cross.tokenizer_or(tokenizer))
             model = Model(card, model.weights)
         super().__init__(name, model)
 
     def check_features(self, features: FeatureInfo, data: object = "the data") -> None:
-        self._cross.require([], features, data)
+        self._cross.require_features(features, data)
 
     def score(self, texts: Iterable[str], images: Iterable[Picture]) -> np.ndarray:
         """Return the raw score of each text with the image at its place. A list of one goes with all of the other."""

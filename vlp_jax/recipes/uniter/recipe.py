@@ -22,13 +22,12 @@ from vlp_jax.recipes.uniter.objectives import (
 from vlp_jax.recipes.uniter.settings import UniterPretrainSettings, UniterRetrievalSettings, UniterSettings
 from vlp_jax.recipes.uniter.tasks import ItmTask, NceTask, RankTask
 from vlp_jax.regiontext.cross import pair_scorer
-from vlp_jax.regiontext.masked import HEADS, base_task, masked_objective
+from vlp_jax.regiontext.evaluation import CANDIDATES, PAIRS_PER_PACK, among_all, among_candidates, warn_if_many
+from vlp_jax.regiontext.objectives import MASKED_HEADS, base_task, masked_objective
 from vlp_jax.regiontext.packs import BOTH, Selection, View, masked_view
 from vlp_jax.regiontext.recipe import EvaluateDataset, InputLimits, PairRecipe, regions_to_read, training_command
-from vlp_jax.regiontext.scoring import CANDIDATES, PAIRS_PER_PACK, among_all, among_candidates, warn_if_many
 from vlp_jax.regiontext.tasks import PairTask, why_no_negatives
-from vlp_jax.train.precision import activation_dtype
-from vlp_jax.train.recipe import Objective, ParameterRule, Runner
+from vlp_jax.train.recipe import Objective, ParameterRule, Runner, activation_dtype
 from vlp_jax.train.starting import Start, checked_weights, choose_word_pieces, fit_bert, new_model, open_start
 from vlp_jax.weights.folder import Model, ModelCard
 
@@ -54,7 +53,7 @@ class UniterRecipe(PairRecipe):
         start = open_start(settings.init, cls.families)
         earlier = start.config_as(UNITER)
         tokenizer = choose_word_pieces(start, settings.tokenizer, corpus)
-        trained_heads = {HEADS.get(base_task(name), f"{name}_head") for name in settings.objectives}
+        trained_heads = {MASKED_HEADS.get(base_task(name), f"{name}_head") for name in settings.objectives}
         config = UniterConfig(
             fit_bert(start, settings.model, len(tokenizer)),
             corpus.features.width,
@@ -62,7 +61,7 @@ class UniterRecipe(PairRecipe):
             ranks=cls.ranks,
             nce="mrm_nce" in settings.objectives,
             max_regions=regions_to_read(settings.data.max_bb, earlier.max_regions if earlier else None),
-            idle_heads=tuple(sorted({*HEADS.values(), "itm_head"} - trained_heads)),
+            idle_heads=tuple(sorted({*MASKED_HEADS.values(), "itm_head"} - trained_heads)),
         )
         if cls.ranks:
             start = _with_rank_head(start)
@@ -178,11 +177,13 @@ class UniterRetrieval(UniterRecipe):
         scorers = {name: pair_scorer(self.model, selection, PAIRS_PER_PACK) for name, selection in data.items()}
         candidates = self.settings.eval_candidates
         if selecting and candidates:
-            return lambda runner, name: among_candidates(runner, scorers[name], *scorers[name].everything(), candidates)
+            return lambda runner, name: among_candidates(
+                runner, scorers[name], *scorers[name].whole_split(), candidates
+            )
         if selecting:
             splits = [selection.pairs for selection in data.values()]
             warn_if_many(sum(len(pairs.caption_images) * len(pairs.region_counts) for pairs in splits))
-        return lambda runner, name: among_all(runner, scorers[name], *scorers[name].everything())
+        return lambda runner, name: among_all(runner, scorers[name], *scorers[name].whole_split())
 
     def parameter_rule(self, path: str) -> ParameterRule:
         rule = super().parameter_rule(path)

@@ -1,13 +1,18 @@
-"""The examples of UNITER's objectives that need more than a caption with its own image."""
+"""The examples of UNITER's objectives that need more than a caption with its own image.
+
+Retrieval's negatives are drawn with replacement. If a caption suits every image, or an image suits every caption,
+another wrong pair of the split stands in. For hard negatives, a pack has room for the longest possible pool, and holds
+a copy of the features for each pair, so about half of it is padding. For `mrm_nce`, a pack has room for the outside
+regions of `neg_size` average images.
+"""
 
 import dataclasses
 import functools
 
 import numpy as np
 
-from vlp_jax.data import layout
-from vlp_jax.data.layout import Pack
-from vlp_jax.data.planning import round_up
+from vlp_jax.data import packing
+from vlp_jax.data.packing import Pack, round_up
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.regiontext.tasks import PairTask, other_captions, other_images, with_wrong_pairs
 
@@ -93,7 +98,7 @@ def with_nce_targets(
     targets = {
         "targets": stream["features"][stream["scored"]],
         "unscored": stream["is_region"] & ~stream["hidden"],
-        "negatives": layout.pad(negatives_KF, capacity, stream["features"].dtype),
+        "negatives": packing.pad(negatives_KF, capacity, stream["features"].dtype),
         "real_negatives": np.arange(capacity) < len(negatives_KF),
     }
     stream["hidden"][slot_M[~hidden_M]] = False

@@ -1,1 +1,15 @@
-"""Checkpoints: how they are stored and verified, which is the best, and what a resumed run must share with one."""
+"""Checkpoints: how they are stored and verified, which is the best, and what a resumed run must share with one.
+
+A checkpoint (version 1) is written in the background as `STEP.draft`, and is renamed once it is whole. Its three
+folders are in Orbax's format.
+
+- `params/`: The float32 parameters, by path.
+- `optimizer/`: Moments by path, update counts in sorted path order, loss scales, and the step and skip counts.
+- `mined/`: Each source's hard negatives for the epoch, if it has any.
+- `progress.json`, for the position: `format`, `version`, each source's (epoch, window, pack), and the mined tables'
+  epochs and shapes.
+- `progress.json`, for validation: The best score with its step, criterion and data digest; the last evaluated step;
+  whether this step is `unscored`.
+- `progress.json`, for what a resumed run must match: Settings, data fingerprints, the teacher's digest and pack shapes.
+- `progress.json`, for checksums: `files`, with every other file's size and CRC-32, and its own `crc32`.
+"""

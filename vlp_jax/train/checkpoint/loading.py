@@ -9,7 +9,7 @@ import jax
 from vlp_jax import hub
 from vlp_jax.console import log
 from vlp_jax.errors import UserError, some
-from vlp_jax.train.checkpoint import reading
+from vlp_jax.train.checkpoint import storage
 from vlp_jax.weights import folder
 from vlp_jax.weights.convert import Hints, convert
 from vlp_jax.weights.family import ModelFamily, family_named
@@ -27,7 +27,7 @@ def load_model(name: str, families: Sequence[ModelFamily]) -> folder.Model:
         return convert(name, families, Hints())
 
     if which or not (path / folder.WEIGHTS).exists():
-        return load_checkpoint(path, reading.find_step(path, which or "last"), families)
+        return load_checkpoint(path, storage.find_step(path, which or "last"), families)
     model = folder.read_model(path)
     shapes = _shapes(model.card, families)
     misfits = [key for key, weight in model.weights.items() if key not in shapes or weight.shape != shapes[key].shape]
@@ -53,7 +53,7 @@ def load_checkpoint(workdir: Path, step: int, families: Sequence[ModelFamily]) -
     card = folder.read_card(workdir)
     shapes = _shapes(card, families)
     log.info(f"{workdir}: the weights of step {step}")
-    return folder.Model(card, reading.read_weights(workdir, step, shapes), step)
+    return folder.Model(card, storage.read_weights(workdir, step, shapes), step)
 
 
 def split_checkpoint(name: str) -> tuple[Path, str | None]:

@@ -1,4 +1,15 @@
-"""How the processes of a run find each other, by flags, SLURM or Open MPI, and which GPUs each of them takes."""
+"""How the processes of a run find each other, by flags, SLURM or Open MPI, and which GPUs each of them takes.
+
+A duplicate process number is refused if both processes share a machine or `$VLP_JAX_CACHE`. Under SLURM, the GPUs that
+a task uses depend on what the job has:
+
+- `--gpus-per-task`, or `--gpu-bind` with `per_task`, `single:1`, `map_gpu` or `mask_gpu`: All GPUs that are bound to
+  it.
+- Nodes with different numbers of tasks: As many GPUs as a task of the fullest node, with a warning about idle ones.
+  With `--gpus`, it uses an equal share of its own node's.
+- More tasks than GPUs on a node, or `--gpu-bind=closest` with several GPUs for a task: Nothing. The job is refused,
+  since two tasks could get the same GPU.
+"""
 
 import contextlib
 import dataclasses

@@ -11,11 +11,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vlp_jax import files
-from vlp_jax.data.layout import Pack
-from vlp_jax.nn.attention import Attend
-from vlp_jax.nn.block import Deferred, is_in_block
+from vlp_jax.data.packing import Pack
+from vlp_jax.nn.attention import Attend, plain_attention
+from vlp_jax.nn.block import DeferredParam, is_in_block
 from vlp_jax.nn.parameters import Params
-from vlp_jax.nn.plain import plain_attention
 from vlp_jax.train.memory import keep_freed_memory
 
 AXIS = "data"
@@ -145,8 +144,8 @@ def model_params(slices: Params, axes: dict[str, int], remat: bool, attend: Atte
     blocks_are_plain = not remat and not axes and attend is plain_attention
     params = {}
     for path, weight in slices.items():
-        deferred = Deferred(weight, (AXIS, axes[path]) if path in axes else None, remat, attend)
-        params[path] = deferred if is_in_block(path) and not blocks_are_plain else deferred.whole()
+        deferred = DeferredParam(weight, (AXIS, axes[path]) if path in axes else None, remat, attend)
+        params[path] = deferred if is_in_block(path) and not blocks_are_plain else deferred.gathered()
     return params
 
 
@@ -158,14 +157,10 @@ class GatheredParams(Mapping[str, jax.Array]):
 
     def __getitem__(self, path: str) -> jax.Array:
         value = self._params[path]
-        return value.whole() if isinstance(value, Deferred) else value
+        return value.gathered() if isinstance(value, DeferredParam) else value
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._params)
 
     def __len__(self) -> int:
         return len(self._params)
-
-
-# Old names, until their importers are updated.
-deal = shard_packs

@@ -20,12 +20,12 @@ import pydantic
 
 from vlp_jax import files
 from vlp_jax.console import log
-from vlp_jax.drafts import staged
 from vlp_jax.errors import UserError
+from vlp_jax.outputs import staged
 from vlp_jax.train.workdir.contents import EVALUATIONS, PREDICTIONS, SCORES, SCORES_INFO, predictions_file
 
 if TYPE_CHECKING:
-    from vlp_jax.train.predictions import PredictionTable
+    from vlp_jax.train.recipe import PredictionTable
 
 Scores = dict[str, dict[str, float]]  # by split and metric
 _Keep = Literal["sample", "all", "none"]

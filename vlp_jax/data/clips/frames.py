@@ -8,7 +8,7 @@ import numpy as np
 
 from vlp_jax.data.regions import FeatureInfo
 
-KIND = "video frames"  # The `FeatureInfo.kind` of frames.
+FRAME_FEATURES = "video frames"  # The `FeatureInfo.kind` of frames.
 USUAL_FRAMES, USUAL_SIZE, USUAL_SECONDS = 16, (160, 256), 16.0  # CLIP4MC's
 _FRAGMENT = re.compile(r"(.+)#t=(\d+(?:\.\d+)?),(\d+(?:\.\d+)?)", re.DOTALL)
 
@@ -58,7 +58,7 @@ def decode_pixels(record: bytes) -> np.ndarray:
 
 def frame_info(frames: int, size: tuple[int, int]) -> FeatureInfo:
     """Describe clips of so many frames, of the height and width `size`."""
-    return FeatureInfo(KIND, 0, 0, {"frames": frames, "height": size[0], "width": size[1]})
+    return FeatureInfo(FRAME_FEATURES, 0, 0, {"frames": frames, "height": size[0], "width": size[1]})
 
 
 def spread_frames(available: int, count: int) -> np.ndarray:

@@ -10,14 +10,13 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from vlp_jax.console import log
-from vlp_jax.data.planning import PackShape
-from vlp_jax.metrics.recall import DEPTHS, Figures, Standing, matrix_recall, recall_figures, with_equal_text
+from vlp_jax.data.packing import PackShape
 from vlp_jax.metrics.relevance import Relevance
+from vlp_jax.metrics.retrieval import DEPTHS, Figures, Standing, matrix_recall, recall_figures, with_equal_text
 from vlp_jax.regiontext.packs import Selection, View
 from vlp_jax.regiontext.tasks import PairTask, share_shape
-from vlp_jax.train.predictions import PredictionTable, Row
-from vlp_jax.train.recipe import Runner
-from vlp_jax.train.runner import PerExample, collected
+from vlp_jax.train.pack_runner import PerExample, collect
+from vlp_jax.train.recipe import PredictionTable, Row, Runner
 
 CANDIDATES = "candidates/"  # stands before the figures that rank only some of a split for each query
 PAIRS_PER_PACK = 128  # in evaluation; in training, `examples_per_pack` counts whole groups
@@ -56,9 +55,9 @@ class PairScorer:
     def __call__(self, runner: Runner, caption_N: np.ndarray, image_N: np.ndarray) -> np.ndarray:
         task = _ListedPairs(self.data, self.view, caption_N, image_N)
         task.shape = self._shape
-        return collected(runner, "pair_scores", self.function, task)
+        return collect(runner, "pair_scores", self.function, task)
 
-    def everything(self) -> tuple[np.ndarray, np.ndarray]:
+    def whole_split(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the numbers of all the split's captions, and of all its images."""
         return np.arange(len(self.data.pairs.caption_images)), np.arange(len(self.data.pairs.region_counts))
 
@@ -101,7 +100,7 @@ def among_candidates(
     true_N = places_in(image_M, scorer.data.pairs.caption_images[caption_N])
     image_NK = image_M[(true_N[:, None] + np.arange(count)[::-1]) % len(image_M)]
     scores_NK = scorer(runner, caption_N.repeat(count), image_NK.ravel()).reshape(-1, count)
-    Rankings.of(scorer.data).offer_for_captions(runner, caption_N, lambda n: in_order(image_NK[n], scores_NK[n]))
+    Rankings.of(scorer.data).offer_for_captions(runner, caption_N, lambda n: best_first(image_NK[n], scores_NK[n]))
     return candidate_figures("text_to_image", scores_NK, scorer.data, caption_N[:, None], image_NK)
 
 
@@ -159,8 +158,8 @@ class Rankings:
 
     def offer_matrix(self, runner: Runner, scores_NM: np.ndarray, caption_N: np.ndarray, image_M: np.ndarray) -> None:
         column_C = np.flatnonzero(np.isin(image_M, self.relevance.image_of_N[caption_N]))
-        self.offer_for_captions(runner, caption_N, lambda n: in_order(image_M, scores_NM[n]))
-        self.offer_for_images(runner, image_M[column_C], lambda c: in_order(caption_N, scores_NM[:, column_C[c]]))
+        self.offer_for_captions(runner, caption_N, lambda n: best_first(image_M, scores_NM[n]))
+        self.offer_for_images(runner, image_M[column_C], lambda c: best_first(caption_N, scores_NM[:, column_C[c]]))
 
     def offer_for_captions(self, runner: Runner, caption_Q: np.ndarray, ranker: Ranker) -> None:
         def row(place: int) -> Row:
@@ -207,7 +206,7 @@ def _ranking_row(
     }
 
 
-def in_order(item_K: np.ndarray, score_K: np.ndarray) -> Ranking:
+def best_first(item_K: np.ndarray, score_K: np.ndarray) -> Ranking:
     """Return the items and their scores, the best first."""
     order_K = np.argsort(-score_K, kind="stable")
     return item_K[order_K], score_K[order_K]
@@ -216,10 +215,10 @@ def in_order(item_K: np.ndarray, score_K: np.ndarray) -> Ranking:
 def reordered(ranking: Ranking, depth: int, score: Callable[[np.ndarray], np.ndarray]) -> Ranking:
     """Sort a ranking's first `depth` candidates by new scores. The others keep their places."""
     item_K, score_K = ranking
-    first_D, new_D = in_order(item_K[:depth], score(item_K[:depth]))
+    first_D, new_D = best_first(item_K[:depth], score(item_K[:depth]))
     return np.append(first_D, item_K[depth:]), np.append(new_D, score_K[depth:])
 
 
 def by_product(query_QD: np.ndarray, item_ID: np.ndarray) -> Ranker:
     """Return the ranker that scores by the inner product of vectors."""
-    return lambda query: in_order(np.arange(len(item_ID)), item_ID @ query_QD[query])
+    return lambda query: best_first(np.arange(len(item_ID)), item_ID @ query_QD[query])

@@ -90,7 +90,3 @@ def _find_recipe(value: object) -> tuple[type[Recipe], str]:
     if not isinstance(value, str) or value not in recipes:
         raise UserError(f"config.recipe={value} is not a recipe. {closest(str(value), recipes)}")
     return recipes[value], value
-
-
-# Old names, until their importers are updated.
-from_code = run_from_python

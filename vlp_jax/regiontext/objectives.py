@@ -13,16 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from clu.metrics import Average
 
-from vlp_jax.data.layout import Pack
+from vlp_jax.data.packing import Pack
 from vlp_jax.data.streams import PackPlan
-from vlp_jax.nn.extremes import ranks_first
-from vlp_jax.nn.losses import cross_entropy, kl_terms, over
+from vlp_jax.nn.losses import cross_entropy, kl_terms, masked_average, ranks_first
 from vlp_jax.nn.parameters import Params
 from vlp_jax.regiontext.tasks import PairTask
-from vlp_jax.train.predictions import PackPredictions, Row
-from vlp_jax.train.recipe import Loss, Objective, Outcome, Training, bound
+from vlp_jax.train.recipe import Loss, Objective, Outcome, PackPredictions, Row, Training, bound
 
-HEADS = {"mlm": "mlm_head", "mrfr": "mrfr_head", "mrc": "mrc_head", "mrckl": "mrc_head"}
+MASKED_HEADS = {"mlm": "mlm_head", "mrfr": "mrfr_head", "mrc": "mrc_head", "mrckl": "mrc_head"}
 _VERDICTS = ("no match", "match")
 
 
@@ -33,7 +31,7 @@ def masked_objective(
     task = base_task(name)
 
     def loss(params: Params, pack: Pack, training: Training | None) -> Outcome:
-        output_MK = predictions(bound(model, params, training), task, pack)
+        output_MK = masked_outputs(bound(model, params, training), task, pack)
         outcome = _masked_outcome(task, output_MK, pack)
         if distil and training:
             outcome.terms["distillation"] = distil(task, output_MK, params, pack)
@@ -47,7 +45,7 @@ def base_task(objective: str) -> str:
     return objective.partition("_")[0]
 
 
-def predictions(model: Any, task: str, pack: Pack) -> jax.Array:
+def masked_outputs(model: Any, task: str, pack: Pack) -> jax.Array:
     """Return the output of a task's head at the scored slots, from a bound UNITER or LightningDOT."""
     if task == "mlm":
         return model.word_logits(pack)
@@ -60,13 +58,13 @@ def _masked_outcome(task: str, output_MK: jax.Array, pack: Pack) -> Outcome:
         stream = pack["regions"] if "regions" in pack else pack["joint"]
         targets_MF = stream["features"][stream["scored"]].astype(jnp.float32)
         outputs = {"real": real_M, "features": output_MK, "labels": targets_MF}
-        return Outcome({task: over(jnp.mean((output_MK - targets_MF) ** 2, -1), real_M)}, {}, outputs)
+        return Outcome({task: masked_average(jnp.mean((output_MK - targets_MF) ** 2, -1), real_M)}, {}, outputs)
     if task == "mrckl":
         probs_MC = pack["class_probs"]
-        kl = over(kl_terms(output_MK, probs_MC).sum(-1), real_M)
+        kl = masked_average(kl_terms(output_MK, probs_MC).sum(-1), real_M)
         # The originals train on the mean over regions and classes, and validate on the mean over regions.
         per_class = Average(kl.total / output_MK.shape[-1], kl.count)
-        metrics = {"kl": kl, "acc": over(output_MK.argmax(-1) == probs_MC.argmax(-1), real_M)}
+        metrics = {"kl": kl, "acc": masked_average(output_MK.argmax(-1) == probs_MC.argmax(-1), real_M)}
         return Outcome({task: per_class}, metrics, {"real": real_M, "logits": output_MK, "labels": probs_MC})
     labels_M = pack["labels"] if task == "mlm" else _best_object(pack["class_probs"])
     right_M = ranks_first(output_MK, labels_M) if task == "mlm" else _best_object(output_MK) == labels_M
@@ -78,7 +76,7 @@ def classification_outcome(
 ) -> Outcome:
     """Return a classifier's mean loss as the term `name`, with its accuracy and its outputs."""
     outputs = {"real": real_M, "logits": logits_MK, "labels": labels_M}
-    return Outcome({name: over(loss_M, real_M)}, {"acc": over(right_M, real_M)}, outputs)
+    return Outcome({name: masked_average(loss_M, real_M)}, {"acc": masked_average(right_M, real_M)}, outputs)
 
 
 def match_labels(pack: Pack) -> jax.Array:

@@ -1,1 +1,0 @@
-from vlp_jax.prepare.regions import prepare_feature_files as prepare_feature_files
