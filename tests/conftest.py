@@ -1,6 +1,7 @@
 import atexit
 import copy
 import functools
+import gc
 import importlib.util
 import logging
 import os
@@ -40,11 +41,15 @@ def set_environment():
         os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")  # A GPU would round float32 to TF32.
         return
     os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # Tiny models: compiling is the cost.
+    # The models are tiny, so the time goes into tracing and compiling.
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+    os.environ.setdefault("FLAX_PROFILE", "false")
 
 
 set_environment()
+gc.set_threshold(200_000, 50, 100)  # Tracing makes millions of small objects, which the collector would scan often.
 
 
 def pytest_runtest_setup(item):

@@ -1,7 +1,7 @@
 """The training state, the compiled step that advances it, and the choice of that step's attention kernel.
 
-The check compares outputs and gradients, for each head width and dropout rate of the model. Both kernels have the same
-dropout masks. Evaluation always uses XLA's attention. Our Pallas kernel runs through Triton with JAX 0.10, through
+A fused kernel must first agree with XLA's in outputs and gradients, for each head width and dropout rate. Both have the
+same dropout masks. Evaluation always uses XLA's attention. Our Pallas kernel runs through Triton with JAX 0.10, through
 Mosaic GPU with JAX 0.12, and on a CPU as a slow emulation for tests.
 
 In float16, each objective's loss scale stays between 1 and 2**24, and is halved on an overflow. In 16 bits, scores

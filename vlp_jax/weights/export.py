@@ -19,10 +19,10 @@ What an original lacks is folded into the weights, and stays folded on import:
 - Pictures that are not square, in `transformers`: The position table becomes square. Use
   `interpolate_pos_encoding=True`.
 
-The check by hand that docs/converting.md reports covered the first five of these folds. It compared UNITER's pair
-scores, both of LightningDOT's towers and Oscar's word and pair logits, with PyTorch's `LayerNorm` in place of apex's.
-It also compared VLP-MABSA's encoder states and their pointer projection, the logits of one latent-idiom variant,
-CLIP4MC's video and text vectors, and MineCLIP's score at full size.
+The comparison with the originals' code in docs/converting.md covers the first five of these folds. It is of UNITER's
+pair scores, both of LightningDOT's towers and Oscar's word and pair logits, with PyTorch's `LayerNorm` in place of
+apex's. It is also of VLP-MABSA's encoder states and their pointer projection, the logits of one latent-idiom
+variant, CLIP4MC's video and text vectors, and MineCLIP's score at full size.
 """
 
 import dataclasses

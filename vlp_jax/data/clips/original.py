@@ -1,9 +1,6 @@
 """CLIP4MC's own data, read in place.
 
-Its "log file" is JSON that lists a folder for each clip of each split. Such a folder has the text's tokens and the
-frames as pickles, and may have the entity sizes.
-
-The log file is `{"train": [FOLDER, ...], "test": [FOLDER, ...]}`, and may have other splits. Paths start from its
+Its "log file" is `{"train": [FOLDER, ...], "test": [FOLDER, ...]}`, and may have other splits. Paths start from its
 folder, or else from the working folder. Each folder is one clip, and is read in place:
 
 - `video_input.pkl`: uint8 frames, `[L, height, width, 3]`, as an array or a list. All clips have one size.

@@ -1,8 +1,6 @@
 """VLP-MABSA's own data, read in place: its MVSA posts, and its folders of region features.
 
-MVSA has a text file for each post, and a JSON file for each kind of label. An info file says where those are.
-
-The original's info files are read in place, and their keys may have any letter case. Paths start from the working
+An info file says where the files are, and its keys may have any letter case. Paths start from the working
 folder, or else from the file's, with a warning if both fit. A text of uncertain encoding is left out, with a warning.
 Twitter has the splits `train`, `val` and `test`, and MVSA only `train`.
 
