@@ -20,7 +20,7 @@ from vlp_jax.console import log
 from vlp_jax.errors import UserError
 
 _ROOT = Path(__file__).parent.parent
-_BUDGET_SECONDS, _CLOSING_SECONDS, _LONGEST_TURN_SECONDS = 540, 15, 90
+_BUDGET_SECONDS, _REPORT_SECONDS, _LONGEST_TURN_SECONDS = 540, 15, 90
 _SLOTS, _CASE_SLOTS = 16, 3  # A check takes one slot. So five cases at a time share the cores and the device's memory.
 _FUSED = "pretrain_fused"
 _REHEARSED = ("pretrain", "mabsa_decode")
@@ -52,7 +52,7 @@ _DEMO_STEPS = 30
 
 
 def main(argv: list[str] | None = None) -> int:
-    deadline = time.monotonic() - _CLOSING_SECONDS
+    deadline = time.monotonic() - _REPORT_SECONDS
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument(
         "--out", metavar="DIR", type=Path, required=True, help="for the logs, the results and the report"
@@ -67,8 +67,8 @@ def main(argv: list[str] | None = None) -> int:
     run.add_options(parser)
     parser.set_defaults(rounds=2)
     args = parser.parse_args(argv)
-    if args.budget <= _CLOSING_SECONDS:
-        parser.error(f"--budget must be over {_CLOSING_SECONDS}")
+    if args.budget <= _REPORT_SECONDS:
+        parser.error(f"--budget must be over {_REPORT_SECONDS}")
     if args.rehearse:
         args.layers = args.rounds = 1
     for number in (signal.SIGTERM, signal.SIGHUP):  # The jobs have process groups of their own, and must be ended.

@@ -17,7 +17,7 @@ from vlp_jax import hub
 from vlp_jax.errors import UserError
 from vlp_jax.train.checkpoint.loading import split_checkpoint
 from vlp_jax.weights.convert import load_tokenizer
-from vlp_jax.weights.sources import open_source
+from vlp_jax.weights.sources import open_checkpoint
 from vlp_jax.weights.torch_files import write_torch_file
 
 NAME, OLD, NEW = "acme/tiny", "a" * 40, "b" * 40
@@ -107,7 +107,7 @@ def server(tmp_path, monkeypatch):
 
 
 def loaded(name=NAME):
-    source = open_source(name)
+    source = open_checkpoint(name)
     return source.config["version"], source.tensors["two.weight"][0], load_tokenizer(name).lowercase
 
 
@@ -219,7 +219,7 @@ def test_a_workdirs_checkpoint_is_no_revision(tmp_path, monkeypatch):
 def test_a_refusal_has_its_remedy(server, name, fault, message):
     server.faults = {"model.safetensors": fault} if fault else {}
     with pytest.raises(UserError, match=message):
-        open_source(name)
+        open_checkpoint(name)
 
 
 @pytest.mark.parametrize("whole", ["model.safetensors", "pytorch_model.bin"])
@@ -236,11 +236,11 @@ def test_shards_are_read_from_a_folder_and_from_the_hub(server, whole, tmp_path)
     index.write_text(json.dumps({"weight_map": places}))
     server.commits[NEW] = {path.name: path.read_bytes() for path in folder.iterdir()}
     for name in (folder, index, NAME):
-        np.testing.assert_equal(open_source(str(name)).tensors, TENSORS)
+        np.testing.assert_equal(open_checkpoint(str(name)).tensors, TENSORS)
 
     (folder / places["two.weight"]).unlink()
     with pytest.raises(UserError, match=r"00002-of-00002\.\w+, which is missing"):
-        open_source(str(folder))
+        open_checkpoint(str(folder))
     index.write_text(json.dumps({"weight_map": {"one.weight": "../elsewhere.bin"}}))
     with pytest.raises(UserError, match="has no weight_map"):
-        open_source(str(folder))
+        open_checkpoint(str(folder))

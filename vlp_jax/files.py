@@ -205,3 +205,8 @@ def cache_dir(topic: str) -> Path:
             f"Cannot create the cache folder {folder}: {error.strerror}. Set VLP_JAX_CACHE to a writable folder."
         ) from error
     return folder
+
+
+def absolute_path(text: str) -> Path:
+    """Make a path absolute without following links, since a link's name may say which split or variant it holds."""
+    return Path(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111

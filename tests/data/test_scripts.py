@@ -11,8 +11,8 @@ from vlp_jax.data.tokenizers.spacing import learn_spacing, spaced_text
 from vlp_jax.data.tokenizers.wordpiece import WordPiece, learn_word_pieces
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.captions import caption_scores
+from vlp_jax.recipes.oscar.inputs import with_lacking_characters
 from vlp_jax.recipes.oscar.rewards import cider_rewards, frequencies_of
-from vlp_jax.recipes.oscar.vocabulary import with_lacking_characters
 from vlp_jax.weights.convert import load_tokenizer
 
 CAPTIONS = {

@@ -17,11 +17,10 @@ from vlp_jax.data.clips.opening import open_clips
 from vlp_jax.data.packing import pad
 from vlp_jax.data.tokenizers.clip_pairs import clip_pairs_from_merges
 from vlp_jax.metrics.relevance import Relevance
-from vlp_jax.nn.losses import floored_cross_entropy
 from vlp_jax.nn.parameters import complete, shapes_of
 from vlp_jax.recipes.clip4mc.evaluation import video_text_figures
 from vlp_jax.recipes.clip4mc.model import Clip4mc, Clip4mcConfig, TemporalConfig
-from vlp_jax.recipes.clip4mc.objectives import VideoText
+from vlp_jax.recipes.clip4mc.objectives import VideoText, floored_cross_entropy
 from vlp_jax.recipes.clip4mc.recipe import Clip4mcRecipe, video_text_rule
 from vlp_jax.recipes.clip4mc.settings import Swap
 from vlp_jax.recipes.clip4mc.weights import key_table, video_config

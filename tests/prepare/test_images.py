@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
-from vlp_jax.prepare.images import UnreadableImageError, fit, read_image
+from vlp_jax.prepare.images import UnreadableImageError, read_image, resize_to_fit
 
 
 def saved(image, kind, **options):
@@ -47,8 +47,8 @@ def test_exif_rotation_is_applied_once(picture, kind):
     upright, exif = picture(0, 640, 480), Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     result = read_image(saved(upright.transpose(Image.Transpose.ROTATE_90), kind, exif=exif), 64)
-    assert np.abs(np.asarray(result, int) - np.asarray(fit(upright, 64))).mean() < 3
-    assert fit(result, 64).tobytes() == result.tobytes()
+    assert np.abs(np.asarray(result, int) - np.asarray(resize_to_fit(upright, 64))).mean() < 3
+    assert resize_to_fit(result, 64).tobytes() == result.tobytes()
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -67,7 +67,7 @@ def test_damaged_exif_does_not_cost_the_picture(picture):
         damaged = bytearray(exif.tobytes())
         damaged[rng.randrange(6, len(damaged))] = rng.randrange(13)
         result = read_image(saved(picture(0), "JPEG", exif=bytes(damaged)), 64)
-        assert fit(result, 64).size == result.size in [(64, 48), (48, 64)]
+        assert resize_to_fit(result, 64).size == result.size in [(64, 48), (48, 64)]
 
 
 def test_an_unreadable_file_gives_its_reason(picture, tmp_path):

@@ -16,7 +16,7 @@ from vlp_jax.recipes.clip4mc.model import Clip4mc
 from vlp_jax.recipes.clip4mc.weights import video_config
 from vlp_jax.train.checkpoint.loading import load_model
 from vlp_jax.weights.convert import Hints, convert
-from vlp_jax.weights.sources import open_source
+from vlp_jax.weights.sources import open_checkpoint
 
 TRANSFORMERS = ("--layout", "transformers")
 PLAIN_CLIP = {"model.temporal_layers": 0, "model.video_adapter_layers": 0, "model.text_adapter_layers": 0}
@@ -93,7 +93,7 @@ def variant(golden, tmp_path):
     """Writes a golden model with further tensors and config keys, and returns its path."""
 
     def write(name, tensors=(), **config):
-        source = open_source(str(golden / name))
+        source = open_checkpoint(str(golden / name))
         dense = {key: np.array(tensor, order="C") for key, tensor in source.tensors.items()}
         save_file(dense | dict(tensors), tmp_path / "model.safetensors")
         (tmp_path / "config.json").write_text(json.dumps(source.config | config))
@@ -119,7 +119,7 @@ def test_a_network_that_ours_is_not_is_refused(name, tensors, config, cause, var
 
 
 def test_an_untied_head_does_not_replace_the_word_table(golden, variant):
-    words_VD = open_source(str(golden / BERT)).tensors["bert.embeddings.word_embeddings.weight"]
+    words_VD = open_checkpoint(str(golden / BERT)).tensors["bert.embeddings.word_embeddings.weight"]
     path = variant(BERT, {"cls.predictions.decoder.weight": words_VD + 1}, tie_word_embeddings=False)
     np.testing.assert_array_equal(
         convert(path, catalogue.families(), Hints()).weights["trunk/embeddings/words"], words_VD
@@ -127,7 +127,7 @@ def test_an_untied_head_does_not_replace_the_word_table(golden, variant):
 
 
 def test_heads_are_not_guessed_where_the_width_does_not_imply_them(golden, tmp_path, capsys):
-    tensors = open_source(str(golden / BERT)).tensors
+    tensors = open_checkpoint(str(golden / BERT)).tensors
     width = tensors["bert.embeddings.word_embeddings.weight"].shape[1]
     shapes = {name: [384 if size == width else size for size in tensor.shape] for name, tensor in tensors.items()}
     save_file({name: np.zeros(shape, np.float32) for name, shape in shapes.items()}, tmp_path / "minilm.safetensors")

@@ -14,7 +14,7 @@ import pytest
 
 from vlp_jax.data.pickles import STORAGE_DTYPES, read_torch_file
 from vlp_jax.errors import UserError
-from vlp_jax.weights.sources import open_source
+from vlp_jax.weights.sources import open_checkpoint
 from vlp_jax.weights.tables import Entry, import_tensors
 from vlp_jax.weights.torch_files import read_tensors, write_safetensors, write_torch_file
 
@@ -147,7 +147,7 @@ def test_weights_are_read_from_among_other_objects(container, wrapper, tmp_path)
         )
     finally:
         torch.serialization.set_crc32_options(True)
-    source = open_source(str(tmp_path / "m.pt"))
+    source = open_checkpoint(str(tmp_path / "m.pt"))
     assert (source.wrapper, source.spellings["0.bias"]) == (wrapper, "_orig_mod.module._orig_mod.0.bias")
     np.testing.assert_equal(source.tensors, {name: tensor.numpy() for name, tensor in model.state_dict().items()})
 

@@ -35,7 +35,7 @@ class Subset:
     """Some images or clips of a split, with their captions, numbered afresh. A pickled copy carries no arrays."""
 
     def __init__(self, fingerprint: str, caption_owners: np.ndarray, members: np.ndarray) -> None:
-        """`members` are ascending numbers in the whole split, which has the `fingerprint` and `caption_owners`."""
+        """Take the ascending `members` of the whole split, which has the `fingerprint` and `caption_owners`."""
 
         def build() -> dict[str, np.ndarray]:
             captions, owners = renumber_captions(caption_owners, members)

@@ -78,6 +78,8 @@ def choose_rows(sample: np.ndarray, longest: int, examples: int) -> Rows:
 
     Each row length in a range is tried on the sample. The best one wastes few slots, comes close to the number of
     examples, and is cheap for attention. If an example is a group of sequences, `sample` has a row for each example.
+
+    The shape follows the data, because two streams only fill up together if their sizes do.
     """
     group = sample[0].size
     sample = sample.ravel()

@@ -171,3 +171,9 @@ def _unrelated(first: Sequence[float] | None, second: Sequence[float] | None) ->
 def confident_count(confidence_R: np.ndarray, conf_th: float, min_bb: int, max_bb: int) -> int:
     """Return how many boxes to keep: those above the threshold, within the bounds. It is UNITER's `compute_num_bb`."""
     return min(len(confidence_R), max_bb, max(min_bb, int((confidence_R > conf_th).sum())))
+
+
+def width_and_classes(regions: Regions) -> tuple[int, int]:
+    """Return what `FeatureInfo` calls the `width` and the `classes` of regions."""
+    classes = 0 if regions.class_probs_RC is None else regions.class_probs_RC.shape[1]
+    return regions.features_RD.shape[1], classes

@@ -142,7 +142,7 @@ def _apply_table(draft: ConfigDraft) -> list[str]:
 
 
 def _keep_test_for_the_end(draft: ConfigDraft) -> None:
-    """Where the original validates on a test split, validate on `val` and score that split once, after training."""
+    """Validate on `val` where the original validates on a test split, and score that split after training."""
     eval_split = draft.settings.get("eval_split")
     if not eval_split or not is_test_split(eval_split.value):
         return

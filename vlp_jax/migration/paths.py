@@ -6,20 +6,21 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from vlp_jax import hub
+from vlp_jax.files import absolute_path
 
 
 class PathResolver:
     """A translator of the original's paths into absolute ones, which remembers those that it did not find."""
 
     def __init__(self, mounts: Mapping[str, str], default_mounts: Mapping[str, str]) -> None:
-        """`mounts` are the user's. Those of the original's own container count only where they find something."""
+        """Use the user's `mounts`, and those of the original's own container only where they find something."""
         self._mounts = mounts
         self._default_mounts = default_mounts
         self.missing: list[str] = []
 
     def locate(self, text: str) -> Path:
         """Return where a path leads, whether or not anything is there."""
-        path = _mounted(text, self._mounts) or _absolute(text)
+        path = _mounted(text, self._mounts) or absolute_path(text)
         fallback = _mounted(text, self._default_mounts)
         return fallback if fallback and not exists(path) and exists(fallback) else path
 
@@ -42,15 +43,10 @@ def exists(path: Path) -> bool:
     return os.path.exists(path)  # noqa: PTH110
 
 
-def _absolute(text: str) -> Path:
-    """Make a path absolute. Links stay as they are, because their names tell splits and variants."""
-    return Path(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
-
-
 def _mounted(text: str, mounts: Mapping[str, str]) -> Path | None:
     """Return where the deepest mount that holds a path puts it, or None if no mount holds it."""
     holders = [folder for folder in mounts if Path(text).is_relative_to(folder)]
     if not holders:
         return None
     deepest = max(holders, key=lambda folder: len(Path(folder).parts))
-    return _absolute(str(Path(mounts[deepest]) / Path(text).relative_to(deepest)))
+    return absolute_path(str(Path(mounts[deepest]) / Path(text).relative_to(deepest)))

@@ -39,6 +39,8 @@ def plain_attention(
 
     The query is scaled already, and the mask may have 1 for Q. The weights get dropout at `rate` if there is a
     random `key`.
+
+    The backward pass is written out, so that it makes fewer passes over the scores than JAX's would.
     """
     return _plain(rate, *varying_alike(query_BHQE, key_BHKE, value_BHKE), visible_BQK, key)
 
@@ -52,7 +54,10 @@ class KeyValueCache(NamedTuple):
 
 
 class CrossRows(NamedTuple):
-    """The slots that give each example a row of its own, for attention between two differently packed streams."""
+    """The slots that give each example a row of its own, for attention between two differently packed streams.
+
+    The projections stay on the flat axes, and padded rows are gathered only for the scores.
+    """
 
     key_BK: jax.Array | None = None  # slots of the keys' stream
     query_BQ: jax.Array | None = None  # likewise, unless the queries are in such rows already
@@ -140,6 +145,7 @@ class Attention(nn.Module):
         """Attend without making K keys and values: project the one query back, and the mixture of states forward.
 
         The keys' bias moves all scores alike, and the values' is added once, since the weights sum to 1.
+        This spares CLIP's last block most of its work.
         """
         params = self.variables["params"]
 

@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 from vlp_jax.nn.attention import Attend
 from vlp_jax.nn.flash import flash_attention, pad_to_multiples
 from vlp_jax.nn.products import varying_alike
-from vlp_jax.nn.tiles import HopperTiles, Tiles, TritonTiles
+from vlp_jax.nn.tiles import Tiles, TritonTiles
 
 _CUDNN_MULTIPLE = 8
 _CUDNN_WIDEST = 128
@@ -45,6 +45,8 @@ def _tiles() -> Tiles:
         return TritonTiles()
     if not _compute_capability().startswith("9."):
         raise NotImplementedError("in this JAX the kernel needs a Hopper GPU; with JAX 0.10 it needs Ampere or later")
+    from vlp_jax.nn.hopper import HopperTiles
+
     return HopperTiles()
 
 

@@ -86,7 +86,7 @@ def keep_mask(key: jax.Array, rate: float, shape: tuple[int, ...]) -> jax.Array:
     """Return a mask that is true with probability 1 - rate.
 
     The threefry key only seeds a hash of each element's index. The hash fuses into the operation that uses the mask,
-    whereas drawing every bit from threefry is a loop of its own on a CPU.
+    whereas drawing every bit from threefry is a loop of its own on a CPU. It gives the same bits on every backend.
     """
     first, second = jax.random.key_data(key)
     return is_kept(first, second, jax.lax.iota(jnp.uint32, math.prod(shape)).reshape(shape), rate)

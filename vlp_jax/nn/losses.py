@@ -41,14 +41,6 @@ def cross_entropy(logits_MC: jax.Array, labels_M: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits_MC.astype(jnp.float32), labels_M)
 
 
-def floored_cross_entropy(logits_MC: jax.Array, labels_M: jax.Array) -> jax.Array:
-    """Return CLIP4MC's cross-entropy, which adds 1e-8 to the probability.
-
-    A hopeless row costs 18.42 and has no gradient.
-    """
-    return -jnp.logaddexp(-cross_entropy(logits_MC, labels_M), math.log(1e-8))
-
-
 def smoothed_kl(logits_MC: jax.Array, labels_M: jax.Array, smoothing: float) -> jax.Array:
     """Return the KL divergence from labels that give the share `smoothing` to the other classes."""
     nll_M = cross_entropy(logits_MC, labels_M)

@@ -28,7 +28,7 @@ from vlp_jax.data.regions import FeatureInfo, Regions, confident_count
 from vlp_jax.errors import UserError
 from vlp_jax.gpus import require_given_gpus
 from vlp_jax.nn.resampling import roi_align_mean
-from vlp_jax.prepare.images import fit, image_or_reason
+from vlp_jax.prepare.images import image_or_reason, resize_to_fit
 from vlp_jax.prepare.input_files import File
 from vlp_jax.prepare.options import RegionSettings
 
@@ -98,7 +98,7 @@ class Detector:
         """Yield the regions of numbered images as their batches are done, and so out of order."""
         waiting: dict[tuple[int, int], dict[int, np.ndarray]] = collections.defaultdict(dict)
         for number, image in images:
-            pixels_HW3 = np.asarray(fit(image, self.settings.size))
+            pixels_HW3 = np.asarray(resize_to_fit(image, self.settings.size))
             canvas = self._canvas_side(pixels_HW3.shape[0]), self._canvas_side(pixels_HW3.shape[1])
             waiting[canvas][number] = pixels_HW3
             if len(waiting[canvas]) == self._batch_size:

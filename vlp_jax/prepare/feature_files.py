@@ -22,7 +22,7 @@ import numpy as np
 
 from vlp_jax.data import MAX_RECORD_BYTES, MAX_REGIONS, OVERSIZED
 from vlp_jax.data.formats.paths import IMAGE_FILE, loose_name
-from vlp_jax.data.regions import FeatureInfo, Regions, confident_count
+from vlp_jax.data.regions import FeatureInfo, Regions, confident_count, width_and_classes
 from vlp_jax.errors import UserError, some
 from vlp_jax.prepare.input_files import File
 from vlp_jax.prepare.options import RegionSettings
@@ -101,12 +101,6 @@ def features_or_reason(path: Path, settings: RegionSettings) -> Regions | str:
         return str(error)
     except (*_DAMAGE, OSError, ValueError) as error:
         return getattr(error, "strerror", None) or f"damaged ({error})"
-
-
-def width_and_classes(regions: Regions) -> tuple[int, int]:
-    """Return what `FeatureInfo` calls the `width` and the `classes` of regions."""
-    classes = 0 if regions.class_probs_RC is None else regions.class_probs_RC.shape[1]
-    return regions.features_RD.shape[1], classes
 
 
 class _BadArraysError(Exception):

@@ -66,7 +66,7 @@ def image_or_reason(file: Path | bytes, size: int) -> Image.Image | str:
         return str(error)
 
 
-def fit(image: Image.Image, size: int) -> Image.Image:
+def resize_to_fit(image: Image.Image, size: int) -> Image.Image:
     """Return an upright RGB copy whose longer side is `size` pixels. Fitting it again changes nothing."""
     image = _to_rgb(_upright(image))
     image.info.clear()  # or its EXIF would have it turned again
@@ -84,7 +84,7 @@ def _read_other(stream: BinaryIO, size: int) -> Image.Image:
     with Image.open(stream) as image:
         if image.width * image.height > MAX_PIXELS:
             raise UnreadableImageError(_TOO_LARGE)
-        return fit(image, size)
+        return resize_to_fit(image, size)
 
 
 def _read_jpeg(stream: BinaryIO, size: int) -> Image.Image:
@@ -106,7 +106,7 @@ def _read_jpeg(stream: BinaryIO, size: int) -> Image.Image:
 
 def _reduced(image: Image.Image, size: int) -> Image.Image:
     image.draft(None, _scaled(image.size, 2 * size))
-    return fit(image, size)
+    return resize_to_fit(image, size)
 
 
 def _upright(image: Image.Image) -> Image.Image:

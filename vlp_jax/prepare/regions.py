@@ -17,12 +17,12 @@ from vlp_jax.data.formats.entries import Annotations, ImageEntry, ImageFiles
 from vlp_jax.data.formats.paths import IMAGE_FILE, MediaFolder, files_below
 from vlp_jax.data.formats.source import RecordSource
 from vlp_jax.data.kinds import kind_named
-from vlp_jax.data.regions import ORIGINAL_DETECTOR, UNNAMED_DETECTOR, FeatureInfo, Regions
+from vlp_jax.data.regions import ORIGINAL_DETECTOR, UNNAMED_DETECTOR, FeatureInfo, Regions, width_and_classes
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError, some
 from vlp_jax.prepare.build import PayloadSource, load_ahead, write_dataset
 from vlp_jax.prepare.extractor import FeatureExtractor, extractor_for, load_extractor
-from vlp_jax.prepare.feature_files import FeatureFiles, features_or_reason, match_files, width_and_classes
+from vlp_jax.prepare.feature_files import FeatureFiles, features_or_reason, match_files
 from vlp_jax.prepare.images import image_or_reason
 from vlp_jax.prepare.input_files import FEATURE_FILE, File, archive_copies, file_copies, pick_files, storable
 from vlp_jax.prepare.options import Options, RegionSettings

@@ -76,7 +76,7 @@ def _picture_hit(hit: Row, thumbnail: Thumbnails) -> Html:
 
 
 IMAGE_RANKING = ExampleCard("found", _draw_ranking)
-CLIP_RANKING = ExampleCard("found", _draw_ranking, clips=True)
+VIDEO_RANKING = ExampleCard("found", _draw_ranking, clips=True)
 
 
 # Masked predictions: what a pre-training head took the hidden words or regions for.

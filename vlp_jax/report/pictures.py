@@ -13,7 +13,7 @@ from vlp_jax.data.formats.paths import IMAGE_FILE, VIDEO_FILE, MediaFolder
 from vlp_jax.data.kinds import data_kinds, stored_kind
 from vlp_jax.data.store import Dataset, is_prepared
 from vlp_jax.errors import UserError
-from vlp_jax.prepare.images import UnreadableImageError, fit, read_image
+from vlp_jax.prepare.images import UnreadableImageError, read_image, resize_to_fit
 from vlp_jax.prepare.videos import UnreadableVideoError, Video
 from vlp_jax.report.markup import Html, data_url, tag
 
@@ -77,7 +77,7 @@ class Album:
 
     def _stored_picture(self, dataset: Dataset, number: int) -> Image.Image:
         stills = stored_kind(dataset).stills(dataset.splits[self._split], number, _THUMBNAIL)
-        return stills[0] if len(stills) == 1 else fit(_grid(stills), _THUMBNAIL)
+        return stills[0] if len(stills) == 1 else resize_to_fit(_grid(stills), _THUMBNAIL)
 
     def _open_folders(self, clip: bool) -> list[MediaFolder]:
         """Return the folders to look in. The data set's comes first, since the other serves all runs of a report."""

@@ -106,7 +106,10 @@ class DataLoader(contextlib.ExitStack):
 
 @contextlib.contextmanager
 def load_steps(mixture: Mixture, workers: int, mesh: Mesh) -> Iterator[Iterator[tuple[Pack, StepInfo]]]:
-    """Yield an iterator over the steps' packs, on the devices. The steps are the same with any number of workers."""
+    """Yield an iterator over the steps' packs, on the devices. The steps are the same with any number of workers.
+
+    Each worker repeats the planning, which is cheap, and loads only its own packs.
+    """
     receiver = PackReceiver()
     sender = receiver.sender()
     warned = False

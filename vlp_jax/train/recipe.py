@@ -204,7 +204,8 @@ class Contrast:
         encode: Computes one pack's vectors.
         compare: Scores one pack, given the vectors of all packs, stacked, and that pack's number.
         advance: Does the work on a pack that training cannot change, and returns a pack for `encode`. It gets the
-            frozen parameters and the paths of the others. Gradient caching, which encodes twice, calls it once.
+            frozen parameters and the paths of the others. It thus cannot read a trained one by mistake.
+            Gradient caching, which encodes twice, calls it once.
     """
 
     encode: Callable[[Params, Pack, Training | None], Encoded]

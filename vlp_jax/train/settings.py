@@ -159,7 +159,7 @@ class Settings(Section):
         ("test",), description="Also evaluated at the end, where the data has them; `all` for every one but `train`."
     )
     final_checkpoint: Literal["last", "best"] = Field(
-        "best", description="The checkpoint that a run closes with, and recommends."
+        "best", description="The checkpoint that a run scores at its end, and recommends."
     )
     extra_losses: dict[str, ExtraLoss] = {}
     data: DataSettings = DataSettings()

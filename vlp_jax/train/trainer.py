@@ -85,7 +85,7 @@ class _Trainer:
     latest: SplitResult | None = None  # of the evaluations during training
 
     def choose_again_if_outdated(self) -> None:
-        """If the validation data, its metric or its options have changed, score the former bests and the last anew."""
+        """Score the former bests and the last checkpoint anew, if the validation data, metric or options changed."""
         plan = self.plan
         old, last = plan.progress.best, plan.progress.position.step
         selector = plan.selector

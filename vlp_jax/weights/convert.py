@@ -28,7 +28,7 @@ from vlp_jax.weights.folder import (
 )
 from vlp_jax.weights.origin import Origin
 from vlp_jax.weights.sizes import require_known_heads, warn_of_assumed_heads
-from vlp_jax.weights.sources import TorchCheckpoint, file_finder, open_source
+from vlp_jax.weights.sources import TorchCheckpoint, file_finder, open_checkpoint
 from vlp_jax.weights.tables import Imported, import_tensors
 
 _IN_A_LAYER = re.compile(r"(.*(?:layers?|blocks)\.\d+\.).*(?:weight|bias)")
@@ -47,7 +47,7 @@ class Hints:
 
 def convert(name: str, families: Sequence[ModelFamily], hints: Hints) -> Model:
     """Return the model in a PyTorch file, a folder or a hub model, and log what was loaded."""
-    source = open_source(name)
+    source = open_checkpoint(name)
     if hints.model_config:
         source = dataclasses.replace(source, config=files.read_options(hints.model_config))
     family = family_named(hints.kind, families) if hints.kind else _detect_family(source, families)

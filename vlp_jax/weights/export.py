@@ -1,28 +1,8 @@
 """Exports a model as the original's PyTorch files, by the key table that import uses.
 
 `pytorch_model.bin` has the format from before PyTorch 1.6, which later releases read too, also with
-`weights_only=True`. `model.safetensors` repeats tied tensors, which makes VLP-MABSA's pre-training file about four
-times as large. Importing applies `vlp_jax.json` only if the names and shapes still match.
-
-A UNITER ranker keeps its pre-training heads, which the original's loader skips. A LightningDOT without heads is written
-as a `model_dict`. An affection model with co-attention but no latent idiom lacks the unused `enlarged_candidates`.
-
-What an original lacks is folded into the weights, and stays folded on import:
-
-- Oscar's `model.standardise_features`: It joins `img_embedding`.
-- A LightningDOT vocabulary whose `[CLS]` is not 101: The token joins the image tower's first position, and the word
-  table grows to at least 102 rows.
-- A text-only VLP-MABSA: The positions move behind the image's, which leaves room for 38 fewer pieces.
-- Vectors for the candidate idioms alone: They fill a table of at least 33,237 rows, by id.
-- CLIP4MC's `model.normalisation=clip`: It joins the patch kernel and positions, so the model takes Minecraft's mean and
-  deviation.
-- Pictures that are not square, in `transformers`: The position table becomes square. Use
-  `interpolate_pos_encoding=True`.
-
-The comparison with the originals' code in docs/converting.md covers the first five of these folds. It is of UNITER's
-pair scores, both of LightningDOT's towers and Oscar's word and pair logits, with PyTorch's `LayerNorm` in place of
-apex's. It is also of VLP-MABSA's encoder states and their pointer projection, the logits of one latent-idiom
-variant, CLIP4MC's video and text vectors, and MineCLIP's score at full size.
+`weights_only=True`. `model.safetensors` repeats tied tensors. Importing applies `vlp_jax.json` only if the names
+and shapes still match. A family's `write` hook folds into the weights what its original lacks.
 """
 
 import dataclasses

@@ -63,7 +63,7 @@ class TorchCheckpoint:
         return 1 + max(numbers, default=-1)
 
 
-def open_source(source: str) -> TorchCheckpoint:
+def open_checkpoint(source: str) -> TorchCheckpoint:
     """Read the weights and the config of a file, a folder or a hub model."""
     path = Path(source).expanduser()
     if path.exists():

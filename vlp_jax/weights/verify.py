@@ -25,7 +25,7 @@ from vlp_jax.errors import UserError, some
 from vlp_jax.nn.parameters import variables
 from vlp_jax.weights.family import Backbone, ModelFamily, family_named
 from vlp_jax.weights.folder import Model
-from vlp_jax.weights.sources import TORCH_FILE, TorchCheckpoint, modern_name, open_source
+from vlp_jax.weights.sources import TORCH_FILE, TorchCheckpoint, modern_name, open_checkpoint
 from vlp_jax.weights.tables import Tensors, Weights
 from vlp_jax.weights.torch_files import is_safetensors, write_torch_file
 
@@ -50,7 +50,7 @@ def require_bench() -> None:
 def verify(name: str, model: Model, families: Sequence[ModelFamily]) -> None:
     """Refuse a model unless it exports as the checkpoint `name`, and its backbones agree with `transformers`."""
     assert model.origin
-    source = open_source(name)
+    source = open_checkpoint(name)
     tensors = _as_torch_reads(source)
     _check_round_trip(source.origin, model.origin.tensors(model.weights), tensors)
 

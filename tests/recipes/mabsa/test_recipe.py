@@ -14,7 +14,7 @@ from vlp_jax.data.streams import PackStream
 from vlp_jax.data.tokenizers.byte_pairs import END, START, BytePairs, learn_byte_pairs
 from vlp_jax.errors import UserError
 from vlp_jax.recipes.mabsa import generation
-from vlp_jax.recipes.mabsa.evaluation import DecodingTask, aspect_scores, decode, read_spans
+from vlp_jax.recipes.mabsa.evaluation import DecodingTask, aspect_scores, decode, decode_spans
 from vlp_jax.recipes.mabsa.settings import AspectDecodingSettings
 from vlp_jax.recipes.mabsa.tokens import FIRST_POINTER, FIRST_TAG
 from vlp_jax.train.distributed.mesh import make_mesh
@@ -133,7 +133,7 @@ def test_constrained_decoding_gives_only_well_formed_spans(tiny_recipe, random_w
         bodies = decode(runner, recipe.model, DecodingTask(inputs, np.arange(30), 8, settings, False))
         assert any(bodies)
         return [
-            read_spans(body, FIRST_POINTER, task == "jmasa")[1]
+            decode_spans(body, FIRST_POINTER, task == "jmasa")[1]
             or any(a[1] >= b[0] for a, b in itertools.pairwise(sorted(zip(body[::size], body[1::size], strict=False))))
             or len(body) % size
             or not {*body} <= {*range(FIRST_TAG, FIRST_POINTER), *(FIRST_POINTER + inputs.text(post).firsts)}

@@ -22,12 +22,12 @@ from vlp_jax.nn.parameters import variables
 from vlp_jax.recipes.oscar import weights
 from vlp_jax.recipes.oscar.caption import OscarCaption, OscarScst
 from vlp_jax.recipes.oscar.generation import references_of
+from vlp_jax.recipes.oscar.inputs import trimmed
 from vlp_jax.recipes.oscar.objectives import _without_worst
 from vlp_jax.recipes.oscar.retrieval import OscarRetrieval
 from vlp_jax.recipes.oscar.rewards import cider_rewards, read_frequencies
 from vlp_jax.recipes.oscar.settings import CaptionDecodingSettings
 from vlp_jax.recipes.oscar.tasks import QUERY, TAG, ContextView, caption_numbers
-from vlp_jax.recipes.oscar.vocabulary import trimmed
 from vlp_jax.regiontext.packs import Example
 from vlp_jax.train.checkpoint.loading import load_model
 from vlp_jax.train.config import check_settings, read_config

@@ -11,7 +11,7 @@ from flax import traverse_util
 from vlp_jax.backbones.bart.weights import attention_table
 from vlp_jax.backbones.detr.model import Detr, DetrConfig, DetrStackConfig, ResNetStage
 from vlp_jax.errors import UserError
-from vlp_jax.weights.sources import TorchCheckpoint, open_source
+from vlp_jax.weights.sources import TorchCheckpoint, open_checkpoint
 from vlp_jax.weights.tables import Entry, Table, Tensors, Weights, import_tensors, layer_norm, linear, stacked
 
 _SUPPORTED = {"model_type": "detr", "dilation": False, "position_embedding_type": "sine", "activation_function": "relu"}
@@ -30,7 +30,7 @@ _TO_TIMM_NAMES = (
 
 def load_detr(name: str) -> tuple[DetrConfig, Weights]:
     """Return the config and the weights of the DETR in a folder, or of a hub name."""
-    source = open_source(name)
+    source = open_checkpoint(name)
     for key, supported in _SUPPORTED.items():
         value = source.config.get(key, supported)
         if value != supported:

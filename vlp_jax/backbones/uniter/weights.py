@@ -1,4 +1,7 @@
-"""UNITER's model family: its key table, and its import and export."""
+"""UNITER's model family: its key table, and its import and export.
+
+An exported ranker keeps its pre-training heads, which the original's loader skips.
+"""
 
 from collections.abc import Sequence
 
@@ -66,14 +69,14 @@ def _matches(source: TorchCheckpoint) -> bool:
 
 def _read(source: TorchCheckpoint, heads: Sequence[int]) -> ImportPlan:
     prefix, trunk, heads_assumed = bert.read_only_trunk(source, heads)
-    features = read_features(source, prefix)
+    features = feature_info_of(source, prefix)
     config = UniterConfig(
         trunk, features.width, features.classes, ranks=source.has("rank_output."), nce=source.has("nce_")
     )
     return ImportPlan(config, key_table(config, prefix), HEADS, trunk.vocab_size, features, heads_assumed)
 
 
-def read_features(source: TorchCheckpoint, prefix: str) -> FeatureInfo:
+def feature_info_of(source: TorchCheckpoint, prefix: str) -> FeatureInfo:
     """Return the features that a trunk reads. A file does not name its detector, so it is taken for the originals'."""
     width = source.matrix_shape(f"{prefix}img_embeddings.img_linear.weight")[1]
     classifier = f"{_CLASSIFIER}.weight"

@@ -18,7 +18,13 @@ from vlp_jax.data.formats.fields import name_key
 from vlp_jax.data.formats.paths import NamedPaths
 from vlp_jax.data.oscar_files.features import GEOMETRY, FeatureTensors, FeatureTsv
 from vlp_jax.data.oscar_files.pairs import SplitContents, SplitFiles
-from vlp_jax.data.oscar_files.tables import as_list, check_label_end, read_by_image, read_label_rows, read_saved_labels
+from vlp_jax.data.oscar_files.tables import (
+    check_label_end,
+    json_list,
+    read_by_image,
+    read_label_rows,
+    read_saved_labels,
+)
 from vlp_jax.data.regions import ORIGINAL_DETECTOR, FeatureInfo
 from vlp_jax.errors import UserError, some
 
@@ -233,7 +239,7 @@ class _RetrievalSplit(SplitFiles):
     def read(self) -> SplitContents:
         captions = {}
         for key, value in read_by_image(self._captions, "captions").items():
-            texts = as_list(value)
+            texts = json_list(value)
             if texts is None or not all(isinstance(text, str) for text in texts):
                 raise UserError(f"{self._captions}: the captions of image {key} are not a list of strings. Fix them.")
             captions[key] = texts

@@ -114,7 +114,7 @@ def read_by_image(path: Path, what: str) -> dict[str, Any]:
     return by_image
 
 
-def as_list(value: Any) -> list[Any] | None:
+def json_list(value: Any) -> list[Any] | None:
     """Return a list, which may have been saved as a JSON string, or None for anything else."""
     try:
         value = json.loads(value) if isinstance(value, str) else value
@@ -196,7 +196,7 @@ def read_candidates(path: Path) -> dict[str, list[tuple[str, int]]]:
     """Read Oscar's `--eval_caption_index_file`: each image's captions to rank, as (image key, its caption from 0)."""
     candidates = {}
     for key, value in read_by_image(path, "candidate captions").items():
-        pairs = as_list(value)
+        pairs = json_list(value)
         if pairs is None or not all(map(_is_candidate, pairs)):
             raise UserError(
                 f"{path}: the candidates of image {key} are not a list of [image key, caption number]. "

@@ -92,18 +92,13 @@ def _require_one_size(folder_by_size: Mapping[int, Path], unit: str) -> None:
 
 def find_uniter_stores(path: str) -> UniterStores | None:
     """Return the stores that `path` names, or None if it has nothing to do with such stores."""
-    place = _absolute(path)
+    place = files.absolute_path(path)
     if place.is_file():
         return _from_description(place)
     if not place.exists():
         text, colon, images = path.partition(".db:")
-        return _from_text_store(_absolute(f"{text}.db"), _absolute(images)) if colon else None
+        return _from_text_store(files.absolute_path(f"{text}.db"), files.absolute_path(images)) if colon else None
     return _from_text_store(place, images=None) if _is_text_store(place) else _from_folder(place)
-
-
-def _absolute(path: str) -> Path:
-    """Make a path absolute. Links stay as they are, because their names tell splits and variants."""
-    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
 
 
 def _from_text_store(folder: Path, images: Path | None) -> UniterStores:

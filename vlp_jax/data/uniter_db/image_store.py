@@ -18,7 +18,7 @@ import numpy as np
 from vlp_jax import console
 from vlp_jax.console import log
 from vlp_jax.data.cached import CachedArrays, in_sorted, stamp
-from vlp_jax.data.regions import Regions, confident_count
+from vlp_jax.data.regions import Regions, confident_count, width_and_classes
 from vlp_jax.data.uniter_db.database import COPY_AGAIN, Database, RecordError, decode_arrays
 from vlp_jax.data.uniter_db.text_store import read_counts
 from vlp_jax.errors import UserError
@@ -131,7 +131,7 @@ class ImageStore:
 
     def region_sizes(self) -> tuple[int, int]:
         """Return the width of the features and the number of classes, as the first image has them."""
-        return sizes_of(self.regions(self._index["names"][0], 1, class_probs=True))
+        return width_and_classes(self.regions(self._index["names"][0], 1, class_probs=True))
 
     def regions(self, name: bytes, count: int, *, class_probs: bool) -> Regions:
         """Return the first `count` regions of an image, which must have so many."""
@@ -186,12 +186,6 @@ class ImageStore:
         if rows is None or not len(rows):
             raise RecordError(f"it has no {name}")
         return max(1, confident_count(rows, self.rule.conf_th, self.rule.min_bb, self.rule.max_bb))
-
-
-def sizes_of(regions: Regions) -> tuple[int, int]:
-    """Return the width of the features, and the number of classes or 0."""
-    classes = 0 if regions.class_probs_RC is None else regions.class_probs_RC.shape[1]
-    return regions.features_RD.shape[1], classes
 
 
 def _decode_regions(record: memoryview, count: int, class_probs: bool) -> Regions:

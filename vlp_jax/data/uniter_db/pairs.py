@@ -8,10 +8,9 @@ import numpy as np
 
 from vlp_jax.data.cached import CachedArrays, digest, evenly_spaced
 from vlp_jax.data.captions.pairs import IndexedPairs
-from vlp_jax.data.regions import FeatureInfo, Regions
+from vlp_jax.data.regions import FeatureInfo, Regions, width_and_classes
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.data.uniter_db.finding import SplitStores
-from vlp_jax.data.uniter_db.image_store import sizes_of
 from vlp_jax.errors import UserError, some
 
 
@@ -43,7 +42,7 @@ class StorePairs(IndexedPairs):
         name = self._index["image_names"][image]
         classes = self._features.classes if class_probs else 0
         regions = store.regions(name, int(self.region_counts[image]), class_probs=classes > 0)
-        sizes = sizes_of(regions)
+        sizes = width_and_classes(regions)
         if sizes != (self._features.width, classes):
             raise UserError(
                 f"{store.folder}: {name.decode()} has {sizes[0]}-wide features and {sizes[1]} classes, where other "

@@ -1,4 +1,8 @@
-"""The model family of ChengyuBERT's affection models: their key table, and their import and export."""
+"""The model family of ChengyuBERT's affection models: their key table, and their import and export.
+
+Export puts the candidate idioms' vectors into a table of at least 33,237 rows, by id. A model with co-attention but no
+latent idiom is written without the unused `enlarged_candidates`.
+"""
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence

@@ -1,6 +1,7 @@
 """InfoNCE between the clips and the captions of a whole step, and CLIP4MC's swap of labels."""
 
 import dataclasses
+import math
 from collections.abc import Collection
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 
 from vlp_jax.backbones.clip.model import TowerState
 from vlp_jax.data.packing import Pack
-from vlp_jax.nn.losses import SHARED_TEXTS, floored_cross_entropy, has_equal_caption, mask_scores, masked_average
+from vlp_jax.nn.losses import SHARED_TEXTS, cross_entropy, has_equal_caption, mask_scores, masked_average
 from vlp_jax.nn.parameters import Params
 from vlp_jax.nn.products import product
 from vlp_jax.recipes.clip4mc.model import Clip4mc
@@ -21,6 +22,8 @@ _WEIGHTS = {"none": {"video": 1.0}, "simple": {"video": 0.5, "motion": 0.5}, "fu
 
 @dataclasses.dataclass(frozen=True)
 class VideoText:
+    """The contrastive objective between the clips and captions of a step, with CLIP4MC's swap of labels if set."""
+
     model: Clip4mc
     swap: Swap | None = None
 
@@ -89,3 +92,11 @@ class VideoText:
             if tower == "text"
             else self.model.pictures(pack["frames"], pack.get("crop"))
         )
+
+
+def floored_cross_entropy(logits_MC: jax.Array, labels_M: jax.Array) -> jax.Array:
+    """Return CLIP4MC's cross-entropy, which adds 1e-8 to the probability.
+
+    A hopeless row costs 18.42 and has no gradient.
+    """
+    return -jnp.logaddexp(-cross_entropy(logits_MC, labels_M), math.log(1e-8))

@@ -4,13 +4,13 @@ from vlp_jax.recipes.clip4mc.migration import ORIGINAL
 from vlp_jax.recipes.clip4mc.predictor import VideoModel
 from vlp_jax.recipes.clip4mc.recipe import Clip4mcRecipe
 from vlp_jax.recipes.clip4mc.weights import CLIP4MC
-from vlp_jax.report.cards import CLIP_RANKING
+from vlp_jax.report.cards import VIDEO_RANKING
 from vlp_jax.system import System
 
 SYSTEM = System(
     recipes={"clip4mc": Clip4mcRecipe},
     families=[CLIP4MC],
     predictors=[VideoModel],
-    example_cards=[CLIP_RANKING],
+    example_cards=[VIDEO_RANKING],
     original=ORIGINAL,
 )

@@ -1,4 +1,8 @@
-"""LightningDOT's model family: its key table, and its import and export."""
+"""LightningDOT's model family: its key table, and its import and export.
+
+A model without heads is exported as a `model_dict`. If `[CLS]` is not piece 101, export adds its embedding to the image
+tower's first position, and the word table grows to at least 102 rows.
+"""
 
 import dataclasses
 from collections.abc import Collection, Sequence
@@ -52,7 +56,7 @@ def _read(source: TorchCheckpoint, heads: Sequence[int]) -> ImportPlan:
     image, _ = bert.read_trunk(source, f"{prefix}img_model.bert.", heads[-1] if heads else None)
     if text.width != image.width:
         raise UserError(f"{source.origin} has towers {text.width} and {image.width} wide. They must be equally wide.")
-    features = uniter.read_features(source, f"{prefix}img_model.bert.")
+    features = uniter.feature_info_of(source, f"{prefix}img_model.bert.")
     has_projection = any(".encode_proj." in name for name in source.tensors)
     project_dim = source.matrix_shape(f"{prefix}txt_model.encode_proj.3.weight")[0] if has_projection else 0
     config = TwoTowerConfig(text, image, features.width, features.classes, project_dim)

@@ -121,7 +121,7 @@ def spans_of(classes: list[int], text: TokenizedPost, task: str) -> list[Span]:
     A pointer into a word stands for that word. A span that begins at <s> or has no polarity is left out.
     """
     spans = set()
-    for pointers, tag in read_spans(classes, FIRST_POINTER, tagged=task != "mate")[0].items():
+    for pointers, tag in decode_spans(classes, FIRST_POINTER, tagged=task != "mate")[0].items():
         first, last = (np.searchsorted(text.firsts, np.subtract(pointers, FIRST_POINTER), "right") - 1).tolist()
         if first >= 0 and (tag is None or tag >= FIRST_TAG):
             spans.add(Span(first, last + 1, None if tag is None else POLARITIES[tag - FIRST_TAG]))
@@ -168,7 +168,7 @@ def aspect_scores(
     return scores | {"em": round(exact / len(gold), 4), "invalid": round(malformed / len(gold), 4)}
 
 
-def read_spans(
+def decode_spans(
     classes: Sequence[int], first_pointer: int, tagged: bool
 ) -> tuple[dict[tuple[int, int], int | None], bool]:
     """Return the tag of each well-formed pair of pointers, and whether any span was malformed.
@@ -194,7 +194,7 @@ def _tags_by_span(
     sequences: Sequence[Sequence[int]], first_pointer: int, tagged: bool
 ) -> tuple[dict[tuple[int, ...], int | None], int]:
     """Return the tag of each (post, first pointer, last pointer), and the number of malformed sequences."""
-    posts, malformed = zip(*(read_spans(classes, first_pointer, tagged) for classes in sequences), strict=True)
+    posts, malformed = zip(*(decode_spans(classes, first_pointer, tagged) for classes in sequences), strict=True)
     return {(post, *span): tag for post, spans in enumerate(posts) for span, tag in spans.items()}, sum(malformed)
 
 

@@ -20,7 +20,7 @@ from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.captions import METRICS, Frequencies
 from vlp_jax.recipes.oscar.generation import CaptionGenerator, captions_by_image, references_of, score_captions
-from vlp_jax.recipes.oscar.inputs import with_length
+from vlp_jax.recipes.oscar.inputs import for_writing, with_length
 from vlp_jax.recipes.oscar.model import OscarConfig
 from vlp_jax.recipes.oscar.objectives import SelfCritical, caption_objective
 from vlp_jax.recipes.oscar.recipe import WORDS, OscarRecipe
@@ -35,7 +35,6 @@ from vlp_jax.recipes.oscar.tasks import (
     QueriedView,
     RewardedTask,
 )
-from vlp_jax.recipes.oscar.vocabulary import for_writing
 from vlp_jax.recipes.oscar.weights import OSCAR
 from vlp_jax.regiontext.packs import Selection
 from vlp_jax.regiontext.recipe import EvaluateDataset, training_command

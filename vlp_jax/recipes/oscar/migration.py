@@ -308,7 +308,7 @@ def _set_retrieval_splits(draft: ConfigDraft) -> None:
     usable = draft["evaluate_during_training"] or exists(folder / "minival_captions.pt") or not exists(folder)
     draft.set("eval_split", "minival" if usable else "val")  # A missing `val` is drawn from train.
     if not (draft["evaluate_during_training"] or draft["cross_image_eval"] or draft["eval_caption_index_file"]):
-        draft.set("eval_candidates", _CANDIDATES, why="the original had no validation, so the closing one is short")
+        draft.set("eval_candidates", _CANDIDATES, why="the original had no validation, so the final one is short")
     draft.set("final_splits", (test,) if draft["do_test"] or draft["do_eval"] else (), "do_test", "test_split")
 
 

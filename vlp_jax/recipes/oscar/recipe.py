@@ -16,11 +16,10 @@ from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.streams import Source
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError
-from vlp_jax.recipes.oscar.inputs import needs_tags, with_input_options
+from vlp_jax.recipes.oscar.inputs import needs_tags, trimmed, with_input_options
 from vlp_jax.recipes.oscar.model import Oscar, OscarConfig
 from vlp_jax.recipes.oscar.settings import OscarSettings
 from vlp_jax.recipes.oscar.tasks import Lengths
-from vlp_jax.recipes.oscar.vocabulary import trimmed
 from vlp_jax.recipes.oscar.weights import OSCAR
 from vlp_jax.regiontext.recipe import InputLimits, PairRecipe, open_mixture, regions_to_read
 from vlp_jax.regiontext.tasks import PairTask

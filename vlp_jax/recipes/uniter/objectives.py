@@ -90,7 +90,11 @@ def rank_objective(model: UniterWithHeads, group: int, margin: float) -> Objecti
 
 
 def hard_rank_objective(model: UniterWithHeads, pool: int, hardest: int, margin: float) -> Objective:
-    """Return the hinge loss over the `hardest` negatives of each `pool`, picked without gradient or dropout."""
+    """Return the hinge loss over the `hardest` negatives of each `pool`, picked without gradient or dropout.
+
+    They are picked inside the step, so the loop never waits for the device. The picked pairs are gathered into padded
+    rows, since a fixed shape must hold the longest choice anyway.
+    """
 
     def loss(params: Params, pack: Pack, training: Training | None) -> Outcome:
         frozen = bound(model, jax.lax.stop_gradient(params), None)

@@ -1,5 +1,6 @@
 """How the processes of a run find each other, by flags, SLURM or Open MPI, and which GPUs each of them takes.
 
+Under a scheduler, JAX by itself would take one GPU for each process, even for a lone one, so the shares are set here.
 A duplicate process number is refused if both processes share a machine or `$VLP_JAX_CACHE`. Under SLURM, the GPUs that
 a task uses depend on what the job has:
 

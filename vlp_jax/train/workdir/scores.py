@@ -103,7 +103,10 @@ class SplitScores(NamedTuple):
 
 
 class ScoreFolder:
-    """A folder with eval.json, eval_info.json and predictions: a workdir, or one of its further evaluations."""
+    """A folder with eval.json, eval_info.json and predictions: a workdir, or one of its further evaluations.
+
+    Only this class writes scores. It keeps each under what it measured, so that none replaces another.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
