@@ -47,7 +47,10 @@ class Corpus(abc.ABC):
 
     @abc.abstractmethod
     def texts(self, split: str) -> Iterator[str]:
-        """Yield the captions, for learning a vocabulary."""
+        """Yield the stored captions, for learning or judging a vocabulary.
+
+        A drawn `train` and `val` both give those of the whole stored `train`. To train or score, use `pairs`.
+        """
 
     @abc.abstractmethod
     def pairs(self, split: str, tokenizer: WordPiece, max_regions: int) -> Pairs:

@@ -47,7 +47,7 @@ class Rows:
 class PackShape:
     """The sizes that all packs of an objective share, so that its program is compiled once."""
 
-    examples: int  # the most that a pack may hold
+    examples: int  # The most that a pack may hold. Leave room above the mean, for packs of short examples.
     streams: Mapping[str, Rows]  # token streams; a sequence never spans two rows
     lists: Mapping[str, int] = dataclasses.field(default_factory=dict)  # capacities, such as of scored positions
     longest: Mapping[str, int] = dataclasses.field(default_factory=dict)  # for a loss that also makes padded rows

@@ -51,7 +51,8 @@ class Task(Protocol):
         """Make the random choices that affect size, without reading data.
 
         Return what each example needs of each stream and list of `shape`, under that name, and anything else that
-        `load` should know. If an example is a group of sequences, its streams have a column for each.
+        `load` should know. If an example is a group of sequences, its streams have a column for each. For
+        `pack_runner.collect`, also return `examples` under the name "example".
         """
 
     def load(self, plan: PackPlan, rng: np.random.Generator) -> Pack:

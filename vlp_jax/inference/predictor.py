@@ -114,7 +114,7 @@ class Predictor(abc.ABC):
 
     @functools.cached_property
     def runner(self) -> PackRunner:
-        """The weights on all devices, ready to run a function over packs."""
+        """The weights on all devices, ready to run a function over packs, as with `pack_runner.collect`."""
         return PackRunner(make_mesh()).using(self.model.weights)
 
 
