@@ -10,7 +10,9 @@ from vlp_jax.gpus import require_given_gpus
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a safetensors or torch.save file, a folder, or a hub name")
     parser.add_argument("out", metavar="OUT", type=Path, help="the model folder to create")
-    parser.add_argument("--kind", help="the model family (default: detected from the names of the tensors)")
+    parser.add_argument(
+        "--kind", help="the model family, as docs/converting.md lists them (default: detected from the tensors' names)"
+    )
     parser.add_argument(
         "--model-config",
         metavar="JSON",

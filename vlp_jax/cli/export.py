@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--layout",
         type=str.lower,
-        help="transformers, for the model's backbone alone, or another layout of the model's family "
+        help="transformers, for the model's backbone alone, or another of those in docs/converting.md "
         "(default: that of the converted file, or else the original's)",
     )
     parser.add_argument(
