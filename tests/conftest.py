@@ -25,6 +25,7 @@ TINY = {  # The demo, cut down until it compiles in seconds.
     "optimizer.warmup_steps": 2,
     "steps": 8,
 }
+TURNS = 6  # CI has time for one in so many of the exhaustive cases.
 WORDS = ["a", "the", "dog", "cat", "runs", "sits", "red", "blue", "ball", "tree", "under", "near"]
 
 
@@ -32,8 +33,8 @@ def set_environment():
     """Before JAX is imported, as another conftest.py may do before any hook runs. Launched commands inherit it."""
     if "PYTEST_XDIST_WORKER" not in os.environ:
         os.environ["VLP_JAX_CACHE"] = cache = tempfile.mkdtemp(prefix="vlp_jax_tests_")
-        kept = os.environ.get("VLP_TEST_COMPILATION_CACHE")  # A folder that outlives the session makes the next faster.
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = kept or str(Path(cache) / "xla")
+        # Compiled programs are found by their contents, so they can outlive the session and serve the next one.
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path.home() / ".cache" / "vlp_jax" / "test-programs"))
         atexit.register(shutil.rmtree, cache, ignore_errors=True)
         paths = [str(Path(__file__).parent / "launched"), os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
@@ -50,6 +51,20 @@ def set_environment():
 
 set_environment()
 gc.set_threshold(200_000, 50, 100)  # Tracing makes millions of small objects, which the collector would scan often.
+
+
+def pytest_addoption(parser):
+    parser.addoption("--turn", type=int, help=f"run only this turn's share of the exhaustive cases, one in {TURNS}")
+
+
+def pytest_collection_modifyitems(config, items):
+    turn = config.getoption("--turn")
+    if turn is None:
+        return
+    exhaustive = [item for item in items if item.get_closest_marker("exhaustive")]
+    waiting = [item for number, item in enumerate(exhaustive) if number % TURNS != turn % TURNS]
+    config.hook.pytest_deselected(items=waiting)
+    items[:] = [item for item in items if item not in waiting]
 
 
 def pytest_runtest_setup(item):

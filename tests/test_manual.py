@@ -15,6 +15,7 @@ import openpyxl
 import pytest
 
 import vlp_jax
+from tests.cases import in_turn
 from tests.manual import PAGES, ROOT, blocks, headings
 from vlp_jax import catalogue, cli, console, main
 from vlp_jax.data.store import Dataset
@@ -32,6 +33,7 @@ NOT_RUN = {
     r"/data/uniter": "the original's stores",
 }
 CHECKED_ONLY = ("performance", "scaling", "original-data", "migrating")  # public data sets, clusters, the originals
+FOLLOWED = [page for page in PAGES if page not in CHECKED_ONLY and blocks(page)]
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -303,7 +305,7 @@ class User:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if page not in CHECKED_ONLY and blocks(page)])
+@pytest.mark.parametrize("page", in_turn(FOLLOWED, always=["README", "tutorial", "python", "idioms", "posts", "clips"]))
 def test_a_page_can_be_followed(page, own_files, made_before, tiny_config, tiny_detr, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(own_files, tmp_path / "home"))
     monkeypatch.setattr(mesh, "make_mesh", functools.partial(mesh.make_mesh, 1))

@@ -310,7 +310,7 @@ def check_trajectory(case, key, recipe, updates, devices=1):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("key", ["pretrain_traj", "pretrain_traj_skip"])
+@pytest.mark.parametrize("key", ["pretrain_traj", pytest.param("pretrain_traj_skip", marks=pytest.mark.exhaustive)])
 def test_pretraining_trajectories(case, key):
     recorded = case.meta["pretrain_traj"]
     updates = [(name, turn % 2) for turn in range(recorded["iterations"]) for name in recorded["tasks"]]

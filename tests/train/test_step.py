@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 
+from tests.cases import in_turn
 from vlp_jax import catalogue
 from vlp_jax.data.streams import Cursor, PackStream
 from vlp_jax.train.distributed.mesh import make_mesh, shard_packs
@@ -158,7 +159,7 @@ def test_a_nan_skips_its_own_step_only(rig):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("name", catalogue.recipes())
+@pytest.mark.parametrize("name", in_turn(catalogue.recipes(), always=["oscar_caption"]))
 def test_packs_with_nothing_to_score_give_no_loss_and_no_gradient(tiny_recipe, random_weights, name, precision):
     recipe, settings = tiny_recipe({"precision": precision, "stability.loss_scale": 1}, name)
     run = Rig(recipe, settings, random_weights(recipe.model), 1)

@@ -5,6 +5,7 @@ import signal
 import numpy as np
 import pytest
 
+from tests.cases import in_turn
 from tests.report.pages import assert_examples_are_drawn
 from tests.train.predicted import assert_predictions_give_the_scores
 from tests.train.runs import arguments, assert_identical, entries, sharing_steps, signalled, weights
@@ -20,6 +21,7 @@ FEW_STEPS = {"steps": STEPS, "log_every": 1, "eval_every": 2, "checkpoint_every"
 FEW_STEPS |= {"keep.predictions": "all"}
 HALF = {"precision": "float16", "stability.growth_interval": 2, "stability.loss_scale": 2**12}
 DROPOUT = {"model.dropout": 0.1}
+SLOWEST = {"mabsa_pretrain", "uniter_pretrain", "oscar_retrieval"}
 SPECIAL = {
     "retrieval": {"examples_per_pack": 24},  # Three steps an epoch, so it mines before and after the stop.
     "oscar_caption": HALF,
@@ -27,7 +29,7 @@ SPECIAL = {
 }
 
 
-@pytest.mark.parametrize("recipe", catalogue.recipes())
+@pytest.mark.parametrize("recipe", in_turn(catalogue.recipes(), always=catalogue.recipes().keys() - SLOWEST))
 def test_a_demo_that_is_stopped_and_resumed_equals_an_unbroken_one(recipe, tiny_config, tmp_path, monkeypatch):
     """The demo's own model and objectives, with dropout, and on so little data that epochs end."""
     monkeypatch.setattr(mesh, "make_mesh", lambda real=mesh.make_mesh: real(1))

@@ -7,6 +7,7 @@ import signal
 import jax
 import pytest
 
+from tests.cases import in_turn
 from tests.train.runs import (
     arguments,
     assert_close,
@@ -60,14 +61,20 @@ def alone(tiny_run, tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("recipe", catalogue.recipes())
+@pytest.mark.parametrize("recipe", in_turn(catalogue.recipes()))
 def test_four_devices_equal_one(flags, alone, tmp_path, capsys, recipe):
     assert main(flags(recipe, tmp_path)) == 0
     assert f"on {jax.device_count()} x" in capsys.readouterr().out
     assert_close(tmp_path, alone(recipe))
 
 
-@pytest.mark.parametrize(("recipe", "sharded"), [*((name, True) for name in catalogue.recipes()), ("retrieval", False)])
+@pytest.mark.parametrize(
+    ("recipe", "sharded"),
+    in_turn(
+        [*((name, True) for name in catalogue.recipes()), ("retrieval", False)],
+        always=[("retrieval", False), ("oscar_scst", True)],
+    ),
+)
 def test_two_processes_of_two_devices_equal_one_device(flags, alone, tmp_path, recipe, sharded):
     with two_hosts(flags(recipe, tmp_path, SHARDED if sharded else ()), scheduler=slurm) as (first, second):
         said, kept_quiet = finish(first), finish(second)
@@ -76,6 +83,7 @@ def test_two_processes_of_two_devices_equal_one_device(flags, alone, tmp_path, r
     assert len(list((tmp_path / "tensorboard").iterdir())) == 1
 
 
+@pytest.mark.exhaustive
 def test_a_run_moves_from_three_devices_to_two_sharded_hosts_and_on_to_one_device(flags, tmp_path, monkeypatch):
     def run_on(devices, folder):
         monkeypatch.setattr(mesh, "make_mesh", lambda: real(devices))
