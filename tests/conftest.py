@@ -235,9 +235,8 @@ def tiny_settings(tiny_config):
     from vlp_jax.train.config import check_settings, read_config
 
     def make(overrides=(), recipe="pretrain"):
-        return check_settings(
-            catalogue.recipes()[recipe].settings_type, read_config(recipe, tiny_config(overrides, recipe))
-        )
+        settings_type = catalogue.recipes()[recipe].settings_type
+        return check_settings(settings_type, read_config(recipe, tiny_config(overrides, recipe)))
 
     return make
 
@@ -249,9 +248,8 @@ def tiny_recipe(tiny_settings):
 
     def make(overrides=(), recipe="pretrain"):
         settings = tiny_settings(overrides, recipe)
-        return catalogue.recipes()[recipe](
-            settings, catalogue.recipes()[recipe].starting_model(settings).card
-        ), settings
+        recipe_type = catalogue.recipes()[recipe]
+        return recipe_type(settings, recipe_type.starting_model(settings).card), settings
 
     return make
 
@@ -279,8 +277,9 @@ def tiny_model(tiny_settings, random_weights, tmp_path_factory):
 
     def make(recipe, overrides=(), without="nothing"):
         settings, folder = tiny_settings(overrides, recipe), tmp_path_factory.mktemp("model") / recipe
-        card = catalogue.recipes()[recipe].starting_model(settings).card
-        weights = random_weights(catalogue.recipes()[recipe](settings, card).model)
+        recipe_type = catalogue.recipes()[recipe]
+        card = recipe_type.starting_model(settings).card
+        weights = random_weights(recipe_type(settings, card).model)
         save_model(Model(card, {path: w for path, w in weights.items() if not path.startswith(without)}), folder)
         return str(folder)
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from tests.cases import in_turn
 from tests.parity.recorded import Recording, base_settings, close, runner_of, start_recipe
 from vlp_jax import catalogue
 from vlp_jax.backbones.bart.weights import BART, WORDS
@@ -310,7 +311,7 @@ def check_trajectory(case, key, recipe, updates, devices=1):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("key", ["pretrain_traj", pytest.param("pretrain_traj_skip", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("key", in_turn(["pretrain_traj", "pretrain_traj_skip"], always=["pretrain_traj"]))
 def test_pretraining_trajectories(case, key):
     recorded = case.meta["pretrain_traj"]
     updates = [(name, turn % 2) for turn in range(recorded["iterations"]) for name in recorded["tasks"]]

@@ -12,7 +12,7 @@ from vlp_jax.console import log
 from vlp_jax.data.coverage import require_readable
 from vlp_jax.data.formats.fields import FormatError
 from vlp_jax.data.idioms.idiom import CLASSES, Context, Idiom, tokenised, use_arrays
-from vlp_jax.data.idioms.reading import checked_idiom, clean_text, find_context, read_uses
+from vlp_jax.data.idioms.reading import NamedContext, checked_idiom, clean_text, find_context, read_uses
 from vlp_jax.data.packing import PackShape, Rows
 from vlp_jax.errors import UserError, some
 from vlp_jax.inference.batching import Buckets, batched
@@ -40,7 +40,6 @@ _USES_PER_PACK = 16
 _USES_AT_ONCE = 1024  # of a file
 _ROW_LENGTHS = Buckets.doubling(16)
 _IDIOM_LENGTHS = Buckets.doubling(4)
-_Use = tuple[str, Context]  # an idiom's name, and where it stands
 
 _CONTEXT = Flag("--context", "a passage that uses each --text", repeated=True)
 
@@ -121,14 +120,14 @@ class IdiomModel(Predictor):
             idioms = idioms * len(contexts)
         if contexts and len(contexts) != len(idioms):
             raise UserError(f"There are {len(idioms)} of --text and {len(contexts)} of --context. Give one for each.")
-        uses: list[_Use] = []
+        uses: list[NamedContext] = []
         for file in files:
             uses += read_uses(Path(file).expanduser(), request[ENCODING], self.reads_context)
         yield from self.predict(idioms, contexts or None)
         for batch in batched(uses, _USES_AT_ONCE):
             yield from self._feelings(batch)
 
-    def _use(self, idiom: str, context: str | None, place: str) -> _Use:
+    def _use(self, idiom: str, context: str | None, place: str) -> NamedContext:
         """Check a caller's idiom, and find it in its context if the model reads that."""
         try:
             name = checked_idiom(idiom)
@@ -137,7 +136,7 @@ class IdiomModel(Predictor):
         except FormatError as error:
             raise UserError(f"{place}: {error}") from error
 
-    def _feelings(self, uses: Sequence[_Use]) -> list[Feeling]:
+    def _feelings(self, uses: Sequence[NamedContext]) -> list[Feeling]:
         if not uses:
             return []
         contexts = [context for _, context in uses]
@@ -152,7 +151,7 @@ class IdiomModel(Predictor):
             outputs |= predict_examples(self.runner, self._module, _BucketedIdioms(examples, numbers, _USES_PER_PACK))
         return [self._feeling(use, spans[number], outputs[number]) for number, use in enumerate(uses)]
 
-    def _warn_of_contexts(self, uses: Sequence[_Use]) -> None:
+    def _warn_of_contexts(self, uses: Sequence[NamedContext]) -> None:
         """Warn if idioms come with a passage or without one, and the model was trained the other way."""
         bare = [name[:40] for name, context in uses if not context.key]
         if self.reads_context and bare:
@@ -160,7 +159,7 @@ class IdiomModel(Predictor):
         elif not self.reads_context and len(bare) < len(uses):
             log.warning(f"{self.name} was trained on idioms alone, so it does not read their contexts.")
 
-    def _feeling(self, use: _Use, span: Sequence[int], output: dict[str, Any]) -> Feeling:
+    def _feeling(self, use: NamedContext, span: Sequence[int], output: dict[str, Any]) -> Feeling:
         name, context = use
         probabilities = {}
         for head in self.config.heads:
