@@ -9,6 +9,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import numpy as np
 from flax import traverse_util
 from jax.sharding import Sharding
 
@@ -41,6 +42,15 @@ def complete(model: nn.Module, weights: Mapping[str, Any], seed: int, sharding: 
 
     new_sharding = without_loaded(sharding) if isinstance(sharding, Mapping) else sharding
     return jax.jit(new_params, out_shardings=new_sharding)() | put_on_devices(weights, sharding)
+
+
+def complete_on_host(model: nn.Module, weights: Mapping[str, Any], seed: int) -> dict[str, np.ndarray]:
+    """Return the parameters that `complete` gives as NumPy arrays. Those of `weights` are not copied."""
+
+    def new_params() -> Params:
+        return {path: value for path, value in initialise(model, jax.random.key(seed)).items() if path not in weights}
+
+    return jax.device_get(jax.jit(new_params)()) | dict(weights)
 
 
 def put_on_devices(weights: Mapping[str, Any], sharding: Shardings) -> Params:

@@ -96,6 +96,7 @@ class BestSettings(Section):
         None, ge=1, description="If set, training stops at an evaluation that is more steps than this after the best."
     )
     patience_fraction: float | None = Field(None, gt=0, description="If set, decides `best.patience` from `steps`.")
+    from_start: bool = Field(False, description="Whether the starting model is scored at step 0, and may be the best.")
 
 
 def _name_of(function: Any) -> str:
@@ -124,7 +125,7 @@ class Settings(Section):
         *("keep.*", "best.*", "stability.*", "data.workers", "data.path"),
     )
     # The values with which older checkpoints were trained, for settings that are new or have a new default.
-    earlier_values: ClassVar[Mapping[str, Any]] = {"data.held_out": 0.0}
+    earlier_values: ClassVar[Mapping[str, Any]] = {"data.held_out": 0.0, "start_share": 0.0}
     # Patterns of the keys that change the scores of given weights on a given split, as a wider beam does.
     scoring_keys: ClassVar[tuple[str, ...]] = ()
 
@@ -134,6 +135,10 @@ class Settings(Section):
     epochs: float | None = Field(None, gt=0, description="If set, decides `steps`: passes over the training examples.")
     init: str = Field(
         "", description="A model folder, PyTorch file, hub name[@REVISION], or workdir[@best, @last or @STEP]."
+    )
+    start_share: Fraction = Field(
+        0.0,
+        description="The share of the starting weights in an average with the trained ones, which is scored and used.",
     )
     examples_per_pack: int = Field(64, ge=1, le=4096, description="The mean size of a micro-batch.")
     packs_per_step: int = Field(1, ge=1, description="Micro-batches in a step, over all devices.")

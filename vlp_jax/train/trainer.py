@@ -114,6 +114,7 @@ class _Trainer:
         """Run the loop, from the last checkpoint if there is one."""
         plan, folder = self.plan, self.folder
         settings, position = plan.settings, plan.progress.position
+        self._precompute()
         mined = storage.read_mined(folder, position.step) if position.step else {}
         with (
             hosts.stoppable(self.runner.mesh) as check_stop,
@@ -163,6 +164,17 @@ class _Trainer:
         summary = final_summary(plan.recipe, settings, plan.scorer, entries, model, folder)
         log.info(f"\nScores after step {step}, {which}:\n{summary}")
         return {split: entry.scores for split, entry in entries.items()}
+
+    def _precompute(self) -> None:
+        plan = self.plan
+        if type(plan.recipe).precompute is Recipe.precompute:
+            return
+        if done := plan.progress.position.step:
+            weights = storage.read_weights(self.folder, done, plan.shapes)
+        else:
+            weights = parameters.complete_on_host(plan.recipe.model, plan.start.weights, plan.settings.seed)
+        with hosts.interruptible():
+            plan.recipe.precompute({path: weights[path] for path in plan.shapes if path not in plan.stepper.trainable})
 
     def _starting_state(self) -> State:
         plan = self.plan

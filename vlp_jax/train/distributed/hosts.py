@@ -74,6 +74,17 @@ def require_same(things: Mapping[str, Any], remedy: str) -> None:
 
 
 @contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """Let SIGTERM and Ctrl-C raise `Stopped` at once, for long work that has nothing to save."""
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        raise Stopped(number)
+
+    with _handling_signals(handle):
+        yield
+
+
+@contextlib.contextmanager
 def stoppable(mesh: Mesh) -> Iterator[Callable[[], None]]:
     """Turn SIGTERM and Ctrl-C into a request that all processes obey at the same point.
 
@@ -97,12 +108,19 @@ def stoppable(mesh: Mesh) -> Iterator[Callable[[], None]]:
         if agreed:
             raise Stopped(agreed)
 
+    with _handling_signals(handle):
+        yield check
+        if late := max(all_gather(received[0] if received else 0)):  # It came after the last check.
+            log.info("Stopped after the last step. The same command gives the final scores.")
+            raise Stopped(late)
+
+
+@contextlib.contextmanager
+def _handling_signals(handle: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    """Give the stop signals to `handle`, unless this is not the main thread, which alone may do so."""
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             for number in STOP_SIGNALS:
                 earlier_handler = signal.signal(number, handle)
                 stack.callback(signal.signal, number, earlier_handler)
-        yield check
-        if late := max(all_gather(received[0] if received else 0)):  # It came after the last check.
-            log.info("Stopped after the last step. The same command gives the final scores.")
-            raise Stopped(late)
+        yield
