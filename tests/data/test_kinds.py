@@ -21,7 +21,7 @@ from vlp_jax.prepare.options import Options
 def test_each_kind_has_its_name_and_its_format_version():
     versions = {kind.name: kind.version for kind in data_kinds()}
     assert versions == {"captions": 1, "posts": 2, "clips": 3, "idioms": 4}
-    assert max(versions.values()) == store.NEWEST_VERSION
+    assert kind_named("captions").version_without_regions == 5 == store.NEWEST_VERSION
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -59,7 +59,7 @@ class QuestionKind(RegionKind):
     name = contents = "questions"
     noun = "image"
     text_noun = "question"
-    version = 5
+    version = 6
     config = "vqa"
 
     def read(self, source, images):
@@ -77,7 +77,7 @@ class QuestionKind(RegionKind):
 def test_a_further_kind_is_a_class_a_row_and_a_version(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "questions.kind", types.SimpleNamespace(KIND=QuestionKind()))
     monkeypatch.setitem(KINDS, "questions", "questions")
-    monkeypatch.setattr(store, "NEWEST_VERSION", 5)
+    monkeypatch.setattr(store, "NEWEST_VERSION", 6)
     for number in range(10):
         np.savez(tmp_path / str(number), features=np.full((1, 2), number), boxes=[[0, 0, 1.0, 1]])
     rows = [{"image": f"{number}.jpg", "question": "Which?", "answer": f"No. {number}"} for number in range(10)]

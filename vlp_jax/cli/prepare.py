@@ -110,7 +110,10 @@ def _add_split_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_region_arguments(parser: argparse.ArgumentParser) -> None:
     regions = parser.add_argument_group("regions")
     regions.add_argument(
-        "--detector", metavar="NAME", default=DEFAULT_DETECTOR, help="a DETR folder or hub name (default: %(default)s)"
+        "--detector",
+        metavar="NAME",
+        default=DEFAULT_DETECTOR,
+        help="a DETR folder or hub name, or none for pictures and captions alone (default: %(default)s)",
     )
     regions.add_argument(
         "--features", metavar="DIR", type=Path, help="your own detector's npz files, one per image, in place of DETR"

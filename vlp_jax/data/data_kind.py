@@ -5,6 +5,7 @@ users' files, `demo.py` invents examples, and `opening.py` opens what `data.path
 """
 
 import abc
+import io
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -17,11 +18,11 @@ from vlp_jax.data.formats.entries import Annotations, ImageEntry
 from vlp_jax.data.formats.fields import Columns
 from vlp_jax.data.formats.opening import open_source
 from vlp_jax.data.formats.source import RecordSource
-from vlp_jax.data.regions import FeatureInfo, Regions
+from vlp_jax.data.regions import NO_REGIONS, FeatureInfo, Regions
 from vlp_jax.data.store import Dataset, DatasetWriter, Payload, Split, StoredExample
 
 # The options of `vlp-jax prepare` that only some kinds take. `prepare/options.py` says which flags are in each group.
-OptionGroup = Literal["contexts", "clips", "regions", "images", "no_images", "part"]
+OptionGroup = Literal["contexts", "clips", "regions", "no_detector", "images", "no_images", "part"]
 
 
 class DataKind(abc.ABC):
@@ -38,6 +39,8 @@ class DataKind(abc.ABC):
     option_groups: tuple[OptionGroup, ...]  # Those that it takes.
     implied_by: tuple[str, ...] = ()  # The options that make `--kind` needless.
     version: int  # Of its data sets' format. No two kinds share one.
+    version_without_regions: int | None = None  # That of `--detector none`, if it takes the option.
+    keeps_pictures: bool = False  # Whether `prepare` stores the pictures themselves, if it finds them.
     needs_payload: bool = True  # Whether an example is left out if its picture or video cannot be read.
     config: str  # The config that trains on it.
     demo: str  # The value of `data.path` that names its synthetic data.
@@ -60,6 +63,7 @@ class DataKind(abc.ABC):
         messages = {
             "contexts": f"--contexts goes with a lexicon of idioms. Omit it, or --kind {self.name}.",
             "clips": "The source does not seem to be about videos. Omit the options for clips, or give --kind clips.",
+            "no_detector": f"--detector none is for captions, not {self.name}. Omit it, or give --kind captions.",
             "no_images": "--no-images does not go with --images, --features or --kind captions. Omit one of them.",
         }
         return messages.get(group, f"The options for {group} have no effect on {self.name}. Omit them.")
@@ -68,8 +72,8 @@ class DataKind(abc.ABC):
         """Return how many of this kind's `noun` the entries hold."""
         return len(entries)
 
-    def config_for(self, entries: Iterable[ImageEntry]) -> str:
-        """Return the config to train with first on a data set of these entries."""
+    def config_for(self, dataset: Dataset, entries: Iterable[ImageEntry]) -> str:
+        """Return the config to train with first on the data set that was made of these entries."""
         return self.config
 
     def training_flags(self, dataset: Dataset) -> list[str]:
@@ -82,11 +86,18 @@ class DataKind(abc.ABC):
         """Return what the store keeps of an entry and its regions or frames."""
         return StoredExample(entry.name, payload, entry.captions)
 
+    def version_for(self, features: FeatureInfo) -> int:
+        """Return the format version of a data set with these features."""
+        if features == NO_REGIONS and self.version_without_regions:
+            return self.version_without_regions
+        return self.version
+
     def write(
         self, out: Path, features: FeatureInfo, splits: Mapping[str, Sequence[StoredExample]], job: str = ""
     ) -> Dataset:
         """Write a data set that fits the memory, with one shard for each split."""
-        writer = DatasetWriter(out, features, job, self.version)
+        has_pictures = any(example.picture for examples in splits.values() for example in examples)
+        writer = DatasetWriter(out, features, job, self.version_for(features), keep_pictures=has_pictures)
         for split, examples in splits.items():
             writer.write_shard(split, 0, examples)
         writer.finish(dict.fromkeys(splits, 1))
@@ -108,7 +119,7 @@ class DataKind(abc.ABC):
 
     def holds(self, dataset: Dataset) -> bool:
         """Return whether a prepared data set is of this kind."""
-        return dataset.version == self.version
+        return dataset.version in (self.version, self.version_without_regions)
 
     # Showing.
 
@@ -128,8 +139,16 @@ class DataKind(abc.ABC):
         """Return whether `stills` can show the data set's examples without their source files."""
         return False
 
+    def shown_examples(self, split: Split) -> dict[str, int]:
+        """Return the number of each example that `stills` can show, by its name."""
+        listings = enumerate(split.listings())
+        if split.pictures_fingerprint:
+            digests = list(split.picture_digests())
+            return {listing.name: number for number, listing in listings if digests[number]}
+        return {listing.name: number for number, listing in listings if listing.payload_length}
+
     def stills(self, split: Split, number: int, size: int) -> list[Image.Image]:
-        """Return one picture, or four frames, of a stored example. What has to be drawn is `size` pixels wide."""
+        """Return four frames of a stored example, or its picture with at most `size` pixels on a side."""
         return []
 
 
@@ -149,7 +168,12 @@ class RegionKind(DataKind):
         return []
 
     def stores_pictures(self, dataset: Dataset) -> bool:
-        return dataset.features == demo.FEATURES
+        return dataset.keeps_pictures or dataset.features == demo.FEATURES
 
     def stills(self, split: Split, number: int, size: int) -> list[Image.Image]:
-        return [demo.redraw(Regions.decode(split.payload(number)), size)]
+        if not split.pictures_fingerprint:
+            return [demo.redraw(Regions.decode(split.payload(number)), size)]
+        with Image.open(io.BytesIO(split.picture(number))) as stored:
+            picture = Image.alpha_composite(Image.new("RGBA", stored.size, "white"), stored.convert("RGBA"))
+        picture.thumbnail((size, size))
+        return [picture.convert("RGB")]

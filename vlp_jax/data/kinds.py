@@ -37,7 +37,17 @@ def stored_kind(dataset: "Dataset") -> "DataKind":
 
 
 def require_regions(dataset: "Dataset") -> None:
-    """Refuse a data set of a kind that is not stored with the regions of pictures."""
+    """Refuse a data set that is not stored with the regions of pictures."""
+    require_pictures(dataset)
+    if dataset.version == stored_kind(dataset).version_without_regions:
+        raise UserError(
+            f"{dataset.root} was prepared with --detector none, so it has no regions, and this model reads regions. "
+            "Prepare it again without that option, or use it with the clip config, or with a model of that."
+        )
+
+
+def require_pictures(dataset: "Dataset") -> None:
+    """Refuse a data set of a kind that is not made from pictures."""
     kind = stored_kind(dataset)
     if kind.made_from != "pictures":
         raise UserError(

@@ -148,6 +148,9 @@ class FeatureInfo:
         return not _unrelated(self.settings.get(_MEANS), _feature_means(images))
 
 
+NO_REGIONS = FeatureInfo("no regions", 0, 0)  # those of a data set that keeps pictures and captions alone
+
+
 def _feature_means(images: Sequence[Regions]) -> list[float] | None:
     """Return each feature's mean, or None if there are too few values, or if the means differ only by chance."""
     means_ND = np.array([image.features_RD[:, :_MOST_COLUMNS].mean(0, dtype=float) for image in images if len(image)])

@@ -1,11 +1,11 @@
 """Our data set format: sharded ArrayRecord files and a manifest.
 
-The store knows no data kind. It holds named examples with texts, an opaque payload and details, and each kind's folder
-says what those are. On disk every example is called an image, and every text a caption.
+The store knows no data kind. It holds named examples with texts, an opaque payload, details and perhaps a picture.
+Each kind's folder says what those are. On disk every example is called an image, and every text a caption.
 
 A data set holds `dataset.json`, `skipped.csv` if anything was left out, and shards such as `train/00000/`. A shard has
-up to 4,096 images, or 128 in a split of up to 12,800. Its two ArrayRecord files have a msgpack record for each image,
-in the same order.
+up to 4,096 images, or 128 in a split of up to 12,800. Its ArrayRecord files have a record for each image, in the same
+order. The first two below hold msgpack.
 
 - `dataset.json`: `format` (`vlp_jax.dataset`), `version`, `features` (`kind`, `width`, `classes`, `settings`), `images`
   (their folder), `job` (a digest of inputs and settings), and `splits`, each with `images_per_shard`, `captions` and
@@ -15,6 +15,13 @@ in the same order.
 - `captions.array_record` holds a list: the image's name, its number of regions, and a map of caption ids to text.
 - `shard.json`: The numbers of `images` and `captions`, the records' `sha256`, the `skipped` images, and `inputs`, which
   digests the source files' dates and contents.
+
+A data set of any kind may also keep its pictures. That needs no new version: it changes none of the above, and a
+release that knows no pictures reads the rest correctly. Such a data set has these in addition:
+
+- `pictures.array_record` in each shard holds an upright JPEG, PNG or WebP file, or no bytes if there is no picture.
+- `pictures.json` beside it lists as `sha256` the digest of each file, or "". It is written last.
+- `kept_pictures` in `dataset.json` gives each split's `count` of pictures, and a `fingerprint` of those digests.
 
 A caption's id is the one in the source's JSON, or else `name#0`, `name#1` and so on. Captions are stored as text, so a
 data set serves any tokeniser. Captions have `version` 1, and the other data kinds differ as follows:
@@ -27,16 +34,19 @@ data set serves any tokeniser. Captions have `version` 1, and the other data kin
 - Version 4, idioms: the image record is nil. The caption record lists the idiom, 0, passages by key, `[]`, 0, nil, and
   a map of `number` (its id), `labels` by head and `spans` (character offsets in each passage). `kind` is `idioms`;
   `settings` has `project`.
+- Version 5, captions without regions: as version 1 with pictures, but the image record is nil, and `kind` is
+  `no regions`.
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import os
 import resource
 import shutil
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -49,9 +59,10 @@ from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.errors import UserError, closest, first_line
 
 FIRST_VERSION = 1  # Its examples have no details.
-NEWEST_VERSION = 4  # Each data kind has a version of its own, so that an older release refuses a newer kind.
+NEWEST_VERSION = 5  # Each data kind has versions of its own, so that an older release refuses a newer kind.
 MANIFEST = "dataset.json"
 _PAYLOADS, _LISTINGS, _SUMMARY = "images.array_record", "captions.array_record", "shard.json"
+_PICTURES, _PICTURE_DIGESTS = "pictures.array_record", "pictures.json"
 _JOB = "job.json"
 # The store's keys in a shard's summary and in a split's entry of the manifest. Any other key is a kind's count.
 _SHARD_KEYS = ("images", "captions", "sha256", "skipped", "inputs")
@@ -77,6 +88,7 @@ class StoredExample:
     captions: Mapping[str, str]  # id -> text
     details: Sequence[object] = ()  # Any further values that msgpack can hold.
     counts: Mapping[str, int] = dataclasses.field(default_factory=dict)  # Each is added up over a split.
+    picture: bytes = b""  # The contents of a picture file, for a writer that keeps pictures.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +106,9 @@ class Dataset:
 
     features: FeatureInfo  # How its payloads were made.
     splits: dict[str, "Split"]
-    pictures: Path | None  # The folder of its source pictures or videos, if that still exists.
+    origin: str | None  # Where its source pictures or videos were.
+    pictures: Path | None  # That folder, if it still exists.
+    keeps_pictures: bool  # Whether its splits hold pictures of their own.
     version: int
 
     def __init__(self, root: Path) -> None:
@@ -103,8 +117,13 @@ class Dataset:
         try:
             self.version = manifest["version"]
             self.features = FeatureInfo(**manifest["features"])
-            self.splits = {name: Split(root.resolve(), name, entry) for name, entry in manifest["splits"].items()}
-            self.pictures = _existing_folder(manifest.get("images"))
+            kept = manifest.get("kept_pictures", {})
+            self.keeps_pictures = bool(kept)
+            self.splits = {
+                name: Split(root.resolve(), name, entry, kept.get(name)) for name, entry in manifest["splits"].items()
+            }
+            self.origin = manifest.get("images")
+            self.pictures = _existing_folder(self.origin)
         except (AttributeError, KeyError, TypeError) as error:
             raise UserError(f"{root / MANIFEST} is damaged ({error!r}). Copy the data set again.") from error
 
@@ -118,12 +137,14 @@ class Dataset:
 class Split:
     """Random access to the examples of one split. It holds no open file, so it can be sent to a worker."""
 
-    def __init__(self, root: Path, name: str, entry: Mapping[str, Any]) -> None:
+    def __init__(self, root: Path, name: str, entry: Mapping[str, Any], pictures: Mapping[str, Any] | None) -> None:
         self.root = root
         self.name = name
         self.fingerprint: str = entry["fingerprint"]
         self.caption_count: int = entry["captions"]
         self.counts: dict[str, int] = {key: entry[key] for key in entry if key not in _SPLIT_KEYS}
+        self.picture_count: int = pictures["count"] if pictures else 0
+        self.pictures_fingerprint: str = pictures["fingerprint"] if pictures else ""
         self._starts = np.cumsum([0, *entry["images_per_shard"]])
 
     def __len__(self) -> int:
@@ -131,8 +152,16 @@ class Split:
 
     def payload(self, number: int) -> bytes:
         """Return the encoded payload of an example."""
-        shard = int(self._starts.searchsorted(number, side="right")) - 1
-        return self._read(shard, _PAYLOADS, [number - int(self._starts[shard])])[0]
+        return self._record(_PAYLOADS, number)
+
+    def picture(self, number: int) -> bytes:
+        """Return the picture file of an example, in a data set that keeps them. It is empty if there is none."""
+        return self._record(_PICTURES, number)
+
+    def picture_digests(self) -> Iterator[str]:
+        """Yield the SHA-256 of each example's picture, or "" if it has none, without reading the pictures."""
+        for shard, size in enumerate(np.diff(self._starts)):
+            yield from _picture_digests(_shard_folder(self.root, self.name, shard), size)
 
     def listings(self) -> Iterator[Listing]:
         """Yield the examples' listings in order, reading a shard at a time."""
@@ -148,16 +177,29 @@ class Split:
         return (caption for listing in self.listings() for caption in listing.captions.items())
 
     def check_files(self) -> None:
-        """Refuse a split of which a file is missing."""
+        """Refuse a split of which a file is missing. Only those who read its pictures need them."""
+        self._require(_PAYLOADS, _LISTINGS)
+
+    def check_pictures(self) -> None:
+        """Refuse a split of which a file of pictures is missing."""
+        self._require(_PICTURES, _PICTURE_DIGESTS)
+
+    def _require(self, *names: str) -> None:
         for shard in range(len(self._starts) - 1):
-            for name in (_PAYLOADS, _LISTINGS):
+            for name in names:
                 path = _shard_folder(self.root, self.name, shard) / name
                 if not path.is_file():
                     raise UserError(f"{path} is missing. Copy the data set again, or prepare it again.")
 
+    def _record(self, name: str, number: int) -> bytes:
+        shard = int(self._starts.searchsorted(number, side="right")) - 1
+        return self._read(shard, name, [number - int(self._starts[shard])])[0]
+
     def _read(self, shard: int, name: str, numbers: list[int]) -> list[bytes]:
         try:
-            return _reader(self.root, self.name, shard, name, self.fingerprint).read(numbers)
+            return _reader(self.root, self.name, shard, name, self.fingerprint + self.pictures_fingerprint).read(
+                numbers
+            )
         except (RuntimeError, IndexError, ValueError) as error:
             path = _shard_folder(self.root, self.name, shard) / name
             raise UserError(f"{path} is damaged ({error}). Copy the data set again, or prepare it again.") from error
@@ -169,13 +211,16 @@ class DatasetWriter:
     `job` identifies the inputs and settings. Shards left by an interrupted run of the same job are kept.
     """
 
-    def __init__(self, out: Path, features: FeatureInfo, job: str, version: int = FIRST_VERSION) -> None:
+    def __init__(
+        self, out: Path, features: FeatureInfo, job: str, version: int = FIRST_VERSION, *, keep_pictures: bool = False
+    ) -> None:
         outputs.require_vacant(out)
         self.folder = partial_folder(out)
         self._out = out.resolve()
         self._features = features
         self._job = job
         self._version = version
+        self._keep_pictures = keep_pictures
         if not (self.folder / _JOB).exists():
             outputs.require_vacant(self.folder)
             with outputs.staged(self.folder) as draft:
@@ -187,18 +232,22 @@ class DatasetWriter:
         self,
         split: str,
         number: int,
-        examples: Sequence[StoredExample],
+        examples: Iterable[StoredExample],
         skipped: Mapping[str, str] | None = None,
         inputs: Mapping[str, str] | None = None,
     ) -> None:
-        """Write one shard. `skipped` says why other examples could not be used, and `inputs` identifies the files."""
-        contents = {
-            _PAYLOADS: [_encode_payload(example) for example in examples],
-            _LISTINGS: [_encode_listing(example) for example in examples],
-        }
+        """Write one shard. `skipped` says why other examples could not be used, and `inputs` identifies the files.
+
+        Each picture is written as its example arrives. `skipped` is read after the last one, and may grow until then.
+        """
         checksum = hashlib.sha256()
         with outputs.staged(_shard_folder(self.folder, split, number)) as draft:
             draft.mkdir()
+            examples = _move_pictures(examples, draft) if self._keep_pictures else list(examples)
+            contents = {
+                _PAYLOADS: [_encode_payload(example) for example in examples],
+                _LISTINGS: [_encode_listing(example) for example in examples],
+            }
             for name, records in contents.items():
                 write_records(draft / name, records, group_size=1)
                 for record in records:
@@ -213,21 +262,33 @@ class DatasetWriter:
                 summary["inputs"] = dict(inputs)
             files.write_json(draft / _SUMMARY, summary | _total_counts(example.counts for example in examples))
 
+    def add_pictures(self, split: str, number: int, pictures: Callable[[list[str]], Iterable[bytes]]) -> None:
+        """Complete a shard that was written without pictures. `pictures` gives those of its examples' names."""
+        folder = _shard_folder(self.folder, split, number)
+        with contextlib.closing(ArrayRecordReader(bytes(folder / _LISTINGS))) as listings:
+            names = [msgpack.unpackb(record)[0] for record in listings.read_all()]
+        _write_pictures(folder, pictures(names))
+
     def finish(self, shard_counts: Mapping[str, int], pictures: str | None = None) -> None:
         """Write the manifest and move the data set into place. `pictures` says where the source files can be seen."""
-        splits = {}
+        splits, kept = {}, {}
         for split, count in shard_counts.items():
             summaries = self._summaries(split, count)
             if any(summary["images"] for summary in summaries):
                 splits[split] = _split_entry(summaries)
+                if self._keep_pictures:
+                    kept[split] = self._pictures_entry(split, splits[split]["images_per_shard"])
         manifest = {
             "features": dataclasses.asdict(self._features),
             "images": pictures,
             "splits": splits,
             "job": self._job,
         }
+        if kept:
+            manifest["kept_pictures"] = kept
         files.write_json(self.folder / MANIFEST, files.format_stamp("dataset", self._version) | manifest)
-        for abandoned in [*self.folder.glob(".*"), *self.folder.glob("*/.*")]:  # No writer is left by now.
+        # No writer is left by now, so every draft is abandoned.
+        for abandoned in [*self.folder.glob(".*"), *self.folder.glob("*/.*"), *self.folder.glob("*/*/.*")]:
             if abandoned.is_dir():
                 shutil.rmtree(abandoned)
             abandoned.unlink(missing_ok=True)
@@ -236,6 +297,11 @@ class DatasetWriter:
 
     def has_shard(self, split: str, number: int) -> bool:
         return _shard_folder(self.folder, split, number).exists()
+
+    def is_complete(self, split: str, number: int) -> bool:
+        """Return whether a shard is written, with its pictures if the data set keeps them."""
+        last_file = _PICTURE_DIGESTS if self._keep_pictures else _SUMMARY
+        return (_shard_folder(self.folder, split, number) / last_file).exists()
 
     def shard_inputs(self, split: str, number: int) -> tuple[Mapping[str, str] | None, float]:
         """Return what `write_shard` was told of a shard's inputs, and when that was."""
@@ -259,6 +325,15 @@ class DatasetWriter:
 
     def _summaries(self, split: str, count: int) -> list[dict[str, Any]]:
         return [files.read_json_object(_shard_folder(self.folder, split, n) / _SUMMARY) for n in range(count)]
+
+    def _pictures_entry(self, split: str, shard_sizes: Sequence[int]) -> dict[str, Any]:
+        """Return what the manifest says of a split's pictures."""
+        count, checksum = 0, hashlib.sha256()
+        for number, size in enumerate(shard_sizes):
+            for digest in _picture_digests(_shard_folder(self.folder, split, number), size):
+                count += bool(digest)
+                checksum.update(f"{digest}\n".encode())
+        return {"count": count, "fingerprint": checksum.hexdigest()}
 
 
 def is_prepared(folder: Path) -> bool:
@@ -330,6 +405,41 @@ def _encode_payload(example: StoredExample) -> bytes:
 def _encode_listing(example: StoredExample) -> bytes:
     payload_length = 0 if example.payload is None else len(example.payload)
     return msgpack.packb([example.name, payload_length, dict(example.captions), *example.details])
+
+
+def _move_pictures(examples: Iterable[StoredExample], shard: Path) -> list[StoredExample]:
+    """Write the examples' pictures to a shard's folder, and return the examples without them."""
+    remains = []
+
+    def pictures() -> Iterator[bytes]:
+        for example in examples:
+            remains.append(dataclasses.replace(example, picture=b""))
+            yield example.picture
+
+    _write_pictures(shard, pictures())
+    return remains
+
+
+def _write_pictures(shard: Path, pictures: Iterable[bytes]) -> None:
+    """Write pictures to a shard's folder one by one, and then their digests."""
+    digests = []
+
+    def records() -> Iterator[bytes]:
+        for picture in pictures:
+            digests.append(hashlib.sha256(picture).hexdigest() if picture else "")
+            yield picture
+
+    with outputs.staged(shard / _PICTURES) as draft:
+        write_records(draft, records(), group_size=1)
+    files.write_json(shard / _PICTURE_DIGESTS, {"sha256": digests})
+
+
+def _picture_digests(shard: Path, size: int) -> list[str]:
+    """Return the digests of the pictures in a shard of `size` examples."""
+    digests = files.read_json_object(shard / _PICTURE_DIGESTS).get("sha256")
+    if not isinstance(digests, list) or [type(digest) for digest in digests] != [str] * size:
+        raise UserError(f"{shard / _PICTURE_DIGESTS} is damaged. Copy the data set again, or prepare it again.")
+    return digests
 
 
 def _split_entry(summaries: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -1,10 +1,11 @@
-"""Extracts the payloads of planned entries and writes them, a shard at a time.
+"""Extracts the payloads and pictures of planned entries and writes them, a shard at a time.
 
 An interrupted run goes on where it stopped, and several machines may each write a part.
 """
 
 import collections
 import dataclasses
+import functools
 import glob
 import hashlib
 import json
@@ -24,6 +25,7 @@ from vlp_jax.data.store import MANIFEST, Dataset, DatasetWriter, Payload, Stored
 from vlp_jax.errors import UserError, some
 from vlp_jax.prepare.input_files import File, changed_since, file_digest, file_stamp, joint_digest
 from vlp_jax.prepare.options import WHOLE, Part
+from vlp_jax.prepare.stored_pictures import stored_picture
 
 SKIPPED = "skipped.csv"
 _MIN_SHARD_IMAGES = 128  # An interruption costs one shard at most...
@@ -42,13 +44,15 @@ class PayloadSource:
 
     features: FeatureInfo
     # For each of the names, in any order: its position, and its payload or the reason why there is none.
-    extract: Callable[[Sequence[str]], Iterable[tuple[int, Payload | str]]]
+    # It is None for a data set of pictures alone.
+    extract: Callable[[Sequence[str]], Iterable[tuple[int, Payload | str]]] | None
     origin: str  # Whatever else decides the payloads, so that unfinished work on other inputs is noticed.
     pictures: str | None  # Where the pictures or videos can be seen.
     activity: str  # The label of the progress bar.
     noun: str = "image"
     shard_limit: int = _MAX_SHARD_IMAGES
     file: Callable[[str], File] | None = None  # What a name is read from, so that a change is noticed.
+    picture_file: Callable[[str], File] | None = None  # A name's picture, if the data set is to keep a copy.
 
 
 def write_part(
@@ -67,12 +71,13 @@ def write_part(
     inputs = _ShardInputs(source)
     with files.locked(_lock(stem, f"{part.number}-of-{part.count}"), refusal):
         with files.locked(_lock(stem, "turn")):
-            writer = DatasetWriter(out, source.features, job, kind.version)
+            version = kind.version_for(source.features)
+            writer = DatasetWriter(out, source.features, job, version, keep_pictures=bool(source.picture_file))
         share = dict(list(shards.items())[part.number :: part.count])
         _write_shards(kind, share, source, inputs, writer)
         with files.locked(_lock(stem, "turn")):
             if writer.folder.exists():
-                waiting = [place for place, key in enumerate(shards) if not writer.has_shard(*key)]
+                waiting = [place for place, key in enumerate(shards) if not writer.is_complete(*key)]
                 if waiting:
                     log.info(f"This part is done. {out} appears once these are too: {_part_names(waiting, part)}.")
                     return None
@@ -127,7 +132,8 @@ class _ShardInputs:
     """
 
     def __init__(self, source: PayloadSource) -> None:
-        self._file = source.file
+        # The pictures are further files only if the regions come from others.
+        self._finders = [find for find in dict.fromkeys([source.file, source.picture_file]) if find]
         self._digests: dict[tuple[Path, object], str | None] = {}  # One video may be behind many shards.
 
     def record(self, entries: Sequence[ImageEntry]) -> dict[str, str]:
@@ -141,8 +147,8 @@ class _ShardInputs:
         return record["stamps"] != self._stamps(entries) and record["contents"] != self._contents(entries)
 
     def _files(self, entries: Sequence[ImageEntry]) -> Iterator[File]:
-        if self._file:
-            yield from (self._file(entry.name) for entry in entries if entry.has_image)
+        for find in self._finders:
+            yield from (find(entry.name) for entry in entries if entry.has_image)
 
     def _stamps(self, entries: Sequence[ImageEntry]) -> str:
         return joint_digest(map(file_stamp, self._files(entries)))
@@ -185,7 +191,7 @@ def _lock(stem: Path, purpose: str) -> Path:
 def _write_shards(
     kind: DataKind, shards: Shards, source: PayloadSource, inputs: _ShardInputs, writer: DatasetWriter
 ) -> None:
-    """Write those of the shards that are missing or out of date."""
+    """Write those of the shards that are missing or out of date, and add the pictures that others lack."""
     written = [key for key in shards if writer.has_shard(*key)]
     stale = [key for key in written if inputs.changed(shards[key], *writer.shard_inputs(*key))]
     if stale:
@@ -197,11 +203,20 @@ def _write_shards(
     done = total - _image_count(todo)
     if done:
         log.info("Resuming: %d of %d %ss are done.", done, total, source.noun)
+    _add_pictures([key for key in shards if key not in todo and not writer.is_complete(*key)], source, writer)
     with console.progress(source.activity, total, done) as update:
         tick = _ticker(update, total, done, source.noun)
         for key, entries in todo.items():
             record = inputs.record(entries)  # First, so that a change during the work shows afterwards.
             writer.write_shard(*key, *_extract_shard(kind, entries, source, tick), record)
+
+
+def _add_pictures(keys: Sequence[tuple[str, int]], source: PayloadSource, writer: DatasetWriter) -> None:
+    """Complete the shards that a release without stored pictures began. Their regions may have taken hours."""
+    if keys:
+        log.info(f"Adding their pictures to {len(keys)} finished shards.")
+    for key in keys:
+        writer.add_pictures(*key, functools.partial(_pictures_of, source))
 
 
 def _image_count(shards: Shards) -> int:
@@ -228,14 +243,20 @@ def _ticker(update: Callable[[int, str], None], total: int, done: int, noun: str
 
 def _extract_shard(
     kind: DataKind, entries: Sequence[ImageEntry], source: PayloadSource, tick: Callable[[], None]
-) -> tuple[list[StoredExample], dict[str, str]]:
-    """Return the examples of a shard, and the reason for each entry whose payload could not be had."""
+) -> tuple[Iterable[StoredExample], dict[str, str]]:
+    """Return the examples of a shard, and the reason for each entry whose payload could not be had.
+
+    Pictures are read only as their examples are taken, so that they never wait in memory.
+    """
+    skipped: dict[str, str] = {}
+    if source.extract is None:
+        return _picture_examples(kind, entries, source, tick, skipped), skipped
     pictured = [number for number, entry in enumerate(entries) if entry.has_image]
     results = {}
     for position, result in source.extract([entries[number].name for number in pictured]):
         results[pictured[position]] = result
         tick()
-    examples, skipped = [], {}
+    examples = []
     for number, entry in enumerate(entries):
         payload = results.get(number)
         if isinstance(payload, str):
@@ -243,7 +264,38 @@ def _extract_shard(
             payload = None
         if payload is not None or not kind.needs_payload:
             examples.append(kind.example(entry, payload))
-    return examples, skipped
+    if source.picture_file is None:
+        return examples, skipped
+    pairs = zip(examples, _pictures_of(source, [example.name for example in examples]), strict=True)
+    return (dataclasses.replace(example, picture=picture) for example, picture in pairs), skipped
+
+
+def _picture_examples(
+    kind: DataKind,
+    entries: Sequence[ImageEntry],
+    source: PayloadSource,
+    tick: Callable[[], None],
+    skipped: dict[str, str],
+) -> Iterator[StoredExample]:
+    """Yield the examples of a shard of pictures alone, and note in `skipped` why the others cannot be read."""
+    for entry, picture in zip(entries, _read_pictures(source, [entry.name for entry in entries]), strict=True):
+        tick()
+        if isinstance(picture, str):
+            skipped[entry.name] = picture
+        else:
+            yield dataclasses.replace(kind.example(entry, None), picture=picture)
+
+
+def _pictures_of(source: PayloadSource, names: Sequence[str]) -> Iterator[bytes]:
+    """Yield the pictures of examples that have their regions, and so stay even if their picture cannot be read."""
+    return (b"" if isinstance(picture, str) else picture for picture in _read_pictures(source, names))
+
+
+def _read_pictures(source: PayloadSource, names: Sequence[str]) -> Iterator[bytes | str]:
+    """Yield the copy to keep of each name's picture, or the reason why there is none."""
+    file = source.picture_file
+    assert file is not None
+    return load_ahead(lambda name: stored_picture(file(name)), names)
 
 
 def _require_unchanged(shards: Shards, inputs: _ShardInputs, writer: DatasetWriter, part: Part) -> None:

@@ -54,10 +54,15 @@ def archive_copies(names: Iterable[str], file: Callable[[str], Path]) -> dict[st
     return _copies(names, lambda name: _checksums(file(name)), lambda name: _members_digest(file(name)))
 
 
+def opened(file: File) -> io.BytesIO | io.BufferedReader:
+    """Open a file, or the contents of one, for reading."""
+    return io.BytesIO(file) if isinstance(file, bytes) else file.open("rb")
+
+
 def file_digest(file: File) -> str | None:
     """Return the SHA-256 of a file, or None if it cannot be read."""
     try:
-        with _opened(file) as stream:
+        with opened(file) as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()
     except OSError:
         return None
@@ -103,14 +108,10 @@ def _copies(
     return keys
 
 
-def _opened(file: File) -> io.BufferedIOBase:
-    return io.BytesIO(file) if isinstance(file, bytes) else file.open("rb")
-
-
 def _sample(file: File) -> Hashable:
     """Return the size, and a digest of some bytes from the middle, since headers are often alike."""
     try:
-        with _opened(file) as stream:
+        with opened(file) as stream:
             size = stream.seek(0, os.SEEK_END)
             stream.seek(size // 2)
             return (size, hashlib.sha256(stream.read(_SAMPLE_BYTES)).digest()) if size else None

@@ -67,6 +67,7 @@ class Preparation:
         log.info("Wrote %s", dataset.root)
         for name, split in dataset.splits.items():
             log.info("  %-5s %s", name, self.plan.kind.split_line(split))
+        _warn_of_absent_pictures(dataset)
         if "train" in dataset.splits:
             log.info("Next: %s", _training_command(dataset, self.plan))
         else:
@@ -106,8 +107,18 @@ def _open_path(path: Path, kind: DataKind | None, options: Options) -> RecordSou
     return open_records(path, options.columns(), options.encoding, options.videos or options.images)
 
 
+def _warn_of_absent_pictures(dataset: Dataset) -> None:
+    """Count the examples that have the user's own features, but whose pictures could not be kept."""
+    absent = sum(len(split) - split.picture_count for split in dataset.splits.values())
+    if dataset.keeps_pictures and absent:
+        log.warning(
+            f"The pictures of {absent:,} images are missing from {dataset.origin}, or cannot be read. "
+            "Their regions are kept, and the clip config leaves them out."
+        )
+
+
 def _training_command(dataset: Dataset, plan: DatasetPlan) -> str:
-    config = plan.kind.config_for(itertools.chain.from_iterable(plan.splits.values()))
+    config = plan.kind.config_for(dataset, itertools.chain.from_iterable(plan.splits.values()))
     if Path(f"configs/{config}.py").is_file():
         config = f"configs/{config}.py"
     flags = [f"--config={config}:small", f"--config.data.path={shlex.quote(str(dataset.root))}"]

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from vlp_jax.data.data_kind import DataKind, OptionGroup
 
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"
+NO_DETECTOR = "none"
 SPLIT_BY = ("videos", "clips", "captions")
 
 
@@ -155,6 +156,8 @@ class Options:
                 setattr(self, name, [value])
         self.contexts = [Path(file).expanduser() for file in self.contexts]
         self.detector = str(self.detector)
+        if self.detector.lower() == NO_DETECTOR:
+            self.detector = NO_DETECTOR
         if self.kind not in (None, *KINDS):
             raise UserError(f"--kind is {self.kind}. Choose from: {', '.join(KINDS)}.")
         if self.split_by not in SPLIT_BY:
@@ -197,6 +200,8 @@ class Options:
                 raise UserError(kind.refusal(group))
         if self.features and self._sets_detector():
             raise UserError("--detector and --size have no effect with --features, which runs no detector. Omit them.")
+        if self.detector == NO_DETECTOR and (self.size != RegionSettings.size or self._chooses_boxes()):
+            raise UserError("--size, --conf-th, --min-bb and --max-bb have no effect with --detector none. Omit them.")
         if self.features_name and not self.features:
             raise UserError("--features-name labels the files of --features. Give that folder too, or omit the name.")
         if self.no_images and (self.images or self.features):
@@ -204,20 +209,23 @@ class Options:
 
     def _groups_in_use(self) -> "list[OptionGroup]":
         """Return the groups of which some option differs from its default."""
-        chooses_boxes = (
-            self.conf_th != RegionSettings.conf_th
-            or self.min_bb not in (None, RegionSettings.min_bb)
-            or self.max_bb not in (None, RegionSettings.max_bb)
-        )
         in_use: dict[OptionGroup, object] = {
             "contexts": self.contexts,
             "clips": self.videos or self.video_column or self.clip_settings() != ClipSettings(),
-            "regions": self._sets_detector() or chooses_boxes or self.features or self.features_name,
+            "regions": self._sets_detector() or self._chooses_boxes() or self.features or self.features_name,
+            "no_detector": self.detector == NO_DETECTOR,
             "images": self.images or self.image_column,
             "no_images": self.no_images,
             "part": self.part != Options.part,
         }
         return [group for group, used in in_use.items() if used]
+
+    def _chooses_boxes(self) -> bool:
+        return (
+            self.conf_th != RegionSettings.conf_th
+            or self.min_bb not in (None, RegionSettings.min_bb)
+            or self.max_bb not in (None, RegionSettings.max_bb)
+        )
 
     def _sets_detector(self) -> bool:
         return self.detector != DEFAULT_DETECTOR or self.size != RegionSettings.size

@@ -1,6 +1,7 @@
 """Data sets of regions: of pictures with texts for training, and of a bare folder for an index.
 
-The regions come from a `FeatureExtractor`, which reads either the pictures or the user's npz files.
+The regions come from a `FeatureExtractor`, which reads either the pictures or the user's npz files. A data set of
+captions also keeps its pictures, and with `--detector none` it keeps those alone.
 """
 
 import abc
@@ -17,7 +18,14 @@ from vlp_jax.data.formats.entries import Annotations, ImageEntry, ImageFiles
 from vlp_jax.data.formats.paths import IMAGE_FILE, MediaFolder, files_below
 from vlp_jax.data.formats.source import RecordSource
 from vlp_jax.data.kinds import kind_named
-from vlp_jax.data.regions import ORIGINAL_DETECTOR, UNNAMED_DETECTOR, FeatureInfo, Regions, width_and_classes
+from vlp_jax.data.regions import (
+    NO_REGIONS,
+    ORIGINAL_DETECTOR,
+    UNNAMED_DETECTOR,
+    FeatureInfo,
+    Regions,
+    width_and_classes,
+)
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError, some
 from vlp_jax.prepare.build import PayloadSource, load_ahead, write_dataset
@@ -25,7 +33,7 @@ from vlp_jax.prepare.extractor import FeatureExtractor, extractor_for, load_extr
 from vlp_jax.prepare.feature_files import FeatureFiles, features_or_reason, match_files
 from vlp_jax.prepare.images import image_or_reason
 from vlp_jax.prepare.input_files import FEATURE_FILE, File, archive_copies, file_copies, pick_files, storable
-from vlp_jax.prepare.options import Options, RegionSettings
+from vlp_jax.prepare.options import NO_DETECTOR, Options, RegionSettings
 from vlp_jax.prepare.plan import NOT_FOUND, DatasetPlan, divide, has_splits, writer_from
 
 ALL = "all"  # The one split of a data set without texts.
@@ -60,7 +68,7 @@ def plan_annotations(kind: RegionKind, annotations: Annotations, options: Option
     if options.no_images or not any(entry.has_image for entry in entries):
         inputs = _NoImages()
     elif options.features:
-        inputs = _FeatureFolder(annotations, options.features, options.features_name, settings)
+        inputs = _FeatureFolder(kind, annotations, options.features, options.features_name, settings)
     else:
         inputs = _Pictures(kind, annotations, options.detector, settings)
     names, skipped = inputs.find(entries)
@@ -146,14 +154,13 @@ class _NoImages(_ImageInputs):
 
 
 class _Pictures(_ImageInputs):
-    """Picture files, for the network in the folder or with the hub name `model`."""
-
-    runs_network = True
+    """Picture files, for the network in the folder or with the hub name `model`, which may be `NO_DETECTOR`."""
 
     def __init__(self, kind: RegionKind, annotations: Annotations, model: str, settings: RegionSettings) -> None:
         self._kind = kind
         self._images = annotations.images
         self._model = model
+        self.runs_network = model != NO_DETECTOR
         self._settings = settings
 
     def find(self, entries: Sequence[ImageEntry]) -> tuple[list[str], dict[str, str]]:
@@ -173,14 +180,22 @@ class _Pictures(_ImageInputs):
         return [file_copies(names, self._images.file)]
 
     def source(self) -> PayloadSource:
+        images = self._images
+        if not self.runs_network:
+            return PayloadSource(NO_REGIONS, None, str(images), str(images), "Storing", picture_file=images.file)
         log.info("Loading the detector %s", self._model)
-        return photo_source(self._images, load_extractor(self._model, self._settings))
+        if self._kind.version_without_regions:
+            log.info("The clip config needs no regions: if you train only that, --detector none is far quicker.")
+        return _with_pictures(self._kind, photo_source(images, load_extractor(self._model, self._settings)), images)
 
 
 class _FeatureFolder(_ImageInputs):
     """The npz files below `folder`, matched to the images by name. `detector` says what made them."""
 
-    def __init__(self, annotations: Annotations, folder: Path, detector: str | None, settings: RegionSettings) -> None:
+    def __init__(
+        self, kind: RegionKind, annotations: Annotations, folder: Path, detector: str | None, settings: RegionSettings
+    ) -> None:
+        self._kind = kind
         self._folder = folder
         self._names = _captioned(annotations.entries)
         npz_files = _npz_files_in(folder)
@@ -213,7 +228,8 @@ class _FeatureFolder(_ImageInputs):
 
     def source(self) -> PayloadSource:
         pictures = None if self._pictures is None else str(self._pictures)
-        return region_source(self._extractor, self._file, str(self._folder.resolve()), pictures, read=self._read)
+        source = region_source(self._extractor, self._file, str(self._folder.resolve()), pictures, read=self._read)
+        return _with_pictures(self._kind, source, self._pictures)
 
     def _file(self, name: str) -> Path:
         return self._folder / self._matches[name][0]
@@ -268,6 +284,13 @@ def prepare_feature_files(folder: Path, out: Path, features: FeatureInfo) -> Dat
 def photo_source(images: ImageFiles, extractor: FeatureExtractor[Any], max_regions: int | None = None) -> PayloadSource:
     """Return the source of the regions that `extractor` makes of pictures."""
     return region_source(extractor, images.file, origin=str(images), pictures=str(images), max_regions=max_regions)
+
+
+def _with_pictures(kind: DataKind, source: PayloadSource, images: ImageFiles | None) -> PayloadSource:
+    """Return a source that also gives the pictures themselves, if there are some and the kind keeps them."""
+    if images is None or not kind.keeps_pictures:
+        return source
+    return dataclasses.replace(source, picture_file=images.file)
 
 
 def _write_without_texts(names: Sequence[str], skipped: Mapping[str, str], source: PayloadSource, out: Path) -> Dataset:

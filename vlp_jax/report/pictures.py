@@ -70,8 +70,7 @@ class Album:
         try:
             if not self._dataset or not stored_kind(self._dataset).stores_pictures(self._dataset):
                 return {}
-            listings = self._dataset.split(self._split).listings()
-            return {listing.name: number for number, listing in enumerate(listings) if listing.payload_length}
+            return stored_kind(self._dataset).shown_examples(self._dataset.split(self._split))
         except UserError:
             return {}
 

@@ -29,7 +29,7 @@ class ClipKind(DataKind):
     demo_folder = "clips-1"
 
     def refusal(self, group: OptionGroup) -> str:
-        if group in ("regions", "no_images"):
+        if group in ("regions", "no_detector", "no_images"):
             return "Clips are kept as frames, so omit the options for regions. Their size is --frame-size."
         return super().refusal(group)
 

@@ -1,7 +1,7 @@
 """Opens a file or a folder as a source, and tells which kind of data it holds.
 
 A folder has either a file for each split, or sidecars. A sidecar is a file of texts that is named after the picture
-or video that they are about, as dog.txt is after dog.jpg.
+or video that they are about, as dog.txt is after dog.jpg. A folder with neither may have Karpathy's dataset.json.
 """
 
 import dataclasses
@@ -27,9 +27,11 @@ from vlp_jax.data.formats.fields import (
 from vlp_jax.data.formats.paths import IMAGE_FILE, VIDEO_FILE, files_below
 from vlp_jax.data.formats.reading import decode_file, read_file
 from vlp_jax.data.formats.source import SPLIT_WORD, RecordSource
+from vlp_jax.data.store import is_prepared
 from vlp_jax.errors import UserError
 
 SIDECAR_FORMAT = "texts beside their files"  # the `format` of a source of sidecars
+_KARPATHY_FILE = "dataset.json"
 
 # The suffixes of a split's file and of a video's sidecar, in order of preference.
 _SPLIT_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".xlsx")
@@ -54,7 +56,16 @@ def open_source(
         return read_file(path, columns, encoding)
     if files_by_split := split_files(path):
         return _read_split_files(path, files_by_split, columns, encoding)
-    return _read_sidecars(path, videos, columns, encoding)
+    if sidecars := _read_sidecars(path, videos, columns, encoding):
+        return sidecars
+    if is_prepared(path):
+        raise UserError(f"{path} is a prepared data set already. Give the captions that it was made from.")
+    if (path / _KARPATHY_FILE).is_file():
+        return read_file(path / _KARPATHY_FILE, columns, encoding)
+    raise UserError(
+        f"{path} has no train.json or the like, and no texts that are named as a picture or video is, such as "
+        "a.txt for a.jpg or cows.en.srt for cows.mp4. Give a file of captions."
+    )
 
 
 # A folder with a file for each split.
@@ -103,8 +114,10 @@ def _read_split_files(
 # A folder of sidecars.
 
 
-def _read_sidecars(folder: Path, media_folder: Path | None, columns: Columns, encoding: str | None) -> RecordSource:
-    """Return the records of the videos' sidecars or of the pictures', whichever are more."""
+def _read_sidecars(
+    folder: Path, media_folder: Path | None, columns: Columns, encoding: str | None
+) -> RecordSource | None:
+    """Return the records of the videos' sidecars or of the pictures', whichever are more, or None if there are none."""
     names = files_below(folder)
     media_names = files_below(media_folder) if media_folder else names
     videos = [name for name in media_names if VIDEO_FILE.search(name)]
@@ -116,10 +129,7 @@ def _read_sidecars(folder: Path, media_folder: Path | None, columns: Columns, en
     else:
         media, sidecars = pictures, picture_sidecars
     if not sidecars:
-        raise UserError(
-            f"{folder} has no train.json or the like, and no texts that are named as a picture or video is, such as "
-            "a.txt for a.jpg or cows.en.srt for cows.mp4. Give a file of captions."
-        )
+        return None
 
     without_sidecar = [name for name in media if name not in sidecars]
     records = [Record(name, {}, UnusableRowError("no file of texts has its name")) for name in without_sidecar]

@@ -14,7 +14,7 @@ from vlp_jax.data.formats.source import RecordSource
 from vlp_jax.data.posts.demo import POSTS, invent_splits
 from vlp_jax.data.posts.post import REGIONS, WITHOUT_REGIONS, Post, encode_posts, stored_posts
 from vlp_jax.data.posts.reading import posts_by_split
-from vlp_jax.data.store import Payload, Split, StoredExample
+from vlp_jax.data.store import Dataset, Payload, Split, StoredExample
 
 _LABELS = {"aspects": "aspects", "opinions": "opinions", "sentiment": "a sentiment", "pair": "an adjective-noun pair"}
 
@@ -47,7 +47,7 @@ class PostKind(RegionKind):
     def count(self, entries: Sequence[ImageEntry]) -> int:
         return sum(len(entry.posts) for entry in entries)
 
-    def config_for(self, entries: Iterable[ImageEntry]) -> str:
+    def config_for(self, dataset: Dataset, entries: Iterable[ImageEntry]) -> str:
         aspects = (aspect for entry in entries for post in entry.posts for aspect in post["aspects"] or ())
         return "mabsa_finetune" if any(aspect.polarity for aspect in aspects) else self.config
 
