@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 # Each system's name, and the package whose `system.py` defines its `SYSTEM`.
 SYSTEMS = {
+    "clip": "vlp_jax.recipes.clip",
     "lightningdot": "vlp_jax.recipes.lightningdot",
     "uniter": "vlp_jax.recipes.uniter",
     "oscar": "vlp_jax.recipes.oscar",
@@ -42,10 +43,11 @@ def families() -> "list[ModelFamily]":
     """
     from vlp_jax.backbones.bart.weights import BART
     from vlp_jax.backbones.bert.weights import BERT
+    from vlp_jax.backbones.clip.siglip import SIGLIP
     from vlp_jax.backbones.clip.weights import CLIP
 
     of_systems = [family for system in systems().values() for family in system.families]
-    return [*of_systems, CLIP, BART, BERT]
+    return [*of_systems, SIGLIP, CLIP, BART, BERT]
 
 
 def predictors() -> "list[type[Predictor]]":

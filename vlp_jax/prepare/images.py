@@ -40,8 +40,12 @@ class UnreadableImageError(Exception):
     """A file that is no usable picture. Its message is the reason, in a few words."""
 
 
-def read_image(file: Path | bytes, size: int) -> Image.Image:
-    """Return a picture as `fit` gives it. A large JPEG is decoded at a reduced scale, which is several times faster."""
+def read_image(file: Path | bytes, size: int | None) -> Image.Image:
+    """Return a picture as `resize_to_fit` gives it, or without a `size` as `upright_rgb` does.
+
+    With a size, a large JPEG is decoded at a reduced scale, which is several times faster. Without one, that happens
+    only to a JPEG of more than `MAX_PIXELS`.
+    """
     _register_heif()
     try:
         with io.BytesIO(file) if isinstance(file, bytes) else file.open("rb") as stream:
@@ -58,7 +62,7 @@ def read_image(file: Path | bytes, size: int) -> Image.Image:
         raise UnreadableImageError(getattr(error, "strerror", None) or f"damaged ({error})") from error
 
 
-def image_or_reason(file: Path | bytes, size: int) -> Image.Image | str:
+def image_or_reason(file: Path | bytes, size: int | None) -> Image.Image | str:
     """Return the picture that `read_image` gives, or in a few words why it cannot be read."""
     try:
         return read_image(file, size)
@@ -66,10 +70,16 @@ def image_or_reason(file: Path | bytes, size: int) -> Image.Image | str:
         return str(error)
 
 
-def resize_to_fit(image: Image.Image, size: int) -> Image.Image:
-    """Return an upright RGB copy whose longer side is `size` pixels. Fitting it again changes nothing."""
+def upright_rgb(image: Image.Image) -> Image.Image:
+    """Return an RGB copy that is turned as its EXIF says, and is white where the picture is transparent."""
     image = _to_rgb(_upright(image))
     image.info.clear()  # or its EXIF would have it turned again
+    return image
+
+
+def resize_to_fit(image: Image.Image, size: int) -> Image.Image:
+    """Return an upright RGB copy whose longer side is `size` pixels. Fitting it again changes nothing."""
+    image = upright_rgb(image)
     return image.resize(_scaled(image.size, size), Image.Resampling.BILINEAR)
 
 
@@ -80,14 +90,14 @@ def _register_heif() -> None:
     pi_heif.register_heif_opener()
 
 
-def _read_other(stream: BinaryIO, size: int) -> Image.Image:
+def _read_other(stream: BinaryIO, size: int | None) -> Image.Image:
     with Image.open(stream) as image:
         if image.width * image.height > MAX_PIXELS:
             raise UnreadableImageError(_TOO_LARGE)
-        return resize_to_fit(image, size)
+        return resize_to_fit(image, size) if size else upright_rgb(image)
 
 
-def _read_jpeg(stream: BinaryIO, size: int) -> Image.Image:
+def _read_jpeg(stream: BinaryIO, size: int | None) -> Image.Image:
     """Read a JPEG with its own class. `Image.open` would judge it by its full size, at which it is never decoded."""
     with JpegImagePlugin.JpegImageFile(stream) as image:
         pixels = image.width * image.height
@@ -104,7 +114,11 @@ def _read_jpeg(stream: BinaryIO, size: int) -> Image.Image:
             return _reduced(JpegImagePlugin.JpegImageFile(io.BytesIO(whole)), size)
 
 
-def _reduced(image: Image.Image, size: int) -> Image.Image:
+def _reduced(image: Image.Image, size: int | None) -> Image.Image:
+    if size is None:
+        if image.width * image.height > MAX_PIXELS:
+            image.draft(None, (image.width // 4, image.height // 4))
+        return upright_rgb(image)
     image.draft(None, _scaled(image.size, 2 * size))
     return resize_to_fit(image, size)
 

@@ -193,6 +193,8 @@ def _first_tokenizer(names: Iterable[str], tokenizer_type: type[Tokenizer]) -> T
 
 
 def _require_finite_outputs(name: str, model: Model, family: ModelFamily) -> None:
+    if unfit := [path for path, weight in model.weights.items() if not np.isfinite(weight).all()]:
+        raise UserError(f"{name} holds NaN or infinity in {some(unfit)}. Use an earlier checkpoint of that run.")
     network = family.build(family.config_of(model.card))
     params = parameters.complete(network, model.weights, seed=0)
     outputs = jax.jit(lambda params: network.apply(parameters.variables(params), method="probe"))(params)

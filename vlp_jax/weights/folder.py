@@ -8,7 +8,8 @@ A model folder of version 1 holds these files:
   regions were made) and `heads_assumed`.
 - `weights.safetensors`: float32 tensors by path, such as `text/trunk/encoder/layer_0/ffn_in/kernel`. Matrices are [in,
   out].
-- `vocab.txt` and `tokenizer_config.json`, or `vocab.json` and `merges.txt`: The tokeniser, if one was found.
+- `vocab.txt` or `tokenizer.json` with `tokenizer_config.json`, or `vocab.json` with `merges.txt`: The tokeniser, if one
+  was found.
 - `origin.json`, `origin.safetensors`: A converted model's original names, dtypes and ignored tensors, which export
   needs to give the source back.
 """
@@ -23,6 +24,7 @@ from vlp_jax.console import log
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.tokenizers.byte_pairs import BytePairs, read_raw_vocabulary
 from vlp_jax.data.tokenizers.clip_pairs import ClipPairs, is_clip_vocabulary
+from vlp_jax.data.tokenizers.siglip import SiglipTokenizer
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError
 from vlp_jax.hub import Finder
@@ -37,7 +39,8 @@ CARD = "model.json"
 WEIGHTS = "weights.safetensors"
 COMPANION = "vlp_jax.json"
 
-Tokenizer = WordPiece | BytePairs | ClipPairs
+ClipTokenizer = ClipPairs | SiglipTokenizer
+Tokenizer = WordPiece | BytePairs | ClipTokenizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +64,11 @@ class ModelCard:
     @property
     def clip_pairs(self) -> ClipPairs | None:
         return self.tokenizer if isinstance(self.tokenizer, ClipPairs) else None
+
+    @property
+    def clip_tokenizer(self) -> ClipTokenizer | None:
+        """The tokeniser of a CLIP or SigLIP."""
+        return self.tokenizer if isinstance(self.tokenizer, ClipTokenizer) else None
 
     def as_json(self) -> dict[str, Any]:
         """Return all fields but the tokeniser, which has files of its own."""
@@ -115,6 +123,8 @@ def read_card(folder: Path) -> ModelCard:
 
 def tokenizer_type_of(find: Finder) -> type[Tokenizer]:
     """Return the class that reads the tokeniser among a model's files. A card does not record it."""
+    if SiglipTokenizer.is_among(find):
+        return SiglipTokenizer
     vocabulary = read_raw_vocabulary(find)
     if vocabulary is None:
         return WordPiece

@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable, Mapping
 import numpy as np
 
 from vlp_jax.errors import UserError, some
+from vlp_jax.weights.torch_files import MAPPED_BYTES
 
 Weights = dict[str, np.ndarray]  # Our parameters, by path: "text/encoder/layer_0/attention/query/kernel".
 Tensors = Mapping[str, np.ndarray]  # A PyTorch state dict, by name: "encoder.layer.0.attention.self.query.weight".
@@ -125,7 +126,10 @@ def _refuse_quantised(tensors: Tensors, name: str, origin: str) -> None:
 
 
 def _weight_of(tensor: np.ndarray, entry: Entry, shape: tuple[int, ...], place: str) -> np.ndarray:
-    """Return the entry's part of a tensor, transposed and in float32. Refuse a wrong shape, NaN and infinity."""
+    """Return the entry's part of a tensor, transposed and in float32. Refuse a wrong shape, NaN and infinity.
+
+    A large float32 table is returned as it is and unread, since it may be mapped from its file.
+    """
     expected = tuple(shape[axis] for axis in np.argsort(entry.axes)) if entry.axes else shape
     part, parts = entry.part
     expected = (parts * expected[0], *expected[1:]) if expected else ()
@@ -135,6 +139,8 @@ def _weight_of(tensor: np.ndarray, entry: Entry, shape: tuple[int, ...], place: 
             "Check that the file holds one model, and that its config belongs to it."
         )
     tensor = np.split(tensor, parts)[part] if parts > 1 else tensor
+    if tensor.nbytes >= MAPPED_BYTES and tensor.dtype == np.float32 and tensor.flags.c_contiguous and not entry.axes:
+        return tensor
     weight = np.array(tensor.transpose(entry.axes) if entry.axes else tensor, np.float32, order="C")
     if not np.isfinite(weight).all():
         raise UserError(f"{place} holds NaN or infinity. Use an earlier checkpoint of that run.")

@@ -1,6 +1,7 @@
 """Reads and writes the weights in safetensors and `torch.save` files, without PyTorch."""
 
 import dataclasses
+import json
 import math
 import pickle
 import stat
@@ -24,6 +25,7 @@ _SAFETENSORS_DTYPES = {
     "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8",
     "U64": "uint64", "U32": "uint32", "U16": "uint16", "U8": "uint8", "BOOL": "bool",
 }  # fmt: skip
+MAPPED_BYTES = 64 << 20  # A tensor of this size, such as a large word table, stays in its safetensors file.
 _WRAPPER_KEYS = ("model_dict", "state_dict", "model", "model_state_dict", "module")
 
 # The header of a legacy `torch.save` file.
@@ -88,14 +90,23 @@ def write_torch_file(path: Path, content: Any) -> None:
 
 
 def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
-    tensors = {}
-    with pickles.naming_damage(path, safetensors.SafetensorError):
-        views = dict(safetensors.deserialize(path.read_bytes()))
-        for name, view in sorted(views.items()):  # The library's order differs from call to call.
-            if view["dtype"] not in _SAFETENSORS_DTYPES:
-                raise UserError(f"{path}: {name} has the number type {view['dtype']}. Save the model in a float type.")
-            dtype = pickles.DTYPES[_SAFETENSORS_DTYPES[view["dtype"]]]
-            tensors[name] = np.frombuffer(view["data"], dtype).reshape(view["shape"])
+    """Return a file's tensors. Large ones are mapped, so that only the rows which are used are ever read."""
+    tensors: dict[str, np.ndarray] = {}
+    with pickles.naming_damage(path, safetensors.SafetensorError), path.open("rb") as file:
+        safetensors.safe_open(path, "numpy")  # The library checks the header against the file, but cannot map a tensor.
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        data_start = file.tell()
+        for name, entry in sorted(header.items()):
+            if entry["dtype"] not in _SAFETENSORS_DTYPES:
+                raise UserError(f"{path}: {name} has the number type {entry['dtype']}. Save the model in a float type.")
+            start, end = (data_start + offset for offset in entry["data_offsets"])
+            if end - start >= MAPPED_BYTES:
+                data = np.asarray(np.memmap(file, np.uint8, "c", start, end - start))
+            else:
+                file.seek(start)
+                data = np.fromfile(file, np.uint8, end - start)
+            tensors[name] = data.view(pickles.DTYPES[_SAFETENSORS_DTYPES[entry["dtype"]]]).reshape(entry["shape"])
     return tensors
 
 

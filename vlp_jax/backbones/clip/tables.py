@@ -9,20 +9,23 @@ import re
 import numpy as np
 
 from vlp_jax.backbones.clip.model import ClipConfig
-from vlp_jax.weights.tables import Entry, Table, Tensors, Weights, layer_norm, linear, stacked
+from vlp_jax.weights.tables import Entry, Table, Tensors, Weights, layer_norm, linear, stacked, under
 from vlp_jax.weights.verify import tensors_beside
 
 _PARTS = ("query", "key", "value")
-_BLOCK = [  # OpenAI's block has one matrix for the three parts.
-    *(Entry(f"attention/{p}/kernel", "attn.in_proj_weight", (1, 0), part=(i, 3)) for i, p in enumerate(_PARTS)),
-    *(Entry(f"attention/{p}/bias", "attn.in_proj_bias", part=(i, 3)) for i, p in enumerate(_PARTS)),
-    *linear("attention/output", "attn.out_proj"),
+TORCH_ATTENTION = [  # `torch.nn.MultiheadAttention` has one matrix for the three parts.
+    *(Entry(f"{part}/kernel", "in_proj_weight", (1, 0), part=(i, 3)) for i, part in enumerate(_PARTS)),
+    *(Entry(f"{part}/bias", "in_proj_bias", part=(i, 3)) for i, part in enumerate(_PARTS)),
+    *linear("output", "out_proj"),
+]
+_BLOCK = [
+    *under("attention/", "attn.", TORCH_ATTENTION),
     *layer_norm("attention_norm", "ln_1"),
     *linear("ffn_in", "mlp.c_fc"),
     *linear("ffn_out", "mlp.c_proj"),
     *layer_norm("ffn_norm", "ln_2"),
 ]
-_HUGGING_FACE_BLOCK = [
+HUGGING_FACE_BLOCK = [
     *(entry for part in _PARTS for entry in linear(f"attention/{part}", f"self_attn.{part[0]}_proj")),
     *linear("attention/output", "self_attn.out_proj"),
     *layer_norm("attention_norm", "layer_norm1"),
@@ -62,7 +65,7 @@ class ClipNames:
             Entry("text/stem/words", self.text.inputs),
             Entry("logit_scale", self.logit_scale),
         ]
-        block = _HUGGING_FACE_BLOCK if self.hugging_face else _BLOCK
+        block = HUGGING_FACE_BLOCK if self.hugging_face else _BLOCK
         for tower, names, sizes in (("image", self.image, config.image), ("text", self.text, config.text)):
             table += [
                 Entry(f"{tower}/stem/positions", names.positions),

@@ -30,20 +30,22 @@ from vlp_jax.weights.tables import Tensors, Weights
 from vlp_jax.weights.verify import random_texts
 
 POSITIONS = "image/stem/positions"
-_PREPROCESSOR = "preprocessor_config.json"
+PREPROCESSOR = "preprocessor_config.json"
 _OPEN_CLIP_CONFIG = "open_clip_config.json"
 _OPENAI_MARK = "input_resolution"  # Only OpenAI's own archives have this tensor.
 _MINECRAFT_ASPECT = 256 / 160
+_RESAMPLINGS: dict[int | str, Any] = {2: "bilinear", 3: "bicubic", "bilinear": "bilinear", "bicubic": "bicubic"}
 
 
 # Import.
 
 
-class _TowerOptions(pydantic.BaseModel):
+class TowerOptions(pydantic.BaseModel):
     """A tower's section of a config file, under Hugging Face's names or open_clip's."""
 
     heads: int | None = Field(None, validation_alias=AliasChoices("num_attention_heads", "heads"))
     head_width: PositiveInt | None = None
+    image_size: Any = None
     hidden_act: str | None = None
     layer_norm_eps: PositiveFloat = 1e-5
     pool_type: str = "tok"
@@ -52,19 +54,22 @@ class _TowerOptions(pydantic.BaseModel):
 
 
 class _PixelOptions(pydantic.BaseModel):
-    """How pictures are normalised, under Hugging Face's names or open_clip's."""
+    """How pictures are resized and normalised, under Hugging Face's names or open_clip's."""
 
     mean: tuple[float, float, float] = Field(ClipConfig.pixel_mean, validation_alias=AliasChoices("image_mean", "mean"))
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = Field(
         ClipConfig.pixel_std, validation_alias=AliasChoices("image_std", "std")
     )
+    resampling: int | str = Field("bicubic", validation_alias=AliasChoices("resample", "interpolation"))
+    do_center_crop: bool = True
+    resize_mode: str = "shortest"
 
 
 class ClipFileOptions(pydantic.BaseModel):
     """What a config file says that tensors do not reveal. The last three keys are our own, for --model-config."""
 
-    image: _TowerOptions = Field(_TowerOptions(), validation_alias=AliasChoices("vision_config", "vision_cfg"))
-    text: _TowerOptions = Field(_TowerOptions(), validation_alias=AliasChoices("text_config", "text_cfg"))
+    image: TowerOptions = Field(TowerOptions(), validation_alias=AliasChoices("vision_config", "vision_cfg"))
+    text: TowerOptions = Field(TowerOptions(), validation_alias=AliasChoices("text_config", "text_cfg"))
     quick_gelu: bool | None = None
     activation: str | None = None
     image_size: tuple[PositiveInt, PositiveInt] | None = None
@@ -91,7 +96,7 @@ def _read(source: TorchCheckpoint, heads: Sequence[int]) -> ImportPlan:
     if names.image.projection not in source.tensors or "logit_bias" in source.tensors:
         raise UserError(
             f"{source.origin} is not a plain CLIP with a vision transformer, as {names.image.projection} or "
-            "logit_bias shows. ResNet and SigLIP models do not fit: choose one such as ViT-B/16."
+            "logit_bias shows. Choose one such as ViT-B/16, or a SigLIP in the layout of transformers."
         )
     if names is OPENAI and not source.config and (path := source.find(_OPEN_CLIP_CONFIG)):
         source = dataclasses.replace(source, config=files.read_options(path))
@@ -100,8 +105,7 @@ def _read(source: TorchCheckpoint, heads: Sequence[int]) -> ImportPlan:
         options.quick_gelu = _guess_quick_gelu(source)
 
     config, heads_assumed = read_towers(source, names, options, heads)
-    pixels = _read_pixel_options(source)
-    config = dataclasses.replace(config, pixel_mean=pixels.mean, pixel_std=pixels.std)
+    config = with_preprocessing(config, source)
     if _OPENAI_MARK in source.tensors or "model_cfg" in source.config:  # Both mean that heads are 64 wide.
         heads_assumed = False
     return ImportPlan(config, names.key_table(config), vocab_size=config.vocab_size, heads_assumed=heads_assumed)
@@ -114,28 +118,15 @@ def read_towers(
 
     Sizes come from the tensors, and the rest from `options`.
     """
+    usual = "gelu" if options.quick_gelu is False else "quick_gelu"
 
-    def read_tower(tower: TowerNames, stated: _TowerOptions, count: int | None) -> tuple[TowerConfig, bool]:
-        width = source.matrix_shape(tower.positions)[1]
-        if count is None:
-            count = stated.heads
-        if count is None and stated.head_width:
-            count = width // stated.head_width
-        ffn_in = "fc1" if names.hugging_face else "c_fc"
-        ffn_width = source.matrix_shape(f"{tower.blocks}.0.mlp.{ffn_in}.weight")[0]
-        activation = options.activation or stated.hidden_act
-        activation = activation or ("gelu" if options.quick_gelu is False else "quick_gelu")
-        checked_activation(source, activation, "the activation")
-        _require_plain_tower(source, stated)
-        sizes = (width, source.count_layers(tower.blocks), checked_heads(source, width, count), ffn_width)
-        return TowerConfig(*sizes, activation, stated.layer_norm_eps), count is None
+    def read(tower: TowerNames, stated: TowerOptions, stack: int) -> tuple[TowerConfig, bool]:
+        stated = stated.model_copy(update={"hidden_act": options.activation or stated.hidden_act or usual})
+        return read_tower(source, tower, stated, heads_of_stack(heads, stack))
 
-    image, image_assumed = read_tower(names.image, options.image, heads_of_stack(heads, 0))
-    text, text_assumed = read_tower(names.text, options.text, heads_of_stack(heads, 1))
-    kernel = source.tensors.get(names.image.inputs)
-    if kernel is None or kernel.ndim != 4 or not kernel.size:
-        raise UserError(f"{source.origin} lacks the kernel {names.image.inputs}. Check that it is a whole model.")
-    patch = kernel.shape[-1]
+    image, image_assumed = read(names.image, options.image, 0)
+    text, text_assumed = read(names.text, options.text, 1)
+    patch = patch_size(source, names.image)
     patches = source.matrix_shape(names.image.positions)[0] - 1
     config = ClipConfig(
         image,
@@ -149,7 +140,32 @@ def read_towers(
     return config, image_assumed or text_assumed
 
 
-def _require_plain_tower(source: TorchCheckpoint, stated: _TowerOptions) -> None:
+def read_tower(
+    source: TorchCheckpoint, names: TowerNames, stated: TowerOptions, heads: int | None
+) -> tuple[TowerConfig, bool]:
+    """Return one tower's config, and whether its number of heads is a guess. `stated` must have the activation."""
+    width = source.matrix_shape(names.positions)[1]
+    if heads is None:
+        heads = stated.heads
+    if heads is None and stated.head_width:
+        heads = width // stated.head_width
+    ffn_in = "fc1" if names.blocks.endswith("encoder.layers") else "c_fc"
+    ffn_width = source.matrix_shape(f"{names.blocks}.0.mlp.{ffn_in}.weight")[0]
+    activation = checked_activation(source, stated.hidden_act or "", "the activation")
+    _require_plain_tower(source, stated)
+    sizes = (width, source.count_layers(names.blocks), checked_heads(source, width, heads), ffn_width)
+    return TowerConfig(*sizes, activation, stated.layer_norm_eps), heads is None
+
+
+def patch_size(source: TorchCheckpoint, names: TowerNames) -> int:
+    """Return the side of the image tower's patches, in pixels."""
+    kernel = source.tensors.get(names.inputs)
+    if kernel is None or kernel.ndim != 4 or not kernel.size:
+        raise UserError(f"{source.origin} lacks the kernel {names.inputs}. Check that it is a whole model.")
+    return kernel.shape[-1]
+
+
+def _require_plain_tower(source: TorchCheckpoint, stated: TowerOptions) -> None:
     if stated.pool_type not in ("tok", "argmax"):
         raise UserError(f"{source.origin} pools by {stated.pool_type}, unlike plain CLIP. Choose a plain CLIP.")
     if stated.global_average_pool or stated.no_causal_mask:
@@ -196,16 +212,29 @@ def _guess_quick_gelu(source: TorchCheckpoint) -> bool:
     return is_openai
 
 
-def _read_pixel_options(source: TorchCheckpoint) -> _PixelOptions:
+def with_preprocessing(config: ClipConfig, source: TorchCheckpoint) -> ClipConfig:
+    """Return `config` with what the source's files say about resizing and normalising pictures."""
     stated = source.config.get("preprocess_cfg")
-    if stated is None and (path := source.find(_PREPROCESSOR)):
+    if stated is None and (path := source.find(PREPROCESSOR)):
         stated = files.read_options(path)
     try:
-        return _PixelOptions.model_validate(stated or {})
+        pixels = _PixelOptions.model_validate(stated or {})
     except pydantic.ValidationError as error:
         raise UserError(
             f"The pictures' mean or deviation in the config of {source.origin} is not three numbers. Correct it."
         ) from error
+    if pixels.resampling not in _RESAMPLINGS:
+        raise UserError(
+            f"The config of {source.origin} resizes pictures by the method {pixels.resampling!r}. "
+            "Set `resample` there to 2 (bilinear) or 3 (bicubic)."
+        )
+    return dataclasses.replace(
+        config,
+        pixel_mean=pixels.mean if "mean" in pixels.model_fields_set else config.pixel_mean,
+        pixel_std=pixels.std if "std" in pixels.model_fields_set else config.pixel_std,
+        squash=config.squash or not pixels.do_center_crop or pixels.resize_mode == "squash",
+        resampling=_RESAMPLINGS[pixels.resampling],
+    )
 
 
 def with_grid(weights: Weights, old: tuple[int, int], new: tuple[int, int]) -> Weights:
@@ -249,45 +278,53 @@ def _squared(config: ClipConfig, positions_LD: np.ndarray) -> tuple[ClipConfig, 
 
 def _config_files(config: ClipConfig, card: ModelCard, tensor_names: Collection[str]) -> ConfigFiles:
     if HUGGING_FACE.class_token in tensor_names:
-        return {CONFIG: clip_json(config), _PREPROCESSOR: _preprocessor_json(config)}
+        return {CONFIG: clip_json(config), PREPROCESSOR: preprocessor_json(config)}
     return {_OPEN_CLIP_CONFIG: _open_clip_json(config)}
 
 
 def clip_json(config: ClipConfig) -> dict[str, Any]:
     """Return the config.json that `transformers` reads."""
-
-    def section(tower: TowerConfig) -> dict[str, Any]:
-        return {
-            "hidden_size": tower.width,
-            "num_hidden_layers": tower.layers,
-            "num_attention_heads": tower.heads,
-            "intermediate_size": tower.ffn_width,
-            "hidden_act": tower.activation,
-            "layer_norm_eps": tower.norm_eps,
-            "projection_dim": config.embed_width,
-        }
-
+    projection = {"projection_dim": config.embed_width}
     last = config.vocab_size - 1
     words = {"vocab_size": config.vocab_size, "max_position_embeddings": config.positions}
     marks = {"bos_token_id": last - 1, "eos_token_id": last, "pad_token_id": last}
     return {
         "model_type": "clip",
         "projection_dim": config.embed_width,
-        "vision_config": section(config.image) | _picture_sizes(config),
-        "text_config": section(config.text) | words | marks,
+        "vision_config": tower_json(config.image) | projection | _picture_sizes(config),
+        "text_config": tower_json(config.text) | projection | words | marks,
     }
 
 
-def _preprocessor_json(config: ClipConfig) -> dict[str, Any]:
-    """Return CLIP's own preprocessing: the shorter side is resized, and the middle is cut out."""
-    height, width = config.image_size
+def tower_json(tower: TowerConfig) -> dict[str, Any]:
+    """Return a tower's sizes under the names of `transformers`."""
     return {
-        "image_processor_type": "CLIPImageProcessor",
-        "size": {"shortest_edge": height} if height == width else {"height": height, "width": width},
-        "crop_size": {"height": height, "width": width},
+        "hidden_size": tower.width,
+        "num_hidden_layers": tower.layers,
+        "num_attention_heads": tower.heads,
+        "intermediate_size": tower.ffn_width,
+        "hidden_act": tower.activation,
+        "layer_norm_eps": tower.norm_eps,
+    }
+
+
+def preprocessor_json(config: ClipConfig) -> dict[str, Any]:
+    """Return the file from which `transformers` prepares pictures as `inputs.fit_picture` does."""
+    height, width = (side + config.margin for side in config.image_size)
+    size = {"height": height, "width": width}
+    pixels = {
+        "resample": 2 if config.resampling == "bilinear" else 3,
         "image_mean": config.pixel_mean,
         "image_std": config.pixel_std,
     }
+    if config.siglip:
+        return {"image_processor_type": "SiglipImageProcessor", "size": size} | pixels
+    return {
+        "image_processor_type": "CLIPImageProcessor",
+        "size": size if config.squash or height != width else {"shortest_edge": height},
+        "do_center_crop": not config.squash,
+        "crop_size": size,
+    } | pixels
 
 
 def _open_clip_json(config: ClipConfig) -> dict[str, Any]:
@@ -302,7 +339,8 @@ def _open_clip_json(config: ClipConfig) -> dict[str, Any]:
         "vision_cfg": section(image) | _picture_sizes(config) | {"head_width": image.width // image.heads},
         "text_cfg": section(text) | words | {"heads": text.heads},
     }
-    return {"model_cfg": model, "preprocess_cfg": {"mean": config.pixel_mean, "std": config.pixel_std}}
+    pixels = {"mean": config.pixel_mean, "std": config.pixel_std, "interpolation": config.resampling}
+    return {"model_cfg": model, "preprocess_cfg": pixels | {"resize_mode": "squash" if config.squash else "shortest"}}
 
 
 def _picture_sizes(config: ClipConfig) -> dict[str, Any]:
@@ -312,7 +350,7 @@ def _picture_sizes(config: ClipConfig) -> dict[str, Any]:
 
 def clip_backbone(config: ClipConfig, lacks: tuple[str, ...] = ()) -> Backbone:
     """Return a model's CLIP. Its preprocessor has the model's own size, also where that is not square."""
-    config_files = {_PREPROCESSOR: _preprocessor_json(config)}
+    config_files = {PREPROCESSOR: preprocessor_json(config)}
     return Backbone(CLIP, config, parts=("image/", "text/", "logit_scale"), config_files=config_files, lacks=lacks)
 
 

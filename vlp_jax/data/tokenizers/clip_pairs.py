@@ -32,6 +32,8 @@ class ClipPairs(PairVocabulary):
     FILES = f"vocab.json with merges.txt, tokenizer.json or {OPENAI_MERGES}"
     SOURCES = "a CLIP tokeniser's folder or hub name"
 
+    pad_id = 0  # Attention is causal, so nothing that is read depends on it.
+
     @staticmethod
     def read(find: Finder) -> "ClipPairs | None":
         """Read the tokeniser among a model's files, in Hugging Face's form or OpenAI's. Return None if it has none."""

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from vlp_jax.backbones.clip.model import Clip, ClipConfig, TowerState
+from vlp_jax.backbones.clip.model import Clip, ClipConfig, TowerState, unit_length
 from vlp_jax.data.clips.frames import USUAL_FRAMES, USUAL_SECONDS
 from vlp_jax.nn.block import Block
 from vlp_jax.nn.layers import apply_dense, layer_norm
@@ -88,9 +88,9 @@ class Clip4mc(Clip):
 
     def branches(self, features_BTD: jax.Array) -> dict[str, jax.Array]:
         """Return a unit vector for each branch: "video", and "motion" if the model has it."""
-        vectors = {"video": _unit_length(self.video_adapter(self.pooled(features_BTD)))}
+        vectors = {"video": unit_length(self.video_adapter(self.pooled(features_BTD)))}
         if self.config.motion != "none":
-            vectors["motion"] = _unit_length(self._motion(features_BTD))
+            vectors["motion"] = unit_length(self._motion(features_BTD))
         return vectors
 
     def video_vectors(self, features_BTD: jax.Array) -> jax.Array:
@@ -98,7 +98,7 @@ class Clip4mc(Clip):
         return jnp.sum(jnp.stack(list(self.branches(features_BTD).values())), axis=0)
 
     def text_vectors(self, texts: TowerState) -> jax.Array:
-        return _unit_length(self.text_adapter(self.text(texts).states))
+        return unit_length(self.text_adapter(self.text(texts).states))
 
     def probe(self) -> tuple[jax.Array, ...]:
         image_1D, text_1D, scale = super().probe()
@@ -163,7 +163,3 @@ class Adapter(nn.Module):
         for i in range(self.layers):
             y_BD = apply_dense(jax.nn.relu(y_BD) if i else y_BD, x_BD.shape[1], None, self.dtype, f"linear_{i}")
         return input_share * x_BD + (1 - input_share) * y_BD
-
-
-def _unit_length(x_BD: jax.Array) -> jax.Array:
-    return x_BD * jax.lax.rsqrt(jnp.maximum(jnp.sum(x_BD**2, axis=1, keepdims=True), 1e-24))

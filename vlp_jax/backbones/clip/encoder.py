@@ -1,0 +1,86 @@
+"""CLIP's or SigLIP's towers with their weights, run on one device in batches of few shapes."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from vlp_jax.backbones.clip.model import Clip, ClipConfig, TowerState
+from vlp_jax.data.packing import pad, round_up
+from vlp_jax.nn.parameters import Params, variables
+from vlp_jax.weights.tables import Weights
+
+WORDS = "text/stem/words"
+_TEXT_LENGTH_STEP = 16
+
+
+class ClipEncoder:
+    """The towers of a CLIP or SigLIP, for inference.
+
+    A tower goes to the device when it is first used. The word table never does: a text takes its own rows from it.
+    With `stops`, each tower runs only so many layers and returns its states there. It then needs only their weights.
+    """
+
+    def __init__(
+        self, config: ClipConfig, weights: Weights, dtype: DTypeLike, stops: Mapping[str, int] | None = None
+    ) -> None:
+        on_cpu = jax.default_backend() == "cpu"
+        self.pictures_at_once = 4 if on_cpu else 128  # A CPU is quickest while the activations stay in its cache.
+        self.texts_at_once = 16 if on_cpu else 256
+        self._config = config
+        self._weights = weights
+        self._model = Clip(config, dtype)
+        self._stops = stops or {}
+        self._params = functools.cache(self._on_device)
+        self._run = jax.jit(self._tower, static_argnums=0)
+
+    @property
+    def scale(self) -> float:
+        """The factor that turns a cosine into a logit."""
+        return float(np.exp(self._weights["logit_scale"]).item())
+
+    @property
+    def bias(self) -> float:
+        """What SigLIP adds to a logit, or 0 for CLIP."""
+        return float(self._weights["logit_bias"].item()) if self._config.siglip else 0.0
+
+    def pictures(self, pixels_NHWC: np.ndarray) -> np.ndarray:
+        """Return the float32 feature of each uint8 picture from `fit_picture`. Its length is not 1."""
+
+        def run(pixels_BHWC: np.ndarray) -> jax.Array:
+            return self._run("image", self._params("image"), pixels_BHWC, None)
+
+        return self._in_batches(run, pixels_NHWC, self.pictures_at_once)
+
+    def texts(self, ids_NL: np.ndarray) -> np.ndarray:
+        """Return the float32 feature of each row from `token_rows`. Its length is not 1."""
+
+        def run(ids_BL: np.ndarray) -> jax.Array:
+            if not self._config.siglip and not self._stops:  # Nothing after CLIP's end mark is read.
+                ids_BL = ids_BL[:, : round_up(1 + int(ids_BL.argmax(1).max()), _TEXT_LENGTH_STEP)]
+            return self._run("text", self._params("text"), ids_BL, self._weights[WORDS][ids_BL])
+
+        return self._in_batches(run, ids_NL, self.texts_at_once)
+
+    def _in_batches(self, run: Callable[[np.ndarray], jax.Array], inputs: np.ndarray, size: int) -> np.ndarray:
+        """Run on batches of one size. A single input, such as a query, has a program of its own."""
+        if not len(inputs):
+            return np.zeros((0, self._config.embed_width), np.float32)
+        size = 1 if len(inputs) == 1 else size
+        results = [run(pad(inputs[start : start + size], size, inputs.dtype)) for start in range(0, len(inputs), size)]
+        return np.concatenate([np.asarray(result) for result in results])[: len(inputs)]
+
+    def _on_device(self, tower: str) -> Params:
+        paths = [path for path in self._weights if path.startswith(f"{tower}/") and path != WORDS]
+        return jax.device_put({path: self._weights[path] for path in paths})
+
+    def _tower(self, tower: str, params: Params, inputs: jax.Array, words_BLD: jax.Array | None) -> jax.Array:
+        model = self._model.bind(variables(params))
+        start = (
+            model.picture_input(inputs) if words_BLD is None else TowerState(words_BLD, model.text_input(inputs).read_B)
+        )
+        states = getattr(model, tower)(start, self._stops.get(tower)).states.astype(jnp.float32)
+        return states.reshape(len(inputs), -1, states.shape[-1]) if self._stops else states

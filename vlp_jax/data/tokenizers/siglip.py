@@ -1,0 +1,114 @@
+"""The tokenisers of SigLIP and SigLIP 2, which `tokenizers` runs from their tokenizer.json."""
+
+import dataclasses
+import functools
+import hashlib
+import string
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import normalizers
+
+from vlp_jax import files
+from vlp_jax.errors import UserError, first_line
+from vlp_jax.hub import Finder
+
+_FILE, _CONFIG = "tokenizer.json", "tokenizer_config.json"
+_PROCESSOR = "SiglipProcessor"
+_OUR_CLASS = "PreTrainedTokenizerFast"  # With it, `transformers` takes a tokenizer.json as it is.
+_PUNCTUATION = "[" + "".join(f"\\{mark}" for mark in string.punctuation) + "]"
+
+
+@dataclasses.dataclass(frozen=True)
+class SiglipTokenizer:
+    """SigLIP's tokeniser. It lower-cases, as both models' training did. A literal "<eos>" in a text stays text."""
+
+    FILES = _FILE
+    SOURCES = "a SigLIP tokeniser's folder or hub name"
+
+    definition: str = dataclasses.field(repr=False)  # The contents of tokenizer.json.
+    origin: str = dataclasses.field(compare=False)  # That file, for messages.
+    pad_token: str
+    lowercase: bool  # Whether to lower-case before the definition's own steps.
+    strip_punctuation: bool  # Likewise. The first SigLIP's tokenizer.json keeps three marks that its model never saw.
+
+    @staticmethod
+    def is_among(find: Finder) -> bool:
+        """Say whether a model's tokeniser files are SigLIP's."""
+        path = find(_CONFIG)
+        return path is not None and files.read_json_object(path).get("processor_class") == _PROCESSOR
+
+    @staticmethod
+    def read(find: Finder) -> "SiglipTokenizer | None":
+        """Read the tokeniser among a model's files, or return None if there is none."""
+        path, config_path = find(_FILE), find(_CONFIG)
+        if path is None:
+            return None
+        config = files.read_json_object(config_path) if config_path else {}
+        kind = str(config.get("tokenizer_class"))
+        is_first_siglip = kind.startswith("SiglipTokenizer")
+        pad_token = config.get("pad_token") or ("</s>" if is_first_siglip else "<pad>")
+        return SiglipTokenizer(
+            definition=files.read_unicode(path),
+            origin=str(path),
+            pad_token=pad_token["content"] if isinstance(pad_token, dict) else pad_token,
+            lowercase=not config.get("normalised_by_vlp_jax"),
+            strip_punctuation=is_first_siglip,
+        )
+
+    def __len__(self) -> int:
+        return self._engine.get_vocab_size()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the cached engine out of a pickle."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A checksum of all that decides how a text is encoded. Saving and reading the tokeniser keeps it."""
+        return hashlib.sha256((self.pad_token + self._engine.to_str()).encode()).hexdigest()
+
+    @functools.cached_property
+    def pad_id(self) -> int:
+        """The id that fills a text up to the model's length. The model reads it, so no other will do."""
+        number = self._engine.token_to_id(self.pad_token)
+        if number is None:
+            raise UserError(f"{self.origin} lacks the padding token {self.pad_token}. Give {self.SOURCES}.")
+        return number
+
+    def encode(self, texts: Iterable[str], positions: int) -> list[list[int]]:
+        """Return the ids of each text with its end mark, cut to `positions` ids."""
+        encodings = self._engine.encode_batch_fast([text.encode(errors="replace").decode() for text in texts])
+        return [encoding.ids[:-1][: positions - 1] + encoding.ids[-1:] for encoding in encodings]
+
+    def save(self, folder: Path) -> None:
+        """Write files with which `transformers` gives the same ids, lower-casing included."""
+        files.write_text(folder / _FILE, self._engine.to_str())
+        config = {
+            "tokenizer_class": _OUR_CLASS,
+            "processor_class": _PROCESSOR,
+            "pad_token": self.pad_token,
+            "model_input_names": ["input_ids"],
+            "model_max_length": 64,
+            "split_special_tokens": True,
+            "normalised_by_vlp_jax": True,
+        }
+        files.write_json(folder / _CONFIG, config)
+
+    @functools.cached_property
+    def _engine(self) -> tokenizers.Tokenizer:
+        try:
+            engine = tokenizers.Tokenizer.from_str(self.definition)
+        except Exception as error:  # The library raises the bare class.
+            raise UserError(f"{self.origin} is damaged ({first_line(error)}). Copy or download it again.") from error
+        steps: list[Any] = [normalizers.Lowercase()] if self.lowercase else []
+        if self.strip_punctuation:
+            steps.append(normalizers.Replace(tokenizers.Regex(_PUNCTUATION), ""))
+        if steps:
+            engine.normalizer = normalizers.Sequence([*steps, engine.normalizer] if engine.normalizer else steps)
+        engine.no_padding()
+        engine.no_truncation()
+        engine.encode_special_tokens = True
+        return engine

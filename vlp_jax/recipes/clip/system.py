@@ -1,0 +1,5 @@
+"""All that CLIP and SigLIP give to the catalogue. Their model families are backbones, which it lists itself."""
+
+from vlp_jax.system import System
+
+SYSTEM = System(recipes={}, families=[], predictors=[])
