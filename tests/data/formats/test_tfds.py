@@ -74,6 +74,7 @@ def test_the_command_prepares_it(built, tiny_detr, tmp_path):
         "train": (3, 6),
         "val": (1, 2),
     }
+    assert splits["val"].picture(0) == (built / "3.jpg").read_bytes()
 
 
 @pytest.mark.parametrize(
