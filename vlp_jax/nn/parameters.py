@@ -9,7 +9,6 @@ from typing import Any
 
 import flax.linen as nn
 import jax
-import numpy as np
 from flax import traverse_util
 from jax.sharding import Sharding
 
@@ -31,26 +30,38 @@ def shapes_of(model: nn.Module) -> dict[str, jax.ShapeDtypeStruct]:
     return jax.eval_shape(lambda: initialise(model, jax.random.key(0)))
 
 
-def complete(model: nn.Module, weights: Mapping[str, Any], seed: int, sharding: Shardings = None) -> Params:
+def complete(
+    model: nn.Module,
+    weights: Mapping[str, Any],
+    seed: int,
+    sharding: Shardings = None,
+    paths: Iterable[str] | None = None,
+) -> Params:
     """Return all parameters of a model on the devices: `weights`, and newly initialised ones for the rest."""
+    return initialise_missing(model, weights, seed, sharding, paths) | put_on_devices(weights, sharding)
 
-    def without_loaded(by_path: Mapping[str, Any]) -> dict[str, Any]:
-        return {path: value for path, value in by_path.items() if path not in weights}
+
+def initialise_missing(
+    model: nn.Module,
+    weights: Mapping[str, Any],
+    seed: int,
+    sharding: Shardings = None,
+    paths: Iterable[str] | None = None,
+) -> Params:
+    """Return new values for the parameters that `weights` lacks. If it lacks none, nothing is compiled.
+
+    A caller that knows the `paths` of all the model's parameters saves a trace of the model.
+    """
+    missing = [path for path in paths or shapes_of(model) if path not in weights]
+    if not missing:
+        return {}
 
     def new_params() -> Params:
-        return without_loaded(initialise(model, jax.random.key(seed)))
+        params = initialise(model, jax.random.key(seed))
+        return {path: params[path] for path in missing}
 
-    new_sharding = without_loaded(sharding) if isinstance(sharding, Mapping) else sharding
-    return jax.jit(new_params, out_shardings=new_sharding)() | put_on_devices(weights, sharding)
-
-
-def complete_on_host(model: nn.Module, weights: Mapping[str, Any], seed: int) -> dict[str, np.ndarray]:
-    """Return the parameters that `complete` gives as NumPy arrays. Those of `weights` are not copied."""
-
-    def new_params() -> Params:
-        return {path: value for path, value in initialise(model, jax.random.key(seed)).items() if path not in weights}
-
-    return jax.device_get(jax.jit(new_params)()) | dict(weights)
+    new_sharding = {path: sharding[path] for path in missing} if isinstance(sharding, Mapping) else sharding
+    return jax.jit(new_params, out_shardings=new_sharding)()
 
 
 def put_on_devices(weights: Mapping[str, Any], sharding: Shardings) -> Params:

@@ -60,7 +60,8 @@ def sections(runs: Sequence[Run], classes: Mapping[str, str]) -> dict[str, Conte
     others = [key for key in curves if key not in (*throughput, *optimiser, f"{_TRAIN}epoch", "best_score")]
 
     main_scores = [key for key in (f"{run.eval_split}/{run.metric}" for run in runs) if key in curves]
-    scores = [key for key in others if not key.startswith((_TRAIN, contents.BEST)) and _varies(curves[key])]
+    not_scores = (_TRAIN, contents.BEST, contents.START)
+    scores = [key for key in others if not key.startswith(not_scores) and _varies(curves[key])]
     scores = distinct(main_scores + sorted(scores, key=lambda key: not key.endswith("loss")))
     objectives = [key for key in others if key.startswith(_TRAIN) and key not in main_scores]
 

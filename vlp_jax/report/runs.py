@@ -112,6 +112,11 @@ class Run:
         earlier = np.flatnonzero(~np.isclose(best_N, best_N[-1], rtol=0, atol=0, equal_nan=True))
         return int(step_N[earlier[-1] + 1 if len(earlier) else 0])
 
+    def score_at_start(self, split: str, metric: str) -> float | None:
+        """Return the starting model's figure, if the run logged one when it ended."""
+        logged = self.history.series.get(f"{contents.START}{split}/{metric}")
+        return float(logged.value_N[-1]) if logged and logged.step_N[-1] == self.history.step else None
+
     @property
     def speed(self) -> float:
         """The median of the examples per second, which leaves out compiling. NaN if it is not known."""
@@ -129,7 +134,7 @@ class Run:
                 return STOPPED_EARLY
         if self._locked:
             return RUNNING
-        if self.scores and not self.history.step:
+        if self.scores and not self.history.series:
             return EVALUATED
         return FAILED if self.status.error else UNFINISHED
 

@@ -72,11 +72,14 @@ def _key_figures(run: Run) -> dict[str, Content]:
 
 
 def _main_score(run: Run, split: str, metric: str) -> Content:
-    """Return a split's main score, above the step that was scored, the split's size and the chance level."""
+    """Return a split's main score, above the step that was scored, the start's score, the split's size and chance."""
     evaluation = run.evaluations[split]
     chance = chance_of(metric, run.scores[split])
+    before = run.score_at_start(split, metric)
     remarks = (
         f"step {evaluation.step:,}" if evaluation.step else "",
+        "the starting model" if evaluation.of_start else "",
+        f"{number(before)} before training" if before is not None and evaluation.step else "",
         evaluation.size,
         "" if chance is None else f"chance {number(chance)}",
     )
@@ -119,7 +122,7 @@ def _score_table(groups: Sequence[Group], *, named: bool) -> Html:
         _evaluation_row("model", columns, lambda evaluation: evaluation.model),
         _evaluation_row("data", columns, lambda evaluation: evaluation.data, least=2),
         _evaluation_row("options", columns, lambda evaluation: options_text(evaluation, runs)),
-        _evaluation_row("after step", columns, lambda evaluation: str(evaluation.step or "")),
+        _evaluation_row("after step", columns, _step_text),
         _evaluation_row("size", columns, lambda evaluation: evaluation.size),
     ]
     main = {run.metric for run in runs}
@@ -128,6 +131,10 @@ def _score_table(groups: Sequence[Group], *, named: bool) -> Html:
         cells = [_score_cell(group, split, metric) for group, split in columns]
         rows.append(_row(metric, cells, "main" if metric in main else ""))
     return _table(head, rows)
+
+
+def _step_text(evaluation: EvaluationRecord) -> str:
+    return str(evaluation.step) if evaluation.step or evaluation.of_start else ""
 
 
 def _evaluation_row(

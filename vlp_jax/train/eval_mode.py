@@ -52,7 +52,7 @@ def evaluate(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: 
     # Another model can be scored while the run is training, since it writes none of the run's files.
     with ownership.occupy(folder, recipe_type.report_files) if is_main else contextlib.nullcontext():
         model = _load(subject, recipe_type, settings, folder)
-        settings = with_setting(with_pack_counts(settings), "data.held_out", _held_out(subject, model))
+        settings = _as_trained(with_pack_counts(settings), subject, model)
         settings, recipe = open_recipe(recipe_type, settings, model.card)
         split = settings.eval_split
         recipe.check_inputs([split], training=False)
@@ -99,7 +99,7 @@ def _subject(settings: Settings, folder: Path) -> _Subject:
         return _Subject(name, step, step == final)
     if name:
         log.warning(f"Scoring the run in {folder}, which began at {name}. To score that, give another --workdir.")
-    if best and storage.best_step(folder):
+    if best and storage.best_step(folder) is not None:
         return _Subject(f"{folder}@best", best.step, is_final=True)
     last = storage.find_step(folder, "last")
     return _Subject(str(folder), last, last == final)
@@ -108,7 +108,10 @@ def _subject(settings: Settings, folder: Path) -> _Subject:
 def _load(subject: _Subject, recipe_type: type[Recipe], settings: Settings, folder: Path) -> Model:
     """Load the model, and refuse one that the recipe cannot score fairly."""
     families = recipe_type.families
-    model = load_checkpoint(folder, subject.step, families) if subject.step else load_model(subject.name, families)
+    if subject.step is None:
+        model = load_model(subject.name, families)
+    else:
+        model = load_checkpoint(folder, subject.step, families)
     if model.card.kind != families[0].name:
         raise UserError(
             f"{subject.name} is of the kind {model.card.kind}, which {settings.recipe} can only start from. "
@@ -124,7 +127,7 @@ def _require_unseen(name: str, split: str) -> None:
     path, which = split_checkpoint(name)
     if which != "best" or not is_test_split(split):
         return
-    best = storage.read_progress(path, storage.last_whole_step(path, checksums.RECORD)).best
+    best = storage.latest_progress(path).best
     if best and best.saw_test:
         raise UserError(
             f"{name} was chosen for the {best.criterion}, so its scores on {split} would be too good. "
@@ -132,22 +135,30 @@ def _require_unseen(name: str, split: str) -> None:
         )
 
 
-def _held_out(subject: _Subject, model: Model) -> float:
-    """Return the share of train that the model's own run held out. Any other model may have been trained on it."""
-    if not model.step:
-        return 0.0
-    run = storage.read_progress(split_checkpoint(subject.name)[0], model.step)
-    return run.settings.get("data.held_out", 0.0)
+def _as_trained(settings: Settings, subject: _Subject, model: Model) -> Settings:
+    """Return the settings with the share of train that the model's own run held out.
+
+    For a model that is no run's, nothing is held out, since it may have been trained on any example.
+    """
+    path, which = split_checkpoint(subject.name)
+    if not (model.step or which):
+        return with_setting(settings, "data.held_out", 0.0)
+    run = storage.read_progress(path, model.step) if model.step else storage.latest_progress(path)
+    share = run.start.share if run.start else 0.0
+    if settings.start_share not in (0, share):
+        log.warning(f"config.start_share={settings.start_share} is not used: the model has its run's, {share}.")
+    return with_setting(settings, "data.held_out", run.settings.get("data.held_out", 0.0))
 
 
 def _score(name: str, model: Model, recipe: Recipe, score: Callable[[Params], SplitResult], mesh: Mesh) -> SplitResult:
     """Score a model that may lack some parts, unless a figure depends on the random weights that stand in for them."""
+    shapes = parameters.shapes_of(recipe.model)
 
     def completed(seed: int) -> Params:
-        return parameters.complete(recipe.model, model.weights, seed, replicated(mesh))
+        return parameters.complete(recipe.model, model.weights, seed, replicated(mesh), shapes)
 
     result = score(completed(seed=0))
-    absent = parameters.shapes_of(recipe.model).keys() - model.weights.keys()
+    absent = shapes.keys() - model.weights.keys()
     fresh = parameters.parts_of(path for path in absent if recipe.parameter_rule(path).used)
     if not fresh:
         return result

@@ -43,8 +43,8 @@ class Loop:
     _begun: set[str] = dataclasses.field(default_factory=set)  # the objectives that have had a step
     _note: str = "compiling"  # for the bar
 
-    def run(self, state: State) -> None:
-        """Train from `state` until the last step, until patience runs out, or until a signal asks for a stop."""
+    def run(self, state: State) -> State:
+        """Train until the last step or until patience runs out, and return that state. A signal raises `Stopped`."""
         settings = self.settings
         step = self.progress.position.step
         try:
@@ -72,6 +72,7 @@ class Loop:
             self.saver.wait()
             log.info(f"Stopped after step {step}. The same command continues from there.")
             raise
+        return state
 
     def _step(self, state: State) -> State:
         """Queue the next step on the devices, and return its state."""
@@ -98,7 +99,8 @@ class Loop:
         return self._due(step, self.settings.checkpoint_every, self.settings.keep.every)
 
     def _save(self, state: State) -> None:
-        self.saver.save(state, self.progress, self.loader.mined)
+        if self.progress.position.step:  # The starting weights are stored already.
+            self.saver.save(state, self.progress, self.loader.mined)
 
     def _read_reports(self, leave: int) -> None:
         """Fetch the queued steps' reports, apart from the latest `leave`, and stop a run that is no longer finite."""
@@ -144,6 +146,8 @@ class Loop:
         record = f" (best {best.score:.4g} at step {best.step})" if self.selector.chooses else ""
         log.info(f"step {step}  {split} {metric} {scores[metric]:.4g}{record}")
         figures = {f"{split}/{key}": value for key, value in scores.items()}
+        if not step:
+            figures["train/epoch"] = 0  # Every entry has its epoch.
         self.metrics.write(step, figures | {"best_score": best.score})
         self.progress = dataclasses.replace(self.progress, best=best, unscored=False)
         ends = self.selector.out_of_patience(best) or step >= self.settings.steps

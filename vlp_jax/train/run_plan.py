@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from vlp_jax.console import log
 from vlp_jax.data.splits import validation_split
 from vlp_jax.data.streams import Position, Source
+from vlp_jax.errors import UserError
 from vlp_jax.nn.parameters import shapes_of
 from vlp_jax.train.checkpoint import resume, storage
 from vlp_jax.train.checkpoint.best import BestSelector, is_test_split
@@ -36,7 +37,8 @@ class RunPlan:
 
     settings: Settings  # with the derived ones filled in
     recipe: Recipe
-    start: Model  # of a resumed run, without weights
+    start: Model  # Its weights may lack parts. A resumed run has those of its start file, or none.
+    stores_start: bool  # whether a new run needs a start file
     fixed: Weights  # the recipe's `fixed_weights`
     sources: Sequence[Source]
     shapes: dict[str, jax.ShapeDtypeStruct]
@@ -61,6 +63,11 @@ def make_plan(recipe_type: type[Recipe], settings: Settings, workdir: Path, mesh
     if earlier:
         settings = resume.with_earlier_values(settings, earlier.settings)
         resume.check_same_settings(workdir, earlier.settings, settings)
+        if settings.best.from_start and not earlier.start:
+            raise UserError(
+                f"{workdir} has not kept its starting weights, so they cannot compete for the best. "
+                "Continue it with --config.best.from_start=False, or start again in another --workdir."
+            )
 
     start = Model(read_card(workdir), {}) if earlier else recipe_type.starting_model(settings)
     settings, recipe = open_recipe(recipe_type, settings, start.card)
@@ -81,18 +88,24 @@ def make_plan(recipe_type: type[Recipe], settings: Settings, workdir: Path, mesh
     conditions = scorer.record(settings.eval_split).conditions
     hosts.require_same({"validation data": conditions}, _SAME_FILES)
     rules = {path: recipe.parameter_rule(path) for path in shapes}
+    stepper = Stepper(recipe.objectives, rules, settings, mesh)
+    freezes = any(rule.used and path not in stepper.trainable for path, rule in rules.items())
+    if earlier and earlier.start:
+        start = Model(start.card, earlier.start.read(workdir, shapes))
+    beginning = Progress(Position(), None, resume.fixed_settings(settings), data, unscored=settings.best.from_start)
     plan = RunPlan(
         settings=settings,
         recipe=recipe,
         start=start,
+        stores_start=not earlier and (freezes or settings.best.from_start or settings.start_share > 0),
         fixed=fixed,
         sources=sources,
         shapes=shapes,
-        stepper=Stepper(recipe.objectives, rules, settings, mesh),
+        stepper=stepper,
         final_splits=final_splits,
         scorer=scorer,
         selector=BestSelector(settings, recipe.score, recipe.lowest, conditions),
-        progress=earlier or Progress(Position(), None, resume.fixed_settings(settings), data),
+        progress=earlier or beginning,
     )
     _log_plan(plan, mesh)
     return plan

@@ -18,6 +18,7 @@ from vlp_jax.train.settings import Settings
 from vlp_jax.train.workdir.contents import SCORES
 from vlp_jax.train.workdir.scores import (
     EvaluationRecord,
+    Scores,
     SplitResult,
     SplitScores,
     beats_chance,
@@ -100,11 +101,21 @@ def _scoring_options(settings: Settings) -> dict[str, Any]:
 
 
 def final_summary(
-    recipe: Recipe, settings: Settings, scorer: Scorer, entries: Mapping[str, SplitScores], model: str, folder: Path
+    recipe: Recipe,
+    settings: Settings,
+    scorer: Scorer,
+    entries: Mapping[str, SplitScores],
+    model: str,
+    folder: Path,
+    remarks: Sequence[str] = (),
 ) -> str:
-    """Return the text that ends a run of `model`, whose scores by split are `entries` and are kept in `folder`."""
+    """Return the text that ends a run, whose scores by split are `entries` and are kept in `folder`.
+
+    It recommends `model`, unless the scores are those of chance. The `remarks` are further lines below the scores.
+    """
     lines = [recipe.table({split: entry.scores for split, entry in entries.items()}), ""]
     lines += [_headline(split, entry, scorer) for split, entry in entries.items()]
+    lines += remarks
     lines.append(f"All figures are in {folder / SCORES}.")
     validated = entries[settings.eval_split].record
     if validated.at_chance:
@@ -121,6 +132,16 @@ def final_summary(
     elif not validated.at_chance:
         lines.append(recipe.advice(shlex.quote(model), shlex.quote(settings.data.path)))
     return "\n".join(lines).rstrip()
+
+
+def before_and_after(metric: str, before: Scores, after: Scores) -> list[str]:
+    """Return a line for each split, such as "val: mean_recall 46.5 before training, 57.2 after (+10.7)"."""
+    lines = []
+    for split in after:
+        if name := nearest_figure(metric, after[split]):
+            old, new = before[split][name], after[split][name]
+            lines.append(f"{split}: {name} {old:.4g} before training, {new:.4g} after ({new - old:+.3g})")
+    return lines
 
 
 def _headline(split: str, entry: SplitScores, scorer: Scorer) -> str:

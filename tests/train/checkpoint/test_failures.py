@@ -96,8 +96,8 @@ def test_evaluation_passes_over_a_damaged_best_checkpoint(run, finished, capsys)
 
 
 def test_evaluation_reads_the_best_checkpoint_once_for_its_checksums(run, finished, monkeypatch):
-    best, summed, real = storage.find_step(finished, "best"), [], checksums._size_and_checksum
-    monkeypatch.setattr(checksums, "_size_and_checksum", lambda path: summed.append(path) or real(path))
+    best, summed, real = storage.find_step(finished, "best"), [], checksums.size_and_checksum
+    monkeypatch.setattr(checksums, "size_and_checksum", lambda path: summed.append(path) or real(path))
     assert run(finished, "eval", final_checkpoint="best") == 0
     weights = storage.folder_of(finished, best) / "params"
     assert sorted(summed) == sorted(filter(Path.is_file, weights.rglob("*")))

@@ -105,6 +105,19 @@ def test_a_run_moves_from_three_devices_to_two_sharded_hosts_and_on_to_one_devic
     assert_close(moved, expected)
 
 
+def test_two_sharded_hosts_share_the_starting_weights_and_resume_with_them(flags, tmp_path):
+    expected, shared = tmp_path / "alone", tmp_path / "shared"
+    more = {"model.variant": "max-pooling", "optimizer.freeze_below": 1, "best.from_start": True, "start_share": 0.5}
+    more |= {"fsdp": True, "checkpoint_every": 3}
+    assert main(flags("affection", expected, more)) == 0
+    for _ in range(2):
+        shutil.rmtree(shared / "checkpoints" / "5", ignore_errors=True)
+        with two_hosts(flags("affection", shared, more), devices=1) as both:
+            said, _ = map(finish, both)
+        assert_close(shared, expected)
+    assert "Resuming" in said and entries(shared)[0]["step"] == 0
+
+
 ENDLESS = {"steps": 100_000, "tasks": {"mrfr_only_i": 1}, "optimizer.freeze": "text,image", "checkpoint_every": 4}
 
 

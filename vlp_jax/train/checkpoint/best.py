@@ -18,7 +18,7 @@ def is_test_split(split: str) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Best:
-    """The best checkpoint so far."""
+    """The best checkpoint so far. Step 0 is the starting model."""
 
     step: int
     score: float
@@ -27,6 +27,7 @@ class Best:
     conditions: str = ""  # as in the evaluation's record
     provisional: bool = False  # It was first chosen under other conditions, and gives way to an equal score.
     former: Sequence[int] = ()  # The best steps under other conditions. They are kept, since those may return.
+    from_start: bool = False  # whether the starting model has competed
 
     @property
     def saw_test(self) -> bool:
@@ -47,6 +48,7 @@ class BestSelector:
         self.split = settings.eval_split
         self.metric = options.metric or usual_metric
         self.chooses = not is_test_split(self.split)
+        self.from_start = options.from_start
         self._conditions = conditions
 
         lowest = options.lowest
@@ -62,8 +64,9 @@ class BestSelector:
             self.patience = options.patience_fraction * settings.steps
 
     def stands(self, best: Best) -> bool:
-        """Return whether `best` was chosen by this metric, on this data, with these options."""
-        return (best.criterion, best.conditions) == (self._criterion, self._conditions)
+        """Return whether `best` was chosen by this metric, on this data, with these options, among these models."""
+        same_scores = (best.criterion, best.conditions) == (self._criterion, self._conditions)
+        return same_scores and best.from_start == self.from_start
 
     def after(self, best: Best | None, step: int, scores: Mapping[str, float]) -> Best:
         """Return the best checkpoint so far, counting this evaluation. A tie keeps the earlier one."""
@@ -77,7 +80,12 @@ class BestSelector:
             new, old = self._rank(score), self._rank(best.score)
             if new < old or (new == old and not best.provisional):
                 return dataclasses.replace(best, evaluated=step)
-        return Best(step, score, self._criterion, step, self._conditions, former=best.former if best else ())
+        former = best.former if best else ()
+        return Best(step, score, self._criterion, step, self._conditions, former=former, from_start=self.from_start)
+
+    def is_worse(self, scores: Mapping[str, float], other: Mapping[str, float]) -> bool:
+        """Return whether a model with these `scores` loses to one with the `other`. On a test split, none does."""
+        return self.chooses and self._rank(scores[self.metric]) < self._rank(other[self.metric])
 
     def out_of_patience(self, best: Best | None) -> bool:
         """Return whether training should stop, because `best` has not been beaten for too long."""

@@ -8,7 +8,7 @@ from typing import Any
 from vlp_jax import files
 from vlp_jax.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD = "progress.json"
 _BLOCK = 2**24  # bytes
 
@@ -27,7 +27,7 @@ def write_record(folder: Path, fields: dict[str, Any]) -> None:
         listed = read_record(folder)["files"]
     else:
         paths = [path for path in folder.rglob("*") if path.is_file()]
-        listed = {path.relative_to(folder).as_posix(): _size_and_checksum(path) for path in paths}
+        listed = {path.relative_to(folder).as_posix(): size_and_checksum(path) for path in paths}
     record = files.format_stamp("checkpoint", FORMAT_VERSION) | fields | {"files": listed}
     record = json.loads(json.dumps(record))  # Its checksum must be that of what is read back.
     record["crc32"] = _record_checksum(record)
@@ -60,18 +60,22 @@ def read_record(folder: Path) -> dict[str, Any]:
 def verify(folder: Path, item: str = "") -> None:
     """Check the files of one item, such as "params", or by default all files, against the record."""
     for name, expected in read_record(folder)["files"].items():
-        if not name.startswith(item):
-            continue
-        if not (folder / name).is_file():
-            raise DamagedError(folder, f"{name} is missing")
-        actual = _size_and_checksum(folder / name)
-        if actual[0] < expected[0]:
-            raise DamagedError(folder, f"{name} is cut short")
-        if actual != expected:
-            raise DamagedError(folder, f"{name} has changed")
+        if name.startswith(item) and (damage := damage_of(folder / name, expected)):
+            raise DamagedError(folder, f"{name} {damage}")
 
 
-def _size_and_checksum(path: Path) -> list[int]:
+def damage_of(path: Path, expected: list[int]) -> str:
+    """Return how a file differs from its recorded `size_and_checksum`, such as "is missing", or "" if it is whole."""
+    if not path.is_file():
+        return "is missing"
+    actual = size_and_checksum(path)
+    if actual[0] < expected[0]:
+        return "is cut short"
+    return "" if actual == expected else "has changed"
+
+
+def size_and_checksum(path: Path) -> list[int]:
+    """Return a file's size and CRC-32. Only a block of it is in memory at a time."""
     checksum = 0
     with path.open("rb") as file:
         while block := file.read(_BLOCK):

@@ -52,7 +52,7 @@ def load_checkpoint(workdir: Path, step: int, families: Sequence[ModelFamily]) -
     """Load the model of one step of a workdir. `find_step` must have found that step to be whole."""
     card = folder.read_card(workdir)
     shapes = _shapes(card, families)
-    log.info(f"{workdir}: the weights of step {step}")
+    log.info(f"{workdir}: the weights of step {step}" if step else f"{workdir}: the starting weights")
     return folder.Model(card, storage.read_weights(workdir, step, shapes), step)
 
 

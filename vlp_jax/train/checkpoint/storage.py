@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from vlp_jax.data.streams import Cursor, Position
 from vlp_jax.errors import UserError, first_line
 from vlp_jax.train.checkpoint import checksums
 from vlp_jax.train.checkpoint.best import Best
+from vlp_jax.train.checkpoint.start_file import StartFile
 from vlp_jax.train.distributed import hosts
 from vlp_jax.train.settings import KeepSettings
 from vlp_jax.train.step import State
@@ -43,6 +44,12 @@ class Progress:
     settings: dict[str, Any]  # those that a resumed run must share
     data: dict[str, Any]  # likewise, by source
     unscored: bool = False  # whether this step's evaluation is still to come
+    start: StartFile | None = None  # Without one, each checkpoint holds the whole model.
+
+    @property
+    def frozen(self) -> Sequence[str]:
+        """The paths of the parameters that checkpoints leave out."""
+        return self.start.frozen if self.start else ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +90,8 @@ class Saver:
         self._record = dataclasses.asdict(progress) | {"mined": listed}
         with self._explained():
             if is_new:
-                items: dict[str, Any] = {"params": state.params, "optimizer": state._replace(params={}, fixed={})}
+                params = {path: state.params[path] for path in sorted(state.params.keys() - set(progress.frozen))}
+                items: dict[str, Any] = {"params": params, "optimizer": state._replace(params={}, fixed={})}
                 if mined:
                     items["mined"] = {name: entry.table for name, entry in mined.items()}
                 arguments = ocp.args.Composite(**{name: ocp.args.StandardSave(tree) for name, tree in items.items()})
@@ -184,16 +192,21 @@ def saved_steps(workdir: Path) -> list[int]:
 
 
 def find_step(workdir: Path, which: str) -> int:
-    """Return the step that "last", "best" or a number stands for, once its weights are found to be whole."""
+    """Return the step that "last", "best" or a number stands for, once its own weights are found to be whole.
+
+    Step 0 is the starting model, if the run has stored that. Its file is checked when it is read.
+    """
     steps = saved_steps(workdir)
     if not steps:
         raise UserError(f"{workdir} has no checkpoint yet. Train first, or name another workdir.")
     if which == "last":
         return last_whole_step(workdir, "params")
     if which == "best":
-        best = read_progress(workdir, last_whole_step(workdir, checksums.RECORD)).best
+        best = latest_progress(workdir).best
         if best:
             which = str(best.step)
+    if which == "0" and latest_progress(workdir).start:
+        return 0
     if not which.isdecimal() or int(which) not in steps:
         raise UserError(f"{workdir} has no checkpoint {which}. Use @last, or a step: {', '.join(map(str, steps))}.")
     checksums.verify(folder_of(workdir, int(which)), "params")
@@ -269,7 +282,13 @@ def read_progress(workdir: Path, step: int) -> Progress:
     fields = checksums.read_record(folder_of(workdir, step))
     position = Position(step, {name: Cursor(*cursor) for name, cursor in fields["position"]["cursors"].items()})
     best = Best(**fields["best"]) if fields["best"] else None
-    return Progress(position, best, fields["settings"], fields["data"], fields["unscored"])
+    start = StartFile(**fields["start"]) if fields.get("start") else None
+    return Progress(position, best, fields["settings"], fields["data"], fields["unscored"], start)
+
+
+def latest_progress(workdir: Path) -> Progress:
+    """Return the progress in the last whole record of a workdir that has checkpoints."""
+    return read_progress(workdir, last_whole_step(workdir, checksums.RECORD))
 
 
 def read_state(workdir: Path, step: int, like: State) -> State:
@@ -279,7 +298,19 @@ def read_state(workdir: Path, step: int, like: State) -> State:
 
 
 def read_weights(workdir: Path, step: int, shapes: dict[str, jax.ShapeDtypeStruct]) -> Weights:
-    """Read a checkpoint's parameters into the host's memory."""
+    """Return the model of a step, on the host: with its frozen parameters, and its share of the starting weights."""
+    saved = (read_progress(workdir, step) if step else latest_progress(workdir)).start
+    if saved is None:
+        return read_params(workdir, step, shapes)
+    start = saved.read(workdir, shapes)
+    if not step:
+        return start
+    trained = read_params(workdir, step, {path: shapes[path] for path in shapes if path not in saved.frozen})
+    return start | saved.averaged(start, trained)
+
+
+def read_params(workdir: Path, step: int, shapes: dict[str, jax.ShapeDtypeStruct]) -> Weights:
+    """Read the parameters that a checkpoint itself holds, whose shapes are given, into the host's memory."""
     return _restore(workdir, step, "params", {path: np.empty(s.shape, s.dtype) for path, s in shapes.items()})
 
 

@@ -75,13 +75,20 @@ def require_same(things: Mapping[str, Any], remedy: str) -> None:
 
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
-    """Let SIGTERM and Ctrl-C raise `Stopped` at once, for long work that has nothing to save."""
+    """Let SIGTERM and Ctrl-C raise `Stopped` at once, for long work before the first step.
+
+    One of several processes cannot wait for the others to agree, so there a signal ends it as it does in start-up.
+    """
 
     def handle(number: int, frame: FrameType | None) -> None:
         raise Stopped(number)
 
-    with _handling_signals(handle):
-        yield
+    try:
+        with contextlib.nullcontext() if several() else _handling_signals(handle):
+            yield
+    except Stopped:
+        log.info("Stopped before training. The same command goes on with the run.")
+        raise
 
 
 @contextlib.contextmanager

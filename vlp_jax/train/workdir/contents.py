@@ -20,6 +20,7 @@ CHECKPOINTED = ".checkpointed"  # It tells a run whose checkpoints are out of re
 LOG = "log.txt"
 METRICS = "metrics.jsonl"
 BEST = "best/"  # in metrics.jsonl, the prefix of the best checkpoint's final scores
+START = "start/"  # likewise of the starting model's, with config.best.from_start
 TENSORBOARD = "tensorboard"
 WANDB = "wandb.json"
 

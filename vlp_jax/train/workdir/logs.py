@@ -81,7 +81,8 @@ class LogInterval:
 class MetricsLog:
     """The writer of metrics.jsonl, which has at most one entry for a step, and of its copies.
 
-    Opening it drops the entries after `step`, which a resumed run will write again. `reports` is `Recipe.reports`.
+    Opening it drops the entries after `step`, which a resumed run will write again, and all those of a run that
+    starts at step 0. `reports` is `Recipe.reports`.
     """
 
     def __init__(
@@ -95,12 +96,13 @@ class MetricsLog:
         self._evaluations: dict[int, Any] = {}  # the entries that have an evaluation, by step
         if not hosts.is_first():
             return
+        first_new = step + 1 if step else 0
         with self._path.open("a+b") as file:
             file.seek(0)
-            for line in itertools.takewhile(lambda line: _step_of(line) <= step, file):
+            for line in itertools.takewhile(lambda line: _step_of(line) < first_new, file):
                 self._remember(json.loads(line), self._end, len(line))
             file.truncate(self._end)
-        self._tensorboard = _TensorBoardWriter(workdir / TENSORBOARD, step)
+        self._tensorboard = _TensorBoardWriter(workdir / TENSORBOARD, first_new)
 
     def write(self, step: int, figures: Mapping[str, float]) -> None:
         """Add an entry. Further figures of the last step join the entry that it has."""
@@ -143,13 +145,13 @@ def _step_of(line: bytes) -> float:
 class _TensorBoardWriter:
     """A file of events, each written at once. tensorboardX's writer has a thread, which a full disk would stall."""
 
-    def __init__(self, folder: Path, done: int) -> None:
+    def __init__(self, folder: Path, first_new: int) -> None:
         from tensorboardX.proto.event_pb2 import SessionLog
 
         folder.mkdir(exist_ok=True)
         self._path = folder / f"events.out.tfevents.{time.time():.6f}.vlp_jax"
         self._write(file_version="brain.Event:2")
-        self._write(step=done + 1, session_log=SessionLog(status=SessionLog.START))  # Hides what a killed run left.
+        self._write(step=first_new, session_log=SessionLog(status=SessionLog.START))  # Hides what a killed run left.
 
     def add(self, step: int, figures: Mapping[str, float]) -> None:
         self._write(step=step, summary={"value": [{"tag": name, "simple_value": v} for name, v in figures.items()]})

@@ -66,6 +66,11 @@ class EvaluationRecord(pydantic.BaseModel):
         """A digest of the split and the options. Scores can be compared only where it is the same."""
         return hashlib.sha256(json.dumps([self.fingerprint, self.options], sort_keys=True).encode()).hexdigest()
 
+    @property
+    def of_start(self) -> bool:
+        """Whether the run's own starting model was scored. A model from elsewhere has step 0 too."""
+        return self.step == 0 and self.model is None
+
     def has_same_weights(self, other: "EvaluationRecord") -> bool:
         return (self.step, self.weights) == (other.step, other.weights)
 
