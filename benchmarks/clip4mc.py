@@ -19,7 +19,7 @@ from vlp_jax.data.clips.frames import USUAL_FRAMES, USUAL_SIZE, Frames, frame_in
 from vlp_jax.data.kinds import kind_named
 from vlp_jax.data.packing import pad
 from vlp_jax.data.tokenizers.clip_pairs import CLIP_PIECES, clip_pairs_from_merges
-from vlp_jax.search import VideoModel
+from vlp_jax.recipes.clip4mc.predictor import Clip4mcModel
 from vlp_jax.weights.folder import Model
 
 _CLIPS = _ENVIRONMENTS = 4
@@ -72,7 +72,7 @@ class Clip4mcReward(Case):
         base, rng = _model(trial), np.random.default_rng(0)
         prompts = [_text(rng) for _ in range(_PROMPTS)]
         weights: Any = jax.device_get(base.params)
-        self._reward = VideoModel("the benchmark", Model(base.card, weights)).reward(prompts[0], prompts[1:])
+        self._reward = Clip4mcModel("the benchmark", Model(base.card, weights)).reward(prompts[0], prompts[1:])
         self._ids = np.array([pad(row, 77, np.int64) for row in base.recipe.tokenizer.encode(prompts, 77)])
         self._frames_ETHWC = rng.integers(256, size=(_ENVIRONMENTS, USUAL_FRAMES, *USUAL_SIZE, 3), dtype=np.uint8)
 

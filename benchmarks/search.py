@@ -19,7 +19,7 @@ from vlp_jax.metrics.retrieval import nearest
 from vlp_jax.search import Index
 from vlp_jax.weights.folder import Model, save_model
 
-_VECTORS, _WIDTH, _BLOCK, _REPEATS = 1_000_000, 768, 10_000, 5
+_VECTORS, _WIDTH, _REPEATS = 1_000_000, 768, 5
 _QUERY = " ".join(f"w{piece}" for piece in range(200, 212))
 
 
@@ -63,13 +63,11 @@ def _write_index(scratch: Path, layers: int) -> np.ndarray:
     base = BaseModel("retrieval", *flickr_like.write(scratch, flickr_like.VAL), layers)
     folder = scratch / "index"
     save_model(Model(base.card, jax.device_get(base.params)), folder / storage.MODEL)
-    manifest = storage.IndexManifest(_WIDTH, _VECTORS, 0, None, [], base.recipe.main.features, None)
-    manifest.save(folder)
-    images = storage.VectorTable(folder, storage.IMAGES, _VECTORS, _WIDTH)
+    source = storage.SourceInfo(str(scratch), False, ["pictures"], None)
+    manifest = storage.IndexManifest(_WIDTH, None, "", source, storage.TableInfo(storage.IMAGES, _VECTORS))
+    images = storage.TableFiles(folder, storage.IMAGES, _WIDTH)
     images.write_records(f"{number}.jpg" for number in range(_VECTORS))
-    vectors = np.memmap(images.file("f32"), "<f4", "w+", shape=(images.count, images.width))
     rng = np.random.default_rng(0)
-    for start in range(0, _VECTORS, _BLOCK):
-        vectors[start : start + _BLOCK] = rng.random((_BLOCK, _WIDTH), np.float32) - 0.5
-    vectors.flush()
-    return images.vectors
+    images.write_vectors(rng.random(_WIDTH, np.float32) - 0.5 for _ in range(_VECTORS))
+    manifest.save(folder)
+    return storage.open_snapshot(folder).images.vectors

@@ -13,11 +13,14 @@ from pathlib import Path
 import numpy as np
 import openpyxl
 import pytest
+from huggingface_hub import constants
 
 import vlp_jax
 from tests.cases import in_turn
+from tests.made_up_clip import write_siglip
 from tests.manual import PAGES, ROOT, blocks, headings
 from vlp_jax import catalogue, cli, console, main
+from vlp_jax.backbones.clip.siglip import DEFAULT_MODEL
 from vlp_jax.data.store import Dataset
 from vlp_jax.jobs import make_job
 from vlp_jax.train.checkpoint.loading import load_model
@@ -304,7 +307,19 @@ class User:
         return [f"--config={recipe}", f"--workdir=runs/{recipe}-{preset or 'demo'}", *tiny, *rest]
 
 
+@pytest.fixture
+def tiny_hub(tmp_path, monkeypatch):
+    """An offline cache of the hub, with a tiny model under the default one's name."""
+    cache, commit = tmp_path / "hub" / f"models--{DEFAULT_MODEL}".replace("/", "--"), "a" * 40
+    write_siglip(cache / "snapshots" / commit)
+    (cache / "refs").mkdir()
+    (cache / "refs" / "main").write_text(commit)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache.parent))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("tiny_hub")
 @pytest.mark.parametrize("page", in_turn(FOLLOWED, always=["README", "tutorial", "python", "idioms", "posts", "clips"]))
 def test_a_page_can_be_followed(page, own_files, made_before, tiny_config, tiny_detr, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(own_files, tmp_path / "home"))

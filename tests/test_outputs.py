@@ -15,7 +15,7 @@ from vlp_jax import cli, console, files, outputs
 from vlp_jax.data.cached import CachedArrays
 from vlp_jax.data.store import write_records
 from vlp_jax.errors import UserError
-from vlp_jax.inference.storage import VectorTable
+from vlp_jax.inference.storage import TableFiles
 
 WRITER = """
 import signal, sys
@@ -153,20 +153,19 @@ def test_a_write_without_room_ends_in_one_message_and_leaves_nothing(what, tmp_p
     rows = np.ones((20, 16), np.float32)
     if what == "graph":
         pytest.importorskip("faiss")
-    from vlp_jax.inference.storage import write_graph
 
     def command():
         with outputs.staged(tmp_path / "out") as draft:
             draft.mkdir()
-            side = VectorTable(draft, "images", *rows.shape)
-            side.write_vectors([(range(20), rows)])
+            side = TableFiles(draft, "images", rows.shape[1])
+            side.write_vectors(rows)
             usual = resource.getrlimit(resource.RLIMIT_FSIZE)
             resource.setrlimit(resource.RLIMIT_FSIZE, (1000, usual[1]))
             try:
                 {
                     "records": lambda: write_records(draft / "records", [rows.tobytes()], 1),
-                    "vectors": lambda: side.write_vectors([(range(20), rows)]),
-                    "graph": lambda: write_graph(side),
+                    "vectors": lambda: side.write_vectors(rows),
+                    "graph": side.write_graph,
                     "cache": lambda: CachedArrays("test", 0, lambda: {"rows": rows}),
                 }[what]()
             finally:

@@ -32,6 +32,8 @@ def is_name(source: str) -> bool:
     name, pinned, revision = source.partition("@")
     if not _NAME.fullmatch(name) or name.lower().endswith(_FILE_ENDINGS):
         return False
+    if _COMMIT.fullmatch(revision):  # An index's model must load whatever the working folder holds.
+        return True
     if pinned and (revision in _CHECKPOINTS or not _REVISION.fullmatch(revision) or Path(name).exists()):
         return False
     return "/" not in name or not Path(name).parent.is_dir()
@@ -60,6 +62,10 @@ class Repository:
         self._commit = self._cached_commit()
         self._absent: set[str] = set()
         self._is_offline = constants.HF_HUB_OFFLINE
+
+    def pinned_name(self) -> str | None:
+        """Return NAME@COMMIT, which names these files for good, or None if nothing has been fetched yet."""
+        return f"{self._name}@{self._commit}" if self._commit else None
 
     def cached(self, filename: str) -> Path | None:
         """Return the file if it is in the cache."""

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from vlp_jax import catalogue
+from vlp_jax import catalogue, hub
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError
 from vlp_jax.gpus import require_given_gpus
@@ -12,21 +12,23 @@ from vlp_jax.inference.index import Hit, Index
 from vlp_jax.inference.indexing import DualEncoder
 from vlp_jax.inference.predictor import Predictor
 from vlp_jax.inference.regions import Reranker
+from vlp_jax.inference.reward import Reward
+from vlp_jax.inference.timeline import Timeline
+from vlp_jax.inference.video import VideoModel
 from vlp_jax.recipes.affection.predictor import Feeling, IdiomModel
-from vlp_jax.recipes.clip4mc.predictor import VideoModel
-from vlp_jax.recipes.clip4mc.reward import Reward
-from vlp_jax.recipes.clip4mc.timeline import Timeline
+from vlp_jax.recipes.clip.predictor import ClipModel
 from vlp_jax.recipes.lightningdot.predictor import Retriever
 from vlp_jax.recipes.mabsa.predictor import Aspect, AspectModel
 from vlp_jax.recipes.oscar.predictor import Caption, Captioner, Matcher
 from vlp_jax.recipes.uniter.predictor import CrossEncoder
-from vlp_jax.train.checkpoint.loading import load_model
+from vlp_jax.train.checkpoint.loading import load_model, split_checkpoint
 
 __all__ = [
     "Aspect",
     "AspectModel",
     "Caption",
     "Captioner",
+    "ClipModel",
     "CrossEncoder",
     "Feeling",
     "Hit",
@@ -64,10 +66,19 @@ def _load_predictor(name: str, base: type, *arguments: Any) -> Any:
     candidates: list[type[Predictor]] = [cls for cls in catalogue.predictors() if issubclass(cls, base)]
     for candidate in candidates:
         if candidate.suits(model.card):
-            return candidate(name, model, *arguments)
+            predictor = candidate(name, model, *arguments)
+            if isinstance(predictor, DualEncoder):
+                predictor.hub_model = _hub_model(name)
+            return predictor
     if base is Predictor:
         raise UserError(
             f"{name} is a pre-trained {model.card.kind} model, which training can only start from. Train with it first."
         )
     needed = " or ".join(family.name for candidate in candidates for family in candidate.families)
     raise UserError(f"{name} is of the kind {model.card.kind}, and a {needed} model is needed here. Name one.")
+
+
+def _hub_model(name: str) -> str | None:
+    """Return a model that has just been loaded as NAME@COMMIT, or None if it is not from the hub."""
+    path, _ = split_checkpoint(name)
+    return None if path.exists() else hub.Repository(name).pinned_name()

@@ -72,8 +72,8 @@ def test_photos_and_their_data_set_give_the_models_own_ranking(world, capsys):
         found = results(capsys, index, "a wet dog", "--top=100")
         assert [Path(hit["path"]) for hit in found] == [world.paths[i] for i in np.argsort(-scores)]
         np.testing.assert_allclose([hit["score"] for hit in found], np.sort(scores)[::-1], atol=1e-4)
-    assert "broken.jpg" in (world.of_photos / "photos" / "skipped.csv").read_text()
-    assert not list(world.root.glob("*.photos*"))
+    assert "broken.jpg" in (world.of_photos / "skipped.csv").read_text()
+    assert not list(world.root.glob("*.journal"))
 
 
 def test_predict_reads_photos_as_their_data_set_holds_them(world, tiny_model, capsys):
@@ -163,41 +163,85 @@ def test_an_index_outlives_its_model_and_can_be_moved(world, tmp_path, capsys):
     assert results(capsys, shutil.copytree(world.of_photos, tmp_path / "copy"), "a dog", "--rerank", world.cross)
 
 
-def test_a_failure_leaves_no_index_and_keeps_the_detectors_work(world, tmp_path, monkeypatch, messages):
+def test_a_failure_leaves_no_index_and_keeps_the_detectors_work(world, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("vlp_jax.inference.storage.IndexManifest.save", lambda *_: open("/dev/null/full", "w"))  # noqa: PTH123, SIM115
         with pytest.raises(OSError):
             world.model.index(world.photos, tmp_path / "index")
-    assert [path.name for path in tmp_path.iterdir()] == ["index.photos"]
-    (tmp_path / "volume").mkdir()
-    for copy in ("later.photos", "volume/vlp-unfinished.photos", "other.photos"):
-        shutil.copytree(tmp_path / "index.photos", tmp_path / copy)
+    assert [path.name for path in tmp_path.iterdir()] == ["index.journal"]
+    shutil.copytree(tmp_path / "index.journal", tmp_path / "volume" / "vlp-unfinished.journal")
 
     def publish(draft, target, real=outputs.publish):
         return open("/dev/null/full", "w") if target.name == "index" else real(draft, target)  # noqa: PTH123
 
-    with monkeypatch.context() as patch:
-        patch.setattr("vlp_jax.prepare.detector.Detector.stream", None)
-        with patch.context() as last_step, pytest.raises(OSError):
-            last_step.setattr(outputs, "publish", publish)
-            world.model.index(world.photos, tmp_path / "index")
-        for out in ("index", "volume"):
-            assert len(world.model.index(world.photos, tmp_path / out)) == len(NAMES)
-    assert not (tmp_path / "index.photos").exists()
+    def stream(self, images):
+        assert not list(images)
+        return ()
+
+    monkeypatch.setattr("vlp_jax.prepare.detector.Detector.stream", stream)
+    with monkeypatch.context() as last_step, pytest.raises(OSError):
+        last_step.setattr(outputs, "publish", publish)
+        world.model.index(world.photos, tmp_path / "index")
+    for out in ("index", "volume"):
+        assert len(world.model.index(world.photos, tmp_path / out)) == len(NAMES)
+    assert not (tmp_path / "index.journal").exists()
     assert {path.name for path in (tmp_path / "volume").iterdir()} == {p.name for p in (tmp_path / "index").iterdir()}
 
-    (world.photos / "broken.jpg").write_text("still no picture")
-    world.model.index(world.photos, tmp_path / "later")
-    assert "1 of the 1 finished shards are made again" in messages.text
-    with pytest.raises(UserError, match="unfinished work on other files"):
-        world.model.index(world.photos / "trip", tmp_path / "other")
+
+def test_an_update_keeps_each_photos_regions_and_a_reader_keeps_the_old_ones(world, tmp_path, picture):
+    photos = shutil.copytree(world.photos, tmp_path / "photos")
+    old = world.model.index(photos, tmp_path / "index")
+    (photos / "a.png").unlink()
+    (photos / "e.png").rename(photos / "0.png")
+    picture(20).save(photos / "c.png")
+    new, cross = world.model.index(photos, tmp_path / "index"), vlp_jax.load(world.cross)
+    for index, folder in ((new, photos), (old, world.photos)):
+        hits = index.search("a dog", rerank=cross)
+        expected = cross.score(["a dog"], [folder / hit.image for hit in hits])
+        np.testing.assert_allclose([hit.rerank_score for hit in hits], expected, atol=1e-4)
+        assert len(hits) == len(NAMES)
+
+
+def test_more_splits_are_added_to_an_index_of_a_data_set_and_stay_chosen(world, tmp_path, messages):
+    splits = {name: len(split) for name, split in Dataset(world.data).splits.items()}
+    world.model.index(world.data, tmp_path / "index", splits="test")
+    assert len(world.model.index(world.data, tmp_path / "index")) == splits["test"]
+    assert "is up to date" in messages.text
+    index = world.model.index(world.data, tmp_path / "index", splits=list(splits))
+    assert f"{len(NAMES) - splits['test']} added, 0 updated, 0 removed" in messages.text
+    for search in (lambda one: one.search("a dog", rerank=world.cross), lambda one: one.search_captions(NAMES[0])):
+        found, expected = search(index), search(world.index)
+        assert [(hit.image, hit.caption) for hit in found] == [(hit.image, hit.caption) for hit in expected]
+    world.model.index(world.data, tmp_path / "other", splits="test")
+    with pytest.raises(UserError, match="Check --split, or give --prune"):
+        world.model.index(world.data, tmp_path / "other", splits="train")
+
+
+def test_only_the_changed_images_of_a_data_set_are_encoded(make_dataset, tiny_model, tmp_path, messages):
+    model = vlp_jax.load(tiny_model("pretrain"))
+    data = shutil.copytree(make_dataset(train=10), tmp_path / "data")
+    model.index(data, tmp_path / "index", splits="train")
+    shutil.rmtree(data)
+    shutil.copytree(make_dataset(train=13), data)
+    found = model.index(data, tmp_path / "index").search("a dog", 99)
+    assert "Encoding 3 images" in messages.text and "3 added, 0 updated, 0 removed" in messages.text
+    expected = model.index(data, tmp_path / "fresh", splits="train").search("a dog", 99)
+    assert {hit.image: hit.score for hit in found} == pytest.approx({h.image: h.score for h in expected}, abs=1e-4)
+
+
+def test_similar_images_are_found_from_a_file_or_a_name(world, capsys):
+    vectors = world.model.embed_images(world.paths)
+    for query in (world.paths[2], NAMES[2]):
+        found = results(capsys, world.of_photos, "--like", query)
+        expected = dict(zip(NAMES, vectors @ vectors[2], strict=True))
+        assert {hit["image"]: hit["score"] for hit in found} == pytest.approx(expected, abs=1e-3)
 
 
 def test_moved_pictures_are_missed_and_can_be_named(world, tmp_path, messages):
     index = shutil.copytree(world.of_data, tmp_path / "index")
-    (index / "index.json").write_text(
-        json.dumps(json.loads((index / "index.json").read_text()) | {"pictures": "/gone"})
-    )
+    manifest = json.loads((index / "index.json").read_text())
+    manifest["source"]["pictures"] = "/gone"
+    (index / "index.json").write_text(json.dumps(manifest))
     assert Index(index).picture(NAMES[0]) is None and "no longer in /gone" in messages.text
     assert Index(index, images=world.photos).picture(NAMES[0]) == world.paths[0]
 
@@ -247,10 +291,15 @@ def test_the_originals_stores_can_be_indexed(tiny_model, tmp_path):
         (["search", "{of_data}", "a", "--rerank={towers}"], "a uniter model is needed"),
         (["search", "{of_photos}", "dog", "--approximate"], "Index again with --approximate"),
         (["search", "{photos}", "a"], "is not an index"),
-        (["index", "{cross}", "{photos}", "--out={root}/new"], "a lightningdot or clip4mc or clip model is needed"),
+        (["index", "{cross}", "{photos}", "--out={root}/new"], "model is needed here"),
         (["index", "{towers}", "{photos}", "--out={root}/new", "--channels=rgb"], "--channels is for clips"),
         (["predict", "{of_data}", "a.jpg"], "is an index"),
-        (["index", "{towers}", "{photos}", "--out={of_data}"], "already exists"),
+        (["index", "{towers}", "{photos}", "--out={data}"], "already exists, and is not an index"),
+        (["index", "{towers}", "{photos}", "--out={root}/new", "--split=test"], "Leave out --split"),
+        (["index", "--out={root}/new"], "No source is given"),
+        (["search", "{of_data}", "a", "--like=a.png"], "Give one query"),
+        (["search", "{of_data}", "--like=a.png", "--rerank={cross}"], "--like has no text"),
+        (["search", "{of_data}", "--like=absent.jpg"], "neither a file nor an image of"),
         (["index", "{towers}", "{root}/absent", "--out={root}/new"], "absent does not exist"),
         (["index", "{towers}", "{towers}", "--out={root}/new"], "holds no pictures"),
         (["index", "{towers}", "{data}", "--out={root}/new", "--split=tset"], "Did you mean test?"),
@@ -265,10 +314,11 @@ def test_a_fault_is_one_message(world, capsys, arguments, message):
 @pytest.mark.parametrize(
     ("file", "contents", "message"),
     [
-        ("images.f32", "short", "images.f32 is missing or damaged"),
-        ("images.array_record", "junk", "images.array_record is missing or damaged"),
+        ("images-1.f32", "short", "images-1.f32 is missing or damaged"),
+        ("images-1.array_record", "junk", "images-1.array_record is missing or damaged"),
         ("index.json", '{"format": "vlp_jax.index", "version": 1}', "index.json is missing or damaged"),
-        ("index.json", '{"format": "vlp_jax.index", "version": 2}', "Upgrade vlp-jax"),
+        ("index.json", '{"format": "vlp_jax.index", "version": 2}', "index.json is missing or damaged"),
+        ("index.json", '{"format": "vlp_jax.index", "version": 3}', "Upgrade vlp-jax"),
     ],
 )
 def test_a_damaged_index_is_named(world, tmp_path, file, contents, message):

@@ -13,10 +13,10 @@ from PIL import Image
 import vlp_jax
 from vlp_jax import catalogue, cli
 from vlp_jax.backbones.uniter.weights import UNITER
-from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.errors import UserError
-from vlp_jax.inference.indexing import DualEncoder, IndexContents, TableContents
+from vlp_jax.inference.indexing import DualEncoder
 from vlp_jax.inference.predictor import TEXT, Flag, Predictor
+from vlp_jax.inference.sources import Encoding, FolderSource
 from vlp_jax.weights.folder import Model, read_model, save_model
 
 TIMES = Flag("--times", "how often to say 100% of it", int, "N")
@@ -44,12 +44,12 @@ class Palette(Parrot, DualEncoder):
     def embed_media(self, paths):
         return np.array([Image.open(path).getpixel((0, 0)) for path in paths], np.float32) / 255
 
-    def index_contents(self, request):
-        paths = sorted(Path(request.source).glob("*.png"))
-        images = ((path.name, self.embed_media([path])[0]) for path in paths)
-        captions = (((text, None), self.embed_texts([text])[0]) for text in request.sentences)
-        tables = map(TableContents.streamed, (images, captions))
-        return IndexContents(*tables, FeatureInfo("pixels", 0, 0), Path(request.source))
+    def open_source(self, request):
+        return FolderSource(lambda: self, request, ["pictures"])
+
+    def encode_files(self, folder, parts):
+        for part in parts:
+            yield part, Encoding(self.embed_media([folder.file(part.number)])[0])
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +76,9 @@ def test_a_predictor_gets_its_own_flag_and_its_rows_are_printed(folder, listed, 
     assert json.loads(capsys.readouterr().out) == [{"answer": "a", "width": 20}]
 
 
-@pytest.mark.parametrize(("flag", "title"), [("--window=0", "a video model"), ("--no-images", "an aspect model")])
+@pytest.mark.parametrize(
+    ("flag", "title"), [("--window=0", "a CLIP or SigLIP or a video model"), ("--no-images", "an aspect model")]
+)
 def test_another_predictors_flag_is_refused(folder, listed, capsys, flag, title):
     listed(Parrot)
     assert cli.main(["predict", folder, "--text=a", flag]) == 2
@@ -117,7 +119,7 @@ def test_a_dual_encoder_on_pixels_makes_and_searches_an_index(folder, listed, tm
         Image.new("RGB", (2, 2), colour).save(tmp_path / f"{colour}.png")
     assert cli.main(["index", folder, str(tmp_path), "--out", str(tmp_path / "bare")]) == 0
     assert vlp_jax.load(tmp_path / "bare").search("blue")[0].path == tmp_path / "blue.png"
-    assert not (tmp_path / "bare" / "captions.f32").exists()
+    assert not list((tmp_path / "bare").glob("captions*"))
 
     index = vlp_jax.load(folder).index(tmp_path, tmp_path / "index", captions=COLOURS)
     for image in ("green.png", tmp_path / "green.png"):

@@ -1,34 +1,41 @@
-"""Encode a folder of photos or videos, or a data set, so that it can be searched."""
+"""Encode a folder of photos or videos, or a data set, so that it can be searched. Run it again to update the index."""
 
 import argparse
 import shlex
 from pathlib import Path
 
 from vlp_jax.console import log
+from vlp_jax.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a workdir[@best], model folder or PyTorch file")
-    parser.add_argument("source", metavar="SOURCE", help="a folder of photos or videos, or what data.path takes")
-    parser.add_argument("--out", metavar="INDEX", type=Path, required=True, help="the index folder to create")
+    model = "a hub name, workdir[@best], model folder or PyTorch file (default: the index's own, or else SigLIP 2)"
+    parser.usage = "%(prog)s [MODEL] SOURCE --out INDEX [options]"
+    # A lone argument is the source. With nargs="?", a SOURCE after an option would not be recognised.
+    parser.add_argument("first", metavar="MODEL", help=model).required = False
+    source = parser.add_argument("second", metavar="SOURCE", help="a folder of photos or videos, or a data set")
+    source.required = False
+    parser.add_argument("--out", metavar="INDEX", type=Path, required=True, help="the index to create or update")
     parser.add_argument("--split", action="append", default=[], help="only this split of a data set; may be repeated")
     parser.add_argument("--captions", metavar="FILE", type=Path, help="further sentences: one on each line, or a table")
-    parser.add_argument("--approximate", action="store_true", help="also build FAISS graphs (the faiss extra)")
+    graphs = "also keep FAISS graphs (the faiss extra)"
+    parser.add_argument("--approximate", action=argparse.BooleanOptionalAction, help=graphs)
     parser.add_argument("--channels", choices=("bgr", "rgb"), type=str.lower, help="the colour order of pickled clips")
+    parser.add_argument("--prune", action="store_true", help="allow an update that removes most of the index")
 
 
 def run(args: argparse.Namespace) -> None:
-    from vlp_jax import outputs, search
+    if args.first is None:
+        raise UserError("No source is given. Name a folder of photos or videos: vlp-jax index photos --out my-index")
+    from vlp_jax.data.formats.reading import read_sentences
+    from vlp_jax.inference.predictor import checked_texts
+    from vlp_jax.inference.sources import IndexRequest
+    from vlp_jax.inference.updating import update_index
     from vlp_jax.train.distributed.mesh import tune_process
 
     tune_process()
-    outputs.require_vacant(args.out.expanduser())  # before the model is loaded, which may take long
-    search.load_dual_encoder(args.model).index(
-        args.source,
-        args.out,
-        splits=args.split,
-        captions=args.captions or (),
-        approximate=args.approximate,
-        channels=args.channels,
-    )
+    model, source = (None, args.first) if args.second is None else (args.first, args.second)
+    sentences = checked_texts(read_sentences(args.captions)) if args.captions else None
+    out = args.out.expanduser()
+    update_index(IndexRequest(source, out, args.split, sentences, args.approximate, args.channels, args.prune), model)
     log.info(f'Next: vlp-jax search {shlex.quote(str(args.out))} "a dog in the snow" --html results.html')

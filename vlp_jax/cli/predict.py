@@ -1,4 +1,4 @@
-"""Caption photos, score photos or videos against sentences, find the aspects of posts, or judge idioms."""
+"""Caption or classify photos, score videos against sentences, find the aspects of posts, or judge idioms."""
 
 import argparse
 import json
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the flags of every predictor, grouped by the models that take them. This imports all systems."""
-    parser.add_argument("model", metavar="MODEL", help="a workdir[@best], model folder or PyTorch checkpoint")
+    parser.add_argument("model", metavar="MODEL", help="a hub name, workdir[@best], model folder or PyTorch file")
     inputs = "a picture, npz file, video, folder, data set, or file of posts or idioms; those may come as --text too"
     # With nargs="*", an INPUT after an option would not be recognised.
     parser.add_argument("inputs", metavar="INPUT", nargs="+", default=[], help=inputs).required = False

@@ -1,4 +1,4 @@
-"""Find an index's images or clips from a sentence, or its captions from an image or a clip."""
+"""Find an index's images or clips from a sentence or from one like them, or its captions from an image."""
 
 import argparse
 import dataclasses
@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("index", metavar="INDEX", help="a folder made by `vlp-jax index`")
     parser.add_argument("text", metavar="TEXT", nargs="?", help="what the picture shows")
-    parser.add_argument(
-        "--image", "--clip", help="in place of TEXT: a picture, npz file or video, or its name in the index"
-    )
+    example = "a picture, npz file or video, or its name in the index"
+    parser.add_argument("--like", metavar="PICTURE", help=f"in place of TEXT, to find similar images: {example}")
+    parser.add_argument("--image", "--clip", help=f"in place of TEXT, to find captions: {example}")
     parser.add_argument("--top", metavar="K", type=int, default=10, help="how many results (default: 10)")
     parser.add_argument("--rerank", metavar="MODEL", help="a cross-encoder that puts the candidates in order")
     parser.add_argument("--depth", metavar="N", type=int, default=20, help="how many it re-ranks (default: 20, or K)")
@@ -34,8 +34,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if (args.text is None) == (args.image is None):
-        raise UserError('Give one query: a sentence, as in `vlp-jax search INDEX "a dog"`, or --image PHOTO.')
+    if sum(query is not None for query in (args.text, args.like, args.image)) != 1:
+        raise UserError(
+            'Give one query: a sentence, as in `vlp-jax search INDEX "a dog"`, or --like PHOTO, or --image PHOTO.'
+        )
+    if args.like is not None and args.rerank:
+        raise UserError("--rerank scores a text with an image, and --like has no text. Leave out one of them.")
     if args.html and args.html.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--html is {args.html}. Give a file name that ends in .html.")
     if args.html:
@@ -50,8 +54,10 @@ def _search(args: argparse.Namespace) -> "list[Hit]":
     tune_process()
     index = Index(args.index, data=args.data, images=args.images)
     options = {"rerank": args.rerank, "depth": args.depth, "approximate": args.approximate}
-    if args.image is None:
+    if args.text is not None:
         hits = index.search(args.text, args.top, **options)
+    elif args.like is not None:
+        hits = index.search_like(args.like, args.top, approximate=args.approximate)
     else:
         hits = index.search_captions(args.image, args.top, **options)
     if args.html:
@@ -64,12 +70,12 @@ def _write_page(args: argparse.Namespace, index: "Index", hits: "list[Hit]") -> 
     from vlp_jax.inference.page import write_page
 
     picture = None
-    if args.image:
-        file = Path(ClipSpan.of(args.image).video).expanduser()
-        picture = file if file.is_file() and file.suffix != ".npz" else index.picture(args.image)
+    if image := args.like or args.image:
+        file = Path(ClipSpan.of(image).video).expanduser()
+        picture = file if file.is_file() and file.suffix != ".npz" else index.picture(image)
     page = args.html.expanduser()
     with outputs.writing(page, "search", "--html"):
-        write_page(page, args.text or args.image, picture, hits, clips=index.holds_clips)
+        write_page(page, index, args.text or image, picture, hits)
     log.info(f"Wrote {args.html}")
 
 

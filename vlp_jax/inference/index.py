@@ -1,4 +1,4 @@
-"""Searching an index: its images from a sentence, and its captions from an image."""
+"""Searching an index: its images from a sentence or a picture, and its captions from an image."""
 
 import dataclasses
 import functools
@@ -20,7 +20,7 @@ from vlp_jax.errors import UserError
 from vlp_jax.gpus import require_given_gpus
 from vlp_jax.inference import storage
 from vlp_jax.inference.regions import RegionTextPredictor, Reranker
-from vlp_jax.inference.storage import VectorTable
+from vlp_jax.inference.sources import is_video_name
 
 if TYPE_CHECKING:
     from vlp_jax.inference.indexing import DualEncoder
@@ -46,8 +46,8 @@ class Hit:
 class Index:
     """The vectors of a collection, with the dual encoder that made them.
 
-    `data` and `images` name the indexed data set and the pictures' folder, if they have moved. In an index of clips,
-    an image is a clip and a picture is a video.
+    `data` and `images` name the indexed data set and the pictures' folder, if they have moved. An image may be a clip,
+    whose picture is its video. The object stays as it was opened: load the index again to see an update.
     """
 
     def __init__(
@@ -55,12 +55,10 @@ class Index:
     ) -> None:
         require_given_gpus()
         self._folder = Path(path).expanduser()
-        self._manifest = manifest = storage.read_manifest(self._folder)
-        self._images = VectorTable(self._folder, storage.IMAGES, manifest.images, manifest.width)
-        self._captions = VectorTable(self._folder, storage.CAPTIONS, manifest.captions, manifest.width)
-        self._data = data or manifest.data or str(self._folder / storage.PHOTOS)
+        self._manifest, self._images, self._captions = storage.open_snapshot(self._folder)
+        self._source = self._manifest.source
+        self._data = data or self._source.location
         self._rerankers: dict[str, Reranker] = {}
-        self.holds_clips = manifest.features.kind == frames.FRAME_FEATURES
         self._pictures = self._open_pictures(images)
 
     def __len__(self) -> int:
@@ -76,12 +74,19 @@ class Index:
             raise UserError("The query is empty. Describe the picture that you are looking for.")
         count = _candidate_count(top, depth, rerank)
         reranker = self._reranker(rerank)
-        query_D = self._encoder.embed_texts([text])[0]
-        numbers, scores = self._images.nearest(query_D, count, approximate=approximate)
-        hits = [self._hit(score, name) for score, name in zip(scores, self._images.records(numbers), strict=True)]
+        numbers, hits = self._nearest_images(self._encoder.embed_texts([text])[0], count, approximate)
         if reranker:
             hits = _reordered(hits, reranker.score([text], [self._regions(number) for number in numbers]))
         return hits[:top]
+
+    def search_like(self, image: Any, top: int = 10, *, approximate: bool = False) -> list[Hit]:
+        """Return the images most like a picture or a clip. It may also be given by its name in the index."""
+        count = _candidate_count(top, _USUAL_DEPTH, None)
+        if self._is_name(image):
+            query_D = self._mean_vector(self._numbers_of(os.fspath(image)))
+        else:
+            query_D = self._encoder.embed_media([image])[0]
+        return self._nearest_images(query_D, count, approximate)[1]
 
     def search_captions(
         self, image: Any, top: int = 10, *, rerank: _Rerank = None, depth: int = _USUAL_DEPTH, approximate: bool = False
@@ -91,11 +96,11 @@ class Index:
             raise UserError(f"{self._folder} has no captions. Index a data set, or add sentences with --captions.")
         count = _candidate_count(top, depth, rerank)
         reranker = self._reranker(rerank)
-        if isinstance(image, str | os.PathLike) and not Path(self._span(image).video).expanduser().is_file():
-            number = self._number_of(os.fspath(image))
-            query_D = self._images.vectors[number]
+        if self._is_name(image):
+            numbers = self._numbers_of(os.fspath(image))
+            query_D = self._mean_vector(numbers)
             if reranker:
-                image = self._regions(number)
+                image = self._regions(numbers[0])
         else:
             if reranker:  # The detector runs once for both models.
                 image = self._region_encoder().regions_of([image])[0]
@@ -114,36 +119,66 @@ class Index:
         file_name = self._span(name).video
         return self._pictures.file(file_name) if self._pictures.has(file_name) else None
 
+    def is_clip(self, name: str) -> bool:
+        """Tell whether a name of the index, or of a file, stands for a video or a part of one."""
+        return is_video_name(frames.ClipSpan.of(name).video, self._source.media)
+
     def _open_pictures(self, moved_to: str | os.PathLike[str] | None) -> MediaFolder | None:
-        folder = moved_to or self._manifest.pictures
+        folder = moved_to or self._source.pictures
         if not folder:
             return None
         if not moved_to and not Path(folder).is_dir():
             log.warning(f"The pictures are no longer in {folder}. Name their folder with --images.")
             return None
-        return MediaFolder(Path(folder).expanduser(), VIDEO_FILE if self.holds_clips else IMAGE_FILE)
+        return MediaFolder(Path(folder).expanduser(), IMAGE_FILE if "pictures" in self._source.media else VIDEO_FILE)
 
     @functools.cached_property
     def _encoder(self) -> "DualEncoder":
-        return vlp_jax.search.load_dual_encoder(str(self._folder / storage.MODEL))
+        return vlp_jax.search.load_dual_encoder(self._manifest.model_name(self._folder))
 
     def _span(self, name: str | os.PathLike[str]) -> frames.ClipSpan:
         """Split an image's name into its file and, for a clip, its times."""
         name = os.fspath(name)
-        return frames.ClipSpan.of(name) if self.holds_clips else frames.ClipSpan(name)
+        return frames.ClipSpan.of(name) if self.is_clip(name) else frames.ClipSpan(name)
 
     def _hit(self, score: float, name: str | None, caption: str | None = None) -> Hit:
         span = self._span(name or "")
         return Hit(score, name, self.picture(name), caption, start=span.start, end=span.end)
 
-    def _number_of(self, name: str) -> int:
+    def _nearest_images(self, query_D: np.ndarray, count: int, approximate: bool) -> tuple[list[int], list[Hit]]:
+        numbers, scores = self._images.nearest(query_D, count, approximate=approximate)
+        names = self._images.records(numbers)
+        return numbers, [self._hit(score, name) for score, name in zip(scores, names, strict=True)]
+
+    def _is_name(self, image: Any) -> bool:
+        """Tell whether a query names an image of the index. A file of that name comes first."""
+        if not isinstance(image, str | os.PathLike):
+            return False
+        file = frames.ClipSpan.of(os.fspath(image)).video if "videos" in self._source.media else image
+        return not os.path.isfile(os.path.expanduser(file))  # noqa: PTH111, PTH113 - unlike Path's, they never raise
+
+    def _numbers_of(self, name: str) -> list[int]:
+        """Return the row of an image or a clip, or else the rows of all clips of a video."""
+        clips = []
         for number, indexed_name in enumerate(self._images.all_records()):
             if indexed_name == name:
-                return number
+                return [number]
+            if indexed_name.startswith(name) and self._span(indexed_name).video == name:
+                clips.append(number)
+        if clips:
+            return clips
         (example,) = self._images.records([0])
         raise UserError(
             f"{name} is neither a file nor an image of {self._folder}, whose names are like {example}. Check it."
         )
+
+    def _mean_vector(self, numbers: Sequence[int]) -> np.ndarray:
+        """Return the mean direction of some rows, with their mean length."""
+        vectors_ND = self._images.vectors[list(numbers)]
+        if len(numbers) == 1:
+            return vectors_ND[0]
+        mean_D = vectors_ND.mean(0)
+        return mean_D * (np.linalg.norm(vectors_ND, axis=1).mean() / np.linalg.norm(mean_D))
 
     def _reranker(self, rerank: _Rerank) -> Reranker | None:
         """Return the model that `rerank` is or names, once it is known to read this index's regions."""
@@ -157,7 +192,8 @@ class Index:
             rerank = self._rerankers[name]
         if not isinstance(rerank, Reranker):
             raise UserError(f"rerank is a {type(rerank).__name__}. Give a cross-encoder, or its path.")
-        rerank.check_features(self._manifest.features, self._folder)
+        assert self._source.features
+        rerank.check_features(self._source.features, self._folder)
         return rerank
 
     def _region_encoder(self) -> RegionTextPredictor:
@@ -167,8 +203,10 @@ class Index:
         return self._encoder
 
     def _regions(self, number: int) -> Regions:
-        """Read an indexed image's regions from its data set."""
-        for split, pairs in zip(self._manifest.splits, self._split_pairs, strict=True):
+        """Read an indexed image's regions from the index, or else from its data set."""
+        if self._manifest.has_regions:
+            return self._images.regions(number)
+        for split, pairs in zip(self._source.region_splits, self._split_pairs, strict=True):
             if number < split.images:
                 return pairs.regions(number, class_probs=False)
             number -= split.images
@@ -183,8 +221,8 @@ class Index:
         except UserError as error:
             raise UserError(f"Re-ranking reads the indexed data set, and {self._data} is not one. {remedy}") from error
         tokenizer = self._region_encoder().tokenizer
-        splits = [corpus.pairs(split.name, tokenizer, storage.ALL_REGIONS) for split in self._manifest.splits]
-        if [pairs.fingerprint for pairs in splits] != [split.fingerprint for split in self._manifest.splits]:
+        splits = [corpus.pairs(split.name, tokenizer, storage.ALL_REGIONS) for split in self._source.region_splits]
+        if [pairs.fingerprint for pairs in splits] != [split.fingerprint for split in self._source.region_splits]:
             raise UserError(f"{self._data} is not the data that {self._folder} was made from. {remedy}")
         return splits
 

@@ -34,6 +34,7 @@ _MAX_SHARD_IMAGES = 4096  # A shard's payloads wait in memory until it is writte
 _THREADS, _IMAGES_AHEAD = 4, 32
 
 T = TypeVar("T")
+Name = TypeVar("Name")
 Entries = Mapping[str, Sequence[ImageEntry]]  # By split.
 Shards = dict[tuple[str, int], Sequence[ImageEntry]]  # By split and number.
 
@@ -114,7 +115,7 @@ def report_skipped(out: Path, skipped: Mapping[str, str]) -> None:
         log.warning(f"Left out: {len(skipped)}, all listed in {out / SKIPPED}: {examples}.")
 
 
-def load_ahead(load: Callable[[str], T], names: Sequence[str]) -> Iterator[T]:
+def load_ahead(load: Callable[[Name], T], names: Iterable[Name]) -> Iterator[T]:
     """Yield `load` of each name in order. Threads load a bounded number of files while the caller works."""
     with ThreadPoolExecutor(_THREADS) as pool:
         queue: collections.deque[Future[T]] = collections.deque()

@@ -114,7 +114,7 @@ def test_videos_are_indexed_in_clips_and_found(folder, model, videos, tmp_path, 
 
 def test_a_folder_without_a_readable_video_leaves_no_index(model, tmp_path):
     (tmp_path / "bad.mp4").write_text("not a video")
-    with pytest.raises(UserError, match=r"No video in .* can be read"):
+    with pytest.raises(UserError, match=r"None of the videos in .* can be read; the first is bad\.mp4"):
         model.index(tmp_path, tmp_path / "index")
     assert [path.name for path in tmp_path.iterdir()] == ["bad.mp4"]
 

@@ -1,5 +1,6 @@
 """All that CLIP and SigLIP give to the catalogue. Their model families are backbones, which it lists itself."""
 
+from vlp_jax.recipes.clip.predictor import ClipModel
 from vlp_jax.system import System
 
-SYSTEM = System(recipes={}, families=[], predictors=[])
+SYSTEM = System(recipes={}, families=[], predictors=[ClipModel])

@@ -1,7 +1,6 @@
 """MineDojo's dense reward, for a batch of environments."""
 
-import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,9 @@ from numpy.typing import ArrayLike
 from vlp_jax.errors import UserError
 from vlp_jax.inference.clips import ClipReader
 from vlp_jax.nn.losses import mask_scores
-from vlp_jax.recipes.clip4mc.model import Clip4mc
+
+FrameEncoder = Callable[[np.ndarray], jax.Array | np.ndarray]  # from uint8 [B, T, H, W, 3] to features [B, T, D]
+Pooling = jax.tree_util.Partial  # from those features to the clips' vectors [B, D]; it may be passed through `jit`
 
 
 class Reward:
@@ -23,20 +24,20 @@ class Reward:
 
     def __init__(
         self,
-        module: Clip4mc,
-        variables: Any,
         reader: ClipReader,
+        frame_features: FrameEncoder,
+        pooling: Pooling,
+        scale: float,
         task_ED: np.ndarray,
         negative_ND: np.ndarray,
         rival_EN: np.ndarray,
     ) -> None:
-        self._module = module
-        self._variables = variables
         self._reader = reader
+        self._frame_features = frame_features
+        self._pooling = pooling
         self._task_count = len(task_ED)
-        self._prompts = jax.device_put((task_ED, negative_ND, rival_EN))
-        black = np.zeros((1, 1, *module.config.image_size, 3), np.uint8)
-        self._black_11D = _features(module, variables, black)
+        self._prompts = jax.device_put((scale * task_ED, scale * negative_ND, rival_EN))
+        self._black_11D = jnp.asarray(frame_features(np.zeros((1, 1, *reader.size, 3), np.uint8)))
         self._recent_ETD: jax.Array | None = None
 
     def reset(self) -> None:
@@ -56,23 +57,17 @@ class Reward:
         if np.shape(first) not in ((), (count,)):
             raise UserError(f"first has the shape {list(np.shape(first))}. Give one flag, or {count}.")
         if self._recent_ETD is None:
-            self._recent_ETD = jnp.tile(self._black_11D, (count, self._module.config.frames, 1))
-        new_E1D = _features(self._module, self._variables, frames_EHWC[:, None])
+            self._recent_ETD = jnp.tile(self._black_11D, (count, self._reader.frames, 1))
+        new_E1D = self._frame_features(frames_EHWC[:, None])
         first_E = np.broadcast_to(np.asarray(first, bool), count)
         state = (self._recent_ETD, self._black_11D, first_E, new_E1D)
-        self._recent_ETD, reward_E = _rewards(self._module, self._variables, *state, *self._prompts)
+        self._recent_ETD, reward_E = _rewards(self._pooling, *state, *self._prompts)
         return np.array(reward_E)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _features(module: Clip4mc, variables: Any, frames_E1HWC: jax.Array) -> jax.Array:
-    return module.bind(variables).frame_features(frames_E1HWC)
-
-
-@functools.partial(jax.jit, static_argnums=0)
+@jax.jit
 def _rewards(
-    module: Clip4mc,
-    variables: Any,
+    pooling: Pooling,
     recent_ETD: jax.Array,
     black_11D: jax.Array,
     first_E: jax.Array,
@@ -81,10 +76,9 @@ def _rewards(
     negative_ND: jax.Array,
     rival_EN: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """Return the latest frames' features with the new ones added, and the rewards for those."""
-    model = module.bind(variables)
+    """Return the latest frames' features with the new ones added, and the rewards. The prompts come scaled."""
     recent_ETD = jnp.concatenate([jnp.where(first_E[:, None, None], black_11D, recent_ETD[:, 1:]), new_E1D], axis=1)
-    video_ED = model.scale() * model.video_vectors(recent_ETD)
+    video_ED = pooling(recent_ETD)
     others_EN = mask_scores(jnp.matmul(video_ED, negative_ND.T, precision="highest"), rival_EN)
     task_E1 = (video_ED * task_ED).sum(1, keepdims=True)
     probability_E = jax.nn.softmax(jnp.concatenate([task_E1, others_EN], axis=1))[:, 0]

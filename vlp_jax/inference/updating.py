@@ -1,0 +1,160 @@
+"""Makes an index with any dual encoder, or brings one up to date.
+
+This file settles which model and which source are meant, and keeps writers apart. `IndexWriter` does the work.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import shlex
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import vlp_jax  # Models open through `vlp_jax.search`, which knows the systems, and is imported on first use.
+from vlp_jax import files, outputs
+from vlp_jax.backbones.clip.siglip import DEFAULT_MODEL
+from vlp_jax.console import log
+from vlp_jax.errors import UserError
+from vlp_jax.inference import storage
+from vlp_jax.inference.journal import Journal, journal_folder
+from vlp_jax.inference.sources import (
+    FolderSource,
+    IndexRequest,
+    Source,
+    location_of,
+)
+from vlp_jax.inference.storage import IndexManifest, Snapshot
+from vlp_jax.inference.writer import IndexWriter
+from vlp_jax.weights.folder import save_model
+
+if TYPE_CHECKING:
+    from vlp_jax.inference.indexing import DualEncoder
+
+_WORTH_KEEPING_SECONDS = 30  # of work on a data set
+
+
+def update_index(request: IndexRequest, model: "DualEncoder | str | None") -> None:
+    """Make the index that `request` describes, or update it. Without a model, it has its own or else the default."""
+    if request.approximate:
+        storage.require_faiss()
+    if outputs.is_vacant(request.out):
+        _create(request, model or DEFAULT_MODEL)
+    elif (request.out / storage.MANIFEST).is_file():
+        _update(request, model)
+    else:
+        raise UserError(f"{request.out} already exists, and is not an index. Choose another --out.")
+
+
+def _create(request: IndexRequest, model: "DualEncoder | str") -> None:
+    """Build an index in a draft, so that it appears whole or not at all."""
+    if ":" not in request.source and not Path(request.source).expanduser().exists():  # A download would be in vain.
+        raise UserError(f"{request.source} does not exist. Give a folder of photos or videos, or a data set.")
+    encoder = _loaded(model)
+    source = encoder.open_source(request)
+    _require_suitable_options(request, source)
+    empty = IndexManifest(encoder.width, encoder.hub_model, encoder.identity, source.info)
+    work = journal_folder(request.out)
+    work.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as locks:
+        locks.enter_context(_locked(work, request))
+        with _journal(work, empty, encoder.name, source) as journal:
+            outputs.require_vacant(request.out)  # Another writer may have ended just now.
+            with outputs.staged(request.out) as draft:
+                draft.mkdir()
+                locks.enter_context(_locked(draft, request))  # An update must wait until the journal is gone.
+                if not encoder.hub_model:  # First, to learn early whether it can be written.
+                    save_model(encoder.model, draft / storage.MODEL)
+                summary = IndexWriter(request, source, draft, Snapshot.of(draft, empty), journal).run()
+    log.info(summary)
+
+
+def _update(request: IndexRequest, model: "DualEncoder | str | None") -> None:
+    folder = request.out
+    _require_updatable(request, storage.read_manifest(folder))  # before a lock file is put there
+    with _locked(folder, request):
+        old = storage.open_snapshot(folder)
+        source = _reopen_source(request, old.manifest, _own_encoder(folder, old.manifest, model))
+        _require_suitable_options(request, source)
+        storage.remove_unused_files(folder)  # What a killed writer has left may take the room that this one needs.
+        outputs.clear_dead(folder.resolve().parent)
+        try:
+            with _journal(journal_folder(folder), old.manifest, old.manifest.model_name(folder), source) as journal:
+                summary = IndexWriter(request, source, folder, old, journal).run()
+        finally:
+            storage.remove_unused_files(folder)
+    log.info(summary)
+
+
+def _loaded(model: "DualEncoder | str") -> "DualEncoder":
+    return vlp_jax.search.load_dual_encoder(model) if isinstance(model, str) else model
+
+
+def _locked(folder: Path, request: IndexRequest) -> contextlib.AbstractContextManager[bool]:
+    return files.locked(folder / storage.LOCK, f"Another command is writing {request.out}. Wait for it to end.")
+
+
+@contextlib.contextmanager
+def _journal(folder: Path, manifest: IndexManifest, model_name: str, source: Source) -> Iterator[Journal]:
+    """Yield the journal, and delete it once its work is in the index. A failure leaves it if it is worth its room."""
+    began = time.monotonic()
+    with contextlib.closing(Journal(folder, manifest.model_id, model_name)) as journal:
+        if journal.resumed:
+            log.info(f"Resuming: {journal.resumed:,} vectors are done.")
+        try:
+            yield journal
+        except Exception:
+            was_quick = source.info.is_data_set and time.monotonic() - began < _WORTH_KEEPING_SECONDS
+            if not journal.resumed and (was_quick or not journal.added):
+                journal.delete()
+            raise
+        journal.delete()
+
+
+def _require_updatable(request: IndexRequest, manifest: IndexManifest) -> None:
+    if manifest.version == 1:
+        model, source = shlex.quote(manifest.model_name(request.out)), shlex.quote(request.source)
+        raise UserError(
+            f"{request.out} is an index of version 1. It can be searched, but not updated, because it does not record "
+            f"its files. Make a new one with its model: vlp-jax index {model} {source} --out NEW"
+        )
+
+
+def _require_suitable_options(request: IndexRequest, source: Source) -> None:
+    if request.splits and not source.info.is_data_set:
+        raise UserError(f"{request.source} is not a data set, and has no splits. Leave out --split.")
+    if request.channels and not source.info.channels:
+        raise UserError(f"--channels is for clips in a data set, and {request.source} has none. Remove it.")
+
+
+def _own_encoder(
+    folder: Path, manifest: IndexManifest, model: "DualEncoder | str | None"
+) -> Callable[[], "DualEncoder"]:
+    """Return a function that loads the index's model, and refuse a `model` that is another one."""
+    load_own = functools.cache(functools.partial(_loaded, manifest.model_name(folder)))
+    if model is None:
+        return load_own
+    if manifest.hub_model and isinstance(model, str) and not Path(model).exists():
+        hub_name = manifest.hub_model.partition("@")[0]
+        if model in (hub_name, manifest.hub_model):  # The index keeps its commit, whichever is the hub's newest.
+            return load_own
+    encoder = _loaded(model)
+    # A checksum covers the config, to which a later release may add fields. The copy's own then has them too.
+    if encoder.identity == manifest.model_id or (not manifest.hub_model and encoder.identity == load_own().identity):
+        return lambda: encoder
+    raise UserError(
+        f"{folder} was made with another model, or other weights, than {encoder.name}, and their vectors do not mix. "
+        f"Leave out the model to update it with its own ({manifest.model_name(folder)}), or choose another --out."
+    )
+
+
+def _reopen_source(request: IndexRequest, manifest: IndexManifest, encoder: Callable[[], "DualEncoder"]) -> Source:
+    """Open the source of an update with the index's options. Its own folder can be listed without the model."""
+    known = manifest.source
+    if not known.is_data_set and location_of(request.source) == known.location:
+        return FolderSource(encoder, request, known.media, known.features, known.clip_seconds)
+    splits = request.splits or known.chosen_splits
+    return encoder().open_source(
+        dataclasses.replace(request, splits=splits, channels=request.channels or known.channels)
+    )

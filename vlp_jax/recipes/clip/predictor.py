@@ -1,0 +1,295 @@
+"""CLIP or SigLIP in use: vectors, zero-shot classification, and an index of photos, videos or a data set."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from PIL import Image
+
+from vlp_jax.backbones.clip.encoder import ClipEncoder
+from vlp_jax.backbones.clip.inputs import fit_picture, token_rows
+from vlp_jax.backbones.clip.siglip import SIGLIP
+from vlp_jax.backbones.clip.weights import CLIP
+from vlp_jax.console import log
+from vlp_jax.data.captions.pictures import open_pictures
+from vlp_jax.data.clips.frames import ClipSpan
+from vlp_jax.data.clips.kind import KIND as CLIPS
+from vlp_jax.data.clips.opening import names_clip_set
+from vlp_jax.data.formats.paths import IMAGE_FILE, VIDEO_FILE
+from vlp_jax.data.store import Dataset, is_prepared
+from vlp_jax.errors import UserError
+from vlp_jax.inference.batching import map_readable
+from vlp_jax.inference.clips import Clip
+from vlp_jax.inference.predictor import SPLIT, Request, ResultRow, checked_list
+from vlp_jax.inference.sources import (
+    CaptionRecord,
+    Encoded,
+    Encoding,
+    FolderSource,
+    IndexRequest,
+    Part,
+    Source,
+    digest_of,
+    find_media,
+    has_video_extra,
+    is_video_name,
+    location_of,
+)
+from vlp_jax.inference.storage import SourceInfo
+from vlp_jax.inference.video import PLOT, WINDOW, VideoModel
+from vlp_jax.prepare.build import load_ahead
+from vlp_jax.prepare.images import image_or_reason, upright_rgb
+from vlp_jax.prepare.input_files import File
+from vlp_jax.train.recipe import activation_dtype
+from vlp_jax.weights.folder import Model
+
+Photo = str | os.PathLike | Image.Image
+_Key = TypeVar("_Key")
+
+# A frame every two seconds. Each costs as much as a photo, and a shot of ordinary video lasts for some seconds.
+_FRAMES, _SECONDS = 4, 8.0
+_GLANCE = 32  # Pixels, when the question is only whether a file is a picture.
+
+
+class ClipModel(VideoModel):
+    """A CLIP or SigLIP. It reads photos as `transformers` does, and a clip as the mean of its frames' features."""
+
+    families = (CLIP, SIGLIP)
+    title = "a CLIP or SigLIP"
+    flags = (SPLIT, *VideoModel.flags)
+    media = ("pictures", "videos")
+
+    def __init__(self, name: str, model: Model) -> None:
+        super().__init__(name, model)
+        self._encoder = ClipEncoder(self.config, model.weights, activation_dtype("auto"))
+        self.width = self.config.embed_width
+        self.frames = _FRAMES
+        self.frame_size = self.config.image_size
+        self.seconds = _SECONDS
+        self.scale = self._encoder.scale
+        self.bias = self._encoder.bias
+        self._frames_at_once = self._encoder.pictures_at_once
+        self._pooling = jax.tree_util.Partial(_mean_direction)
+
+    # Vectors.
+
+    def embed_images(self, images: Iterable[Photo]) -> np.ndarray:
+        """Return a float32 unit vector for each path or Pillow image."""
+        images = checked_list(images, Photo, "image", "a path or a Pillow image")
+        for image in images:
+            if isinstance(image, Image.Image):
+                image.load()  # Here, because two threads must not load one image.
+        vectors = []
+        for number, vector_D in self._stream_pictures(range(len(images)), lambda number: _opened(images[number])):
+            if isinstance(vector_D, str):
+                raise _unreadable(images[number], vector_D)
+            vectors.append(vector_D)
+        return self._stacked(vectors)
+
+    def embed_media(self, media: Iterable[Photo | Clip], /) -> np.ndarray:
+        """Return a float32 unit vector for each photo or clip. An array is a clip's frames."""
+        if isinstance(media, np.ndarray) and media.ndim == 5:
+            media = list(media)
+        items = checked_list(media, Photo | Clip, "image", "a path, a Pillow image, or a clip as a uint8 array")
+        is_clip_N = np.array([_is_clip(item) for item in items], bool)
+        vectors_ND = np.zeros((len(items), self.width), np.float32)
+        vectors_ND[~is_clip_N] = self.embed_images(items[number] for number in np.flatnonzero(~is_clip_N))
+        vectors_ND[is_clip_N] = self.embed_clips(items[number] for number in np.flatnonzero(is_clip_N))
+        return vectors_ND
+
+    def _text_vectors(self, texts: Sequence[str]) -> np.ndarray:
+        return _unit_length(self._encoder.texts(token_rows(self._tokenizer(), texts, self.config)))
+
+    def _frame_features(self, frames_BTHWC: np.ndarray) -> np.ndarray:
+        features_ND = self._encoder.pictures(frames_BTHWC.reshape(-1, *frames_BTHWC.shape[2:]))
+        return features_ND.reshape(*frames_BTHWC.shape[:2], -1)
+
+    def _stream_pictures(
+        self, keys: Sequence[_Key], picture: Callable[[_Key], File | Image.Image]
+    ) -> Iterator[tuple[_Key, np.ndarray | str]]:
+        """Yield each key with its picture's vector, or with the reason why that cannot be read.
+
+        Threads decode and resize the pictures ahead of the network. The vectors come in order.
+        """
+
+        def fitted(key: _Key) -> np.ndarray | str:
+            given = picture(key)
+            image = upright_rgb(given) if isinstance(given, Image.Image) else image_or_reason(given, None)
+            return image if isinstance(image, str) else fit_picture(image, self.config)
+
+        def vectors(pixels_BHWC: np.ndarray) -> np.ndarray:
+            return _unit_length(self._encoder.pictures(pixels_BHWC))
+
+        return map_readable(vectors, zip(keys, load_ahead(fitted, keys), strict=True), self._frames_at_once)
+
+    # Indexing.
+
+    def open_source(self, request: IndexRequest) -> Source:
+        if not _names_picture_set(request.source):
+            return super().open_source(request)
+        self._tokenizer()
+        return _PictureSetSource(self, request.source, request.splits)
+
+    def encode_files(self, folder: FolderSource, parts: Sequence[Part]) -> Iterator[Encoded]:
+        photos = [part for part in parts if not folder.is_video(part.number)]
+        yield from self._encode_pictures(photos, folder.file)
+        yield from super().encode_files(folder, [part for part in parts if folder.is_video(part.number)])
+
+    def _encode_pictures(self, parts: Sequence[Part], file: Callable[[int], File]) -> Iterator[Encoded]:
+        for part, vector_D in self._stream_pictures(parts, lambda part: file(part.number)):
+            yield part, vector_D if isinstance(vector_D, str) else Encoding(vector_D)
+
+    # The command.
+
+    def predict_rows(self, request: Request) -> Iterator[ResultRow]:
+        """Yield each photo's texts, the best first, and then the scores of each window of each video."""
+        texts = request.sentences()
+        if not request.inputs or not texts:
+            raise UserError(
+                f"{self.name} scores photos and videos against sentences. "
+                'Give a photo, and its possible classes, as in --text "a dog" --text "a cat".'
+            )
+        inputs = _Inputs(self, request)
+        if not inputs.videos and (request[WINDOW] is not None or request[PLOT]):
+            raise UserError("--window and --plot are for videos, and none is given. Leave them out.")
+        self._check_video_flags(request, len(inputs.videos), len(texts))
+        text_ND = self.embed_texts(texts)
+        readable = 0
+        for number, vector_D in self._stream_pictures(range(len(inputs.photos)), inputs.file):
+            name = inputs.photos[number][0]
+            if not isinstance(vector_D, str):
+                readable += 1
+                yield from _class_rows(name, texts, self._scores(vector_D[None], text_ND)[0])
+            elif name in request.inputs:
+                raise _unreadable(name, vector_D)
+            else:  # One bad file does not stop a folder.
+                log.warning(f"{name} is left out: {vector_D}.")
+        readable += yield from self._video_rows(request, inputs.videos, texts, text_ND)
+        if not readable:
+            count = len(inputs.photos) + len(inputs.videos)
+            raise UserError(f"None of the {count} pictures or videos can be read. Give files such as JPEGs or MP4s.")
+
+    def format_row(self, row: ResultRow) -> list[list[str]]:
+        if "video" in row:
+            return super().format_row(row)
+        return [[row["image_id"], f"{row['score']:.4f}", f"{row['probability']:.4f}", row["text"]]]
+
+
+class _PictureSetSource(Source):
+    """The pictures of a prepared data set, with their captions."""
+
+    def __init__(self, model: ClipModel, location: str, splits: Sequence[str]) -> None:
+        super().__init__(lambda: model)
+        data = open_pictures(location)
+        self._model = model
+        self._splits = [data.split(name) for name in dict.fromkeys(splits or data.splits)]
+        places = {name: (split, number) for split in self._splits for number, name in enumerate(split.names())}
+        self._places = list(places.values())
+        self.names = list(places)
+        folder = str(data.folder) if data.folder else None
+        self.info = SourceInfo(location_of(location), True, ["pictures"], folder, chosen_splits=list(splits))
+
+    def file(self, number: int) -> File:
+        split, picture = self._places[number]
+        return split.file(picture)
+
+    def stamp(self, number: int) -> str:
+        split, picture = self._places[number]
+        return f"{split.pictures_fingerprint} {picture}"
+
+    def digest(self, number: int) -> str:
+        return digest_of(self.file(number))
+
+    def encode(self, parts: Sequence[Part]) -> Iterator[Encoded]:
+        return self._model._encode_pictures(parts, self.file)
+
+    def captions(self) -> Iterator[CaptionRecord]:
+        for split in self._splits:
+            names = split.names()
+            yield from zip(split.texts(), (names[picture] for picture in split.caption_images), strict=True)
+
+
+class _Inputs:
+    """The photos and the videos that a command's files, folders and data sets stand for."""
+
+    def __init__(self, model: ClipModel, request: Request) -> None:
+        self.photos: list[tuple[str, Path | tuple[_PictureSetSource, int]]] = []  # each one's name and place
+        self.videos: dict[str, bool] = {}  # whether each was found in a folder
+        if request[SPLIT] and not any(map(_names_picture_set, request.inputs)):
+            raise UserError("Only a data set of pictures has splits, and none is given. Leave out --split.")
+        for name in request.inputs:
+            path = Path(name).expanduser()
+            if _names_picture_set(name):
+                data = _PictureSetSource(model, name, request[SPLIT])
+                self.photos += [(picture, (data, number)) for number, picture in enumerate(data.names)]
+            elif os.path.isdir(path):  # noqa: PTH112 - unlike Path's, it is False for an impossible name
+                self._add_folder(name)
+            elif _is_clip(name):
+                self.videos[name] = False
+            elif os.path.isfile(path):  # noqa: PTH113
+                self.photos.append((name, path))
+            else:
+                raise UserError(f"{name} does not exist. Give a picture, a video, a folder or a data set.")
+
+    def file(self, number: int) -> File:
+        place = self.photos[number][1]
+        return place if isinstance(place, Path) else place[0].file(place[1])
+
+    def _add_folder(self, source: str) -> None:
+        folder, names = find_media(source, ClipModel.media)
+        videos = [name for name in names if is_video_name(name, ClipModel.media)]
+        self.photos += [(str(folder / name), folder / name) for name in names if IMAGE_FILE.search(name)]
+        if videos and len(videos) < len(names) and not has_video_extra():
+            log.warning(f"The videos in {source} are left out, without the video extra. Run pip install '.[video]'.")
+        else:
+            self.videos |= {str(folder / name): True for name in videos}
+
+
+def _names_picture_set(source: str) -> bool:
+    """Tell whether `source` is meant as a data set, and not as one of clips."""
+    root = Path(source).expanduser()
+    if os.path.isdir(root) and is_prepared(root):  # noqa: PTH112
+        return not CLIPS.holds(Dataset(root))
+    return source.startswith("demo:") and not names_clip_set(source)
+
+
+def _is_clip(item: Any) -> bool:
+    """Tell a clip from a photo. A file's suffix decides, or without a known one whether Pillow can read it."""
+    if isinstance(item, np.ndarray | Image.Image):
+        return isinstance(item, np.ndarray)
+    name = str(Path(item).expanduser())
+    if IMAGE_FILE.search(name):
+        return False
+    if VIDEO_FILE.search(name) or ClipSpan.of(name).start is not None:
+        return True
+    return os.path.isfile(name) and isinstance(image_or_reason(Path(name), _GLANCE), str)  # noqa: PTH113
+
+
+def _opened(image: Photo) -> Path | Image.Image:
+    return image if isinstance(image, Image.Image) else Path(image).expanduser()
+
+
+def _unreadable(image: object, reason: str) -> UserError:
+    return UserError(f"{image} cannot be read: {reason}. Give a picture such as a JPEG or PNG.")
+
+
+def _class_rows(name: str, texts: Sequence[str], score_N: np.ndarray) -> Iterator[ResultRow]:
+    """Yield a photo's texts in order of their scores, each with its softmax probability among them."""
+    weight_N = np.exp(score_N.astype(np.float64) - score_N.max())
+    probability_N = weight_N / weight_N.sum()
+    for number in np.argsort(-score_N, kind="stable"):
+        score, probability = float(score_N[number]), float(probability_N[number])
+        yield {"image_id": name, "text": texts[number], "score": score, "probability": probability}
+
+
+def _unit_length(x_ND: np.ndarray) -> np.ndarray:
+    return x_ND / np.maximum(np.linalg.norm(x_ND, axis=1, keepdims=True), 1e-12)
+
+
+def _mean_direction(features_BTD: jax.Array) -> jax.Array:
+    mean_BD = features_BTD.mean(1)
+    return mean_BD / jnp.maximum(jnp.linalg.norm(mean_BD, axis=1, keepdims=True), 1e-12)
