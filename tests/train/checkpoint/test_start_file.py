@@ -2,6 +2,7 @@
 
 import functools
 import json
+import mmap
 import os
 import shutil
 import signal
@@ -22,6 +23,7 @@ from vlp_jax.train import custom_recipe, trainer
 from vlp_jax.train.checkpoint import checksums, start_file, storage
 from vlp_jax.train.checkpoint.loading import load_model
 from vlp_jax.train.distributed import mesh
+from vlp_jax.weights import torch_files
 
 POINTS = np.random.default_rng(0).normal(size=(48, 4))
 FROZEN = {"low/kernel", "low/bias"}
@@ -197,6 +199,20 @@ def test_frozen_weights_are_stored_once_and_go_to_the_devices_once(tmp_path, mon
     assert sent.count("low/kernel") == 2
     stored = (storage.folder_of(tmp_path, 8) / "params" / "_METADATA").read_text()
     assert "high/kernel" in stored and "low/kernel" not in stored
+
+
+def test_large_tensors_stay_in_the_file_and_a_resumed_run_does_not_change_them(tmp_path, monkeypatch):
+    whole, cut, changes = tmp_path / "whole", tmp_path / "cut", COMPETING | {"start_share": 0.5}
+    run(whole, changes)
+    monkeypatch.setattr(torch_files, "MAPPED_BYTES", 128)  # Both kernels are of this size.
+    stop(cut, 3, changes)
+    run(cut, changes)
+    loaded = weights(f"{cut}@best")
+    assert_equal(loaded, weights(f"{whole}@best"))
+    owner = loaded["low/kernel"]
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    assert isinstance(owner, mmap.mmap)
 
 
 def test_a_damaged_or_foreign_start_file_is_refused_and_can_be_made_again(tmp_path):

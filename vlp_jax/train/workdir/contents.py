@@ -13,7 +13,7 @@ MARK = ".vlp_jax"  # It tells a workdir from another tool's folder.
 LOCK = ".lock"
 CONFIG = "config.json"
 STATUS = "status.json"
-CARD_FILES = ("model.json", "vocab.txt", "tokenizer_config.json", "vocab.json", "merges.txt")
+CARD_FILES = ("model.json", "vocab.txt", "tokenizer_config.json", "vocab.json", "merges.txt", "tokenizer.json")
 CHECKPOINTS = "checkpoints"
 CHECKPOINTED = ".checkpointed"  # It tells a run whose checkpoints are out of reach from one that never saved any.
 
