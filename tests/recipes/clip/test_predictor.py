@@ -110,6 +110,14 @@ def test_a_still_clip_is_its_photo_and_each_window_is_its_clip(model, phone):
     np.testing.assert_allclose(line.scores, model.score_all(TEXTS, clips), atol=1e-4)
 
 
+def test_a_caller_may_set_the_frames_and_the_length_of_a_clip(siglip, phone, monkeypatch):
+    monkeypatch.setattr(siglip, "frames", 12)
+    monkeypatch.setattr(siglip, "seconds", 24.0)
+    line = siglip.timeline(phone / "trip/long.mp4", TEXTS)
+    assert (len(line.ends), line.starts[-1]) == (12, 0)
+    np.testing.assert_allclose(line.scores[-1:], siglip.score_all(TEXTS, [phone / "trip/long.mp4"]), atol=1e-4)
+
+
 def test_the_reward_is_that_of_the_latest_frames_after_black_ones(model):
     frames = np.random.default_rng(0).integers(256, size=(6, 3, *model.frame_size, 3), dtype=np.uint8)
     reward, seen = model.reward(TEXTS, TEXTS), np.zeros((3, model.frames, *model.frame_size, 3), np.uint8)
