@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from vlp_jax.backbones.bert.model import BertConfig
-from vlp_jax.backbones.clip.model import TowerConfig
+from vlp_jax.backbones.clip.config import TowerConfig
 from vlp_jax.data.posts.post import SENTIMENTS
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.recipes.affection.model import AffectionConfig

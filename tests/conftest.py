@@ -177,6 +177,28 @@ def make_clips(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def make_pictures(tmp_path_factory):
+    """Prepares random pictures with one to three captions each, without regions, and returns the folder."""
+    from PIL import Image
+
+    import vlp_jax
+
+    @functools.cache
+    def make(seed=0):
+        rng, folder = np.random.default_rng(seed), tmp_path_factory.mktemp("pictures")
+        rows = []
+        for split, count in {"train": 22, "val": 7, "test": 5}.items():
+            for number in range(count):
+                name = f"{split}{number}.png"
+                Image.fromarray(rng.integers(256, size=(12, 10 + number, 3), dtype="u1")).save(folder / name)
+                captions = [" ".join(rng.choice(WORDS, rng.integers(3, 8))) for _ in range(1 + number % 3)]
+                rows += [{"image": name, "caption": caption, "split": split} for caption in captions]
+        return str(vlp_jax.prepare(rows, folder / "set", images=folder, detector="none", verbose=False))
+
+    return make
+
+
+@pytest.fixture(scope="session")
 def write_video():
     """Writes RGB frames as a video in the format of its suffix, at a rate or at the given times."""
     import fractions
@@ -210,7 +232,7 @@ def tiny_overrides(make_dataset):
 
 
 @pytest.fixture(scope="session")
-def tiny_config(tiny_overrides, make_posts, make_clips):
+def tiny_config(tiny_overrides, make_posts, make_clips, make_pictures):
     """Makes the overrides of a tiny run of any recipe, from further ones with dotted keys."""
 
     def make(overrides=(), recipe="pretrain"):
@@ -222,6 +244,10 @@ def tiny_config(tiny_overrides, make_posts, make_clips):
             sizes = {"width": 16, "layers": 2, "patch_size": 4, "temporal_layers": 1, "temporal_heads": 1}
             tiny = {"model": sizes} | {key: value for key, value in tiny.items() if not key.startswith("model")}
             tiny["data.path"] = make_clips()
+        if recipe == "clip":
+            sizes = {"width": 16, "layers": 2, "image_size": 8, "patch_size": 4}
+            tiny = {"model": sizes} | {key: value for key, value in tiny.items() if not key.startswith("model")}
+            tiny["data.path"] = make_pictures()
         if recipe == "affection":
             tiny |= {"data.path": "demo:idioms", "data.max_contexts": 1}
         return tiny | ({"data.path": make_posts()} if recipe.startswith("mabsa") else {}) | dict(overrides)

@@ -8,7 +8,7 @@ import numpy as np
 import tokenizers
 
 from vlp_jax import files
-from vlp_jax.backbones.clip.model import ClipConfig, TowerConfig
+from vlp_jax.backbones.clip.config import ClipConfig, TowerConfig
 from vlp_jax.backbones.clip.siglip import SIGLIP
 from vlp_jax.backbones.clip.weights import CLIP
 from vlp_jax.data.tokenizers.clip_pairs import learn_clip_pairs

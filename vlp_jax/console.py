@@ -10,6 +10,7 @@ import logging
 import os
 import re
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import TextIO
@@ -117,6 +118,26 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int, s
     with bars.Progress(*columns, disable=not shown, refresh_per_second=4) as bar:
         task = bar.add_task("", total=total, completed=done)
         yield lambda done, note: bar.update(task, completed=done, description=note)
+
+
+@contextlib.contextmanager
+def counting(label: str, total: int, nouns: str, done: int = 0) -> Iterator[Callable[[int], None]]:
+    """Yield a function that counts finished items: on a bar, or without a terminal in a line every half minute."""
+    done_before = done
+    started = logged = time.monotonic()
+
+    def count(finished: int) -> None:
+        nonlocal done, logged
+        done += finished
+        now = time.monotonic()
+        rate = (done - done_before) / max(now - started, 1e-6)
+        update(done, f"{rate:.1f} {nouns}/s")
+        if not on_terminal() and (now - logged >= 30 or done == total):
+            logged = now
+            log.info(f"{done}/{total} {nouns}, {rate:.1f} a second, {(total - done) / rate / 60:.0f} min left")
+
+    with progress(label, total, done) as update:
+        yield count
 
 
 def on_terminal() -> bool:

@@ -9,9 +9,10 @@ from PIL import Image
 
 from tests.made_up_clip import write_clip, write_siglip
 from vlp_jax import catalogue
+from vlp_jax.backbones.clip.config import DEFAULT_MODEL
 from vlp_jax.backbones.clip.encoder import WORDS, ClipEncoder
 from vlp_jax.backbones.clip.inputs import fit_picture, token_rows
-from vlp_jax.backbones.clip.siglip import DEFAULT_MODEL, SIGLIP
+from vlp_jax.backbones.clip.siglip import SIGLIP
 from vlp_jax.backbones.clip.weights import CLIP
 from vlp_jax.errors import UserError
 from vlp_jax.train.checkpoint.loading import load_model
@@ -42,7 +43,9 @@ def our_features(model, texts=TEXTS):
 
 
 def assert_equals_transformers(model, name, texts=TEXTS, their_texts=None):
-    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    import torch
+    import transformers
+
     theirs = transformers.AutoModel.from_pretrained(name).eval()
     pixels = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")(pictures(), return_tensors="pt")
     length = theirs.config.text_config.max_position_embeddings
@@ -60,7 +63,6 @@ def assert_equals_transformers(model, name, texts=TEXTS, their_texts=None):
 @pytest.mark.torch
 @pytest.mark.parametrize("kind", WRITERS)
 def test_an_export_gives_the_same_vectors_in_transformers(kind, tmp_path):
-    pytest.importorskip("transformers")
     source = str(WRITERS[kind](tmp_path / "source"))
     model = load(source)
     verify(source, model, catalogue.families())
@@ -72,12 +74,11 @@ def test_an_export_gives_the_same_vectors_in_transformers(kind, tmp_path):
 @pytest.mark.slow
 @pytest.mark.torch
 @pytest.mark.parametrize("name", [DEFAULT_MODEL, "google/siglip-base-patch16-224"])
-def test_released_weights_equal_transformers(name):
-    pytest.importorskip("transformers")
+def test_released_weights_equal_transformers(name, hub_model):
     pytest.importorskip("sentencepiece")
     texts = [*TEXTS, "Zwei Hunde  über'm Schnee: a/b <3", "雪の中の犬", ""]
     # SigLIP 2 was trained on lower-cased text, which its tokeniser in transformers leaves to the caller.
-    assert_equals_transformers(load(name), name, texts, [text.lower() for text in texts])
+    assert_equals_transformers(load(hub_model(name)), name, texts, [text.lower() for text in texts])
 
 
 @pytest.mark.parametrize("kind", WRITERS)
@@ -120,6 +121,14 @@ def test_a_feature_does_not_depend_on_its_batch(tmp_path):
 def test_a_thin_strip_is_fitted_in_little_memory(tmp_path):
     config = CLIP.config_of(load(write_clip(tmp_path)).card)
     assert fit_picture(Image.new("RGB", (30_000_000, 1), "red"), config).tolist() == [[[255, 0, 0]] * 32] * 32
+
+
+def test_texts_in_an_unknown_script_are_refused(tmp_path, messages):
+    tokenizer = load(write_siglip(tmp_path)).card.clip_tokenizer
+    tokenizer.require_readable(["a dog and the cat in snow"] * 30 + ["雪の中の犬"], "M")
+    assert "M cannot read '雪の中の犬'" in messages.text
+    with pytest.raises(UserError, match="multilingual"):
+        tokenizer.require_readable(["雪の中の犬"], "M")
 
 
 def test_naflex_and_damaged_tokenisers_are_refused(tmp_path):

@@ -11,7 +11,8 @@ from safetensors.numpy import save_file
 
 from tests.parity.recorded import Recording, base_settings, close, start_training
 from vlp_jax import catalogue
-from vlp_jax.backbones.clip.model import TowerConfig, TowerState
+from vlp_jax.backbones.clip.config import TowerConfig
+from vlp_jax.backbones.clip.model import TowerState
 from vlp_jax.backbones.clip.weights import POSITIONS, with_grid
 from vlp_jax.data.clips.opening import open_clips
 from vlp_jax.data.packing import pad

@@ -94,6 +94,11 @@ class Relevance:
         starts = self.shared["text_starts"]
         return np.maximum(1, starts[text + 1] - starts[text])
 
+    @property
+    def has_negatives(self) -> bool:
+        """Whether any caption is wrong for any image."""
+        return bool((self.image_counts(np.arange(len(self.image_of_N))) < self.images).any())
+
     def nth_wrong_image(self, caption_A: np.ndarray, number_A: np.ndarray) -> np.ndarray:
         """Return the image at the given place, from 0, among those that each caption is not right for."""
         after_own_A = number_A + (number_A >= self.image_of_N[caption_A])

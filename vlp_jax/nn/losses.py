@@ -81,10 +81,12 @@ def has_equal_caption(labels: Mapping[str, jax.Array], pair_B: jax.Array, pairs:
         return nowhere_BC, nowhere_BC
     text_C = labels["caption_text"].reshape(pairs)
     texts_CW = labels["image_texts"].reshape(pairs, -1)
-    text_C = jnp.where(text_C > 0, text_C, -1)  # so that it never meets the padding of a list
-    caption_to_image_BC = (text_C[pair_B, None, None] == texts_CW).any(2)
-    image_to_caption_BC = (texts_CW[pair_B, None] == text_C[:, None]).any(2)
-    return caption_to_image_BC, image_to_caption_BC
+    return has_text(texts_CW, text_C[pair_B]).T, has_text(texts_CW[pair_B], text_C)
+
+
+def has_text(image_texts_IW: jax.Array, caption_text_T: jax.Array) -> jax.Array:
+    """Return, for each of I images and T captions, whether the caption's shared text is among the image's."""
+    return (caption_text_T > 0) & (image_texts_IW[:, None] == caption_text_T[:, None]).any(2)
 
 
 def transport_distance(words_NTD: jax.Array, regions_NRD: jax.Array, real_NTR: jax.Array) -> jax.Array:

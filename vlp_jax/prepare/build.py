@@ -10,7 +10,6 @@ import glob
 import hashlib
 import json
 import math
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -205,8 +204,7 @@ def _write_shards(
     if done:
         log.info("Resuming: %d of %d %ss are done.", done, total, source.noun)
     _add_pictures([key for key in shards if key not in todo and not writer.is_complete(*key)], source, writer)
-    with console.progress(source.activity, total, done) as update:
-        tick = _ticker(update, total, done, source.noun)
+    with console.counting(source.activity, total, f"{source.noun}s", done) as tick:
         for key, entries in todo.items():
             record = inputs.record(entries)  # First, so that a change during the work shows afterwards.
             writer.write_shard(*key, *_extract_shard(kind, entries, source, tick), record)
@@ -224,26 +222,8 @@ def _image_count(shards: Shards) -> int:
     return sum(entry.has_image for entries in shards.values() for entry in entries)
 
 
-def _ticker(update: Callable[[int, str], None], total: int, done: int, noun: str) -> Callable[[], None]:
-    """Return a function that counts one image: on the bar, or without a terminal in a line every half minute."""
-    done_before = done
-    started = logged = time.monotonic()
-
-    def tick() -> None:
-        nonlocal done, logged
-        done += 1
-        now = time.monotonic()
-        rate = (done - done_before) / max(now - started, 1e-6)
-        update(done, f"{rate:.1f} {noun}s/s")
-        if not console.on_terminal() and (now - logged >= 30 or done == total):
-            logged = now
-            log.info(f"{done}/{total} {noun}s, {rate:.1f} a second, {(total - done) / rate / 60:.0f} min left")
-
-    return tick
-
-
 def _extract_shard(
-    kind: DataKind, entries: Sequence[ImageEntry], source: PayloadSource, tick: Callable[[], None]
+    kind: DataKind, entries: Sequence[ImageEntry], source: PayloadSource, tick: Callable[[int], None]
 ) -> tuple[Iterable[StoredExample], dict[str, str]]:
     """Return the examples of a shard, and the reason for each entry whose payload could not be had.
 
@@ -256,7 +236,7 @@ def _extract_shard(
     results = {}
     for position, result in source.extract([entries[number].name for number in pictured]):
         results[pictured[position]] = result
-        tick()
+        tick(1)
     examples = []
     for number, entry in enumerate(entries):
         payload = results.get(number)
@@ -275,12 +255,12 @@ def _picture_examples(
     kind: DataKind,
     entries: Sequence[ImageEntry],
     source: PayloadSource,
-    tick: Callable[[], None],
+    tick: Callable[[int], None],
     skipped: dict[str, str],
 ) -> Iterator[StoredExample]:
     """Yield the examples of a shard of pictures alone, and note in `skipped` why the others cannot be read."""
     for entry, picture in zip(entries, _read_pictures(source, [entry.name for entry in entries]), strict=True):
-        tick()
+        tick(1)
         if isinstance(picture, str):
             skipped[entry.name] = picture
         else:

@@ -10,11 +10,12 @@ from vlp_jax.data.streams import PackStream
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.relevance import Relevance
 from vlp_jax.nn.parameters import shapes_of
+from vlp_jax.pixeltext.crops import random_box
 from vlp_jax.recipes.clip4mc.evaluation import video_encoder, video_text_figures
 from vlp_jax.recipes.clip4mc.objectives import VideoText
 from vlp_jax.recipes.clip4mc.recipe import Clip4mcRecipe
 from vlp_jax.recipes.clip4mc.settings import Swap
-from vlp_jax.recipes.clip4mc.tasks import VideoTask, random_box
+from vlp_jax.recipes.clip4mc.tasks import VideoTask
 from vlp_jax.train.checkpoint.loading import load_model
 from vlp_jax.train.distributed.mesh import AXIS, make_mesh, shard_packs
 from vlp_jax.train.gradients import StepGradient
@@ -99,10 +100,10 @@ def test_a_random_swap_is_as_likely_as_the_size_says_and_picks_any_negative():
 
 def test_random_boxes_fit_and_have_the_stated_areas_and_shapes():
     rng = np.random.default_rng(0)
-    top, left, rows, columns = np.array([random_box(160, 256, rng) for _ in range(2000)]).T
+    top, left, rows, columns = np.array([random_box(160, 256, 0.2, rng) for _ in range(2000)]).T
     assert min(top) == min(left) == 0 and max(top + rows) == 160 and max(left + columns) == 256
     assert 0.19 < min(rows * columns) / (160 * 256) < 0.21 and 0.74 < min(columns / rows) < max(columns / rows) < 1.35
-    assert random_box(16, 4000, rng) == (0, 1989, 16, 21)
+    assert random_box(16, 4000, 0.2, rng) == (0, 1989, 16, 21)
 
 
 def test_a_clip_is_found_through_its_best_caption_and_nan_finds_nothing():

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from vlp_jax.backbones.clip.model import Clip, ClipConfig, TowerState
+from vlp_jax.backbones.clip.config import ClipConfig
+from vlp_jax.backbones.clip.model import Clip, TowerState
 from vlp_jax.data.packing import pad, round_up
 from vlp_jax.nn.parameters import Params, variables
 from vlp_jax.weights.tables import Weights

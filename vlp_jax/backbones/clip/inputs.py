@@ -1,12 +1,15 @@
 """How pictures and texts become the arrays that CLIP and SigLIP read, exactly as in `transformers`."""
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
 
-from vlp_jax.backbones.clip.model import ClipConfig
-from vlp_jax.weights.folder import ClipTokenizer
+from vlp_jax.backbones.clip.config import ClipConfig
+
+if TYPE_CHECKING:
+    from vlp_jax.weights.folder import ClipTokenizer
 
 Box = tuple[int, int, int, int]  # top, left, height and width
 
@@ -31,7 +34,7 @@ def fit_picture(image: Image.Image, config: ClipConfig, box: Box | None = None) 
     return np.asarray(_middle(covering, width, height))
 
 
-def token_rows(tokenizer: ClipTokenizer, texts: Iterable[str], config: ClipConfig) -> np.ndarray:
+def token_rows(tokenizer: "ClipTokenizer", texts: Iterable[str], config: ClipConfig) -> np.ndarray:
     """Return a row of ids for each text, cut or padded to the model's positions."""
     encoded = tokenizer.encode(texts, config.positions)
     ids_NL = np.full((len(encoded), config.positions), tokenizer.pad_id, np.int32)

@@ -10,9 +10,7 @@ A tower is a list of layers, so that its frozen ones can run apart from the rest
 | Logit         | A scaled cosine                | A scaled cosine plus a bias                  |
 """
 
-import dataclasses
 import math
-from typing import Literal
 
 import flax.linen as nn
 import flax.struct
@@ -20,56 +18,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from vlp_jax.backbones.clip.config import ClipConfig, TowerConfig
 from vlp_jax.nn.attention import Attention
 from vlp_jax.nn.block import Block
 from vlp_jax.nn.layers import ACTIVATIONS, apply_dense, layer_norm
 from vlp_jax.nn.products import product
 
 _normal = nn.initializers.normal
-
-
-@dataclasses.dataclass(frozen=True)
-class TowerConfig:
-    """The sizes and options of one tower."""
-
-    width: int
-    layers: int
-    heads: int
-    ffn_width: int
-    activation: str = "quick_gelu"
-    norm_eps: float = 1e-5
-
-    @property
-    def depth(self) -> int:
-        """The number of all its layers: the stem, the blocks and the head."""
-        return self.layers + 2
-
-
-@dataclasses.dataclass(frozen=True)
-class ClipConfig:
-    """The sizes of a CLIP or SigLIP, and how it reads pictures."""
-
-    image: TowerConfig
-    text: TowerConfig
-    embed_width: int
-    patch: int
-    grid: tuple[int, int]  # The patches down and across.
-    vocab_size: int
-    positions: int = 77
-    pixel_mean: tuple[float, float, float] = (0.48145466, 0.4578275, 0.40821073)  # For RGB values up to 1.
-    pixel_std: tuple[float, float, float] = (0.26862954, 0.26130258, 0.27577711)
-    siglip: bool = False
-    squash: bool = False  # Whether a picture is stretched to the model's size, and not cut to its aspect.
-    resampling: Literal["bicubic", "bilinear"] = "bicubic"
-    margin: int = 0  # The pixels at the right and bottom of a resized picture that no whole patch covers.
-
-    @property
-    def image_size(self) -> tuple[int, int]:
-        return self.grid[0] * self.patch, self.grid[1] * self.patch
-
-    def tower(self, name: str) -> TowerConfig:
-        """Return the sizes of the tower "image" or "text"."""
-        return self.text if name == "text" else self.image
 
 
 @flax.struct.dataclass

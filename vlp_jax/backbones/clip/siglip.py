@@ -10,7 +10,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from vlp_jax.backbones.clip.model import Clip, ClipConfig, TowerConfig, TowerState
+from vlp_jax.backbones.clip.config import DEFAULT_MODEL, ClipConfig, TowerConfig
+from vlp_jax.backbones.clip.model import Clip, TowerState
 from vlp_jax.backbones.clip.tables import HUGGING_FACE, HUGGING_FACE_BLOCK, TORCH_ATTENTION, TowerNames
 from vlp_jax.backbones.clip.weights import (
     PREPROCESSOR,
@@ -31,7 +32,6 @@ from vlp_jax.weights.sources import CONFIG, TorchCheckpoint
 from vlp_jax.weights.tables import Entry, Table, layer_norm, linear, stacked, under
 from vlp_jax.weights.verify import random_texts
 
-DEFAULT_MODEL = "google/siglip2-base-patch16-224"
 _IMAGE, _TEXT = HUGGING_FACE.image, HUGGING_FACE.text  # The stems and blocks have the names of CLIP's.
 _QUERY, _PROJECTION = "vision_model.head.probe", "text_model.head.weight"
 _USUAL_HEADS = 12  # `transformers` leaves it out of a config, as it does the two values below.

@@ -8,7 +8,7 @@ import re
 
 import numpy as np
 
-from vlp_jax.backbones.clip.model import ClipConfig
+from vlp_jax.backbones.clip.config import ClipConfig
 from vlp_jax.weights.tables import Entry, Table, Tensors, Weights, layer_norm, linear, stacked, under
 from vlp_jax.weights.verify import tensors_beside
 

@@ -16,7 +16,8 @@ import pydantic
 from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt
 
 from vlp_jax import files
-from vlp_jax.backbones.clip.model import Clip, ClipConfig, TowerConfig, TowerState
+from vlp_jax.backbones.clip.config import ClipConfig, TowerConfig
+from vlp_jax.backbones.clip.model import Clip, TowerState
 from vlp_jax.backbones.clip.tables import HUGGING_FACE, OPENAI, ClipNames, TowerNames, as_hugging_face
 from vlp_jax.console import log
 from vlp_jax.data.tokenizers.clip_pairs import CLIP_PIECES, ClipPairs

@@ -59,6 +59,13 @@ class ClipPairs(PairVocabulary):
         text = tokenizers.decoders.ByteLevel().decode([self.vocab[number] for number in inner])
         return text.replace(_WORD_END, " ").strip()
 
+    def spellings(self) -> list[str]:
+        """Return each piece's text, by id."""
+        return [self.decode([0, number]) for number in range(len(self))]
+
+    def require_readable(self, texts: Sequence[str], model: str) -> None:
+        """Accept any texts, since the pieces are made of bytes."""
+
     @functools.cached_property
     def _engine(self) -> tokenizers.Tokenizer:
         ids = dict(zip(self.vocab, itertools.count()))

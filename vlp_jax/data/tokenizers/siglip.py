@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import string
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,15 @@ import tokenizers
 from tokenizers import normalizers
 
 from vlp_jax import files
-from vlp_jax.errors import UserError, first_line
+from vlp_jax.console import log
+from vlp_jax.errors import UserError, first_line, some
 from vlp_jax.hub import Finder
 
 _FILE, _CONFIG = "tokenizer.json", "tokenizer_config.json"
 _PROCESSOR = "SiglipProcessor"
 _OUR_CLASS = "PreTrainedTokenizerFast"  # With it, `transformers` takes a tokenizer.json as it is.
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # It stands for a space in a piece.
+_SAMPLE, _STRAY = 2000, 0.05  # So many texts are checked for their script, and this share of them may fail.
 _PUNCTUATION = "[" + "".join(f"\\{mark}" for mark in string.punctuation) + "]"
 
 
@@ -82,6 +85,32 @@ class SiglipTokenizer:
         """Return the ids of each text with its end mark, cut to `positions` ids."""
         encodings = self._engine.encode_batch_fast([text.encode(errors="replace").decode() for text in texts])
         return [encoding.ids[:-1][: positions - 1] + encoding.ids[-1:] for encoding in encodings]
+
+    def spellings(self) -> list[str]:
+        """Return each piece's text, by id."""
+        return [(self._engine.id_to_token(number) or "").strip(_SPACE) for number in range(len(self))]
+
+    def require_readable(self, texts: Sequence[str], model: str) -> None:
+        """Refuse texts in a script that the vocabulary lacks, as the first SigLIP's does all but the Latin one.
+
+        A stray one among many is only named.
+        """
+        sample = texts[:: 1 + len(texts) // _SAMPLE]
+        unknown = self._engine.token_to_id("<unk>")
+        unreadable = []
+        for text in sample:
+            encoding = self._engine.encode(text.encode(errors="replace").decode())
+            spans = (span for number, span in zip(encoding.ids, encoding.offsets, strict=True) if number == unknown)
+            if 2 * sum(end - start for start, end in spans) > len(text):
+                unreadable.append(repr(text[:40]))
+        if not unreadable:
+            return
+        fault = f"{model} cannot read {some(list(dict.fromkeys(unreadable)), 3)}"
+        if len(unreadable) > _STRAY * len(sample):
+            raise UserError(
+                f"{fault}: its vocabulary lacks most of the letters. Choose SigLIP 2, which is multilingual."
+            )
+        log.warning(f"{fault}, so the results for that text mean nothing.")
 
     def save(self, folder: Path) -> None:
         """Write files with which `transformers` gives the same ids, lower-casing included."""

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from vlp_jax.backbones.clip.model import Clip, ClipConfig, TowerState, unit_length
+from vlp_jax.backbones.clip.config import ClipConfig
+from vlp_jax.backbones.clip.model import Clip, TowerState, unit_length
 from vlp_jax.data.clips.frames import USUAL_FRAMES, USUAL_SECONDS
 from vlp_jax.nn.block import Block
 from vlp_jax.nn.layers import apply_dense, layer_norm

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 
 from vlp_jax.backbones.clip.model import TowerState
 from vlp_jax.data.packing import Pack
-from vlp_jax.nn.losses import SHARED_TEXTS, cross_entropy, has_equal_caption, mask_scores, masked_average
+from vlp_jax.nn.losses import SHARED_TEXTS, cross_entropy, mask_scores, masked_average
 from vlp_jax.nn.parameters import Params
 from vlp_jax.nn.products import product
+from vlp_jax.pixeltext.contrast import negatives_of, run_frozen_layers
 from vlp_jax.recipes.clip4mc.model import Clip4mc
 from vlp_jax.recipes.clip4mc.settings import Swap
-from vlp_jax.train.recipe import Contrast, Encoded, Objective, Outcome, Training, bound, layer_number
+from vlp_jax.train.recipe import Contrast, Encoded, Objective, Outcome, Training, bound
 
 _LABELS = ("clip", "entity_size", "swap_draw", "target_draw", *SHARED_TEXTS)
 _WEIGHTS = {"none": {"video": 1.0}, "simple": {"video": 0.5, "motion": 0.5}, "full": {"video": 0.5, "motion": 5.0}}
@@ -32,11 +33,7 @@ class VideoText:
         return Objective(contrast.within_pack, contrast)
 
     def advance(self, frozen: Params, pack: Pack, trained: Collection[str]) -> Pack:
-        model, advanced = bound(self.model, frozen, None), {}
-        for name, sizes in (("image", self.model.config.image), ("text", self.model.config.text)):
-            layers = [layer_number(path, sizes.layers) for path in trained if path.startswith(f"{name}/")]
-            if stop := min(layers, default=sizes.layers + 2):  # If the stem is trained, frames stay uint8.
-                advanced[name] = getattr(model, name)(self._input(name, pack), stop)
+        advanced = run_frozen_layers(bound(self.model, frozen, None), lambda tower: self._input(tower, pack), trained)
         return {key: value for key, value in pack.items() if key != "frames" or "image" not in advanced} | advanced
 
     def encode(self, params: Params, pack: Pack, training: Training | None) -> Encoded:
@@ -51,9 +48,8 @@ class VideoText:
         own_B = number * size + jnp.arange(size)
         vectors, labels = jax.tree.map(lambda rows: rows.reshape(-1, *rows.shape[2:]), packs)
         clip_C = labels["clip"]
-        real_B, other_BC = clip_C[own_B] > 0, (clip_C > 0) & (clip_C[own_B, None] != clip_C)
-        caption_to_clip_BC, clip_to_caption_BC = has_equal_caption(packs.labels, own_B, len(clip_C))
-        negative_2BC = other_BC & ~jnp.stack([clip_to_caption_BC, caption_to_clip_BC])
+        real_B = clip_C[own_B] > 0
+        negative_2BC = jnp.stack(negatives_of(clip_C, clip_C, labels, own_B, own_B))
         target_B2 = self.targets({name: value[own_B] for name, value in labels.items()}, own_B, negative_2BC)
         counted_2BC = negative_2BC | (own_B[:, None] == jnp.arange(len(clip_C)))
 

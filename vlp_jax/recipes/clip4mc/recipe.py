@@ -9,7 +9,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vlp_jax.backbones.clip.model import TowerConfig
 from vlp_jax.backbones.clip.weights import CLIP, with_grid
 from vlp_jax.console import log
 from vlp_jax.data.cached import CachedArrays
@@ -21,6 +20,8 @@ from vlp_jax.data.streams import Source
 from vlp_jax.data.tokenizers.clip_pairs import CLIP_PIECES, ClipPairs, learn_clip_pairs
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.retrieval import selecting_recall
+from vlp_jax.pixeltext.contrast import require_negatives
+from vlp_jax.pixeltext.starting import new_towers, warn_of_kept_sizes
 from vlp_jax.recipes.clip4mc.evaluation import evaluate_retrieval
 from vlp_jax.recipes.clip4mc.model import Clip4mc, Clip4mcConfig, TemporalConfig
 from vlp_jax.recipes.clip4mc.objectives import VideoText
@@ -37,10 +38,9 @@ from vlp_jax.train.recipe import (
     require_split,
     warn_of_unused_options,
 )
-from vlp_jax.train.starting import heads_for, new_model, open_start, require_vocabulary_size, warn_of_other_sizes
+from vlp_jax.train.starting import new_model, open_start, require_vocabulary_size
 from vlp_jax.weights.convert import load_tokenizer
 from vlp_jax.weights.folder import Model, ModelCard
-from vlp_jax.weights.sizes import warn_of_assumed_heads
 
 FAMILIES = (CLIP4MC, CLIP)
 _OBJECTIVE = "video_text"
@@ -62,14 +62,12 @@ class Clip4mcRecipe(Recipe):
         start = open_start(settings.init, cls.families)
         tokenizer = _tokenizer_of(settings, start.card)
         if start.card:
-            warn_of_assumed_heads(start.name, start.card)
             config = video_config(start.card)
-            sizes = {key: getattr(config.image, key) for key in ("width", "layers", "heads")}
-            warn_of_other_sizes(settings.model, start.name, sizes | {"patch_size": config.patch})
+            warn_of_kept_sizes(settings.model, start.name, start.card, config)
         else:
             if tokenizer is None and data.has_texts:
                 tokenizer = learn_clip_pairs(itertools.islice(train.texts(None), TEXTS_TO_READ))
-            config = _new_towers(settings.model, len(tokenizer) if tokenizer else CLIP_PIECES)
+            config = Clip4mcConfig(**vars(new_towers(settings.model, len(tokenizer) if tokenizer else CLIP_PIECES)))
 
         weights = dict(start.weights)
         frames = settings.model.frames or data.frames
@@ -115,19 +113,13 @@ class Clip4mcRecipe(Recipe):
     def sources(self) -> Sequence[Source]:
         settings, config = self.settings, self.model.config
         clips = self.data.split("train")
-        if min(len(clips), settings.examples_per_pack * settings.packs_per_step) < 2:
-            raise UserError("A step needs two clips to tell apart. Give more, or raise config.examples_per_step.")
         if settings.loss == "swap" and (unknown := int(np.isnan(clips.entity_sizes).sum())):
             log.warning(f"{unknown:,} of {len(clips):,} clips have no entity size, so their labels are never swapped.")
         tokens = checked_tokens(clips, config, self.tokenizer)
         equal_texts = find_equal_texts(clips, tokens, self.tokenizer)
         per_pack = settings.examples_per_pack
         task = CaptionedClipTask(clips, per_pack, tokens, equal_texts, config.frames, settings.data.crop)
-        if (task.relevance.image_counts(np.arange(len(task))) == len(clips)).all():
-            raise UserError(
-                f"The split train of {self.data.root} has no negatives to learn from: all clips have the same "
-                "captions, as the model reads them. Add clips with other captions."
-            )
+        require_negatives(task.relevance, self.data.root, "clips", per_pack * settings.packs_per_step)
         return [Source(_OBJECTIVE, "main", task, 1.0)]
 
     def evaluator(self, split: str, selecting: bool) -> EvaluateSplit:
@@ -207,15 +199,6 @@ def _tokenizer_of(settings: Clip4mcSettings, card: ModelCard | None) -> ClipPair
     if card and tokenizer:
         require_vocabulary_size(settings.init, video_config(card).vocab_size, tokenizer)
     return tokenizer
-
-
-def _new_towers(settings: VideoModelSettings, pieces: int) -> Clip4mcConfig:
-    def tower(width: int) -> TowerConfig:
-        return TowerConfig(width, settings.layers, heads_for(width, settings.heads), 4 * width)
-
-    image = tower(settings.width or 768)
-    text = tower(settings.width or 512)
-    return Clip4mcConfig(image, text, text.width, settings.patch_size, (1, 1), pieces)
 
 
 def _with_new_heads(config: Clip4mcConfig, settings: VideoModelSettings, frames: int) -> Clip4mcConfig:

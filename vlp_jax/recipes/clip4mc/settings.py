@@ -6,6 +6,7 @@ from pydantic import Field
 
 from vlp_jax.data import MAX_FRAMES
 from vlp_jax.data.clips.original import Channels
+from vlp_jax.pixeltext.settings import TowerSettings
 from vlp_jax.train.settings import AnyCase, DataSettings, Section, Settings
 
 Normalisation = Literal["clip", "minecraft"]
@@ -21,15 +22,9 @@ class ClipData(DataSettings):
     crop: bool = Field(True, description="Whether training reads a random box of each clip, at the full size.")
 
 
-class VideoModelSettings(Section):
+class VideoModelSettings(TowerSettings):
     """The `model` section."""
 
-    width: int | None = Field(None, ge=1, description="Without `init`: both towers' width; if unset, ViT-B/16's sizes.")
-    layers: int = Field(12, ge=1, description="Without `init`: the blocks of each tower.")
-    heads: int | None = Field(
-        None, ge=1, description="Without `init`: each tower's heads; if unset, its width over 64."
-    )
-    patch_size: int = Field(16, ge=1, description="Without `init`: a patch's side, in pixels.")
     temporal_layers: int = Field(2, ge=0, description="Of a new temporal encoder; with 0, frames are averaged.")
     temporal_heads: int = Field(8, ge=1, description="Of a new temporal encoder.")
     video_adapter_layers: int = Field(2, ge=0, description="Of a new adapter after the temporal encoder.")

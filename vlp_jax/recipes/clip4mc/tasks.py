@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 
 import numpy as np
 
@@ -13,10 +12,9 @@ from vlp_jax.data.streams import PackPlan
 from vlp_jax.data.texts import equal_text_index, final_mark_ids
 from vlp_jax.data.tokenizers.clip_pairs import ClipPairs
 from vlp_jax.metrics.relevance import Relevance
+from vlp_jax.pixeltext.crops import random_box
 
-_AREAS = (0.2, 1.0)  # of a random crop, as shares of the frame
-_ASPECTS = (3 / 4, 4 / 3)
-_TRIES = 10
+_SMALLEST_CROP = 0.2  # as a share of the frame
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,25 +90,13 @@ class CaptionedClipTask(TextTask):
             pack["image_texts"] = pad(relevance.image_texts(clips, relevance.most_texts), self.size, np.int32)
         if self.crop:
             height, width = pack["frames"].shape[2:4]
-            pack["crop"] = pad([random_box(height, width, rng) for _ in clips], self.size, np.int32)
+            pack["crop"] = pad([random_box(height, width, _SMALLEST_CROP, rng) for _ in clips], self.size, np.int32)
         return pack
 
 
 def find_equal_texts(clips: Clips, tokens: CachedArrays, tokenizer: ClipPairs | None) -> CachedArrays:
     """Return the tables of a split's `Relevance`. Without a tokeniser, a final full stop cannot be told from a word."""
-    spellings = [tokenizer.decode([0, number]) for number in range(len(tokenizer))] if tokenizer else []
+    marks = final_mark_ids(tokenizer.spellings()) if tokenizer else frozenset()
     words = (ids[1 : ids.argmax()] for ids in tokens["ids"])  # The end token has the largest id.
     inputs = (clips.fingerprint, tokens.name)
-    return equal_text_index(inputs, words, final_mark_ids(spellings), clips.caption_clips, len(clips))
-
-
-def random_box(height: int, width: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
-    """Return a crop's top, left, height and width, as torchvision's random resized crop draws them."""
-    for _ in range(_TRIES):
-        area = height * width * rng.uniform(*_AREAS)
-        aspect = math.exp(rng.uniform(*np.log(_ASPECTS)))
-        rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
-        if 0 < rows <= height and 0 < columns <= width:
-            return int(rng.integers(height - rows + 1)), int(rng.integers(width - columns + 1)), rows, columns
-    rows, columns = min(height, round(width / _ASPECTS[0])), min(width, round(height * _ASPECTS[1]))
-    return (height - rows) // 2, (width - columns) // 2, rows, columns
+    return equal_text_index(inputs, words, marks, clips.caption_clips, len(clips))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from vlp_jax.backbones.clip.model import ClipConfig, TowerConfig
+from vlp_jax.backbones.clip.config import ClipConfig, TowerConfig
 from vlp_jax.backbones.clip.tables import ClipNames, TowerNames
 from vlp_jax.backbones.clip.weights import CLIP, POSITIONS, ClipFileOptions, clip_backbone, clip_json, read_towers
 from vlp_jax.console import log

@@ -1,0 +1,1 @@
+"""What the systems on CLIP's towers share. They read pixels, where those of `regiontext` read regions."""

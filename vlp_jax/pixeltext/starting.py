@@ -1,0 +1,25 @@
+"""The sizes of a new run's towers: those of the settings from scratch, and otherwise the starting model's."""
+
+from vlp_jax.backbones.clip.config import ClipConfig, TowerConfig
+from vlp_jax.pixeltext.settings import TowerSettings
+from vlp_jax.train.starting import heads_for, warn_of_other_sizes
+from vlp_jax.weights.folder import ModelCard
+from vlp_jax.weights.sizes import warn_of_assumed_heads
+
+
+def new_towers(settings: TowerSettings, pieces: int, grid: tuple[int, int] = (1, 1)) -> ClipConfig:
+    """Return the config of a CLIP from scratch, for a vocabulary of so many `pieces`."""
+
+    def tower(width: int) -> TowerConfig:
+        return TowerConfig(width, settings.layers, heads_for(width, settings.heads), 4 * width)
+
+    image = tower(settings.width or 768)
+    text = tower(settings.width or 512)
+    return ClipConfig(image, text, text.width, settings.patch_size, grid, pieces)
+
+
+def warn_of_kept_sizes(settings: TowerSettings, name: str, card: ModelCard, config: ClipConfig) -> None:
+    """Warn if the starting model `name` has guessed sizes, or other ones than the settings ask for."""
+    warn_of_assumed_heads(name, card)
+    sizes = {key: getattr(config.image, key) for key in ("width", "layers", "heads")}
+    warn_of_other_sizes(settings, name, sizes | {"patch_size": config.patch})

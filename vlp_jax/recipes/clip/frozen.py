@@ -1,0 +1,88 @@
+"""The cache of the frozen layers' states, with which an epoch runs only the layers that learn."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import jax.numpy as jnp
+import numpy as np
+
+from vlp_jax import console
+from vlp_jax.backbones.clip.encoder import ClipEncoder
+from vlp_jax.backbones.clip.model import Clip
+from vlp_jax.console import log
+from vlp_jax.data.cached import digest
+from vlp_jax.data.cached_rows import CachedRows, require_room
+from vlp_jax.inference.batching import batched
+from vlp_jax.prepare.build import load_ahead
+from vlp_jax.recipes.clip.inputs import SplitInputs
+from vlp_jax.train.checkpoint.resume import weights_digest
+from vlp_jax.train.recipe import layer_number
+from vlp_jax.weights.tables import Weights
+
+_WITHOUT = "Or set config.cache_frozen=False, which runs the frozen layers in every epoch."
+
+
+def cache_frozen_layers(
+    model: Clip, frozen: Weights, layers: Mapping[str, int], splits: Mapping[str, SplitInputs]
+) -> None:
+    """Run the first `layers` of each tower over the splits, unless the cache has that, and give them the states.
+
+    Training states are kept in bfloat16. The others stay float32, so that their scores are the whole model's.
+    """
+    config = model.config
+    jobs = []
+    for tower, stop in layers.items():
+        blocks = config.tower(tower).layers
+        paths = [path for path in frozen if path.startswith(f"{tower}/") and layer_number(path, blocks) < stop]
+        weights = {path: frozen[path] for path in paths}
+        encoder = ClipEncoder(config, weights, model.dtype, {tower: stop})
+        maker = (weights_digest(weights), config, jnp.dtype(model.dtype).name)
+        for name, split in splits.items():
+            dtype = jnp.bfloat16 if name == "train" else np.float32
+            jobs.append((tower, name, encoder, _table(model, tower, stop, split, maker, dtype)))
+    if needed := require_room((table for *_, table in jobs), _WITHOUT):
+        folder = jobs[0][-1].path.parent
+        log.info(f"Running the frozen layers once. Their states take {needed / 1e9:.2g} GB in {folder}.")
+    for tower, name, encoder, table in jobs:
+        if tower == "image":
+            _fill_with_pictures(table, encoder, splits[name], name)
+        else:
+            _fill_with_texts(table, encoder, splits[name].tokens["ids"], name)
+        splits[name].states[tower] = table
+
+
+def _table(model: Clip, tower: str, stop: int, split: SplitInputs, maker: object, dtype: type) -> CachedRows:
+    if tower == "image":
+        count, contents = len(split.pictures), split.pictures.pictures_fingerprint
+    else:
+        count, contents = len(split.tokens["ids"]), digest([split.tokens["ids"]]).item()
+    shape = model.config.state_shape(tower, stop, split.tokens["ids"].shape[1])
+    return CachedRows("frozen", (maker, tower, stop, contents), count, shape, dtype)
+
+
+def _fill_with_pictures(table: CachedRows, encoder: ClipEncoder, split: SplitInputs, name: str) -> None:
+    def batches(first: int) -> Iterable[np.ndarray]:
+        pixels = load_ahead(split.pixels, range(first, len(table)))
+        return (encoder.pictures(np.stack(batch)) for batch in batched(pixels, encoder.pictures_at_once))
+
+    table.fill(_with_progress(batches, len(table), f"{name} pictures"), encoder.pictures_at_once)
+
+
+def _fill_with_texts(table: CachedRows, encoder: ClipEncoder, ids_NL: np.ndarray, name: str) -> None:
+    size = encoder.texts_at_once
+
+    def batches(first: int) -> Iterable[np.ndarray]:
+        return (encoder.texts(ids_NL[start : start + size]) for start in range(first, len(ids_NL), size))
+
+    table.fill(_with_progress(batches, len(table), f"{name} texts"), size)
+
+
+def _with_progress(
+    batches: Callable[[int], Iterable[np.ndarray]], total: int, noun: str
+) -> Callable[[int], Iterator[np.ndarray]]:
+    def shown(first: int) -> Iterator[np.ndarray]:
+        with console.counting("Frozen layers", total, noun, first) as count:
+            for rows in batches(first):
+                yield rows
+                count(len(rows))
+
+    return shown
