@@ -30,6 +30,8 @@ A round of each case is as follows.
   too, and encodes twice for aspects and opinions. Our packs have 6% of padding.
 - `clip4mc`: a step of ViT-B/16 on 4 clips of 16 frames and texts of 10 to 35 pieces, with the label swap and the
   published frozen layers, without gradient caching. Only our time includes the crop.
+- `clip`: a step of `clip:base` on SigLIP 2's base size, with 8 pairs on a CPU and 128 on an accelerator. The baseline
+  is `transformers`' model with its own loss, and PyTorch's fused AdamW.
 - `oscar_caption`: a step on one pack of about 64 captions.
 - `affection`: a step of 32 with `max-pooling-masked`, without context. The baseline pads both views, and encodes the
   lone idiom for every passage.

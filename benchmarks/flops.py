@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from vlp_jax.backbones.bert.model import BertConfig
-from vlp_jax.backbones.clip.config import TowerConfig
+from vlp_jax.backbones.clip.config import ClipConfig, TowerConfig
 from vlp_jax.data.posts.post import SENTIMENTS
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.recipes.affection.model import AffectionConfig
@@ -87,6 +87,17 @@ def clip_flops(model: Clip4mcConfig, text_lengths: np.ndarray, trained: int) -> 
     frames, patches = len(text_lengths) * model.frames, model.grid[0] * model.grid[1]
     stem = 2 * frames * patches * 3 * model.patch**2 * model.image.width
     return stem + tower(model.image, np.full(frames, 1 + patches)) + tower(model.text, text_lengths)
+
+
+def siglip_flops(model: ClipConfig, pairs: int) -> float:
+    """Forward and backward through the blocks of both towers. The small rest is left out."""
+    lengths = {"image": model.grid[0] * model.grid[1], "text": model.positions}
+    products = 0.0
+    for tower, length in lengths.items():
+        sizes = model.tower(tower)
+        encoder = BertConfig(0, sizes.width, sizes.layers, sizes.heads, sizes.ffn_width)
+        products += _encoder_products(encoder, np.full(pairs, length), pairs * (1 if tower == "text" else length))
+    return 6 * (products - pairs * model.positions * 2 * model.text.width**2)  # as in `clip_flops`
 
 
 def affection_flops(model: AffectionConfig, plan: PackPlan) -> float:

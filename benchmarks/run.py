@@ -17,6 +17,7 @@ AGAINST_PYTORCH = {  # the module, and its `alternation.Case`
     "uniter_pretrain": ("training", "UniterPretrain"),
     "mabsa_pretrain": ("mabsa_training", "MabsaPretrain"),
     "clip4mc": ("clip4mc", "Clip4mc"),
+    "clip": ("clip", "Clip"),
     "oscar_caption": ("oscar_training", "OscarCaption"),
     "affection": ("affection", "Affection"),
     "oscar_scst": ("oscar_training", "OscarScst"),
@@ -25,8 +26,14 @@ AGAINST_PYTORCH = {  # the module, and its `alternation.Case`
     "oscar_decode": ("oscar_decode", "OscarDecode"),
     "clip4mc_reward": ("clip4mc", "Clip4mcReward"),
 }
-OTHERS = {"search": "search", "loading": "loading", "prepare": "preparing"}  # the module, which has `measure`
-CASES = (*AGAINST_PYTORCH, *OTHERS)
+OTHERS = {  # the module, which has `measure`
+    "search": "search",
+    "loading": "loading",
+    "prepare": "preparing",
+    "index": "indexing",
+}
+WHOLE_RUN = "clip_small"
+CASES = (*AGAINST_PYTORCH, *OTHERS, WHOLE_RUN)
 MAIN_CASES = tuple(case for case in AGAINST_PYTORCH if case != "clip4mc_reward")
 
 _OVERRIDE = "--config."
@@ -107,6 +114,8 @@ def _measure(args: argparse.Namespace, overrides: dict[str, str]) -> dict[str, A
         asked = args.case, args.rounds, args.layers, args.torch_python, Path(scratch)
         if args.case in OTHERS:
             return importlib.import_module(f"benchmarks.{OTHERS[args.case]}").measure(*asked)
+        if args.case == WHOLE_RUN:
+            return importlib.import_module("benchmarks.clip_small").measure(args.torch_python, Path(scratch), overrides)
         module, name = AGAINST_PYTORCH[args.case]
         kind = getattr(importlib.import_module(f"benchmarks.{module}"), name)
         return compare(kind, Trial(*asked, not args.no_compile, overrides, args.gate))

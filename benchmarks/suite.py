@@ -19,7 +19,9 @@ from vlp_jax.errors import UserError
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.suite", description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(run.CASES)} (default: the first ten)")
+    parser.add_argument(
+        "cases", nargs="*", metavar="CASE", help=f"of {', '.join(run.CASES)} (default: the first eleven)"
+    )
     parser.add_argument("--out", metavar="FILE.json", type=Path, required=True, help="keeps the cases that are not run")
     parser.add_argument("--chart", metavar="FILE.svg", type=Path, help="where to draw the ratios to PyTorch")
     parser.add_argument("--draw-only", action="store_true", help="run nothing, and take the results from --out")

@@ -11,10 +11,11 @@ from torch.fx.experimental import _config as shapes
 from transformers.models.bart.modeling_bart import BartDecoderLayer, BartEncoderLayer
 from transformers.models.bert.modeling_bert import BertLayer
 from transformers.models.clip.modeling_clip import CLIPEncoderLayer
+from transformers.models.siglip.modeling_siglip import SiglipEncoderLayer
 
 from benchmarks.torch_clip4mc import TemporalBlock
 
-_BLOCKS = (BertLayer, BartEncoderLayer, BartDecoderLayer, CLIPEncoderLayer, TemporalBlock)
+_BLOCKS = (BertLayer, BartEncoderLayer, BartDecoderLayer, CLIPEncoderLayer, SiglipEncoderLayer, TemporalBlock)
 
 
 class Regions:

@@ -15,7 +15,15 @@ import torch
 from torch import nn
 from transformers import BertConfig
 
-from benchmarks import torch_clip4mc, torch_compiling, torch_decoding, torch_mabsa, torch_models, torch_pointer_search
+from benchmarks import (
+    torch_clip4mc,
+    torch_compiling,
+    torch_decoding,
+    torch_mabsa,
+    torch_models,
+    torch_pointer_search,
+    torch_siglip,
+)
 from benchmarks.memory import peak_resident_bytes, release_memory
 from benchmarks.torch_affection import Affection
 from benchmarks.torch_oscar import Oscar
@@ -52,6 +60,8 @@ class AdamW:
 def _model(sizes: dict[str, Any]) -> Any:
     if sizes["model"] == "Clip4mc":
         return torch_clip4mc.Clip4mc(torch_clip4mc.base_sizes(sizes["layers"]))
+    if sizes["model"] == "Siglip":
+        return torch_siglip.Siglip(sizes["vocab_size"], sizes["layers"])
     if sizes["model"] == "Mabsa":
         bart = torch_mabsa.base_config(sizes["vocab_size"], sizes["layers"])
         return torch_mabsa.Mabsa(bart, sizes["feature_width"], sizes["classes"])
@@ -92,6 +102,8 @@ class Worker:
         self._regions = torch_compiling.Regions(self._model, self._optimizer) if sizes["compiled"] else None
         # On a GPU, a launch for each tensor would hold back the compiled side. Its users would take PyTorch's own.
         fusing = sizes["compiled"] and self._device.type == "cuda" and sizes["model"] != "Clip4mc"
+        self._is_modern = sizes["model"] == "Siglip"  # It has no original, so both its sides take PyTorch's own.
+        fusing = fusing or self._is_modern
         self._fused = torch.optim.AdamW(self._model.parameters(), _RATE, fused=True) if fusing else None
         self._compiled = False
         self._rewarder: torch_clip4mc.Rewarder | None = None
@@ -168,8 +180,8 @@ class Worker:
     def _update(self) -> None:
         if self._clips:
             nn.utils.clip_grad_norm_(self._model.parameters(), 5.0)
-        (self._fused if self._fused and self._compiled else self._optimizer).step()
-        self._model.zero_grad(set_to_none=False)  # As before PyTorch 2, which is what the published recipes ran on.
+        (self._fused if self._fused and (self._compiled or self._is_modern) else self._optimizer).step()
+        self._model.zero_grad(set_to_none=self._is_modern)  # The published recipes ran on PyTorch before 2.
 
 
 def main() -> None:

@@ -1,0 +1,49 @@
+"""The `index` case: from JPEG files to a written index, against vectors from `transformers`. Both load SigLIP 2."""
+
+import itertools
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks.photos import write_photos
+from benchmarks.results import summarised
+from benchmarks.script import script
+from benchmarks.trial import accelerated
+from vlp_jax import search
+from vlp_jax.backbones.clip.config import DEFAULT_MODEL
+from vlp_jax.console import log, printing
+from vlp_jax.train.recipe import activation_dtype
+
+
+def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Path) -> dict[str, Any]:
+    """Both sides decode the files. The baseline takes its best batch size, and only we write the vectors."""
+    photos = scratch / "photos"
+    paths = [str(photos / name) for name in write_photos(photos, copies=128 if accelerated() else 1)]
+    dtype = activation_dtype("auto").name
+    model = search.load_dual_encoder(DEFAULT_MODEL)
+    numbers = itertools.count()
+
+    def ours() -> float:
+        began = time.perf_counter()
+        with printing(False):
+            indexed = len(model.index(photos, scratch / f"index{next(numbers)}"))
+        if indexed != len(paths):
+            raise RuntimeError("A photo could not be read.")
+        return time.perf_counter() - began
+
+    log.info("Compiling and warming up both sides.")
+    with script(torch_python, "torch_siglip", {"model": DEFAULT_MODEL, "dtype": dtype}, scratch) as baseline:
+        versions = baseline.answer()
+
+        def theirs(batch_size: int) -> float:
+            return baseline.ask(["embed_pictures", paths, batch_size])
+
+        ours()
+        baseline.ask(["embed_pictures", paths[:4], 4])
+        best = min((64, 256) if accelerated() else (2, 4, 8, 24), key=theirs)
+        results = []
+        for number in range(rounds):
+            rate, their_rate = len(paths) / ours(), len(paths) / theirs(best)
+            log.info(f"round {number + 1}: {rate:.2f} pictures/s against {their_rate:.2f}")
+            results.append({"ratio": rate / their_rate, "per_second": rate, "baseline_per_second": their_rate})
+    return summarised(results) | versions | {"unit": "pictures", "precision": dtype, "baseline_batch": best}
