@@ -20,7 +20,7 @@ from tests.cases import in_turn
 from tests.made_up_clip import write_siglip
 from tests.manual import PAGES, ROOT, blocks, headings
 from vlp_jax import catalogue, cli, console, main
-from vlp_jax.backbones.clip.siglip import DEFAULT_MODEL
+from vlp_jax.backbones.clip.config import DEFAULT_MODEL
 from vlp_jax.data.store import Dataset
 from vlp_jax.jobs import make_job
 from vlp_jax.train.checkpoint.loading import load_model

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tests.train.runs import arguments, without_timings
-from vlp_jax import catalogue
+from vlp_jax import catalogue, cli
 from vlp_jax.data.clips.frames import decode_pixels
 from vlp_jax.data.kinds import stored_kind
 from vlp_jax.data.regions import Regions
@@ -49,6 +49,8 @@ def data_summary(folder):
             arrays = (a for r in map(Regions.decode, payloads) for a in (r.features_RD, r.boxes_R4, r.class_probs_RC))
         texts = [listing_summary(listing) for listing in listings]
         summary[name] = [digest(arrays), hashlib.sha256(json.dumps(texts).encode()).hexdigest()]
+        if split.pictures_fingerprint:
+            summary[name].append(hashlib.sha256(b"".join(map(split.picture, range(len(split))))).hexdigest())
     return summary
 
 
@@ -61,6 +63,10 @@ def model_summary(name):
 
 def hits(root):
     return {hit.image: hit.score for hit in Index(root / "index", data=str(root / "data" / "captions")).search(QUERY)}
+
+
+def photo_hits(index):
+    return {hit.image: hit.score for hit in Index(index).search(QUERY, top=100)}
 
 
 @pytest.fixture(scope="module", params=ARCHIVES, ids=lambda path: path.name)
@@ -84,6 +90,19 @@ def test_model_folders_and_a_checkpoints_weights(stored):
 def test_an_index(stored):
     root, expected = stored
     assert hits(root) == pytest.approx(expected["hits"], abs=1e-4)
+
+
+def test_an_index_of_a_folder_is_searched_and_updated(stored, tmp_path):
+    root, expected = stored
+    if "photo_hits" not in expected:
+        pytest.skip("this archive's release could not update an index")
+    index = shutil.copytree(root / "photo-index", tmp_path / "index")
+    photos = shutil.copytree(root / "photos", tmp_path / "photos")
+    assert photo_hits(index) == pytest.approx(expected["photo_hits"], abs=1e-4)
+    shutil.copy(photos / "val0.png", photos / "copy.png")
+    assert cli.main(["index", str(photos), "--out", str(index)]) == 0
+    with_copy = expected["photo_hits"] | {"copy.png": expected["photo_hits"]["val0.png"]}
+    assert photo_hits(index) == pytest.approx(with_copy, abs=1e-4)
 
 
 def stopped_runs(expected):

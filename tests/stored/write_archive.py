@@ -6,13 +6,15 @@ import tarfile
 from pathlib import Path
 
 import vlp_jax
-from tests.stored.test_stored import ARCHIVES, data_summary, hits, model_summary
+from tests.made_up_clip import write_siglip
+from tests.stored.test_stored import ARCHIVES, data_summary, hits, model_summary, photo_hits
 from tests.train.runs import entries, signalled
 from vlp_jax.data.idioms.opening import open_idioms
 
 RUN = {"steps": 6, "log_every": 1, "eval_every": 6, "keep.last": 1, "final_splits": ""}
 FIGURES = ("step", "train/loss", "train/grad_norm", "train/fill")
 DATA_OF = {  # A recipe of each system, and the data set that it reads.
+    "clip": "pictures",
     "pretrain": "captions",
     "uniter_retrieval": "captions",
     "oscar_caption": "captions",
@@ -22,16 +24,22 @@ DATA_OF = {  # A recipe of each system, and the data set that it reads.
 }
 
 
-def test_write(tmp_path, make_dataset, make_posts, make_clips, tiny_config, tiny_model, tiny_run):
+def test_write(tmp_path, make_dataset, make_posts, make_clips, make_pictures, tiny_config, tiny_model, tiny_run):
     root, idioms = tmp_path / "stored", open_idioms("demo:idioms").root
     sets = {"captions": make_dataset(train=12), "posts": make_posts(), "clips": make_clips((4, 4)), "idioms": idioms}
+    sets["pictures"] = make_pictures()
     for name, folder in sets.items():
         shutil.copytree(folder, root / "data" / name)
+    shutil.copytree(Path(make_pictures()).parent, root / "photos", ignore=shutil.ignore_patterns("set", "train*"))
+    siglip = vlp_jax.load(write_siglip(tmp_path / "siglip"))
+    siglip.index(root / "photos", root / "photo-index")
 
     runs = {}
     for recipe, data in DATA_OF.items():
         shutil.copytree(tiny_model(recipe), root / "models" / recipe)
         settings = tiny_config(RUN | {"data.path": str(root / "data" / data)}, recipe)
+        if recipe == "clip":  # Its checkpoints then need the stored starting weights.
+            settings |= {"image_freeze_layer": -2, "start_share": 0.25}
         assert tiny_run(recipe, tmp_path / recipe, settings) == 0
         unbroken = [{key: entry[key] for key in FIGURES} for entry in entries(tmp_path / recipe)]
         with signalled(3):
@@ -40,15 +48,23 @@ def test_write(tmp_path, make_dataset, make_posts, make_clips, tiny_config, tiny
         runs[f"runs/{recipe}"] = {"recipe": recipe, "data": data, "settings": settings, "entries": unbroken}
     vlp_jax.load(root / "runs" / "pretrain").index(root / "data" / "captions", root / "index")
 
-    models = [*runs, *(f"models/{recipe}" for recipe in DATA_OF)]
+    models = [*runs, "photo-index/model", *(f"models/{recipe}" for recipe in DATA_OF)]
     expected = {
         "data": {name: data_summary(root / "data" / name) for name in sets},
         "models": {name: model_summary(root / name) for name in models},
         "hits": hits(root),
+        "photo_hits": photo_hits(root / "photo-index"),
         "runs": runs,
     }
     (root / "expected.json").write_text(json.dumps(expected, indent=1))
-    for path in (root / "expected.json", *root.glob("runs/*/config.json"), root / "index" / "index.json"):
-        path.write_text(path.read_text().replace(str(root), "/stored"))
+    for pattern in (
+        "expected.json",
+        "runs/*/config.json",
+        "runs/*/eval_info.json",
+        "*/index.json",
+        "data/*/dataset.json",
+    ):
+        for path in root.glob(pattern):
+            path.write_text(path.read_text().replace(str(root), "/stored").replace(str(tmp_path.parent), "/stored"))
     with tarfile.open(Path(__file__).with_name(f"{len(ARCHIVES) + 1}.tar.xz"), "x:xz") as archive:
         archive.add(root, ".")

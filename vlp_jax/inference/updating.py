@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 import vlp_jax  # Models open through `vlp_jax.search`, which knows the systems, and is imported on first use.
 from vlp_jax import files, outputs
-from vlp_jax.backbones.clip.siglip import DEFAULT_MODEL
+from vlp_jax.backbones.clip.config import DEFAULT_MODEL
 from vlp_jax.console import log
 from vlp_jax.errors import UserError
 from vlp_jax.inference import storage

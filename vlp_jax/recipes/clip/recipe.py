@@ -142,7 +142,7 @@ class ClipRecipe(Recipe):
             cache_frozen_layers(self.model, frozen, layers, self._inputs)
 
     def advice(self, model: str, data: str) -> str:
-        return f"Next, search with it:\n  vlp-jax index {model} {data} --out my-index"
+        return f"Next, search with it:\n  vlp-jax index {model} {data} --out tuned-index"
 
     def _split(self, name: str) -> SplitInputs:
         if name not in self._inputs:
