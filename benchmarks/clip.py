@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-import vlp_jax
 from benchmarks import flickr_like
 from benchmarks.alternation import Memory, Turn
 from benchmarks.baseline import Call
@@ -18,6 +17,7 @@ from benchmarks.trial import Trial, accelerated, step_repeats
 from vlp_jax.backbones.clip.config import ClipConfig, TowerConfig
 from vlp_jax.backbones.clip.siglip import SIGLIP
 from vlp_jax.data.tokenizers.siglip import SiglipTokenizer
+from vlp_jax.prepare import prepare
 from vlp_jax.weights.folder import Model, ModelCard, save_model
 
 _PIECES = 256_000
@@ -71,4 +71,4 @@ def _write_data(scratch: Path, pictures: int) -> Path:
     rows = [
         {"image": name, "caption": " ".join(map(str, rng.integers(2, 1000, 12))), "split": "train"} for name in names
     ]
-    return vlp_jax.prepare(rows, scratch / "data", images=scratch / "photos", detector="none", verbose=False)
+    return prepare(rows, scratch / "data", images=scratch / "photos", detector="none", verbose=False)

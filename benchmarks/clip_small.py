@@ -16,12 +16,12 @@ from typing import Any
 
 import numpy as np
 
-import vlp_jax
 from benchmarks.photos import write_photos
 from benchmarks.results import rounded, summarised
 from benchmarks.script import Script, script
 from vlp_jax.backbones.clip.siglip import key_table
 from vlp_jax.data.captions.pictures import Pictures
+from vlp_jax.prepare import prepare
 from vlp_jax.recipes.clip.recipe import ClipRecipe
 from vlp_jax.train.config import check_settings, read_config
 from vlp_jax.train.recipe import activation_dtype
@@ -101,4 +101,4 @@ def _write_data(scratch: Path) -> str:
     rng = np.random.default_rng(0)
     names = write_photos(scratch / "photos", copies=20)
     rows = [{"image": name, "caption": " ".join(rng.choice(_WORDS, 12))} for name in names for _ in range(5)]
-    return str(vlp_jax.prepare(rows, scratch / "data", images=scratch / "photos", detector="none", verbose=False))
+    return str(prepare(rows, scratch / "data", images=scratch / "photos", detector="none", verbose=False))

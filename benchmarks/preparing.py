@@ -29,11 +29,12 @@ def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Pat
     with script(torch_python, "torch_detr", job, scratch) as theirs:
         versions = theirs.answer()
         detector = Detector(str(job["model"]), settings)
-        source = photo_source(MediaFolder(photos), detector)
+        extract = photo_source(MediaFolder(photos), detector).extract
+        assert extract
 
         def ours() -> float:
             began = time.perf_counter()
-            if any(isinstance(regions, str) for _, regions in list(source.extract(names))):
+            if any(isinstance(regions, str) for _, regions in list(extract(names))):
                 raise RuntimeError("A photo could not be read.")
             return time.perf_counter() - began
 

@@ -18,10 +18,10 @@ def demo(config: ConfigDict) -> None:
 
 def small(config: ConfigDict) -> None:
     """Real pictures on a laptop: SigLIP 2's upper layers learn, from a cache of the others' states."""
-    config.update(init=DEFAULT_MODEL, image_freeze_layer=-2, text_freeze_layer=-2, cache_frozen=True)
+    config.update(init=DEFAULT_MODEL, image_freeze_layer=-3, text_freeze_layer=-2, cache_frozen=True)
     config.data.update(captions_per_picture=5, patch_share=0.25)
-    config.optimizer.update(learning_rate=1e-4, warmup_fraction=0.1, decay="cosine", weight_decay=0.1, clip_norm=1.0)
-    config.update(examples_per_pack=32, epochs=8, eval_every_epochs=1)
+    config.optimizer.update(learning_rate=1.5e-4, warmup_fraction=0.1, decay="cosine", weight_decay=0.1, clip_norm=1.0)
+    config.update(examples_per_pack=64, epochs=6, eval_every_epochs=1, start_share=0.25)
     config.keep.last = 1
 
 

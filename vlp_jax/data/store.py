@@ -349,14 +349,6 @@ def partial_folder(out: Path) -> Path:
     return outputs.work_folder(out, ".partial")
 
 
-def reopen(out: Path, job: str) -> None:
-    """Make the finished data set of `job` unfinished again, so that a writer can check its shards."""
-    if _job_in(out / MANIFEST) != job:
-        raise UserError(f"{out} holds unfinished work on other files or for another model. Delete it.")
-    files.write_json(out / _JOB, {"job": job})
-    out.rename(f"{out.resolve()}.partial")
-
-
 def require_no_other_job(out: Path, job: str) -> None:
     """Refuse `out` unless nothing is there but this job's work, finished or not. Others may be writing it."""
     if _job_in(partial_folder(out) / _JOB) not in (None, job):

@@ -20,7 +20,7 @@ from vlp_jax.console import log
 from vlp_jax.data.data_kind import DataKind
 from vlp_jax.data.formats.entries import ImageEntry
 from vlp_jax.data.regions import FeatureInfo
-from vlp_jax.data.store import MANIFEST, Dataset, DatasetWriter, Payload, StoredExample, reopen, require_no_other_job
+from vlp_jax.data.store import Dataset, DatasetWriter, Payload, StoredExample, require_no_other_job
 from vlp_jax.errors import UserError, some
 from vlp_jax.prepare.input_files import File, changed_since, file_digest, file_stamp, joint_digest
 from vlp_jax.prepare.options import WHOLE, Part
@@ -86,16 +86,6 @@ def write_part(
     # Safe once the data set exists: whoever takes a lock after that is refused the folder.
     for lock in stem.parent.glob(f".{glob.escape(stem.name)}@*.lock"):
         lock.unlink(missing_ok=True)
-    return Dataset(out)
-
-
-def write_dataset(
-    kind: DataKind, splits: Entries, skipped: Mapping[str, str], source: PayloadSource, out: Path
-) -> Dataset:
-    """Write a data set that is a step of some larger work. If that was begun before, only what changed is redone."""
-    if (out / MANIFEST).exists():
-        reopen(out, _job_digest(source, _cut_into_shards(splits, source.shard_limit)))
-    write_part(kind, splits, skipped, source, out, WHOLE)
     return Dataset(out)
 
 

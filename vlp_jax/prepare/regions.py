@@ -1,4 +1,4 @@
-"""Data sets of regions: of pictures with texts for training, and of a bare folder for an index.
+"""Data sets of pictures with texts, and their regions.
 
 The regions come from a `FeatureExtractor`, which reads either the pictures or the user's npz files. A data set of
 captions also keeps its pictures, and with `--detector none` it keeps those alone.
@@ -15,9 +15,8 @@ from typing import Any
 from vlp_jax.console import log
 from vlp_jax.data.data_kind import DataKind, RegionKind
 from vlp_jax.data.formats.entries import Annotations, ImageEntry, ImageFiles
-from vlp_jax.data.formats.paths import IMAGE_FILE, MediaFolder, files_below
+from vlp_jax.data.formats.paths import files_below
 from vlp_jax.data.formats.source import RecordSource
-from vlp_jax.data.kinds import kind_named
 from vlp_jax.data.regions import (
     NO_REGIONS,
     ORIGINAL_DETECTOR,
@@ -26,17 +25,15 @@ from vlp_jax.data.regions import (
     Regions,
     width_and_classes,
 )
-from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError, some
-from vlp_jax.prepare.build import PayloadSource, load_ahead, write_dataset
-from vlp_jax.prepare.extractor import FeatureExtractor, extractor_for, load_extractor
+from vlp_jax.prepare.build import PayloadSource, load_ahead
+from vlp_jax.prepare.extractor import FeatureExtractor, load_extractor
 from vlp_jax.prepare.feature_files import FeatureFiles, features_or_reason, match_files
 from vlp_jax.prepare.images import image_or_reason
-from vlp_jax.prepare.input_files import FEATURE_FILE, File, archive_copies, file_copies, pick_files, storable
+from vlp_jax.prepare.input_files import File, archive_copies, file_copies, storable
 from vlp_jax.prepare.options import NO_DETECTOR, Options, RegionSettings
 from vlp_jax.prepare.plan import NOT_FOUND, DatasetPlan, divide, has_splits, writer_from
 
-ALL = "all"  # The one split of a data set without texts.
 _GLANCE = 32  # Pixels, when the question is only whether a file can be read.
 _SAMPLES = 15  # So many npz files decide the width, so that one stray file does not.
 _TINY_SET = 50
@@ -95,7 +92,6 @@ def region_source(
     pictures: str | None,
     *,
     read: Callable[[str], object] | None = None,
-    max_regions: int | None = None,
 ) -> PayloadSource:
     """Return the source of the regions that `extractor` makes of each name's `file`.
 
@@ -113,12 +109,9 @@ def region_source(
                 else:
                     yield number, image
 
-        for number, regions in extractor.stream(readable()):
-            yield number, regions.first(max_regions or len(regions))
+        yield from extractor.stream(readable())
         yield from reasons.items()
 
-    if max_regions:
-        origin += f", {max_regions} regions"
     return PayloadSource(extractor.features, extract, origin, pictures, extractor.activity, file=file)
 
 
@@ -246,44 +239,9 @@ class _FeatureFolder(_ImageInputs):
         return f"{fitting[0]}: {regions}" if isinstance(regions, str) else regions
 
 
-def prepare_photos(folder: Path, out: Path, features: FeatureInfo, max_regions: int) -> Dataset:
-    """Write the regions of every picture below `folder`, made as `features` says, as the split `ALL`."""
-    if not folder.is_dir():
-        raise UserError(f"{folder} is not a folder. Give the folder that holds the pictures.")
-    images = MediaFolder(folder)
-    names, skipped = storable(pick_files(folder, files_below(folder), IMAGE_FILE, "pictures"))
-    if not names:
-        raise UserError(f"{folder} holds no pictures, such as .jpg or .png files, at any depth. Give another folder.")
-    if all(isinstance(image_or_reason(images.file(name), _GLANCE), str) for name in names):
-        raise UserError(
-            f"None of the pictures in {folder} can be read; the first is {names[0]} "
-            f"({image_or_reason(images.file(names[0]), _GLANCE)}). Convert them to JPEG or PNG."
-        )
-    log.info("Found %d pictures in %s. Loading the detector %s", len(names), folder, features.kind)
-    features.require_from_photos()
-    return _write_without_texts(names, skipped, photo_source(images, extractor_for(features), max_regions), out)
-
-
-def prepare_feature_files(folder: Path, out: Path, features: FeatureInfo) -> Dataset:
-    """Write every npz file below `folder`, taken to be made as `features` says, as the split `ALL`."""
-    extractor = FeatureFiles.from_features(features)
-    names, skipped = storable(pick_files(folder, files_below(folder), FEATURE_FILE, "npz files"))
-    samples = _first_readable(names, lambda name: extractor.read(folder / name))
-    if not samples:
-        first = f"; the first is {names[0]} ({extractor.read(folder / names[0])})" if names else ""
-        raise UserError(f"{folder} has no usable npz file{first}. docs/data.md says what such files hold.")
-    if not features.could_have_made(samples):
-        raise UserError(
-            f"The model reads features from {features}, and the npz files in {folder} are from another detector. "
-            "Give images as its training data had them, or fine-tune the model on these first (--config.init=MODEL)."
-        )
-    source = region_source(extractor, folder.joinpath, origin=str(folder.resolve()), pictures=None)
-    return _write_without_texts(names, skipped, source, out)
-
-
-def photo_source(images: ImageFiles, extractor: FeatureExtractor[Any], max_regions: int | None = None) -> PayloadSource:
+def photo_source(images: ImageFiles, extractor: FeatureExtractor[Any]) -> PayloadSource:
     """Return the source of the regions that `extractor` makes of pictures."""
-    return region_source(extractor, images.file, origin=str(images), pictures=str(images), max_regions=max_regions)
+    return region_source(extractor, images.file, origin=str(images), pictures=str(images))
 
 
 def _with_pictures(kind: DataKind, source: PayloadSource, images: ImageFiles | None) -> PayloadSource:
@@ -291,11 +249,6 @@ def _with_pictures(kind: DataKind, source: PayloadSource, images: ImageFiles | N
     if images is None or not kind.keeps_pictures:
         return source
     return dataclasses.replace(source, picture_file=images.file)
-
-
-def _write_without_texts(names: Sequence[str], skipped: Mapping[str, str], source: PayloadSource, out: Path) -> Dataset:
-    entries = [ImageEntry(name, ALL, {}) for name in names]
-    return write_dataset(kind_named("captions"), {ALL: entries}, skipped, source, out)
 
 
 def _captioned(entries: Sequence[ImageEntry]) -> list[str]:

@@ -79,7 +79,7 @@ class CrossModel:
         return self.card.word_pieces or other
 
     def require_vocabulary(self, tokenizer: WordPiece) -> None:
-        differs = self.card.tokenizer and self.card.tokenizer.vocab != tokenizer.vocab
+        differs = self.card.word_pieces and self.card.word_pieces.vocab != tokenizer.vocab
         if differs or len(tokenizer) > self.module.config.trunk.vocab_size:
             raise UserError(f"{self.name} has another vocabulary than this model. Start both from the same BERT.")
 

@@ -29,8 +29,8 @@ class ClipEncoder:
         self, config: ClipConfig, weights: Weights, dtype: DTypeLike, stops: Mapping[str, int] | None = None
     ) -> None:
         on_cpu = jax.default_backend() == "cpu"
-        self.pictures_at_once = 4 if on_cpu else 128  # A CPU is quickest while the activations stay in its cache.
-        self.texts_at_once = 16 if on_cpu else 256
+        self.pictures_at_once = 2 if on_cpu else 128  # A CPU is quickest while the activations stay in its cache.
+        self.texts_at_once = 8 if on_cpu else 256
         self._config = config
         self._weights = weights
         self._model = Clip(config, dtype)

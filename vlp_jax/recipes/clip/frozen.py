@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import DTypeLike
 
 from vlp_jax import console
 from vlp_jax.backbones.clip.encoder import ClipEncoder
@@ -50,7 +51,7 @@ def cache_frozen_layers(
         splits[name].states[tower] = table
 
 
-def _table(model: Clip, tower: str, stop: int, split: SplitInputs, maker: object, dtype: type) -> CachedRows:
+def _table(model: Clip, tower: str, stop: int, split: SplitInputs, maker: object, dtype: DTypeLike) -> CachedRows:
     if tower == "image":
         count, contents = len(split.pictures), split.pictures.pictures_fingerprint
     else:
