@@ -1,6 +1,5 @@
 """The extractor that makes a model's regions again."""
 
-
 import numpy as np
 import pytest
 

@@ -24,13 +24,19 @@ DATA_OF = {  # A recipe of each system, and the data set that it reads.
 }
 
 
-def test_write(tmp_path, make_dataset, make_posts, make_clips, make_pictures, tiny_config, tiny_model, tiny_run):
+def test_write(
+    tmp_path, make_dataset, make_posts, make_clips, make_pictures, tiny_config, tiny_model, tiny_run, tiny_detr
+):
     root, idioms = tmp_path / "stored", open_idioms("demo:idioms").root
     sets = {"captions": make_dataset(train=12), "posts": make_posts(), "clips": make_clips((4, 4)), "idioms": idioms}
     sets["pictures"] = make_pictures()
     for name, folder in sets.items():
         shutil.copytree(folder, root / "data" / name)
     shutil.copytree(Path(make_pictures()).parent, root / "photos", ignore=shutil.ignore_patterns("set", "train*"))
+    rows = [{"image": path.name, "caption": path.stem} for path in sorted((root / "photos").iterdir())]
+    vlp_jax.prepare(
+        rows, root / "data" / "both", images=root / "photos", detector=tiny_detr, size=32, max_bb=2, min_bb=2
+    )
     siglip = vlp_jax.load(write_siglip(tmp_path / "siglip"))
     siglip.index(root / "photos", root / "photo-index")
 
@@ -41,7 +47,7 @@ def test_write(tmp_path, make_dataset, make_posts, make_clips, make_pictures, ti
         if recipe == "clip":  # Its checkpoints then need the stored starting weights.
             settings |= {"image_freeze_layer": -2, "start_share": 0.25}
         assert tiny_run(recipe, tmp_path / recipe, settings) == 0
-        unbroken = [{key: entry[key] for key in FIGURES} for entry in entries(tmp_path / recipe)]
+        unbroken = [{key: entry[key] for key in FIGURES if key in entry} for entry in entries(tmp_path / recipe)]
         with signalled(3):
             assert tiny_run(recipe, root / "runs" / recipe, settings) == 143
         (root / "runs" / recipe / "log.txt").unlink()
@@ -50,7 +56,7 @@ def test_write(tmp_path, make_dataset, make_posts, make_clips, make_pictures, ti
 
     models = [*runs, "photo-index/model", *(f"models/{recipe}" for recipe in DATA_OF)]
     expected = {
-        "data": {name: data_summary(root / "data" / name) for name in sets},
+        "data": {path.name: data_summary(path) for path in (root / "data").iterdir()},
         "models": {name: model_summary(root / name) for name in models},
         "hits": hits(root),
         "photo_hits": photo_hits(root / "photo-index"),
