@@ -26,6 +26,7 @@ from vlp_jax.backbones.clip.encoder import ClipEncoder
 from vlp_jax.errors import UserError
 from vlp_jax.inference import sources, storage, updating
 from vlp_jax.inference.journal import Journal
+from vlp_jax.recipes.clip import predictor
 from vlp_jax.search import ClipModel, Index
 
 QUERY = "a red dog"
@@ -227,6 +228,52 @@ def test_what_cannot_be_opened_stays_and_what_is_no_picture_now_goes(model, phot
     Path("unmounted").rename("disk")
     draw(photos / "1.png", 1)
     assert "1 added" in command(photos) and not Path("index/skipped.csv").exists()
+
+
+def test_an_update_that_finds_most_files_damaged_needs_prune(model, photos, command):
+    for seed in range(6, 24):
+        draw(photos / f"{seed}.png", seed)
+    model.index(photos, "index")
+    for seed in range(23):
+        (photos / f"{seed}.png").write_bytes(b"")
+    assert "--prune" in command(photos, status=2)
+    assert len(Index("index")) == 24
+    assert "23 removed" in command(photos, "--prune")
+
+
+def test_a_photo_that_the_disk_fails_to_deliver_is_read_again_next_time(model, photos, monkeypatch):
+    def image_or_reason(file, size, real=predictor.image_or_reason):
+        return os.strerror(errno.EIO) if file.name == "0.png" else real(file, size)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(predictor, "image_or_reason", image_or_reason)
+        assert len(model.index(photos, "index")) == 5
+    assert len(model.index(photos, "index")) == 6
+
+
+def test_an_interrupted_first_build_remembers_its_model(photos, command, monkeypatch):
+    def encode_files(self, folder, parts, real=ClipModel.encode_files):
+        yield from real(self, folder, parts[:2])
+        raise UserError("Interrupted.")
+
+    monkeypatch.setattr(updating, "DEFAULT_MODEL", "./no-such-model")
+    with monkeypatch.context() as patch:
+        patch.setattr(ClipModel, "encode_files", encode_files)
+        command(write_siglip(Path("own")), photos, status=2)
+    assert "Resuming: 2" in command(photos)
+
+
+def test_a_page_shows_the_data_sets_own_pictures_once_their_folder_is_gone(model, photos):
+    rows = [{"image": path.name, "caption": QUERY} for path in photos.iterdir()]
+    model.index(vlp_jax.prepare(rows, "data", images=photos, detector="none", verbose=False), "index")
+    shutil.rmtree(photos)
+    assert cli.main(["search", "index", QUERY, "--html", "page.html"]) == 0
+    assert Path("page.html").read_text().count("<img") == 6
+
+
+def test_a_query_in_a_script_that_the_model_lacks_is_refused(model, photos):
+    with pytest.raises(UserError, match="cannot read"):
+        model.index(photos, "index").search("雪の中の犬")
 
 
 def test_a_photo_that_changes_while_it_is_read_waits_for_the_next_run(model, photos, monkeypatch):

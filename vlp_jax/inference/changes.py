@@ -48,8 +48,9 @@ def require_no_great_loss(
     indexed = [item for item in old_items if item.fragments]
     if request.prune or not indexed:
         return
-    digests = {item.digest for item in new_items}
-    names = set() if moved_from else {item.name for item in new_items}
+    readable = [item for item in new_items if item.fragments]
+    digests = {item.digest for item in readable}
+    names = set() if moved_from else {item.name for item in readable}
     lost = [item.name for item in indexed if item.digest not in digests and item.name not in names]
     loss = f"lacks {len(lost):,} of its {len(indexed):,} files or examples"
     if moved_from and 10 * len(lost) > len(indexed):
@@ -58,7 +59,7 @@ def require_no_great_loss(
             "Choose another --out for this source, or give --prune to remove those from the index."
         )
     if len(lost) == len(indexed) or len(lost) >= max(_FEW_ITEMS, len(indexed) // 2 + 1):
-        remedy = "Check --split" if request.splits else "Check that all its disks are mounted"
+        remedy = "Check --split" if request.splits else "Check that its disks are mounted and its files whole"
         raise UserError(
             f"{request.out} is left as it is, because {request.source} {loss}, such as {lost[0]}. "
             f"{remedy}, or give --prune to remove those from the index."

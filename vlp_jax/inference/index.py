@@ -119,6 +119,11 @@ class Index:
         file_name = self._span(name).video
         return self._pictures.file(file_name) if self._pictures.has(file_name) else None
 
+    @property
+    def data_set(self) -> str | None:
+        """The place of the indexed data set, or None for the index of a folder."""
+        return self._data if self._source.is_data_set else None
+
     def is_clip(self, name: str) -> bool:
         """Tell whether a name of the index, or of a file, stands for a video or a part of one."""
         return is_video_name(frames.ClipSpan.of(name).video, self._source.media)

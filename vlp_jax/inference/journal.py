@@ -35,6 +35,24 @@ def journal_folder(index: Path) -> Path:
     return outputs.work_folder(index, ".journal")
 
 
+def unfinished_model(index: Path) -> str | None:
+    """Return the name of the model with which an interrupted command began this index, if one did."""
+    file = journal_folder(index) / _FILE
+    if not file.exists():
+        return None
+    try:
+        with contextlib.closing(sqlite3.connect(_address(file), uri=True)) as connection:
+            connection.execute("PRAGMA locking_mode = EXCLUSIVE")
+            row = connection.execute("SELECT name FROM model").fetchone()
+    except sqlite3.Error:  # `Journal` says what is wrong with it.
+        return None
+    return row[0].decode() if row else None
+
+
+def _address(file: Path) -> str:
+    return f"{file.absolute().as_uri()}?vfs=unix-none"  # Not every file system has locks.
+
+
 class Journal:
     """The items that one model has examined, and their encodings. Its file appears with the first of them.
 
@@ -108,9 +126,8 @@ class Journal:
 
     def _connect(self) -> sqlite3.Connection:
         self._folder.mkdir(parents=True, exist_ok=True)
-        address = f"{(self._folder / _FILE).absolute().as_uri()}?vfs=unix-none"  # Not every file system has locks.
         with self._naming_faults():
-            self._connection = sqlite3.connect(address, uri=True, isolation_level=None)
+            self._connection = sqlite3.connect(_address(self._folder / _FILE), uri=True, isolation_level=None)
             self._connection.executescript(_SET_UP)
         return self._connection
 

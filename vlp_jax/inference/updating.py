@@ -18,7 +18,7 @@ from vlp_jax.backbones.clip.config import DEFAULT_MODEL
 from vlp_jax.console import log
 from vlp_jax.errors import UserError
 from vlp_jax.inference import storage
-from vlp_jax.inference.journal import Journal, journal_folder
+from vlp_jax.inference.journal import Journal, journal_folder, unfinished_model
 from vlp_jax.inference.sources import (
     FolderSource,
     IndexRequest,
@@ -40,11 +40,19 @@ def update_index(request: IndexRequest, model: "DualEncoder | str | None") -> No
     if request.approximate:
         storage.require_faiss()
     if outputs.is_vacant(request.out):
-        _create(request, model or DEFAULT_MODEL)
+        _create(request, model or _unfinished_model(request) or DEFAULT_MODEL)
     elif (request.out / storage.MANIFEST).is_file():
         _update(request, model)
     else:
         raise UserError(f"{request.out} already exists, and is not an index. Choose another --out.")
+
+
+def _unfinished_model(request: IndexRequest) -> str | None:
+    work = journal_folder(request.out)
+    if not work.is_dir():
+        return None
+    with _locked(work, request):  # A journal has one reader at a time.
+        return unfinished_model(request.out)
 
 
 def _create(request: IndexRequest, model: "DualEncoder | str") -> None:

@@ -90,6 +90,8 @@ class VideoModel(DualEncoder):
 
     def stream_texts(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
         positions = self.config.positions
+        if texts:
+            self._tokenizer().require_readable(texts, self.name)
         was_warned = False
         for batch in batched(map(_encodable, texts), TEXTS_AT_ONCE):
             if not was_warned and any(len(ids) > positions for ids in self._tokenizer().encode(batch, positions + 1)):

@@ -7,11 +7,10 @@
 Memory holds names, stamps and captions, but no vectors or pictures.
 """
 
-import contextlib
 import dataclasses
+import errno
 import hashlib
-import itertools
-import time
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -37,7 +36,8 @@ from vlp_jax.inference.sources import (
 from vlp_jax.inference.storage import IndexManifest, Item, Snapshot, TableFiles, TableInfo, VectorTable
 from vlp_jax.prepare.build import SKIPPED, load_ahead, report_skipped
 
-_LOG_EVERY_SECONDS = 30
+# A decoder's reason that has one of these blames the disk or the network, and not the file's bytes.
+_PASSING_FAULTS = [os.strerror(code) for code in (errno.EIO, errno.EACCES, errno.ENOENT, errno.ESTALE, errno.ENOTCONN)]
 
 
 class IndexWriter:
@@ -75,6 +75,7 @@ class IndexWriter:
         items = self._listed_items()
         skipped = self._skipped(items)
         self._require_rows(items, skipped)
+        require_no_great_loss(self._request, self._old_items, items, moved_from)  # Decoding may have lost more.
         self._encode_texts([text for text, _ in stored_captions], self._source.encode_captions)
         manifest = self._write(items, [*stored_captions, *((text, None) for text in sentences)], skipped)
         report_skipped(self._request.out, skipped)
@@ -106,17 +107,17 @@ class IndexWriter:
                 return by_digest[digest]._replace(name=name, stamp=stamp)
             fragments = source.fragments(number)
             if isinstance(fragments, str):
-                return Item(name, stamp, digest, (), fault=fragments)
+                return fragments if _may_pass(fragments) else Item(name, stamp, digest, (), fault=fragments)
             return Item(name, stamp, digest, tuple(fragments))
 
-        with _counting("Checking", len(stamps), "files") as count:
+        with console.counting("Checking", len(stamps), "files") as count:
             for number, item in zip(stamps, load_ahead(examine, list(stamps)), strict=True):
                 if isinstance(item, str):
                     self._unavailable[source.names[number]] = item
                 else:
                     self._items[number] = item
                     self._journal.add_item(item)
-                count()
+                count(1)
 
     def _listed_items(self) -> list[Item]:
         """Return the new index's items. One that cannot be read just now stays as the index has it."""
@@ -149,20 +150,22 @@ class IndexWriter:
             return
         log.info(f"Encoding {len(parts):,} {self._noun()}.")
         faults: dict[str, str] = {}
-        changed: set[str] = set()  # digests
-        with _counting("Encoding", len(parts), self._noun()) as count:
+        postponed: dict[str, str] = {}  # the reason for each digest
+        with console.counting("Encoding", len(parts), self._noun()) as count:
             for part, encoding in self._source.encode(sorted(parts.values(), key=lambda part: part.number)):
                 digest = self._items[part.number].digest
-                if digest in changed or not self._is_unchanged(part.number):
-                    changed.add(digest)
+                if digest in postponed or not self._is_unchanged(part.number):
+                    postponed.setdefault(digest, "it changed while it was read")
+                elif isinstance(encoding, str) and _may_pass(encoding):
+                    postponed[digest] = encoding
                 elif isinstance(encoding, str):
                     faults[digest + part.fragment] = encoding
                 else:
                     self._record(digest + part.fragment, encoding, "images")
-                count()
+                count(1)
         for number, item in list(self._items.items()):
-            if item.digest in changed:
-                self._unavailable[item.name] = "it changed while it was read"
+            if item.digest in postponed:
+                self._unavailable[item.name] = postponed[item.digest]
                 del self._items[number]
             else:
                 self._items[number] = _without_faulty_parts(item, faults)
@@ -188,10 +191,10 @@ class IndexWriter:
         if not missing:
             return
         log.info(f"Encoding {len(missing):,} captions.")
-        with _counting("Encoding", len(missing), "captions") as count:
+        with console.counting("Encoding", len(missing), "captions") as count:
             for key, vector_D in zip(missing, encode(list(missing.values())), strict=True):
                 self._record(key, Encoding(vector_D), "captions")
-                count()
+                count(1)
 
     def _record(self, key: str, encoding: Encoding, noun: str) -> None:
         if not np.isfinite(encoding.vector_D).all():
@@ -296,6 +299,10 @@ class IndexWriter:
         return f"{outcome}: {Changes.between(self._old_items, items)}. It has {contents}."
 
 
+def _may_pass(reason: str) -> bool:
+    return any(fault in reason for fault in _PASSING_FAULTS)
+
+
 def _image_keys(items: Iterable[Item]) -> Iterator[str]:
     return (item.digest + fragment for item in items for fragment in item.fragments)
 
@@ -329,24 +336,3 @@ def _write_skipped(path: Path, skipped: dict[str, str]) -> None:
     text = files.csv_text([("name", "reason"), *sorted(skipped.items())])
     if not path.is_file() or path.read_bytes() != text.encode(errors="backslashreplace"):
         files.write_text(path, text)
-
-
-@contextlib.contextmanager
-def _counting(label: str, total: int, noun: str) -> Iterator[Callable[[], None]]:
-    """Yield a function that counts one thing as done: on a bar, or without a terminal in a line now and then."""
-    if not total:
-        yield lambda: None
-        return
-    counter = itertools.count(1)
-    logged = time.monotonic()
-
-    def count() -> None:
-        nonlocal logged
-        done = next(counter)
-        show(done, noun)
-        if time.monotonic() - logged >= _LOG_EVERY_SECONDS and not console.on_terminal():
-            logged = time.monotonic()
-            log.info(f"{label}: {done:,} of {total:,} {noun}.")
-
-    with console.progress(label, total) as show:
-        yield count

@@ -3,7 +3,7 @@
 import functools
 import io
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from PIL import Image
@@ -28,41 +28,47 @@ def file_thumbnail(path: Path | None, name: str, clip: bool, size: int) -> Html:
     return _embedded(name, lambda: _video_grid(path, ClipSpan.of(name)) if clip else read_image(path, size))
 
 
+def stored_thumbnails(data: str, names: Collection[str], size: int) -> dict[str, Html]:
+    """Return the thumbnails of those of `names` that the data set `data` holds in any split."""
+    dataset = _open_dataset(data) if names else None
+    albums = [Album(data, split, None, size) for split in dataset.splits] if dataset else []
+    return {name: album.picture(name, False) for album in albums for name in names if album.holds(name)}
+
+
 class Album:
     """The pictures of a split: from the data set if it holds them, and else from their files.
 
     `data` is a run's `data.path`, and `folder` is a further place to look for the files.
     """
 
-    def __init__(self, data: str, split: str, folder: Path | None) -> None:
+    def __init__(self, data: str, split: str, folder: Path | None, size: int = _THUMBNAIL) -> None:
         self._data = data
+        self._size = size
         self._split = split
         self._folder = folder
         self.missing: set[str] = set()
         self.picture = functools.cache(self._picture)
         self._folders = functools.cache(self._open_folders)
 
+    def holds(self, name: str) -> bool:
+        """Tell whether the data set itself can show a photo or clip."""
+        return name in self._stored_numbers
+
     def _picture(self, name: str, clip: bool) -> Html:
         """Return the thumbnail of a photo or clip. If there is none, return its name, and note that as missing."""
-        if self._dataset and name in self._stored_numbers:
+        if self._dataset and self.holds(name):
             return _embedded(name, functools.partial(self._stored_picture, self._dataset, self._stored_numbers[name]))
         files = [ClipSpan.of(name).video] if clip else _possible_files(name)
         for folder in self._folders(clip):
             for file in files:
                 if folder.has(file):
-                    return file_thumbnail(folder.file(file), name, clip, _THUMBNAIL)
+                    return file_thumbnail(folder.file(file), name, clip, self._size)
         self.missing.add(name)
         return tag("div.absent", name)
 
     @functools.cached_property
     def _dataset(self) -> Dataset | None:
-        """The prepared data set that the run read, if it still opens."""
-        demos = {kind.demo: kind for kind in data_kinds()}
-        try:
-            root = demos[self._data].locate(self._data) if self._data in demos else Path(self._data)
-            return Dataset(root) if is_prepared(root) else None
-        except (UserError, OSError):
-            return None
+        return _open_dataset(self._data)
 
     @functools.cached_property
     def _stored_numbers(self) -> dict[str, int]:
@@ -75,13 +81,23 @@ class Album:
             return {}
 
     def _stored_picture(self, dataset: Dataset, number: int) -> Image.Image:
-        stills = stored_kind(dataset).stills(dataset.splits[self._split], number, _THUMBNAIL)
-        return stills[0] if len(stills) == 1 else resize_to_fit(_grid(stills), _THUMBNAIL)
+        stills = stored_kind(dataset).stills(dataset.splits[self._split], number, self._size)
+        return stills[0] if len(stills) == 1 else resize_to_fit(_grid(stills), self._size)
 
     def _open_folders(self, clip: bool) -> list[MediaFolder]:
         """Return the folders to look in. The data set's comes first, since the other serves all runs of a report."""
         roots = (self._dataset.pictures if self._dataset else None, self._folder)
         return [MediaFolder(root, VIDEO_FILE if clip else IMAGE_FILE) for root in roots if root]
+
+
+def _open_dataset(data: str) -> Dataset | None:
+    """Return the prepared data set that `data` names, if it still opens."""
+    demos = {kind.demo: kind for kind in data_kinds()}
+    try:
+        root = demos[data].locate(data) if data in demos else Path(data)
+        return Dataset(root) if is_prepared(root) else None
+    except (UserError, OSError):
+        return None
 
 
 def _possible_files(name: str) -> list[str]:

@@ -187,7 +187,12 @@ class _Trainer:
         if before:
             after = {name: entry.scores for name, entry in entries.items()}
             remarks = before_and_after(plan.selector.metric, before, after)
-            if best == 0:
+            if best == 0 and before[split].get(plan.selector.metric) == plan.recipe.perfect_score:
+                remarks.append(
+                    f"The starting model is perfect on {split}, so no step could beat it, and {model} is the starting "
+                    f"model. The trained one is {folder}@last. To compare them, use a larger {split}."
+                )
+            elif best == 0:
                 remarks.append(
                     f"Training did not help: no evaluation in {last:,} steps beat the starting model on {split}, "
                     f"so {model} is the starting model."

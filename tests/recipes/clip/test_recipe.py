@@ -23,12 +23,6 @@ def starts(tmp_path_factory):
     return {kind: str(write(tmp_path_factory.mktemp(kind))) for kind, write in WRITERS.items()}
 
 
-@pytest.fixture(autouse=True)
-def any_words(monkeypatch):
-    """The made-up SigLIP knows few of the made-up captions' words."""
-    monkeypatch.setattr(ClipRecipe, "check_inputs", lambda *_, **__: None)
-
-
 @pytest.fixture
 def opened(tiny_recipe, starts):
     """Makes a recipe on a pretrained model, and returns it with its weights, and with those that are frozen."""
@@ -162,6 +156,11 @@ def test_the_cache_serves_other_runs_but_not_other_weights_or_pictures(opened, m
 def test_settings_that_cannot_work_are_refused(opened, overrides, message):
     with pytest.raises(UserError, match=message):
         opened("clip", **overrides)[0].sources()
+
+
+def test_a_validation_split_too_small_to_choose_by_is_named_before_training(opened, messages):
+    opened("siglip")[0].check_inputs(["train", "val"], training=True)
+    assert "val has only 7 pictures" in messages.text
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
 import string
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -98,7 +99,7 @@ class SiglipTokenizer:
         sample = texts[:: 1 + len(texts) // _SAMPLE]
         unknown = self._engine.token_to_id("<unk>")
         unreadable = []
-        for text in sample:
+        for text in itertools.filterfalse(str.isascii, sample):
             encoding = self._engine.encode(text.encode(errors="replace").decode())
             spans = (span for number, span in zip(encoding.ids, encoding.offsets, strict=True) if number == unknown)
             if 2 * sum(end - start for start, end in spans) > len(text):

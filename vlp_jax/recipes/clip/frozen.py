@@ -1,5 +1,6 @@
 """The cache of the frozen layers' states, with which an epoch runs only the layers that learn."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import jax.numpy as jnp
@@ -42,7 +43,7 @@ def cache_frozen_layers(
             jobs.append((tower, name, encoder, _table(model, tower, stop, split, maker, dtype)))
     if needed := require_room((table for *_, table in jobs), _WITHOUT):
         folder = jobs[0][-1].path.parent
-        log.info(f"Running the frozen layers once. Their states take {needed / 1e9:.2g} GB in {folder}.")
+        log.info(f"Running the frozen layers once. Their states take {math.ceil(needed / 1e6):,} MB in {folder}.")
     for tower, name, encoder, table in jobs:
         if tower == "image":
             _fill_with_pictures(table, encoder, splits[name], name)

@@ -3,47 +3,36 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from PIL import Image
 
 from vlp_jax.backbones.clip.encoder import ClipEncoder
 from vlp_jax.backbones.clip.inputs import fit_picture, token_rows
+from vlp_jax.backbones.clip.model import unit_length
 from vlp_jax.backbones.clip.siglip import SIGLIP
 from vlp_jax.backbones.clip.weights import CLIP
 from vlp_jax.console import log
-from vlp_jax.data.captions.pictures import open_pictures
-from vlp_jax.data.clips.frames import ClipSpan
-from vlp_jax.data.clips.kind import KIND as CLIPS
-from vlp_jax.data.clips.opening import names_clip_set
-from vlp_jax.data.formats.paths import IMAGE_FILE, VIDEO_FILE
-from vlp_jax.data.store import Dataset, is_prepared
 from vlp_jax.errors import UserError
 from vlp_jax.inference.batching import map_readable
 from vlp_jax.inference.clips import Clip
+from vlp_jax.inference.pictures import PictureSetSource, names_picture_set
 from vlp_jax.inference.predictor import SPLIT, Request, ResultRow, checked_list
 from vlp_jax.inference.sources import (
-    CaptionRecord,
     Encoded,
     Encoding,
     FolderSource,
     IndexRequest,
     Part,
     Source,
-    digest_of,
-    find_media,
-    has_video_extra,
-    is_video_name,
-    location_of,
 )
-from vlp_jax.inference.storage import SourceInfo
 from vlp_jax.inference.video import PLOT, WINDOW, VideoModel
 from vlp_jax.prepare.build import load_ahead
 from vlp_jax.prepare.images import image_or_reason, upright_rgb
 from vlp_jax.prepare.input_files import File
+from vlp_jax.recipes.clip.media import MEDIA, NamedMedia, is_clip
 from vlp_jax.train.recipe import activation_dtype
 from vlp_jax.weights.folder import Model
 
@@ -52,7 +41,6 @@ _Key = TypeVar("_Key")
 
 # A frame every two seconds. Each costs as much as a photo, and a shot of ordinary video lasts for some seconds.
 _FRAMES, _SECONDS = 4, 8.0
-_GLANCE = 32  # Pixels, when the question is only whether a file is a picture.
 
 
 class ClipModel(VideoModel):
@@ -61,7 +49,7 @@ class ClipModel(VideoModel):
     families = (CLIP, SIGLIP)
     title = "a CLIP or SigLIP"
     flags = (SPLIT, *VideoModel.flags)
-    media = ("pictures", "videos")
+    media = MEDIA
 
     def __init__(self, name: str, model: Model) -> None:
         super().__init__(name, model)
@@ -95,7 +83,7 @@ class ClipModel(VideoModel):
         if isinstance(media, np.ndarray) and media.ndim == 5:
             media = list(media)
         items = checked_list(media, Photo | Clip, "image", "a path, a Pillow image, or a clip as a uint8 array")
-        is_clip_N = np.array([_is_clip(item) for item in items], bool)
+        is_clip_N = np.array([is_clip(item) for item in items], bool)
         vectors_ND = np.zeros((len(items), self.width), np.float32)
         vectors_ND[~is_clip_N] = self.embed_images(items[number] for number in np.flatnonzero(~is_clip_N))
         vectors_ND[is_clip_N] = self.embed_clips(items[number] for number in np.flatnonzero(is_clip_N))
@@ -129,10 +117,10 @@ class ClipModel(VideoModel):
     # Indexing.
 
     def open_source(self, request: IndexRequest) -> Source:
-        if not _names_picture_set(request.source):
+        if not names_picture_set(request.source):
             return super().open_source(request)
         self._tokenizer()
-        return _PictureSetSource(self, request.source, request.splits)
+        return PictureSetSource(self, self._encode_pictures, request.source, request.splits)
 
     def encode_files(self, folder: FolderSource, parts: Sequence[Part]) -> Iterator[Encoded]:
         photos = [part for part in parts if not folder.is_video(part.number)]
@@ -153,7 +141,7 @@ class ClipModel(VideoModel):
                 f"{self.name} scores photos and videos against sentences. "
                 'Give a photo, and its possible classes, as in --text "a dog" --text "a cat".'
             )
-        inputs = _Inputs(self, request)
+        inputs = NamedMedia(request)
         if not inputs.videos and (request[WINDOW] is not None or request[PLOT]):
             raise UserError("--window and --plot are for videos, and none is given. Leave them out.")
         self._check_video_flags(request, len(inputs.videos), len(texts))
@@ -179,96 +167,6 @@ class ClipModel(VideoModel):
         return [[row["image_id"], f"{row['score']:.4f}", f"{row['probability']:.4f}", row["text"]]]
 
 
-class _PictureSetSource(Source):
-    """The pictures of a prepared data set, with their captions."""
-
-    def __init__(self, model: ClipModel, location: str, splits: Sequence[str]) -> None:
-        super().__init__(lambda: model)
-        data = open_pictures(location)
-        self._model = model
-        self._splits = [data.split(name) for name in dict.fromkeys(splits or data.splits)]
-        places = {name: (split, number) for split in self._splits for number, name in enumerate(split.names())}
-        self._places = list(places.values())
-        self.names = list(places)
-        folder = str(data.folder) if data.folder else None
-        self.info = SourceInfo(location_of(location), True, ["pictures"], folder, chosen_splits=list(splits))
-
-    def file(self, number: int) -> File:
-        split, picture = self._places[number]
-        return split.file(picture)
-
-    def stamp(self, number: int) -> str:
-        split, picture = self._places[number]
-        return f"{split.pictures_fingerprint} {picture}"
-
-    def digest(self, number: int) -> str:
-        return digest_of(self.file(number))
-
-    def encode(self, parts: Sequence[Part]) -> Iterator[Encoded]:
-        return self._model._encode_pictures(parts, self.file)
-
-    def captions(self) -> Iterator[CaptionRecord]:
-        for split in self._splits:
-            names = split.names()
-            yield from zip(split.texts(), (names[picture] for picture in split.caption_images), strict=True)
-
-
-class _Inputs:
-    """The photos and the videos that a command's files, folders and data sets stand for."""
-
-    def __init__(self, model: ClipModel, request: Request) -> None:
-        self.photos: list[tuple[str, Path | tuple[_PictureSetSource, int]]] = []  # each one's name and place
-        self.videos: dict[str, bool] = {}  # whether each was found in a folder
-        if request[SPLIT] and not any(map(_names_picture_set, request.inputs)):
-            raise UserError("Only a data set of pictures has splits, and none is given. Leave out --split.")
-        for name in request.inputs:
-            path = Path(name).expanduser()
-            if _names_picture_set(name):
-                data = _PictureSetSource(model, name, request[SPLIT])
-                self.photos += [(picture, (data, number)) for number, picture in enumerate(data.names)]
-            elif os.path.isdir(path):  # noqa: PTH112 - unlike Path's, it is False for an impossible name
-                self._add_folder(name)
-            elif _is_clip(name):
-                self.videos[name] = False
-            elif os.path.isfile(path):  # noqa: PTH113
-                self.photos.append((name, path))
-            else:
-                raise UserError(f"{name} does not exist. Give a picture, a video, a folder or a data set.")
-
-    def file(self, number: int) -> File:
-        place = self.photos[number][1]
-        return place if isinstance(place, Path) else place[0].file(place[1])
-
-    def _add_folder(self, source: str) -> None:
-        folder, names = find_media(source, ClipModel.media)
-        videos = [name for name in names if is_video_name(name, ClipModel.media)]
-        self.photos += [(str(folder / name), folder / name) for name in names if IMAGE_FILE.search(name)]
-        if videos and len(videos) < len(names) and not has_video_extra():
-            log.warning(f"The videos in {source} are left out, without the video extra. Run pip install '.[video]'.")
-        else:
-            self.videos |= {str(folder / name): True for name in videos}
-
-
-def _names_picture_set(source: str) -> bool:
-    """Tell whether `source` is meant as a data set, and not as one of clips."""
-    root = Path(source).expanduser()
-    if os.path.isdir(root) and is_prepared(root):  # noqa: PTH112
-        return not CLIPS.holds(Dataset(root))
-    return source.startswith("demo:") and not names_clip_set(source)
-
-
-def _is_clip(item: Any) -> bool:
-    """Tell a clip from a photo. A file's suffix decides, or without a known one whether Pillow can read it."""
-    if isinstance(item, np.ndarray | Image.Image):
-        return isinstance(item, np.ndarray)
-    name = str(Path(item).expanduser())
-    if IMAGE_FILE.search(name):
-        return False
-    if VIDEO_FILE.search(name) or ClipSpan.of(name).start is not None:
-        return True
-    return os.path.isfile(name) and isinstance(image_or_reason(Path(name), _GLANCE), str)  # noqa: PTH113
-
-
 def _opened(image: Photo) -> Path | Image.Image:
     return image if isinstance(image, Image.Image) else Path(image).expanduser()
 
@@ -287,9 +185,9 @@ def _class_rows(name: str, texts: Sequence[str], score_N: np.ndarray) -> Iterato
 
 
 def _unit_length(x_ND: np.ndarray) -> np.ndarray:
+    """Scale each row to length 1 on the host, where a new number of rows compiles nothing."""
     return x_ND / np.maximum(np.linalg.norm(x_ND, axis=1, keepdims=True), 1e-12)
 
 
 def _mean_direction(features_BTD: jax.Array) -> jax.Array:
-    mean_BD = features_BTD.mean(1)
-    return mean_BD / jnp.maximum(jnp.linalg.norm(mean_BD, axis=1, keepdims=True), 1e-12)
+    return unit_length(features_BTD.mean(1))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from vlp_jax.backbones.clip.model import Clip
 from vlp_jax.backbones.clip.siglip import SIGLIP
 from vlp_jax.backbones.clip.weights import CLIP
+from vlp_jax.console import log
 from vlp_jax.data.captions.pictures import PictureSet, open_pictures
 from vlp_jax.data.coverage import TEXTS_TO_READ
 from vlp_jax.data.streams import Source
@@ -40,6 +41,7 @@ from vlp_jax.weights.folder import ClipTokenizer, Model, ModelCard
 from vlp_jax.weights.tables import Weights
 
 _OBJECTIVE = "picture_text"
+_FEWEST_TO_CHOOSE_BY = 30  # validation pictures
 _DECAYED = ("kernel", "projection")  # Only matrices are. Embeddings, norms and biases are not.
 
 
@@ -91,6 +93,12 @@ class ClipRecipe(Recipe):
         for split in splits:
             require_split(self.data.root, split, self.data.splits)
             self.tokenizer.require_readable(self.data.split(split).texts(), self.settings.init or "The model")
+        validation = self.settings.eval_split
+        if training and (pictures := len(self.data.split(validation))) < _FEWEST_TO_CHOOSE_BY:
+            log.warning(
+                f"The split {validation} has only {pictures} pictures, among which most models find the right one. So "
+                f"it may not show whether training helps. Give it {_FEWEST_TO_CHOOSE_BY} or more (--val-fraction)."
+            )
 
     def sources(self) -> Sequence[Source]:
         settings, inputs = self.settings, self._split("train")
