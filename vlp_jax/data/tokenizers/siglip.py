@@ -102,7 +102,8 @@ class SiglipTokenizer:
         for text in itertools.filterfalse(str.isascii, sample):
             encoding = self._engine.encode(text.encode(errors="replace").decode())
             spans = (span for number, span in zip(encoding.ids, encoding.offsets, strict=True) if number == unknown)
-            if 2 * sum(end - start for start, end in spans) > len(text):
+            lost = sum(char.isalpha() and not char.isascii() for start, end in spans for char in text[start:end])
+            if 2 * lost > sum(map(str.isalpha, text)):
                 unreadable.append(repr(text[:40]))
         if not unreadable:
             return
