@@ -17,6 +17,7 @@ from vlp_jax import files, outputs
 from vlp_jax.backbones.clip.config import DEFAULT_MODEL
 from vlp_jax.console import log
 from vlp_jax.errors import UserError
+from vlp_jax.gpus import require_given_gpus
 from vlp_jax.inference import storage
 from vlp_jax.inference.journal import Journal, journal_folder, unfinished_model
 from vlp_jax.inference.sources import (
@@ -37,6 +38,7 @@ _WORTH_KEEPING_SECONDS = 30  # of work on a data set
 
 def update_index(request: IndexRequest, model: "DualEncoder | str | None") -> None:
     """Make the index that `request` describes, or update it. Without a model, it has its own or else the default."""
+    require_given_gpus()
     if request.approximate:
         storage.require_faiss()
     if outputs.is_vacant(request.out):
