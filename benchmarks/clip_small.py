@@ -20,6 +20,7 @@ from benchmarks.photos import write_photos
 from benchmarks.results import rounded, summarised
 from benchmarks.script import Script, script
 from vlp_jax.backbones.clip.siglip import key_table
+from vlp_jax.console import log
 from vlp_jax.data.captions.pictures import Pictures
 from vlp_jax.prepare import prepare
 from vlp_jax.recipes.clip.recipe import ClipRecipe
@@ -35,16 +36,18 @@ def measure(torch_python: str, scratch: Path, overrides: dict[str, str]) -> dict
         overrides = overrides | {"data.path": _write_data(scratch)}
     settings = check_settings(ClipRecipe.settings_type, read_config("clip:small", overrides))
     recipe = ClipRecipe(settings, ClipRecipe.starting_model(settings).card)
-    workdir = scratch / "run"
-    seconds = _our_run(overrides, workdir, scratch / "cache")
-    entries = [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
-    steps, evaluations = entries[-1]["step"], sum("best_score" in entry for entry in entries)
-
     trained = [entry.theirs for entry in key_table(recipe.model.config) if not recipe.parameter_rule(entry.ours).frozen]
     job = {"model": settings.init, "dtype": activation_dtype(settings.precision).name, "trained": trained}
     with script(torch_python, "torch_siglip", job, scratch) as baseline:
         versions = baseline.answer()
         step, picture, text = _their_costs(baseline, recipe, scratch)
+
+    log.info(f"The usual loop takes {step:.3g} s a step, {picture:.3g} a scored picture and {text:.3g} a text.")
+
+    workdir = scratch / "run"
+    seconds = _our_run(overrides, workdir, scratch / "cache")
+    entries = [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
+    steps, evaluations = entries[-1]["step"], sum("best_score" in entry for entry in entries)
 
     def scoring(split: str) -> float:
         pictures = recipe.data.split(split)

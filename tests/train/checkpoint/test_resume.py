@@ -34,7 +34,7 @@ def test_a_demo_that_is_stopped_and_resumed_equals_an_unbroken_one(recipe, tiny_
     """The demo's own model and objectives, with dropout, and on so little data that epochs end."""
     monkeypatch.setattr(mesh, "make_mesh", lambda real=mesh.make_mesh: real(1))
     data = {"data.path": tiny_config((), recipe)["data.path"]}
-    settings = FEW_STEPS | data | ({} if recipe == "clip4mc" else DROPOUT) | SPECIAL.get(recipe, {})
+    settings = FEW_STEPS | data | ({} if recipe in ("clip", "clip4mc") else DROPOUT) | SPECIAL.get(recipe, {})
     unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
     with sharing_steps():  # The resumed run alone must build all that it needs again.
         assert main(arguments(recipe, unbroken, settings)) == 0
