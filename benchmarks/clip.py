@@ -68,7 +68,5 @@ def _write_start(folder: Path, layers: int) -> Path:
 def _write_data(scratch: Path, pictures: int) -> Path:
     rng = np.random.default_rng(0)
     names = write_photos(scratch / "photos", copies=-(-pictures // 24))
-    rows = [
-        {"image": name, "caption": " ".join(map(str, rng.integers(2, 1000, 12))), "split": "train"} for name in names
-    ]
-    return prepare(rows, scratch / "data", images=scratch / "photos", detector="none", verbose=False)
+    rows = [{"image": name, "caption": " ".join(map(str, rng.integers(2, 1000, 12)))} for name in names]
+    return prepare(rows, scratch / "data", images=scratch / "photos", detector="none", val_fraction=0, test_fraction=0)

@@ -11,7 +11,7 @@ from benchmarks.script import script
 from benchmarks.trial import accelerated
 from vlp_jax import search
 from vlp_jax.backbones.clip.config import DEFAULT_MODEL
-from vlp_jax.console import log, printing
+from vlp_jax.console import log
 from vlp_jax.train.recipe import activation_dtype
 
 
@@ -25,9 +25,7 @@ def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Pat
 
     def ours() -> float:
         began = time.perf_counter()
-        with printing(False):
-            indexed = len(model.index(photos, scratch / f"index{next(numbers)}"))
-        if indexed != len(paths):
+        if len(model.index(photos, scratch / f"index{next(numbers)}")) != len(paths):
             raise RuntimeError("A photo could not be read.")
         return time.perf_counter() - began
 
