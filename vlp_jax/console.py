@@ -132,7 +132,7 @@ def counting(label: str, total: int, nouns: str, done: int = 0) -> Iterator[Call
         now = time.monotonic()
         rate = (done - done_before) / max(now - started, 1e-6)
         update(done, f"{rate:.1f} {nouns}/s")
-        if not on_terminal() and (now - logged >= 30 or (done == total and logged > started)):
+        if not on_terminal() and (now - logged >= 30 or done == total):
             logged = now
             log.info(f"{done}/{total} {nouns}, {rate:.1f} a second, {(total - done) / rate / 60:.0f} min left")
 
