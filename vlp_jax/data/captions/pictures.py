@@ -73,7 +73,7 @@ class Pictures:
 
     @property
     def copies(self) -> np.ndarray:
-        """For each picture, the number of the first one with equal bytes. That is its own unless it is a copy."""
+        """The number of the first picture with each one's bytes. That is its own number unless it is a copy."""
         return self._index["copies"]
 
     def names(self) -> list[str]:
