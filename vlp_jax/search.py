@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from vlp_jax import catalogue, hub
-from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.gpus import require_given_gpus
 from vlp_jax.inference import storage
@@ -54,7 +54,7 @@ def load_dual_encoder(name: str) -> DualEncoder:
     return _load_predictor(name, DualEncoder)
 
 
-def load_reranker(name: str, tokenizer: WordPiece) -> Reranker:
+def load_reranker(name: str, tokenizer: TextTokenizer) -> Reranker:
     """Open a model that can re-rank, and refuse any other. `tokenizer` serves if it comes without one."""
     return _load_predictor(name, Reranker, tokenizer)
 

@@ -15,7 +15,7 @@ from vlp_jax.data.posts.post import WITHOUT_REGIONS
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.splits import content_key, needs_validation
 from vlp_jax.data.store import MANIFEST, Dataset, require_known_split
-from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.data.uniter_db.finding import UniterStores, find_uniter_stores
 from vlp_jax.data.uniter_db.pairs import StorePairs
 from vlp_jax.data.uniter_db.text_store import require_one_tokenizer
@@ -42,7 +42,7 @@ class Corpus(abc.ABC):
                 "Use data that was prepared as the model's training data was."
             )
 
-    def require_unseen_by(self, other: "Corpus", tokenizer: WordPiece) -> None:  # noqa: B027
+    def require_unseen_by(self, other: "Corpus", tokenizer: TextTokenizer) -> None:  # noqa: B027
         """Refuse another data set that trains on images which are drawn for this one's `val`. Most draw none."""
 
     @abc.abstractmethod
@@ -53,7 +53,7 @@ class Corpus(abc.ABC):
         """
 
     @abc.abstractmethod
-    def pairs(self, split: str, tokenizer: WordPiece, max_regions: int) -> Pairs:
+    def pairs(self, split: str, tokenizer: TextTokenizer, max_regions: int) -> Pairs:
         """Return a split, with at most `max_regions` regions for an image."""
 
 
@@ -111,7 +111,7 @@ class PreparedCorpus(Corpus):
     def texts(self, split: str) -> Iterator[str]:
         return (text for _, text in self._dataset.split(split).captions())
 
-    def pairs(self, split: str, tokenizer: WordPiece, max_regions: int) -> Pairs:
+    def pairs(self, split: str, tokenizer: TextTokenizer, max_regions: int) -> Pairs:
         return PreparedPairs(self._dataset.split(split), tokenizer, max_regions)
 
 
@@ -131,7 +131,7 @@ class LmdbCorpus(Corpus):
             f"Set config.tokenizer to the stores' tokeniser ({self.tokenizer_name or 'which they do not name'})."
         )
 
-    def pairs(self, split: str, tokenizer: WordPiece, max_regions: int) -> Pairs:
+    def pairs(self, split: str, tokenizer: TextTokenizer, max_regions: int) -> Pairs:
         require_known_split(self.root, split, self.splits)
         return StorePairs(self._stores.splits[split], self.features, tokenizer, max_regions)
 
@@ -147,7 +147,7 @@ class OscarCorpus(Corpus):
     def texts(self, split: str) -> Iterator[str]:
         return stored_texts(self._split(split).index(), "captions")
 
-    def pairs(self, split: str, tokenizer: WordPiece, max_regions: int) -> Pairs:
+    def pairs(self, split: str, tokenizer: TextTokenizer, max_regions: int) -> Pairs:
         return OscarPairs(self._split(split), tokenizer, max_regions)
 
     def _split(self, split: str) -> SplitFiles:
@@ -175,7 +175,7 @@ class HeldOutCorpus(HeldOut, Corpus):
     def texts(self, split: str) -> Iterator[str]:
         return self._whole.texts(self._stored_split(split))
 
-    def pairs(self, split: str, tokenizer: WordPiece, max_regions: int) -> Pairs:
+    def pairs(self, split: str, tokenizer: TextTokenizer, max_regions: int) -> Pairs:
         if not self._is_drawn(split):
             return self._whole.pairs(split, tokenizer, max_regions)
         if self._positions is None:
@@ -183,7 +183,7 @@ class HeldOutCorpus(HeldOut, Corpus):
             self._positions = self._draw(training.fingerprint, lambda: _names_and_keys(training))
         return PairsPart(self._whole.pairs("train", tokenizer, max_regions), self._positions[split])
 
-    def require_unseen_by(self, other: Corpus, tokenizer: WordPiece) -> None:
+    def require_unseen_by(self, other: Corpus, tokenizer: TextTokenizer) -> None:
         """Refuse another data set that trains on drawn validation images, as one of further captions would."""
         val = self.pairs("val", tokenizer, _COMPARED_REGIONS)
         training = other.pairs("train", tokenizer, _COMPARED_REGIONS)

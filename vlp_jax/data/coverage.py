@@ -123,7 +123,7 @@ def encoder_for(tokenizer: WordPiece, texts: Sequence[str]) -> str:
 
 def require_readable(tokenizer: WordPiece, texts: Sequence[str], pieces: Sequence[Sequence[int]], model: str) -> None:
     """Refuse a caller's texts of which the model knows under half the words. A stray one among many is only named."""
-    unknown = tokenizer.ids["[UNK]"]
+    unknown = tokenizer.unk_id
     unreadable = [
         text
         for text, ids in zip(texts, pieces, strict=True)
@@ -157,7 +157,7 @@ def _word_counts(tokenizer: WordPiece, texts: Iterable[str]) -> collections.Coun
 
 def _unknown_words(tokenizer: WordPiece, counts: collections.Counter[str]) -> collections.Counter[str]:
     encoded = zip(counts, tokenizer.encoder()(list(counts)), strict=True)
-    return collections.Counter({word: counts[word] for word, ids in encoded if tokenizer.ids["[UNK]"] in ids})
+    return collections.Counter({word: counts[word] for word, ids in encoded if tokenizer.unk_id in ids})
 
 
 def _script_of(word: str) -> str:

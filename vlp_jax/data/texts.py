@@ -11,7 +11,7 @@ import numpy as np
 
 from vlp_jax.console import log
 from vlp_jax.data.cached import CachedArrays
-from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.metrics.relevance import shared_text_arrays
 
 WORD_RATE = 0.15  # the share of word pieces that masked language modelling predicts
@@ -25,7 +25,7 @@ _COMPARED_BETWEEN_MESSAGES = 1_000_000
 class EncodedTexts:
     """The word pieces of many texts, by number. `inputs` is everything that decides what `texts` returns."""
 
-    def __init__(self, inputs: object, texts: Callable[[], Iterable[str]], tokenizer: WordPiece) -> None:
+    def __init__(self, inputs: object, texts: Callable[[], Iterable[str]], tokenizer: TextTokenizer) -> None:
         self._index = CachedArrays("texts", (inputs, tokenizer.fingerprint), lambda: _encode(iter(texts()), tokenizer))
 
     @property
@@ -37,7 +37,7 @@ class EncodedTexts:
         return self._index["pieces"][start:end].astype(np.int32)
 
 
-def _encode(texts: Iterator[str], tokenizer: WordPiece) -> dict[str, np.ndarray]:
+def _encode(texts: Iterator[str], tokenizer: TextTokenizer) -> dict[str, np.ndarray]:
     dtype = np.min_scalar_type(len(tokenizer))  # Two bytes for most vocabularies, which halves the index.
     encode = tokenizer.encoder()
     pieces = [np.zeros(0, dtype)]
@@ -87,7 +87,7 @@ def _hashes(tokens: Iterable[np.ndarray], marks: Collection[int]) -> Iterator[in
 
 
 def mask_words(
-    pieces: np.ndarray, count: int, tokenizer: WordPiece, rng: np.random.Generator
+    pieces: np.ndarray, count: int, tokenizer: TextTokenizer, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Corrupt `count` random pieces as BERT does, and return all pieces and the positions to predict.
 
@@ -99,7 +99,7 @@ def mask_words(
     else:
         positions = np.zeros(1, np.int64)
         fate = np.zeros(1)
-    return corrupt(pieces, positions, fate, tokenizer.ids["[MASK]"], tokenizer.ordinary_ids, rng), positions
+    return corrupt(pieces, positions, fate, tokenizer.mask_id, tokenizer.ordinary_ids, rng), positions
 
 
 def corrupt(

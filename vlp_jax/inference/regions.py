@@ -25,7 +25,7 @@ from vlp_jax.data.formats.paths import IMAGE_FILE, files_below
 from vlp_jax.data.oscar_files.layouts import find_oscar_files
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.store import MANIFEST, is_prepared
-from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.inference.batching import InMemoryPairs, TaggedRegions, batched, bucketed_shape
 from vlp_jax.inference.predictor import (
@@ -264,7 +264,7 @@ class Reranker(PairPredictor):
     """A pair predictor that an index accepts for putting its candidates in order."""
 
     @abc.abstractmethod
-    def __init__(self, name: str, model: Model, tokenizer: WordPiece | None = None) -> None:
+    def __init__(self, name: str, model: Model, tokenizer: TextTokenizer | None = None) -> None:
         """Set up the model. `tokenizer` is that of the index, and serves if the model comes without one."""
         super().__init__(name, model)
 

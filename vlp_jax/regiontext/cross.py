@@ -13,7 +13,7 @@ from vlp_jax.backbones.uniter.weights import UNITER
 from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.packing import Pack
 from vlp_jax.data.regions import FeatureInfo
-from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.nn.parameters import Params, variables
 from vlp_jax.regiontext.evaluation import PairScorer
@@ -72,13 +72,13 @@ class CrossModel:
         """Refuse a data set whose features the model was not trained on."""
         self.require_features(corpus.features, corpus.root)
 
-    def tokenizer_or(self, other: WordPiece) -> WordPiece:
+    def tokenizer_or(self, other: TextTokenizer) -> TextTokenizer:
         """Return the model's tokeniser. A bare PyTorch file has none, and takes `other` if that fits."""
         if self.card.tokenizer is None:
             self.require_vocabulary(other)
         return self.card.word_pieces or other
 
-    def require_vocabulary(self, tokenizer: WordPiece) -> None:
+    def require_vocabulary(self, tokenizer: TextTokenizer) -> None:
         differs = self.card.word_pieces and self.card.word_pieces.vocab != tokenizer.vocab
         if differs or len(tokenizer) > self.module.config.trunk.vocab_size:
             raise UserError(f"{self.name} has another vocabulary than this model. Start both from the same BERT.")

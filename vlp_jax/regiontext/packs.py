@@ -28,7 +28,7 @@ from vlp_jax.data import packing, texts
 from vlp_jax.data.captions.pairs import Pairs
 from vlp_jax.data.packing import Pack, PackShape, Rows
 from vlp_jax.data.regions import Regions
-from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.metrics.relevance import Relevance
 
 BOTH = ("text", "regions")
@@ -39,7 +39,7 @@ class Selection:
     """One split of one data set, with the tokeniser and the caption length that a model reads it with."""
 
     pairs: Pairs
-    tokenizer: WordPiece
+    tokenizer: TextTokenizer
     longest_caption: int  # in pieces
     cut_captions: bool  # A longer caption is cut to that length, or else left out.
     split: str = ""
@@ -119,7 +119,7 @@ class View:
                 scored = positions + 1  # after [CLS]
                 labels = seen[positions]
                 seen = corrupted
-            ids = np.concatenate([[data.tokenizer.ids["[CLS]"]], seen, [data.tokenizer.ids["[SEP]"]]])
+            ids = np.concatenate([[data.tokenizer.cls_id], seen, [data.tokenizer.sep_id]])
         if self.masked == "regions":
             scored = mask_regions(example.region_count, count, rng)
         return Example(example.image, ids, example.regions, scored, labels, described)

@@ -23,7 +23,8 @@ from vlp_jax.backbones.bert.weights import BERT
 from vlp_jax.console import log
 from vlp_jax.data.coverage import TEXTS_TO_READ, HasTexts, sampled_texts
 from vlp_jax.data.regions import FeatureInfo
-from vlp_jax.data.tokenizers.wordpiece import WordPiece, learn_word_pieces
+from vlp_jax.data.tokenizers.base import TextTokenizer
+from vlp_jax.data.tokenizers.wordpiece import learn_word_pieces
 from vlp_jax.errors import UserError
 from vlp_jax.nn.parameters import parts_of, shapes_of
 from vlp_jax.train.checkpoint.loading import load_model
@@ -78,9 +79,9 @@ def new_model(
 
 
 def choose_word_pieces(
-    start: Start, named: str, data: HasTexts, *, fallback: WordPiece | None = None, alphabet: str = ""
-) -> WordPiece:
-    """Return a new run's WordPiece tokeniser: the start's own, or the one `named`, or `fallback`, or a learnt one.
+    start: Start, named: str, data: HasTexts, *, fallback: TextTokenizer | None = None, alphabet: str = ""
+) -> TextTokenizer:
+    """Return a new run's tokeniser: the start's own, or the one `named`, or `fallback`, or a learnt one.
 
     The start's comes first because no other suits its weights. A learnt one knows the data's training texts, and
     the characters in `alphabet`.
@@ -99,9 +100,9 @@ def choose_word_pieces(
     return tokenizer.suited_to(sampled_texts(data, "train"))
 
 
-def word_pieces_of(name: str, card: ModelCard, named: str) -> WordPiece:
-    """Return the WordPiece tokeniser of the model `name`, or else the one that is `named` in config.tokenizer."""
-    return card.word_pieces or named_tokenizer(name, named, WordPiece)
+def word_pieces_of(name: str, card: ModelCard, named: str) -> TextTokenizer:
+    """Return the tokeniser of the model `name`, or else the one that is `named` in config.tokenizer."""
+    return card.word_pieces or named_tokenizer(name, named, TextTokenizer)
 
 
 def named_tokenizer(name: str, named: str, tokenizer_type: type[T]) -> T:

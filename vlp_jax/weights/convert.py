@@ -11,6 +11,7 @@ import numpy as np
 
 from vlp_jax import files, hub
 from vlp_jax.console import log
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.data.tokenizers.wordpiece import VOCAB_FILE, WordPiece
 from vlp_jax.errors import UserError, some
 from vlp_jax.nn import parameters
@@ -88,10 +89,10 @@ def convert_to_folder(
 
 
 @overload
-def load_tokenizer(name: str) -> WordPiece: ...
+def load_tokenizer(name: str) -> TextTokenizer: ...
 @overload
 def load_tokenizer(name: str, tokenizer_type: type[_TokenizerT]) -> _TokenizerT: ...
-def load_tokenizer(name: str, tokenizer_type: Any = WordPiece) -> Any:
+def load_tokenizer(name: str, tokenizer_type: Any = TextTokenizer) -> Any:
     """Load a tokeniser from a folder, a file in it, or a hub name. A WordPiece vocabulary may have any file name."""
     path = Path(name).expanduser()
     find_beside = file_finder(name)

@@ -22,10 +22,10 @@ from typing import Any
 from vlp_jax import files, outputs
 from vlp_jax.console import log
 from vlp_jax.data.regions import FeatureInfo
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.data.tokenizers.byte_pairs import BytePairs, read_raw_vocabulary
 from vlp_jax.data.tokenizers.clip_pairs import ClipPairs, is_clip_vocabulary
 from vlp_jax.data.tokenizers.siglip import SiglipTokenizer
-from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError
 from vlp_jax.hub import Finder
 from vlp_jax.weights.origin import Origin, read_origin
@@ -40,7 +40,7 @@ WEIGHTS = "weights.safetensors"
 COMPANION = "vlp_jax.json"
 
 ClipTokenizer = ClipPairs | SiglipTokenizer
-Tokenizer = WordPiece | BytePairs | ClipTokenizer
+Tokenizer = TextTokenizer | BytePairs | ClipTokenizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,8 +54,8 @@ class ModelCard:
     heads_assumed: bool = False  # A PyTorch file without a config does not say how many attention heads it has.
 
     @property
-    def word_pieces(self) -> WordPiece | None:
-        return self.tokenizer if isinstance(self.tokenizer, WordPiece) else None
+    def word_pieces(self) -> TextTokenizer | None:
+        return self.tokenizer if isinstance(self.tokenizer, TextTokenizer) else None
 
     @property
     def byte_pairs(self) -> BytePairs | None:
@@ -127,7 +127,7 @@ def tokenizer_type_of(find: Finder) -> type[Tokenizer]:
         return SiglipTokenizer
     vocabulary = read_raw_vocabulary(find)
     if vocabulary is None:
-        return WordPiece
+        return TextTokenizer
     return ClipPairs if is_clip_vocabulary(vocabulary) else BytePairs
 
 

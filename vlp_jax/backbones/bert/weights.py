@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from vlp_jax.backbones.bert.model import BertConfig, BertWithHead
-from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.weights.family import Backbone, Counterpart, ExportPlan, ImportPlan, ModelFamily, Outputs, UnfitError
 from vlp_jax.weights.sizes import checked_activation, checked_heads, heads_of_stack
@@ -202,6 +202,6 @@ BERT: ModelFamily = ModelFamily(
     config_files=lambda config, *_: {CONFIG: bert_json(config)},
     backbones=lambda config: [Backbone(BERT, config, parts=("trunk/", "mlm_head/"))],
     counterpart=Counterpart(_adapt, random_texts, _run_jax, _run_torch),
-    tokenizer_type=WordPiece,
+    tokenizer_type=TextTokenizer,
     usual_tokenizers=BERT_TOKENIZERS,
 )

@@ -9,7 +9,7 @@ from vlp_jax.backbones.bert import weights as bert
 from vlp_jax.backbones.bert.model import BertConfig
 from vlp_jax.backbones.uniter.model import UniterConfig, UniterWithHeads
 from vlp_jax.data.regions import ORIGINAL_DETECTOR, FeatureInfo
-from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.weights.family import Backbone, ExportPlan, ImportPlan, ModelFamily, UnfitError
 from vlp_jax.weights.sources import CONFIG, TorchCheckpoint
 from vlp_jax.weights.tables import Entry, Table, Weights, layer_norm, linear, tie, under
@@ -110,6 +110,6 @@ UNITER = ModelFamily(
     config_files=lambda config, *_: {CONFIG: bert.bert_sizes(config.trunk)},
     layouts=(_LIGHTNINGDOT_LAYOUT,),
     backbones=lambda config: [Backbone(bert.BERT, config.trunk)],
-    tokenizer_type=WordPiece,
+    tokenizer_type=TextTokenizer,
     usual_tokenizers=bert.BERT_TOKENIZERS,
 )

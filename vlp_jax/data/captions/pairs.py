@@ -13,7 +13,7 @@ from vlp_jax.data.regions import Regions
 from vlp_jax.data.splits import items_at
 from vlp_jax.data.store import Split
 from vlp_jax.data.texts import EncodedTexts, equal_text_index, final_mark_ids
-from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.metrics.relevance import Relevance
 
 
@@ -64,7 +64,7 @@ class Pairs(abc.ABC):
     def captions(self) -> Iterator[tuple[str, str]]:
         """Yield each caption's id and text, in order."""
 
-    def relevance(self, tokenizer: WordPiece, longest: int) -> Relevance:
+    def relevance(self, tokenizer: TextTokenizer, longest: int) -> Relevance:
         """Return which captions are right for which images, for a model that reads `longest` pieces of a caption."""
         key = (tokenizer.fingerprint, longest)
         images = len(self.region_counts)
@@ -117,7 +117,7 @@ class IndexedPairs(Pairs):
 class TextPairs(IndexedPairs):
     """Pairs whose captions and tags are stored as text. Tags are tokenised only once they are asked for."""
 
-    def __init__(self, index: CachedArrays, tokenizer: WordPiece, max_regions: int) -> None:
+    def __init__(self, index: CachedArrays, tokenizer: TextTokenizer, max_regions: int) -> None:
         super().__init__(index, max_regions)
         self._tokenizer = tokenizer
         self._captions = EncodedTexts((index.name, "captions"), lambda: (t for _, t in self.captions()), tokenizer)
@@ -148,7 +148,7 @@ class TextPairs(IndexedPairs):
 class PreparedPairs(TextPairs):
     """The pairs of a split that `vlp-jax prepare` wrote."""
 
-    def __init__(self, split: Split, tokenizer: WordPiece, max_regions: int) -> None:
+    def __init__(self, split: Split, tokenizer: TextTokenizer, max_regions: int) -> None:
         self._split = split
         self.fingerprint = split.fingerprint
         index = CachedArrays("prepared", split.fingerprint, lambda: _build_index(split))

@@ -13,7 +13,7 @@ import numpy as np
 from vlp_jax.data.cached import CachedArrays, byte_strings, digest
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.store import Dataset, DatasetWriter, StoredExample
-from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
 
 Project = Literal["calo", "slide"]
@@ -106,7 +106,7 @@ class IdiomSet(abc.ABC):
         """Return the idioms of a split. The unlabelled ones are among those of train."""
 
     @abc.abstractmethod
-    def uses(self, split: str, tokenizer: WordPiece) -> Uses:
+    def uses(self, split: str, tokenizer: TextTokenizer) -> Uses:
         """Return the split's passages as word pieces."""
 
     @abc.abstractmethod
@@ -114,13 +114,13 @@ class IdiomSet(abc.ABC):
         """Yield the split's passages, for learning a vocabulary."""
 
 
-def tokenised(contexts: Iterable[tuple[int, Context]], tokenizer: WordPiece) -> Iterator[Use]:
+def tokenised(contexts: Iterable[tuple[int, Context]], tokenizer: TextTokenizer) -> Iterator[Use]:
     """Yield the word pieces of contexts, each of which comes with its idiom's place.
 
     The left side, the idiom and the right side are tokenised apart, as in the original.
     """
     encode = tokenizer.encoder()
-    unknown = tokenizer.ids["[UNK]"]
+    unknown = tokenizer.unk_id
     waiting = iter(contexts)
     while batch := list(itertools.islice(waiting, _TOKENISED_AT_ONCE)):
         lefts = _pieces([context.left for _, context in batch], encode, unknown)
@@ -209,7 +209,7 @@ class PreparedIdioms(IdiomSet):
     def members(self, split: str) -> Sequence[Idiom]:
         return self._members(split)
 
-    def uses(self, split: str, tokenizer: WordPiece) -> Uses:
+    def uses(self, split: str, tokenizer: TextTokenizer) -> Uses:
         inputs = self._dataset.split(split).fingerprint, tokenizer.fingerprint
         return CachedArrays("idioms", inputs, lambda: use_arrays(tokenised(self._contexts(split), tokenizer)))
 

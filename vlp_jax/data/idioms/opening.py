@@ -13,7 +13,7 @@ from vlp_jax.data.idioms.kind import KIND
 from vlp_jax.data.idioms.original import StoredIdioms, find_stores
 from vlp_jax.data.splits import needs_validation, renumber_captions
 from vlp_jax.data.store import MANIFEST, Dataset
-from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
 
 _FORMS = f"Give a folder made by `vlp-jax prepare LEXICON --out DIR`, one of the original's stores, or {KIND.demo}."
@@ -57,7 +57,7 @@ class HeldOutIdioms(HeldOut, IdiomSet):
         members = [members[place] for place in self._positions[split]]
         return members if split == "train" else [dataclasses.replace(idiom, split=split) for idiom in members]
 
-    def uses(self, split: str, tokenizer: WordPiece) -> Uses:
+    def uses(self, split: str, tokenizer: TextTokenizer) -> Uses:
         uses = self._whole.uses(self._stored_split(split), tokenizer)
         if not self._is_drawn(split):
             return uses

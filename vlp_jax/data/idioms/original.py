@@ -16,7 +16,7 @@ from vlp_jax.data.formats.entries import split_name
 from vlp_jax.data.idioms.idiom import UNLABELLED, Idiom, IdiomSet, Use, Uses, checked_span, use_arrays
 from vlp_jax.data.idioms.inventory import SLIDE_LEXICON, read_inventory, read_list
 from vlp_jax.data.store import require_known_split
-from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.data.uniter_db.database import COPY_AGAIN, DATA_FILE, Database, decode_caption
 from vlp_jax.errors import UserError, some
 
@@ -71,7 +71,7 @@ class StoredIdioms(IdiomSet):
     def members(self, split: str) -> Sequence[Idiom]:
         return self._members(split)
 
-    def uses(self, split: str, tokenizer: WordPiece) -> Uses:
+    def uses(self, split: str, tokenizer: TextTokenizer) -> Uses:
         store = self._store(split)
         members = self.members(split)
         stamps = [
@@ -109,17 +109,17 @@ class StoredIdioms(IdiomSet):
             )
         return [self._idioms[number] for number in numbers]
 
-    def _read_uses(self, store: Path, members: Sequence[Idiom], tokenizer: WordPiece) -> Iterator[Use]:
+    def _read_uses(self, store: Path, members: Sequence[Idiom], tokenizer: TextTokenizer) -> Iterator[Use]:
         """Yield the store's passages about `members`. A record has one [MASK] for its idiom, which is put back."""
         database = Database(store)
         index_by_id = {idiom.number: index for index, idiom in enumerate(members)}
         spellings = files.read_json_object(store / _SPELLINGS_FILE, huge=True) if self.project == "slide" else {}
         encode = tokenizer.encoder()
-        mask_id = tokenizer.ids["[MASK]"]
+        mask_id = tokenizer.mask_id
 
         @functools.cache
         def pieces_of(spelling: str) -> Sequence[int]:
-            return checked_span(spelling, encode([spelling])[0] or [tokenizer.ids["[UNK]"]])
+            return checked_span(spelling, encode([spelling])[0] or [tokenizer.unk_id])
 
         for key in files.read_json_object(store / _LENGTHS_FILE, huge=True):
             record = database.read(key.encode(), decode_caption)

@@ -12,7 +12,7 @@ from vlp_jax.data.cached import CachedArrays, digest, evenly_spaced, stamp
 from vlp_jax.data.captions.pairs import TextPairs
 from vlp_jax.data.oscar_files.features import FeatureFile
 from vlp_jax.data.regions import Regions
-from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.tokenizers.base import TextTokenizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +70,7 @@ def stored_texts(index: CachedArrays, column: str) -> Iterator[str]:
 class OscarPairs(TextPairs):
     """One split of Oscar's files, as training reads it."""
 
-    def __init__(self, split: SplitFiles, tokenizer: WordPiece, max_regions: int) -> None:
+    def __init__(self, split: SplitFiles, tokenizer: TextTokenizer, max_regions: int) -> None:
         self._features = split.features
         super().__init__(split.index(), tokenizer, max_regions)
         self.fingerprint = self._index["digest"].item()

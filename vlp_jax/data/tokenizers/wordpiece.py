@@ -14,6 +14,7 @@ import tokenizers
 
 from vlp_jax import files
 from vlp_jax.console import log
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.data.tokenizers.byte_pairs import RawVocabulary
 from vlp_jax.data.tokenizers.spacing import Spacing, close_up_chinese, spaced_text
 from vlp_jax.errors import UserError
@@ -30,7 +31,7 @@ _LAST_LATIN_LETTER = "\u024f"
 
 
 @dataclasses.dataclass(frozen=True)
-class WordPiece:
+class WordPiece(TextTokenizer):
     """BERT's tokeniser: a vocabulary, and how a text is normalised before it is cut into those pieces."""
 
     vocab: tuple[str, ...] = dataclasses.field(repr=False)
@@ -56,17 +57,6 @@ class WordPiece:
         if missing:
             raise UserError(f"{path} is not a BERT vocabulary: it lacks {missing}. Give a WordPiece vocab.txt.")
         return _with_options(vocab, find(_OPTIONS_FILE))
-
-    def __len__(self) -> int:
-        return len(self.vocab)
-
-    @functools.cached_property
-    def ids(self) -> dict[str, int]:
-        return {piece: number for number, piece in enumerate(self.vocab)}
-
-    @functools.cached_property
-    def special_ids(self) -> frozenset[int]:
-        return frozenset(self.ids[name] for name in _SPECIALS)
 
     @functools.cached_property
     def ordinary_ids(self) -> range:

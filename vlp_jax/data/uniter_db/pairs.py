@@ -9,7 +9,7 @@ import numpy as np
 from vlp_jax.data.cached import CachedArrays, digest, evenly_spaced
 from vlp_jax.data.captions.pairs import IndexedPairs
 from vlp_jax.data.regions import FeatureInfo, Regions, width_and_classes
-from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.data.uniter_db.finding import SplitStores
 from vlp_jax.errors import UserError, some
 
@@ -17,7 +17,7 @@ from vlp_jax.errors import UserError, some
 class StorePairs(IndexedPairs):
     """One split of UNITER's stores. Pieces and regions are read from the stores, and an index says where."""
 
-    def __init__(self, stores: SplitStores, features: FeatureInfo, tokenizer: WordPiece, max_regions: int) -> None:
+    def __init__(self, stores: SplitStores, features: FeatureInfo, tokenizer: TextTokenizer, max_regions: int) -> None:
         self._stores = stores
         self._features = features
         self._tokenizer = tokenizer

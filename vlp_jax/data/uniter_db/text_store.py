@@ -9,7 +9,7 @@ import numpy as np
 from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.data.cached import CachedArrays, byte_strings, digest, evenly_spaced, in_sorted, stamp
-from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.data.uniter_db.database import COPY_AGAIN, Database, decode_caption
 from vlp_jax.errors import UserError
 
@@ -44,12 +44,12 @@ class TextStore:
     def pieces(self, caption: int) -> np.ndarray:
         return self._record(caption)["input_ids"]
 
-    def text(self, caption: int, tokenizer: WordPiece) -> str:
+    def text(self, caption: int, tokenizer: TextTokenizer) -> str:
         """Return a caption as it was written, or else as its pieces spell it."""
         record = self._record(caption)
         return _raw_text(record) or tokenizer.decode(record["input_ids"])
 
-    def check_tokenizer(self, tokenizer: WordPiece) -> None:
+    def check_tokenizer(self, tokenizer: TextTokenizer) -> None:
         """Refuse a tokeniser that is not the one that made this store."""
         if reason := self._misfit(tokenizer):
             raise UserError(
@@ -57,7 +57,7 @@ class TextStore:
                 f"the store's ({self.tokenizer_name or 'which it does not name'}), or start from a model that has it."
             )
 
-    def _misfit(self, tokenizer: WordPiece) -> str | None:
+    def _misfit(self, tokenizer: TextTokenizer) -> str | None:
         """Say how a tokeniser contradicts meta.json or a sample of the captions, or return None if it does not."""
         for name, number in self._special_ids.items():
             if tokenizer.ids[name] != number:
@@ -174,7 +174,7 @@ def _raw_text(record: Mapping[str, Any]) -> str | None:
 
 
 def _agrees(
-    record: Mapping[str, Any], tokenizer: WordPiece, encode: Callable[[Sequence[str]], list[list[int]]]
+    record: Mapping[str, Any], tokenizer: TextTokenizer, encode: Callable[[Sequence[str]], list[list[int]]]
 ) -> bool | None:
     """Return whether the tokeniser gives a record's ids, or None if the record holds nothing to tell that by."""
     ids = record["input_ids"].tolist()

@@ -15,7 +15,7 @@ import numpy as np
 from vlp_jax import files
 from vlp_jax.data.idioms.idiom import CLASSES, Idiom
 from vlp_jax.data.packing import Pack
-from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.metrics.classes import accuracy, chance_accuracy, chance_macro_f1, macro_f1
 from vlp_jax.nn.parameters import Params
 from vlp_jax.recipes.affection.model import LATENT, LITERAL, MASKED, Affection
@@ -61,7 +61,7 @@ class AffectionEvaluator:
     examples: IdiomExamples
     per_pack: int
     training: Sequence[Idiom]  # for the majority class
-    tokenizer: WordPiece
+    tokenizer: TextTokenizer
 
     @functools.cached_property
     def _alike_N(self) -> list[int]:

@@ -16,7 +16,7 @@ from vlp_jax.data.idioms.idiom import CLASSES, IdiomSet
 from vlp_jax.data.idioms.opening import open_idioms
 from vlp_jax.data.idioms.reading import mostly_chinese
 from vlp_jax.data.streams import Source
-from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.recipes.affection.evaluation import AffectionEvaluator
 from vlp_jax.recipes.affection.model import Affection, AffectionConfig, HeadConfig
@@ -179,7 +179,7 @@ def _is_chinese(data: IdiomSet, split: str) -> bool:
 
 
 def _select_uses(
-    settings: AffectionSettings, data: IdiomSet, split: str, tokenizer: WordPiece, *, masked: bool
+    settings: AffectionSettings, data: IdiomSet, split: str, tokenizer: TextTokenizer, *, masked: bool
 ) -> SelectedUses:
     """Return the uses of idioms that a run reads in a split, and refuse a split in which none has a label."""
     idioms = data.members(split)

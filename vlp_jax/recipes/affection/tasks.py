@@ -21,7 +21,7 @@ from vlp_jax.data.packing import (
     token_stream,
 )
 from vlp_jax.data.streams import PackPlan
-from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.recipes.affection.model import LATENT, MASKED, AffectionConfig
 
 UNKNOWN = -1  # in place of a label
@@ -95,10 +95,10 @@ def context_window(left_N: np.ndarray, right_N: np.ndarray, max_txt_len: int) ->
 class IdiomExamples:
     """The examples of selected uses, each cut to a window. It holds no texts, so it is cheap to send to a worker."""
 
-    def __init__(self, selection: SelectedUses, config: AffectionConfig, tokenizer: WordPiece) -> None:
+    def __init__(self, selection: SelectedUses, config: AffectionConfig, tokenizer: TextTokenizer) -> None:
         self.config = config
         self._uses, self._items = selection.uses, selection.items
-        self._first, self._last, self._mask = (tokenizer.ids[name] for name in ("[CLS]", "[SEP]", "[MASK]"))
+        self._first, self._last, self._mask = tokenizer.cls_id, tokenizer.sep_id, tokenizer.mask_id
         self.width_N, left_N, right_N = (self._uses[name][self._items] for name in ("width", "left", "right"))
         # A long idiom in a full window may pass the model's positions.
         limit_N = np.minimum(config.max_txt_len, config.trunk.positions + 1 - self.width_N)

@@ -15,7 +15,7 @@ from vlp_jax import files, hub
 from vlp_jax.backbones.bert import weights as bert
 from vlp_jax.console import log
 from vlp_jax.data.idioms.idiom import CLASSES, EMOTION, Project
-from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.recipes.affection.model import Affection, AffectionConfig, HeadConfig
 from vlp_jax.recipes.affection.settings import VARIANTS, Reader, Variant, short_name
@@ -252,6 +252,6 @@ AFFECTION: ModelFamily = ModelFamily(
     write=_write,
     config_files=_config_files,
     backbones=lambda config: [Backbone(bert.BERT, config.trunk)],
-    tokenizer_type=WordPiece,
+    tokenizer_type=TextTokenizer,
     usual_tokenizers=bert.BERT_TOKENIZERS,
 )

@@ -20,7 +20,7 @@ from vlp_jax.data.corpus import open_corpus
 from vlp_jax.data.coverage import TextPurpose, require_coverage, sampled_texts
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.streams import Source
-from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.tables import Scores, recall_table
 from vlp_jax.recipes.lightningdot.evaluation import Reranking, SplitVectors, mine_negatives, retrieval_figures
@@ -320,7 +320,7 @@ def _model_config(
     settings: TwoTowerSettings,
     starts: Mapping[str, Start],
     pretrained: Mapping[str, BertConfig],
-    tokenizer: WordPiece,
+    tokenizer: TextTokenizer,
     features: FeatureInfo,
 ) -> TwoTowerConfig:
     trunks = dict(pretrained)
@@ -336,7 +336,7 @@ def _model_config(
         image=trunks["image"],
         feature_width=features.width,
         classes=earlier.classes if earlier and not settings.classifies else features.classes,
-        image_token=earlier_image.image_token if earlier_image else tokenizer.ids["[CLS]"],
+        image_token=earlier_image.image_token if earlier_image else tokenizer.cls_id,
         max_regions=regions_to_read(settings.data.max_bb, earlier_image.max_regions if earlier_image else None),
         **_scoring_fields(settings.model, earlier),
     )

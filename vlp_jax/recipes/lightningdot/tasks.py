@@ -12,7 +12,7 @@ from vlp_jax import files
 from vlp_jax.data.formats.entries import id_key
 from vlp_jax.data.packing import Pack, pad
 from vlp_jax.data.streams import PackPlan
-from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError, some
 from vlp_jax.regiontext.packs import Example
 from vlp_jax.regiontext.tasks import PairTask, other_captions, other_images, with_wrong_captions, with_wrong_images
@@ -101,7 +101,7 @@ class GeneratedCaptions:
         return hashlib.sha256(self.ids.tobytes()).hexdigest()
 
 
-def read_generated(path: Path, images: Sequence[str], tokenizer: WordPiece, positions: int) -> GeneratedCaptions:
+def read_generated(path: Path, images: Sequence[str], tokenizer: TextTokenizer, positions: int) -> GeneratedCaptions:
     """Read the captions of the named images from a JSON file, and cut each image's sequence to `positions` ids."""
     entries = files.read_json_object(path)
     by_key = {id_key(name): entry for name, entry in entries.items()}
@@ -115,8 +115,8 @@ def read_generated(path: Path, images: Sequence[str], tokenizer: WordPiece, posi
         texts = [texts] if isinstance(texts, str) else texts
         if not (isinstance(texts, list) and texts and all(isinstance(text, str) for text in texts)):
             raise UserError(f'{path}: {name} has no captions. Write them as {{"{_KEY}": ["a dog", "a pet"]}}.')
-        ids = [tokenizer.ids["[CLS]"]]
+        ids = [tokenizer.cls_id]
         for pieces in encode(texts):
-            ids += [*pieces, tokenizer.ids["[SEP]"]]
+            ids += [*pieces, tokenizer.sep_id]
         sequences.append(np.array(ids[:positions], np.int32))
     return GeneratedCaptions(np.concatenate(sequences), np.cumsum([0, *map(len, sequences)]))

@@ -12,7 +12,7 @@ import numpy as np
 from vlp_jax.backbones.bert import weights as bert
 from vlp_jax.backbones.uniter import weights as uniter
 from vlp_jax.console import log
-from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.recipes.lightningdot.model import TwoTowerConfig, TwoTowers
 from vlp_jax.weights.family import Backbone, ConfigFiles, ExportPlan, ImportPlan, ModelFamily
@@ -135,6 +135,6 @@ LIGHTNINGDOT = ModelFamily(
     write=_write,
     config_files=_config_files,
     backbones=_backbones,
-    tokenizer_type=WordPiece,
+    tokenizer_type=TextTokenizer,
     usual_tokenizers=bert.BERT_TOKENIZERS,
 )

@@ -16,7 +16,7 @@ from vlp_jax.console import log
 from vlp_jax.data.captions.pairs import Pairs
 from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.streams import Source
-from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.captions import METRICS, Frequencies
 from vlp_jax.recipes.oscar.generation import CaptionGenerator, captions_by_image, references_of, score_captions
@@ -110,7 +110,9 @@ class OscarCaption(_Captioning):
     settings: CaptionSettings
 
     @classmethod
-    def adapt_tokenizer(cls, tokenizer: WordPiece, settings: CaptionSettings, corpora: Sequence[Corpus]) -> WordPiece:
+    def adapt_tokenizer(
+        cls, tokenizer: TextTokenizer, settings: CaptionSettings, corpora: Sequence[Corpus]
+    ) -> TextTokenizer:
         return for_writing(tokenizer, corpora, learnt_spacing=settings.spacing == "learnt")
 
     def __init__(self, settings: CaptionSettings, card: ModelCard) -> None:
@@ -146,7 +148,9 @@ class OscarScst(_Captioning):
             raise UserError(f"{start.name} is not a caption model. Train oscar_caption, and give that as config.init.")
 
     @classmethod
-    def adapt_tokenizer(cls, tokenizer: WordPiece, settings: ScstSettings, corpora: Sequence[Corpus]) -> WordPiece:
+    def adapt_tokenizer(
+        cls, tokenizer: TextTokenizer, settings: ScstSettings, corpora: Sequence[Corpus]
+    ) -> TextTokenizer:
         if settings.init:  # A trained captioner's is adapted already.
             return tokenizer
         return for_writing(tokenizer, corpora, learnt_spacing=True)

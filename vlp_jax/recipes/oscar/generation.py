@@ -20,8 +20,8 @@ import jax.numpy as jnp
 from vlp_jax import files
 from vlp_jax.data.captions.pairs import Pairs
 from vlp_jax.data.packing import Pack
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.data.tokenizers.spacing import close_up_chinese
-from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.decoding import cache as caches
 from vlp_jax.decoding.cache import store_kernels_transposed
 from vlp_jax.decoding.decoder import Decoded, Decoder, Prefixes, Shaping, Symbols
@@ -45,12 +45,12 @@ class CaptionGenerator:
     """A captioning model as a decoder of text. Methods that take a `key` run with dropout if it is given."""
 
     model: Oscar
-    tokenizer: WordPiece
+    tokenizer: TextTokenizer
     length: int  # G, the slots of a caption
 
     @property
     def symbols(self) -> Symbols:
-        start, end, pad = (self.tokenizer.ids[name] for name in ("[CLS]", "[SEP]", "[PAD]"))
+        start, end, pad = self.tokenizer.cls_id, self.tokenizer.sep_id, self.tokenizer.pad_id
         return Symbols(start, end, pad, (pad,) if self.model.config.head == "2020" else ())
 
     def search(self, settings: CaptionDecodingSettings, params: Params, pack: Pack) -> Decoded:
@@ -126,7 +126,7 @@ class CaptionGenerator:
     ) -> tuple[jax.Array, Any]:
         """Return the logits and the new cache. An image's Q queries are W words, then W [MASK]s that the head reads."""
         images, words = words_NW.shape
-        ids_NQ = jnp.concatenate([words_NW, jnp.full_like(words_NW, self.tokenizer.ids["[MASK]"])], 1)
+        ids_NQ = jnp.concatenate([words_NW, jnp.full_like(words_NW, self.tokenizer.mask_id)], 1)
         visible_NQS = jnp.concatenate([context_NC[:, None].repeat(2 * words, 1), history_NQS], 2)
         read_M = jnp.arange(ids_NQ.size).reshape(ids_NQ.shape)[:, words:].ravel()
         inputs = (ids_NQ.ravel(), jnp.tile(position_Q, images), visible_NQS, read_M)

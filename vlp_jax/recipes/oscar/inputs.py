@@ -94,7 +94,7 @@ def with_lacking_characters(tokenizer: WordPiece, texts: Sequence[str]) -> WordP
     counts = collections.Counter(word for text in texts for word in tokenizer.words(text))
     lacking: collections.Counter[str] = collections.Counter()
     for word, ids in zip(counts, tokenizer.encoder()(list(counts)), strict=True):
-        if tokenizer.ids["[UNK]"] in ids:
+        if tokenizer.unk_id in ids:
             letters = [word[0], *(f"##{char}" for char in word[1:])]
             lacking.update({piece: counts[word] for piece in letters if piece not in tokenizer.ids})
     unused = [number for number, piece in enumerate(tokenizer.vocab) if piece.startswith("[unused")]

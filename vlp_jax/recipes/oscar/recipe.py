@@ -14,7 +14,7 @@ from vlp_jax.data.cached import evenly_spaced
 from vlp_jax.data.captions.pairs import Pairs
 from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.streams import Source
-from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.recipes.oscar.inputs import needs_tags, trimmed, with_input_options
 from vlp_jax.recipes.oscar.model import Oscar, OscarConfig
@@ -99,7 +99,7 @@ class OscarRecipe(PairRecipe):
         """Refuse a model that this recipe cannot start from."""
 
     @classmethod
-    def adapt_tokenizer(cls, tokenizer: WordPiece, settings: Any, corpora: Sequence[Corpus]) -> WordPiece:
+    def adapt_tokenizer(cls, tokenizer: TextTokenizer, settings: Any, corpora: Sequence[Corpus]) -> TextTokenizer:
         """Return a new run's tokeniser with what the task needs of it, in the same number of pieces."""
         return tokenizer
 

@@ -53,7 +53,7 @@ class _TaggedView(View):
         slots = int(self._tag_slots(data, np.array(example.image), room))
         tags = np.zeros(0, int)
         if slots:
-            tags = np.append(data.pairs.tags(example.image)[: slots - 1], [data.tokenizer.ids["[SEP]"]])
+            tags = np.append(data.pairs.tags(example.image)[: slots - 1], [data.tokenizer.sep_id])
         positions = np.arange(words) if example.positions is None else example.positions
         parts = np.full(words, CAPTION) if example.parts is None else example.parts
         return dataclasses.replace(
@@ -78,9 +78,9 @@ class CaptionView(_TaggedView):
         return self._with_tags(data, example, self.lengths.tag_slots, self.lengths.caption)
 
     def _caption(self, data: Selection, example: Example, item: int, count: int, rng: np.random.Generator) -> Example:
-        pieces = np.append(data.pieces(item), [data.tokenizer.ids["[SEP]"]])
+        pieces = np.append(data.pieces(item), [data.tokenizer.sep_id])
         seen, places = texts.mask_words(pieces, count, data.tokenizer, rng)
-        ids = np.append([data.tokenizer.ids["[CLS]"]], seen)
+        ids = np.append([data.tokenizer.cls_id], seen)
         return dataclasses.replace(example, ids=ids, scored=places + 1, labels=pieces[places])
 
 
@@ -92,15 +92,15 @@ class QueriedView(CaptionView):
         return super().tokens(data, item, image) + data.piece_counts(item)
 
     def _caption(self, data: Selection, example: Example, item: int, count: int, rng: np.random.Generator) -> Example:
-        ids = data.tokenizer.ids
+        tokenizer = data.tokenizer
         place = np.arange(1 + len(data.pieces(item)))
         return dataclasses.replace(
             example,
-            ids=np.concatenate([[ids["[CLS]"]], data.pieces(item), np.full_like(place, ids["[MASK]"])]),
+            ids=np.concatenate([[tokenizer.cls_id], data.pieces(item), np.full_like(place, tokenizer.mask_id)]),
             positions=np.append(place, place + 1),
             parts=np.repeat([CAPTION, QUERY], len(place)),
             scored=len(place) + place,
-            labels=np.append(data.pieces(item), [ids["[SEP]"]]),
+            labels=np.append(data.pieces(item), [tokenizer.sep_id]),
         )
 
 
@@ -115,7 +115,7 @@ class ContextView(_TaggedView):
         return 1 + self._tag_slots(data, image, self.lengths.tag_slots)
 
     def complete(self, data: Selection, example: Example, item: int, count: int, rng: np.random.Generator) -> Example:
-        example = dataclasses.replace(example, ids=np.array([data.tokenizer.ids["[CLS]"]]))
+        example = dataclasses.replace(example, ids=np.array([data.tokenizer.cls_id]))
         return self._with_tags(data, example, self.lengths.tag_slots, max(self.lengths.caption, self.lengths.generated))
 
 

@@ -12,7 +12,7 @@ from vlp_jax.backbones.bert import weights as bert
 from vlp_jax.console import log
 from vlp_jax.data.pickles import read_torch_file
 from vlp_jax.data.regions import ORIGINAL_DETECTOR, FeatureInfo
-from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.recipes.oscar.model import BOX_COLUMNS, ClassifierConfig, MaskType, Oscar, OscarConfig
 from vlp_jax.recipes.oscar.tasks import Lengths
@@ -216,6 +216,6 @@ OSCAR = ModelFamily(
     write=_write,
     config_files=_config_files,
     backbones=lambda config: [Backbone(bert.BERT, config.trunk)],
-    tokenizer_type=WordPiece,
+    tokenizer_type=TextTokenizer,
     usual_tokenizers=bert.BERT_TOKENIZERS,
 )

@@ -8,7 +8,7 @@ import numpy as np
 
 from vlp_jax.backbones.uniter.weights import UNITER
 from vlp_jax.data.regions import FeatureInfo
-from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.inference.batching import InMemoryPairs
 from vlp_jax.inference.regions import Picture, Reranker
 from vlp_jax.regiontext.cross import CrossModel, pair_scores
@@ -22,7 +22,7 @@ class CrossEncoder(Reranker):
 
     families = (UNITER,)
 
-    def __init__(self, name: str, model: Model, tokenizer: WordPiece | None = None) -> None:
+    def __init__(self, name: str, model: Model, tokenizer: TextTokenizer | None = None) -> None:
         self._cross = CrossModel.of(name, model, activation_dtype("auto"))
         self._cross.require_heads([self._cross.score_head])
         if tokenizer:
