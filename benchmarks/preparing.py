@@ -14,7 +14,7 @@ from benchmarks.script import script
 from vlp_jax.backbones.detr.model import DetrConfig
 from vlp_jax.console import log
 from vlp_jax.data.formats.paths import MediaFolder
-from vlp_jax.prepare.detector import Detector
+from vlp_jax.prepare.detr import DetrDetector
 from vlp_jax.prepare.images import read_image
 from vlp_jax.prepare.options import RegionSettings
 from vlp_jax.prepare.regions import photo_source
@@ -28,7 +28,7 @@ def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Pat
     log.info("Compiling and warming up both sides.")
     with script(torch_python, "torch_detr", job, scratch) as theirs:
         versions = theirs.answer()
-        detector = Detector(str(job["model"]), settings)
+        detector = DetrDetector(str(job["model"]), settings)
         extract = photo_source(MediaFolder(photos), detector).extract
         assert extract
 

@@ -178,7 +178,7 @@ def test_a_failure_leaves_no_index_and_keeps_the_detectors_work(world, tmp_path,
         assert not list(images)
         return ()
 
-    monkeypatch.setattr("vlp_jax.prepare.detector.Detector.stream", stream)
+    monkeypatch.setattr("vlp_jax.prepare.detr.DetrDetector.stream", stream)
     with monkeypatch.context() as last_step, pytest.raises(OSError):
         last_step.setattr(outputs, "publish", publish)
         world.model.index(world.photos, tmp_path / "index")

@@ -9,7 +9,7 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 from vlp_jax.nn.resampling import roi_align_mean
-from vlp_jax.prepare.detector import Detector
+from vlp_jax.prepare.detr import DetrDetector
 from vlp_jax.prepare.options import RegionSettings
 
 
@@ -40,7 +40,7 @@ def detector(meta, case, hub_model):
     """Keeps every box, and leaves the golden's image at its own size."""
     queries = len(case["logits"])
     settings = RegionSettings(size=max(case["image"].shape[:2]), min_bb=queries, max_bb=queries)
-    return Detector(hub_model(meta["model"]), settings)
+    return DetrDetector(hub_model(meta["model"]), settings)
 
 
 @pytest.mark.hub
@@ -108,6 +108,6 @@ def test_a_detr_of_other_sizes_saved_by_transformers_matches_it(tmp_path):
     with torch.no_grad():
         theirs = model(torch.tensor(normalised_HW3, dtype=torch.float32).permute(2, 0, 1)[None])
 
-    found = on_noisy_canvas(Detector(str(tmp_path), RegionSettings()), image_HW3)
+    found = on_noisy_canvas(DetrDetector(str(tmp_path), RegionSettings()), image_HW3)
     np.testing.assert_allclose(found.logits_BQC, theirs.logits.numpy(), atol=1e-3)
     np.testing.assert_allclose(found.boxes_BQ4, theirs.pred_boxes.numpy(), atol=1e-3)

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 from vlp_jax.data.regions import FeatureInfo
-from vlp_jax.prepare.detector import Detector
+from vlp_jax.prepare.detr import DetrDetector
 from vlp_jax.prepare.extractor import extractor_for
 from vlp_jax.prepare.options import RegionSettings
 
 
 @pytest.fixture(scope="module")
 def detector(tiny_detr):
-    return Detector(tiny_detr, RegionSettings(size=64))
+    return DetrDetector(tiny_detr, RegionSettings(size=64))
 
 
 def test_the_extractor_for_a_models_features_reads_what_its_data_was_made_from(detector, picture, tmp_path):

@@ -6,12 +6,15 @@ from pathlib import Path
 import pytest
 
 from vlp_jax import catalogue
+from vlp_jax.data.streams import Source
 from vlp_jax.errors import UserError
 from vlp_jax.main import main
 from vlp_jax.nn.block import is_in_block
 from vlp_jax.nn.parameters import shapes_of
 from vlp_jax.recipes.lightningdot.settings import PretrainSettings
 from vlp_jax.train.config import check_settings, declared, read_config
+from vlp_jax.train.run_plan import with_steps
+from vlp_jax.train.settings import Settings
 
 
 def settings(spec, **overrides):
@@ -160,6 +163,13 @@ def test_the_manual_lists_every_setting_and_no_other():
     keys = {re.sub(r"^model\.(text|image)\.", "model.TOWER.", key) for key, _ in settings}
     assert listed == {re.sub(r"(NAME\.tasks)\..*", r"\1", key) for key in keys}
     assert all(field.description in manual for _, field in settings)
+
+
+@pytest.mark.parametrize(("examples", "steps", "eval_every"), [(16, 30, 5), (400, 300, 50), (4, 30, 5)])
+def test_few_examples_are_trained_for_the_fewest_steps_with_as_many_evaluations(examples, steps, eval_every):
+    settings = Settings(recipe="any", epochs=6, eval_every_epochs=1, min_steps=30, examples_per_pack=8)
+    settings = with_steps(settings, [Source("loss", "main", range(examples), weight=1)])
+    assert (settings.steps, settings.eval_every) == (steps, eval_every)
 
 
 def test_a_flag_wins_over_the_preset_setting_that_would_decide_it():

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from vlp_jax import console
+from vlp_jax.backbones.clip.config import DEFAULT_MODEL
 from vlp_jax.data.kinds import KINDS, kind_named
 from vlp_jax.errors import UserError
-from vlp_jax.prepare.options import DEFAULT_DETECTOR, SPLIT_BY, ClipSettings, Options, RegionSettings, SplitSettings
+from vlp_jax.prepare.options import DETR, SPLIT_BY, ClipSettings, GridSettings, Options, RegionSettings, SplitSettings
 
 _SHOWN = 5  # rows of each sort in a dry run's summary
 
@@ -112,16 +113,22 @@ def _add_region_arguments(parser: argparse.ArgumentParser) -> None:
     regions.add_argument(
         "--detector",
         metavar="NAME",
-        default=DEFAULT_DETECTOR,
-        help="a DETR folder or hub name, or none for pictures and captions alone (default: %(default)s)",
+        help="a SigLIP, CLIP or DETR, or none for pictures and captions alone "
+        f"(default: {DEFAULT_MODEL}; with --size or an option for boxes, {DETR})",
     )
     regions.add_argument(
-        "--features", metavar="DIR", type=Path, help="your own detector's npz files, one per image, in place of DETR"
+        "--grid", metavar="N", type=int, help=f"cells a side, for a SigLIP or CLIP (default: {GridSettings.grid})"
+    )
+    regions.add_argument(
+        "--like", metavar="DIR", help="make the regions and tags as for this data set, or this trained model"
+    )
+    regions.add_argument(
+        "--features", metavar="DIR", type=Path, help="your own detector's npz files, one per image, in place of ours"
     )
     regions.add_argument(
         "--features-name", metavar="NAME", help="what made those files, so that a model can refuse other features"
     )
-    _add_number(regions, "--size", RegionSettings.size, "pixels on an image's longer side, for detection")
+    _add_number(regions, "--size", RegionSettings.size, "pixels on an image's longer side, for a DETR")
     _add_number(regions, "--conf-th", RegionSettings.conf_th, "keep the boxes whose confidence is above this")
     for flag, bound, usual in (
         ("--min-bb", "fewest", RegionSettings.min_bb),

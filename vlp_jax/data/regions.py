@@ -22,19 +22,19 @@ class Regions:
     features_RD: np.ndarray  # float16 in our own data sets
     boxes_R4: np.ndarray  # float32 x1, y1, x2, y2 as fractions of the image's width and height
     class_probs_RC: np.ndarray | None = None  # class 0 is the background
-    tags: tuple[str, ...] = ()  # one per region, or none
+    tags: tuple[str, ...] = ()  # words for what the image shows, such as each region's class
     sizes_R2: np.ndarray | None = None  # width and height, where the source rounded them apart from the corners
 
     def __len__(self) -> int:
         return len(self.features_RD)
 
     def first(self, count: int) -> "Regions":
-        """Return the first `count` regions."""
+        """Return the first `count` regions, with all tags."""
         if count >= len(self):
             return self
         probs_RC = None if self.class_probs_RC is None else self.class_probs_RC[:count]
         sizes_R2 = None if self.sizes_R2 is None else self.sizes_R2[:count]
-        return Regions(self.features_RD[:count], self.boxes_R4[:count], probs_RC, self.tags[:count], sizes_R2)
+        return Regions(self.features_RD[:count], self.boxes_R4[:count], probs_RC, self.tags, sizes_R2)
 
     @property
     def geometry_R7(self) -> np.ndarray:
@@ -81,6 +81,8 @@ class FeatureInfo:
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # what it takes to make the same features again
 
     def __str__(self) -> str:
+        if self.grid is not None:
+            return f"{self.kind} with --grid {self.grid}"
         return f"{self.kind} at {self.settings['size']} pixels" if "size" in self.settings else self.kind
 
     @property
@@ -89,9 +91,19 @@ class FeatureInfo:
         return "weights_sha256" in self.settings
 
     @property
+    def grid(self) -> int | None:
+        """The cells on each side, if a CLIP or SigLIP made them. The first region is then its vector of the picture."""
+        return self.settings.get("grid")
+
+    @property
+    def words(self) -> list[str]:
+        """The words that a CLIP or SigLIP has chosen its tags from, which are also the classes after the first."""
+        return self.settings.get("words", [])
+
+    @property
     def has_tags(self) -> bool:
-        """Whether the images are known to come with tags. Our own detector always gives them."""
-        return self.from_photos or self.settings.get(_TAGS, False)
+        """Whether the images are known to come with tags. Our own detectors give them with their classes."""
+        return (self.from_photos and self.classes > 0) or self.settings.get(_TAGS, False)
 
     def with_tags(self) -> "FeatureInfo":
         """Record that the images come with tags."""
@@ -112,8 +124,8 @@ class FeatureInfo:
         return self.kind != UNNAMED_DETECTOR or not _unrelated(self.settings.get(_MEANS), other.settings.get(_MEANS))
 
     @property
-    def _identity(self) -> tuple[str, int | None]:
-        return self.settings.get("weights_sha256", self.kind), self.settings.get("size")
+    def _identity(self) -> tuple[str, int | None, int | None]:
+        return self.settings.get("weights_sha256", self.kind), self.settings.get("size"), self.grid
 
     def require_from_photos(self) -> None:
         """Refuse features that our own detector did not make."""
@@ -129,7 +141,7 @@ class FeatureInfo:
             return
         source = f"from {other}" if str(other) != str(self) else "from another one"
         if self.from_photos:
-            remedy = "Prepare the photos with the model's detector and size"
+            remedy = "Prepare the photos with the model's detector, as `vlp-jax prepare --like MODEL` does"
         elif self.kind != other.kind and not other.from_photos:
             remedy = (
                 f"If one detector made both, prepare the data with --features-name '{self.kind}'. Otherwise use its own"

@@ -166,7 +166,8 @@ def _cut_into_shards(splits: Entries, limit: int) -> Shards:
 def _job_digest(source: PayloadSource, shards: Shards) -> str:
     """Return a digest of all that decides the shards' contents, short of the images' bytes."""
     features = dataclasses.asdict(source.features)
-    features["settings"].pop("means", None)  # They follow from those bytes.
+    for measured in ("means", "word_means", "word_deviations"):  # They follow from those bytes.
+        features["settings"].pop(measured, None)
     digest = hashlib.sha256(json.dumps([source.origin, features]).encode())
     for key, entries in shards.items():
         digest.update(json.dumps([key, [vars(entry) for entry in entries]]).encode())

@@ -1,89 +1,46 @@
-"""The feature extractor that finds regions with a DETR.
+"""Detectors, which are the feature extractors that run a network on pictures, and the choice among them."""
 
-Images are batched on up to seven canvases with masked padding, so they do not affect each other. With the default
-detector, a region has:
-
-- a feature of 2,048 values: the mean of RoIAlign on the last ResNet map, with 3 x 3 bins of 2 x 2 samples;
-- a box: x1, y1, x2, y2 as fractions of the upright image, clipped to it;
-- 92 class probabilities: the background, then COCO's ids 0 to 90. The whole image has the queries' mean, weighted by
-  confidence.
-"""
-
-import collections
-import dataclasses
-import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+import abc
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, Self
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from flax import traverse_util
 from PIL import Image
 
-from vlp_jax.backbones.detr.model import Detr
-from vlp_jax.backbones.detr.weights import load_detr
-from vlp_jax.data.regions import FeatureInfo, Regions, confident_count
+from vlp_jax import files
+from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.errors import UserError
-from vlp_jax.gpus import require_given_gpus
-from vlp_jax.nn.resampling import roi_align_mean
-from vlp_jax.prepare.images import image_or_reason, resize_to_fit
+from vlp_jax.prepare.images import image_or_reason
 from vlp_jax.prepare.input_files import File
-from vlp_jax.prepare.options import RegionSettings
-
-_CELL = 32  # pixels to a cell of the ResNet's last map
-_CANVAS_SHARES = (1 / 2, 2 / 3, 3 / 4, 1)  # of the longer side; lying or standing, they make up to seven shapes
+from vlp_jax.prepare.options import GridSettings, RegionSettings
 
 
-class _Candidates(NamedTuple):
-    """Every query's answer, for a batch or for one image of it."""
+class Detector(abc.ABC):
+    """A `FeatureExtractor` that reads pictures: a `GridDetector` or a `DetrDetector`."""
 
-    probs_QC: Any  # the background first
-    boxes_R4: Any  # the whole image, then the queries
-    features_RD: Any
+    features: FeatureInfo
+    settings: GridSettings | RegionSettings
+    activity: str
 
-
-class Detector:
-    """A `FeatureExtractor` whose regions are the whole picture and the boxes that a DETR is most sure of.
-
-    `name` is the DETR's folder or hub name.
-    """
-
-    activity = "Detecting"
-
-    def __init__(self, name: str, settings: RegionSettings) -> None:
-        require_given_gpus()
-        config, weights = load_detr(name)
-        digest = hashlib.sha256()
-        for path in sorted(weights):
-            digest.update(weights[path].data)
-        folder = Path(name).expanduser()
-        self.settings = settings
-        self.features = FeatureInfo(
-            kind=str(folder.resolve()) if folder.exists() else name,
-            width=config.stages[-1].width,
-            classes=len(config.labels) + 1,
-            settings=dataclasses.asdict(settings) | {"weights_sha256": digest.hexdigest()},
-        )
-        self.model = Detr(config)
-        self.variables = jax.device_put({"params": traverse_util.unflatten_dict(weights, sep="/")})
-        self._batch_size = 4 if jax.default_backend() == "cpu" else 16
-        self._candidates = jax.jit(self._compute_candidates)
-
-    @classmethod
-    def accepts(cls, name: str) -> bool:
-        """Return whether this class runs the model `name`. It is asked last, and its loader refuses what is no DETR."""
-        return True
-
-    @classmethod
-    def from_features(cls, features: FeatureInfo) -> Self:
+    @staticmethod
+    def from_features(features: FeatureInfo) -> "Detector":
         """Return the detector that made the regions of a data set, or those that a model was trained on."""
+        from vlp_jax.prepare.detr import DetrDetector  # They import JAX, which a plan does without.
+        from vlp_jax.prepare.grid import GridDetector
+        from vlp_jax.prepare.tags import TagWords
+
         features.require_from_photos()
-        detector = cls(features.kind, RegionSettings.of(features.settings))
-        if detector.features != features:
+        detector: Detector
+        if features.grid is None:
+            detector = DetrDetector(features.kind, RegionSettings.of(features.settings))
+        else:
+            detector = GridDetector(features.kind, GridSettings(features.grid), TagWords.of(features.settings))
+        if not detector.features.is_like(features):
             raise UserError(f"{features.kind} has changed since the features were made. Restore the earlier weights.")
         return detector
+
+    @abc.abstractmethod
+    def stream(self, images: Iterable[tuple[int, Image.Image]]) -> Iterator[tuple[int, Regions]]:
+        """Yield the regions of each numbered image with its number, in any order."""
 
     def read(self, file: File) -> Image.Image | str:
         """Return a picture at the detector's size, or the reason why it cannot be read."""
@@ -94,55 +51,34 @@ class Detector:
         by_number = dict(self.stream(enumerate(images)))
         return [by_number[number] for number in range(len(by_number))]
 
-    def stream(self, images: Iterable[tuple[int, Image.Image]]) -> Iterator[tuple[int, Regions]]:
-        """Yield the regions of numbered images as their batches are done, and so out of order."""
-        waiting: dict[tuple[int, int], dict[int, np.ndarray]] = collections.defaultdict(dict)
-        for number, image in images:
-            pixels_HW3 = np.asarray(resize_to_fit(image, self.settings.size))
-            canvas = self._canvas_side(pixels_HW3.shape[0]), self._canvas_side(pixels_HW3.shape[1])
-            waiting[canvas][number] = pixels_HW3
-            if len(waiting[canvas]) == self._batch_size:
-                batch = waiting.pop(canvas)
-                yield from zip(batch, self._detect(list(batch.values()), canvas), strict=True)
-        for canvas, batch in waiting.items():
-            yield from zip(batch, self._detect(list(batch.values()), canvas), strict=True)
 
-    def _canvas_side(self, side: int) -> int:
-        """Return the smallest of the few padded lengths that holds a side. Each canvas is compiled once."""
-        sides = (_CELL * int(np.ceil(share * self.settings.size / _CELL)) for share in _CANVAS_SHARES)
-        return next(candidate for candidate in sides if candidate >= side)
+def is_dual_encoder(name: str) -> bool:
+    """Return whether `--detector` names a CLIP or SigLIP, or a run of ours. Anything else is opened as a DETR."""
+    from vlp_jax.train.checkpoint.loading import split_checkpoint
+    from vlp_jax.weights.folder import has_card
+    from vlp_jax.weights.sources import CONFIG, file_finder
 
-    def _detect(self, images: Sequence[np.ndarray], canvas: tuple[int, int]) -> list[Regions]:
-        pixels_BHW3 = np.zeros((self._batch_size, *canvas, 3), np.uint8)
-        extent_B2 = np.ones((self._batch_size, 2), np.int32)
-        for row, pixels_HW3 in enumerate(images):
-            height, width = pixels_HW3.shape[:2]
-            extent_B2[row] = height, width
-            pixels_BHW3[row, :height, :width] = pixels_HW3
-        batch = jax.device_get(self._candidates(self.variables, pixels_BHW3, extent_B2))
-        return [self._choose(_Candidates(*(part[row] for part in batch))) for row in range(len(images))]
+    if has_card(split_checkpoint(name)[0]):
+        return True
+    config = file_finder(name)(CONFIG)
+    return config is not None and files.read_options(config).get("model_type") in ("clip", "siglip", "siglip2")
 
-    @jax.default_matmul_precision("float32")  # A GPU's faster default would move boxes across the threshold.
-    def _compute_candidates(self, variables: Any, pixels_BHW3: jax.Array, extent_B2: jax.Array) -> _Candidates:
-        detections: Any = self.model.apply(variables, pixels_BHW3, extent_B2)
-        centres_BQ2, sizes_BQ2 = jnp.split(detections.boxes_BQ4, 2, axis=-1)
-        corners_BQ4 = jnp.concatenate([centres_BQ2 - sizes_BQ2 / 2, centres_BQ2 + sizes_BQ2 / 2], axis=-1).clip(0, 1)
-        boxes_BR4 = jnp.insert(corners_BQ4, 0, jnp.array([0.0, 0.0, 1.0, 1.0]), axis=1)
-        features_BRD = jax.vmap(roi_align_mean)(detections.map_BHWC, boxes_BR4, detections.extent_B2)
-        return _Candidates(jnp.roll(jax.nn.softmax(detections.logits_BQC), 1, axis=-1), boxes_BR4, features_BRD)
 
-    def _choose(self, candidates: _Candidates) -> Regions:
-        """Return the whole image, and then the confident boxes in descending order."""
-        confidence_Q = candidates.probs_QC[:, 1:].max(axis=1)
-        count = confident_count(confidence_Q, self.settings.conf_th, self.settings.min_bb, self.settings.max_bb)
-        chosen_K = np.argsort(-confidence_Q, kind="stable")[:count]
-        # DETR does not classify the whole image, so that region gets a summary of what was found in it.
-        whole_C = np.average(candidates.probs_QC, axis=0, weights=confidence_Q + 1e-12)
-        probs_RC = np.vstack([whole_C, candidates.probs_QC[chosen_K]])
-        rows_R = np.append(0, chosen_K + 1)
-        return Regions(
-            features_RD=candidates.features_RD[rows_R].astype(np.float16),
-            boxes_R4=candidates.boxes_R4[rows_R],
-            class_probs_RC=probs_RC.astype(np.float16),
-            tags=tuple(self.model.config.labels[label] for label in probs_RC[:, 1:].argmax(axis=1)),
+def recorded_features(name: str) -> FeatureInfo:
+    """Return how the regions of a data set were made, or those that a model was trained on. `--like` names it."""
+    from vlp_jax.data.store import Dataset, is_prepared
+    from vlp_jax.train.checkpoint.loading import split_checkpoint
+    from vlp_jax.weights.folder import has_card, read_card
+
+    folder: Path = split_checkpoint(name)[0]
+    features = None
+    if has_card(folder):
+        features = read_card(folder).features
+    elif is_prepared(folder):
+        features = Dataset(folder).features
+    if features is None or not features.from_photos:
+        raise UserError(
+            f"--like is {name}, which has no regions that `vlp-jax prepare` made from pictures. "
+            "Give such a data set, or a model that was trained on one."
         )
+    return features

@@ -4,8 +4,9 @@ import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from vlp_jax.backbones.clip.config import DEFAULT_MODEL
 from vlp_jax.data import MAX_FRAMES, MAX_RECORD_BYTES, MAX_REGIONS, OVERSIZED
 from vlp_jax.data.formats.fields import Columns
 from vlp_jax.data.kinds import KINDS, data_kinds, kind_named
@@ -14,14 +15,27 @@ from vlp_jax.errors import UserError
 if TYPE_CHECKING:
     from vlp_jax.data.data_kind import DataKind, OptionGroup
 
-DEFAULT_DETECTOR = "facebook/detr-resnet-50"
+DETR = "facebook/detr-resnet-50"
 NO_DETECTOR = "none"
+BOX_OPTIONS = "--size, --conf-th, --min-bb and --max-bb"
 SPLIT_BY = ("videos", "clips", "captions")
 
 
 @dataclasses.dataclass(frozen=True)
+class GridSettings:
+    """How a CLIP or SigLIP divides a picture."""
+
+    grid: int = 3  # The cells on each side. The whole picture is a region too.
+    size: ClassVar[None] = None  # A picture is read at its full size, and then fitted as the model expects.
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.grid <= 16:
+            raise UserError(f"--grid is {self.grid}. Give 1 to 16 cells a side, or 0 for the whole picture alone.")
+
+
+@dataclasses.dataclass(frozen=True)
 class RegionSettings:
-    """The size at which a picture is looked at, and how many of its boxes are kept."""
+    """The size at which a DETR looks at a picture, and how many of a detector's boxes are kept."""
 
     size: int = 384  # of an image's longer side, in pixels
     conf_th: float = 0.2
@@ -130,7 +144,9 @@ class Options:
     seed: int = SplitSettings.seed
     val_fraction: float = SplitSettings.val_fraction
     test_fraction: float = SplitSettings.test_fraction
-    detector: str = DEFAULT_DETECTOR
+    detector: str | None = None
+    like: str | None = None
+    grid: int | None = None
     features: Path | None = None
     features_name: str | None = None
     size: int = RegionSettings.size
@@ -155,8 +171,9 @@ class Options:
             if isinstance(value := getattr(self, name), str | Path):
                 setattr(self, name, [value])
         self.contexts = [Path(file).expanduser() for file in self.contexts]
-        self.detector = str(self.detector)
-        if self.detector.lower() == NO_DETECTOR:
+        self.detector = str(self.detector) if self.detector else None
+        self.like = str(self.like) if self.like else None
+        if self.detector and self.detector.lower() == NO_DETECTOR:
             self.detector = NO_DETECTOR
         if self.kind not in (None, *KINDS):
             raise UserError(f"--kind is {self.kind}. Choose from: {', '.join(KINDS)}.")
@@ -172,6 +189,17 @@ class Options:
 
     def clip_settings(self) -> ClipSettings:
         return ClipSettings(self.frames, self.frame_size, self.clip_seconds, self.min_words, self.split_by)
+
+    def detector_name(self) -> str:
+        """Return the detector: the one that is named, or else DETR if its options are given, or else SigLIP 2."""
+        return self.detector or (DETR if self.sets_boxes() else DEFAULT_MODEL)
+
+    def sets_boxes(self) -> bool:
+        """Return whether an option is given that a grid has no use for."""
+        return self.size != RegionSettings.size or self._chooses_boxes()
+
+    def grid_settings(self) -> GridSettings:
+        return GridSettings() if self.grid is None else GridSettings(self.grid)
 
     def region_settings(self, region_count: int | None) -> RegionSettings:
         """Return the settings for regions. Unless the options say otherwise, a `region_count` is both bounds."""
@@ -199,9 +227,16 @@ class Options:
             if group not in kind.option_groups:
                 raise UserError(kind.refusal(group))
         if self.features and self._sets_detector():
-            raise UserError("--detector and --size have no effect with --features, which runs no detector. Omit them.")
-        if self.detector == NO_DETECTOR and (self.size != RegionSettings.size or self._chooses_boxes()):
-            raise UserError("--size, --conf-th, --min-bb and --max-bb have no effect with --detector none. Omit them.")
+            raise UserError(
+                "--like, --grid, --detector and --size have no effect with --features, which runs no detector. "
+                "Omit them."
+            )
+        if self.detector == NO_DETECTOR and (self.sets_boxes() or self.grid is not None):
+            raise UserError(f"--grid, {BOX_OPTIONS} have no effect with --detector none. Omit them.")
+        if self.like and (self.detector or self.sets_boxes() or self.grid is not None):
+            raise UserError(f"--like decides the detector and its settings. Omit --detector, --grid, {BOX_OPTIONS}.")
+        if self.grid is not None and self.sets_boxes():
+            raise UserError(f"--grid is for a CLIP or SigLIP, and {BOX_OPTIONS} for a DETR. Omit one or the others.")
         if self.features_name and not self.features:
             raise UserError("--features-name labels the files of --features. Give that folder too, or omit the name.")
         if self.no_images and (self.images or self.features):
@@ -228,4 +263,4 @@ class Options:
         )
 
     def _sets_detector(self) -> bool:
-        return self.detector != DEFAULT_DETECTOR or self.size != RegionSettings.size
+        return bool(self.detector or self.like) or self.grid is not None or self.size != RegionSettings.size

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from vlp_jax.console import log
+from vlp_jax.data.cached import evenly_spaced
 from vlp_jax.data.data_kind import DataKind, RegionKind
 from vlp_jax.data.formats.entries import Annotations, ImageEntry, ImageFiles
 from vlp_jax.data.formats.paths import files_below
@@ -27,16 +28,18 @@ from vlp_jax.data.regions import (
 )
 from vlp_jax.errors import UserError, some
 from vlp_jax.prepare.build import PayloadSource, load_ahead
-from vlp_jax.prepare.extractor import FeatureExtractor, load_extractor
+from vlp_jax.prepare.detector import Detector, is_dual_encoder, recorded_features
+from vlp_jax.prepare.extractor import FeatureExtractor
 from vlp_jax.prepare.feature_files import FeatureFiles, features_or_reason, match_files
 from vlp_jax.prepare.images import image_or_reason
 from vlp_jax.prepare.input_files import File, archive_copies, file_copies, storable
-from vlp_jax.prepare.options import NO_DETECTOR, Options, RegionSettings
+from vlp_jax.prepare.options import BOX_OPTIONS, DETR, NO_DETECTOR, Options, RegionSettings
 from vlp_jax.prepare.plan import NOT_FOUND, DatasetPlan, divide, has_splits, writer_from
 
 _GLANCE = 32  # Pixels, when the question is only whether a file can be read.
 _SAMPLES = 15  # So many npz files decide the width, so that one stray file does not.
 _TINY_SET = 50
+_PICTURES_FOR_TAGS = 256  # So many training pictures tell what score is usual for each word.
 _NO_IMAGES = PayloadSource(
     FeatureInfo("no images", 0, 0), lambda names: (), origin="", pictures=None, activity="Writing"
 )
@@ -48,6 +51,7 @@ def plan_regions(kind: DataKind, source: RecordSource, options: Options) -> Data
     """Read a source of pictures with texts, and plan its data set."""
     assert isinstance(kind, RegionKind)
     options.region_settings(kind.region_count)  # A setting out of range is refused before the source is read.
+    options.grid_settings()
     annotations = kind.read(source, options.images)
     if (options.images or options.features) and not any(entry.has_image for entry in annotations.entries):
         raise UserError(
@@ -67,7 +71,7 @@ def plan_annotations(kind: RegionKind, annotations: Annotations, options: Option
     elif options.features:
         inputs = _FeatureFolder(kind, annotations, options.features, options.features_name, settings)
     else:
-        inputs = _Pictures(kind, annotations, options.detector, settings)
+        inputs = _Pictures(kind, annotations, options)
     names, skipped = inputs.find(entries)
     copies = inputs.copies(names)
 
@@ -82,7 +86,8 @@ def plan_annotations(kind: RegionKind, annotations: Annotations, options: Option
         if entry.name in usable or not kind.needs_payload
     ]
     splits = divide(kind, members, options.split_settings(), copy_keys, source_has_splits=has_splits(entries))
-    return DatasetPlan(kind, splits, skipped, writer_from(inputs.source), runs_network=inputs.runs_network)
+    writer = writer_from(lambda: inputs.source(splits.get("train", [])))
+    return DatasetPlan(kind, splits, skipped, writer, runs_network=inputs.runs_network)
 
 
 def region_source(
@@ -129,8 +134,8 @@ class _ImageInputs(abc.ABC):
         """Return one table for each sort of file by which images can be told to be copies."""
 
     @abc.abstractmethod
-    def source(self) -> PayloadSource:
-        """Return where the regions come from."""
+    def source(self, training: Sequence[ImageEntry]) -> PayloadSource:
+        """Return where the regions come from. A detector may learn from the entries of the `training` split."""
 
 
 class _NoImages(_ImageInputs):
@@ -142,19 +147,18 @@ class _NoImages(_ImageInputs):
     def copies(self, names: Sequence[str]) -> list[Copies]:
         return []
 
-    def source(self) -> PayloadSource:
+    def source(self, training: Sequence[ImageEntry]) -> PayloadSource:
         return _NO_IMAGES
 
 
 class _Pictures(_ImageInputs):
-    """Picture files, for the network in the folder or with the hub name `model`, which may be `NO_DETECTOR`."""
+    """Picture files, for the detector that the options name, if any."""
 
-    def __init__(self, kind: RegionKind, annotations: Annotations, model: str, settings: RegionSettings) -> None:
+    def __init__(self, kind: RegionKind, annotations: Annotations, options: Options) -> None:
         self._kind = kind
         self._images = annotations.images
-        self._model = model
-        self.runs_network = model != NO_DETECTOR
-        self._settings = settings
+        self._options = options
+        self.runs_network = options.detector != NO_DETECTOR
 
     def find(self, entries: Sequence[ImageEntry]) -> tuple[list[str], dict[str, str]]:
         images = self._images
@@ -172,14 +176,39 @@ class _Pictures(_ImageInputs):
     def copies(self, names: Sequence[str]) -> list[Copies]:
         return [file_copies(names, self._images.file)]
 
-    def source(self) -> PayloadSource:
+    def source(self, training: Sequence[ImageEntry]) -> PayloadSource:
         images = self._images
         if not self.runs_network:
             return PayloadSource(NO_REGIONS, None, str(images), str(images), "Storing", picture_file=images.file)
-        log.info("Loading the detector %s", self._model)
         if self._kind.version_without_regions:
             log.info("The clip config needs no regions: if you train only that, --detector none is far quicker.")
-        return _with_pictures(self._kind, photo_source(images, load_extractor(self._model, self._settings)), images)
+        return _with_pictures(self._kind, photo_source(images, self._detector(training)), images)
+
+    def _detector(self, training: Sequence[ImageEntry]) -> Detector:
+        from vlp_jax.prepare.detr import DetrDetector  # They import JAX, which a plan does without.
+        from vlp_jax.prepare.grid import GridDetector
+
+        options = self._options
+        if options.like:
+            return Detector.from_features(recorded_features(options.like))
+        name = options.detector_name()
+        log.info("Loading the detector %s", name)
+        if not is_dual_encoder(name):
+            if options.grid is not None:
+                raise UserError(f"--grid is for a CLIP or SigLIP, and {name} is neither. Omit it, or --detector.")
+            return DetrDetector(name, options.region_settings(self._kind.region_count))
+        if options.sets_boxes():
+            raise UserError(f"{name} gives a grid, and {BOX_OPTIONS} are for boxes. Omit them, or use {DETR}.")
+        detector = GridDetector(name, options.grid_settings())
+        pictured = sorted(entry.name for entry in training if entry.has_image)
+        samples = [self._images.file(pictured[n]) for n in evenly_spaced(len(pictured), _PICTURES_FOR_TAGS)]
+        detector.learn_words((caption for entry in training for caption in entry.captions.values()), samples)
+        if not detector.features.has_tags:
+            log.warning(
+                "The images get no tags or classes, since those are words of the training captions. "
+                "To take them from a model or another data set, name that with --like."
+            )
+        return detector
 
 
 class _FeatureFolder(_ImageInputs):
@@ -219,7 +248,7 @@ class _FeatureFolder(_ImageInputs):
             tables.append(file_copies(names, self._pictures.file))
         return tables
 
-    def source(self) -> PayloadSource:
+    def source(self, training: Sequence[ImageEntry]) -> PayloadSource:
         pictures = None if self._pictures is None else str(self._pictures)
         source = region_source(self._extractor, self._file, str(self._folder.resolve()), pictures, read=self._read)
         return _with_pictures(self._kind, source, self._pictures)

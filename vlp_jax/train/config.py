@@ -27,6 +27,7 @@ _USUAL_NAMES = {"lr": "learning_rate", "batch_size": "examples_per_step", "num_w
 # For each of these settings, the one that decides it when both are set.
 _DECIDERS = {
     "steps": "epochs",
+    "epochs": "min_steps",
     "eval_every": "eval_every_epochs",
     "packs_per_step": "examples_per_step",
     "optimizer.warmup_steps": "optimizer.warmup_fraction",

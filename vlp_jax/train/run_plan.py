@@ -173,10 +173,13 @@ def with_pack_counts(settings: Settings) -> Settings:
 
 
 def with_steps(settings: Settings, sources: Sequence[Source]) -> Settings:
-    """Turn the durations that are given in epochs into steps."""
+    """Turn the durations that are given in epochs into steps. Where `min_steps` stretches one, it stretches both."""
     epochs = {"steps": settings.epochs, "eval_every": settings.eval_every_epochs}
     length = _steps_per_epoch(settings, sources)
-    return settings.model_copy(update={key: math.ceil(count * length) for key, count in epochs.items() if count})
+    steps = {key: math.ceil(count * length) for key, count in epochs.items() if count}
+    if settings.epochs and settings.min_steps and steps["steps"] < settings.min_steps:
+        steps = {key: math.ceil(count / settings.epochs * settings.min_steps) for key, count in epochs.items() if count}
+    return settings.model_copy(update=steps)
 
 
 def _steps_per_epoch(settings: Settings, sources: Sequence[Source]) -> float:

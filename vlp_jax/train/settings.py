@@ -120,8 +120,8 @@ class Settings(Section):
     # Patterns of the keys that a resumed run may change. They leave what a step does to the weights as it is, apart
     # from stretching the schedule. Data and other models may move, since they are known by their fingerprints.
     may_change: ClassVar[tuple[str, ...]] = (
-        *("steps", "epochs", "log_every", "eval_every*", "checkpoint_every", "eval_split", "final_splits"),
-        *("final_checkpoint", "fsdp", "remat", "attention", "peak_tflops", "wandb_project"),
+        *("steps", "epochs", "min_steps", "log_every", "eval_every*", "checkpoint_every", "eval_split"),
+        *("final_splits", "final_checkpoint", "fsdp", "remat", "attention", "peak_tflops", "wandb_project"),
         *("keep.*", "best.*", "stability.*", "data.workers", "data.path"),
     )
     # The values with which older checkpoints were trained, for settings that are new or have a new default.
@@ -133,6 +133,9 @@ class Settings(Section):
     seed: int = Field(0, ge=0, lt=2**31, description="Fixes every random choice.")
     steps: int = Field(1000, ge=1, description="Optimiser steps.")
     epochs: float | None = Field(None, gt=0, description="If set, decides `steps`: passes over the training examples.")
+    min_steps: int | None = Field(
+        None, ge=1, description="If set, `epochs` gives at least so many steps, since few examples need more passes."
+    )
     init: str = Field(
         "", description="A model folder, PyTorch file, hub name[@REVISION], or workdir[@best, @last or @STEP]."
     )

@@ -18,7 +18,7 @@ from vlp_jax.data.regions import Regions
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError
 from vlp_jax.prepare import build
-from vlp_jax.prepare.detector import Detector
+from vlp_jax.prepare.detr import DetrDetector
 from vlp_jax.prepare.images import read_image
 from vlp_jax.report.pictures import Album
 
@@ -164,7 +164,7 @@ def test_unfinished_work_without_pictures_gets_them_and_keeps_its_regions(
     prepare_without_pictures(part="0/2", **options)
     prepare(part="1/2", **options)
     assert not (tmp_path / "out").exists()
-    monkeypatch.delattr(Detector, "stream")
+    monkeypatch.delattr(DetrDetector, "stream")
     assert files_of(open_pictures(prepare(part="0/2", **options)).split("train")) == contents(photos)
 
 

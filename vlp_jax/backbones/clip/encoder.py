@@ -1,6 +1,7 @@
 """CLIP's or SigLIP's towers with their weights, run on one device in batches of few shapes."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 
 import jax
@@ -37,6 +38,7 @@ class ClipEncoder:
         self._stops = stops or {}
         self._params = functools.cache(self._on_device)
         self._run = jax.jit(self._tower, static_argnums=0)
+        self._run_cells = jax.jit(self._cells, static_argnums=0)
 
     @property
     def scale(self) -> float:
@@ -53,6 +55,14 @@ class ClipEncoder:
 
         def run(pixels_BHWC: np.ndarray) -> jax.Array:
             return self._run("image", self._params("image"), pixels_BHWC, None)
+
+        return self._in_batches(run, pixels_NHWC, self.pictures_at_once)
+
+    def cells(self, pixels_NHWC: np.ndarray, side: int) -> np.ndarray:
+        """Return [N, 1 + side², width]: each picture's feature, and then that of each of its `cell_windows`."""
+
+        def run(pixels_BHWC: np.ndarray) -> jax.Array:
+            return self._run_cells(side, self._params("image"), pixels_BHWC)
 
         return self._in_batches(run, pixels_NHWC, self.pictures_at_once)
 
@@ -85,3 +95,34 @@ class ClipEncoder:
         )
         states = getattr(model, tower)(start, self._stops.get(tower)).states.astype(jnp.float32)
         return states.reshape(len(inputs), -1, states.shape[-1]) if self._stops else states
+
+    def _cells(self, side: int, params: Params, pixels_BHWC: jax.Array) -> jax.Array:
+        """Run the layers that pool the patches once on all of them, and once more on those of each cell.
+
+        In SigLIP that is the head. In CLIP it is also the last block, in which the class token reads the patches.
+        """
+        config, pictures = self._config, len(pixels_BHWC)
+        model = self._model.bind(variables(params))
+        patches = model.image(model.picture_input(pixels_BHWC), config.image.depth - (1 if config.siglip else 2))
+        features = [model.image(patches).states[:, None]]
+        if side:
+            slot_HW = np.arange(config.grid[0] * config.grid[1]).reshape(config.grid)
+            slot_CL = np.array([slot_HW[y1:y2, x1:x2].ravel() for x1, y1, x2, y2 in cell_windows(config, side)])
+            if not config.siglip:
+                slot_CL = np.insert(slot_CL + 1, 0, 0, axis=1)
+            states_BCLD = patches.states.reshape(pictures, -1, config.image.width)[:, slot_CL]
+            first_N = jnp.zeros(pictures * side**2, jnp.int32)
+            cells = TowerState(states_BCLD.reshape(-1, config.image.width), first_N, patches.done)
+            features.append(model.image(cells).states.reshape(pictures, side**2, -1))
+        return jnp.concatenate(features, 1).astype(jnp.float32)
+
+
+def cell_windows(config: ClipConfig, side: int) -> np.ndarray:
+    """Return x1, y1, x2, y2 in patches for each cell of a grid, row by row.
+
+    The cells are equally large, so they overlap a little where `side` does not divide the patches.
+    """
+    height, width = (math.ceil(patches / max(1, side)) for patches in config.grid)
+    tops = np.linspace(0, config.grid[0] - height, side).astype(int)
+    lefts = np.linspace(0, config.grid[1] - width, side).astype(int)
+    return np.array([(x, y, x + width, y + height) for y in tops for x in lefts], int).reshape(-1, 4)

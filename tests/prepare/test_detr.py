@@ -10,13 +10,13 @@ from safetensors.numpy import load_file, save_file
 
 from vlp_jax.errors import UserError
 from vlp_jax.nn.resampling import roi_align_mean
-from vlp_jax.prepare.detector import Detector
+from vlp_jax.prepare.detr import DetrDetector
 from vlp_jax.prepare.options import RegionSettings
 
 
 @pytest.fixture(scope="module")
 def detector(tiny_detr):
-    return Detector(tiny_detr, RegionSettings(size=128))
+    return DetrDetector(tiny_detr, RegionSettings(size=128))
 
 
 def test_roi_align_of_a_ramp_is_the_centre_of_the_box_and_ignores_padding():
@@ -72,12 +72,12 @@ def test_the_number_of_boxes_follows_the_threshold_within_the_bounds(detector, p
 
 
 def test_the_feature_info_is_enough_to_make_the_detector_again(detector):
-    assert Detector.from_features(detector.features).settings == RegionSettings(size=128)
+    assert DetrDetector.from_features(detector.features).settings == RegionSettings(size=128)
     other_weights = detector.features.settings | {"weights_sha256": "0"}
     with pytest.raises(UserError, match="has changed"):
-        Detector.from_features(dataclasses.replace(detector.features, settings=other_weights))
+        DetrDetector.from_features(dataclasses.replace(detector.features, settings=other_weights))
     with pytest.raises(UserError, match="not made by"):
-        Detector.from_features(dataclasses.replace(detector.features, settings={}))
+        DetrDetector.from_features(dataclasses.replace(detector.features, settings={}))
 
 
 @pytest.mark.parametrize(
@@ -95,4 +95,4 @@ def test_a_model_that_is_no_plain_detr_is_refused(tiny_detr, tmp_path, config, d
     tensors = load_file(f"{tiny_detr}/model.safetensors")
     save_file({name: tensor for name, tensor in tensors.items() if name != dropped}, folder / "model.safetensors")
     with pytest.raises(UserError, match=message):
-        Detector(str(folder), RegionSettings())
+        DetrDetector(str(folder), RegionSettings())

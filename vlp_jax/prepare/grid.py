@@ -1,0 +1,169 @@
+"""The feature extractor that reads a picture with a CLIP or SigLIP, as a whole and as a grid of cells.
+
+A region has:
+
+- a feature in the space that the model's two towers share, with a root mean square of 1. The first region's is the
+  picture's own vector. A cell's is what the image tower makes of that cell's patches when it pools them;
+- a box: x1, y1, x2, y2 as fractions of the picture as the model sees it;
+- class probabilities: the background, and then the words of `tags.py`.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+from PIL import Image
+
+from vlp_jax import console
+from vlp_jax.backbones.clip.encoder import WORDS, ClipEncoder, cell_windows
+from vlp_jax.backbones.clip.inputs import fit_picture, token_rows
+from vlp_jax.backbones.clip.siglip import SIGLIP
+from vlp_jax.backbones.clip.weights import CLIP
+from vlp_jax.data.cached_rows import CachedRows
+from vlp_jax.data.regions import FeatureInfo, Regions
+from vlp_jax.errors import UserError
+from vlp_jax.gpus import require_given_gpus
+from vlp_jax.prepare.build import load_ahead
+from vlp_jax.prepare.detector import Detector
+from vlp_jax.prepare.images import upright_rgb
+from vlp_jax.prepare.input_files import File
+from vlp_jax.prepare.options import GridSettings
+from vlp_jax.prepare.tags import TagWords, commonest_words
+from vlp_jax.train.checkpoint.loading import load_model, split_checkpoint
+from vlp_jax.train.recipe import activation_dtype
+from vlp_jax.weights.tables import Weights
+
+
+class GridDetector(Detector):
+    """A detector whose regions are the whole picture and the cells of a grid, row by row.
+
+    `name` is a CLIP or SigLIP, in any form that `config.init` takes. Without `words`, it gives no tags or classes.
+    """
+
+    activity = "Encoding"
+    settings: GridSettings
+
+    def __init__(self, name: str, settings: GridSettings, words: TagWords = TagWords()) -> None:  # noqa: B008
+        require_given_gpus()
+        self._model = model = load_model(name, [SIGLIP, CLIP])
+        self._config = config = CLIP.config_of(model.card)
+        if settings.grid > min(config.grid):
+            raise UserError(f"--grid is {settings.grid}, and {name} has {min(config.grid)} patches a side. Lower it.")
+        self.settings = settings
+        self._encoder = ClipEncoder(config, model.weights, activation_dtype("auto"))
+        self._boxes_R4 = np.vstack([[0, 0, 1, 1], cell_windows(config, settings.grid) / np.tile(config.grid[::-1], 2)])
+        self._known: dict[bytes, np.ndarray] = {}  # The features of the pictures that `learn_words` has read.
+        self._word_vectors = functools.cache(self._encode_words)
+        path, checkpoint = split_checkpoint(name)
+        if path.exists():  # A run's best checkpoint may change, so its step is recorded.
+            name = f"{path.resolve()}@{model.step}" if checkpoint or model.step else str(path.resolve())
+        identity = {"grid": settings.grid, "weights_sha256": image_tower_digest(model.weights)}
+        self.features = FeatureInfo(name, config.embed_width, 0, identity)
+        self._tag_with(words)
+
+    def learn_words(self, captions: Iterable[str], samples: Sequence[File]) -> None:
+        """Take the words of the training `captions`, and measure their scores on `samples` of the training pictures."""
+        words = tuple(commonest_words(captions))
+        pictures = [self._pixels(image) for image in load_ahead(self.read, samples) if not isinstance(image, str)]
+        if not words or not pictures:
+            return
+        size = self._encoder.pictures_at_once
+        with console.counting("Sampling for the tags", len(pictures), "images") as tick:
+            for start in range(0, len(pictures), size):
+                batch = pictures[start : start + size]
+                self._known |= zip(map(_key, batch), self._features_of(batch), strict=True)
+                tick(len(batch))
+        whole_ND = np.array([features_RD[0] for features_RD in self._known.values()])
+        self._tag_with(TagWords.measure(words, self._cosines(whole_ND, words)))
+
+    def read(self, file: File) -> Image.Image | str:
+        image = super().read(file)
+        return image if isinstance(image, str) else Image.fromarray(fit_picture(image, self._config))
+
+    def stream(self, images: Iterable[tuple[int, Image.Image]]) -> Iterator[tuple[int, Regions]]:
+        waiting: dict[int, np.ndarray] = {}
+        for number, image in images:
+            pixels_HWC = self._pixels(image)
+            if self._known and (features_RD := self._known.get(_key(pixels_HWC))) is not None:
+                yield number, self._regions(features_RD)
+                continue
+            waiting[number] = pixels_HWC
+            if len(waiting) == self._encoder.pictures_at_once:
+                yield from self._encode(waiting)
+                waiting = {}
+        if waiting:
+            yield from self._encode(waiting)
+
+    def _tag_with(self, words: TagWords) -> None:
+        self._words = words
+        classes = 1 + len(words.words) if words.words else 0
+        settings = self.features.settings | words.recorded()
+        self.features = dataclasses.replace(self.features, classes=classes, settings=settings)
+
+    def _pixels(self, image: Image.Image) -> np.ndarray:
+        """Return a picture as the model reads it. One from `read` is so already."""
+        image = upright_rgb(image)
+        return np.asarray(image) if image.size[::-1] == self._config.image_size else fit_picture(image, self._config)
+
+    def _encode(self, pictures: dict[int, np.ndarray]) -> Iterator[tuple[int, Regions]]:
+        return zip(pictures, map(self._regions, self._features_of(list(pictures.values()))), strict=True)
+
+    def _features_of(self, pictures: Sequence[np.ndarray]) -> np.ndarray:
+        features_BRD = self._encoder.cells(np.stack(pictures), self.settings.grid)
+        return (math.sqrt(self._config.embed_width) * _unit_length(features_BRD)).astype(np.float16)
+
+    def _regions(self, features_RD: np.ndarray) -> Regions:
+        regions = Regions(features_RD, self._boxes_R4.astype(np.float32))
+        if not self._words.words:
+            return regions
+        cosine_RW = self._cosines(features_RD, self._words.words)
+        probs_RC = self._words.class_probs(cosine_RW).astype(np.float16)
+        return dataclasses.replace(regions, class_probs_RC=probs_RC, tags=self._words.tags(cosine_RW[0]))
+
+    def _cosines(self, features_ND: np.ndarray, words: tuple[str, ...]) -> np.ndarray:
+        # A matrix product would start BLAS's threads, which then spin while the network needs the cores.
+        return np.einsum("nd,wd->nw", _unit_length(features_ND.astype(np.float32)), self._word_vectors(words))
+
+    def _encode_words(self, words: tuple[str, ...]) -> np.ndarray:
+        """Return each word's unit vector. They are kept in the cache folder, since each costs as much as a caption."""
+        tokenizer = self._model.card.clip_tokenizer
+        if tokenizer is None:
+            raise UserError(f"{self.features.kind} has no tokeniser, which tagging needs. Give a folder that has it.")
+        ids_WL = token_rows(tokenizer, words, self._config)
+        text_weights = self._model.weights | {WORDS: self._model.weights[WORDS][np.unique(ids_WL)]}
+        inputs = (_digest(text_weights, "text/"), self._config.text, _key(ids_WL))
+        table = CachedRows("tag-words", inputs, len(words), (self._config.embed_width,), np.float32)
+        size = self._encoder.texts_at_once
+
+        def vectors_from(first: int) -> Iterator[np.ndarray]:
+            with console.counting("Encoding the tags", len(words), "words", first) as tick:
+                for start in range(first, len(words), size):
+                    yield _unit_length(self._encoder.texts(ids_WL[start : start + size]))
+                    tick(min(size, len(words) - start))
+
+        table.fill(vectors_from, size)
+        return table.read(np.arange(len(words)), len(words))
+
+
+def image_tower_digest(weights: Weights) -> str:
+    """Return the checksum by which the regions of a CLIP or SigLIP are known again."""
+    return _digest(weights, "image/")
+
+
+def _digest(weights: Weights, prefix: str) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(weights):
+        if path.startswith(prefix):
+            digest.update(np.ascontiguousarray(weights[path], np.float32).data)
+    return digest.hexdigest()
+
+
+def _key(array: np.ndarray) -> bytes:
+    return hashlib.sha256(array.tobytes()).digest()
+
+
+def _unit_length(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
