@@ -18,7 +18,7 @@ def demo(config: ConfigDict) -> None:
 
 def small(config: ConfigDict) -> None:
     """Real photos on a laptop."""
-    config.init = "sentence-transformers/all-MiniLM-L6-v2"
+    config.init = "auto"
     config.data.max_bb = 11
     config.model.update(layers=3, tie_weights=True, trim_vocabulary=True, standardise_features=True)
     config.model.update(max_seq_length=50, max_seq_a_length=34)

@@ -18,7 +18,7 @@ def demo(config: ConfigDict) -> None:
 
 def small(config: ConfigDict) -> None:
     """Real photos on a laptop."""
-    config.init = "sentence-transformers/all-MiniLM-L6-v2"
+    config.init = "auto"
     config.data.max_bb = 4
     config.model.update(layers=3, trim_vocabulary=True, standardise_features=True, max_seq_length=28)
     config.optimizer.update(learning_rate=2e-4, warmup_steps=60, clip_norm=1.0, weight_decay=0.05)

@@ -21,7 +21,7 @@ def demo(config: ConfigDict) -> None:
 def small(config: ConfigDict) -> None:
     """Real photos on a laptop: a pretrained sentence encoder and a new two-layer image tower."""
     config.data.max_bb = 11
-    config.model.text.init = "sentence-transformers/all-MiniLM-L6-v2"
+    config.model.text.init = "auto"
     config.model.image.layers = 2
     config.model.update(project_dim=256, score="cosine", temperature=0.1)
     config.tasks.update(itm=16, mlm=1, mrfr=1, mrckl=1)

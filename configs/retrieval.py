@@ -28,7 +28,7 @@ def small(config: ConfigDict) -> None:
     """Real photos on a laptop. It is meant to start from pretrain:small: set init."""
     _as_published(config)
     config.data.max_bb = 11
-    config.model.text.init = "sentence-transformers/all-MiniLM-L6-v2"
+    config.model.text.init = "auto"
     config.model.image.layers = 2
     config.model.update(project_dim=256, score="cosine", temperature=0.1)
     config.optimizer.learning_rate = 1e-4

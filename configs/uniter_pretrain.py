@@ -18,7 +18,7 @@ def demo(config: ConfigDict) -> None:
 
 def small(config: ConfigDict) -> None:
     """Real photos on a laptop, from the lower half of a pretrained sentence encoder."""
-    config.init = "sentence-transformers/all-MiniLM-L6-v2"
+    config.init = "auto"
     config.data.max_bb = 11
     config.model.layers = 3
     config.tasks.update(itm=12, mlm=2, mrfr=1, mrckl=1)

@@ -18,7 +18,7 @@ def demo(config: ConfigDict) -> None:
 
 def small(config: ConfigDict) -> None:
     """Real photos on a laptop. It is meant to start from uniter_pretrain:small: set init."""
-    config.init = "sentence-transformers/all-MiniLM-L6-v2"
+    config.init = "auto"
     config.data.max_bb = 11
     config.model.layers = 3
     config.optimizer.update(learning_rate=1e-4, warmup_steps=40, clip_norm=2.0)

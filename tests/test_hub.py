@@ -127,8 +127,9 @@ def cache_as_hf_download(server):
 def cache_as_transformers(server):
     for filename in server.commits[NEW]:
         huggingface_hub.hf_hub_download(NAME, filename)
-    with pytest.raises(huggingface_hub.errors.EntryNotFoundError):
-        huggingface_hub.hf_hub_download(NAME, "tokenizer_config.json")
+    for absent in ("tokenizer_config.json", "tokenizer.json"):
+        with pytest.raises(huggingface_hub.errors.EntryNotFoundError):
+            huggingface_hub.hf_hub_download(NAME, absent)
 
 
 @pytest.mark.parametrize("offline_mode", [True, False])

@@ -1,4 +1,4 @@
-"""Whether a WordPiece vocabulary can hold a body of text, and which encoder's can.
+"""Whether a text encoder's vocabulary can hold a body of text, and which encoder's can.
 
 The byte-level vocabularies of BART and CLIP hold every text, and need no such check.
 
@@ -7,7 +7,6 @@ and emoji do not. Loanwords such as "café" do not count as words that lose thei
 """
 
 import collections
-import dataclasses
 import enum
 import itertools
 import re
@@ -16,7 +15,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from vlp_jax.console import log
-from vlp_jax.data.tokenizers.wordpiece import WordPiece
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError, some
 from vlp_jax.metrics.words import HAN
 
@@ -33,6 +32,9 @@ _MULTILINGUAL_SCRIPTS = (  # as the names of their letters begin in Unicode
 _MOST_STRIPPED = 0.01  # of a captioner's words may lose their accents
 _STRAY_WORDS = 2  # So many are no sign of another language, however few the texts are.
 _STRAY_QUERIES = 0.1  # of one call's texts may be unreadable
+_ENGLISH_WORDS = frozenset({"the", "and", "of", "with", "is", "are", "on", "at", "to", "for", "from", "his", "while"})
+_ENGLISH_PIECES = 1.15  # for each word, at most, in a text without those words
+_MOST_FOREIGN = 0.3  # of English texts may look foreign
 _ENGLISH_EITHER_WAY = re.compile(  # loanwords that are as right without their accents
     "(cafe|naive|facade|decor|resume|cliche|fiancee?|saute(ed)?|puree|entree|souffle|crepe|creme|brulee|jalapeno"
     "|pinata|pokemon|applique|ombre|macrame|lame|rose|pate)s?"
@@ -52,17 +54,17 @@ class HasTexts(Protocol):
     def texts(self, split: str, /) -> Iterable[str]: ...
 
 
-def sampled_texts(data: HasTexts, split: str) -> list[str]:
+def sampled_texts(data: HasTexts, split: str, most: int = _SAMPLE) -> list[str]:
     """Return evenly spaced texts of a split, or none if the data holds word pieces already or lacks the split."""
     try:
         texts = list(itertools.islice(data.texts(split), TEXTS_TO_READ))
     except UserError:  # A missing or damaged split is reported where it is opened for use.
         return []
-    return texts[:: 1 + len(texts) // _SAMPLE]
+    return texts[:: 1 + len(texts) // most]
 
 
 def require_coverage(
-    tokenizer: WordPiece,
+    tokenizer: TextTokenizer,
     texts: Sequence[str],
     place: str,
     remedy: Callable[[str], str],
@@ -86,7 +88,7 @@ def train_from(encoder: str, flags: str) -> str:
 
 
 def coverage_fault(
-    tokenizer: WordPiece, texts: Sequence[str], purpose: TextPurpose, *, writes: bool = False
+    tokenizer: TextTokenizer, texts: Sequence[str], purpose: TextPurpose, *, writes: bool = False
 ) -> str | None:
     """Say what the vocabulary would lose of these texts, or return None if that is no more than a stray word."""
     counts = _word_counts(tokenizer, texts)
@@ -97,12 +99,12 @@ def coverage_fault(
     return _accent_fault(tokenizer, counts) if writes else None
 
 
-def _accent_fault(tokenizer: WordPiece, counts: collections.Counter[str]) -> str | None:
+def _accent_fault(tokenizer: TextTokenizer, counts: collections.Counter[str]) -> str | None:
     """Say which words would be written without their accents, or return None if few would."""
     written = {word: unicodedata.normalize("NFC", "".join(tokenizer.words(word))) for word in counts}
     stripped: collections.Counter[str] = collections.Counter()
     for word, count in counts.items():
-        if written[word] != unicodedata.normalize("NFC", word) and not _ENGLISH_EITHER_WAY.fullmatch(written[word]):
+        if _marks(written[word]) < _marks(word) and not _ENGLISH_EITHER_WAY.fullmatch(written[word]):
             stripped[word] = count
     if stripped.total() > max(_STRAY_WORDS, _MOST_STRIPPED * counts.total()):
         examples = ", ".join(f"{word[:20]} as {written[word][:20]}" for word, _ in stripped.most_common(2))
@@ -110,7 +112,30 @@ def _accent_fault(tokenizer: WordPiece, counts: collections.Counter[str]) -> str
     return None
 
 
-def encoder_for(tokenizer: WordPiece, texts: Sequence[str]) -> str:
+def _marks(word: str) -> int:
+    """Count a word's accents and other combining marks."""
+    return sum(unicodedata.category(char).startswith("M") for char in unicodedata.normalize("NFD", word))
+
+
+def language_fault(english: TextTokenizer, texts: Sequence[str]) -> str | None:
+    """Say why texts do not look English, though an English vocabulary may spell them, or return None if they do.
+
+    Such a text has none of the commonest English words, and the vocabulary cuts its own into fragments.
+    """
+    by_text = [[word.lower() for word in english.words(text) if word.isalpha()] for text in texts]
+    distinct = list({word for words in by_text for word in words})
+    pieces = dict(zip(distinct, map(len, english.encoder()(distinct)), strict=True))
+    foreign = [
+        text
+        for text, words in zip(texts, by_text, strict=True)
+        if _ENGLISH_WORDS.isdisjoint(words) and sum(pieces[word] for word in words) > _ENGLISH_PIECES * len(words)
+    ]
+    if len(foreign) > _MOST_FOREIGN * len(texts):
+        return f"{len(foreign) / len(texts):.0%} of them do not look English, such as {foreign[0][:40]!r}"
+    return None
+
+
+def encoder_for(tokenizer: TextTokenizer, texts: Sequence[str]) -> str:
     """Name a pretrained encoder for the texts' script, other than this vocabulary's own, or "" if there is none."""
     counts = _word_counts(tokenizer, texts)
     chinese = sum(count for word, count in counts.items() if re.match(f"[{HAN}]", word))
@@ -121,7 +146,9 @@ def encoder_for(tokenizer: WordPiece, texts: Sequence[str]) -> str:
     return ""
 
 
-def require_readable(tokenizer: WordPiece, texts: Sequence[str], pieces: Sequence[Sequence[int]], model: str) -> None:
+def require_readable(
+    tokenizer: TextTokenizer, texts: Sequence[str], pieces: Sequence[Sequence[int]], model: str
+) -> None:
     """Refuse a caller's texts of which the model knows under half the words. A stray one among many is only named."""
     unknown = tokenizer.unk_id
     unreadable = [
@@ -143,19 +170,18 @@ def require_readable(tokenizer: WordPiece, texts: Sequence[str], pieces: Sequenc
     )
 
 
-def _is_mostly_unknown(tokenizer: WordPiece, text: str) -> bool:
+def _is_mostly_unknown(tokenizer: TextTokenizer, text: str) -> bool:
     counts = _word_counts(tokenizer, [text])
     return 2 * _unknown_words(tokenizer, counts).total() > counts.total()
 
 
-def _word_counts(tokenizer: WordPiece, texts: Iterable[str]) -> collections.Counter[str]:
+def _word_counts(tokenizer: TextTokenizer, texts: Iterable[str]) -> collections.Counter[str]:
     """Count the words, with their accents. Numbers, punctuation and emoji are not words."""
-    accented = dataclasses.replace(tokenizer, strip_accents=False)
-    words = (word for text in texts for word in accented.words(text))
+    words = (word for text in texts for word in tokenizer.words(text, keep_accents=True))
     return collections.Counter(word for word in words if any(map(str.isalpha, word)))
 
 
-def _unknown_words(tokenizer: WordPiece, counts: collections.Counter[str]) -> collections.Counter[str]:
+def _unknown_words(tokenizer: TextTokenizer, counts: collections.Counter[str]) -> collections.Counter[str]:
     encoded = zip(counts, tokenizer.encoder()(list(counts)), strict=True)
     return collections.Counter({word: counts[word] for word, ids in encoded if tokenizer.unk_id in ids})
 

@@ -76,8 +76,8 @@ _TOKEN = re.compile(rf" ?(?=\S)({'|'.join(_RULES)})")
 
 # Text in other languages is first brought into a form that those rules can read.
 _BASIC_PLANE = [chr(code) for code in range(0x10000)]
-_MARKS = "".join(char for char in _BASIC_PLANE if unicodedata.category(char).startswith("M"))
-_UNSPACED_CHARACTER = re.compile(f"[{UNSPACED}][{_MARKS}]*")
+MARKS = "".join(char for char in _BASIC_PLANE if unicodedata.category(char).startswith("M"))
+_UNSPACED_CHARACTER = re.compile(f"[{UNSPACED}][{MARKS}]*")
 _JOINER = re.compile("(?<=[\u0600-\u0dff])[\u200c\u200d]")  # Arabic and Indic scripts have them inside words.
 _PUNCTUATION_TO_SPACES = {  # of other languages than English, such as a Chinese comma or a Hindi full stop
     ord(char): " "

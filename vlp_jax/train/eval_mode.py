@@ -25,6 +25,7 @@ from vlp_jax.train.recipe import Recipe
 from vlp_jax.train.run_plan import open_recipe, with_pack_counts
 from vlp_jax.train.scorer import Scorer, final_summary, full_path
 from vlp_jax.train.settings import Settings
+from vlp_jax.train.starting import AUTO
 from vlp_jax.train.workdir import contents, ownership
 from vlp_jax.train.workdir.scores import ScoreFolder, Scores, SplitResult, SplitScores, differing_figures
 from vlp_jax.weights.folder import Model
@@ -79,7 +80,7 @@ def evaluate(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: 
 
 def _subject(settings: Settings, folder: Path) -> _Subject:
     """Return the model to score: `init`, unless that is unset or merely where the workdir's run began."""
-    name = settings.init
+    name = "" if settings.init == AUTO else settings.init  # That names an encoder to start from, and nothing to score.
     done = storage.last_whole_step(folder, checksums.RECORD)
     if not done:
         if not name:

@@ -19,9 +19,10 @@ from typing import Any, TypeVar
 import flax.linen as nn
 
 from vlp_jax.backbones.bert.model import BertConfig
+from vlp_jax.backbones.bert.relatives import as_plain_bert
 from vlp_jax.backbones.bert.weights import BERT
 from vlp_jax.console import log
-from vlp_jax.data.coverage import TEXTS_TO_READ, HasTexts, sampled_texts
+from vlp_jax.data.coverage import TEXTS_TO_READ, HasTexts, TextPurpose, coverage_fault, language_fault, sampled_texts
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.data.tokenizers.wordpiece import learn_word_pieces
@@ -35,6 +36,10 @@ from vlp_jax.weights.folder import Model, ModelCard, Tokenizer
 from vlp_jax.weights.tables import Weights
 
 T = TypeVar("T", bound=Tokenizer)
+
+AUTO = "auto"  # As a start, it stands for one of these two sentence encoders, which are equally wide.
+ENGLISH_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,12 +61,37 @@ class Start:
         return dataclasses.replace(self, weights=self.weights | weights)
 
 
-def open_start(name: str, families: Sequence[ModelFamily]) -> Start:
-    """Open the model `name`, which must be of one of the `families`. An empty name starts from scratch."""
+def open_start(
+    name: str, families: Sequence[ModelFamily], data: Collection[HasTexts] = (), *, writes: bool = False
+) -> Start:
+    """Open the model `name`, which must be of one of the `families`. An empty name starts from scratch.
+
+    A recipe that gives its `data` also takes the name "auto", and says whether its model `writes` text.
+    RoBERTa and BERT's other relatives come as a plain BERT that computes the same.
+    """
     if not name:
         return Start()
+    if name == AUTO and data:
+        name = default_encoder(data, writes=writes)
     model = load_model(name, families)
-    return Start(name, model.card, model.weights)
+    if model.card.kind != BERT.name:
+        return Start(name, model.card, model.weights)
+    config, weights = as_plain_bert(BERT.config_of(model.card), model.weights)
+    return Start(name, dataclasses.replace(model.card, config=dataclasses.asdict(config)), weights)
+
+
+def default_encoder(data: Collection[HasTexts], *, writes: bool = False) -> str:
+    """Name the English sentence encoder, or the multilingual one if the training texts of any data set need it."""
+    english = load_tokenizer(ENGLISH_ENCODER)
+    for texts in (sampled_texts(one, "train") for one in data):
+        fault = coverage_fault(english, texts, TextPurpose.TRAINING, writes=writes) or language_fault(english, texts)
+        if fault:
+            log.info(
+                f"Starting from {MULTILINGUAL_ENCODER}, since the English encoder does not suit the texts: {fault}."
+            )
+            return MULTILINGUAL_ENCODER
+    log.info(f"Starting from {ENGLISH_ENCODER}, since the texts look English.")
+    return ENGLISH_ENCODER
 
 
 def new_model(

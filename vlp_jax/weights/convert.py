@@ -12,6 +12,7 @@ import numpy as np
 from vlp_jax import files, hub
 from vlp_jax.console import log
 from vlp_jax.data.tokenizers.base import TextTokenizer
+from vlp_jax.data.tokenizers.from_json import JSON_FILE
 from vlp_jax.data.tokenizers.wordpiece import VOCAB_FILE, WordPiece
 from vlp_jax.errors import UserError, some
 from vlp_jax.nn import parameters
@@ -24,6 +25,7 @@ from vlp_jax.weights.folder import (
     Tokenizer,
     has_card,
     read_companion,
+    read_tokenizer,
     save_model,
     tokenizer_type_of,
 )
@@ -53,7 +55,8 @@ def convert(name: str, families: Sequence[ModelFamily], hints: Hints) -> Model:
         source = dataclasses.replace(source, config=files.read_options(hints.model_config))
     family = family_named(hints.kind, families) if hints.kind else _detect_family(source, families)
     plan = family.plan_import(source, hints.heads)
-    exported_card = read_companion(source, family.name, overridden=bool(hints.model_config or hints.heads))
+    overridden = bool(hints.model_config or hints.heads)
+    exported_card = read_companion(source, family.name, plain=family.is_named_in(source.config), overridden=overridden)
     if exported_card:
         plan = _as_exported(plan, family, exported_card, source.shards[0].with_name(COMPANION))
 
@@ -93,19 +96,28 @@ def load_tokenizer(name: str) -> TextTokenizer: ...
 @overload
 def load_tokenizer(name: str, tokenizer_type: type[_TokenizerT]) -> _TokenizerT: ...
 def load_tokenizer(name: str, tokenizer_type: Any = TextTokenizer) -> Any:
-    """Load a tokeniser from a folder, a file in it, or a hub name. A WordPiece vocabulary may have any file name."""
+    """Load a tokeniser from a folder, a file in it, or a hub name. A text encoder's file may have any name."""
     path = Path(name).expanduser()
     find_beside = file_finder(name)
 
     def find(filename: str) -> Path | None:
-        if filename == VOCAB_FILE and path.is_file() and path.suffix != ".json":
-            return path
+        if filename in (VOCAB_FILE, JSON_FILE) and (own_name := _text_file_name(path, tokenizer_type)):
+            return path if filename == own_name else None
         return find_beside(filename)
 
-    tokenizer = tokenizer_type.read(find)
+    tokenizer = read_tokenizer(find, tokenizer_type)
     if tokenizer is None:
         raise UserError(f"{name} has no {tokenizer_type.FILES}. Give {tokenizer_type.SOURCES}.")
     return tokenizer
+
+
+def _text_file_name(path: Path, tokenizer_type: type) -> str | None:
+    """Return which of a text encoder's two tokeniser files `path` is, or None if it only shows where they are."""
+    if not (issubclass(tokenizer_type, TextTokenizer) and path.is_file()):
+        return None
+    if path.suffix != ".json":
+        return VOCAB_FILE
+    return JSON_FILE if "model" in files.read_json_object(path) else None
 
 
 def _detect_family(source: TorchCheckpoint, families: Sequence[ModelFamily]) -> ModelFamily:
@@ -163,7 +175,7 @@ def _find_tokenizer(
 ) -> Tokenizer | None:
     """Return the tokeniser that the user names, or else the checkpoint's own, or else the usual one for the model."""
     tokenizer_type = family.tokenizer_type or tokenizer_type_of(file_finder(name) if name else source.find)
-    tokenizer = load_tokenizer(name, tokenizer_type) if name else tokenizer_type.read(source.find)
+    tokenizer = load_tokenizer(name, tokenizer_type) if name else read_tokenizer(source.find, tokenizer_type)
     if tokenizer is None:
         of_its_size = [usual for size, usual in family.usual_tokenizers.items() if size == plan.vocab_size]
         tokenizer = _first_tokenizer([*plan.tokenizers, *of_its_size], tokenizer_type)

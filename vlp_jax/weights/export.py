@@ -16,6 +16,7 @@ import yaml
 from vlp_jax import files, outputs
 from vlp_jax.console import log
 from vlp_jax.data.regions import ORIGINAL_DETECTOR
+from vlp_jax.data.tokenizers.from_json import JsonTokenizer
 from vlp_jax.errors import UserError, closest, some
 from vlp_jax.nn.parameters import parts_of
 from vlp_jax.weights.family import Backbone, ConfigFiles, ExportPlan, ModelFamily, UnfitError, family_named
@@ -146,6 +147,11 @@ def _warn_of_gaps(name: str, export: _Export) -> None:
     warn_of_assumed_heads(name, card)
     if export.family.tokenizer_type and card.tokenizer is None:
         log.warning(f"{name} has no tokeniser, so none is written.")
+    if isinstance(card.tokenizer, JsonTokenizer) and export.family.tokenizer_type and not export.family.counterpart:
+        log.warning(
+            f"{name} has a tokenizer.json, and the original reads only BERT's vocab.txt. "
+            "Tokenise its texts there with `transformers.AutoTokenizer`."
+        )
     if card.features and card.features.kind != ORIGINAL_DETECTOR:
         log.warning(
             f"{name} reads features from {card.features}, {card.features.width} wide, and not the original's "

@@ -52,6 +52,7 @@ class ModelFamily:
         counterpart: How to compare the network with `transformers`, if the family is itself a backbone.
         tokenizer_type: The class of the tokeniser that a model needs. With None it needs none, but keeps any it has.
         usual_tokenizers: Hub names by the size of the vocabulary, for checkpoints that come without a tokeniser.
+        model_types: Further values of `model_type` in a config.json that mean this family.
     """
 
     name: str
@@ -67,6 +68,7 @@ class ModelFamily:
     counterpart: "Counterpart | None" = None
     tokenizer_type: type[Tokenizer] | None = None
     usual_tokenizers: Mapping[int, str] = dataclasses.field(default_factory=dict, hash=False)
+    model_types: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.key_table and not (self.matches and self.read and self.write):
@@ -83,6 +85,10 @@ class ModelFamily:
         """Return the shape of each of the network's parameters, by path."""
         return shapes_of(self.build(config))
 
+    def is_named_in(self, config: Mapping[str, Any]) -> bool:
+        """Say whether a config.json has this family as its `model_type`."""
+        return config.get("model_type") in (self.name, *self.model_types)
+
     def recognises(self, source: TorchCheckpoint) -> bool:
         """Say whether a checkpoint is of this family.
 
@@ -90,7 +96,7 @@ class ModelFamily:
         """
         if self.matches:
             return self.matches(source)
-        if source.config.get("model_type") == self.name:
+        if self.is_named_in(source.config):
             return True
         try:
             table = self.plan_import(source).table

@@ -24,7 +24,9 @@ from vlp_jax.console import log
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.data.tokenizers.byte_pairs import BytePairs, read_raw_vocabulary
+from vlp_jax.data.tokenizers.choosing import read_text_tokenizer
 from vlp_jax.data.tokenizers.clip_pairs import ClipPairs, is_clip_vocabulary
+from vlp_jax.data.tokenizers.from_json import JsonTokenizer
 from vlp_jax.data.tokenizers.siglip import SiglipTokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.hub import Finder
@@ -115,7 +117,7 @@ def read_card(folder: Path) -> ModelCard:
     files.check_format(fields, "model", FORMAT_VERSION, folder / CARD)
     try:
         find = file_finder(str(folder))
-        tokenizer = tokenizer_type_of(find).read(find)
+        tokenizer = read_tokenizer(find, tokenizer_type_of(find))
     except (KeyError, TypeError) as error:
         raise UserError(f"The tokeniser in {folder} is damaged ({error}). Restore it from a copy.") from error
     return ModelCard.of_json(fields, tokenizer, folder / CARD)
@@ -125,10 +127,15 @@ def tokenizer_type_of(find: Finder) -> type[Tokenizer]:
     """Return the class that reads the tokeniser among a model's files. A card does not record it."""
     if SiglipTokenizer.is_among(find):
         return SiglipTokenizer
-    vocabulary = read_raw_vocabulary(find)
+    vocabulary = None if JsonTokenizer.is_saved_among(find) else read_raw_vocabulary(find)
     if vocabulary is None:
         return TextTokenizer
     return ClipPairs if is_clip_vocabulary(vocabulary) else BytePairs
+
+
+def read_tokenizer(find: Finder, tokenizer_type: Any) -> Tokenizer | None:
+    """Read the tokeniser of this type among a model's files, or return None if there is none."""
+    return read_text_tokenizer(find) if tokenizer_type is TextTokenizer else tokenizer_type.read(find)
 
 
 def save_model(model: Model, folder: Path) -> None:
@@ -151,14 +158,15 @@ def write_companion(folder: Path, card: ModelCard, tensors: Tensors) -> None:
     files.write_json(folder / COMPANION, files.format_stamp("export", EXPORT_VERSION) | fields)
 
 
-def read_companion(source: TorchCheckpoint, family_name: str, *, overridden: bool) -> ModelCard | None:
+def read_companion(source: TorchCheckpoint, family_name: str, *, plain: bool, overridden: bool) -> ModelCard | None:
     """Return the card that export wrote beside a checkpoint, unless it does not fit or it is `overridden`.
 
     It holds for any file in its folder with the same names and shapes, such as one that was trained further.
+    A `plain` checkpoint is one whose config.json names its family.
     """
     path = source.shards[0].with_name(COMPANION)
     # The hub is not asked about a plain backbone: its config says all, and `transformers` would not have cached ours.
-    if source.config.get("model_type") != family_name:
+    if not plain:
         path = source.find(COMPANION) or path
     if not path.is_file():
         return None

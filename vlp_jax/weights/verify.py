@@ -57,7 +57,7 @@ def verify(name: str, model: Model, families: Sequence[ModelFamily]) -> None:
     family = family_named(model.card.kind, families)
     tensors = {modern_name(key): tensor for key, tensor in tensors.items()}
     # Only a file that is a plain backbone has a config for transformers.
-    is_plain = family.counterpart and model.origin.config.get("model_type") == family.name
+    is_plain = family.counterpart and family.is_named_in(model.origin.config)
     for backbone in family.backbones(family.config_of(model.card)):
         _check_backbone(source.origin, backbone, model.weights, tensors, model.origin.config if is_plain else {})
 

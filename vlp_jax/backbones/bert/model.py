@@ -1,6 +1,7 @@
 """BERT on packed rows, and the prediction heads that the systems put on it."""
 
 import dataclasses
+from typing import Literal
 
 import flax.linen as nn
 import jax
@@ -12,21 +13,32 @@ from vlp_jax.nn.block import Block
 from vlp_jax.nn.layers import ACTIVATIONS, Dropout, dense, layer_norm, torch_dense
 from vlp_jax.nn.products import product
 
+ModelType = Literal["bert", "roberta", "xlm-roberta", "camembert", "distilbert"]
+ROBERTAS = ("roberta", "xlm-roberta", "camembert")
+
 
 @dataclasses.dataclass(frozen=True)
 class BertConfig:
-    """The sizes and options of a BERT."""
+    """The sizes and options of a BERT, or of one of its relatives."""
 
     vocab_size: int
     width: int
     layers: int
     heads: int
     ffn_width: int
-    positions: int = 512
+    positions: int = 512  # that a text can take
     token_types: int = 2
     activation: str = "gelu"
     norm_eps: float = 1e-12
     init_std: float = 0.02
+    # An index knows its model by the config's repr, so a field that is added here stays out of that.
+    model_type: ModelType = dataclasses.field(default="bert", repr=False)
+    padding_id: int = dataclasses.field(default=0, repr=False)
+
+    @property
+    def first_position(self) -> int:
+        """The row of the position table that a text's first token takes."""
+        return self.padding_id + 1 if self.model_type in ROBERTAS else 0
 
 
 class Embeddings(nn.Module):
@@ -39,15 +51,17 @@ class Embeddings(nn.Module):
         config = self.config
         normal = nn.initializers.normal(config.init_std)
         self.words = self.param("words", normal, (config.vocab_size, config.width))
-        self.positions = self.param("positions", normal, (config.positions, config.width))
-        self.types = self.param("types", normal, (config.token_types, config.width))
+        self.positions = self.param("positions", normal, (config.first_position + config.positions, config.width))
+        if config.token_types:
+            self.types = self.param("types", normal, (config.token_types, config.width))
         self.norm = layer_norm(config.norm_eps, self.dtype)
 
     def __call__(self, ids_T: jax.Array, positions_T: jax.Array, types_T: jax.Array | int = 0) -> jax.Array:
         words_TD = self.words[ids_T]
-        # Row 0 is PyTorch's padding index: looking it up sends it no gradient.
-        words_TD = jnp.where(ids_T[:, None] == 0, jax.lax.stop_gradient(words_TD), words_TD)
-        return self.norm(words_TD + self.positions[positions_T] + self.types[types_T])
+        # As in PyTorch, looking up the padding token sends it no gradient.
+        words_TD = jnp.where(ids_T[:, None] == self.config.padding_id, jax.lax.stop_gradient(words_TD), words_TD)
+        x_TD = words_TD + self.positions[self.config.first_position :][positions_T]
+        return self.norm(x_TD + self.types[types_T] if self.config.token_types else x_TD)
 
 
 class Encoder(nn.Module):

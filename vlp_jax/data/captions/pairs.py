@@ -72,7 +72,8 @@ class Pairs(abc.ABC):
             read = min(longest, int(self.caption_lengths.max(initial=0)))  # Limits that cut nothing share an index.
             inputs = (self._cache_key, tokenizer.fingerprint, read)
             tokens = (self.pieces(caption)[:read] for caption in range(len(self.caption_images)))
-            marks = final_mark_ids(tokenizer.vocab)
+            # XLM-R has the space before a full stop as a piece of its own, whose text is empty.
+            marks = final_mark_ids([tokenizer.piece_text(number) or "." for number in range(len(tokenizer))])
             self._equal_texts[key] = equal_text_index(inputs, tokens, marks, self.caption_images, images)
         return Relevance.of(self.caption_images, images, self._equal_texts[key])
 

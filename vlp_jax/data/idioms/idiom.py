@@ -123,11 +123,23 @@ def tokenised(contexts: Iterable[tuple[int, Context]], tokenizer: TextTokenizer)
     unknown = tokenizer.unk_id
     waiting = iter(contexts)
     while batch := list(itertools.islice(waiting, _TOKENISED_AT_ONCE)):
+        # RoBERTa's pieces hold the space before a word, so the left side hands its last one to the idiom.
+        spaces = [" " if context.left[-1:].isspace() else "" for _, context in batch]
+        span_texts = [space + context.span for space, (_, context) in zip(spaces, batch, strict=True)]
         lefts = _pieces([context.left for _, context in batch], encode, unknown)
-        spans = _pieces([context.span for _, context in batch], encode, unknown)
+        spans = _pieces(span_texts, encode, unknown)
         rights = _pieces([context.right for _, context in batch], encode, unknown)
         for (idiom, context), left, span, right in zip(batch, lefts, spans, rights, strict=True):
+            if left and not context.left[-1].isspace():
+                span = _joined_on(span, tokenizer)
+            if not context.right[:1].isspace():
+                right = _joined_on(right, tokenizer)
             yield Use(context.key, idiom, left, checked_span(context.span, span or [unknown]), right)
+
+
+def _joined_on(pieces: list[int], tokenizer: TextTokenizer) -> list[int]:
+    """Return the pieces of a text that follows another without a space. XLM-R begins every text with one."""
+    return pieces[1:] if pieces and not tokenizer.piece_text(pieces[0]) else pieces
 
 
 def checked_span(text: str, pieces: Sequence[int]) -> Sequence[int]:
@@ -159,7 +171,7 @@ def use_arrays(uses: Iterable[Use]) -> dict[str, np.ndarray]:
 def _pieces(texts: Sequence[str], encode: Callable[[Sequence[str]], list[list[int]]], unknown: int) -> list[list[int]]:
     """Return the word pieces of each text, with the piece `unknown` for each `BLANK`."""
     split_texts = [text.split(BLANK) for text in texts]
-    encoded = iter(encode([part for parts in split_texts for part in parts]))
+    encoded = iter(encode([part.rstrip() for parts in split_texts for part in parts]))
     results = []
     for parts in split_texts:
         pieces = list(next(encoded))

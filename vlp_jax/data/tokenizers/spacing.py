@@ -6,6 +6,8 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+import tokenizers
+
 from vlp_jax.metrics.words import HAN, UNSPACED
 
 Spacing = Mapping[str, bool]  # Whether a space parts "LEFT RIGHT", which are two words or two classes of words.
@@ -54,6 +56,14 @@ def spaced_text(words: Sequence[str], spacing: Spacing) -> str:
             space = spacing.get(pair, spacing.get(classes, _is_usually_spaced(left, right)))
         parts += [" " if space else "", word]
     return "".join(parts)
+
+
+def join_word_pieces(pieces: Sequence[str], spacing: Spacing | None) -> str:
+    """Join BERT's word pieces as `spacing` says, or without one by BERT's own rules."""
+    if spacing is None:
+        return close_up_chinese(tokenizers.decoders.WordPiece().decode(list(pieces)))
+    words = " ".join(pieces).replace(" ##", "").removeprefix("##").split()
+    return unicodedata.normalize("NFC", spaced_text(words, spacing))
 
 
 def close_up_chinese(text: str) -> str:

@@ -7,23 +7,31 @@ import hashlib
 import re
 import string
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any, Self
 
 import tokenizers
 
 from vlp_jax import files
 from vlp_jax.console import log
-from vlp_jax.data.tokenizers.base import TextTokenizer
+from vlp_jax.data.tokenizers.base import (
+    OPTIONS_FILE,
+    SpecialPieces,
+    TextTokenizer,
+    bert_normalizer,
+    read_writing,
+    split_words,
+)
 from vlp_jax.data.tokenizers.byte_pairs import RawVocabulary
-from vlp_jax.data.tokenizers.spacing import Spacing, close_up_chinese, spaced_text
+from vlp_jax.data.tokenizers.spacing import Spacing, join_word_pieces
+from vlp_jax.data.tokenizers.spelling import Spelling
 from vlp_jax.errors import UserError
 from vlp_jax.hub import Finder
 from vlp_jax.metrics.words import UNSPACED
 
 VOCAB_FILE = "vocab.txt"
-_OPTIONS_FILE = "tokenizer_config.json"
-_SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+_SPECIALS = SpecialPieces()
 _BERTS_LONGEST_WORD = 100
 _LONGEST_PHRASE = 1000
 _UNSPACED_PHRASE = re.compile(f"[{UNSPACED}]{{2}}")
@@ -38,14 +46,17 @@ class WordPiece(TextTokenizer):
     lowercase: bool
     strip_accents: bool | None = None  # None strips them when lower-casing.
     longest_word: int = _BERTS_LONGEST_WORD  # A word with more characters is [UNK].
-    spacing: Spacing | None = dataclasses.field(default=None, repr=False, compare=False)  # A captioner learns it.
+    spacing: Spacing | None = dataclasses.field(default=None, repr=False, compare=False)
+    spelling: Spelling | None = dataclasses.field(default=None, repr=False, compare=False)
 
-    FILES = "vocab.txt or tokenizer.json"
-    SOURCES = "a BERT tokeniser's file, folder or hub name"
+    specials = _SPECIALS
 
     @staticmethod
-    def read(find: Finder) -> "WordPiece | None":
-        """Read the tokeniser among a model's files, or return None if there is none."""
+    def read(find: Finder, lowercase: bool | None = None, strip_accents: bool | None = None) -> "WordPiece | None":
+        """Read the tokeniser among a model's files, or return None if there is none.
+
+        The two options hold unless its tokenizer_config.json has them.
+        """
         if path := find(VOCAB_FILE):
             vocab = _read_lines(path)
         elif path := find("tokenizer.json"):
@@ -56,7 +67,7 @@ class WordPiece(TextTokenizer):
         missing = ", ".join(name for name in _SPECIALS if name not in vocab)
         if missing:
             raise UserError(f"{path} is not a BERT vocabulary: it lacks {missing}. Give a WordPiece vocab.txt.")
-        return _with_options(vocab, find(_OPTIONS_FILE))
+        return _with_options(vocab, find(OPTIONS_FILE), {"do_lower_case": lowercase, "strip_accents": strip_accents})
 
     @functools.cached_property
     def ordinary_ids(self) -> range:
@@ -69,11 +80,10 @@ class WordPiece(TextTokenizer):
         limit = () if self.longest_word == _BERTS_LONGEST_WORD else (self.longest_word,)
         return hashlib.sha256(repr((self.vocab, self.lowercase, self.strip_accents, *limit)).encode()).hexdigest()
 
-    def words(self, text: str) -> list[str]:
-        """Return the normalised words, punctuation marks and Chinese characters that are then cut into pieces."""
-        return _words(text, self.lowercase, self.strip_accents)
+    def words(self, text: str, *, keep_accents: bool = False) -> list[str]:
+        return split_words(text, lowercase=self.lowercase, strip_accents=False if keep_accents else self.strip_accents)
 
-    def suited_to(self, texts: Iterable[str]) -> "WordPiece":
+    def suited_to(self, texts: Iterable[str]) -> Self:
         """Return a tokeniser that also reads the texts' long phrases, if their script has no spaces between words."""
         long_words = (word for text in texts for word in text.split() if len(word) > self.longest_word)
         if any(map(_UNSPACED_PHRASE.search, long_words)):
@@ -84,32 +94,32 @@ class WordPiece(TextTokenizer):
         """Return a function from texts to ids, without [CLS] or [SEP]. A literal "[MASK]" in a text stays text."""
         model = tokenizers.models.WordPiece(self.ids, unk_token="[UNK]", max_input_chars_per_word=self.longest_word)
         engine = tokenizers.Tokenizer(model)
-        engine.normalizer = _normalizer(self.lowercase, self.strip_accents)
+        engine.normalizer = bert_normalizer(self.lowercase, self.strip_accents)
         engine.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
         composed = functools.partial(unicodedata.normalize, "NFC")  # A cased vocabulary has its accents so.
         return lambda texts: [encoding.ids for encoding in engine.encode_batch_fast(list(map(composed, texts)))]
 
     def decode(self, ids: Iterable[int]) -> str:
         """Return readable text, though not always the original: spaces, and perhaps case, are lost in encoding."""
-        pieces = [self.vocab[number] for number in ids]
-        if self.spacing is None:
-            return close_up_chinese(tokenizers.decoders.WordPiece().decode(pieces))
-        words = " ".join(pieces).replace(" ##", "").removeprefix("##").split()
-        return unicodedata.normalize("NFC", spaced_text(words, self.spacing))
+        return join_word_pieces([self.vocab[number] for number in ids], self.spacing)
+
+    def trimmed(self, needed: Collection[int]) -> tuple["WordPiece", list[int]]:
+        former_ids = sorted(self._with_characters(needed))
+        return dataclasses.replace(self, vocab=tuple(self.vocab[number] for number in former_ids)), former_ids
 
     def save(self, folder: Path) -> None:
         files.write_text(folder / VOCAB_FILE, "".join(f"{piece}\n" for piece in self.vocab))
         options: dict[str, object] = {"do_lower_case": self.lowercase, "strip_accents": self.strip_accents}
         if self.longest_word != _BERTS_LONGEST_WORD:
             options["longest_word"] = self.longest_word
-        if self.spacing is not None:
-            options["spacing"] = self.spacing
-        files.write_json(folder / _OPTIONS_FILE, options)
+        files.write_json(folder / OPTIONS_FILE, options | self._writing_options())
 
 
 def learn_word_pieces(texts: Iterable[str], most_words: int = 8000) -> WordPiece:
     """Learn a vocabulary for training from scratch: every character of `texts`, and their most frequent words."""
-    counts = collections.Counter(word for text in texts for word in _words(text, lowercase=True, strip_accents=False))
+    counts = collections.Counter(
+        word for text in texts for word in split_words(text, lowercase=True, strip_accents=False)
+    )
     seen = "".join({"!", *"".join(counts)})
     if any(char.isalpha() and char > _LAST_LATIN_LETTER for char in seen):
         seen += string.ascii_lowercase  # A detector's tags are English, whatever the captions are.
@@ -120,8 +130,8 @@ def learn_word_pieces(texts: Iterable[str], most_words: int = 8000) -> WordPiece
     words = sorted(words, key=lambda word: (-counts[word], word))[:most_words]
     pieces = (*characters, *(f"##{c}" for c in characters), *words, *parts, *(f"##{part}" for part in parts))
     # A vocabulary without accents goes on stripping them, so that it reads a query's "café" as "cafe".
-    stripped = _normalizer(lowercase=True, strip_accents=True).normalize_str(seen)
-    accented = stripped != _normalizer(lowercase=True, strip_accents=False).normalize_str(seen)
+    stripped = bert_normalizer(lowercase=True, strip_accents=True).normalize_str(seen)
+    accented = stripped != bert_normalizer(lowercase=True, strip_accents=False).normalize_str(seen)
     vocab = tuple(dict.fromkeys([*_SPECIALS, *pieces]))
     return WordPiece(vocab, lowercase=True, strip_accents=False if accented else None).suited_to(counts)
 
@@ -137,17 +147,7 @@ def _frequent_parts(phrases: Mapping[str, int], most: int) -> list[str]:
 
 def fewest_pieces(text: str) -> int:
     """Count a text's words, punctuation marks and Chinese characters. In any vocabulary, each is a piece or more."""
-    return len(_words(text, lowercase=True, strip_accents=None))
-
-
-def _words(text: str, lowercase: bool, strip_accents: bool | None) -> list[str]:
-    cleaned = _normalizer(lowercase, strip_accents).normalize_str(unicodedata.normalize("NFC", text))
-    return [word for word, _ in tokenizers.pre_tokenizers.BertPreTokenizer().pre_tokenize_str(cleaned)]
-
-
-@functools.cache
-def _normalizer(lowercase: bool, strip_accents: bool | None) -> tokenizers.normalizers.Normalizer:
-    return tokenizers.normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strip_accents)
+    return len(split_words(text, lowercase=True, strip_accents=None))
 
 
 def _read_lines(path: Path) -> tuple[str, ...]:
@@ -161,17 +161,17 @@ def _read_lines(path: Path) -> tuple[str, ...]:
     return vocab
 
 
-def _with_options(vocab: tuple[str, ...], path: Path | None) -> WordPiece:
+def _with_options(vocab: tuple[str, ...], path: Path | None, defaults: Mapping[str, Any]) -> WordPiece:
     """Return the tokeniser with the options in a tokenizer_config.json. Without those, its pieces tell its case."""
-    options = files.read_options(path) if path else {}
+    options = {key: value for key, value in defaults.items() if value is not None}
+    options |= files.read_options(path) if path else {}
     for key in ("do_lower_case", "strip_accents"):
         if options.get(key) not in (None, True, False):
             raise UserError(f"{path}: {key} is {options[key]!r:.40}. Write true or false.")
     longest_word = options.get("longest_word", _BERTS_LONGEST_WORD)
-    spacing = options.get("spacing")
-    if not isinstance(longest_word, int) or longest_word < 1 or not isinstance(spacing, dict | None):
-        raise UserError(f"{path}: longest_word or spacing is damaged. Restore the file from a copy.")
+    if not isinstance(longest_word, int) or longest_word < 1:
+        raise UserError(f"{path}: longest_word is damaged. Restore the file from a copy.")
     is_cased = any(piece.isascii() and piece.isalpha() and not piece.islower() for piece in vocab)
     lowercase = bool(options.get("do_lower_case", not is_cased))
     strip_accents = None if options.get("strip_accents") is None else bool(options["strip_accents"])
-    return WordPiece(vocab, lowercase, strip_accents, longest_word, spacing)
+    return WordPiece(vocab, lowercase, strip_accents, longest_word, **read_writing(options, path))

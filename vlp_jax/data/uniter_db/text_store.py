@@ -60,8 +60,8 @@ class TextStore:
     def _misfit(self, tokenizer: TextTokenizer) -> str | None:
         """Say how a tokeniser contradicts meta.json or a sample of the captions, or return None if it does not."""
         for name, number in self._special_ids.items():
-            if tokenizer.ids[name] != number:
-                return f"its {name} is {tokenizer.ids[name]}, and the store's is {number}"
+            if tokenizer.ids.get(name) != number:
+                return f"its {name} is {tokenizer.ids.get(name, 'missing')}, and the store's is {number}"
         ids, stored_ids = tokenizer.ordinary_ids, self._ordinary_ids
         if ids != stored_ids:
             return (

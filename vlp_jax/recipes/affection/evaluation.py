@@ -135,7 +135,7 @@ class AffectionEvaluator:
             "idiom": self.selection.idioms[uses["idiom"][use]].text,
             "context": None if passage is None else self.tokenizer.decode(passage[1:-1]),
             "heads": heads,
-            "pieces": [self.tokenizer.vocab[piece] for piece in span],
+            "pieces": [self.tokenizer.piece_text(piece) or "_" for piece in span],
             "merges": None if output["merges"] is None else output["merges"][: len(span) - 1],
         }
 

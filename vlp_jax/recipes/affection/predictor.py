@@ -174,7 +174,7 @@ class IdiomModel(Predictor):
             context="".join(context[1:]) if context.key and self.reads_context else None,
             probabilities=probabilities,
             candidates={names[candidate]: float(probability) for candidate, probability in candidates},
-            pieces=tuple(self._tokenizer.vocab[piece] for piece in span),
+            pieces=tuple(self._tokenizer.piece_text(piece) or "_" for piece in span),
             merges=None if output["merges"] is None else tuple(output["merges"][: len(span) - 1].tolist()),
         )
 

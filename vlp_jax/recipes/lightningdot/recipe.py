@@ -42,6 +42,7 @@ from vlp_jax.regiontext.recipe import (
     EvaluateDataset,
     InputLimits,
     PairRecipe,
+    open_mixture,
     region_text_rule,
     regions_to_read,
     training_command,
@@ -275,7 +276,8 @@ def _open_towers(settings: TwoTowerSettings) -> tuple[dict[str, Start], dict[str
 
     `init` wins over a tower's own: LightningDOT gives everything, BERT the text tower, and UNITER the image tower.
     """
-    open_once = functools.cache(lambda name: open_start(name, TwoTowerRecipe.families))
+    corpora = open_mixture(settings).values()
+    open_once = functools.cache(lambda name: open_start(name, TwoTowerRecipe.families, corpora))
     init = open_once(settings.init)
     whole = init.config_as(LIGHTNINGDOT) is not None
     starts, trunks = {}, {}

@@ -20,7 +20,7 @@ from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.captions import METRICS, Frequencies
 from vlp_jax.recipes.oscar.generation import CaptionGenerator, captions_by_image, references_of, score_captions
-from vlp_jax.recipes.oscar.inputs import for_writing, with_length
+from vlp_jax.recipes.oscar.inputs import for_writing, with_length, with_spelling
 from vlp_jax.recipes.oscar.model import OscarConfig
 from vlp_jax.recipes.oscar.objectives import SelfCritical, caption_objective
 from vlp_jax.recipes.oscar.recipe import WORDS, OscarRecipe
@@ -151,9 +151,11 @@ class OscarScst(_Captioning):
     def adapt_tokenizer(
         cls, tokenizer: TextTokenizer, settings: ScstSettings, corpora: Sequence[Corpus]
     ) -> TextTokenizer:
-        if settings.init:  # A trained captioner's is adapted already.
-            return tokenizer
-        return for_writing(tokenizer, corpora, learnt_spacing=True)
+        if not settings.init:
+            return for_writing(tokenizer, corpora, learnt_spacing=True)
+        if tokenizer.spacing is not None and tokenizer.spelling is None:
+            return with_spelling(tokenizer, corpora)
+        return tokenizer  # A trained captioner's is adapted already.
 
     def __init__(self, settings: ScstSettings, card: ModelCard) -> None:
         super().__init__(settings, card)

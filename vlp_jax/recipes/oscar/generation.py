@@ -4,7 +4,7 @@ Tags and regions never see the caption, so they are encoded once. An image's row
 after them the caption slots of its K *lanes*, which are its beams or its samples. N counts images.
 
 A line of `predictions/SPLIT.tsv` has an image's key and a JSON list of `caption` and `conf`. The two COCO files hold
-only the images that have references.
+only the images that have references, and give COCO's tools the words that were scored here.
 """
 
 import dataclasses
@@ -12,7 +12,7 @@ import json
 import math
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,11 +22,13 @@ from vlp_jax.data.captions.pairs import Pairs
 from vlp_jax.data.packing import Pack
 from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.data.tokenizers.spacing import close_up_chinese
+from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.decoding import cache as caches
 from vlp_jax.decoding.cache import store_kernels_transposed
 from vlp_jax.decoding.decoder import Decoded, Decoder, Prefixes, Shaping, Symbols
 from vlp_jax.decoding.strategies import beam_search, choose_at_random, choose_greedily, draw_sequences
 from vlp_jax.metrics.captions import caption_scores
+from vlp_jax.metrics.words import scored_words
 from vlp_jax.nn.parameters import Params, variables
 from vlp_jax.recipes.oscar.model import Oscar
 from vlp_jax.recipes.oscar.settings import CaptionDecodingSettings
@@ -37,7 +39,16 @@ from vlp_jax.train.recipe import PredictionTable, Row, Runner
 # The original takes the spaces out of these.
 _JOINED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " do not", " 's", " 've", " 're")
 
-Captions = list[tuple[str, float]]  # an image's texts with their confidences, the best first
+
+class Written(NamedTuple):
+    """A caption that the model wrote."""
+
+    text: str  # as people read it
+    confidence: float
+    scored: str  # as the tokeniser joins its pieces, which is what the metrics and the reward read
+
+
+Captions = list[Written]  # an image's, the best first
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,11 +106,17 @@ class CaptionGenerator:
         logits_NWV, _ = self._logits(params, cache, words_NW, position_Q, context_NC, history_NQQ, _folded(key, 1))
         return logits_NWV.reshape(images, lanes, steps, -1)
 
+    def written(self, ids: Sequence[int], confidence: float) -> Written:
+        """Return a decoded sequence as a caption, which is a proper sentence if the model has learnt a spelling."""
+        text, spelling = self.text(ids), self.tokenizer.spelling
+        is_cut = self.tokenizer.sep_id not in ids[: self.length - 1]
+        return Written(spelling.sentence(text, cut=is_cut) if spelling else text, confidence, text)
+
     def text(self, ids: Iterable[int]) -> str:
         """Join a caption's pieces with the spacing that the model has learnt, or else as the original does."""
         vocab, specials = self.tokenizer.vocab, self.tokenizer.special_ids
         written = [number for number in ids if number < len(vocab) and number not in specials]
-        if self.tokenizer.spacing is not None:
+        if self.tokenizer.spacing is not None or not isinstance(self.tokenizer, WordPiece):
             return self.tokenizer.decode(written)
         text = " ".join(vocab[number] for number in written).replace(" ##", "").strip()
         for apart in _JOINED:
@@ -150,8 +167,8 @@ def captions_by_image(
         rows = zip(plan.drawn["image"].tolist(), decoded.ids_NKG.tolist(), decoded.score_NK.tolist(), strict=False)
         for image, ids_KG, score_K in rows:
             beams = zip(ids_KG, score_K, strict=True)
-            captions = [(generator.text(ids), math.exp(score)) for ids, score in beams if score > -math.inf]
-            yield image, captions or [("", 0.0)]
+            captions = [generator.written(ids, math.exp(score)) for ids, score in beams if score > -math.inf]
+            yield image, captions or [Written("", 0.0, "")]
 
 
 def score_captions(runner: Runner, data: Selection, captions: list[Captions]) -> dict[str, float]:
@@ -160,16 +177,16 @@ def score_captions(runner: Runner, data: Selection, captions: list[Captions]) ->
     references = references_of(data.pairs)
 
     def row(image: int) -> Row:
-        text, confidence = captions[image][0]
+        text, confidence, _ = captions[image][0]
         return {"image": names[image], "caption": text, "confidence": confidence, "references": references[image]}
 
     runner.offer(PredictionTable(f"{data.prefix}captions", len(names), row))
     images = [image for image, texts in enumerate(references) if texts]
-    candidates = [captions[image][0][0] for image in images]
+    candidates = [captions[image][0].scored for image in images]
     targets = [references[image] for image in images]
     stem = data.prefix + data.split
     runner.keep(f"{stem}.tsv", "".join(_tsv_line(*image) for image in zip(names, captions, strict=True)))
-    results = [{"image_id": names[image], "caption": text} for image, text in zip(images, candidates, strict=True)]
+    results = [{"image_id": names[image], "caption": _coco_caption(captions[image][0])} for image in images]
     runner.keep(f"{stem}_coco_format.json", json.dumps(results))
     runner.keep(f"{stem}_references.json", _coco_annotations([names[image] for image in images], targets))
     return caption_scores(candidates, targets)
@@ -187,8 +204,13 @@ def references_of(pairs: Pairs) -> list[list[str]]:
 def _tsv_line(name: str, captions: Captions) -> str:
     """Return an image's line in the original's file of predictions."""
     key = files.cell_text(" ".join(name.splitlines()).expandtabs(1))
-    cell = json.dumps([{"caption": text, "conf": confidence} for text, confidence in captions])
+    cell = json.dumps([{"caption": text, "conf": confidence} for text, confidence, _ in captions])
     return f"{key}\t{cell}\n"
+
+
+def _coco_caption(caption: Written) -> str:
+    """Return the caption as people read it, unless that has other words than were scored, as a cut one may."""
+    return caption.text if scored_words(caption.text) == scored_words(caption.scored) else caption.scored
 
 
 def _coco_annotations(names: Sequence[str], references: Sequence[Sequence[str]]) -> str:

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
@@ -10,9 +9,11 @@ import numpy as np
 
 from vlp_jax.console import log
 from vlp_jax.data.corpus import Corpus
-from vlp_jax.data.coverage import TextPurpose, coverage_fault, sampled_texts
+from vlp_jax.data.coverage import TEXTS_TO_READ, TextPurpose, coverage_fault, sampled_texts
 from vlp_jax.data.regions import FeatureInfo
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.data.tokenizers.spacing import learn_spacing
+from vlp_jax.data.tokenizers.spelling import learn_spelling
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError, some
 from vlp_jax.recipes.oscar.model import ClassifierConfig, OscarConfig
@@ -76,12 +77,28 @@ def needs_tags(config: OscarConfig, trained_on: FeatureInfo | None) -> bool:
     return config.lengths.tags and trained_on is not None and trained_on.has_tags
 
 
-def for_writing(tokenizer: WordPiece, corpora: Sequence[Corpus], *, learnt_spacing: bool) -> WordPiece:
-    """Return the tokeniser with the characters of a captioner's training captions, and optionally their spacing."""
+def for_writing(tokenizer: TextTokenizer, corpora: Sequence[Corpus], *, learnt_spacing: bool) -> TextTokenizer:
+    """Return the tokeniser with the characters of a captioner's training captions.
+
+    With `learnt_spacing`, it has their spacing and their spelling too.
+    """
     texts = [text for corpus in corpora for text in sampled_texts(corpus, "train")]
-    tokenizer = with_lacking_characters(tokenizer, texts)
-    spacing = learn_spacing(texts, tokenizer.words) if texts and learnt_spacing else None
-    return dataclasses.replace(tokenizer, spacing=spacing)
+    if isinstance(tokenizer, WordPiece):
+        tokenizer = with_lacking_characters(tokenizer, texts)
+    if not (texts and learnt_spacing):
+        return dataclasses.replace(tokenizer, spacing=None, spelling=None)
+    return with_spelling(dataclasses.replace(tokenizer, spacing=learn_spacing(texts, tokenizer.words)), corpora)
+
+
+def with_spelling(tokenizer: TextTokenizer, corpora: Sequence[Corpus]) -> TextTokenizer:
+    """Return the tokeniser with the capitals, accents and punctuation of the training captions."""
+
+    def rewrite(words: list[str]) -> list[str]:
+        return ["" if tokenizer.unk_id in ids else tokenizer.decode(ids) for ids in tokenizer.encoder()(words)]
+
+    # A name may be rare, so this reads more captions than the other checks do.
+    texts = [text for corpus in corpora for text in sampled_texts(corpus, "train", TEXTS_TO_READ // 2)]
+    return dataclasses.replace(tokenizer, spelling=learn_spelling(texts, rewrite) if texts else None)
 
 
 def with_lacking_characters(tokenizer: WordPiece, texts: Sequence[str]) -> WordPiece:
@@ -106,10 +123,9 @@ def with_lacking_characters(tokenizer: WordPiece, texts: Sequence[str]) -> WordP
     return dataclasses.replace(tokenizer, vocab=tuple(added.get(n, piece) for n, piece in enumerate(tokenizer.vocab)))
 
 
-def trimmed(tokenizer: WordPiece, corpora: Sequence[Corpus]) -> tuple[WordPiece, np.ndarray]:
+def trimmed(tokenizer: TextTokenizer, corpora: Sequence[Corpus]) -> tuple[TextTokenizer, np.ndarray]:
     """Return a smaller tokeniser that cuts the training texts as this one does, and the former ids of its pieces."""
     needed_V = np.zeros(len(tokenizer), bool)
-    needed_V[list(tokenizer.special_ids)] = True
     for corpus in corpora:
         if corpus.tokenizer_name is not None:
             raise UserError(f"{corpus.root} holds word pieces, not text. Set --config.model.trim_vocabulary=False.")
@@ -118,9 +134,6 @@ def trimmed(tokenizer: WordPiece, corpora: Sequence[Corpus]) -> tuple[WordPiece,
             needed_V[pairs.pieces(caption)] = True
         for image in range(len(pairs.tag_lengths)):
             needed_V[pairs.tags(image)] = True
-    # With ASCII and the data's own characters, it can spell words that training never saw.
-    characters = {*map(chr, range(128)), *"".join(itertools.compress(tokenizer.vocab, needed_V))}
-    needed_V |= [piece.removeprefix("##") in characters for piece in tokenizer.vocab]
-    ids = np.flatnonzero(needed_V)
+    smaller, ids = tokenizer.trimmed(np.flatnonzero(needed_V).tolist())
     log.info(f"Keeping {len(ids):,} of {len(tokenizer):,} word pieces (config.model.trim_vocabulary).")
-    return dataclasses.replace(tokenizer, vocab=tuple(tokenizer.vocab[number] for number in ids)), ids
+    return smaller, np.array(ids)

@@ -200,7 +200,8 @@ class Captioner(_OscarPredictor):
         captions = []
         for image in range(len(task)):
             best, *others = by_image[image]
-            captions.append(Caption(*best, tuple(Caption(*other) for other in others)))
+            rest = tuple(Caption(other.text, other.confidence) for other in others)
+            captions.append(Caption(best.text, best.confidence, rest))
         return captions
 
 

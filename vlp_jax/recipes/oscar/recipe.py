@@ -53,7 +53,7 @@ class OscarRecipe(PairRecipe):
     def starting_model(cls, settings: OscarSettings) -> Model:
         corpora = list(open_mixture(settings).values())
         corpus = corpora[0]
-        start = open_start(settings.init, cls.families)
+        start = open_start(settings.init, cls.families, corpora, writes=cls.writes_text)
         cls.check_start(start)
         tokenizer = choose_word_pieces(start, settings.tokenizer, corpus)
         trunk = fit_bert(start, settings.model, len(tokenizer))

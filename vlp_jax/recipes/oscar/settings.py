@@ -127,7 +127,7 @@ class CaptionSettings(CaptioningSettings):
 
     spacing: Literal["learnt", "original"] = Field(
         "learnt",
-        description="Whether captions get the training captions' spacing, or the original's rules for English.",
+        description="Whether captions get the training captions' spacing and spelling, or the original's rules.",
     )
     mask_prob: float = Field(0.15, gt=0, le=1, description="The share of a caption's slots that are masked.")
     max_masked_tokens: int = Field(3, ge=1, description="The most that are masked in one caption.")

@@ -13,6 +13,7 @@ from vlp_jax.console import log
 from vlp_jax.data.pickles import read_torch_file
 from vlp_jax.data.regions import ORIGINAL_DETECTOR, FeatureInfo
 from vlp_jax.data.tokenizers.base import TextTokenizer
+from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError
 from vlp_jax.recipes.oscar.model import BOX_COLUMNS, ClassifierConfig, MaskType, Oscar, OscarConfig
 from vlp_jax.recipes.oscar.tasks import Lengths
@@ -189,8 +190,8 @@ def _config_files(config: OscarConfig, card: ModelCard, tensor_names: Collection
         "att_mask_type": classifier.mask,
         "scst": False,  # Otherwise the original would read max_seq_length as that of decoding.
     }
-    if card.word_pieces:
-        flags["do_lower_case"] = card.word_pieces.lowercase
+    if isinstance(card.tokenizer, WordPiece):
+        flags["do_lower_case"] = card.tokenizer.lowercase
     if (classifier.labels, classifier.mask) != (ClassifierConfig.labels, ClassifierConfig.mask):
         log.warning(
             f"Give the original --num_labels {classifier.labels} --att_mask_type {classifier.mask}: "
@@ -202,7 +203,7 @@ def _config_files(config: OscarConfig, card: ModelCard, tensor_names: Collection
         config_files[CONFIG] |= {"classifier": "mlp", "cls_hidden_scale": classifier.hidden_scale}
     if config.task != "pretraining":
         config_files[_FLAGS_FILE] = argparse.Namespace(**shared, **flags)
-    if card.tokenizer:
+    if isinstance(card.tokenizer, WordPiece):
         config_files |= {"special_tokens_map.json": _SPECIAL_TOKENS, "added_tokens.json": {}}
     return config_files
 

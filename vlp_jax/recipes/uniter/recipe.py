@@ -25,7 +25,14 @@ from vlp_jax.regiontext.cross import pair_scorer
 from vlp_jax.regiontext.evaluation import CANDIDATES, PAIRS_PER_PACK, among_all, among_candidates, warn_if_many
 from vlp_jax.regiontext.objectives import MASKED_HEADS, base_task, masked_objective
 from vlp_jax.regiontext.packs import BOTH, Selection, View, masked_view
-from vlp_jax.regiontext.recipe import EvaluateDataset, InputLimits, PairRecipe, regions_to_read, training_command
+from vlp_jax.regiontext.recipe import (
+    EvaluateDataset,
+    InputLimits,
+    PairRecipe,
+    open_mixture,
+    regions_to_read,
+    training_command,
+)
 from vlp_jax.regiontext.tasks import PairTask, why_no_negatives
 from vlp_jax.train.recipe import Objective, ParameterRule, Runner, activation_dtype
 from vlp_jax.train.starting import Start, checked_weights, choose_word_pieces, fit_bert, new_model, open_start
@@ -50,7 +57,7 @@ class UniterRecipe(PairRecipe):
     @classmethod
     def starting_model(cls, settings: UniterSettings) -> Model:
         corpus = open_corpus(settings.data.path, settings.data.held_out)
-        start = open_start(settings.init, cls.families)
+        start = open_start(settings.init, cls.families, open_mixture(settings).values())
         earlier = start.config_as(UNITER)
         tokenizer = choose_word_pieces(start, settings.tokenizer, corpus)
         trained_heads = {MASKED_HEADS.get(base_task(name), f"{name}_head") for name in settings.objectives}
