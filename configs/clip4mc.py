@@ -2,6 +2,7 @@
 
 from ml_collections import ConfigDict
 
+from vlp_jax.backbones.clip.config import DEFAULT_MODEL
 from vlp_jax.data.clips.demo import CLIPS
 from vlp_jax.recipes.clip4mc.settings import Clip4mcSettings
 from vlp_jax.train.config import preset_config
@@ -18,10 +19,14 @@ def demo(config: ConfigDict) -> None:
 
 
 def small(config: ConfigDict) -> None:
-    """Real clips on a laptop, from scratch."""
-    config.model.update(width=128, layers=2, patch_size=32, temporal_layers=1, temporal_heads=2, frames=4)
-    config.optimizer.update(learning_rate=1e-3, warmup_steps=40, weight_decay=0.1, clip_norm=1.0)
-    config.update(examples_per_pack=32, steps=300, log_every=50, eval_every=100, checkpoint_every=100)
+    """Real clips on a laptop: a temporal encoder and adapters learn, from a cache of SigLIP 2's frozen features."""
+    config.update(init=DEFAULT_MODEL, video_freeze_layer=-2, text_freeze_layer=-1, cache_frozen=True)
+    config.data.update(crop=False, separate_videos=True)
+    config.model.update(from_mean=True, frames=4, temporal_layers=1, text_adapter_layers=2)
+    config.optimizer.update(learning_rate=3e-4, warmup_fraction=0.1, decay="cosine", clip_norm=1.0)
+    config.update(examples_per_pack=64, epochs=8, min_steps=40, eval_every_epochs=1, log_every=50)
+    config.best.update(from_start=True, patience_fraction=0.4)
+    config.keep.last = 1
 
 
 def base(config: ConfigDict) -> None:

@@ -70,6 +70,18 @@ def test_a_folder_of_transcripts_is_cut_into_windows_and_split_by_video(prepare,
         assert pairs == [(f"{own}.mp4#t=0,3", f"{own}0 {own}1"), (f"{own}.mp4#t=1.5,4.5", f"{own}2 {own}3")]
 
 
+@pytest.mark.parametrize(("sources", "shared"), [("abc", False), ("aab", True)])
+def test_files_that_are_cuts_of_one_video_stay_in_one_split(prepare, tmp_path, capsys, sources, shared):
+    video = (tmp_path / "videos" / "a.mp4").read_bytes()
+    names = [f"{sources[number % 3]}_{number}_{number + 5}.mp4" for number in range(12)]
+    for number, name in enumerate(names):
+        (tmp_path / "videos" / name).write_bytes(video + b"\0\0\0\x08free" * number)
+    found = contents(prepare("a.csv", text="\n".join(["video,caption", *(f"{name},Hi" for name in names)])))
+    videos = [{name[0] for name, _ in pairs} for pairs in found.values()]
+    assert len(videos) == 3 and (sum(map(len, videos)) > len(set(sources))) == shared
+    assert ("the splits share videos" in capsys.readouterr().err) == shared
+
+
 def test_splitting_by_caption_keeps_every_clip_and_shares_no_wording(prepare):
     rows = [f"{name}.mp4,{text}" for name in "ab" for text in ("A cow.", "a cow", "A pig", "A hen", "a hen.")]
     found = contents(prepare("a.csv", "--split-by=captions", text="\n".join(["video,caption", *rows])))

@@ -9,9 +9,8 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
-from PIL import Image
 
-from vlp_jax.data.clips.frames import ClipSpan, spread_frames
+from vlp_jax.data.clips.frames import ClipSpan, spread_frames, stretch_frames
 from vlp_jax.errors import UserError
 from vlp_jax.prepare.videos import UnreadableVideoError, Video
 
@@ -52,10 +51,7 @@ class ClipReader:
             )
         if frames.shape[3] != 3:
             frames = frames.transpose(0, 2, 3, 1)
-        if frames.shape[1:3] == self.size:
-            return frames
-        pictures = (Image.fromarray(frame).resize(self.size[::-1], Image.Resampling.BICUBIC) for frame in frames)
-        return np.stack([np.asarray(picture) for picture in pictures])
+        return stretch_frames(frames, self.size)
 
 
 def cut_video(path: Path, seconds: float) -> list[str]:

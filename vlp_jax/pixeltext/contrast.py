@@ -9,12 +9,14 @@ from pathlib import Path
 import jax
 
 from vlp_jax.backbones.clip.model import Clip, TowerState
+from vlp_jax.console import log
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.relevance import Relevance
 from vlp_jax.nn.losses import has_text
 from vlp_jax.train.recipe import layer_number
 
 TOWERS = ("image", "text")
+_FEWEST_TO_CHOOSE_BY = 30  # validation pictures
 
 
 def run_frozen_layers(
@@ -41,6 +43,15 @@ def require_negatives(relevance: Relevance, data: Path, nouns: str, examples_per
         raise UserError(
             f"The split train of {data} has no negatives to learn from: all {nouns} have the same captions, as the "
             f"model reads them. Add {nouns} with other captions."
+        )
+
+
+def warn_of_small_validation(split: str, count: int, nouns: str) -> None:
+    """Warn if a validation split has too few pictures or clips to tell a better model from a worse one."""
+    if count < _FEWEST_TO_CHOOSE_BY:
+        log.warning(
+            f"The split {split} has only {count} {nouns}, among which most models find the right one. So "
+            f"it may not show whether training helps. Give it {_FEWEST_TO_CHOOSE_BY} or more (--val-fraction)."
         )
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from vlp_jax.console import log
 from vlp_jax.data.clips.frames import ClipSpan, Frames, frame_info
 from vlp_jax.data.clips.reading import ClipRow, join_cues, read_clip_rows
+from vlp_jax.data.clips.source_videos import source_video
 from vlp_jax.data.data_kind import DataKind
 from vlp_jax.data.formats.entries import CaptionRow, ImageEntry, group_by_image, image_name
 from vlp_jax.data.formats.paths import VIDEO_FILE, MediaFolder
@@ -175,8 +176,11 @@ def _divide_clips(
     """Return the splits of the clips, with videos, clips or captions held out as `--split-by` says."""
     video_keys = file_copies(_videos(entries), folder.file)
 
-    def same_video(entry: ImageEntry) -> list[Hashable]:
+    def same_file(entry: ImageEntry) -> list[Hashable]:
         return [video_keys[ClipSpan.of(entry.name).video]]
+
+    def same_video(entry: ImageEntry) -> list[Hashable]:
+        return [*same_file(entry), ("cut from", source_video(entry.name))]
 
     def same_clip(entry: ImageEntry) -> list[Hashable]:
         span = ClipSpan.of(entry.name)
@@ -187,9 +191,15 @@ def _divide_clips(
             return _draw_captions(members, shares, same_clip)
         if options.split_by == "videos":
             split_count = 1 + bool(shares.val_fraction) + bool(shares.test_fraction)
-            if len({video_keys[video] for video in _videos(members)}) >= split_count:
+            files = [ImageEntry(video, None, {}) for video in _videos(members)]
+            file_count, video_count = (len(copy_groups(list(map(keys, files)))) for keys in (same_file, same_video))
+            if video_count >= split_count:
+                if video_count < file_count:
+                    log.info(f"By their names, the {file_count:,} files are cut from {video_count:,} videos.")
                 return _draw_videos(members, shares, same_video)
             log.warning("There are too few videos to hold any out, so the splits share videos.")
+            if file_count >= split_count:
+                return _draw_videos(members, shares, same_file)
         return draw_entries(members, shares, same_clip)
 
     copy_keys = same_video if options.split_by == "videos" else same_clip

@@ -12,6 +12,7 @@ from vlp_jax.metrics.relevance import Relevance
 from vlp_jax.nn.parameters import shapes_of
 from vlp_jax.pixeltext.crops import random_box
 from vlp_jax.recipes.clip4mc.evaluation import video_encoder, video_text_figures
+from vlp_jax.recipes.clip4mc.inputs import ClipInputs
 from vlp_jax.recipes.clip4mc.objectives import VideoText
 from vlp_jax.recipes.clip4mc.recipe import Clip4mcRecipe
 from vlp_jax.recipes.clip4mc.settings import Swap
@@ -53,7 +54,8 @@ def test_the_demos_twins_differ_only_to_a_model_that_reads_order(tiny_recipe, ra
     clips = recipe.data.split("val")
     np.testing.assert_equal(clips.frames(0, 4), clips.frames(1, 4)[::-1])
     runner = PackRunner(make_mesh(1)).using(random_weights(recipe.model))
-    own, backwards = collect(runner, "videos", video_encoder(recipe.model), VideoTask(clips, 6, 4)).swapaxes(0, 1)
+    videos = VideoTask(ClipInputs(clips, recipe.tokenizer, recipe.model.config.towers, 4), 6)
+    own, backwards = collect(runner, "videos", video_encoder(VideoText(recipe.model)), videos).swapaxes(0, 1)
     np.testing.assert_allclose(own[::2], backwards[1::2], atol=1e-5)
     assert np.allclose(own, backwards, atol=1e-5) == (not temporal_layers)
 
@@ -124,6 +126,8 @@ def test_a_clip_is_found_through_its_best_caption_and_nan_finds_nothing():
         ({"model.patch_size": 5}, "--frame-size 10x15"),
         ({"model.heads": 3}, "does not divide"),
         ({"examples_per_pack": 1}, "two clips to tell apart"),
+        ({"model.from_mean": True}, "needs a pretrained model"),
+        ({"cache_frozen": True, "video_freeze_layer": 1, "data.crop": True}, "cannot be cached"),
         ({"init": "clip_hf"}, "comes without a tokeniser"),
         ({"init": "motion_2023/CLIP4MC.pt", "model.frames": 4}, "reads 5 to 80 frames"),
         ({"init": "clip_hf", "data.path": "data/log.json", "data.channels": "bgr"}, "clip_0 do not suit the model"),

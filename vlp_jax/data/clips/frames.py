@@ -5,6 +5,7 @@ import re
 
 import msgpack
 import numpy as np
+from PIL import Image
 
 from vlp_jax.data.regions import FeatureInfo
 
@@ -59,6 +60,14 @@ def decode_pixels(record: bytes) -> np.ndarray:
 def frame_info(frames: int, size: tuple[int, int]) -> FeatureInfo:
     """Describe clips of so many frames, of the height and width `size`."""
     return FeatureInfo(FRAME_FEATURES, 0, 0, {"frames": frames, "height": size[0], "width": size[1]})
+
+
+def stretch_frames(pixels_THWC: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Return uint8 frames at the height and width `size`."""
+    if pixels_THWC.shape[1:3] == size:
+        return pixels_THWC
+    pictures = (Image.fromarray(frame).resize(size[::-1], Image.Resampling.BICUBIC) for frame in pixels_THWC)
+    return np.stack([np.asarray(picture) for picture in pictures])
 
 
 def spread_frames(available: int, count: int) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Opens what `data.path` names for a recipe that reads clips."""
 
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ from vlp_jax.data.clips.clip_set import Clips, ClipSet, PreparedClipSet
 from vlp_jax.data.clips.frames import ClipSpan
 from vlp_jax.data.clips.kind import KIND
 from vlp_jax.data.clips.original import Channels, PickledClipSet
+from vlp_jax.data.clips.source_videos import source_video
 from vlp_jax.data.held_out import HeldOut, Subset
 from vlp_jax.data.splits import content_key, items_at, needs_validation
 from vlp_jax.data.store import MANIFEST, Dataset, is_prepared, partial_folder
@@ -29,14 +30,28 @@ def names_clip_set(path: str) -> bool:
 
 
 def open_clips(
-    path: str, channels: Channels | None, option: str = "--config.data.channels=", held_out: float = 0.0
+    path: str,
+    channels: Channels | None,
+    option: str = "--config.data.channels=",
+    held_out: float = 0.0,
+    *,
+    separate_videos: bool = False,
 ) -> ClipSet:
     """Open a data set of clips. If it has no validation split, the share `held_out` of train serves as one.
 
     `channels` is the order of the colours in CLIP4MC's pickles, and `option` is how the user states that.
+    With `separate_videos`, train shares no source video with a split that may be scored.
     """
     data = _open(path, channels, option)
-    return HeldOutClipSet(data, held_out) if needs_validation(data.splits, held_out) else data
+    if needs_validation(data.splits, held_out):
+        data = HeldOutClipSet(data, held_out, by_source=separate_videos)
+    return SeparatedClipSet(data) if separate_videos else data
+
+
+def shares_video(clips: Clips, others: Iterable[Clips]) -> np.ndarray:
+    """Return for each of the `clips` whether its source video also has a clip among the `others`."""
+    videos = {source_video(name) for other in others for name in other.names()}
+    return np.array([source_video(name) in videos for name in clips.names()], bool)
 
 
 def _open(path: str, channels: Channels | None, option: str) -> ClipSet:
@@ -57,13 +72,17 @@ def _open(path: str, channels: Channels | None, option: str) -> ClipSet:
 
 
 class HeldOutClipSet(HeldOut, ClipSet):
-    """Clips with a validation split that is drawn from train. Those of one video stay together, and so do copies."""
+    """Clips with a validation split that is drawn from train. Those of one video stay together, and so do copies.
+
+    A video is a file, or with `by_source` all the files that are named as its cuts.
+    """
 
     noun = "clips"
 
-    def __init__(self, whole: ClipSet, share: float) -> None:
+    def __init__(self, whole: ClipSet, share: float, *, by_source: bool = False) -> None:
         super().__init__(whole.root, whole.splits, share)
         self._whole = whole
+        self._by_source = by_source
         self.size = whole.size
         self.frames = whole.frames
         self.videos = whole.videos
@@ -75,7 +94,8 @@ class HeldOutClipSet(HeldOut, ClipSet):
 
     @functools.cached_property
     def _positions(self) -> CachedArrays:
-        return self._draw(self._whole.split("train").fingerprint, self._training_clips)
+        fingerprint = self._whole.split("train").fingerprint
+        return self._draw(f"{fingerprint} by source" if self._by_source else fingerprint, self._training_clips)
 
     def _training_clips(self) -> tuple[list[str], list[list[Hashable]]]:
         clips = self._whole.split("train")
@@ -84,7 +104,48 @@ class HeldOutClipSet(HeldOut, ClipSet):
             keys = [content_key(clips.frames(clip, self.frames)) for clip in range(len(clips))]
         else:  # CLIP4MC's pickles take too long to read whole. Each has one transcript, which its copies share.
             keys = [content_key(ids) for ids in clips.tokens(None, 0)["ids"]]
-        return names, [[ClipSpan.of(name).video, key] for name, key in zip(names, keys, strict=True)]
+        videos = [source_video(name) if self._by_source else ClipSpan.of(name).video for name in names]
+        return names, [[video, key] for video, key in zip(videos, keys, strict=True)]
+
+
+class SeparatedClipSet(ClipSet):
+    """A data set whose `train` leaves out the clips of every source video that a held-out split also has."""
+
+    def __init__(self, whole: ClipSet) -> None:
+        self._whole = whole
+        self.root = whole.root
+        self.splits = whole.splits
+        self.size = whole.size
+        self.frames = whole.frames
+        self.videos = whole.videos
+        self.has_texts = whole.has_texts
+
+    @property
+    def left_out(self) -> int:
+        """The number of training clips that are left out."""
+        return len(self._whole.split("train")) - len(self._train)
+
+    def _split(self, name: str) -> Clips:
+        return self._train if name == "train" else self._whole.split(name)
+
+    @functools.cached_property
+    def _train(self) -> Clips:
+        train = self._whole.split("train")
+        held_out = [self._whole.split(name) for name in self.splits if not name.startswith("train")]
+        fingerprints = [clips.fingerprint for clips in (train, *held_out)]
+        shared_N = CachedArrays("shared-videos", fingerprints, lambda: self._shared(train, held_out))["shared"]
+        return _ClipsPart(train, np.flatnonzero(~shared_N)) if shared_N.any() else train
+
+    def _shared(self, train: Clips, held_out: Iterable[Clips]) -> dict[str, np.ndarray]:
+        shared_N = shares_video(train, held_out)
+        if shared_N.mean() > 0.5:
+            example = next(items_at(train.names(), np.flatnonzero(shared_N)))
+            raise UserError(
+                f"{shared_N.sum():,} of the {len(train):,} training clips of {self.root}, such as {example}, are from "
+                "videos that a held-out split also has, so its scores would say nothing about new footage. Prepare "
+                "three or more videos with --split-by videos, or accept that with --config.data.separate_videos=False."
+            )
+        return {"shared": shared_N}
 
 
 class _ClipsPart(Clips):

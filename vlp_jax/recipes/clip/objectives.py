@@ -16,6 +16,7 @@ from vlp_jax.nn.losses import SHARED_TEXTS, mask_scores, masked_average
 from vlp_jax.nn.parameters import Params
 from vlp_jax.nn.products import product
 from vlp_jax.pixeltext.contrast import negatives_of, run_frozen_layers
+from vlp_jax.pixeltext.frozen import cached_state
 from vlp_jax.train.recipe import Contrast, Encoded, Objective, Outcome, Training, bound
 
 _LABELS = ("picture", "owner", "owner_place", *SHARED_TEXTS)
@@ -94,11 +95,8 @@ class PictureText:
         states_BLD = pack.get(f"{tower}_states")
         if states_BLD is None:
             return self.model.text_input(pack["ids"]) if tower == "text" else self.model.picture_input(pack["pixels"])
-        start = self.model.text_input(pack["ids"]) if tower == "text" else TowerState.of_images(states_BLD)
-        states_SD = states_BLD.reshape(-1, states_BLD.shape[-1])
-        done = self.frozen_layers[tower]
-        is_finished = done == self.model.config.tower(tower).depth
-        return TowerState(states_SD.astype(jnp.float32 if is_finished else self.model.dtype), start.read_B, done)
+        ids_BL = pack["ids"] if tower == "text" else None
+        return cached_state(self.model, tower, self.frozen_layers[tower], states_BLD, ids_BL)
 
     def _with_seen_patches(self, model: Clip, state: TowerState, seen_BK: jax.Array) -> TowerState:
         """Run the frozen layers on all patches, or else the stem, and then keep only the patches `seen_BK`."""

@@ -8,17 +8,15 @@ from collections.abc import Sequence
 from vlp_jax.backbones.clip.model import Clip
 from vlp_jax.backbones.clip.siglip import SIGLIP
 from vlp_jax.backbones.clip.weights import CLIP
-from vlp_jax.console import log
 from vlp_jax.data.captions.pictures import PictureSet, open_pictures
 from vlp_jax.data.coverage import TEXTS_TO_READ
 from vlp_jax.data.streams import Source
 from vlp_jax.data.tokenizers.clip_pairs import ClipPairs, learn_clip_pairs
-from vlp_jax.data.tokenizers.siglip import SiglipTokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.retrieval import retrieval_recall, selecting_recall
-from vlp_jax.pixeltext.contrast import TOWERS, require_negatives
-from vlp_jax.pixeltext.starting import new_towers, warn_of_kept_sizes
-from vlp_jax.recipes.clip.frozen import cache_frozen_layers
+from vlp_jax.pixeltext.contrast import TOWERS, require_negatives, warn_of_small_validation
+from vlp_jax.pixeltext.frozen import cache_frozen_layers
+from vlp_jax.pixeltext.starting import new_towers, tokenizer_of, warn_of_kept_sizes
 from vlp_jax.recipes.clip.inputs import SplitInputs
 from vlp_jax.recipes.clip.objectives import PictureText
 from vlp_jax.recipes.clip.settings import ClipSettings
@@ -35,13 +33,12 @@ from vlp_jax.train.recipe import (
     layer_number,
     require_split,
 )
-from vlp_jax.train.starting import named_tokenizer, new_model, open_start, require_vocabulary_size
+from vlp_jax.train.starting import new_model, open_start
 from vlp_jax.weights.convert import load_tokenizer
-from vlp_jax.weights.folder import ClipTokenizer, Model, ModelCard
+from vlp_jax.weights.folder import Model, ModelCard
 from vlp_jax.weights.tables import Weights
 
 _OBJECTIVE = "picture_text"
-_FEWEST_TO_CHOOSE_BY = 30  # validation pictures
 _DECAYED = ("kernel", "projection")  # Only matrices are. Embeddings, norms and biases are not.
 
 
@@ -61,7 +58,7 @@ class ClipRecipe(Recipe):
             config = CLIP.config_of(start.card)
             warn_of_kept_sizes(settings.model, start.name, start.card, config)
             family = SIGLIP if config.siglip else CLIP
-            return new_model(family, config, start.weights, _tokenizer_of(settings, start.card))
+            return new_model(family, config, start.weights, tokenizer_of(settings.init, start.card, settings.tokenizer))
         if settings.tokenizer:
             tokenizer = load_tokenizer(settings.tokenizer, ClipPairs)
         else:
@@ -76,7 +73,7 @@ class ClipRecipe(Recipe):
         self.data = _open_data(settings)
         config = CLIP.config_of(card)
         self.model = Clip(config, activation_dtype(settings.precision))
-        self.tokenizer = _tokenizer_of(settings, card)
+        self.tokenizer = tokenizer_of(settings.init, card, settings.tokenizer)
         self._frozen_layers = {tower: settings.frozen_layers(tower, config.tower(tower).depth) for tower in TOWERS}
         self._objective = PictureText(self.model, settings.loss, self._frozen_layers)
         self.objectives = {_OBJECTIVE: self._objective.objective()}
@@ -93,12 +90,9 @@ class ClipRecipe(Recipe):
         for split in splits:
             require_split(self.data.root, split, self.data.splits)
             self.tokenizer.require_readable(self.data.split(split).texts(), self.settings.init or "The model")
-        validation = self.settings.eval_split
-        if training and (pictures := len(self.data.split(validation))) < _FEWEST_TO_CHOOSE_BY:
-            log.warning(
-                f"The split {validation} has only {pictures} pictures, among which most models find the right one. So "
-                f"it may not show whether training helps. Give it {_FEWEST_TO_CHOOSE_BY} or more (--val-fraction)."
-            )
+        if training:
+            validation = self.settings.eval_split
+            warn_of_small_validation(validation, len(self.data.split(validation)), "pictures")
 
     def sources(self) -> Sequence[Source]:
         settings, inputs = self.settings, self._split("train")
@@ -161,14 +155,3 @@ class ClipRecipe(Recipe):
 
 def _open_data(settings: ClipSettings) -> PictureSet:
     return open_pictures(settings.data.path, settings.data.held_out)
-
-
-def _tokenizer_of(settings: ClipSettings, card: ModelCard) -> ClipTokenizer:
-    """Return the model's own tokeniser, or else the one that config.tokenizer names."""
-    if card.clip_tokenizer:
-        return card.clip_tokenizer
-    config = CLIP.config_of(card)
-    tokenizer_type: type[ClipTokenizer] = SiglipTokenizer if config.siglip else ClipPairs
-    tokenizer = named_tokenizer(settings.init, settings.tokenizer, tokenizer_type)
-    require_vocabulary_size(settings.init, config.vocab_size, tokenizer)
-    return tokenizer

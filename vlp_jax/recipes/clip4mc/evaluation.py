@@ -6,37 +6,40 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from vlp_jax.backbones.clip.model import TowerState
 from vlp_jax.data.packing import Pack
 from vlp_jax.data.tokenizers.clip_pairs import ClipPairs
 from vlp_jax.metrics.relevance import Relevance
 from vlp_jax.metrics.retrieval import DEPTHS, Figures, Standing, recall_figures, vector_standings, with_equal_text
 from vlp_jax.nn.parameters import Params
-from vlp_jax.recipes.clip4mc.model import Clip4mc
+from vlp_jax.recipes.clip4mc.objectives import VideoText
 from vlp_jax.recipes.clip4mc.settings import Ties
 from vlp_jax.recipes.clip4mc.tasks import TextTask, VideoTask
 from vlp_jax.regiontext.evaluation import Rankings
 from vlp_jax.train.pack_runner import collect
 from vlp_jax.train.recipe import Runner, bound
+from vlp_jax.weights.folder import ClipTokenizer
 
 _ROUNDING = 1e-5  # A mean of frames differs by less when their order changes.
 
 
 def evaluate_retrieval(
-    runner: Runner, model: Clip4mc, videos: VideoTask, texts: TextTask, tokenizer: ClipPairs | None, ties: Ties
+    runner: Runner,
+    video_text: VideoText,
+    videos: VideoTask,
+    texts: TextTask,
+    tokenizer: ClipTokenizer | None,
+    ties: Ties,
 ) -> dict[str, float]:
     """Return a split's retrieval figures, and `order_acc`: how often a caption prefers its clip to that in reverse."""
-
-    def encode_texts(params: Params, pack: Pack) -> jax.Array:
-        return bound(model, params, None).text_vectors(TowerState.of_texts(pack["ids"]))
-
-    video_MD, backwards_MD = collect(runner, "videos", video_encoder(model), videos).swapaxes(0, 1)
-    text_ND = collect(runner, "texts", encode_texts, texts)
+    video_MD, backwards_MD = collect(runner, "videos", video_encoder(video_text), videos).swapaxes(0, 1)
+    text_ND = collect(runner, "texts", video_text.text_vectors, texts)
     clip_N = texts.clips.caption_clips
 
     def captions() -> Iterable[str]:
         # Captions that are stored as tokens can be scored without a tokeniser, but not read.
-        return texts.clips.texts(tokenizer) if tokenizer else (f"caption {n}" for n in range(len(clip_N)))
+        if tokenizer is None:
+            return (f"caption {n}" for n in range(len(clip_N)))
+        return texts.clips.texts(tokenizer if isinstance(tokenizer, ClipPairs) else None)
 
     Rankings(texts.clips.names, captions, texts.relevance, noun="video").offer_vectors(runner, text_ND, video_MD)
     lead_N = np.einsum("nd,nd->n", text_ND, (video_MD - backwards_MD)[clip_N])
@@ -44,12 +47,12 @@ def evaluate_retrieval(
     return video_text_figures(text_ND, video_MD, texts.relevance, ties) | {"order_acc": order, "chance_order_acc": 50.0}
 
 
-def video_encoder(model: Clip4mc) -> Callable[[Params, Pack], jax.Array]:
+def video_encoder(video_text: VideoText) -> Callable[[Params, Pack], jax.Array]:
     """Return the function that gives [clips, 2, width]: each clip's vector, and that of the clip played backwards."""
 
     def encode(params: Params, pack: Pack) -> jax.Array:
-        encoder = bound(model, params, None)
-        features_BTD = encoder.frame_features(pack["frames"])
+        encoder = bound(video_text.model, params, None)
+        features_BTD = video_text.frame_features(params, pack)
         both_BWTD = jnp.stack([features_BTD, features_BTD[:, ::-1]], axis=1)
         return encoder.video_vectors(both_BWTD.reshape(-1, *features_BTD.shape[1:])).reshape(len(features_BTD), 2, -1)
 

@@ -1,4 +1,4 @@
-"""CLIP4MC's model: CLIP's towers with a temporal encoder and adapters, and the motion branch of 2023.
+"""CLIP4MC's model: CLIP's or SigLIP's towers with a temporal encoder and adapters, and the motion branch of 2023.
 
 Shapes: B clips, T frames, D width, G gaps between frames.
 """
@@ -9,6 +9,7 @@ from typing import Literal
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 from vlp_jax.backbones.clip.config import ClipConfig
@@ -50,11 +51,26 @@ class Clip4mcConfig(ClipConfig):
     normalisation: Normalisation = "clip"
     frames: int = USUAL_FRAMES
     seconds: float = USUAL_SECONDS  # of a typical training clip
+    # Whether the temporal encoder's output is added to the mean of the frames, and does not replace it.
+    # An index knows its model by the config's repr, which must stay as it is for models without this field.
+    from_mean: bool = dataclasses.field(default=False, repr=False)
 
     @property
     def mean_and_std(self) -> tuple[tuple[float, float, float], tuple[float, float, float]]:
         """The statistics that pixels are normalised with: Minecraft's, or those of the CLIP that it started from."""
         return MEAN_AND_STD["minecraft"] if self.normalisation == "minecraft" else (self.pixel_mean, self.pixel_std)
+
+    @property
+    def towers(self) -> ClipConfig:
+        """The config of the CLIP or SigLIP inside, which normalises pixels as this model does."""
+        clip = ClipConfig(**{field.name: getattr(self, field.name) for field in dataclasses.fields(ClipConfig)})
+        mean, std = self.mean_and_std
+        return dataclasses.replace(clip, pixel_mean=mean, pixel_std=std)
+
+    @property
+    def stretches_frames(self) -> bool:
+        """Whether a data set's frames are stretched to the towers' size. CLIP4MC fits its towers to the frames."""
+        return self.siglip or self.from_mean
 
 
 class Clip4mc(Clip):
@@ -85,7 +101,10 @@ class Clip4mc(Clip):
         return self.image(self.pictures(frames_BTHWC)).states.reshape(*frames_BTHWC.shape[:2], -1)
 
     def pooled(self, features_BTD: jax.Array) -> jax.Array:
-        return self.temporal(features_BTD) if self.temporal else features_BTD.mean(1)
+        if not self.temporal:
+            return features_BTD.mean(1)
+        encoded_BD = self.temporal(features_BTD)
+        return features_BTD.mean(1) + encoded_BD if self.config.from_mean else encoded_BD
 
     def branches(self, features_BTD: jax.Array) -> dict[str, jax.Array]:
         """Return a unit vector for each branch: "video", and "motion" if the model has it."""
@@ -117,6 +136,22 @@ class Clip4mc(Clip):
         if self.over_gaps:
             return self.video_adapter(2 * jax.nn.sigmoid(self.motion_norm(self.over_gaps(by_gap_BGD))) - 1)
         return 2 * jax.nn.sigmoid(jax.nn.standardize(self.video_adapter(by_gap_BGD[:, 0]), epsilon=_NORM_EPS)) - 1
+
+
+def neutral_weights(config: Clip4mcConfig) -> dict[str, np.ndarray]:
+    """Return the zeros with which a `from_mean` model gives its towers' own vectors, whatever its other weights.
+
+    They silence the last layer of each new part. An adapter then only scales its input, which keeps its direction.
+    """
+    width = config.embed_width
+    shapes: dict[str, tuple[int, ...]] = {}
+    if config.temporal:
+        shapes |= {"temporal/norm/scale": (width,), "temporal/norm/bias": (width,)}
+    for adapter, layers in (("video_adapter", config.video_adapter), ("text_adapter", config.text_adapter)):
+        if layers:
+            last = f"{adapter}/linear_{layers - 1}"
+            shapes |= {f"{last}/kernel": (width, width), f"{last}/bias": (width,)}
+    return {path: np.zeros(shape, np.float32) for path, shape in shapes.items()}
 
 
 class TemporalEncoder(nn.Module):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from vlp_jax.nn.losses import SHARED_TEXTS, cross_entropy, mask_scores, masked_a
 from vlp_jax.nn.parameters import Params
 from vlp_jax.nn.products import product
 from vlp_jax.pixeltext.contrast import negatives_of, run_frozen_layers
+from vlp_jax.pixeltext.frozen import cached_state
 from vlp_jax.recipes.clip4mc.model import Clip4mc
 from vlp_jax.recipes.clip4mc.settings import Swap
 from vlp_jax.train.recipe import Contrast, Encoded, Objective, Outcome, Training, bound
@@ -27,6 +28,8 @@ class VideoText:
 
     model: Clip4mc
     swap: Swap | None = None
+    # By tower, the layers that a pack's cached states have passed through.
+    frozen_layers: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     def objective(self) -> Objective:
         contrast = Contrast(self.encode, self.compare, self.advance)
@@ -34,12 +37,22 @@ class VideoText:
 
     def advance(self, frozen: Params, pack: Pack, trained: Collection[str]) -> Pack:
         advanced = run_frozen_layers(bound(self.model, frozen, None), lambda tower: self._input(tower, pack), trained)
-        return {key: value for key, value in pack.items() if key != "frames" or "image" not in advanced} | advanced
+        replaced = {"text_states"} | ({"frames", "image_states"} if "image" in advanced else set())
+        return {key: value for key, value in pack.items() if key not in replaced} | advanced
+
+    def frame_features(self, params: Params, pack: Pack) -> jax.Array:
+        """Return the features of a pack's frames, as [clips, frames, width]."""
+        features_ND = bound(self.model, params, None).image(self._input("image", pack)).states
+        clips = next(len(pack[key]) for key in ("clip", "frames", "image_states") if key in pack)
+        return features_ND.reshape(clips, -1, self.model.config.embed_width)
+
+    def text_vectors(self, params: Params, pack: Pack) -> jax.Array:
+        """Return the unit vectors of a pack's captions."""
+        return bound(self.model, params, None).text_vectors(self._input("text", pack))
 
     def encode(self, params: Params, pack: Pack, training: Training | None) -> Encoded:
-        model, rows = bound(self.model, params, training), len(pack["clip"])
-        features_BTD = model.image(self._input("image", pack)).states.reshape(rows, -1, self.model.config.embed_width)
-        vectors = model.branches(features_BTD) | {"text": model.text_vectors(self._input("text", pack))}
+        branches = bound(self.model, params, training).branches(self.frame_features(params, pack))
+        vectors = branches | {"text": self.text_vectors(params, pack)}
         return Encoded(vectors, {name: pack[name] for name in _LABELS if name in pack})
 
     def compare(self, params: Params, packs: Encoded, number: jax.Array) -> Outcome:
@@ -81,13 +94,17 @@ class VideoText:
         return jnp.where(swapped_B2, other_B2, own_B[:, None])
 
     def _input(self, tower: str, pack: Pack) -> TowerState:
+        """Return how far a tower has come on a pack: advanced already, cached, or at its start."""
         if tower in pack:
             return pack[tower]
-        return (
-            TowerState.of_texts(pack["ids"])
-            if tower == "text"
-            else self.model.pictures(pack["frames"], pack.get("crop"))
-        )
+        if tower == "text":
+            if "text_states" in pack:
+                return cached_state(self.model, tower, self.frozen_layers[tower], pack["text_states"], pack["ids"])
+            return self.model.text_input(pack["ids"])
+        if "image_states" in pack:
+            states_NLD = pack["image_states"].reshape(-1, *pack["image_states"].shape[2:])
+            return cached_state(self.model, tower, self.frozen_layers[tower], states_NLD, None)
+        return self.model.pictures(pack["frames"], pack.get("crop"))
 
 
 def floored_cross_entropy(logits_MC: jax.Array, labels_M: jax.Array) -> jax.Array:

@@ -7,21 +7,22 @@ from typing import Any
 import jax
 import numpy as np
 
+from vlp_jax.backbones.clip.inputs import token_rows
 from vlp_jax.backbones.clip.model import TowerState
 from vlp_jax.data.clips.clip_set import Clips, ClipSet
 from vlp_jax.data.packing import pad
 from vlp_jax.inference.batching import Buckets
 from vlp_jax.inference.video import TEXTS_AT_ONCE, VideoModel
 from vlp_jax.nn.parameters import variables
+from vlp_jax.recipes.clip4mc.inputs import checked_tokens
 from vlp_jax.recipes.clip4mc.model import Clip4mc
-from vlp_jax.recipes.clip4mc.recipe import checked_tokens
 from vlp_jax.recipes.clip4mc.weights import CLIP4MC
 from vlp_jax.train.recipe import activation_dtype
 from vlp_jax.weights.folder import Model
 
 
 class Clip4mcModel(VideoModel):
-    """A CLIP4MC or MineCLIP, whose temporal encoder pools the frames."""
+    """A CLIP4MC or MineCLIP, on CLIP's or SigLIP's towers, whose temporal encoder pools the frames."""
 
     families = (CLIP4MC,)
     title = "a video model"
@@ -32,7 +33,8 @@ class Clip4mcModel(VideoModel):
         self.frames = self._frames_at_once = self.config.frames
         self.frame_size = self.config.image_size
         self.seconds = self.config.seconds
-        self.scale = float(np.exp(model.weights["logit_scale"]))
+        self.scale = float(np.exp(model.weights["logit_scale"]).item())
+        self.bias = float(model.weights["logit_bias"].item()) if self.config.siglip else 0.0
         module = Clip4mc(self.config, activation_dtype("auto"))
         on_device: Any = jax.device_put(variables(model.weights))
         self._apply = functools.partial(jax.jit(module.apply, static_argnames="method"), on_device)
@@ -42,14 +44,22 @@ class Clip4mcModel(VideoModel):
         return self._apply(frames_BTHWC, method="frame_features")
 
     def _text_vectors(self, texts: Sequence[str]) -> np.ndarray:
+        ids_NL = token_rows(self._tokenizer(), texts, self.config) if self.config.siglip else self._short_rows(texts)
+        count = Buckets.doubling(8, largest=TEXTS_AT_ONCE).fit(len(texts))
+        start = TowerState.of_texts(jax.device_put(pad(ids_NL, count, np.int32)), siglip=self.config.siglip)
+        return np.asarray(self._apply(start, method="text_vectors"))[: len(texts)]
+
+    def _short_rows(self, texts: Sequence[str]) -> np.ndarray:
+        """Return the ids of the texts in one of a few lengths, since CLIP reads nothing after its end mark."""
         rows = self._token_ids(texts)
         length = Buckets.doubling(16, largest=self.config.positions).fit(max(map(len, rows)))
-        count = Buckets.doubling(8, largest=TEXTS_AT_ONCE).fit(len(rows))
-        ids_BL = pad([pad(ids, length, np.int32) for ids in rows], count, np.int32)
-        vectors_BD = self._apply(TowerState.of_texts(jax.device_put(ids_BL)), method="text_vectors")
-        return np.asarray(vectors_BD)[: len(rows)]
+        return np.stack([pad(ids, length, np.int32) for ids in rows])
 
     def _check_clip_set(self, data: ClipSet, splits: Sequence[Clips]) -> None:
-        data.require_size(self.frame_size, self.name)
-        for split in splits:
-            checked_tokens(split, self.config, self.model.card.clip_pairs)
+        if not self.config.stretches_frames:
+            data.require_size(self.frame_size, self.name)
+        if self.config.siglip:
+            super()._check_clip_set(data, splits)
+        else:
+            for split in splits:
+                checked_tokens(split, self.config, self.model.card.clip_pairs)

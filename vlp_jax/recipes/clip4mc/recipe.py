@@ -9,24 +9,28 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from vlp_jax.backbones.clip.model import Clip
+from vlp_jax.backbones.clip.siglip import SIGLIP
 from vlp_jax.backbones.clip.weights import CLIP, with_grid
 from vlp_jax.console import log
-from vlp_jax.data.cached import CachedArrays
-from vlp_jax.data.clips.clip_set import Clips, ClipSet
+from vlp_jax.data.clips.clip_set import ClipSet
 from vlp_jax.data.clips.demo import CLIPS
-from vlp_jax.data.clips.opening import open_clips
+from vlp_jax.data.clips.opening import SeparatedClipSet, open_clips, shares_video
 from vlp_jax.data.coverage import TEXTS_TO_READ
 from vlp_jax.data.streams import Source
 from vlp_jax.data.tokenizers.clip_pairs import CLIP_PIECES, ClipPairs, learn_clip_pairs
+from vlp_jax.data.tokenizers.siglip import SiglipTokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.retrieval import selecting_recall
-from vlp_jax.pixeltext.contrast import require_negatives
-from vlp_jax.pixeltext.starting import new_towers, warn_of_kept_sizes
+from vlp_jax.pixeltext.contrast import TOWERS, require_negatives, warn_of_small_validation
+from vlp_jax.pixeltext.frozen import cache_frozen_layers
+from vlp_jax.pixeltext.starting import new_towers, tokenizer_of, warn_of_kept_sizes
 from vlp_jax.recipes.clip4mc.evaluation import evaluate_retrieval
-from vlp_jax.recipes.clip4mc.model import Clip4mc, Clip4mcConfig, TemporalConfig
+from vlp_jax.recipes.clip4mc.inputs import ClipInputs
+from vlp_jax.recipes.clip4mc.model import Clip4mc, Clip4mcConfig, TemporalConfig, neutral_weights
 from vlp_jax.recipes.clip4mc.objectives import VideoText
 from vlp_jax.recipes.clip4mc.settings import Clip4mcSettings, VideoModelSettings
-from vlp_jax.recipes.clip4mc.tasks import CaptionedClipTask, TextTask, VideoTask, find_equal_texts
+from vlp_jax.recipes.clip4mc.tasks import CaptionedClipTask, TextTask, VideoTask
 from vlp_jax.recipes.clip4mc.weights import CLIP4MC, check_frames, video_config
 from vlp_jax.train.recipe import (
     EvaluateSplit,
@@ -40,15 +44,16 @@ from vlp_jax.train.recipe import (
 )
 from vlp_jax.train.starting import new_model, open_start, require_vocabulary_size
 from vlp_jax.weights.convert import load_tokenizer
-from vlp_jax.weights.folder import Model, ModelCard
+from vlp_jax.weights.folder import ClipTokenizer, Model, ModelCard
+from vlp_jax.weights.tables import Weights
 
-FAMILIES = (CLIP4MC, CLIP)
+FAMILIES = (CLIP4MC, SIGLIP, CLIP)  # CLIP would take a SigLIP for its own.
 _OBJECTIVE = "video_text"
 _TEXTS_PER_PACK = 128  # in evaluation
 
 
 class Clip4mcRecipe(Recipe):
-    """Trains on clips with captions, from CLIP4MC or MineCLIP, from CLIP, or from scratch."""
+    """Trains on clips with captions, from CLIP4MC or MineCLIP, from CLIP or SigLIP, or from scratch."""
 
     settings_type = Clip4mcSettings
     families = FAMILIES
@@ -59,6 +64,11 @@ class Clip4mcRecipe(Recipe):
     def starting_model(cls, settings: Clip4mcSettings) -> Model:
         data = _open_data(settings)
         train = data.split("train")
+        if settings.model.from_mean and not settings.init:
+            raise UserError(
+                "config.model.from_mean needs a pretrained model, and config.init is empty. Name a CLIP or SigLIP, "
+                "or train from scratch with config.model.from_mean=False and no frozen layers."
+            )
         start = open_start(settings.init, cls.families)
         tokenizer = _tokenizer_of(settings, start.card)
         if start.card:
@@ -73,8 +83,11 @@ class Clip4mcRecipe(Recipe):
         frames = settings.model.frames or data.frames
         if not start.config_as(CLIP4MC):
             config = _with_new_heads(config, settings.model, frames)
-            weights.pop("logit_scale", None)  # The original does not take CLIP's either.
-        grid = _patch_grid(data, config.patch)
+            if config.from_mean:
+                weights |= neutral_weights(config)
+            elif not config.siglip:  # SigLIP's scale belongs with its bias.
+                weights.pop("logit_scale", None)  # The original does not take CLIP's either.
+        grid = config.grid if config.stretches_frames else _patch_grid(data, config.patch)
         if weights and grid != config.grid:
             rows, columns = config.grid
             log.info(f"Resampling the positions of {rows} x {columns} patches for {grid[0]} x {grid[1]}.")
@@ -95,37 +108,63 @@ class Clip4mcRecipe(Recipe):
         config = CLIP4MC.config_of(card)
         warn_of_unused_options(settings.model, frames=config.frames, normalisation=config.normalisation)
         self.model = Clip4mc(config, activation_dtype(settings.precision))
-        self.data.require_size(config.image_size, settings.init or "the model")
+        if not config.stretches_frames:
+            self.data.require_size(config.image_size, settings.init or "the model")
+        if config.siglip and not self.data.has_texts:
+            raise UserError(
+                f"The captions of {self.data.root} are CLIP's tokens, which SigLIP cannot read. "
+                "Set config.init to a CLIP, such as openai/clip-vit-base-patch16."
+            )
         self.tokenizer = _tokenizer_of(settings, card)
-        swap = settings.swap if settings.loss == "swap" else None
-        self.objectives = {_OBJECTIVE: VideoText(self.model, swap).objective()}
-        self._evaluation_texts = functools.cache(self._open_texts)
+        self._frozen_layers = {tower: self._tower_layers_frozen(tower) for tower in TOWERS}
+        self._video_text = VideoText(
+            self.model, settings.swap if settings.loss == "swap" else None, self._frozen_layers
+        )
+        self.objectives = {_OBJECTIVE: self._video_text.objective()}
+        self._inputs: dict[str, ClipInputs] = {}  # of the splits that are in use
         if settings.data.path == CLIPS:
             log.info("Data: synthetic clips of squares that move. Each has a twin with the same frames in reverse.")
 
     @functools.cached_property
     def score(self) -> str:
-        return selecting_recall(self._evaluation_texts(self.settings.eval_split).relevance)
+        return selecting_recall(self._split(self.settings.eval_split).relevance)
 
     def splits(self) -> Sequence[str]:
         return self.data.splits
 
+    def check_inputs(self, splits: Sequence[str], *, training: bool) -> None:
+        for split in splits:
+            require_split(self.data.root, split, self.data.splits)
+            if isinstance(self.tokenizer, SiglipTokenizer):
+                texts = list(self.data.split(split).texts(None))
+                self.tokenizer.require_readable(texts, self.settings.init or "The model")
+        if not training:
+            return
+        self._warn_of_shared_videos(splits)
+        if self.settings.best.from_start:
+            validation = self.settings.eval_split
+            warn_of_small_validation(validation, len(self.data.split(validation)), "clips")
+
     def sources(self) -> Sequence[Source]:
-        settings, config = self.settings, self.model.config
-        clips = self.data.split("train")
+        settings, inputs = self.settings, self._split("train")
+        clips = inputs.clips
+        if settings.cache_frozen and settings.data.crop and self._frozen_layers["image"]:
+            raise UserError(
+                "Crops change a clip in every epoch, so its frozen layers cannot be cached. "
+                "Set config.cache_frozen=False, or config.data.crop=False."
+            )
         if settings.loss == "swap" and (unknown := int(np.isnan(clips.entity_sizes).sum())):
             log.warning(f"{unknown:,} of {len(clips):,} clips have no entity size, so their labels are never swapped.")
-        tokens = checked_tokens(clips, config, self.tokenizer)
-        equal_texts = find_equal_texts(clips, tokens, self.tokenizer)
         per_pack = settings.examples_per_pack
-        task = CaptionedClipTask(clips, per_pack, tokens, equal_texts, config.frames, settings.data.crop)
-        require_negatives(task.relevance, self.data.root, "clips", per_pack * settings.packs_per_step)
-        return [Source(_OBJECTIVE, "main", task, 1.0)]
+        require_negatives(inputs.relevance, self.data.root, "clips", per_pack * settings.packs_per_step)
+        return [Source(_OBJECTIVE, "main", CaptionedClipTask(inputs, per_pack, settings.data.crop), 1.0)]
 
     def evaluator(self, split: str, selecting: bool) -> EvaluateSplit:
-        texts = self._evaluation_texts(split)
-        videos = VideoTask(texts.clips, self.settings.examples_per_pack, self.model.config.frames)
-        return lambda runner: evaluate_retrieval(runner, self.model, videos, texts, self.tokenizer, self.settings.ties)
+        inputs, ties = self._split(split), self.settings.ties
+        # Padding costs as much as clips do, where the towers run.
+        videos = VideoTask(inputs, min(self.settings.examples_per_pack, len(inputs.clips)))
+        texts = TextTask(inputs, _TEXTS_PER_PACK)
+        return lambda runner: evaluate_retrieval(runner, self._video_text, videos, texts, self.tokenizer, ties)
 
     def describe(self, split: str) -> SplitFacts:
         clips = self.data.split(split)
@@ -134,14 +173,40 @@ class Clip4mcRecipe(Recipe):
     def parameter_rule(self, path: str) -> ParameterRule:
         return video_text_rule(path, self.model.config, self.settings)
 
+    def precompute(self, frozen: Weights) -> None:
+        layers = {tower: count for tower, count in self._frozen_layers.items() if count}
+        if self.settings.cache_frozen and layers:
+            # The cache knows only the towers, so that it serves runs with other temporal encoders and adapters.
+            cache_frozen_layers(Clip(self.model.config.towers, self.model.dtype), frozen, layers, self._inputs)
+
     def advice(self, model: str, data: str) -> str:
         return f'Next, try it:\n  vlp-jax predict {model} clip.mp4 --text "milk a cow" --text "chop a tree"'
 
-    def _open_texts(self, split: str) -> TextTask:
-        require_split(self.data.root, split, self.data.splits)
-        clips = self.data.split(split)
-        tokens = checked_tokens(clips, self.model.config, self.tokenizer)
-        return TextTask(clips, _TEXTS_PER_PACK, tokens, find_equal_texts(clips, tokens, self.tokenizer))
+    def _split(self, name: str) -> ClipInputs:
+        if name not in self._inputs:
+            require_split(self.data.root, name, self.data.splits)
+            config = self.model.config
+            self._inputs[name] = ClipInputs(self.data.split(name), self.tokenizer, config.towers, config.frames)
+        return self._inputs[name]
+
+    def _tower_layers_frozen(self, tower: str) -> int:
+        """Return how many of a tower's own layers are frozen, from its stem up."""
+        depth = self.model.config.tower(tower).depth
+        return min(depth, max(self.settings.frozen_layers(tower, depth), self.settings.optimizer.freeze_below))
+
+    def _warn_of_shared_videos(self, splits: Sequence[str]) -> None:
+        """Say if training leaves out clips of held-out videos, or else if a scored split has videos of train."""
+        if isinstance(self.data, SeparatedClipSet):
+            if self.data.left_out:
+                log.warning(f"Training leaves out {self.data.left_out:,} clips whose videos a held-out split also has.")
+            return
+        train = self.data.split("train")
+        for split in splits:
+            if split != "train" and (seen := int(shares_video(self.data.split(split), [train]).sum())):
+                log.warning(
+                    f"{seen:,} of the {len(self.data.split(split)):,} clips of {split} are from videos that train also "
+                    "has, so its scores will be higher than on new footage. See config.data.separate_videos."
+                )
 
 
 def video_text_rule(path: str, config: Clip4mcConfig, settings: Clip4mcSettings) -> ParameterRule:
@@ -149,18 +214,17 @@ def video_text_rule(path: str, config: Clip4mcConfig, settings: Clip4mcSettings)
 
     A side's layers are its tower's, then for video the temporal encoder, and then the adapter, even if it is empty.
     """
-    if path == "logit_scale":
+    if path in ("logit_scale", "logit_bias"):  # A softmax does not see SigLIP's bias. CLIP keeps its scale below 100.
         never_frozen = settings.optimizer.freeze_below
-        return ParameterRule(decayed=True, layer=never_frozen, top=never_frozen, limit=math.log(100))
+        limit = None if config.siglip else math.log(100)
+        return ParameterRule(
+            decayed=True, layer=never_frozen, top=never_frozen, used=path == "logit_scale", limit=limit
+        )
     part = path.partition("/")[0]
-    if part in ("text", "text_adapter"):
-        blocks = config.text.layers
-        top = blocks + 2
-        first_trained = settings.text_freeze_layer
-    else:
-        blocks = config.image.layers
-        top = blocks + 3
-        first_trained = settings.video_freeze_layer
+    tower = "text" if part in ("text", "text_adapter") else "image"
+    blocks = config.tower(tower).layers
+    top = blocks + (2 if tower == "text" else 3)
+    first_trained = settings.frozen_layers(tower, config.tower(tower).depth)
     fused = ""
     if part in ("image", "text"):
         layer = layer_number(path, blocks)
@@ -170,29 +234,15 @@ def video_text_rule(path: str, config: Clip4mcConfig, settings: Clip4mcSettings)
     return ParameterRule(decayed=True, layer=layer, top=top, frozen=layer < first_trained, fused=fused)
 
 
-def checked_tokens(clips: Clips, config: Clip4mcConfig, tokenizer: ClipPairs | None) -> CachedArrays:
-    """Return the tokens of the clips' captions, and refuse any that do not end as the model expects."""
-    tokens = clips.tokens(tokenizer, config.positions)
-    ids_NL = tokens["ids"]
-    end_N = ids_NL.argmax(1)  # The end token has the largest id.
-    unsuitable_N = (ids_NL.max(1) != config.vocab_size - 1) | (end_N >= config.positions)
-    if unsuitable_N.any():
-        name = list(clips.names())[clips.caption_clips[unsuitable_N.argmax()]]
-        raise UserError(
-            f"The tokens of the clip {name} do not suit the model, which reads up to {config.positions} ids that end "
-            f"with its largest, {config.vocab_size - 1}. Tokenise the texts with the model's own tokeniser."
-        )
-    if full := int((end_N == config.positions - 1).sum()):
-        log.info(f"{full:,} texts fill the model's {config.positions} positions. Any longer are cut to that length.")
-    return tokens
-
-
 def _open_data(settings: Clip4mcSettings) -> ClipSet:
-    return open_clips(settings.data.path, settings.data.channels, held_out=settings.data.held_out)
+    data = settings.data
+    return open_clips(data.path, data.channels, held_out=data.held_out, separate_videos=data.separate_videos)
 
 
-def _tokenizer_of(settings: Clip4mcSettings, card: ModelCard | None) -> ClipPairs | None:
+def _tokenizer_of(settings: Clip4mcSettings, card: ModelCard | None) -> ClipTokenizer | None:
     """Return the model's tokeniser, or else config.tokenizer. None will do for captions that are stored as tokens."""
+    if card and video_config(card).siglip:
+        return tokenizer_of(settings.init, card, settings.tokenizer)
     tokenizer = card.clip_pairs if card else None
     if tokenizer is None and settings.tokenizer:
         tokenizer = load_tokenizer(settings.tokenizer, ClipPairs)
@@ -209,6 +259,7 @@ def _with_new_heads(config: Clip4mcConfig, settings: VideoModelSettings, frames:
         temporal=temporal if temporal.layers else None,
         video_adapter=settings.video_adapter_layers,
         text_adapter=settings.text_adapter_layers,
+        from_mean=settings.from_mean,
     )
 
 

@@ -20,11 +20,17 @@ class ClipData(DataSettings):
         None, description="The order of colours in CLIP4MC's pickles, which need it."
     )
     crop: bool = Field(True, description="Whether training reads a random box of each clip, at the full size.")
+    separate_videos: bool = Field(
+        False, description="Whether training leaves out the clips of any video that a held-out split also has."
+    )
 
 
 class VideoModelSettings(TowerSettings):
     """The `model` section."""
 
+    from_mean: bool = Field(
+        False, description="Whether new parts start without effect, so that a clip is at first the mean of its frames."
+    )
     temporal_layers: int = Field(2, ge=0, description="Of a new temporal encoder; with 0, frames are averaged.")
     temporal_heads: int = Field(8, ge=1, description="Of a new temporal encoder.")
     video_adapter_layers: int = Field(2, ge=0, description="Of a new adapter after the temporal encoder.")
@@ -55,11 +61,26 @@ class Clip4mcSettings(Settings):
 
     tokenizer: str = Field("", description="CLIP's folder or hub name, if the starting weights bring no tokeniser.")
     loss: Literal["plain", "swap"] = Field("plain", description="MineCLIP's InfoNCE, or CLIP4MC's with swapped labels.")
-    video_freeze_layer: int = Field(0, ge=0, description="Freezes the video side's layers below this one.")
-    text_freeze_layer: int = Field(0, ge=0, description="Freezes the text side's layers below this one.")
+    video_freeze_layer: int = Field(
+        0, description="Freezes the video side's layers below this one. A negative number counts from the top."
+    )
+    text_freeze_layer: int = Field(0, description="The same for the text side.")
+    cache_frozen: bool = Field(
+        False, description="Whether the frozen layers run once for each frame and text, and the disk keeps the result."
+    )
     ties: Ties = Field(
         "shared", description="Whether a query with tied scores counts once, or at each tied rank as in the original."
     )
     swap: Swap = Swap()
     data: ClipData = ClipData()
     model: VideoModelSettings = VideoModelSettings()
+
+    def frozen_layers(self, tower: str, depth: int) -> int:
+        """Return how many layers are frozen on the side of the tower "image" or "text", which has `depth` layers.
+
+        A side's layers are its tower's, then for video the temporal encoder, and then the adapter, even if it is empty.
+        """
+        first_trained, layers = self.video_freeze_layer, depth + 2
+        if tower == "text":
+            first_trained, layers = self.text_freeze_layer, depth + 1
+        return max(0, first_trained + layers) if first_trained < 0 else first_trained

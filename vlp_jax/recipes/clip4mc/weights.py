@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from vlp_jax.backbones.clip.config import ClipConfig, TowerConfig
+from vlp_jax.backbones.clip.config import TowerConfig
+from vlp_jax.backbones.clip.siglip import SIGLIP
 from vlp_jax.backbones.clip.tables import ClipNames, TowerNames
 from vlp_jax.backbones.clip.weights import CLIP, POSITIONS, ClipFileOptions, clip_backbone, clip_json, read_towers
 from vlp_jax.console import log
@@ -165,8 +166,8 @@ def _read_temporal(source: TorchCheckpoint, prefix: str) -> TemporalConfig | Non
 
 
 def video_config(card: ModelCard) -> Clip4mcConfig:
-    """Return the config of a CLIP4MC, or that of a plain CLIP as a model of videos."""
-    return Clip4mcConfig(**vars(CLIP.config_of(card))) if card.kind == CLIP.name else CLIP4MC.config_of(card)
+    """Return the config of a CLIP4MC, or that of a plain CLIP or SigLIP as a model of videos."""
+    return CLIP4MC.config_of(card) if card.kind == CLIP4MC.name else Clip4mcConfig(**vars(CLIP.config_of(card)))
 
 
 def check_frames(config: Clip4mcConfig, setting: str) -> None:
@@ -182,6 +183,10 @@ def check_frames(config: Clip4mcConfig, setting: str) -> None:
 
 def _write(config: Clip4mcConfig, weights: Weights, layout: str | None) -> ExportPlan:
     """Write CLIP4MC's file or MineCLIP's. Only MineCLIP has a model without a temporal encoder."""
+    if config.siglip:
+        raise UnfitError("it has SigLIP's towers")
+    if config.from_mean and config.temporal:
+        raise UnfitError("it adds its temporal encoder's output to the mean of the frames (config.model.from_mean)")
     _require_openai_towers(config)
     native = config.temporal is not None and layout is None
     if native:
@@ -284,8 +289,6 @@ def _mineclip_yaml(config: Clip4mcConfig) -> dict[str, Any]:
 
 
 def _backbones(config: Clip4mcConfig) -> list[Backbone]:
-    clip = ClipConfig(**{field.name: getattr(config, field.name) for field in dataclasses.fields(ClipConfig)})
-    mean, std = config.mean_and_std
     parts = {
         "a temporal encoder": config.temporal is not None,
         "a video adapter": config.video_adapter > 0,
@@ -293,7 +296,9 @@ def _backbones(config: Clip4mcConfig) -> list[Backbone]:
         "a motion branch": config.motion != "none",
     }
     lacks = tuple(part for part, is_present in parts.items() if is_present)
-    return [clip_backbone(dataclasses.replace(clip, pixel_mean=mean, pixel_std=std), lacks)]
+    if config.siglip:
+        return [dataclasses.replace(backbone, lacks=lacks) for backbone in SIGLIP.backbones(config.towers)]
+    return [clip_backbone(config.towers, lacks)]
 
 
 CLIP4MC: ModelFamily = ModelFamily(

@@ -1,21 +1,21 @@
 """The cache of the frozen layers' states, with which an epoch runs only the layers that learn."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import DTypeLike
 
 from vlp_jax import console
 from vlp_jax.backbones.clip.encoder import ClipEncoder
-from vlp_jax.backbones.clip.model import Clip
+from vlp_jax.backbones.clip.model import Clip, TowerState
 from vlp_jax.console import log
 from vlp_jax.data.cached import digest
 from vlp_jax.data.cached_rows import CachedRows, require_room
-from vlp_jax.inference.batching import batched
-from vlp_jax.prepare.build import load_ahead
-from vlp_jax.recipes.clip.inputs import SplitInputs
+from vlp_jax.pixeltext.inputs import TowerInputs
 from vlp_jax.train.checkpoint.resume import weights_digest
 from vlp_jax.train.recipe import layer_number
 from vlp_jax.weights.tables import Weights
@@ -24,7 +24,7 @@ _WITHOUT = "Or set config.cache_frozen=False, which runs the frozen layers in ev
 
 
 def cache_frozen_layers(
-    model: Clip, frozen: Weights, layers: Mapping[str, int], splits: Mapping[str, SplitInputs]
+    model: Clip, frozen: Weights, layers: Mapping[str, int], splits: Mapping[str, TowerInputs]
 ) -> None:
     """Run the first `layers` of each tower over the splits, unless the cache has that, and give them the states.
 
@@ -52,21 +52,30 @@ def cache_frozen_layers(
         splits[name].states[tower] = table
 
 
-def _table(model: Clip, tower: str, stop: int, split: SplitInputs, maker: object, dtype: DTypeLike) -> CachedRows:
+def cached_state(model: Clip, tower: str, done: int, states_BLD: jax.Array, ids_BL: jax.Array | None) -> TowerState:
+    """Return a tower's state from rows of the cache, which have passed `done` layers. Only texts have ids."""
+    start = TowerState.of_images(states_BLD) if ids_BL is None else model.text_input(ids_BL)
+    is_finished = done == model.config.tower(tower).depth
+    states_SD = states_BLD.reshape(-1, states_BLD.shape[-1])
+    return TowerState(states_SD.astype(jnp.float32 if is_finished else model.dtype), start.read_B, done)
+
+
+def _table(model: Clip, tower: str, stop: int, split: TowerInputs, maker: object, dtype: DTypeLike) -> CachedRows:
     if tower == "image":
-        count, contents = len(split.pictures), split.pictures.pictures_fingerprint
+        count, contents = split.picture_count, split.pictures_fingerprint
     else:
         count, contents = len(split.tokens["ids"]), digest([split.tokens["ids"]]).item()
     shape = model.config.state_shape(tower, stop, split.tokens["ids"].shape[1])
     return CachedRows("frozen", (maker, tower, stop, contents), count, shape, dtype)
 
 
-def _fill_with_pictures(table: CachedRows, encoder: ClipEncoder, split: SplitInputs, name: str) -> None:
+def _fill_with_pictures(table: CachedRows, encoder: ClipEncoder, split: TowerInputs, name: str) -> None:
     def batches(first: int) -> Iterable[np.ndarray]:
-        pixels = load_ahead(split.pixels, range(first, len(table)))
-        return (encoder.pictures(np.stack(batch)) for batch in batched(pixels, encoder.pictures_at_once))
+        pixels = split.pictures_from(first)
+        while batch := list(itertools.islice(pixels, encoder.pictures_at_once)):
+            yield encoder.pictures(np.stack(batch))
 
-    table.fill(_with_progress(batches, len(table), f"{name} pictures"), encoder.pictures_at_once)
+    table.fill(_with_progress(batches, len(table), f"{name} {split.picture_noun}"), encoder.pictures_at_once)
 
 
 def _fill_with_texts(table: CachedRows, encoder: ClipEncoder, ids_NL: np.ndarray, name: str) -> None:
