@@ -132,7 +132,7 @@ def choose_word_pieces(
 
 def word_pieces_of(name: str, card: ModelCard, named: str) -> TextTokenizer:
     """Return the tokeniser of the model `name`, or else the one that is `named` in config.tokenizer."""
-    return card.word_pieces or named_tokenizer(name, named, TextTokenizer)
+    return card.word_pieces or named_tokenizer(name, named, TextTokenizer)  # type: ignore[type-abstract]
 
 
 def named_tokenizer(name: str, named: str, tokenizer_type: type[T]) -> T:

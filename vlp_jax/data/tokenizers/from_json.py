@@ -54,11 +54,19 @@ class JsonTokenizer(TextTokenizer):
         if "mask_token" not in options and (path := find(_SPECIALS_FILE)):
             options = files.read_json_object(path) | options
         try:
-            engine = _engine(definition)
+            engine = _build_engine(definition)
         except Exception as error:  # The library raises the bare class.
             raise UserError(f"{origin} is damaged ({first_line(error)}). Copy or download it again.") from error
         tokenizer = _with_specials(definition, _special_pieces(engine, options, origin))
         return dataclasses.replace(tokenizer, **read_writing(options, options_path))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the cached engine out of a pickle."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    @functools.cached_property
+    def _engine(self) -> tokenizers.Tokenizer:
+        return _build_engine(self.definition)
 
     @functools.cached_property
     def special_ids(self) -> frozenset[int]:
@@ -75,16 +83,16 @@ class JsonTokenizer(TextTokenizer):
         return hashlib.sha256((repr(tuple(self.specials)) + self.definition).encode()).hexdigest()
 
     def piece_text(self, number: int) -> str:
-        decoder = _engine(self.definition).decoder
+        decoder = self._engine.decoder
         text = decoder.decode([self.vocab[number]]).strip() if decoder else self.vocab[number]
         return self.vocab[number] if "\N{REPLACEMENT CHARACTER}" in text else text
 
     def words(self, text: str, *, keep_accents: bool = False) -> list[str]:
-        normalizer = _engine(self.definition).normalizer
+        normalizer = self._engine.normalizer
         return split_words(normalizer.normalize_str(text) if normalizer and not keep_accents else text)
 
     def encoder(self) -> Callable[[Sequence[str]], list[list[int]]]:
-        engine = _engine(self.definition)
+        engine = self._engine
 
         def encode(texts: Sequence[str]) -> list[list[int]]:
             texts = [text.encode(errors="replace").decode() for text in texts]
@@ -93,7 +101,7 @@ class JsonTokenizer(TextTokenizer):
         return encode
 
     def decode(self, ids: Iterable[int]) -> str:
-        engine = _engine(self.definition)
+        engine = self._engine
         if isinstance(engine.model, tokenizers.models.WordPiece) and engine.model.continuing_subword_prefix == "##":
             return join_word_pieces([self.vocab[number] for number in ids], self.spacing)
         text = engine.decode(list(map(int, ids)), skip_special_tokens=False).strip()
@@ -145,13 +153,13 @@ def roberta_definition(ids: Mapping[str, int], merges: Sequence[tuple[str, str]]
     engine.decoder = tokenizers.decoders.ByteLevel()
     engine.add_special_tokens([piece for piece in _ROBERTAS if piece in ids])
     if _ROBERTAS.cls in ids and _ROBERTAS.sep in ids:
-        marks = [(piece, ids[piece]) for piece in (_ROBERTAS.sep, _ROBERTAS.cls)]
-        engine.post_processor = tokenizers.processors.RobertaProcessing(*marks, add_prefix_space=False)
+        sep, cls = ((piece, ids[piece]) for piece in (_ROBERTAS.sep, _ROBERTAS.cls))
+        engine.post_processor = tokenizers.processors.RobertaProcessing(sep, cls, add_prefix_space=False)
     return engine.to_str()
 
 
-@functools.lru_cache(maxsize=2)  # XLM-R's takes a second to build, and must not travel in a pickle.
-def _engine(definition: str) -> tokenizers.Tokenizer:
+@functools.lru_cache(maxsize=2)  # XLM-R's takes a second to build, and a run makes several copies of its tokeniser.
+def _build_engine(definition: str) -> tokenizers.Tokenizer:
     """Return the library's tokeniser, for which a special token in a text is text."""
     engine = tokenizers.Tokenizer.from_str(definition)
     engine.no_padding()
@@ -169,7 +177,7 @@ def _engine(definition: str) -> tokenizers.Tokenizer:
 
 
 def _with_specials(definition: str, specials: SpecialPieces) -> JsonTokenizer:
-    engine = _engine(definition)
+    engine = _build_engine(definition)
     pieces = {number: piece for piece, number in engine.get_vocab().items()}
     vocab = tuple(pieces.get(number, f"[unused{number}]") for number in range(max(pieces) + 1))
     reserved = frozenset(number for number, token in engine.get_added_tokens_decoder().items() if token.special)
