@@ -31,6 +31,7 @@ OTHERS = {  # the module, which has `measure`
     "loading": "loading",
     "prepare": "preparing",
     "index": "indexing",
+    "query": "query",
 }
 WHOLE_RUN = "clip_small"
 CASES = (*AGAINST_PYTORCH, *OTHERS, WHOLE_RUN)

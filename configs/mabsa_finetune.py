@@ -26,7 +26,8 @@ def demo(config: ConfigDict) -> None:
 def small(config: ConfigDict) -> None:
     """Real posts on a laptop: the published recipe in fewer epochs."""
     _as_published(config)
-    config.update(epochs=10, eval_every_epochs=2, checkpoint_every=0)
+    config.update(epochs=10, min_steps=200, eval_every_epochs=2, checkpoint_every=0)
+    config.best.patience_fraction = 0.4
     config.keep.last = 1
 
 

@@ -21,7 +21,9 @@ def small(config: ConfigDict) -> None:
     """Real posts on a laptop."""
     config.init = "facebook/bart-base"
     config.optimizer.update(learning_rate=5e-5, warmup_steps=6, betas=(0.9, 0.999), weight_decay=0.0, clip_norm=1.0)
-    config.update(examples_per_pack=8, steps=90, log_every=15, eval_every=30, checkpoint_every=0)
+    config.update(examples_per_pack=8, epochs=0.5, min_steps=60, eval_every_epochs=0.125)
+    config.update(log_every=15, checkpoint_every=0)
+    config.best.patience_fraction = 0.4
     config.keep.last = 1
 
 

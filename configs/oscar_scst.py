@@ -19,12 +19,14 @@ def demo(config: ConfigDict) -> None:
 def small(config: ConfigDict) -> None:
     """Real photos on a laptop. It starts from oscar_caption:small."""
     config.init = "runs/oscar_caption-small@best"
-    config.optimizer.update(learning_rate=3e-5, warmup_steps=20, clip_norm=1.0, weight_decay=0.05)
+    config.optimizer.update(learning_rate=5e-5, warmup_fraction=0.05, clip_norm=1.0, weight_decay=0.05)
     config.update(sc_baseline_type="sample", examples_per_pack=16)
-    config.update(steps=560, log_every=40, eval_every=80, checkpoint_every=80)
-    config.model.dropout, config.max_gen_length = 0.0, 16
+    config.update(epochs=3, min_steps=60, eval_every_epochs=0.5, log_every=40)
+    config.model.update(dropout=0.0, feature_dropout=0.5)
     config.sampling.temperature = 0.7  # Label smoothing has left a tenth of the probability to nonsense.
     config.decoding.num_beams = 3
+    config.best.update(from_start=True, patience_fraction=0.4)
+    config.keep.last = 1
 
 
 def base(config: ConfigDict) -> None:

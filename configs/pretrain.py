@@ -19,20 +19,24 @@ def demo(config: ConfigDict) -> None:
 
 
 def small(config: ConfigDict) -> None:
-    """Real photos on a laptop: a pretrained sentence encoder and a new two-layer image tower."""
+    """Real photos on a laptop: a sentence encoder and a small image tower, which start from a fitted shortcut."""
     config.data.max_bb = 11
     config.model.text.init = "auto"
-    config.model.image.layers = 2
-    config.model.update(project_dim=256, score="cosine", temperature=0.1)
+    config.model.image.layers = 1
+    config.model.update(shortcut=True, score="cosine", temperature=0.04, dropout=0.0)
+    config.teacher.update(model="auto", temperature=2.0, weight=1.0, imitation=30.0)
     config.tasks.update(itm=16, mlm=1, mrfr=1, mrckl=1)
-    config.optimizer.update(learning_rate=2e-4, warmup_steps=40)
-    config.update(steps=500, log_every=10, eval_every=100, checkpoint_every=100)
+    config.optimizer.update(learning_rate=1e-4, warmup_fraction=0.1, clip_norm=2.0, freeze="*/embeddings/words")
+    config.update(epochs=2, min_steps=60, eval_every_epochs=0.5)
+    config.best.update(from_start=True, patience_fraction=0.4)
+    config.keep.last = 1
 
 
 def base(config: ConfigDict) -> None:
     """The published recipe, as run on 8 GPUs. It starts the image tower from UNITER: set model.image.init."""
     config.data.update(workers=3, long_captions="drop")
     config.teacher.mean = "element"
+    config.rerank.weight = 1.0
     config.model.text.init = "google-bert/bert-base-cased"
     config.model.update(project_dim=768, score="dot", temperature=1.0)
     config.optimizer.update(learning_rate=5e-5, warmup_steps=10_000, pack_mean_divisor=8)

@@ -25,14 +25,17 @@ def demo(config: ConfigDict) -> None:
 
 
 def small(config: ConfigDict) -> None:
-    """Real photos on a laptop. It is meant to start from pretrain:small: set init."""
+    """Real photos on a laptop, taught by the model that made their regions. It may start from pretrain:small."""
     _as_published(config)
     config.data.max_bb = 11
     config.model.text.init = "auto"
-    config.model.image.layers = 2
-    config.model.update(project_dim=256, score="cosine", temperature=0.1)
-    config.optimizer.learning_rate = 1e-4
-    config.update(steps=200, eval_every_epochs=None, eval_every=50, checkpoint_every=50)
+    config.model.image.layers = 1
+    config.model.update(shortcut=True, score="cosine", temperature=0.04, dropout=0.0)
+    config.teacher.update(model="auto", temperature=2.0, weight=1.0, imitation=30.0)
+    config.optimizer.update(learning_rate=1.5e-4, freeze="*/embeddings/words")
+    config.update(epochs=5, min_steps=100)
+    config.best.update(from_start=True, patience_fraction=0.4)
+    config.keep.last = 1
 
 
 def base(config: ConfigDict) -> None:
@@ -40,6 +43,7 @@ def base(config: ConfigDict) -> None:
     _as_published(config)
     config.data.update(workers=2, long_captions="drop")
     config.teacher.mean = "element"
+    config.rerank.weight = 1.0
     config.model.text.init = "google-bert/bert-base-cased"
     config.optimizer.learning_rate = 2e-5
     config.update(seed=42, epochs=15, examples_per_pack=64, log_every=100)

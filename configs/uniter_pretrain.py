@@ -17,13 +17,15 @@ def demo(config: ConfigDict) -> None:
 
 
 def small(config: ConfigDict) -> None:
-    """Real photos on a laptop, from the lower half of a pretrained sentence encoder."""
+    """Real photos on a laptop, from the lower blocks of a pretrained sentence encoder."""
     config.init = "auto"
     config.data.max_bb = 11
     config.model.layers = 3
     config.tasks.update(itm=12, mlm=2, mrfr=1, mrckl=1)
-    config.optimizer.update(learning_rate=2e-4, warmup_steps=40)
-    config.update(itm_ot_lambda=1.0, steps=1000, eval_every=200, checkpoint_every=200)
+    config.optimizer.update(learning_rate=2e-4, warmup_fraction=0.05, freeze="*/embeddings/words")
+    config.update(itm_ot_lambda=1.0, epochs=8, min_steps=300, eval_every_epochs=1)
+    config.best.patience_fraction = 0.4
+    config.keep.last = 1
 
 
 def base(config: ConfigDict) -> None:

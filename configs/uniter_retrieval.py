@@ -17,12 +17,16 @@ def demo(config: ConfigDict) -> None:
 
 
 def small(config: ConfigDict) -> None:
-    """Real photos on a laptop. It is meant to start from uniter_pretrain:small: set init."""
+    """Real photos on a laptop: a fitted shortcut, and a cross-encoder that learns to correct it on hard negatives."""
     config.init = "auto"
     config.data.max_bb = 11
-    config.model.layers = 3
-    config.optimizer.update(learning_rate=1e-4, warmup_steps=40, clip_norm=2.0)
-    config.update(examples_per_pack=24, steps=600, eval_every=200, checkpoint_every=200, eval_candidates=20)
+    config.model.update(layers=3, shortcut=True, dropout=0.0)
+    config.teacher.update(model="auto", temperature=2.0)
+    config.optimizer.update(learning_rate=1e-4, warmup_fraction=0.1, clip_norm=2.0, freeze="*/embeddings/words")
+    config.update(mined_negatives=2, examples_per_pack=24, eval_shortlist=10)
+    config.update(epochs=1, min_steps=100, eval_every_epochs=0.25)
+    config.best.update(from_start=True, patience_fraction=0.4)
+    config.keep.last = 1
 
 
 def base(config: ConfigDict) -> None:

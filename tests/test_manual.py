@@ -287,9 +287,7 @@ class User:
             flags = self.made_tiny(list(flags))
         elif name == "prepare" and "--videos" in flags:
             flags = ("clips.csv", *flags[1:], "--frame-size=16x32")
-        elif name == "prepare" and (
-            "--images" in flags or (flags[0] in ("mvsa_single", "posts.csv") and "--no-images" not in flags)
-        ):
+        elif name == "prepare" and flags[0] == "twitter2015":  # The others get the default, from `tiny_hub`.
             flags = (*flags, f"--detector={self.detector}", "--size=64")
         status = main.main(flags) if name == "main" else cli.main([name, *flags])
         printed = "".join(self.capsys.readouterr())

@@ -74,6 +74,8 @@ def _load_predictor(name: str, base: type, *arguments: Any) -> Any:
         raise UserError(
             f"{name} is a pre-trained {model.card.kind} model, which training can only start from. Train with it first."
         )
+    if any(family.name == model.card.kind for candidate in candidates for family in candidate.families):
+        raise UserError(f"{name} was not trained for retrieval, and a model that was is needed here. Name one.")
     needed = " or ".join(family.name for candidate in candidates for family in candidate.families)
     raise UserError(f"{name} is of the kind {model.card.kind}, and a {needed} model is needed here. Name one.")
 

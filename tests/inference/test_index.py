@@ -98,7 +98,7 @@ def test_re_ranking_orders_the_candidates_alone_by_the_cross_encoder(world, caps
     candidates = [hit.path for hit in world.index.search("a dog", top=4)]
     scores = vlp_jax.load(world.cross).score(["a dog"], candidates)
     for index in (world.of_photos, world.of_data):
-        found = results(capsys, index, "a dog", "--top=2", "--depth=4", "--rerank", world.cross)
+        found = results(capsys, index, "a dog", "--top=2", "--depth=4", "--rerank", world.cross, "--rerank-weight=1")
         assert [Path(hit["path"]) for hit in found] == [candidates[i] for i in np.argsort(-scores)[:2]]
         np.testing.assert_allclose([hit["rerank_score"] for hit in found], np.sort(scores)[::-1][:2], atol=1e-4)
 
@@ -120,7 +120,7 @@ def test_an_image_finds_captions_as_a_file_a_name_or_features(world, tmp_path):
         assert [(hit.caption, hit.image) for hit in found] == [(texts[i], NAMES[i]) for i in np.argsort(-scores)[:3]]
     best = np.argmax(vlp_jax.load(world.cross).score(texts, [regions]))
     for image in (NAMES[2], world.paths[2]):
-        assert world.index.search_captions(image, top=1, rerank=world.cross)[0].caption == texts[best]
+        assert world.index.search_captions(image, top=1, rerank=world.cross, rerank_weight=1)[0].caption == texts[best]
 
 
 def test_approximate_search_is_exact_on_a_small_index(world, monkeypatch, tmp_path):
@@ -196,7 +196,7 @@ def test_an_update_keeps_each_photos_regions_and_a_reader_keeps_the_old_ones(wor
     picture(20).save(photos / "c.png")
     new, cross = world.model.index(photos, tmp_path / "index"), vlp_jax.load(world.cross)
     for index, folder in ((new, photos), (old, world.photos)):
-        hits = index.search("a dog", rerank=cross)
+        hits = index.search("a dog", rerank=cross, rerank_weight=1)
         expected = cross.score(["a dog"], [folder / hit.image for hit in hits])
         np.testing.assert_allclose([hit.rerank_score for hit in hits], expected, atol=1e-4)
         assert len(hits) == len(NAMES)
@@ -288,7 +288,7 @@ def test_the_originals_stores_can_be_indexed(tiny_model, tmp_path):
         (["search", "{of_data}", "a", "--html", "{photos}/a.png"], "ends in .html"),
         (["search", "{of_data}", "--image=absent.jpg"], "neither a file nor an image of"),
         (["search", "{of_data}", "--image={photos}/broken.jpg"], "broken.jpg cannot be read"),
-        (["search", "{of_data}", "a", "--rerank={towers}"], "a uniter model is needed"),
+        (["search", "{of_data}", "a", "--rerank={towers}"], "a uniter or oscar model is needed"),
         (["search", "{of_photos}", "dog", "--approximate"], "Index again with --approximate"),
         (["search", "{photos}", "a"], "is not an index"),
         (["index", "{cross}", "{photos}", "--out={root}/new"], "model is needed here"),
@@ -298,6 +298,8 @@ def test_the_originals_stores_can_be_indexed(tiny_model, tmp_path):
         (["index", "{towers}", "{photos}", "--out={root}/new", "--split=test"], "Leave out --split"),
         (["index", "--out={root}/new"], "No source is given"),
         (["search", "{of_data}", "a", "--like=a.png"], "Give one query"),
+        (["search", "{of_data}", "a", "--rerank={cross}", "--rerank-weight=2"], "--rerank-weight is 2.0. Give 0 to 1"),
+        (["search", "{of_data}", "a", "--rerank-weight=1"], "Name that too"),
         (["search", "{of_data}", "--like=a.png", "--rerank={cross}"], "--like has no text"),
         (["search", "{of_data}", "--like=absent.jpg"], "neither a file nor an image of"),
         (["index", "{towers}", "{root}/absent", "--out={root}/new"], "absent does not exist"),

@@ -6,7 +6,8 @@ import pytest
 
 from vlp_jax.metrics import retrieval
 from vlp_jax.metrics.relevance import Relevance, shared_text_arrays
-from vlp_jax.metrics.retrieval import Standing, matrix_recall, nearest, reranked_recall, retrieval_recall, top_items
+from vlp_jax.metrics.reranking import Rescored
+from vlp_jax.metrics.retrieval import Standing, matrix_recall, nearest, retrieval_recall, top_items
 from vlp_jax.recipes.clip4mc.evaluation import video_text_figures
 
 
@@ -76,7 +77,7 @@ def test_ties_are_worth_their_mean_over_every_order():
 def test_a_perfect_model_gets_100_where_equal_texts_are_accepted(seed):
     relevance, right = random_relevance(seed)
     text, images = right.astype(np.float32), np.eye(25, dtype=np.float32)
-    reranked = reranked_recall(0 * text, images, relevance, [40], lambda n, m: text[n, m])[40]
+    reranked = Rescored.of(0 * text, images, relevance, 40, lambda n, m: text[n, m]).recall(40, weight=1)
     for figures in (retrieval_recall(text, images, relevance), video_text_figures(text, images, relevance), reranked):
         assert figures["equal_text/mean_recall"] == 100 and figures["mean_recall"] < 90
 
@@ -127,7 +128,7 @@ def test_re_ranking_scores_each_candidate_pair_once_and_no_other():
         asked.extend(zip(captions.tolist(), pictures.tolist(), strict=True))
         return np.zeros(len(captions))
 
-    reranked_recall(text, images, Relevance(np.arange(60) // 2, 30), [2, 3], score)
+    Rescored.of(text, images, Relevance(np.arange(60) // 2, 30), 3, score)
     scores = text @ images.T
     candidates = (scores >= np.sort(scores, 1)[:, -3:-2]) | (scores >= np.sort(scores, 0)[-3:-2])
     assert sorted(asked) == list(map(tuple, np.argwhere(candidates).tolist()))

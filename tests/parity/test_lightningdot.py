@@ -22,10 +22,11 @@ from tests.parity.recorded import (
 )
 from vlp_jax import catalogue
 from vlp_jax.metrics.relevance import Relevance
-from vlp_jax.metrics.retrieval import nearest, reranked_recall, retrieval_recall, top_items
+from vlp_jax.metrics.reranking import Rescored
+from vlp_jax.metrics.retrieval import nearest, retrieval_recall, top_items
 from vlp_jax.nn.losses import cross_entropy, kl_terms
 from vlp_jax.nn.parameters import variables
-from vlp_jax.recipes.lightningdot.evaluation import SplitVectors, retrieval_figures
+from vlp_jax.recipes.lightningdot.evaluation import retrieval_figures
 from vlp_jax.recipes.lightningdot.model import TwoTowers
 from vlp_jax.recipes.lightningdot.objectives import ContrastiveMatching, Distiller
 from vlp_jax.recipes.lightningdot.recipe import Pretrain, Retrieval, tower_rule, view_of
@@ -35,6 +36,7 @@ from vlp_jax.regiontext.cross import CrossModel
 from vlp_jax.regiontext.objectives import masked_objective, masked_outputs
 from vlp_jax.regiontext.packs import BOTH, View
 from vlp_jax.regiontext.recipe import validation_figures
+from vlp_jax.regiontext.vectors import SplitVectors
 from vlp_jax.train.pack_runner import means
 from vlp_jax.weights.convert import Hints, convert
 from vlp_jax.weights.tables import export_tensors
@@ -263,7 +265,7 @@ def test_evaluation_on_the_originals_stores(tuned, golden):
     vectors = SplitVectors(tuned.model(), data, recorded["valid_batch_size"])
     for ours, key in zip(vectors(runner), ("txt_vec", "img_vec"), strict=True):
         close(ours, tuned.case[f"eval.{key}"])
-    for way, recalls in as_recorded(retrieval_figures(runner, vectors, None)).items():
+    for way, recalls in as_recorded(retrieval_figures(runner, vectors)).items():
         assert recalls == pytest.approx(recorded[way])
 
 
@@ -284,9 +286,9 @@ def test_ranking_and_re_ranking(golden):
         assert (found_image.mean(), found_text.mean()) == pytest.approx(expected)
 
     depths = [int(depth) for depth in ranking.meta["rerank"]["image_retrieval"]]
-    reranked = reranked_recall(text, images, Relevance(image_of, len(images)), depths, lambda n, m: cross[n, m])
+    rescored = Rescored.of(text, images, Relevance(image_of, len(images)), max(depths), lambda n, m: cross[n, m])
     for depth in depths:
-        for way, recalls in as_recorded(reranked[depth]).items():
+        for way, recalls in as_recorded(rescored.recall(depth, weight=1)).items():
             assert recalls == pytest.approx(ranking.meta["rerank"][way][str(depth)]), (way, depth)
 
 

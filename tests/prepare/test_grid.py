@@ -165,14 +165,20 @@ def test_options_that_do_not_suit_the_detector_are_refused(options, message, pre
     ],
 )
 def test_content_words_in_several_scripts(captions, words):
-    assert commonest_words(captions) == words
+    assert list(commonest_words(captions)) == words
 
 
 def test_only_the_commonest_words_are_kept(monkeypatch):
     monkeypatch.setattr(tags, "MOST_WORDS", 2)
-    assert commonest_words(["zebra yak", "zebra yak", "ant zebra"]) == ["zebra", "yak"]
+    assert commonest_words(["zebra yak", "zebra yak", "ant zebra"]) == {"zebra": 3, "yak": 2}
+
+
+def test_a_common_word_wins_unless_a_rare_one_is_far_better():
+    words = TagWords.measure({"dog": 100, "goat": 1}, np.array([[-1.0, -1.0], [1.0, 1.0]]))
+    assert words.tags(np.array([1, 3])) == ("dog", "goat")
+    assert words.tags(np.array([1, 4])) == ("goat", "dog")
 
 
 def test_equal_pictures_still_give_probabilities():
-    words = TagWords.measure(["dog", "cat"], np.full((3, 2), 0.25))
+    words = TagWords.measure({"dog": 1, "cat": 1}, np.full((3, 2), 0.25))
     assert words.class_probs(np.full((1, 2), 0.25)).tolist() == [[0, 0.5, 0.5]]

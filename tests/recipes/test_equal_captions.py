@@ -18,9 +18,9 @@ from vlp_jax.errors import UserError
 from vlp_jax.metrics.relevance import Relevance, shared_text_arrays
 from vlp_jax.recipes.clip4mc.objectives import VideoText
 from vlp_jax.recipes.clip4mc.settings import Swap
-from vlp_jax.recipes.lightningdot.evaluation import mine_negatives
 from vlp_jax.recipes.lightningdot.objectives import ContrastiveMatching, Distiller
 from vlp_jax.recipes.lightningdot.settings import Teacher
+from vlp_jax.regiontext.mining import mine_negatives
 from vlp_jax.regiontext.tasks import other_captions, other_images
 from vlp_jax.train.distributed.mesh import make_mesh
 from vlp_jax.train.pack_runner import PackRunner

@@ -184,7 +184,7 @@ def test_a_run_on_random_examples_resumes(tmp_path):
 
 def test_a_nested_override_keeps_the_rest_of_its_section():
     config = vlp_jax.get_config("retrieval:small", {"optimizer": {"weight_decay": 0.5}})
-    assert (config.optimizer.weight_decay, config.optimizer.learning_rate) == (0.5, 1e-4)
+    assert (config.optimizer.weight_decay, config.optimizer.learning_rate) == (0.5, 1.5e-4)
 
 
 def extra(function, name="mine", **settings):

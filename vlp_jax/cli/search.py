@@ -24,6 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top", metavar="K", type=int, default=10, help="how many results (default: 10)")
     parser.add_argument("--rerank", metavar="MODEL", help="a cross-encoder that puts the candidates in order")
     parser.add_argument("--depth", metavar="N", type=int, default=20, help="how many it re-ranks (default: 20, or K)")
+    parser.add_argument(
+        "--rerank-weight",
+        metavar="W",
+        type=float,
+        help="for --rerank: its share of the score, from 0 to 1 (default: fitted on validation data)",
+    )
     parser.add_argument("--data", metavar="PATH", help="for --rerank: the indexed data set, if it has moved")
     parser.add_argument(
         "--images", "--videos", metavar="DIR", help="the folder of the indexed pictures, if it has moved"
@@ -40,6 +46,8 @@ def run(args: argparse.Namespace) -> None:
         )
     if args.like is not None and args.rerank:
         raise UserError("--rerank scores a text with an image, and --like has no text. Leave out one of them.")
+    if args.rerank_weight is not None and not args.rerank:
+        raise UserError("--rerank-weight is the share of the model in --rerank. Name that too, or leave it out.")
     if args.html and args.html.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--html is {args.html}. Give a file name that ends in .html.")
     if args.html:
@@ -53,7 +61,7 @@ def _search(args: argparse.Namespace) -> "list[Hit]":
 
     tune_process()
     index = Index(args.index, data=args.data, images=args.images)
-    options = {"rerank": args.rerank, "depth": args.depth, "approximate": args.approximate}
+    options = {name: getattr(args, name) for name in ("rerank", "depth", "rerank_weight", "approximate")}
     if args.text is not None:
         hits = index.search(args.text, args.top, **options)
     elif args.like is not None:

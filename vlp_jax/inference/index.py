@@ -20,7 +20,9 @@ from vlp_jax.errors import UserError
 from vlp_jax.gpus import require_given_gpus
 from vlp_jax.inference import storage
 from vlp_jax.inference.regions import RegionTextPredictor, Reranker
+from vlp_jax.inference.reranking import mixing_weight
 from vlp_jax.inference.sources import is_video_name
+from vlp_jax.metrics.reranking import mix
 
 if TYPE_CHECKING:
     from vlp_jax.inference.indexing import DualEncoder
@@ -38,7 +40,7 @@ class Hit:
     image: str | None  # the image's name; of a caption, that of its own image if it has one
     path: Path | None  # the picture's file, if it is known and still there
     caption: str | None = None
-    rerank_score: float | None = None
+    rerank_score: float | None = None  # the mix of this score's logit and the re-ranker's
     start: float | None = None  # in seconds, of a clip that is a part of its video
     end: float | None = None
 
@@ -59,24 +61,37 @@ class Index:
         self._source = self._manifest.source
         self._data = data or self._source.location
         self._rerankers: dict[str, Reranker] = {}
+        self._weights: dict[tuple[str, int], float] = {}  # by re-ranker and depth
         self._pictures = self._open_pictures(images)
 
     def __len__(self) -> int:
         return self._images.count
 
     def search(
-        self, text: str, top: int = 10, *, rerank: _Rerank = None, depth: int = _USUAL_DEPTH, approximate: bool = False
+        self,
+        text: str,
+        top: int = 10,
+        *,
+        rerank: _Rerank = None,
+        depth: int = _USUAL_DEPTH,
+        rerank_weight: float | None = None,
+        approximate: bool = False,
     ) -> list[Hit]:
-        """Return the images that suit `text` best. A `rerank` model orders the first `depth`, or `top` if more."""
+        """Return the images that suit `text` best.
+
+        A `rerank` model helps to order the first `depth`, or `top` if more. Its share of the score is `rerank_weight`,
+        which is otherwise fitted on validation data.
+        """
         if not isinstance(text, str):
             raise UserError(f"The query is a {type(text).__name__}. Give one string.")
         if not text.strip():
             raise UserError("The query is empty. Describe the picture that you are looking for.")
         count = _candidate_count(top, depth, rerank)
-        reranker = self._reranker(rerank)
+        reranker = self._reranker(rerank, rerank_weight)
         numbers, hits = self._nearest_images(self._encoder.embed_texts([text])[0], count, approximate)
         if reranker:
-            hits = _reordered(hits, reranker.score([text], [self._regions(number) for number in numbers]))
+            logits = reranker.logits([text], [self._regions(number) for number in numbers])
+            hits = self._reordered(hits, logits, reranker, rerank_weight)
         return hits[:top]
 
     def search_like(self, image: Any, top: int = 10, *, approximate: bool = False) -> list[Hit]:
@@ -89,13 +104,20 @@ class Index:
         return self._nearest_images(query_D, count, approximate)[1]
 
     def search_captions(
-        self, image: Any, top: int = 10, *, rerank: _Rerank = None, depth: int = _USUAL_DEPTH, approximate: bool = False
+        self,
+        image: Any,
+        top: int = 10,
+        *,
+        rerank: _Rerank = None,
+        depth: int = _USUAL_DEPTH,
+        rerank_weight: float | None = None,
+        approximate: bool = False,
     ) -> list[Hit]:
         """Return the captions that suit an image best. It may also be given by its name in the index."""
         if not self._captions.count:
             raise UserError(f"{self._folder} has no captions. Index a data set, or add sentences with --captions.")
         count = _candidate_count(top, depth, rerank)
-        reranker = self._reranker(rerank)
+        reranker = self._reranker(rerank, rerank_weight)
         if self._is_name(image):
             numbers = self._numbers_of(os.fspath(image))
             query_D = self._mean_vector(numbers)
@@ -109,7 +131,8 @@ class Index:
         records = self._captions.records(numbers)
         hits = [self._hit(score, name, text) for score, (text, name) in zip(scores, records, strict=True)]
         if reranker:
-            hits = _reordered(hits, reranker.score([text for text, _ in records], [image]))
+            logits = reranker.logits([text for text, _ in records], [image])
+            hits = self._reordered(hits, logits, reranker, rerank_weight)
         return hits[:top]
 
     def picture(self, name: str | None) -> Path | None:
@@ -185,10 +208,12 @@ class Index:
         mean_D = vectors_ND.mean(0)
         return mean_D * (np.linalg.norm(vectors_ND, axis=1).mean() / np.linalg.norm(mean_D))
 
-    def _reranker(self, rerank: _Rerank) -> Reranker | None:
+    def _reranker(self, rerank: _Rerank, weight: float | None) -> Reranker | None:
         """Return the model that `rerank` is or names, once it is known to read this index's regions."""
         if rerank is None:
             return None
+        if weight is not None and not 0 <= weight <= 1:
+            raise UserError(f"--rerank-weight is {weight}. Give 0 to 1, where 1 orders by the re-ranker alone.")
         tokenizer = self._region_encoder().tokenizer
         if isinstance(rerank, str | os.PathLike):
             name = os.fspath(rerank)
@@ -200,6 +225,18 @@ class Index:
         assert self._source.features
         rerank.check_features(self._source.features, self._folder)
         return rerank
+
+    def _reordered(
+        self, hits: Sequence[Hit], logits: np.ndarray, reranker: Reranker, weight: float | None
+    ) -> list[Hit]:
+        """Return the hits in the order of their own logits mixed with the re-ranker's."""
+        if weight is None:
+            key = reranker.checksum, len(hits)
+            if key not in self._weights:
+                self._weights[key] = mixing_weight(self._encoder, reranker, len(hits), self.data_set)
+            weight = self._weights[key]
+        scores = mix(self._encoder.scale * np.array([hit.score for hit in hits]), logits, weight)
+        return [dataclasses.replace(hits[i], rerank_score=float(scores[i])) for i in np.argsort(-scores, kind="stable")]
 
     def _region_encoder(self) -> RegionTextPredictor:
         """Return the index's model as a reader of regions, which re-ranking needs it to be."""
@@ -238,7 +275,3 @@ def _candidate_count(top: int, depth: int, rerank: _Rerank) -> int:
         if not 1 <= value <= _MOST_RESULTS:
             raise UserError(f"--{name} is {value}. Give a number from 1 to {_MOST_RESULTS:,}.")
     return top if rerank is None else max(top, depth)
-
-
-def _reordered(hits: Sequence[Hit], scores: np.ndarray) -> list[Hit]:
-    return [dataclasses.replace(hits[i], rerank_score=float(scores[i])) for i in np.argsort(-scores, kind="stable")]

@@ -1,15 +1,12 @@
 """The dual encoder protocol: what a model provides so that it can make an index and search it."""
 
 import abc
-import functools
-import hashlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from isal import isal_zlib
 
 from vlp_jax.data.clips.original import Channels
 from vlp_jax.data.formats.reading import read_sentences
@@ -21,12 +18,14 @@ from vlp_jax.inference.sources import Encoded, FolderSource, IndexRequest, Part,
 from vlp_jax.inference.updating import update_index
 
 _TEXTS_AT_ONCE = 64
+_IMAGES_AT_ONCE = 64
 
 
 class DualEncoder(Predictor):
     """A model that gives vectors for texts, and for pictures or clips. Their inner product is their score."""
 
     width: int  # of a vector
+    scale: float  # It turns a score into a logit.
     hub_model: str | None = None  # NAME@COMMIT, if it was loaded from the hub
 
     @abc.abstractmethod
@@ -50,18 +49,35 @@ class DualEncoder(Predictor):
         for batch in batched(texts, _TEXTS_AT_ONCE):
             yield from self.embed_texts(batch)
 
-    @functools.cached_property
+    def training_images(self, data: str, names: Sequence[str]) -> Callable[[int], Iterator[np.ndarray]]:
+        """Open the named training images of a data set as an index would, for a student to learn from.
+
+        Return a function that yields their vectors, from the given place in `names` on.
+        """
+        source = self.open_source(IndexRequest(data, Path(), splits=["train"]))
+        numbers = {name: number for number, name in enumerate(source.names)}
+        if lacking := [name for name in names if name not in numbers]:
+            raise UserError(
+                f"The teacher {self.name} reads pictures, and {data} lacks that of {lacking[0]}. "
+                "Prepare the data with all its pictures, or choose a teacher that reads regions."
+            )
+
+        def vectors_from(first: int) -> Iterator[np.ndarray]:
+            for batch in batched(names[first:], _IMAGES_AT_ONCE):
+                parts = {name: Part(numbers[name], "") for name in batch}
+                encoded = dict(source.encode(list(parts.values())))
+                for name in batch:
+                    encoding = encoded[parts[name]]
+                    if isinstance(encoding, str):
+                        raise UserError(f"{name} of {data} cannot be read: {encoding}. Prepare the data again.")
+                    yield encoding.vector_D
+
+        return vectors_from
+
+    @property
     def identity(self) -> str:
         """A name that two models share only if they give the same vectors: the hub's commit, or a checksum."""
-        if self.hub_model:
-            return self.hub_model
-        tokenizer = self.model.card.tokenizer
-        checksums = [
-            (path, isal_zlib.crc32(np.ascontiguousarray(weight, np.float32).reshape(-1).view(np.uint8).data))
-            for path, weight in sorted(self.model.weights.items())
-        ]
-        described = repr([self.config, tokenizer.fingerprint if tokenizer else None, checksums])
-        return hashlib.sha256(described.encode()).hexdigest()
+        return self.hub_model or self.checksum
 
     def index(
         self,

@@ -17,11 +17,14 @@
 import abc
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
+import numpy as np
 import pydantic
+from isal import isal_zlib
 
 from vlp_jax.data.formats.entries import MAX_CAPTION_CHARACTERS
 from vlp_jax.data.formats.reading import read_sentences
@@ -111,6 +114,17 @@ class Predictor(abc.ABC):
         """The model's config, of its family's `config_type`."""
         card = self.model.card
         return family_named(card.kind, self.families).config_of(card)
+
+    @functools.cached_property
+    def checksum(self) -> str:
+        """A digest of the config, the tokeniser and the weights."""
+        tokenizer = self.model.card.tokenizer
+        checksums = [
+            (path, isal_zlib.crc32(np.ascontiguousarray(weight, np.float32).reshape(-1).view(np.uint8).data))
+            for path, weight in sorted(self.model.weights.items())
+        ]
+        described = repr([self.config, tokenizer.fingerprint if tokenizer else None, checksums])
+        return hashlib.sha256(described.encode()).hexdigest()
 
     @functools.cached_property
     def runner(self) -> PackRunner:

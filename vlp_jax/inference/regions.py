@@ -1,7 +1,7 @@
 """What the predictors on regions share: how photos, npz files and data sets become the regions that a model reads.
 
 Each class adds one thing to the one before: `RegionPredictor` reads images, `RegionTextPredictor` also reads word
-pieces, `RetrievalPredictor` scores the two against each other, and `PairPredictor` does so pair by pair.
+pieces, `RetrievalPredictor` scores the two against each other, and `Reranker` does so pair by pair.
 """
 
 import abc
@@ -18,9 +18,9 @@ from PIL import Image
 
 from vlp_jax.console import log
 from vlp_jax.data import demo
-from vlp_jax.data.captions.pairs import Pairs
+from vlp_jax.data.captions.pairs import Pairs, PairsPart
 from vlp_jax.data.corpus import Corpus, names_original_data, open_corpus
-from vlp_jax.data.coverage import require_readable
+from vlp_jax.data.coverage import TextPurpose, require_coverage, require_readable, sampled_texts
 from vlp_jax.data.formats.paths import IMAGE_FILE, files_below
 from vlp_jax.data.oscar_files.layouts import find_oscar_files
 from vlp_jax.data.regions import FeatureInfo, Regions
@@ -43,6 +43,7 @@ from vlp_jax.prepare.feature_files import read_features
 from vlp_jax.prepare.images import UnreadableImageError
 from vlp_jax.prepare.input_files import FEATURE_FILE, pick_files
 from vlp_jax.prepare.options import RegionSettings
+from vlp_jax.regiontext.evaluation import PAIRS_PER_PACK, PairScorer
 from vlp_jax.regiontext.packs import Selection, View
 from vlp_jax.regiontext.tasks import PairTask
 from vlp_jax.train.pack_runner import PerExample, collect
@@ -246,12 +247,32 @@ class RetrievalPredictor(RegionTextPredictor):
         return [[row["image_id"], f"{row['score']:.4f}", row["text"]]]
 
 
-class PairPredictor(RetrievalPredictor):
-    """A retrieval model that reads a text and an image together, and so has to run once for every pair."""
+class Reranker(RetrievalPredictor):
+    """A retrieval model that reads a text and an image together, and so has to run once for every pair.
 
-    @abc.abstractmethod
+    It can put the candidates of an index in order. A subclass sets the three attributes.
+    """
+
+    _pair_logits: PerExample
+    _view: View
+    _positions: int  # for a text with its marks
+
+    def __init__(self, name: str, model: Model, tokenizer: TextTokenizer | None = None) -> None:
+        """Set up the model. `tokenizer` is that of a first stage, and serves if the model comes without one."""
+        if tokenizer and model.card.tokenizer is None:
+            if len(tokenizer) > model.card.config["trunk"]["vocab_size"]:
+                raise UserError(f"{name} has another vocabulary than this model. Start both from the same BERT.")
+            model = Model(dataclasses.replace(model.card, tokenizer=tokenizer), model.weights)
+        super().__init__(name, model)
+
+    def logits(self, texts: Iterable[str], images: Iterable[Picture]) -> np.ndarray:
+        """Return the raw score of each text with the image at its place. A list of one goes with all of the other."""
+        pairs = InMemoryPairs.broadcast(self._word_pieces(texts), self._pair_regions(images))
+        return self._run("pair_scores", self._pair_logits, pairs, self._view, self._positions)
+
     def score(self, texts: Iterable[str], images: Iterable[Picture]) -> np.ndarray:
         """Return the score of each text with the image at its place. A list of one goes with all of the other."""
+        return self.logits(texts, images)
 
     def score_all(self, texts: Iterable[str], images: Iterable[Picture]) -> np.ndarray:
         texts = checked_texts(texts)
@@ -259,14 +280,23 @@ class PairPredictor(RetrievalPredictor):
         scores = self.score(texts * len(regions), [image for image in regions for _ in texts])
         return scores.reshape(len(regions), len(texts))
 
+    def pair_scorer(self, corpus: Corpus, split: str, image_M: np.ndarray | None = None) -> PairScorer:
+        """Check a split, and return what gives the `logits` of its pairs, or of those of some of its images."""
+        self._check_corpus(corpus)
+        place = f"{split} of {corpus.root}"
+        require_coverage(self.tokenizer, sampled_texts(corpus, split), place, _reranker_remedy, TextPurpose.SCORING)
+        pairs = corpus.pairs(split, self.tokenizer, self.config.max_regions)
+        self._check_split(pairs, place)
+        pairs = pairs if image_M is None else PairsPart(pairs, image_M)
+        data = Selection(pairs, self.tokenizer, self._positions - 2, cut_captions=True, split=split)
+        return PairScorer(self._pair_logits, self._view, data, PAIRS_PER_PACK)
 
-class Reranker(PairPredictor):
-    """A pair predictor that an index accepts for putting its candidates in order."""
+    def _pair_regions(self, images: Iterable[Picture]) -> Sequence[Regions]:
+        return self._fitted_regions(images)
 
-    @abc.abstractmethod
-    def __init__(self, name: str, model: Model, tokenizer: TextTokenizer | None = None) -> None:
-        """Set up the model. `tokenizer` is that of the index, and serves if the model comes without one."""
-        super().__init__(name, model)
+
+def _reranker_remedy(encoder: str) -> str:
+    return f"Re-rank with a model that was trained from {encoder or 'scratch on such text'}."
 
 
 def checked_images(images: Iterable[Picture]) -> list[Picture]:

@@ -1,4 +1,4 @@
-"""Retrieval: two-way recall over a whole split, exact ranking by inner product, and recall after re-ranking.
+"""Retrieval: two-way recall over a whole split, and exact ranking by inner product.
 
 In recall, candidates with equal scores count as if they were in random order, and a query gets its expected credit. So
 the order of the data does not matter, and a model that scores everything alike is exactly at chance. In a ranking,
@@ -8,7 +8,7 @@ Shapes: N captions, M images, Q queries, K candidates, I items, D width.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -102,10 +102,11 @@ def recall_figures(ways: Mapping[str, Standing]) -> Figures:
     """Return each direction's recalls in percent, their mean, and that mean for a random ranking."""
     recalls = {f"{way}_r{k}": 100 * float(ways[way].recall_at(k).mean()) for way in ways for k in DEPTHS}
     chances = [100 * standing.at_chance.recall_at(k).mean() for standing in ways.values() for k in DEPTHS]
-    return _with_mean(recalls) | {"chance_mean_recall": float(np.mean(chances))}
+    return with_mean(recalls) | {"chance_mean_recall": float(np.mean(chances))}
 
 
-def _with_mean(recalls: Figures) -> Figures:
+def with_mean(recalls: Figures) -> Figures:
+    """Return the recalls together with their mean."""
     return recalls | {"mean_recall": float(np.mean(list(recalls.values())))}
 
 
@@ -142,6 +143,11 @@ def _both_ways(
 def _chunks(query_Q: np.ndarray, candidates: int) -> list[np.ndarray]:
     size = max(1, _SCORES_AT_ONCE // candidates)
     return [query_Q[start : start + size] for start in range(0, len(query_Q), size)]
+
+
+def unit_vectors(x_ND: np.ndarray) -> np.ndarray:
+    """Scale each row to length 1 on the host, where a new number of rows compiles nothing. Zeros stay as they are."""
+    return x_ND / np.maximum(np.linalg.norm(x_ND, axis=-1, keepdims=True), 1e-12)
 
 
 def nearest(query_D: np.ndarray, item_ID: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -202,49 +208,3 @@ def _block_merger(mesh: "Mesh", count: int) -> "Callable[..., tuple[jax.Array, j
     replicated = jax.sharding.PartitionSpec()
     in_specs = (by_query, by_query, by_query, replicated, replicated)
     return jax.jit(jax.shard_map(merge, mesh=mesh, in_specs=in_specs, out_specs=by_query))
-
-
-def reranked_recall(
-    text_ND: np.ndarray,
-    image_MD: np.ndarray,
-    relevance: Relevance,
-    depths: Sequence[int],
-    score: Callable[[np.ndarray, np.ndarray], np.ndarray],
-    mesh: "Mesh | None" = None,
-) -> dict[int, Figures]:
-    """Return, for each depth, the recalls when so many of a query's top candidates are sorted by `score` alone.
-
-    The order is that of a search: ties, and items beyond the depth, keep their places.
-    `score(captions, images)` is called once, with each candidate pair once.
-    """
-    images = len(image_MD)
-    deepest = max(depths)
-    caption_N1 = np.arange(len(text_ND))[:, None]
-    image_C = np.unique(relevance.image_of_N)  # the images that have a caption
-    image_NK = top_items(text_ND, image_MD, max(deepest, *DEPTHS), mesh)
-    caption_CK = top_items(image_MD[image_C], text_ND, max(deepest, *DEPTHS), mesh).astype(np.int64)
-
-    # A pair is written as one number, so that those which both directions propose are scored once.
-    pair_NK = (caption_N1 * images + image_NK)[:, :deepest]
-    pair_CK = (caption_CK * images + image_C[:, None])[:, :deepest]
-    pair_P = np.union1d(pair_NK, pair_CK)
-    score_P = score(*np.divmod(pair_P, images))
-    score_NK = score_P[np.searchsorted(pair_P, pair_NK)]
-    score_CK = score_P[np.searchsorted(pair_P, pair_CK)]
-
-    def figures_at(depth: int, rule: Relevance) -> Figures:
-        ranks = {
-            "text_to_image": _ranks_after(score_NK, rule.right(caption_N1, image_NK), depth),
-            "image_to_text": _ranks_after(score_CK, rule.right(caption_CK, image_C[:, None]), depth),
-        }
-        return _with_mean({f"{way}_r{k}": 100 * float(np.mean(ranks[way] < k)) for way in ranks for k in DEPTHS})
-
-    return {depth: with_equal_text(functools.partial(figures_at, depth), relevance) for depth in depths}
-
-
-def _ranks_after(scores_QK: np.ndarray, right_QK: np.ndarray, depth: int) -> np.ndarray:
-    """Return the place of each query's first right item, once its first `depth` items are sorted by their scores."""
-    order_QD = np.argsort(-scores_QK[:, :depth], axis=1, kind="stable")
-    scored_right_QD = right_QK[:, :depth] & np.isfinite(scores_QK[:, :depth])
-    sorted_QK = np.concatenate([np.take_along_axis(scored_right_QD, order_QD, 1), right_QK[:, depth:]], axis=1)
-    return np.where(sorted_QK.any(1), sorted_QK.argmax(1), np.inf)

@@ -26,6 +26,7 @@ from vlp_jax.data.cached_rows import CachedRows
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.errors import UserError
 from vlp_jax.gpus import require_given_gpus
+from vlp_jax.metrics.retrieval import unit_vectors
 from vlp_jax.prepare.build import load_ahead
 from vlp_jax.prepare.detector import Detector
 from vlp_jax.prepare.images import upright_rgb
@@ -66,9 +67,9 @@ class GridDetector(Detector):
 
     def learn_words(self, captions: Iterable[str], samples: Sequence[File]) -> None:
         """Take the words of the training `captions`, and measure their scores on `samples` of the training pictures."""
-        words = tuple(commonest_words(captions))
+        counts = commonest_words(captions)
         pictures = [self._pixels(image) for image in load_ahead(self.read, samples) if not isinstance(image, str)]
-        if not words or not pictures:
+        if not counts or not pictures:
             return
         size = self._encoder.pictures_at_once
         with console.counting("Sampling for the tags", len(pictures), "images") as tick:
@@ -77,7 +78,7 @@ class GridDetector(Detector):
                 self._known |= zip(map(_key, batch), self._features_of(batch), strict=True)
                 tick(len(batch))
         whole_ND = np.array([features_RD[0] for features_RD in self._known.values()])
-        self._tag_with(TagWords.measure(words, self._cosines(whole_ND, words)))
+        self._tag_with(TagWords.measure(counts, self._cosines(whole_ND, tuple(counts))))
 
     def read(self, file: File) -> Image.Image | str:
         image = super().read(file)
@@ -113,7 +114,7 @@ class GridDetector(Detector):
 
     def _features_of(self, pictures: Sequence[np.ndarray]) -> np.ndarray:
         features_BRD = self._encoder.cells(np.stack(pictures), self.settings.grid)
-        return (math.sqrt(self._config.embed_width) * _unit_length(features_BRD)).astype(np.float16)
+        return (math.sqrt(self._config.embed_width) * unit_vectors(features_BRD)).astype(np.float16)
 
     def _regions(self, features_RD: np.ndarray) -> Regions:
         regions = Regions(features_RD, self._boxes_R4.astype(np.float32))
@@ -125,7 +126,7 @@ class GridDetector(Detector):
 
     def _cosines(self, features_ND: np.ndarray, words: tuple[str, ...]) -> np.ndarray:
         # A matrix product would start BLAS's threads, which then spin while the network needs the cores.
-        return np.einsum("nd,wd->nw", _unit_length(features_ND.astype(np.float32)), self._word_vectors(words))
+        return np.einsum("nd,wd->nw", unit_vectors(features_ND.astype(np.float32)), self._word_vectors(words))
 
     def _encode_words(self, words: tuple[str, ...]) -> np.ndarray:
         """Return each word's unit vector. They are kept in the cache folder, since each costs as much as a caption."""
@@ -141,7 +142,7 @@ class GridDetector(Detector):
         def vectors_from(first: int) -> Iterator[np.ndarray]:
             with console.counting("Encoding the tags", len(words), "words", first) as tick:
                 for start in range(first, len(words), size):
-                    yield _unit_length(self._encoder.texts(ids_WL[start : start + size]))
+                    yield unit_vectors(self._encoder.texts(ids_WL[start : start + size]))
                     tick(min(size, len(words) - start))
 
         table.fill(vectors_from, size)
@@ -163,7 +164,3 @@ def _digest(weights: Weights, prefix: str) -> str:
 
 def _key(array: np.ndarray) -> bytes:
     return hashlib.sha256(array.tobytes()).digest()
-
-
-def _unit_length(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)

@@ -27,6 +27,7 @@ from vlp_jax.data.regions import (
     width_and_classes,
 )
 from vlp_jax.errors import UserError, some
+from vlp_jax.gpus import require_given_gpus
 from vlp_jax.prepare.build import PayloadSource, load_ahead
 from vlp_jax.prepare.detector import Detector, is_dual_encoder, recorded_features
 from vlp_jax.prepare.extractor import FeatureExtractor
@@ -188,6 +189,7 @@ class _Pictures(_ImageInputs):
         from vlp_jax.prepare.detr import DetrDetector  # They import JAX, which a plan does without.
         from vlp_jax.prepare.grid import GridDetector
 
+        require_given_gpus()
         options = self._options
         if options.like:
             return Detector.from_features(recorded_features(options.like))

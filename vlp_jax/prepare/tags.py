@@ -16,7 +16,8 @@ from vlp_jax.metrics.words import UNSPACED
 
 MOST_WORDS = 500
 TAGS = 10  # of a picture
-_SHARPNESS = 2  # It multiplies the standardised scores in the softmax that gives the class probabilities.
+_PRIOR = 0.6  # So much of the logarithm of its count is added to a word's standardised cosine.
+_SHARPNESS = 2  # It multiplies the scores in the softmax that gives the class probabilities.
 _LINK = re.compile(r"https?://\S+|@\w+")
 _UNSPACED_RUN = re.compile(f"([{UNSPACED}]+)")
 # Those of other languages stay among the words. They rarely become tags, since no picture suits them much.
@@ -33,13 +34,15 @@ _ENGLISH_FUNCTION_WORDS = frozenset(
 
 @dataclasses.dataclass(frozen=True)
 class TagWords:
-    """The words that a picture may get as tags, with each one's mean cosine and deviation over training pictures.
+    """The words that a picture may get as tags, and what the training data says of each.
 
-    Some words have a high cosine with every picture. A tag is a word whose cosine is high for that word.
+    Some words have a high cosine with every picture, so a word scores by how high its cosine is for that word.
+    A common word also has a head start, or else a dog would be tagged "greyhound" and "goat" before "dog".
     """
 
     words: tuple[str, ...] = ()
-    word_means: tuple[float, ...] = ()
+    word_counts: tuple[int, ...] = ()  # the captions that have it
+    word_means: tuple[float, ...] = ()  # of its cosine with pictures
     word_deviations: tuple[float, ...] = ()
 
     @classmethod
@@ -48,11 +51,11 @@ class TagWords:
         return cls(*(tuple(recorded[field.name]) for field in dataclasses.fields(cls)))
 
     @classmethod
-    def measure(cls, words: Iterable[str], cosine_NW: np.ndarray) -> Self:
-        """Return the words with the statistics of their cosines with some pictures."""
+    def measure(cls, counts: Mapping[str, int], cosine_NW: np.ndarray) -> Self:
+        """Return the counted words with the statistics of their cosines with some pictures."""
         deviation_W = cosine_NW.std(0)
         deviation_W = np.maximum(deviation_W, deviation_W.mean() / 10 or 1)  # Equal pictures have none.
-        return cls(tuple(words), _rounded(cosine_NW.mean(0)), _rounded(deviation_W))
+        return cls(tuple(counts), tuple(counts.values()), _rounded(cosine_NW.mean(0)), _rounded(deviation_W))
 
     def recorded(self) -> dict[str, list[Any]]:
         """Return what `of` reads."""
@@ -60,22 +63,23 @@ class TagWords:
 
     def tags(self, cosine_W: np.ndarray) -> tuple[str, ...]:
         """Return a picture's best words, the best first."""
-        return tuple(self.words[number] for number in np.argsort(-self._standardised(cosine_W), kind="stable")[:TAGS])
+        return tuple(self.words[number] for number in np.argsort(-self._scores(cosine_W), kind="stable")[:TAGS])
 
     def class_probs(self, cosine_RW: np.ndarray) -> np.ndarray:
         """Return each region's probabilities of the background, which are 0, and then of each word."""
-        logit_RW = _SHARPNESS * self._standardised(cosine_RW)
+        logit_RW = _SHARPNESS * self._scores(cosine_RW)
         weight_RW = np.exp(logit_RW - logit_RW.max(1, keepdims=True))
         return np.insert(weight_RW / weight_RW.sum(1, keepdims=True), 0, 0, axis=1)
 
-    def _standardised(self, cosines: np.ndarray) -> np.ndarray:
-        return (cosines - np.array(self.word_means)) / np.array(self.word_deviations)
+    def _scores(self, cosines: np.ndarray) -> np.ndarray:
+        standardised = (cosines - np.array(self.word_means)) / np.array(self.word_deviations)
+        return standardised + _PRIOR * np.log(self.word_counts)
 
 
-def commonest_words(captions: Iterable[str]) -> list[str]:
-    """Return the content words that the most captions have, in lower case."""
+def commonest_words(captions: Iterable[str]) -> dict[str, int]:
+    """Return the content words that the most captions have, in lower case, each with the number of those."""
     counts = collections.Counter(word for caption in captions for word in set(_content_words(caption)))
-    return sorted(counts, key=lambda word: (-counts[word], word))[:MOST_WORDS]
+    return dict(sorted(counts.items(), key=lambda item: (-item[1], item[0]))[:MOST_WORDS])
 
 
 def _content_words(caption: str) -> Iterator[str]:

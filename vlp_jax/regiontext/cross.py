@@ -15,12 +15,14 @@ from vlp_jax.data.packing import Pack
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
-from vlp_jax.nn.parameters import Params, variables
+from vlp_jax.nn.parameters import Params
 from vlp_jax.regiontext.evaluation import PairScorer
 from vlp_jax.regiontext.packs import BOTH, Selection, View
-from vlp_jax.train.checkpoint.loading import load_model_of_family
-from vlp_jax.weights.folder import Model, ModelCard
+from vlp_jax.train.checkpoint.loading import load_model_of_family, split_checkpoint
+from vlp_jax.train.recipe import Training, bound
+from vlp_jax.weights.folder import Model, ModelCard, has_card, read_card
 from vlp_jax.weights.sizes import warn_of_assumed_heads
+from vlp_jax.weights.sources import open_checkpoint
 from vlp_jax.weights.tables import Weights
 
 
@@ -72,16 +74,18 @@ class CrossModel:
         """Refuse a data set whose features the model was not trained on."""
         self.require_features(corpus.features, corpus.root)
 
-    def tokenizer_or(self, other: TextTokenizer) -> TextTokenizer:
-        """Return the model's tokeniser. A bare PyTorch file has none, and takes `other` if that fits."""
-        if self.card.tokenizer is None:
-            self.require_vocabulary(other)
-        return self.card.word_pieces or other
-
     def require_vocabulary(self, tokenizer: TextTokenizer) -> None:
         differs = self.card.word_pieces and self.card.word_pieces.vocab != tokenizer.vocab
         if differs or len(tokenizer) > self.module.config.trunk.vocab_size:
             raise UserError(f"{self.name} has another vocabulary than this model. Start both from the same BERT.")
+
+
+def is_uniter(name: str) -> bool:
+    """Return whether a name that `config.init` would take stands for a UNITER."""
+    path, checkpoint = split_checkpoint(name)
+    if has_card(path):
+        return read_card(path).kind == UNITER.name
+    return not checkpoint and UNITER.recognises(open_checkpoint(name))
 
 
 def pair_scorer(module: UniterWithHeads, data: Selection, examples_per_pack: int) -> PairScorer:
@@ -89,8 +93,8 @@ def pair_scorer(module: UniterWithHeads, data: Selection, examples_per_pack: int
     return PairScorer(functools.partial(pair_scores, module), View(joint=BOTH), data, examples_per_pack)
 
 
-def pair_scores(module: UniterWithHeads, params: Params, pack: Pack) -> jax.Array:
-    return module.bind(variables(params)).rank_scores(pack["joint"])
+def pair_scores(module: UniterWithHeads, params: Params, pack: Pack, training: Training | None = None) -> jax.Array:
+    return bound(module, params, training).rank_scores(pack["joint"])
 
 
 def token_slots(pack: Pack) -> jax.Array:

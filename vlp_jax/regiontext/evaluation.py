@@ -12,6 +12,7 @@ import numpy as np
 from vlp_jax.console import log
 from vlp_jax.data.packing import PackShape
 from vlp_jax.metrics.relevance import Relevance
+from vlp_jax.metrics.reranking import Rescored, Shortlists
 from vlp_jax.metrics.retrieval import DEPTHS, Figures, Standing, matrix_recall, recall_figures, with_equal_text
 from vlp_jax.regiontext.packs import Selection, View
 from vlp_jax.regiontext.tasks import PairTask, share_shape
@@ -56,6 +57,11 @@ class PairScorer:
         task = _ListedPairs(self.data, self.view, caption_N, image_N)
         task.shape = self._shape
         return collect(runner, "pair_scores", self.function, task)
+
+    def rescore(self, runner: Runner, text_ND: np.ndarray, image_MD: np.ndarray, depth: int) -> Rescored:
+        """Score each query's `depth` best candidates by the inner product of these vectors."""
+        score = functools.partial(self, runner)
+        return Rescored.of(text_ND, image_MD, self.data.relevance, depth, score, runner.mesh)
 
     def whole_split(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the numbers of all the split's captions, and of all its images."""
@@ -150,6 +156,14 @@ class Rankings:
     def offer_vectors(self, runner: Runner, text_ND: np.ndarray, image_MD: np.ndarray) -> None:
         self.offer_both(runner, by_product(text_ND, image_MD), by_product(image_MD, text_ND))
 
+    def offer_reranked(
+        self, runner: Runner, text_ND: np.ndarray, image_MD: np.ndarray, rescored: Rescored, depth: int, weight: float
+    ) -> None:
+        """Offer the rankings by these vectors, with each query's first `depth` candidates in their new order."""
+        of_caption = _reordered(by_product(text_ND, image_MD), rescored.of_captions, depth, weight)
+        of_image = _reordered(by_product(image_MD, text_ND), rescored.of_images, depth, weight)
+        self.offer_both(runner, of_caption, of_image)
+
     def offer_both(self, runner: Runner, of_caption: Ranker, of_image: Ranker) -> None:
         """Offer the tables of both directions for a whole split."""
         captioned = np.unique(self.relevance.image_of_N)
@@ -212,11 +226,17 @@ def best_first(item_K: np.ndarray, score_K: np.ndarray) -> Ranking:
     return item_K[order_K], score_K[order_K]
 
 
-def reordered(ranking: Ranking, depth: int, score: Callable[[np.ndarray], np.ndarray]) -> Ranking:
-    """Sort a ranking's first `depth` candidates by new scores. The others keep their places."""
-    item_K, score_K = ranking
-    first_D, new_D = best_first(item_K[:depth], score(item_K[:depth]))
-    return np.append(first_D, item_K[depth:]), np.append(new_D, score_K[depth:])
+def _reordered(ranker: Ranker, lists: Shortlists, depth: int, weight: float) -> Ranker:
+    """Return the ranker that begins with each query's re-ranked shortlist, and goes on as `ranker` does."""
+    item_QK, score_QD = lists.reordered(depth, weight)
+
+    def ranking(query: int) -> Ranking:
+        row = np.searchsorted(lists.query_Q, query)
+        item_I, score_I = ranker(query)
+        rest_I = ~np.isin(item_I, item_QK[row, :depth])
+        return np.append(item_QK[row, :depth], item_I[rest_I]), np.append(score_QD[row], score_I[rest_I])
+
+    return ranking
 
 
 def by_product(query_QD: np.ndarray, item_ID: np.ndarray) -> Ranker:

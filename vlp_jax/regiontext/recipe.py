@@ -18,6 +18,7 @@ from vlp_jax.regiontext.objectives import head_predictions
 from vlp_jax.regiontext.packs import Selection
 from vlp_jax.regiontext.settings import PairSettings
 from vlp_jax.regiontext.tasks import PairTask, has_negatives, require_negatives, share_shape
+from vlp_jax.regiontext.teacher import DualTeacher
 from vlp_jax.train.recipe import (
     EvaluateSplit,
     Objective,
@@ -30,6 +31,7 @@ from vlp_jax.train.recipe import (
 )
 from vlp_jax.train.starting import word_pieces_of
 from vlp_jax.weights.folder import ModelCard
+from vlp_jax.weights.tables import Weights
 
 # The originals exempt names with "bias" or "LayerNorm.weight", and so decay the scales of their other norms.
 _UNDECAYED = re.compile(
@@ -59,6 +61,8 @@ class PairRecipe(Recipe):
 
     prepare_arguments = "captions.csv --images photos/"
     writes_text: ClassVar[bool] = False  # If it does, the vocabulary must also keep the captions' accents.
+    dual_teacher = ""  # The name of the dual encoder that teaches, if one does. Only training opens it.
+    imitated = ""  # The identity of the dual encoder in whose space the model's vectors lie, if its loss uses that.
 
     def __init__(self, settings: PairSettings, card: ModelCard, limits: InputLimits) -> None:
         self.settings = settings
@@ -70,7 +74,7 @@ class PairRecipe(Recipe):
         self.shares = {name: shares for name, (_, shares) in settings.mixture.items()}  # by data set and objective
         check_same_tokenizer(list(self.corpora.values()))
         self.tokenizer = word_pieces_of(settings.init, card, settings.tokenizer)
-        self._evaluation_data = functools.cache(self._open_for_evaluation)
+        self.evaluation_data = functools.cache(self._open_for_evaluation)
         for name, corpus in self.corpora.items():
             self._check_features(corpus, self.shares[name])
         if settings.data.path == demo.SHAPES:
@@ -119,6 +123,9 @@ class PairRecipe(Recipe):
                 self._check_training_task(name, task)
             share_shape(list(tasks.values()), list(shares.values()), self.settings.examples_per_pack)
             for name, task in tasks.items():
+                if self.dual_teacher and task.taught:
+                    vectors = self._teacher.vectors(self.settings.mixture[name][0], self.corpora[name], task.pairs)
+                    task.teacher = dataclasses.replace(vectors, imitated=vectors.teacher == self.imitated)
                 sources.append(Source(objective, name, task, shares[name], mined=hasattr(task, "with_mined")))
                 if not task.view.per_image:
                     read_by_caption.add(name)
@@ -126,9 +133,17 @@ class PairRecipe(Recipe):
             _report_long_captions(name, data[name])
         return sources
 
+    def precompute(self, frozen: Callable[[], Weights]) -> None:
+        if self.dual_teacher:
+            self._teacher.fill()
+
+    @functools.cached_property
+    def _teacher(self) -> DualTeacher:
+        return DualTeacher(self.dual_teacher)
+
     def evaluator(self, split: str, selecting: bool) -> EvaluateSplit:
         """Return the function that scores a split of every data set. A further one's figures begin with its name."""
-        data = self._evaluation_data(split)
+        data = self.evaluation_data(split)
         for name, selection in data.items():
             _report_long_captions(f"{name}, {split}", selection)
         score = self.scorer(data, selecting)
@@ -158,7 +173,7 @@ class PairRecipe(Recipe):
 
     def recall_metric(self) -> str:
         """Return the name of the recall that picks the best checkpoint. It depends on whether captions repeat."""
-        data = self._evaluation_data(self.settings.eval_split)
+        data = self.evaluation_data(self.settings.eval_split)
         return selecting_recall(data[self.settings.data.name].relevance)
 
     def describe(self, split: str) -> SplitFacts:
@@ -205,10 +220,13 @@ class PairRecipe(Recipe):
         corpus.require_width(self.limits.feature_width, "the model")
         classifying = [name for name in objectives if name.startswith("mrc")]
         classes = corpus.features.classes
-        if not classifying or (classes and classes == self.limits.classes):
+        same_words = self.trained_on is None or self.trained_on.words == corpus.features.words
+        if not classifying or (classes and classes == self.limits.classes and same_words):
             return
         fault = "no class probabilities"
-        if classes:
+        if classes and not same_words:
+            fault = "other words as its classes than the model's, which `vlp-jax prepare --like` would give it"
+        elif classes:
             fault = f"probabilities of {classes} classes, and the model predicts {self.limits.classes}"
         raise UserError(
             f"{corpus.root} has {fault}, so {classifying[0]} cannot run. Set --config.tasks.{classifying[0]}=0."

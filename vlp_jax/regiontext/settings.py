@@ -9,9 +9,26 @@ from vlp_jax.data import MAX_REGIONS
 from vlp_jax.train.settings import DataSettings, Section, Settings
 
 Name = Annotated[str, Field(pattern=r"^[\w-]+$")]
+OWN_TEACHER = "auto"  # As `teacher.model`, it names the CLIP or SigLIP that made the regions, if one did.
 EvalCandidates = Annotated[
     int, Field(ge=0, description="If above 0, selection ranks only so many images for each caption, and not all.")
 ]
+
+
+ShortcutChoice = Annotated[
+    bool, Field(description="Whether a new model for retrieval starts from a linear fit of its features to its texts.")
+]
+
+
+class DualTeacherSettings(Section):
+    """The `teacher` section of a cross-encoder that learns to rank."""
+
+    model: str = Field(
+        "",
+        description="A dual encoder that mines and scores the lists; auto is the one that made the regions.",
+    )
+    temperature: float = Field(1.0, gt=0, description="Divides both models' outputs.")
+    weight: float = Field(1.0, gt=0, description="Of the distillation term, beside the whole task loss.")
 
 
 class Tasks(Section):
@@ -133,6 +150,28 @@ class PairSettings(Settings):
             raise ValueError(f"config.data.more.{self.data.name} repeats config.data.name. Choose another name.")
         if not self.objectives:
             raise ValueError("config.tasks are all 0. Give at least one a share, as in --config.tasks.itm=1.")
+        return self
+
+
+class RankerSettings(PairSettings):
+    """The settings of a recipe that trains a cross-encoder for retrieval."""
+
+    mined_negatives: int = Field(
+        0,
+        ge=0,
+        le=100,
+        description="If above 0, the loss is a softmax over so many hard images, and one over as many hard captions.",
+    )
+    teacher: DualTeacherSettings = DualTeacherSettings()
+    eval_candidates: EvalCandidates = 0
+    eval_shortlist: int = Field(
+        0, ge=0, description="If above 0, a model with a shortcut scores only so many of a query's best in full."
+    )
+
+    @pydantic.model_validator(mode="after")
+    def _teacher_has_lists(self) -> Self:
+        if self.teacher.model not in ("", OWN_TEACHER) and not self.mined_negatives:
+            raise ValueError("config.teacher.model teaches on mined lists. Set config.mined_negatives, such as to 3.")
         return self
 
 

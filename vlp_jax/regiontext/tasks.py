@@ -21,6 +21,7 @@ from vlp_jax.data.streams import PackPlan
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.relevance import Relevance
 from vlp_jax.regiontext.packs import Example, Selection, View, lay_out
+from vlp_jax.regiontext.taught import TeacherVectors
 
 _SEQUENCES_TO_SAMPLE = 100_000  # Their lengths decide a pack's shape.
 
@@ -32,11 +33,13 @@ class PairTask:
     data: Selection
     view: View
     region_rate: float = dataclasses.field(default=0.0, kw_only=True)  # the chance that a region is masked
+    teacher: TeacherVectors | None = dataclasses.field(default=None, kw_only=True)  # whose vectors each pack has too
     shape: PackShape = dataclasses.field(init=False)
     text_slots: int = dataclasses.field(default=0, init=False)  # how many shared texts a pack can list for an image
     accepts_equal: bool = dataclasses.field(default=True, init=False)  # whether `relevance` knows of equal captions
     contrasts: ClassVar[bool] = False  # whether the loss takes other examples as negatives
     recombines: ClassVar[bool] = False  # whether `choose` may put any caption with any image
+    taught: ClassVar[bool] = False  # whether its loss learns from a dual encoder, if the run has one as its teacher
     slack: ClassVar[float] = 1  # Above 1, rows are left part empty so that a pack reaches its number of examples.
 
     @property
@@ -45,7 +48,7 @@ class PairTask:
 
     @property
     def fingerprint(self) -> str:
-        return self.pairs.fingerprint
+        return self.pairs.fingerprint + (self.teacher.teacher if self.teacher else "")
 
     @property
     def relevance(self) -> Relevance:
@@ -114,7 +117,8 @@ class PairTask:
         return drawn
 
     def load(self, plan: PackPlan, rng: np.random.Generator) -> Pack:
-        return lay_out(self.sample(plan, rng), plan.starts, self.shape, self.view.class_probs)
+        pack = lay_out(self.sample(plan, rng), plan.starts, self.shape, self.view.class_probs)
+        return pack | self.teacher.for_pack(plan, len(pack["real"])) if self.teacher else pack
 
     def sample(self, plan: PackPlan, rng: np.random.Generator) -> list[Example]:
         """Read the examples of a planned pack, and mask them."""

@@ -121,11 +121,11 @@ class Recipe(abc.ABC):
         """The model's depth in blocks, for `parameter_rule`. A recipe that sets it saves a trace of the model."""
         return max(block_number(path) or 0 for path in shapes_of(self.model))
 
-    def precompute(self, frozen: Weights) -> None:  # noqa: B027
+    def precompute(self, frozen: Callable[[], Weights]) -> None:  # noqa: B027
         """Do the work that training cannot change, such as filling a cache with the outputs of frozen layers.
 
-        `frozen` has the values of exactly the parameters that are not trained, as NumPy arrays that must not be
-        written to. The engine calls it once in every start that will train, before it loads a pack or scores a split.
+        `frozen()` reads exactly the parameters that are not trained, as NumPy arrays that must not be written to.
+        The engine calls this once in every start that will train, before it loads a pack or scores a split.
         A signal ends it by an exception, at any point. An evaluator must also work without it, as in `--mode=eval`.
         """
 

@@ -121,8 +121,7 @@ class _Trainer:
         with hosts.interruptible():
             if plan.stores_start:
                 self.weights.store_start()
-            if type(plan.recipe).precompute is not Recipe.precompute:
-                plan.recipe.precompute(self.weights.untrained_on_host())
+            plan.recipe.precompute(self.weights.untrained_on_host)
         mined = storage.read_mined(folder, position.step) if position.step else {}
         with (
             hosts.stoppable(self.runner.mesh) as check_stop,

@@ -119,7 +119,7 @@ def test_cached_states_give_the_vectors_of_the_whole_towers(opened, kind, layer)
     contrast = recipe.objectives["picture_text"].contrast
     encode = jax.jit(lambda params, pack: contrast.encode(params, pack, None).vectors)
     whole = encode(weights, packs_of(task)[0])
-    recipe.precompute(frozen)
+    recipe.precompute(lambda: frozen)
     pack = packs_of(task)[0]
     assert "pixels" not in pack
     cached = encode({path: weights[path] for path in weights if path not in frozen}, pack)
@@ -136,7 +136,7 @@ def test_the_cache_serves_other_runs_but_not_other_weights_or_pictures(opened, m
         encoded.clear()
         recipe, _, frozen = opened("siglip", cache_frozen=True, image_freeze_layer=1, **overrides)
         recipe.sources()
-        recipe.precompute(frozen | {"image/stem/bias": frozen["image/stem/bias"] + np.float32(shift)})
+        recipe.precompute((frozen | {"image/stem/bias": frozen["image/stem/bias"] + np.float32(shift)}).copy)
         return len(encoded)
 
     assert pictures_encoded() == 22

@@ -99,7 +99,7 @@ def test_cached_states_give_the_vectors_of_the_whole_towers(opened, kind, layers
     trained = {path: weight for path, weight in model.weights.items() if path not in frozen}
     whole = jax.jit(lambda params, pack: contrast.encode(params, pack, None))(model.weights, first_pack(task))
 
-    recipe.precompute(frozen)
+    recipe.precompute(lambda: frozen)
     pack = first_pack(pickle.loads(pickle.dumps(task)))  # as a worker has it
     cached = jax.jit(lambda params, pack: contrast.encode(params, contrast.advance({}, pack, trained), None))
     assert "frames" not in pack
@@ -116,7 +116,7 @@ def test_each_frame_and_text_is_encoded_once_for_all_runs(opened, monkeypatch, t
     for layers in (0, 1):
         recipe, model = opened("siglip", **{"model.temporal_layers": layers, "model.frames": 3})
         inputs = recipe.sources()[0].task.inputs
-        recipe.precompute(frozen_weights(recipe, model))
+        recipe.precompute(frozen_weights(recipe, model).copy)
     assert len(encoded["pictures"]) == 14 * 3
     assert len(encoded["texts"]) == len({ids.tobytes() for ids in inputs.caption_tokens()})
     np.testing.assert_equal(list(inputs.pictures_from(4)), encoded["pictures"][4:])  # after an interruption

@@ -17,7 +17,7 @@ from vlp_jax.errors import UserError
 from vlp_jax.metrics.relevance import Relevance
 from vlp_jax.metrics.retrieval import matrix_recall
 from vlp_jax.nn.parameters import variables
-from vlp_jax.recipes.lightningdot.evaluation import mine_negatives
+from vlp_jax.regiontext.mining import mine_negatives
 from vlp_jax.train.checkpoint.loading import load_model
 from vlp_jax.train.checkpoint.storage import read_mined, saved_steps
 from vlp_jax.train.recipe import Training
@@ -87,7 +87,7 @@ def test_another_teacher_is_not_resumed_with(tuned, tiny_run, tiny_model, tmp_pa
 @pytest.mark.slow
 def test_re_ranking_everything_gives_the_cross_encoders_own_recall(tuned, tiny_run, tiny_recipe, teacher, tmp_path):
     settings = {"init": tuned[0], "rerank.model": teacher, "rerank.depths": "1,14", "keep.predictions": "all"}
-    assert tiny_run("retrieval", tmp_path, settings, "eval") == 0
+    assert tiny_run("retrieval", tmp_path, settings | {"rerank.weight": 1}, "eval") == 0
     scores, recipe = json.loads((tmp_path / "eval.json").read_text())["val"], tiny_recipe()[0]
     pairs, cross = recipe.main.pairs("val", recipe.tokenizer, 100), vlp_jax.load(teacher)
     matrix = np.array([cross.score([text], list(map(pairs.regions, range(7)))) for _, text in pairs.captions()])
@@ -170,12 +170,13 @@ def test_a_teacher_that_does_not_fit_is_named(tiny_recipe, tiny_model, make_data
         ),
         "predicts 5 classes, and the student 11": tiny_model("uniter_pretrain", five_classes),
         "has another vocabulary": tiny_model("uniter_pretrain", {"tokenizer": str(golden / "uniter/data/vocab.txt")}),
-        "is of the kind lightningdot, and a uniter model is needed": tiny_model("pretrain"),
+        "is of the kind oscar, and a .*lightningdot.* model is needed": tiny_model("oscar_caption"),
     }
     for message, model in faults.items():
         with pytest.raises(UserError, match=message):
             recipe, _ = tiny_recipe({"teacher.model": model, "tasks.mrfr": int("mrfr" in message)})
             recipe.check_inputs(["train", "val"], training=True)
+            recipe.sources()
 
 
 def test_generated_captions_are_read_only_if_they_count_and_must_be_complete(tiny_recipe, tmp_path):

@@ -254,8 +254,8 @@ def test_precompute_gets_the_frozen_weights_in_every_start_that_trains(tmp_path,
     calls = []
 
     def precompute(recipe, frozen):
-        assert all(type(weight) is np.ndarray for weight in frozen.values())
-        calls.append((frozen, len(entries(tmp_path))))
+        assert all(type(weight) is np.ndarray for weight in frozen().values())
+        calls.append((frozen(), len(entries(tmp_path))))
 
     monkeypatch.setattr(custom_recipe._Adapted, "precompute", precompute)
     with monkeypatch.context() as patch:

@@ -13,6 +13,7 @@ from vlp_jax.backbones.bert.model import Bert, BertConfig, TiedHead, Transform, 
 from vlp_jax.nn.attention import same_segment
 from vlp_jax.nn.layers import dense, layer_norm
 from vlp_jax.nn.products import score_dense
+from vlp_jax.nn.shortcut import Shortcut, ShortcutConfig, WithPairShortcut
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +27,7 @@ class UniterConfig:
     nce: bool = False  # It has the head of mrm_nce.
     max_regions: int = 100  # The most regions of an image that it read in training.
     idle_heads: tuple[str, ...] = ()  # Its run did not train these, so they are random or suit an earlier trunk.
+    shortcut: ShortcutConfig | None = None  # It adds to a ranker's score.
 
 
 class RegionEmbeddings(nn.Module):
@@ -115,7 +117,7 @@ class NceHead(nn.Module):
         self.key_norm = layer_norm(self.config.norm_eps, self.dtype)
 
 
-class UniterWithHeads(nn.Module):
+class UniterWithHeads(WithPairShortcut):
     """The cross-encoder. It reads the `joint` stream of a pack."""
 
     config: UniterConfig
@@ -131,6 +133,8 @@ class UniterWithHeads(nn.Module):
         self.nce_head = NceHead(trunk, self.dtype)
         self.itm_head = score_dense(2, trunk.init_std, self.dtype)
         self.rank_head = score_dense(1, trunk.init_std, self.dtype)
+        if self.config.shortcut:
+            self.shortcut = Shortcut(self.config.shortcut)
 
     def word_logits(self, pack: Mapping[str, Any]) -> jax.Array:
         return self.mlm_head(self._scored_states(pack), self.trunk.embeddings.words)
@@ -154,7 +158,10 @@ class UniterWithHeads(nn.Module):
     def rank_scores(self, stream: Mapping[str, jax.Array]) -> jax.Array:
         """Return each pair's raw score. Before fine-tuning, that is the logit of a match."""
         pooled_ND = self.trunk.pool(self.trunk.encode(stream, stream["first"]))
-        return self.rank_head(pooled_ND)[:, 0] if self.config.ranks else self.itm_head(pooled_ND)[:, 1]
+        scores_N = self.rank_head(pooled_ND)[:, 0] if self.config.ranks else self.itm_head(pooled_ND)[:, 1]
+        if self.config.shortcut:
+            scores_N += self.shortcut.pair_logits(stream, self.trunk.embeddings.words)
+        return scores_N
 
     def probe(self) -> list[jax.Array]:
         x_TD = self.trunk.probe()
@@ -166,6 +173,8 @@ class UniterWithHeads(nn.Module):
         ]
         if self.config.ranks:
             outputs.append(self.rank_head(x_TD))
+        if self.config.shortcut:
+            outputs.append(self.shortcut.probe(self.config.trunk.width, self.config.feature_width))
         if self.config.nce:
             outputs += [self.nce_head.transform(x_TD), self.nce_head.key_norm(x_TD)]
         return outputs

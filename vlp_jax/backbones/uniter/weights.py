@@ -10,6 +10,7 @@ from vlp_jax.backbones.bert.model import BertConfig
 from vlp_jax.backbones.uniter.model import UniterConfig, UniterWithHeads
 from vlp_jax.data.regions import ORIGINAL_DETECTOR, FeatureInfo
 from vlp_jax.data.tokenizers.base import TextTokenizer
+from vlp_jax.nn.shortcut import ShortcutConfig
 from vlp_jax.weights.family import Backbone, ExportPlan, ImportPlan, ModelFamily, UnfitError
 from vlp_jax.weights.sources import CONFIG, TorchCheckpoint
 from vlp_jax.weights.tables import Entry, Table, Weights, layer_norm, linear, tie, under
@@ -89,8 +90,15 @@ def feature_info_of(source: TorchCheckpoint, prefix: str) -> FeatureInfo:
 
 def _write(config: UniterConfig, weights: Weights, layout: str | None) -> ExportPlan:
     require_fixed_bert(config.trunk)
+    require_no_shortcut(config.shortcut)
     prefix = "bert." if layout == _LIGHTNINGDOT_LAYOUT else "uniter."
     return ExportPlan(config, weights, key_table(config, prefix))
+
+
+def require_no_shortcut(shortcut: ShortcutConfig | None) -> None:
+    """Refuse a model whose scores come partly from a shortcut."""
+    if shortcut:
+        raise UnfitError("it has no shortcut (config.model.shortcut)")
 
 
 def require_fixed_bert(config: BertConfig) -> None:

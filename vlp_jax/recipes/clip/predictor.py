@@ -29,6 +29,7 @@ from vlp_jax.inference.sources import (
     Source,
 )
 from vlp_jax.inference.video import PLOT, WINDOW, VideoModel
+from vlp_jax.metrics.retrieval import unit_vectors
 from vlp_jax.prepare.build import load_ahead
 from vlp_jax.prepare.images import image_or_reason, upright_rgb
 from vlp_jax.prepare.input_files import File
@@ -90,7 +91,7 @@ class ClipModel(VideoModel):
         return vectors_ND
 
     def _text_vectors(self, texts: Sequence[str]) -> np.ndarray:
-        return _unit_length(self._encoder.texts(token_rows(self._tokenizer(), texts, self.config)))
+        return unit_vectors(self._encoder.texts(token_rows(self._tokenizer(), texts, self.config)))
 
     def _frame_features(self, frames_BTHWC: np.ndarray) -> np.ndarray:
         features_ND = self._encoder.pictures(frames_BTHWC.reshape(-1, *frames_BTHWC.shape[2:]))
@@ -110,7 +111,7 @@ class ClipModel(VideoModel):
             return image if isinstance(image, str) else fit_picture(image, self.config)
 
         def vectors(pixels_BHWC: np.ndarray) -> np.ndarray:
-            return _unit_length(self._encoder.pictures(pixels_BHWC))
+            return unit_vectors(self._encoder.pictures(pixels_BHWC))
 
         return map_readable(vectors, zip(keys, load_ahead(fitted, keys), strict=True), self._frames_at_once)
 
@@ -182,11 +183,6 @@ def _class_rows(name: str, texts: Sequence[str], score_N: np.ndarray) -> Iterato
     for number in np.argsort(-score_N, kind="stable"):
         score, probability = float(score_N[number]), float(probability_N[number])
         yield {"image_id": name, "text": texts[number], "score": score, "probability": probability}
-
-
-def _unit_length(x_ND: np.ndarray) -> np.ndarray:
-    """Scale each row to length 1 on the host, where a new number of rows compiles nothing."""
-    return x_ND / np.maximum(np.linalg.norm(x_ND, axis=1, keepdims=True), 1e-12)
 
 
 def _mean_direction(features_BTD: jax.Array) -> jax.Array:

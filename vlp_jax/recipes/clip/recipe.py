@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from vlp_jax.backbones.clip.model import Clip
 from vlp_jax.backbones.clip.siglip import SIGLIP
@@ -138,10 +138,10 @@ class ClipRecipe(Recipe):
         layer = layer_number(path, blocks)
         return ParameterRule(path.endswith(_DECAYED), layer, top=blocks + 1, frozen=layer < self._frozen_layers[tower])
 
-    def precompute(self, frozen: Weights) -> None:
+    def precompute(self, frozen: Callable[[], Weights]) -> None:
         layers = {tower: count for tower, count in self._frozen_layers.items() if count}
         if self.settings.cache_frozen and layers:
-            cache_frozen_layers(self.model, frozen, layers, self._inputs)
+            cache_frozen_layers(self.model, frozen(), layers, self._inputs)
 
     def advice(self, model: str, data: str) -> str:
         return f"Next, search with it:\n  vlp-jax index {model} {data} --out tuned-index"

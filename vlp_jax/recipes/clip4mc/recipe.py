@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -173,11 +173,11 @@ class Clip4mcRecipe(Recipe):
     def parameter_rule(self, path: str) -> ParameterRule:
         return video_text_rule(path, self.model.config, self.settings)
 
-    def precompute(self, frozen: Weights) -> None:
+    def precompute(self, frozen: Callable[[], Weights]) -> None:
         layers = {tower: count for tower, count in self._frozen_layers.items() if count}
         if self.settings.cache_frozen and layers:
             # The cache knows only the towers, so that it serves runs with other temporal encoders and adapters.
-            cache_frozen_layers(Clip(self.model.config.towers, self.model.dtype), frozen, layers, self._inputs)
+            cache_frozen_layers(Clip(self.model.config.towers, self.model.dtype), frozen(), layers, self._inputs)
 
     def advice(self, model: str, data: str) -> str:
         return f'Next, try it:\n  vlp-jax predict {model} clip.mp4 --text "milk a cow" --text "chop a tree"'

@@ -35,6 +35,7 @@ _FIXED = {
     **shared.LONG_CAPTIONS,
     "negatives": "pack",  # Neither script shares negatives between micro-batches or GPUs.
     "teacher.mean": "element",
+    "rerank.weight": 1.0,
 }
 _SAME_IMAGE = Suggestion(
     "same_image_negatives", True, "The original also takes captions of one image as each other's negatives:"

@@ -13,6 +13,7 @@ from vlp_jax.backbones.uniter.model import RegionClassifier, Uniter
 from vlp_jax.data.packing import Pack
 from vlp_jax.nn.attention import same_segment
 from vlp_jax.nn.layers import dense, gelu, layer_norm
+from vlp_jax.nn.shortcut import Shortcut, ShortcutConfig, unit_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +30,7 @@ class TwoTowerConfig:
     score: Literal["dot", "cosine"] = "dot"
     temperature: float = 1.0
     max_regions: int = 100  # of an image, in training
+    shortcut: ShortcutConfig | None = None  # It adds to each tower's vector, and is `project_dim` wide.
 
 
 class Projection(nn.Module):
@@ -94,14 +96,25 @@ class TwoTowers(nn.Module):
         self.mrfr_head = TiedHead(config.image, self.dtype, torch_init=True)
         self.mrc_head = RegionClassifier(config.image, config.classes, self.dtype, torch_init=True)
         self.itm_head = dense(2, config.image.init_std, self.dtype)
+        if config.shortcut:
+            self.shortcut = Shortcut(config.shortcut)
 
     def vectors(self, pack: Pack, stream: str) -> jax.Array:
         """Return each example's float32 vector from one tower. Two vectors' inner product is their score."""
-        tower = self._tower(stream)
-        vector_NP = tower.projection(tower(pack[stream], pack[stream]["first"])).astype(jnp.float32)
-        if self.config.score == "cosine":
-            vector_NP *= jax.lax.rsqrt(jnp.sum(vector_NP**2, -1, keepdims=True) + 1e-12)
-        return vector_NP
+        tower, first_N = self._tower(stream), pack[stream]["first"]
+        side = "regions" if stream == "regions" else "text"
+        states_TD = tower(pack[stream], None) if self.config.shortcut and side == "text" else None
+        first_ND = tower(pack[stream], first_N) if states_TD is None else states_TD[first_N]
+        vector_NP = tower.projection(first_ND).astype(jnp.float32)
+        if self.config.shortcut:
+            summary_NS = self.shortcut.summaries(side, pack[stream], self.text.trunk.embeddings.words, states_TD)
+            vector_NP += self.shortcut(side, summary_NS)
+        return unit_rows(vector_NP) if self.config.score == "cosine" else vector_NP
+
+    def summaries(self, pack: Pack, stream: str) -> jax.Array:
+        """Return the shortcut's input for each example of a stream. Only the text tower's parameters are read."""
+        states_TD = None if stream == "regions" else self.text(pack[stream], None)
+        return self.shortcut.summaries(stream, pack[stream], self.text.trunk.embeddings.words, states_TD)
 
     def word_logits(self, pack: Pack) -> jax.Array:
         # The original ties this head to the image tower's word table, not the text tower's.
@@ -117,7 +130,7 @@ class TwoTowers(nn.Module):
     def probe(self) -> list[jax.Array]:
         """Run every part once, so that initialisation makes all parameters."""
         text_TD, image_TD = self.text.trunk.probe(), self.image.trunk.probe()
-        return [
+        outputs = [
             self.text.projection(text_TD),
             self.image.projection(image_TD),
             self.mlm_head(text_TD, self.image.trunk.embeddings.words),
@@ -125,6 +138,9 @@ class TwoTowers(nn.Module):
             self.mrc_head(image_TD),
             self.itm_head(image_TD),
         ]
+        if self.config.shortcut:
+            outputs.append(self.shortcut.probe(2 * self.config.text.width, self.config.feature_width))
+        return outputs
 
     def _tower(self, stream: str) -> TextTower | ImageTower:
         return self.image if stream == "regions" else self.text

@@ -1,4 +1,4 @@
-"""LightningDOT's contrastive loss, and its distillation from a frozen UNITER.
+"""LightningDOT's contrastive loss, and its distillation from a frozen UNITER or a dual encoder.
 
 B counts the pairs of one pack, K the packs, N the examples of each, C = K x N the candidates, and P a vector's width.
 """
@@ -16,6 +16,7 @@ from vlp_jax.errors import UserError
 from vlp_jax.nn.losses import SHARED_TEXTS, contrastive, has_equal_caption, mask_scores, masked_average, softened_kl
 from vlp_jax.nn.parameters import Params, variables
 from vlp_jax.nn.products import product
+from vlp_jax.nn.shortcut import unit_rows
 from vlp_jax.recipes.lightningdot.model import TwoTowerConfig, TwoTowers
 from vlp_jax.recipes.lightningdot.settings import Teacher
 from vlp_jax.regiontext.cross import CrossModel, paired_rows
@@ -24,6 +25,8 @@ from vlp_jax.train.recipe import Contrast, Encoded, Objective, Outcome, Training
 from vlp_jax.weights.tables import Weights
 
 _STREAMS = ("text", "regions", "generated")
+_TAUGHT = ("teacher_text", "teacher_image")
+_TARGETS = ("target_text", "target_regions")
 _PREFIX = "teacher/"  # of the teacher's paths among the parameters
 
 
@@ -40,6 +43,9 @@ class ContrastiveMatching:
     generated_weight: float = 0.0
     distiller: "Distiller | None" = None
     taught_images: int = 0  # of each pack
+    teaching: Teacher = dataclasses.field(
+        default_factory=Teacher
+    )  # how a dual encoder teaches, if the packs have its vectors
 
     def objective(self, step_wide: bool) -> Objective:
         contrast = Contrast(self.encode, self.compare)
@@ -48,7 +54,11 @@ class ContrastiveMatching:
     def encode(self, params: Params, pack: Pack, training: Training | None) -> Encoded:
         model = bound(self.model, params, training)
         vectors = {name: model.vectors(pack, name) for name in _STREAMS if name in pack}
-        labels = {name: pack[name] for name in ("real", "image", "described", *SHARED_TEXTS) if name in pack}
+        labels = {
+            name: pack[name]
+            for name in ("real", "image", "described", *SHARED_TEXTS, *_TAUGHT, *_TARGETS)
+            if name in pack
+        }
         if self.distiller:
             labels["teacher"] = self._teacher_scores(self.distiller, params, pack)
         return Encoded(vectors, labels)
@@ -86,10 +96,28 @@ class ContrastiveMatching:
             repeated_BB = i2t_equal_BC[:, pair_B] & (image_C[pair_B, None] != described_C[pair_B])
             candidate_IB = real_B & ~repeated_BB[: len(teacher_IB)]
             terms["distillation"] = self.distiller.ranking_term(student_IB, teacher_IB, candidate_IB, real_B)
+        if "teacher_text" in packs.labels:
+            kl_B = self._divergence(packs, pair_B, t2i_BC, i2t_BC)
+            terms["distillation"] = masked_average(self.teaching.weight * kl_B, real_B)
         text_BP, image_BP = (packs.vectors[name][number, :: self.group] for name in ("text", "regions"))
+        if "target_text" in packs.labels and self.teaching.imitation:
+            target_BP, image_target_BP = (packs.labels[name][number, :: self.group] for name in _TARGETS)
+            distance_B = 2 - jnp.sum(unit_rows(text_BP) * target_BP + unit_rows(image_BP) * image_target_BP, 1)
+            terms["imitation"] = masked_average(self.teaching.imitation * distance_B, real_B)
         return Outcome(
             terms, {"acc": masked_average(right_B, real_B)}, {"real": real_B, "text": text_BP, "image": image_BP}
         )
+
+    def _divergence(self, packs: Encoded, pair_B: jax.Array, t2i_BC: jax.Array, i2t_BC: jax.Array) -> jax.Array:
+        """Return how far each pair's two distributions over the candidates are from those of a dual encoder."""
+        real_C = packs.labels["real"].ravel()
+        text_CP, image_CP = (packs.labels[name].reshape(len(real_C), -1) for name in _TAUGHT)
+        divergences = []
+        for student_BC, query_CP, item_CP in ((t2i_BC, text_CP, image_CP), (i2t_BC, image_CP, text_CP)):
+            teacher_BC = product("bp,cp->bc", query_CP[pair_B], item_CP, jnp.float32, exact=True)
+            student_BC, teacher_BC = mask_scores(student_BC, real_C), mask_scores(teacher_BC, real_C)
+            divergences.append(softened_kl(student_BC, teacher_BC, self.teaching.temperature))
+        return jnp.stack(divergences).mean(0)
 
     def _teacher_scores(self, distiller: "Distiller", params: Params, pack: Pack) -> jax.Array:
         """Return the teacher's scores of the pack's first I images with all its B captions."""

@@ -31,11 +31,11 @@ from vlp_jax.inference.sources import (
 from vlp_jax.inference.storage import ALL_REGIONS, IndexedSplit, SourceInfo
 from vlp_jax.prepare.build import load_ahead
 from vlp_jax.prepare.extractor import extractor_for
-from vlp_jax.recipes.lightningdot.evaluation import VIEWS, tower_encoder
 from vlp_jax.recipes.lightningdot.model import TwoTowers
 from vlp_jax.recipes.lightningdot.weights import LIGHTNINGDOT
 from vlp_jax.regiontext.packs import Selection
 from vlp_jax.regiontext.tasks import PairTask, share_shape
+from vlp_jax.regiontext.vectors import VIEWS, tower_encoder
 from vlp_jax.train.pack_runner import by_pack
 from vlp_jax.train.recipe import activation_dtype
 from vlp_jax.weights.folder import Model
@@ -56,6 +56,7 @@ class Retriever(RetrievalPredictor, DualEncoder):
         super().__init__(name, model)
         self._module = TwoTowers(self.config, dtype=activation_dtype("auto"))
         self.width = self.config.project_dim or self.config.text.width
+        self.scale = 1 / self.config.temperature
 
     def embed_texts(self, texts: Iterable[str]) -> np.ndarray:
         return self._embed("text", InMemoryPairs(pieces=self._word_pieces(texts)))

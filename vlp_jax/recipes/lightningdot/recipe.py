@@ -1,7 +1,6 @@
 """LightningDOT's recipes: pre-training the two towers, and fine-tuning them for retrieval.
 
-Hard negatives are mined in each data set's training split. If equal captions leave too few among a query's top ranks,
-mining searches the top 1,000, and then adds random ones. The draw is saved with the checkpoints.
+Hard negatives are mined in each data set's training split. The draw is saved with the checkpoints.
 """
 
 import dataclasses
@@ -12,18 +11,20 @@ from typing import Any, ClassVar, cast
 
 import numpy as np
 
+import vlp_jax  # A re-ranker may be of any system, and `vlp_jax.search` knows them all.
 from vlp_jax.backbones.bert.model import BertConfig
 from vlp_jax.backbones.bert.weights import BERT
 from vlp_jax.backbones.uniter.weights import UNITER
 from vlp_jax.console import log
 from vlp_jax.data.corpus import open_corpus
-from vlp_jax.data.coverage import TextPurpose, require_coverage, sampled_texts
 from vlp_jax.data.regions import FeatureInfo
+from vlp_jax.data.splits import validation_split
 from vlp_jax.data.streams import Source
 from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.tables import Scores, recall_table
-from vlp_jax.recipes.lightningdot.evaluation import Reranking, SplitVectors, mine_negatives, retrieval_figures
+from vlp_jax.nn.shortcut import ShortcutConfig
+from vlp_jax.recipes.lightningdot.evaluation import Reranking, retrieval_figures
 from vlp_jax.recipes.lightningdot.model import TwoTowerConfig, TwoTowers
 from vlp_jax.recipes.lightningdot.objectives import ContrastiveMatching, Distiller
 from vlp_jax.recipes.lightningdot.settings import (
@@ -35,7 +36,7 @@ from vlp_jax.recipes.lightningdot.settings import (
 )
 from vlp_jax.recipes.lightningdot.tasks import ContrastTask, FineTuningTask, HardNegativeTask, read_generated
 from vlp_jax.recipes.lightningdot.weights import LIGHTNINGDOT
-from vlp_jax.regiontext.cross import CrossModel, pair_scorer
+from vlp_jax.regiontext.cross import CrossModel
 from vlp_jax.regiontext.objectives import MASKED_HEADS, base_task, masked_objective
 from vlp_jax.regiontext.packs import BOTH, Selection, View, masked_view
 from vlp_jax.regiontext.recipe import (
@@ -47,7 +48,11 @@ from vlp_jax.regiontext.recipe import (
     regions_to_read,
     training_command,
 )
+from vlp_jax.regiontext.settings import OWN_TEACHER
+from vlp_jax.regiontext.shortcut import ShortcutFit, lacks_shortcut
 from vlp_jax.regiontext.tasks import PairTask
+from vlp_jax.regiontext.teacher import dual_teacher_name
+from vlp_jax.regiontext.vectors import SplitVectors
 from vlp_jax.train.recipe import ParameterRule, Runner, activation_dtype, warn_of_unused_options
 from vlp_jax.train.starting import (
     Start,
@@ -66,9 +71,9 @@ _PARTS = {  # The paths of the parts that `model.reinit` can name.
     "mlm_head": ("mlm_head/",),
     "mrfr_head": ("mrfr_head/",),
     "mrc_head": ("mrc_head/",),
-    "text_projection": ("text/projection/",),
-    "image_projection": ("image/projection/",),
-    "feature_projection": ("image/trunk/regions/features/", "image/trunk/regions/mask", "mrfr_head/bias"),
+    "text_projection": ("text/projection/", "shortcut/"),
+    "image_projection": ("image/projection/", "shortcut/"),
+    "feature_projection": ("image/trunk/regions/features/", "image/trunk/regions/mask", "mrfr_head/bias", "shortcut/"),
 }
 
 
@@ -93,6 +98,21 @@ class TwoTowerRecipe(PairRecipe):
         weights = checked_weights(
             start, model, corpus.root, corpus.features, parts=_PARTS, reinit=reinit, unused=cls.unused
         )
+        is_new = not any(start.config_as(LIGHTNINGDOT) for start in starts.values())
+        if (settings.model.shortcut and is_new) or (config.shortcut and lacks_shortcut(weights)):
+            fit = ShortcutFit(
+                lambda shortcut: TwoTowers(_with_shortcut(config, shortcut)),
+                reads="text/trunk/",
+                outputs=("text/projection/output/", "image/projection/output/"),
+                settings=settings,
+                corpus=corpus,
+                tokenizer=tokenizer,
+                positions=config.text.positions,
+                teacher=settings.teacher.model,
+                width=settings.model.project_dim,
+            )
+            shortcut, weights = fit.add_to(weights)
+            config = _with_shortcut(config, shortcut)
         return new_model(LIGHTNINGDOT, config, weights, tokenizer, corpus.features)
 
     def __init__(self, settings: TwoTowerSettings, card: ModelCard) -> None:
@@ -104,7 +124,9 @@ class TwoTowerRecipe(PairRecipe):
         )
         self.model = TwoTowers(config, settings.model.dropout, activation_dtype(settings.precision))
         self.distiller = None
-        if settings.teacher.model:
+        self.dual_teacher = dual_teacher_name(settings.teacher.model, self.main.features, config.shortcut)
+        self.imitated = config.shortcut.teacher if config.shortcut else ""
+        if not self.dual_teacher and settings.teacher.model not in ("", OWN_TEACHER):
             self.distiller = Distiller(CrossModel.load(settings.teacher.model, self.model.dtype), settings.teacher)
 
     @functools.cached_property
@@ -131,8 +153,11 @@ class TwoTowerRecipe(PairRecipe):
     def scorer(self, data: Mapping[str, Selection], selecting: bool) -> EvaluateDataset:
         per_pack = self.settings.examples_per_pack
         vectors = {name: SplitVectors(self.model, selection, per_pack) for name, selection in data.items()}
-        rerankings = self._rerankings(data) if self.settings.rerank.model and not selecting else {}
-        return lambda runner, name: retrieval_figures(runner, vectors[name], rerankings.get(name))
+        if selecting or not self.settings.rerank.model:
+            return lambda runner, name: retrieval_figures(runner, vectors[name])
+        reranking = self._reranking
+        scorers = {name: reranking.model.pair_scorer(self.corpora[name], data[name].split) for name in data}
+        return lambda runner, name: reranking.figures(runner, vectors[name], scorers[name])
 
     def parameter_rule(self, path: str) -> ParameterRule:
         return tower_rule(path, self.model.config, self.unused)
@@ -140,24 +165,17 @@ class TwoTowerRecipe(PairRecipe):
     def table(self, scores: Scores) -> str:
         return recall_table(scores)
 
-    def _rerankings(self, data: Mapping[str, Selection]) -> dict[str, Reranking]:
-        """Load the re-ranker, and open each data set as it reads it: with its own tokeniser and limits."""
-        reranker = CrossModel.load(self.settings.rerank.model, self.model.dtype)
-        reranker.require_heads([reranker.score_head])
-        tokenizer = reranker.tokenizer_or(self.tokenizer)
-        config = reranker.module.config
-        rerankings = {}
-        for name, selection in data.items():
-            corpus, split = self.corpora[name], selection.split
-            reranker.require_data(corpus)
-            texts = sampled_texts(corpus, split)
-            require_coverage(tokenizer, texts, f"{split} of {corpus.root}", _reranker_remedy, TextPurpose.SCORING)
-            pairs = corpus.pairs(split, tokenizer, config.max_regions)
-            longest = config.trunk.positions - 2
-            reread = dataclasses.replace(selection, pairs=pairs, tokenizer=tokenizer, longest_caption=longest)
-            scorer = pair_scorer(reranker.module, reread, self.settings.examples_per_pack)
-            rerankings[name] = Reranking(reranker, scorer, self.settings.rerank.depths)
-        return rerankings
+    @functools.cached_property
+    def _reranking(self) -> Reranking:
+        """The re-ranker, with the main data set's validation split if its weight is to be fitted."""
+        options = self.settings.rerank
+        reranker = vlp_jax.search.load_reranker(options.model, self.tokenizer)
+        validation = None
+        if options.weight is None and (split := validation_split(self.splits())):
+            data = self.evaluation_data(split)[self.settings.data.name]
+            vectors = SplitVectors(self.model, data, self.settings.examples_per_pack)
+            validation = vectors, reranker.pair_scorer(self.main, split)
+        return Reranking(reranker, options.depths, self.model.config.temperature, options.weight, validation)
 
 
 class Pretrain(TwoTowerRecipe):
@@ -168,11 +186,14 @@ class Pretrain(TwoTowerRecipe):
 
     def __init__(self, settings: PretrainSettings, card: ModelCard) -> None:
         super().__init__(settings, card)
-        itm = ContrastiveMatching(self.model, settings.same_image_negatives).objective(settings.negatives == "step")
+        matching = ContrastiveMatching(self.model, settings.same_image_negatives, teaching=settings.teacher)
+        itm = matching.objective(settings.negatives == "step")
         distil = self.distiller.masked_term if self.distiller else None
         self.objectives = {
             name: itm if name == "itm" else masked_objective(self.model, name, distil) for name in settings.objectives
         }
+        if self.dual_teacher and settings.teacher.model != OWN_TEACHER and "itm" not in self.objectives:
+            raise UserError("A dual encoder as config.teacher.model teaches itm alone. Give that a share.")
         if self.distiller:
             taught = [base_task(name) for name in self.objectives if name != "itm"]
             if not taught:
@@ -220,6 +241,7 @@ class Retrieval(TwoTowerRecipe):
             settings.data.generated.weight,
             self.distiller,
             settings.teacher.images,
+            settings.teacher,
         )
         self.objectives = {"itm": matching.objective(settings.negatives == "step")}
 
@@ -230,13 +252,13 @@ class Retrieval(TwoTowerRecipe):
             generated = read_generated(path, data.pairs.image_names(), self.tokenizer, self.limits.positions)
         view = View((*BOTH, "generated") if generated else BOTH, padded=self.distiller is not None)
         if self.settings.hard_negatives:
-            return HardNegativeTask(data, view, generated, self.settings.hard_negatives)
+            return HardNegativeTask(data, view, generated, negatives=self.settings.hard_negatives)
         return FineTuningTask(data, view, generated)
 
     def mine(self, source: Source, runner: Runner, rng: np.random.Generator) -> np.ndarray:
         task = cast(HardNegativeTask, source.task)
         text_NP, image_MP = SplitVectors(self.model, task.data, self.settings.examples_per_pack)(runner)
-        return mine_negatives(text_NP, image_MP, task.items, task.relevance, task.negatives, rng, runner.mesh)
+        return task.mine(text_NP, image_MP, rng, runner.mesh)
 
     def advice(self, model: str, data: str) -> str:
         return (
@@ -262,10 +284,6 @@ def tower_rule(path: str, config: TwoTowerConfig, unused: tuple[str, ...]) -> Pa
     """Return a parameter's rule. Each tower, with the heads that read it, is a stack of its own."""
     tower = config.text if path.startswith(("text/", "mlm_head/")) else config.image
     return region_text_rule(path, tower.layers, unused)
-
-
-def _reranker_remedy(encoder: str) -> str:
-    return f"Re-rank with a UNITER that was trained from {encoder or 'scratch on such text'}."
 
 
 # A new run's towers, which may each start from another model
@@ -340,8 +358,13 @@ def _model_config(
         classes=earlier.classes if earlier and not settings.classifies else features.classes,
         image_token=earlier_image.image_token if earlier_image else tokenizer.cls_id,
         max_regions=regions_to_read(settings.data.max_bb, earlier_image.max_regions if earlier_image else None),
+        shortcut=earlier.shortcut if earlier else None,
         **_scoring_fields(settings.model, earlier),
     )
+
+
+def _with_shortcut(config: TwoTowerConfig, shortcut: ShortcutConfig) -> TwoTowerConfig:
+    return dataclasses.replace(config, shortcut=shortcut, project_dim=shortcut.width)
 
 
 def _new_trunk(tower: str, settings: TowerSettings, other: BertConfig | None, pieces: int) -> BertConfig:

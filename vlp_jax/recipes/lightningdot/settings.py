@@ -7,7 +7,16 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import pydantic
 from pydantic import Field
 
-from vlp_jax.regiontext.settings import FurtherData, FurtherTasks, PairData, PairSettings, PretrainingSettings, Tasks
+from vlp_jax.regiontext.settings import (
+    OWN_TEACHER,
+    FurtherData,
+    FurtherTasks,
+    PairData,
+    PairSettings,
+    PretrainingSettings,
+    ShortcutChoice,
+    Tasks,
+)
 from vlp_jax.train.settings import CommaList, Section, reinit_field
 
 Part = Literal["mlm_head", "mrfr_head", "mrc_head", "text_projection", "image_projection", "feature_projection"]
@@ -55,8 +64,15 @@ class ModelSettings(Section):
     temperature: float | None = Field(
         None, gt=0, description="Scores are divided by this in the loss; if unset, as the model was trained, or 1."
     )
+    shortcut: ShortcutChoice = False
     dropout: float = Field(0.1, ge=0, lt=1, description="The dropout rate of hidden states and attention weights.")
     reinit: Annotated[tuple[Part, ...], CommaList] = reinit_field(Part)
+
+    @pydantic.model_validator(mode="after")
+    def _shortcut_has_a_place(self) -> Self:
+        if self.shortcut and self.project_dim == 0:
+            raise ValueError("config.model.project_dim=0 has no place for a shortcut. Set model.shortcut=False.")
+        return self
 
 
 class FusedModelSettings(ModelSettings):
@@ -73,11 +89,16 @@ class FusedModelSettings(ModelSettings):
 
 
 class Teacher(Section):
-    """The `teacher` section: distillation from a UNITER."""
+    """The `teacher` section: distillation from a UNITER or a dual encoder."""
 
-    model: str = Field("", description="A frozen UNITER to distil, in any form that `init` takes.")
+    model: str = Field(
+        "", description="A frozen UNITER or dual encoder to distil; auto is the one that made the regions."
+    )
     temperature: float = Field(1.0, gt=0, description="Divides both models' outputs.")
     weight: float = Field(0.5, gt=0, description="Of the distillation term, beside the whole task loss.")
+    imitation: float = Field(
+        10.0, ge=0, description="Of the distance to a dual encoder's own vectors, if the shortcut was fitted to those."
+    )
     mean: Literal["row", "element"] = Field(
         "row",
         description="Whether the KL term is a mean over rows, or over elements, which weakens it as in the original.",
@@ -93,9 +114,12 @@ class RankingTeacher(Teacher):
 class Rerank(Section):
     """The `rerank` section."""
 
-    model: str = Field("", description="A UNITER that re-ranks the top candidates in final evaluations.")
+    model: str = Field("", description="A cross-encoder that re-ranks the top candidates in final evaluations.")
     depths: Annotated[tuple[Annotated[int, Field(ge=1, le=1000)], ...], CommaList] = Field(
         (10, 20), min_length=1, description="How many candidates of each query it re-ranks; each is reported."
+    )
+    weight: float | None = Field(
+        None, ge=0, le=1, description="Its share of the score that orders them; if unset, fitted on validation."
     )
 
 
@@ -131,7 +155,7 @@ class TwoTowerSettings(PairSettings):
             "tokenizer=": self.tokenizer,
             "model.image.init=": self.model.image.init,
             "model.image.width=None": encoder and self.model.image.width,
-            "teacher.model=": self.teacher.model,
+            "teacher.model=": self.teacher.model not in ("", OWN_TEACHER),
         }
         flags = [f"model.text.init={encoder}", *(flag for flag, is_set in tied.items() if is_set)]
         return " ".join(f"--config.{flag}" for flag in flags)

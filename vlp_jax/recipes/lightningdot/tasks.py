@@ -1,6 +1,5 @@
 """The tasks of LightningDOT's contrastive loss, and the generated captions that fine-tuning may mix into its scores."""
 
-import copy
 import dataclasses
 import hashlib
 from collections.abc import Sequence
@@ -14,8 +13,9 @@ from vlp_jax.data.packing import Pack, pad
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError, some
+from vlp_jax.regiontext.mining import MinedPairs
 from vlp_jax.regiontext.packs import Example
-from vlp_jax.regiontext.tasks import PairTask, other_captions, other_images, with_wrong_captions, with_wrong_images
+from vlp_jax.regiontext.tasks import PairTask
 
 _KEY = "caption_multiple"
 
@@ -25,6 +25,7 @@ class ContrastTask(PairTask):
     """Pairs that are each other's negatives. If texts repeat, a pack also says which shared texts each one has."""
 
     contrasts = True
+    taught = True
 
     def load(self, plan: PackPlan, rng: np.random.Generator) -> Pack:
         pack = super().load(plan, rng)
@@ -57,30 +58,8 @@ class FineTuningTask(ContrastTask):
 
 
 @dataclasses.dataclass
-class HardNegativeTask(FineTuningTask):
-    """A `MinedTask`, whose example is a pair followed by its mined negatives.
-
-    Until it has a table its negatives are random, which is what its shape is worked out from.
-    """
-
-    negatives: int = 1
-    table: np.ndarray | None = None  # from `mine_negatives`, over this task's examples
-    recombines = True
-
-    def with_mined(self, table: np.ndarray) -> "HardNegativeTask":
-        task = copy.copy(self)
-        task.table = table
-        return task
-
-    def choose(self, examples: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        caption_N, image_N = super().choose(examples, rng)
-        if self.table is None:
-            caption_NK = other_captions(self, image_N, self.negatives, rng)
-            image_NK = other_images(self, caption_N, self.negatives, rng)
-        else:
-            caption_NK = with_wrong_captions(self, image_N, self.items[self.table[examples, 0]], rng)
-            image_NK = with_wrong_images(self, caption_N, self.table[examples, 1], rng)
-        return np.column_stack([caption_N, caption_NK]), np.column_stack([image_N, image_NK])
+class HardNegativeTask(FineTuningTask, MinedPairs):
+    """Contrasted pairs, each followed by its mined negatives."""
 
 
 @dataclasses.dataclass(frozen=True)

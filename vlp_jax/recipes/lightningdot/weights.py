@@ -70,6 +70,7 @@ def _read(source: TorchCheckpoint, heads: Sequence[int]) -> ImportPlan:
 def _write(config: TwoTowerConfig, weights: Weights, layout: str | None) -> ExportPlan:
     """Write a model with heads as a pre-training file, which fine-tuning and evaluation also take."""
     uniter.require_fixed_bert(config.image)
+    uniter.require_no_shortcut(config.shortcut)
     if config.image_token != _IMAGE_TOKEN:
         config, weights = _with_original_image_token(config, weights)
     if any(path.startswith(uniter.HEADS) for path in weights):

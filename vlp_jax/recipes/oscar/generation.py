@@ -66,7 +66,7 @@ class CaptionGenerator:
 
     def search(self, settings: CaptionDecodingSettings, params: Params, pack: Pack) -> Decoded:
         """Return each image's best captions, by greedy decoding or by beam search."""
-        decoder = self.decoder(params, pack, settings.num_beams)
+        decoder = self.model.config.guidance.steering(self.decoder(params, pack, settings.num_beams), pack)
         shaping = Shaping(settings.repetition_penalty)
         if settings.num_beams == 1:
             return draw_sequences(decoder, choose_greedily, shaping).closed(self.symbols)

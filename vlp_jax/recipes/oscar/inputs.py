@@ -16,6 +16,7 @@ from vlp_jax.data.tokenizers.spacing import learn_spacing
 from vlp_jax.data.tokenizers.spelling import learn_spelling
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError, some
+from vlp_jax.recipes.oscar.guidance import Guidance
 from vlp_jax.recipes.oscar.model import ClassifierConfig, OscarConfig
 from vlp_jax.recipes.oscar.settings import CaptioningSettings, OscarSettings
 from vlp_jax.recipes.oscar.tasks import Lengths
@@ -23,8 +24,9 @@ from vlp_jax.recipes.oscar.tasks import Lengths
 # The options of config.model, and the fields that they set.
 _CLASSIFIER_OPTIONS = {"att_mask_type": "mask"}
 _LENGTH_OPTIONS = {"max_seq_length": "text", "max_seq_a_length": "caption", "add_od_labels": "tags"}
+_GUIDANCE_OPTIONS = {"no_repeat_ngram_size": "no_repeat_ngram_size", "tag_bonus": "tag_bonus"}
 
-C = TypeVar("C", Lengths, ClassifierConfig)
+C = TypeVar("C", Lengths, ClassifierConfig, Guidance)
 
 
 def with_input_options(config: OscarConfig, settings: OscarSettings, *, trained: bool) -> OscarConfig:
@@ -47,6 +49,7 @@ def with_input_options(config: OscarConfig, settings: OscarSettings, *, trained:
     if config.classifier:
         config = dataclasses.replace(config, classifier=overridden(config.classifier, _CLASSIFIER_OPTIONS))
     config = dataclasses.replace(config, lengths=overridden(config.lengths, _LENGTH_OPTIONS))
+    config = dataclasses.replace(config, guidance=overridden(config.guidance, _GUIDANCE_OPTIONS))
     return with_length(config, settings.max_gen_length if isinstance(settings, CaptioningSettings) else None)
 
 

@@ -13,6 +13,8 @@ from vlp_jax.data.packing import Pack
 from vlp_jax.nn.attention import same_segment
 from vlp_jax.nn.layers import Dropout, dense, layer_norm
 from vlp_jax.nn.products import score_dense
+from vlp_jax.nn.shortcut import Shortcut, ShortcutConfig, WithPairShortcut
+from vlp_jax.recipes.oscar.guidance import Guidance
 from vlp_jax.recipes.oscar.tasks import CAPTION, QUERY, TAG, Lengths
 
 BOX_COLUMNS = 6  # the corners, the width and the height, which follow the detector's values
@@ -41,6 +43,8 @@ class OscarConfig:
     lengths: Lengths = Lengths()  # noqa: RUF009 - it is frozen
     max_regions: int = 50
     standardised: bool = False  # A fixed mean and deviation are taken out of each feature.
+    shortcut: ShortcutConfig | None = None  # It adds to the logit of a match.
+    guidance: Guidance = Guidance()  # noqa: RUF009 - it is frozen
 
 
 class RegionProjection(nn.Module):
@@ -49,6 +53,7 @@ class RegionProjection(nn.Module):
     config: BertConfig
     norm_eps: float | None
     standardised: bool
+    dropout: float
     dtype: DTypeLike
 
     @nn.compact
@@ -56,6 +61,7 @@ class RegionProjection(nn.Module):
         if self.standardised:
             mean_F = self.param("fixed_mean", nn.initializers.zeros, features_TF.shape[1:])
             features_TF = (features_TF - mean_F) / self.param("fixed_deviation", nn.initializers.ones, mean_F.shape)
+        features_TF = Dropout(self.dropout)(features_TF)
         row_TF = jnp.concatenate([features_TF, geometry_T7[:, :BOX_COLUMNS]], 1, dtype=self.dtype)
         x_TD = dense(self.config.width, self.config.init_std, self.dtype, "features")(row_TF)
         return x_TD if self.norm_eps is None else layer_norm(self.norm_eps, self.dtype, "norm")(x_TD)
@@ -66,10 +72,13 @@ class OscarTrunk(Bert):
 
     region_norm_eps: float | None = None
     standardised: bool = False
+    feature_dropout: float = 0.0
 
     def setup(self) -> None:
         super().setup()
-        self.regions = RegionProjection(self.config, self.region_norm_eps, self.standardised, self.dtype)
+        self.regions = RegionProjection(
+            self.config, self.region_norm_eps, self.standardised, self.feature_dropout, self.dtype
+        )
 
     def embed(self, stream: Pack) -> jax.Array:
         words_TD = self.embeddings(stream["ids"], stream["positions"], (stream["parts"] == TAG).astype(jnp.int32))
@@ -92,18 +101,25 @@ class PairClassifier(nn.Module):
         return score_dense(self.config.labels, self.init_std, self.dtype, "output")(x_ND)
 
 
-class Oscar(nn.Module):
+class Oscar(WithPairShortcut):
     """The trunk, with a head for words or a classifier of pairs."""
 
     config: OscarConfig
     dropout: float = 0.0
     dtype: DTypeLike = jnp.float32
     attention_dropout: float | None = None
+    feature_dropout: float = 0.0
 
     def setup(self) -> None:
         config, trunk = self.config, self.config.trunk
         self.trunk = OscarTrunk(
-            trunk, self.dropout, self.dtype, self.attention_dropout, config.region_norm_eps, config.standardised
+            trunk,
+            self.dropout,
+            self.dtype,
+            self.attention_dropout,
+            config.region_norm_eps,
+            config.standardised,
+            self.feature_dropout,
         )
         self.mlm_head = TiedHead(trunk, self.dtype, trunk.activation, biased=config.head != "2020")
         if config.head in ("untied", "2020"):
@@ -111,6 +127,8 @@ class Oscar(nn.Module):
             self.decoder = self.param("decoder", initial, (trunk.vocab_size, trunk.width))
         if config.classifier:
             self.match_head = PairClassifier(config.classifier, trunk.init_std, self.dropout, self.dtype)
+        if config.shortcut:
+            self.shortcut = Shortcut(config.shortcut)
 
     def caption_states(self, stream: Pack, read_M: jax.Array | None) -> jax.Array:
         return self.trunk.encoder(self.trunk.embed(stream), caption_mask(stream), read_M)
@@ -128,7 +146,10 @@ class Oscar(nn.Module):
         assert self.config.classifier
         visible_BLL = match_mask(stream, self.config.classifier.mask)
         first_ND = self.trunk.encoder(self.trunk.embed(stream), visible_BLL, stream["first"])
-        return self.match_head(self.trunk.pool(first_ND))
+        logits_NC = self.match_head(self.trunk.pool(first_ND))
+        if self.config.shortcut:
+            logits_NC = logits_NC.at[:, -1].add(self.shortcut.pair_logits(stream, self.trunk.embeddings.words))
+        return logits_NC
 
     def probe(self) -> list[jax.Array]:
         """Run every part once, so that initialisation makes all parameters."""
@@ -138,6 +159,8 @@ class Oscar(nn.Module):
             outputs.append(self.word_logits(x_TD))
         if self.config.classifier:
             outputs.append(self.match_head(x_TD))
+        if self.config.shortcut:
+            outputs.append(self.shortcut.probe(self.config.trunk.width, self.config.feature_width))
         return outputs
 
 

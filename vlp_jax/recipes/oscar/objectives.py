@@ -69,9 +69,9 @@ def match_objective(model: Oscar) -> Objective:
     return Objective(loss)
 
 
-def match_scores(model: Oscar, params: Params, pack: Pack) -> jax.Array:
+def match_scores(model: Oscar, params: Params, pack: Pack, training: Training | None = None) -> jax.Array:
     """Return the log-odds of a match, which unlike its probability does not saturate; with one label, its logit."""
-    logits_NC = bound(model, params, None).match_logits(pack["joint"])
+    logits_NC = bound(model, params, training).match_logits(pack["joint"])
     return logits_NC[:, 0] if logits_NC.shape[1] == 1 else logits_NC[:, 1] - logits_NC[:, 0]
 
 

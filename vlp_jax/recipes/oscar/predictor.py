@@ -14,10 +14,11 @@ from vlp_jax.data import packing
 from vlp_jax.data.captions.pairs import Pairs
 from vlp_jax.data.packing import Pack, PackShape, Rows, round_up
 from vlp_jax.data.streams import PackPlan
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.inference.batching import Buckets, InMemoryPairs, TaggedRegions
 from vlp_jax.inference.predictor import SPLIT, Flag, Request, ResultRow, checked_options
-from vlp_jax.inference.regions import PairPredictor, Picture, RegionTextPredictor, checked_images, is_feature_file
+from vlp_jax.inference.regions import Picture, RegionTextPredictor, Reranker, checked_images, is_feature_file
 from vlp_jax.recipes.oscar.generation import CaptionGenerator, captions_by_image
 from vlp_jax.recipes.oscar.inputs import needs_tags, with_length
 from vlp_jax.recipes.oscar.model import Oscar
@@ -109,20 +110,26 @@ class _OscarPredictor(RegionTextPredictor):
         )
 
 
-class Matcher(_OscarPredictor, PairPredictor):
+class Matcher(Reranker, _OscarPredictor):
     """An Oscar model that was trained for retrieval. It has to run once for every pair."""
 
     task = "retrieval"
+
+    def __init__(self, name: str, model: Model, tokenizer: TextTokenizer | None = None) -> None:
+        super().__init__(name, model, tokenizer)
+        self._pair_logits = functools.partial(match_scores, self._module)
+        self._view = MatchView(lengths=self.config.lengths)
+        self._positions = self.config.lengths.text
+
+    def _pair_regions(self, images: Iterable[Picture]) -> list[TaggedRegions]:
+        return self._tagged_regions(images)
 
     def score(self, texts: Iterable[str], images: Iterable[Picture]) -> np.ndarray:
         """Return the probability that each text goes with the image at its place.
 
         A list of one goes with all of the other. A model with one label gives its raw output instead.
         """
-        pairs = InMemoryPairs.broadcast(self._word_pieces(texts), self._tagged_regions(images))
-        function = functools.partial(match_scores, self._module)
-        lengths = self.config.lengths
-        scores = self._run("pair_scores", function, pairs, MatchView(lengths=lengths), lengths.text).astype(np.float64)
+        scores = self.logits(texts, images).astype(np.float64)
         return scores if self.config.classifier.labels == 1 else np.exp(-np.logaddexp(0, -scores))
 
 

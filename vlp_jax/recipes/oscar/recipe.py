@@ -16,12 +16,14 @@ from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.streams import Source
 from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
+from vlp_jax.recipes.oscar.guidance import Guidance
 from vlp_jax.recipes.oscar.inputs import needs_tags, trimmed, with_input_options
 from vlp_jax.recipes.oscar.model import Oscar, OscarConfig
-from vlp_jax.recipes.oscar.settings import OscarSettings
+from vlp_jax.recipes.oscar.settings import MatchSettings, OscarSettings
 from vlp_jax.recipes.oscar.tasks import Lengths
 from vlp_jax.recipes.oscar.weights import OSCAR
 from vlp_jax.regiontext.recipe import InputLimits, PairRecipe, open_mixture, regions_to_read
+from vlp_jax.regiontext.shortcut import ShortcutFit, lacks_shortcut
 from vlp_jax.regiontext.tasks import PairTask
 from vlp_jax.train.recipe import activation_dtype
 from vlp_jax.train.starting import Start, checked_weights, choose_word_pieces, fit_bert, new_model, open_start
@@ -34,7 +36,7 @@ _DEVIATION = "trunk/regions/fixed_deviation"
 _PARTS = {  # The paths of the parts that `model.reinit` can name.
     "mlm_head": ("mlm_head/", "decoder"),
     "match_head": ("match_head/",),
-    "feature_projection": ("trunk/regions/",),
+    "feature_projection": ("trunk/regions/", "shortcut/"),
 }
 _IMAGES_TO_MEASURE = 1000
 _EVAL_LOGS = "eval_logs.json"
@@ -75,6 +77,7 @@ class OscarRecipe(PairRecipe):
             region_norm_eps=_region_norm_eps(settings, earlier),
             lengths=same_task.lengths if same_task else Lengths(),
             max_regions=regions_to_read(settings.data.max_bb, same_task.max_regions if same_task else None, default=50),
+            guidance=same_task.guidance if same_task else Guidance(),
             standardised=_standardises(settings, earlier),
         )
         config = cls.with_head(config, settings, same_task)
@@ -90,6 +93,21 @@ class OscarRecipe(PairRecipe):
         )
         if config.standardised and _MEAN not in weights:
             weights |= _feature_statistics(training)
+        if isinstance(settings, MatchSettings) and lacks_shortcut(weights):
+            is_new = same_task is None  # A start that is a ranker already stays as it is.
+            if config.shortcut or (is_new and settings.model.shortcut):
+                fit = ShortcutFit(
+                    lambda shortcut: Oscar(dataclasses.replace(config, shortcut=shortcut)),
+                    reads="trunk/embeddings/",
+                    outputs=("match_head/output/",),
+                    settings=settings,
+                    corpus=corpus,
+                    tokenizer=tokenizer,
+                    positions=config.lengths.text,
+                    teacher=settings.teacher.model,
+                )
+                shortcut, weights = fit.add_to(weights)
+                config = dataclasses.replace(config, shortcut=shortcut)
         mostly_tagged = 2 * np.count_nonzero(training.tag_lengths) > len(training.tag_lengths)
         features = corpus.features.with_tags() if config.lengths.tags and mostly_tagged else corpus.features
         return new_model(OSCAR, config, weights, tokenizer, features)
@@ -124,7 +142,9 @@ class OscarRecipe(PairRecipe):
         slots = config.lengths.caption if config.task == "captioning" else config.lengths.text
         super().__init__(settings, card, InputLimits(slots, config.feature_width, 0, config.max_regions))
         dtype = activation_dtype(settings.precision)
-        self.model = Oscar(config, settings.model.dropout, dtype, settings.model.attention_dropout)
+        self.model = Oscar(
+            config, settings.model.dropout, dtype, settings.model.attention_dropout, settings.model.feature_dropout
+        )
         self.blocks = config.trunk.layers
 
     def check_inputs(self, splits: Sequence[str], *, training: bool) -> None:

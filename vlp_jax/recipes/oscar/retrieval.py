@@ -10,6 +10,7 @@ import numpy as np
 
 from vlp_jax.data.formats.entries import id_key
 from vlp_jax.data.oscar_files.tables import read_candidates, read_image_keys
+from vlp_jax.data.streams import Source
 from vlp_jax.errors import UserError, some
 from vlp_jax.metrics.retrieval import DEPTHS
 from vlp_jax.metrics.tables import Scores, recall_table
@@ -30,9 +31,12 @@ from vlp_jax.regiontext.evaluation import (
     places_in,
     warn_if_many,
 )
+from vlp_jax.regiontext.mining import MinedLists
 from vlp_jax.regiontext.packs import Selection
+from vlp_jax.regiontext.ranking import FirstStage, list_objective
 from vlp_jax.regiontext.recipe import EvaluateDataset
 from vlp_jax.regiontext.tasks import PairTask
+from vlp_jax.regiontext.teacher import dual_teacher_name
 from vlp_jax.train.recipe import EvaluateSplit, Runner
 from vlp_jax.weights.folder import ModelCard
 
@@ -49,20 +53,37 @@ class OscarRetrieval(OscarRecipe):
         classifier = same_task.classifier if same_task and same_task.classifier else ClassifierConfig()
         asked: dict[str, Any] = {"labels": settings.model.num_labels, "hidden_scale": settings.model.cls_hidden_scale}
         changes = {field: value for field, value in asked.items() if value is not None}
-        return dataclasses.replace(config, classifier=dataclasses.replace(classifier, **changes))
+        shortcut = same_task.shortcut if same_task else None
+        return dataclasses.replace(config, classifier=dataclasses.replace(classifier, **changes), shortcut=shortcut)
 
     def __init__(self, settings: MatchSettings, card: ModelCard) -> None:
         super().__init__(settings, card)
         self.objectives = {"match": match_objective(self.model)}
+        if settings.mined_negatives:
+            self.dual_teacher = dual_teacher_name(
+                settings.teacher.model, self.main.features, self.model.config.shortcut
+            )
+            logits = functools.partial(match_scores, self.model)
+            self.objectives = {"match": list_objective(logits, settings.mined_negatives, settings.teacher)}
         self._view = MatchView(lengths=self.model.config.lengths)
-        self._prefix = CANDIDATES if settings.eval_candidates or settings.eval_caption_index_file else ""
+        self._first_stage = FirstStage(self.model, has_shortcut=self.model.config.shortcut is not None)
+        narrowed = settings.eval_img_keys_file or settings.eval_caption_index_file or settings.num_captions_per_img_val
+        self._shortlist = settings.eval_shortlist if self._first_stage.has_shortcut and not narrowed else 0
+        self._candidates = 0 if self._shortlist else settings.eval_candidates
+        self._prefix = CANDIDATES if self._candidates or settings.eval_caption_index_file else ""
 
     @functools.cached_property
     def score(self) -> str:
         return self._prefix + self.recall_metric()
 
     def task(self, objective: str, data: Selection, training: bool) -> PairTask:
+        if self.settings.mined_negatives:
+            self._first_stage.require_for_mining(self.settings.teacher.model, self.dual_teacher)
+            return MinedLists(data, self._view, negatives=self.settings.mined_negatives)
         return MatchTask(data, self._view, self.settings.num_captions_per_img_train)
+
+    def mine(self, source: Source, runner: Runner, rng: np.random.Generator) -> np.ndarray:
+        return self._first_stage.mine(source, runner, rng)
 
     def pair_scorer(self, data: Selection) -> PairScorer:
         """Return what scores any pairs of a split's captions and images with this model."""
@@ -76,6 +97,8 @@ class OscarRetrieval(OscarRecipe):
         """Return the function that ranks one data set. The original's files apply to the main one's `eval_split`."""
         settings = self.settings
         scorer = self.pair_scorer(data)
+        if self._shortlist:
+            return self._first_stage.evaluator(scorer, self._shortlist)
         files_apply = name == settings.data.name and data.split == settings.eval_split
         image_M = np.arange(len(data.pairs.region_counts))
         if files_apply and settings.eval_img_keys_file:
@@ -92,7 +115,7 @@ class OscarRetrieval(OscarRecipe):
         return lambda runner: among_all(runner, scorer, caption_N, image_M)
 
     def reports(self, entries: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
-        sampled = self.settings.eval_candidates and not self.settings.eval_caption_index_file
+        sampled = self._candidates and not self.settings.eval_caption_index_file
         direction = "text_to_image" if sampled else "image_to_text"
         recalls = {f"R{k}": f"{self._prefix}{direction}_r{k}" for k in DEPTHS}
         return self.eval_logs(entries, recalls, best="R1", scale=0.01)

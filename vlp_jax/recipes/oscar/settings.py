@@ -9,7 +9,7 @@ from pydantic import Field
 from vlp_jax.decoding.decoder import Shaping
 from vlp_jax.recipes.oscar.model import MaskType
 from vlp_jax.recipes.oscar.rewards import RewardStyle
-from vlp_jax.regiontext.settings import EvalCandidates, FurtherData, PairSettings, RegionData
+from vlp_jax.regiontext.settings import FurtherData, PairSettings, RankerSettings, RegionData, ShortcutChoice
 from vlp_jax.train.settings import CommaList, EncoderSettings, Fraction, Section, reinit_field
 
 Part = Literal["mlm_head", "match_head", "feature_projection"]
@@ -20,6 +20,9 @@ class OscarModelSettings(EncoderSettings):
     """The `model` section. What is unset is taken from a starting model that was trained for the same task."""
 
     attention_dropout: Fraction | None = Field(None, description="If set, the rate of attention weights alone.")
+    feature_dropout: Fraction = Field(
+        0.0, description="The dropout rate of the regions' features, so that a few images are not learnt by heart."
+    )
     reinit: Annotated[tuple[Part, ...], CommaList] = reinit_field(Part)
     use_img_layernorm: bool | None = Field(
         None, description="Whether regions have a norm; if unset, as in a starting Oscar, or else they do."
@@ -47,6 +50,12 @@ class CaptionModelSettings(OscarModelSettings):
     tie_weights: bool | None = Field(
         None, description="Whether the head's matrix is the word table; if unset, as trained, or it is not."
     )
+    no_repeat_ngram_size: int | None = Field(
+        None, ge=0, le=16, description="A search repeats no run of so many pieces; if unset, as trained, or 0: any."
+    )
+    tag_bonus: float | None = Field(
+        None, ge=0, description="A search adds this to the logits of unwritten tags; if unset, as trained, or 0."
+    )
 
 
 class MatchModelSettings(OscarModelSettings):
@@ -61,6 +70,7 @@ class MatchModelSettings(OscarModelSettings):
     cls_hidden_scale: int | None = Field(
         None, ge=0, description="The classifier's hidden layer, in widths; if unset, as trained, or 0, which is none."
     )
+    shortcut: ShortcutChoice = False
 
 
 class CaptionDecodingSettings(Section):
@@ -107,7 +117,7 @@ class CaptioningSettings(OscarSettings):
     """The settings that both captioning recipes share."""
 
     may_change = (*OscarSettings.may_change, "decoding.*")
-    scoring_keys = (*OscarSettings.scoring_keys, "decoding.*", "max_gen_length")
+    scoring_keys = (*OscarSettings.scoring_keys, "decoding.*", "max_gen_length", "model.no_repeat*", "model.tag_bonus")
 
     model: CaptionModelSettings = CaptionModelSettings()
     max_gen_length: int | None = Field(
@@ -164,16 +174,23 @@ class ScstSettings(CaptioningSettings):
         return self
 
 
-class MatchSettings(OscarSettings):
+class MatchSettings(OscarSettings, RankerSettings):
     """The settings of retrieval."""
 
     sole_objective = "match"
-    may_change = (*OscarSettings.may_change, "eval_img_keys_file", "eval_caption_index_file")
+    may_change = (
+        *OscarSettings.may_change,
+        "eval_img_keys_file",
+        "eval_caption_index_file",
+        "eval_shortlist",
+        "teacher.model",
+    )
     scoring_keys = (
         *OscarSettings.scoring_keys,
         "eval_img_keys_file",
         "eval_caption_index_file",
         "num_captions_per_img_val",
+        "eval_shortlist",
     )
 
     model: MatchModelSettings = MatchModelSettings()
@@ -181,9 +198,14 @@ class MatchSettings(OscarSettings):
         None, ge=1, description="If set, only an image's first so many captions are trained on."
     )
     num_captions_per_img_val: int | None = Field(None, ge=1, description="Likewise in evaluation.")
-    eval_candidates: EvalCandidates = 0
     eval_img_keys_file: str = Field("", description="The images of `eval_split` to evaluate, one key on each line.")
     eval_caption_index_file: str = Field(
         "",
         description="The captions to rank for each image of `eval_split`; `num_captions_per_img_val` cuts the lists.",
     )
+
+    @pydantic.model_validator(mode="after")
+    def _mines_from_all_captions(self) -> Self:
+        if self.mined_negatives and self.num_captions_per_img_train:
+            raise ValueError("config.mined_negatives trains on all captions. Unset config.num_captions_per_img_train.")
+        return self

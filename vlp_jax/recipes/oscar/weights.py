@@ -9,12 +9,14 @@ import numpy as np
 import pydantic
 
 from vlp_jax.backbones.bert import weights as bert
+from vlp_jax.backbones.uniter.weights import require_no_shortcut
 from vlp_jax.console import log
 from vlp_jax.data.pickles import read_torch_file
 from vlp_jax.data.regions import ORIGINAL_DETECTOR, FeatureInfo
 from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError
+from vlp_jax.recipes.oscar.guidance import Guidance
 from vlp_jax.recipes.oscar.model import BOX_COLUMNS, ClassifierConfig, MaskType, Oscar, OscarConfig
 from vlp_jax.recipes.oscar.tasks import Lengths
 from vlp_jax.weights.family import Backbone, ConfigFiles, ExportPlan, ImportPlan, ModelFamily
@@ -152,6 +154,7 @@ def _read_flags(source: TorchCheckpoint) -> _Flags:
 
 def _write(config: OscarConfig, weights: Weights, layout: str | None) -> ExportPlan:
     bert.require_early_activation(config.trunk)
+    require_no_shortcut(config.shortcut)
     if config.standardised:
         config = dataclasses.replace(config, standardised=False)
         weights = _unstandardised(weights)
@@ -197,6 +200,9 @@ def _config_files(config: OscarConfig, card: ModelCard, tensor_names: Collection
             f"Give the original --num_labels {classifier.labels} --att_mask_type {classifier.mask}: "
             "its evaluation does not take them from the checkpoint."
         )
+
+    if config.guidance != Guidance():
+        log.warning("The original's search has no tag_bonus or no_repeat_ngram_size, so its captions will differ.")
 
     config_files: ConfigFiles = {CONFIG: bert.bert_json(config.trunk) | shared}
     if classifier.hidden_scale:

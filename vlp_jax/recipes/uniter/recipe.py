@@ -6,10 +6,13 @@ import statistics
 from collections.abc import Mapping
 from typing import ClassVar
 
+import numpy as np
+
 from vlp_jax.backbones.bert.weights import BERT
 from vlp_jax.backbones.uniter.model import UniterConfig, UniterWithHeads
 from vlp_jax.backbones.uniter.weights import UNITER
 from vlp_jax.data.corpus import open_corpus
+from vlp_jax.data.streams import Source
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.tables import Scores, recall_table
 from vlp_jax.recipes.uniter.objectives import (
@@ -21,10 +24,12 @@ from vlp_jax.recipes.uniter.objectives import (
 )
 from vlp_jax.recipes.uniter.settings import UniterPretrainSettings, UniterRetrievalSettings, UniterSettings
 from vlp_jax.recipes.uniter.tasks import ItmTask, NceTask, RankTask
-from vlp_jax.regiontext.cross import pair_scorer
+from vlp_jax.regiontext.cross import pair_scorer, pair_scores
 from vlp_jax.regiontext.evaluation import CANDIDATES, PAIRS_PER_PACK, among_all, among_candidates, warn_if_many
+from vlp_jax.regiontext.mining import MinedLists
 from vlp_jax.regiontext.objectives import MASKED_HEADS, base_task, masked_objective
 from vlp_jax.regiontext.packs import BOTH, Selection, View, masked_view
+from vlp_jax.regiontext.ranking import FirstStage, list_objective
 from vlp_jax.regiontext.recipe import (
     EvaluateDataset,
     InputLimits,
@@ -33,7 +38,9 @@ from vlp_jax.regiontext.recipe import (
     regions_to_read,
     training_command,
 )
+from vlp_jax.regiontext.shortcut import ShortcutFit, lacks_shortcut
 from vlp_jax.regiontext.tasks import PairTask, why_no_negatives
+from vlp_jax.regiontext.teacher import dual_teacher_name
 from vlp_jax.train.recipe import Objective, ParameterRule, Runner, activation_dtype
 from vlp_jax.train.starting import Start, checked_weights, choose_word_pieces, fit_bert, new_model, open_start
 from vlp_jax.weights.folder import Model, ModelCard
@@ -43,7 +50,7 @@ _PARTS = {  # The paths of the parts that `model.reinit` can name.
     "mrfr_head": ("mrfr_head/",),
     "mrc_head": ("mrc_head/",),
     "itm_head": ("itm_head/", "rank_head/"),
-    "feature_projection": ("trunk/regions/features/", "trunk/regions/mask", "mrfr_head/bias"),
+    "feature_projection": ("trunk/regions/features/", "trunk/regions/mask", "mrfr_head/bias", "shortcut/"),
 }
 
 
@@ -69,6 +76,7 @@ class UniterRecipe(PairRecipe):
             nce="mrm_nce" in settings.objectives,
             max_regions=regions_to_read(settings.data.max_bb, earlier.max_regions if earlier else None),
             idle_heads=tuple(sorted({*MASKED_HEADS.values(), "itm_head"} - trained_heads)),
+            shortcut=earlier.shortcut if earlier and cls.ranks else None,
         )
         if cls.ranks:
             start = _with_rank_head(start)
@@ -76,6 +84,21 @@ class UniterRecipe(PairRecipe):
         weights = checked_weights(
             start, model, corpus.root, corpus.features, parts=_PARTS, reinit=reinit, unused=cls.unused
         )
+        if isinstance(settings, UniterRetrievalSettings) and lacks_shortcut(weights):
+            is_new = not (earlier and earlier.ranks)  # A start that is a ranker already stays as it is.
+            if config.shortcut or (is_new and settings.model.shortcut):
+                fit = ShortcutFit(
+                    lambda shortcut: UniterWithHeads(dataclasses.replace(config, shortcut=shortcut)),
+                    reads="trunk/embeddings/",
+                    outputs=("rank_head/",),
+                    settings=settings,
+                    corpus=corpus,
+                    tokenizer=tokenizer,
+                    positions=config.trunk.positions,
+                    teacher=settings.teacher.model,
+                )
+                shortcut, weights = fit.add_to(weights)
+                config = dataclasses.replace(config, shortcut=shortcut)
         return new_model(UNITER, config, weights, tokenizer, corpus.features)
 
     def __init__(self, settings: UniterSettings, card: ModelCard) -> None:
@@ -152,7 +175,7 @@ class UniterPretrain(UniterRecipe):
 
 
 class UniterRetrieval(UniterRecipe):
-    """Fine-tuning as a ranker, with a hinge loss against random negatives or the hardest of them."""
+    """Fine-tuning as a ranker, with a hinge loss against random negatives or the hardest of them, or on mined lists."""
 
     settings_type = UniterRetrievalSettings
     ranks = True
@@ -165,7 +188,15 @@ class UniterRetrieval(UniterRecipe):
             raise UserError(
                 f"{settings.init} was trained without itm, so it has no zero-shot score. Fine-tune it first."
             )
-        if settings.hard_neg_size:
+        self._first_stage = FirstStage(self.model, has_shortcut=self.model.config.shortcut is not None)
+        self._shortlist = settings.eval_shortlist if self._first_stage.has_shortcut else 0
+        if settings.mined_negatives:
+            self.dual_teacher = dual_teacher_name(
+                settings.teacher.model, self.main.features, self.model.config.shortcut
+            )
+            logits = functools.partial(pair_scores, self.model)
+            rank = list_objective(logits, settings.mined_negatives, settings.teacher)
+        elif settings.hard_neg_size:
             rank = hard_rank_objective(self.model, 1 + settings.negative_size, settings.hard_neg_size, settings.margin)
         else:
             rank = rank_objective(self.model, 1 + 2 * settings.negative_size, settings.margin)
@@ -173,15 +204,24 @@ class UniterRetrieval(UniterRecipe):
 
     @functools.cached_property
     def score(self) -> str:
-        prefix = CANDIDATES if self.settings.eval_candidates else ""
+        prefix = CANDIDATES if self.settings.eval_candidates and not self._shortlist else ""
         return prefix + self.recall_metric()
 
     def task(self, objective: str, data: Selection, training: bool) -> PairTask:
+        if self.settings.mined_negatives:
+            self._first_stage.require_for_mining(self.settings.teacher.model, self.dual_teacher)
+            return MinedLists(data, View(joint=BOTH), negatives=self.settings.mined_negatives)
         hard = self.settings.hard_neg_size > 0
         return RankTask(data, View(joint=BOTH, padded=hard), self.settings.negative_size, hard)
 
+    def mine(self, source: Source, runner: Runner, rng: np.random.Generator) -> np.ndarray:
+        return self._first_stage.mine(source, runner, rng)
+
     def scorer(self, data: Mapping[str, Selection], selecting: bool) -> EvaluateDataset:
         scorers = {name: pair_scorer(self.model, selection, PAIRS_PER_PACK) for name, selection in data.items()}
+        if self._shortlist:
+            evaluators = {name: self._first_stage.evaluator(scorers[name], self._shortlist) for name in data}
+            return lambda runner, name: evaluators[name](runner)
         candidates = self.settings.eval_candidates
         if selecting and candidates:
             return lambda runner, name: among_candidates(
@@ -203,7 +243,7 @@ class UniterRetrieval(UniterRecipe):
 
     def advice(self, model: str, data: str) -> str:
         return (
-            "Next, re-rank a search with it, if these scores beat those of the index's own model:\n"
+            "Next, re-rank a search of a LightningDOT's index with it:\n"
             f'  vlp-jax search my-index "a dog in the snow" --rerank {model}'
         )
 

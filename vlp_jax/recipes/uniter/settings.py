@@ -7,12 +7,13 @@ import pydantic
 from pydantic import Field
 
 from vlp_jax.regiontext.settings import (
-    EvalCandidates,
     FurtherData,
     FurtherTasks,
     PairData,
     PairSettings,
     PretrainingSettings,
+    RankerSettings,
+    ShortcutChoice,
     Tasks,
 )
 from vlp_jax.train.settings import CommaList, EncoderSettings, reinit_field
@@ -40,6 +41,12 @@ class UniterModelSettings(EncoderSettings):
     reinit: Annotated[tuple[Part, ...], CommaList] = reinit_field(Part)
 
 
+class RankerModelSettings(UniterModelSettings):
+    """The `model` section in retrieval."""
+
+    shortcut: ShortcutChoice = False
+
+
 class UniterSettings(PairSettings):
     """The settings that pre-training and fine-tuning share."""
 
@@ -60,18 +67,19 @@ class UniterPretrainSettings(UniterSettings, PretrainingSettings):
     data: PairData[FurtherTasks[UniterTasks]] = PairData[FurtherTasks[UniterTasks]]()
 
 
-class UniterRetrievalSettings(UniterSettings):
+class UniterRetrievalSettings(UniterSettings, RankerSettings):
     """The settings of the recipe that fine-tunes UNITER as a ranker."""
 
     sole_objective = "rank"
-    scoring_keys = (*UniterSettings.scoring_keys, "eval_candidates")
+    scoring_keys = (*UniterSettings.scoring_keys, "eval_candidates", "eval_shortlist")
+    may_change = (*UniterSettings.may_change, "teacher.model", "eval_shortlist")
 
     negative_size: int = Field(
         1, ge=1, le=1023, description="Random wrong images, and as many wrong captions, drawn for each pair."
     )
     hard_neg_size: int = Field(0, ge=0, description="If above 0, only so many of each, the best-scoring, are trained.")
     margin: float = Field(0.2, gt=0, le=1, description="By how much a pair's sigmoid should exceed its negatives'.")
-    eval_candidates: EvalCandidates = 0
+    model: RankerModelSettings = RankerModelSettings()
     data: PairData[FurtherData] = PairData[FurtherData]()
 
     @pydantic.model_validator(mode="after")
@@ -81,4 +89,6 @@ class UniterRetrievalSettings(UniterSettings):
                 f"config.hard_neg_size={self.hard_neg_size} are picked from config.negative_size={self.negative_size}. "
                 "Raise config.negative_size."
             )
+        if self.hard_neg_size and self.mined_negatives:
+            raise ValueError("config.hard_neg_size and config.mined_negatives both choose the negatives. Set one to 0.")
         return self

@@ -1,0 +1,102 @@
+"""A linear way from a model's inputs to its score, beside the deep one.
+
+A new model on strong features would otherwise have to learn again what they know. The shortcut is fitted in closed
+form before the first step, the deep part starts at zero, and training goes on from there.
+
+A stream has T slots and N examples, and P is a vector's width.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from vlp_jax.nn.products import score_dense
+
+SUMMARY_LENGTH = 20.0  # of each part of a summary, so that its elements are about 1
+_PAIR_SCALE = 25.0  # It turns the cosine of a cross-encoder's shortcut into a logit...
+_EVEN_COSINE = 0.2  # ...which is 0 at this cosine.
+
+Stream = Mapping[str, jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class ShortcutConfig:
+    """The sizes of a shortcut, and the space that it was fitted to."""
+
+    width: int
+    pieces: tuple[int, ...]  # The ids of the common word pieces, each of which has a vector of its own.
+    teacher: str = ""  # The identity of the dual encoder whose centred vectors it imitates, if it does.
+
+
+class Shortcut(nn.Module):
+    """Two affine maps into one space: of a caption's summary, and of an image's."""
+
+    config: ShortcutConfig
+
+    def setup(self) -> None:
+        self.text = score_dense(self.config.width, 0.02, jnp.float32)
+        self.regions = score_dense(self.config.width, 0.02, jnp.float32)
+
+    def __call__(self, side: str, summary_ND: jax.Array) -> jax.Array:
+        """Return the vectors of the summaries of one `side`, "text" or "regions". Their length is not 1."""
+        return self.text(summary_ND) if side == "text" else self.regions(summary_ND)
+
+    def summaries(self, side: str, stream: Stream, words_VD: jax.Array, states_TD: jax.Array | None) -> jax.Array:
+        """Return what the shortcut reads of each example.
+
+        Of an image, that is its first region, which `vlp-jax prepare` makes of the whole picture. Of a caption, it is
+        which common pieces it has, its mean word vector, and the mean of its `states_TD` if there are any.
+        """
+        if side == "regions":
+            is_first_T = stream["is_region"] & ~jnp.roll(stream["is_region"], 1)
+            return SUMMARY_LENGTH * unit_rows(_sums(stream["features"], is_first_T, stream["first"]))
+        is_caption_T = stream["segments"].ravel() > 0
+        if "is_region" in stream:
+            is_caption_T &= ~stream["is_region"]
+        if "parts" in stream:  # Oscar's tags are another part of the text.
+            is_caption_T &= stream["parts"] == 0
+        is_piece_TW = stream["ids"][:, None] == jnp.array(self.config.pieces, jnp.int32)
+        by_slot = [is_piece_TW, words_VD[stream["ids"]], *([] if states_TD is None else [states_TD])]
+        count_NW, *sums = (_sums(x_TD, is_caption_T, stream["first"]) for x_TD in by_slot)
+        return SUMMARY_LENGTH * jnp.concatenate([unit_rows(part) for part in (count_NW.clip(max=1), *sums)], axis=1)
+
+    def pair_logits(self, stream: Stream, words_VD: jax.Array) -> jax.Array:
+        """Return what the shortcut adds to the score of each pair of a cross-encoder's stream."""
+        text_NP, image_NP = (self(side, self.summaries(side, stream, words_VD, None)) for side in ("text", "regions"))
+        return _PAIR_SCALE * (jnp.sum(unit_rows(text_NP) * unit_rows(image_NP), axis=1) - _EVEN_COSINE)
+
+    def probe(self, dense_width: int, feature_width: int) -> jax.Array:
+        """Run both maps. `dense_width` is that of a caption's summary without its common pieces."""
+        text_1D = jnp.ones((1, len(self.config.pieces) + dense_width))
+        return self.text(text_1D) + self.regions(jnp.ones((1, feature_width)))
+
+
+class WithPairShortcut(nn.Module):
+    """The base of a cross-encoder with a `trunk` that may have a `shortcut`, which reads captions and images apart.
+
+    A caption's summary has no states, because here they depend on the image.
+    """
+
+    def summaries(self, pack: Mapping[str, Stream], side: str) -> jax.Array:
+        """Return the shortcut's inputs for the examples of the stream "text" or "regions"."""
+        return self.shortcut.summaries(side, pack[side], self.trunk.embeddings.words, None)
+
+    def vectors(self, pack: Mapping[str, Stream], side: str) -> jax.Array:
+        """Return the shortcut's unit vectors for those examples."""
+        return unit_rows(self.shortcut(side, self.summaries(pack, side)))
+
+
+def unit_rows(x_NP: jax.Array) -> jax.Array:
+    """Return each row at length 1. A row of zeros stays as it is."""
+    return x_NP * jax.lax.rsqrt(jnp.sum(x_NP**2, -1, keepdims=True) + 1e-12)
+
+
+def _sums(x_TD: jax.Array, counted_T: jax.Array, first_N: jax.Array) -> jax.Array:
+    """Return the sum of each example's counted slots. An example reaches from its first slot to the next one's."""
+    slots = len(x_TD)
+    own_first_T = jax.lax.cummax(jnp.zeros(slots, jnp.int32).at[first_N].set(first_N))
+    counted_TD = jnp.where(counted_T[:, None], x_TD.astype(jnp.float32), 0)
+    return jax.ops.segment_sum(counted_TD, own_first_T, slots)[first_N]

@@ -1,0 +1,94 @@
+"""Any dual encoder as a teacher. It reads each caption and image of the training data once, into the cache folder."""
+
+import functools
+import hashlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+import vlp_jax  # A teacher may be of any system, and `vlp_jax.search` knows them all.
+from vlp_jax import console
+from vlp_jax.data.cached_rows import CachedRows, require_room
+from vlp_jax.data.captions.pairs import Pairs
+from vlp_jax.data.corpus import Corpus
+from vlp_jax.data.regions import FeatureInfo
+from vlp_jax.nn.shortcut import ShortcutConfig
+from vlp_jax.prepare.grid import image_tower_digest
+from vlp_jax.regiontext.cross import is_uniter
+from vlp_jax.regiontext.settings import OWN_TEACHER
+from vlp_jax.regiontext.taught import TeacherVectors
+
+_ROWS_AT_ONCE = 64  # An interruption loses so many.
+
+
+def dual_teacher_name(setting: str, features: FeatureInfo, shortcut: ShortcutConfig | None = None) -> str:
+    """Return the dual encoder that config.teacher.model names, or "" if it names none.
+
+    "auto" is the model that made the `features`, unless the student's `shortcut` was fitted without a teacher.
+    """
+    if setting != OWN_TEACHER:
+        return setting if setting and not is_uniter(setting) else ""
+    if features.grid is None or (shortcut and not shortcut.teacher):
+        return ""
+    return features.kind
+
+
+class DualTeacher:
+    """A frozen dual encoder, and its vectors for the training splits that it has been shown."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._encoder = vlp_jax.search.load_dual_encoder(name)
+        self.width = self._encoder.width
+        self._unfilled: list[tuple[CachedRows, str, Callable[[int], Iterable[np.ndarray]]]] = []
+
+    def vectors(self, path: str, corpus: Corpus, pairs: Pairs) -> TeacherVectors:
+        """Return the tables for the training `pairs` of the `corpus` at `path`. `fill` computes what they lack."""
+        encoder = self._encoder
+        rows: dict[str, int] = {}
+        text_row_N = np.array([rows.setdefault(text, len(rows)) for _, text in pairs.captions()], np.int32)
+        texts = list(rows)
+        inputs = (encoder.identity, hashlib.sha256(repr(texts).encode()).hexdigest())
+        text_table = CachedRows("teacher", inputs, len(texts), (encoder.width,), np.float32)
+        inputs = (encoder.identity, pairs.fingerprint)
+        image_table = CachedRows("teacher", inputs, len(pairs.region_counts), (encoder.width,), np.float32)
+
+        images_from: Callable[[int], Iterable[np.ndarray]]
+        if self._made(corpus.features):
+            images_from = functools.partial(_first_regions, pairs)
+        else:
+            images_from = encoder.training_images(path, pairs.image_names())
+        self._unfilled.append((image_table, "images", images_from))
+        self._unfilled.append((text_table, "captions", lambda first: encoder.stream_texts(texts[first:])))
+        return TeacherVectors(encoder.identity, text_table, text_row_N, image_table, encoder.scale)
+
+    def fill(self) -> None:
+        """Compute the vectors that the cache lacks. After an interruption, this goes on where it stopped."""
+        if not self._unfilled:
+            return
+        require_room([table for table, _, _ in self._unfilled], "Or train without a teacher: --config.teacher.model=")
+        for table, nouns, vectors_from in self._unfilled:
+            table.fill(functools.partial(_counted, vectors_from, len(table), nouns), _ROWS_AT_ONCE)
+
+    def _made(self, features: FeatureInfo) -> bool:
+        """Return whether this teacher made the regions, so that each image's first one is its vector."""
+        weights = self._encoder.model.weights
+        return features.grid is not None and features.settings["weights_sha256"] == image_tower_digest(weights)
+
+
+def _first_regions(pairs: Pairs, first: int) -> Iterator[np.ndarray]:
+    for image in range(first, len(pairs.region_counts)):
+        vector_P = pairs.regions(image, class_probs=False).features_RD[0].astype(np.float32)
+        yield vector_P / np.linalg.norm(vector_P)
+
+
+def _counted(
+    vectors_from: Callable[[int], Iterable[np.ndarray]], total: int, nouns: str, first: int
+) -> Iterator[np.ndarray]:
+    """Yield the vectors from the row `first` on, in batches, and show the progress."""
+    with console.counting(f"The teacher reads the {nouns}", total, nouns, first) as tick:
+        vectors = iter(vectors_from(first))
+        while batch := list(itertools.islice(vectors, _ROWS_AT_ONCE)):
+            yield np.stack(batch)
+            tick(len(batch))
