@@ -7,7 +7,7 @@ import numpy as np
 
 from vlp_jax import files
 from vlp_jax.console import log
-from vlp_jax.data.cached import CachedArrays, evenly_spaced
+from vlp_jax.data.cached import CachedArrays
 from vlp_jax.data.captions.pairs import PairsPart
 from vlp_jax.data.corpus import Corpus, open_corpus
 from vlp_jax.data.splits import validation_split
@@ -59,8 +59,7 @@ def _validation_data(reranker: str, data_set: str | None) -> Iterator[tuple[str,
 
 def _fitted_weight(encoder: "DualEncoder", reranker: Reranker, depth: int, corpus: Corpus, split: str) -> float:
     whole = corpus.pairs(split, reranker.tokenizer, ALL_REGIONS)
-    captioned = np.unique(whole.caption_images)
-    image_M = captioned[evenly_spaced(len(captioned), _MOST_IMAGES)]
+    image_M = whole.captioned_sample(_MOST_IMAGES)
 
     def fit() -> dict[str, np.ndarray]:
         log.info(f"Fitting the re-ranker's weight on {split} of {corpus.root}. Later searches will know it.")

@@ -11,7 +11,6 @@ Images are batched on up to seven canvases with masked padding, so they do not a
 
 import collections
 import dataclasses
-import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,6 +29,7 @@ from vlp_jax.nn.resampling import roi_align_mean
 from vlp_jax.prepare.detector import Detector
 from vlp_jax.prepare.images import resize_to_fit
 from vlp_jax.prepare.options import RegionSettings
+from vlp_jax.train.checkpoint.resume import weights_digest
 
 _CELL = 32  # pixels to a cell of the ResNet's last map
 _CANVAS_SHARES = (1 / 2, 2 / 3, 3 / 4, 1)  # of the longer side; lying or standing, they make up to seven shapes
@@ -55,16 +55,13 @@ class DetrDetector(Detector):
     def __init__(self, name: str, settings: RegionSettings) -> None:
         require_given_gpus()
         config, weights = load_detr(name)
-        digest = hashlib.sha256()
-        for path in sorted(weights):
-            digest.update(weights[path].data)
         folder = Path(name).expanduser()
         self.settings = settings
         self.features = FeatureInfo(
             kind=str(folder.resolve()) if folder.exists() else name,
             width=config.stages[-1].width,
             classes=len(config.labels) + 1,
-            settings=dataclasses.asdict(settings) | {"weights_sha256": digest.hexdigest()},
+            settings=dataclasses.asdict(settings) | {"weights_sha256": weights_digest(weights)},
         )
         self.model = Detr(config)
         self.variables = jax.device_put({"params": traverse_util.unflatten_dict(weights, sep="/")})

@@ -34,6 +34,7 @@ from vlp_jax.prepare.input_files import File
 from vlp_jax.prepare.options import GridSettings
 from vlp_jax.prepare.tags import TagWords, commonest_words
 from vlp_jax.train.checkpoint.loading import load_model, split_checkpoint
+from vlp_jax.train.checkpoint.resume import weights_digest
 from vlp_jax.train.recipe import activation_dtype
 from vlp_jax.weights.tables import Weights
 
@@ -155,11 +156,7 @@ def image_tower_digest(weights: Weights) -> str:
 
 
 def _digest(weights: Weights, prefix: str) -> str:
-    digest = hashlib.sha256()
-    for path in sorted(weights):
-        if path.startswith(prefix):
-            digest.update(np.ascontiguousarray(weights[path], np.float32).data)
-    return digest.hexdigest()
+    return weights_digest({path: np.asarray(weights[path], np.float32) for path in weights if path.startswith(prefix)})
 
 
 def _key(array: np.ndarray) -> bytes:

@@ -13,7 +13,6 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from vlp_jax.console import log
-from vlp_jax.data.cached import evenly_spaced
 from vlp_jax.data.captions.pairs import Pairs, PairsPart
 from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.splits import validation_split
@@ -69,7 +68,7 @@ class ShortcutFit:
     def add_to(self, weights: Weights) -> tuple[ShortcutConfig, Weights]:
         """Return the shortcut's config, and the starting weights with it. It is then all that scores a pair."""
         whole = self.corpus.pairs("train", self.tokenizer, 1)
-        image_M = _sample(whole, _TRAINING_IMAGES)
+        image_M = whole.captioned_sample(_TRAINING_IMAGES)
         pairs = PairsPart(whole, image_M)
         config = ShortcutConfig(self.width or _USUAL_WIDTH, _common_pieces(pairs))
         if not len(image_M):  # The run is refused for that, with a better message.
@@ -110,7 +109,7 @@ class ShortcutFit:
         if self.teacher != OWN_TEACHER or split is None:
             return teacher
         whole = self.corpus.pairs(split, self.tokenizer, 1)
-        pairs = PairsPart(whole, _sample(whole, _VALIDATION_IMAGES))
+        pairs = PairsPart(whole, whole.captioned_sample(_VALIDATION_IMAGES))
         if not len(pairs.caption_images):
             return teacher
         vectors = teacher.vectors(self.settings.data.path, self.corpus, pairs)
@@ -128,12 +127,6 @@ class ShortcutFit:
 
     def _selection(self, pairs: Pairs) -> Selection:
         return Selection(pairs, self.tokenizer, self.positions - 2, cut_captions=True)
-
-
-def _sample(pairs: Pairs, most: int) -> np.ndarray:
-    """Return the numbers of at most so many evenly spaced images that have a caption."""
-    captioned = np.unique(pairs.caption_images)
-    return captioned[evenly_spaced(len(captioned), most)]
 
 
 def _common_pieces(pairs: Pairs) -> tuple[int, ...]:

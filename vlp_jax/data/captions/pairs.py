@@ -64,6 +64,11 @@ class Pairs(abc.ABC):
     def captions(self) -> Iterator[tuple[str, str]]:
         """Yield each caption's id and text, in order."""
 
+    def captioned_sample(self, most: int) -> np.ndarray:
+        """Return the numbers of at most so many evenly spaced images that have a caption."""
+        captioned = np.unique(self.caption_images)
+        return captioned[evenly_spaced(len(captioned), most)]
+
     def relevance(self, tokenizer: TextTokenizer, longest: int) -> Relevance:
         """Return which captions are right for which images, for a model that reads `longest` pieces of a caption."""
         key = (tokenizer.fingerprint, longest)

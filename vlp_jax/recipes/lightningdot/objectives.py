@@ -43,9 +43,7 @@ class ContrastiveMatching:
     generated_weight: float = 0.0
     distiller: "Distiller | None" = None
     taught_images: int = 0  # of each pack
-    teaching: Teacher = dataclasses.field(
-        default_factory=Teacher
-    )  # how a dual encoder teaches, if the packs have its vectors
+    teaching: Teacher = dataclasses.field(default_factory=Teacher)  # for packs that have a dual encoder's vectors
 
     def objective(self, step_wide: bool) -> Objective:
         contrast = Contrast(self.encode, self.compare)

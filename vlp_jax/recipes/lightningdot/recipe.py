@@ -5,7 +5,7 @@ Hard negatives are mined in each data set's training split. The draw is saved wi
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
@@ -16,7 +16,7 @@ from vlp_jax.backbones.bert.model import BertConfig
 from vlp_jax.backbones.bert.weights import BERT
 from vlp_jax.backbones.uniter.weights import UNITER
 from vlp_jax.console import log
-from vlp_jax.data.corpus import open_corpus
+from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.splits import validation_split
 from vlp_jax.data.streams import Source
@@ -87,8 +87,9 @@ class TwoTowerRecipe(PairRecipe):
 
     @classmethod
     def starting_model(cls, settings: TwoTowerSettings) -> Model:
-        corpus = open_corpus(settings.data.path, settings.data.held_out)
-        starts, trunks, weights = _open_towers(settings)
+        corpora = open_mixture(settings)
+        corpus = corpora[settings.data.name]
+        starts, trunks, weights = _open_towers(settings, corpora.values())
         text, image = starts["text"], starts["image"]
         fallback = image.card.word_pieces if image.card else None
         tokenizer = choose_word_pieces(text, settings.tokenizer, corpus, fallback=fallback)
@@ -289,12 +290,13 @@ def tower_rule(path: str, config: TwoTowerConfig, unused: tuple[str, ...]) -> Pa
 # A new run's towers, which may each start from another model
 
 
-def _open_towers(settings: TwoTowerSettings) -> tuple[dict[str, Start], dict[str, BertConfig], Weights]:
+def _open_towers(
+    settings: TwoTowerSettings, corpora: Collection[Corpus]
+) -> tuple[dict[str, Start], dict[str, BertConfig], Weights]:
     """Return each tower's start, the sizes of the towers that have one, and their weights under this model's paths.
 
     `init` wins over a tower's own: LightningDOT gives everything, BERT the text tower, and UNITER the image tower.
     """
-    corpora = open_mixture(settings).values()
     open_once = functools.cache(lambda name: open_start(name, TwoTowerRecipe.families, corpora))
     init = open_once(settings.init)
     whole = init.config_as(LIGHTNINGDOT) is not None

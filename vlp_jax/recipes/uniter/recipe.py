@@ -11,7 +11,6 @@ import numpy as np
 from vlp_jax.backbones.bert.weights import BERT
 from vlp_jax.backbones.uniter.model import UniterConfig, UniterWithHeads
 from vlp_jax.backbones.uniter.weights import UNITER
-from vlp_jax.data.corpus import open_corpus
 from vlp_jax.data.streams import Source
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.tables import Scores, recall_table
@@ -63,8 +62,9 @@ class UniterRecipe(PairRecipe):
 
     @classmethod
     def starting_model(cls, settings: UniterSettings) -> Model:
-        corpus = open_corpus(settings.data.path, settings.data.held_out)
-        start = open_start(settings.init, cls.families, open_mixture(settings).values())
+        corpora = open_mixture(settings)
+        corpus = corpora[settings.data.name]
+        start = open_start(settings.init, cls.families, corpora.values())
         earlier = start.config_as(UNITER)
         tokenizer = choose_word_pieces(start, settings.tokenizer, corpus)
         trained_heads = {MASKED_HEADS.get(base_task(name), f"{name}_head") for name in settings.objectives}
