@@ -103,3 +103,8 @@ def _scramble(x: jax.Array) -> jax.Array:
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)
+
+
+def unit_length(x_BD: jax.Array) -> jax.Array:
+    """Return each row at length 1. A row of zeros stays as it is."""
+    return x_BD * jax.lax.rsqrt(jnp.maximum(jnp.sum(x_BD**2, axis=1, keepdims=True), 1e-24))

@@ -13,6 +13,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from vlp_jax.nn.layers import unit_length
 from vlp_jax.nn.products import score_dense
 
 SUMMARY_LENGTH = 20.0  # of each part of a summary, so that its elements are about 1
@@ -52,7 +53,7 @@ class Shortcut(nn.Module):
         """
         if side == "regions":
             is_first_T = stream["is_region"] & ~jnp.roll(stream["is_region"], 1)
-            return SUMMARY_LENGTH * unit_rows(_sums(stream["features"], is_first_T, stream["first"]))
+            return SUMMARY_LENGTH * unit_length(_sums(stream["features"], is_first_T, stream["first"]))
         is_caption_T = stream["segments"].ravel() > 0
         if "is_region" in stream:
             is_caption_T &= ~stream["is_region"]
@@ -61,12 +62,12 @@ class Shortcut(nn.Module):
         is_piece_TW = stream["ids"][:, None] == jnp.array(self.config.pieces, jnp.int32)
         by_slot = [is_piece_TW, words_VD[stream["ids"]], *([] if states_TD is None else [states_TD])]
         count_NW, *sums = (_sums(x_TD, is_caption_T, stream["first"]) for x_TD in by_slot)
-        return SUMMARY_LENGTH * jnp.concatenate([unit_rows(part) for part in (count_NW.clip(max=1), *sums)], axis=1)
+        return SUMMARY_LENGTH * jnp.concatenate([unit_length(part) for part in (count_NW.clip(max=1), *sums)], axis=1)
 
     def pair_logits(self, stream: Stream, words_VD: jax.Array) -> jax.Array:
         """Return what the shortcut adds to the score of each pair of a cross-encoder's stream."""
         text_NP, image_NP = (self(side, self.summaries(side, stream, words_VD, None)) for side in ("text", "regions"))
-        return _PAIR_SCALE * (jnp.sum(unit_rows(text_NP) * unit_rows(image_NP), axis=1) - _EVEN_COSINE)
+        return _PAIR_SCALE * (jnp.sum(unit_length(text_NP) * unit_length(image_NP), axis=1) - _EVEN_COSINE)
 
     def probe(self, dense_width: int, feature_width: int) -> jax.Array:
         """Run both maps. `dense_width` is that of a caption's summary without its common pieces."""
@@ -86,12 +87,7 @@ class WithPairShortcut(nn.Module):
 
     def vectors(self, pack: Mapping[str, Stream], side: str) -> jax.Array:
         """Return the shortcut's unit vectors for those examples."""
-        return unit_rows(self.shortcut(side, self.summaries(pack, side)))
-
-
-def unit_rows(x_NP: jax.Array) -> jax.Array:
-    """Return each row at length 1. A row of zeros stays as it is."""
-    return x_NP * jax.lax.rsqrt(jnp.sum(x_NP**2, -1, keepdims=True) + 1e-12)
+        return unit_length(self.shortcut(side, self.summaries(pack, side)))
 
 
 def _sums(x_TD: jax.Array, counted_T: jax.Array, first_N: jax.Array) -> jax.Array:

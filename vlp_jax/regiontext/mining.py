@@ -14,6 +14,7 @@ import numpy as np
 from vlp_jax.metrics.relevance import Relevance
 from vlp_jax.metrics.retrieval import top_items
 from vlp_jax.regiontext.tasks import (
+    GroupTask,
     PairTask,
     other_captions,
     other_images,
@@ -64,7 +65,7 @@ class MinedPairs(PairTask):
 
 
 @dataclasses.dataclass
-class MinedLists(MinedPairs):
+class MinedLists(MinedPairs, GroupTask):
     """The groups that a cross-encoder ranks: a pair, its caption with wrong images, its image with wrong captions."""
 
     taught = True
@@ -74,9 +75,6 @@ class MinedLists(MinedPairs):
         captions = [caption_NK[:, :1].repeat(1 + self.negatives, 1), caption_NK[:, 1:]]
         images = [image_NK, image_NK[:, :1].repeat(self.negatives, 1)]
         return with_wrong_pairs(self, np.hstack(captions), np.hstack(images), rng)
-
-    def most_examples(self, mean: int) -> int:
-        return mean + max(1, mean // 10)
 
 
 def mine_negatives(

@@ -3,7 +3,6 @@
 G counts a pack's groups, K the negatives of each kind, and S = 1 + 2K a group's pairs, the true one first.
 """
 
-import dataclasses
 from collections.abc import Callable
 from typing import cast
 
@@ -13,14 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from vlp_jax.data.packing import Pack
+from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.streams import Source
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.retrieval import Figures, retrieval_recall
 from vlp_jax.nn.losses import cross_entropy, masked_average, softened_kl
 from vlp_jax.nn.parameters import Params
+from vlp_jax.nn.shortcut import ShortcutConfig
 from vlp_jax.regiontext.evaluation import PAIRS_PER_PACK, PairScorer, Rankings
 from vlp_jax.regiontext.mining import MinedLists
-from vlp_jax.regiontext.settings import OWN_TEACHER, DualTeacherSettings
+from vlp_jax.regiontext.packs import Selection, View
+from vlp_jax.regiontext.settings import OWN_TEACHER, DualTeacherSettings, RankerSettings
+from vlp_jax.regiontext.teacher import dual_teacher_name
 from vlp_jax.regiontext.vectors import SplitVectors
 from vlp_jax.train.recipe import EvaluateSplit, Objective, Outcome, Runner, Training
 
@@ -50,22 +53,32 @@ def list_objective(logits: PairLogits, negatives: int, teacher: DualTeacherSetti
     return Objective(loss)
 
 
-@dataclasses.dataclass(frozen=True)
 class FirstStage:
-    """What finds a cross-encoder's candidates cheaply: its own shortcut, and in training its teacher if it has one."""
+    """What finds a cross-encoder's candidates cheaply: its own shortcut, and in training its teacher if it has one.
 
-    model: nn.Module  # If it has a shortcut, its method `vectors(pack, stream)` gives the shortcut's vectors.
-    has_shortcut: bool
+    If the `model` has a `shortcut`, its method `vectors(pack, stream)` gives the shortcut's vectors.
+    """
 
-    def require_for_mining(self, setting: str, teacher: str) -> None:
-        """Refuse to mine without a first stage. `teacher` is the dual encoder that the `setting` names, if any."""
-        if not teacher and setting not in ("", OWN_TEACHER):
-            raise UserError(f"config.teacher.model is {setting}, a cross-encoder. Name a dual encoder.")
-        if not teacher and not self.has_shortcut:
+    def __init__(
+        self, model: nn.Module, shortcut: ShortcutConfig | None, settings: RankerSettings, features: FeatureInfo
+    ) -> None:
+        self.model = model
+        self._shortcut = shortcut
+        self._settings = settings
+        self.shortlist = settings.eval_shortlist if shortcut else 0  # 0 scores every pair in full.
+        self.teacher = dual_teacher_name(settings.teacher.model, features, shortcut) if settings.mined_negatives else ""
+
+    def task(self, data: Selection, view: View) -> MinedLists:
+        """Return the task of ranking mined lists, unless there is nothing to mine them with."""
+        named = self._settings.teacher.model
+        if not self.teacher and named not in ("", OWN_TEACHER):
+            raise UserError(f"config.teacher.model is {named}, a cross-encoder. Name a dual encoder.")
+        if not self.teacher and not self._shortcut:
             raise UserError(
                 "config.mined_negatives needs a first stage to find them, and this model has no shortcut. "
                 "Name a dual encoder in config.teacher.model, or set --config.mined_negatives=0."
             )
+        return MinedLists(data, view, negatives=self._settings.mined_negatives)
 
     def mine(self, source: Source, runner: Runner, rng: np.random.Generator) -> np.ndarray:
         """Return a source's table of hard negatives, for `Recipe.mine`."""
@@ -77,8 +90,9 @@ class FirstStage:
             text_NP, image_MP = SplitVectors(self.model, task.data, PAIRS_PER_PACK)(runner)
         return task.mine(text_NP, image_MP, rng, runner.mesh)
 
-    def evaluator(self, scorer: PairScorer, depth: int) -> EvaluateSplit:
-        """Return what ranks a whole split: by the shortcut, and each query's first `depth` by the whole model."""
+    def evaluator(self, scorer: PairScorer) -> EvaluateSplit:
+        """Return what ranks a whole split: by the shortcut, and each query's shortlist by the whole model."""
+        depth = self.shortlist
         vectors = SplitVectors(self.model, scorer.data, PAIRS_PER_PACK)
 
         def evaluate(runner: Runner) -> Figures:

@@ -6,6 +6,7 @@ N counts captions, M images, D and F are the widths of their summaries, and P th
 import collections
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -22,7 +23,7 @@ from vlp_jax.nn.parameters import initialise_missing, shapes_of
 from vlp_jax.nn.shortcut import ShortcutConfig
 from vlp_jax.regiontext.linear_maps import Affine, canonical_maps, imitating_map
 from vlp_jax.regiontext.packs import Selection
-from vlp_jax.regiontext.settings import OWN_TEACHER, PairSettings
+from vlp_jax.regiontext.settings import OWN_TEACHER, PairSettings, RankerSettings
 from vlp_jax.regiontext.teacher import DualTeacher, dual_teacher_name
 from vlp_jax.regiontext.vectors import SplitVectors
 from vlp_jax.train.distributed import hosts
@@ -127,6 +128,32 @@ class ShortcutFit:
 
     def _selection(self, pairs: Pairs) -> Selection:
         return Selection(pairs, self.tokenizer, self.positions - 2, cut_captions=True)
+
+
+def with_pair_shortcut(
+    model: nn.Module,
+    weights: Weights,
+    head: str,
+    positions: int,
+    settings: RankerSettings,
+    corpus: Corpus,
+    tokenizer: TextTokenizer,
+) -> tuple[Any, Weights]:
+    """Return a cross-encoder's config and weights with a shortcut, which is fitted unless the weights have one.
+
+    `head` is the path prefix of the layer that gives the deep part's score.
+    """
+    if not lacks_shortcut(weights):
+        return model.config, weights
+
+    def build(shortcut: ShortcutConfig) -> nn.Module:
+        return model.clone(config=dataclasses.replace(model.config, shortcut=shortcut))
+
+    fit = ShortcutFit(
+        build, "trunk/embeddings/", (head,), settings, corpus, tokenizer, positions, settings.teacher.model
+    )
+    shortcut, weights = fit.add_to(weights)
+    return build(shortcut).config, weights
 
 
 def _common_pieces(pairs: Pairs) -> tuple[int, ...]:

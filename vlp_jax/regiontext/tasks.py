@@ -130,6 +130,16 @@ class PairTask:
         return [self.view.complete(self.data, *row, rng) for row in zip(bare, items, counts, strict=True)]
 
 
+class GroupTask(PairTask):
+    """A task whose example is a group of pairs that a cross-encoder reads: a true one, and wrong ones made from it."""
+
+    recombines = True
+
+    def most_examples(self, mean: int) -> int:
+        """Return a tenth more than `mean`. It is not rounded up further, since a spare group costs many pairs."""
+        return mean + max(1, mean // 10)
+
+
 def share_shape(tasks: Sequence[PairTask], weights: Sequence[float], examples: int) -> None:
     """Give tasks of one view the one shape that holds `examples` on average, and any single example of theirs."""
     view = tasks[0].view

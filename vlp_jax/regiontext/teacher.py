@@ -73,8 +73,11 @@ class DualTeacher:
 
     def _made(self, features: FeatureInfo) -> bool:
         """Return whether this teacher made the regions, so that each image's first one is its vector."""
-        weights = self._encoder.model.weights
-        return features.grid is not None and features.settings["weights_sha256"] == image_tower_digest(weights)
+        return features.grid is not None and features.settings["weights_sha256"] == self._image_tower
+
+    @functools.cached_property
+    def _image_tower(self) -> str:
+        return image_tower_digest(self._encoder.model.weights)
 
 
 def _first_regions(pairs: Pairs, first: int) -> Iterator[np.ndarray]:

@@ -214,8 +214,3 @@ class Clip(nn.Module):
     def probe(self) -> tuple[jax.Array, ...]:
         image = self.image(TowerState.of_images(jnp.ones((1, *self.config.image_size, 3))))
         return image.states, self.text(self.text_input(jnp.arange(2)[None])).states, self.scale() + self.bias()
-
-
-def unit_length(x_BD: jax.Array) -> jax.Array:
-    """Return each row at length 1. A row of zeros stays as it is."""
-    return x_BD * jax.lax.rsqrt(jnp.maximum(jnp.sum(x_BD**2, axis=1, keepdims=True), 1e-24))

@@ -10,8 +10,9 @@ from collections.abc import Collection, Mapping
 import jax
 import jax.numpy as jnp
 
-from vlp_jax.backbones.clip.model import Clip, TowerState, unit_length
+from vlp_jax.backbones.clip.model import Clip, TowerState
 from vlp_jax.data.packing import Pack
+from vlp_jax.nn.layers import unit_length
 from vlp_jax.nn.losses import SHARED_TEXTS, mask_scores, masked_average
 from vlp_jax.nn.parameters import Params
 from vlp_jax.nn.products import product

@@ -11,7 +11,6 @@ from PIL import Image
 
 from vlp_jax.backbones.clip.encoder import ClipEncoder
 from vlp_jax.backbones.clip.inputs import fit_picture, token_rows
-from vlp_jax.backbones.clip.model import unit_length
 from vlp_jax.backbones.clip.siglip import SIGLIP
 from vlp_jax.backbones.clip.weights import CLIP
 from vlp_jax.console import log
@@ -30,6 +29,7 @@ from vlp_jax.inference.sources import (
 )
 from vlp_jax.inference.video import PLOT, WINDOW, VideoModel
 from vlp_jax.metrics.retrieval import unit_vectors
+from vlp_jax.nn.layers import unit_length
 from vlp_jax.prepare.build import load_ahead
 from vlp_jax.prepare.images import image_or_reason, upright_rgb
 from vlp_jax.prepare.input_files import File

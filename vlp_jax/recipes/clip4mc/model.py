@@ -13,10 +13,10 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from vlp_jax.backbones.clip.config import ClipConfig
-from vlp_jax.backbones.clip.model import Clip, TowerState, unit_length
+from vlp_jax.backbones.clip.model import Clip, TowerState
 from vlp_jax.data.clips.frames import USUAL_FRAMES, USUAL_SECONDS
 from vlp_jax.nn.block import Block
-from vlp_jax.nn.layers import apply_dense, layer_norm
+from vlp_jax.nn.layers import apply_dense, layer_norm, unit_length
 from vlp_jax.nn.resampling import resized
 from vlp_jax.recipes.clip4mc.settings import Normalisation
 

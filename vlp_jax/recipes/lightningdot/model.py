@@ -12,8 +12,8 @@ from vlp_jax.backbones.bert.model import Bert, BertConfig, TiedHead
 from vlp_jax.backbones.uniter.model import RegionClassifier, Uniter
 from vlp_jax.data.packing import Pack
 from vlp_jax.nn.attention import same_segment
-from vlp_jax.nn.layers import dense, gelu, layer_norm
-from vlp_jax.nn.shortcut import Shortcut, ShortcutConfig, unit_rows
+from vlp_jax.nn.layers import dense, gelu, layer_norm, unit_length
+from vlp_jax.nn.shortcut import Shortcut, ShortcutConfig
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +109,7 @@ class TwoTowers(nn.Module):
         if self.config.shortcut:
             summary_NS = self.shortcut.summaries(side, pack[stream], self.text.trunk.embeddings.words, states_TD)
             vector_NP += self.shortcut(side, summary_NS)
-        return unit_rows(vector_NP) if self.config.score == "cosine" else vector_NP
+        return unit_length(vector_NP) if self.config.score == "cosine" else vector_NP
 
     def summaries(self, pack: Pack, stream: str) -> jax.Array:
         """Return the shortcut's input for each example of a stream. Only the text tower's parameters are read."""

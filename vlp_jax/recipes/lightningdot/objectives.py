@@ -13,10 +13,10 @@ from clu.metrics import Average
 from vlp_jax.backbones.uniter.model import UniterWithHeads
 from vlp_jax.data.packing import Pack
 from vlp_jax.errors import UserError
+from vlp_jax.nn.layers import unit_length
 from vlp_jax.nn.losses import SHARED_TEXTS, contrastive, has_equal_caption, mask_scores, masked_average, softened_kl
 from vlp_jax.nn.parameters import Params, variables
 from vlp_jax.nn.products import product
-from vlp_jax.nn.shortcut import unit_rows
 from vlp_jax.recipes.lightningdot.model import TwoTowerConfig, TwoTowers
 from vlp_jax.recipes.lightningdot.settings import Teacher
 from vlp_jax.regiontext.cross import CrossModel, paired_rows
@@ -100,7 +100,7 @@ class ContrastiveMatching:
         text_BP, image_BP = (packs.vectors[name][number, :: self.group] for name in ("text", "regions"))
         if "target_text" in packs.labels and self.teaching.imitation:
             target_BP, image_target_BP = (packs.labels[name][number, :: self.group] for name in _TARGETS)
-            distance_B = 2 - jnp.sum(unit_rows(text_BP) * target_BP + unit_rows(image_BP) * image_target_BP, 1)
+            distance_B = 2 - jnp.sum(unit_length(text_BP) * target_BP + unit_length(image_BP) * image_target_BP, 1)
             terms["imitation"] = masked_average(self.teaching.imitation * distance_B, real_B)
         return Outcome(
             terms, {"acc": masked_average(right_B, real_B)}, {"real": real_B, "text": text_BP, "image": image_BP}

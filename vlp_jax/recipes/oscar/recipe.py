@@ -23,7 +23,7 @@ from vlp_jax.recipes.oscar.settings import MatchSettings, OscarSettings
 from vlp_jax.recipes.oscar.tasks import Lengths
 from vlp_jax.recipes.oscar.weights import OSCAR
 from vlp_jax.regiontext.recipe import InputLimits, PairRecipe, open_mixture, regions_to_read
-from vlp_jax.regiontext.shortcut import ShortcutFit, lacks_shortcut
+from vlp_jax.regiontext.shortcut import with_pair_shortcut
 from vlp_jax.regiontext.tasks import PairTask
 from vlp_jax.train.recipe import activation_dtype
 from vlp_jax.train.starting import Start, checked_weights, choose_word_pieces, fit_bert, new_model, open_start
@@ -93,21 +93,12 @@ class OscarRecipe(PairRecipe):
         )
         if config.standardised and _MEAN not in weights:
             weights |= _feature_statistics(training)
-        if isinstance(settings, MatchSettings) and lacks_shortcut(weights):
+        if isinstance(settings, MatchSettings):
             is_new = same_task is None  # A start that is a ranker already stays as it is.
             if config.shortcut or (is_new and settings.model.shortcut):
-                fit = ShortcutFit(
-                    lambda shortcut: Oscar(dataclasses.replace(config, shortcut=shortcut)),
-                    reads="trunk/embeddings/",
-                    outputs=("match_head/output/",),
-                    settings=settings,
-                    corpus=corpus,
-                    tokenizer=tokenizer,
-                    positions=config.lengths.text,
-                    teacher=settings.teacher.model,
+                config, weights = with_pair_shortcut(
+                    Oscar(config), weights, "match_head/output/", config.lengths.text, settings, corpus, tokenizer
                 )
-                shortcut, weights = fit.add_to(weights)
-                config = dataclasses.replace(config, shortcut=shortcut)
         mostly_tagged = 2 * np.count_nonzero(training.tag_lengths) > len(training.tag_lengths)
         features = corpus.features.with_tags() if config.lengths.tags and mostly_tagged else corpus.features
         return new_model(OSCAR, config, weights, tokenizer, features)

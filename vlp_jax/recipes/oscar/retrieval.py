@@ -31,12 +31,10 @@ from vlp_jax.regiontext.evaluation import (
     places_in,
     warn_if_many,
 )
-from vlp_jax.regiontext.mining import MinedLists
 from vlp_jax.regiontext.packs import Selection
 from vlp_jax.regiontext.ranking import FirstStage, list_objective
 from vlp_jax.regiontext.recipe import EvaluateDataset
 from vlp_jax.regiontext.tasks import PairTask
-from vlp_jax.regiontext.teacher import dual_teacher_name
 from vlp_jax.train.recipe import EvaluateSplit, Runner
 from vlp_jax.weights.folder import ModelCard
 
@@ -60,16 +58,14 @@ class OscarRetrieval(OscarRecipe):
         super().__init__(settings, card)
         self.objectives = {"match": match_objective(self.model)}
         if settings.mined_negatives:
-            self.dual_teacher = dual_teacher_name(
-                settings.teacher.model, self.main.features, self.model.config.shortcut
-            )
             logits = functools.partial(match_scores, self.model)
             self.objectives = {"match": list_objective(logits, settings.mined_negatives, settings.teacher)}
         self._view = MatchView(lengths=self.model.config.lengths)
-        self._first_stage = FirstStage(self.model, has_shortcut=self.model.config.shortcut is not None)
+        self._first_stage = FirstStage(self.model, self.model.config.shortcut, settings, self.main.features)
+        self.dual_teacher = self._first_stage.teacher
         narrowed = settings.eval_img_keys_file or settings.eval_caption_index_file or settings.num_captions_per_img_val
-        self._shortlist = settings.eval_shortlist if self._first_stage.has_shortcut and not narrowed else 0
-        self._candidates = 0 if self._shortlist else settings.eval_candidates
+        self._by_shortlist = self._first_stage.shortlist > 0 and not narrowed
+        self._candidates = 0 if self._by_shortlist else settings.eval_candidates
         self._prefix = CANDIDATES if self._candidates or settings.eval_caption_index_file else ""
 
     @functools.cached_property
@@ -78,8 +74,7 @@ class OscarRetrieval(OscarRecipe):
 
     def task(self, objective: str, data: Selection, training: bool) -> PairTask:
         if self.settings.mined_negatives:
-            self._first_stage.require_for_mining(self.settings.teacher.model, self.dual_teacher)
-            return MinedLists(data, self._view, negatives=self.settings.mined_negatives)
+            return self._first_stage.task(data, self._view)
         return MatchTask(data, self._view, self.settings.num_captions_per_img_train)
 
     def mine(self, source: Source, runner: Runner, rng: np.random.Generator) -> np.ndarray:
@@ -97,8 +92,8 @@ class OscarRetrieval(OscarRecipe):
         """Return the function that ranks one data set. The original's files apply to the main one's `eval_split`."""
         settings = self.settings
         scorer = self.pair_scorer(data)
-        if self._shortlist:
-            return self._first_stage.evaluator(scorer, self._shortlist)
+        if self._by_shortlist:
+            return self._first_stage.evaluator(scorer)
         files_apply = name == settings.data.name and data.split == settings.eval_split
         image_M = np.arange(len(data.pairs.region_counts))
         if files_apply and settings.eval_img_keys_file:

@@ -13,7 +13,7 @@ from vlp_jax.data.captions.pairs import Pairs
 from vlp_jax.data.packing import Pack, places_in_groups
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.regiontext.packs import BOTH, Example, Selection, View
-from vlp_jax.regiontext.tasks import PairTask, other_captions, other_images, with_wrong_pairs
+from vlp_jax.regiontext.tasks import GroupTask, PairTask, other_captions, other_images, with_wrong_pairs
 
 CAPTION, TAG, QUERY = 0, 1, 2  # the values of `Example.parts`
 
@@ -172,11 +172,10 @@ class RewardedTask(ImageTask):
 
 
 @dataclasses.dataclass
-class MatchTask(PairTask):
+class MatchTask(GroupTask):
     """Groups of two: a pair, and the same with either a wrong caption or a wrong image."""
 
     captions_per_image: int | None
-    recombines = True
 
     @functools.cached_property
     def items(self) -> np.ndarray:
@@ -190,9 +189,6 @@ class MatchTask(PairTask):
         wrong_image_N = np.where(keeps_image_N, image_N, other_images(self, caption_N, 1, rng)[:, 0])
         wrong_caption_N, wrong_image_N = with_wrong_pairs(self, wrong_caption_N, wrong_image_N, rng)
         return np.column_stack([caption_N, wrong_caption_N]), np.column_stack([image_N, wrong_image_N])
-
-    def most_examples(self, mean: int) -> int:
-        return mean + max(1, mean // 10)
 
 
 def caption_numbers(pairs: Pairs) -> np.ndarray:

@@ -25,7 +25,6 @@ from vlp_jax.recipes.uniter.settings import UniterPretrainSettings, UniterRetrie
 from vlp_jax.recipes.uniter.tasks import ItmTask, NceTask, RankTask
 from vlp_jax.regiontext.cross import pair_scorer, pair_scores
 from vlp_jax.regiontext.evaluation import CANDIDATES, PAIRS_PER_PACK, among_all, among_candidates, warn_if_many
-from vlp_jax.regiontext.mining import MinedLists
 from vlp_jax.regiontext.objectives import MASKED_HEADS, base_task, masked_objective
 from vlp_jax.regiontext.packs import BOTH, Selection, View, masked_view
 from vlp_jax.regiontext.ranking import FirstStage, list_objective
@@ -37,9 +36,8 @@ from vlp_jax.regiontext.recipe import (
     regions_to_read,
     training_command,
 )
-from vlp_jax.regiontext.shortcut import ShortcutFit, lacks_shortcut
+from vlp_jax.regiontext.shortcut import with_pair_shortcut
 from vlp_jax.regiontext.tasks import PairTask, why_no_negatives
-from vlp_jax.regiontext.teacher import dual_teacher_name
 from vlp_jax.train.recipe import Objective, ParameterRule, Runner, activation_dtype
 from vlp_jax.train.starting import Start, checked_weights, choose_word_pieces, fit_bert, new_model, open_start
 from vlp_jax.weights.folder import Model, ModelCard
@@ -84,21 +82,12 @@ class UniterRecipe(PairRecipe):
         weights = checked_weights(
             start, model, corpus.root, corpus.features, parts=_PARTS, reinit=reinit, unused=cls.unused
         )
-        if isinstance(settings, UniterRetrievalSettings) and lacks_shortcut(weights):
+        if isinstance(settings, UniterRetrievalSettings):
             is_new = not (earlier and earlier.ranks)  # A start that is a ranker already stays as it is.
             if config.shortcut or (is_new and settings.model.shortcut):
-                fit = ShortcutFit(
-                    lambda shortcut: UniterWithHeads(dataclasses.replace(config, shortcut=shortcut)),
-                    reads="trunk/embeddings/",
-                    outputs=("rank_head/",),
-                    settings=settings,
-                    corpus=corpus,
-                    tokenizer=tokenizer,
-                    positions=config.trunk.positions,
-                    teacher=settings.teacher.model,
+                config, weights = with_pair_shortcut(
+                    model, weights, "rank_head/", config.trunk.positions, settings, corpus, tokenizer
                 )
-                shortcut, weights = fit.add_to(weights)
-                config = dataclasses.replace(config, shortcut=shortcut)
         return new_model(UNITER, config, weights, tokenizer, corpus.features)
 
     def __init__(self, settings: UniterSettings, card: ModelCard) -> None:
@@ -188,12 +177,9 @@ class UniterRetrieval(UniterRecipe):
             raise UserError(
                 f"{settings.init} was trained without itm, so it has no zero-shot score. Fine-tune it first."
             )
-        self._first_stage = FirstStage(self.model, has_shortcut=self.model.config.shortcut is not None)
-        self._shortlist = settings.eval_shortlist if self._first_stage.has_shortcut else 0
+        self._first_stage = FirstStage(self.model, self.model.config.shortcut, settings, self.main.features)
+        self.dual_teacher = self._first_stage.teacher
         if settings.mined_negatives:
-            self.dual_teacher = dual_teacher_name(
-                settings.teacher.model, self.main.features, self.model.config.shortcut
-            )
             logits = functools.partial(pair_scores, self.model)
             rank = list_objective(logits, settings.mined_negatives, settings.teacher)
         elif settings.hard_neg_size:
@@ -204,13 +190,12 @@ class UniterRetrieval(UniterRecipe):
 
     @functools.cached_property
     def score(self) -> str:
-        prefix = CANDIDATES if self.settings.eval_candidates and not self._shortlist else ""
+        prefix = CANDIDATES if self.settings.eval_candidates and not self._first_stage.shortlist else ""
         return prefix + self.recall_metric()
 
     def task(self, objective: str, data: Selection, training: bool) -> PairTask:
         if self.settings.mined_negatives:
-            self._first_stage.require_for_mining(self.settings.teacher.model, self.dual_teacher)
-            return MinedLists(data, View(joint=BOTH), negatives=self.settings.mined_negatives)
+            return self._first_stage.task(data, View(joint=BOTH))
         hard = self.settings.hard_neg_size > 0
         return RankTask(data, View(joint=BOTH, padded=hard), self.settings.negative_size, hard)
 
@@ -219,8 +204,8 @@ class UniterRetrieval(UniterRecipe):
 
     def scorer(self, data: Mapping[str, Selection], selecting: bool) -> EvaluateDataset:
         scorers = {name: pair_scorer(self.model, selection, PAIRS_PER_PACK) for name, selection in data.items()}
-        if self._shortlist:
-            evaluators = {name: self._first_stage.evaluator(scorers[name], self._shortlist) for name in data}
+        if self._first_stage.shortlist:
+            evaluators = {name: self._first_stage.evaluator(scorers[name]) for name in data}
             return lambda runner, name: evaluators[name](runner)
         candidates = self.settings.eval_candidates
         if selecting and candidates:

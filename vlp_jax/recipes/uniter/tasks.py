@@ -14,7 +14,7 @@ import numpy as np
 from vlp_jax.data import packing
 from vlp_jax.data.packing import Pack, round_up
 from vlp_jax.data.streams import PackPlan
-from vlp_jax.regiontext.tasks import PairTask, other_captions, other_images, with_wrong_pairs
+from vlp_jax.regiontext.tasks import GroupTask, PairTask, other_captions, other_images, with_wrong_pairs
 
 # As with BERT's words, 80% of the regions that mrm_nce scores are hidden, 10% stay and 10% are swapped.
 _HIDDEN_BELOW = 0.8
@@ -36,7 +36,7 @@ class ItmTask(PairTask):
 
 
 @dataclasses.dataclass
-class RankTask(PairTask):
+class RankTask(GroupTask):
     """A pair, its caption with wrong images, and its image with wrong captions.
 
     If the hardest are to be picked, the pair stands before each of the two lists, which makes two equal pools.
@@ -44,7 +44,6 @@ class RankTask(PairTask):
 
     negatives: int
     pooled: bool
-    recombines = True
 
     def choose(self, examples: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         caption_N, image_N = super().choose(examples, rng)
@@ -57,7 +56,7 @@ class RankTask(PairTask):
 
     def most_examples(self, mean: int) -> int:
         # Picked pairs are trained in padded rows, of which a spare group would cost many.
-        return mean if self.pooled else mean + max(1, mean // 10)
+        return mean if self.pooled else super().most_examples(mean)
 
 
 @dataclasses.dataclass
