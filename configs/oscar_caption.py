@@ -19,16 +19,16 @@ def demo(config: ConfigDict) -> None:
 def small(config: ConfigDict) -> None:
     """Real photos on a laptop."""
     config.init = "auto"
-    config.data.max_bb = 1  # The whole picture. On validation, the cells of the grid added nothing to it and the tags.
+    config.model.read_cells = False  # On validation, they added nothing to the whole picture and the tags.
     config.model.update(layers=3, tie_weights=True, trim_vocabulary=True, standardise_features=True)
     config.model.update(max_seq_length=50, max_seq_a_length=34, feature_dropout=0.3)
-    config.model.update(no_repeat_ngram_size=2, tag_bonus=1.0)
+    config.model.update(no_repeat_ngram_size=2, tag_bonus=1.0, rescoring_weight=3.0)
     config.optimizer.update(learning_rate=6e-4, warmup_steps=60, clip_norm=1.0, weight_decay=0.05)
     config.update(score_every_token=True, label_smoothing=0.1)
     config.update(examples_per_pack=32, epochs=4, min_steps=300, eval_every_epochs=1, log_every=50)
     config.best.patience_fraction = 0.4
     config.keep.last = 1
-    config.decoding.num_beams = 3
+    config.decoding.num_beams = 16
 
 
 def base(config: ConfigDict) -> None:

@@ -19,7 +19,7 @@ def demo(config: ConfigDict) -> None:
 def small(config: ConfigDict) -> None:
     """Real photos on a laptop: a fitted shortcut, and a cross-encoder that learns to correct it on hard negatives."""
     config.init = "auto"
-    config.data.max_bb = 1
+    config.model.read_cells = False
     config.model.update(layers=3, shortcut=True, trim_vocabulary=True, standardise_features=True, max_seq_length=50)
     config.model.dropout = 0.0
     config.teacher.update(model="auto", temperature=2.0)

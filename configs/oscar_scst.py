@@ -24,7 +24,7 @@ def small(config: ConfigDict) -> None:
     config.update(epochs=3, min_steps=60, eval_every_epochs=0.5, log_every=40)
     config.model.update(dropout=0.0, feature_dropout=0.5)
     config.sampling.temperature = 0.7  # Label smoothing has left a tenth of the probability to nonsense.
-    config.decoding.num_beams = 3
+    config.decoding.num_beams = 16
     config.best.update(from_start=True, patience_fraction=0.4)
     config.keep.last = 1
 

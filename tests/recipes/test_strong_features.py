@@ -21,11 +21,16 @@ from vlp_jax.data.streams import Cursor, PackStream
 from vlp_jax.errors import UserError
 from vlp_jax.inference.indexing import DualEncoder
 from vlp_jax.metrics.retrieval import matrix_recall, unit_vectors
+from vlp_jax.nn.shortcut import image_summaries
 from vlp_jax.recipes.lightningdot.recipe import Retrieval
 from vlp_jax.regiontext import shortcut
-from vlp_jax.regiontext.linear_maps import canonical_maps, imitating_map
+from vlp_jax.regiontext.linear_maps import canonical_maps, imitating_map, prototypes
+from vlp_jax.regiontext.vectors import SplitVectors
 from vlp_jax.train.checkpoint.loading import load_model
+from vlp_jax.train.distributed.mesh import make_mesh
+from vlp_jax.train.pack_runner import PackRunner
 from vlp_jax.train.recipe import Training
+from vlp_jax.weights.folder import Model, save_model
 
 WORDS = ["dog", "cat", "snow", "red", "green", "blue", "yellow", "purple", "white", "square", "triangle", "diamond"]
 RANKERS = ["uniter_retrieval", "oscar_retrieval"]
@@ -34,13 +39,14 @@ TRAINING = Training(1, jax.random.key(0))
 
 @pytest.fixture(scope="module")
 def telling(tmp_path_factory):
-    """A data set in which an image's first region is a linear function of the three words of its captions."""
+    """A data set in which the mean of an image's regions is a linear function of the three words of its captions."""
     rng, out = np.random.default_rng(0), tmp_path_factory.mktemp("telling") / "set"
     meaning = dict(zip(WORDS, rng.normal(size=(len(WORDS), 20)), strict=True))
 
     def image(name):
         words = rng.choice(WORDS, 3, replace=False)
-        features = np.vstack([sum(meaning[word] for word in words), rng.normal(size=(rng.integers(3), 20))])
+        noise = 3 * rng.normal(size=(rng.integers(1, 4), 20))
+        features = sum(meaning[word] for word in words) + noise - noise.mean(0)
         captions = {f"{name}#{number}": " ".join(rng.permutation(words)) for number in range(2)}
         return StoredExample(name, Regions(features, np.zeros((len(features), 4)), tags=("dog",)), captions)
 
@@ -122,6 +128,81 @@ def test_a_trained_start_without_a_shortcut_is_not_given_one(recipe, tiny_model,
     start = tiny_model(recipe)
     model = catalogue.recipes()[recipe].starting_model(tiny_settings({"init": start, "model.shortcut": True}, recipe))
     jax.tree.map(np.testing.assert_array_equal, dict(model.weights), dict(weights_of(start)))
+
+
+def test_prototypes_are_the_centres_of_clusters():
+    rng = np.random.default_rng(0)
+    vectors = unit_vectors(np.eye(3, 8).repeat(200, 0) + 0.1 * rng.normal(size=(600, 8)))
+    np.testing.assert_allclose(prototypes(vectors, 3), np.eye(3, 8), atol=0.03)
+    np.testing.assert_allclose(prototypes(np.eye(1, 8).repeat(5, 0), 2), np.eye(1, 8).repeat(2, 0))  # One finds none.
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_an_image_is_summed_up_by_its_first_region_or_by_all(pooled):
+    features = np.random.default_rng(0).normal(size=(8, 4))
+    stream = {"features": features, "is_region": np.array([0, 1, 1, 0, 0, 1, 1, 0], bool), "first": np.array([0, 3])}
+    expected = features[[1, 5]] + pooled * features[[2, 6]]
+    np.testing.assert_allclose(image_summaries(stream, pooled=pooled), 20 * unit_vectors(expected), rtol=1e-4)
+
+
+def test_only_a_grid_is_cut_down_to_its_whole_picture(gridded, tiny_recipe):
+    options = {"model.shortcut": True, "model.read_cells": False}
+    grid, detected = (tiny_recipe(data | options, "oscar_retrieval")[0].model.config for data in (gridded[0], {}))
+    assert (grid.max_regions, grid.shortcut.pools_regions) == (1, False)
+    assert (detected.max_regions, detected.shortcut.pools_regions) == (50, True)
+
+
+@pytest.mark.parametrize("name", RANKERS)
+def test_a_new_rankers_score_is_its_cosine_less_the_hubness(name, telling, tiny_settings, random_weights, tmp_path):
+    settings, recipe_type = tiny_settings(telling, name), catalogue.recipes()[name]
+    start = recipe_type.starting_model(settings)
+    recipe = recipe_type(settings, start.card)
+    weights = random_weights(recipe.model) | start.weights
+    save_model(Model(start.card, weights), tmp_path / "model")
+    data = recipe.evaluation_data("val")["main"]
+    text, image = SplitVectors(recipe.model, data, 32)(PackRunner(make_mesh()).using(weights))
+    image = image[data.pairs.caption_images]
+    hubness = sum(
+        np.log(np.exp(25 * vectors @ weights[f"shortcut/{other}_prototypes"].T).mean(1))
+        for vectors, other in ((text, "regions"), (image, "text"))
+    )
+    texts, images = [text for _, text in data.pairs.captions()], map(data.pairs.regions, data.pairs.caption_images)
+    logits = vlp_jax.load(tmp_path / "model").logits(texts, list(images))
+    np.testing.assert_allclose(logits, 25 * np.sum(text * image, 1) - 0.75 * hubness, atol=2e-3)
+
+
+# A captioner's rescorer.
+
+
+def test_a_rescorer_puts_first_the_beam_that_names_what_the_image_shows(
+    telling, tiny_settings, random_weights, tmp_path
+):
+    options = {"data.path": telling["data.path"], "model.rescoring_weight": 1000, "max_gen_length": 3}
+    settings, recipe_type = tiny_settings(options, "oscar_caption"), catalogue.recipes()["oscar_caption"]
+    start = recipe_type.starting_model(settings)
+    recipe = recipe_type(settings, start.card)
+    weights = random_weights(recipe.model) | start.weights
+    is_word = np.isin(start.card.tokenizer.vocab, WORDS)
+    save_model(Model(start.card, weights | {"mlm_head/bias": np.float32(30) * is_word}), tmp_path / "model")
+    pairs = recipe.evaluation_data("val")["main"].pairs
+    shown = [text.split() for _, text in pairs.captions()][::2]
+    captions = vlp_jax.load(tmp_path / "model").caption(list(map(pairs.regions, range(12))), num_keep_best=16)
+    rescued = 0
+    for caption, words in zip(captions, shown, strict=True):  # Each beam is one word, which the model picks at random.
+        beams = [caption, *caption.others]
+        assert (caption.text.lower() in words) == any(beam.text.lower() in words for beam in beams)
+        rescued += caption.text.lower() in words and max(beams, key=lambda beam: beam.conf).text.lower() not in words
+    assert rescued >= 3
+
+
+def test_self_critical_training_keeps_the_rescorer_and_an_export_drops_it(tiny_model, tiny_settings, tmp_path, capsys):
+    start = tiny_model("oscar_caption", {"model.rescoring_weight": 3})
+    kernel = weights_of(start)["rescorer/text/kernel"]  # It is random, and no fit would give it.
+    for recipe, keeps in {"oscar_scst": True, "oscar_caption": False}.items():
+        model = catalogue.recipes()[recipe].starting_model(tiny_settings({"init": start}, recipe))
+        assert np.array_equal(model.weights["rescorer/text/kernel"], kernel) == keeps
+    assert cli.main(["export", start, "--out", str(tmp_path / "exported")]) == 0
+    assert "or rescoring, so captions will differ" in capsys.readouterr().err
 
 
 # A dual encoder as teacher.

@@ -3,7 +3,7 @@
 A new model on strong features would otherwise have to learn again what they know. The shortcut is fitted in closed
 form before the first step, the deep part starts at zero, and training goes on from there.
 
-A stream has T slots and N examples, and P is a vector's width.
+A stream has T slots and N examples, K counts prototypes, and P is a vector's width.
 """
 
 import dataclasses
@@ -17,8 +17,8 @@ from vlp_jax.nn.layers import unit_length
 from vlp_jax.nn.products import score_dense
 
 SUMMARY_LENGTH = 20.0  # of each part of a summary, so that its elements are about 1
-_PAIR_SCALE = 25.0  # It turns the cosine of a cross-encoder's shortcut into a logit...
-_EVEN_COSINE = 0.2  # ...which is 0 at this cosine.
+_PAIR_SCALE = 25.0  # It turns the cosine of a cross-encoder's shortcut into a logit.
+_HUBNESS_WEIGHT = 0.75
 
 Stream = Mapping[str, jax.Array]
 
@@ -30,6 +30,8 @@ class ShortcutConfig:
     width: int
     pieces: tuple[int, ...]  # The ids of the common word pieces, each of which has a vector of its own.
     teacher: str = ""  # The identity of the dual encoder whose centred vectors it imitates, if it does.
+    pools_regions: bool = False  # An image's summary is the mean of its regions, since none is the whole picture.
+    prototypes: int = 0  # How many typical captions and images a cross-encoder measures hubness with.
 
 
 class Shortcut(nn.Module):
@@ -40,6 +42,10 @@ class Shortcut(nn.Module):
     def setup(self) -> None:
         self.text = score_dense(self.config.width, 0.02, jnp.float32)
         self.regions = score_dense(self.config.width, 0.02, jnp.float32)
+        if self.config.prototypes:
+            shape = (self.config.prototypes, self.config.width)
+            self.typical_text_KP = self.param("text_prototypes", nn.initializers.normal(1), shape)
+            self.typical_image_KP = self.param("regions_prototypes", nn.initializers.normal(1), shape)
 
     def __call__(self, side: str, summary_ND: jax.Array) -> jax.Array:
         """Return the vectors of the summaries of one `side`, "text" or "regions". Their length is not 1."""
@@ -48,12 +54,11 @@ class Shortcut(nn.Module):
     def summaries(self, side: str, stream: Stream, words_VD: jax.Array, states_TD: jax.Array | None) -> jax.Array:
         """Return what the shortcut reads of each example.
 
-        Of an image, that is its first region, which `vlp-jax prepare` makes of the whole picture. Of a caption, it is
+        Of an image, that is the region of the whole picture, or else the mean of its regions. Of a caption, it is
         which common pieces it has, its mean word vector, and the mean of its `states_TD` if there are any.
         """
         if side == "regions":
-            is_first_T = stream["is_region"] & ~jnp.roll(stream["is_region"], 1)
-            return SUMMARY_LENGTH * unit_length(_sums(stream["features"], is_first_T, stream["first"]))
+            return image_summaries(stream, pooled=self.config.pools_regions)
         is_caption_T = stream["segments"].ravel() > 0
         if "is_region" in stream:
             is_caption_T &= ~stream["is_region"]
@@ -65,9 +70,18 @@ class Shortcut(nn.Module):
         return SUMMARY_LENGTH * jnp.concatenate([unit_length(part) for part in (count_NW.clip(max=1), *sums)], axis=1)
 
     def pair_logits(self, stream: Stream, words_VD: jax.Array) -> jax.Array:
-        """Return what the shortcut adds to the score of each pair of a cross-encoder's stream."""
-        text_NP, image_NP = (self(side, self.summaries(side, stream, words_VD, None)) for side in ("text", "regions"))
-        return _PAIR_SCALE * (jnp.sum(unit_length(text_NP) * unit_length(image_NP), axis=1) - _EVEN_COSINE)
+        """Return what the shortcut adds to the score of each pair of a cross-encoder's stream.
+
+        That is their scaled cosine, less the hubness of both. A hub is a caption or an image that is near to many of
+        the other kind, and so would often displace the right answer. A cosine alone cannot allow for that.
+        """
+        summaries = {side: self.summaries(side, stream, words_VD, None) for side in ("text", "regions")}
+        text_NP, image_NP = (unit_length(self(side, summary_ND)) for side, summary_ND in summaries.items())
+        logit_N = _PAIR_SCALE * jnp.sum(text_NP * image_NP, axis=1)
+        if not self.config.prototypes:
+            return logit_N
+        hubness_N = _hubness(text_NP, self.typical_image_KP) + _hubness(image_NP, self.typical_text_KP)
+        return logit_N - _HUBNESS_WEIGHT * hubness_N
 
     def probe(self, dense_width: int, feature_width: int) -> jax.Array:
         """Run both maps. `dense_width` is that of a caption's summary without its common pieces."""
@@ -88,6 +102,20 @@ class WithPairShortcut(nn.Module):
     def vectors(self, pack: Mapping[str, Stream], side: str) -> jax.Array:
         """Return the shortcut's unit vectors for those examples."""
         return unit_length(self.shortcut(side, self.summaries(pack, side)))
+
+
+def image_summaries(stream: Stream, *, pooled: bool) -> jax.Array:
+    """Return each example's first region, or with `pooled` the mean of its regions, at the length of a summary."""
+    counted_T = stream["is_region"]
+    if not pooled:
+        counted_T = counted_T & ~jnp.roll(counted_T, 1)
+    return SUMMARY_LENGTH * unit_length(_sums(stream["features"], counted_T, stream["first"]))
+
+
+def _hubness(vector_NP: jax.Array, prototype_KP: jax.Array) -> jax.Array:
+    """Return a soft maximum of each unit vector's logits with the prototypes: the logarithm of their mean odds."""
+    logit_NK = _PAIR_SCALE * vector_NP @ unit_length(prototype_KP).T
+    return jax.nn.logsumexp(logit_NK, axis=1, b=1 / len(prototype_KP))
 
 
 def _sums(x_TD: jax.Array, counted_T: jax.Array, first_N: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The closed forms that give a shortcut its two maps.
+"""The closed forms that give a shortcut its two maps, and its prototypes.
 
 N counts pairs, M images, D and F are the widths of a caption's and an image's summary, and P that of a vector.
 """
@@ -13,6 +13,7 @@ from vlp_jax.metrics.retrieval import unit_vectors
 _CANONICAL_RIDGE = 30  # over the root of the number of images
 _REGRESSION_RIDGE = 500  # over the number of examples
 _WEIGHTING = 0.75  # A canonical direction counts by its correlation to this power.
+_CLUSTERING_ROUNDS = 4
 
 
 class Affine(NamedTuple):
@@ -30,7 +31,9 @@ class Affine(NamedTuple):
         return Affine(*((part / size).astype(np.float32) for part in self))
 
 
-def canonical_maps(text_ND: np.ndarray, image_MF: np.ndarray, image_N: np.ndarray, width: int) -> list[Affine]:
+def canonical_maps(
+    text_ND: np.ndarray, image_MF: np.ndarray, image_N: np.ndarray, width: int, ridge: float = _CANONICAL_RIDGE
+) -> list[Affine]:
     """Return the maps under which a caption and its image are most correlated: regularised CCA.
 
     Columns beyond the rank of the data stay zero.
@@ -38,7 +41,7 @@ def canonical_maps(text_ND: np.ndarray, image_MF: np.ndarray, image_N: np.ndarra
     sides = [text_ND, image_MF[image_N]]
     means = [x_ND.mean(0, dtype=float) for x_ND in sides]
     centred = [x_ND - mean_D for x_ND, mean_D in zip(sides, means, strict=True)]
-    whitening = [_whitening(x_ND, _CANONICAL_RIDGE / np.sqrt(len(image_MF))) for x_ND in centred]
+    whitening = [_whitening(x_ND, ridge / np.sqrt(len(image_MF))) for x_ND in centred]
     covariance_DF = centred[0].T @ centred[1] / len(text_ND)
     left_DP, correlation_P, right_PF = np.linalg.svd(whitening[0] @ covariance_DF @ whitening[1], full_matrices=False)
     maps = []
@@ -65,6 +68,16 @@ def imitating_map(x_ND: np.ndarray, vector_NP: np.ndarray, centre_P: np.ndarray)
     moments_DP = centred_ND.T @ (target_NP - mean_P) / len(x_ND)
     kernel_DP = np.linalg.solve(covariance_DD + ridge * np.eye(len(mean_D)), moments_DP)
     return Affine(kernel_DP, mean_P - mean_D @ kernel_DP).normalised(x_ND)
+
+
+def prototypes(vector_NP: np.ndarray, count: int) -> np.ndarray:
+    """Return `count` unit vectors that stand for the given ones: the centres of spherical k-means."""
+    centre_KP = vector_NP[np.linspace(0, len(vector_NP) - 1, count).astype(int)]
+    for _ in range(_CLUSTERING_ROUNDS):
+        total_KP = 1e-3 * centre_KP  # A centre that is the nearest to no vector stays where it is.
+        np.add.at(total_KP, np.argmax(vector_NP @ centre_KP.T, axis=1), vector_NP)
+        centre_KP = unit_vectors(total_KP)
+    return centre_KP.astype(np.float32)
 
 
 def _whitening(centred_ND: np.ndarray, ridge: float) -> np.ndarray:

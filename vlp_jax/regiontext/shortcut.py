@@ -16,12 +16,13 @@ from jax.experimental import multihost_utils
 from vlp_jax.console import log
 from vlp_jax.data.captions.pairs import Pairs, PairsPart
 from vlp_jax.data.corpus import Corpus
+from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.splits import validation_split
 from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.metrics.retrieval import retrieval_recall, selecting_recall
 from vlp_jax.nn.parameters import initialise_missing, shapes_of
 from vlp_jax.nn.shortcut import ShortcutConfig
-from vlp_jax.regiontext.linear_maps import Affine, canonical_maps, imitating_map
+from vlp_jax.regiontext.linear_maps import Affine, canonical_maps, imitating_map, prototypes
 from vlp_jax.regiontext.packs import Selection
 from vlp_jax.regiontext.settings import OWN_TEACHER, PairSettings, RankerSettings
 from vlp_jax.regiontext.teacher import DualTeacher, dual_teacher_name
@@ -31,9 +32,12 @@ from vlp_jax.train.distributed.mesh import make_mesh
 from vlp_jax.train.pack_runner import PackRunner
 from vlp_jax.weights.tables import Weights
 
+_SIDES = ("text", "regions")
 _USUAL_WIDTH = 256  # without a teacher
 _COMMON_PIECES = 1000
-_TRAINING_IMAGES = 5000
+_MOST_PROTOTYPES = 256
+_IMAGES_PER_PROTOTYPE = 4
+IMAGES_TO_FIT_ON = 5000
 _VALIDATION_IMAGES = 200
 _EXAMPLES_PER_PACK = 128
 
@@ -52,8 +56,10 @@ class ShortcutFit:
         reads: The path prefix of the parameters that `summaries` reads.
         outputs: The path prefixes of the deep part's last layers, which become zero.
         positions: The most slots that a caption may take.
+        regions: The most regions that the network reads of an image.
         teacher: The value of config.teacher.model.
         width: That of the vectors, if it is not to be the teacher's.
+        scores_pairs: Whether the network is a cross-encoder, whose shortcut also gets prototypes.
     """
 
     build: Callable[[ShortcutConfig], nn.Module]
@@ -63,15 +69,17 @@ class ShortcutFit:
     corpus: Corpus
     tokenizer: TextTokenizer
     positions: int
+    regions: int
     teacher: str
     width: int | None = None
+    scores_pairs: bool = False
 
     def add_to(self, weights: Weights) -> tuple[ShortcutConfig, Weights]:
         """Return the shortcut's config, and the starting weights with it. It is then all that scores a pair."""
-        whole = self.corpus.pairs("train", self.tokenizer, 1)
-        image_M = whole.captioned_sample(_TRAINING_IMAGES)
+        whole = self._pairs("train")
+        image_M = whole.captioned_sample(IMAGES_TO_FIT_ON)
         pairs = PairsPart(whole, image_M)
-        config = ShortcutConfig(self.width or _USUAL_WIDTH, _common_pieces(pairs))
+        config = untaught_config(pairs, self.corpus.features, self.width)
         if not len(image_M):  # The run is refused for that, with a better message.
             return config, weights
         log.info(f"Fitting the shortcut on {len(pairs.caption_images):,} captions.")
@@ -93,10 +101,15 @@ class ShortcutFit:
                 imitating_map(text_ND, vectors.of_captions(caption_N), vectors.centres[0]),
                 imitating_map(image_MF, vectors.of_images(image_M), vectors.centres[1]),
             ]
-            config = ShortcutConfig(teacher.width, config.pieces, vectors.teacher)
+            config = dataclasses.replace(config, width=teacher.width, teacher=vectors.teacher)
+        fitted = map_weights("shortcut", maps)
+        if self.scores_pairs and (count := min(_MOST_PROTOTYPES, len(image_M) // _IMAGES_PER_PROTOTYPE)):
+            config = dataclasses.replace(config, prototypes=count)
+            for side, affine, summary_ND in zip(_SIDES, maps, (text_ND, image_MF), strict=True):
+                fitted[f"shortcut/{side}_prototypes"] = prototypes(affine.directions(summary_ND), count)
         shapes = shapes_of(self.build(config))
         zeros = {path: np.zeros(shapes[path].shape, np.float32) for path in shapes if path.startswith(self.outputs)}
-        return config, weights | _as_weights(maps) | zeros
+        return config, weights | of_first_host(fitted) | zeros
 
     def _teacher_to_imitate(
         self, maps: list[Affine], summaries: Callable[[Pairs], list[np.ndarray]]
@@ -109,7 +122,7 @@ class ShortcutFit:
         split = validation_split(self.corpus.splits)
         if self.teacher != OWN_TEACHER or split is None:
             return teacher
-        whole = self.corpus.pairs(split, self.tokenizer, 1)
+        whole = self._pairs(split)
         pairs = PairsPart(whole, whole.captioned_sample(_VALIDATION_IMAGES))
         if not len(pairs.caption_images):
             return teacher
@@ -125,6 +138,10 @@ class ShortcutFit:
         verdict = "so it teaches" if taught >= own else "so it does not teach"
         log.info(f"On {split}, {name} has a recall of {taught:.1f} against the shortcut's {own:.1f}, {verdict}.")
         return teacher if taught >= own else None
+
+    def _pairs(self, split: str) -> Pairs:
+        """Return a split with the regions that a summary reads. A grid's first is the whole picture."""
+        return self.corpus.pairs(split, self.tokenizer, self.regions if self.corpus.features.grid is None else 1)
 
     def _selection(self, pairs: Pairs) -> Selection:
         return Selection(pairs, self.tokenizer, self.positions - 2, cut_captions=True)
@@ -150,23 +167,38 @@ def with_pair_shortcut(
         return model.clone(config=dataclasses.replace(model.config, shortcut=shortcut))
 
     fit = ShortcutFit(
-        build, "trunk/embeddings/", (head,), settings, corpus, tokenizer, positions, settings.teacher.model
+        build,
+        reads="trunk/embeddings/",
+        outputs=(head,),
+        settings=settings,
+        corpus=corpus,
+        tokenizer=tokenizer,
+        positions=positions,
+        regions=model.config.max_regions,
+        teacher=settings.teacher.model,
+        scores_pairs=True,
     )
     shortcut, weights = fit.add_to(weights)
     return build(shortcut).config, weights
 
 
-def _common_pieces(pairs: Pairs) -> tuple[int, ...]:
+def untaught_config(pairs: Pairs, features: FeatureInfo, width: int | None = None) -> ShortcutConfig:
+    """Return the config of a shortcut for these training pairs, before any teacher has a say."""
     captions = (set(pairs.pieces(caption).tolist()) for caption in range(len(pairs.caption_images)))
     counts = collections.Counter(piece for pieces in captions for piece in pieces)
-    return tuple(sorted(counts, key=lambda piece: (-counts[piece], piece))[:_COMMON_PIECES])
+    common = sorted(counts, key=lambda piece: (-counts[piece], piece))[:_COMMON_PIECES]
+    return ShortcutConfig(width or _USUAL_WIDTH, tuple(common), pools_regions=features.grid is None)
 
 
-def _as_weights(maps: list[Affine]) -> Weights:
-    """Return the two maps under their paths. Machines may round differently, so all take those of the first."""
-    weights = {
-        f"shortcut/{side}/{name}": array
-        for side, affine in zip(("text", "regions"), maps, strict=True)
+def map_weights(module: str, maps: list[Affine]) -> Weights:
+    """Return the two maps under their paths in the `Shortcut` of that name."""
+    return {
+        f"{module}/{side}/{name}": array
+        for side, affine in zip(_SIDES, maps, strict=True)
         for name, array in affine._asdict().items()
     }
+
+
+def of_first_host(weights: Weights) -> Weights:
+    """Return the weights as the first process has fitted them, since machines may round differently."""
     return jax.device_get(multihost_utils.broadcast_one_to_all(weights)) if hosts.several() else weights

@@ -72,6 +72,7 @@ def starting_towers(settings: TwoTowerSettings, unused: tuple[str, ...]) -> Mode
             corpus=corpus,
             tokenizer=tokenizer,
             positions=config.text.positions,
+            regions=config.max_regions,
             teacher=settings.teacher.model,
             width=settings.model.project_dim,
         )

@@ -25,7 +25,7 @@ from vlp_jax.recipes.oscar.model import OscarConfig
 from vlp_jax.recipes.oscar.objectives import SelfCritical, caption_objective
 from vlp_jax.recipes.oscar.recipe import WORDS, OscarRecipe
 from vlp_jax.recipes.oscar.rewards import cider_rewards, frequencies_of, read_frequencies
-from vlp_jax.recipes.oscar.settings import CaptioningSettings, CaptionSettings, ScstSettings
+from vlp_jax.recipes.oscar.settings import CaptioningSettings, CaptionSettings, OscarSettings, ScstSettings
 from vlp_jax.recipes.oscar.tasks import (
     CaptionTask,
     CaptionView,
@@ -146,6 +146,11 @@ class OscarScst(_Captioning):
         earlier = start.config_as(OSCAR)
         if start.card and not (earlier and earlier.task == "captioning"):
             raise UserError(f"{start.name} is not a caption model. Train oscar_caption, and give that as config.init.")
+
+    @classmethod
+    def keeps_rescorer(cls, settings: OscarSettings) -> bool:
+        """Keep it, so that step 0 is the starting model, unless its word pieces or its features are no longer these."""
+        return not settings.model.trim_vocabulary and "feature_projection" not in settings.model.reinit
 
     @classmethod
     def adapt_tokenizer(

@@ -65,12 +65,19 @@ class CaptionGenerator:
         return Symbols(start, end, pad, (pad,) if self.model.config.head == "2020" else ())
 
     def search(self, settings: CaptionDecodingSettings, params: Params, pack: Pack) -> Decoded:
-        """Return each image's best captions, by greedy decoding or by beam search."""
-        decoder = self.model.config.guidance.steering(self.decoder(params, pack, settings.num_beams), pack)
+        """Return each image's best captions, by greedy decoding or by beam search. A rescorer only orders them."""
+        config = self.model.config
+        decoder = config.guidance.steering(self.decoder(params, pack, settings.num_beams), pack)
         shaping = Shaping(settings.repetition_penalty)
         if settings.num_beams == 1:
             return draw_sequences(decoder, choose_greedily, shaping).closed(self.symbols)
-        return beam_search(decoder, shaping, settings.length_penalty, settings.num_keep_best)
+        if not config.rescores:
+            return beam_search(decoder, shaping, settings.length_penalty, settings.num_keep_best)
+        ids_NKG, score_NK = beam_search(decoder, shaping, settings.length_penalty, settings.num_beams)
+        cosine_NK = self.model.bind(variables(params)).caption_cosines(pack["joint"], ids_NKG)
+        order_NK = jnp.argsort(-(score_NK + config.guidance.rescoring_weight * cosine_NK), axis=1)
+        best_NK = order_NK[:, : settings.num_keep_best]
+        return Decoded(jnp.take_along_axis(ids_NKG, best_NK[:, :, None], 1), jnp.take_along_axis(score_NK, best_NK, 1))
 
     def sample(self, shaping: Shaping, count: int, params: Params, pack: Pack) -> Decoded:
         """Draw `count` captions for each image, with the random key whose data is in `pack["seeds"]`."""

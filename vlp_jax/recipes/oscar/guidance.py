@@ -17,14 +17,15 @@ _REPEAT_PENALTY = 20.0  # It is finite, so that a search with nothing else to wr
 
 @dataclasses.dataclass(frozen=True)
 class Guidance:
-    """The changes to the logits in a search. The defaults change nothing."""
+    """The changes to the scores in a search. The defaults change nothing."""
 
     no_repeat_ngram_size: int = 0
     tag_bonus: float = 0.0
+    rescoring_weight: float = 0.0  # of the rescorer's cosine, which is added to a finished beam's score
 
     def steering(self, decoder: Decoder, pack: Pack) -> Decoder:
         """Return a decoder of the images in `pack` whose steps give the changed logits."""
-        if self == Guidance():
+        if not (self.no_repeat_ngram_size or self.tag_bonus):
             return decoder
 
         def step(cache: object, prefixes: Prefixes) -> tuple[jax.Array, object]:

@@ -24,7 +24,7 @@ from vlp_jax.recipes.oscar.tasks import Lengths
 # The options of config.model, and the fields that they set.
 _CLASSIFIER_OPTIONS = {"att_mask_type": "mask"}
 _LENGTH_OPTIONS = {"max_seq_length": "text", "max_seq_a_length": "caption", "add_od_labels": "tags"}
-_GUIDANCE_OPTIONS = {"no_repeat_ngram_size": "no_repeat_ngram_size", "tag_bonus": "tag_bonus"}
+_GUIDANCE_OPTIONS = {field.name: field.name for field in dataclasses.fields(Guidance)}
 
 C = TypeVar("C", Lengths, ClassifierConfig, Guidance)
 

@@ -11,9 +11,9 @@ from jax.typing import DTypeLike
 from vlp_jax.backbones.bert.model import Bert, BertConfig, TiedHead
 from vlp_jax.data.packing import Pack
 from vlp_jax.nn.attention import same_segment
-from vlp_jax.nn.layers import Dropout, dense, layer_norm
+from vlp_jax.nn.layers import Dropout, dense, layer_norm, unit_length
 from vlp_jax.nn.products import score_dense
-from vlp_jax.nn.shortcut import Shortcut, ShortcutConfig, WithPairShortcut
+from vlp_jax.nn.shortcut import SUMMARY_LENGTH, Shortcut, ShortcutConfig, WithPairShortcut, image_summaries
 from vlp_jax.recipes.oscar.guidance import Guidance
 from vlp_jax.recipes.oscar.tasks import CAPTION, QUERY, TAG, Lengths
 
@@ -44,7 +44,13 @@ class OscarConfig:
     max_regions: int = 50
     standardised: bool = False  # A fixed mean and deviation are taken out of each feature.
     shortcut: ShortcutConfig | None = None  # It adds to the logit of a match.
+    rescorer: ShortcutConfig | None = None  # It helps a captioner to choose among its finished beams.
     guidance: Guidance = Guidance()  # noqa: RUF009 - it is frozen
+
+    @property
+    def rescores(self) -> bool:
+        """Whether a search orders its finished beams with the rescorer's help."""
+        return self.rescorer is not None and self.guidance.rescoring_weight > 0
 
 
 class RegionProjection(nn.Module):
@@ -129,6 +135,8 @@ class Oscar(WithPairShortcut):
             self.match_head = PairClassifier(config.classifier, trunk.init_std, self.dropout, self.dtype)
         if config.shortcut:
             self.shortcut = Shortcut(config.shortcut)
+        if config.rescorer:
+            self.rescorer = Shortcut(config.rescorer)
 
     def caption_states(self, stream: Pack, read_M: jax.Array | None) -> jax.Array:
         return self.trunk.encoder(self.trunk.embed(stream), caption_mask(stream), read_M)
@@ -141,6 +149,16 @@ class Oscar(WithPairShortcut):
     ) -> jax.Array:
         """Return word logits from caption slots alone. The cache has the keys and values of everything else."""
         return self.word_logits(self.trunk.encoder(self.trunk.embeddings(ids_T, positions_T), visible_BQK, read_M))
+
+    def caption_cosines(self, stream: Pack, ids_NKG: jax.Array) -> jax.Array:
+        """Return the rescorer's cosine of each of a stream's N images with each of its K captions."""
+        config = self.config.rescorer
+        assert config
+        has_piece_BW = jnp.any(ids_NKG.reshape(-1, ids_NKG.shape[2], 1) == jnp.array(config.pieces), axis=1)
+        text_BP = self.rescorer("text", SUMMARY_LENGTH * unit_length(has_piece_BW.astype(jnp.float32)))
+        text_NKP = unit_length(text_BP).reshape(*ids_NKG.shape[:2], -1)
+        image_NP = self.rescorer("regions", image_summaries(stream, pooled=config.pools_regions))
+        return jnp.einsum("nkp,np->nk", text_NKP, unit_length(image_NP))
 
     def match_logits(self, stream: Pack) -> jax.Array:
         assert self.config.classifier
@@ -161,6 +179,8 @@ class Oscar(WithPairShortcut):
             outputs.append(self.match_head(x_TD))
         if self.config.shortcut:
             outputs.append(self.shortcut.probe(self.config.trunk.width, self.config.feature_width))
+        if self.config.rescorer:
+            outputs.append(self.rescorer.probe(0, self.config.feature_width))
         return outputs
 
 

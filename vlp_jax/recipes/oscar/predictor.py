@@ -33,9 +33,11 @@ from vlp_jax.weights.folder import Model, ModelCard
 
 _IMAGES_PER_PACK = 16
 _MOST_SAMPLES = 64
+_BEAMS = 5
+_BEAMS_TO_RESCORE = 16
 
 _SEARCH_FLAGS = (
-    Flag("--num-beams", "beams; 1 is greedy (default: 5)", int, "N"),
+    Flag("--num-beams", "beams; 1 is greedy (default: 5, or 16 for a model that rescores them)", int, "N"),
     Flag("--num-keep-best", "how many of the beams to print (default: 1)", int, "N"),
     Flag("--length-penalty", "above 1 favours longer beams (default: 1)", float, "X"),
 )
@@ -141,11 +143,12 @@ class Captioner(_OscarPredictor):
     flags = (SPLIT, *_SEARCH_FLAGS, *_DECODING_FLAGS, _SAMPLE, *_SAMPLING_FLAGS)
 
     def caption(self, images: Iterable[Picture], **options: Any) -> list[Caption]:
-        """Caption images by beam search, with 5 beams by default.
+        """Caption images by beam search, by default with 5 beams, or 16 if the model rescores them.
 
         The options are `max_gen_length` and those of `config.decoding`.
         """
-        settings = checked_options(_SearchOptions, options)
+        beams = _BEAMS_TO_RESCORE if self.config.rescores else _BEAMS
+        settings = checked_options(_SearchOptions, {"num_beams": beams} | options)
         generator = self._generator(settings.max_gen_length)
         search = functools.partial(generator.search, settings)
         return self._decode(self._task(images, generator, settings.images_per_pack), generator, search, settings)
@@ -213,7 +216,6 @@ class Captioner(_OscarPredictor):
 
 
 class _SearchOptions(CaptionDecodingSettings):
-    num_beams: int = pydantic.Field(5, ge=1, le=64)
     images_per_pack: int = pydantic.Field(_IMAGES_PER_PACK, ge=1, le=4096)
     max_gen_length: int | None = pydantic.Field(None, ge=3)
 

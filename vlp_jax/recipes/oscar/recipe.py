@@ -19,6 +19,7 @@ from vlp_jax.errors import UserError
 from vlp_jax.recipes.oscar.guidance import Guidance
 from vlp_jax.recipes.oscar.inputs import needs_tags, trimmed, with_input_options
 from vlp_jax.recipes.oscar.model import Oscar, OscarConfig
+from vlp_jax.recipes.oscar.rescoring import fit_rescorer
 from vlp_jax.recipes.oscar.settings import MatchSettings, OscarSettings
 from vlp_jax.recipes.oscar.tasks import Lengths
 from vlp_jax.recipes.oscar.weights import OSCAR
@@ -68,6 +69,7 @@ class OscarRecipe(PairRecipe):
 
         earlier = start.config_as(OSCAR)
         same_task = earlier if earlier and earlier.task == cls.trains else None
+        regions = 1 if corpus.features.grid is not None and not settings.model.read_cells else 50
         config = OscarConfig(
             trunk,
             corpus.features.width,
@@ -76,7 +78,8 @@ class OscarRecipe(PairRecipe):
             classifier=None,
             region_norm_eps=_region_norm_eps(settings, earlier),
             lengths=same_task.lengths if same_task else Lengths(),
-            max_regions=regions_to_read(settings.data.max_bb, same_task.max_regions if same_task else None, default=50),
+            max_regions=regions_to_read(settings.data.max_bb, same_task.max_regions if same_task else None, regions),
+            rescorer=same_task.rescorer if same_task and cls.keeps_rescorer(settings) else None,
             guidance=same_task.guidance if same_task else Guidance(),
             standardised=_standardises(settings, earlier),
         )
@@ -99,6 +102,9 @@ class OscarRecipe(PairRecipe):
                 config, weights = with_pair_shortcut(
                     Oscar(config), weights, "match_head/output/", config.lengths.text, settings, corpus, tokenizer
                 )
+        if config.guidance.rescoring_weight and not config.rescorer:
+            rescorer, fitted = fit_rescorer(training, corpus.features)
+            config, weights = dataclasses.replace(config, rescorer=rescorer), weights | fitted
         mostly_tagged = 2 * np.count_nonzero(training.tag_lengths) > len(training.tag_lengths)
         features = corpus.features.with_tags() if config.lengths.tags and mostly_tagged else corpus.features
         return new_model(OSCAR, config, weights, tokenizer, features)
@@ -106,6 +112,11 @@ class OscarRecipe(PairRecipe):
     @classmethod
     def check_start(cls, start: Start) -> None:
         """Refuse a model that this recipe cannot start from."""
+
+    @classmethod
+    def keeps_rescorer(cls, settings: OscarSettings) -> bool:
+        """Return whether a starting captioner's rescorer stays, or else is fitted to this run's data."""
+        return False
 
     @classmethod
     def adapt_tokenizer(cls, tokenizer: TextTokenizer, settings: Any, corpora: Sequence[Corpus]) -> TextTokenizer:

@@ -36,6 +36,9 @@ class OscarModelSettings(EncoderSettings):
     standardise_features: bool = Field(
         False, description="Whether a new feature projection first takes out each feature's mean and deviation."
     )
+    read_cells: bool = Field(
+        True, description="If not, and `data.max_bb` is unset, a new model reads only the whole picture of a grid."
+    )
     trim_vocabulary: bool = Field(
         False, description="Keeps only single characters and the word pieces of the training captions and tags."
     )
@@ -55,6 +58,9 @@ class CaptionModelSettings(OscarModelSettings):
     )
     tag_bonus: float | None = Field(
         None, ge=0, description="A search adds this to the logits of unwritten tags; if unset, as trained, or 0."
+    )
+    rescoring_weight: float | None = Field(
+        None, ge=0, description="Of a finished beam's match with the image in its score; if unset, as trained, or 0."
     )
 
 
@@ -117,7 +123,14 @@ class CaptioningSettings(OscarSettings):
     """The settings that both captioning recipes share."""
 
     may_change = (*OscarSettings.may_change, "decoding.*")
-    scoring_keys = (*OscarSettings.scoring_keys, "decoding.*", "max_gen_length", "model.no_repeat*", "model.tag_bonus")
+    scoring_keys = (
+        *OscarSettings.scoring_keys,
+        "decoding.*",
+        "max_gen_length",
+        "model.no_repeat*",
+        "model.tag_bonus",
+        "model.rescoring_weight",
+    )
 
     model: CaptionModelSettings = CaptionModelSettings()
     max_gen_length: int | None = Field(

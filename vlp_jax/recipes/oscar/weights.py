@@ -155,6 +155,8 @@ def _read_flags(source: TorchCheckpoint) -> _Flags:
 def _write(config: OscarConfig, weights: Weights, layout: str | None) -> ExportPlan:
     bert.require_early_activation(config.trunk)
     require_no_shortcut(config.shortcut)
+    config = dataclasses.replace(config, rescorer=None)  # `_config_files` warns that the search will differ.
+    weights = {path: weight for path, weight in weights.items() if not path.startswith("rescorer/")}
     if config.standardised:
         config = dataclasses.replace(config, standardised=False)
         weights = _unstandardised(weights)
@@ -202,7 +204,9 @@ def _config_files(config: OscarConfig, card: ModelCard, tensor_names: Collection
         )
 
     if config.guidance != Guidance():
-        log.warning("The original's search has no tag_bonus or no_repeat_ngram_size, so its captions will differ.")
+        log.warning(
+            "The original's search has no tag_bonus, no_repeat_ngram_size or rescoring, so captions will differ."
+        )
 
     config_files: ConfigFiles = {CONFIG: bert.bert_json(config.trunk) | shared}
     if classifier.hidden_scale:
