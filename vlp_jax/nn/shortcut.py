@@ -78,7 +78,8 @@ class Shortcut(nn.Module):
         summaries = {side: self.summaries(side, stream, words_VD, None) for side in ("text", "regions")}
         text_NP, image_NP = (unit_length(self(side, summary_ND)) for side, summary_ND in summaries.items())
         logit_N = _PAIR_SCALE * jnp.sum(text_NP * image_NP, axis=1)
-        if not self.config.prototypes:
+        is_training = self.has_rng("dropout")
+        if is_training or not self.config.prototypes:  # A training pair has shaped the prototypes, and seems a hub.
             return logit_N
         hubness_N = _hubness(text_NP, self.typical_image_KP) + _hubness(image_NP, self.typical_text_KP)
         return logit_N - _HUBNESS_WEIGHT * hubness_N
