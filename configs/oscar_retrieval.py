@@ -20,10 +20,11 @@ def small(config: ConfigDict) -> None:
     """Real photos on a laptop: a fitted shortcut, and a cross-encoder that learns to correct it on hard negatives."""
     config.init = "auto"
     config.model.read_cells = False
-    config.model.update(layers=3, shortcut=True, trim_vocabulary=True, standardise_features=True, max_seq_length=50)
+    config.model.update(layers=3, shortcut=True, standardise_features=True, max_seq_length=50)
     config.model.dropout = 0.0
     config.teacher.update(model="auto", temperature=2.0)
     config.optimizer.update(learning_rate=1e-4, warmup_fraction=0.1, clip_norm=1.0, weight_decay=0.05)
+    config.optimizer.freeze = "*/embeddings/words"
     config.update(mined_negatives=2, examples_per_pack=24, eval_shortlist=10)
     config.update(epochs=1, min_steps=100, eval_every_epochs=0.25)
     config.best.update(from_start=True, patience_fraction=0.4)

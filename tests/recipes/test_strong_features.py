@@ -25,7 +25,9 @@ from vlp_jax.nn.shortcut import image_summaries
 from vlp_jax.recipes.lightningdot.recipe import Retrieval
 from vlp_jax.regiontext import shortcut
 from vlp_jax.regiontext.linear_maps import canonical_maps, imitating_map, prototypes
+from vlp_jax.regiontext.recipe import regions_to_read
 from vlp_jax.regiontext.vectors import SplitVectors
+from vlp_jax.search import ClipModel
 from vlp_jax.train.checkpoint.loading import load_model
 from vlp_jax.train.distributed.mesh import make_mesh
 from vlp_jax.train.pack_runner import PackRunner
@@ -120,7 +122,7 @@ def test_a_new_model_knows_at_step_0_what_its_features_know(recipe, telling, tin
     assert start["step"] == 0 and start["val/text_to_image_r1"] > 70
     assert scores_of(tmp_path / "run")["text_to_image_r1"] == start["val/text_to_image_r1"]  # The step did harm.
     assert cli.main(["export", str(tmp_path / "run"), "--out", str(tmp_path / "exported")]) == 2
-    assert "it has no shortcut" in capsys.readouterr().err
+    assert "this model has a shortcut" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("recipe", ["retrieval", *RANKERS])
@@ -150,6 +152,38 @@ def test_only_a_grid_is_cut_down_to_its_whole_picture(gridded, tiny_recipe):
     grid, detected = (tiny_recipe(data | options, "oscar_retrieval")[0].model.config for data in (gridded[0], {}))
     assert (grid.max_regions, grid.shortcut.pools_regions) == (1, False)
     assert (detected.max_regions, detected.shortcut.pools_regions) == (50, True)
+
+
+@pytest.mark.parametrize(
+    ("grid", "asked", "trained", "read"), [(4, 11, None, 17), (4, 1, None, 1), (16, None, None, 257), (3, 11, 10, 10)]
+)
+def test_a_grid_is_never_cut_in_part(grid, asked, trained, read, messages):
+    assert regions_to_read(FeatureInfo("siglip", 8, 0, {"grid": grid}), asked, trained) == read
+    assert "config.data.max_bb" not in messages.text
+
+
+def test_an_oscar_that_read_only_whole_pictures_reads_all_of_a_detectors_regions(gridded, tiny_model, tiny_recipe):
+    start = tiny_model("oscar_caption", gridded[0] | {"model.read_cells": False})
+    recipe, _ = tiny_recipe({"init": start, "model.reinit": "feature_projection"}, "oscar_caption")
+    assert recipe.model.config.max_regions == 50
+
+
+def test_a_ranker_with_a_shortcut_keeps_its_vocabulary_on_other_data(telling, tiny_model, tiny_recipe):
+    start = tiny_model("oscar_retrieval", {"model.shortcut": True})
+    recipe, _ = tiny_recipe(telling | {"init": start, "model.trim_vocabulary": True}, "oscar_retrieval")
+    assert recipe.tokenizer == vlp_jax.load(start).tokenizer
+
+
+def test_a_teacher_reads_only_the_sample_for_the_fit(gridded, tiny_settings, monkeypatch, tmp_path):
+    monkeypatch.setenv("VLP_JAX_CACHE", str(tmp_path))
+    monkeypatch.setattr(shortcut, "IMAGES_TO_FIT_ON", 5)
+    read, stream_texts = [], ClipModel.stream_texts
+    monkeypatch.setattr(
+        ClipModel, "stream_texts", lambda model, texts: read.extend(texts) or stream_texts(model, texts)
+    )
+    options = {"teacher.model": gridded[2], "model.shortcut": True, "model.project_dim": None}
+    Retrieval.starting_model(tiny_settings(gridded[0] | options, "retrieval"))
+    assert len(read) == 10
 
 
 @pytest.mark.parametrize("name", RANKERS)
@@ -364,3 +398,25 @@ def test_evaluation_and_search_fit_one_weight_on_validation(ranker, telling, tin
     index = vlp_jax.load(towers).index(data["data.path"], tmp_path / "index", splits="test")
     fitted, given = (index.search("red dog", depth=10, rerank=ranker, rerank_weight=w) for w in (None, weight))
     assert fitted == given != index.search("red dog", depth=10, rerank=ranker, rerank_weight=0)
+
+
+# A newcomer's mistakes.
+
+
+def test_a_table_of_captions_is_no_data_set(tmp_path):
+    (tmp_path / "captions.csv").write_text("image,caption\ndog.jpg,A dog\n")
+    with pytest.raises(UserError, match="To make a data set from captions, use `vlp-jax prepare`"):
+        open_corpus(str(tmp_path / "captions.csv"))
+
+
+def test_a_start_of_another_system_is_named_with_those_that_would_do(tiny_model, tiny_recipe):
+    with pytest.raises(UserError, match="retrieval is of the kind lightningdot, and a uniter or bert model is needed"):
+        tiny_recipe({"init": tiny_model("retrieval")}, "uniter_retrieval")
+
+
+def test_a_missing_reranker_is_refused_before_any_fitting(tiny_settings, monkeypatch, tmp_path):
+    monkeypatch.delattr(shortcut.ShortcutFit, "add_to")
+    with pytest.raises(UserError, match="typo"):
+        Retrieval.starting_model(
+            tiny_settings({"model.shortcut": True, "rerank.model": f"{tmp_path}/typo"}, "retrieval")
+        )

@@ -30,7 +30,7 @@ class ShortcutConfig:
     width: int
     pieces: tuple[int, ...]  # The ids of the common word pieces, each of which has a vector of its own.
     teacher: str = ""  # The identity of the dual encoder whose centred vectors it imitates, if it does.
-    pools_regions: bool = False  # An image's summary is the mean of its regions, since none is the whole picture.
+    pools_regions: bool = False  # An image's summary is the mean of its regions, and not a grid's first one.
     prototypes: int = 0  # How many typical captions and images a cross-encoder measures hubness with.
 
 
@@ -54,8 +54,8 @@ class Shortcut(nn.Module):
     def summaries(self, side: str, stream: Stream, words_VD: jax.Array, states_TD: jax.Array | None) -> jax.Array:
         """Return what the shortcut reads of each example.
 
-        Of an image, that is the region of the whole picture, or else the mean of its regions. Of a caption, it is
-        which common pieces it has, its mean word vector, and the mean of its `states_TD` if there are any.
+        Of an image, that is a grid's region of the whole picture, or else the mean of its regions.
+        Of a caption, it is which common pieces it has, its mean word vector, and the mean of any `states_TD`.
         """
         if side == "regions":
             return image_summaries(stream, pooled=self.config.pools_regions)

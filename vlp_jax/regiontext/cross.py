@@ -18,7 +18,7 @@ from vlp_jax.errors import UserError
 from vlp_jax.nn.parameters import Params
 from vlp_jax.regiontext.evaluation import PairScorer
 from vlp_jax.regiontext.packs import BOTH, Selection, View
-from vlp_jax.train.checkpoint.loading import load_model_of_family, split_checkpoint
+from vlp_jax.train.checkpoint.loading import load_model, split_checkpoint
 from vlp_jax.train.recipe import Training, bound
 from vlp_jax.weights.folder import Model, ModelCard, has_card, read_card
 from vlp_jax.weights.sizes import warn_of_assumed_heads
@@ -41,7 +41,7 @@ class CrossModel:
 
     @classmethod
     def load(cls, name: str, dtype: DTypeLike) -> "CrossModel":
-        model = load_model_of_family(name, UNITER)
+        model = load_model(name, [UNITER])
         warn_of_assumed_heads(name, model.card)
         return cls.of(name, model, dtype)
 

@@ -11,6 +11,7 @@ from vlp_jax.console import log
 from vlp_jax.data import demo
 from vlp_jax.data.corpus import Corpus, check_same_tokenizer, open_corpus
 from vlp_jax.data.coverage import TextPurpose, require_coverage, sampled_texts, train_from
+from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.streams import Source
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.retrieval import selecting_recall
@@ -68,9 +69,9 @@ class PairRecipe(Recipe):
         self.settings = settings
         self.limits = limits
         self.trained_on = card.features
-        self._max_regions = regions_to_read(settings.data.max_bb, limits.max_regions)
         self.corpora = open_mixture(settings)
         self.main = self.corpora[settings.data.name]  # the one at `data.path`
+        self._max_regions = regions_to_read(self.main.features, settings.data.max_bb, limits.max_regions)
         self.shares = {name: shares for name, (_, shares) in settings.mixture.items()}  # by data set and objective
         check_same_tokenizer(list(self.corpora.values()))
         self.tokenizer = word_pieces_of(settings.init, card, settings.tokenizer)
@@ -250,8 +251,15 @@ def open_mixture(settings: PairSettings) -> dict[str, Corpus]:
     }
 
 
-def regions_to_read(asked: int | None, trained: int | None, default: int = 100) -> int:
-    """Return the most regions to read of an image: as config.data.max_bb asks, or else as the model was trained."""
+def regions_to_read(features: FeatureInfo, asked: int | None, trained: int | None, default: int = 100) -> int:
+    """Return the most regions to read of an image: as config.data.max_bb asks, or else as the model was trained.
+
+    A detector's best regions come first. A grid's cells come row by row, so all of them are read, or none.
+    """
+    if features.grid is not None:
+        whole_grid = 1 + features.grid**2
+        asked, trained = (whole_grid if count and count > 1 else count for count in (asked, trained))
+        default = whole_grid if default > 1 else 1
     if asked and trained and asked != trained:
         log.warning(
             f"The model was trained on up to {trained} regions of an image, and config.data.max_bb gives it {asked}. "

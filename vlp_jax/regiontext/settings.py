@@ -77,7 +77,7 @@ class RegionData(DataSettings, Generic[F]):
         None,
         ge=1,
         le=MAX_REGIONS,
-        description="The most regions read of an image; if unset, as the model was trained, or 100 (Oscar: 50).",
+        description="The most regions read, but of a grid 1 or all; if unset, as trained, or 100 (Oscar: 50).",
     )
 
     @property

@@ -78,7 +78,8 @@ class ShortcutFit:
         """Return the shortcut's config, and the starting weights with it. It is then all that scores a pair."""
         whole = self._pairs("train")
         image_M = whole.captioned_sample(IMAGES_TO_FIT_ON)
-        pairs = PairsPart(whole, image_M)
+        # Where the sample is everything, training finds the teacher's vectors for it in the cache.
+        pairs = whole if len(image_M) == len(whole.region_counts) else PairsPart(whole, image_M)
         config = untaught_config(pairs, self.corpus.features, self.width)
         if not len(image_M):  # The run is refused for that, with a better message.
             return config, weights
@@ -94,12 +95,11 @@ class ShortcutFit:
         text_ND, image_MF = summaries(pairs)
         maps = canonical_maps(text_ND, image_MF, pairs.caption_images, config.width)
         if teacher := self._teacher_to_imitate(maps, summaries):
-            vectors = teacher.vectors(self.settings.data.path, self.corpus, whole)
+            vectors = teacher.vectors(self.settings.data.path, self.corpus, pairs)
             teacher.fill()
-            caption_N = np.flatnonzero(np.isin(whole.caption_images, image_M))
             maps = [
-                imitating_map(text_ND, vectors.of_captions(caption_N), vectors.centres[0]),
-                imitating_map(image_MF, vectors.of_images(image_M), vectors.centres[1]),
+                imitating_map(text_ND, vectors.of_captions(np.arange(len(text_ND))), vectors.centres[0]),
+                imitating_map(image_MF, vectors.of_images(np.arange(len(image_MF))), vectors.centres[1]),
             ]
             config = dataclasses.replace(config, width=teacher.width, teacher=vectors.teacher)
         fitted = map_weights("shortcut", maps)

@@ -25,7 +25,7 @@ from vlp_jax.errors import UserError, closest, some
 from vlp_jax.gpus import require_given_gpus
 from vlp_jax.nn.losses import masked_average
 from vlp_jax.nn.parameters import Params, shapes_of, variables
-from vlp_jax.train.checkpoint.loading import load_model_of_family
+from vlp_jax.train.checkpoint.loading import load_model
 from vlp_jax.train.distributed.mesh import GatheredParams
 from vlp_jax.train.recipe import (
     Objective,
@@ -72,7 +72,7 @@ class CustomRecipe(abc.ABC):
     def load(cls, model: str | os.PathLike[str]) -> nn.Module:
         """Return the network, bound to the weights of a workdir: DIR, DIR@best or DIR@STEP."""
         require_given_gpus()
-        saved = load_model_of_family(os.fspath(model), CUSTOM)
+        saved = load_model(os.fspath(model), [CUSTOM])
         return _build_network(cls.network, CUSTOM.config_of(saved.card).fields).bind(variables(saved.weights))
 
 
@@ -163,7 +163,7 @@ class _Adapted(Recipe):
     @classmethod
     def starting_model(cls, settings: CustomSettings) -> Model:
         """Return the card, and of `init` the fields that this network has and the weights that fit."""
-        start = load_model_of_family(settings.init, CUSTOM) if settings.init else None
+        start = load_model(settings.init, [CUSTOM]) if settings.init else None
         earlier = CUSTOM.config_of(start.card).fields if start else {}
         known = _fields_of(cls.custom.network)
         fields = {key: value for key, value in earlier.items() if key in known} | settings.model

@@ -98,7 +98,7 @@ def _write(config: UniterConfig, weights: Weights, layout: str | None) -> Export
 def require_no_shortcut(shortcut: ShortcutConfig | None) -> None:
     """Refuse a model whose scores come partly from a shortcut."""
     if shortcut:
-        raise UnfitError("it has no shortcut (config.model.shortcut)")
+        raise UnfitError("this model has a shortcut (config.model.shortcut)")
 
 
 def require_fixed_bert(config: BertConfig) -> None:

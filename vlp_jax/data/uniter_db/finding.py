@@ -313,7 +313,12 @@ def _from_description(file: Path) -> UniterStores:
 
 
 def _read_description(file: Path) -> _Description:
-    document = files.read_json_object(file)
+    try:
+        document = files.read_json_object(file)
+    except UserError:
+        if file.suffix.lower() == ".json":
+            raise
+        document = {}  # It may well be a table of captions, which needs no repair.
     if "splits" not in document or "format" in document:
         raise UserError(
             f"{file} is neither a data set's folder nor a list of stores, such as {_EXAMPLE}. "

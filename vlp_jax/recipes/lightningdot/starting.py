@@ -5,6 +5,7 @@ import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import vlp_jax  # A re-ranker may be of any system, and `vlp_jax.search` knows them all.
 from vlp_jax.backbones.bert.model import BertConfig
 from vlp_jax.backbones.bert.weights import BERT
 from vlp_jax.backbones.uniter.weights import UNITER
@@ -58,6 +59,8 @@ def starting_towers(settings: TwoTowerSettings, unused: tuple[str, ...]) -> Mode
     text, image = starts["text"], starts["image"]
     fallback = image.card.word_pieces if image.card else None
     tokenizer = choose_word_pieces(text, settings.tokenizer, corpus, fallback=fallback)
+    if settings.rerank.model:  # It is needed last, and a mistake in its name should not cost the teacher's time.
+        vlp_jax.search.load_reranker(settings.rerank.model, tokenizer)
     config = _model_config(settings, starts, trunks, tokenizer, corpus.features)
     start = dataclasses.replace(image, weights=weights)  # The image tower's card says which features it knows.
     model, reinit = TwoTowers(config), settings.model.reinit
@@ -150,7 +153,9 @@ def _model_config(
         feature_width=features.width,
         classes=earlier.classes if earlier and not settings.classifies else features.classes,
         image_token=earlier_image.image_token if earlier_image else tokenizer.cls_id,
-        max_regions=regions_to_read(settings.data.max_bb, earlier_image.max_regions if earlier_image else None),
+        max_regions=regions_to_read(
+            features, settings.data.max_bb, earlier_image.max_regions if earlier_image else None
+        ),
         shortcut=earlier.shortcut if earlier else None,
         **_scoring_fields(settings.model, earlier),
     )

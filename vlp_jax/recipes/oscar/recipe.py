@@ -13,6 +13,7 @@ from vlp_jax.console import log
 from vlp_jax.data.cached import evenly_spaced
 from vlp_jax.data.captions.pairs import Pairs
 from vlp_jax.data.corpus import Corpus
+from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.streams import Source
 from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
@@ -61,15 +62,16 @@ class OscarRecipe(PairRecipe):
         tokenizer = choose_word_pieces(start, settings.tokenizer, corpus)
         trunk = fit_bert(start, settings.model, len(tokenizer))
         tokenizer = cls.adapt_tokenizer(tokenizer, settings, corpora)
-        if settings.model.trim_vocabulary:
+        earlier = start.config_as(OSCAR)
+        same_task = earlier if earlier and earlier.task == cls.trains else None
+        if settings.model.trim_vocabulary and same_task and same_task.shortcut:
+            log.info(f"Keeping the whole vocabulary of {start.name}, since its shortcut was fitted to that.")
+        elif settings.model.trim_vocabulary:
             tokenizer, ids = trimmed(tokenizer, corpora)
             trunk = dataclasses.replace(trunk, vocab_size=len(ids))
             by_word = [path for path in (WORDS, "decoder", "mlm_head/bias") if path in start.weights]
             start = start.with_weights({path: start.weights[path][ids] for path in by_word})
 
-        earlier = start.config_as(OSCAR)
-        same_task = earlier if earlier and earlier.task == cls.trains else None
-        regions = 1 if corpus.features.grid is not None and not settings.model.read_cells else 50
         config = OscarConfig(
             trunk,
             corpus.features.width,
@@ -78,7 +80,7 @@ class OscarRecipe(PairRecipe):
             classifier=None,
             region_norm_eps=_region_norm_eps(settings, earlier),
             lengths=same_task.lengths if same_task else Lengths(),
-            max_regions=regions_to_read(settings.data.max_bb, same_task.max_regions if same_task else None, regions),
+            max_regions=_max_regions(settings, corpus.features, start, same_task),
             rescorer=same_task.rescorer if same_task and cls.keeps_rescorer(settings) else None,
             guidance=same_task.guidance if same_task else Guidance(),
             standardised=_standardises(settings, earlier),
@@ -210,6 +212,15 @@ class OscarRecipe(PairRecipe):
                 when = {"epoch": entry["train/epoch"], "global_step": entry["step"]}
                 logs.append(when | figures | {f"best_{best}": record})
         return {_EVAL_LOGS: logs}
+
+
+def _max_regions(settings: OscarSettings, features: FeatureInfo, start: Start, same_task: OscarConfig | None) -> int:
+    """Return the most regions that a new run reads. A number that was chosen for a grid does not suit a detector."""
+    is_grid = features.grid is not None
+    was_grid = start.card and start.card.features and start.card.features.grid is not None
+    trained = same_task.max_regions if same_task and (is_grid or not was_grid) else None
+    default = 1 if is_grid and not settings.model.read_cells else 50
+    return regions_to_read(features, settings.data.max_bb, trained, default)
 
 
 def _region_norm_eps(settings: OscarSettings, earlier: OscarConfig | None) -> float | None:

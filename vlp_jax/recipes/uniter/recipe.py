@@ -72,7 +72,9 @@ class UniterRecipe(PairRecipe):
             classes=earlier.classes if earlier and not settings.classifies else corpus.features.classes,
             ranks=cls.ranks,
             nce="mrm_nce" in settings.objectives,
-            max_regions=regions_to_read(settings.data.max_bb, earlier.max_regions if earlier else None),
+            max_regions=regions_to_read(
+                corpus.features, settings.data.max_bb, earlier.max_regions if earlier else None
+            ),
             idle_heads=tuple(sorted({*MASKED_HEADS.values(), "itm_head"} - trained_heads)),
             shortcut=earlier.shortcut if earlier and cls.ranks else None,
         )

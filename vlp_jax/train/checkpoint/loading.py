@@ -12,7 +12,7 @@ from vlp_jax.errors import UserError, some
 from vlp_jax.train.checkpoint import storage
 from vlp_jax.weights import folder
 from vlp_jax.weights.convert import Hints, convert
-from vlp_jax.weights.family import ModelFamily, family_named
+from vlp_jax.weights.family import CUSTOM_FAMILY, ModelFamily, family_named
 
 
 def load_model(name: str, families: Sequence[ModelFamily]) -> folder.Model:
@@ -26,6 +26,9 @@ def load_model(name: str, families: Sequence[ModelFamily]) -> folder.Model:
             raise UserError(f"{path} is not a workdir, so @{which} names nothing. Check the path.")
         return convert(name, families, Hints())
 
+    kind, kinds = folder.read_card(path).kind, [family.name for family in families]
+    if kind not in (*kinds, CUSTOM_FAMILY):  # `family_named` says how to open a user's own model.
+        raise UserError(f"{name} is of the kind {kind}, and a {' or '.join(kinds)} model is needed here. Name one.")
     if which or not (path / folder.WEIGHTS).exists():
         return load_checkpoint(path, storage.find_step(path, which or "last"), families)
     model = folder.read_model(path)
@@ -36,16 +39,6 @@ def load_model(name: str, families: Sequence[ModelFamily]) -> folder.Model:
             f"{path / folder.WEIGHTS} does not fit {folder.CARD} at {some(misfits)}. Convert the model again."
         )
     return model
-
-
-def load_model_of_family(name: str, family: ModelFamily) -> folder.Model:
-    """Load the model that `name` stands for, and refuse one of another family."""
-    path, _ = split_checkpoint(name)
-    if folder.has_card(path):
-        family_name = folder.read_card(path).kind
-        if family_name != family.name:
-            raise UserError(f"{name} is of the kind {family_name}, and a {family.name} model is needed here. Name one.")
-    return load_model(name, [family])
 
 
 def load_checkpoint(workdir: Path, step: int, families: Sequence[ModelFamily]) -> folder.Model:
