@@ -20,10 +20,10 @@ def small(config: ConfigDict) -> None:
     """Real photos on a laptop, from the lower blocks of a pretrained sentence encoder."""
     config.init = "auto"
     config.data.max_bb = 11
-    config.model.layers = 3
+    config.model.update(layers=3, shortcut=True)  # Without it, itm stays at chance on so little data.
     config.tasks.update(itm=12, mlm=2, mrfr=1, mrckl=1)
     config.optimizer.update(learning_rate=2e-4, warmup_fraction=0.05, freeze="*/embeddings/words")
-    config.update(itm_ot_lambda=1.0, epochs=8, min_steps=300, eval_every_epochs=1)
+    config.update(itm_ot_lambda=1.0, epochs=4, min_steps=150, eval_every_epochs=1)
     config.best.patience_fraction = 0.4
     config.keep.last = 1
 

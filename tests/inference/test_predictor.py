@@ -92,7 +92,7 @@ def test_help_says_what_a_flag_means_to_each_model(listed, capsys):
         cli.main(["predict", "--help"])
     shown = " ".join(capsys.readouterr().out.split())
     assert "with a parrot model: --times N how often to say 100% of it" in shown
-    assert "with a parrot model: ignored; with a caption model: beams; 1 is greedy (default: 5)" in shown
+    assert "with a parrot model: ignored; with a caption model: beams; 1 is greedy (default: 5," in shown
 
 
 def test_only_the_help_of_predict_imports_jax():

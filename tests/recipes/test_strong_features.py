@@ -132,6 +132,19 @@ def test_a_trained_start_without_a_shortcut_is_not_given_one(recipe, tiny_model,
     jax.tree.map(np.testing.assert_array_equal, dict(model.weights), dict(weights_of(start)))
 
 
+@pytest.mark.slow
+def test_pre_training_matches_from_the_start_and_a_ranker_fits_its_own_shortcut(
+    telling, tiny_run, tiny_settings, tmp_path
+):
+    assert tiny_run("uniter_pretrain", tmp_path, telling | {"steps": 1, "final_splits": ""}) == 0
+    assert scores_of(tmp_path)["itm/acc"] > 0.75
+    trained = weights_of(tmp_path)["shortcut/text/kernel"]
+    for wanted in (True, False):
+        settings = tiny_settings(telling | {"init": str(tmp_path), "model.shortcut": wanted}, "uniter_retrieval")
+        weights = catalogue.recipes()["uniter_retrieval"].starting_model(settings).weights
+        assert np.array_equal(weights["shortcut/text/kernel"], trained) != wanted
+
+
 def test_prototypes_are_the_centres_of_clusters():
     rng = np.random.default_rng(0)
     vectors = unit_vectors(np.eye(3, 8).repeat(200, 0) + 0.1 * rng.normal(size=(600, 8)))

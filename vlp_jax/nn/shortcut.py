@@ -19,6 +19,7 @@ from vlp_jax.nn.products import score_dense
 SUMMARY_LENGTH = 20.0  # of each part of a summary, so that its elements are about 1
 _PAIR_SCALE = 25.0  # It turns the cosine of a cross-encoder's shortcut into a logit.
 _HUBNESS_WEIGHT = 0.75
+_USUAL_HUBNESS = 7.0  # of a pair. It stands in where none is measured, so that a logit of 0 means much the same.
 
 Stream = Mapping[str, jax.Array]
 
@@ -80,7 +81,7 @@ class Shortcut(nn.Module):
         logit_N = _PAIR_SCALE * jnp.sum(text_NP * image_NP, axis=1)
         is_training = self.has_rng("dropout")
         if is_training or not self.config.prototypes:  # A training pair has shaped the prototypes, and seems a hub.
-            return logit_N
+            return logit_N - _HUBNESS_WEIGHT * _USUAL_HUBNESS
         hubness_N = _hubness(text_NP, self.typical_image_KP) + _hubness(image_NP, self.typical_text_KP)
         return logit_N - _HUBNESS_WEIGHT * hubness_N
 
@@ -99,6 +100,10 @@ class WithPairShortcut(nn.Module):
     def summaries(self, pack: Mapping[str, Stream], side: str) -> jax.Array:
         """Return the shortcut's inputs for the examples of the stream "text" or "regions"."""
         return self.shortcut.summaries(side, pack[side], self.trunk.embeddings.words, None)
+
+    def shortcut_logits(self, stream: Stream) -> jax.Array:
+        """Return what the shortcut adds to the score of each pair of the stream "joint"."""
+        return self.shortcut.pair_logits(stream, self.trunk.embeddings.words)
 
     def vectors(self, pack: Mapping[str, Stream], side: str) -> jax.Array:
         """Return the shortcut's unit vectors for those examples."""

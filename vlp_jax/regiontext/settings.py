@@ -16,7 +16,7 @@ EvalCandidates = Annotated[
 
 
 ShortcutChoice = Annotated[
-    bool, Field(description="Whether a new model for retrieval starts from a linear fit of its features to its texts.")
+    bool, Field(description="Whether a new model's matching starts from a linear fit of its features to its texts.")
 ]
 
 

@@ -152,7 +152,7 @@ def with_pair_shortcut(
     weights: Weights,
     head: str,
     positions: int,
-    settings: RankerSettings,
+    settings: PairSettings,
     corpus: Corpus,
     tokenizer: TextTokenizer,
 ) -> tuple[Any, Weights]:
@@ -175,7 +175,7 @@ def with_pair_shortcut(
         tokenizer=tokenizer,
         positions=positions,
         regions=model.config.max_regions,
-        teacher=settings.teacher.model,
+        teacher=settings.teacher.model if isinstance(settings, RankerSettings) else "",
         scores_pairs=True,
     )
     shortcut, weights = fit.add_to(weights)

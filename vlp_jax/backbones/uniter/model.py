@@ -27,7 +27,7 @@ class UniterConfig:
     nce: bool = False  # It has the head of mrm_nce.
     max_regions: int = 100  # The most regions of an image that it read in training.
     idle_heads: tuple[str, ...] = ()  # Its run did not train these, so they are random or suit an earlier trunk.
-    shortcut: ShortcutConfig | None = None  # It adds to a ranker's score.
+    shortcut: ShortcutConfig | None = None  # It adds to the logit of a match, and to a ranker's score.
 
 
 class RegionEmbeddings(nn.Module):
@@ -160,7 +160,7 @@ class UniterWithHeads(WithPairShortcut):
         pooled_ND = self.trunk.pool(self.trunk.encode(stream, stream["first"]))
         scores_N = self.rank_head(pooled_ND)[:, 0] if self.config.ranks else self.itm_head(pooled_ND)[:, 1]
         if self.config.shortcut:
-            scores_N += self.shortcut.pair_logits(stream, self.trunk.embeddings.words)
+            scores_N += self.shortcut_logits(stream)
         return scores_N
 
     def probe(self) -> list[jax.Array]:

@@ -166,7 +166,7 @@ class Oscar(WithPairShortcut):
         first_ND = self.trunk.encoder(self.trunk.embed(stream), visible_BLL, stream["first"])
         logits_NC = self.match_head(self.trunk.pool(first_ND))
         if self.config.shortcut:
-            logits_NC = logits_NC.at[:, -1].add(self.shortcut.pair_logits(stream, self.trunk.embeddings.words))
+            logits_NC = logits_NC.at[:, -1].add(self.shortcut_logits(stream))
         return logits_NC
 
     def probe(self) -> list[jax.Array]:

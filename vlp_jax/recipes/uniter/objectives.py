@@ -27,6 +27,8 @@ def itm_objective(model: UniterWithHeads, ot_weight: float, ot_pos_only: bool) -
         first_N, real_N, label_N = pack["joint"]["first"], pack["real"], match_labels(pack)
         states_TD = uniter.trunk.encode(pack["joint"], None if ot_weight else first_N)
         logits_N2 = uniter.match_logits(states_TD[first_N] if ot_weight else states_TD)
+        if model.config.shortcut:
+            logits_N2 = logits_N2.at[:, 1].add(uniter.shortcut_logits(pack["joint"]))
         loss_N = cross_entropy(logits_N2, label_N)
         outcome = classification_outcome("itm", loss_N, logits_N2.argmax(-1) == label_N, real_N, logits_N2, label_N)
         if not ot_weight:

@@ -66,6 +66,8 @@ class UniterRecipe(PairRecipe):
         earlier = start.config_as(UNITER)
         tokenizer = choose_word_pieces(start, settings.tokenizer, corpus)
         trained_heads = {MASKED_HEADS.get(base_task(name), f"{name}_head") for name in settings.objectives}
+        is_trained = earlier is not None and (earlier.ranks or not cls.ranks)  # Then it keeps its way of scoring.
+        adds_shortcut = settings.model.shortcut and not is_trained
         config = UniterConfig(
             fit_bert(start, settings.model, len(tokenizer)),
             corpus.features.width,
@@ -76,7 +78,7 @@ class UniterRecipe(PairRecipe):
                 corpus.features, settings.data.max_bb, earlier.max_regions if earlier else None
             ),
             idle_heads=tuple(sorted({*MASKED_HEADS.values(), "itm_head"} - trained_heads)),
-            shortcut=earlier.shortcut if earlier and cls.ranks else None,
+            shortcut=earlier.shortcut if earlier and not adds_shortcut else None,
         )
         if cls.ranks:
             start = _with_rank_head(start)
@@ -84,12 +86,11 @@ class UniterRecipe(PairRecipe):
         weights = checked_weights(
             start, model, corpus.root, corpus.features, parts=_PARTS, reinit=reinit, unused=cls.unused
         )
-        if isinstance(settings, UniterRetrievalSettings):
-            is_new = not (earlier and earlier.ranks)  # A start that is a ranker already stays as it is.
-            if config.shortcut or (is_new and settings.model.shortcut):
-                config, weights = with_pair_shortcut(
-                    model, weights, "rank_head/", config.trunk.positions, settings, corpus, tokenizer
-                )
+        if adds_shortcut or config.shortcut:
+            head = "rank_head/" if cls.ranks else "itm_head/"
+            config, weights = with_pair_shortcut(
+                model, weights, head, config.trunk.positions, settings, corpus, tokenizer
+            )
         return new_model(UNITER, config, weights, tokenizer, corpus.features)
 
     def __init__(self, settings: UniterSettings, card: ModelCard) -> None:

@@ -39,11 +39,6 @@ class UniterModelSettings(EncoderSettings):
     """The `model` section."""
 
     reinit: Annotated[tuple[Part, ...], CommaList] = reinit_field(Part)
-
-
-class RankerModelSettings(UniterModelSettings):
-    """The `model` section in retrieval."""
-
     shortcut: ShortcutChoice = False
 
 
@@ -79,7 +74,6 @@ class UniterRetrievalSettings(UniterSettings, RankerSettings):
     )
     hard_neg_size: int = Field(0, ge=0, description="If above 0, only so many of each, the best-scoring, are trained.")
     margin: float = Field(0.2, gt=0, le=1, description="By how much a pair's sigmoid should exceed its negatives'.")
-    model: RankerModelSettings = RankerModelSettings()
     data: PairData[FurtherData] = PairData[FurtherData]()
 
     @pydantic.model_validator(mode="after")
