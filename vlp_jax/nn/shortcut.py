@@ -32,7 +32,7 @@ class ShortcutConfig:
     pieces: tuple[int, ...]  # The ids of the common word pieces, each of which has a vector of its own.
     teacher: str = ""  # The identity of the dual encoder whose centred vectors it imitates, if it does.
     pools_regions: bool = False  # An image's summary is the mean of its regions, and not a grid's first one.
-    prototypes: int = 0  # How many typical captions and images a cross-encoder measures hubness with.
+    prototypes: int = 0  # How many typical captions and images a ranker measures hubness with.
 
 
 class Shortcut(nn.Module):

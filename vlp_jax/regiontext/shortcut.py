@@ -59,7 +59,7 @@ class ShortcutFit:
         regions: The most regions that the network reads of an image.
         teacher: The value of config.teacher.model.
         width: That of the vectors, if it is not to be the teacher's.
-        scores_pairs: Whether the network is a cross-encoder, whose shortcut also gets prototypes.
+        ranks: Whether the network is a ranker, whose shortcut also gets prototypes. They would shift a yes or no.
     """
 
     build: Callable[[ShortcutConfig], nn.Module]
@@ -72,7 +72,7 @@ class ShortcutFit:
     regions: int
     teacher: str
     width: int | None = None
-    scores_pairs: bool = False
+    ranks: bool = False
 
     def add_to(self, weights: Weights) -> tuple[ShortcutConfig, Weights]:
         """Return the shortcut's config, and the starting weights with it. It is then all that scores a pair."""
@@ -103,7 +103,7 @@ class ShortcutFit:
             ]
             config = dataclasses.replace(config, width=teacher.width, teacher=vectors.teacher)
         fitted = map_weights("shortcut", maps)
-        if self.scores_pairs and (count := min(_MOST_PROTOTYPES, len(image_M) // _IMAGES_PER_PROTOTYPE)):
+        if self.ranks and (count := min(_MOST_PROTOTYPES, len(image_M) // _IMAGES_PER_PROTOTYPE)):
             config = dataclasses.replace(config, prototypes=count)
             for side, affine, summary_ND in zip(_SIDES, maps, (text_ND, image_MF), strict=True):
                 fitted[f"shortcut/{side}_prototypes"] = prototypes(affine.directions(summary_ND), count)
@@ -176,7 +176,7 @@ def with_pair_shortcut(
         positions=positions,
         regions=model.config.max_regions,
         teacher=settings.teacher.model if isinstance(settings, RankerSettings) else "",
-        scores_pairs=True,
+        ranks=isinstance(settings, RankerSettings),
     )
     shortcut, weights = fit.add_to(weights)
     return build(shortcut).config, weights
