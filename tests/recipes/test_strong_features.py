@@ -136,7 +136,7 @@ def test_a_trained_start_without_a_shortcut_is_not_given_one(recipe, tiny_model,
 def test_pre_training_matches_from_the_start_and_a_ranker_fits_its_own_shortcut(
     telling, tiny_run, tiny_settings, tmp_path
 ):
-    assert tiny_run("uniter_pretrain", tmp_path, telling | {"steps": 1, "final_splits": ""}) == 0
+    assert tiny_run("uniter_pretrain", tmp_path, telling | {"steps": 1, "tasks.mrckl": 0, "final_splits": ""}) == 0
     assert scores_of(tmp_path)["itm/acc"] > 0.75
     trained = weights_of(tmp_path)["shortcut/text/kernel"]
     for wanted in (True, False):
