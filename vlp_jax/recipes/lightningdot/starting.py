@@ -59,14 +59,14 @@ def starting_towers(settings: TwoTowerSettings, unused: tuple[str, ...]) -> Mode
     text, image = starts["text"], starts["image"]
     fallback = image.card.word_pieces if image.card else None
     tokenizer = choose_word_pieces(text, settings.tokenizer, corpus, fallback=fallback)
-    if settings.rerank.model:  # It is needed last, and a mistake in its name should not cost the teacher's time.
-        vlp_jax.search.load_reranker(settings.rerank.model, tokenizer)
     config = _model_config(settings, starts, trunks, tokenizer, corpus.features)
     start = dataclasses.replace(image, weights=weights)  # The image tower's card says which features it knows.
     model, reinit = TwoTowers(config), settings.model.reinit
     weights = checked_weights(start, model, corpus.root, corpus.features, parts=_PARTS, reinit=reinit, unused=unused)
     is_new = not any(start.config_as(LIGHTNINGDOT) for start in starts.values())
     if (settings.model.shortcut and is_new) or (config.shortcut and lacks_shortcut(weights)):
+        if settings.rerank.model:  # It is needed last, and a mistake in its name should not cost the teacher's time.
+            vlp_jax.search.load_reranker(settings.rerank.model, tokenizer)
         fit = ShortcutFit(
             lambda shortcut: TwoTowers(_with_shortcut(config, shortcut)),
             reads="text/trunk/",
