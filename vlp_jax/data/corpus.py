@@ -33,6 +33,8 @@ class Corpus(abc.ABC):
     pictures: Path | None = None  # the folder of the picture files, if it is known
     tokenizer_name: str | None = None  # None if the captions are kept as text, which suits any tokeniser
     draws_validation = False  # whether `val` is drawn from train, so that only a run knows it
+    has_labels = False  # whether its texts have answers or class labels, which `Pairs.labels` gives
+    answer_list: Sequence[str] = ()  # The answers in the order of a model's logits, if the files number them.
 
     def require_width(self, width: int, reader: str) -> None:
         """Refuse features of another width than the one that the model `reader` takes."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from vlp_jax.data.cached import CachedArrays, evenly_spaced
 from vlp_jax.data.held_out import Subset
+from vlp_jax.data.questions.labels import Label
 from vlp_jax.data.regions import Regions
 from vlp_jax.data.splits import items_at
 from vlp_jax.data.store import Split
@@ -63,6 +64,10 @@ class Pairs(abc.ABC):
     @abc.abstractmethod
     def captions(self) -> Iterator[tuple[str, str]]:
         """Yield each caption's id and text, in order."""
+
+    def labels(self) -> Iterator[Label]:
+        """Yield each caption's answers, in order. Call it only if the corpus `has_labels`."""
+        raise NotImplementedError
 
     def captioned_sample(self, most: int) -> np.ndarray:
         """Return the numbers of at most so many evenly spaced images that have a caption."""

@@ -1,0 +1,1 @@
+"""Questions with answers, and texts with labels, about one or two pictures."""
