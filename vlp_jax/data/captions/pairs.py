@@ -46,6 +46,11 @@ class Pairs(abc.ABC):
         """The number of word pieces that `tags` returns for each image."""
         return np.zeros(len(self.region_counts), np.int32)
 
+    @property
+    def second_text_lengths(self) -> np.ndarray:
+        """The number of word pieces that `second_text` returns for each caption. Each use makes the array anew."""
+        return self.tag_lengths[self.caption_images]
+
     @abc.abstractmethod
     def pieces(self, caption: int) -> np.ndarray:
         """Return a caption's word pieces, without [CLS] and [SEP]."""
@@ -53,6 +58,13 @@ class Pairs(abc.ABC):
     def tags(self, image: int) -> np.ndarray:
         """Return the word pieces of all the image's tags, however few of its regions are kept, without [SEP]."""
         return np.zeros(0, np.int32)
+
+    def second_text(self, caption: int) -> np.ndarray:
+        """Return the word pieces that Oscar's pre-training reads after a caption, without [SEP].
+
+        They are the image's tags, unless the data has another text for the caption, such as a question's answer.
+        """
+        return self.tags(int(self.caption_images[caption]))
 
     @abc.abstractmethod
     def regions(self, image: int, *, class_probs: bool = True) -> Regions:
@@ -204,11 +216,18 @@ class PairsPart(Pairs):
     def tag_lengths(self) -> np.ndarray:
         return self._whole.tag_lengths[self._subset.members]
 
+    @property
+    def second_text_lengths(self) -> np.ndarray:
+        return self._whole.second_text_lengths[self._subset.captions]
+
     def pieces(self, caption: int) -> np.ndarray:
         return self._whole.pieces(int(self._subset.captions[caption]))
 
     def tags(self, image: int) -> np.ndarray:
         return self._whole.tags(int(self._subset.members[image]))
+
+    def second_text(self, caption: int) -> np.ndarray:
+        return self._whole.second_text(int(self._subset.captions[caption]))
 
     def regions(self, image: int, *, class_probs: bool = True) -> Regions:
         return self._whole.regions(int(self._subset.members[image]), class_probs=class_probs)
