@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from vlp_jax.backbones.bert.model import Bert, BertConfig, TiedHead, Transform, head_dense
+from vlp_jax.backbones.uniter.answer_heads import AnswerHead, new_answer_head
+from vlp_jax.nn.answering import AnswerConfig
 from vlp_jax.nn.attention import same_segment
 from vlp_jax.nn.layers import dense, layer_norm
 from vlp_jax.nn.products import score_dense
@@ -28,6 +30,13 @@ class UniterConfig:
     max_regions: int = 100  # The most regions of an image that it read in training.
     idle_heads: tuple[str, ...] = ()  # Its run did not train these, so they are random or suit an earlier trunk.
     shortcut: ShortcutConfig | None = None  # It adds to the logit of a match, and to a ranker's score.
+    answering: AnswerConfig | None = None  # It picks answers, and has none of the other heads.
+    answer_head: AnswerHead = "mlp"
+    picture_types: bool = False  # A second picture's regions have a token type of their own. See `with_third_type`.
+
+    def __post_init__(self) -> None:
+        if self.picture_types and self.trunk.token_types < 3:
+            raise ValueError("picture_types needs a trunk with three token types.")
 
 
 class RegionEmbeddings(nn.Module):
@@ -48,7 +57,7 @@ class RegionEmbeddings(nn.Module):
         self.mask = self.param("mask", nn.initializers.normal(config.init_std), (2, self.feature_width))
 
     def __call__(
-        self, features_TF: jax.Array, geometry_T7: jax.Array, hidden_T: jax.Array | None, type_D: jax.Array
+        self, features_TF: jax.Array, geometry_T7: jax.Array, hidden_T: jax.Array | None, type_TD: jax.Array
     ) -> jax.Array:
         features_TF = features_TF.astype(self.dtype)
         if hidden_T is None:
@@ -56,7 +65,7 @@ class RegionEmbeddings(nn.Module):
         else:  # Substituting after the projection spares the gradient of every feature.
             stand_in_1D = self.features(self.mask[1:])
             seen_TD = jnp.where(hidden_T[:, None], stand_in_1D, self.features(features_TF))
-        return self.norm(self.features_norm(seen_TD) + self.geometry_norm(self.geometry(geometry_T7)) + type_D)
+        return self.norm(self.features_norm(seen_TD) + self.geometry_norm(self.geometry(geometry_T7)) + type_TD)
 
     @property
     def projection_FD(self) -> jax.Array:
@@ -67,14 +76,21 @@ class Uniter(Bert):
     """The trunk: a BERT whose slots hold words or regions."""
 
     feature_width: int = 2048
+    picture_types: bool = False
 
     def setup(self) -> None:
         super().setup()
         self.regions = RegionEmbeddings(self.config, self.feature_width, self.dtype)
 
     def embed_regions(self, stream: Mapping[str, jax.Array]) -> jax.Array:
-        """Embed a stream's regions. It has `features` and `geometry` for each slot, and may flag `hidden` regions."""
-        return self.regions(stream["features"], stream["geometry"], stream.get("hidden"), self.embeddings.types[1])
+        """Embed a stream's regions.
+
+        It has `features` and `geometry` for each slot. It may flag `hidden` regions, and those of a `second` picture.
+        """
+        type_TD = self.embeddings.types[1]
+        if self.picture_types and "second" in stream:
+            type_TD = jnp.where(stream["second"][:, None], self.embeddings.types[2], type_TD)
+        return self.regions(stream["features"], stream["geometry"], stream.get("hidden"), type_TD)
 
     def encode(self, stream: Mapping[str, jax.Array], read_M: jax.Array | None = None) -> jax.Array:
         """Return the last states of a stream of words, regions or both: at the slots `read_M`, or else at all."""
@@ -125,8 +141,10 @@ class UniterWithHeads(WithPairShortcut):
     dtype: DTypeLike = jnp.float32
 
     def setup(self) -> None:
-        trunk = self.config.trunk
-        self.trunk = Uniter(trunk, self.dropout, self.dtype, feature_width=self.config.feature_width)
+        config, trunk = self.config, self.config.trunk
+        self.trunk = Uniter(
+            trunk, self.dropout, self.dtype, feature_width=config.feature_width, picture_types=config.picture_types
+        )
         self.mlm_head = TiedHead(trunk, self.dtype, trunk.activation)
         self.mrfr_head = TiedHead(trunk, self.dtype)
         self.mrc_head = RegionClassifier(trunk, self.config.classes, self.dtype)
@@ -135,6 +153,9 @@ class UniterWithHeads(WithPairShortcut):
         self.rank_head = score_dense(1, trunk.init_std, self.dtype)
         if self.config.shortcut:
             self.shortcut = Shortcut(self.config.shortcut)
+        if config.answering:
+            answers = len(config.answering.answers)
+            self.answer_head = new_answer_head(config.answer_head, trunk, answers, self.dropout, self.dtype)
 
     def word_logits(self, pack: Mapping[str, Any]) -> jax.Array:
         return self.mlm_head(self._scored_states(pack), self.trunk.embeddings.words)
@@ -163,8 +184,24 @@ class UniterWithHeads(WithPairShortcut):
             scores_N += self.shortcut_logits(stream)
         return scores_N
 
+    def answer_logits(self, pack: Mapping[str, Any]) -> jax.Array:
+        """Return each example's logit of each answer. For a paired head, an example's two sequences are adjacent."""
+        stream = pack["joint"]
+        if self.config.answer_head != "paired_attention":
+            return self.answer_head(self.trunk.pool(self.trunk.encode(stream, stream["first"])))
+        parts = [pack[name] for name in ("has_tokens", "has_regions") if name in pack]
+        filled_N2L = jnp.concatenate(parts, 1).reshape(len(stream["first"]) // 2, 2, -1)
+        place_L = jnp.arange(filled_N2L.shape[2])
+        real_N2L = place_L < filled_N2L.sum(2, keepdims=True)  # In the stream, the regions follow the text at once.
+        slot_N2L = jnp.where(real_N2L, stream["first"].reshape(-1, 2, 1) + place_L, 0)
+        return self.answer_head(self.trunk.encode(stream)[slot_N2L], real_N2L)
+
     def probe(self) -> list[jax.Array]:
         x_TD = self.trunk.probe()
+        if self.config.answering and self.config.answer_head == "paired_attention":
+            return [self.answer_head(x_TD.reshape(1, 2, 2, -1), jnp.ones((1, 2, 2), bool))]
+        if self.config.answering:
+            return [self.answer_head(x_TD)]
         outputs = [
             self.mlm_head(x_TD, self.trunk.embeddings.words),
             self.mrfr_head(x_TD, self.trunk.regions.projection_FD),
