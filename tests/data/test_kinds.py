@@ -20,8 +20,8 @@ from vlp_jax.prepare.options import Options
 
 def test_each_kind_has_its_name_and_its_format_version():
     versions = {kind.name: kind.version for kind in data_kinds()}
-    assert versions == {"captions": 1, "posts": 2, "clips": 3, "idioms": 4}
-    assert kind_named("captions").version_without_regions == 5 == store.NEWEST_VERSION
+    assert versions == {"captions": 1, "posts": 2, "clips": 3, "idioms": 4, "questions": 6}
+    assert kind_named("captions").version_without_regions == 5 and store.NEWEST_VERSION == 6
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -53,13 +53,13 @@ def test_a_kind_refuses_the_options_of_others(kind, options, message):
         Options(**options).check(kind_named(kind))
 
 
-class QuestionKind(RegionKind):
+class RiddleKind(RegionKind):
     """A picture with one question, whose answer is its only detail."""
 
-    name = contents = "questions"
+    name = contents = "riddles"
     noun = "image"
     text_noun = "question"
-    version = 6
+    version = 7
     config = "vqa"
 
     def read(self, source, images):
@@ -70,20 +70,20 @@ class QuestionKind(RegionKind):
     def example(self, entry, payload):
         return StoredExample(entry.name, payload, entry.captions, details=[entry.posts[0]["answer"]])
 
-    def write_demo(self, out):
+    def write_demo(self, out, path):
         raise NotImplementedError
 
 
 def test_a_further_kind_is_a_class_a_row_and_a_version(tmp_path, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "questions.kind", types.SimpleNamespace(KIND=QuestionKind()))
-    monkeypatch.setitem(KINDS, "questions", "questions")
-    monkeypatch.setattr(store, "NEWEST_VERSION", 6)
+    monkeypatch.setitem(sys.modules, "riddles.kind", types.SimpleNamespace(KIND=RiddleKind()))
+    monkeypatch.setitem(KINDS, "riddles", "riddles")
+    monkeypatch.setattr(store, "NEWEST_VERSION", 7)
     for number in range(10):
         np.savez(tmp_path / str(number), features=np.full((1, 2), number), boxes=[[0, 0, 1.0, 1]])
     rows = [{"image": f"{number}.jpg", "question": "Which?", "answer": f"No. {number}"} for number in range(10)]
-    dataset = Dataset(vlp_jax.prepare(rows, tmp_path / "out", kind="questions", images=tmp_path, features=tmp_path))
+    dataset = Dataset(vlp_jax.prepare(rows, tmp_path / "out", kind="riddles", images=tmp_path, features=tmp_path))
 
-    assert stored_kind(dataset).name == "questions"
+    assert stored_kind(dataset).name == "riddles"
     answers = {listing.name: listing.details for split in dataset.splits.values() for listing in split.listings()}
     assert answers == {row["image"]: [row["answer"]] for row in rows}
     printed = " ".join(capsys.readouterr().out.split())

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from vlp_jax.data.captions.pairs import PreparedPairs
+from vlp_jax.data.kinds import kind_named
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.store import Dataset, DatasetWriter, Listing, StoredExample
 from vlp_jax.data.tokenizers.wordpiece import learn_word_pieces
@@ -112,7 +113,8 @@ def test_a_manifest_with_parts_missing_is_named(tmp_path):
 def test_tags_are_indexed_when_asked_for_and_outlast_the_cut_of_regions(tmp_path, monkeypatch):
     monkeypatch.setenv("VLP_JAX_CACHE", str(tmp_path))
     tokenizer = learn_word_pieces(["犬 café"])
-    pairs = PreparedPairs(write(tmp_path / "out", [[0], [], [2]]).split("train"), tokenizer, max_regions=2)
+    split = write(tmp_path / "out", [[0], [], [2]]).split("train")
+    pairs = PreparedPairs(kind_named("captions"), split, tokenizer, max_regions=2)
     unasked, indexes = pickle.dumps(pairs), len(list(tmp_path.glob("index/*/")))
     assert (pairs.tag_lengths.tolist(), pairs.region_counts.tolist()) == ([1, 3], [1, 2])
     assert len(list(tmp_path.glob("index/*/"))) == indexes + 1

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from vlp_jax.data.cached import CachedArrays
-from vlp_jax.data.captions.kind import KIND
 from vlp_jax.data.captions.pairs import Pairs, PairsPart, PreparedPairs
 from vlp_jax.data.held_out import HeldOut
-from vlp_jax.data.kinds import require_regions
+from vlp_jax.data.kinds import locate, require_regions, stored_kind
 from vlp_jax.data.oscar_files.layouts import OscarFiles, find_oscar_files
 from vlp_jax.data.oscar_files.pairs import OscarPairs, SplitFiles, stored_texts
 from vlp_jax.data.posts.post import WITHOUT_REGIONS
@@ -79,7 +78,7 @@ def _open(path: str) -> Corpus:
             "config.data.path is not set. Give --config.data.path=DIR: a folder made by `vlp-jax prepare`, "
             "or one with the originals' LMDB stores or Oscar's files."
         )
-    root = KIND.locate(path)
+    root = locate(path)
     if not (root / MANIFEST).is_file():
         if layout := find_oscar_files(path):
             return OscarCorpus(layout)
@@ -109,12 +108,14 @@ class PreparedCorpus(Corpus):
         self.features = dataset.features
         self.pictures = dataset.pictures
         self.splits = list(dataset.splits)
+        self._kind = stored_kind(dataset)
+        self.has_labels = self._kind.has_labels(dataset)
 
     def texts(self, split: str) -> Iterator[str]:
         return (text for _, text in self._dataset.split(split).captions())
 
     def pairs(self, split: str, tokenizer: TextTokenizer, max_regions: int) -> Pairs:
-        return PreparedPairs(self._dataset.split(split), tokenizer, max_regions)
+        return PreparedPairs(self._kind, self._dataset.split(split), tokenizer, max_regions)
 
 
 class LmdbCorpus(Corpus):
@@ -161,7 +162,10 @@ class OscarCorpus(Corpus):
 
 
 class HeldOutCorpus(HeldOut, Corpus):
-    """A corpus with a validation split that is drawn from train. Images with equal features stay together."""
+    """A corpus with a validation split that is drawn from train.
+
+    Images with equal features stay together, and so do two that one text is about.
+    """
 
     draws_validation = True
     noun = "images"
@@ -172,6 +176,8 @@ class HeldOutCorpus(HeldOut, Corpus):
         self.features = whole.features
         self.pictures = whole.pictures
         self.tokenizer_name = whole.tokenizer_name
+        self.has_labels = whole.has_labels
+        self.answer_list = whole.answer_list
         self._positions: CachedArrays | None = None
 
     def texts(self, split: str) -> Iterator[str]:
@@ -182,7 +188,7 @@ class HeldOutCorpus(HeldOut, Corpus):
             return self._whole.pairs(split, tokenizer, max_regions)
         if self._positions is None:
             training = self._whole.pairs("train", tokenizer, _COMPARED_REGIONS)
-            self._positions = self._draw(training.fingerprint, lambda: _names_and_keys(training))
+            self._positions = self._draw(training.fingerprint, lambda: _names_and_keys(training, self.has_labels))
         return PairsPart(self._whole.pairs("train", tokenizer, max_regions), self._positions[split])
 
     def require_unseen_by(self, other: Corpus, tokenizer: TextTokenizer) -> None:
@@ -202,9 +208,15 @@ class HeldOutCorpus(HeldOut, Corpus):
             )
 
 
-def _names_and_keys(pairs: Pairs) -> tuple[list[str], list[list[bytes]]]:
+def _names_and_keys(pairs: Pairs, has_labels: bool) -> tuple[list[str], list[list[bytes]]]:
+    """Return the images' names, and for each the keys that it shares with the images that it must stay with."""
     names = pairs.image_names()
-    return names, [[_image_key(pairs, image)] for image in range(len(names))]
+    keys = [[_image_key(pairs, image)] for image in range(len(names))]
+    if has_labels:
+        for image, label in zip(pairs.caption_images, pairs.labels(), strict=True):
+            if label.second_image is not None:
+                keys[image].append(keys[label.second_image][0])
+    return names, keys
 
 
 def _image_key(pairs: Pairs, image: int) -> bytes:

@@ -6,7 +6,8 @@ users' files, `demo.py` invents examples, and `opening.py` opens what `data.path
 
 import abc
 import io
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +19,7 @@ from vlp_jax.data.formats.entries import Annotations, ImageEntry
 from vlp_jax.data.formats.fields import Columns
 from vlp_jax.data.formats.opening import open_source
 from vlp_jax.data.formats.source import RecordSource
+from vlp_jax.data.questions.labels import Label
 from vlp_jax.data.regions import NO_REGIONS, FeatureInfo, Regions
 from vlp_jax.data.store import Dataset, DatasetWriter, Payload, Split, StoredExample
 
@@ -103,23 +105,35 @@ class DataKind(abc.ABC):
         writer.finish(dict.fromkeys(splits, 1))
         return Dataset(out)
 
+    def demo_folders(self) -> dict[str, str]:
+        """Return each value of `data.path` that names synthetic data of this kind, with its folder in the cache."""
+        return {self.demo: self.demo_folder}
+
     @abc.abstractmethod
-    def write_demo(self, out: Path) -> None:
-        """Write the synthetic data set."""
+    def write_demo(self, out: Path, path: str) -> None:
+        """Write the synthetic data set that `path` names."""
 
     def locate(self, path: str) -> Path:
-        """Return the file or folder that `data.path` names. The synthetic data set is written on first use."""
-        if path != self.demo:
+        """Return the file or folder that `data.path` names. A synthetic data set is written on first use."""
+        if path not in self.demo_folders():
             return Path(path).expanduser()
-        out = files.cache_dir("demo") / self.demo_folder
+        out = files.cache_dir("demo") / self.demo_folders()[path]
         with files.locked(Path(f"{out}.lock")):
             if not out.exists():
-                self.write_demo(out)
+                self.write_demo(out, path)
         return out
 
     def holds(self, dataset: Dataset) -> bool:
         """Return whether a prepared data set is of this kind."""
         return dataset.version in (self.version, self.version_without_regions)
+
+    def has_labels(self, dataset: Dataset) -> bool:
+        """Return whether the texts of a prepared data set have answers or class labels."""
+        return False
+
+    def labels(self, split: Split) -> Iterator[Label]:
+        """Yield the label of each text in a split. A text that has none has no scores."""
+        return itertools.repeat(Label(None), split.caption_count)
 
     # Showing.
 

@@ -1,5 +1,7 @@
 """Synthetic data for the demos: drawings of coloured shapes, with captions."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from PIL import Image, ImageDraw
 
@@ -38,14 +40,17 @@ def invent_splits() -> dict[str, list[StoredExample]]:
     return splits
 
 
-def draw(rng: np.random.Generator) -> Regions:
-    """Draw two to four shapes, and return their regions.
+def draw(rng: np.random.Generator, shapes: Sequence[tuple[str, str]] = ()) -> Regions:
+    """Draw the `shapes`, each a colour and an outline, or else two to four random ones, and return their regions.
 
     The regions are the whole drawing and each shape, and a feature is a region's thumbnail.
     """
     side = _CELL * _GRID
     canvas = Image.fromarray(rng.integers(0, 60, (side, side, 3), np.uint8))
-    things = rng.choice(len(_THINGS), rng.integers(2, 5), replace=False)
+    if shapes:
+        things = np.array([_THINGS.index(shape) for shape in shapes])
+    else:
+        things = rng.choice(len(_THINGS), rng.integers(2, 5), replace=False)
     boxes = [(0, 0, side, side)]
     for thing, cell in zip(things, rng.permutation(_GRID**2), strict=False):
         colour, outline = _THINGS[thing]

@@ -1,6 +1,7 @@
 """The table of data kinds. A kind is imported when it is first asked for, so that `--help` starts without NumPy."""
 
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vlp_jax.errors import UserError
@@ -15,6 +16,7 @@ KINDS = {
     "posts": "vlp_jax.data.posts",
     "clips": "vlp_jax.data.clips",
     "idioms": "vlp_jax.data.idioms",
+    "questions": "vlp_jax.data.questions",
 }
 
 
@@ -26,6 +28,15 @@ def kind_named(name: str) -> "DataKind":
 def data_kinds() -> "list[DataKind]":
     """Return every data kind, in the order of the table."""
     return [kind_named(name) for name in KINDS]
+
+
+def locate(path: str) -> Path:
+    """Return the file or folder that `data.path` names. A synthetic data set of any kind is written on first use."""
+    if path.startswith("demo:"):
+        for kind in map(kind_named, KINDS):
+            if path in kind.demo_folders():
+                return kind.locate(path)
+    return Path(path).expanduser()
 
 
 def stored_kind(dataset: "Dataset") -> "DataKind":

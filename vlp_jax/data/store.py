@@ -36,6 +36,9 @@ data set serves any tokeniser. Captions have `version` 1, and the other data kin
   `settings` has `project`.
 - Version 5, captions without regions: as version 1 with pictures, but the image record is nil, and `kind` is
   `no regions`.
+- Version 6, questions: a fourth item of the caption record lists three things for each text: a map of its answers to
+  their scores or nil, its answer type, and the name of its second picture or nil. That picture is in the same split,
+  and need not have a text of its own.
 """
 
 import collections
@@ -59,7 +62,7 @@ from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.errors import UserError, closest, first_line
 
 FIRST_VERSION = 1  # Its examples have no details.
-NEWEST_VERSION = 5  # Each data kind has versions of its own, so that an older release refuses a newer kind.
+NEWEST_VERSION = 6  # Each data kind has versions of its own, so that an older release refuses a newer kind.
 MANIFEST = "dataset.json"
 _PAYLOADS, _LISTINGS, _SUMMARY = "images.array_record", "captions.array_record", "shard.json"
 _PICTURES, _PICTURE_DIGESTS = "pictures.array_record", "pictures.json"

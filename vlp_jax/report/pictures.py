@@ -10,7 +10,7 @@ from PIL import Image
 
 from vlp_jax.data.clips.frames import ClipSpan
 from vlp_jax.data.formats.paths import IMAGE_FILE, VIDEO_FILE, MediaFolder
-from vlp_jax.data.kinds import data_kinds, stored_kind
+from vlp_jax.data.kinds import locate, stored_kind
 from vlp_jax.data.store import Dataset, is_prepared
 from vlp_jax.errors import UserError
 from vlp_jax.prepare.images import UnreadableImageError, read_image, resize_to_fit
@@ -92,9 +92,8 @@ class Album:
 
 def _open_dataset(data: str) -> Dataset | None:
     """Return the prepared data set that `data` names, if it still opens."""
-    demos = {kind.demo: kind for kind in data_kinds()}
     try:
-        root = demos[data].locate(data) if data in demos else Path(data)
+        root = locate(data)
         return Dataset(root) if is_prepared(root) else None
     except (UserError, OSError):
         return None

@@ -37,8 +37,8 @@ class CaptionKind(RegionKind):
     def training_flags(self, dataset: Dataset) -> list[str]:
         return [] if _has_pictures(dataset) or dataset.features.classes else ["--config.tasks.mrckl=0"]
 
-    def write_demo(self, out: Path) -> None:
-        self.write(out, shapes.FEATURES, shapes.invent_splits(), job=self.demo)
+    def write_demo(self, out: Path, path: str) -> None:
+        self.write(out, shapes.FEATURES, shapes.invent_splits(), job=path)
 
 
 KIND = CaptionKind()

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from vlp_jax.data.cached import CachedArrays, evenly_spaced
+from vlp_jax.data.data_kind import DataKind
 from vlp_jax.data.held_out import Subset
 from vlp_jax.data.questions.labels import Label
 from vlp_jax.data.regions import Regions
@@ -171,7 +172,8 @@ class TextPairs(IndexedPairs):
 class PreparedPairs(TextPairs):
     """The pairs of a split that `vlp-jax prepare` wrote."""
 
-    def __init__(self, split: Split, tokenizer: TextTokenizer, max_regions: int) -> None:
+    def __init__(self, kind: DataKind, split: Split, tokenizer: TextTokenizer, max_regions: int) -> None:
+        self._kind = kind
         self._split = split
         self.fingerprint = split.fingerprint
         index = CachedArrays("prepared", split.fingerprint, lambda: _build_index(split))
@@ -185,6 +187,9 @@ class PreparedPairs(TextPairs):
 
     def captions(self) -> Iterator[tuple[str, str]]:
         return self._split.captions()
+
+    def labels(self) -> Iterator[Label]:
+        return self._kind.labels(self._split)
 
     def _tag_texts(self) -> Iterable[str]:
         return (" ".join(Regions.decode(self._split.payload(image)).tags) for image in range(len(self._split)))
@@ -237,6 +242,12 @@ class PairsPart(Pairs):
 
     def captions(self) -> Iterator[tuple[str, str]]:
         return items_at(self._whole.captions(), self._subset.captions)
+
+    def labels(self) -> Iterator[Label]:
+        """Yield each caption's answers, in order. The part must have the second image of each caption with one."""
+        numbers = {image: number for number, image in enumerate(self._subset.members.tolist())}
+        for label in items_at(self._whole.labels(), self._subset.captions):
+            yield label if label.second_image is None else label._replace(second_image=numbers[label.second_image])
 
 
 def _build_index(split: Split) -> dict[str, np.ndarray]:

@@ -18,7 +18,7 @@ from vlp_jax.data.captions.kind import KIND
 from vlp_jax.data.corpus import names_original_data
 from vlp_jax.data.formats.paths import MediaFolder
 from vlp_jax.data.held_out import HeldOut
-from vlp_jax.data.kinds import data_kinds, require_pictures
+from vlp_jax.data.kinds import locate, require_pictures
 from vlp_jax.data.regions import Regions
 from vlp_jax.data.splits import items_at, needs_validation
 from vlp_jax.data.store import MANIFEST, Dataset, Listing, Split, is_prepared, partial_folder
@@ -226,7 +226,7 @@ def _open_dataset(path: str) -> Dataset:
         raise UserError(
             f"config.data.path is not set. Give --config.data.path=DIR: a folder made by {_PREPARE}, or {KIND.demo}."
         )
-    root = next((kind for kind in data_kinds() if kind.demo == path), KIND).locate(path)
+    root = locate(path)
     if is_prepared(root) or partial_folder(root).exists():
         return Dataset(root)
     if not (root / MANIFEST).is_file() and names_original_data(path):

@@ -37,8 +37,8 @@ class ClipKind(DataKind):
         assert isinstance(payload, Frames)
         return stored_clip(entry.name, payload, entry.captions)
 
-    def write_demo(self, out: Path) -> None:
-        self.write(out, FEATURES, invent_splits(), job=self.demo)
+    def write_demo(self, out: Path, path: str) -> None:
+        self.write(out, FEATURES, invent_splits(), job=path)
 
     def row_fields(self, entry: ImageEntry, number: int) -> dict[str, Any]:
         span = ClipSpan.of(entry.name)

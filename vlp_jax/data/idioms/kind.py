@@ -42,7 +42,7 @@ class IdiomKind(DataKind):
         has_passages = all(split.caption_count for split in dataset.splits.values())
         return ["--config.model.variant=max-pooling-masked"] if has_passages else []
 
-    def write_demo(self, out: Path) -> None:
+    def write_demo(self, out: Path, path: str) -> None:
         write_idioms("slide", invent_splits(), out)
 
 

@@ -1,7 +1,7 @@
 """The data kind of posts."""
 
 import unicodedata
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,9 @@ from vlp_jax.data.formats.entries import Annotations, ImageEntry
 from vlp_jax.data.formats.paths import picture_folder
 from vlp_jax.data.formats.source import RecordSource
 from vlp_jax.data.posts.demo import POSTS, invent_splits
-from vlp_jax.data.posts.post import REGIONS, WITHOUT_REGIONS, Post, encode_posts, stored_posts
+from vlp_jax.data.posts.post import REGIONS, SENTIMENTS, WITHOUT_REGIONS, Post, encode_posts, stored_posts
 from vlp_jax.data.posts.reading import posts_by_split
+from vlp_jax.data.questions.labels import Label
 from vlp_jax.data.store import Dataset, Payload, Split, StoredExample
 
 _LABELS = {"aspects": "aspects", "opinions": "opinions", "sentiment": "a sentiment", "pair": "an adjective-noun pair"}
@@ -54,8 +55,18 @@ class PostKind(RegionKind):
     def example(self, entry: ImageEntry, payload: Payload | None) -> StoredExample:
         return stored_posts(entry.name, payload, entry.captions, entry.posts)
 
-    def write_demo(self, out: Path) -> None:
-        self.write(out, FEATURES, invent_splits(), job=self.demo)
+    def write_demo(self, out: Path, path: str) -> None:
+        self.write(out, FEATURES, invent_splits(), job=path)
+
+    def has_labels(self, dataset: Dataset) -> bool:
+        return any(label.scores for split in dataset.splits.values() for label in self.labels(split))
+
+    def labels(self, split: Split) -> Iterator[Label]:
+        for listing in split.listings():
+            (posts,) = listing.details
+            for post in posts:
+                sentiment = post["sentiment"]
+                yield Label(None if sentiment is None else {SENTIMENTS[sentiment]: 1.0})
 
     def row_fields(self, entry: ImageEntry, number: int) -> dict[str, Any]:
         post = entry.posts[number]

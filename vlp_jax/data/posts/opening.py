@@ -14,7 +14,7 @@ from vlp_jax.data.formats.entries import SPLITS
 from vlp_jax.data.formats.fields import name_key
 from vlp_jax.data.formats.opening import detect_kind, open_source, split_files
 from vlp_jax.data.formats.paths import NamedPaths
-from vlp_jax.data.kinds import require_pictures
+from vlp_jax.data.kinds import require_pictures, stored_kind
 from vlp_jax.data.posts.kind import KIND
 from vlp_jax.data.posts.original import FEATURES_FOLDER, RegionFolder, read_mvsa
 from vlp_jax.data.posts.post import Post, Posts, PostSet, PreparedPostSet
@@ -64,7 +64,7 @@ def _open_prepared(dataset: Dataset) -> PostSet:
     require_pictures(dataset)
     if not KIND.holds(dataset):
         raise UserError(
-            f"{dataset.root} is a data set of captions, not of posts. "
+            f"{dataset.root} is a data set of {stored_kind(dataset).contents}, not of posts. "
             "Make one of posts with `vlp-jax prepare --kind posts`."
         )
     return PreparedPostSet(dataset)
