@@ -135,6 +135,7 @@ def trimmed(tokenizer: TextTokenizer, corpora: Sequence[Corpus]) -> tuple[TextTo
         pairs = corpus.pairs("train", tokenizer, 1)
         for caption in range(len(pairs.caption_lengths)):
             needed_V[pairs.pieces(caption)] = True
+            needed_V[pairs.second_text(caption)] = True
         for image in range(len(pairs.tag_lengths)):
             needed_V[pairs.tags(image)] = True
     smaller, ids = tokenizer.trimmed(np.flatnonzero(needed_V).tolist())

@@ -1,4 +1,4 @@
-"""Oscar's network: one BERT over a pack's `joint` stream of caption, tags and regions, with either of two heads."""
+"""Oscar's network: one BERT over a pack's `joint` stream of caption, tags and regions, with each task's heads."""
 
 import dataclasses
 from typing import Literal
@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from vlp_jax.backbones.bert.model import Bert, BertConfig, TiedHead
 from vlp_jax.data.packing import Pack
+from vlp_jax.nn.answering import AnswerConfig
 from vlp_jax.nn.attention import same_segment
 from vlp_jax.nn.layers import Dropout, dense, layer_norm, unit_length
 from vlp_jax.nn.products import score_dense
@@ -19,6 +20,7 @@ from vlp_jax.recipes.oscar.tasks import CAPTION, QUERY, TAG, Lengths
 
 BOX_COLUMNS = 6  # the corners, the width and the height, which follow the detector's values
 MaskType = Literal["CLR", "CL", "CR", "LR"]
+OscarTask = Literal["pretraining", "captioning", "retrieval", "vqa"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +38,7 @@ class OscarConfig:
 
     trunk: BertConfig
     feature_width: int  # without the box columns
-    task: Literal["pretraining", "captioning", "retrieval"]  # what it was last trained for
+    task: OscarTask  # what it was last trained for
     head: Literal["tied", "untied", "2020"] | None  # The 2020 release's is untied, and has no bias.
     classifier: ClassifierConfig | None
     region_norm_eps: float | None  # None if the regions have no norm
@@ -46,6 +48,9 @@ class OscarConfig:
     shortcut: ShortcutConfig | None = None  # It adds to the logit of a match.
     rescorer: ShortcutConfig | None = None  # It helps a captioner to choose among its finished beams.
     guidance: Guidance = Guidance()  # noqa: RUF009 - it is frozen
+    contrast_classes: int = 0  # of pre-training's head, which says which text is polluted; 0 is no such head
+    answering: AnswerConfig | None = None
+    answer_hidden_scale: int = 0  # of an MLP as the answer head; 0 is a single layer
 
     @property
     def rescores(self) -> bool:
@@ -88,13 +93,16 @@ class OscarTrunk(Bert):
 
     def embed(self, stream: Pack) -> jax.Array:
         words_TD = self.embeddings(stream["ids"], stream["positions"], (stream["parts"] == TAG).astype(jnp.int32))
+        if "features" not in stream:
+            return words_TD
         return jnp.where(stream["is_region"][:, None], self.regions(stream["features"], stream["geometry"]), words_TD)
 
 
-class PairClassifier(nn.Module):
-    """The head that says, from a pooled state, whether a caption and an image match."""
+class Classifier(nn.Module):
+    """A head on the pooled state: one layer, or with a `hidden_scale` an MLP that is so many widths wide."""
 
-    config: ClassifierConfig
+    labels: int
+    hidden_scale: int
     init_std: float
     dropout: float
     dtype: DTypeLike
@@ -102,13 +110,13 @@ class PairClassifier(nn.Module):
     @nn.compact
     def __call__(self, x_ND: jax.Array) -> jax.Array:
         x_ND = Dropout(self.dropout)(x_ND)
-        if scale := self.config.hidden_scale:
+        if scale := self.hidden_scale:
             x_ND = jax.nn.relu(dense(scale * x_ND.shape[1], self.init_std, self.dtype, "hidden")(x_ND))
-        return score_dense(self.config.labels, self.init_std, self.dtype, "output")(x_ND)
+        return score_dense(self.labels, self.init_std, self.dtype, "output")(x_ND)
 
 
 class Oscar(WithPairShortcut):
-    """The trunk, with a head for words or a classifier of pairs."""
+    """The trunk, with the heads of one task: for words, for pollution, for pairs or for answers."""
 
     config: OscarConfig
     dropout: float = 0.0
@@ -131,8 +139,14 @@ class Oscar(WithPairShortcut):
         if config.head in ("untied", "2020"):
             initial = nn.initializers.normal(trunk.init_std)
             self.decoder = self.param("decoder", initial, (trunk.vocab_size, trunk.width))
+        if config.contrast_classes:
+            self.contrast_head = score_dense(config.contrast_classes, trunk.init_std, self.dtype)
         if config.classifier:
-            self.match_head = PairClassifier(config.classifier, trunk.init_std, self.dropout, self.dtype)
+            sizes = config.classifier.labels, config.classifier.hidden_scale
+            self.match_head = Classifier(*sizes, trunk.init_std, self.dropout, self.dtype)
+        if config.answering:
+            answers = len(config.answering.answers)
+            self.answer_head = Classifier(answers, config.answer_hidden_scale, trunk.init_std, self.dropout, self.dtype)
         if config.shortcut:
             self.shortcut = Shortcut(config.shortcut)
         if config.rescorer:
@@ -169,14 +183,31 @@ class Oscar(WithPairShortcut):
             logits_NC = logits_NC.at[:, -1].add(self.shortcut_logits(stream))
         return logits_NC
 
+    def pretraining_logits(self, stream: Pack) -> tuple[jax.Array, jax.Array]:
+        """Return the word logits of the masked slots, and each example's logits of the contrast."""
+        examples = len(stream["first"])
+        read_M = jnp.concatenate([stream["first"], stream["scored"]])
+        states_MD = self.trunk.encoder(self.trunk.embed(stream), same_segment(stream["segments"]), read_M)
+        return self.word_logits(states_MD[examples:]), self.contrast_head(self.trunk.pool(states_MD[:examples]))
+
+    def answer_logits(self, pack: Pack) -> jax.Array:
+        """Return each example's logit of each answer."""
+        stream = pack["joint"]
+        first_ND = self.trunk.encoder(self.trunk.embed(stream), same_segment(stream["segments"]), stream["first"])
+        return self.answer_head(self.trunk.pool(first_ND))
+
     def probe(self) -> list[jax.Array]:
         """Run every part once, so that initialisation makes all parameters."""
         x_TD = self.trunk.probe() + self.trunk.regions(jnp.eye(2, self.config.feature_width), jnp.eye(2, 7))
         outputs = [x_TD]
         if self.config.head:
             outputs.append(self.word_logits(x_TD))
+        if self.config.contrast_classes:
+            outputs.append(self.contrast_head(x_TD))
         if self.config.classifier:
             outputs.append(self.match_head(x_TD))
+        if self.config.answering:
+            outputs.append(self.answer_head(x_TD))
         if self.config.shortcut:
             outputs.append(self.shortcut.probe(self.config.trunk.width, self.config.feature_width))
         if self.config.rescorer:

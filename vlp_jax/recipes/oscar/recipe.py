@@ -4,7 +4,7 @@ import abc
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal, cast
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.recipes.oscar.guidance import Guidance
 from vlp_jax.recipes.oscar.inputs import needs_tags, trimmed, with_input_options
-from vlp_jax.recipes.oscar.model import Oscar, OscarConfig
+from vlp_jax.recipes.oscar.model import Oscar, OscarConfig, OscarTask
 from vlp_jax.recipes.oscar.rescoring import fit_rescorer
 from vlp_jax.recipes.oscar.settings import MatchSettings, OscarSettings
 from vlp_jax.recipes.oscar.tasks import Lengths
@@ -37,8 +37,16 @@ _MEAN = "trunk/regions/fixed_mean"
 _DEVIATION = "trunk/regions/fixed_deviation"
 _PARTS = {  # The paths of the parts that `model.reinit` can name.
     "mlm_head": ("mlm_head/", "decoder"),
+    "contrast_head": ("contrast_head/",),
     "match_head": ("match_head/",),
+    "answer_head": ("answer_head/",),
     "feature_projection": ("trunk/regions/", "shortcut/"),
+}
+_RECIPES = {  # The recipe that trains a model for each task.
+    "pretraining": "oscar_pretrain",
+    "captioning": "oscar_caption",
+    "retrieval": "oscar_retrieval",
+    "vqa": "oscar_vqa",
 }
 _IMAGES_TO_MEASURE = 1000
 _EVAL_LOGS = "eval_logs.json"
@@ -49,8 +57,8 @@ class OscarRecipe(PairRecipe):
 
     families = (OSCAR, BERT)
     unused: ClassVar[tuple[str, ...]] = (_MEAN, _DEVIATION)
-    report_files = (_EVAL_LOGS,)
-    trains: ClassVar[Literal["captioning", "retrieval"]]  # The task in the config of the model that it trains.
+    report_files: ClassVar[tuple[str, ...]] = (_EVAL_LOGS,)
+    trains: ClassVar[OscarTask]  # The task in the config of the model that it trains.
     model: Oscar
 
     @classmethod
@@ -140,7 +148,7 @@ class OscarRecipe(PairRecipe):
         if config.task != self.trains:
             raise UserError(
                 f"{settings.init or 'The model'} was trained for {config.task}, so it has no head for {self.trains}. "
-                f"Train oscar_{self.trains.removesuffix('ing')} from it first."
+                f"Train {_RECIPES[self.trains]} from it first."
             )
         config = with_input_options(config, settings, trained=True)
         slots = config.lengths.caption if config.task == "captioning" else config.lengths.text
@@ -263,7 +271,8 @@ def _with_word_head(start: Start, *, tied: bool) -> Start:
     if tied and not np.array_equal(matrix_VD, words_VD):
         raise UserError(
             f"{start.name} has learnt a head matrix apart from its word table, and tying them would lose one. "
-            "Set --config.model.tie_weights=None, or --config.model.reinit=mlm_head to start the head afresh."
+            "Set --config.model.reinit=mlm_head to start the head afresh, or in captioning "
+            "--config.model.tie_weights=None."
         )
     head = {"mlm_head/bias": start.weights.get("mlm_head/bias", np.zeros(len(matrix_VD), np.float32))}
     if not tied:

@@ -12,7 +12,7 @@ from vlp_jax.recipes.oscar.rewards import RewardStyle
 from vlp_jax.regiontext.settings import FurtherData, PairSettings, RankerSettings, RegionData, ShortcutChoice
 from vlp_jax.train.settings import CommaList, EncoderSettings, Fraction, Section, reinit_field
 
-Part = Literal["mlm_head", "match_head", "feature_projection"]
+Part = Literal["mlm_head", "contrast_head", "match_head", "answer_head", "feature_projection"]
 RepetitionPenalty = Annotated[float, Field(ge=1, description="Weakens the logit of each token that has been used.")]
 
 
@@ -117,6 +117,33 @@ class OscarSettings(PairSettings):
 
     model: OscarModelSettings = OscarModelSettings()
     data: RegionData[FurtherData] = RegionData[FurtherData]()
+
+
+class FurtherCorpus(FurtherData):
+    """An entry of `data.more` in pre-training."""
+
+    textb_sample_mode: int | None = Field(None, ge=0, le=2, description="Its own `textb_sample_mode`, if set.")
+
+
+class OscarPretrainSettings(OscarSettings):
+    """The settings of pre-training."""
+
+    sole_objective = "pretrain"
+    scoring_keys = (*OscarSettings.scoring_keys, "texta_false_prob", "*textb_sample_mode", "mask_loss_for_unmatched")
+
+    data: RegionData[FurtherCorpus] = RegionData[FurtherCorpus]()  # type: ignore[assignment]
+    texta_false_prob: float = Field(
+        0.25, ge=0, le=0.5, description="The share of examples with a wrong caption. The rest of a half has wrong tags."
+    )
+    textb_sample_mode: int = Field(
+        1, ge=0, le=2, description="Wrong tags are another row's: 0 caption or tags, 1 tags or answer, 2 answer."
+    )
+    mask_loss_for_unmatched: bool = Field(
+        True, description="Whether words are also masked and predicted in wrong tags."
+    )
+    pollute_with_equal_texts: bool = Field(
+        False, description="Whether training may call another row's text wrong although it equals the true one."
+    )
 
 
 class CaptioningSettings(OscarSettings):

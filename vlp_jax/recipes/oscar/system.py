@@ -3,16 +3,22 @@
 from vlp_jax.recipes.oscar.caption import OscarCaption, OscarScst
 from vlp_jax.recipes.oscar.migration import ORIGINAL
 from vlp_jax.recipes.oscar.predictor import Captioner, Matcher
+from vlp_jax.recipes.oscar.pretrain import OscarPretrain
 from vlp_jax.recipes.oscar.report import CAPTION_CARD
 from vlp_jax.recipes.oscar.retrieval import OscarRetrieval
 from vlp_jax.recipes.oscar.weights import OSCAR
-from vlp_jax.report.cards import IMAGE_RANKING
+from vlp_jax.report.cards import IMAGE_RANKING, MASKED_PREDICTION
 from vlp_jax.system import System
 
 SYSTEM = System(
-    recipes={"oscar_caption": OscarCaption, "oscar_scst": OscarScst, "oscar_retrieval": OscarRetrieval},
+    recipes={
+        "oscar_pretrain": OscarPretrain,
+        "oscar_caption": OscarCaption,
+        "oscar_scst": OscarScst,
+        "oscar_retrieval": OscarRetrieval,
+    },
     families=[OSCAR],
     predictors=[Captioner, Matcher],
-    example_cards=[CAPTION_CARD, IMAGE_RANKING],
+    example_cards=[CAPTION_CARD, IMAGE_RANKING, MASKED_PREDICTION],
     original=ORIGINAL,
 )

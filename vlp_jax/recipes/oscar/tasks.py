@@ -12,6 +12,7 @@ from vlp_jax.data import texts
 from vlp_jax.data.captions.pairs import Pairs
 from vlp_jax.data.packing import Pack, places_in_groups
 from vlp_jax.data.streams import PackPlan
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.regiontext.packs import BOTH, Example, Selection, View
 from vlp_jax.regiontext.tasks import GroupTask, PairTask, other_captions, other_images, with_wrong_pairs
 
@@ -31,6 +32,25 @@ class Lengths:
     def tag_slots(self) -> int:
         """The room for tags in captioning."""
         return self.text - self.caption if self.tags else 0
+
+
+def pair_lengths(first: np.ndarray, second: np.ndarray, slots: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return how many pieces are kept of two texts that share so many slots. The longer is cut first, as BERT does."""
+    room = slots - 3
+    kept = np.minimum(first, np.maximum((room + 1) // 2, room - second))
+    return np.where(second > 0, kept, np.minimum(first, slots - 2)), np.minimum(second, room - kept)
+
+
+def text_slots(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Return the slots that `join_texts` makes of two texts of these lengths."""
+    return first + 2 + second + (second > 0)
+
+
+def join_texts(tokenizer: TextTokenizer, first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the ids of two texts in a row, and the part of each id. An empty second text has no [SEP] either."""
+    caption = [tokenizer.cls_id, *first.tolist(), tokenizer.sep_id]
+    tags = [*second.tolist(), tokenizer.sep_id] if len(second) else []
+    return np.array(caption + tags), np.repeat([CAPTION, TAG], [len(caption), len(tags)])
 
 
 @dataclasses.dataclass(frozen=True)

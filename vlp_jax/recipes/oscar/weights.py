@@ -16,8 +16,9 @@ from vlp_jax.data.regions import ORIGINAL_DETECTOR, FeatureInfo
 from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError
+from vlp_jax.nn.answering import AnswerConfig, numbered_answers
 from vlp_jax.recipes.oscar.guidance import Guidance
-from vlp_jax.recipes.oscar.model import BOX_COLUMNS, ClassifierConfig, MaskType, Oscar, OscarConfig
+from vlp_jax.recipes.oscar.model import BOX_COLUMNS, ClassifierConfig, MaskType, Oscar, OscarConfig, OscarTask
 from vlp_jax.recipes.oscar.tasks import Lengths
 from vlp_jax.weights.family import Backbone, ConfigFiles, ExportPlan, ImportPlan, ModelFamily
 from vlp_jax.weights.folder import ModelCard
@@ -25,6 +26,8 @@ from vlp_jax.weights.sources import CONFIG, TorchCheckpoint
 from vlp_jax.weights.tables import Entry, Table, Weights, layer_norm, linear, under
 
 _FLAGS_FILE = "training_args.bin"
+_CONTRAST = "cls.seq_relationship"
+_VQA, _VQA_WITHOUT_TAGS = "vqa_text", "vqa_text_a"
 _KERNEL = "trunk/regions/features/kernel"
 _BIAS = "trunk/regions/features/bias"
 _SPECIAL_TOKENS = {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")}
@@ -41,25 +44,33 @@ def key_table(config: OscarConfig, prefix: str = "bert.") -> Table:
     table = under("trunk/", prefix, trunk)
 
     if config.head == "tied":
-        return bert.with_mlm_head(table, "trunk/")
-    if config.head == "untied":
+        table = bert.with_mlm_head(table, "trunk/")
+    elif config.head == "untied":
         table += bert.transform_table("mlm_head", "cls.predictions.transform")
         table += [Entry("decoder", bert.MLM_DECODER), Entry("mlm_head/bias", "cls.predictions.bias")]
     elif config.head == "2020":
         table += [*bert.transform_table("mlm_head", "transform"), Entry("decoder", "decoder.weight")]
 
-    if config.classifier and config.classifier.hidden_scale:
-        table += linear("match_head/hidden", "classifier.0") + linear("match_head/output", "classifier.2")
-    elif config.classifier:
-        table += linear("match_head/output", "classifier")
+    if config.contrast_classes:
+        table += linear("contrast_head", _CONTRAST)
+    if config.classifier:
+        table += _classifier_table("match_head", config.classifier.hidden_scale)
+    if config.answering:
+        table += _classifier_table("answer_head", config.answer_hidden_scale)
     return table
+
+
+def _classifier_table(head: str, hidden_scale: int) -> Table:
+    if hidden_scale:
+        return linear(f"{head}/hidden", "classifier.0") + linear(f"{head}/output", "classifier.2")
+    return linear(f"{head}/output", "classifier")
 
 
 # Import.
 
 
 class _Flags(pydantic.BaseModel):
-    """The flags of a fine-tuning run that decide what the model reads, with the published recipes' values."""
+    """The flags of a run that decide what the model reads, with the values of the published COCO recipes."""
 
     max_seq_length: int = pydantic.Field(70, ge=3)
     max_seq_a_length: int = pydantic.Field(40, ge=3)
@@ -69,6 +80,20 @@ class _Flags(pydantic.BaseModel):
     do_lower_case: bool | None = None
     att_mask_type: MaskType = "CLR"
     scst: bool = False
+    use_b: bool = True
+    task_name: str = ""
+
+    @property
+    def reads_tags(self) -> bool:
+        """Whether the model reads tags, which each of the original's scripts says in its own way."""
+        return self.add_od_labels and self.use_b and self.task_name != _VQA_WITHOUT_TAGS
+
+
+_VQA_TASKS = {  # The original's names of the tasks that pick an answer, with their published flags.
+    _VQA: _Flags(max_seq_length=128),
+    _VQA_WITHOUT_TAGS: _Flags(max_seq_length=128, task_name=_VQA_WITHOUT_TAGS),
+    "gqa": _Flags(max_seq_length=165, max_img_seq_length=45),
+}
 
 
 def _matches(source: TorchCheckpoint) -> bool:
@@ -82,45 +107,59 @@ def _read(source: TorchCheckpoint, heads: Sequence[int]) -> ImportPlan:
         raise UserError(
             f"{source.origin} reads too few values of a region to hold a box. Use a model of Oscar's layout."
         )
-    classifier = _read_classifier(source, trunk.width)
-    head = None if classifier else _read_head(source)
-    task: Literal["pretraining", "captioning", "retrieval"] = "retrieval" if classifier else "pretraining"
-    if head and not source.has("cls.seq_relationship."):  # Pre-training also tells matching tags from others.
-        task = "captioning"
+    labels, hidden_scale = _classifier_sizes(source, trunk.width)
+    head = None if labels else _read_head(source)
+    task = _read_task(source, labels, predicts_words=head is not None)
+    flags = _read_flags(source, task)
 
-    flags = _Flags() if task == "pretraining" else _read_flags(source)
     text_length = flags.max_seq_length
-    if classifier:
-        classifier = dataclasses.replace(classifier, mask=flags.att_mask_type)
-    elif flags.scst and head != "2020":  # In 2021, SCST saves the length of a decoding example.
+    if flags.scst and head != "2020":  # In 2021, SCST saves the length of a decoding example.
         text_length += flags.max_seq_a_length - flags.max_gen_length
-    lengths = Lengths(text_length, flags.max_seq_a_length, flags.max_gen_length, flags.add_od_labels)
-
+    lengths = Lengths(text_length, flags.max_seq_a_length, flags.max_gen_length, flags.reads_tags)
     has_region_norm = f"{prefix}LayerNorm.weight" in source.tensors
     norm_eps = source.config.get("img_layer_norm_eps", 1e-12) if has_region_norm else None
-    config = OscarConfig(trunk, feature_width, task, head, classifier, norm_eps, lengths, flags.max_img_seq_length)
+    config = OscarConfig(trunk, feature_width, task, head, None, norm_eps, lengths, flags.max_img_seq_length)
+
+    if task == "retrieval":
+        classifier = ClassifierConfig(1 if labels == 1 else 2, hidden_scale, flags.att_mask_type)
+        config = dataclasses.replace(config, classifier=classifier)
+    elif task == "vqa":
+        config = dataclasses.replace(config, answering=_read_answers(source, labels), answer_hidden_scale=hidden_scale)
+    elif source.has(_CONTRAST):
+        config = dataclasses.replace(config, contrast_classes=source.matrix_shape(f"{_CONTRAST}.weight")[0])
     log.info(f"{source.origin} was trained for {task}" + (", by the 2020 release" if head == "2020" else ""))
     features = FeatureInfo(ORIGINAL_DETECTOR, feature_width, classes=0)
     return ImportPlan(
         config,
         key_table(config, prefix),
-        optional=() if classifier else ("trunk/pooler/",),
+        optional=() if labels else ("trunk/pooler/",),
         vocab_size=trunk.vocab_size,
-        features=features.with_tags() if flags.add_od_labels else features,
+        features=features.with_tags() if flags.reads_tags else features,
         heads_assumed=heads_assumed,
         lowercase=flags.do_lower_case,
     )
 
 
-def _read_classifier(source: TorchCheckpoint, width: int) -> ClassifierConfig | None:
-    """Return the sizes of a retrieval model's classifier. One with more than two labels is for another task."""
-    is_mlp = "classifier.weight" not in source.tensors
-    output = "classifier.2.weight" if is_mlp else "classifier.weight"
-    labels = source.matrix_shape(output)[0] if output in source.tensors else 0
-    if labels not in (1, 2):
-        return None
-    hidden_width = source.matrix_shape("classifier.0.weight")[0] if is_mlp else 0
-    return ClassifierConfig(labels=1 if labels == 1 else 2, hidden_scale=hidden_width // width)
+def _classifier_sizes(source: TorchCheckpoint, width: int) -> tuple[int, int]:
+    """Return the labels of a file's classifier, and its hidden layer's size in widths. 0 stands for none."""
+    if "classifier.weight" in source.tensors:
+        return source.matrix_shape("classifier.weight")[0], 0
+    if "classifier.2.weight" in source.tensors:
+        return source.matrix_shape("classifier.2.weight")[0], source.matrix_shape("classifier.0.weight")[0] // width
+    return 0, 0
+
+
+def _read_task(source: TorchCheckpoint, labels: int, *, predicts_words: bool) -> OscarTask:
+    """Return what a file was last trained for. With one or two labels, only its config tells VQA from retrieval."""
+    if labels:
+        return "vqa" if labels > 2 or source.config.get("finetuning_task") in _VQA_TASKS else "retrieval"
+    return "captioning" if predicts_words and not source.has(_CONTRAST) else "pretraining"
+
+
+def _read_answers(source: TorchCheckpoint, labels: int) -> AnswerConfig:
+    stated = source.config.get("loss_type", "bce")
+    loss = stated if stated in ("bce", "kl") else "softmax"  # The original takes any other name for cross-entropy.
+    return AnswerConfig(numbered_answers(labels), "vqa", loss)
 
 
 def _read_head(source: TorchCheckpoint) -> Literal["tied", "untied", "2020"] | None:
@@ -132,13 +171,17 @@ def _read_head(source: TorchCheckpoint) -> Literal["tied", "untied", "2020"] | N
     return "tied" if source.config.get("tie_weights") or bert.MLM_DECODER not in source.tensors else "untied"
 
 
-def _read_flags(source: TorchCheckpoint) -> _Flags:
+def _read_flags(source: TorchCheckpoint, task: OscarTask) -> _Flags:
     path = source.find(_FLAGS_FILE)
+    if path is None and task == "pretraining":  # Fine-tuning has lengths of its own, so this needs no warning.
+        return _Flags(max_seq_length=35)
     if path is None:
         log.warning(
             f"{source.origin} has no {_FLAGS_FILE} beside it, so it is taken to have the published lengths and tags."
         )
-        return _Flags()
+        return (
+            _VQA_TASKS.get(str(source.config.get("finetuning_task")), _VQA_TASKS[_VQA]) if task == "vqa" else _Flags()
+        )
     try:
         return _Flags.model_validate(read_torch_file(path))
     except pydantic.ValidationError as error:
@@ -195,6 +238,12 @@ def _config_files(config: OscarConfig, card: ModelCard, tensor_names: Collection
         "att_mask_type": classifier.mask,
         "scst": False,  # Otherwise the original would read max_seq_length as that of decoding.
     }
+    if config.contrast_classes:
+        shared["num_contrast_classes"] = config.contrast_classes
+        flags["use_b"] = int(lengths.tags)
+    if config.answering:
+        shared |= _answer_options(config, config.answering)
+        flags["task_name"] = shared["finetuning_task"]
     if isinstance(card.tokenizer, WordPiece):
         flags["do_lower_case"] = card.tokenizer.lowercase
     if (classifier.labels, classifier.mask) != (ClassifierConfig.labels, ClassifierConfig.mask):
@@ -211,11 +260,22 @@ def _config_files(config: OscarConfig, card: ModelCard, tensor_names: Collection
     config_files: ConfigFiles = {CONFIG: bert.bert_json(config.trunk) | shared}
     if classifier.hidden_scale:
         config_files[CONFIG] |= {"classifier": "mlp", "cls_hidden_scale": classifier.hidden_scale}
-    if config.task != "pretraining":
-        config_files[_FLAGS_FILE] = argparse.Namespace(**shared, **flags)
+    config_files[_FLAGS_FILE] = argparse.Namespace(**shared, **flags)
     if isinstance(card.tokenizer, WordPiece):
         config_files |= {"special_tokens_map.json": _SPECIAL_TOKENS, "added_tokens.json": {}}
     return config_files
+
+
+def _answer_options(config: OscarConfig, answering: AnswerConfig) -> dict[str, Any]:
+    """Return what run_vqa.py or run_gqa.py records of a model. The task's name also tells it from a retrieval model."""
+    task = "gqa" if answering.loss == "softmax" else _VQA
+    return {
+        "finetuning_task": task if config.lengths.tags else _VQA_WITHOUT_TAGS,
+        "img_feature_type": "faster_r-cnn",
+        "num_labels": len(answering.answers),
+        "loss_type": "xe" if answering.loss == "softmax" else answering.loss,
+        "classifier": "mlp" if config.answer_hidden_scale else "linear",
+    } | ({"cls_hidden_scale": config.answer_hidden_scale} if config.answer_hidden_scale else {})
 
 
 OSCAR = ModelFamily(
