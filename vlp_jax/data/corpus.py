@@ -8,8 +8,10 @@ from vlp_jax.data.cached import CachedArrays
 from vlp_jax.data.captions.pairs import Pairs, PairsPart, PreparedPairs
 from vlp_jax.data.held_out import HeldOut
 from vlp_jax.data.kinds import locate, require_regions, stored_kind
+from vlp_jax.data.oscar_files.columns import stored_texts
 from vlp_jax.data.oscar_files.layouts import OscarFiles, find_oscar_files
-from vlp_jax.data.oscar_files.pairs import OscarPairs, SplitFiles, stored_texts
+from vlp_jax.data.oscar_files.pairs import SplitFiles
+from vlp_jax.data.oscar_files.questions import QuestionSplit, logit_answers
 from vlp_jax.data.posts.post import WITHOUT_REGIONS
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.splits import content_key, needs_validation
@@ -146,12 +148,15 @@ class OscarCorpus(Corpus):
         self.root = layout.root
         self.features, self._files = layout.open()
         self.splits = [name for name, files in self._files.items() if not isinstance(files, UserError)]
+        if question_splits := [files for files in self._files.values() if isinstance(files, QuestionSplit)]:
+            self.has_labels = True
+            self.answer_list = logit_answers(question_splits)
 
     def texts(self, split: str) -> Iterator[str]:
         return stored_texts(self._split(split).index(), "captions")
 
     def pairs(self, split: str, tokenizer: TextTokenizer, max_regions: int) -> Pairs:
-        return OscarPairs(self._split(split), tokenizer, max_regions)
+        return self._split(split).pairs(tokenizer, max_regions)
 
     def _split(self, split: str) -> SplitFiles:
         require_known_split(self.root, split, self._files)

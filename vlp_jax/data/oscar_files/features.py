@@ -14,7 +14,7 @@ import functools
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -231,6 +231,52 @@ class FeatureTensors(FeatureFile):
 
     def _place(self, image: int) -> str:
         return f"{self.path}, image {self.index['keys'][image].decode()}"
+
+
+class JoinedFeatures(FeatureFile):
+    """Several files of features, whose images are numbered through. Messages about the whole name the first."""
+
+    def __init__(self, parts: Sequence[FeatureFile]) -> None:
+        super().__init__(parts[0].path)
+        self.parts = parts
+
+    @functools.cached_property
+    def index(self) -> CachedArrays:
+        return CachedArrays("oscar-joined-features", [part.index.name for part in self.parts], self._build_index)
+
+    @functools.cached_property
+    def stored_width(self) -> int:
+        return common_width(self.parts)
+
+    def _build_index(self) -> dict[str, np.ndarray]:
+        arrays = {name: np.concatenate([part.index[name] for part in self.parts]) for name in ("keys", "counts")}
+        return arrays | {"starts": np.cumsum([0, *(len(part.index["counts"]) for part in self.parts)])}
+
+    def _locate(self, image: int) -> tuple[FeatureFile, int]:
+        """Return the file that has an image, and the image's number there."""
+        starts = self.index["starts"]
+        part = int(np.searchsorted(starts, image, side="right")) - 1
+        return self.parts[part], image - int(starts[part])
+
+    def _read(self, image: int, count: int) -> np.ndarray:
+        part, number = self._locate(image)
+        return part._read(number, count)
+
+    def _place(self, image: int) -> str:
+        part, number = self._locate(image)
+        return part._place(number)
+
+
+def common_width(feature_files: Sequence[FeatureFile]) -> int:
+    """Return the number of values that all these files store for a box. Refuse files that differ in it."""
+    first = feature_files[0]
+    for other in feature_files:
+        if other.stored_width != first.stored_width:
+            raise UserError(
+                f"{first.path} has {first.stored_width} values for a box, and {other.path} has {other.stored_width}. "
+                "Use one detector's files."
+            )
+    return first.stored_width
 
 
 # Rows of a TSV file of features

@@ -1,7 +1,8 @@
-"""From `data.path` to the files of each split, in Oscar's three layouts.
+"""From `data.path` to the files of each split, in any of Oscar's layouts.
 
 For captioning, a YAML file names each split's features, labels and captions. For retrieval, a split has
 SPLIT_captions.pt. Its features are in one features.tsv for all splits (2021), or in a file of tensors (2020).
+The layouts of questions and of pre-training have modules of their own.
 """
 
 import abc
@@ -16,7 +17,8 @@ from vlp_jax.console import log
 from vlp_jax.data.formats.entries import id_key
 from vlp_jax.data.formats.fields import name_key
 from vlp_jax.data.formats.paths import NamedPaths
-from vlp_jax.data.oscar_files.features import GEOMETRY, FeatureTensors, FeatureTsv
+from vlp_jax.data.oscar_files import pretraining, questions
+from vlp_jax.data.oscar_files.features import GEOMETRY, FeatureTensors, FeatureTsv, common_width
 from vlp_jax.data.oscar_files.pairs import SplitContents, SplitFiles
 from vlp_jax.data.oscar_files.tables import (
     check_label_end,
@@ -30,6 +32,7 @@ from vlp_jax.errors import UserError, some
 
 _YAML_SUFFIXES = (".yaml", ".yml")
 _CAPTIONS = "_captions.pt"
+_MOST_DESCRIPTION_BYTES = 1 << 20  # A larger JSON file is a part of some data set, and describes none.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,35 +48,35 @@ class OscarFiles:
         A split whose files are absent is refused only when it is used, as people often download just one.
         """
         splits: dict[str, SplitFiles | UserError] = {}
-        file_by_width: dict[int, Path] = {}
+        feature_files = []
         for name, find in self.splits.items():
             try:
                 split = splits[name] = find()
             except UserError as error:
                 splits[name] = error
                 continue
-            file_by_width[split.features.stored_width] = split.features.path
+            feature_files.append(split.features)
+            width = common_width(feature_files)
             split.check_ends()
         faults = {name: split for name, split in splits.items() if isinstance(split, UserError)}
-        if not file_by_width:
+        if not feature_files:
             raise next(iter(faults.values()))
         for name, fault in faults.items():
             log.warning("The split %s cannot be used. %s", name, fault)
-        if len(file_by_width) > 1:
-            (width, file), (other_width, other), *_ = file_by_width.items()
-            raise UserError(
-                f"{file} has {width} values for a box, and {other} has {other_width}. Use one detector's files."
-            )
-        return FeatureInfo(ORIGINAL_DETECTOR, min(file_by_width) - GEOMETRY, classes=0), splits
+        return FeatureInfo(ORIGINAL_DETECTOR, width - GEOMETRY, classes=0), splits
 
 
 def find_oscar_files(path: str) -> OscarFiles | None:
-    """Return the files that a folder, a YAML file or FOLDER:FEATURES.tsv names, or None if they are not Oscar's."""
+    """Return the files that a folder, a YAML or JSON file or FOLDER:FEATURES.tsv names, or None if not Oscar's."""
     place = _absolute(path)
     if place.is_dir():
-        return _captioning(place, _split_descriptions(place)) or _retrieval(place, features=None)
+        layout = _captioning(place, _split_descriptions(place)) or _retrieval(place, features=None)
+        return layout or _layout(place, questions.folder_splits(place) or pretraining.folder_splits(_yaml_files(place)))
     if place.suffix.lower() in _YAML_SUFFIXES:
-        return _captioning(place, {place.stem: place})
+        return _layout(place, pretraining.folder_splits([place])) or _captioning(place, {place.stem: place})
+    if place.suffix.lower() == ".json":
+        fields = _read_description(place)
+        return _layout(place, questions.listed_splits(place, fields) or pretraining.listed_splits(place, fields))
     if place.suffix.lower() != ".tsv" or place.exists() or ":" not in path:
         return None
     folder, features = map(_absolute, path.rsplit(":", 1))
@@ -85,15 +88,34 @@ def find_oscar_files(path: str) -> OscarFiles | None:
     return layout
 
 
+def _layout(root: Path, splits: Mapping[str, Callable[[], SplitFiles]]) -> OscarFiles | None:
+    return OscarFiles(root, splits) if splits else None
+
+
+def _read_description(path: Path) -> dict[str, Any]:
+    """Return the contents of a JSON file that may describe a data set. If it is damaged, a later reader says so."""
+    if not path.is_file() or path.stat().st_size > _MOST_DESCRIPTION_BYTES:
+        return {}
+    try:
+        return files.read_json_object(path)
+    except UserError:
+        return {}
+
+
+def _yaml_files(folder: Path) -> list[Path]:
+    paths = sorted(folder.iterdir())
+    return [path for path in paths if path.suffix.lower() in _YAML_SUFFIXES and not path.name.startswith(".")]
+
+
 def _captioning(root: Path, descriptions: Mapping[str, Path]) -> OscarFiles | None:
     splits = {name: functools.partial(_CaptioningSplit, path) for name, path in descriptions.items()}
-    return OscarFiles(root, splits) if splits else None
+    return _layout(root, splits)
 
 
 def _retrieval(folder: Path, features: Path | None) -> OscarFiles | None:
     names = sorted(path.name.removesuffix(_CAPTIONS) for path in folder.glob(f"[!.]*{_CAPTIONS}"))
     splits = {name: functools.partial(_retrieval_split, folder, name, features) for name in names}
-    return OscarFiles(folder, splits) if splits else None
+    return _layout(folder, splits)
 
 
 def _absolute(path: str) -> Path:
@@ -106,8 +128,7 @@ def _absolute(path: str) -> Path:
 
 def _split_descriptions(folder: Path) -> dict[str, Path]:
     """Return each split's YAML file. Those of other programs are left out."""
-    paths = (path for path in sorted(folder.iterdir()) if path.suffix.lower() in _YAML_SUFFIXES)
-    return {path.stem: path for path in paths if not path.name.startswith(".") and _describes_split(path)}
+    return {path.stem: path for path in _yaml_files(folder) if _describes_split(path)}
 
 
 class _CaptioningSplit(SplitFiles):

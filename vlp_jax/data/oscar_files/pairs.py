@@ -2,14 +2,14 @@
 
 import abc
 import dataclasses
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from vlp_jax.data.cached import CachedArrays, digest, evenly_spaced, stamp
 from vlp_jax.data.captions.pairs import TextPairs
+from vlp_jax.data.oscar_files.columns import TextColumn, stored_texts
 from vlp_jax.data.oscar_files.features import FeatureFile
 from vlp_jax.data.regions import Regions
 from vlp_jax.data.tokenizers.base import TextTokenizer
@@ -17,21 +17,23 @@ from vlp_jax.data.tokenizers.base import TextTokenizer
 
 @dataclasses.dataclass(frozen=True)
 class SplitContents:
-    """All that a split's files of text say. The first three fields go by image, and the others by caption."""
+    """All that a split's files of text say. The first three fields go by image, and the next three by caption."""
 
-    names: Sequence[str]
-    tags: Sequence[str]
-    feature_rows: Sequence[int]  # each image's number in the feature file
-    caption_ids: Sequence[str]
-    captions: Sequence[str]
-    caption_images: Sequence[int]
+    names: TextColumn | Iterable[str]
+    tags: TextColumn | Iterable[str]
+    feature_rows: Sequence[int] | np.ndarray  # each image's number in the feature file
+    caption_ids: TextColumn | Iterable[str]
+    captions: TextColumn | Iterable[str]
+    caption_images: Sequence[int] | np.ndarray
+    more: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)  # what only one layout has, for its index
 
 
 class SplitFiles(abc.ABC):
     """The files of one split, in any layout."""
 
     features: FeatureFile
-    text_files: list[Path]  # all that `read` depends on, besides the features
+    text_files: list[Path]  # all the files that `read` depends on, besides the features
+    options: object = None  # all else that it depends on
 
     @abc.abstractmethod
     def read(self) -> SplitContents:
@@ -41,9 +43,13 @@ class SplitFiles(abc.ABC):
     def check_ends(self) -> None:
         """Refuse a file of texts that was cut off, if that is quick to tell."""
 
+    def pairs(self, tokenizer: TextTokenizer, max_regions: int) -> "OscarPairs":
+        """Return the split as training reads it."""
+        return OscarPairs(self, tokenizer, max_regions)
+
     def index(self) -> CachedArrays:
         """Return the split's contents as arrays, which are built once."""
-        inputs = self.features.index.name, [stamp(path) for path in self.text_files]
+        inputs = self.features.index.name, [stamp(path) for path in self.text_files], self.options
         return CachedArrays("oscar-split", inputs, self._build_index)
 
     def _build_index(self) -> dict[str, np.ndarray]:
@@ -53,18 +59,13 @@ class SplitFiles(abc.ABC):
             "caption_images": np.array(contents.caption_images, np.int32),
             "region_counts": self.features.index["counts"][rows],
         }
-        for column in ("names", "tags", "caption_ids", "captions"):
-            texts = [text.encode(errors="replace") for text in getattr(contents, column)]
-            arrays[column] = np.frombuffer(b"".join(texts), np.uint8)
-            arrays[f"{column}_starts"] = np.cumsum([0, *map(len, texts)])
+        for name in ("names", "tags", "caption_ids", "captions"):
+            texts = getattr(contents, name)
+            column = texts if isinstance(texts, TextColumn) else TextColumn(texts)
+            arrays |= column.arrays(name)
+        arrays |= contents.more
         samples = [self.features.regions(int(rows[image]), most=1).features_RD for image in evenly_spaced(len(rows))]
         return arrays | {"feature_rows": rows, "digest": digest([*arrays.values(), *samples])}
-
-
-def stored_texts(index: CachedArrays, column: str) -> Iterator[str]:
-    """Yield the texts of one column of a split's index."""
-    data = index[column].tobytes()
-    return (data[start:end].decode() for start, end in itertools.pairwise(index[f"{column}_starts"].tolist()))
 
 
 class OscarPairs(TextPairs):

@@ -1,4 +1,4 @@
-"""Oscar's small files, and the rows of any of its TSV files: labels, dicts by image, and lists for evaluation.
+"""Oscar's small files, and the rows of any of its TSV files: labels, dicts by image, and lists of any length.
 
 Rows are counted from 1, and blank lines are not rows. An image's *tags* are the class names of its labels, joined by
 spaces.
@@ -10,9 +10,12 @@ import dataclasses
 import itertools
 import json
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO, TypeVar
+
+import pydantic
 
 from vlp_jax import files
 from vlp_jax.data import MAX_RECORD_BYTES, OVERSIZED
@@ -22,7 +25,14 @@ from vlp_jax.errors import UserError
 
 COPY_AGAIN = "Copy or download the file again."
 _CHUNK = 1 << 16  # bytes
+_MOST_OBJECT_LENGTH = 1 << 20  # characters of one entry of a JSON list
+_FIRST_OBJECT = re.compile(r"\s*\[\s*(?=\{)")
+_NEXT_OBJECT = re.compile(r"\s*,\s*(?=\{)")
+_LIST_END = re.compile(r"\s*\]\s*")
+_EMPTY_LIST = re.compile(r"\s*\[\s*\]\s*")
 _LABELS_FORM = 'a list such as [{"class": "dog"}]'
+
+_Model = TypeVar("_Model", bound=pydantic.BaseModel)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,15 +133,86 @@ def json_list(value: Any) -> list[Any] | None:
     return list(value) if isinstance(value, list | tuple) else None
 
 
-def read_label_rows(path: Path, is_needed: Callable[[str], bool] = lambda key: True) -> Iterator[tuple[str, str]]:
-    """Yield the key and the tags of each row of a TSV file of labels whose key `is_needed`."""
+def parse_fields(model: type[_Model], fields: object, place: object) -> _Model:
+    """Check the fields of a JSON or YAML object. `place` says where it is, for a message."""
+    try:
+        return model.model_validate(fields)
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        key = ".".join(map(str, fault["loc"])) or "its content"
+        problems = {"missing": "is missing", "extra_forbidden": "is not a known key"}
+        problem = problems.get(fault["type"]) or fault["msg"].removeprefix("Input ").partition(", unable")[0]
+        raise UserError(f"{place}: {key} {problem}. Correct it, as docs/original-data.md describes it.") from error
+
+
+def json_objects(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield the objects in a JSON file's list. GQA's lists have gigabytes, so only a piece is in memory at a time."""
+    with path.open("rb") as file:
+        encoding = json.detect_encoding(file.read(4))
+    try:
+        with path.open(encoding=encoding) as file:
+            yield from _listed_objects(file, path)
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not Unicode text. Save it as UTF-8, or unpack it if it is compressed.") from error
+
+
+def _listed_objects(file: TextIO, path: Path) -> Iterator[dict[str, Any]]:
+    decoder = json.JSONDecoder()
+    text = ""
+    position = 0  # in `text`, after the last object
+    count = 0
+    while True:
+        fault = "it is not a list of objects"
+        if start := (_NEXT_OBJECT if count else _FIRST_OBJECT).match(text, position):
+            try:
+                fields, position = decoder.raw_decode(text, start.end())
+            except (ValueError, RecursionError) as error:  # Mostly, the rest of the object is still to be read.
+                fault = getattr(error, "msg", "it is nested too deeply")
+            else:
+                count += 1
+                yield fields
+                continue
+        text = text[position:]
+        position = 0
+        more = file.read(max(_CHUNK, len(text)))
+        if not more and (_LIST_END if count else _EMPTY_LIST).fullmatch(text):
+            return
+        if not more or len(text) > _MOST_OBJECT_LENGTH:
+            raise UserError(
+                f"{path}, entry {count + 1}: the JSON is cut off or not valid here ({fault}). "
+                "Correct it, or copy or download the file again."
+            )
+        text += more
+
+
+def read_label_rows(
+    path: Path, is_needed: Callable[[str], bool] = lambda key: True, *, ground_truth: bool = False
+) -> Iterator[tuple[str, str]]:
+    """Yield the key and the tags of each row of a TSV file of labels whose key `is_needed`.
+
+    With `ground_truth`, a row's annotated objects are preferred to its detected ones.
+    """
     for row, line in enumerate(tsv_lines(path), start=1):
         try:
             key, start = split_key(line.data)
             if is_needed(key) or not line.data.endswith(b"\n"):  # An unended row may have been cut off.
-                yield key, _row_tags(line.data[start:])
+                yield key, _row_tags(line.data[start:], ground_truth=ground_truth)
         except RowError as error:
             raise error.at(path, row, line) from error
+
+
+def read_answer_rows(path: Path) -> Iterator[tuple[str, str]]:
+    """Yield the key and the answer of each row of a pre-training corpus's QA_fileB.tsv."""
+    for row, line in enumerate(tsv_lines(path), start=1):
+        try:
+            key, start = split_key(line.data)
+            fields = _row_json(line.data[start:])
+            words = fields.get("labels") if isinstance(fields, dict) else None
+            if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
+                raise RowError('the answer is not like {"labels": ["two"]}. Check that this is the file of answers.')
+        except RowError as error:
+            raise error.at(path, row, line) from error
+        yield key, " ".join(words)
 
 
 def check_label_end(path: Path) -> None:
@@ -155,14 +236,20 @@ def read_saved_labels(path: Path) -> dict[str, str]:
     return tags
 
 
-def _row_tags(column: bytes) -> str:
+def _row_json(column: bytes) -> Any:
     try:
-        labels = json.loads(column.decode())
+        return json.loads(column.decode())
     except UnicodeDecodeError as error:
         raise RowError("the labels are not UTF-8 text. Save the file as UTF-8.") from error
     except ValueError as error:
         raise RowError(f"the labels are not valid JSON ({error}). {COPY_AGAIN}") from error
-    text = _tags(labels.get("objects") if isinstance(labels, dict) else labels)
+
+
+def _row_tags(column: bytes, *, ground_truth: bool = False) -> str:
+    labels = _row_json(column)
+    if isinstance(labels, dict):
+        labels = labels.get("gt_objects" if ground_truth and "gt_objects" in labels else "objects")
+    text = _tags(labels)
     if text is None:
         raise RowError(f"the labels are not {_LABELS_FORM}. Check that this is the file of labels.")
     return text
