@@ -1,6 +1,7 @@
 """Opens the captions and regions that `data.path` names: a prepared data set, or the originals' files."""
 
 import abc
+import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -129,6 +130,16 @@ class LmdbCorpus(Corpus):
         self.splits = list(stores.splits)
         self.tokenizer_name = stores.tokenizer_name()
         self.features = stores.features()
+        self.has_labels = stores.task != "captions"
+        self._answer_names = stores.answer_names() if self.has_labels else None
+
+    @functools.cached_property
+    def answer_list(self) -> Sequence[str]:  # type: ignore[override]
+        """The answers' names, or else as many numbers as the stores use."""
+        if self._answer_names is None or self._answer_names:
+            return self._answer_names or ()
+        highest = max(int(text.targets["numbers"].max(initial=-1)) for text in self._stores.texts)
+        return [str(number) for number in range(highest + 1)]
 
     def texts(self, split: str) -> Iterator[str]:
         raise UserError(
@@ -138,7 +149,7 @@ class LmdbCorpus(Corpus):
 
     def pairs(self, split: str, tokenizer: TextTokenizer, max_regions: int) -> Pairs:
         require_known_split(self.root, split, self.splits)
-        return StorePairs(self._stores.splits[split], self.features, tokenizer, max_regions)
+        return StorePairs(self._stores.splits[split], self.features, tokenizer, max_regions, self._answer_names)
 
 
 class OscarCorpus(Corpus):

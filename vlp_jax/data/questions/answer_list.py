@@ -7,6 +7,8 @@ from vlp_jax import files
 from vlp_jax.data.pickles import read_pickle
 from vlp_jax.errors import UserError
 
+SNLI_VE_CLASSES = ("contradiction", "entailment", "neutral")  # in the order of UNITER's logits
+NLVR2_CLASSES = ("False", "True")
 _FORMS = 'Give a list of answers, or each answer with its number, as in {"yes": 0, "no": 1}.'
 
 

@@ -1,7 +1,8 @@
 """The LMDB stores of UNITER and LightningDOT, read in place. docs/original-data.md describes them.
 
 A *text store* holds tokenised captions, and an *image store* the regions of images. `finding.py` works out which
-stores make each split, and `pairs.py` presents a split to training.
+stores make each split, and `pairs.py` presents a split to training. `targets.py` reads the answers in the stores of
+VQA, SNLI-VE and NLVR2.
 
 These faults are looked for before training, each in the place that follows it:
 

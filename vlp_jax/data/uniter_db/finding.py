@@ -9,6 +9,8 @@ A description looks like {"splits": {"train": {"text": ["a.db", "b.db"], "images
 - `conf_th`, `min_bb` and `max_bb`: the `feat_th` store with these numbers, or else `all`, trimmed by them.
 - `num_bb`, with `conf_th` -1 or absent: the `feat_numbb` store with this number, or else the first boxes of `all`.
 - `compressed_db`: only stores that end in `_compressed`, or only the others.
+
+Its optional key `ans2label` is the file that names the answers of VQA's stores.
 """
 
 import collections
@@ -28,6 +30,7 @@ from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.data.formats.entries import SPLITS, split_name
 from vlp_jax.data.formats.paths import typed_path
+from vlp_jax.data.questions.answer_list import NLVR2_CLASSES, SNLI_VE_CLASSES, read_answer_list
 from vlp_jax.data.regions import ORIGINAL_DETECTOR, FeatureInfo
 from vlp_jax.data.uniter_db.database import DATA_FILE
 from vlp_jax.data.uniter_db.image_store import (
@@ -39,11 +42,14 @@ from vlp_jax.data.uniter_db.image_store import (
     choose_image_stores,
     open_image_stores,
 )
+from vlp_jax.data.uniter_db.targets import StoreTask
 from vlp_jax.data.uniter_db.text_store import LISTS, TextStore, require_one_tokenizer
 from vlp_jax.errors import UserError, closest, some
 
 _DEPTH = 4  # The originals' download has its image stores three folders down.
 _EXAMPLE = '{"splits": {"train": {"text": ["txt_db/train.db"], "images": ["img_db/coco"]}}}'
+_PUBLISHED_SPLITS = {"vqa_trainval.db": "train", "vqa_vg.db": "train", "vqa_devval.db": "val"}  # No word tells these.
+_ANSWER_FILES = ("ans2label.json", "ans2label.pkl")
 
 _TextFolders = Mapping[str, Sequence[Path]]  # by split
 _Candidates = Mapping[str, Sequence[ImageStore]]  # by split: the stores in which its images may be
@@ -63,10 +69,38 @@ class UniterStores:
 
     root: Path
     splits: dict[str, SplitStores]
+    answer_file: Path | None = None  # the one that a description names
+
+    @property
+    def texts(self) -> list[TextStore]:
+        return [text for split in self.splits.values() for text in split.texts]
+
+    @property
+    def task(self) -> StoreTask:
+        """What the text stores are for. Those of different tasks have only their texts and images in common."""
+        tasks = {text.task for text in self.texts}
+        return tasks.pop() if len(tasks) == 1 else "captions"
+
+    def answer_names(self) -> tuple[str, ...]:
+        """Return the answers that the targets' numbers stand for, or none if no file names them.
+
+        The stores do not hold VQA's list. It is looked for in the first text store, and in the two folders above that.
+        """
+        if self.answer_file:
+            return read_answer_list(self.answer_file)
+        if self.task != "VQA":
+            return SNLI_VE_CLASSES if self.task == "SNLI-VE" else NLVR2_CLASSES
+        store = self.texts[0].folder
+        places = [folder / name for folder in (store, *store.parents[:2]) for name in _ANSWER_FILES]
+        file = next(filter(_is_file, places), None)
+        if file is None:
+            return ()
+        log.info("The answers are those of %s.", file)
+        return read_answer_list(file)
 
     def tokenizer_name(self) -> str | None:
         """Return the tokeniser that the text stores name, if any does. Refuse stores that name different ones."""
-        names = {text.folder: text.tokenizer_name for split in self.splits.values() for text in split.texts}
+        names = {text.folder: text.tokenizer_name for text in self.texts}
         require_one_tokenizer(names)
         return next((name for name in names.values() if name), None)
 
@@ -135,6 +169,8 @@ def _from_folder(root: Path) -> UniterStores | None:
 
 def _split_of(name: str) -> str | None:
     """Return the split that the words of a name tell, if they tell exactly one."""
+    if name in _PUBLISHED_SPLITS:
+        return _PUBLISHED_SPLITS[name]
     named = {split_name(word) for word in re.findall(r"[a-z]+", name.lower())}.intersection(SPLITS)
     return named.pop() if len(named) == 1 else None
 
@@ -146,7 +182,9 @@ def _accept_guess(root: Path, texts: _TextFolders, images: list[ImageStore], dou
     """Match stores that were found rather than listed. If there is doubt, refuse, with a description to correct."""
     candidates = dict.fromkeys(texts, images)
     splits, image_doubts = _match(texts, candidates)
-    doubts = list(dict.fromkeys(doubts + image_doubts))
+    tasks = sorted({text.task for split in splits.values() for text in split.texts})
+    task_doubts = [f"The text stores are for different tasks: {', '.join(tasks)}."] if len(tasks) > 1 else []
+    doubts = list(dict.fromkeys(task_doubts + doubts + image_doubts))
     if not doubts:
         return _accept(root, splits, candidates)
     # The paths are absolute, so that it can be saved anywhere: the data's own folder may be read-only.
@@ -294,11 +332,12 @@ class _Description(pydantic.BaseModel, extra="forbid", allow_inf_nan=False):
     max_bb: int | None = Field(None, ge=1)
     num_bb: int | None = Field(None, ge=1)
     compressed_db: bool | None = None
+    ans2label: str | None = None
 
 
 def _from_description(file: Path) -> UniterStores:
     description = _read_description(file)
-    options = BoxOptions(**description.model_dump(exclude={"splits"}))
+    options = BoxOptions(**description.model_dump(exclude={"splits", "ans2label"}))
     _check_options(options, file)
     texts: dict[str, list[Path]] = collections.defaultdict(list)
     images: dict[str, list[Path]] = collections.defaultdict(list)
@@ -309,7 +348,8 @@ def _from_description(file: Path) -> UniterStores:
     splits, doubts = _match(texts, candidates)
     if doubts:
         raise UserError(f"{doubts[0]} In {file}, name only the store that you mean.")
-    return _accept(file, splits, candidates)
+    answer_file = typed_path(description.ans2label, file.parent) if description.ans2label else None
+    return dataclasses.replace(_accept(file, splits, candidates), answer_file=answer_file)
 
 
 def _read_description(file: Path) -> _Description:

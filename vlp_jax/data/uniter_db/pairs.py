@@ -6,19 +6,32 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from vlp_jax.data.cached import CachedArrays, digest, evenly_spaced
+from vlp_jax.data.cached import CachedArrays, byte_strings, digest, evenly_spaced
 from vlp_jax.data.captions.pairs import IndexedPairs
+from vlp_jax.data.questions.labels import Label
 from vlp_jax.data.regions import FeatureInfo, Regions, width_and_classes
 from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.data.uniter_db.finding import SplitStores
+from vlp_jax.data.uniter_db.targets import labels_in
 from vlp_jax.errors import UserError, some
 
 
 class StorePairs(IndexedPairs):
-    """One split of UNITER's stores. Pieces and regions are read from the stores, and an index says where."""
+    """One split of UNITER's stores. Pieces and regions are read from the stores, and an index says where.
 
-    def __init__(self, stores: SplitStores, features: FeatureInfo, tokenizer: TextTokenizer, max_regions: int) -> None:
+    `answers` names the numbers in the targets. It is empty if their names are not known, and None for captions.
+    """
+
+    def __init__(
+        self,
+        stores: SplitStores,
+        features: FeatureInfo,
+        tokenizer: TextTokenizer,
+        max_regions: int,
+        answers: tuple[str, ...] | None = None,
+    ) -> None:
         self._stores = stores
+        self._answers = answers or ()
         self._features = features
         self._tokenizer = tokenizer
         for text in stores.texts:
@@ -27,6 +40,10 @@ class StorePairs(IndexedPairs):
         inputs = [text.index.name for text in stores.texts], [store.stamp for store in stores.images]
         super().__init__(CachedArrays("split", inputs, lambda: _build_index(stores)), max_regions)
         self.fingerprint = self._index["digest"].item()
+        if answers is not None:
+            self._require_named_answers()
+            targets = [text.targets["digest"] for text in stores.texts]
+            self.fingerprint = digest([self._index["digest"], *targets, byte_strings(answers)]).item()
         self._spot_check()
 
     @property
@@ -57,9 +74,31 @@ class StorePairs(IndexedPairs):
         for text in self._stores.texts:
             yield from ((text.caption_id(n), text.text(n, self._tokenizer)) for n in range(len(text)))
 
+    def labels(self) -> Iterator[Label]:
+        labels = (label for text in self._stores.texts for label in labels_in(text.targets, self._answers))
+        if not _has_two_images(self._stores):
+            return labels
+        seconds = self._index["second_images"].tolist()
+        return (label._replace(second_image=second) for label, second in zip(labels, seconds, strict=True))
+
+    def _require_named_answers(self) -> None:
+        for text in self._stores.texts:
+            highest = text.targets["numbers"].max(initial=0)
+            if self._answers and highest >= len(self._answers):
+                raise UserError(
+                    f"{text.folder} has an answer with the number {highest}, but the list of answers has only "
+                    f"{len(self._answers):,}, from {self._answers[0]!r} on. Give the list that the store was made with "
+                    'as "ans2label" in a list of stores.'
+                )
+
+
+def _has_two_images(stores: SplitStores) -> bool:
+    return all(text.task == "NLVR2" for text in stores.texts)
+
 
 def _build_index(stores: SplitStores) -> dict[str, np.ndarray]:
-    names, caption_images = _merge_images(stores)
+    names, caption_images = _merge_images(stores, "caption_images")
+    seconds = {"second_images": _merge_images(stores, "second_images")[1]} if _has_two_images(stores) else {}
     owners = np.full(len(names), -1, np.int16)  # for each image, the first store that holds it
     for number, store in enumerate(stores.images):
         owners[(owners < 0) & store.holds(names)] = number
@@ -75,6 +114,7 @@ def _build_index(stores: SplitStores) -> dict[str, np.ndarray]:
     ]
     return {
         "caption_images": caption_images,
+        **seconds,
         "caption_lengths": np.concatenate([text.index["lengths"] for text in stores.texts]),
         "image_names": names,
         "image_stores": owners,
@@ -83,12 +123,12 @@ def _build_index(stores: SplitStores) -> dict[str, np.ndarray]:
     }
 
 
-def _merge_images(stores: SplitStores) -> tuple[np.ndarray, np.ndarray]:
-    """Return the images' names in order of first mention, each once, and every caption's number in those."""
+def _merge_images(stores: SplitStores, column: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return the images' names in order of first mention, each once, and the stores' `column` as numbers in those."""
     listed = [text.index["image_names"] for text in stores.texts]
     offsets = itertools.accumulate(map(len, listed), initial=0)
     mentions = np.concatenate(
-        [text.index["caption_images"] + offset for text, offset in zip(stores.texts, offsets, strict=False)]
+        [text.index[column] + offset for text, offset in zip(stores.texts, offsets, strict=False)]
     )
     names, firsts, places = np.unique(np.concatenate(listed), return_index=True, return_inverse=True)
     order = np.argsort(firsts)

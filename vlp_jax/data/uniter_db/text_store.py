@@ -1,5 +1,6 @@
-"""A text store: tokenised captions in LMDB, and the JSON files that list them."""
+"""A text store: tokenised captions or questions in LMDB, and the JSON files that list them."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from vlp_jax.console import log
 from vlp_jax.data.cached import CachedArrays, byte_strings, digest, evenly_spaced, in_sorted, stamp
 from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.data.uniter_db.database import COPY_AGAIN, Database, decode_caption
+from vlp_jax.data.uniter_db.targets import StoreTask, target_arrays, task_of
 from vlp_jax.errors import UserError
 
 _LENGTHS = "id2len.json"
@@ -19,24 +21,34 @@ _IMAGES = "img2txts.json"
 LISTS = (_LENGTHS, _IMAGE_OF, _IMAGES)
 _META = "meta.json"
 _TOKENIZER_KEYS = ("bert", "toker", "tokenizer")
-_TEXT_KEYS = ("raw", "caption", "sentence", "text")
+_TEXT_KEYS = ("raw", "caption", "sentence", "text", "question", "sentence2")
 _WORTH_A_MESSAGE = 1_000_000  # bytes of id2len.json, or some 80,000 captions
 
 
 class TextStore:
-    """One text store. Captions are numbered in the order of id2len.json, and images in that of img2txts.json."""
+    """One text store. Captions are numbered in the order of id2len.json, and images in that of img2txts.json.
+
+    A store of questions needs no img2txts.json. Its images are numbered in the order in which its texts mention them.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._database = Database(folder)
-        if missing := [name for name in (*LISTS, _META) if not (folder / name).is_file()]:
+        self.task = self._read_task()
+        lists = LISTS if self.task == "captions" else (_LENGTHS, _IMAGE_OF)
+        if missing := [name for name in (*lists, _META) if not (folder / name).is_file()]:
             raise UserError(f"The text store {folder} lacks {', '.join(missing)}. {COPY_AGAIN}")
         self.tokenizer_name, self._special_ids, self._ordinary_ids = _read_meta(folder / _META)
-        stamps = [stamp(self._database.file), *(stamp(folder / name) for name in LISTS)]
+        stamps = [stamp(self._database.file), *(stamp(folder / name) for name in lists)]
         self.index = CachedArrays("text", stamps, self._build_index)
 
     def __len__(self) -> int:
         return len(self.index["ids"])
+
+    @functools.cached_property
+    def targets(self) -> CachedArrays:
+        """The answers of all texts, as `target_arrays` gives them. The first use reads every record."""
+        return CachedArrays("targets", self.index.name, self._build_targets)
 
     def caption_id(self, caption: int) -> str:
         return self.index["ids"][caption].decode()
@@ -91,26 +103,56 @@ class TextStore:
             )
         return record
 
-    def _build_index(self) -> dict[str, np.ndarray]:
+    def _read_task(self) -> StoreTask:
+        key = next(self._database.keys(), None)
+        return task_of(self._database.read(key, decode_caption), self.folder) if key else "captions"
+
+    def _announce(self, work: str) -> None:
         if (self.folder / _LENGTHS).stat().st_size > _WORTH_A_MESSAGE:
-            log.info("Indexing %s, which happens once.", self.folder)
+            log.info("%s %s, which happens once.", work, self.folder)
+
+    def _build_targets(self) -> dict[str, np.ndarray]:
+        self._announce("Reading the answers in")
+        records = ((self.caption_id(caption), self._record(caption)) for caption in range(len(self)))
+        return target_arrays(records, self.folder)
+
+    def _build_index(self) -> dict[str, np.ndarray]:
+        self._announce("Indexing")
         lengths = read_counts(self.folder / _LENGTHS, least=0)
-        images = {name: n for n, name in enumerate(files.read_json_object(self.folder / _IMAGES, huge=True))}
         ids = byte_strings(lengths)
         stored = in_sorted(ids, np.array(list(self._database.keys()), "S"))
         if not stored.all():
             absent = ids[stored.argmin()].decode()
             raise UserError(f"{self.folder / _LENGTHS} lists the caption {absent}, which the store lacks. {COPY_AGAIN}")
-        columns = {
-            "ids": ids,
-            "lengths": np.fromiter(lengths.values(), np.int32),
-            "caption_images": self._caption_images(list(lengths), images),
-            "image_names": byte_strings(images),
-        }
+        columns = {"ids": ids, "lengths": np.fromiter(lengths.values(), np.int32)}
+        if self.task == "captions":
+            images = {name: n for n, name in enumerate(files.read_json_object(self.folder / _IMAGES, huge=True))}
+            columns["caption_images"] = self._caption_images(list(lengths), images)
+            columns["image_names"] = byte_strings(images)
+        else:
+            columns |= self._question_images(list(lengths))
         samples = [
             self._database.read(ids[caption], decode_caption)["input_ids"] for caption in evenly_spaced(len(ids))
         ]
         return columns | {"digest": digest([*columns.values(), *samples])}
+
+    def _question_images(self, ids: Sequence[str]) -> dict[str, np.ndarray]:
+        """Return the images' names, the number of each text's image, and for NLVR2 that of its second one."""
+        path = self.folder / _IMAGE_OF
+        images_of = files.read_json_object(path, huge=True)
+        columns = ("caption_images", "second_images") if self.task == "NLVR2" else ("caption_images",)
+        images: dict[str, int] = {}
+        numbers = []
+        for text_id in ids:
+            listed = images_of.get(text_id)
+            names = listed if isinstance(listed, list) else [listed]
+            if len(names) != len(columns) or not all(isinstance(name, str) for name in names):
+                raise UserError(
+                    f"{path} gives the text {text_id} {listed!r:.80}, but each text of {self.task} has "
+                    f"{len(columns)} image(s). {COPY_AGAIN}"
+                )
+            numbers.append([images.setdefault(name, len(images)) for name in names])
+        return dict(zip(columns, np.array(numbers, np.int32).T, strict=True)) | {"image_names": byte_strings(images)}
 
     def _caption_images(self, ids: Sequence[str], images: Mapping[str, int]) -> np.ndarray:
         """Return the number of each caption's image. Refuse a caption that has none, or several."""
