@@ -28,6 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--tokenizer", help="a vocab.txt, a folder or a hub name (default: the one beside SOURCE)")
     parser.add_argument(
+        "--answers",
+        metavar="FILE",
+        type=Path,
+        help="the answers of a VQA model or a classifier: an ans2label .json or .pkl, a JSON list, or one a line "
+        "(default: the ans2label file beside SOURCE)",
+    )
+    parser.add_argument(
         "--verify", action="store_true", help="compare the result with PyTorch and transformers (the bench extra)"
     )
 
@@ -43,5 +50,5 @@ def run(args: argparse.Namespace) -> None:
     if args.verify:
         require_bench()
         check = functools.partial(verify, args.source, families=families)
-    hints = Hints(args.kind, args.model_config, tuple(args.heads or ()), args.tokenizer)
+    hints = Hints(args.kind, args.model_config, tuple(args.heads or ()), args.tokenizer, args.answers)
     convert_to_folder(args.source, args.out, families, hints, check)

@@ -11,11 +11,13 @@ import numpy as np
 
 from vlp_jax import files, hub
 from vlp_jax.console import log
+from vlp_jax.data.questions.answer_list import read_answer_list
 from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.data.tokenizers.from_json import JSON_FILE
 from vlp_jax.data.tokenizers.wordpiece import VOCAB_FILE, WordPiece
 from vlp_jax.errors import UserError, some
 from vlp_jax.nn import parameters
+from vlp_jax.nn.answering import AnswerConfig, numbered_answers
 from vlp_jax.outputs import require_vacant
 from vlp_jax.weights.family import ImportPlan, ModelFamily, family_named
 from vlp_jax.weights.folder import (
@@ -46,6 +48,7 @@ class Hints:
     model_config: Path | None = None
     heads: tuple[int, ...] = ()
     tokenizer: str | None = None
+    answers: Path | None = None
 
 
 def convert(name: str, families: Sequence[ModelFamily], hints: Hints) -> Model:
@@ -57,8 +60,13 @@ def convert(name: str, families: Sequence[ModelFamily], hints: Hints) -> Model:
     plan = family.plan_import(source, hints.heads)
     overridden = bool(hints.model_config or hints.heads)
     exported_card = read_companion(source, family.name, plain=family.is_named_in(source.config), overridden=overridden)
-    if exported_card:
+    # A card that lacks the file's answer head is of a conversion that only carried those tensors along.
+    if exported_card and (exported_card.config.get("answering") or not _answering(plan)):
         plan = _as_exported(plan, family, exported_card, source.shards[0].with_name(COMPANION))
+    if hints.answers:
+        plan = _with_answers(plan, hints.answers, source.origin)
+    elif not exported_card:
+        _warn_of_unnamed_answers(plan, source.origin)
 
     shapes = {path: leaf.shape for path, leaf in family.shapes(plan.config).items()}
     imported = import_tensors(source.tensors, plan.table, shapes, source.origin, plan.optional)
@@ -144,6 +152,35 @@ def _as_exported(plan: ImportPlan, family: ModelFamily, card: ModelCard, file: P
     return dataclasses.replace(
         plan, config=config, table=table, features=card.features, heads_assumed=card.heads_assumed
     )
+
+
+def _answering(plan: ImportPlan) -> AnswerConfig | None:
+    """Return the answers of a model that picks one. Every family keeps them in its config's field `answering`."""
+    return getattr(plan.config, "answering", None)
+
+
+def _with_answers(plan: ImportPlan, file: Path, origin: str) -> ImportPlan:
+    """Return the plan with the answers in `file` as the names of the model's logits."""
+    answering = _answering(plan)
+    if answering is None:
+        raise UserError(f"{origin} has no head that picks answers. Omit --answers, or give a fine-tuned checkpoint.")
+    answers = read_answer_list(file)
+    if len(answers) != len(answering.answers):
+        raise UserError(
+            f"{file} has {len(answers):,} answers, but {origin} picks from {len(answering.answers):,}. "
+            "Give the list that the model was trained with."
+        )
+    answering = dataclasses.replace(answering, answers=answers)
+    return dataclasses.replace(plan, config=dataclasses.replace(plan.config, answering=answering))
+
+
+def _warn_of_unnamed_answers(plan: ImportPlan, origin: str) -> None:
+    answering = _answering(plan)
+    if answering and answering.answers == numbered_answers(len(answering.answers)):
+        log.warning(
+            f"{origin} comes without the names of its {len(answering.answers):,} answers, so they are numbered. "
+            "To name them, run `vlp-jax convert` with --answers and the run's ans2label file."
+        )
 
 
 def _require_plain_layers(source: TorchCheckpoint, ignored: Sequence[str]) -> None:

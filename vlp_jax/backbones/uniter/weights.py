@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from vlp_jax.backbones.bert import weights as bert
 from vlp_jax.backbones.bert.model import BertConfig
+from vlp_jax.backbones.uniter import answer_weights
 from vlp_jax.backbones.uniter.model import UniterConfig, UniterWithHeads
 from vlp_jax.data.regions import ORIGINAL_DETECTOR, FeatureInfo
 from vlp_jax.data.tokenizers.base import TextTokenizer
@@ -27,7 +28,10 @@ _LIGHTNINGDOT_LAYOUT = "lightningdot"  # Its copy of UNITER finds the trunk unde
 
 def key_table(config: UniterConfig, prefix: str = "uniter.") -> Table:
     """Return the key table of a file that has the trunk under `prefix`."""
-    table = with_heads(under("trunk/", prefix, trunk_table(config.trunk)), "trunk/")
+    table = under("trunk/", prefix, trunk_table(config.trunk))
+    if config.answering:
+        return table + answer_weights.answer_head_table(config.answer_head)
+    table = with_heads(table, "trunk/")
     if config.ranks:
         table += linear("rank_head", "rank_output")
     if config.nce:
@@ -74,6 +78,7 @@ def _read(source: TorchCheckpoint, heads: Sequence[int]) -> ImportPlan:
     config = UniterConfig(
         trunk, features.width, features.classes, ranks=source.has("rank_output."), nce=source.has("nce_")
     )
+    config = answer_weights.with_answer_head(config, source)
     return ImportPlan(config, key_table(config, prefix), HEADS, trunk.vocab_size, features, heads_assumed)
 
 
@@ -91,6 +96,8 @@ def feature_info_of(source: TorchCheckpoint, prefix: str) -> FeatureInfo:
 def _write(config: UniterConfig, weights: Weights, layout: str | None) -> ExportPlan:
     require_fixed_bert(config.trunk)
     require_no_shortcut(config.shortcut)
+    if config.answering:
+        config, weights = answer_weights.as_the_original_answers(config, weights)
     prefix = "bert." if layout == _LIGHTNINGDOT_LAYOUT else "uniter."
     return ExportPlan(config, weights, key_table(config, prefix))
 
@@ -115,7 +122,7 @@ UNITER = ModelFamily(
     matches=_matches,
     read=_read,
     write=_write,
-    config_files=lambda config, *_: {CONFIG: bert.bert_sizes(config.trunk)},
+    config_files=lambda config, *_: {CONFIG: bert.bert_sizes(config.trunk)} | answer_weights.answer_files(config),
     layouts=(_LIGHTNINGDOT_LAYOUT,),
     backbones=lambda config: [Backbone(bert.BERT, config.trunk)],
     tokenizer_type=TextTokenizer,
