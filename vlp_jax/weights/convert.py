@@ -11,7 +11,6 @@ import numpy as np
 
 from vlp_jax import files, hub
 from vlp_jax.console import log
-from vlp_jax.data.questions.answer_list import read_answer_list
 from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.data.tokenizers.from_json import JSON_FILE
 from vlp_jax.data.tokenizers.wordpiece import VOCAB_FILE, WordPiece
@@ -164,7 +163,7 @@ def _with_answers(plan: ImportPlan, file: Path, origin: str) -> ImportPlan:
     answering = _answering(plan)
     if answering is None:
         raise UserError(f"{origin} has no head that picks answers. Omit --answers, or give a fine-tuned checkpoint.")
-    answers = read_answer_list(file)
+    answers = plan.read_answers(file)
     if len(answers) != len(answering.answers):
         raise UserError(
             f"{file} has {len(answers):,} answers, but {origin} picks from {len(answering.answers):,}. "

@@ -5,6 +5,7 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
@@ -13,6 +14,7 @@ import numpy as np
 import pydantic
 
 from vlp_jax.console import log
+from vlp_jax.data.questions.answer_list import read_answer_list
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.errors import UserError, closest, some
 from vlp_jax.nn.parameters import initialise, parts_of, shapes_of
@@ -161,6 +163,7 @@ class ImportPlan:
     lowercase: bool | None = None  # Set if the run's flags decide this, and not the tokeniser's files.
     tokenizers: tuple[str, ...] = ()  # Folders or hub names to try if the source has no tokeniser.
     in_config: tuple[str, ...] = ()  # Tensors whose values `config` holds, and which are thus not reported as ignored.
+    read_answers: Callable[[Path], tuple[str, ...]] = read_answer_list  # It gives them in the order of the logits.
 
 
 @dataclasses.dataclass(frozen=True)

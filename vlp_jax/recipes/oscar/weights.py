@@ -11,6 +11,7 @@ import pydantic
 from vlp_jax.backbones.bert import weights as bert
 from vlp_jax.backbones.uniter.weights import require_no_shortcut
 from vlp_jax.console import log
+from vlp_jax.data.oscar_files.questions import read_logit_answers
 from vlp_jax.data.pickles import read_torch_file
 from vlp_jax.data.regions import ORIGINAL_DETECTOR, FeatureInfo
 from vlp_jax.data.tokenizers.base import TextTokenizer
@@ -137,6 +138,7 @@ def _read(source: TorchCheckpoint, heads: Sequence[int]) -> ImportPlan:
         features=features.with_tags() if flags.reads_tags else features,
         heads_assumed=heads_assumed,
         lowercase=flags.do_lower_case,
+        read_answers=read_logit_answers,
     )
 
 
