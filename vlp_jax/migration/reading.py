@@ -4,12 +4,13 @@ import dataclasses
 import difflib
 import re
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pydantic
 
+from vlp_jax import files
 from vlp_jax.errors import UserError, closest
 from vlp_jax.migration.command import SHELL_SCRIPTS, ShellCommand, parse_command, unresolved_variable
 from vlp_jax.migration.paths import PathResolver, exists
@@ -80,12 +81,28 @@ def read_invocation(
     command, named_file = _split_off_file(original, command)
     file = _choose_file(original, file, named_file, paths)
     file_options = original.read_file(file) if file else {}
+    for task in original.unsupported:
+        if not command.script and task.matches(file_options):
+            raise task.refusal(file)
     script = _choose_script(scripts, command, file_options)
 
     reader = _OptionReader(original, script, command, file, file_options)
     options = reader.read(environment)
     gpus, gpus_from = reader.count_gpus(gpus)
     return Invocation(script, options, paths, gpus, gpus_from, reader.notes)
+
+
+def read_saved_options(script: Script, file: Path, names: Iterable[str]) -> dict[str, UserOption]:
+    """Return those of these options that a run saved in a JSON file, checked as options of `script`."""
+    saved = files.read_json_object(file)
+    options = {}
+    for name in filter(saved.__contains__, names):
+        source = f"{name} in {file}"
+        try:
+            options[name] = UserOption(_parse_file_value(script.options[name], saved[name]), source)
+        except ValueError as error:
+            raise UserError(f"{source} {error}") from error
+    return options
 
 
 def joined_error(faults: Sequence[str]) -> UserError:
@@ -103,7 +120,8 @@ def _read_command(
     original: Original, words: Sequence[str], shell_script: Path | None, environment: Mapping[str, str]
 ) -> ShellCommand:
     """Return the command that starts Python. With a shell script, `words` may only add variables and flags."""
-    script_files = [*_files_of(original.scripts), *original.wrappers]
+    unsupported = {name: task for task in original.unsupported for name in task.scripts}
+    script_files = [*_files_of(original.scripts), *original.wrappers, *unsupported]
     command = parse_command(words, script_files, environment)
     if shell_script:
         if command.script or command.arguments:
@@ -111,6 +129,8 @@ def _read_command(
         variables = [f"{name}={value}" for name, value in command.variables.items()]
         inner = parse_command([*variables, "bash", str(shell_script)], script_files, environment)
         command = dataclasses.replace(inner, flags=[*inner.flags, *command.flags])
+    if command.script in unsupported:
+        raise unsupported[command.script].refusal(command.script)
     if command.script in original.wrappers:
         return original.wrappers[command.script](command)
     return command

@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import pydantic
 
 from vlp_jax import files
+from vlp_jax.errors import UserError
 from vlp_jax.migration.command import ShellCommand
 
 if TYPE_CHECKING:
@@ -150,6 +151,21 @@ class Script:
 
 
 @dataclasses.dataclass(frozen=True)
+class UnsupportedTask:
+    """A task of an original that has no recipe here."""
+
+    title: str
+    scripts: Sequence[str]
+    matches: Callable[[Mapping[str, Any]], bool] = lambda options: False  # whether a file of options is of this task
+
+    def refusal(self, source: object) -> UserError:
+        """Return the error for a script or a file of options that is of this task."""
+        return UserError(
+            f"{source} is for {self.title}, which vlp_jax does not support. Keep running it with the original's code."
+        )
+
+
+@dataclasses.dataclass(frozen=True)
 class Original:
     """The repository that a system reimplements: its scripts, and where they take their options from."""
 
@@ -163,3 +179,4 @@ class Original:
     mounts: Mapping[str, str] = dataclasses.field(default_factory=dict)  # of its container, from its checkout
     # Those of its shell scripts that are too intricate to read, each with a function that gives the command it runs.
     wrappers: Mapping[str, Callable[[ShellCommand], ShellCommand]] = dataclasses.field(default_factory=dict)
+    unsupported: Sequence[UnsupportedTask] = ()

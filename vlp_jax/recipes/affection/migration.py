@@ -17,6 +17,7 @@ from vlp_jax.migration.table import (
     Count,
     Original,
     Script,
+    UnsupportedTask,
     by_rule,
     dropped,
     maps_to,
@@ -28,6 +29,13 @@ from vlp_jax.regiontext import migration as shared
 
 _STORE_NAME = re.compile(r"(?P<family>(?:affection|slide)\d*)_(?P<split>\w+)\.db")
 _STORE_SUFFIX = "_txt_db"
+_HOW_TO_SCORE = "Migrate the training command, and score with --mode=eval --config.init=RUN/ckpt/model_step_N.pt."
+_CLOZE_PROJECTS = ("official", "competition")  # ChID's two editions, as docker_train.sh and the stores name them
+_CLOZE = UnsupportedTask(
+    "the ChID cloze task",
+    [f"train_{project}.py" for project in _CLOZE_PROJECTS],
+    matches=lambda options: str(options.get("train_txt_db")).startswith(_CLOZE_PROJECTS),
+)
 
 
 def _variant_name(name: str) -> str:
@@ -41,6 +49,7 @@ def _variant_name(name: str) -> str:
 
 def _command_in_container(command: ShellCommand) -> ShellCommand:
     """Return the command that docker_train.sh runs. Only the variables in its second argument reach the container."""
+    _refuse_cloze(command)
     if not command.arguments or command.arguments[0] != "affection" or command.flags:
         raise UserError('docker_train.sh is known only as: docker_train.sh affection "NAME=VALUE ...". Check it.')
     lines = split_commands(" ".join(command.arguments[1:]), command.script, {})
@@ -50,6 +59,16 @@ def _command_in_container(command: ShellCommand) -> ShellCommand:
     gpus = command.visible_gpus() or 1
     launcher = ["horovodrun", "-np", str(gpus)] if gpus > 1 else ["python"]
     return ShellCommand(variables, launcher, "train_affection.py", [], flags)
+
+
+def _refuse_cloze(command: ShellCommand) -> None:
+    if command.arguments and command.arguments[0] in _CLOZE_PROJECTS:
+        raise _CLOZE.refusal(f"{command.script} {command.arguments[0]}")
+
+
+def _refuse_inference(command: ShellCommand) -> ShellCommand:
+    _refuse_cloze(command)
+    raise UserError(f"{command.script} is not covered here. {_HOW_TO_SCORE}")
 
 
 def _refuse_all_variants(command: ShellCommand) -> ShellCommand:
@@ -136,9 +155,7 @@ _SCRIPT = Script(
         "use_unlabeled": maps_to("data.use_unlabeled", False),
         "max_txt_len": maps_to("data.max_txt_len", 60, Count),
         "adam_epsilon": maps_to("optimizer.eps", 1e-8),
-        "mode": must_be(
-            "train", "Migrate the training command, and score with --mode=eval --config.init=RUN/ckpt/model_step_N.pt."
-        ),
+        "mode": must_be("train", _HOW_TO_SCORE),
         **dropped("The variant decides what is read.", dataset_cls=str, eval_dataset_cls=str),
         **dropped("The stores' ids are taken as they are, and only candidates get a vector.", len_idiom_vocab=int),
         **no_effect("It always trains in 16 bits.", fp16=bool),
@@ -156,5 +173,10 @@ ORIGINAL = Original(
     saved_as=shared.SAVED_OPTIONS,
     reads_environment=True,
     mounts=_MOUNTS,
-    wrappers={"docker_train.sh": _command_in_container, "run_affection.sh": _refuse_all_variants},
+    wrappers={
+        "docker_train.sh": _command_in_container,
+        "docker_infer.sh": _refuse_inference,
+        "run_affection.sh": _refuse_all_variants,
+    },
+    unsupported=[_CLOZE],
 )
