@@ -8,6 +8,7 @@ from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.gpus import require_given_gpus
 from vlp_jax.inference import storage
+from vlp_jax.inference.answering import Answer, Answerer
 from vlp_jax.inference.index import Hit, Index
 from vlp_jax.inference.indexing import DualEncoder
 from vlp_jax.inference.predictor import Predictor
@@ -24,6 +25,8 @@ from vlp_jax.recipes.uniter.predictor import CrossEncoder
 from vlp_jax.train.checkpoint.loading import load_model, split_checkpoint
 
 __all__ = [
+    "Answer",
+    "Answerer",
     "Aspect",
     "AspectModel",
     "Caption",

@@ -77,12 +77,14 @@ def map_readable(
 
 
 def bucketed_shape(task: PairTask) -> PackShape:
-    """Return the shape for a task with one stream: a single row for a single example, and otherwise a full pack."""
+    """Return the shape for a task with one stream: room for a single example, and otherwise a full pack."""
     (stream,) = task.view.streams
-    length = Buckets.doubling(_SHORTEST_ROW).fit(task.longest()[stream])
-    count = Buckets(1, largest=max(1, _PACK_SLOTS // length)).fit(len(task))
-    rows = Rows(count, length)
-    return PackShape(rows.slots // 8, {stream: rows})
+    sequences = task.choose(np.zeros(1, int), np.random.default_rng(0))[0].size  # of an example
+    longest = {name: Buckets.doubling(_SHORTEST_ROW).fit(length) for name, length in task.longest().items()}
+    count = Buckets(1, largest=max(1, _PACK_SLOTS // (sequences * longest[stream]))).fit(len(task))
+    rows = Rows(sequences * count, longest[stream])
+    padded = {name: longest[name] for name in ("tokens", "region_count") if task.view.padded}
+    return PackShape(rows.slots // (8 * sequences), {stream: rows}, longest=padded)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 
+from vlp_jax.metrics.classes import confusion_matrix, is_confusion
 from vlp_jax.metrics.retrieval import DEPTHS, EQUAL_TEXT
 
 Scores = Mapping[str, Mapping[str, float]]  # by split
 
+_LONGEST_LABEL = 16
 _CHANCE = "chance_mean_recall"  # Every set of recalls has this figure, after the prefix that names the set.
 
 
@@ -35,14 +37,26 @@ def _recall_cells(row: Mapping[str, float], way: str) -> str:
 
 
 def figure_table(scores: Scores) -> str:
-    """Lay out any scores, with a row for each figure and a column for each split."""
-    names = list(dict.fromkeys(name for figures in scores.values() for name in figures))
+    """Lay out any scores, with a row for each figure and a column for each split. Confusion matrices follow."""
+    names = list(dict.fromkeys(name for figures in scores.values() for name in figures if not is_confusion(name)))
     width = max(map(len, names), default=0)
     lines = [f"{'':{width}}" + "".join(f"{split:>10}" for split in scores)]
     for name in names:
         cells = (f"{figures[name]:10.3f}" if name in figures else f"{'-':>10}" for figures in scores.values())
         lines.append(f"{name:{width}}{''.join(cells)}")
+    for split, figures in scores.items():
+        if matrix := confusion_matrix(figures):
+            lines += ["", f"{split}: true classes in rows, predicted ones in columns", *_matrix_lines(matrix)]
     return "\n".join(lines + _equal_text_note(scores))
+
+
+def _matrix_lines(matrix: Mapping[str, Mapping[str, float]]) -> list[str]:
+    labels = [name[:_LONGEST_LABEL] for name in matrix]
+    width = max(6, *map(len, labels))
+    rows = [["", *labels]]
+    for label, counts in zip(labels, matrix.values(), strict=True):
+        rows.append([label, *(f"{count:.0f}" for count in counts.values())])
+    return [f"{label:{width}}" + "".join(f"  {cell:>{width}}" for cell in cells) for label, *cells in rows]
 
 
 def _equal_text_note(scores: Scores) -> list[str]:

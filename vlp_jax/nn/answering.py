@@ -8,6 +8,17 @@ Inputs = Literal["both", "text", "pictures"]
 
 
 @dataclasses.dataclass(frozen=True)
+class ExemplarConfig:
+    """The sizes of a model's exemplars: training examples that it stores, and that vote beside its network."""
+
+    count: int
+    share: float  # of each probability
+    layers: int  # of their own text encoder
+    pictures: int  # of an example
+    pools_regions: bool  # A picture's summary is the mean of its regions, and not a grid's first one.
+
+
+@dataclasses.dataclass(frozen=True)
 class AnswerConfig:
     """The answers or classes that a model chooses from, and how it was trained to."""
 
@@ -15,6 +26,7 @@ class AnswerConfig:
     task: Literal["vqa", "classify"]
     loss: AnswerLoss  # After "bce", each logit is a probability of its own. Otherwise they share a softmax.
     inputs: Inputs = "both"
+    exemplars: ExemplarConfig | None = None
 
 
 def numbered_answers(count: int) -> tuple[str, ...]:

@@ -60,14 +60,10 @@ class Shortcut(nn.Module):
         """
         if side == "regions":
             return image_summaries(stream, pooled=self.config.pools_regions)
-        is_caption_T = stream["segments"].ravel() > 0
-        if "is_region" in stream:
-            is_caption_T &= ~stream["is_region"]
-        if "parts" in stream:  # Oscar's tags are another part of the text.
-            is_caption_T &= stream["parts"] == 0
+        is_caption_T = caption_slots(stream)
         is_piece_TW = stream["ids"][:, None] == jnp.array(self.config.pieces, jnp.int32)
         by_slot = [is_piece_TW, words_VD[stream["ids"]], *([] if states_TD is None else [states_TD])]
-        count_NW, *sums = (_sums(x_TD, is_caption_T, stream["first"]) for x_TD in by_slot)
+        count_NW, *sums = (example_sums(x_TD, is_caption_T, stream["first"]) for x_TD in by_slot)
         return SUMMARY_LENGTH * jnp.concatenate([unit_length(part) for part in (count_NW.clip(max=1), *sums)], axis=1)
 
     def pair_logits(self, stream: Stream, words_VD: jax.Array) -> jax.Array:
@@ -110,12 +106,22 @@ class WithPairShortcut(nn.Module):
         return unit_length(self.shortcut(side, self.summaries(pack, side)))
 
 
+def caption_slots(stream: Stream) -> jax.Array:
+    """Return which slots hold a caption's pieces, [CLS] and [SEP] included."""
+    is_caption_T = stream["segments"].ravel() > 0
+    if "is_region" in stream:
+        is_caption_T &= ~stream["is_region"]
+    if "parts" in stream:  # Oscar's tags are another part of the text.
+        is_caption_T &= stream["parts"] == 0
+    return is_caption_T
+
+
 def image_summaries(stream: Stream, *, pooled: bool) -> jax.Array:
     """Return each example's first region, or with `pooled` the mean of its regions, at the length of a summary."""
     counted_T = stream["is_region"]
     if not pooled:
         counted_T = counted_T & ~jnp.roll(counted_T, 1)
-    return SUMMARY_LENGTH * unit_length(_sums(stream["features"], counted_T, stream["first"]))
+    return SUMMARY_LENGTH * unit_length(example_sums(stream["features"], counted_T, stream["first"]))
 
 
 def _hubness(vector_NP: jax.Array, prototype_KP: jax.Array) -> jax.Array:
@@ -124,7 +130,7 @@ def _hubness(vector_NP: jax.Array, prototype_KP: jax.Array) -> jax.Array:
     return jax.nn.logsumexp(logit_NK, axis=1, b=1 / len(prototype_KP))
 
 
-def _sums(x_TD: jax.Array, counted_T: jax.Array, first_N: jax.Array) -> jax.Array:
+def example_sums(x_TD: jax.Array, counted_T: jax.Array, first_N: jax.Array) -> jax.Array:
     """Return the sum of each example's counted slots. An example reaches from its first slot to the next one's."""
     slots = len(x_TD)
     own_first_T = jax.lax.cummax(jnp.zeros(slots, jnp.int32).at[first_N].set(first_N))

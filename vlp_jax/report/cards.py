@@ -1,7 +1,7 @@
 """Cards: how one saved prediction is drawn in a report.
 
-A system lists its cards in `System.example_cards`. It takes them from here if its rows are rankings or masked
-predictions, and otherwise builds its own from the parts at the end of this file.
+A system lists its cards in `System.example_cards`. It takes them from here if its rows are rankings, masked
+predictions or answers, and otherwise builds its own from the parts at the end of this file.
 """
 
 import contextlib
@@ -114,6 +114,29 @@ def _answer(label: str | int) -> Content:
 
 
 MASKED_PREDICTION = ExampleCard("targets", _draw_masked)
+
+
+# Answers: what a model picked for a question, or for a text to classify.
+
+
+def _draw_answers(row: Row, thumbnail: Thumbnails) -> Html:
+    best, *others = row["answers"]
+    is_right = None if row["score"] is None else row["score"] > 0
+    right = [_answer(answer) for answer in row["right"] or ()][:MOST_LISTED]
+    return card_layout(
+        [thumbnail(name) for name in row["images"]],
+        tag("p.lead", user_text(row["text"])),
+        tag("p", chip(_guess(best), right=is_right), ((" ", chip(_guess(other), right=None)) for other in others)),
+        tag("p.note", "right:", ((" ", answer) for answer in right)) if right and row["score"] < 1 else None,
+        tag("p.note", user_text(row["answer_type"])) if row["answer_type"] else None,
+    )
+
+
+def _guess(guess: Row) -> Content:
+    return user_text(guess["answer"]), tag("small", f" {guess['probability'] or 0:.0%}")
+
+
+ANSWERS = ExampleCard("answer_type", _draw_answers)
 
 
 # The parts that cards are built from.

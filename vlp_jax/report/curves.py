@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vlp_jax.metrics.classes import is_confusion
 from vlp_jax.report.comparison import Group, distinct
 from vlp_jax.report.markup import Content, Html, folded, number, tag
 from vlp_jax.report.runs import Run, Series
@@ -44,6 +45,7 @@ def sections(runs: Sequence[Run], classes: Mapping[str, str]) -> dict[str, Conte
     curves = {
         key: [Curve(run.name, classes[run.name], run.history.series[key]) for run in runs if key in run.history.series]
         for key in distinct(key for run in runs for key in run.history.series)
+        if not is_confusion(key)
     }
 
     def charts(keys: Sequence[str], from_zero: bool = False) -> Content:

@@ -6,6 +6,7 @@ The page has these parts:
   examples per second and devices; the state: `finished`, `stopped early`, `running`, `failed` (with the error),
   `unfinished` or `evaluation only`.
 - Scores: All of `eval.json`, and a column for each other evaluation. Runs of one recipe or main metric share a table.
+- Confusion: The matrix of each split of a classifier.
 - Settings: Those that differ, side by side, and the rest folded away.
 - Evaluation, Objectives, Optimiser, Throughput: A chart for each figure of `metrics.jsonl`, except for constant scores.
   Pointing at a run in the legend dims the others.
@@ -29,7 +30,7 @@ from typing import Any
 
 from vlp_jax import __version__
 from vlp_jax.errors import some
-from vlp_jax.report import curves, tables
+from vlp_jax.report import confusion, curves, tables
 from vlp_jax.report.cards import ExampleCard, draw_row
 from vlp_jax.report.comparison import Group, distinct
 from vlp_jax.report.markup import Content, Html, folded, tag, write_document
@@ -51,7 +52,11 @@ def write_report(
 
     # The examples are drawn before the overview, which tells of the files that they found missing.
     predictions = {"Examples": section(groups, cards, images)}
-    comparisons = {"Scores": tables.scores(groups), "Settings": tables.settings(groups)}
+    comparisons = {
+        "Scores": tables.scores(groups),
+        "Confusion": confusion.matrices(groups),
+        "Settings": tables.settings(groups),
+    }
     charts = curves.sections(runs, line_classes)
     body = tag(
         "main",

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from vlp_jax.errors import some
+from vlp_jax.metrics.classes import is_confusion
 from vlp_jax.report.comparison import (
     Group,
     as_csv,
@@ -127,7 +128,9 @@ def _score_table(groups: Sequence[Group], *, named: bool) -> Html:
     ]
     main = {run.metric for run in runs}
     counts = collections.Counter(metric for run in runs for metric in distinct(itertools.chain(*run.scores.values())))
-    for metric in sorted(counts, key=lambda metric: (metric not in main, -counts[metric])):
+    for metric in sorted(
+        itertools.filterfalse(is_confusion, counts), key=lambda metric: (metric not in main, -counts[metric])
+    ):
         cells = [_score_cell(group, split, metric) for group, split in columns]
         rows.append(_row(metric, cells, "main" if metric in main else ""))
     return _table(head, rows)

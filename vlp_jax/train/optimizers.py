@@ -59,6 +59,7 @@ def make_optimizer(
     eps = settings.eps or (1e-6 if decoupled else 1e-8)
     tensor_P = np.unique([rules[path].fused or path for path in paths], return_inverse=True)[1]
     layer_factor_P = np.array([settings.layer_decay ** (rules[path].top - rules[path].layer) for path in paths])
+    rate_factor_P = layer_factor_P * [rules[path].rate_scale for path in paths]
     weight_decay_P = np.array([settings.weight_decay * rules[path].decayed for path in paths])
 
     def init(params: Any) -> Moments:
@@ -81,7 +82,7 @@ def make_optimizer(
         if name == "bertadam":
             debias1_P = debias2_P = jnp.ones_like(debias1_P)
         root_P = jnp.ones_like(debias2_P) if name == "adamax" else jnp.sqrt(debias2_P)
-        rate_P = rate * layer_factor_P
+        rate_P = rate * rate_factor_P
         decay_P = started_P * weight_decay_P
         # Unlike optax.adamw, the originals' adamw adds eps to the uncorrected moment.
         eps_P = jnp.full_like(root_P, eps) if decoupled else eps * root_P

@@ -111,9 +111,18 @@ def by_pack(runner: Runner, name: str, function: PerExample, task: Task) -> Iter
 
 def collect(runner: Runner, name: str, function: PerExample, task: Task) -> np.ndarray:
     """Return every example's result, in the order of the task's examples."""
-    whole = np.zeros(0, np.float32)
-    for examples, results in by_pack(runner, name, function, task):
-        if not len(whole):
-            whole = np.empty((len(task), *results.shape[1:]), results.dtype)
-        whole[examples] = results
+    parts = collect_parts(runner, name, lambda params, pack: {"rows": function(params, pack)}, task)
+    return parts.get("rows", np.zeros(0, np.float32))
+
+
+def collect_parts(
+    runner: Runner, name: str, function: Callable[[Params, Pack], Mapping[str, jax.Array]], task: Task
+) -> dict[str, np.ndarray]:
+    """Return what `collect` does for each of the named arrays that `function` gives."""
+    whole: dict[str, np.ndarray] = {}
+    for plan, results in runner.map(name, function, task):
+        for key, rows in results.items():
+            if key not in whole:
+                whole[key] = np.empty((len(task), *rows.shape[1:]), rows.dtype)
+            whole[key][plan.drawn["example"]] = rows[: plan.examples]
     return whole

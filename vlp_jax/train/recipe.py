@@ -252,6 +252,7 @@ class ParameterRule:
     used: bool = True  # False for what is only carried along, so that a checkpoint stays whole.
     frozen: bool = False  # True if one of the recipe's own settings freezes it.
     fused: str = ""  # A name shared by the parameters that are one tensor in the original, and so are clipped as one.
+    rate_scale: float = 1.0  # It multiplies the learning rate.
     limit: float | None = None  # The largest absolute value that an update may leave.
 
     @classmethod

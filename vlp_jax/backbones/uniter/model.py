@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from vlp_jax.backbones.bert.exemplars import Exemplars, WithAnswers
 from vlp_jax.backbones.bert.model import Bert, BertConfig, TiedHead, Transform, head_dense
-from vlp_jax.backbones.uniter.answer_heads import AnswerHead, new_answer_head
+from vlp_jax.backbones.uniter.answer_heads import PAIRED_HEADS, AnswerHead, new_answer_head
 from vlp_jax.nn.answering import AnswerConfig
 from vlp_jax.nn.attention import same_segment
 from vlp_jax.nn.layers import dense, layer_norm
@@ -133,7 +134,7 @@ class NceHead(nn.Module):
         self.key_norm = layer_norm(self.config.norm_eps, self.dtype)
 
 
-class UniterWithHeads(WithPairShortcut):
+class UniterWithHeads(WithPairShortcut, WithAnswers):
     """The cross-encoder. It reads the `joint` stream of a pack."""
 
     config: UniterConfig
@@ -156,6 +157,8 @@ class UniterWithHeads(WithPairShortcut):
         if config.answering:
             answers = len(config.answering.answers)
             self.answer_head = new_answer_head(config.answer_head, trunk, answers, self.dropout, self.dtype)
+            sequences = 2 if config.answer_head in PAIRED_HEADS else 1
+            self.exemplars = Exemplars(config.answering, trunk, config.feature_width, self.dtype, sequences)
 
     def word_logits(self, pack: Mapping[str, Any]) -> jax.Array:
         return self.mlm_head(self._scored_states(pack), self.trunk.embeddings.words)
@@ -199,9 +202,9 @@ class UniterWithHeads(WithPairShortcut):
     def probe(self) -> list[jax.Array]:
         x_TD = self.trunk.probe()
         if self.config.answering and self.config.answer_head == "paired_attention":
-            return [self.answer_head(x_TD.reshape(1, 2, 2, -1), jnp.ones((1, 2, 2), bool))]
+            return [self.answer_head(x_TD.reshape(1, 2, 2, -1), jnp.ones((1, 2, 2), bool)), *self.probe_exemplars()]
         if self.config.answering:
-            return [self.answer_head(x_TD)]
+            return [self.answer_head(x_TD), *self.probe_exemplars()]
         outputs = [
             self.mlm_head(x_TD, self.trunk.embeddings.words),
             self.mrfr_head(x_TD, self.trunk.regions.projection_FD),

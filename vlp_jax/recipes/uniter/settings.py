@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import pydantic
 from pydantic import Field
 
+from vlp_jax.regiontext.answering.settings import AnswerSettings
 from vlp_jax.regiontext.settings import (
     FurtherData,
     FurtherTasks,
@@ -19,6 +20,7 @@ from vlp_jax.regiontext.settings import (
 from vlp_jax.train.settings import CommaList, EncoderSettings, reinit_field
 
 Part = Literal["mlm_head", "mrfr_head", "mrc_head", "itm_head", "feature_projection"]
+AnswerPart = Literal["answer_head", "feature_projection"]
 
 
 class UniterTasks(Tasks):
@@ -86,3 +88,31 @@ class UniterRetrievalSettings(UniterSettings, RankerSettings):
         if self.hard_neg_size and self.mined_negatives:
             raise ValueError("config.hard_neg_size and config.mined_negatives both choose the negatives. Set one to 0.")
         return self
+
+
+class UniterAnswerModel(EncoderSettings):
+    """The `model` section of question answering."""
+
+    reinit: Annotated[tuple[AnswerPart, ...], CommaList] = reinit_field(AnswerPart)
+
+
+class UniterClassifierModel(UniterAnswerModel):
+    """The `model` section of classification."""
+
+    head: Literal["auto", "mlp", "paired", "paired_attention", "triplet"] = Field(
+        "auto", description="The head: mlp reads one picture, the others two. For two, auto is paired_attention."
+    )
+    picture_types: bool = Field(True, description="Whether a second picture's regions get a token type of their own.")
+
+
+class UniterVqaSettings(AnswerSettings):
+    """The settings of the recipe that fine-tunes UNITER to answer questions."""
+
+    model: UniterAnswerModel = UniterAnswerModel()
+    data: PairData[FurtherData] = PairData[FurtherData]()
+
+
+class UniterClassifySettings(UniterVqaSettings):
+    """The settings of the recipe that fine-tunes UNITER as a classifier."""
+
+    model: UniterClassifierModel = UniterClassifierModel()
