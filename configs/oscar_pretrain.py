@@ -20,9 +20,10 @@ def small(config: ConfigDict) -> None:
     config.init = "auto"
     config.model.read_cells = False
     config.model.update(layers=3, standardise_features=True, max_seq_length=35, feature_dropout=0.3)
+    config.model.shortcut = True  # Without it, the contrast stays at chance on so little data.
     config.optimizer.update(learning_rate=3e-4, warmup_fraction=0.05, clip_norm=1.0, freeze="*/embeddings/words")
     config.update(examples_per_pack=32, epochs=5, min_steps=300, eval_every_epochs=1, log_every=50)
-    config.best.patience_fraction = 0.4
+    config.best.update(metric="loss", patience_fraction=0.4)
     config.keep.last = 1
 
 
@@ -32,6 +33,7 @@ def base(config: ConfigDict) -> None:
     config.data.workers = 6
     config.model.max_seq_length = 35
     config.pollute_with_equal_texts = True
+    config.best.metric = "loss"
     config.optimizer.update(learning_rate=5e-5, betas=(0.9, 0.999), eps=1e-8, clip_norm=10.0, count_from_zero=True)
     config.optimizer.pack_mean_divisor = config.packs_per_step = 8
     config.update(seed=42, steps=2_000_000, examples_per_pack=128, log_every=100)

@@ -6,6 +6,7 @@ and shapes still match. A family's `write` hook folds into the weights what its 
 """
 
 import dataclasses
+import pickle
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -169,6 +170,8 @@ def _write_folder(out: Path, export: _Export) -> None:
                 files.write_json(draft / filename, content)
             elif filename.endswith(".yaml"):
                 files.write_text(draft / filename, yaml.safe_dump(content, sort_keys=False))
+            elif filename.endswith(".pkl"):
+                (draft / filename).write_bytes(pickle.dumps(content, protocol=2))
             else:
                 write_torch_file(draft / filename, content)
         if export.card.tokenizer:

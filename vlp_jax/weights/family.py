@@ -24,7 +24,7 @@ from vlp_jax.weights.tables import Table, Tensors, Weights
 
 CUSTOM_FAMILY = "custom"  # The family of every `CustomRecipe`'s model. The catalogue does not list it.
 
-ConfigFiles = dict[str, Any]  # Contents by file name. The name's ending chooses JSON, YAML or else `torch.save`.
+ConfigFiles = dict[str, Any]  # Contents by file name. The ending chooses JSON, YAML, pickle or else `torch.save`.
 Outputs = dict[str, Any]  # A network's arrays, by name.
 
 

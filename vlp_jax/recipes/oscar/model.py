@@ -8,17 +8,26 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from vlp_jax.backbones.bert.exemplars import Exemplars, WithAnswers
 from vlp_jax.backbones.bert.model import Bert, BertConfig, TiedHead
 from vlp_jax.data.packing import Pack
 from vlp_jax.nn.answering import AnswerConfig
 from vlp_jax.nn.attention import same_segment
 from vlp_jax.nn.layers import Dropout, dense, layer_norm, unit_length
 from vlp_jax.nn.products import score_dense
-from vlp_jax.nn.shortcut import SUMMARY_LENGTH, Shortcut, ShortcutConfig, WithPairShortcut, image_summaries
+from vlp_jax.nn.shortcut import (
+    SUMMARY_LENGTH,
+    Shortcut,
+    ShortcutConfig,
+    WithPairShortcut,
+    example_sums,
+    image_summaries,
+)
 from vlp_jax.recipes.oscar.guidance import Guidance
 from vlp_jax.recipes.oscar.tasks import CAPTION, QUERY, TAG, Lengths
 
 BOX_COLUMNS = 6  # the corners, the width and the height, which follow the detector's values
+_RULED_OUT = -10.0  # the logit of wrong tags in an example that has none
 MaskType = Literal["CLR", "CL", "CR", "LR"]
 OscarTask = Literal["pretraining", "captioning", "retrieval", "vqa"]
 
@@ -45,7 +54,7 @@ class OscarConfig:
     lengths: Lengths = Lengths()  # noqa: RUF009 - it is frozen
     max_regions: int = 50
     standardised: bool = False  # A fixed mean and deviation are taken out of each feature.
-    shortcut: ShortcutConfig | None = None  # It adds to the logit of a match.
+    shortcut: ShortcutConfig | None = None  # It adds to the logit of a match, or of the contrast's classes.
     rescorer: ShortcutConfig | None = None  # It helps a captioner to choose among its finished beams.
     guidance: Guidance = Guidance()  # noqa: RUF009 - it is frozen
     contrast_classes: int = 0  # of pre-training's head, which says which text is polluted; 0 is no such head
@@ -115,7 +124,7 @@ class Classifier(nn.Module):
         return score_dense(self.labels, self.init_std, self.dtype, "output")(x_ND)
 
 
-class Oscar(WithPairShortcut):
+class Oscar(WithPairShortcut, WithAnswers):
     """The trunk, with the heads of one task: for words, for pollution, for pairs or for answers."""
 
     config: OscarConfig
@@ -147,6 +156,7 @@ class Oscar(WithPairShortcut):
         if config.answering:
             answers = len(config.answering.answers)
             self.answer_head = Classifier(answers, config.answer_hidden_scale, trunk.init_std, self.dropout, self.dtype)
+            self.exemplars = Exemplars(config.answering, trunk, config.feature_width, self.dtype)
         if config.shortcut:
             self.shortcut = Shortcut(config.shortcut)
         if config.rescorer:
@@ -188,7 +198,21 @@ class Oscar(WithPairShortcut):
         examples = len(stream["first"])
         read_M = jnp.concatenate([stream["first"], stream["scored"]])
         states_MD = self.trunk.encoder(self.trunk.embed(stream), same_segment(stream["segments"]), read_M)
-        return self.word_logits(states_MD[examples:]), self.contrast_head(self.trunk.pool(states_MD[:examples]))
+        contrast_NC = self.contrast_head(self.trunk.pool(states_MD[:examples]))
+        if self.config.shortcut:
+            contrast_NC = contrast_NC.at[:, 1:].add(self._pollution_logits(stream))
+        return self.word_logits(states_MD[examples:]), contrast_NC
+
+    def _pollution_logits(self, stream: Pack) -> jax.Array:
+        """Return what the shortcut adds to the polluted classes: how badly the tags, and the caption, suit the image.
+
+        It reads the tags as if they were a caption. A head of two classes gets the odds that either is wrong.
+        """
+        is_tag_T = stream["parts"] == TAG
+        has_tags_N = example_sums(is_tag_T[:, None], is_tag_T, stream["first"])[:, 0] > 0
+        tags_N = self.shortcut_logits(stream | {"parts": jnp.where(is_tag_T, CAPTION, TAG)})
+        logits_N2 = jnp.stack([jnp.where(has_tags_N, -tags_N, _RULED_OUT), -self.shortcut_logits(stream)], axis=1)
+        return logits_N2 if self.config.contrast_classes == 3 else jax.nn.logsumexp(logits_N2, axis=1, keepdims=True)
 
     def answer_logits(self, pack: Pack) -> jax.Array:
         """Return each example's logit of each answer."""
@@ -207,7 +231,7 @@ class Oscar(WithPairShortcut):
         if self.config.classifier:
             outputs.append(self.match_head(x_TD))
         if self.config.answering:
-            outputs.append(self.answer_head(x_TD))
+            outputs += [self.answer_head(x_TD), *self.probe_exemplars()]
         if self.config.shortcut:
             outputs.append(self.shortcut.probe(self.config.trunk.width, self.config.feature_width))
         if self.config.rescorer:

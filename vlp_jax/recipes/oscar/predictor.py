@@ -1,4 +1,4 @@
-"""Oscar's models in use: one captions a caller's images, and one matches them with texts."""
+"""Oscar's models in use: they caption a caller's images, match them with texts, or answer questions about them."""
 
 import dataclasses
 import functools
@@ -16,6 +16,7 @@ from vlp_jax.data.packing import Pack, PackShape, Rows, round_up
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
+from vlp_jax.inference.answering import Answerer
 from vlp_jax.inference.batching import Buckets, InMemoryPairs, TaggedRegions
 from vlp_jax.inference.predictor import SPLIT, Flag, Request, ResultRow, checked_options
 from vlp_jax.inference.regions import Picture, RegionTextPredictor, Reranker, checked_images, is_feature_file
@@ -25,6 +26,7 @@ from vlp_jax.recipes.oscar.model import Oscar
 from vlp_jax.recipes.oscar.objectives import match_scores
 from vlp_jax.recipes.oscar.settings import CaptionDecodingSettings, SamplingSettings
 from vlp_jax.recipes.oscar.tasks import ContextView, MatchView
+from vlp_jax.recipes.oscar.vqa import reading_of
 from vlp_jax.recipes.oscar.weights import OSCAR
 from vlp_jax.regiontext.packs import Selection
 from vlp_jax.regiontext.tasks import PairTask
@@ -133,6 +135,19 @@ class Matcher(Reranker, _OscarPredictor):
         """
         scores = self.logits(texts, images).astype(np.float64)
         return scores if self.config.classifier.labels == 1 else np.exp(-np.logaddexp(0, -scores))
+
+
+class OscarAnswerer(Answerer, _OscarPredictor):
+    """An Oscar model that was trained to answer questions."""
+
+    task = "vqa"
+
+    def __init__(self, name: str, model: Model) -> None:
+        super().__init__(name, model)
+        self._reading = reading_of(self.config)
+
+    def _question_regions(self, images: Iterable[Picture]) -> list[TaggedRegions]:
+        return self._tagged_regions(images)
 
 
 class Captioner(_OscarPredictor):

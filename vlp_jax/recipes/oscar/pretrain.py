@@ -37,6 +37,7 @@ class OscarPretrain(OscarRecipe):
 
     settings_type = OscarPretrainSettings
     trains = "pretraining"
+    shortcut_head = "contrast_head/"
     report_files = ()
     score = "contrast/acc"
     perfect_score = 1
@@ -50,7 +51,8 @@ class OscarPretrain(OscarRecipe):
         reads_tags = config.lengths.tags if settings.model.add_od_labels is None else settings.model.add_od_labels
         rate = settings.texta_false_prob
         either = rate < POLLUTED_SHARE and (rate > 0 or not reads_tags)
-        return dataclasses.replace(config, head="tied", contrast_classes=3 if either else 2)
+        shortcut = same_task.shortcut if same_task else None
+        return dataclasses.replace(config, head="tied", contrast_classes=3 if either else 2, shortcut=shortcut)
 
     def __init__(self, settings: OscarPretrainSettings, card: ModelCard) -> None:
         super().__init__(settings, card)

@@ -21,7 +21,7 @@ from vlp_jax.recipes.oscar.guidance import Guidance
 from vlp_jax.recipes.oscar.inputs import needs_tags, trimmed, with_input_options
 from vlp_jax.recipes.oscar.model import Oscar, OscarConfig, OscarTask
 from vlp_jax.recipes.oscar.rescoring import fit_rescorer
-from vlp_jax.recipes.oscar.settings import MatchSettings, OscarSettings
+from vlp_jax.recipes.oscar.settings import OscarSettings
 from vlp_jax.recipes.oscar.tasks import Lengths
 from vlp_jax.recipes.oscar.weights import OSCAR
 from vlp_jax.regiontext.recipe import InputLimits, PairRecipe, open_mixture, regions_to_read
@@ -49,7 +49,7 @@ _RECIPES = {  # The recipe that trains a model for each task.
     "vqa": "oscar_vqa",
 }
 _IMAGES_TO_MEASURE = 1000
-_EVAL_LOGS = "eval_logs.json"
+EVAL_LOGS = "eval_logs.json"
 
 
 class OscarRecipe(PairRecipe):
@@ -57,13 +57,15 @@ class OscarRecipe(PairRecipe):
 
     families = (OSCAR, BERT)
     unused: ClassVar[tuple[str, ...]] = (_MEAN, _DEVIATION)
-    report_files: ClassVar[tuple[str, ...]] = (_EVAL_LOGS,)
+    report_files: ClassVar[tuple[str, ...]] = (EVAL_LOGS,)
     trains: ClassVar[OscarTask]  # The task in the config of the model that it trains.
+    shortcut_head: ClassVar[str] = ""  # The path prefix of the layer that a shortcut adds to, if the task may have one.
     model: Oscar
 
     @classmethod
     def starting_model(cls, settings: OscarSettings) -> Model:
-        corpora = list(open_mixture(settings).values())
+        mixture = open_mixture(settings)
+        corpora = list(mixture.values())
         corpus = corpora[0]
         start = open_start(settings.init, cls.families, corpora, writes=cls.writes_text)
         cls.check_start(start)
@@ -97,21 +99,15 @@ class OscarRecipe(PairRecipe):
         config = with_input_options(config, settings, trained=same_task is not None)
         training = corpus.pairs("train", tokenizer, config.max_regions)
         config = cls.fit_lengths(config, settings, training)
+        config, start = cls.fit_head(config, start, settings, mixture, tokenizer)
 
         reinit = settings.model.reinit
-        if config.head and WORDS in start.weights and "mlm_head" not in reinit:
-            start = _with_word_head(start, tied=config.head == "tied")
         weights = checked_weights(
             start, Oscar(config), corpus.root, corpus.features, parts=_PARTS, reinit=reinit, unused=cls.unused
         )
         if config.standardised and _MEAN not in weights:
             weights |= _feature_statistics(training)
-        if isinstance(settings, MatchSettings):
-            is_new = same_task is None  # A start that is a ranker already stays as it is.
-            if config.shortcut or (is_new and settings.model.shortcut):
-                config, weights = with_pair_shortcut(
-                    Oscar(config), weights, "match_head/output/", config.lengths.text, settings, corpus, tokenizer
-                )
+        config, weights = cls.with_fitted_parts(config, weights, start, settings, corpus, tokenizer)
         if config.guidance.rescoring_weight and not config.rescorer:
             rescorer, fitted = fit_rescorer(training, corpus.features)
             config, weights = dataclasses.replace(config, rescorer=rescorer), weights | fitted
@@ -143,20 +139,54 @@ class OscarRecipe(PairRecipe):
         """Return a new run's config with the lengths that its training data needs."""
         return config
 
-    def __init__(self, settings: OscarSettings, card: ModelCard) -> None:
+    @classmethod
+    def fit_head(
+        cls, config: OscarConfig, start: Start, settings: Any, corpora: Mapping[str, Corpus], tokenizer: TextTokenizer
+    ) -> tuple[OscarConfig, Start]:
+        """Return a new run's config and its start, once the head suits both the start and the data."""
+        if config.head and WORDS in start.weights and "mlm_head" not in settings.model.reinit:
+            return config, _with_word_head(start, tied=config.head == "tied")
+        return config, start
+
+    @classmethod
+    def with_fitted_parts(
+        cls,
+        config: OscarConfig,
+        weights: Weights,
+        start: Start,
+        settings: Any,
+        corpus: Corpus,
+        tokenizer: TextTokenizer,
+    ) -> tuple[OscarConfig, Weights]:
+        """Return a new run's config and weights with what is fitted in closed form, which by default is a shortcut.
+
+        A start that has learnt this task already keeps its way of scoring.
+        """
+        earlier = start.config_as(OSCAR)
+        is_new = earlier is None or earlier.task != cls.trains
+        if cls.shortcut_head and (config.shortcut or (is_new and settings.model.shortcut)):
+            slots = config.lengths.text
+            return with_pair_shortcut(Oscar(config), weights, cls.shortcut_head, slots, settings, corpus, tokenizer)
+        return config, weights
+
+    @classmethod
+    def network(cls, settings: OscarSettings, card: ModelCard) -> Oscar:
+        """Return a model's network with the inputs that the settings ask for. Refuse a model of another task."""
         config = OSCAR.config_of(card)
-        if config.task != self.trains:
+        if config.task != cls.trains:
             raise UserError(
-                f"{settings.init or 'The model'} was trained for {config.task}, so it has no head for {self.trains}. "
-                f"Train {_RECIPES[self.trains]} from it first."
+                f"{settings.init or 'The model'} was trained for {config.task}, so it has no head for {cls.trains}. "
+                f"Train {_RECIPES[cls.trains]} from it first."
             )
         config = with_input_options(config, settings, trained=True)
+        model, dtype = settings.model, activation_dtype(settings.precision)
+        return Oscar(config, model.dropout, dtype, model.attention_dropout, model.feature_dropout)
+
+    def __init__(self, settings: OscarSettings, card: ModelCard) -> None:
+        self.model = self.network(settings, card)
+        config = self.model.config
         slots = config.lengths.caption if config.task == "captioning" else config.lengths.text
         super().__init__(settings, card, InputLimits(slots, config.feature_width, 0, config.max_regions))
-        dtype = activation_dtype(settings.precision)
-        self.model = Oscar(
-            config, settings.model.dropout, dtype, settings.model.attention_dropout, settings.model.feature_dropout
-        )
         self.blocks = config.trunk.layers
 
     def check_inputs(self, splits: Sequence[str], *, training: bool) -> None:
@@ -219,7 +249,7 @@ class OscarRecipe(PairRecipe):
                 record = max(figures[best], record)
                 when = {"epoch": entry["train/epoch"], "global_step": entry["step"]}
                 logs.append(when | figures | {f"best_{best}": record})
-        return {_EVAL_LOGS: logs}
+        return {EVAL_LOGS: logs}
 
 
 def _max_regions(settings: OscarSettings, features: FeatureInfo, start: Start, same_task: OscarConfig | None) -> int:

@@ -44,6 +44,7 @@ class OscarRetrieval(OscarRecipe):
 
     settings_type = MatchSettings
     trains = "retrieval"
+    shortcut_head = "match_head/output/"
     settings: MatchSettings
 
     @classmethod

@@ -9,10 +9,15 @@ from pydantic import Field
 from vlp_jax.decoding.decoder import Shaping
 from vlp_jax.recipes.oscar.model import MaskType
 from vlp_jax.recipes.oscar.rewards import RewardStyle
+from vlp_jax.regiontext.answering.settings import AnswerSettings
 from vlp_jax.regiontext.settings import FurtherData, PairSettings, RankerSettings, RegionData, ShortcutChoice
 from vlp_jax.train.settings import CommaList, EncoderSettings, Fraction, Section, reinit_field
 
 Part = Literal["mlm_head", "contrast_head", "match_head", "answer_head", "feature_projection"]
+HiddenScale = Annotated[
+    int | None,
+    Field(ge=0, description="The classifier's hidden layer, in widths; if unset, as trained, or 0, which is none."),
+]
 RepetitionPenalty = Annotated[float, Field(ge=1, description="Weakens the logit of each token that has been used.")]
 
 
@@ -64,7 +69,19 @@ class CaptionModelSettings(OscarModelSettings):
     )
 
 
-class MatchModelSettings(OscarModelSettings):
+class VqaModelSettings(OscarModelSettings):
+    """The `model` section in question answering."""
+
+    cls_hidden_scale: HiddenScale = None
+
+
+class ShortcutModelSettings(OscarModelSettings):
+    """The `model` section of a recipe that says whether texts and images match."""
+
+    shortcut: ShortcutChoice = False
+
+
+class MatchModelSettings(ShortcutModelSettings):
     """The `model` section in retrieval."""
 
     att_mask_type: MaskType | None = Field(
@@ -73,10 +90,7 @@ class MatchModelSettings(OscarModelSettings):
     num_labels: int | None = Field(
         None, ge=1, le=2, description="2 for cross-entropy, or 1 for the squared error; if unset, as trained, or 2."
     )
-    cls_hidden_scale: int | None = Field(
-        None, ge=0, description="The classifier's hidden layer, in widths; if unset, as trained, or 0, which is none."
-    )
-    shortcut: ShortcutChoice = False
+    cls_hidden_scale: HiddenScale = None
 
 
 class CaptionDecodingSettings(Section):
@@ -131,6 +145,7 @@ class OscarPretrainSettings(OscarSettings):
     sole_objective = "pretrain"
     scoring_keys = (*OscarSettings.scoring_keys, "texta_false_prob", "*textb_sample_mode", "mask_loss_for_unmatched")
 
+    model: ShortcutModelSettings = ShortcutModelSettings()
     data: RegionData[FurtherCorpus] = RegionData[FurtherCorpus]()  # type: ignore[assignment]
     texta_false_prob: float = Field(
         0.25, ge=0, le=0.5, description="The share of examples with a wrong caption. The rest of a half has wrong tags."
@@ -144,6 +159,18 @@ class OscarPretrainSettings(OscarSettings):
     pollute_with_equal_texts: bool = Field(
         False, description="Whether training may call another row's text wrong although it equals the true one."
     )
+
+
+class OscarVqaSettings(OscarSettings, AnswerSettings):
+    """The settings of question answering."""
+
+    model: VqaModelSettings = VqaModelSettings()
+
+    @pydantic.model_validator(mode="after")
+    def _text_alone_has_no_tags(self) -> Self:
+        if self.inputs == "text" and self.model.add_od_labels:
+            raise ValueError("config.inputs=text reads nothing of the picture. Unset config.model.add_od_labels.")
+        return self
 
 
 class CaptioningSettings(OscarSettings):

@@ -152,6 +152,24 @@ class MatchView(_TaggedView):
         return self._with_tags(data, example, self.lengths.text - example.tokens, example.tokens)
 
 
+@dataclasses.dataclass(frozen=True)
+class QuestionView(_TaggedView):
+    """The view of question answering. If the question and the tags do not fit, the longer is cut first."""
+
+    def tokens(self, data: Selection, item: np.ndarray, image: np.ndarray) -> np.ndarray:
+        return text_slots(*self._kept(data, item, image))
+
+    def complete(self, data: Selection, example: Example, item: int, count: int, rng: np.random.Generator) -> Example:
+        words, tags = map(int, self._kept(data, np.array(item), np.array(example.image)))
+        second = data.pairs.tags(example.image)[:tags] if tags else np.zeros(0, int)
+        ids, parts = join_texts(data.tokenizer, data.pieces(item)[:words], second)
+        return dataclasses.replace(example, ids=ids, parts=parts)
+
+    def _kept(self, data: Selection, item: np.ndarray, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        tags = data.pairs.tag_lengths[image] if self.lengths.tags else np.zeros_like(image)
+        return pair_lengths(data.piece_counts(item), tags, self.lengths.text)
+
+
 @dataclasses.dataclass
 class CaptionTask(PairTask):
     """Captions with a fixed share of their slots masked, or with all of them scored."""

@@ -9,6 +9,7 @@ import numpy as np
 import pydantic
 
 from vlp_jax.backbones.bert import weights as bert
+from vlp_jax.backbones.bert.exemplars import without_exemplars
 from vlp_jax.backbones.uniter.weights import require_no_shortcut
 from vlp_jax.console import log
 from vlp_jax.data.oscar_files.questions import read_logit_answers
@@ -21,7 +22,7 @@ from vlp_jax.nn.answering import AnswerConfig, numbered_answers
 from vlp_jax.recipes.oscar.guidance import Guidance
 from vlp_jax.recipes.oscar.model import BOX_COLUMNS, ClassifierConfig, MaskType, Oscar, OscarConfig, OscarTask
 from vlp_jax.recipes.oscar.tasks import Lengths
-from vlp_jax.weights.family import Backbone, ConfigFiles, ExportPlan, ImportPlan, ModelFamily
+from vlp_jax.weights.family import Backbone, ConfigFiles, ExportPlan, ImportPlan, ModelFamily, UnfitError
 from vlp_jax.weights.folder import ModelCard
 from vlp_jax.weights.sources import CONFIG, TorchCheckpoint
 from vlp_jax.weights.tables import Entry, Table, Weights, layer_norm, linear, under
@@ -29,6 +30,8 @@ from vlp_jax.weights.tables import Entry, Table, Weights, layer_norm, linear, un
 _FLAGS_FILE = "training_args.bin"
 _CONTRAST = "cls.seq_relationship"
 _VQA, _VQA_WITHOUT_TAGS = "vqa_text", "vqa_text_a"
+_ANSWERS = "ans2label.pkl"
+_ANSWER_FILES = ("*ans2label.pkl", "*ans2label.json", "*label2ans.pkl", "*label2ans.json")
 _KERNEL = "trunk/regions/features/kernel"
 _BIAS = "trunk/regions/features/bias"
 _SPECIAL_TOKENS = {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")}
@@ -161,7 +164,18 @@ def _read_task(source: TorchCheckpoint, labels: int, *, predicts_words: bool) ->
 def _read_answers(source: TorchCheckpoint, labels: int) -> AnswerConfig:
     stated = source.config.get("loss_type", "bce")
     loss = stated if stated in ("bce", "kl") else "softmax"  # The original takes any other name for cross-entropy.
-    return AnswerConfig(numbered_answers(labels), "vqa", loss)
+    return AnswerConfig(_saved_answers(source, labels) or numbered_answers(labels), "vqa", loss)
+
+
+def _saved_answers(source: TorchCheckpoint, labels: int) -> tuple[str, ...]:
+    """Return the answers in a file beside a checkpoint, or none. The original's runs leave theirs with the data."""
+    beside = [path for pattern in _ANSWER_FILES for path in sorted(source.shards[0].parent.glob(pattern))]
+    for path in beside or filter(None, [source.find(_ANSWERS)]):
+        answers = read_logit_answers(path)
+        if len(answers) == labels:
+            return answers
+        log.warning(f"{path} has {len(answers):,} answers, and {source.origin} has {labels:,}, so it is not used.")
+    return ()
 
 
 def _read_head(source: TorchCheckpoint) -> Literal["tied", "untied", "2020"] | None:
@@ -199,6 +213,13 @@ def _read_flags(source: TorchCheckpoint, task: OscarTask) -> _Flags:
 
 def _write(config: OscarConfig, weights: Weights, layout: str | None) -> ExportPlan:
     bert.require_early_activation(config.trunk)
+    if config.answering and config.answering.inputs != "both":
+        raise UnfitError(f"this model reads only the {config.answering.inputs} (config.inputs)")
+    config, weights = without_exemplars(config, weights)
+    if config.shortcut and config.task == "pretraining":  # Fine-tuning has no use for it.
+        log.warning("The original has no shortcut, so it is left out. The contrast head does not work without it.")
+        config = dataclasses.replace(config, shortcut=None)
+        weights = {path: weight for path, weight in weights.items() if not path.startswith("shortcut/")}
     require_no_shortcut(config.shortcut)
     config = dataclasses.replace(config, rescorer=None)  # `_config_files` warns that the search will differ.
     weights = {path: weight for path, weight in weights.items() if not path.startswith("rescorer/")}
@@ -262,6 +283,10 @@ def _config_files(config: OscarConfig, card: ModelCard, tensor_names: Collection
     config_files: ConfigFiles = {CONFIG: bert.bert_json(config.trunk) | shared}
     if classifier.hidden_scale:
         config_files[CONFIG] |= {"classifier": "mlp", "cls_hidden_scale": classifier.hidden_scale}
+    if config.answering:  # These are the original's --label_file and --label2ans_file.
+        answers = config.answering.answers
+        config_files[_ANSWERS] = {answer: number for number, answer in enumerate(answers)}
+        config_files["label2ans.pkl"] = list(answers)
     config_files[_FLAGS_FILE] = argparse.Namespace(**shared, **flags)
     if isinstance(card.tokenizer, WordPiece):
         config_files |= {"special_tokens_map.json": _SPECIAL_TOKENS, "added_tokens.json": {}}
