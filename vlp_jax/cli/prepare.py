@@ -1,4 +1,4 @@
-"""Turn images with captions, posts, videos with captions or transcripts, or a lexicon of idioms into a data set."""
+"""Turn images with captions, questions or labels, posts, videos with texts, or a lexicon of idioms into a data set."""
 
 import argparse
 import dataclasses
@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "annotations",
         metavar="ANNOTATIONS",
-        help="a CSV, TSV, Excel, JSON or JSON Lines file, such as Karpathy's or COCO's, a TensorFlow Datasets name, "
-        "a folder with train.json, dev.json and test.json, a WebVTT or SRT file, "
+        help="a CSV, TSV, Excel, JSON or JSON Lines file, such as Karpathy's, COCO's or VQA's, "
+        "a TensorFlow Datasets name, a folder with train.json, dev.json and test.json, a WebVTT or SRT file, "
         "a folder of pictures or videos with their texts beside them, or a lexicon of idioms",
     )
     parser.add_argument(
@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--part", metavar="I/N", default="0/1", help="write only share I (from 0) of N; the last to end finishes --out"
     )
     _add_reading_arguments(parser)
+    _add_question_arguments(parser)
     _add_split_arguments(parser)
     _add_region_arguments(parser)
     _add_clip_arguments(parser)
@@ -99,6 +100,13 @@ def _add_reading_arguments(parser: argparse.ArgumentParser) -> None:
         "--ignore-column", metavar="NAME", action="append", default=[], help="a field not to read; may be repeated"
     )
     reading.add_argument("--encoding", metavar="NAME", help="such as gbk (default: told from the file)")
+
+
+def _add_question_arguments(parser: argparse.ArgumentParser) -> None:
+    questions = parser.add_argument_group("questions and labels, whose text --caption-column names")
+    questions.add_argument("--answer-column", metavar="NAME", help="the answers to questions")
+    questions.add_argument("--label-column", metavar="NAME", help="the classes of texts, or of pictures alone")
+    questions.add_argument("--second-image-column", metavar="NAME", help="if each text is about two pictures")
 
 
 def _add_split_arguments(parser: argparse.ArgumentParser) -> None:

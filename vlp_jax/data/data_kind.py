@@ -24,7 +24,7 @@ from vlp_jax.data.regions import NO_REGIONS, FeatureInfo, Regions
 from vlp_jax.data.store import Dataset, DatasetWriter, Payload, Split, StoredExample
 
 # The options of `vlp-jax prepare` that only some kinds take. `prepare/options.py` says which flags are in each group.
-OptionGroup = Literal["contexts", "clips", "regions", "no_detector", "images", "no_images", "part"]
+OptionGroup = Literal["contexts", "clips", "regions", "no_detector", "images", "no_images", "answers", "part"]
 
 
 class DataKind(abc.ABC):
@@ -37,7 +37,8 @@ class DataKind(abc.ABC):
     contents: str  # What its data sets hold, in messages: "video clips".
     noun: str  # What the size of a split counts: "clip".
     text_noun: str = "caption"
-    made_from: Literal["pictures", "videos", "a lexicon"]  # It chooses the planner in `prepare/job.py`.
+    shared_by_copies: str = "their contents"  # In the warning that splits overlap.
+    made_from: Literal["pictures", "videos", "a lexicon"]
     option_groups: tuple[OptionGroup, ...]  # Those that it takes.
     implied_by: tuple[str, ...] = ()  # The options that make `--kind` needless.
     version: int  # Of its data sets' format. No two kinds share one.
@@ -66,6 +67,8 @@ class DataKind(abc.ABC):
             "contexts": f"--contexts goes with a lexicon of idioms. Omit it, or --kind {self.name}.",
             "clips": "The source does not seem to be about videos. Omit the options for clips, or give --kind clips.",
             "no_detector": f"--detector none is for captions, not {self.name}. Omit it, or give --kind captions.",
+            "answers": "--answer-column, --label-column and --second-image-column are for questions. "
+            f"Omit them, or --kind {self.name}.",
             "no_images": "--no-images does not go with --images, --features or --kind captions. Omit one of them.",
         }
         return messages.get(group, f"The options for {group} have no effect on {self.name}. Omit them.")

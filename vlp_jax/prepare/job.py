@@ -16,6 +16,7 @@ from vlp_jax import outputs
 from vlp_jax.console import log
 from vlp_jax.data.captions.kind import KIND as CAPTION_KIND
 from vlp_jax.data.data_kind import DataKind
+from vlp_jax.data.formats.fields import find_roles
 from vlp_jax.data.formats.opening import detect_kind, open_source
 from vlp_jax.data.formats.reading import read_rows
 from vlp_jax.data.formats.source import RecordSource
@@ -27,13 +28,14 @@ from vlp_jax.prepare.clips import plan_clips
 from vlp_jax.prepare.idioms import plan_idioms
 from vlp_jax.prepare.options import Options, Part
 from vlp_jax.prepare.plan import DatasetPlan
+from vlp_jax.prepare.questions import plan_questions
 from vlp_jax.prepare.regions import plan_annotations, plan_regions
 
-# The planner of each data kind, by what the kind is `made_from`.
+# The data kinds that have a planner of their own. Any other is made of pictures, and `plan_regions` plans it.
 _PLANNERS: dict[str, Callable[[DataKind, RecordSource, Options], DatasetPlan]] = {
-    "pictures": plan_regions,
-    "videos": plan_clips,
-    "a lexicon": plan_idioms,
+    "clips": plan_clips,
+    "idioms": plan_idioms,
+    "questions": plan_questions,
 }
 
 PathOrRows = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
@@ -96,7 +98,23 @@ def _read_and_plan(annotations: PathOrRows, options: Options) -> tuple[RecordSou
         source = _open_path(Path(annotations).expanduser(), kind, options)
     kind = kind or kind_named(detect_kind(source))
     options.check(kind)
-    return source, _PLANNERS[kind.made_from](kind, source, options)
+    plan = _PLANNERS.get(kind.name, plan_regions)(kind, source, options)
+    if kind is CAPTION_KIND and not options.kind:
+        _warn_of_unread_labels(source)
+    return source, plan
+
+
+def _warn_of_unread_labels(source: RecordSource) -> None:
+    """Name the option that reads a field of labels or answers, which may or may not matter beside captions."""
+    roles = find_roles(source.names(), "questions", source.columns)
+    for role in ("label", "answer"):
+        name = roles.get(role, [""])[0]
+        if name and not any(name in names for names in source.used.values()):
+            log.warning(
+                f"{source} is read as captions, without its field {name!r}. "
+                f"To train a model that gives those {role}s, add --{role}-column {shlex.quote(name)}. "
+                "Otherwise --kind captions says that this is meant."
+            )
 
 
 def _open_path(path: Path, kind: DataKind | None, options: Options) -> RecordSource:

@@ -139,6 +139,9 @@ class Options:
     image_column: str | None = None
     caption_column: str | None = None
     split_column: str | None = None
+    answer_column: str | None = None
+    label_column: str | None = None
+    second_image_column: str | None = None
     ignore_column: Sequence[str] = ()
     encoding: str | None = None
     seed: int = SplitSettings.seed
@@ -181,8 +184,15 @@ class Options:
             raise UserError(f"--split-by is {self.split_by}. Choose from: {', '.join(SPLIT_BY)}.")
 
     def columns(self) -> Columns:
-        file = self.video_column or self.image_column
-        return Columns(file, self.caption_column, self.split_column, tuple(self.ignore_column))
+        return Columns(
+            image=self.video_column or self.image_column,
+            caption=self.caption_column,
+            split=self.split_column,
+            ignored=tuple(self.ignore_column),
+            second_image=self.second_image_column,
+            answer=self.answer_column,
+            label=self.label_column,
+        )
 
     def split_settings(self) -> SplitSettings:
         return SplitSettings(self.seed, self.val_fraction, self.test_fraction)
@@ -214,6 +224,11 @@ class Options:
             max_bb if self.max_bb is None else self.max_bb,
         )
 
+    def check_regions(self, region_count: int | None) -> None:
+        """Refuse a setting for regions that is out of range, so that no source need be read first."""
+        self.region_settings(region_count)
+        self.grid_settings()
+
     def stated_kind(self) -> "DataKind | None":
         """Return the kind of data, if an option says or implies it. Of several implied ones, the last wins."""
         if self.kind:
@@ -237,6 +252,8 @@ class Options:
             raise UserError(f"--like decides the detector and its settings. Omit --detector, --grid, {BOX_OPTIONS}.")
         if self.grid is not None and self.sets_boxes():
             raise UserError(f"--grid is for a CLIP or SigLIP, and {BOX_OPTIONS} for a DETR. Omit one or the others.")
+        if self.answer_column and self.label_column:
+            raise UserError("--answer-column is for questions, and --label-column for classes. Omit one of them.")
         if self.features_name and not self.features:
             raise UserError("--features-name labels the files of --features. Give that folder too, or omit the name.")
         if self.no_images and (self.images or self.features):
@@ -251,6 +268,7 @@ class Options:
             "no_detector": self.detector == NO_DETECTOR,
             "images": self.images or self.image_column,
             "no_images": self.no_images,
+            "answers": self.answer_column or self.label_column or self.second_image_column,
             "part": self.part != Options.part,
         }
         return [group for group, used in in_use.items() if used]

@@ -120,8 +120,8 @@ def _warn_of_overlaps(kind: DataKind, splits: Splits, copy_keys: CopyKeys) -> No
         if shared:
             log.warning(
                 f"The source's splits overlap: {kind.count(shared):,} of the {kind.count(splits[later]):,} "
-                f"{kind.noun}s in {later} share their contents with {earlier}, so scores there will be too high: "
-                f"{some(examples, 3)}."
+                f"{kind.noun}s in {later} share {kind.shared_by_copies} with {earlier}, "
+                f"so scores there will be too high: {some(examples, 3)}."
             )
 
 

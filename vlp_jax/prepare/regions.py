@@ -51,8 +51,7 @@ Copies = Mapping[str, Hashable]  # Images have the same key if their files are e
 def plan_regions(kind: DataKind, source: RecordSource, options: Options) -> DatasetPlan:
     """Read a source of pictures with texts, and plan its data set."""
     assert isinstance(kind, RegionKind)
-    options.region_settings(kind.region_count)  # A setting out of range is refused before the source is read.
-    options.grid_settings()
+    options.check_regions(kind.region_count)
     annotations = kind.read(source, options.images)
     if (options.images or options.features) and not any(entry.has_image for entry in annotations.entries):
         raise UserError(
@@ -65,14 +64,7 @@ def plan_regions(kind: DataKind, source: RecordSource, options: Options) -> Data
 def plan_annotations(kind: RegionKind, annotations: Annotations, options: Options) -> DatasetPlan:
     """Plan a data set of annotated pictures: find the usable files, and divide the entries into splits."""
     entries = annotations.entries
-    settings = options.region_settings(kind.region_count)
-    inputs: _ImageInputs
-    if options.no_images or not any(entry.has_image for entry in entries):
-        inputs = _NoImages()
-    elif options.features:
-        inputs = _FeatureFolder(kind, annotations, options.features, options.features_name, settings)
-    else:
-        inputs = _Pictures(kind, annotations, options)
+    inputs = image_inputs(kind, annotations, options)
     names, skipped = inputs.find(entries)
     copies = inputs.copies(names)
 
@@ -89,6 +81,16 @@ def plan_annotations(kind: RegionKind, annotations: Annotations, options: Option
     splits = divide(kind, members, options.split_settings(), copy_keys, source_has_splits=has_splits(entries))
     writer = writer_from(lambda: inputs.source(splits.get("train", [])))
     return DatasetPlan(kind, splits, skipped, writer, runs_network=inputs.runs_network)
+
+
+def image_inputs(kind: RegionKind, annotations: Annotations, options: Options) -> "ImageInputs":
+    """Return the files that the options choose for the regions: the pictures, the user's npz files, or none."""
+    if options.no_images or not any(entry.has_image for entry in annotations.entries):
+        return _NoImages()
+    if options.features:
+        settings = options.region_settings(kind.region_count)
+        return _FeatureFolder(kind, annotations, options.features, options.features_name, settings)
+    return _Pictures(kind, annotations, options)
 
 
 def region_source(
@@ -121,7 +123,7 @@ def region_source(
     return PayloadSource(extractor.features, extract, origin, pictures, extractor.activity, file=file)
 
 
-class _ImageInputs(abc.ABC):
+class ImageInputs(abc.ABC):
     """The files that an extractor will read for a source's images. Only `source` may load a network."""
 
     runs_network = False
@@ -129,6 +131,10 @@ class _ImageInputs(abc.ABC):
     @abc.abstractmethod
     def find(self, entries: Sequence[ImageEntry]) -> tuple[list[str], dict[str, str]]:
         """Return the names of the entries whose files seem usable, and the reason for each of the others."""
+
+    @abc.abstractmethod
+    def glance(self, name: str) -> object:
+        """Read an image's file as cheaply as shows that it is whole. If it is not, the result is the reason."""
 
     @abc.abstractmethod
     def copies(self, names: Sequence[str]) -> list[Copies]:
@@ -139,11 +145,14 @@ class _ImageInputs(abc.ABC):
         """Return where the regions come from. A detector may learn from the entries of the `training` split."""
 
 
-class _NoImages(_ImageInputs):
+class _NoImages(ImageInputs):
     """The inputs of a data set that keeps only texts."""
 
     def find(self, entries: Sequence[ImageEntry]) -> tuple[list[str], dict[str, str]]:
         return [], {}
+
+    def glance(self, name: str) -> object:
+        return NOT_FOUND
 
     def copies(self, names: Sequence[str]) -> list[Copies]:
         return []
@@ -152,7 +161,7 @@ class _NoImages(_ImageInputs):
         return _NO_IMAGES
 
 
-class _Pictures(_ImageInputs):
+class _Pictures(ImageInputs):
     """Picture files, for the detector that the options name, if any."""
 
     def __init__(self, kind: RegionKind, annotations: Annotations, options: Options) -> None:
@@ -163,7 +172,7 @@ class _Pictures(_ImageInputs):
 
     def find(self, entries: Sequence[ImageEntry]) -> tuple[list[str], dict[str, str]]:
         images = self._images
-        names, skipped = _sift(entries, images.has, lambda name: image_or_reason(images.file(name), _GLANCE))
+        names, skipped = _sift(entries, images.has, self.glance)
         if not names:
             first = _captioned(entries)[0]
             otherwise = "" if self._kind.needs_payload else ", or take the text alone with --no-images"
@@ -173,6 +182,9 @@ class _Pictures(_ImageInputs):
             )
         log.info("Found %d of the %d images in %s", len(names), sum(entry.has_image for entry in entries), images)
         return names, skipped
+
+    def glance(self, name: str) -> object:
+        return image_or_reason(self._images.file(name), _GLANCE)
 
     def copies(self, names: Sequence[str]) -> list[Copies]:
         return [file_copies(names, self._images.file)]
@@ -213,7 +225,7 @@ class _Pictures(_ImageInputs):
         return detector
 
 
-class _FeatureFolder(_ImageInputs):
+class _FeatureFolder(ImageInputs):
     """The npz files below `folder`, matched to the images by name. `detector` says what made them."""
 
     def __init__(
@@ -243,6 +255,9 @@ class _FeatureFolder(_ImageInputs):
         names, skipped = _sift(entries, lambda name: bool(self._matches[name]), self._read)
         log.info("Found features for %d of the %d images in %s", len(names), len(self._names), self._folder)
         return names, skipped
+
+    def glance(self, name: str) -> object:
+        return self._read(name)
 
     def copies(self, names: Sequence[str]) -> list[Copies]:
         tables: list[Copies] = [archive_copies(names, self._file)]

@@ -70,14 +70,18 @@ def checked_row(row: CaptionRow) -> CaptionRow:
     if not name:
         raise FormatError("the image's name is missing. Fill it in, or delete the entry.")
 
-    words = _UNPRINTABLE.sub("", row.caption).split()
-    caption = unicodedata.normalize("NFC", " ".join(words))
+    caption = single_spaced(row.caption)
     check_limit(len(caption), MAX_CAPTION_CHARACTERS, "characters", "caption", "Shorten it, or close its quotes")
 
     split = split_name(row.split)
     if split and not _SPLIT_NAME.fullmatch(split):
         raise FormatError(f"{row.split[:80]!r} cannot be a split's name. Use train, val or test.")
     return CaptionRow(row.place, name, caption, split, _UNPRINTABLE.sub("", row.caption_id))
+
+
+def single_spaced(text: str) -> str:
+    """Return a text with single spaces and composed accents, and without control characters."""
+    return unicodedata.normalize("NFC", " ".join(_UNPRINTABLE.sub("", text).split()))
 
 
 def group_by_image(rows: Iterable[CaptionRow]) -> list[ImageEntry]:

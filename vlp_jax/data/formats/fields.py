@@ -22,7 +22,7 @@ BLANKS = ("", "na", "n/a", "#n/a", "nan", "null", "<na>")  # as spreadsheets and
 VIDEO_NAMES = "(video|clip)(path|file|filename|name|id)?|vid"
 IDIOM_NAMES = "idiom 词语|詞語 成语|成語 idioms"  # No other kind of file has these.
 _SPLIT_NAMES = "split subset partition set"
-_FILE_NAMES = (
+FILE_NAMES = (
     "filename imagefilename imagepath imgpath imagefile imagename imgname image img filepath file path photo "
     "picture images imageids? imgid photoid"
 )
@@ -43,7 +43,7 @@ _IDIOM_ROLES = {
 # For each kind of data, its roles and the names of the fields that have them. Every kind also has the role "split".
 ROLES = {
     "captions": {
-        "image": f"{_FILE_NAMES} mapkey name id",
+        "image": f"{FILE_NAMES} mapkey name id",
         "text": f"{_CAPTION_NAMES} tokens",
         "folder": "filepath folder",
         "caption id": "sentid captionid",
@@ -53,7 +53,7 @@ ROLES = {
         "words": "words tokens",
         "text": "text tweet tweettext fulltext post content sentence review comment caption",
         "id": "id postid tweetid guid",
-        "image": _FILE_NAMES,
+        "image": FILE_NAMES,
         "aspects": "aspects aspect",
         "opinions": "opinions opinion",
         "sentiment": "sentiment polarity sentimentlabel label",
@@ -61,7 +61,7 @@ ROLES = {
         "pair": "pair anp",  # an adjective and a noun that describe the picture
     },
     "clips": {
-        "image": f"(video|clip)(path|file|filename|name) {VIDEO_NAMES} {_FILE_NAMES} mapkey name id",
+        "image": f"(video|clip)(path|file|filename|name) {VIDEO_NAMES} {FILE_NAMES} mapkey name id",
         "text": f"{_CAPTION_NAMES} transcript subtitle narration query",
         "start": f"(clip|segment|t|time)?(starts?|begin|from){_TIME_SUFFIX}",
         "end": f"(clip|segment|t|time)?(ends?|stop|to){_TIME_SUFFIX}",
@@ -71,9 +71,29 @@ ROLES = {
         "size": "entitysize size",
     },
     "idioms": _IDIOM_ROLES,
-    "texts": {"text": f"{_CAPTION_NAMES} tweet post review content prompt query"},
+    "questions": {
+        "split": f"{_SPLIT_NAMES} setname",
+        "image": f"{FILE_NAMES} flickr30kid mapkey id",  # For two pictures, see `_PICTURE_PAIRS`.
+        # In SNLI-VE, sentence1 is the caption for which the picture stands.
+        "text": "question(text)? hypothesis sentence2 statement text sentence caption query prompt tweet description "
+        "title",
+        "answer": r"answers?\d* directanswers (correct|gold|gt)answers?",
+        "label": "label goldlabel labels class(name|label)? category",
+        "answer type": "answertype",
+        "id": "questionid qid qaid pairid identifier captionid id mapkey",
+    },
+    "texts": {"text": f"{_CAPTION_NAMES} tweet post review content prompt query question"},
     "passages": _IDIOM_ROLES,
 }
+_PICTURE = "(image|img|picture|photo|file)(path|file|filename|name|id)?"
+# The names of two fields that give a text's first and second picture, in order of preference.
+_PICTURE_PAIRS = [
+    (
+        f"{_PICTURE}{first}(path|file|name|id)?|{first}{_PICTURE}",
+        f"{_PICTURE}{second}(path|file|name|id)?|{second}{_PICTURE}",
+    )
+    for first, second in (("0", "1"), ("1?", "2"), ("a", "b"), ("left", "right"), ("(first)?", "second"))
+]
 
 # A data frame that is saved as CSV has in its cells whatever Python prints for its values.
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
@@ -119,10 +139,14 @@ class Columns:
     caption: str | None = None
     split: str | None = None
     ignored: tuple[str, ...] = ()
+    second_image: str | None = None
+    answer: str | None = None
+    label: str | None = None
 
     def by_role(self) -> dict[str, str]:
         """Return the names that were given, by their role."""
         names = {"image": self.image, "text": self.caption, "split": self.split}
+        names |= {"second image": self.second_image, "answer": self.answer, "label": self.label}
         return {role: name for role, name in names.items() if name}
 
 
@@ -168,14 +192,39 @@ def find_roles(header: tuple[str, ...], kind: str, columns: Columns) -> dict[str
     patterns |= {role: name_key(name) for role, name in columns.by_role().items()}
     if columns.caption:  # It may be numbered, as legend1 and legend2 are, and it replaces a post's words too.
         patterns |= {"text": rf"{name_key(columns.caption)}\d*", "words": ""}
+    if kind == "questions":
+        patterns |= _question_patterns(names, columns)
 
     roles = {}
     for role, role_patterns in patterns.items():
         if matches := matching_names(names, role_patterns):
             roles[role] = matches
+    if kind == "questions":
+        return roles | {"text": roles["text"][:1]} if "text" in roles else roles  # A question has one text.
     if not columns.caption and matching_names(roles.get("text", ()), r"description\d*"):
         roles["text"] = matching_names(names, r"(title|description)\d*")  # In a catalogue, both describe the picture.
     return roles
+
+
+def _question_patterns(names: Collection[str], columns: Columns) -> dict[str, str]:
+    """Return the patterns for the roles of questions that depend on which other fields there are."""
+    patterns = {}
+    if columns.label:
+        patterns["answer"] = ""
+    elif columns.answer:
+        patterns |= {"answer": rf"{name_key(columns.answer)}\d*", "label": ""}
+    elif matching_names(names, ROLES["questions"]["answer"]):
+        patterns["label"] = ""
+
+    pairs = list(_PICTURE_PAIRS)
+    if not matching_names(names, FILE_NAMES):  # Beside a picture, these are the sides of a box.
+        pairs.append(("left", "right"))
+    for first, second in pairs:
+        firsts = matching_names([columns.image] if columns.image else names, first)
+        seconds = matching_names([columns.second_image] if columns.second_image else names, second)
+        if firsts and seconds:
+            return patterns | {"image": name_key(firsts[0]), "second image": name_key(seconds[0])}
+    return patterns
 
 
 def matching_names(names: Collection[str], patterns: str) -> list[str]:

@@ -284,6 +284,23 @@ def _qvhighlights(record: Values) -> Iterator[Values]:
         yield record | {"start_s": start, "end_s": end}
 
 
+def _gqa(record: Values) -> Iterator[Record]:
+    """Yield a question without its program and its boxes. GQA scores open questions apart from binary ones."""
+    values = {"imageId": record["imageid"], "question": record["question"], "answer": record.get("answer")}
+    if isinstance(types := record.get("types"), dict):
+        values["answer_type"] = "open" if types["structural"] == "query" else "binary"
+    yield Record("", values | {name: record[name] for name in ("questionid", "id", "split") if name in record})
+
+
+def _nlvr2(record: Values) -> Iterator[Record]:
+    """Yield a sentence with its pictures. Those of the sentence dev-850-0-1 are dev-850-0-img0.png and -img1.png."""
+    pair = as_text(record["identifier"]).rpartition("-")[0]
+    values = {name: record[name] for name in ("identifier", "sentence", "split") if name in record}
+    yield Record(
+        "", values | {"image1": f"{pair}-img0.png", "image2": f"{pair}-img1.png", "label": record.get("label")}
+    )
+
+
 def _parsed_list(value: Any) -> Any:
     """Parse a list that a table has as text in a cell. Return any other value as it is."""
     return parse_literal(value) if isinstance(value, str) and value.startswith("[") else value
@@ -296,4 +313,6 @@ LAYOUTS = (
     RecordLayout("Chinese-CLIP", ("imageids",), _chinese_clip),
     RecordLayout("Twitter-2015", ("index", "1label", "2imageid"), _twitter_2015),
     RecordLayout("QVHighlights", ("relevantwindows",), _qvhighlights),
+    RecordLayout("GQA", ("isbalanced", "imageid", "question"), _gqa),
+    RecordLayout("NLVR2", ("lefturl", "sentence", "identifier"), _nlvr2),
 )

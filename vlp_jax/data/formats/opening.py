@@ -14,7 +14,9 @@ from typing import Any
 from vlp_jax.console import log
 from vlp_jax.data.formats.entries import SPLITS, split_name
 from vlp_jax.data.formats.fields import (
+    BLANKS,
     DEFAULT_COLUMNS,
+    FILE_NAMES,
     IDIOM_NAMES,
     VIDEO_NAMES,
     Columns,
@@ -23,10 +25,11 @@ from vlp_jax.data.formats.fields import (
     UnusableRowError,
     find_roles,
     matching_names,
+    name_key,
 )
 from vlp_jax.data.formats.paths import IMAGE_FILE, VIDEO_FILE, files_below
 from vlp_jax.data.formats.reading import decode_file, read_file
-from vlp_jax.data.formats.source import SPLIT_WORD, RecordSource
+from vlp_jax.data.formats.source import CODED_LABEL, SPLIT_WORD, RecordSource
 from vlp_jax.data.store import is_prepared
 from vlp_jax.errors import UserError
 
@@ -34,7 +37,7 @@ SIDECAR_FORMAT = "texts beside their files"  # the `format` of a source of sidec
 _KARPATHY_FILE = "dataset.json"
 
 # The suffixes of a split's file and of a video's sidecar, in order of preference.
-_SPLIT_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".xlsx")
+SPLIT_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".xlsx")
 _TRANSCRIPT_SUFFIXES = (".vtt", ".srt", ".json", ".csv", ".tsv", ".xlsx", ".txt")
 _SPLIT_IN_NAME = re.compile(rf"(?<![a-z]){SPLIT_WORD}([ab]|set|data)?(?![a-z])", re.IGNORECASE)
 _LANGUAGE_SUFFIX = re.compile(r"\.[a-z]{2,4}\d?(?:[-_]\w+)*$")  # the .en of cows.en.srt, or the .mp4 of cows.mp4.srt
@@ -43,6 +46,8 @@ _TIMED_LINE = re.compile(r"\W*(\d+:\d\d|\d[\d.]*s?(\s*(-+>?|[\t,])\s*\d[\d.]*s?[
 # The names of fields that tell a kind of data.
 _PICTURE_NAMES = "(image|img|photo|picture)(path|file|filename|name|id)?"
 _POST_NAMES = "words tweet aspects? opinions? sentiment polarity sentimentlabel emotionlabel anp"
+_CAPTIONS = "captions? sentences raw"
+_POST_LABELS = ("pos", "neg", "neu", "[{")  # How their values begin.
 _SAMPLED_RECORDS = 100
 
 
@@ -55,7 +60,8 @@ def open_source(
     if not path.is_dir():
         return read_file(path, columns, encoding)
     if files_by_split := split_files(path):
-        return _read_split_files(path, files_by_split, columns, encoding)
+        _refuse_further_splits(path)
+        return read_split_files(path, files_by_split, columns, encoding)
     if sidecars := _read_sidecars(path, videos, columns, encoding):
         return sidecars
     if is_prepared(path):
@@ -74,7 +80,7 @@ def open_source(
 def split_files(folder: Path) -> dict[str, Path]:
     """Return a folder's train.json, dev.json and their like, by split. JSON is preferred to the same in CSV."""
     files_by_split: dict[str, Path] = {}
-    for suffix in _SPLIT_SUFFIXES:
+    for suffix in SPLIT_SUFFIXES:
         for file in sorted(file for file in folder.iterdir() if file.suffix.lower() == suffix and file.is_file()):
             split = split_name(file.stem)
             if split not in SPLITS:
@@ -87,21 +93,23 @@ def split_files(folder: Path) -> dict[str, Path]:
     return {split: files_by_split[split] for split in SPLITS if split in files_by_split}
 
 
-def _read_split_files(
-    folder: Path, files_by_split: dict[str, Path], columns: Columns, encoding: str | None
-) -> RecordSource:
-    """Join the files' records, each with its file's split. Only in a folder's one file may a record name another."""
-    for file in sorted(file for file in folder.glob("[!.~]*") if file.suffix.lower() in _SPLIT_SUFFIXES):
+def _refuse_further_splits(folder: Path) -> None:
+    for file in sorted(file for file in folder.glob("[!.~]*") if file.suffix.lower() in SPLIT_SUFFIXES):
         if _SPLIT_IN_NAME.search(file.stem) and split_name(file.stem) not in SPLITS:
             raise UserError(f"{file} looks like a split. Call it train, val or test, or move it away.")
 
+
+def read_split_files(
+    folder: Path, files_by_split: dict[str, Path], columns: Columns, encoding: str | None
+) -> RecordSource:
+    """Join the files' records, each with its file's split. Only in a folder's one file may a record name another."""
     sources = {split: read_file(file, columns, encoding) for split, file in files_by_split.items()}
     records = []
     for file_split, source in sources.items():
         for place, values, fault in source.records:
             field = find_roles(tuple(values), "texts", columns).get("split", [""])[0]
             stated = split_name(str(values.get(field) or ""))
-            if len(sources) > 1 and stated in SPLITS and stated != file_split:
+            if len(sources) > 1 and stated in SPLITS and not file_split.startswith(stated):
                 raise UserError(
                     f"{place}: its {field} is {stated}, unlike its file's name. Move it, or delete that field."
                 )
@@ -192,7 +200,7 @@ def _stem(name: str) -> str:
 
 
 def detect_kind(source: RecordSource) -> str:
-    """Tell idioms, clips, posts and captions apart, by the names of the fields and by the first records' values."""
+    """Tell the kinds of data apart, by the names of the fields and by the first records' values."""
     names = source.names()
     sample = [record.values for record in source.records if not record.fault][:_SAMPLED_RECORDS]
     has_picture_field = not source.columns.image and matching_names(names, _PICTURE_NAMES)
@@ -200,6 +208,8 @@ def detect_kind(source: RecordSource) -> str:
         return "idioms"
     if not has_picture_field and _looks_like_clips(names, sample, source.columns):
         return "clips"
+    if _looks_like_questions(names, sample, source.columns):
+        return "questions"
     if _looks_like_posts(names, sample, source.columns):
         return "posts"
     if not has_picture_field and matching_names(names, VIDEO_NAMES):
@@ -231,13 +241,38 @@ def _looks_like_clips(names: tuple[str, ...], sample: Sequence[Mapping[str, Any]
     return has_bounds or has_pairs or bool(matching_names(names, "timestamps segment"))
 
 
+def _looks_like_questions(names: tuple[str, ...], sample: Sequence[Mapping[str, Any]], columns: Columns) -> bool:
+    """Return whether the records have pictures with questions or labels, and are not as well captions or posts."""
+    roles = find_roles(names, "questions", columns)
+    has_pictures = columns.image or "second image" in roles or matching_names(names, f"{FILE_NAMES} flickr30kid")
+    if not has_pictures and not ("image" in roles and "answer" in roles):
+        return False
+    if matching_names(names, f"{_CAPTIONS} {_POST_NAMES}"):
+        return "second image" in roles and "label" in roles
+    caption_roles = find_roles(names, "captions", columns)
+    may_be_captions = "image" in caption_roles and "text" in caption_roles
+    if "answer" in roles or matching_names(roles.get("text", ()), "question"):
+        has_both = "answer" in roles and matching_names(names, "question") and not columns.caption
+        return bool(has_both) or not may_be_captions
+    if "label" not in roles:
+        return False
+    labels = [str(values.get(roles["label"][0])).strip().lower() for values in sample]
+    labels = [label for label in labels if label not in (*BLANKS, "none")]
+    if "second image" in roles:
+        return True
+    if _looks_like_posts(names, sample, columns):  # "neutral" may as well stand beside "entailment".
+        return sum(not label.startswith(_POST_LABELS) for label in labels) > len(labels) / 10
+    is_coded = name_key(roles["label"][0]) == "label" and all(re.fullmatch(CODED_LABEL, label) for label in labels)
+    return not may_be_captions or (is_coded and len(set(labels)) > 1)
+
+
 def _looks_like_posts(names: tuple[str, ...], sample: Sequence[Mapping[str, Any]], columns: Columns) -> bool:
     """Return whether the records have texts that are not called captions, and the fields or labels of posts."""
     roles = find_roles(names, "posts", columns)
-    if not roles.keys() & {"text", "words"} or matching_names(names, "captions? sentences raw"):
+    if not roles.keys() & {"text", "words"} or matching_names(names, _CAPTIONS):
         return False
     if matching_names(names, _POST_NAMES):
         return True
     labels = [str(values.get(name)).lower() for name in matching_names(names, "labels?") for values in sample]
-    has_polarities_or_spans = any(label.startswith(("pos", "neg", "neu", "[{")) for label in labels)
+    has_polarities_or_spans = any(label.startswith(_POST_LABELS) for label in labels)
     return has_polarities_or_spans or (bool(labels) and "image" not in roles)

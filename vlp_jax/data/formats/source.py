@@ -23,6 +23,7 @@ from vlp_jax.data.formats.fields import (
     find_roles,
     name_key,
 )
+from vlp_jax.data.formats.paths import IMAGE_FILE
 from vlp_jax.errors import UserError, some
 
 RowT = TypeVar("RowT")
@@ -121,7 +122,7 @@ class RecordSource:
             ]
 
     def _require_roles(self, kind: str, roles: Iterable[str]) -> None:
-        options = {"text": "caption", "image": "video" if kind == "clips" else "image"}
+        options = {"text": "caption", "image": "video" if kind == "clips" else "image", "second image": "second-image"}
         for role in roles:
             if role not in self.used:
                 raise UserError(f"{self}: {missing_column_message(options.get(role, role), self.names())}")
@@ -173,11 +174,12 @@ class _Risk(NamedTuple):
     remedy: str
     name: str = ""  # a pattern that is searched for in its name, in lower case and with spaces between the words
     values: str = ".+"  # a pattern that nearly all its values match, in lower case
-    kinds: tuple[str, ...] = ("captions", "posts", "clips", "idioms")
+    kinds: tuple[str, ...] = ("captions", "posts", "clips", "idioms", "questions")
     unless_roles: tuple[str, ...] = ()  # If the source has one of these, that says what this field would.
 
 
 _YES_OR_NO = r"true|false|yes|no|[xyn]|[01](\.0)?"
+CODED_LABEL = rf"{_YES_OR_NO}|-1|2"
 _TIME = r"\d{1,7}([:.,]\d+)*"
 _SPLIT_REMEDY = "Write train, val or test in a field called split"
 _FLAG_REMEDY = "Delete the rows that it rules out, and then the field"
@@ -209,7 +211,11 @@ _RISKS = (
         values=_YES_OR_NO,
     ),
     _Risk(  # such as label: 0, for a text that does not fit its picture
-        "flags", _FLAG_REMEDY, name=r"^label$", values=rf"{_YES_OR_NO}|-1|2", kinds=("captions", "clips")
+        "flags",
+        f"{_FLAG_REMEDY}, or name it with --label-column to classify the texts",
+        name=r"^label$",
+        values=CODED_LABEL,
+        kinds=("captions", "clips"),
     ),
     _Risk(  # such as StartFrame: 10
         "times",
@@ -247,5 +253,25 @@ _RISKS = (
         name=r"aspect|target|\bterms?\b|triple|quad|^labels$|annotations|(ner|bio) tags",
         kinds=("posts",),
         unless_roles=("aspects",),
+    ),
+    _Risk(  # such as frage: Was ist das?
+        "texts",
+        "Name it with --caption-column",
+        values=r"\S+(\s+\S+){2,}",
+        kinds=("questions",),
+        unless_roles=("text",),
+    ),
+    _Risk(  # such as after: b.jpg
+        "further pictures",
+        "A text may have two: name the second with --second-image-column",
+        name=r"\d|second|other|right|after",
+        values=rf"(?!\w+://).*{IMAGE_FILE.pattern}",
+        kinds=("questions",),
+    ),
+    _Risk(  # such as choices: ["a dog", "a cat"], beside answer: 1
+        "the choices of a multiple-choice question",
+        "The model does not read those, so give each answer in words",
+        name=r"^(choices|options|(choice|option) ?[a1])$",
+        kinds=("questions",),
     ),
 )

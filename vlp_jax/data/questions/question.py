@@ -1,8 +1,10 @@
 """A question with its answers, and how a prepared data set stores those of one picture."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+from vlp_jax.data.formats.entries import ImageEntry
 from vlp_jax.data.questions.labels import Label
 from vlp_jax.data.store import Payload, Split, StoredExample
 from vlp_jax.errors import UserError
@@ -16,6 +18,26 @@ class Question(NamedTuple):
     scores: Mapping[str, float] | None  # as in `Label`
     answer_type: str = ""
     second_image: str | None = None  # The name of another picture of the same split, if the text is about two.
+
+
+@dataclasses.dataclass
+class QuestionEntry(ImageEntry):
+    """A picture with questions whose first picture it is, as `prepare` plans it."""
+
+    questions: Sequence[Question] = ()
+    is_classified: bool = False  # Whether the source calls their answers labels.
+
+    @classmethod
+    def of(cls, name: str, split: str | None, questions: Sequence[Question], is_classified: bool = False) -> Self:
+        """Return the entry whose captions are the texts of the `questions`."""
+        captions = {question.id: question.text for question in questions}
+        return cls(name, split, captions, questions=questions, is_classified=is_classified)
+
+
+def questions_of(entry: ImageEntry) -> Sequence[Question]:
+    """Return the questions of an entry that this kind of data has made."""
+    assert isinstance(entry, QuestionEntry)
+    return entry.questions
 
 
 def stored_questions(name: str, regions: Payload | None, questions: Sequence[Question]) -> StoredExample:
