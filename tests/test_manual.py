@@ -120,6 +120,8 @@ def own_files(tmp_path_factory, picture, write_video):
     for number in range(12):
         write(f"downloads/{number}.vtt", ["WEBVTT", "", "00:00:01.000 --> 00:00:15.000", " ".join(texts[number:][:6])])
     write("captions.csv", ["image,caption", *(f"{number}.jpg,{text}" for number, text in enumerate(texts))])
+    write("questions.csv", ["image,question,answer", *(f"{n}.jpg,what is it?,{things[n % 5]}" for n in range(30))])
+    write("memes.csv", ["image,text,topic", *(f"{n}.jpg,{text},{things[n % 3]}" for n, text in enumerate(texts))])
     write("clips.csv", ["video,caption", *(f"{number}.mp4,{text}" for number, text in enumerate(texts[:12]))])
     write(
         "posts.csv", ["text,image,sentiment", *(f"{t},photos/{n}.jpg,{feelings[n % 3]}" for n, t in enumerate(texts))]

@@ -72,6 +72,12 @@ def test_answers_that_look_like_blanks_or_are_no_texts_survive(save):
     assert [row["reason"] for row in found["skipped"]] == ["no answer"] * 3
 
 
+def test_a_question_without_words_is_left_out_but_a_labelled_picture_is_not(save):
+    for field, texts in {"answer": ["Hi"], "label": ["Hi", "", ""]}.items():
+        rows = [{"image": "a.jpg", field: "x"} | text for text in ({"question": "Hi"}, {"question": "NA"}, {})]
+        assert summary(preview(save("source.json", rows), kind="questions"), "text") == [(text,) for text in texts]
+
+
 def test_a_data_frame_s_column_of_numbers_gives_whole_ones(save):
     path = save("source.csv", 'image,question,answer\na.jpg,How many?,2.0\nb.jpg,Long?,10.5\nc.jpg,Which?,"[10, 0]"')
     assert summary(preview(path), "answers") == [({"2": 1},), ({"10.5": 1},), ({"10": 1, "0": 1},)]
@@ -125,7 +131,7 @@ def test_a_text_may_be_about_two_pictures(save, header, options):
         ("image,text,label\na.jpg,Hi,positive\nb.jpg,Ho,neutral", {}, "posts"),
         ("image,text,label\na.jpg,Hi,positive\nb.jpg,Ho,neutral", {"label_column": "label"}, "questions"),
         ("image,text,label\na.jpg,Hi,entailment\nb.jpg,Ho,neutral", {}, "questions"),
-        ("image,text,label\na.jpg,Hi,0\nb.jpg,Ho,1", {}, "questions"),
+        ("image,text,label\na.jpg,Hi,0\nb.jpg,Ho,1\nc.jpg,Ha,#REF!", {}, "questions"),
         ("image,text,label\na.jpg,Hi,cat\nb.jpg,Ho,dog", {"kind": "questions"}, "questions"),
         ("image,text,topic\na.jpg,Hi,cat\nb.jpg,Ho,dog", {"label_column": "topic"}, "questions"),
         ("image,statement,label\na.jpg,Hi,cat\nb.jpg,Ho,dog", {}, "questions"),

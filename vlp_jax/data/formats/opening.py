@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from vlp_jax.console import log
-from vlp_jax.data.formats.entries import SPLITS, split_name
+from vlp_jax.data.formats.entries import SPLITS, is_blank, split_name
 from vlp_jax.data.formats.fields import (
-    BLANKS,
     DEFAULT_COLUMNS,
     FILE_NAMES,
     IDIOM_NAMES,
@@ -208,7 +207,7 @@ def detect_kind(source: RecordSource) -> str:
         return "idioms"
     if not has_picture_field and _looks_like_clips(names, sample, source.columns):
         return "clips"
-    if _looks_like_questions(names, sample, source.columns):
+    if _looks_like_questions(source, names, sample):
         return "questions"
     if _looks_like_posts(names, sample, source.columns):
         return "posts"
@@ -241,8 +240,9 @@ def _looks_like_clips(names: tuple[str, ...], sample: Sequence[Mapping[str, Any]
     return has_bounds or has_pairs or bool(matching_names(names, "timestamps segment"))
 
 
-def _looks_like_questions(names: tuple[str, ...], sample: Sequence[Mapping[str, Any]], columns: Columns) -> bool:
-    """Return whether the records have pictures with questions or labels, and are not as well captions or posts."""
+def _looks_like_questions(source: RecordSource, names: tuple[str, ...], sample: Sequence[Mapping[str, Any]]) -> bool:
+    """Return whether the records have pictures with questions or labels, and would not do as captions or posts."""
+    columns = source.columns
     roles = find_roles(names, "questions", columns)
     has_pictures = columns.image or "second image" in roles or matching_names(names, f"{FILE_NAMES} flickr30kid")
     if not has_pictures and not ("image" in roles and "answer" in roles):
@@ -256,14 +256,17 @@ def _looks_like_questions(names: tuple[str, ...], sample: Sequence[Mapping[str, 
         return bool(has_both) or not may_be_captions
     if "label" not in roles:
         return False
-    labels = [str(values.get(roles["label"][0])).strip().lower() for values in sample]
-    labels = [label for label in labels if label not in (*BLANKS, "none")]
     if "second image" in roles:
         return True
+    field = roles["label"][0]
+    cells = (record.values.get(field) for record in source.records)  # All of them, since a file may be sorted by it.
+    labels = [str(cell).strip().lower() for cell in cells if cell is not None and not is_blank(str(cell))]
     if _looks_like_posts(names, sample, columns):  # "neutral" may as well stand beside "entailment".
         return sum(not label.startswith(_POST_LABELS) for label in labels) > len(labels) / 10
-    is_coded = name_key(roles["label"][0]) == "label" and all(re.fullmatch(CODED_LABEL, label) for label in labels)
-    return not may_be_captions or (is_coded and len(set(labels)) > 1)
+    if not may_be_captions:
+        return True
+    codes = [label for label in labels if re.fullmatch(CODED_LABEL, label)]  # Captions may not have such a field.
+    return name_key(field) == "label" and len(set(codes)) > 1 and len(codes) > 0.9 * len(labels)
 
 
 def _looks_like_posts(names: tuple[str, ...], sample: Sequence[Mapping[str, Any]], columns: Columns) -> bool:

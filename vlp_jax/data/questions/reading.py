@@ -21,7 +21,6 @@ from vlp_jax.data.formats.fields import (
     ROLES,
     Fields,
     FormatError,
-    UnusableRowError,
     as_list,
     as_text,
     check_limit,
@@ -34,7 +33,7 @@ from vlp_jax.data.formats.source import RecordSource, missing_column_message
 from vlp_jax.data.questions.labels import answer_key
 from vlp_jax.data.questions.published import PublishedPictures, split_in_name
 from vlp_jax.data.questions.question import Question, QuestionEntry
-from vlp_jax.errors import UserError
+from vlp_jax.errors import UserError, some
 from vlp_jax.metrics.vqa import VOTERS, vote_scores
 
 _MAX_ANSWER_CHARACTERS = 1000
@@ -57,12 +56,15 @@ def read_questions(source: RecordSource, images: Path | None = None) -> Annotati
     rows = source.read("questions", lambda fields: [_read_row(fields)], needed=("image",))
     if "second image" not in source.used and any(row.second_image for row in rows):
         source.used["second image"] = source.used["image"]  # One field lists both.
-    rows = _with_whole_numbers(_usable(rows, source))
     is_classified = "label" in source.used
     if "text" not in source.used:
         if not is_classified:
             raise UserError(f"{source}: {missing_column_message('caption', source.names())}")
         log.info(f"{source} has no texts, so its labels are those of the pictures alone.")
+    if not is_classified:  # A meme or a product may do without words.
+        source.skipped |= {row.caption.place: "no question" for row in rows if not row.caption.caption}
+        rows = [row for row in rows if row.caption.caption]
+    rows = _with_whole_numbers(_usable(rows, source))
     if not rows:
         raise UserError(f"{source} holds no questions. Check that it is the right file, or give --caption-column.")
 
@@ -82,12 +84,10 @@ def _read_row(fields: Fields) -> _Row:
     first, second = _picture_names(fields)
     text = checked_text(fields.text("text"), fields.name("text"))
     if is_blank(text):
-        if "text" in fields.roles and "label" not in fields.roles:  # A meme or a product may do without words.
-            raise UnusableRowError("no question")
         text = ""
     question_id = strip_decimal_point(fields.text("id"))
     caption = checked_row(CaptionRow(fields.place, first, text, fields.text("split"), question_id))
-    answer_type = single_spaced(fields.text("answer type"))
+    answer_type = single_spaced(fields.text("answer type")).rstrip(".")
     return _Row(caption, second, _answers(fields), "" if is_blank(answer_type) else answer_key(answer_type))
 
 
@@ -194,9 +194,11 @@ def _scores(rows: Sequence[_Row], is_classified: bool) -> list[dict[str, float] 
 
 def _log_answers(entries: Sequence[QuestionEntry]) -> None:
     scores = [question.scores for entry in entries for question in entry.questions]
-    different = len({answer_key(answer) for answers in scores for answer in answers or ()})
+    counts = collections.Counter(answer_key(answer) for answers in scores for answer in answers or ())
     texts, answers = ("texts", "labels") if entries[0].is_classified else ("questions", "answers")
-    message = f"Read {len(scores):,} {texts}, with {different:,} different {answers}."
+    message = f"Read {len(scores):,} {texts}, with {len(counts):,} different {answers}"
+    commonest = some([f"{answer[:30]} ({count:,})" for answer, count in counts.most_common()], most=8)
+    message += f": {commonest}." if counts else "."
     if withheld := scores.count(None):
         message += f" {withheld:,} have none, and cannot be scored."
     log.info(message)
