@@ -113,7 +113,7 @@ def choose_answers(
             raise UserError(f"{settings.path} has {len(answers):,} answers. Keep at most {MAX_ANSWERS:,}.")
         return answers
     if corpus.answer_list:
-        is_named_by_model = is_numbered(corpus.answer_list) and len(earlier) == len(corpus.answer_list)
+        is_named_by_model = is_numbered(corpus.answer_list) and len(earlier) >= len(corpus.answer_list)
         return tuple(earlier if is_named_by_model else corpus.answer_list)
 
     counts: collections.Counter[str] = collections.Counter()
@@ -140,10 +140,12 @@ def is_numbered(answers: Sequence[str]) -> bool:
 def logits_of(names: Sequence[str], listed: Sequence[str], numbering: Sequence[str] = ()) -> np.ndarray:
     """Return the number of each of `names` among a model's `listed` answers, or `UNLISTED`.
 
-    `numbering` is the list by which the names' files number their answers, if they do. Where that or the model's
-    has only stand-ins, the two are the same list if they are equally long.
+    `numbering` is the list by which the names' files number their answers, if they do. If it has only stand-ins, they
+    are places in the model's list, and may end early. If the model's has, the two are the same if equally long.
     """
-    if len(numbering) == len(listed) and (is_numbered(numbering) or is_numbered(listed)):
+    if numbering and is_numbered(numbering):
+        listed = numbered_answers(len(listed))
+    elif len(numbering) == len(listed) and is_numbered(listed):
         listed = numbering
     numbers = {answer_key(answer): number for number, answer in enumerate(listed)}
     return np.array([numbers.get(answer_key(name), UNLISTED) for name in names], np.int32)
