@@ -38,16 +38,17 @@ def base(config: ConfigDict) -> None:
     config.init = "google-bert/bert-base-cased"
     config.data.update(workers=4, long_captions="drop")
     config.optimizer.update(learning_rate=8e-5, warmup_steps=400, clip_norm=2.0, pack_mean_divisor=2)
+    config.model.head = "mlp"
     config.update(loss="bce", seed=42, steps=4000, log_every=100, eval_every=500)
-    config.update(examples_per_pack=64, packs_per_step=4 * 2)
+    config.update(examples_per_pack=32, packs_per_step=4 * 2)
 
 
 def base_nlvr2(config: ConfigDict) -> None:
     """The published NLVR2 recipe, as run on one GPU. It starts from a pre-trained UNITER: set init."""
     base(config)
     config.model.head = "paired_attention"
-    config.optimizer.update(learning_rate=3e-5, warmup_steps=800, pack_mean_divisor=1)
-    config.update(loss="softmax", seed=77, steps=8000, examples_per_pack=72, packs_per_step=1)
+    config.optimizer.update(learning_rate=3e-5, warmup_steps=800, pack_mean_divisor=None)
+    config.update(loss="softmax", seed=77, steps=8000, examples_per_pack=40, packs_per_step=1)
 
 
 def get_config(preset: str = "demo") -> ConfigDict:

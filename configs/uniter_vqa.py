@@ -33,14 +33,16 @@ def base(config: ConfigDict) -> None:
     config.data.update(workers=4, long_captions="drop")
     config.optimizer.update(learning_rate=8e-5, warmup_steps=600, clip_norm=2.0, pack_mean_divisor=4)
     config.update(loss="bce", head_lr_scale=10.0, seed=42, steps=6000, log_every=100, eval_every=500)
-    config.update(examples_per_pack=80, packs_per_step=5 * 4)
+    config.update(examples_per_pack=40, packs_per_step=5 * 4)
 
 
 def large(config: ConfigDict) -> None:
-    """The published recipe of UNITER-large. It starts from a pre-trained one: set init."""
+    """The published recipe of UNITER-large, as run on 8 GPUs. It starts from a pre-trained one: set init."""
     base(config)
     config.init = "google-bert/bert-large-cased"
     config.model.update(width=1024, layers=24, heads=16, ffn_width=4096)
+    config.optimizer.update(learning_rate=5e-5, warmup_steps=500, pack_mean_divisor=8)
+    config.update(steps=5000, examples_per_pack=24, packs_per_step=4 * 8)
 
 
 def get_config(preset: str = "demo") -> ConfigDict:
