@@ -48,6 +48,10 @@ HARD, FINE_TUNE = "train_itm_hard_negatives.py", "train_itm.py --biencoder_check
             p.UNITER_HARD_LARGE,
             LARGE | {"optimizer.learning_rate": 3e-5, "eval_candidates": 400},
         ),
+        ("uniter_vqa:base", 4, "train_vqa.py", p.UNITER_VQA, {}),
+        ("uniter_vqa:large", 8, "train_vqa.py", p.UNITER_VQA_LARGE, {}),
+        ("uniter_classify:base", 2, "train_ve.py", p.UNITER_VE, {}),
+        ("uniter_classify:base_nlvr2", 1, "train_nlvr2.py", p.UNITER_NLVR2, {}),
         # The preset follows the paper, and the shipped config does not.
         ("pretrain:base", 8, "pretrain.py", p.DOT_PRETRAIN, {"model.cls_concat": "none"}),
         ("retrieval:base", 1, FINE_TUNE, p.DOT_FLICKR, ONE_PACK),

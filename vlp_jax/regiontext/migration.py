@@ -166,15 +166,21 @@ def caption_limit(default: int) -> ScriptOption:
     return maps_to("data.max_txt_len", default, type_, convert=lambda limit: _ALL_PIECES if limit == -1 else limit)
 
 
+def training_stores(draft: ConfigDraft) -> tuple[list[str], list[str]]:
+    """Return the text stores in the option train_txt_dbs, and the image store of each."""
+    texts, images = draft.required("train_txt_dbs"), draft.required("train_img_dbs")
+    if len(texts) != len(images):
+        raise draft.refusal("train_img_dbs", "Give one for each of train_txt_dbs.")
+    return texts, images
+
+
 def retrieval_data(draft: ConfigDraft) -> None:
     """Set the data from the options in `SPLITS`."""
     splits = {}
     options = []
     if draft.script.trains:
-        splits["train"] = draft.required("train_txt_dbs"), draft.required("train_img_dbs")
+        splits["train"] = training_stores(draft)
         options += ["train_txt_dbs", "train_img_dbs"]
-        if len(draft["train_txt_dbs"]) != len(draft["train_img_dbs"]):
-            raise draft.refusal("train_img_dbs", "Give one for each of train_txt_dbs.")
         draft.required("val_txt_db")
     for split in ("val", "test"):
         if draft[f"{split}_txt_db"]:
@@ -185,9 +191,12 @@ def retrieval_data(draft: ConfigDraft) -> None:
     set_stores(draft, splits, *options)
 
 
-def set_stores(draft: ConfigDraft, splits: _SplitFolders, *options: str) -> None:
+def set_stores(draft: ConfigDraft, splits: _SplitFolders, *options: str, answer_file: Path | None = None) -> None:
     """Set the data to these stores, which come from `options`. An evaluation scores the last split."""
-    draft.set("data.path", _store_list(draft, "stores", splits), *options)
+    stores = _store_list(draft, "stores", splits)
+    if answer_file:
+        stores = SideFile(stores.name, {**stores.content, "ans2label": str(answer_file)})
+    draft.set("data.path", stores, *options)
     text_stores, _ = next(iter(splits.values()))
     _set_tokenizer(draft, text_stores[0])
     if not draft.script.trains:
@@ -266,7 +275,7 @@ def pretraining_data(tasks_type: type[Tasks]) -> DraftRule:
         datasets: list[DatasetEntry] = draft.required("train_datasets")
         _set_datasets(draft, datasets, tasks_type)
         _set_tokenizer(draft, datasets[0].db[0])
-        set_accumulated_batch(draft, round(_mean_batch_size(draft, datasets)), summed=True)
+        set_accumulated_batch(draft, round(mean_batch_size(draft, datasets)), summed=True)
         if short := sorted(task for task in trained_tasks(draft) if task.endswith(("_blind", "_only_i"))):
             draft.notes.append(
                 f"Packs of {', '.join(short)} hold as many examples as others. The original's held more."
@@ -334,19 +343,23 @@ def _validation_sets(draft: ConfigDraft, datasets: Sequence[DatasetEntry]) -> di
     return paired
 
 
-def _mean_batch_size(draft: ConfigDraft, datasets: Sequence[DatasetEntry]) -> float:
-    """Return the mean over the steps of the examples in a micro-batch: measured on the stores, or else estimated."""
+def mean_batch_size(draft: ConfigDraft, datasets: Sequence[DatasetEntry], *, texts: int = 1, images: int = 1) -> float:
+    """Return the mean over the steps of the examples in a micro-batch: measured on the stores, or else estimated.
+
+    The model reads an example's text so many times as `texts` says, and an example has so many `images`.
+    """
     regions = BoxOptions(**_map_regions(draft))
     max_pieces = draft.settings["data.max_txt_len"].value
     try:
-        lengths = [_sample_lengths(draft, dataset, regions, max_pieces) for dataset in datasets]
+        lengths = [_sample_lengths(draft, dataset, regions, max_pieces, texts) for dataset in datasets]
     except (UserError, OSError) as error:
-        max_regions = draft.settings["data.max_bb"].value
-        estimate = examples_in_budget(draft, np.array([max_regions + min(max_pieces, _USUAL_PIECES)]))
+        max_regions = images * draft.settings["data.max_bb"].value
+        estimate = examples_in_budget(draft, np.array([max_regions + texts * min(max_pieces, _USUAL_PIECES)]))
+        fewest = _batch_size(draft, max_regions + texts * max_pieces)
         draft.notes.append(
             f"examples_per_pack={estimate:.0f} is an estimate, since train_batch_size counts tokens and the stores "
             f"could not be measured ({str(error).partition('. ')[0]}). With the longest examples allowed it would be "
-            f"{_batch_size(draft, max_regions + max_pieces)}. For the true figure, migrate where the stores are."
+            f"{fewest}. For the true figure, migrate where the stores are."
         )
         return estimate
     means = [examples_in_budget(draft, sample) for sample in lengths]
@@ -357,8 +370,10 @@ def _mean_batch_size(draft: ConfigDraft, datasets: Sequence[DatasetEntry]) -> fl
     return float(np.average(means, weights=shares if any(shares) else None))
 
 
-def _sample_lengths(draft: ConfigDraft, dataset: DatasetEntry, regions: BoxOptions, max_pieces: int) -> np.ndarray:
-    """Return the pieces plus regions of a random sample of the training captions, in random order."""
+def _sample_lengths(
+    draft: ConfigDraft, dataset: DatasetEntry, regions: BoxOptions, max_pieces: int, texts: int
+) -> np.ndarray:
+    """Return `texts` times the pieces, plus the regions, of a sample of the training texts, in random order."""
     text_folders = [draft.paths.locate(db) for db in dataset.db]
     image_folders = [draft.paths.locate(img) for img in dataset.img]
     for pair in zip(text_folders, image_folders, strict=True):
@@ -370,9 +385,11 @@ def _sample_lengths(draft: ConfigDraft, dataset: DatasetEntry, regions: BoxOptio
     parts = []
     for store, image_folder in zip(stores, image_folders, strict=True):
         sample = np.flatnonzero((store.index["lengths"] <= max_pieces) & (rng.random(len(store)) < share))
-        images, places = np.unique(store.index["caption_images"][sample], return_inverse=True)
+        shown = np.concatenate([store.index[column][sample] for column in store.image_columns])
+        images, places = np.unique(shown, return_inverse=True)
         region_counts = _count_regions(image_folder, store.index["image_names"][images], regions)
-        parts.append(store.index["lengths"][sample] + region_counts[places])
+        shown_regions = region_counts[places].reshape(len(store.image_columns), -1).sum(0)
+        parts.append(texts * store.index["lengths"][sample] + shown_regions)
     if not sum(map(len, parts)):
         raise UserError(f"{dataset.name} has no caption within max_txt_len")
     return rng.permutation(np.concatenate(parts))

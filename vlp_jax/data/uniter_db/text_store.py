@@ -45,6 +45,11 @@ class TextStore:
     def __len__(self) -> int:
         return len(self.index["ids"])
 
+    @property
+    def image_columns(self) -> tuple[str, ...]:
+        """The columns of `index` that have the numbers of each text's images."""
+        return ("caption_images", "second_images") if self.task == "NLVR2" else ("caption_images",)
+
     @functools.cached_property
     def targets(self) -> CachedArrays:
         """The answers of all texts, as `target_arrays` gives them. The first use reads every record."""
@@ -140,7 +145,7 @@ class TextStore:
         """Return the images' names, the number of each text's image, and for NLVR2 that of its second one."""
         path = self.folder / _IMAGE_OF
         images_of = files.read_json_object(path, huge=True)
-        columns = ("caption_images", "second_images") if self.task == "NLVR2" else ("caption_images",)
+        columns = self.image_columns
         images: dict[str, int] = {}
         numbers = []
         for text_id in ids:
