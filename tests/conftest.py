@@ -248,6 +248,8 @@ def tiny_config(tiny_overrides, make_posts, make_clips, make_pictures):
             sizes = {"width": 16, "layers": 2, "image_size": 8, "patch_size": 4}
             tiny = {"model": sizes} | {key: value for key, value in tiny.items() if not key.startswith("model")}
             tiny["data.path"] = make_pictures()
+        if recipe.endswith(("_vqa", "_classify")):
+            tiny["data.path"] = "demo:questions"
         if recipe == "affection":
             tiny |= {"data.path": "demo:idioms", "data.max_contexts": 1}
         return tiny | ({"data.path": make_posts()} if recipe.startswith("mabsa") else {}) | dict(overrides)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.conftest import WORDS
-from vlp_jax import catalogue
+from vlp_jax import catalogue, cli
 from vlp_jax.data.captions.kind import KIND
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.store import StoredExample
@@ -128,6 +128,30 @@ def test_a_run_reports_each_figure_beside_chance_and_saves_its_predictions(tiny_
     assert scores["contrast/acc"] == pytest.approx(np.mean([one["label"] == one["predicted"] for one in verdicts]))
     assert scores["contrast/chance_acc"] == pytest.approx(max(map(labels.count, labels)) / 14)
     assert all(row["words"][word["word"]] == word["label"] for row in rows for word in row["targets"][1:])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("caption_rate", "tagged"), [(0.25, True), (0, True), (0.25, False)])
+def test_a_shortcut_finds_polluted_texts_from_the_start(tiny_run, tmp_path, capsys, caption_rate, tagged):
+    rng = np.random.default_rng(0)
+    vocabulary = [first + second for first in "bdfghk" for second in ("an", "et", "ix", "op", "ur")]
+    meaning = dict(zip(vocabulary, rng.normal(size=(30, 40)), strict=True))
+
+    def image(name):
+        words = rng.choice(vocabulary, 4, replace=False).tolist()
+        features = sum(meaning[word] for word in words)[None]
+        regions = Regions(features, np.zeros((1, 4)), tags=tuple(words[1:]) if tagged else ())
+        return StoredExample(name, regions, {name: " ".join(words)})
+
+    splits = {split: [image(f"{split}{n}") for n in range(200)] for split in ("train", "val")}
+    KIND.write(tmp_path / "set", FeatureInfo("made up", 40, 0), splits)
+    flags = {"data.path": tmp_path / "set", "model.shortcut": True, "texta_false_prob": caption_rate, "steps": 1}
+    assert tiny_run(NAME, tmp_path / "run", flags | {"examples_per_pack": 50}) == 0
+    scores = json.loads((tmp_path / "run" / "eval.json").read_text())["val"]
+    assert scores["contrast/acc"] > 0.75 and scores["contrast/chance_acc"] < 0.6
+
+    assert cli.main(["export", str(tmp_path / "run"), "--out", str(tmp_path / "out")]) == 0
+    assert "no shortcut, so it is left out" in "".join(capsys.readouterr())
 
 
 @pytest.mark.parametrize(
