@@ -108,6 +108,8 @@ def test_every_golden_checkpoint_is_covered(golden):
     patterns = ("weights*.safetensors", "model.safetensors", "*.pt", "*.pth", "*.bin.*", "pytorch_model.bin")
     found = {str(path.relative_to(golden)) for pattern in patterns for path in golden.rglob(pattern)}
     checkpoints = {name for name in found if "/data/" not in name and "/expected/" not in name}
+    runs = ("oscar/pretrain/", "oscar/vqa/", "oscar/gqa/", "uniter/answering/")  # Their recipes' tests export them.
+    checkpoints = {name for name in checkpoints if not name.startswith(runs)}
     assert checkpoints == {*USUAL, *OTHERS, *RECORDED, *OF_VARIANTS}
 
 

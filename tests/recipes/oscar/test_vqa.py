@@ -115,7 +115,7 @@ def test_a_model_of_two_answers_is_no_retrieval_model_after_export(tiny_model, t
 def test_predict_gives_the_originals_probabilities(tmp_path, capsys):
     data, model = GOLDEN / "vqa" / "data", tmp_path / "model"
     answers = data / "trainval_ans2label.pkl"
-    assert cli.main(["convert", str(CHECKPOINTS["vqa"]), "--answers", str(answers), "--out", str(model)]) == 0
+    assert cli.main(["convert", str(CHECKPOINTS["vqa"]), str(model), "--answers", str(answers)]) == 0
     expected_NA = 1 / (1 + np.exp(-load_file(GOLDEN / "vqa" / "case.safetensors")["logits"]))
     questions = json.loads((data / "val2014_qla_mrcnn.json").read_text())
 
@@ -150,7 +150,7 @@ def test_a_model_of_texts_alone_answers_without_a_picture_and_does_not_export(ti
 
 @pytest.mark.parametrize(("name", "scale", "keeps_head"), [("pretrain", 0, False), ("gqa", 3, True), ("gqa", 0, False)])
 def test_a_start_gives_its_trunk_and_a_head_of_the_same_shape(tiny_settings, name, scale, keeps_head):
-    flags = ON_FILES | {"init": str(CHECKPOINTS[name]), "model": {}, "model.cls_hidden_scale": scale}
+    flags = ON_FILES | {"init": str(CHECKPOINTS[name]), "model": {"max_seq_length": 17, "cls_hidden_scale": scale}}
     start, earlier = OscarVqa.starting_model(tiny_settings(flags, NAME)), loaded(CHECKPOINTS[name])[0].weights
     kept = ("trunk/", "answer_head/") if keeps_head else "trunk/"
     assert start.weights.keys() == {path for path in earlier if path.startswith(kept)}
