@@ -104,7 +104,8 @@ class PreparedCorpus(Corpus):
         if bare:
             raise UserError(
                 f"{dataset.root} holds posts, {bare} of them without an image, and this needs an image for every text. "
-                "Use it with a mabsa recipe, or prepare it again with --kind captions, which leaves those out."
+                "Use it with a mabsa recipe, or prepare it again with --kind captions, which leaves those out. "
+                "To classify the others, prepare it with --label-column NAME."
             )
         self._dataset = dataset
         self.root = dataset.root

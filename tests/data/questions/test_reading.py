@@ -90,6 +90,12 @@ def test_ten_answers_are_votes(save):
     assert summary(found, "answers", "answer_type") == [({"2": 1, "3": 0.9, "pair": 0.6, "many": 0.3}, "number")]
 
 
+def test_one_blank_among_ten_answers_leaves_them_votes(save):
+    lists = (["yes"] * 8 + ["no", ""], ["yes", "no"] + [""] * 8)
+    found = preview(save("source.json", [{"image": "a.jpg", "question": "Is it?", "answers": one} for one in lists]))
+    assert [row["answers"]["no"] for row in found["rows"]] == [0.3, 1]
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_a_table_gives_back_what_was_written(save, seed):
     rng = random.Random(seed)
@@ -168,6 +174,7 @@ def test_pictures_may_have_labels_alone(save):
     ("table", "options", "message"),
     [
         ("image,question,reply\na.jpg,What?,cat", {}, "found no answer among .*--answer-column"),
+        ("image,question,reply,split\na.jpg,What?,cat,test\nb.jpg,What?,dog,train", {}, "found no answer among"),
         ("image,frage,answer\na.jpg,Was?,cat", {}, "found no caption among .*--caption-column"),
         ("image,spruch,label\na.jpg,Das ist gut,cat", {}, "'spruch' looks like texts.*--caption-column"),
         ("image,after,question,answer\na.jpg,b.jpg,What?,cat", {}, "--second-image-column"),

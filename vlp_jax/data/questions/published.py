@@ -21,7 +21,8 @@ from vlp_jax.data.formats.source import RecordSource
 from vlp_jax.errors import UserError
 
 _HEAD_BYTES = 2**16  # So much of a file is read to tell what it holds.
-_QUESTION_FIELD = re.compile(r'"(question|flickr30k_id|left_url)"\s*:|\A.*\bquestion\b', re.IGNORECASE)
+# A key of JSON, or a word in a table's first line, that tells questions, SNLI-VE or NLVR2.
+_QUESTION_FIELD = re.compile(r'"(question|flickr30k_id|left_url)"\s*:|\A[^\n{]*\bquestion\b', re.IGNORECASE)
 _SPLIT_IN_NAME = re.compile(
     r"(?<![a-z])(?P<split>test[-_]?dev|(?:train|test)(?:ing)?|val(?:id|idation)?|dev)(?:set|data)?"
     r"(?P<part>\d(?!\d)|[-_](?:un)?seen)?(?![a-z])"
@@ -35,7 +36,7 @@ _UNIQUE_NAME = re.compile(r"(?:\w+_)?(\d{12}|(?:train|dev|test\d)-\d+-\d+-img[01
 def is_published(path: Path) -> bool:
     """Return whether `path` is one of VQA's files, or a folder with those or with other questions in split files."""
     if not path.is_dir():
-        return bool(_vqa_list(path))
+        return path.is_file() and bool(_vqa_list(path))
     return bool(_vqa_files(path)) or any(_QUESTION_FIELD.search(_head(file)) for file in _split_files(path)[:3])
 
 
@@ -54,7 +55,7 @@ def _head(file: Path) -> str:
     try:
         with file.open("rb") as stream:
             data = stream.read(_HEAD_BYTES)
-    except (OSError, ValueError):
+    except OSError:
         return ""
     return data.decode(json.detect_encoding(data), errors="ignore")
 
@@ -115,7 +116,7 @@ def _vqa_pairs(path: Path) -> list[tuple[Path, Path | None]]:
     """Return each file of questions with its annotations, if it has any: a folder's, or the pair that `path` is in."""
     if path.is_dir():
         found = _vqa_files(path)
-    elif held := _vqa_list(path):
+    elif path.is_file() and (held := _vqa_list(path)):
         home = path.parent
         if home.absolute().name.lower() in ("questions", "annotations"):
             home = home.absolute().parent

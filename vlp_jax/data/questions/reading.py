@@ -112,7 +112,9 @@ def _answers(fields: Fields) -> list[str]:
         if isinstance(value, str) and _LIST_OF_NUMBERS.fullmatch(value):
             value = parse_literal(re.sub(r"(?<=[\d.])\s+(?=[-\d])", ",", value)) or value  # NumPy writes no commas.
         answers += [_answer_text(item, name) for item in as_list(value)]
-    return [answer for answer in answers if answer]
+    given = [answer for answer in answers if answer]
+    has_a_blank_vote = len(answers) == VOTERS == len(given) + 1  # Without it, the nine others would all score 1.
+    return answers if has_a_blank_vote and "label" not in fields.roles else given
 
 
 def _answer_text(item: Any, field: str) -> str:
@@ -139,7 +141,8 @@ def _usable(rows: list[_Row], source: RecordSource) -> list[_Row]:
         unfit.update(single)
     rows = [row for row in rows if row.caption.place not in unfit]
 
-    if rows and not any(row.answers for row in rows) and rows[0].caption.split in ("", "train"):
+    has_training_rows = any(row.caption.split in ("", "train") for row in rows)
+    if has_training_rows and not any(row.answers for row in rows):
         return _as_test_questions(rows, source)
     kept = []
     for row in rows:
