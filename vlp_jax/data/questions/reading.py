@@ -74,7 +74,7 @@ def read_questions(source: RecordSource, images: Path | None = None) -> Annotati
         entries.append(QuestionEntry.of(row.caption.image, row.caption.split or None, [question], is_classified))
     _log_answers(entries)
     names = list(dict.fromkeys(entry.name for entry in entries))
-    return Annotations(entries, PublishedPictures(picture_folder(source.path, names, images)))
+    return Annotations(list(entries), PublishedPictures(picture_folder(source.path, names, images)))
 
 
 # One record.
@@ -107,7 +107,7 @@ def _picture_names(fields: Fields) -> tuple[str, str | None]:
 def _answers(fields: Fields) -> list[str]:
     """Return all answers of a record. Several fields may have them, and each may hold a list."""
     answers = []
-    for name in fields.roles.get("label") or fields.roles.get("answer", ()):
+    for name in fields.roles.get("label") or fields.roles.get("answer", []):
         value = fields.values[name]
         if isinstance(value, str) and _LIST_OF_NUMBERS.fullmatch(value):
             value = parse_literal(re.sub(r"(?<=[\d.])\s+(?=[-\d])", ",", value)) or value  # NumPy writes no commas.
