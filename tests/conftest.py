@@ -249,7 +249,7 @@ def tiny_config(tiny_overrides, make_posts, make_clips, make_pictures):
             tiny = {"model": sizes} | {key: value for key, value in tiny.items() if not key.startswith("model")}
             tiny["data.path"] = make_pictures()
         if recipe.endswith(("_vqa", "_classify")):
-            tiny["data.path"] = "demo:questions"
+            tiny["data.path"] = "demo:questions" if recipe.endswith("_vqa") else "demo:labels"
         if recipe == "affection":
             tiny |= {"data.path": "demo:idioms", "data.max_contexts": 1}
         return tiny | ({"data.path": make_posts()} if recipe.startswith("mabsa") else {}) | dict(overrides)

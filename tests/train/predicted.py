@@ -53,6 +53,11 @@ def _figures(table, rows):
     if "labels" in rows[0]:
         ours, theirs = ({(r["id"], s["from"], s["to"]) for r in rows for s in r[key]} for key in ("aspects", "labels"))
         return {"ae_rec": round(100 * len(ours & theirs) / len(theirs), 2)}
+    if table == "answers":
+        return {"acc": 100 * np.mean([row["score"] for row in rows])}
+    if table == "pretrain":  # Oscar's has the contrast's verdict first, and then the masked words.
+        verdicts, words = [row["targets"][0] for row in rows], [word for row in rows for word in row["targets"][1:]]
+        return {"contrast/acc": _accuracy(verdicts), "mlm/acc": _accuracy(words)}
     targets = [target for row in rows for target in row["targets"]]
     assert min((target["region"] for target in targets if "region" in target), default=0) == 0
     if "error" in targets[0]:

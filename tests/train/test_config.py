@@ -42,6 +42,7 @@ def test_every_recipe_has_its_presets(recipe, preset):
     found = check_settings(catalogue.recipes()[recipe].settings_type, read_config(f"{recipe}:{preset}", {}))
     demos = {"mabsa": "demo:posts", "clip4mc": "demo:clips", "affection": "demo:idioms"}
     synthetic = demos.get(recipe.partition("_")[0], "demo:shapes")
+    synthetic = {"vqa": "demo:questions", "classify": "demo:labels"}.get(recipe.partition("_")[2], synthetic)
     assert (found.recipe, found.data.path) == (recipe, synthetic if preset == "demo" else "")
 
 

@@ -169,7 +169,8 @@ def test_packs_with_nothing_to_score_give_no_loss_and_no_gradient(tiny_recipe, r
         stream = PackStream(source.task, source.name, 0)
         packs = [stream.empty]
         if not source.mined and "scored" in (pack := stream.load(Cursor())):
-            packs.append(pack | {"scored": stream.empty["scored"]})
+            flags = ("scored", "real") if name == "oscar_pretrain" else ("scored",)  # It also scores each example.
+            packs.append(pack | {key: stream.empty[key] for key in flags})
         for pack in packs:
             inputs = shard_packs([pack], run.mesh)
             if proposer := run.stepper.proposers.get(source.objective):

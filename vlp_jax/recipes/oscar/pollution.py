@@ -87,7 +87,7 @@ class PollutionTask(PairTask):
         longest_second = self._text_lengths[self._captions :].max()
         if longest_second and self.sample_mode == ANY_TEXT:
             longest_second = max(longest_second, longest_caption)
-        tokens = min(self.slots, text_slots(longest_caption, longest_second))
+        tokens = np.minimum(self.slots, text_slots(longest_caption, longest_second))
         return {name: int(size) for name, size in _sizes(tokens, self.pairs.region_counts.max()).items()}
 
     def _wrong_captions(self, true_X: np.ndarray, rng: np.random.Generator) -> np.ndarray:

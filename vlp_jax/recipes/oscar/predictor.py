@@ -141,6 +141,7 @@ class OscarAnswerer(Answerer, _OscarPredictor):
     """An Oscar model that was trained to answer questions."""
 
     task = "vqa"
+    _module: Oscar
 
     def __init__(self, name: str, model: Model) -> None:
         super().__init__(name, model)

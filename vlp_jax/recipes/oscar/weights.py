@@ -18,7 +18,7 @@ from vlp_jax.data.regions import ORIGINAL_DETECTOR, FeatureInfo
 from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.data.tokenizers.wordpiece import WordPiece
 from vlp_jax.errors import UserError
-from vlp_jax.nn.answering import AnswerConfig, numbered_answers
+from vlp_jax.nn.answering import AnswerConfig, AnswerLoss, numbered_answers
 from vlp_jax.recipes.oscar.guidance import Guidance
 from vlp_jax.recipes.oscar.model import BOX_COLUMNS, ClassifierConfig, MaskType, Oscar, OscarConfig, OscarTask
 from vlp_jax.recipes.oscar.tasks import Lengths
@@ -163,7 +163,7 @@ def _read_task(source: TorchCheckpoint, labels: int, *, predicts_words: bool) ->
 
 def _read_answers(source: TorchCheckpoint, labels: int) -> AnswerConfig:
     stated = source.config.get("loss_type", "bce")
-    loss = stated if stated in ("bce", "kl") else "softmax"  # The original takes any other name for cross-entropy.
+    loss: AnswerLoss = stated if stated in ("bce", "kl") else "softmax"  # Any other name means cross-entropy.
     return AnswerConfig(_saved_answers(source, labels) or numbered_answers(labels), "vqa", loss)
 
 
