@@ -142,7 +142,7 @@ def test_any_text_is_parsed_or_refused():
     for _ in range(3000):
         words = rng.choices(pieces, k=rng.randint(0, 8))
         with contextlib.suppress(UserError):
-            command = parse_command(rng.choice([words, [" ".join(words)], ["".join(words)]]), ["a.py"], {})
+            command = parse_command(rng.choice([words, [" ".join(words)], ["".join(words)]]), ["a.py"], {}, {})
             assert (command.processes() or (0,))[0] >= 0
             parsed += command.script == "a.py"
     assert parsed > 50

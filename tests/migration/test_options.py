@@ -18,6 +18,9 @@ from vlp_jax.regiontext import migration as shared
 
 OSCAR = {"model_name_or_path": "/m", "eval_model_dir": "/m", "evaluate_during_training": True, "do_test": True}
 OSCAR |= {"save_steps": 10}
+OSCAR_QUESTIONS = {"model_name_or_path": "/m", "output_dir": "/m", "data_dir": "/d", "label_file": "/a.pkl"}
+OSCAR_QUESTIONS |= {"evaluate_during_training": True, "do_eval": True}
+OSCAR_CORPUS = {"model_name_or_path": "bert-base-cased", "data_dir": "/d", "dataset_file": "c", "max_grad_norm": 10}
 MABSA = {"dataset": [["MVSA", "info.json"]]}
 USUAL = {
     "uniter": {
@@ -36,13 +39,18 @@ USUAL = {
         "train_itm.py": p.DOT_FLICKR | {"teacher_checkpoint": "/t.pt", "caption_score_weight": 0.5},
         "eval_itm.py": p.DOT_EVALUATION | {"biencoder_checkpoint": "/m"},
     },
-    "oscar": {"": OSCAR},
+    "oscar": {
+        "run_vqa.py": OSCAR_QUESTIONS | {"txt_data_dir": "/t", "data_label_type": "mask"},
+        "run_gqa.py": OSCAR_QUESTIONS | {"loss_type": "xe"},
+        "run_oscarplus_pretrain.py": OSCAR_CORPUS,
+        "": OSCAR,
+    },
     "mabsa": {"": MABSA},
     "clip4mc": {"": {}},
     "affection": {"": p.affection() | {"model": "affection-compose"}},
 }
 # Mapped, though another value need not change a setting: they pick the script's table, or only the weights' layout.
-CHOOSING = {"do_train", "do_test", "do_eval", "scst", "txt_model_type", "cross_image_eval"}
+CHOOSING = {"do_train", "do_train_val", "do_test", "do_eval", "scst", "txt_model_type", "cross_image_eval"}
 
 
 def another(option, value):
@@ -138,7 +146,7 @@ CAPTIONING, RETRIEVAL = (p.oscar(script, 1e-5, 8, 1, "") for script in ("caption
         ("affection", 'bash docker_infer.sh official "MODEL=chengyubert-dual"', None, "ChID cloze task, which"),
         ("affection", "python train_competition.py", None, "ChID cloze task, which"),
         ("uniter", "python train_itm.py --seed 1", None, "train_txt_dbs is not set"),
-        ("oscar", f"{CAPTIONING} --use_cbs", None, "Constrained beam search is not implemented"),
+        ("oscar", f"{CAPTIONING} --use_cbs", None, "Constrained beam search is not supported"),
         ("oscar", f"{CAPTIONING} --scst --sc_beam_size 2", None, "Sampled beam search crashes"),
         ("oscar", f"{CAPTIONING} --scst 1", None, "--scst is a switch"),
         ("oscar", f"{RETRIEVAL} --loss_type bce", None, "--loss_type ('bce') is refused"),

@@ -71,8 +71,13 @@ class ShellCommand:
         return listed.count(",") + 1 if re.fullmatch(r"(\d+|GPU-[\w-]+)(,(\d+|GPU-[\w-]+))*", listed) else None
 
 
-def parse_command(words: Sequence[str], scripts: Collection[str], environment: Mapping[str, str]) -> ShellCommand:
-    """Parse the words of a command, or one string that holds it all. `scripts` are the file names to look for."""
+def parse_command(
+    words: Sequence[str], scripts: Collection[str], environment: Mapping[str, str], short_flags: Mapping[str, str]
+) -> ShellCommand:
+    """Parse the words of a command, or one string that holds it all.
+
+    `scripts` are the file names to look for, and `short_flags` gives the long form of flags such as -j.
+    """
     if len(words) == 1:
         words = _find_command(words[0], _PASTED, scripts, environment)
     else:  # Line breaks that were pasted from another shell leave words behind.
@@ -85,7 +90,9 @@ def parse_command(words: Sequence[str], scripts: Collection[str], environment: M
     arguments: list[str] = []
     flags: list[tuple[str, list[str]]] = []
     for word in after:
-        if word.startswith("--") and len(word) > 2:
+        if word[:2] in short_flags:
+            flags.append((short_flags[word[:2]], [word[2:]] if word[2:] else []))
+        elif word.startswith("--") and len(word) > 2:
             name, equals, value = word[2:].partition("=")
             flags.append((name, [value] if equals else []))
         elif flags:

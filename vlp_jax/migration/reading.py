@@ -122,12 +122,13 @@ def _read_command(
     """Return the command that starts Python. With a shell script, `words` may only add variables and flags."""
     unsupported = {name: task for task in original.unsupported for name in task.scripts}
     script_files = [*_files_of(original.scripts), *original.wrappers, *unsupported]
-    command = parse_command(words, script_files, environment)
+    command = parse_command(words, script_files, environment, original.short_flags)
     if shell_script:
         if command.script or command.arguments:
             raise UserError(f"There are two commands, that of {shell_script} and the one after --. Give only one.")
         variables = [f"{name}={value}" for name, value in command.variables.items()]
-        inner = parse_command([*variables, "bash", str(shell_script)], script_files, environment)
+        launch = [*variables, "bash", str(shell_script)]
+        inner = parse_command(launch, script_files, environment, original.short_flags)
         command = dataclasses.replace(inner, flags=[*inner.flags, *command.flags])
     if command.script in unsupported:
         raise unsupported[command.script].refusal(command.script)

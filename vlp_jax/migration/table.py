@@ -157,12 +157,11 @@ class UnsupportedTask:
     title: str
     scripts: Sequence[str]
     matches: Callable[[Mapping[str, Any]], bool] = lambda options: False  # whether a file of options is of this task
+    remedy: str = "Keep running it with the original's code."
 
     def refusal(self, source: object) -> UserError:
         """Return the error for a script or a file of options that is of this task."""
-        return UserError(
-            f"{source} is for {self.title}, which vlp_jax does not support. Keep running it with the original's code."
-        )
+        return UserError(f"{source} is for {self.title}, which vlp_jax does not support. {self.remedy}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -179,4 +178,5 @@ class Original:
     mounts: Mapping[str, str] = dataclasses.field(default_factory=dict)  # of its container, from its checkout
     # Those of its shell scripts that are too intricate to read, each with a function that gives the command it runs.
     wrappers: Mapping[str, Callable[[ShellCommand], ShellCommand]] = dataclasses.field(default_factory=dict)
+    short_flags: Mapping[str, str] = dataclasses.field(default_factory=dict)  # such as -j, each with its long form
     unsupported: Sequence[UnsupportedTask] = ()

@@ -54,6 +54,8 @@ _LARGE = dict(zip(_SIZE_KEYS.values(), (24, 1024, 16, 4096), strict=True))
 _PUBLISHED_CONFIGS = {
     **dict.fromkeys(("uniter-base.json", "img_base.json", "bert_base.json", "bert-base-cased"), _BASE),
     **dict.fromkeys(("uniter-large.json", "bert-large-cased"), _LARGE),
+    "bert-base-uncased": _BASE,
+    "bert-large-uncased": _LARGE,
 }
 
 _SplitFolders = Mapping[str, tuple[Sequence[str], Sequence[str]]]  # each split's text stores and image stores
