@@ -270,7 +270,7 @@ class CorpusSplit(SplitFiles):
 
     def _look_up(self, keys: np.ndarray, table_of: Callable[[_Source], tuple[Path, CachedArrays]]) -> Iterator[str]:
         """Yield the text that each key has in the table of its source, and "" for an empty key."""
-        tables = []
+        tables: list[CachedArrays] = []
         table_numbers = np.full(len(keys), -1, np.int32)
         rows = np.zeros(len(keys), np.int64)
         for source, _, positions, ids in self._groups(keys):
@@ -279,7 +279,7 @@ class CorpusSplit(SplitFiles):
             tables.append(table)
             rows[positions] = self._find(ids, table["keys"], path)
         for number, row in zip(table_numbers, rows, strict=True):
-            yield stored_text(tables[number], "texts", row) if number >= 0 else ""
+            yield stored_text(tables[number], "texts", int(row)) if number >= 0 else ""
 
     def _label_table(self, source: _Source) -> tuple[Path, CachedArrays]:
         rows = read_label_rows(source.labels, ground_truth=self._ground_truth)
