@@ -122,6 +122,7 @@ def own_files(tmp_path_factory, picture, write_video):
     write("captions.csv", ["image,caption", *(f"{number}.jpg,{text}" for number, text in enumerate(texts))])
     write("questions.csv", ["image,question,answer", *(f"{n}.jpg,what is it?,{things[n % 5]}" for n in range(30))])
     write("memes.csv", ["image,text,topic", *(f"{n}.jpg,{text},{things[n % 3]}" for n, text in enumerate(texts))])
+    write("ratings.csv", ["image,stars", *(f"{number}.jpg,{1 + number % 5}" for number in range(30))])
     write("clips.csv", ["video,caption", *(f"{number}.mp4,{text}" for number, text in enumerate(texts[:12]))])
     write(
         "posts.csv", ["text,image,sentiment", *(f"{t},photos/{n}.jpg,{feelings[n % 3]}" for n, t in enumerate(texts))]
@@ -320,7 +321,9 @@ def tiny_hub(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("tiny_hub")
-@pytest.mark.parametrize("page", in_turn(FOLLOWED, always=["README", "tutorial", "python", "idioms", "posts", "clips"]))
+@pytest.mark.parametrize(
+    "page", in_turn(FOLLOWED, always=["README", "tutorial", "python", "heads", "idioms", "posts", "clips"])
+)
 def test_a_page_can_be_followed(page, own_files, made_before, tiny_config, tiny_detr, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(own_files, tmp_path / "home"))
     monkeypatch.setattr(mesh, "make_mesh", functools.partial(mesh.make_mesh, 1))

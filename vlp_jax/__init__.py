@@ -4,7 +4,7 @@
 import importlib
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 from vlp_jax.errors import UserError
 
@@ -13,26 +13,54 @@ if TYPE_CHECKING:
 
     from vlp_jax import prepare
     from vlp_jax import search as search
+    from vlp_jax.heads.head import Features, Head
+    from vlp_jax.heads.predictor import HeadModel
+    from vlp_jax.heads.targets import Example
     from vlp_jax.inference.index import Index
     from vlp_jax.inference.predictor import Predictor
     from vlp_jax.train.custom_recipe import CustomRecipe
     from vlp_jax.train.extra_losses import Forward
 
-__all__ = ["CustomRecipe", "Forward", "UserError", "evaluate", "fit", "get_config", "load", "prepare"]
+__all__ = [
+    "CustomRecipe",
+    "Example",
+    "Features",
+    "Forward",
+    "Head",
+    "UserError",
+    "evaluate",
+    "fit",
+    "get_config",
+    "load",
+    "prepare",
+]
 __version__ = "0.1.0"
 
 _Path = str | os.PathLike[str]
 _LAZY_MODULES = ("prepare", "search")  # `prepare` is a subpackage that can be called.
-_LAZY_CLASSES = {"CustomRecipe": "vlp_jax.train.custom_recipe", "Forward": "vlp_jax.train.extra_losses"}
+_LAZY_CLASSES = {
+    "CustomRecipe": "vlp_jax.train.custom_recipe",
+    "Forward": "vlp_jax.train.extra_losses",
+    "Head": "vlp_jax.heads.head",
+    "Features": "vlp_jax.heads.head",
+    "Example": "vlp_jax.heads.targets",
+}
 
 
-def load(path: _Path) -> "Predictor | Index":
+@overload
+def load(path: _Path) -> "Predictor | Index": ...
+@overload
+def load(path: _Path, head: "type[Head]") -> "HeadModel": ...
+def load(path: _Path, head: "type[Head] | None" = None) -> "Predictor | Index | HeadModel":
     """Open a trained model as its predictor, such as a `vlp_jax.search.Retriever`, or open an `Index`.
 
     A model is named as `config.init` names one: a model folder, a PyTorch file, or a workdir as DIR[@best|@STEP].
+    A run that trained a `Head` needs that class as `head`, since a stored model never holds code.
     """
     from vlp_jax import search
 
+    if head is not None:
+        return search.load_with_head(os.fspath(path), head)
     return search.load(os.fspath(path))
 
 
@@ -46,7 +74,7 @@ def get_config(config: _Path, overrides: Mapping[str, Any] | None = None) -> "Co
 
 
 def fit(
-    config: "_Path | Mapping[str, Any] | ConfigDict | type[CustomRecipe]",
+    config: "_Path | Mapping[str, Any] | ConfigDict | type[CustomRecipe | Head]",
     overrides: Mapping[str, Any] | None = None,
     *,
     workdir: _Path | None = None,
@@ -54,7 +82,8 @@ def fit(
 ) -> dict[str, dict[str, float]]:
     """Train, or resume the run in `workdir`, and return its final scores by split.
 
-    `config` is what `--config` takes, such as "retrieval:small", or a dict of settings. `overrides` has dotted keys.
+    `config` is what `--config` takes, such as "retrieval:small", a dict of settings, or the class of a user's own
+    recipe or head. `overrides` has dotted keys.
     """
     from vlp_jax.jobs import run_from_python
 
@@ -62,7 +91,7 @@ def fit(
 
 
 def evaluate(
-    config: "_Path | Mapping[str, Any] | ConfigDict | type[CustomRecipe]",
+    config: "_Path | Mapping[str, Any] | ConfigDict | type[CustomRecipe | Head]",
     overrides: Mapping[str, Any] | None = None,
     *,
     workdir: _Path | None = None,

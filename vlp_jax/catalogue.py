@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from vlp_jax.heads.trunk import Trunk
     from vlp_jax.inference.predictor import Predictor
     from vlp_jax.migration.table import Original
     from vlp_jax.report.cards import ExampleCard
@@ -53,6 +54,13 @@ def families() -> "list[ModelFamily]":
 def predictors() -> "list[type[Predictor]]":
     """Return every class that applies a trained model."""
     return [predictor for system in systems().values() for predictor in system.predictors]
+
+
+def trunks() -> "list[type[Trunk]]":
+    """Return every class that puts a pretrained model under a user's own head."""
+    from vlp_jax.heads.region_trunks import BertTrunk
+
+    return [*(trunk for system in systems().values() for trunk in system.trunks), BertTrunk]
 
 
 def example_cards(recipe: str) -> "list[ExampleCard]":

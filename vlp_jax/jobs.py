@@ -12,6 +12,8 @@ from ml_collections import ConfigDict
 
 from vlp_jax import catalogue, console, gpus
 from vlp_jax.errors import Stopped, UserError, closest
+from vlp_jax.heads.head import Head
+from vlp_jax.heads.recipe import head_recipe
 from vlp_jax.train import check_mode, config, eval_mode, memory, trainer
 from vlp_jax.train.checkpoint import storage
 from vlp_jax.train.custom_recipe import CustomRecipe, adapt
@@ -60,7 +62,7 @@ def make_job(
 
 def run_from_python(
     mode: str,
-    spec: str | os.PathLike[str] | Mapping[str, Any] | ConfigDict | type[CustomRecipe],
+    spec: str | os.PathLike[str] | Mapping[str, Any] | ConfigDict | type[CustomRecipe | Head],
     overrides: Mapping[str, Any],
     workdir: str | os.PathLike[str] | None,
     verbose: bool,
@@ -72,7 +74,7 @@ def run_from_python(
         mesh.cache_compilations()
     if isinstance(spec, os.PathLike):
         spec = os.fspath(spec)
-    elif isinstance(spec, type):
+    elif isinstance(spec, type | Head):
         spec = {"recipe": spec}
     with console.printing(verbose):
         try:
@@ -86,6 +88,9 @@ def _find_recipe(value: object) -> tuple[type[Recipe], str]:
     """Return the recipe that the value of `config.recipe` stands for, and its name."""
     if isinstance(value, type) and issubclass(value, CustomRecipe):
         return adapt(value), value.name or value.__name__
+    if isinstance(value, Head) or (isinstance(value, type) and issubclass(value, Head)):
+        recipe = head_recipe(value, catalogue.trunks(), catalogue.families())
+        return recipe, recipe.__name__
     recipes = catalogue.recipes()
     if not isinstance(value, str) or value not in recipes:
         raise UserError(f"config.recipe={value} is not a recipe. {closest(str(value), recipes)}")

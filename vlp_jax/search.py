@@ -7,6 +7,8 @@ from vlp_jax import catalogue, hub
 from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.gpus import require_given_gpus
+from vlp_jax.heads.head import Head
+from vlp_jax.heads.predictor import HeadModel
 from vlp_jax.inference import storage
 from vlp_jax.inference.answering import Answer, Answerer
 from vlp_jax.inference.index import Hit, Index
@@ -34,6 +36,7 @@ __all__ = [
     "ClipModel",
     "CrossEncoder",
     "Feeling",
+    "HeadModel",
     "Hit",
     "IdiomModel",
     "Index",
@@ -50,6 +53,12 @@ def load(name: str) -> Predictor | Index:
     if (Path(name).expanduser() / storage.MANIFEST).is_file():
         return Index(name)
     return _load_predictor(name, Predictor)
+
+
+def load_with_head(name: str, head: type[Head]) -> HeadModel:
+    """Open a run that trained a user's own head, whose class the caller supplies."""
+    require_given_gpus()
+    return HeadModel(name, head, catalogue.trunks())
 
 
 def load_dual_encoder(name: str) -> DualEncoder:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
+from vlp_jax.heads.trunk import Trunk
 from vlp_jax.inference.predictor import Predictor
 from vlp_jax.migration.table import Original
 from vlp_jax.report.cards import ExampleCard
@@ -19,3 +20,4 @@ class System:
     predictors: Sequence[type[Predictor]] = ()  # Its trained models in use, for `predict` and `load`.
     example_cards: Sequence[ExampleCard] = ()  # How `report` draws its predictions. Without any, it lists their fields.
     original: Original | None = None  # The original's scripts and options, for `migrate`.
+    trunks: Sequence[type[Trunk]] = ()  # Its models as the lower part of a user's own head.

@@ -77,14 +77,14 @@ def map_readable(
 
 
 def bucketed_shape(task: PairTask) -> PackShape:
-    """Return the shape for a task with one stream: room for a single example, and otherwise a full pack."""
-    (stream,) = task.view.streams
+    """Return the shape for a caller's task: room for a single example, and otherwise a full pack."""
     sequences = task.choose(np.zeros(1, int), np.random.default_rng(0))[0].size  # of an example
     longest = {name: Buckets.doubling(_SHORTEST_ROW).fit(length) for name, length in task.longest().items()}
-    count = Buckets(1, largest=max(1, _PACK_SLOTS // (sequences * longest[stream]))).fit(len(task))
-    rows = Rows(sequences * count, longest[stream])
+    length = max(longest[stream] for stream in task.view.streams)
+    count = Buckets(1, largest=max(1, _PACK_SLOTS // (sequences * length))).fit(len(task))
+    rows = Rows(sequences * count, length)
     padded = {name: longest[name] for name in ("tokens", "region_count") if task.view.padded}
-    return PackShape(rows.slots // (8 * sequences), {stream: rows}, longest=padded)
+    return PackShape(rows.slots // (8 * sequences), dict.fromkeys(task.view.streams, rows), longest=padded)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,20 +1,18 @@
 """A recipe of a user's own: the class that they write, the adapter to the engine, and the family of its models."""
 
 import abc
-import ast
-import contextlib
 import dataclasses
 import functools
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from pydantic import BeforeValidator, Field, JsonValue
+from pydantic import Field
 
 from vlp_jax.console import log
 from vlp_jax.data.packing import Pack
@@ -40,6 +38,15 @@ from vlp_jax.train.recipe import (
     bound,
 )
 from vlp_jax.train.settings import Settings
+from vlp_jax.train.user_network import (
+    ListedParameters,
+    UserValues,
+    build_network,
+    checked_loss,
+    fields_of,
+    require_only_parameters,
+    unpadded,
+)
 from vlp_jax.weights.family import CUSTOM_FAMILY, ExportPlan, ImportPlan, ModelFamily, UnfitError
 from vlp_jax.weights.folder import Model, ModelCard
 from vlp_jax.weights.sources import TorchCheckpoint
@@ -73,7 +80,7 @@ class CustomRecipe(abc.ABC):
         """Return the network, bound to the weights of a workdir: DIR, DIR@best or DIR@STEP."""
         require_given_gpus()
         saved = load_model(os.fspath(model), [CUSTOM])
-        return _build_network(cls.network, CUSTOM.config_of(saved.card).fields).bind(variables(saved.weights))
+        return build_network(cls.network, CUSTOM.config_of(saved.card).fields).bind(variables(saved.weights))
 
 
 def adapt(custom: type[CustomRecipe]) -> type[Recipe]:
@@ -97,19 +104,11 @@ class CustomConfig:
     shapes: dict[str, tuple[int, ...]]  # of its parameters, by path
 
 
-class _Listed(nn.Module):
-    """A stand-in with the parameters of a user's network, so that its weights can be read without its class."""
-
-    shapes: tuple[tuple[str, tuple[int, ...]], ...]
-
-    @nn.compact
-    def probe(self) -> None:
-        for path, shape in self.shapes:
-            self.param(path, nn.initializers.zeros, shape)
-
-
 def _read(source: TorchCheckpoint, heads: Sequence[int]) -> ImportPlan:
-    raise UserError(f"{source.origin} is not a run of a CustomRecipe. Name the workdir of one.")
+    raise UserError(
+        f"{source.origin} is not a run of a CustomRecipe. Name the workdir of one, or to build on a pretrained "
+        "model, write a vlp_jax.Head (docs/heads.md)."
+    )
 
 
 def _write(config: CustomConfig, weights: Weights, layout: str | None) -> ExportPlan:
@@ -119,29 +118,18 @@ def _write(config: CustomConfig, weights: Weights, layout: str | None) -> Export
 CUSTOM = ModelFamily(
     name=CUSTOM_FAMILY,
     config_type=CustomConfig,
-    build=lambda config: _Listed(tuple(config.shapes.items())),
+    build=lambda config: ListedParameters(tuple(config.shapes.items())),
     matches=lambda tensors: True,
     read=_read,
     write=_write,
 )
 
 
-def _literal(value: Any) -> Any:
-    """Read a flag's text as a Python value, since nothing declares these settings' types."""
-    if isinstance(value, str):
-        with contextlib.suppress(SyntaxError, ValueError):
-            value = ast.literal_eval(value.capitalize() if value in ("true", "false") else value)
-    return list(map(_literal, value)) if isinstance(value, tuple) else value
-
-
-_Values = dict[str, Annotated[JsonValue, BeforeValidator(_literal)]]
-
-
 class CustomSettings(Settings):
     """The settings of a user's own recipe."""
 
-    model: _Values = Field({}, description="The fields of the recipe's `network`.")
-    options: _Values = Field({}, description="The recipe's own settings.")
+    model: UserValues = Field({}, description="The fields of the recipe's `network`.")
+    options: UserValues = Field({}, description="The recipe's own settings.")
 
 
 class _Adapted(Recipe):
@@ -165,7 +153,7 @@ class _Adapted(Recipe):
         """Return the card, and of `init` the fields that this network has and the weights that fit."""
         start = load_model(settings.init, [CUSTOM]) if settings.init else None
         earlier = CUSTOM.config_of(start.card).fields if start else {}
-        known = _fields_of(cls.custom.network)
+        known = fields_of(cls.custom.network)
         fields = {key: value for key, value in earlier.items() if key in known} | settings.model
         _, splits = cls._opened(settings)
         shapes = _shapes(_probed(cls.custom, fields, splits["train"]))
@@ -227,19 +215,10 @@ class _Adapted(Recipe):
     def _values(self, params: Params, pack: Pack, training: Training | None) -> tuple[Any, dict[str, jax.Array]]:
         """Return the network's outputs for a pack, and the user's values for each of its examples."""
         # Padding repeats an example, so that a loss which is not finite on zeros cannot spoil the gradient.
-        batch = jax.tree.map(functools.partial(_unpadded, pack["real"]), pack["batch"], self._splits["train"].first)
+        batch = jax.tree.map(functools.partial(unpadded, pack["real"]), pack["batch"], self._splits["train"].first)
         outputs = bound(self.model, dict(GatheredParams(params)), training)(batch)
         values = self._recipe.loss(outputs, batch)
-        source = f"{self.custom.__name__}.loss"
-        if not isinstance(values, Mapping) or "loss" not in values:
-            raise UserError(f"{source} must return a dict with the key 'loss'.")
-        for name, value in values.items():
-            if jnp.shape(value) != pack["real"].shape:
-                raise UserError(
-                    f"{source} gives {name} the shape {jnp.shape(value)}. "
-                    f"Return a value for each example, {pack['real'].shape}, and leave the mean to the engine."
-                )
-        return outputs, dict(values)
+        return outputs, checked_loss(values, f"{self.custom.__name__}.loss", len(pack["real"]))
 
     def _outcome(self, params: Params, pack: Pack, training: Training | None) -> Outcome:
         outputs, values = self._values(params, pack, training)
@@ -280,28 +259,6 @@ def _tasks(recipe: CustomRecipe, settings: CustomSettings) -> dict[str, ExampleT
     return tasks
 
 
-def _fields_of(network: type[nn.Module]) -> list[str]:
-    return [field.name for field in dataclasses.fields(network) if field.name not in ("parent", "name")]
-
-
-def _build_network(network: type[nn.Module], fields: Mapping[str, Any], dtype: Any = jnp.float32) -> nn.Module:
-    """Make a user's network from the fields in `config.model`, and give it `dtype` if it takes one."""
-    known = _fields_of(network)
-    if unknown := sorted(fields.keys() - set(known)):
-        raise UserError(f"config.model.{unknown[0]} is not a field of {network.__name__}. {closest(unknown[0], known)}")
-    arguments = {key: _hashable(value) for key, value in fields.items()}
-    if "dtype" in known:
-        arguments.setdefault("dtype", dtype)
-    try:
-        return network(**arguments)
-    except TypeError as error:
-        raise UserError(f"{error}. Set it as config.model.NAME.") from error
-
-
-def _hashable(value: Any) -> Any:
-    return tuple(map(_hashable, value)) if isinstance(value, list) else value
-
-
 class _Probed(nn.Module):
     """The user's network, with the method that the engine initialises models by."""
 
@@ -320,19 +277,10 @@ class _Probed(nn.Module):
 
 def _probed(custom: type[CustomRecipe], fields: dict[str, Any], task: ExampleTask, dtype: Any = jnp.float32) -> _Probed:
     example = tuple((name, array.dtype.name, array.shape) for name, array in task.first.items())
-    return _Probed(_build_network(custom.network, fields, dtype), example)
+    return _Probed(build_network(custom.network, fields, dtype), example)
 
 
 def _shapes(model: _Probed) -> dict[str, tuple[int, ...]]:
     """Return the shapes of the parameters, and refuse a network that has other state too."""
-    if others := jax.eval_shape(lambda: model.init(jax.random.key(0), method="probe")).keys() - {"params"}:
-        raise UserError(
-            f"{type(model.network).__name__} keeps {min(others)}, and only parameters are trained and saved. "
-            "Use a layer without state, such as LayerNorm."
-        )
+    require_only_parameters(model.network, jax.eval_shape(lambda: model.init(jax.random.key(0), method="probe")))
     return {path: leaf.shape for path, leaf in shapes_of(model).items()}
-
-
-def _unpadded(real_N: jax.Array, rows: jax.Array, example: np.ndarray) -> jax.Array:
-    """Put `example` in the place of each row that is padding."""
-    return jnp.where(real_N.reshape(-1, *[1] * example.ndim), rows, example)

@@ -4,6 +4,7 @@ import abc
 import functools
 import hashlib
 import io
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -18,7 +19,8 @@ from vlp_jax.data.captions.kind import KIND
 from vlp_jax.data.corpus import names_original_data
 from vlp_jax.data.formats.paths import MediaFolder
 from vlp_jax.data.held_out import HeldOut
-from vlp_jax.data.kinds import locate, require_pictures
+from vlp_jax.data.kinds import locate, require_pictures, stored_kind
+from vlp_jax.data.questions.labels import Label
 from vlp_jax.data.regions import Regions
 from vlp_jax.data.splits import items_at, needs_validation
 from vlp_jax.data.store import MANIFEST, Dataset, Listing, Split, is_prepared, partial_folder
@@ -83,6 +85,18 @@ class Pictures:
     def texts(self) -> list[str]:
         """Return all captions, in order."""
         return [text for listing in self._listings() for text in listing.captions.values()]
+
+    def captions(self) -> Iterator[tuple[str, str]]:
+        """Yield each caption's id and text, in order."""
+        return (caption for listing in self._listings() for caption in listing.captions.items())
+
+    def labels(self) -> Iterator[Label]:
+        """Yield each caption's answers, in order. A `second_image` has its number in the stored split."""
+        split = self._files.split
+        labels = stored_kind(Dataset(split.root)).labels(split)
+        examples = set(self._index["examples"].tolist())
+        kept = (number in examples for number, listing in enumerate(split.listings()) for _ in listing.captions)
+        return itertools.compress(labels, kept)
 
     def file(self, number: int) -> bytes | Path:
         """Return a picture's file or the contents of that, as `prepare.images.read_image` takes them."""

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from PIL import Image
 
+from vlp_jax.backbones.clip.config import ClipConfig
 from vlp_jax.backbones.clip.encoder import ClipEncoder
 from vlp_jax.backbones.clip.inputs import fit_picture, token_rows
 from vlp_jax.backbones.clip.siglip import SIGLIP
@@ -105,15 +106,11 @@ class ClipModel(VideoModel):
         Threads decode and resize the pictures ahead of the network. The vectors come in order.
         """
 
-        def fitted(key: _Key) -> np.ndarray | str:
-            given = picture(key)
-            image = upright_rgb(given) if isinstance(given, Image.Image) else image_or_reason(given, None)
-            return image if isinstance(image, str) else fit_picture(image, self.config)
-
         def vectors(pixels_BHWC: np.ndarray) -> np.ndarray:
             return unit_vectors(self._encoder.pictures(pixels_BHWC))
 
-        return map_readable(vectors, zip(keys, load_ahead(fitted, keys), strict=True), self._frames_at_once)
+        pixels = load_ahead(lambda key: _pixels_or_reason(picture(key), self.config), keys)
+        return map_readable(vectors, zip(keys, pixels, strict=True), self._frames_at_once)
 
     # Indexing.
 
@@ -166,6 +163,19 @@ class ClipModel(VideoModel):
         if "video" in row:
             return super().format_row(row)
         return [[row["image_id"], f"{row['score']:.4f}", f"{row['probability']:.4f}", row["text"]]]
+
+
+def read_pixels(image: Photo, config: ClipConfig) -> np.ndarray:
+    """Return a caller's photo as uint8 at the model's size, and refuse one that cannot be read."""
+    pixels_HWC = _pixels_or_reason(_opened(image), config)
+    if isinstance(pixels_HWC, str):
+        raise _unreadable(image, pixels_HWC)
+    return pixels_HWC
+
+
+def _pixels_or_reason(given: File | Image.Image, config: ClipConfig) -> np.ndarray | str:
+    image = upright_rgb(given) if isinstance(given, Image.Image) else image_or_reason(given, None)
+    return image if isinstance(image, str) else fit_picture(image, config)
 
 
 def _opened(image: Photo) -> Path | Image.Image:

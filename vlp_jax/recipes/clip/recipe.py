@@ -1,10 +1,12 @@
 """The recipe that fine-tunes CLIP or SigLIP on pictures with captions, or trains a CLIP from scratch."""
 
+import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
 
+from vlp_jax.backbones.clip.config import ClipConfig
 from vlp_jax.backbones.clip.model import Clip
 from vlp_jax.backbones.clip.siglip import SIGLIP
 from vlp_jax.backbones.clip.weights import CLIP
@@ -134,9 +136,8 @@ class ClipRecipe(Recipe):
             never_frozen = self.settings.optimizer.freeze_below
             limit = None if config.siglip else math.log(100)
             return ParameterRule(decayed=False, layer=never_frozen, top=never_frozen, limit=limit)
-        blocks = config.tower(tower).layers
-        layer = layer_number(path, blocks)
-        return ParameterRule(path.endswith(_DECAYED), layer, top=blocks + 1, frozen=layer < self._frozen_layers[tower])
+        rule = tower_rule(path, config)
+        return dataclasses.replace(rule, frozen=rule.layer < self._frozen_layers[tower])
 
     def precompute(self, frozen: Callable[[], Weights]) -> None:
         layers = {tower: count for tower, count in self._frozen_layers.items() if count}
@@ -151,6 +152,12 @@ class ClipRecipe(Recipe):
             require_split(self.data.root, name, self.data.splits)
             self._inputs[name] = SplitInputs(self.data.split(name), self.tokenizer, self.model.config)
         return self._inputs[name]
+
+
+def tower_rule(path: str, config: ClipConfig) -> ParameterRule:
+    """Return the rule of a tower's parameter. Each tower is a stack of its own."""
+    blocks = config.tower(path.partition("/")[0]).layers
+    return ParameterRule(path.endswith(_DECAYED), layer_number(path, blocks), top=blocks + 1)
 
 
 def _open_data(settings: ClipSettings) -> PictureSet:

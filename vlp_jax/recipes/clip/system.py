@@ -2,7 +2,14 @@
 
 from vlp_jax.recipes.clip.predictor import ClipModel
 from vlp_jax.recipes.clip.recipe import ClipRecipe
+from vlp_jax.recipes.clip.trunk import ClipTrunk
 from vlp_jax.report.cards import IMAGE_RANKING
 from vlp_jax.system import System
 
-SYSTEM = System(recipes={"clip": ClipRecipe}, families=[], predictors=[ClipModel], example_cards=[IMAGE_RANKING])
+SYSTEM = System(
+    recipes={"clip": ClipRecipe},
+    families=[],
+    predictors=[ClipModel],
+    example_cards=[IMAGE_RANKING],
+    trunks=[ClipTrunk],
+)

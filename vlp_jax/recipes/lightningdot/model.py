@@ -13,7 +13,7 @@ from vlp_jax.backbones.uniter.model import RegionClassifier, Uniter
 from vlp_jax.data.packing import Pack
 from vlp_jax.nn.attention import same_segment
 from vlp_jax.nn.layers import dense, gelu, layer_norm, unit_length
-from vlp_jax.nn.shortcut import Shortcut, ShortcutConfig
+from vlp_jax.nn.shortcut import Shortcut, ShortcutConfig, image_summaries
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,15 +99,22 @@ class TwoTowers(nn.Module):
         if config.shortcut:
             self.shortcut = Shortcut(config.shortcut)
 
-    def vectors(self, pack: Pack, stream: str) -> jax.Array:
-        """Return each example's float32 vector from one tower. Two vectors' inner product is their score."""
+    def vectors(self, pack: Pack, stream: str, states_TD: jax.Array | None = None) -> jax.Array:
+        """Return each example's float32 vector from one tower. Two vectors' inner product is their score.
+
+        A caller that has the tower's last states at all slots gives them, so that it does not run again.
+        """
         tower, first_N = self._tower(stream), pack[stream]["first"]
         side = "regions" if stream == "regions" else "text"
-        states_TD = tower(pack[stream], None) if self.config.shortcut and side == "text" else None
+        if states_TD is None and self.config.shortcut and side == "text":
+            states_TD = tower(pack[stream], None)
         first_ND = tower(pack[stream], first_N) if states_TD is None else states_TD[first_N]
         vector_NP = tower.projection(first_ND).astype(jnp.float32)
         if self.config.shortcut:
-            summary_NS = self.shortcut.summaries(side, pack[stream], self.text.trunk.embeddings.words, states_TD)
+            if side == "regions":  # This needs none of the text tower's parameters.
+                summary_NS = image_summaries(pack[stream], pooled=self.config.shortcut.pools_regions)
+            else:
+                summary_NS = self.shortcut.summaries(side, pack[stream], self.text.trunk.embeddings.words, states_TD)
             vector_NP += self.shortcut(side, summary_NS)
         return unit_length(vector_NP) if self.config.score == "cosine" else vector_NP
 

@@ -6,6 +6,7 @@ from vlp_jax.recipes.oscar.predictor import Captioner, Matcher, OscarAnswerer
 from vlp_jax.recipes.oscar.pretrain import OscarPretrain
 from vlp_jax.recipes.oscar.report import CAPTION_CARD
 from vlp_jax.recipes.oscar.retrieval import OscarRetrieval
+from vlp_jax.recipes.oscar.trunk import OscarHeadTrunk
 from vlp_jax.recipes.oscar.vqa import OscarVqa
 from vlp_jax.recipes.oscar.weights import OSCAR
 from vlp_jax.report.cards import ANSWERS, IMAGE_RANKING, MASKED_PREDICTION
@@ -23,4 +24,5 @@ SYSTEM = System(
     predictors=[Captioner, Matcher, OscarAnswerer],
     example_cards=[CAPTION_CARD, IMAGE_RANKING, MASKED_PREDICTION, ANSWERS],
     original=ORIGINAL,
+    trunks=[OscarHeadTrunk],
 )

@@ -14,6 +14,8 @@ from vlp_jax.weights import folder
 from vlp_jax.weights.convert import Hints, convert
 from vlp_jax.weights.family import CUSTOM_FAMILY, ModelFamily, family_named
 
+HEAD_FAMILY = "head"  # The family of every model with a user's own head. The catalogue does not list it.
+
 
 def load_model(name: str, families: Sequence[ModelFamily]) -> folder.Model:
     """Load the model that `name` stands for.
@@ -26,7 +28,19 @@ def load_model(name: str, families: Sequence[ModelFamily]) -> folder.Model:
             raise UserError(f"{path} is not a workdir, so @{which} names nothing. Check the path.")
         return convert(name, families, Hints())
 
-    kind, kinds = folder.read_card(path).kind, [family.name for family in families]
+    card = folder.read_card(path)
+    kind, kinds = card.kind, [family.name for family in families]
+    if kind == HEAD_FAMILY and kind not in kinds:
+        head = card.config.get("head", "YourHead")
+        raise UserError(
+            f"{name} has a head of your own, {head}, and a stored model never holds code. "
+            f'Open it from Python with that class: vlp_jax.load("{name}", head={head}).'
+        )
+    if kinds == [CUSTOM_FAMILY] and kind != CUSTOM_FAMILY:
+        raise UserError(
+            f"{name} is of the kind {kind}, and a CustomRecipe reads only the runs of such recipes. "
+            "To build on a pretrained model, write a vlp_jax.Head (docs/heads.md)."
+        )
     if kind not in (*kinds, CUSTOM_FAMILY):  # `family_named` says how to open a user's own model.
         raise UserError(f"{name} is of the kind {kind}, and a {' or '.join(kinds)} model is needed here. Name one.")
     if which or not (path / folder.WEIGHTS).exists():
