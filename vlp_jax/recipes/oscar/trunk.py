@@ -12,7 +12,7 @@ from vlp_jax.data.regions import Regions
 from vlp_jax.heads.region_trunks import JointTrunk, RegionReader
 from vlp_jax.inference.regions import Picture
 from vlp_jax.nn.answering import Inputs
-from vlp_jax.recipes.oscar.model import Oscar, match_mask
+from vlp_jax.recipes.oscar.model import MaskType, Oscar, match_mask
 from vlp_jax.recipes.oscar.predictor import Matcher
 from vlp_jax.recipes.oscar.recipe import OscarRecipe
 from vlp_jax.recipes.oscar.tasks import MatchView
@@ -42,5 +42,5 @@ class OscarHeadTrunk(JointTrunk):
         self.view = MatchView(joint=self.view.joint, padded=True, lengths=lengths)
 
     def states(self, bert: Any, stream: Pack, read_M: jax.Array | None) -> jax.Array:
-        mask = self.config.classifier.mask if self.config.classifier and self.reads_pictures else "CLR"
+        mask: MaskType = self.config.classifier.mask if self.config.classifier and self.reads_pictures else "CLR"
         return bert.encoder(bert.embed(stream), match_mask(stream, mask), read_M)
