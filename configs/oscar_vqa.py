@@ -19,10 +19,11 @@ def small(config: ConfigDict) -> None:
     """Real pictures on a laptop: a sentence encoder learns to read them, and stored examples vote beside it."""
     config.init = "auto"
     config.model.read_cells = False
-    config.model.update(layers=3, standardise_features=True, max_seq_length=50)
+    config.model.update(layers=2, standardise_features=True, max_seq_length=50)
     config.exemplars.share = 0.7
     config.optimizer.update(learning_rate=2e-4, warmup_fraction=0.1, clip_norm=2.0)
-    config.update(head_lr_scale=5.0, examples_per_pack=32, epochs=12, min_steps=100, eval_every_epochs=2)
+    config.update(pooling_block=True, head_lr_scale=5.0)
+    config.update(examples_per_pack=32, epochs=12, min_steps=100, eval_every_epochs=2)
     config.best.from_start = True
     config.keep.last = 1
 

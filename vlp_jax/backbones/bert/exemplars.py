@@ -19,6 +19,7 @@ from jax.typing import DTypeLike
 
 from vlp_jax.backbones.bert.model import BertConfig, Encoder
 from vlp_jax.console import log
+from vlp_jax.nn.answer_forms import AnswerForms
 from vlp_jax.nn.answering import AnswerConfig
 from vlp_jax.nn.attention import same_segment
 from vlp_jax.nn.layers import layer_norm, unit_length
@@ -79,6 +80,8 @@ class Exemplars(nn.Module):
         self.vectors = {side: self.param(f"{side}_vectors", zeros, (config.count, widths[side])) for side in read}
         self.coefficients_KA = self.param("coefficients", zeros, (config.count, answers))
         self.prior_A = self.param("prior", zeros, (answers,))
+        self.pieces = config.pieces
+        self.forms = AnswerForms()
 
     def summaries(self, stream: Stream, words_VD: jax.Array) -> dict[str, jax.Array]:
         """Return a unit vector for the "text" and one for the "pictures" of each example, as far as they are read."""
@@ -96,6 +99,10 @@ class Exemplars(nn.Module):
         scores_NA = self.prior_A + jnp.matmul(
             likeness(vectors, self.vectors), self.coefficients_KA, precision="highest"
         )
+        if self.pieces:
+            is_piece_TW = stream["ids"][:, None] == jnp.array(self.pieces)
+            has_piece_NW = example_sums(is_piece_TW, caption_slots(stream), stream["first"]).clip(max=1)
+            scores_NA = self.forms(scores_NA, has_piece_NW[:: self.sequences], self.prior_A)
         if self.answering.loss == "bce":
             return scores_NA.clip(0, 1)
         return jax.vmap(optax.projections.projection_simplex)(scores_NA)

@@ -12,7 +12,8 @@ from vlp_jax.recipes.oscar.settings import OscarVqaSettings
 from vlp_jax.recipes.oscar.tasks import QuestionView
 from vlp_jax.recipes.oscar.weights import OSCAR
 from vlp_jax.regiontext.answering.exemplars import with_exemplars
-from vlp_jax.regiontext.answering.recipe import AnswerRecipe, with_earlier_answers
+from vlp_jax.regiontext.answering.recipe import AnswerRecipe
+from vlp_jax.regiontext.answering.starting import with_earlier_answers, with_pooling_block
 from vlp_jax.regiontext.answering.tasks import Reading
 from vlp_jax.train.starting import Start
 from vlp_jax.weights.folder import ModelCard
@@ -63,7 +64,9 @@ class OscarVqa(OscarRecipe, AnswerRecipe):
         corpus: Corpus,
         tokenizer: TextTokenizer,
     ) -> tuple[OscarConfig, Weights]:
-        return with_exemplars(Oscar(config), weights, start.weights, reading_of(config), settings, corpus, tokenizer)
+        model = Oscar(config)
+        weights = with_pooling_block(model, weights, start, settings)
+        return with_exemplars(model, weights, start.weights, reading_of(config), settings, corpus, tokenizer)
 
     def __init__(self, settings: OscarVqaSettings, card: ModelCard) -> None:
         model = self.network(settings, card)

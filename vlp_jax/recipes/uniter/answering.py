@@ -10,7 +10,8 @@ from vlp_jax.errors import UserError
 from vlp_jax.recipes.uniter.settings import UniterClassifySettings, UniterVqaSettings
 from vlp_jax.regiontext.answering.answers import SplitAnswers
 from vlp_jax.regiontext.answering.exemplars import with_exemplars
-from vlp_jax.regiontext.answering.recipe import AnswerRecipe, with_earlier_answers
+from vlp_jax.regiontext.answering.recipe import AnswerRecipe
+from vlp_jax.regiontext.answering.starting import with_earlier_answers, with_pooling_block
 from vlp_jax.regiontext.answering.tasks import Reading
 from vlp_jax.regiontext.packs import BOTH, View
 from vlp_jax.regiontext.recipe import open_mixture, regions_to_read
@@ -67,6 +68,7 @@ class UniterVqa(AnswerRecipe):
         weights = checked_weights(
             fitted, model, corpus.root, corpus.features, parts=_PARTS, reinit=settings.model.reinit, unused=cls.unused
         )
+        weights = with_pooling_block(model, weights, start, settings)
         config, weights = with_exemplars(model, weights, start.weights, reading_of(config), settings, corpus, tokenizer)
         return new_model(UNITER, config, weights, tokenizer, corpus.features)
 

@@ -1,10 +1,13 @@
-"""The fitting of a new model's exemplars, in closed form. K counts them, and A the answers."""
+"""The fitting of a new model's exemplars, in closed form. K counts them, A the answers, and W word pieces."""
 
+import collections
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from vlp_jax.backbones.bert.exemplars import likeness
@@ -12,6 +15,7 @@ from vlp_jax.console import log
 from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.metrics.retrieval import unit_vectors
+from vlp_jax.nn.answer_forms import FORMS, forms_of
 from vlp_jax.nn.answering import AnswerConfig, ExemplarConfig
 from vlp_jax.nn.block import block_number
 from vlp_jax.nn.parameters import initialise_missing, shapes_of
@@ -27,6 +31,8 @@ from vlp_jax.weights.tables import Weights
 
 _SENTENCES = "exemplars/sentences/"
 _RIDGES = (0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10)
+_FORM_RIDGE = 0.5
+_MOST_PIECES = 2000
 _EXAMPLES_PER_PACK = 64
 
 
@@ -54,19 +60,27 @@ def with_exemplars(
     task.items = np.sort(np.random.default_rng(settings.seed).permutation(task.items)[: settings.exemplars.most])
 
     encoder = _sentence_encoder(start)
+    questions = [set(task.data.pieces(question).tolist()) for question in task.items.tolist()]
+    answers = [set(pieces) for pieces in tokenizer.encoder()(list(answering.answers))]
+    has_forms = answering.task == "vqa" and answering.inputs != "pictures"
     exemplars = ExemplarConfig(
         count=len(task),
         share=settings.exemplars.share * len(task) / available,
         layers=max((block_number(path) or 0 for path in encoder), default=model.config.trunk.layers),
         pictures=1 if reading.pictures == "one" else 2,
         pools_regions=corpus.features.grid is None,
+        pieces=_commonest_pieces(questions + answers) if has_forms else (),
     )
     config = dataclasses.replace(model.config, answering=dataclasses.replace(answering, exemplars=exemplars))
     model = model.clone(config=config)
     read = [path for path in shapes_of(model) if path.startswith(("trunk/embeddings/", "exemplars/"))]
     weights = weights | {path: encoder[path] for path in read if path in encoder}
     weights |= jax.device_get(initialise_missing(model, weights, settings.seed, paths=read))
-    return config, weights | of_first_host(_fit(model, {path: weights[path] for path in read}, task))
+    scores_KA = task.targets(task.items)
+    fitted = _fit_regression(model, {path: weights[path] for path in read}, task, scores_KA)
+    if exemplars.pieces:
+        fitted |= _fit_forms(questions, answers, exemplars.pieces, scores_KA)
+    return config, weights | of_first_host(fitted)
 
 
 def _sentence_encoder(start: Weights) -> Weights:
@@ -83,7 +97,7 @@ def _sentence_encoder(start: Weights) -> Weights:
     return copied | {f"{_SENTENCES}positions": start["trunk/embeddings/positions"] + start["trunk/embeddings/types"][0]}
 
 
-def _fit(model: nn.Module, weights: Weights, task: AnswerTask) -> Weights:
+def _fit_regression(model: nn.Module, weights: Weights, task: AnswerTask, scores_KA: np.ndarray) -> Weights:
     """Return the stored vectors of a task's examples, and the coefficients that give their answers' scores."""
     log.info(f"Storing {len(task):,} training examples as exemplars.")
     share_shape([task], [1], _EXAMPLES_PER_PACK)
@@ -97,7 +111,6 @@ def _fit(model: nn.Module, weights: Weights, task: AnswerTask) -> Weights:
         vectors[side] = unit_vectors(summary_KD - centre_D)
         fitted |= {f"exemplars/{side}_centre": centre_D, f"exemplars/{side}_vectors": vectors[side]}
 
-    scores_KA = task.targets(task.items)
     prior_A = scores_KA.mean(0)
     coefficients_KA = ridge_coefficients(np.asarray(likeness(vectors, vectors)), scores_KA - prior_A)
     return fitted | {"exemplars/prior": prior_A, "exemplars/coefficients": coefficients_KA}
@@ -119,3 +132,24 @@ def ridge_coefficients(kernel_KK: np.ndarray, target_KA: np.ndarray) -> np.ndarr
         return float(np.sum(left_out_error_KA**2)), coefficients_KA
 
     return min(map(solution, _RIDGES), key=lambda error_and_coefficients: error_and_coefficients[0])[1]
+
+
+def _commonest_pieces(texts: Sequence[set[int]]) -> tuple[int, ...]:
+    counts = collections.Counter(piece for pieces in texts for piece in pieces)
+    return tuple(sorted(counts, key=lambda piece: (-counts[piece], piece))[:_MOST_PIECES])
+
+
+def _fit_forms(
+    questions: Sequence[set[int]], answers: Sequence[set[int]], pieces: Sequence[int], scores_KA: np.ndarray
+) -> Weights:
+    """Return the ridge regression from a question's pieces to the form of its answer."""
+    has_piece_KW = np.array([np.isin(pieces, list(question)) for question in questions], np.float32)
+    answer_pieces_AW = np.array([np.isin(pieces, list(answer)) for answer in answers], np.float32)
+    answer_pieces_AW[answer_pieces_AW.sum(1) < [len(answer) for answer in answers]] = 0  # A part does not name it.
+
+    form_KA = np.asarray(forms_of(*map(jnp.asarray, (has_piece_KW, answer_pieces_AW, scores_KA.mean(0)))))
+    target_K3 = np.stack([(scores_KA * (form_KA == form)).max(1) for form in range(FORMS)], axis=1)
+    x_KW, bias_3 = unit_vectors(has_piece_KW), target_K3.mean(0)
+    kernel_W3 = np.linalg.solve(x_KW.T @ x_KW + _FORM_RIDGE * np.eye(len(pieces)), x_KW.T @ (target_K3 - bias_3))
+    fitted = {"answer_pieces": answer_pieces_AW, "kernel": kernel_W3.astype(np.float32), "bias": bias_3}
+    return {f"exemplars/forms/{name}": array for name, array in fitted.items()}

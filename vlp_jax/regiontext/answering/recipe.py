@@ -1,10 +1,8 @@
-"""The base of the recipes that pick an answer or a class, and the steps from a starting model to such a network."""
+"""The base of the recipes that pick an answer or a class."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
-
-import numpy as np
 
 from vlp_jax.console import log
 from vlp_jax.data.corpus import Corpus
@@ -16,7 +14,6 @@ from vlp_jax.regiontext.answering.answers import (
     SplitAnswers,
     choose_answers,
     is_numbered,
-    logits_of,
     require_labels,
 )
 from vlp_jax.regiontext.answering.evaluation import AnswerEvaluator
@@ -28,10 +25,8 @@ from vlp_jax.regiontext.recipe import EvaluateDataset, InputLimits, PairRecipe
 from vlp_jax.regiontext.tasks import share_shape
 from vlp_jax.train.recipe import ParameterRule, SplitFacts
 from vlp_jax.weights.folder import ModelCard
-from vlp_jax.weights.tables import Weights
 
 _HEAD = "answer_head/"
-_OUTPUT = "answer_head/output/"
 
 
 class AnswerRecipe(PairRecipe):
@@ -122,22 +117,3 @@ class AnswerRecipe(PairRecipe):
         if task.training:
             raise UserError(f"{fault} Check config.answers.")
         log.warning(f"{fault} So it scores 0.")
-
-
-def with_earlier_answers(weights: Weights, earlier: Sequence[str], answers: Sequence[str]) -> Weights:
-    """Return starting weights whose last layer keeps what it knows of the `earlier` answers, in the new order.
-
-    A new answer starts as unlikely as the rarest one. If all are new, the layer starts afresh.
-    """
-    if f"{_OUTPUT}bias" not in weights or tuple(earlier) == tuple(answers):
-        return weights
-    old_A = logits_of(answers, earlier, numbering=answers if is_numbered(earlier) else ())
-    is_kept_A = old_A != UNLISTED
-    if not is_kept_A.any():
-        return {path: weight for path, weight in weights.items() if not path.startswith(_OUTPUT)}
-    log.info(f"The starting model knows {is_kept_A.sum():,} of the {len(answers):,} answers.")
-    kernel_DA, bias_A = weights[f"{_OUTPUT}kernel"], weights[f"{_OUTPUT}bias"]
-    return weights | {
-        f"{_OUTPUT}kernel": kernel_DA[:, old_A] * is_kept_A,
-        f"{_OUTPUT}bias": np.where(is_kept_A, bias_A[old_A], bias_A.min()),
-    }

@@ -23,7 +23,7 @@ class ExemplarSettings(Section):
     """The `exemplars` section: a regression on stored training examples, which votes beside the network."""
 
     share: float = Field(0.0, ge=0, le=1, description="The stored examples' share of each probability; 0 stores none.")
-    most: int = Field(4000, ge=2, le=20_000, description="The most that are stored. Of more, the share shrinks too.")
+    most: int = Field(8000, ge=2, le=20_000, description="The most that are stored. Of more, the share shrinks too.")
 
 
 class AnswerSettings(PairSettings):
@@ -38,6 +38,9 @@ class AnswerSettings(PairSettings):
     head_lr_scale: float = Field(1.0, gt=0, description="Multiplies the learning rate of the head.")
     inputs: Literal["both", "text", "pictures"] = Field(
         "both", description="What a new model reads. One alone shows how much the other adds."
+    )
+    pooling_block: bool = Field(
+        False, description="Whether a text encoder's last block starts afresh, as the mean of all words and regions."
     )
     answers: AnswerListSettings = AnswerListSettings()
     exemplars: ExemplarSettings = ExemplarSettings()
