@@ -20,11 +20,11 @@ def small(config: ConfigDict) -> None:
     config.init = "auto"
     config.data.max_bb = 1
     config.model.update(layers=2)
-    config.exemplars.share = 0.7
+    config.exemplars.share = 0.9
     config.optimizer.update(learning_rate=2e-4, warmup_fraction=0.1, clip_norm=2.0)
     config.update(pooling_block=True, head_lr_scale=5.0)
-    config.update(examples_per_pack=32, epochs=12, min_steps=100, eval_every_epochs=2)
-    config.best.from_start = True
+    config.update(examples_per_pack=32, epochs=8, min_steps=100, eval_every_epochs=2)
+    config.best.update(from_start=True, patience_fraction=0.5)
     config.keep.last = 1
 
 

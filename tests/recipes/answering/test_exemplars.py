@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import vlp_jax
+from tests.conftest import WORDS
+from tests.made_up_encoders import encoder_folder, saved, unigram
 from tests.recipes.answering.test_predictor import regions_by_name
 from vlp_jax import catalogue, cli
 from vlp_jax.data.corpus import open_corpus
@@ -87,7 +89,7 @@ def test_a_sample_of_the_examples_gets_a_smaller_share(tiny_recipe, make_questio
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["uniter_vqa", "oscar_vqa"])
-def test_training_leaves_the_exemplars_as_they_were_fitted_and_export_leaves_them_out(
+def test_training_leaves_the_exemplars_as_they_were_fitted_and_export_refuses_them(
     starting_model, tiny_run, make_questions, tmp_path, capsys, recipe
 ):
     settings = {"data.path": make_questions(), "exemplars.share": 0.5}
@@ -99,6 +101,20 @@ def test_training_leaves_the_exemplars_as_they_were_fitted_and_export_leaves_the
             np.testing.assert_array_equal(trained[path], start[path], path)
     assert not np.array_equal(trained["answer_head/output/kernel"], start["answer_head/output/kernel"])
 
-    assert cli.main(["export", str(tmp_path / "run"), "--out", str(tmp_path / "exported")]) == 0
-    assert "no exemplars" in capsys.readouterr().err
-    assert not vlp_jax.load(str(tmp_path / "exported")).config.answering.exemplars
+    assert cli.main(["export", str(tmp_path / "run"), "--out", str(tmp_path / "exported")]) == 2
+    assert "has exemplars" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("recipe", ["uniter_vqa", "oscar_vqa"])
+def test_a_pooling_block_starts_with_even_odds_and_a_pooled_vector_that_follows_the_picture(
+    starting_model, make_questions, tmp_path, recipe
+):
+    encoder = encoder_folder(tmp_path / "encoder", saved(unigram(WORDS), tmp_path / "hub"), "roberta")
+    settings = {"data.path": make_questions(), "init": encoder, "pooling_block": True}
+    model = load_model(starting_model(recipe, settings), catalogue.families())
+    images = list(regions_by_name(make_questions()).values())
+    np.testing.assert_allclose(vlp_jax.load(tmp_path / "start").probabilities(["a dog"], images), 1 / 3, atol=1e-6)
+
+    kernel = np.random.default_rng(0).normal(size=model.weights["answer_head/output/kernel"].shape).astype(np.float32)
+    save_model(Model(model.card, model.weights | {"answer_head/output/kernel": kernel}), tmp_path / "read")
+    assert vlp_jax.load(tmp_path / "read").probabilities(["a dog"], images).std(0).max() > 0.02

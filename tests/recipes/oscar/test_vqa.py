@@ -158,14 +158,14 @@ def test_a_start_gives_its_trunk_and_a_head_of_the_same_shape(tiny_settings, nam
 
 
 @pytest.mark.slow
-def test_a_pretrained_model_is_fine_tuned_with_exemplars_and_exports_without(tiny_model, tiny_run, tmp_path):
+def test_a_pretrained_model_is_fine_tuned_with_exemplars(tiny_model, tiny_run, tmp_path):
     flags = ON_FILES | {"init": tiny_model("oscar_pretrain", ON_FILES), "exemplars.share": 1.0, "loss": "bce"}
     assert tiny_run(NAME, tmp_path / "run", flags | {"steps": 2, "model.standardise_features": True}) == 0
     scores = json.loads((tmp_path / "run" / "eval.json").read_text())["val"]
     assert scores["acc"] > scores["chance_acc"]  # The questions of `val` are those of `train`.
     (entry,) = json.loads((tmp_path / "run" / "eval_logs.json").read_text())
     assert entry["eval_score"] == entry["best_score"] == pytest.approx(scores["acc"] / 100)
-    assert loaded(exported(loaded(tmp_path / "run")[0], tmp_path / "out"))[1].answering.answers == ANSWERS
+    assert loaded(tmp_path / "run")[1].answering.answers == ANSWERS
 
 
 @pytest.mark.parametrize(

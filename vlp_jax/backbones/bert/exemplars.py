@@ -1,8 +1,8 @@
 """Exemplars: training examples that a model stores, and that vote for answers beside its network.
 
 A few thousand examples teach a cross-encoder little about a new kind of picture. A kernel regression on frozen vectors
-gets more from them, and the mean of the two beats either. Its kernel is the product of two likenesses, so an exemplar
-counts most where both the text and the picture are like its own. `regiontext/answering/exemplars.py` fits it.
+gets more from them. Its kernel is the product of two likenesses, so an exemplar counts most where both the text and
+the picture are like its own. `regiontext/answering/exemplars.py` fits it.
 
 A stream has T slots. N counts examples, K exemplars and A answers.
 """
@@ -18,16 +18,16 @@ import optax
 from jax.typing import DTypeLike
 
 from vlp_jax.backbones.bert.model import BertConfig, Encoder
-from vlp_jax.console import log
 from vlp_jax.nn.answer_forms import AnswerForms
 from vlp_jax.nn.answering import AnswerConfig
 from vlp_jax.nn.attention import same_segment
 from vlp_jax.nn.layers import layer_norm, unit_length
 from vlp_jax.nn.shortcut import Stream, caption_slots, example_sums
-from vlp_jax.weights.tables import Weights
+from vlp_jax.weights.family import UnfitError
 
-_TEXT_FALLOFF = 0.5  # with the squared distance of two unit vectors
-_PICTURE_FALLOFF = 0.5  # with their distance, so that the very same picture stands out from similar ones
+# A narrow peak on the likeness of pictures makes the very same picture stand out from similar ones.
+_PEAK_HEIGHT = 0.3
+_PEAK_SHARPNESS = 10.0
 
 
 class Votes(NamedTuple):
@@ -131,14 +131,12 @@ class Exemplars(nn.Module):
 
 def likeness(vectors: Mapping[str, jax.Array], stored: Mapping[str, jax.Array]) -> jax.Array:
     """Return the kernel of N examples with K exemplars, from the unit vectors of their "text" and "pictures"."""
-    exponent_NK = jnp.zeros(())
+    likeness_NK = jnp.ones(())
     for side, vector_ND in vectors.items():
-        squared_NK = (2 - 2 * jnp.matmul(vector_ND, stored[side].T, precision="highest")).clip(0)
-        if side == "text":
-            exponent_NK -= _TEXT_FALLOFF * squared_NK
-        else:  # Without the small term, the root would magnify the rounding of a picture's distance from itself.
-            exponent_NK -= _PICTURE_FALLOFF * jnp.sqrt(squared_NK + 1e-3)
-    return jnp.exp(exponent_NK)
+        distance_NK = 1 - jnp.matmul(vector_ND, stored[side].T, precision="highest")
+        peak_NK = _PEAK_HEIGHT * jnp.exp(-_PEAK_SHARPNESS * distance_NK) if side == "pictures" else 0
+        likeness_NK *= jnp.exp(-distance_NK) + peak_NK
+    return likeness_NK
 
 
 class WithAnswers(nn.Module):
@@ -164,10 +162,7 @@ class WithAnswers(nn.Module):
         return [self.exemplars.probe(self.trunk.embeddings.words)] if self.config.answering.exemplars else []
 
 
-def without_exemplars(config: Any, weights: Weights) -> tuple[Any, Weights]:
-    """Return a model's config and weights as an original can run them: the network alone."""
-    if not config.answering or not config.answering.exemplars:
-        return config, weights
-    log.warning("The original has no exemplars, so they are left out. What remains has the score `network/acc`.")
-    config = dataclasses.replace(config, answering=dataclasses.replace(config.answering, exemplars=None))
-    return config, {path: weight for path, weight in weights.items() if not path.startswith("exemplars/")}
+def require_no_exemplars(answering: AnswerConfig | None) -> None:
+    """Refuse to export a model whose answers come partly from exemplars. Its network alone may be far worse."""
+    if answering and answering.exemplars:
+        raise UnfitError("this model has exemplars (config.exemplars.share)")

@@ -6,7 +6,7 @@ An exported ranker keeps its pre-training heads, which the original's loader ski
 from collections.abc import Sequence
 
 from vlp_jax.backbones.bert import weights as bert
-from vlp_jax.backbones.bert.exemplars import without_exemplars
+from vlp_jax.backbones.bert.exemplars import require_no_exemplars
 from vlp_jax.backbones.bert.model import BertConfig
 from vlp_jax.backbones.uniter import answer_weights
 from vlp_jax.backbones.uniter.model import UniterConfig, UniterWithHeads
@@ -97,8 +97,9 @@ def feature_info_of(source: TorchCheckpoint, prefix: str) -> FeatureInfo:
 def _write(config: UniterConfig, weights: Weights, layout: str | None) -> ExportPlan:
     require_fixed_bert(config.trunk)
     require_no_shortcut(config.shortcut)
+    require_no_exemplars(config.answering)
     if config.answering:
-        config, weights = answer_weights.as_the_original_answers(*without_exemplars(config, weights))
+        config, weights = answer_weights.as_the_original_answers(config, weights)
     prefix = "bert." if layout == _LIGHTNINGDOT_LAYOUT else "uniter."
     return ExportPlan(config, weights, key_table(config, prefix))
 

@@ -9,7 +9,7 @@ import numpy as np
 import pydantic
 
 from vlp_jax.backbones.bert import weights as bert
-from vlp_jax.backbones.bert.exemplars import without_exemplars
+from vlp_jax.backbones.bert.exemplars import require_no_exemplars
 from vlp_jax.backbones.uniter.weights import require_no_shortcut
 from vlp_jax.console import log
 from vlp_jax.data.oscar_files.questions import read_logit_answers
@@ -215,7 +215,7 @@ def _write(config: OscarConfig, weights: Weights, layout: str | None) -> ExportP
     bert.require_early_activation(config.trunk)
     if config.answering and config.answering.inputs != "both":
         raise UnfitError(f"this model reads only the {config.answering.inputs} (config.inputs)")
-    config, weights = without_exemplars(config, weights)
+    require_no_exemplars(config.answering)
     if config.shortcut and config.task == "pretraining":  # Fine-tuning has no use for it.
         log.warning("The original has no shortcut, so it is left out. The contrast head does not work without it.")
         config = dataclasses.replace(config, shortcut=None)
