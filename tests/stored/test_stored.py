@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import vlp_jax
+from tests.heads.own_heads import Classifier
 from tests.train.runs import arguments, without_timings
 from vlp_jax import catalogue, cli
 from vlp_jax.data.clips.frames import decode_pixels
@@ -69,6 +71,15 @@ def photo_hits(index):
     return {hit.image: hit.score for hit in Index(index).search(QUERY, top=100)}
 
 
+def outputs(root, name):
+    """What a model that answers, or a user's head, makes of a text with a picture of the data set of questions."""
+    image = Regions.decode(Dataset(root / "data" / "questions").split("val").payload(0))
+    if name.endswith("head"):
+        return vlp_jax.load(root / name, head=Classifier)([QUERY], [image])[0].tolist()
+    images = [[image], [image.first(1)]] if name.endswith("classify") else [[image]]
+    return vlp_jax.load(root / name).probabilities([QUERY], *images)[0].tolist()
+
+
 @pytest.fixture(scope="module", params=ARCHIVES, ids=lambda path: path.name)
 def stored(request, tmp_path_factory):
     root = tmp_path_factory.mktemp("stored")
@@ -85,6 +96,14 @@ def test_data_sets(stored):
 def test_model_folders_and_a_checkpoints_weights(stored):
     root, expected = stored
     assert {name: model_summary(root / name) for name in expected["models"]} == expected["models"]
+
+
+def test_models_that_answer_and_users_heads(stored):
+    root, expected = stored
+    if "outputs" not in expected:
+        pytest.skip("this archive's release had neither")
+    for name, values in expected["outputs"].items():
+        assert outputs(root, name) == pytest.approx(values, abs=1e-4), name
 
 
 def test_an_index(stored):

@@ -4,15 +4,17 @@ import json
 import shutil
 import tarfile
 from pathlib import Path
-from unittest import mock
 
 import vlp_jax
-from tests.conftest import WORDS
+from tests.heads.own_heads import Classifier
 from tests.made_up_clip import write_siglip
-from tests.made_up_encoders import encoder_folder, saved, unigram
-from tests.stored.test_stored import ARCHIVES, data_summary, hits, model_summary, photo_hits
+from tests.stored.test_stored import ARCHIVES, data_summary, hits, model_summary, outputs, photo_hits
 from tests.train.runs import entries, signalled
 from vlp_jax.data.idioms.opening import open_idioms
+from vlp_jax.data.questions.kind import KIND as QUESTIONS
+from vlp_jax.data.questions.question import Question, stored_questions
+from vlp_jax.data.regions import Regions
+from vlp_jax.data.store import Dataset
 
 RUN = {"steps": 6, "log_every": 1, "eval_every": 6, "keep.last": 1, "final_splits": ""}
 FIGURES = ("step", "train/loss", "train/grad_norm", "train/fill")
@@ -24,33 +26,53 @@ DATA_OF = {  # A recipe of each system, and the data set that it reads.
     "mabsa_finetune": "posts",
     "clip4mc": "clips",
     "affection": "idioms",
+    "oscar_pretrain": "captions",
+    "uniter_vqa": "questions",
+    "oscar_vqa": "questions",
+    "uniter_classify": "pairs",
 }
 CHANGED = {  # The recipes that store something that no earlier archive has, each with the settings that bring it about.
-    "pretrain": {"model.shortcut": True},
-    "uniter_retrieval": {"model.shortcut": True, "mined_negatives": 2},
-    "oscar_caption": {"model.rescoring_weight": 3, "model.tag_bonus": 1},
+    "pretrain": {},  # Every archive has an index, which this one makes.
+    "oscar_pretrain": {},
+    "uniter_vqa": {"exemplars.share": 0.5},
+    "oscar_vqa": {"loss": "bce"},
+    "uniter_classify": {},
 }
 
 
-@mock.patch("vlp_jax.regiontext.shortcut._USUAL_WIDTH", 4)  # to keep the archive small
-def test_write(tmp_path, make_dataset, make_posts, make_clips, make_pictures, tiny_config, tiny_model, tiny_run):
+def write_questions(out, captions, pairs):
+    """Make a data set of questions out of one of captions. A caption's first word is its answer."""
+    splits = {}
+    for name, split in Dataset(Path(captions)).splits.items():
+        listings, splits[name] = list(split.listings()), []
+        for number, listing in enumerate(listings):
+            second = listings[number - 1].name if pairs else None
+            texts = dict(listing.captions).items()
+            questions = [Question(key, text, {text.split()[0]: 0.9}, "other", second) for key, text in texts]
+            splits[name].append(stored_questions(listing.name, Regions.decode(split.payload(number)), questions))
+    return QUESTIONS.write(out, Dataset(Path(captions)).features, splits).root
+
+
+def test_write(tmp_path, make_dataset, make_posts, make_clips, make_pictures, tiny_config, tiny_run):
     root, idioms = tmp_path / "stored", open_idioms("demo:idioms").root
     sets = {"captions": make_dataset(train=12), "posts": make_posts(), "clips": make_clips((4, 4)), "idioms": idioms}
     sets["pictures"] = make_pictures()
+    sets |= {
+        name: write_questions(tmp_path / name, sets["captions"], name == "pairs") for name in ("questions", "pairs")
+    }
     for name in {DATA_OF[recipe] for recipe in CHANGED}:
         shutil.copytree(sets[name], root / "data" / name)
     shutil.copytree(Path(make_pictures()).parent, root / "photos", ignore=shutil.ignore_patterns("set", "train*"))
-    rows = [{"image": path.name, "caption": path.stem} for path in sorted((root / "photos").iterdir())]
+    rows = [
+        {"image": path.name, "question": "what?", "answer": path.stem} for path in sorted((root / "photos").iterdir())
+    ]
     siglip = write_siglip(tmp_path / "siglip")
     vlp_jax.prepare(rows, root / "data" / "grid", images=root / "photos", detector=str(siglip), grid=1)
     vlp_jax.load(siglip).index(root / "photos", root / "photo-index")
-    encoder = encoder_folder(tmp_path / "encoder", saved(unigram(WORDS), tmp_path / "hub"), "roberta")
-    shutil.copytree(tiny_model("oscar_caption", {"init": encoder}), root / "models" / "roberta_captioner")
 
     runs = {}
     for recipe, further in CHANGED.items():
         data = DATA_OF[recipe]
-        shutil.copytree(tiny_model(recipe), root / "models" / recipe)
         settings = tiny_config(RUN | further | {"data.path": str(root / "data" / data)}, recipe)
         if recipe == "clip":  # Its checkpoints then need the stored starting weights.
             settings |= {"image_freeze_layer": -2, "start_share": 0.25}
@@ -61,11 +83,16 @@ def test_write(tmp_path, make_dataset, make_posts, make_clips, make_pictures, ti
         (root / "runs" / recipe / "log.txt").unlink()
         runs[f"runs/{recipe}"] = {"recipe": recipe, "data": data, "settings": settings, "entries": unbroken}
     vlp_jax.load(root / "runs" / "pretrain").index(root / "data" / "captions", root / "index")
+    start = {"init": str(root / "runs" / "uniter_vqa"), "data.path": str(root / "data" / "captions")}
+    vlp_jax.fit(Classifier, start | RUN, workdir=root / "runs" / "head")
+    (root / "runs" / "head" / "log.txt").unlink()
 
-    models = [*runs, "photo-index/model", *(f"models/{path.name}" for path in sorted((root / "models").iterdir()))]
+    models = [*runs, "photo-index/model"]
+    applied = [f"runs/{name}" for name in ("uniter_vqa", "oscar_vqa", "uniter_classify", "head")]
     expected = {
         "data": {path.name: data_summary(path) for path in (root / "data").iterdir()},
         "models": {name: model_summary(root / name) for name in models},
+        "outputs": {name: outputs(root, name) for name in applied},
         "hits": hits(root),
         "photo_hits": photo_hits(root / "photo-index"),
         "runs": runs,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -115,14 +116,15 @@ class Answerer(RegionTextPredictor):
             raise UserError(f'{self.name} needs a text. Give one, as in --text "what is this?".')
 
         top = _USUAL_TOP if request[_TOP] is None else request[_TOP]
+        asked = texts or [""]
         for batch in self._example_batches(request):
-            examples = [(group, text) for group in batch for text in texts or [None]]
-            regions = iter(self.regions_of([image for group in batch for _, image in group]))
-            read = [[next(regions) for _ in group] for group in batch]
-            sides = zip(*(group for group in read for _ in texts or [None]), strict=True)
-            for (group, text), answer in zip(examples, self.answer(texts * len(batch), *sides, top=top), strict=True):
-                ranked = [{"answer": one.text, "probability": one.probability} for one in (answer, *answer.others)]
-                yield {"images": [name for name, _ in group], "text": text, **ranked[0], "others": ranked[1:]}
+            # Each picture goes through the detector once, however many texts there are.
+            sides = [self.regions_of([image for _, image in side]) for side in zip(*batch, strict=True)]
+            repeated = ([regions for regions in side for _ in asked] for side in sides)
+            answers = self.answer(texts * len(batch), *repeated, top=top)
+            for (group, text), answer in zip(itertools.product(batch, asked), answers, strict=True):
+                best, *others = ({"answer": a.text, "probability": a.probability} for a in (answer, *answer.others))
+                yield {"images": [name for name, _ in group], "text": text, **best, "others": others}
 
     def format_row(self, row: ResultRow) -> list[list[str]]:
         asked = [*row["images"], *filter(None, [row["text"]])]

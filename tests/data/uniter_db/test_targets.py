@@ -82,7 +82,7 @@ def test_without_a_list_the_answers_are_numbered_and_a_description_can_name_one(
     (vqa / "names.pkl").write_bytes(pickle.dumps(ANSWERS))
     named = train_pairs(vqa / "stores.json")
     assert next(pickle.loads(pickle.dumps(named)).labels()).scores == {"no": 0.3, "yes": 1}
-    assert named.fingerprint != train_pairs(vqa / "txt_db/vqa_train.db").fingerprint
+    assert named.labels_fingerprint != train_pairs(vqa / "txt_db/vqa_train.db").labels_fingerprint
 
     (vqa / "names.pkl").write_bytes(pickle.dumps(["yes", "no"]))
     with pytest.raises(UserError, match=r"vqa_train\.db has an answer with the number 2, but the list .* only 2"):
@@ -92,8 +92,15 @@ def test_without_a_list_the_answers_are_numbered_and_a_description_can_name_one(
 def test_the_fingerprint_follows_the_answers_and_not_the_place(root):
     for name, score in (("a", 0.3), ("b", 0.3), ("c", 0.6)):
         write_questions(root / name / "q.db", [target({0: score})])
-    a, b, c = (train_pairs(root / name / "q.db").fingerprint for name in "abc")
-    assert a == b != c
+    a, b, c = (train_pairs(root / name / "q.db") for name in "abc")
+    assert a.labels_fingerprint == b.labels_fingerprint != c.labels_fingerprint
+
+
+def test_a_run_on_the_texts_alone_knows_a_store_whether_or_not_it_has_answers(root):
+    for name, fields in (("a", target({0: 1})), ("b", {})):
+        write_questions(root / name / "q.db", [fields] * 2)
+        (root / name / "q.db/img2txts.json").write_text(json.dumps({COCO[1]: ["q-1"], COCO[0]: ["q-0"]}))
+    assert train_pairs(root / "a/q.db").fingerprint == train_pairs(root / "b/q.db").fingerprint
 
 
 @pytest.mark.parametrize(("name", "fields"), [("ve_train.db", {}), ("mine.db", {"gold_label": "neutral"})])

@@ -117,4 +117,4 @@ def test_a_pooling_block_starts_with_even_odds_and_a_pooled_vector_that_follows_
 
     kernel = np.random.default_rng(0).normal(size=model.weights["answer_head/output/kernel"].shape).astype(np.float32)
     save_model(Model(model.card, model.weights | {"answer_head/output/kernel": kernel}), tmp_path / "read")
-    assert vlp_jax.load(tmp_path / "read").probabilities(["a dog"], images).std(0).max() > 0.02
+    assert np.log(vlp_jax.load(tmp_path / "read").probabilities(["a dog"], images)).std(0).max() > 0.2

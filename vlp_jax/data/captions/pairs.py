@@ -82,6 +82,11 @@ class Pairs(abc.ABC):
         """Yield each caption's answers, in order. Call it only if the corpus `has_labels`."""
         raise NotImplementedError
 
+    @property
+    def labels_fingerprint(self) -> str:
+        """A fingerprint that also changes with the labels."""
+        return self.fingerprint
+
     def captioned_sample(self, most: int) -> np.ndarray:
         """Return the numbers of at most so many evenly spaced images that have a caption."""
         captioned = np.unique(self.caption_images)
@@ -242,6 +247,10 @@ class PairsPart(Pairs):
 
     def captions(self) -> Iterator[tuple[str, str]]:
         return items_at(self._whole.captions(), self._subset.captions)
+
+    @property
+    def labels_fingerprint(self) -> str:
+        return self._whole.labels_fingerprint + self.fingerprint.removeprefix(self._whole.fingerprint)
 
     def labels(self) -> Iterator[Label]:
         """Yield each caption's answers, in order. The part must have the second image of each caption with one."""

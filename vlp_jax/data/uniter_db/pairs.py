@@ -42,8 +42,6 @@ class StorePairs(IndexedPairs):
         self.fingerprint = self._index["digest"].item()
         if answers is not None:
             self._require_named_answers()
-            targets = [text.targets["digest"] for text in stores.texts]
-            self.fingerprint = digest([self._index["digest"], *targets, byte_strings(answers)]).item()
         self._spot_check()
 
     @property
@@ -80,6 +78,11 @@ class StorePairs(IndexedPairs):
             return labels
         seconds = self._index["second_images"].tolist()
         return (label._replace(second_image=second) for label, second in zip(labels, seconds, strict=True))
+
+    @property
+    def labels_fingerprint(self) -> str:
+        targets = [text.targets["digest"] for text in self._stores.texts]
+        return digest([self._index["digest"], *targets, byte_strings(self._answers)]).item()
 
     def _require_named_answers(self) -> None:
         for text in self._stores.texts:

@@ -35,7 +35,9 @@ def task_of(record: Mapping[str, Any], folder: Path) -> StoreTask:
 
 def target_arrays(records: Iterable[tuple[str, Mapping[str, Any]]], folder: Path) -> dict[str, np.ndarray]:
     """Return the targets of a store's records, which come with their ids, as the arrays of an index."""
-    counts, numbers, scores, types = [], [], [], []
+    counts, types = [], []
+    numbers: list[int] = []
+    scores: list[float] = []
     for text_id, record in records:
         target = record.get("target")
         right = {} if target is None else _right_answers(target, f"{folder}: the target of {text_id}")

@@ -28,14 +28,15 @@ _WORTH_A_MESSAGE = 1_000_000  # bytes of id2len.json, or some 80,000 captions
 class TextStore:
     """One text store. Captions are numbered in the order of id2len.json, and images in that of img2txts.json.
 
-    A store of questions needs no img2txts.json. Its images are numbered in the order in which its texts mention them.
+    A store of questions needs no img2txts.json. Its images are then numbered in the order in which they occur.
     """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._database = Database(folder)
         self.task = self._read_task()
-        lists = LISTS if self.task == "captions" else (_LENGTHS, _IMAGE_OF)
+        self._lists_images = self.task == "captions" or (self.task != "NLVR2" and (folder / _IMAGES).is_file())
+        lists = LISTS if self._lists_images else (_LENGTHS, _IMAGE_OF)
         if missing := [name for name in (*lists, _META) if not (folder / name).is_file()]:
             raise UserError(f"The text store {folder} lacks {', '.join(missing)}. {COPY_AGAIN}")
         self.tokenizer_name, self._special_ids, self._ordinary_ids = _read_meta(folder / _META)
@@ -130,7 +131,7 @@ class TextStore:
             absent = ids[stored.argmin()].decode()
             raise UserError(f"{self.folder / _LENGTHS} lists the caption {absent}, which the store lacks. {COPY_AGAIN}")
         columns = {"ids": ids, "lengths": np.fromiter(lengths.values(), np.int32)}
-        if self.task == "captions":
+        if self._lists_images:
             images = {name: n for n, name in enumerate(files.read_json_object(self.folder / _IMAGES, huge=True))}
             columns["caption_images"] = self._caption_images(list(lengths), images)
             columns["image_names"] = byte_strings(images)
@@ -156,7 +157,7 @@ class TextStore:
                     f"{path} gives the text {text_id} {listed!r:.80}, but each text of {self.task} has "
                     f"{len(columns)} image(s). {COPY_AGAIN}"
                 )
-            numbers.append([images.setdefault(name, len(images)) for name in names])
+            numbers.append([images.setdefault(str(name), len(images)) for name in names])
         return dict(zip(columns, np.array(numbers, np.int32).T, strict=True)) | {"image_names": byte_strings(images)}
 
     def _caption_images(self, ids: Sequence[str], images: Mapping[str, int]) -> np.ndarray:

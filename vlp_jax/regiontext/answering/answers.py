@@ -25,7 +25,7 @@ class SplitAnswers:
     """The labels of a split's questions, mapped from the cache. Its distinct answers are numbered as they occur."""
 
     def __init__(self, pairs: Pairs) -> None:
-        self._index = CachedArrays("answers", pairs.fingerprint, lambda: _build_index(pairs.labels()))
+        self._index = CachedArrays("answers", pairs.labels_fingerprint, lambda: _build_index(pairs.labels()))
 
     @property
     def names(self) -> list[str]:

@@ -105,7 +105,8 @@ def _fit_regression(model: nn.Module, weights: Weights, task: AnswerTask, scores
     summaries = collect_parts(
         runner, "exemplars", lambda params, pack: bound(model, params, None).exemplar_summaries(pack), task
     )
-    fitted, vectors = {}, {}
+    fitted: Weights = {}
+    vectors: dict[str, Any] = {}
     for side, summary_KD in summaries.items():
         centre_D = summary_KD.mean(0)
         vectors[side] = unit_vectors(summary_KD - centre_D)

@@ -90,9 +90,10 @@ class AnswerRecipe(PairRecipe):
         return lambda runner, name: evaluators[name](runner)
 
     def describe(self, split: str) -> SplitFacts:
-        facts = super().describe(split)
+        splits = [data.pairs for data in self.evaluation_data(split).values()]
         noun = "questions" if self.answer_task == "vqa" else "texts"
-        return SplitFacts(facts.fingerprint, {noun: facts.counts["captions"], "images": facts.counts["images"]})
+        counts = {noun: len(splits[0].caption_images), "images": len(splits[0].region_counts)}
+        return SplitFacts("-".join(pairs.labels_fingerprint for pairs in splits), counts)
 
     def parameter_rule(self, path: str) -> ParameterRule:
         rule = super().parameter_rule(path)

@@ -96,6 +96,10 @@ class AnswerTask(QuestionTask):
     logit_count: int
     training: bool  # Then the questions whose answers are withheld are left out.
 
+    @property
+    def fingerprint(self) -> str:
+        return self.pairs.labels_fingerprint
+
     @functools.cached_property
     def items(self) -> np.ndarray:
         usable_N = (self.pairs.caption_lengths <= self.data.longest_caption) | self.data.cut_captions
