@@ -155,6 +155,17 @@ def test_a_picture_alone_comes_with_its_first_text_and_a_missing_label_leaves_an
         SplitListing(["a.jpg", "b.jpg"], np.array([0]), texts[:1], [Label({"yes": 1}, "", 1)]).examples("both")
 
 
+def test_a_target_sees_one_spelling_of_each_answer():
+    labels = [Label({"Yes": 1.0}), Label({"YES": 1.0, "No": 0.6, "yes": 0.3})]
+    examples = SplitListing(["a.jpg"], np.array([0, 0]), [("q0", "is it?"), ("q1", "is it?")], labels).examples("both")
+    assert [(one.label, one.answers) for one in examples] == [("yes", {"yes": 1}), ("yes", {"yes": 1, "no": 0.6})]
+
+
+def test_a_loss_that_needs_probabilities_is_not_refused(pretrained, tmp_path):
+    head = variant(maximise="", loss=lambda self, shares, label: -jnp.log(shares[jnp.arange(len(label)), label]))
+    assert recipe_of(head, pretrained("uniter"), tmp_path).sources()
+
+
 def squared_error(self, logits, label):
     return (logits[:, :1] - label) ** 2
 
@@ -170,6 +181,10 @@ MISTAKES = {
     "Mine.loss fails on the outputs float32[11, 3] and the targets float32[11]": variant(target=lambda self, _: 0.5),
     "must return a dict with the key 'loss'": variant(loss=lambda self, logits, label: {"nll": logits[:, 0]}),
     "by accc, which its loss does not return. Did you mean acc?": variant(maximise="accc"),
+    "Mine.maximize would not pick the best checkpoint. Spell it maximise": variant(maximize="acc"),
+    "Mine.loss is not finite for the target 3, which the text train7#0 of train7 has in train": variant(
+        target=lambda self, example: 3 if example.image == "train7" else 1
+    ),
     "Mine.target has no target for the text val0#0 of val0 in val of": variant(
         target=lambda self, example: {"train": 0}[example.image[:5]]
     ),

@@ -112,3 +112,6 @@ def require_head(head: Any) -> None:
     for method in ("__call__", "target", "loss"):
         if getattr(head, method) is getattr(Head, method):
             raise UserError(f"{head.__name__} lacks the method {method}. Define it.")
+    for unread, meant in (("maximize", "maximise"), ("minimize", "minimise")):
+        if hasattr(head, unread):
+            raise UserError(f"{head.__name__}.{unread} would not pick the best checkpoint. Spell it {meant}.")

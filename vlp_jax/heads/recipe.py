@@ -182,7 +182,27 @@ class _HeadRecipe(Recipe):
                 f"{name} picks its best checkpoint by {self.score}, which its loss does not return. "
                 + closest(self.score, figures)
             )
+        self._require_finite_loss(task.targets, examples, place)
         return task
+
+    def _require_finite_loss(self, targets: Targets, examples: Sequence[Example], place: str) -> None:
+        """Refuse a lowest or highest target that has a finite loss with no outputs, as a class out of range does."""
+        shapes = self._network.sample_outputs
+        # Some rows pass for probabilities and some for their logarithms, since a loss may need either.
+        outputs = jax.tree.map(
+            lambda rows: np.linspace(-1, 1, rows.size).reshape(rows.shape).astype(rows.dtype), shapes
+        )
+        count = len(jax.tree.leaves(outputs)[0])
+        for row in targets.extremes():
+            repeated = {key: column[[row] * count] for key, column in targets.columns.items()}
+            loss_N = jax.device_get(self._loss_of_split(outputs, as_given(repeated))["loss"])
+            if not np.isfinite(loss_N).any():
+                target = as_given({key: column[row].tolist() for key, column in targets.columns.items()})
+                raise UserError(
+                    f"{self.head_type.__name__}.loss is not finite for the target {target!r:.60}, which "
+                    f"{examples[targets.numbers[row]]} has in {place}, and the outputs {_described(outputs)}. "
+                    "Check the target and the loss. Classes count from 0, and the head needs an output for each."
+                )
 
     def _outcome(self, params: Params, pack: Pack, training: Training | None) -> Outcome:
         real_N, columns = pack["real"], self._split("train").task.targets.columns

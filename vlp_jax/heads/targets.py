@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from vlp_jax.data.cached import digest
-from vlp_jax.data.questions.labels import Label
+from vlp_jax.data.questions.labels import Label, answer_key
 from vlp_jax.errors import UserError, first_line
 
 _SOLE = ""  # The key of a target that is not a dict.
@@ -29,17 +29,22 @@ class Example:
 
     @property
     def answers(self) -> Mapping[str, float]:
-        """The data set's right answers, each with its worth. To ask an example without any leaves it out."""
+        """The right answers in lower case, each with its worth. To ask an example without any leaves it out."""
         if self._label.scores is None:
             raise _UnlabelledError
-        return self._label.scores
+        answers: dict[str, float] = {}
+        for spelling, score in self._label.scores.items():
+            key = answer_key(spelling)
+            answers[key] = max(score, answers.get(key, 0.0))
+        return answers
 
     @property
     def label(self) -> str:
-        """The data set's class label, or its best answer. To ask an example without one leaves it out."""
-        if not self.answers:
+        """The class label or the best answer, in lower case. To ask an example without one leaves it out."""
+        answers = self.answers
+        if not answers:
             raise _UnlabelledError
-        return max(self.answers, key=self.answers.__getitem__)
+        return max(answers, key=answers.__getitem__)
 
     def __str__(self) -> str:
         return f"the text {self.id} of {self.image}" if self.id else self.image
@@ -114,6 +119,14 @@ class Targets:
 
     def __len__(self) -> int:
         return len(self.numbers)
+
+    def extremes(self) -> list[int]:
+        """Return the rows that have the lowest and the highest value of each column."""
+        rows: set[int] = set()
+        for column in self.columns.values():
+            if column.size:
+                rows.update(int(place) // column[0].size for place in (column.argmin(), column.argmax()))
+        return sorted(rows)
 
     @property
     def fingerprint(self) -> str:
