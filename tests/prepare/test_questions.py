@@ -8,6 +8,7 @@ import pytest
 
 import vlp_jax
 from tests.made_up_clip import write_siglip
+from vlp_jax import cli
 from vlp_jax.data.corpus import open_corpus
 from vlp_jax.data.store import Dataset
 from vlp_jax.data.tokenizers.wordpiece import learn_word_pieces
@@ -57,6 +58,24 @@ def test_a_source_without_splits_is_drawn_by_picture_in_any_order(features, seed
     shown = [{picture for pair in split for picture in pair} for split in splits.values()]
     assert len(shown) == 3 and sum(map(len, shown)) == len(set().union(*shown))
     assert pictures(rng.sample(rows, len(rows))) == splits
+
+
+@pytest.mark.parametrize("apart", [0, 1])
+def test_pairs_that_link_nearly_all_pictures_are_drawn_by_question(features, capsys, apart):
+    pairs = [(number, number + 1) for number in range(40)] + [(70, 71)] * apart
+    rows = [asked(a, "Alike?", image2=f"{b}.jpg") for pair in pairs for a, b in (pair, pair[::-1])]
+    splits = members(rows, features, lambda row: frozenset((row["name"], row["second_image"])))
+    assert len(splits) == 3 and len(splits["val"]) == 8 and sum(map(len, splits.values())) == len(pairs)
+    assert "say little about new pictures" in printed(capsys)
+
+
+@pytest.mark.parametrize(("text", "noun"), [("", "labelled pictures"), ("text", "texts")])
+def test_what_has_labels_is_not_counted_as_questions(features, tmp_path, capsys, text, noun):
+    table = tmp_path / "labels.csv"
+    table.write_text(f"image,label,{text}\n" + "".join(f"{n}.jpg,{n % 2},{text and 'Hi'}\n" for n in range(1, 5)))
+    command = ["prepare", str(table), "--features", str(features), "--val-fraction=0", "--test-fraction=0"]
+    for flags, line in (["--dry-run"], f"4 {noun} in train"), (["--out", str(tmp_path / "out")], f"train 4 {noun}"):
+        assert cli.main([*command, *flags]) == 0 and line in printed(capsys)
 
 
 def test_validation_is_drawn_by_picture_if_the_test_split_is(features, capsys):

@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _summary(preview: dict[str, Any]) -> Iterator[str]:
     """Yield the lines of a dry run."""
-    kind = kind_named(preview["kind"])
+    kind = kind_named(preview["kind"]).as_read(preview["fields"])
     rows, skipped = preview["rows"], preview["skipped"]
     yield f"Kind:     {kind.name}"
     yield f"Format:   {preview['format']}"

@@ -7,9 +7,9 @@ users' files, `demo.py` invents examples, and `opening.py` opens what `data.path
 import abc
 import io
 import itertools
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from PIL import Image
 
@@ -72,6 +72,10 @@ class DataKind(abc.ABC):
             "no_images": "--no-images does not go with --images, --features or --kind captions. Omit one of them.",
         }
         return messages.get(group, f"The options for {group} have no effect on {self.name}. Omit them.")
+
+    def as_read(self, roles: Collection[str]) -> Self:
+        """Return this kind with the `noun` that suits a source whose fields have these roles."""
+        return self
 
     def count(self, entries: Sequence[ImageEntry]) -> int:
         """Return how many of this kind's `noun` the entries hold."""

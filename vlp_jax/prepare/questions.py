@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 import os
 import tempfile
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
@@ -17,7 +16,7 @@ from vlp_jax.data.formats.source import RecordSource
 from vlp_jax.data.questions.labels import answer_key
 from vlp_jax.data.questions.question import Question, QuestionEntry, questions_of
 from vlp_jax.data.regions import Regions
-from vlp_jax.data.splits import random_splits
+from vlp_jax.data.splits import copy_groups, random_splits
 from vlp_jax.data.store import Dataset, Payload
 from vlp_jax.errors import UserError
 from vlp_jax.prepare.build import PayloadSource, load_ahead, write_part
@@ -27,6 +26,7 @@ from vlp_jax.prepare.regions import Copies, ImageInputs, image_inputs
 
 # If more of the held-out questions are about training pictures, that is the source's design and not a stray copy.
 _SHARED_BY_DESIGN = 0.1
+_ENOUGH_UNLINKED = 0.2  # If this share of the pairs can be held out with their pictures, that is done.
 
 
 def plan_questions(kind: DataKind, source: RecordSource, options: Options) -> DatasetPlan:
@@ -37,6 +37,7 @@ def plan_questions(kind: DataKind, source: RecordSource, options: Options) -> Da
     assert isinstance(kind, RegionKind)
     options.check_regions(kind.region_count)
     annotations = kind.read(source, options.images)
+    kind = kind.as_read(source.used)
     # The files are looked for once for each picture. Its entry has some text about it, or it would be left out.
     texts = {name: entry.captions for entry in annotations.entries for name in _pictures(entry)}
     pictures = [ImageEntry(name, None, captions) for name, captions in texts.items()]
@@ -86,10 +87,10 @@ class _Keys:
         return [table[name] for table in self._copies for name in _pictures(entry)]
 
     def of_question(self, entry: ImageEntry) -> list[Hashable]:
-        """Return keys that the questions with its words and pictures share."""
+        """Return keys that the questions with its words and pictures share, in whichever order the pictures are."""
         (question,) = questions_of(entry)
         words = answer_key(question.text)
-        return [(words, *(table[name] for name in _pictures(entry))) for table in self._copies]
+        return [(words, frozenset(table[name] for name in _pictures(entry))) for table in self._copies]
 
     def of_answered_question(self, entry: ImageEntry) -> list[Hashable]:
         """Return the same, but none if the answers are withheld. VQA's test has all questions of its test-dev."""
@@ -105,12 +106,35 @@ def _divide(
     held_out = [entry for entry in entries if entry.split not in (None, "train")]
     shared = sum(not trained_on.isdisjoint(keys.of_pictures(entry)) for entry in held_out)
     if shared:
-        log.info(f"{shared:,} of the source's {len(held_out):,} held-out questions are about pictures of train.")
+        log.info(f"{shared:,} of the source's {len(held_out):,} held-out {kind.noun}s share pictures with train.")
     by_question = shared > _SHARED_BY_DESIGN * len(held_out)
-    drawing = functools.partial(_draw, copy_keys=keys.of_question if by_question else keys.of_pictures)
+
+    def drawing(entries: Sequence[ImageEntry], settings: SplitSettings) -> Splits:
+        if by_question:
+            return _draw(entries, settings, keys.of_question)
+        if not _are_linked(entries, settings, keys):
+            return _draw(entries, settings, keys.of_pictures)
+        splits = _draw(entries, settings, keys.of_question)
+        if len(splits) > 1:
+            log.warning(
+                "The pairs reuse their pictures so much that whole pictures cannot be held out. The held-out pairs "
+                "share pictures with train, so their scores say little about new pictures. "
+                "To test on new ones, pair those only with each other, and give each row a split."
+            )
+        return splits
+
     return divide(
         kind, entries, settings, keys.of_answered_question, source_has_splits=source_has_splits, drawing=drawing
     )
+
+
+def _are_linked(entries: Sequence[ImageEntry], settings: SplitSettings, keys: _Keys) -> bool:
+    """Return whether pairs join so many pictures into one group that the rest cannot fill the held-out splits."""
+    if len(_pictures(entries[0])) == 1:
+        return False
+    largest = max(map(len, copy_groups([keys.of_pictures(entry) for entry in entries])))
+    needed = min(settings.val_fraction + settings.test_fraction, _ENOUGH_UNLINKED)
+    return len(entries) - largest < needed * len(entries)
 
 
 def _draw(

@@ -140,6 +140,7 @@ def test_a_text_may_be_about_two_pictures(save, header, options):
         ("image,text,label\na.jpg,Hi,0\nb.jpg,Ho,1\nc.jpg,Ha,#REF!", {}, "questions"),
         ("image,text,label\na.jpg,Hi,cat\nb.jpg,Ho,dog", {"kind": "questions"}, "questions"),
         ("image,text,topic\na.jpg,Hi,cat\nb.jpg,Ho,dog", {"label_column": "topic"}, "questions"),
+        ("image,comment,label\na.jpg,Hi,cat\nb.jpg,Ho,dog", {"label_column": "label"}, "questions"),
         ("image,statement,label\na.jpg,Hi,cat\nb.jpg,Ho,dog", {}, "questions"),
         ("image,question,reply\na.jpg,Hi,cat\nb.jpg,Ho,dog", {"answer_column": "reply"}, "questions"),
         ("image,question,answer,left,right\na.jpg,Hi,cat,1,9\nb.jpg,Ho,dog,2,8", {}, "questions"),
@@ -168,6 +169,53 @@ def test_captions_beside_labels_stay_captions_and_the_flag_is_named(save, table,
 def test_pictures_may_have_labels_alone(save):
     found = preview(save("source.csv", "image,label\na.jpg,cat\nb.jpg,dog"))
     assert summary(found) == [("a.jpg", "", {"cat": 1}), ("b.jpg", "", {"dog": 1})]
+
+
+@pytest.mark.parametrize(("table", "name"), [("filename,species", "a.jpg"), ("id,label", "a")])
+def test_a_table_without_texts_names_the_flag_that_reads_its_labels(save, table, name):
+    path = save("source.csv", f"{table}\n{name},cat")
+    with pytest.raises(UserError, match=r"--caption-column.*--label-column"):
+        preview(path)
+    assert summary(preview(path, label_column=table.split(",")[1])) == [(name, "", {"cat": 1})]
+
+
+def test_a_title_and_a_description_are_one_text(save):
+    path = save("source.csv", "image,description,title,category\na.jpg,It is red.,Mug,cups\nb.jpg,NA,Pan,pots")
+    assert summary(preview(path, label_column="category"), "text") == [("Mug It is red.",), ("Pan",)]
+    assert summary(preview(path, label_column="category", caption_column="title"), "text") == [("Mug",), ("Pan",)]
+
+
+@pytest.mark.parametrize(
+    ("labels", "answers"),
+    [
+        ((0, -1, -1), [None, None]),
+        ((-1, -1, -1), [{"-1": 1}, {"-1": 1}]),
+        ((0, -1, 0), [{"-1": 1}, {"0": 1}]),
+    ],
+)
+def test_a_split_of_minus_ones_is_withheld_unless_that_is_a_class(save, labels, answers):
+    path = save("source.csv", "image,label,split\na.jpg,{},train\nb.jpg,{},test\nc.jpg,{},test".format(*labels))
+    assert [row["answers"] for row in preview(path)["rows"][1:]] == answers
+
+
+@pytest.mark.parametrize(
+    "pictures",
+    [
+        {"invalid/1.jpg": ("train", {"invalid": 1}), "valid/old/1.jpg": ("train", {"valid": 1})},
+        {
+            "train/cat/1.jpg": ("train", {"cat": 1}),
+            "valid/dog/1.jpg": ("val", {"dog": 1}),
+            "test/1.jpg": ("test", None),
+        },
+    ],
+)
+def test_a_folder_for_each_class(save, tmp_path, pictures):
+    for name in pictures:
+        save(f"sorted/{name}")
+    with pytest.raises(UserError, match="--kind questions"):
+        preview(tmp_path / "sorted")
+    found = preview(tmp_path / "sorted", kind="questions")
+    assert {row["name"]: (row["split"], row["answers"]) for row in found["rows"]} == pictures
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ ROLES = {
         "image": f"{FILE_NAMES} flickr30kid mapkey id",  # For two pictures, see `_PICTURE_PAIRS`.
         # In SNLI-VE, sentence1 is the caption for which the picture stands.
         "text": "question(text)? hypothesis sentence2 statement text sentence caption query prompt tweet description "
-        "title",
+        "comment alttext alt raw captions?text title",
         "answer": r"answers?\d* directanswers (correct|gold|gt)answers?",
         "label": "label goldlabel labels class(name|label)? category",
         "answer type": "answertype",
@@ -199,10 +199,10 @@ def find_roles(header: tuple[str, ...], kind: str, columns: Columns) -> dict[str
     for role, role_patterns in patterns.items():
         if matches := matching_names(names, role_patterns):
             roles[role] = matches
-    if kind == "questions":
-        return roles | {"text": roles["text"][:1]} if "text" in roles else roles  # A question has one text.
     if not columns.caption and matching_names(roles.get("text", ()), r"description\d*"):
         roles["text"] = matching_names(names, r"(title|description)\d*")  # In a catalogue, both describe the picture.
+    elif kind == "questions" and "text" in roles:
+        roles["text"] = roles["text"][:1]  # A question has one text.
     return roles
 
 

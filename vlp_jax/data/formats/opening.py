@@ -69,7 +69,8 @@ def open_source(
         return read_file(path / _KARPATHY_FILE, columns, encoding)
     raise UserError(
         f"{path} has no train.json or the like, and no texts that are named as a picture or video is, such as "
-        "a.txt for a.jpg or cows.en.srt for cows.mp4. Give a file of captions."
+        "a.txt for a.jpg or cows.en.srt for cows.mp4. Give a file of captions. "
+        "If it has two or more subfolders of pictures, one for each class, give --kind questions."
     )
 
 

@@ -29,6 +29,7 @@ from vlp_jax.errors import UserError, some
 RowT = TypeVar("RowT")
 
 SPLIT_WORD = "(train|val|valid|dev|test)(ing|ation|val)?"
+LABEL_ADVICE = "For class labels, use --label-column."
 _MAX_BAD_SHARE = 0.02  # More malformed records than this mean that the file is not what it is taken for.
 _MIN_RISKY_SHARE = 0.9  # A field is risky if more than this share of its values look so.
 _SAMPLED_RECORDS = 2000  # About so many are looked at to tell that.
@@ -125,7 +126,10 @@ class RecordSource:
         options = {"text": "caption", "image": "video" if kind == "clips" else "image", "second image": "second-image"}
         for role in roles:
             if role not in self.used:
-                raise UserError(f"{self}: {missing_column_message(options.get(role, role), self.names())}")
+                message = f"{self}: {missing_column_message(options.get(role, role), self.names())}"
+                if (kind, role) == ("captions", "text") and not self.columns.caption:
+                    message += f" {LABEL_ADVICE}"
+                raise UserError(message)
 
     def _refuse_risky_fields(self, kind: str) -> None:
         """Refuse a field that is neither read nor ignored, and that looks like one of `_RISKS`."""

@@ -1,8 +1,9 @@
 """The data kind of questions. `data/corpus.py` opens it, as it does captions."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import copy
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from vlp_jax.data.data_kind import RegionKind
 from vlp_jax.data.demo import FEATURES
@@ -40,6 +41,16 @@ class QuestionKind(RegionKind):
 
     def read(self, source: RecordSource, images: Path | None) -> Annotations:
         return read_questions(source, images)
+
+    def as_read(self, roles: Collection[str]) -> Self:
+        if "label" not in roles:
+            return self
+        kind = copy.copy(self)
+        if "text" in roles:
+            kind.noun = "text"
+        else:
+            kind.noun = "labelled pair" if "second image" in roles else "labelled picture"
+        return kind
 
     def count(self, entries: Sequence[ImageEntry]) -> int:
         return sum(len(entry.captions) for entry in entries)
@@ -80,7 +91,8 @@ class QuestionKind(RegionKind):
         return f"{pictures}: {row['text'][:100]}{answers}"
 
     def split_line(self, split: Split) -> str:
-        return f"{split.caption_count:7d} questions about {len(split)} images"
+        line = f"{split.caption_count:7d} {self.noun}s"
+        return line if self.noun.startswith("labelled") else f"{line} about {len(split)} images"
 
 
 KIND = QuestionKind()

@@ -1,7 +1,8 @@
 """Opens the files of public question data sets as they are published, and finds their pictures.
 
 VQA has a file of questions and a file of annotations for each split. Others have one file for each, with a name such
-as trainset.json or snli_ve_dev.jsonl. `formats/layouts.py` has the records of GQA and NLVR2.
+as trainset.json or snli_ve_dev.jsonl. `formats/layouts.py` has the records of GQA and NLVR2. Pictures to classify
+often come with no such file, but in a folder for each class.
 """
 
 import functools
@@ -13,10 +14,10 @@ from typing import Any
 
 from vlp_jax import files
 from vlp_jax.console import log
-from vlp_jax.data.formats.entries import id_key, split_name
+from vlp_jax.data.formats.entries import SPLITS, id_key, split_name
 from vlp_jax.data.formats.fields import Columns, FormatError, Record, name_key
 from vlp_jax.data.formats.opening import SPLIT_SUFFIXES, open_source, read_split_files
-from vlp_jax.data.formats.paths import MediaFolder, files_below
+from vlp_jax.data.formats.paths import IMAGE_FILE, MediaFolder, files_below
 from vlp_jax.data.formats.source import RecordSource
 from vlp_jax.errors import UserError
 
@@ -47,6 +48,8 @@ def open_questions(path: Path, columns: Columns, encoding: str | None, images: P
         return RecordSource(str(path), path, "JSON, VQA", records, columns)
     if path.is_dir() and (split_files := _split_files(path)):
         return read_split_files(path, _by_split(split_files), columns, encoding)
+    if path.is_dir() and (records := _class_records(path)):
+        return RecordSource(str(path), path, "a folder for each class", records, columns)
     return open_source(path, columns, encoding, images)
 
 
@@ -89,6 +92,22 @@ def _by_split(split_files: list[Path]) -> dict[str, Path]:
         if first != file:
             log.warning("%s is not read, because %s is the %s split.", file, first.name, split)
     return by_split
+
+
+# A folder for each class.
+
+
+def _class_records(folder: Path) -> list[Record]:
+    """Return a record for each picture such as cat/1.jpg or train/cat/1.jpg, or none if there are not two classes."""
+    subfolders = {name: name.split("/")[:-1] for name in files_below(folder) if IMAGE_FILE.search(name)}
+    has_splits = all(split_name(parts[0]) in SPLITS for parts in subfolders.values() if parts)
+    roles = ("split", "label") if has_splits else ("label",)
+    records = [
+        Record(str(folder / name), {"image": name} | dict(zip(roles, parts, strict=False)))
+        for name, parts in subfolders.items()
+    ]
+    classes = {record.values.get("label") for record in records} - {None}
+    return records if len(classes) > 1 else []
 
 
 # VQA's two files for each split.

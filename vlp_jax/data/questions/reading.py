@@ -26,10 +26,11 @@ from vlp_jax.data.formats.fields import (
     check_limit,
     checked_text,
     matching_names,
+    name_key,
     parse_literal,
 )
 from vlp_jax.data.formats.paths import picture_folder
-from vlp_jax.data.formats.source import RecordSource, missing_column_message
+from vlp_jax.data.formats.source import LABEL_ADVICE, RecordSource, missing_column_message
 from vlp_jax.data.questions.labels import answer_key
 from vlp_jax.data.questions.published import PublishedPictures, split_in_name
 from vlp_jax.data.questions.question import Question, QuestionEntry
@@ -59,12 +60,12 @@ def read_questions(source: RecordSource, images: Path | None = None) -> Annotati
     is_classified = "label" in source.used
     if "text" not in source.used:
         if not is_classified:
-            raise UserError(f"{source}: {missing_column_message('caption', source.names())}")
+            raise UserError(f"{source}: {missing_column_message('caption', source.names())} {LABEL_ADVICE}")
         log.info(f"{source} has no texts, so its labels are those of the pictures alone.")
     if not is_classified:  # A meme or a product may do without words.
         source.skipped |= {row.caption.place: "no question" for row in rows if not row.caption.caption}
         rows = [row for row in rows if row.caption.caption]
-    rows = _with_whole_numbers(_usable(rows, source))
+    rows = _without_placeholders(_with_whole_numbers(_usable(rows, source)))
     if not rows:
         raise UserError(f"{source} holds no questions. Check that it is the right file, or give --caption-column.")
 
@@ -82,13 +83,17 @@ def read_questions(source: RecordSource, images: Path | None = None) -> Annotati
 
 def _read_row(fields: Fields) -> _Row:
     first, second = _picture_names(fields)
-    text = checked_text(fields.text("text"), fields.name("text"))
-    if is_blank(text):
-        text = ""
     question_id = strip_decimal_point(fields.text("id"))
-    caption = checked_row(CaptionRow(fields.place, first, text, fields.text("split"), question_id))
+    caption = checked_row(CaptionRow(fields.place, first, _text(fields), fields.text("split"), question_id))
     answer_type = single_spaced(fields.text("answer type")).rstrip(".")
     return _Row(caption, second, _answers(fields), "" if is_blank(answer_type) else answer_key(answer_type))
+
+
+def _text(fields: Fields) -> str:
+    """Return a record's text, or "" if it is blank. A title and a description are joined, in that order."""
+    names = sorted(fields.roles.get("text", ()), key=lambda name: not name_key(name).startswith("title"))
+    parts = [checked_text(as_text(fields.values[name]), name) for name in names]
+    return " ".join(part for part in parts if not is_blank(part))
 
 
 def _picture_names(fields: Fields) -> tuple[str, str | None]:
@@ -158,7 +163,7 @@ def _as_test_questions(rows: list[_Row], source: RecordSource) -> list[_Row]:
     split = split_in_name(source.path)
     if not split.startswith("test"):
         raise UserError(
-            f"{source}: {missing_column_message('answer', source.names())} For class labels, use --label-column. "
+            f"{source}: {missing_column_message('answer', source.names())} {LABEL_ADVICE} "
             "If the answers are withheld, call the file test, or say so in a field called split."
         )
     return [row._replace(caption=dataclasses.replace(row.caption, split=split)) for row in rows]
@@ -169,6 +174,15 @@ def _with_whole_numbers(rows: list[_Row]) -> list[_Row]:
     if not all(_NUMBER.fullmatch(answer) for row in rows for answer in row.answers):
         return rows
     return [row._replace(answers=[re.sub(r"\.0+$", "", answer) for answer in row.answers]) for row in rows]
+
+
+def _without_placeholders(rows: list[_Row]) -> list[_Row]:
+    """Withhold the answers of a split that has only -1, as hubs write it, unless train has that as a class."""
+    training = [row for row in rows if row.caption.split in ("", "train")]
+    if any("-1" in row.answers for row in training):
+        return rows
+    answered = {row.caption.split for row in rows if set(row.answers) - {"-1"}}
+    return [row if row.caption.split in answered else row._replace(answers=[]) for row in rows]
 
 
 def _ids(rows: Sequence[_Row]) -> list[str]:
@@ -199,6 +213,8 @@ def _log_answers(entries: Sequence[QuestionEntry]) -> None:
     scores = [question.scores for entry in entries for question in entry.questions]
     counts = collections.Counter(answer_key(answer) for answers in scores for answer in answers or ())
     texts, answers = ("texts", "labels") if entries[0].is_classified else ("questions", "answers")
+    if not any(question.text for entry in entries for question in entry.questions):
+        texts = "rows"
     message = f"Read {len(scores):,} {texts}, with {len(counts):,} different {answers}"
     commonest = some([f"{answer[:30]} ({count:,})" for answer, count in counts.most_common()], most=8)
     message += f": {commonest}." if counts else "."
