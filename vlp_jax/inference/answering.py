@@ -11,12 +11,15 @@ import jax
 import numpy as np
 
 from vlp_jax.console import log
+from vlp_jax.data.captions.pairs import Pairs
+from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.packing import Pack
+from vlp_jax.data.questions.labels import Label
 from vlp_jax.data.regions import Regions
 from vlp_jax.errors import UserError
-from vlp_jax.inference.batching import InMemoryPairs, bucketed_shape
+from vlp_jax.inference.batching import InMemoryPairs, TaggedRegions, batched, bucketed_shape
 from vlp_jax.inference.predictor import SPLIT, TEXT_FLAGS, Flag, Request, ResultRow, checked_texts
-from vlp_jax.inference.regions import NamedPicture, Picture, RegionTextPredictor, checked_images
+from vlp_jax.inference.regions import NamedPicture, Picture, RegionTextPredictor, checked_images, open_input
 from vlp_jax.nn.answering import AnswerConfig
 from vlp_jax.nn.parameters import Params
 from vlp_jax.regiontext.answering.tasks import QuestionTask, Reading
@@ -25,6 +28,7 @@ from vlp_jax.train.pack_runner import collect
 from vlp_jax.train.recipe import bound
 from vlp_jax.weights.folder import ModelCard
 
+_EXAMPLES_AT_ONCE = 256
 _USUAL_TOP = 5
 _TOP = Flag("--top", f"how many of the likeliest answers to print (default: {_USUAL_TOP})", int, "N")
 
@@ -105,17 +109,25 @@ class Answerer(RegionTextPredictor):
         return collect(self.runner, "probabilities", self._probabilities, task)
 
     def predict_rows(self, request: Request) -> Iterator[ResultRow]:
-        """Yield the answers to each text about each image, or about each two that follow each other."""
+        """Yield the answers to each text about each image or pair. Without a text, a data set's own are answered."""
         inputs = self._answering.inputs
         texts = request.sentences()
+        top = _USUAL_TOP if request[_TOP] is None else request[_TOP]
+        sources = [] if texts else [open_input(name) for name in request.inputs]
+        corpora = [source for source in sources if isinstance(source, Corpus)]
+        if corpora and len(corpora) == len(sources):
+            splits = [self._open_split(data, split) for data in corpora for split in request[SPLIT] or data.splits]
+            for pairs, labels in splits:
+                yield from self._stored_rows(pairs, labels, top)
+            return
+
         if inputs == "pictures" and texts:
             raise UserError(f"{self.name} was trained on pictures alone, and reads no text. Leave out --text.")
         if inputs == "text" and request.inputs:
             raise UserError(f"{self.name} was trained on texts alone, and reads no picture. Give only --text.")
         if inputs != "pictures" and not texts:
-            raise UserError(f'{self.name} needs a text. Give one, as in --text "what is this?".')
+            raise UserError(f'{self.name} needs a text. Give one, as in --text "what is this?", or a data set.')
 
-        top = _USUAL_TOP if request[_TOP] is None else request[_TOP]
         asked = texts or [""]
         for batch in self._example_batches(request):
             # Each picture goes through the detector once, however many texts there are.
@@ -123,8 +135,7 @@ class Answerer(RegionTextPredictor):
             repeated = ([regions for regions in side for _ in asked] for side in sides)
             answers = self.answer(texts * len(batch), *repeated, top=top)
             for (group, text), answer in zip(itertools.product(batch, asked), answers, strict=True):
-                best, *others = ({"answer": a.text, "probability": a.probability} for a in (answer, *answer.others))
-                yield {"images": [name for name, _ in group], "text": text, **best, "others": others}
+                yield _row([name for name, _ in group], text, answer)
 
     def format_row(self, row: ResultRow) -> list[list[str]]:
         asked = [*row["images"], *filter(None, [row["text"]])]
@@ -132,6 +143,28 @@ class Answerer(RegionTextPredictor):
 
     def _question_regions(self, images: Iterable[Picture]) -> Sequence[Regions]:
         return self._fitted_regions(images)
+
+    def _open_split(self, corpus: Corpus, split: str) -> tuple[Pairs, Iterator[Label]]:
+        """Return a data set's texts with their labels, which name any second picture. Refuse what does not suit."""
+        self._check_corpus(corpus)
+        pairs = corpus.pairs(split, self.tokenizer, self.config.max_regions)
+        self._check_split(pairs, f"{split} of {corpus.root}")
+        return pairs, pairs.labels() if corpus.has_labels else itertools.repeat(Label(None))
+
+    def _stored_rows(self, pairs: Pairs, labels: Iterator[Label], top: int) -> Iterator[ResultRow]:
+        """Yield the answer to each of a split's own texts."""
+        inputs, names = self._answering.inputs, pairs.image_names()
+        examples = zip(pairs.captions(), pairs.caption_images.tolist(), labels, strict=False)
+        for batch in batched(examples, _EXAMPLES_AT_ONCE):
+            texts = [text for (_, text), _, _ in batch]
+            groups = [[n for n in (image, label.second_image) if n is not None] for _, image, label in batch]
+            sides = [
+                [TaggedRegions.of(pairs.regions(image, class_probs=False), pairs.tags(image)) for image in side]
+                for side in zip(*groups, strict=True)
+            ]
+            answers = self.answer([] if inputs == "pictures" else texts, *([] if inputs == "text" else sides), top=top)
+            for text, group, answer in zip(texts, groups, answers, strict=True):
+                yield _row([names[image] for image in group], text, answer)
 
     def _example_batches(self, request: Request) -> Iterable[list[list[NamedPicture]]]:
         """Return the command's examples, a few at a time. Each is a list of no, one or two images."""
@@ -171,6 +204,11 @@ class Answerer(RegionTextPredictor):
     @property
     def _answering(self) -> AnswerConfig:
         return self.config.answering
+
+
+def _row(images: list[str], text: str, answer: Answer) -> ResultRow:
+    best, *others = ({"answer": one.text, "probability": one.probability} for one in (answer, *answer.others))
+    return {"images": images, "text": text, **best, "others": others}
 
 
 class _Questions(InMemoryPairs):

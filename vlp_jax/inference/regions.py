@@ -161,7 +161,7 @@ class RegionTextPredictor(RegionPredictor):
         """Open every input of a command, and return their images, a few at a time."""
         if not request.inputs:
             raise UserError(f"No image is given. Name a picture, a folder or a data set after {self.name}.")
-        sources = [_open_input(name) for name in request.inputs]
+        sources = [open_input(name) for name in request.inputs]
         if request[SPLIT] and not any(isinstance(source, Corpus) for source in sources):
             raise UserError("Only a data set has splits, and none is given. Leave out --split.")
         images = [self._images_in(source, request[SPLIT]) for source in sources]
@@ -321,7 +321,7 @@ def open_data_set(name: str) -> Corpus | None:
     return open_corpus(name)
 
 
-def _open_input(name: str) -> Corpus | Path:
+def open_input(name: str) -> Corpus | Path:
     """Return the data set, folder or image file that an input of the command names."""
     path = Path(name).expanduser()
     if path.is_file() and path.suffix.lower() in _DATA_SET_PARTS and find_oscar_files(str(path.parent)):

@@ -16,7 +16,7 @@ class ExemplarConfig:
     layers: int  # of their own text encoder
     pictures: int  # of an example
     pools_regions: bool  # A picture's summary is the mean of its regions, and not a grid's first one.
-    pieces: tuple[int, ...] = ()  # The ids of the word pieces that foretell an answer's form. Classes have no forms.
+    pieces: tuple[int, ...] = ()  # The ids of the word pieces that it has learnt about. A classifier has none.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,7 @@ from tests.conftest import WORDS
 from tests.made_up_encoders import encoder_folder, saved, unigram
 from tests.recipes.answering.test_predictor import regions_by_name
 from vlp_jax import catalogue, cli
+from vlp_jax.backbones.bert.exemplars import direction
 from vlp_jax.data.corpus import open_corpus
 from vlp_jax.data.questions.question import Question
 from vlp_jax.nn.parameters import initialise_missing
@@ -118,3 +119,38 @@ def test_a_pooling_block_starts_with_even_odds_and_a_pooled_vector_that_follows_
     kernel = np.random.default_rng(0).normal(size=model.weights["answer_head/output/kernel"].shape).astype(np.float32)
     save_model(Model(model.card, model.weights | {"answer_head/output/kernel": kernel}), tmp_path / "read")
     assert np.log(vlp_jax.load(tmp_path / "read").probabilities(["a dog"], images)).std(0).max() > 0.2
+
+
+@pytest.mark.parametrize(
+    ("recipe", "text"), [("uniter_classify", ""), ("uniter_classify", "same"), ("uniter_vqa", "what?")]
+)
+def test_a_text_that_all_examples_share_leaves_the_pictures_to_decide(starting_model, write_questions, recipe, text):
+    train = {f"p{n}": [Question(str(n), text, {"rare" if n < 3 else "common": 1})] for n in range(23)}
+    data = write_questions({"train": train, "val": train})
+    model = vlp_jax.load(starting_model(recipe, {"data.path": data, "exemplars.share": 1}))
+    images, texts = list(regions_by_name(data).values()), [text] if text else []
+    together = model.probabilities(texts, images)
+    np.testing.assert_allclose(model.probabilities(texts, images[:1])[0], together[0], atol=1e-4)
+    rare_N = together[:, model.answers.index("rare")]
+    assert rare_N[:3].min() > rare_N[3:].max()
+
+
+def test_offsets_part_two_words_that_look_alike_and_have_opposite_answers():
+    rng = np.random.default_rng(0)
+    image_K, word_K = np.repeat(np.arange(128), 4), np.tile([0, 0, 1, 1], 128)
+    text_KD = direction(1 + 0.3 * rng.normal(size=(512, 16)))
+    vectors = {"text": text_KD, "pictures": direction(rng.normal(size=(128, 16)))[image_K]}
+    has_piece_KW = np.eye(3, dtype=np.float32)[word_K]
+    has_piece_KW[0, 2] = 1
+    target_KA = np.eye(2)[word_K ^ rng.integers(2, size=128)[image_K]] - 0.5
+    offsets_WD = exemplars._learn_offsets(vectors, has_piece_KW, target_KA, image_K, seed=0)
+    assert offsets_WD[0] @ offsets_WD[1] < -0.5 * offsets_WD[0] @ offsets_WD[0] < 0
+    assert not offsets_WD[2].any()  # It is too rare.
+
+
+def test_a_new_run_says_that_it_drops_the_exemplars_of_its_start(starting_model, tiny_recipe, make_questions, messages):
+    settings = {"data.path": make_questions(), "exemplars.share": 0.5}
+    start = starting_model("uniter_classify", settings)
+    assert "are not kept" not in messages.text
+    tiny_recipe(settings | {"init": start}, "uniter_classify")
+    assert "are not kept" in messages.text

@@ -32,7 +32,7 @@ def regions_by_name(data, split="val"):
 
 @pytest.mark.parametrize(("recipe", "settings", "pairs"), CASES.values(), ids=CASES)
 def test_an_example_alone_or_in_a_list_gets_the_answer_of_the_packed_evaluation(
-    tiny_model, tiny_run, make_questions, tmp_path, recipe, settings, pairs
+    tiny_model, tiny_run, make_questions, tmp_path, capsys, recipe, settings, pairs
 ):
     settings = settings | {"data.path": make_questions(pairs), "keep.predictions": "all", "model.layers": 2}
     folder = tiny_model(recipe, settings)
@@ -47,6 +47,11 @@ def test_an_example_alone_or_in_a_list_gets_the_answer_of_the_packed_evaluation(
     for answer, row in zip(answers, rows + rows[-1:], strict=True):
         found = {one.text: one.probability for one in (answer, *answer.others)}
         assert found == pytest.approx({one["answer"]: one["probability"] for one in row["answers"]}, abs=2e-4)
+    capsys.readouterr()
+    assert cli.main(["predict", folder, settings["data.path"], "--split", "val", "--json"]) == 0
+    for printed, row in zip(json.loads(capsys.readouterr().out), rows, strict=True):
+        assert (printed["images"], printed["text"]) == (row["images"], row["text"])
+        assert printed["probability"] == pytest.approx(row["answers"][0]["probability"], abs=2e-4)
     assert len({round(answer.probability, 4) for answer in answers}) > 4
 
 

@@ -136,6 +136,7 @@ def test_classes_that_happen_to_be_numbers_are_matched_by_name():
         ("uniter_vqa", {"train": TRAIN, "val": {"b": [Question("9", "what?", None)]}}, {}, "cannot pick the best"),
         ("uniter_vqa", "pairs", {}, "texts about two pictures"),
         ("oscar_vqa", "pairs", {}, "texts about two pictures"),
+        ("uniter_classify", {"train": TRAIN}, {"model.head": "paired"}, "each text has one"),
         ("uniter_classify", "pairs", {"model.head": "mlp"}, "texts about two pictures"),
     ],
 )

@@ -4,7 +4,7 @@ A few thousand examples teach a cross-encoder little about a new kind of picture
 gets more from them. Its kernel is the product of two likenesses, so an exemplar counts most where both the text and
 the picture are like its own. `regiontext/answering/exemplars.py` fits it.
 
-A stream has T slots. N counts examples, K exemplars and A answers.
+A stream has T slots. N counts examples, K exemplars, A answers and W word pieces.
 """
 
 import dataclasses
@@ -28,6 +28,7 @@ from vlp_jax.weights.family import UnfitError
 # A narrow peak on the likeness of pictures makes the very same picture stand out from similar ones.
 _PEAK_HEIGHT = 0.3
 _PEAK_SHARPNESS = 10.0
+_ROUNDING = 0.02
 
 
 class Votes(NamedTuple):
@@ -81,7 +82,9 @@ class Exemplars(nn.Module):
         self.coefficients_KA = self.param("coefficients", zeros, (config.count, answers))
         self.prior_A = self.param("prior", zeros, (answers,))
         self.pieces = config.pieces
-        self.forms = AnswerForms()
+        if self.pieces:
+            self.offsets_WD = self.param("offsets", zeros, (len(self.pieces), self.trunk.width))
+            self.forms = AnswerForms()
 
     def summaries(self, stream: Stream, words_VD: jax.Array) -> dict[str, jax.Array]:
         """Return a unit vector for the "text" and one for the "pictures" of each example, as far as they are read."""
@@ -95,14 +98,16 @@ class Exemplars(nn.Module):
     def __call__(self, stream: Stream, words_VD: jax.Array) -> jax.Array:
         """Return the probability of each answer."""
         summaries = self.summaries(stream, words_VD)
-        vectors = {side: unit_length(summary_ND - self.centres[side]) for side, summary_ND in summaries.items()}
+        vectors = {side: direction(summary_ND - self.centres[side]) for side, summary_ND in summaries.items()}
+        if self.pieces:
+            is_piece_TW = stream["ids"][:, None] == jnp.array(self.pieces)
+            has_piece_NW = example_sums(is_piece_TW, caption_slots(stream), stream["first"]).clip(max=1)
+            vectors["text"] = with_offsets(vectors["text"], has_piece_NW, self.offsets_WD)
         scores_NA = self.prior_A + jnp.matmul(
             likeness(vectors, self.vectors), self.coefficients_KA, precision="highest"
         )
         if self.pieces:
-            is_piece_TW = stream["ids"][:, None] == jnp.array(self.pieces)
-            has_piece_NW = example_sums(is_piece_TW, caption_slots(stream), stream["first"]).clip(max=1)
-            scores_NA = self.forms(scores_NA, has_piece_NW[:: self.sequences], self.prior_A)
+            scores_NA = self.forms(scores_NA, has_piece_NW, self.prior_A)
         if self.answering.loss == "bce":
             return scores_NA.clip(0, 1)
         return jax.vmap(optax.projections.projection_simplex)(scores_NA)
@@ -127,6 +132,19 @@ class Exemplars(nn.Module):
             sums_SF = example_sums(stream["features"], counted_T, stream["first"])
             vectors.append(unit_length(sums_SF.reshape(-1, self.sequences, self.feature_width).sum(1)))
         return vectors
+
+
+def direction(x_ND: jax.Array, shortest: float = _ROUNDING) -> jax.Array:
+    """Return each row at length 1, unless it is so short that its direction is only that of rounding errors.
+
+    That is what is left of a text after centring, if all examples have the same one.
+    """
+    return x_ND * jax.lax.rsqrt(jnp.maximum(jnp.sum(x_ND**2, axis=1, keepdims=True), shortest**2))
+
+
+def with_offsets(text_ND: jax.Array, has_piece_NW: jax.Array, offsets_WD: jax.Array) -> jax.Array:
+    """Move questions' vectors by what has been learnt of their words, such as that "abnormal" is far from "normal"."""
+    return direction(text_ND + unit_length(has_piece_NW) @ offsets_WD, shortest=0.5)
 
 
 def likeness(vectors: Mapping[str, jax.Array], stored: Mapping[str, jax.Array]) -> jax.Array:

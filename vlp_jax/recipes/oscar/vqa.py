@@ -66,7 +66,7 @@ class OscarVqa(OscarRecipe, AnswerRecipe):
     ) -> tuple[OscarConfig, Weights]:
         model = Oscar(config)
         weights = with_pooling_block(model, weights, start, settings)
-        return with_exemplars(model, weights, start.weights, reading_of(config), settings, corpus, tokenizer)
+        return with_exemplars(model, weights, start, reading_of(config), settings, corpus, tokenizer)
 
     def __init__(self, settings: OscarVqaSettings, card: ModelCard) -> None:
         model = self.network(settings, card)

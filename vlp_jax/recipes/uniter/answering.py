@@ -69,7 +69,7 @@ class UniterVqa(AnswerRecipe):
             fitted, model, corpus.root, corpus.features, parts=_PARTS, reinit=settings.model.reinit, unused=cls.unused
         )
         weights = with_pooling_block(model, weights, start, settings)
-        config, weights = with_exemplars(model, weights, start.weights, reading_of(config), settings, corpus, tokenizer)
+        config, weights = with_exemplars(model, weights, start, reading_of(config), settings, corpus, tokenizer)
         return new_model(UNITER, config, weights, tokenizer, corpus.features)
 
     @classmethod
@@ -102,6 +102,8 @@ class UniterClassify(UniterVqa):
         head = settings.model.head
         if settings.inputs == "text" or (head == "auto" and not has_pairs):
             head = "mlp"
+        elif not has_pairs and head != "mlp":
+            raise UserError(f"config.model.head={head} reads two pictures, and each text has one. Set it to auto.")
         elif head == "auto":
             head = earlier.answer_head if earlier and earlier.answer_head != "mlp" else "paired_attention"
         return head, settings.model.picture_types and head != "mlp"

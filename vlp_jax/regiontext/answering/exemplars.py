@@ -1,7 +1,8 @@
-"""The fitting of a new model's exemplars, in closed form. K counts them, A the answers, and W word pieces."""
+"""The fitting of a new model's exemplars. K counts them, A the answers, and W word pieces."""
 
 import collections
 import dataclasses
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +10,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
-from vlp_jax.backbones.bert.exemplars import likeness
+from vlp_jax.backbones.bert.exemplars import direction, likeness, with_offsets
+from vlp_jax.backbones.bert.weights import BERT
 from vlp_jax.console import log
 from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.tokenizers.base import TextTokenizer
@@ -27,19 +30,22 @@ from vlp_jax.regiontext.tasks import share_shape
 from vlp_jax.train.distributed.mesh import make_mesh
 from vlp_jax.train.pack_runner import PackRunner, collect_parts
 from vlp_jax.train.recipe import bound
+from vlp_jax.train.starting import Start
 from vlp_jax.weights.tables import Weights
 
 _SENTENCES = "exemplars/sentences/"
 _RIDGES = (0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10)
 _FORM_RIDGE = 0.5
 _MOST_PIECES = 2000
+_FEWEST_USES = 3  # A rarer piece gets no offset, which would only name its few questions.
+_OFFSET_PASSES, _OFFSET_BATCH, _OFFSET_RATE, _OFFSET_RIDGE = 12, 256, 1e-3, 0.03
 _EXAMPLES_PER_PACK = 64
 
 
 def with_exemplars(
     model: nn.Module,
     weights: Weights,
-    start: Weights,
+    start: Start,
     reading: Reading,
     settings: AnswerSettings,
     corpus: Corpus,
@@ -47,8 +53,13 @@ def with_exemplars(
 ) -> tuple[Any, Weights]:
     """Return a new model's config and `weights` with exemplars of `corpus`, if the settings ask for them.
 
-    `start` has all the starting model's weights. The exemplars use every block of it, however few the trunk keeps.
+    They read a text with every block of the `start`, however few the trunk keeps.
     """
+    if "exemplars/prior" in start.weights:
+        log.warning(
+            f"The exemplars of {start.name} are not kept, and much of what it knows is in them. "
+            "To keep that, prepare its training examples together with the new ones."
+        )
     if not settings.exemplars.share or "train" not in corpus.splits:
         return model.config, weights
     answering: AnswerConfig = model.config.answering
@@ -77,44 +88,83 @@ def with_exemplars(
     weights = weights | {path: encoder[path] for path in read if path in encoder}
     weights |= jax.device_get(initialise_missing(model, weights, settings.seed, paths=read))
     scores_KA = task.targets(task.items)
-    fitted = _fit_regression(model, {path: weights[path] for path in read}, task, scores_KA)
+    fitted, vectors = _centred_summaries(model, {path: weights[path] for path in read}, task)
+    prior_A = scores_KA.mean(0)
     if exemplars.pieces:
-        fitted |= _fit_forms(questions, answers, exemplars.pieces, scores_KA)
-    return config, weights | of_first_host(fitted)
+        has_piece_KW = np.array([np.isin(exemplars.pieces, list(pieces)) for pieces in questions], np.float32)
+        image_K = task.pairs.caption_images[task.items]
+        fitted["offsets"] = _learn_offsets(vectors, has_piece_KW, scores_KA - prior_A, image_K, settings.seed)
+        vectors["text"] = with_offsets(vectors["text"], jnp.asarray(has_piece_KW), fitted["offsets"])
+        fitted |= _fit_forms(has_piece_KW, answers, exemplars.pieces, scores_KA)
+    fitted |= {f"{side}_vectors": vector_KD for side, vector_KD in vectors.items()}
+    fitted["coefficients"] = ridge_coefficients(np.asarray(likeness(vectors, vectors)), scores_KA - prior_A)
+    fitted["prior"] = prior_A
+    return config, weights | of_first_host({f"exemplars/{name}": np.asarray(array) for name, array in fitted.items()})
 
 
-def _sentence_encoder(start: Weights) -> Weights:
+def _sentence_encoder(start: Start) -> Weights:
     """Return the weights of the exemplars' text encoder: those of the start's exemplars, or else its trunk's."""
-    if own := {path: weight for path, weight in start.items() if path.startswith(_SENTENCES)}:
+    weights = start.weights
+    if own := {path: weight for path, weight in weights.items() if path.startswith(_SENTENCES)}:
         return own
-    if not start:
+    if not weights:
         return {}
+    if not start.config_as(BERT):
+        log.warning(f"The exemplars read texts with {start.name}, which is no sentence encoder. Compare init=auto.")
     copied = {
         _SENTENCES + path.removeprefix("trunk/").removeprefix("embeddings/"): weight
-        for path, weight in start.items()
+        for path, weight in weights.items()
         if path.startswith(("trunk/encoder/", "trunk/embeddings/norm/"))
     }
-    return copied | {f"{_SENTENCES}positions": start["trunk/embeddings/positions"] + start["trunk/embeddings/types"][0]}
+    return copied | {
+        f"{_SENTENCES}positions": weights["trunk/embeddings/positions"] + weights["trunk/embeddings/types"][0]
+    }
 
 
-def _fit_regression(model: nn.Module, weights: Weights, task: AnswerTask, scores_KA: np.ndarray) -> Weights:
-    """Return the stored vectors of a task's examples, and the coefficients that give their answers' scores."""
+def _centred_summaries(
+    model: nn.Module, weights: Weights, task: AnswerTask
+) -> tuple[dict[str, Any], dict[str, jax.Array]]:
+    """Return the mean of the examples' texts and of their pictures, and each example's directions from there."""
     log.info(f"Storing {len(task):,} training examples as exemplars.")
     share_shape([task], [1], _EXAMPLES_PER_PACK)
     runner = PackRunner(make_mesh()).using(weights)
     summaries = collect_parts(
         runner, "exemplars", lambda params, pack: bound(model, params, None).exemplar_summaries(pack), task
     )
-    fitted: Weights = {}
-    vectors: dict[str, Any] = {}
-    for side, summary_KD in summaries.items():
-        centre_D = summary_KD.mean(0)
-        vectors[side] = unit_vectors(summary_KD - centre_D)
-        fitted |= {f"exemplars/{side}_centre": centre_D, f"exemplars/{side}_vectors": vectors[side]}
+    centres = {f"{side}_centre": x_KD.mean(0) for side, x_KD in summaries.items()}
+    return centres, {side: direction(jnp.asarray(x_KD - x_KD.mean(0))) for side, x_KD in summaries.items()}
 
-    prior_A = scores_KA.mean(0)
-    coefficients_KA = ridge_coefficients(np.asarray(likeness(vectors, vectors)), scores_KA - prior_A)
-    return fitted | {"exemplars/prior": prior_A, "exemplars/coefficients": coefficients_KA}
+
+def _learn_offsets(
+    vectors: dict[str, jax.Array], has_piece_KW: np.ndarray, target_KA: np.ndarray, image_K: np.ndarray, seed: int
+) -> jax.Array:
+    """Return a vector for each word piece, under which each question is best predicted by the others.
+
+    A batch keeps a picture's questions together. They show which wordings mean the same, and which only look alike.
+    """
+    is_used_W1 = has_piece_KW.sum(0)[:, None] >= _FEWEST_USES
+    optimizer = optax.adam(_OFFSET_RATE)
+
+    def left_out_error(offsets_WD: jax.Array, batch: Any) -> jax.Array:
+        sides, has_piece_BW, target_BA = batch
+        sides = sides | {"text": with_offsets(sides["text"], has_piece_BW, offsets_WD * is_used_W1)}
+        inverse_BB = jnp.linalg.inv(likeness(sides, sides) + _OFFSET_RIDGE * jnp.eye(len(target_BA)))
+        return jnp.mean(jnp.sum((inverse_BB @ target_BA / jnp.diag(inverse_BB)[:, None]) ** 2, axis=1))
+
+    @jax.jit
+    def step(offsets_WD: jax.Array, state: Any, batch: Any) -> tuple[Any, Any]:
+        change_WD, state = optimizer.update(jax.grad(left_out_error)(offsets_WD, batch), state)
+        return optax.apply_updates(offsets_WD, change_WD), state
+
+    offsets_WD = jnp.zeros((len(is_used_W1), vectors["text"].shape[1]))
+    state = optimizer.init(offsets_WD)
+    examples = (jax.device_get(vectors), has_piece_KW, target_KA)
+    rng, size = np.random.default_rng(seed), min(_OFFSET_BATCH, len(image_K))
+    for _ in range(_OFFSET_PASSES):
+        order_K = np.argsort(rng.permutation(image_K.max() + 1)[image_K], kind="stable")
+        for example_B in order_K[: len(order_K) // size * size].reshape(-1, size):
+            offsets_WD, state = step(offsets_WD, state, jax.tree.map(operator.itemgetter(example_B), examples))
+    return offsets_WD
 
 
 def ridge_coefficients(kernel_KK: np.ndarray, target_KA: np.ndarray) -> np.ndarray:
@@ -141,10 +191,9 @@ def _commonest_pieces(texts: Sequence[set[int]]) -> tuple[int, ...]:
 
 
 def _fit_forms(
-    questions: Sequence[set[int]], answers: Sequence[set[int]], pieces: Sequence[int], scores_KA: np.ndarray
+    has_piece_KW: np.ndarray, answers: Sequence[set[int]], pieces: Sequence[int], scores_KA: np.ndarray
 ) -> Weights:
     """Return the ridge regression from a question's pieces to the form of its answer."""
-    has_piece_KW = np.array([np.isin(pieces, list(question)) for question in questions], np.float32)
     answer_pieces_AW = np.array([np.isin(pieces, list(answer)) for answer in answers], np.float32)
     answer_pieces_AW[answer_pieces_AW.sum(1) < [len(answer) for answer in answers]] = 0  # A part does not name it.
 
@@ -153,4 +202,4 @@ def _fit_forms(
     x_KW, bias_3 = unit_vectors(has_piece_KW), target_K3.mean(0)
     kernel_W3 = np.linalg.solve(x_KW.T @ x_KW + _FORM_RIDGE * np.eye(len(pieces)), x_KW.T @ (target_K3 - bias_3))
     fitted = {"answer_pieces": answer_pieces_AW, "kernel": kernel_W3.astype(np.float32), "bias": bias_3}
-    return {f"exemplars/forms/{name}": array for name, array in fitted.items()}
+    return {f"forms/{name}": array for name, array in fitted.items()}

@@ -48,11 +48,18 @@ class AnswerRecipe(PairRecipe):
         """Return what a new model records of its answers. `earlier` is the starting model's config, or None."""
         for corpus in corpora.values():
             require_labels(corpus)
-        trained = (corpus for corpus in corpora.values() if "train" in corpus.splits)
-        training = (SplitAnswers(corpus.pairs("train", tokenizer, 1)) for corpus in trained)
+        training = [corpus.pairs("train", tokenizer, 1) for corpus in corpora.values() if "train" in corpus.splits]
         known = earlier.answering.answers if earlier and earlier.answering else ()
-        answers = choose_answers(settings.answers, corpora[settings.data.name], training, known)
-        return AnswerConfig(answers, cls.answer_task, settings.loss, settings.inputs)
+        main = corpora[settings.data.name]
+        answers = choose_answers(settings.answers, main, map(SplitAnswers, training), known)
+
+        inputs = settings.inputs
+        if not any(pairs.caption_lengths.any() for pairs in training):
+            if inputs == "text":
+                raise UserError(f"config.inputs=text, but the examples of {main.root} have no text. Set it to both.")
+            log.info("The examples have no text, so the model reads pictures alone.")
+            inputs = "pictures"
+        return AnswerConfig(answers, cls.answer_task, settings.loss, inputs)
 
     def __init__(self, settings: AnswerSettings, card: ModelCard, model: Any, reading: Reading) -> None:
         config = model.config
@@ -107,7 +114,8 @@ class AnswerRecipe(PairRecipe):
         pictures = "photo.jpg" if self.reading.pictures == "one" else "left.jpg right.jpg"
         text = '--text "what is this?"' if self.answer_task == "vqa" else '--text "your text"'
         arguments = {"both": f"{pictures} {text}", "text": text, "pictures": pictures}[self.answering.inputs]
-        return f"Next, try it:\n  vlp-jax predict {model} {arguments}"
+        note = "Exemplars are fitted before step 0, so the starting model has learnt the data too.\n"
+        return f"{note if self.answering.exemplars else ''}Next, try it:\n  vlp-jax predict {model} {arguments}"
 
     def _report_no_common_answer(self, place: str, task: AnswerTask) -> None:
         """Refuse a split that has none of the model's answers, unless that may be bad luck in a small one."""
