@@ -50,7 +50,10 @@ def data_summary(folder):
         else:
             arrays = (a for r in map(Regions.decode, payloads) for a in (r.features_RD, r.boxes_R4, r.class_probs_RC))
         texts = [listing_summary(listing) for listing in listings]
-        summary[name] = [digest(arrays), hashlib.sha256(json.dumps(texts).encode()).hexdigest()]
+        summary[name] = [
+            digest(a for a in arrays if a is not None),
+            hashlib.sha256(json.dumps(texts).encode()).hexdigest(),
+        ]
         if split.pictures_fingerprint:
             summary[name].append(hashlib.sha256(b"".join(map(split.picture, range(len(split))))).hexdigest())
     return summary

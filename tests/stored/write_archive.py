@@ -1,5 +1,6 @@
 """Adds an archive of what this code writes, once a format has changed: pytest tests/stored/write_archive.py"""
 
+import contextlib
 import json
 import shutil
 import tarfile
@@ -32,12 +33,9 @@ DATA_OF = {  # A recipe of each system, and the data set that it reads.
     "uniter_classify": "pairs",
 }
 CHANGED = {  # The recipes that store something that no earlier archive has, each with the settings that bring it about.
-    "pretrain": {},  # Every archive has an index, which this one makes.
-    "oscar_pretrain": {},
     "uniter_vqa": {"exemplars.share": 0.5},
-    "oscar_vqa": {"loss": "bce"},
-    "uniter_classify": {},
 }
+FOLDERS = ("pretrain", "oscar_pretrain", "oscar_vqa", "uniter_classify")  # A model folder is far smaller than a run.
 
 
 def write_questions(out, captions, pairs):
@@ -53,14 +51,14 @@ def write_questions(out, captions, pairs):
     return QUESTIONS.write(out, Dataset(Path(captions)).features, splits).root
 
 
-def test_write(tmp_path, make_dataset, make_posts, make_clips, make_pictures, tiny_config, tiny_run):
+def test_write(tmp_path, make_dataset, make_posts, make_clips, make_pictures, tiny_config, tiny_model, tiny_run):
     root, idioms = tmp_path / "stored", open_idioms("demo:idioms").root
     sets = {"captions": make_dataset(train=12), "posts": make_posts(), "clips": make_clips((4, 4)), "idioms": idioms}
     sets["pictures"] = make_pictures()
     sets |= {
         name: write_questions(tmp_path / name, sets["captions"], name == "pairs") for name in ("questions", "pairs")
     }
-    for name in {DATA_OF[recipe] for recipe in CHANGED}:
+    for name in {DATA_OF[recipe] for recipe in (*CHANGED, *FOLDERS)}:
         shutil.copytree(sets[name], root / "data" / name)
     shutil.copytree(Path(make_pictures()).parent, root / "photos", ignore=shutil.ignore_patterns("set", "train*"))
     rows = [
@@ -69,6 +67,9 @@ def test_write(tmp_path, make_dataset, make_posts, make_clips, make_pictures, ti
     siglip = write_siglip(tmp_path / "siglip")
     vlp_jax.prepare(rows, root / "data" / "grid", images=root / "photos", detector=str(siglip), grid=1)
     vlp_jax.load(siglip).index(root / "photos", root / "photo-index")
+
+    for recipe in FOLDERS:
+        shutil.copytree(tiny_model(recipe, {"data.path": str(sets[DATA_OF[recipe]])}), root / "models" / recipe)
 
     runs = {}
     for recipe, further in CHANGED.items():
@@ -82,13 +83,13 @@ def test_write(tmp_path, make_dataset, make_posts, make_clips, make_pictures, ti
             assert tiny_run(recipe, root / "runs" / recipe, settings) == 143
         (root / "runs" / recipe / "log.txt").unlink()
         runs[f"runs/{recipe}"] = {"recipe": recipe, "data": data, "settings": settings, "entries": unbroken}
-    vlp_jax.load(root / "runs" / "pretrain").index(root / "data" / "captions", root / "index")
-    start = {"init": str(root / "runs" / "uniter_vqa"), "data.path": str(root / "data" / "captions")}
-    vlp_jax.fit(Classifier, start | RUN, workdir=root / "runs" / "head")
+    vlp_jax.load(root / "models" / "pretrain").index(root / "data" / "captions", root / "index")
+    with contextlib.chdir(root):
+        vlp_jax.fit(Classifier, {"init": "runs/uniter_vqa", "data.path": "data/captions"} | RUN, workdir="runs/head")
     (root / "runs" / "head" / "log.txt").unlink()
 
-    models = [*runs, "photo-index/model"]
-    applied = [f"runs/{name}" for name in ("uniter_vqa", "oscar_vqa", "uniter_classify", "head")]
+    models = [*runs, "photo-index/model", *(f"models/{recipe}" for recipe in FOLDERS)]
+    applied = ["runs/uniter_vqa", "models/oscar_vqa", "models/uniter_classify", "runs/head"]
     expected = {
         "data": {path.name: data_summary(path) for path in (root / "data").iterdir()},
         "models": {name: model_summary(root / name) for name in models},
