@@ -46,7 +46,7 @@ def target_arrays(records: Iterable[tuple[str, Mapping[str, Any]]], folder: Path
         scores += right.values()
         types.append(str(record.get("answer_type") or ""))
     type_names, type_numbers = np.unique(byte_strings(types), return_inverse=True)
-    columns = {
+    columns: dict[str, np.ndarray] = {
         "counts": np.array(counts, np.int32),  # of each text's right answers, or -1 if they are withheld
         "numbers": np.array(numbers, np.int32),
         "scores": np.array(scores, np.float64),
