@@ -109,20 +109,12 @@ def by_pack(runner: Runner, name: str, function: PerExample, task: Task) -> Iter
         yield plan.drawn["example"], results[: plan.examples]
 
 
-def collect(runner: Runner, name: str, function: PerExample, task: Task) -> np.ndarray:
-    """Return every example's result, in the order of the task's examples."""
-    parts = collect_parts(runner, name, lambda params, pack: {"rows": function(params, pack)}, task)
-    return parts.get("rows", np.zeros(0, np.float32))
-
-
-def collect_parts(
-    runner: Runner, name: str, function: Callable[[Params, Pack], Mapping[str, jax.Array]], task: Task
-) -> dict[str, np.ndarray]:
-    """Return what `collect` does for each of the named arrays that `function` gives."""
-    whole: dict[str, np.ndarray] = {}
+def collect(runner: Runner, name: str, function: Callable[[Params, Pack], Any], task: Task) -> Any:
+    """Return every example's result, in the order of the task's examples. A result is an array, or a dict of them."""
+    whole = None
     for plan, results in runner.map(name, function, task):
-        for key, rows in results.items():
-            if key not in whole:
-                whole[key] = np.empty((len(task), *rows.shape[1:]), rows.dtype)
-            whole[key][plan.drawn["example"]] = rows[: plan.examples]
-    return whole
+        if whole is None:
+            whole = jax.tree.map(lambda rows: np.empty((len(task), *rows.shape[1:]), rows.dtype), results)
+        for all_rows, rows in zip(jax.tree.leaves(whole), jax.tree.leaves(results), strict=True):
+            all_rows[plan.drawn["example"]] = rows[: plan.examples]
+    return np.zeros(0, np.float32) if whole is None else whole

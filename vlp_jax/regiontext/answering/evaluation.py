@@ -18,7 +18,7 @@ from vlp_jax.nn.parameters import Params
 from vlp_jax.regiontext.answering.answers import UNLISTED
 from vlp_jax.regiontext.answering.objectives import answer_losses
 from vlp_jax.regiontext.answering.tasks import AnswerTask
-from vlp_jax.train.pack_runner import collect_parts
+from vlp_jax.train.pack_runner import collect
 from vlp_jax.train.recipe import PredictionTable, Row, Runner, bound
 
 _SHOWN_ANSWERS = 3
@@ -36,7 +36,7 @@ class AnswerEvaluator:
         self._task = task
 
     def __call__(self, runner: Runner) -> dict[str, float]:
-        results = collect_parts(runner, "answers", self._predict, self._task)
+        results = collect(runner, "answers", self._predict, self._task)
         data = self._task.data
         runner.offer(PredictionTable(f"{data.prefix}answers", len(self._task), self._row_maker(results)))
         runner.keep(*self._result_file(results["best"][:, 0]))

@@ -28,7 +28,7 @@ from vlp_jax.regiontext.packs import Selection
 from vlp_jax.regiontext.shortcut import of_first_host
 from vlp_jax.regiontext.tasks import share_shape
 from vlp_jax.train.distributed.mesh import make_mesh
-from vlp_jax.train.pack_runner import PackRunner, collect_parts
+from vlp_jax.train.pack_runner import PackRunner, collect
 from vlp_jax.train.recipe import bound
 from vlp_jax.train.starting import Start
 from vlp_jax.weights.tables import Weights
@@ -128,7 +128,7 @@ def _centred_summaries(
     log.info(f"Storing {len(task):,} training examples as exemplars.")
     share_shape([task], [1], _EXAMPLES_PER_PACK)
     runner = PackRunner(make_mesh()).using(weights)
-    summaries = collect_parts(
+    summaries = collect(
         runner, "exemplars", lambda params, pack: bound(model, params, None).exemplar_summaries(pack), task
     )
     centres = {f"{side}_centre": x_KD.mean(0) for side, x_KD in summaries.items()}
