@@ -31,6 +31,7 @@ RUN = {"steps": 5, "packs_per_step": 3, "log_every": 1, "eval_every": 0, "final_
 SPECIAL = {
     "pretrain": {"tasks": {"itm": 1, "mlm": 1}, "model.dropout": 0.1},
     "oscar_scst": {"examples_per_pack": 3, "max_gen_length": 5},
+    "uniter_vqa": {"exemplars.share": 0.5, "exemplars.most": 40},
 }
 SHARDED = {"fsdp": True, "remat": True}
 

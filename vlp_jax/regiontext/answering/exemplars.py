@@ -87,19 +87,25 @@ def with_exemplars(
     read = [path for path in shapes_of(model) if path.startswith(("trunk/embeddings/", "exemplars/"))]
     weights = weights | {path: encoder[path] for path in read if path in encoder}
     weights |= jax.device_get(initialise_missing(model, weights, settings.seed, paths=read))
+    fitted = _fit(model, {path: weights[path] for path in read}, task, answers, settings.seed)
+    return config, weights | of_first_host(fitted)
+
+
+def _fit(model: nn.Module, weights: Weights, task: AnswerTask, answers: Sequence[set[int]], seed: int) -> Weights:
+    """Return all that the exemplars learn from a task's examples. `answers` has the pieces of each answer."""
     scores_KA = task.targets(task.items)
-    fitted, vectors = _centred_summaries(model, {path: weights[path] for path in read}, task)
     prior_A = scores_KA.mean(0)
-    if exemplars.pieces:
-        has_piece_KW = np.array([np.isin(exemplars.pieces, list(pieces)) for pieces in questions], np.float32)
+    fitted, vectors = _centred_summaries(model, weights, task)
+    if pieces := model.config.answering.exemplars.pieces:
+        has_piece_KW = np.array([np.isin(pieces, task.data.pieces(item)) for item in task.items.tolist()], np.float32)
         image_K = task.pairs.caption_images[task.items]
-        fitted["offsets"] = _learn_offsets(vectors, has_piece_KW, scores_KA - prior_A, image_K, settings.seed)
+        fitted["offsets"] = _learn_offsets(vectors, has_piece_KW, scores_KA - prior_A, image_K, seed)
         vectors["text"] = with_offsets(vectors["text"], jnp.asarray(has_piece_KW), fitted["offsets"])
-        fitted |= _fit_forms(has_piece_KW, answers, exemplars.pieces, scores_KA)
+        fitted |= _fit_forms(has_piece_KW, answers, pieces, scores_KA)
     fitted |= {f"{side}_vectors": vector_KD for side, vector_KD in vectors.items()}
     fitted["coefficients"] = ridge_coefficients(np.asarray(likeness(vectors, vectors)), scores_KA - prior_A)
     fitted["prior"] = prior_A
-    return config, weights | of_first_host({f"exemplars/{name}": np.asarray(array) for name, array in fitted.items()})
+    return {f"exemplars/{name}": np.asarray(array) for name, array in fitted.items()}
 
 
 def _sentence_encoder(start: Start) -> Weights:
