@@ -29,7 +29,7 @@ from vlp_jax.train.distributed import mesh
 
 # A command that has one of these is checked, and not run.
 NOT_RUN = {
-    r":(base|base_hard|large)\b": "a published recipe, on the original's files",
+    r":(base\w*|large)\b": "a published recipe, on the original's files",
     r"google-bert/|coco_captions": "a download",
     r"wandb_project": "a service",
     r"^migrate |RUN/ckpt|LightningDot\.pt": "the original's files, on which tests/migration and tests/weights run",
