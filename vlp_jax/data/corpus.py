@@ -22,6 +22,7 @@ from vlp_jax.data.uniter_db.finding import UniterStores, find_uniter_stores
 from vlp_jax.data.uniter_db.pairs import StorePairs
 from vlp_jax.data.uniter_db.text_store import require_one_tokenizer
 from vlp_jax.errors import UserError, some
+from vlp_jax.nn.answering import numbered_answers
 
 _COMPARED_REGIONS = 10  # of an image, to tell copies. It is fixed, so that every recipe draws the same split.
 
@@ -140,7 +141,7 @@ class LmdbCorpus(Corpus):
         if self._answer_names is None or self._answer_names:
             return self._answer_names or ()
         highest = max(int(text.targets["numbers"].max(initial=-1)) for text in self._stores.texts)
-        return [str(number) for number in range(highest + 1)]
+        return list(numbered_answers(highest + 1))
 
     def texts(self, split: str) -> Iterator[str]:
         raise UserError(

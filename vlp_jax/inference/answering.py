@@ -10,7 +10,6 @@ import flax.linen as nn
 import jax
 import numpy as np
 
-from vlp_jax.console import log
 from vlp_jax.data.captions.pairs import Pairs
 from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.packing import Pack
@@ -23,7 +22,6 @@ from vlp_jax.inference.regions import NamedPicture, Picture, RegionTextPredictor
 from vlp_jax.nn.answering import AnswerConfig
 from vlp_jax.nn.parameters import Params
 from vlp_jax.regiontext.answering.tasks import QuestionTask, Reading
-from vlp_jax.regiontext.packs import Selection
 from vlp_jax.train.pack_runner import collect
 from vlp_jax.train.recipe import bound
 from vlp_jax.weights.folder import ModelCard
@@ -100,10 +98,7 @@ class Answerer(RegionTextPredictor):
         regions = [side[number % len(side)] for number in range(count) for side in sides]
         pairs = _Questions([pieces[number % len(pieces)] for number in range(count)], regions)
 
-        longest = self._reading.positions - 2
-        if pairs.caption_lengths.max() > longest:
-            log.warning(f"{self.name} reads the first {longest} word pieces of a text, and longer ones are cut.")
-        data = Selection(pairs, self.tokenizer, longest, cut_captions=True)
+        data = self._selection(pairs, self._reading.positions)
         task = QuestionTask(data, self._reading.view, self._reading.pictures)
         task.shape = bucketed_shape(task)
         return collect(self.runner, "probabilities", self._probabilities, task)

@@ -210,12 +210,16 @@ class RegionTextPredictor(RegionPredictor):
         regions = regions.first(self.config.max_regions)
         return dataclasses.replace(regions, features_RD=regions.features_RD.astype(np.float32))
 
-    def _run(self, program: str, function: PerExample, pairs: InMemoryPairs, view: View, positions: int) -> np.ndarray:
-        """Return the result of `function` for each pair. It is compiled under the name `program`."""
+    def _selection(self, pairs: InMemoryPairs, positions: int) -> Selection:
+        """Return a caller's pairs as the model reads them, and warn if a text does not fit its `positions`."""
         longest = positions - 2  # [CLS] and [SEP] take two.
         if pairs.caption_lengths.max(initial=0) > longest:
             log.warning(f"{self.name} reads the first {longest} word pieces of a text, and longer ones are cut.")
-        task = PairTask(Selection(pairs, self.tokenizer, longest, cut_captions=True), view)
+        return Selection(pairs, self.tokenizer, longest, cut_captions=True)
+
+    def _run(self, program: str, function: PerExample, pairs: InMemoryPairs, view: View, positions: int) -> np.ndarray:
+        """Return the result of `function` for each pair. It is compiled under the name `program`."""
+        task = PairTask(self._selection(pairs, positions), view)
         if not len(task):
             return np.zeros(0, np.float32)
         task.shape = bucketed_shape(task)

@@ -6,6 +6,8 @@ from vlp_jax.backbones.bert.weights import BERT
 from vlp_jax.backbones.uniter.answer_heads import PAIRED_HEADS, AnswerHead, with_third_type
 from vlp_jax.backbones.uniter.model import UniterConfig, UniterWithHeads
 from vlp_jax.backbones.uniter.weights import UNITER
+from vlp_jax.data.corpus import Corpus
+from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.recipes.uniter.settings import UniterClassifySettings, UniterVqaSettings
 from vlp_jax.regiontext.answering.answers import SplitAnswers
@@ -41,10 +43,7 @@ class UniterVqa(AnswerRecipe):
         tokenizer = choose_word_pieces(start, settings.tokenizer, corpus)
         answering = cls.new_answering(settings, corpora, tokenizer, earlier)
 
-        has_pairs = any(
-            (SplitAnswers(corpus.pairs(split, tokenizer, 1)).second_images >= 0).any() for split in corpus.splits
-        )
-        head, picture_types = cls.choose_head(settings, earlier, has_pairs=has_pairs)
+        head, picture_types = cls.choose_head(settings, earlier, corpus, tokenizer)
         trunk, weights = fit_bert(start, settings.model, len(tokenizer)), start.weights
         if picture_types:
             trunk, weights = with_third_type(trunk, weights)
@@ -74,7 +73,7 @@ class UniterVqa(AnswerRecipe):
 
     @classmethod
     def choose_head(
-        cls, settings: UniterVqaSettings, earlier: UniterConfig | None, *, has_pairs: bool
+        cls, settings: UniterVqaSettings, earlier: UniterConfig | None, corpus: Corpus, tokenizer: TextTokenizer
     ) -> tuple[AnswerHead, bool]:
         """Return a new model's head, and whether a second picture gets a token type of its own."""
         return "mlp", False
@@ -96,9 +95,11 @@ class UniterClassify(UniterVqa):
 
     @classmethod
     def choose_head(
-        cls, settings: UniterVqaSettings, earlier: UniterConfig | None, *, has_pairs: bool
+        cls, settings: UniterVqaSettings, earlier: UniterConfig | None, corpus: Corpus, tokenizer: TextTokenizer
     ) -> tuple[AnswerHead, bool]:
         assert isinstance(settings, UniterClassifySettings)
+        splits = (SplitAnswers(corpus.pairs(split, tokenizer, 1)) for split in corpus.splits)
+        has_pairs = any((answers.second_images >= 0).any() for answers in splits)
         head = settings.model.head
         if settings.inputs == "text" or (head == "auto" and not has_pairs):
             head = "mlp"
