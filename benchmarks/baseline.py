@@ -16,8 +16,8 @@ from benchmarks.trial import Trial, accelerated
 from vlp_jax.console import log
 from vlp_jax.data.streams import PackPlan
 from vlp_jax.errors import UserError
+from vlp_jax.precision import activation_dtype
 from vlp_jax.regiontext.tasks import PairTask
-from vlp_jax.train.recipe import activation_dtype
 
 Batch = dict[str, np.ndarray]
 

@@ -22,10 +22,10 @@ from benchmarks.script import Script, script
 from vlp_jax.backbones.clip.siglip import key_table
 from vlp_jax.console import log
 from vlp_jax.data.captions.pictures import Pictures
+from vlp_jax.precision import activation_dtype
 from vlp_jax.prepare import prepare
 from vlp_jax.recipes.clip.recipe import ClipRecipe
 from vlp_jax.train.config import check_settings, read_config
-from vlp_jax.train.recipe import activation_dtype
 
 _TIMED_STEPS = 2
 _WORDS = ("a", "the", "dog", "cat", "child", "runs", "sits", "red", "blue", "ball", "tree", "snow", "under", "with")

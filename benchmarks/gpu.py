@@ -40,7 +40,7 @@ _PARITY = {
     ),
 }
 _SELF_CHECK = (
-    "import sys; from vlp_jax.train.step import fused_fault; from vlp_jax.train.recipe import activation_dtype; "
+    "import sys; from vlp_jax.train.step import fused_fault; from vlp_jax.precision import activation_dtype; "
     "sys.exit(fused_fault(activation_dtype('auto')))"
 )
 _TARGETS = {  # of `pretrain`, on an H100 in bfloat16

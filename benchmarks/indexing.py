@@ -12,7 +12,7 @@ from benchmarks.trial import accelerated
 from vlp_jax import search
 from vlp_jax.backbones.clip.config import DEFAULT_MODEL
 from vlp_jax.console import log
-from vlp_jax.train.recipe import activation_dtype
+from vlp_jax.precision import activation_dtype
 
 
 def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Path) -> dict[str, Any]:

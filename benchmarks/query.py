@@ -14,12 +14,12 @@ from vlp_jax.console import log
 from vlp_jax.data.demo import SHAPES
 from vlp_jax.inference.indexing import DualEncoder
 from vlp_jax.nn.parameters import complete
+from vlp_jax.precision import activation_dtype
 from vlp_jax.recipes.lightningdot.model import TwoTowers
 from vlp_jax.recipes.lightningdot.predictor import Retriever
 from vlp_jax.recipes.lightningdot.recipe import Retrieval
 from vlp_jax.recipes.lightningdot.weights import LIGHTNINGDOT
 from vlp_jax.train.config import check_settings, read_config
-from vlp_jax.train.recipe import activation_dtype
 from vlp_jax.weights.folder import Model
 
 _QUERIES = 4 * (

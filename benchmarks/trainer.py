@@ -13,9 +13,9 @@ from benchmarks.ours import BaseModel
 from benchmarks.trial import accelerated, step_repeats
 from vlp_jax.data.packing import Pack
 from vlp_jax.data.streams import PackPlan, PackStream
+from vlp_jax.precision import activation_dtype
 from vlp_jax.train.distributed.mesh import shard_packs
 from vlp_jax.train.profiling import peak_flops
-from vlp_jax.train.recipe import activation_dtype
 from vlp_jax.train.step import Stepper, StepReport
 
 

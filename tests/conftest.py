@@ -38,6 +38,7 @@ def set_environment():
         atexit.register(shutil.rmtree, cache, ignore_errors=True)
         paths = [str(Path(__file__).parent / "launched"), os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    os.environ["VLP_JAX_PRECISION"] = "float32"  # Otherwise the results would depend on the machine's instructions.
     if os.environ.get("VLP_TEST_DEVICE") == "default":  # JAX's choice, which is an accelerator if there is one.
         os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")  # A GPU would round float32 to TF32.
         return

@@ -7,10 +7,10 @@ from vlp_jax.errors import UserError
 from vlp_jax.heads.head import Head, require_head
 from vlp_jax.heads.model import HEAD, HeadOnTrunk
 from vlp_jax.heads.trunk import Trunk
+from vlp_jax.precision import activation_dtype
 from vlp_jax.train.checkpoint.loading import load_model, split_checkpoint
 from vlp_jax.train.distributed.mesh import make_mesh
 from vlp_jax.train.pack_runner import PackRunner
-from vlp_jax.train.recipe import activation_dtype
 from vlp_jax.weights.folder import has_card, read_card
 
 _CALLS = {"both": "model(texts, images)", "text": "model(texts)", "pictures": "model(images=images)"}

@@ -22,6 +22,7 @@ from vlp_jax.heads.tasks import TargetTask
 from vlp_jax.heads.trunk import Trunk
 from vlp_jax.nn.losses import masked_average
 from vlp_jax.nn.parameters import Params
+from vlp_jax.precision import activation_dtype
 from vlp_jax.train.recipe import (
     EvaluateSplit,
     Objective,
@@ -33,7 +34,6 @@ from vlp_jax.train.recipe import (
     Runner,
     SplitFacts,
     Training,
-    activation_dtype,
     require_split,
 )
 from vlp_jax.train.settings import Settings

@@ -27,6 +27,7 @@ from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.errors import UserError
 from vlp_jax.gpus import require_given_gpus
 from vlp_jax.metrics.retrieval import unit_vectors
+from vlp_jax.precision import activation_dtype
 from vlp_jax.prepare.build import load_ahead
 from vlp_jax.prepare.detector import Detector
 from vlp_jax.prepare.images import upright_rgb
@@ -35,7 +36,6 @@ from vlp_jax.prepare.options import GridSettings
 from vlp_jax.prepare.tags import TagWords, commonest_words
 from vlp_jax.train.checkpoint.loading import load_model, split_checkpoint
 from vlp_jax.train.checkpoint.resume import weights_digest
-from vlp_jax.train.recipe import activation_dtype
 from vlp_jax.weights.tables import Weights
 
 

@@ -23,6 +23,7 @@ from vlp_jax.errors import UserError, closest, some
 from vlp_jax.gpus import require_given_gpus
 from vlp_jax.nn.losses import masked_average
 from vlp_jax.nn.parameters import Params, shapes_of, variables
+from vlp_jax.precision import activation_dtype
 from vlp_jax.train.checkpoint.loading import load_model
 from vlp_jax.train.distributed.mesh import GatheredParams
 from vlp_jax.train.recipe import (
@@ -34,7 +35,6 @@ from vlp_jax.train.recipe import (
     Runner,
     SplitFacts,
     Training,
-    activation_dtype,
     bound,
 )
 from vlp_jax.train.settings import Settings

@@ -17,7 +17,8 @@ from vlp_jax.data.packing import Pack
 from vlp_jax.data.streams import StepInfo
 from vlp_jax.errors import UserError
 from vlp_jax.nn.parameters import Params
-from vlp_jax.train.recipe import Objective, Training, activation_dtype
+from vlp_jax.precision import activation_dtype
+from vlp_jax.train.recipe import Objective, Training
 from vlp_jax.train.settings import Settings
 
 _TRACED_STEPS = 5

@@ -15,7 +15,6 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 from clu.metrics import Average
 
@@ -362,10 +361,3 @@ def warn_of_unused_options(model_settings: Section, **trained_with: object) -> N
                 f"config.model.{key}={asked} is not used: the model is scored as it was trained, with {key}={value}. "
                 "To change that, train from it."
             )
-
-
-def activation_dtype(precision: str) -> np.dtype:
-    """Return the type of the activations that `config.precision` stands for on this backend."""
-    if precision == "auto":
-        precision = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-    return jnp.dtype(precision)

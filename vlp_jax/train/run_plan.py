@@ -15,12 +15,13 @@ from vlp_jax.data.splits import validation_split
 from vlp_jax.data.streams import Position, Source
 from vlp_jax.errors import UserError
 from vlp_jax.nn.parameters import shapes_of
+from vlp_jax.precision import activation_dtype
 from vlp_jax.train.checkpoint import resume, storage
 from vlp_jax.train.checkpoint.best import BestSelector, is_test_split
 from vlp_jax.train.checkpoint.storage import Progress
 from vlp_jax.train.config import with_setting
 from vlp_jax.train.distributed import hosts
-from vlp_jax.train.recipe import Recipe, activation_dtype
+from vlp_jax.train.recipe import Recipe
 from vlp_jax.train.scorer import Scorer
 from vlp_jax.train.settings import Settings
 from vlp_jax.train.step import Stepper

@@ -147,7 +147,7 @@ class Settings(Section):
     packs_per_step: int = Field(1, ge=1, description="Micro-batches in a step, over all devices.")
     examples_per_step: int | None = Field(None, ge=1, description="If set, decides `packs_per_step`.")
     precision: Literal["auto", "float32", "bfloat16", "float16"] = Field(
-        "auto", description="The activations' type; auto is bfloat16 on an accelerator and float32 on a CPU."
+        "auto", description="The activations' type; auto is bfloat16 where the hardware has it, and else float32."
     )
     fsdp: bool = Field(False, description="Whether each device keeps only a slice of the weights and their moments.")
     remat: bool = Field(False, description="Whether the backward pass computes each block again, to save memory.")

@@ -28,12 +28,12 @@ from vlp_jax.inference.predictor import (
     checked_list,
     require_tokenizer,
 )
+from vlp_jax.precision import activation_dtype
 from vlp_jax.recipes.affection.evaluation import predict_examples
 from vlp_jax.recipes.affection.model import Affection
 from vlp_jax.recipes.affection.report import build_tree, tree_text
 from vlp_jax.recipes.affection.tasks import AffectionTask, IdiomExamples, SelectedUses, node_needs
 from vlp_jax.recipes.affection.weights import AFFECTION
-from vlp_jax.train.recipe import activation_dtype
 from vlp_jax.weights.folder import Model
 
 _USES_PER_PACK = 16

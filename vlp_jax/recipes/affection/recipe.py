@@ -18,13 +18,14 @@ from vlp_jax.data.idioms.reading import mostly_chinese
 from vlp_jax.data.streams import Source
 from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
+from vlp_jax.precision import activation_dtype
 from vlp_jax.recipes.affection.evaluation import AffectionEvaluator
 from vlp_jax.recipes.affection.model import Affection, AffectionConfig, HeadConfig
 from vlp_jax.recipes.affection.objectives import objective
 from vlp_jax.recipes.affection.settings import AffectionSettings, Variant
 from vlp_jax.recipes.affection.tasks import AffectionTask, IdiomExamples, SelectedUses
 from vlp_jax.recipes.affection.weights import AFFECTION
-from vlp_jax.train.recipe import EvaluateSplit, Recipe, SplitFacts, activation_dtype
+from vlp_jax.train.recipe import EvaluateSplit, Recipe, SplitFacts
 from vlp_jax.train.starting import choose_word_pieces, fit_bert, matching_weights, new_model, open_start, word_pieces_of
 from vlp_jax.weights.folder import Model, ModelCard
 

@@ -31,11 +31,11 @@ from vlp_jax.inference.sources import (
 from vlp_jax.inference.video import PLOT, WINDOW, VideoModel
 from vlp_jax.metrics.retrieval import unit_vectors
 from vlp_jax.nn.layers import unit_length
+from vlp_jax.precision import activation_dtype
 from vlp_jax.prepare.build import load_ahead
 from vlp_jax.prepare.images import image_or_reason, upright_rgb
 from vlp_jax.prepare.input_files import File
 from vlp_jax.recipes.clip.media import MEDIA, NamedMedia, is_clip
-from vlp_jax.train.recipe import activation_dtype
 from vlp_jax.weights.folder import Model
 
 Photo = str | os.PathLike | Image.Image

@@ -19,22 +19,14 @@ from vlp_jax.metrics.retrieval import retrieval_recall, selecting_recall
 from vlp_jax.pixeltext.contrast import TOWERS, require_negatives, warn_of_small_validation
 from vlp_jax.pixeltext.frozen import cache_frozen_layers
 from vlp_jax.pixeltext.starting import new_towers, tokenizer_of, warn_of_kept_sizes
+from vlp_jax.precision import activation_dtype
 from vlp_jax.recipes.clip.inputs import SplitInputs
 from vlp_jax.recipes.clip.objectives import PictureText
 from vlp_jax.recipes.clip.settings import ClipSettings
 from vlp_jax.recipes.clip.tasks import CaptionedPictureTask, PictureTask, TextTask
 from vlp_jax.regiontext.evaluation import Rankings
 from vlp_jax.train.pack_runner import collect
-from vlp_jax.train.recipe import (
-    EvaluateSplit,
-    ParameterRule,
-    Recipe,
-    Runner,
-    SplitFacts,
-    activation_dtype,
-    layer_number,
-    require_split,
-)
+from vlp_jax.train.recipe import EvaluateSplit, ParameterRule, Recipe, Runner, SplitFacts, layer_number, require_split
 from vlp_jax.train.starting import new_model, open_start
 from vlp_jax.weights.convert import load_tokenizer
 from vlp_jax.weights.folder import Model, ModelCard

@@ -14,10 +14,10 @@ from vlp_jax.data.packing import pad
 from vlp_jax.inference.batching import Buckets
 from vlp_jax.inference.video import TEXTS_AT_ONCE, VideoModel
 from vlp_jax.nn.parameters import variables
+from vlp_jax.precision import activation_dtype
 from vlp_jax.recipes.clip4mc.inputs import checked_tokens
 from vlp_jax.recipes.clip4mc.model import Clip4mc
 from vlp_jax.recipes.clip4mc.weights import CLIP4MC
-from vlp_jax.train.recipe import activation_dtype
 from vlp_jax.weights.folder import Model
 
 

@@ -25,6 +25,7 @@ from vlp_jax.metrics.retrieval import selecting_recall
 from vlp_jax.pixeltext.contrast import TOWERS, require_negatives, warn_of_small_validation
 from vlp_jax.pixeltext.frozen import cache_frozen_layers
 from vlp_jax.pixeltext.starting import new_towers, tokenizer_of, warn_of_kept_sizes
+from vlp_jax.precision import activation_dtype
 from vlp_jax.recipes.clip4mc.evaluation import evaluate_retrieval
 from vlp_jax.recipes.clip4mc.inputs import ClipInputs
 from vlp_jax.recipes.clip4mc.model import Clip4mc, Clip4mcConfig, TemporalConfig, neutral_weights
@@ -37,7 +38,6 @@ from vlp_jax.train.recipe import (
     ParameterRule,
     Recipe,
     SplitFacts,
-    activation_dtype,
     layer_number,
     require_split,
     warn_of_unused_options,

@@ -29,6 +29,7 @@ from vlp_jax.inference.sources import (
     location_of,
 )
 from vlp_jax.inference.storage import ALL_REGIONS, IndexedSplit, SourceInfo
+from vlp_jax.precision import activation_dtype
 from vlp_jax.prepare.build import load_ahead
 from vlp_jax.prepare.extractor import extractor_for
 from vlp_jax.recipes.lightningdot.model import TwoTowers
@@ -37,7 +38,6 @@ from vlp_jax.regiontext.packs import Selection
 from vlp_jax.regiontext.tasks import PairTask, share_shape
 from vlp_jax.regiontext.vectors import VIEWS, tower_encoder
 from vlp_jax.train.pack_runner import by_pack
-from vlp_jax.train.recipe import activation_dtype
 from vlp_jax.weights.folder import Model
 
 # While indexing.

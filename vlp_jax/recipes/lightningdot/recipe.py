@@ -17,6 +17,7 @@ from vlp_jax.data.splits import validation_split
 from vlp_jax.data.streams import Source
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.tables import Scores, recall_table
+from vlp_jax.precision import activation_dtype
 from vlp_jax.recipes.lightningdot.evaluation import Reranking, retrieval_figures
 from vlp_jax.recipes.lightningdot.model import TwoTowerConfig, TwoTowers
 from vlp_jax.recipes.lightningdot.objectives import ContrastiveMatching, Distiller
@@ -42,7 +43,7 @@ from vlp_jax.regiontext.settings import OWN_TEACHER
 from vlp_jax.regiontext.tasks import PairTask
 from vlp_jax.regiontext.teacher import dual_teacher_name
 from vlp_jax.regiontext.vectors import SplitVectors
-from vlp_jax.train.recipe import ParameterRule, Runner, activation_dtype, warn_of_unused_options
+from vlp_jax.train.recipe import ParameterRule, Runner, warn_of_unused_options
 from vlp_jax.weights.folder import Model, ModelCard
 from vlp_jax.weights.tables import Weights
 

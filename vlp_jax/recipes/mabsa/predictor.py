@@ -40,13 +40,13 @@ from vlp_jax.inference.predictor import (
     checked_texts,
 )
 from vlp_jax.inference.regions import Picture, RegionPredictor, UnreadablePictureError, is_feature_file
+from vlp_jax.precision import activation_dtype
 from vlp_jax.recipes.mabsa.evaluation import DecodingTask, decode, spans_of
 from vlp_jax.recipes.mabsa.examples import PostInputs, image_slots
 from vlp_jax.recipes.mabsa.model import Mabsa
 from vlp_jax.recipes.mabsa.settings import AspectDecodingSettings
 from vlp_jax.recipes.mabsa.tokens import FinetuneTask
 from vlp_jax.recipes.mabsa.weights import MABSA
-from vlp_jax.train.recipe import activation_dtype
 from vlp_jax.weights.folder import Model, ModelCard
 
 _POSTS_AT_ONCE = 64

@@ -14,6 +14,7 @@ from vlp_jax.data.posts.opening import open_posts, splits_with_validation
 from vlp_jax.data.streams import Source
 from vlp_jax.data.tokenizers.byte_pairs import BytePairs, learn_byte_pairs
 from vlp_jax.errors import UserError
+from vlp_jax.precision import activation_dtype
 from vlp_jax.recipes.mabsa.evaluation import DecodingTask, evaluate_aspects
 from vlp_jax.recipes.mabsa.examples import PostInputs
 from vlp_jax.recipes.mabsa.model import TEXT_START, HeadDropouts, Mabsa, MabsaConfig, TrainedTask
@@ -29,16 +30,7 @@ from vlp_jax.recipes.mabsa.tokens import (
     moved_rows,
 )
 from vlp_jax.recipes.mabsa.weights import MABSA
-from vlp_jax.train.recipe import (
-    EvaluateSplit,
-    ParameterRule,
-    Recipe,
-    Runner,
-    SplitFacts,
-    activation_dtype,
-    layer_number,
-    require_split,
-)
+from vlp_jax.train.recipe import EvaluateSplit, ParameterRule, Recipe, Runner, SplitFacts, layer_number, require_split
 from vlp_jax.train.starting import (
     Start,
     checked_weights,

@@ -20,6 +20,7 @@ from vlp_jax.inference.answering import Answerer
 from vlp_jax.inference.batching import Buckets, InMemoryPairs, TaggedRegions
 from vlp_jax.inference.predictor import SPLIT, Flag, Request, ResultRow, checked_options
 from vlp_jax.inference.regions import Picture, RegionTextPredictor, Reranker, checked_images, is_feature_file
+from vlp_jax.precision import activation_dtype
 from vlp_jax.recipes.oscar.generation import CaptionGenerator, captions_by_image
 from vlp_jax.recipes.oscar.inputs import needs_tags, with_length
 from vlp_jax.recipes.oscar.model import Oscar
@@ -30,7 +31,6 @@ from vlp_jax.recipes.oscar.vqa import reading_of
 from vlp_jax.recipes.oscar.weights import OSCAR
 from vlp_jax.regiontext.packs import Selection
 from vlp_jax.regiontext.tasks import PairTask
-from vlp_jax.train.recipe import activation_dtype
 from vlp_jax.weights.folder import Model, ModelCard
 
 _IMAGES_PER_PACK = 16

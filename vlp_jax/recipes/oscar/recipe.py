@@ -17,6 +17,7 @@ from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.streams import Source
 from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
+from vlp_jax.precision import activation_dtype
 from vlp_jax.recipes.oscar.guidance import Guidance
 from vlp_jax.recipes.oscar.inputs import needs_tags, trimmed, with_input_options
 from vlp_jax.recipes.oscar.model import Oscar, OscarConfig, OscarTask
@@ -27,7 +28,6 @@ from vlp_jax.recipes.oscar.weights import OSCAR
 from vlp_jax.regiontext.recipe import InputLimits, PairRecipe, open_mixture, regions_to_read
 from vlp_jax.regiontext.shortcut import with_pair_shortcut
 from vlp_jax.regiontext.tasks import PairTask
-from vlp_jax.train.recipe import activation_dtype
 from vlp_jax.train.starting import Start, checked_weights, choose_word_pieces, fit_bert, new_model, open_start
 from vlp_jax.weights.folder import Model, ModelCard
 from vlp_jax.weights.tables import Weights

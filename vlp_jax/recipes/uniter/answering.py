@@ -9,6 +9,7 @@ from vlp_jax.backbones.uniter.weights import UNITER
 from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
+from vlp_jax.precision import activation_dtype
 from vlp_jax.recipes.uniter.settings import UniterClassifySettings, UniterVqaSettings
 from vlp_jax.regiontext.answering.answers import SplitAnswers
 from vlp_jax.regiontext.answering.exemplars import with_exemplars
@@ -17,7 +18,6 @@ from vlp_jax.regiontext.answering.starting import with_earlier_answers, with_poo
 from vlp_jax.regiontext.answering.tasks import Reading
 from vlp_jax.regiontext.packs import BOTH, View
 from vlp_jax.regiontext.recipe import open_mixture, regions_to_read
-from vlp_jax.train.recipe import activation_dtype
 from vlp_jax.train.starting import checked_weights, choose_word_pieces, fit_bert, new_model, open_start
 from vlp_jax.weights.folder import Model, ModelCard
 

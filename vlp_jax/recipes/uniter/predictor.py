@@ -8,10 +8,10 @@ from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.inference.answering import Answerer
 from vlp_jax.inference.regions import Reranker
+from vlp_jax.precision import activation_dtype
 from vlp_jax.recipes.uniter.answering import reading_of
 from vlp_jax.regiontext.cross import CrossModel, pair_scores
 from vlp_jax.regiontext.packs import BOTH, View
-from vlp_jax.train.recipe import activation_dtype
 from vlp_jax.weights.folder import Model, ModelCard
 
 

@@ -14,6 +14,7 @@ from vlp_jax.backbones.uniter.weights import UNITER
 from vlp_jax.data.streams import Source
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.tables import Scores, recall_table
+from vlp_jax.precision import activation_dtype
 from vlp_jax.recipes.uniter.objectives import (
     hard_rank_objective,
     itm_objective,
@@ -38,7 +39,7 @@ from vlp_jax.regiontext.recipe import (
 )
 from vlp_jax.regiontext.shortcut import with_pair_shortcut
 from vlp_jax.regiontext.tasks import PairTask, why_no_negatives
-from vlp_jax.train.recipe import Objective, ParameterRule, Runner, activation_dtype
+from vlp_jax.train.recipe import Objective, ParameterRule, Runner
 from vlp_jax.train.starting import Start, checked_weights, choose_word_pieces, fit_bert, new_model, open_start
 from vlp_jax.weights.folder import Model, ModelCard
 

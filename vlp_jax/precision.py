@@ -1,0 +1,55 @@
+"""The type of a model's activations, and what `auto` stands for on this machine."""
+
+import contextlib
+import contextvars
+import os
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy._core._multiarray_umath import __cpu_features__
+
+from vlp_jax.errors import UserError
+
+VARIABLE = "VLP_JAX_PRECISION"
+# From this version on, XLA hands all large bfloat16 products to its CPU library as they are. JAX 0.10 first widens
+# those of dense layers to float32, and JAX 0.11 still those of their kernels' gradients.
+NATIVE_FROM_JAX = (0, 12)
+
+_imposed = contextvars.ContextVar("precision", default="")
+
+
+def activation_dtype(precision: str) -> np.dtype:
+    """Return the type of the activations that a value of `config.precision` stands for."""
+    return jnp.dtype(_automatic() if precision == "auto" else precision)
+
+
+@contextlib.contextmanager
+def auto_means(precision: str) -> Iterator[None]:
+    """Give the models that are opened within it this precision, as a run does to its teacher."""
+    token = _imposed.set(activation_dtype(precision).name)
+    try:
+        yield
+    finally:
+        _imposed.reset(token)
+
+
+def has_quick_bfloat16() -> bool:
+    """Return whether JAX's devices multiply bfloat16 with instructions of their own. This may start JAX."""
+    if jax.default_backend() != "cpu":
+        return True
+    # Every CPU with AMX has these instructions too. Without them, bfloat16 is emulated and slower than float32.
+    return jax.__version_info__ >= NATIVE_FROM_JAX and __cpu_features__.get("AVX512BF16", False)
+
+
+def _automatic() -> str:
+    """Return the precision that `auto` stands for: the caller's, the user's, or else the quickest."""
+    asked = os.environ.get(VARIABLE) or "auto"
+    if asked not in ("auto", "float32", "bfloat16"):
+        raise UserError(f"{VARIABLE}={asked} is not a precision. Set it to float32 or bfloat16, or unset it.")
+    if _imposed.get():
+        return _imposed.get()
+    if asked != "auto":
+        return asked
+    return "bfloat16" if has_quick_bfloat16() else "float32"
