@@ -16,9 +16,10 @@ from vlp_jax.data.captions.pairs import Pairs
 from vlp_jax.data.packing import PackShape, Rows
 from vlp_jax.data.regions import Regions
 from vlp_jax.errors import UserError
+from vlp_jax.regiontext.packs import View
 from vlp_jax.regiontext.tasks import PairTask
 
-_SHORTEST_ROW = 16
+_SHARED_ROW = 128  # slots
 _PACK_SLOTS = 1024
 _Item = TypeVar("_Item")
 
@@ -42,6 +43,13 @@ class Buckets:
         """Return the numbers of the examples in each bucket, so that one long example need not slow the others."""
         bucket_N = np.array([self.fit(size) for size in sizes])
         return [np.flatnonzero(bucket_N == bucket) for bucket in np.unique(bucket_N)]
+
+    def up_to(self, size: int) -> list[int]:
+        """Return the buckets that `fit` can give for `size` or less."""
+        return [bucket for bucket in self._sizes if bucket <= self.fit(size)]
+
+
+_ROW_LENGTHS = Buckets.doubling(16)
 
 
 def batched(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
@@ -79,12 +87,29 @@ def map_readable(
 def bucketed_shape(task: PairTask) -> PackShape:
     """Return the shape for a caller's task: room for a single example, and otherwise a full pack."""
     sequences = task.choose(np.zeros(1, int), np.random.default_rng(0))[0].size  # of an example
-    longest = {name: Buckets.doubling(_SHORTEST_ROW).fit(length) for name, length in task.longest().items()}
+    longest = {name: _ROW_LENGTHS.fit(length) for name, length in task.longest().items()}
     length = max(longest[stream] for stream in task.view.streams)
-    count = Buckets(1, largest=max(1, _PACK_SLOTS // (sequences * length))).fit(len(task))
-    rows = Rows(sequences * count, length)
+    rows = _rows(length, sequences, single=len(task) == 1)
     padded = {name: longest[name] for name in ("tokens", "region_count") if task.view.padded}
-    return PackShape(rows.slots // (8 * sequences), dict.fromkeys(task.view.streams, rows), longest=padded)
+    return _shape(task.view, rows, sequences, padded)
+
+
+def bucketed_shapes(view: View, longest: int) -> list[PackShape]:
+    """Return all that `bucketed_shape` can give, for an unpadded view of single pairs of up to `longest` slots."""
+    choices = [_rows(length, 1, single=single) for length in _ROW_LENGTHS.up_to(longest) for single in (True, False)]
+    return [_shape(view, rows, 1, {}) for rows in dict.fromkeys(choices)]
+
+
+def _rows(length: int, sequences: int, *, single: bool) -> Rows:
+    """Return the rows of a pack. Short examples share a row, so a full pack needs no shape for each length."""
+    if single:
+        return Rows(sequences, length)
+    length = max(length, _SHARED_ROW)
+    return Rows(sequences * max(1, _PACK_SLOTS // (sequences * length)), length)
+
+
+def _shape(view: View, rows: Rows, sequences: int, padded: dict[str, int]) -> PackShape:
+    return PackShape(rows.slots // (8 * sequences), dict.fromkeys(view.streams, rows), longest=padded)
 
 
 @dataclasses.dataclass(frozen=True)
