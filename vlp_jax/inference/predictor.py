@@ -24,7 +24,6 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import pydantic
-from isal import isal_zlib
 
 from vlp_jax.data.formats.entries import MAX_CAPTION_CHARACTERS
 from vlp_jax.data.formats.reading import read_sentences
@@ -118,6 +117,8 @@ class Predictor(abc.ABC):
     @functools.cached_property
     def checksum(self) -> str:
         """A digest of the config, the tokeniser and the weights."""
+        from isal import isal_zlib
+
         tokenizer = self.model.card.tokenizer
         checksums = [
             (path, isal_zlib.crc32(np.ascontiguousarray(weight, np.float32).reshape(-1).view(np.uint8).data))

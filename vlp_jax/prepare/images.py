@@ -46,13 +46,14 @@ def read_image(file: Path | bytes, size: int | None) -> Image.Image:
     With a size, a large JPEG is decoded at a reduced scale, which is several times faster. Without one, that happens
     only to a JPEG of more than `MAX_PIXELS`.
     """
-    _register_heif()
     try:
         with io.BytesIO(file) if isinstance(file, bytes) else file.open("rb") as stream:
-            is_jpeg = stream.read(len(_START)) == _START
+            head = stream.read(8)
             stream.seek(0)
-            return _read_jpeg(stream, size) if is_jpeg else _read_other(stream, size)
-    except (UnreadableImageError, MemoryError):
+            if head[4:] == b"ftyp":  # HEIF files begin with this box.
+                _register_heif()
+            return _read_jpeg(stream, size) if head.startswith(_START) else _read_other(stream, size)
+    except (UnreadableImageError, MemoryError, ImportError):
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise UnreadableImageError(_TOO_LARGE) from error

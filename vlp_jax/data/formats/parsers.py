@@ -9,12 +9,13 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
-
-import webvtt
+from typing import TYPE_CHECKING, NamedTuple
 
 from vlp_jax import files
 from vlp_jax.data.formats.fields import FormatError, Record, parse_literal
+
+if TYPE_CHECKING:
+    import webvtt
 
 _JSON_GAP = re.compile(r"(?:[\s,]|(?://|#).*)*+")  # what may stand between values, which includes comment lines
 _JSON_LINES = re.compile(r"\s*\{.*\n\s*\{")  # No indented object starts so.
@@ -81,6 +82,8 @@ def _json_values(text: str, first_line: int) -> Iterator[Record]:
 
 def _parse_subtitles(text: str) -> Iterator[Record]:
     """Yield the cues of SRT or WebVTT, with their times in milliseconds."""
+    import webvtt
+
     good_lines = []
     broken_lines = []
     for number, line in enumerate(text.split("\n"), 1):
@@ -123,7 +126,7 @@ def _with_milliseconds(timestamp_end: re.Match[str]) -> str:
     return f"{seconds}.{fraction[:3].ljust(3, '0')}"
 
 
-def _cue_records(cues: list[webvtt.Caption], line_numbers: list[int]) -> Iterator[Record]:
+def _cue_records(cues: list["webvtt.Caption"], line_numbers: list[int]) -> Iterator[Record]:
     """Yield what each cue newly says, without markup.
 
     Automatic captions roll: a cue begins with the last lines of the one before. Those are left out.

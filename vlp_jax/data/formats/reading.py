@@ -8,8 +8,6 @@ from collections.abc import Iterable, Iterator, Mapping, Set, ValuesView
 from pathlib import Path
 from typing import Any
 
-import chardetng_py
-
 from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.data.formats import parsers, tables
@@ -125,6 +123,8 @@ def decode_file(path: Path, encoding: str | None) -> str:
 
 def _decode_legacy(data: bytes, path: Path, line: int) -> str:
     """Decode a file that stops being UTF-8 at `line`, or refuse it if its detected encoding may be wrong."""
+    import chardetng_py
+
     detected = chardetng_py.detect(data)
     non_ascii = [raw for raw in data.splitlines() if not raw.isascii()]
     utf8_count = sum(raw.decode(errors="ignore").encode() == raw for raw in non_ascii)

@@ -19,7 +19,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import pybase64
 
 from vlp_jax.console import log, progress
 from vlp_jax.data import MAX_RECORD_BYTES
@@ -331,6 +330,8 @@ def _parse_row(line: TsvLine) -> tuple[_FeatureRow, np.ndarray]:
 
 
 def _decode_base64(text: bytes) -> bytes:
+    import pybase64
+
     if b"\\" in text:  # Some writers of JSON escape slashes, and some writers of base64 break lines.
         text = text.replace(b"\\/", b"/").replace(b"\\n", b"")
     try:

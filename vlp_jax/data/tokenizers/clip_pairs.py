@@ -10,7 +10,6 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import ftfy
 import tokenizers
 from tokenizers import pre_tokenizers
 
@@ -117,6 +116,8 @@ def _read_openai_merges(path: Path) -> ClipPairs:
 
 
 def _cleaned(text: str) -> str:
+    import ftfy
+
     text = html.unescape(html.unescape(ftfy.fix_text(text)))
     return " ".join(text.encode(errors="replace").decode().split()).lower()
 

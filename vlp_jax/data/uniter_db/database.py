@@ -14,16 +14,16 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-import lmdb
-import lz4.frame
 import msgpack
 import numpy as np
-from isal import isal_zlib
 
 from vlp_jax.data import MAX_RECORD_BYTES, OVERSIZED
 from vlp_jax.errors import UserError
+
+if TYPE_CHECKING:
+    import lmdb
 
 DATA_FILE = "data.mdb"
 COPY_AGAIN = "Copy or download the store again."
@@ -43,7 +43,7 @@ _LONGEST_HEADER = 10_000  # as in NumPy
 _Decoded = TypeVar("_Decoded")
 
 # lmdb refuses to open a file twice in one process, under whatever path, so all readers of a file share one handle.
-_environments: dict[tuple[int, int], tuple[int, lmdb.Environment]] = {}  # by device and inode: size, handle
+_environments: dict[tuple[int, int], tuple[int, "lmdb.Environment"]] = {}  # by device and inode: size, handle
 _opening = threading.Lock()
 
 
@@ -67,7 +67,7 @@ class Database:
         return {"folder": self.folder, "file": self.file}
 
     @functools.cached_property
-    def _environment(self) -> lmdb.Environment:
+    def _environment(self) -> "lmdb.Environment":
         status = self.file.stat()
         identity = status.st_dev, status.st_ino
         with _opening:
@@ -79,6 +79,8 @@ class Database:
 
     def keys(self) -> Iterator[bytes]:
         """Yield the keys in byte order, without reading any value."""
+        import lmdb
+
         try:
             with self._environment.begin() as transaction:
                 yield from transaction.cursor().iternext(values=False)
@@ -87,6 +89,8 @@ class Database:
 
     def read(self, key: bytes, decode: Callable[[memoryview], _Decoded]) -> _Decoded:
         """Return one record, decoded. `decode` sees the mapped file itself, and must keep no reference to it."""
+        import lmdb
+
         try:
             with self._environment.begin(buffers=True) as transaction:
                 if (record := transaction.get(key)) is None:
@@ -98,7 +102,9 @@ class Database:
             raise UserError(f"{self.file}: the record {name} cannot be used ({error}). {COPY_AGAIN}") from error
 
 
-def _open(file: Path, size: int) -> lmdb.Environment:
+def _open(file: Path, size: int) -> "lmdb.Environment":
+    import lmdb
+
     if not size:
         raise UserError(f"{file} is empty. {COPY_AGAIN}")
     try:
@@ -139,6 +145,8 @@ def decode_arrays(record: memoryview, names: Sequence[str], rows: int | None) ->
 
 
 def _decompress(record: memoryview) -> bytes:
+    import lz4.frame
+
     if 255 * len(record) <= MAX_RECORD_BYTES:  # LZ4 packs no tighter.
         return lz4.frame.decompress(record)
     data = lz4.frame.LZ4FrameDecompressor().decompress(record, MAX_RECORD_BYTES + 1)
@@ -191,6 +199,8 @@ def _any_directory(record: memoryview) -> list[_Member]:
 
 def _reader(record: memoryview, member: _Member) -> Callable[[int], bytes]:
     """Return a function that gives the member's next so many bytes."""
+    from isal import isal_zlib
+
     if member.method != zipfile.ZIP_DEFLATED:
         return zipfile.ZipFile(io.BytesIO(record)).open(member.name).read
     signature, *sizes = _LOCAL_HEADER.unpack_from(record, member.offset)
@@ -216,6 +226,8 @@ def _reader(record: memoryview, member: _Member) -> Callable[[int], bytes]:
 
 def _array(read: Callable[[int], bytes], member: _Member, rows: int | None) -> np.ndarray:
     """Read an npy file. Inflating is most of the cost of a compressed record, so this stops after `rows` rows."""
+    from isal import isal_zlib
+
     header = read(_PREAMBLE)
     size_format = "<H" if header[6] == 1 else "<I"  # The format's version decides how the header's size is written.
     (text_size,) = struct.unpack_from(size_format, header, 8)
