@@ -32,9 +32,9 @@ class Clip(TrainingCase):
 
     def __init__(self, trial: Trial) -> None:
         super().__init__(trial)
-        start = _write_start(trial.scratch / "start", trial.layers)
+        start = write_start(trial.scratch / "start", trial.layers)
         pairs = 128 if accelerated() else 8
-        data = _write_data(trial.scratch, pairs * trial.rounds)
+        data = write_data(trial.scratch, pairs * trial.rounds)
         self.ours = Trainer(trial.model("clip", data, start, init=str(start), examples_per_pack=pairs))
         (self._name,) = self.ours.mix
 
@@ -52,7 +52,7 @@ class Clip(TrainingCase):
         return {"baseline_fill": 1.0}  # SigLIP reads its padding.
 
 
-def _write_start(folder: Path, layers: int) -> Path:
+def write_start(folder: Path, layers: int) -> Path:
     """Write a model folder without weights, which therefore start afresh. Each of its words is a number."""
     vocab = {"<pad>": 0, "<eos>": 1} | {str(number): number for number in range(2, 1000)}
     engine = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab))
@@ -65,7 +65,7 @@ def _write_start(folder: Path, layers: int) -> Path:
     return folder
 
 
-def _write_data(scratch: Path, pictures: int) -> Path:
+def write_data(scratch: Path, pictures: int) -> Path:
     rng = np.random.default_rng(0)
     names = write_photos(scratch / "photos", copies=-(-pictures // 24))
     rows = [{"image": name, "caption": " ".join(map(str, rng.integers(2, 1000, 12)))} for name in names]

@@ -1,0 +1,75 @@
+"""XLA's compiler for the H100, on a machine that has no GPU."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+from jax.extend import core
+from jax.sharding import Mesh
+
+from benchmarks.h100 import hlo
+from benchmarks.h100.kernels import Launches, Signature, launches_of
+from vlp_jax.errors import UserError
+from vlp_jax.train.distributed.mesh import AXIS
+from vlp_jax.train.profiling import product_flops
+
+# The autotuner needs a device. The other flags shorten the making of machine code, which comes after all that we read.
+_FLAGS = (
+    "--xla_gpu_autotune_level=0",
+    "--xla_gpu_disable_gpuasm_optimizations=true",
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+)
+
+
+class Program(NamedTuple):
+    """What the compiler made of a function."""
+
+    text: str  # the optimised HLO
+    launches: Launches
+    working_bytes: int  # on a device, besides the inputs
+
+
+def start_without_gpu() -> None:
+    """Keep JAX off any real GPU, and set the compiler's flags. Call it before JAX starts."""
+    jax.config.update("jax_platforms", "cpu")
+    toolkit = [f"--xla_gpu_cuda_data_dir={os.environ['CUDA_HOME']}"] if "CUDA_HOME" in os.environ else []
+    os.environ["XLA_FLAGS"] = " ".join([*_FLAGS, *toolkit, os.environ.get("XLA_FLAGS", "")])
+
+
+def h100_mesh(count: int) -> Mesh:
+    """Return a mesh of H100s that can be compiled for, and not run on."""
+    jax.devices()  # This loads the CUDA plugin.
+    target = Path(__file__).with_name("h100.txtpb").read_text()
+    try:
+        topology = topologies.get_topology_desc("", "cuda", target_config=target, topology=f"1x1x{count}")
+    except (NotImplementedError, RuntimeError) as error:
+        raise UserError(f"This JAX cannot compile for a GPU ({error}). `make h100` installs one that can.") from error
+    return Mesh(np.array(topology.devices), (AXIS,))
+
+
+def compile_program(function: Any, *inputs: Any) -> Program:
+    """Compile a jitted function for inputs that are shapes with shardings."""
+    traced = function.trace(*inputs)
+    compiled = traced.lower().compile()
+    text, memory = compiled.as_text(), compiled.memory_analysis()
+    working = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return Program(text, launches_of(hlo.parse(text), pallas_flops(traced.jaxpr.jaxpr)), working)
+
+
+def pallas_flops(program: core.Jaxpr) -> dict[Signature, float]:
+    """Return the FLOPs of the products in each of a program's Pallas calls, over its whole grid."""
+    found: dict[Signature, float] = {}
+    for operation in program.eqns:
+        if operation.primitive.name == "pallas_call":
+            arrays: list[Any] = [*operation.invars, *operation.outvars]
+            cells = math.prod(operation.params["grid_mapping"].grid)
+            found[tuple(array.aval.shape for array in arrays)] = cells * product_flops(operation.params["jaxpr"])
+        else:
+            for inner in core.jaxprs_in_params(operation.params):
+                found |= pallas_flops(inner)
+    return found
