@@ -2,7 +2,6 @@
 
 import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -35,16 +34,7 @@ class Trainer:
 
     def compile(self) -> None:
         """Ahead of time, since a step on a CPU takes about as long as its compilation."""
-        state, updates = self._state, self.stepper.updates
-        with ThreadPoolExecutor(len(self.mix) if accelerated() else 1) as pool:
-            compiling = {}
-            for name in self.mix:
-                packs = self._packs(name, 0)
-                if proposer := self.stepper.proposers.get(name):
-                    packs = packs | {"judged": proposer(state.params | state.fixed, state.step, packs)}
-                compiling[name] = pool.submit(updates[name].lower(state, packs).compile)
-                self.stepper.meter.count(name, state.params | state.fixed, packs)
-            updates |= {name: program.result() for name, program in compiling.items()}
+        self.stepper.compile(self._state, {name: stream.empty for name, stream in self._streams.items()})
 
     def step(self, objective: str, number: int) -> tuple[float, PackPlan]:
         """The seconds of a step on the epoch's pack of that number, without loading."""

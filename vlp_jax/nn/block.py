@@ -1,5 +1,6 @@
 """The transformer block of every model, and how the training step tells it to run."""
 
+import functools
 import re
 from typing import Any
 
@@ -11,6 +12,8 @@ from jax.typing import DTypeLike
 
 from vlp_jax.nn.attention import Attend, Attention, Memory, plain_attention
 from vlp_jax.nn.layers import ACTIVATIONS, Dropout, apply_dense, layer_norm
+
+_CACHES = ("cache", "memory")  # The collections that attention writes in decoding.
 
 
 class Block(nn.Module):
@@ -31,7 +34,6 @@ class Block(nn.Module):
     attention_bias: bool = True
     one_read_a_row: bool = False  # `read_M` has a position for each row in turn, and the mask is that position's.
 
-    @nn.compact
     def __call__(
         self, x_TD: jax.Array, visible_BLL: jax.Array, read_M: jax.Array | None = None, memory: Memory | None = None
     ) -> jax.Array:
@@ -39,25 +41,22 @@ class Block(nn.Module):
 
         In the second case, nothing after the last attention's weights is computed for other positions.
         """
-        params = jax.tree.leaves(self.variables.get("params", {}), _is_deferred)
-        if not any(map(_is_deferred, params)):
-            return self._run(x_TD, visible_BLL, read_M, memory, plain_attention)
+        if self.is_initializing():
+            return self.run(x_TD, visible_BLL, read_M, memory, plain_attention)
+        key = self.make_rng("dropout") if self.has_rng("dropout") else None
+        caches = tuple(filter(self.is_mutable_collection, _CACHES))
+        nameless = self.clone(parent=None, name=None)
+        x_TD, written = _apply_block(nameless, caches, self.variables, key, (x_TD, visible_BLL, read_M, memory))
+        for collection, by_layer in written.items():
+            for name, cache in by_layer.items():
+                self.put_variable(collection, name, cache)
+        return x_TD
 
-        def run(block: Block, x_TD: jax.Array) -> jax.Array:
-            return block._run(x_TD, visible_BLL, read_M, memory, params[0].attend)
-
-        def gather(tree: Any) -> Any:
-            return jax.tree.map(DeferredParam.gathered, tree, is_leaf=_is_deferred)
-
-        gather_and_run = nn.map_variables(run, "params", gather)
-        if params[0].remat:
-            gather_and_run = nn.remat(gather_and_run)
-        return gather_and_run(self, x_TD)
-
-    @nn.nowrap
-    def _run(
+    @nn.compact
+    def run(
         self, x_TD: jax.Array, visible_BLL: jax.Array, read_M: jax.Array | None, memory: Memory | None, attend: Attend
     ) -> jax.Array:
+        """Do the work of `__call__`, with plain arrays as parameters."""
         x_TD = self._attention("attention", attend, x_TD, visible_BLL, None if memory else read_M)
         if memory:
             x_TD = self._attention("cross_attention", attend, x_TD, memory.visible_BQK, read_M, memory)
@@ -120,6 +119,28 @@ class DeferredParam(struct.PyTreeNode):
             return self.value
         mesh_axis, axis = self.sliced
         return jax.lax.all_gather(self.value, mesh_axis, axis=axis, tiled=True)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _apply_block(
+    block: Block, caches: tuple[str, ...], variables: dict[str, Any], key: jax.Array | None, inputs: tuple
+) -> tuple[jax.Array, dict[str, Any]]:
+    """Return a block's output, and the caches that it wrote.
+
+    All blocks with the same options share this function, so a stack of them is traced and differentiated only once.
+    """
+    deferred = next(filter(_is_deferred, jax.tree.leaves(variables, _is_deferred)), None)
+
+    def apply(variables: dict[str, Any], inputs: tuple) -> Any:
+        attend = plain_attention
+        if deferred:
+            attend = deferred.attend
+            gathered = jax.tree.map(DeferredParam.gathered, variables["params"], is_leaf=_is_deferred)
+            variables = variables | {"params": gathered}
+        rngs = {} if key is None else {"dropout": key}
+        return block.apply(variables, *inputs, attend, rngs=rngs, mutable=caches, method=Block.run)
+
+    return (jax.checkpoint(apply) if deferred and deferred.remat else apply)(variables, inputs)
 
 
 def _is_deferred(node: object) -> bool:

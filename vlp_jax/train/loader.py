@@ -28,7 +28,7 @@ from jax.sharding import Mesh
 
 from vlp_jax.console import log
 from vlp_jax.data.packing import Pack, round_up
-from vlp_jax.data.streams import Cursor, MinedTask, Mixture, Position, Source, StepInfo
+from vlp_jax.data.streams import Cursor, MinedTask, Mixture, PackStream, Position, Source, StepInfo, source_at
 from vlp_jax.errors import UserError
 from vlp_jax.nn.parameters import Params
 from vlp_jax.train.checkpoint.storage import MinedTable
@@ -40,6 +40,7 @@ from vlp_jax.train.recipe import Recipe
 from vlp_jax.train.settings import Settings
 
 _STEPS_AHEAD = 2
+_FORESEEN_STEPS = 1000
 _LARGE_STEP = 2e9  # bytes
 _PACKS_AHEAD_PER_WORKER = 4
 _SHARED_FOLDER = Path("/dev/shm")  # where Linux keeps the blocks
@@ -90,6 +91,13 @@ class DataLoader(contextlib.ExitStack):
         packs, info = next(self._steps)
         self._position = info.after
         return packs, info
+
+    def samples(self) -> dict[str, Pack]:
+        """Return an empty pack of each objective that the next steps will train, to compile their programs with."""
+        settings, done = self._settings, self._position.step
+        steps = range(done + 1, settings.steps + 1)[:_FORESEEN_STEPS]
+        sources = {source.objective: source for source in (source_at(n, settings.seed, self._sources) for n in steps)}
+        return {name: PackStream(source.task, source.name, settings.seed).empty for name, source in sources.items()}
 
     def _mine(self, source: Source, epoch: int, params: Params) -> MinedTable:
         began = time.perf_counter()

@@ -77,6 +77,8 @@ class Loop:
     def _step(self, state: State) -> State:
         """Queue the next step on the devices, and return its state."""
         self.loader.renew(state.params)
+        if not self._begun:
+            self.stepper.compile(state, self.loader.samples())
         asked = time.perf_counter()
         packs, info = next(self.loader)
         self._interval.data_wait_seconds += time.perf_counter() - asked

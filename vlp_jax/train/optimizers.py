@@ -1,6 +1,7 @@
 """The originals' Adam family as an optax transformation, with freezing, rate schedules and float16's loss scale."""
 
 import fnmatch
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from vlp_jax.train.settings import OptimizerSettings
 
 _LOWEST_RATE = 1e-8  # UNITER's rate in place of zero
 _LARGEST_LOSS_SCALE = 2.0**24
+
+_Pair = tuple[jax.Array, jax.Array]
 
 
 class Moments(NamedTuple):
@@ -77,7 +80,7 @@ def make_optimizer(
         return clip_P, squares_P
 
     def scalars(rate: jax.Array, updates_P: jax.Array, started_P: jax.Array, clip_P: jax.Array) -> jax.Array:
-        """Return each tensor's five scalars. They are computed as vectors: a kernel for each takes long to compile."""
+        """Return each tensor's six scalars. They are computed as vectors: a kernel for each takes long to compile."""
         debias1_P, debias2_P = (1 - beta ** jnp.maximum(updates_P, 1) for beta in (beta1, beta2))
         if name == "bertadam":
             debias1_P = debias2_P = jnp.ones_like(debias1_P)
@@ -86,8 +89,34 @@ def make_optimizer(
         decay_P = started_P * weight_decay_P
         # Unlike optax.adamw, the originals' adamw adds eps to the uncorrected moment.
         eps_P = jnp.full_like(root_P, eps) if decoupled else eps * root_P
-        scalars_P5 = jnp.stack([rate_P * root_P / debias1_P, eps_P, decay_P, rate_P * decay_P, clip_P], axis=1)
-        return jax.lax.optimization_barrier(scalars_P5)
+        return jnp.stack([rate_P * root_P / debias1_P, eps_P, decay_P, rate_P * decay_P, clip_P, started_P], axis=1)
+
+    @functools.partial(jax.jit, static_argnames="limit")  # It is traced once for each shape.
+    def of_tensor(
+        grad: jax.Array, param: jax.Array, moments: _Pair, scalars_P6: jax.Array, row: jax.Array, limit: float | None
+    ) -> tuple[jax.Array, _Pair]:
+        """Return one tensor's change, and its new moments."""
+        step_size, floor, decay, shrink, clip, started = jax.lax.dynamic_index_in_dim(scalars_P6, row, keepdims=False)
+        first, second = moments
+        grad = grad * clip
+        if not decoupled:
+            grad += decay * param
+        first = beta1 * first + (1 - beta1) * grad
+        if name == "adamax":
+            spread = second = jnp.maximum(beta2 * second, jnp.abs(grad) + eps)
+        else:
+            second = beta2 * second + (1 - beta2) * grad * grad
+            spread = jnp.sqrt(second) + floor
+        change = -step_size * first / spread
+        if name == "adamw":  # It decays the parameter that the update leaves.
+            change -= shrink * (param + change)
+        elif name == "bertadam":
+            change -= shrink * param
+        if limit:
+            change = jnp.clip(param + change, -limit, limit) - param
+        if settings.skip_unreached:
+            return optax.tree.where(started > 0, (change, (first, second)), (0.0, moments))
+        return change, (first, second)
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Params, Moments]:
         if settings.clip_value:
@@ -95,31 +124,16 @@ def make_optimizer(
         clip_P, squares_P = clipping(grads)
         started_P = squares_P > 0 if settings.skip_unreached else (state.updates_P > 0) | (squares_P > 0)
         updates_P = state.updates_P + started_P
-        scalars_P5 = scalars(extra["rate"], updates_P, started_P, clip_P)
+        # The barrier hides each tensor's row from the compiler, which then makes one kernel for all of one shape.
+        scalars_P6, rows = jax.lax.optimization_barrier(
+            (scalars(extra["rate"], updates_P, started_P, clip_P), list(np.arange(len(paths), dtype=np.uint32)))
+        )
 
         changes, first, second = {}, {}, {}
-        for i, path in enumerate(paths):
-            step_size, floor, decay, shrink, clip = (scalars_P5[i, j] for j in range(5))
-            grad = grads[path] * clip
-            if not decoupled:
-                grad += decay * params[path]
-            first[path] = beta1 * state.first[path] + (1 - beta1) * grad
-            if name == "adamax":
-                spread = second[path] = jnp.maximum(beta2 * state.second[path], jnp.abs(grad) + eps)
-            else:
-                second[path] = beta2 * state.second[path] + (1 - beta2) * grad * grad
-                spread = jnp.sqrt(second[path]) + floor
-            changes[path] = -step_size * first[path] / spread
-            if name == "adamw":  # It decays the parameter that the update leaves.
-                changes[path] -= shrink * (params[path] + changes[path])
-            elif name == "bertadam":
-                changes[path] -= shrink * params[path]
-            if limit := rules[path].limit:
-                changes[path] = jnp.clip(params[path] + changes[path], -limit, limit) - params[path]
-            if settings.skip_unreached:
-                changes[path] = jnp.where(started_P[i], changes[path], 0)
-                first[path] = jnp.where(started_P[i], first[path], state.first[path])
-                second[path] = jnp.where(started_P[i], second[path], state.second[path])
+        for path, row in zip(paths, rows, strict=True):
+            moments = state.first[path], state.second[path]
+            changes[path], moments = of_tensor(grads[path], params[path], moments, scalars_P6, row, rules[path].limit)
+            first[path], second[path] = moments
         return changes, Moments(updates_P, first, second)
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -9,19 +9,21 @@ between towers, transport costs and crops each sum three products, which doubles
 """
 
 import functools
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from vlp_jax.console import log
-from vlp_jax.data.packing import Pack
+from vlp_jax.data.packing import Pack, round_up
 from vlp_jax.nn.attention import Attend, plain_attention
 from vlp_jax.nn.parameters import Params
 from vlp_jax.train.distributed import hosts
@@ -98,6 +100,42 @@ class Stepper:
     def abstract_state(self, shapes: Mapping[str, jax.ShapeDtypeStruct], fixed: Mapping[str, Any]) -> State:
         """Return the state with shapes, types and shardings in place of arrays."""
         return self.layout.abstract(jax.eval_shape(self.initial_state, shapes)._replace(fixed=dict(fixed)))
+
+    def abstract_packs(self, objective: str, state: State, pack: Pack) -> Pack:
+        """Return the shapes, types and shardings of a step's packs, from one pack. A proposal's verdict is included."""
+        count = round_up(self._settings.packs_per_step, self._mesh.size)
+        sharding = NamedSharding(self._mesh, P(AXIS))
+
+        def stacked(array: np.ndarray) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((count, *np.shape(array)), jax.dtypes.result_type(array), sharding=sharding)
+
+        packs = jax.tree.map(stacked, pack)
+        if proposer := self.proposers.get(objective):
+            proposed = jax.eval_shape(proposer.program, state.params | state.fixed, state.step, packs)
+            blank = jax.tree.map(lambda rows: np.zeros(rows.shape[1:], rows.dtype), proposed)
+            packs = packs | {"judged": jax.tree.map(stacked, proposer.judge(blank))}
+        return packs
+
+    def compile(self, state: State, samples: Mapping[str, Pack]) -> None:
+        """Compile the steps of several objectives side by side, given one pack of each. `steps` then finds them ready.
+
+        XLA compiles a program mostly on one core. Tracing stays in this thread, in the same order on every host.
+        """
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            compiling = []
+            for objective, pack in samples.items():
+                packs = self.abstract_packs(objective, state, pack)
+                compiling += [pool.submit(program.compile) for program in self.lowered(objective, state, packs)]
+                self.meter.count(objective, state.params | state.fixed, packs)
+            for program in compiling:
+                program.result()
+
+    def lowered(self, objective: str, state: State, packs: Pack) -> Iterator[jax.stages.Lowered]:
+        """Yield the programs of an objective's step, ready to compile: its proposal if it has one, and its update."""
+        if proposer := self.proposers.get(objective):
+            unjudged = {name: value for name, value in packs.items() if name != "judged"}
+            yield proposer.program.lower(state.params | state.fixed, state.step, unjudged)
+        yield self.updates[objective].lower(state, packs)
 
     def gradients(self, objective: str, state: State, packs: Pack) -> tuple[Params, Outcome]:
         """Return the gradient of the step's loss for the trainable parameters, and the step's outcome."""
