@@ -1,5 +1,7 @@
 """The `affection` case: CALO's `max-pooling-masked` without context at base size, on one published batch a step."""
 
+from pathlib import Path
+
 import numpy as np
 
 from benchmarks.alternation import Turn
@@ -23,10 +25,7 @@ class Affection(TrainingCase):
 
     def __init__(self, trial: Trial) -> None:
         super().__init__(trial)
-        rng, data, vocab = np.random.default_rng(0), trial.scratch / "data", trial.scratch / "vocab"
-        words = np.array(write_vocabulary(vocab, _CONTENT.vocab_size))
-        write_idioms("calo", {"train": [_idiom(number, words, rng) for number in range(_IDIOMS)]}, data)
-        base = trial.model(_NAME, data, vocab, **{"encoders.english": ""})
+        base = trial.model(_NAME, *write_data(trial.scratch), **{"encoders.english": ""})
         self.ours = Trainer(base, {_NAME: 1})
         task = self.ours.tasks[_NAME]
         lengths, size = task.examples.lengths(task.items), base.settings.examples_per_pack
@@ -66,13 +65,20 @@ def collate(examples: list[IdiomExample]) -> Batch:
     return batch | {"spans": np.array(spans)} | labels
 
 
-def _idiom(number: int, words: np.ndarray, rng: np.random.Generator) -> IdiomInContexts:
+def write_data(folder: Path, pieces: int = 0) -> tuple[Path, Path]:
+    """Return the data set's folder and the vocabulary's. Unless `pieces` gives the passages' length, it is drawn."""
+    rng, words = np.random.default_rng(0), np.array(write_vocabulary(folder / "vocab", _CONTENT.vocab_size))
+    write_idioms("calo", {"train": [_idiom(number, words, rng, pieces) for number in range(_IDIOMS)]}, folder / "data")
+    return folder / "data", folder / "vocab"
+
+
+def _idiom(number: int, words: np.ndarray, rng: np.random.Generator, pieces: int) -> IdiomInContexts:
     def drawn(quantiles: tuple[float, ...]) -> float:
         return float(np.interp(rng.random(), np.linspace(0, 1, len(quantiles)), quantiles))
 
     text, contexts = " ".join(rng.choice(words, 4)), []
     for passage in range(_PASSAGES_EACH):
-        around = rng.choice(words, round(drawn(_PIECES)))
+        around = rng.choice(words, pieces or round(drawn(_PIECES)))
         left, right = np.split(around, [round(drawn(_BEFORE) * len(around))])
         contexts.append(Context(f"{number}.{passage}", " ".join(left), text, " ".join(right)))
     return Idiom(text, number, {head: int(rng.integers(len(own))) for head, own in CLASSES["calo"].items()}), contexts

@@ -97,23 +97,27 @@ class Clip4mcReward(Case):
 
 def _model(trial: Trial) -> BaseModel:
     frozen = dict.fromkeys(("video_freeze_layer", "text_freeze_layer"), 1 + max(0, trial.layers - _TRAINED_BLOCKS))
-    return trial.model("clip4mc", *_write(trial.scratch, np.random.default_rng(0)), examples_per_pack=_CLIPS, **frozen)
+    return trial.model("clip4mc", *write_data(trial.scratch), examples_per_pack=_CLIPS, **frozen)
 
 
-def _write(scratch: Path, rng: np.random.Generator) -> tuple[Path, Path]:
-    """Random clips, and a made-up vocabulary of CLIP's size in which each letter is a piece."""
+def write_data(scratch: Path, pieces: int = 0) -> tuple[Path, Path]:
+    """Random clips, and a made-up vocabulary of CLIP's size in which each letter is a piece.
+
+    Unless `pieces` gives the transcripts' length, it is drawn.
+    """
+    rng = np.random.default_rng(0)
     symbols = clip_pairs_from_merges([], "").vocab[:256]
     clip_pairs_from_merges(list(itertools.islice(itertools.product(symbols, symbols), CLIP_PIECES - 514)), "").save(
         scratch / "vocab"
     )
     pixels = (rng.integers(256, size=(USUAL_FRAMES, *USUAL_SIZE, 3), dtype=np.uint8) for _ in range(16 * _CLIPS))
-    clips = [stored_clip(f"{i}", Frames(one, 16.0, 0.01), {f"{i}": _text(rng)}) for i, one in enumerate(pixels)]
+    clips = [stored_clip(f"{i}", Frames(one, 16.0, 0.01), {f"{i}": _text(rng, pieces)}) for i, one in enumerate(pixels)]
     kind_named("clips").write(scratch / "data", frame_info(USUAL_FRAMES, USUAL_SIZE), {"train": clips})
     return scratch / "data", scratch / "vocab"
 
 
-def _text(rng: np.random.Generator) -> str:
-    return " ".join(rng.choice(list("abcdefgh"), rng.integers(*_PIECES)))
+def _text(rng: np.random.Generator, pieces: int = 0) -> str:
+    return " ".join(rng.choice(list("abcdefgh"), pieces or rng.integers(*_PIECES)))
 
 
 def _normalised(frames_BTHWC: np.ndarray) -> np.ndarray:

@@ -38,15 +38,21 @@ def write(folder: Path, splits: Mapping[str, int] = TRAIN | VAL, content: Conten
     rng = np.random.default_rng(0)
     writer = DatasetWriter(folder / "data", FeatureInfo("random", FEATURE_WIDTH, content.classes), "benchmark")
     for split, size in splits.items():
-        # Regions have median 10, mean 23 and 90th percentile 55. Quantiles keep that true of a small set.
-        population = np.clip(np.round(rng.lognormal(np.log(9.9), 1.335, 100_000)), 10, 100)
-        counts = np.quantile(population, (rng.permutation(size) + 0.5) / size).astype(int)
-        writer.write_shard(split, 0, [_image(f"{split}{i}", count, content, rng) for i, count in enumerate(counts)])
+        writer.write_shard(split, 0, images(split, size, content, rng))
     writer.finish(dict.fromkeys(splits, 1))
     return folder / "data", folder / "vocab"
 
 
-def _image(name: str, regions: int, content: Content, rng: np.random.Generator) -> StoredExample:
+def images(split: str, size: int, content: Content, rng: np.random.Generator) -> list[StoredExample]:
+    """Return images whose numbers of regions have median 10, mean 23 and 90th percentile 55, even if they are few."""
+    population = np.clip(np.round(rng.lognormal(np.log(9.9), 1.335, 100_000)), 10, 100)
+    counts = np.quantile(population, (rng.permutation(size) + 0.5) / size).astype(int)
+    return [image(f"{split}{i}", count, content, rng) for i, count in enumerate(counts)]
+
+
+def image(name: str, regions: int, content: Content, rng: np.random.Generator, pieces: int = 0) -> StoredExample:
+    """Return an image with five captions. Unless `pieces` gives their length, it is drawn."""
+
     def words(count: int) -> tuple[str, ...]:
         return tuple(f"w{i}" for i in rng.integers(len(_SPECIALS), content.vocab_size, count))
 
@@ -54,5 +60,5 @@ def _image(name: str, regions: int, content: Content, rng: np.random.Generator) 
     features = np.maximum(0, rng.standard_normal((regions, FEATURE_WIDTH), np.float32)).astype(np.float16)
     probs = rng.dirichlet(np.ones(content.classes), regions).astype(np.float16) if content.classes else None
     lengths = np.clip(np.round(rng.gamma(9, 12.5 / 9, 5)), 2, 60).astype(int)  # Captions average 12.5 pieces.
-    captions = {f"{name}-{i}": " ".join(words(int(length))) for i, length in enumerate(lengths)}
+    captions = {f"{name}-{i}": " ".join(words(pieces or int(length))) for i, length in enumerate(lengths)}
     return StoredExample(name, Regions(features, corners, probs, words(regions) if content.tags else ()), captions)

@@ -25,11 +25,11 @@ _POSTS_PER_IMAGE = 32  # It keeps the files small. Both sides still read a post'
 _SPACE = "Ġ"
 
 
-def write(folder: Path, split: str, posts: int) -> tuple[Path, Path]:
-    """Returns the data set's folder and the vocabulary's."""
+def write(folder: Path, split: str, posts: int, pieces: int = 0) -> tuple[Path, Path]:
+    """Return the data set's folder and the vocabulary's. Unless `pieces` gives the posts' length, it is drawn."""
     rng, (tokenizer, words) = np.random.default_rng(0), _vocabulary()
     tokenizer.save(folder / "vocab")
-    examples = [_image(f"{split}{i}", words, rng) for i in range(posts // _POSTS_PER_IMAGE)]
+    examples = [_image(f"{split}{i}", words, rng, pieces) for i in range(posts // _POSTS_PER_IMAGE)]
     kind_named("posts").write(folder / "data", FeatureInfo("random", FEATURE_WIDTH, CONTENT.classes), {split: examples})
     return folder / "data", folder / "vocab"
 
@@ -44,17 +44,17 @@ def _vocabulary() -> tuple[BytePairs, list[str]]:
     return BytePairs((*first, *(_SPACE + word for word in words), "<mask>"), merges), words
 
 
-def _image(name: str, words: list[str], rng: np.random.Generator) -> StoredExample:
+def _image(name: str, words: list[str], rng: np.random.Generator, pieces: int) -> StoredExample:
     corners = np.sort(rng.random((REGIONS, 2, 2)), axis=1).reshape(REGIONS, 4)
     features = np.maximum(0, rng.standard_normal((REGIONS, FEATURE_WIDTH), np.float32)).astype(np.float16)
     probs = rng.dirichlet(np.ones(CONTENT.classes), REGIONS).astype(np.float16)
-    posts = [_post(f"{name}-{i}", name, words, rng) for i in range(_POSTS_PER_IMAGE)]
+    posts = [_post(f"{name}-{i}", name, words, rng, pieces) for i in range(_POSTS_PER_IMAGE)]
     return stored_posts(name, Regions(features, corners, probs), *encode_posts(name, posts))
 
 
-def _post(name: str, image: str, words: list[str], rng: np.random.Generator) -> Post:
+def _post(name: str, image: str, words: list[str], rng: np.random.Generator, pieces: int) -> Post:
     """Twitter-2015 does not mark opinions or pairs. We take an opinion for each aspect, and a pair of two pieces."""
-    length = max(_FEWEST_PIECES, round(rng.normal(_MEAN_PIECES, _STD_PIECES)))
+    length = pieces or max(_FEWEST_PIECES, round(rng.normal(_MEAN_PIECES, _STD_PIECES)))
     count = min(length, int(rng.choice(list(_ASPECT_SHARES), p=list(_ASPECT_SHARES.values()))))
     adjective, noun, *text = (words[i] for i in rng.integers(len(words), size=2 + length))
     named, judging = (np.sort(rng.choice(length, count, replace=False)).tolist() for _ in range(2))

@@ -12,10 +12,10 @@ from pathlib import Path
 from benchmarks.h100.compiler import start_without_gpu
 from benchmarks.h100.estimate import AbstractRun, summary
 from benchmarks.h100.roofline import ASSUMPTIONS, kernel_table
-from benchmarks.h100.workloads import GPUS
+from benchmarks.h100.workloads import GPUS, published, write_inputs
 from vlp_jax import console, files
 from vlp_jax.console import log
-from vlp_jax.errors import UserError, closest
+from vlp_jax.errors import UserError
 
 _FIGURES = """\
   Memory: {memory_gb:.1f} GB a GPU
@@ -33,6 +33,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--objective", metavar="X", action="append", help="only this one; it may be repeated")
     parser.add_argument("--layers", metavar="N", type=int, help="of each stack (default: the preset's)")
     parser.add_argument("--gpus", metavar="N", type=int, help="default: as many as the published run had")
+    parser.add_argument("--longest", action="store_true", help="make every example as long as the preset allows")
     parser.add_argument("--kernels", action="store_true", help="list the kernels with their shares of the time")
     parser.add_argument("--hlo", metavar="DIR", type=Path, help="save each step's optimised HLO here")
     args, flags = parser.parse_known_args(argv)
@@ -46,19 +47,17 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _estimate(args: argparse.Namespace, overrides: dict[str, str], folder: Path) -> None:
-    name = args.name if ":" in args.name else f"{args.name}:base"
-    if name not in GPUS:
-        raise UserError(f"{name} is not a published preset. {closest(name, GPUS)}")
+    name = published(args.name)
     start_without_gpu()
     gpus = args.gpus or GPUS[name]
-    run = AbstractRun(name, gpus, folder, args.layers, overrides)
+    run = AbstractRun(name, gpus, write_inputs(name, folder, args.layers, longest=args.longest) | overrides, folder)
     if unknown := set(args.objective or ()) - set(run.mix):
         raise UserError(f"{name} has no objective {min(unknown)}. Give one of {', '.join(run.mix)}.")
     log.info(f"{ASSUMPTIONS}\n\n{name} on {gpus} x H100, with {run.settings.packs_per_step} pack(s) a step")
 
     steps, own = {}, {}
     for objective in args.objective or run.mix:
-        step = steps[objective] = run.compile(objective)
+        step = steps[objective] = run.step(objective)
         own[objective] = summary({objective: step}, run.mix)
         log.info(f"\n{objective}: a pack is {run.tasks[objective].shape}\n{_FIGURES.format(**own[objective])}")
         for caveat in sorted(step.program.launches.caveats):
@@ -71,7 +70,8 @@ def _estimate(args: argparse.Namespace, overrides: dict[str, str], folder: Path)
     mean = summary(steps, run.mix)
     if len(steps) > 1:
         log.info(f"\nA mean step, by the preset's mix of objectives:\n{_FIGURES.format(**mean)}")
-    facts = {"preset": name, "estimate_for": "H100", "gpus": gpus, "layers": args.layers, "overrides": overrides}
+    facts = {"preset": name, "estimate_for": "H100", "gpus": gpus, "layers": args.layers}
+    facts |= {"longest": args.longest, "overrides": overrides}
     objectives = {objective: _rounded(figures) for objective, figures in own.items()}
     print(json.dumps(facts | _rounded(mean) | {"objectives": objectives}))
 

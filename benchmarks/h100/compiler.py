@@ -1,9 +1,12 @@
 """XLA's compiler for the H100, on a machine that has no GPU."""
 
+import contextlib
 import math
 import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
@@ -14,6 +17,8 @@ from jax.sharding import Mesh
 from benchmarks.h100 import hlo
 from benchmarks.h100.kernels import Launches, Signature, launches_of
 from vlp_jax.errors import UserError
+from vlp_jax.nn import fused
+from vlp_jax.train.check_mode import working_bytes
 from vlp_jax.train.distributed.mesh import AXIS
 from vlp_jax.train.profiling import product_flops
 
@@ -32,6 +37,11 @@ class Program(NamedTuple):
     text: str  # the optimised HLO
     launches: Launches
     working_bytes: int  # on a device, besides the inputs
+
+    def then(self, other: "Program") -> "Program":
+        """Return the two programs as one, given that they run in turn."""
+        working_bytes = max(self.working_bytes, other.working_bytes)
+        return Program(f"{self.text}\n{other.text}", self.launches + other.launches, working_bytes)
 
 
 def start_without_gpu() -> None:
@@ -52,13 +62,19 @@ def h100_mesh(count: int) -> Mesh:
     return Mesh(np.array(topology.devices), (AXIS,))
 
 
-def compile_program(function: Any, *inputs: Any) -> Program:
-    """Compile a jitted function for inputs that are shapes with shardings."""
-    traced = function.trace(*inputs)
-    compiled = traced.lower().compile()
-    text, memory = compiled.as_text(), compiled.memory_analysis()
-    working = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return Program(text, launches_of(hlo.parse(text), pallas_flops(traced.jaxpr.jaxpr)), working)
+@contextlib.contextmanager
+def as_on_gpu() -> Iterator[None]:
+    """Make the code that is traced within it choose as it would on a GPU whose attention kernels pass their check."""
+    with mock.patch.object(jax, "default_backend", lambda: "gpu"), mock.patch.object(fused, "self_check") as check:
+        check.return_value = None
+        yield
+
+
+def compile_program(lowered: jax.stages.Lowered, in_pallas: Mapping[Signature, float], trips: int) -> Program:
+    """Compile a program, and list its kernels. The other arguments are those of `launches_of`."""
+    compiled = lowered.compile()
+    text = compiled.as_text() or ""
+    return Program(text, launches_of(hlo.parse(text), in_pallas, trips), working_bytes(compiled))
 
 
 def pallas_flops(program: core.Jaxpr) -> dict[Signature, float]:

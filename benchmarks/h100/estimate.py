@@ -1,17 +1,19 @@
 """A preset's training steps, compiled for H100s, and the figures that follow from them."""
 
+import functools
 import statistics
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.h100.compiler import Program, compile_program, h100_mesh
+from benchmarks.h100.compiler import Program, as_on_gpu, compile_program, h100_mesh, pallas_flops
 from benchmarks.h100.roofline import CAUTIOUS, PEAK_FLOPS, ROOFLINE
-from benchmarks.h100.workloads import WORKLOADS
+from benchmarks.h100.workloads import WORKLOADS, Overrides
 from vlp_jax import catalogue
+from vlp_jax.data.packing import Pack
 from vlp_jax.data.streams import Cursor, PackStream
 from vlp_jax.train import config
-from vlp_jax.train.check_mode import abstract_packs, held_bytes
+from vlp_jax.train.check_mode import held_bytes
 from vlp_jax.train.run_plan import make_plan
 
 
@@ -51,28 +53,56 @@ def summary(steps: Mapping[str, Step], mix: Mapping[str, float]) -> dict[str, fl
 
 
 class AbstractRun:
-    """A run of a preset in bfloat16, with shapes in place of weights."""
+    """A run of a preset on H100s, with shapes in place of weights."""
 
-    def __init__(self, name: str, gpus: int, folder: Path, layers: int | None, overrides: Mapping[str, Any]) -> None:
-        """`name` is RECIPE:PRESET. The made-up data is written into `folder`."""
+    @as_on_gpu()
+    def __init__(self, name: str, gpus: int, overrides: Overrides, folder: Path) -> None:
+        """`name` is RECIPE:PRESET, and `overrides` include those of its workload. Nothing is written to `folder`."""
         recipe_name, _ = config.split_preset(name)
         mesh, recipe_type = h100_mesh(gpus), catalogue.recipes()[recipe_name]
-        self._workload = WORKLOADS[recipe_name]
-        values = self._workload.write(folder, layers) | {"precision": "bfloat16"} | dict(overrides)
-        settings = config.check_settings(recipe_type.settings_type, config.read_config(name, values))
-        self._plan = plan = make_plan(recipe_type, settings, folder / "run", mesh)
-        self.settings = plan.settings
+        values = config.read_config(name, overrides)
+        plan = make_plan(recipe_type, config.check_settings(recipe_type.settings_type, values), folder / "run", mesh)
+        self.settings, self.gpus = plan.settings, gpus
         self.tasks = {source.objective: source.task for source in plan.sources}
         self.mix = {source.objective: source.weight for source in plan.sources}
+        self._plan, self._workload = plan, WORKLOADS[recipe_name]
         self._state = plan.stepper.abstract_state(plan.shapes, plan.fixed)
-        self._gpus = gpus
 
-    def compile(self, objective: str) -> Step:
-        """Compile an objective's step. Its real tokens are those of an epoch's mean pack."""
-        stream = PackStream(self.tasks[objective], objective, self.settings.seed)
-        packs = abstract_packs(self._plan, objective, self._state, stream.load(Cursor()))
-        program = compile_program(self._plan.stepper.updates[objective], self._state, packs)
-        plans = map(stream.plan, stream.first_epoch())
-        per_pack = statistics.fmean(self._workload.needed_flops(self._plan.recipe, objective, plan) for plan in plans)
-        memory = held_bytes((self._state, packs)) + program.working_bytes
-        return Step(program, memory, per_pack * self.settings.packs_per_step / self._gpus)
+    @as_on_gpu()
+    def step(self, objective: str) -> Step:
+        """Compile an objective's step, and count what its real tokens need."""
+        program = self._compile(objective)
+        return Step(program, self._input_bytes(objective) + program.working_bytes, self._needed_flops(objective))
+
+    def _compile(self, objective: str) -> Program:
+        """Compile an objective's step, with its proposal if it has one."""
+        stepper, state, packs = self._plan.stepper, self._state, self._packs(objective)
+        recipe: Any = self._plan.recipe
+        # Some caption of a pack nearly always takes all of the decoding loop's turns.
+        trips = recipe.lengths.generated - 1 if objective in stepper.proposers else 1
+        in_pallas = pallas_flops(stepper.updates[objective].trace(state, packs).jaxpr.jaxpr)
+        programs = (compile_program(lowered, in_pallas, trips) for lowered in stepper.lowered(objective, state, packs))
+        return functools.reduce(Program.then, programs)
+
+    def _input_bytes(self, objective: str) -> int:
+        """Return the size of the state and of a step's packs, on one GPU."""
+        return held_bytes((self._state, self._packs(objective)))
+
+    def _needed_flops(self, objective: str) -> float:
+        """Return the FLOPs that one GPU's real tokens need in a step, if its packs are like an epoch's mean one."""
+        stream = self._stream(objective)
+        plans = [stream.plan(cursor) for cursor in stream.first_epoch()]
+        if formula := self._workload.needed_flops:
+            per_pack = statistics.fmean(formula(self._plan.recipe, objective, plan) for plan in plans)
+        else:
+            meter = self._plan.stepper.meter
+            meter.count(objective, self._state.params | self._state.fixed, self._packs(objective))
+            fill = statistics.fmean(plan.tokens for plan in plans) / stream.task.shape.slots
+            per_pack = fill * meter.pack_flops[objective]
+        return per_pack * self.settings.packs_per_step / self.gpus
+
+    def _stream(self, objective: str) -> PackStream:
+        return PackStream(self.tasks[objective], objective, self.settings.seed)
+
+    def _packs(self, objective: str) -> Pack:
+        return self._plan.stepper.abstract_packs(objective, self._state, self._stream(objective).load(Cursor()))

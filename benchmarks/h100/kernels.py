@@ -40,10 +40,17 @@ class Launches:
     collective_bytes: float = 0  # of the results of collectives, which are not among the kernels
     caveats: set[str] = dataclasses.field(default_factory=set)  # what could not be counted
 
+    def __add__(self, other: "Launches") -> "Launches":
+        collective_bytes = self.collective_bytes + other.collective_bytes
+        return Launches(self.kernels + other.kernels, collective_bytes, self.caveats | other.caveats)
 
-def launches_of(module: Module, pallas_flops: Mapping[Signature, float] | None = None) -> Launches:
-    """List a module's kernels. HLO does not show the products inside a Pallas call, so `pallas_flops` gives them."""
-    walk = _Walk(module, pallas_flops or {})
+
+def launches_of(module: Module, pallas_flops: Mapping[Signature, float] | None = None, trips: int = 1) -> Launches:
+    """List a module's kernels.
+
+    HLO shows neither the products inside a Pallas call, nor the `trips` of a loop whose length depends on the data.
+    """
+    walk = _Walk(module, pallas_flops or {}, trips)
     walk.visit(module.entry, 1)
     return walk.found
 
@@ -51,8 +58,8 @@ def launches_of(module: Module, pallas_flops: Mapping[Signature, float] | None =
 class _Walk:
     """A walk through a module's control flow."""
 
-    def __init__(self, module: Module, pallas_flops: Mapping[Signature, float]) -> None:
-        self._computations, self._pallas_flops = module.computations, pallas_flops
+    def __init__(self, module: Module, pallas_flops: Mapping[Signature, float], trips: int) -> None:
+        self._computations, self._pallas_flops, self._open_trips = module.computations, pallas_flops, trips
         self.found = Launches()
 
     def visit(self, name: str, times: int) -> None:
@@ -80,8 +87,8 @@ class _Walk:
     def _trips(self, loop: Instruction) -> int:
         known = loop.backend_config.get("known_trip_count")
         if known is None:
-            self.found.caveats.add("A loop whose length depends on the data is counted once.")
-            return 1
+            self.found.caveats.add(f"A loop whose length depends on the data is counted {self._open_trips} time(s).")
+            return self._open_trips
         return int(known.get("n", 0))
 
     def _kernel(self, instruction: Instruction, times: int) -> Kernel:

@@ -10,7 +10,6 @@ from tests.train.lowered import PRODUCTS, operations, reduces_once, shapes, wide
 from vlp_jax import catalogue
 from vlp_jax.data.streams import Cursor, PackStream
 from vlp_jax.nn.block import is_in_block
-from vlp_jax.train.check_mode import abstract_packs
 from vlp_jax.train.distributed.mesh import AXIS, make_mesh
 from vlp_jax.train.run_plan import make_plan
 
@@ -35,7 +34,7 @@ def programs(plan):
     stepper = plan.stepper
     state = stepper.abstract_state(plan.shapes, plan.fixed)
     for source in plan.sources:
-        packs = abstract_packs(plan, source.objective, state, PackStream(source.task, source.name, 0).load(Cursor()))
+        packs = stepper.abstract_packs(source.objective, state, PackStream(source.task, source.name, 0).load(Cursor()))
         step, proposing = operations(stepper.updates[source.objective], state, packs), []
         if proposer := stepper.proposers.get(source.objective):
             del packs["judged"]

@@ -7,17 +7,15 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
 from vlp_jax.console import log
-from vlp_jax.data.packing import Pack, round_up
+from vlp_jax.data.packing import Pack
 from vlp_jax.data.streams import Cursor, PackStream, Source
 from vlp_jax.train import memory
-from vlp_jax.train.distributed.mesh import AXIS
 from vlp_jax.train.recipe import Recipe
 from vlp_jax.train.run_plan import RunPlan, make_plan
 from vlp_jax.train.settings import Settings
-from vlp_jax.train.step import State
 from vlp_jax.train.workdir import ownership
 
 _SAMPLED_PACKS = 512
@@ -56,12 +54,9 @@ def _report_memory(plan: RunPlan, packs: dict[str, Pack]) -> int:
     log.info(f"Memory per device: {_size(weights)} of weights, and {_size(total - weights)} of optimiser state")
     peak = 0
     for objective, pack in packs.items():
-        inputs = abstract_packs(plan, objective, state, pack)
+        inputs = plan.stepper.abstract_packs(objective, state, pack)
         data = held_bytes(inputs)
-        work = working_bytes(plan.stepper.updates[objective], state, inputs)
-        if proposer := plan.stepper.proposers.get(objective):
-            unjudged = {name: value for name, value in inputs.items() if name != "judged"}
-            work = max(work, working_bytes(proposer.program, state.params | state.fixed, state.step, unjudged))
+        work = max(working_bytes(program.compile()) for program in plan.stepper.lowered(objective, state, inputs))
         needed = total + data + work
         log.info(f"  {objective}: with {_size(data)} of packs and {_size(work)} to work in, {_size(needed)}")
         peak = max(peak, needed)
@@ -70,31 +65,14 @@ def _report_memory(plan: RunPlan, packs: dict[str, Pack]) -> int:
     return peak
 
 
-def abstract_packs(plan: RunPlan, objective: str, state: State, pack: Pack) -> Pack:
-    """Return the shapes, types and shardings of a step's packs, given one pack. A proposal's verdict is included."""
-    mesh = plan.stepper.layout.mesh
-    count = round_up(plan.settings.packs_per_step, mesh.size)
-    sharding = NamedSharding(mesh, PartitionSpec(AXIS))
-
-    def stacked(array: np.ndarray) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((count, *np.shape(array)), jax.dtypes.result_type(array), sharding=sharding)
-
-    packs = jax.tree.map(stacked, pack)
-    if proposer := plan.stepper.proposers.get(objective):
-        proposed = jax.eval_shape(proposer.program, state.params | state.fixed, state.step, packs)
-        blank = jax.tree.map(lambda rows: np.zeros(rows.shape[1:], rows.dtype), proposed)
-        packs = packs | {"judged": jax.tree.map(stacked, proposer.judge(blank))}
-    return packs
-
-
 def held_bytes(tree: Any) -> int:
     """Return how much of a tree's arrays lies on one device."""
     return sum(int(np.prod(x.sharding.shard_shape(x.shape))) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def working_bytes(program: Any, *inputs: Any) -> int:
-    """Return what a jitted function needs on a device besides its inputs, by the compiler's analysis."""
-    analysis = program.lower(*inputs).compile().memory_analysis()
+def working_bytes(program: jax.stages.Compiled) -> int:
+    """Return what a program needs on a device besides its inputs, by the compiler's analysis."""
+    analysis: Any = program.memory_analysis()
     return analysis.temp_size_in_bytes + analysis.output_size_in_bytes - analysis.alias_size_in_bytes
 
 
