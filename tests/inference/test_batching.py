@@ -1,6 +1,6 @@
 """Sizes are rounded up to few buckets."""
 
-from vlp_jax.inference.batching import Buckets, batched
+from vlp_jax.inference.batching import Buckets
 
 
 def test_a_size_gets_the_smallest_bucket_that_holds_it_or_else_the_largest():
@@ -12,7 +12,3 @@ def test_a_size_gets_the_smallest_bucket_that_holds_it_or_else_the_largest():
 def test_examples_are_grouped_by_bucket():
     assert [group.tolist() for group in Buckets.doubling(4).group([9, 1, 4, 16, 5])] == [[1, 2], [4], [0, 3]]
     assert Buckets.doubling(4).group([]) == []
-
-
-def test_the_last_batch_holds_the_rest():
-    assert list(batched(range(5), 2)) == [[0, 1], [2, 3], [4]]

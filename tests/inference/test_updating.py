@@ -51,11 +51,10 @@ def encoded(monkeypatch):
     """A list with an entry for each picture or frame that has passed through the network."""
     seen = []
 
-    def pictures(self, pixels, real=ClipEncoder.pictures):
-        seen.extend([None] * len(pixels))
-        return real(self, pixels)
+    def pictures(self, pixels, real=ClipEncoder.stream_pictures):
+        return real(self, (seen.append(None) or picture for picture in pixels))
 
-    monkeypatch.setattr(ClipEncoder, "pictures", pictures)
+    monkeypatch.setattr(ClipEncoder, "stream_pictures", pictures)
     return seen
 
 
@@ -512,7 +511,9 @@ def test_memory_does_not_hold_the_vectors(model, photos, monkeypatch):
     for seed in range(60):
         draw(photos / f"more/{seed}.png", 10 + seed)
     monkeypatch.setattr(model, "width", width)
-    monkeypatch.setattr(ClipEncoder, "pictures", lambda self, pixels: np.ones((len(pixels), width), np.float32))
+    monkeypatch.setattr(
+        ClipEncoder, "stream_pictures", lambda self, pixels: (np.ones(width, np.float32) for _ in pixels)
+    )
     tracemalloc.start()
     try:
         model.index(photos, "index")

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 from safetensors.numpy import load_file
 
+from vlp_jax.nn.parameters import variables
 from vlp_jax.nn.resampling import roi_align_mean
 from vlp_jax.prepare.detr import DetrDetector
 from vlp_jax.prepare.options import RegionSettings
@@ -22,7 +23,9 @@ def on_noisy_canvas(detector, image_HW3):
     canvas_BHW3 = np.random.default_rng(0).integers(0, 256, (1, height + 45, width + 38, 3), np.uint8)
     canvas_BHW3[0, :height, :width] = image_HW3
     with jax.default_matmul_precision("float32"):
-        return jax.jit(detector.model.apply)(detector.variables, canvas_BHW3, np.array([[height, width]]))
+        return jax.jit(detector.model.apply)(
+            variables(detector.replicas.on_first), canvas_BHW3, np.array([[height, width]])
+        )
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from vlp_jax.errors import UserError
+from vlp_jax.nn.parameters import variables
 from vlp_jax.nn.resampling import roi_align_mean
 from vlp_jax.prepare.detr import DetrDetector
 from vlp_jax.prepare.options import RegionSettings
@@ -31,7 +32,8 @@ def test_padding_changes_nothing(detector, picture):
     apply = jax.jit(detector.model.apply)
     pixels_HW3, extent_B2 = np.asarray(picture(0, 67, 41)), np.array([[41, 67]])
     canvas_HW3 = np.pad(pixels_HW3, [(0, 55), (0, 61), (0, 0)], constant_values=201)
-    alone, padded = (apply(detector.variables, pixels[None], extent_B2) for pixels in (pixels_HW3, canvas_HW3))
+    weights = variables(detector.replicas.on_first)
+    alone, padded = (apply(weights, pixels[None], extent_B2) for pixels in (pixels_HW3, canvas_HW3))
     assert padded.extent_B2.tolist() == [[2, 3]] == [list(alone.map_BHWC.shape[1:3])]
     np.testing.assert_allclose(padded.map_BHWC[:, :2, :3], alone.map_BHWC, atol=1e-5)
     np.testing.assert_allclose(padded.logits_BQC, alone.logits_BQC, atol=1e-5)
@@ -42,7 +44,7 @@ def test_any_aspect_ratios_take_five_shapes_and_no_image_depends_on_its_batch(de
     sizes = [(200, side) for side in (1, 30, 60, 90, 95, 120, 150, 170, 200)]
     images = [picture(seed, *size) for seed, size in enumerate(sizes + [size[::-1] for size in sizes])]
     together = detector.regions(images)
-    assert detector._candidates._cache_size() == 5
+    assert len({canvases.pixels_BHW3.shape for _, canvases in detector._batches(enumerate(images))}) == 5
     assert len({regions.features_RD[0].tobytes() for regions in together}) == len(images)
     for image, regions in zip(images, together, strict=True):
         (alone,) = detector.regions([image])

@@ -83,7 +83,7 @@ def test_a_cell_pools_the_patches_of_its_own_box(kind, models):
     }
     pixels = np.random.default_rng(0).integers(256, size=(1, 32, 32, 3), dtype="u1").repeat(2, 0)
     pixels[1, :16, 16:] = 0
-    before, after = ClipEncoder(model.config, weights, np.float32).cells(pixels, 2)
+    before, after = ClipEncoder(model.config, weights, np.float32).stream_cells(pixels, 2)
     boxes = GridDetector(models[kind], GridSettings(2))._boxes_R4
     assert boxes[np.abs(before - after).max(1) > 1e-4].tolist() == [[0, 0, 1, 1], [0.5, 0, 1, 0.5]]
 

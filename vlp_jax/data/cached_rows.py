@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import DTypeLike
 
-from vlp_jax import files
+from vlp_jax import console, files
 from vlp_jax.errors import UserError
+from vlp_jax.iterators import batched
 
 _ELSEWHERE = "Free some space there, or set VLP_JAX_CACHE to a folder on another disk"
 
@@ -55,6 +56,19 @@ class CachedRows:
                     file.write(rows.astype(self._dtype).tobytes())
             files.flush(self._draft)
             self._draft.replace(self.path)
+
+    def fill_by_row(
+        self, rows_from: Callable[[int], Iterable[np.ndarray]], batch: int, activity: str, noun: str
+    ) -> None:
+        """Do as `fill` does, from a function that yields single rows, and show the progress."""
+
+        def batches_from(first: int) -> Iterator[np.ndarray]:
+            with console.counting(activity, len(self), noun, first) as tick:
+                for rows in batched(rows_from(first), batch):
+                    yield np.stack(rows)
+                    tick(len(rows))
+
+        self.fill(batches_from, batch)
 
     def read(self, numbers: np.ndarray, capacity: int) -> np.ndarray:
         """Return these rows, followed by rows of zeros up to `capacity`."""

@@ -56,7 +56,7 @@ class Task(Protocol):
         """
 
     def load(self, plan: PackPlan, rng: np.random.Generator) -> Pack:
-        """Read the examples, make the remaining random choices, and lay out the pack."""
+        """Read the examples, make the remaining random choices, and lay out the pack. Several threads may call it."""
 
 
 class MinedTask(Task, Protocol):

@@ -9,7 +9,6 @@ from vlp_jax.heads.model import HEAD, HeadOnTrunk
 from vlp_jax.heads.trunk import Trunk
 from vlp_jax.precision import activation_dtype
 from vlp_jax.train.checkpoint.loading import load_model, split_checkpoint
-from vlp_jax.train.distributed.mesh import make_mesh
 from vlp_jax.train.pack_runner import PackRunner
 from vlp_jax.weights.folder import has_card, read_card
 
@@ -30,7 +29,7 @@ class HeadModel:
         model = load_model(name, [HEAD])
         self.name = name
         self._network = HeadOnTrunk.of_card(head, name, model.card, trunks, activation_dtype("auto"))
-        self._runner = PackRunner(make_mesh()).using(model.weights)
+        self._runner = PackRunner.local(model.weights)
 
     def __call__(self, texts: Iterable[str] | None = None, images: Iterable[Any] | None = None) -> Any:
         """Return the head's outputs as NumPy arrays, with a row for each text and the picture or clip at its place.

@@ -16,11 +16,13 @@ from vlp_jax.data.packing import Pack
 from vlp_jax.data.questions.labels import Label
 from vlp_jax.data.regions import Regions
 from vlp_jax.errors import UserError
-from vlp_jax.inference.batching import InMemoryPairs, TaggedRegions, batched, bucketed_shape
+from vlp_jax.inference.batching import InMemoryPairs, TaggedRegions, bucketed_shape
 from vlp_jax.inference.predictor import SPLIT, TEXT_FLAGS, Flag, Request, ResultRow, checked_texts
 from vlp_jax.inference.regions import NamedPicture, Picture, RegionTextPredictor, checked_images, open_input
+from vlp_jax.iterators import batched
 from vlp_jax.nn.answering import AnswerConfig
 from vlp_jax.nn.parameters import Params
+from vlp_jax.nn.replicas import for_all_devices
 from vlp_jax.regiontext.answering.tasks import QuestionTask, Reading
 from vlp_jax.train.pack_runner import collect
 from vlp_jax.train.recipe import bound
@@ -150,7 +152,7 @@ class Answerer(RegionTextPredictor):
         """Yield the answer to each of a split's own texts."""
         inputs, names = self._answering.inputs, pairs.image_names()
         examples = zip(pairs.captions(), pairs.caption_images.tolist(), labels, strict=False)
-        for batch in batched(examples, _EXAMPLES_AT_ONCE):
+        for batch in batched(examples, for_all_devices(_EXAMPLES_AT_ONCE)):
             texts = [text for (_, text), _, _ in batch]
             groups = [[n for n in (image, label.second_image) if n is not None] for _, image, label in batch]
             sides = [

@@ -6,9 +6,8 @@ size, so every predictor rounds lengths and counts up with `Buckets`.
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Self, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Self
 
 import numpy as np
 
@@ -21,7 +20,6 @@ from vlp_jax.regiontext.tasks import PairTask
 
 _SHARED_ROW = 128  # slots
 _PACK_SLOTS = 1024
-_Item = TypeVar("_Item")
 
 
 class Buckets:
@@ -50,38 +48,6 @@ class Buckets:
 
 
 _ROW_LENGTHS = Buckets.doubling(16)
-
-
-def batched(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
-    """Yield lists of `size` items, and then the rest, as `itertools.batched` does from Python 3.12."""
-    remaining = iter(items)
-    while batch := list(itertools.islice(remaining, size)):
-        yield batch
-
-
-def map_readable(
-    function: Callable[[np.ndarray], np.ndarray], inputs: Iterable[tuple[_Item, np.ndarray | str]], size: int
-) -> Iterator[tuple[_Item, np.ndarray | str]]:
-    """Yield each key with the result of `function` for its array, which is called on stacks of `size` arrays.
-
-    A text in an array's place says why that could not be read. It is passed on at once, and takes no room in a stack.
-    """
-    waiting: list[tuple[_Item, np.ndarray]] = []
-
-    def results() -> Iterator[tuple[_Item, np.ndarray]]:
-        keys, arrays = zip(*waiting, strict=True)
-        waiting.clear()
-        return zip(keys, function(np.stack(arrays)), strict=True)
-
-    for key, array in inputs:
-        if isinstance(array, str):
-            yield key, array
-            continue
-        waiting.append((key, array))
-        if len(waiting) == size:
-            yield from results()
-    if waiting:
-        yield from results()
 
 
 def bucketed_shape(task: PairTask) -> PackShape:

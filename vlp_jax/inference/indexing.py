@@ -11,11 +11,12 @@ import numpy as np
 from vlp_jax.data.clips.original import Channels
 from vlp_jax.data.formats.reading import read_sentences
 from vlp_jax.errors import UserError
-from vlp_jax.inference.batching import batched
 from vlp_jax.inference.index import Index
 from vlp_jax.inference.predictor import Predictor, checked_texts
 from vlp_jax.inference.sources import Encoded, FolderSource, IndexRequest, Part, Source
 from vlp_jax.inference.updating import update_index
+from vlp_jax.iterators import batched
+from vlp_jax.nn.replicas import for_all_devices
 
 _TEXTS_AT_ONCE = 64
 _IMAGES_AT_ONCE = 64
@@ -63,7 +64,7 @@ class DualEncoder(Predictor):
             )
 
         def vectors_from(first: int) -> Iterator[np.ndarray]:
-            for batch in batched(names[first:], _IMAGES_AT_ONCE):
+            for batch in batched(names[first:], for_all_devices(_IMAGES_AT_ONCE)):
                 parts = {name: Part(numbers[name], "") for name in batch}
                 encoded = dict(source.encode(list(parts.values())))
                 for name in batch:

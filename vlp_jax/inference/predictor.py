@@ -28,7 +28,6 @@ import pydantic
 from vlp_jax.data.formats.entries import MAX_CAPTION_CHARACTERS
 from vlp_jax.data.formats.reading import read_sentences
 from vlp_jax.errors import UserError, closest
-from vlp_jax.train.distributed.mesh import make_mesh
 from vlp_jax.train.pack_runner import PackRunner
 from vlp_jax.weights.family import ModelFamily, family_named
 from vlp_jax.weights.folder import Model, ModelCard
@@ -129,8 +128,8 @@ class Predictor(abc.ABC):
 
     @functools.cached_property
     def runner(self) -> PackRunner:
-        """The weights on all devices, ready to run a function over packs, as with `pack_runner.collect`."""
-        return PackRunner(make_mesh()).using(self.model.weights)
+        """The means to run a function over packs on all local devices, as with `pack_runner.collect`."""
+        return PackRunner.local(self.model.weights)
 
 
 def require_tokenizer(name: str, card: ModelCard) -> None:

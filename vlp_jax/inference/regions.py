@@ -27,7 +27,7 @@ from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.store import MANIFEST, is_prepared
 from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
-from vlp_jax.inference.batching import InMemoryPairs, TaggedRegions, batched, bucketed_shape
+from vlp_jax.inference.batching import InMemoryPairs, TaggedRegions, bucketed_shape
 from vlp_jax.inference.predictor import (
     SPLIT,
     TEXT_FLAGS,
@@ -38,9 +38,10 @@ from vlp_jax.inference.predictor import (
     checked_texts,
     require_tokenizer,
 )
+from vlp_jax.iterators import batched, load_ahead
+from vlp_jax.nn.replicas import for_all_devices
 from vlp_jax.prepare.extractor import FeatureExtractor, extractor_for
 from vlp_jax.prepare.feature_files import read_features
-from vlp_jax.prepare.images import UnreadableImageError
 from vlp_jax.prepare.input_files import FEATURE_FILE, pick_files
 from vlp_jax.prepare.options import RegionSettings
 from vlp_jax.regiontext.evaluation import PAIRS_PER_PACK, PairScorer
@@ -57,10 +58,6 @@ _DATA_SET_FILES = (".json", ".yaml", ".yml")  # Such a file stands for a whole d
 _DATA_SET_PARTS = (".tsv", ".lineidx", ".json", ".pt")
 
 
-class UnreadablePictureError(UserError):
-    """A photo cannot be decoded. Its `__cause__` says why, for callers that go on without it."""
-
-
 class RegionPredictor(Predictor):
     """A model that reads texts with a tokeniser, and images as regions."""
 
@@ -72,7 +69,8 @@ class RegionPredictor(Predictor):
     def regions_of(self, images: Iterable[Picture]) -> list[Regions]:
         """Return each image's regions, made as those of the model's training data were."""
         numbered = dict(enumerate(checked_images(images)))
-        regions = {number: self._read_npz(image) for number, image in numbered.items() if is_feature_file(image)}
+        npz_files = {number: image for number, image in numbered.items() if is_feature_file(image)}
+        regions = dict(zip(npz_files, load_ahead(self._read_npz, npz_files.values()), strict=True))
         if not self._features.could_have_made(list(regions.values())):
             raise UserError(
                 f"{self.name} reads features from {self._features}, and these npz files are from another detector. "
@@ -80,8 +78,18 @@ class RegionPredictor(Predictor):
             )
         regions |= {number: image for number, image in numbered.items() if isinstance(image, Regions)}
         if photos := [number for number in numbered if number not in regions]:
-            regions |= self._extractor.stream((number, self.read_photo(numbered[number])) for number in photos)
+            extractor = self._extractor  # It is loaded here, before threads ask for it.
+            decoded = load_ahead(self.read_photo, (numbered[number] for number in photos))
+            regions |= extractor.stream(zip(photos, decoded, strict=True))
         return [regions[number] for number in numbered]
+
+    def read_photos(self, paths: Sequence[Path]) -> Iterator[Image.Image | str]:
+        """Yield each photo as `read_photo` decodes it, or the reason why it cannot be read.
+
+        Threads decode a command's next batch of photos while the devices work on this one.
+        """
+        if paths:
+            yield from load_ahead(self._extractor.read, paths, for_all_devices(_IMAGES_AT_ONCE))
 
     def read_photo(self, image: Any) -> Image.Image:
         """Decode the photo at a path for the model's detector. A Pillow image is returned as it is."""
@@ -89,8 +97,7 @@ class RegionPredictor(Predictor):
             return image
         photo = self._extractor.read(Path(image).expanduser())
         if isinstance(photo, str):
-            message = f"{image} cannot be read: {photo}. Give a picture such as a JPEG or PNG."
-            raise UnreadablePictureError(message) from UnreadableImageError(photo)
+            raise UserError(f"{image} cannot be read: {photo}. Give a picture such as a JPEG or PNG.")
         return photo
 
     def check_features(self, features: FeatureInfo, data: object = "the data") -> None:
@@ -144,11 +151,12 @@ class RegionTextPredictor(RegionPredictor):
         parts = [corpus.pairs(split, self.tokenizer, self.config.max_regions) for split in splits]
         for split, pairs in zip(splits, parts, strict=True):
             self._check_split(pairs, f"{split} of {corpus.root}")
-        return (
-            (name, TaggedRegions.of(pairs.regions(image, class_probs=False), pairs.tags(image)))
-            for pairs in parts
-            for image, name in enumerate(pairs.image_names())
-        )
+
+        def read(place: tuple[Pairs, int, str]) -> tuple[str, Regions]:
+            pairs, image, name = place
+            return name, TaggedRegions.of(pairs.regions(image, class_probs=False), pairs.tags(image))
+
+        return load_ahead(read, ((pairs, *named) for pairs in parts for named in enumerate(pairs.image_names())))
 
     def _check_corpus(self, corpus: Corpus) -> None:
         corpus.require_width(self.config.feature_width, self.name)
@@ -165,7 +173,7 @@ class RegionTextPredictor(RegionPredictor):
         if request[SPLIT] and not any(isinstance(source, Corpus) for source in sources):
             raise UserError("Only a data set has splits, and none is given. Leave out --split.")
         images = [self._images_in(source, request[SPLIT]) for source in sources]
-        return batched(itertools.chain(*images), _IMAGES_AT_ONCE)
+        return batched(itertools.chain(*images), for_all_devices(_IMAGES_AT_ONCE))
 
     def _images_in(self, source: Corpus | Path, splits: Sequence[str]) -> Iterable[NamedPicture]:
         if isinstance(source, Corpus):
@@ -185,12 +193,12 @@ class RegionTextPredictor(RegionPredictor):
     def _readable_photos(self, paths: Sequence[Path]) -> Iterator[NamedPicture]:
         """Yield a folder's photos. One bad file does not stop the others."""
         read = 0
-        for path in paths:
-            try:
-                yield str(path), self.read_photo(path)
+        for path, photo in zip(paths, self.read_photos(paths), strict=True):
+            if isinstance(photo, str):
+                log.warning(f"{path} is left out: {photo}.")
+            else:
+                yield str(path), photo
                 read += 1
-            except UnreadablePictureError as error:
-                log.warning(f"{path} is left out: {error.__cause__}.")
         if not read:
             raise UserError(f"None of the {len(paths)} pictures can be read. Give JPEG or PNG files.")
 

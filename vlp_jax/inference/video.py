@@ -11,7 +11,7 @@ import os
 import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -25,7 +25,6 @@ from vlp_jax.data.formats.paths import IMAGE_FILE, VIDEO_FILE, files_below
 from vlp_jax.data.packing import pad, round_up
 from vlp_jax.data.store import is_prepared
 from vlp_jax.errors import UserError
-from vlp_jax.inference.batching import batched, map_readable
 from vlp_jax.inference.clips import Clip, ClipReader, UnreadableClipError, opened_clip
 from vlp_jax.inference.indexing import DualEncoder
 from vlp_jax.inference.predictor import TEXT_FLAGS, Flag, Request, ResultRow, checked_list, checked_texts
@@ -43,7 +42,7 @@ from vlp_jax.inference.sources import (
 )
 from vlp_jax.inference.storage import Medium, SourceInfo
 from vlp_jax.inference.timeline import Timeline, check_plot, write_plot
-from vlp_jax.prepare.build import load_ahead
+from vlp_jax.iterators import batched, load_ahead, map_arrays
 from vlp_jax.prepare.videos import UnreadableVideoError, Video
 from vlp_jax.weights.folder import ClipTokenizer
 
@@ -51,7 +50,6 @@ TEXTS_AT_ONCE = 32
 _MOST_WINDOWS = 1_000_000
 _WINDOWS_AT_ONCE = 32
 _OPEN_VIDEOS = 8
-_Key = TypeVar("_Key")
 
 WINDOW = Flag("--window", "seconds of a video scored at a time (default: the model's)", float, "S")
 PLOT = Flag("--plot", "also draw the videos' scores, as PNG, SVG or PDF", Path, "FILE")
@@ -71,12 +69,19 @@ class VideoModel(DualEncoder):
     seconds: float  # the length of a typical clip
     scale: float
     bias = 0.0
-    _frames_at_once: int  # what `_frame_features` does best with
     _pooling: Pooling
 
     @abc.abstractmethod
     def _frame_features(self, frames_BTHWC: np.ndarray) -> jax.Array | np.ndarray:
         """Return a feature for each uint8 frame, in the shape [B, T, D]."""
+
+    @abc.abstractmethod
+    def _stream_frames(self, frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        """Yield the feature of each uint8 frame, using all devices."""
+
+    @abc.abstractmethod
+    def _stream_clips(self, clips: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        """Yield the vector of each clip's uint8 frames, using all devices."""
 
     @abc.abstractmethod
     def _text_vectors(self, texts: Sequence[str]) -> np.ndarray:
@@ -104,8 +109,8 @@ class VideoModel(DualEncoder):
         if isinstance(clips, np.ndarray) and clips.ndim == 5:
             clips = list(clips)
         numbered = enumerate(checked_list(clips, Clip, "clip", "a path or a uint8 array"), 1)
-        frames = ((number, self._reader.read(clip, f"Clip {number}")) for number, clip in numbered)
-        return self._stacked(vector_D for _, vector_D in self._stream_clips(frames))
+        frames = load_ahead(lambda item: self._reader.read(item[1], f"Clip {item[0]}"), numbered)
+        return self._stacked(self._stream_clips(frames))
 
     def embed_media(self, media: Iterable[Any], /) -> np.ndarray:
         return self.embed_clips(media)
@@ -152,7 +157,7 @@ class VideoModel(DualEncoder):
             except UnreadableVideoError as error:
                 return str(error)
 
-        for part, vector_D in self._stream_clips(zip(parts, load_ahead(read, parts), strict=True)):
+        for part, vector_D in map_arrays(self._stream_clips, zip(parts, load_ahead(read, parts), strict=True)):
             yield part, vector_D if isinstance(vector_D, str) else Encoding(vector_D)
 
     def _check_clip_set(self, data: ClipSet, splits: Sequence[Clips]) -> None:
@@ -241,14 +246,6 @@ class VideoModel(DualEncoder):
     def _clip_vectors(self, features_BTD: jax.Array | np.ndarray) -> np.ndarray:
         return np.asarray(_pooled(self._pooling, features_BTD))
 
-    def _stream_clips(self, clips: Iterable[tuple[_Key, np.ndarray | str]]) -> Iterator[tuple[_Key, Any]]:
-        """Yield each key with its clip's vector. A reason in the place of the frames is passed on."""
-
-        def vectors(frames_BTHWC: np.ndarray) -> np.ndarray:
-            return self._clip_vectors(self._frame_features(frames_BTHWC))
-
-        return map_readable(vectors, clips, max(1, self._frames_at_once // self.frames))
-
     def _timeline(self, video: str | os.PathLike[str], text_ND: np.ndarray, window: float | None) -> Timeline:
         edges, features_LD = self._sampled_features(video, window or self.seconds)
         count = len(edges) - 1  # A window ends with each frame.
@@ -267,11 +264,8 @@ class VideoModel(DualEncoder):
             if count > _MOST_WINDOWS:
                 raise UserError(f"{clip} would have {count:,} windows, over {_MOST_WINDOWS:,}. Give a longer --window.")
             edges = np.linspace(start, end, count + 1)
-            features = []
-            for frames in batched(video.frames((edges[:-1] + edges[1:]) / 2, self.frame_size), self._frames_at_once):
-                features_1TD = self._frame_features(pad(frames, self._frames_at_once, np.uint8)[None])
-                features.append(np.asarray(features_1TD)[0, : len(frames)])
-        return edges, np.concatenate(features)
+            frames = video.frames((edges[:-1] + edges[1:]) / 2, self.frame_size)
+            return edges, np.stack(list(self._stream_frames(frames)))
 
 
 class _ClipSetSource(Source):
@@ -303,10 +297,10 @@ class _ClipSetSource(Source):
         return hashlib.sha256(self._frames(number).tobytes()).hexdigest()
 
     def encode(self, parts: Sequence[Part]) -> Iterator[Encoded]:
-        clips = (
-            (part, self._model._reader.resize(self._frames(part.number), self.names[part.number])) for part in parts
-        )
-        return ((part, Encoding(vector_D)) for part, vector_D in self._model._stream_clips(clips))
+        def read(part: Part) -> np.ndarray:
+            return self._model._reader.resize(self._frames(part.number), self.names[part.number])
+
+        return zip(parts, map(Encoding, self._model._stream_clips(load_ahead(read, parts))), strict=True)
 
     def captions(self) -> Iterable[CaptionRecord]:
         captions: dict[CaptionRecord, None] = {}

@@ -34,7 +34,8 @@ from vlp_jax.inference.sources import (
     is_video_name,
 )
 from vlp_jax.inference.storage import IndexManifest, Item, Snapshot, TableFiles, TableInfo, VectorTable
-from vlp_jax.prepare.build import SKIPPED, load_ahead, report_skipped
+from vlp_jax.iterators import load_ahead
+from vlp_jax.prepare.build import SKIPPED, report_skipped
 
 # A decoder's reason that has one of these blames the disk or the network, and not the file's bytes.
 _PASSING_FAULTS = [os.strerror(code) for code in (errno.EIO, errno.EACCES, errno.ENOENT, errno.ESTALE, errno.ENOTCONN)]

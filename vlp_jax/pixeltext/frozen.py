@@ -1,15 +1,13 @@
 """The cache of the frozen layers' states, with which an epoch runs only the layers that learn."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import DTypeLike
 
-from vlp_jax import console
 from vlp_jax.backbones.clip.encoder import ClipEncoder
 from vlp_jax.backbones.clip.model import Clip, TowerState
 from vlp_jax.console import log
@@ -20,6 +18,7 @@ from vlp_jax.train.checkpoint.resume import weights_digest
 from vlp_jax.train.recipe import layer_number
 from vlp_jax.weights.tables import Weights
 
+_ACTIVITY = "Frozen layers"
 _WITHOUT = "Or set config.cache_frozen=False, which runs the frozen layers in every epoch."
 
 
@@ -70,30 +69,12 @@ def _table(model: Clip, tower: str, stop: int, split: TowerInputs, maker: object
 
 
 def _fill_with_pictures(table: CachedRows, encoder: ClipEncoder, split: TowerInputs, name: str) -> None:
-    def batches(first: int) -> Iterable[np.ndarray]:
-        pixels = split.pictures_from(first)
-        while batch := list(itertools.islice(pixels, encoder.pictures_at_once)):
-            yield encoder.pictures(np.stack(batch))
+    def states_from(first: int) -> Iterator[np.ndarray]:
+        return encoder.stream_pictures(split.pictures_from(first))
 
-    table.fill(_with_progress(batches, len(table), f"{name} {split.picture_noun}"), encoder.pictures_at_once)
+    table.fill_by_row(states_from, encoder.pictures_at_once, _ACTIVITY, f"{name} {split.picture_noun}")
 
 
 def _fill_with_texts(table: CachedRows, encoder: ClipEncoder, ids_NL: np.ndarray, name: str) -> None:
     size = encoder.texts_at_once
-
-    def batches(first: int) -> Iterable[np.ndarray]:
-        return (encoder.texts(ids_NL[start : start + size]) for start in range(first, len(ids_NL), size))
-
-    table.fill(_with_progress(batches, len(table), f"{name} texts"), size)
-
-
-def _with_progress(
-    batches: Callable[[int], Iterable[np.ndarray]], total: int, noun: str
-) -> Callable[[int], Iterator[np.ndarray]]:
-    def shown(first: int) -> Iterator[np.ndarray]:
-        with console.counting("Frozen layers", total, noun, first) as count:
-            for rows in batches(first):
-                yield rows
-                count(len(rows))
-
-    return shown
+    table.fill_by_row(lambda first: encoder.stream_texts(ids_NL[first:], size), size, _ACTIVITY, f"{name} texts")

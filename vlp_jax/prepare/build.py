@@ -8,12 +8,11 @@ import dataclasses
 import functools
 import glob
 import hashlib
+import itertools
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
 
 from vlp_jax import console, files, outputs
 from vlp_jax.console import log
@@ -22,18 +21,17 @@ from vlp_jax.data.formats.entries import ImageEntry
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.store import Dataset, DatasetWriter, Payload, StoredExample, require_no_other_job
 from vlp_jax.errors import UserError, some
+from vlp_jax.iterators import load_ahead
 from vlp_jax.prepare.input_files import File, changed_since, file_digest, file_stamp, joint_digest
 from vlp_jax.prepare.options import WHOLE, Part
 from vlp_jax.prepare.stored_pictures import stored_picture
 
 SKIPPED = "skipped.csv"
-_MIN_SHARD_IMAGES = 128  # An interruption costs one shard at most...
+_MIN_SHARD_IMAGES = 128  # An interruption costs one round of shards at most...
 _MAX_SHARDS = 100  # ...but training should be able to keep all of a split's shards open.
 _MAX_SHARD_IMAGES = 4096  # A shard's payloads wait in memory until it is written.
-_THREADS, _IMAGES_AHEAD = 4, 32
+_BATCHES_PER_ROUND = 8  # for each device. The devices are idle between rounds.
 
-T = TypeVar("T")
-Name = TypeVar("Name")
 Entries = Mapping[str, Sequence[ImageEntry]]  # By split.
 Shards = dict[tuple[str, int], Sequence[ImageEntry]]  # By split and number.
 
@@ -53,6 +51,7 @@ class PayloadSource:
     shard_limit: int = _MAX_SHARD_IMAGES
     file: Callable[[str], File] | None = None  # What a name is read from, so that a change is noticed.
     picture_file: Callable[[str], File] | None = None  # A name's picture, if the data set is to keep a copy.
+    at_once: int = 1  # So many names give every device a batch.
 
 
 def write_part(
@@ -102,17 +101,6 @@ def report_skipped(out: Path, skipped: Mapping[str, str]) -> None:
     if skipped:
         examples = some([f"{name} ({reason})" for name, reason in skipped.items()], most=3)
         log.warning(f"Left out: {len(skipped)}, all listed in {out / SKIPPED}: {examples}.")
-
-
-def load_ahead(load: Callable[[Name], T], names: Iterable[Name]) -> Iterator[T]:
-    """Yield `load` of each name in order. Threads load a bounded number of files while the caller works."""
-    with ThreadPoolExecutor(_THREADS) as pool:
-        queue: collections.deque[Future[T]] = collections.deque()
-        for name in names:
-            queue.append(pool.submit(load, name))
-            if len(queue) > _IMAGES_AHEAD:
-                yield queue.popleft().result()
-        yield from (future.result() for future in queue)
 
 
 class _ShardInputs:
@@ -196,9 +184,26 @@ def _write_shards(
         log.info("Resuming: %d of %d %ss are done.", done, total, source.noun)
     _add_pictures([key for key in shards if key not in todo and not writer.is_complete(*key)], source, writer)
     with console.counting(source.activity, total, f"{source.noun}s", done) as tick:
-        for key, entries in todo.items():
-            record = inputs.record(entries)  # First, so that a change during the work shows afterwards.
-            writer.write_shard(*key, *_extract_shard(kind, entries, source, tick), record)
+        for together in _rounds(todo, source.at_once):
+            # First, so that a change during the work shows afterwards.
+            records = {key: inputs.record(entries) for key, entries in together.items()}
+            payloads = _extract(together, source, tick)
+            for key, entries in together.items():
+                writer.write_shard(*key, *_shard_examples(kind, entries, payloads, source, tick), records[key])
+            payloads.clear()  # Two rounds need not be in memory at once.
+
+
+def _rounds(shards: Shards, at_once: int) -> Iterator[Shards]:
+    """Yield the shards of a split that are extracted together, since one alone may be too small for all devices."""
+    for _, keys in itertools.groupby(shards, lambda key: key[0]):
+        together: Shards = {}
+        for key in keys:
+            together[key] = shards[key]
+            if at_once == 1 or _image_count(together) >= _BATCHES_PER_ROUND * at_once:
+                yield together
+                together = {}
+        if together:
+            yield together
 
 
 def _add_pictures(keys: Sequence[tuple[str, int]], source: PayloadSource, writer: DatasetWriter) -> None:
@@ -213,8 +218,23 @@ def _image_count(shards: Shards) -> int:
     return sum(entry.has_image for entries in shards.values() for entry in entries)
 
 
-def _extract_shard(
-    kind: DataKind, entries: Sequence[ImageEntry], source: PayloadSource, tick: Callable[[int], None]
+def _extract(shards: Shards, source: PayloadSource, tick: Callable[[int], None]) -> dict[str, Payload | str]:
+    """Return the payload for each name in the shards that has an image, or the reason why there is none."""
+    payloads = {}
+    if source.extract:
+        names = [entry.name for entries in shards.values() for entry in entries if entry.has_image]
+        for position, payload in source.extract(names):
+            payloads[names[position]] = payload
+            tick(1)
+    return payloads
+
+
+def _shard_examples(
+    kind: DataKind,
+    entries: Sequence[ImageEntry],
+    payloads: Mapping[str, Payload | str],
+    source: PayloadSource,
+    tick: Callable[[int], None],
 ) -> tuple[Iterable[StoredExample], dict[str, str]]:
     """Return the examples of a shard, and the reason for each entry whose payload could not be had.
 
@@ -223,14 +243,9 @@ def _extract_shard(
     skipped: dict[str, str] = {}
     if source.extract is None:
         return _picture_examples(kind, entries, source, tick, skipped), skipped
-    pictured = [number for number, entry in enumerate(entries) if entry.has_image]
-    results = {}
-    for position, result in source.extract([entries[number].name for number in pictured]):
-        results[pictured[position]] = result
-        tick(1)
     examples = []
-    for number, entry in enumerate(entries):
-        payload = results.get(number)
+    for entry in entries:
+        payload = payloads.get(entry.name) if entry.has_image else None
         if isinstance(payload, str):
             skipped[entry.name] = payload
             payload = None

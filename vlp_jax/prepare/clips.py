@@ -16,7 +16,8 @@ from vlp_jax.data.formats.paths import VIDEO_FILE, MediaFolder
 from vlp_jax.data.formats.source import RecordSource
 from vlp_jax.data.splits import copy_groups
 from vlp_jax.errors import UserError, some
-from vlp_jax.prepare.build import PayloadSource, load_ahead
+from vlp_jax.iterators import load_ahead
+from vlp_jax.prepare.build import PayloadSource
 from vlp_jax.prepare.input_files import file_copies
 from vlp_jax.prepare.options import Options, SplitSettings
 from vlp_jax.prepare.plan import (

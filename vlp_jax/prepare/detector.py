@@ -20,6 +20,7 @@ class Detector(abc.ABC):
     features: FeatureInfo
     settings: GridSettings | RegionSettings
     activity: str
+    images_at_once: int
 
     @staticmethod
     def from_features(features: FeatureInfo) -> "Detector":

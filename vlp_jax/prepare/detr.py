@@ -18,13 +18,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import traverse_util
 from PIL import Image
 
 from vlp_jax.backbones.detr.model import Detr
 from vlp_jax.backbones.detr.weights import load_detr
 from vlp_jax.data.regions import FeatureInfo, Regions, confident_count
 from vlp_jax.gpus import require_given_gpus
+from vlp_jax.iterators import batched
+from vlp_jax.nn.parameters import Params, variables
+from vlp_jax.nn.replicas import Program, Replicas, for_all_devices
 from vlp_jax.nn.resampling import roi_align_mean
 from vlp_jax.prepare.detector import Detector
 from vlp_jax.prepare.images import resize_to_fit
@@ -33,6 +35,13 @@ from vlp_jax.train.checkpoint.resume import weights_digest
 
 _CELL = 32  # pixels to a cell of the ResNet's last map
 _CANVAS_SHARES = (1 / 2, 2 / 3, 3 / 4, 1)  # of the longer side; lying or standing, they make up to seven shapes
+
+
+class _Canvases(NamedTuple):
+    """A batch of images, each at the top left of its canvas."""
+
+    pixels_BHW3: Any
+    extent_B2: Any  # each image's height and width
 
 
 class _Candidates(NamedTuple):
@@ -64,41 +73,52 @@ class DetrDetector(Detector):
             settings=dataclasses.asdict(settings) | {"weights_sha256": weights_digest(weights)},
         )
         self.model = Detr(config)
-        self.variables = jax.device_put({"params": traverse_util.unflatten_dict(weights, sep="/")})
+        self.replicas = Replicas(weights)
         self._batch_size = 4 if jax.default_backend() == "cpu" else 16
-        self._candidates = jax.jit(self._compute_candidates)
+        self.images_at_once = for_all_devices(self._batch_size)
+        self._program = Program("detect", self._compute_candidates)
 
     def stream(self, images: Iterable[tuple[int, Image.Image]]) -> Iterator[tuple[int, Regions]]:
         """Yield the regions of numbered images as their batches are done, and so out of order."""
+        for numbers, candidates in self.replicas.map(self._program, self._batches(images)):
+            for row, number in enumerate(numbers):
+                yield number, self._choose(_Candidates(*(part[row] for part in candidates)))
+
+    def _batches(self, images: Iterable[tuple[int, Image.Image]]) -> Iterator[tuple[list[int], _Canvases]]:
+        """Yield batches with their images' numbers. Images wait until their canvas has a batch for every device."""
         waiting: dict[tuple[int, int], dict[int, np.ndarray]] = collections.defaultdict(dict)
+
+        def release(canvas: tuple[int, int]) -> Iterator[tuple[list[int], _Canvases]]:
+            pictures = waiting.pop(canvas)
+            for numbers in batched(pictures, self._batch_size):
+                yield numbers, self._on_canvases([pictures[number] for number in numbers], canvas)
+
         for number, image in images:
             pixels_HW3 = np.asarray(resize_to_fit(image, self.settings.size))
             canvas = self._canvas_side(pixels_HW3.shape[0]), self._canvas_side(pixels_HW3.shape[1])
             waiting[canvas][number] = pixels_HW3
-            if len(waiting[canvas]) == self._batch_size:
-                batch = waiting.pop(canvas)
-                yield from zip(batch, self._detect(list(batch.values()), canvas), strict=True)
-        for canvas, batch in waiting.items():
-            yield from zip(batch, self._detect(list(batch.values()), canvas), strict=True)
+            if len(waiting[canvas]) == self.images_at_once:
+                yield from release(canvas)
+        for canvas in list(waiting):
+            yield from release(canvas)
 
     def _canvas_side(self, side: int) -> int:
         """Return the smallest of the few padded lengths that holds a side. Each canvas is compiled once."""
         sides = (_CELL * int(np.ceil(share * self.settings.size / _CELL)) for share in _CANVAS_SHARES)
         return next(candidate for candidate in sides if candidate >= side)
 
-    def _detect(self, images: Sequence[np.ndarray], canvas: tuple[int, int]) -> list[Regions]:
+    def _on_canvases(self, images: Sequence[np.ndarray], canvas: tuple[int, int]) -> _Canvases:
         pixels_BHW3 = np.zeros((self._batch_size, *canvas, 3), np.uint8)
         extent_B2 = np.ones((self._batch_size, 2), np.int32)
         for row, pixels_HW3 in enumerate(images):
             height, width = pixels_HW3.shape[:2]
             extent_B2[row] = height, width
             pixels_BHW3[row, :height, :width] = pixels_HW3
-        batch = jax.device_get(self._candidates(self.variables, pixels_BHW3, extent_B2))
-        return [self._choose(_Candidates(*(part[row] for part in batch))) for row in range(len(images))]
+        return _Canvases(pixels_BHW3, extent_B2)
 
     @jax.default_matmul_precision("float32")  # A GPU's faster default would move boxes across the threshold.
-    def _compute_candidates(self, variables: Any, pixels_BHW3: jax.Array, extent_B2: jax.Array) -> _Candidates:
-        detections: Any = self.model.apply(variables, pixels_BHW3, extent_B2)
+    def _compute_candidates(self, params: Params, batch: _Canvases) -> _Candidates:
+        detections: Any = self.model.apply(variables(params), batch.pixels_BHW3, batch.extent_B2)
         centres_BQ2, sizes_BQ2 = jnp.split(detections.boxes_BQ4, 2, axis=-1)
         corners_BQ4 = jnp.concatenate([centres_BQ2 - sizes_BQ2 / 2, centres_BQ2 + sizes_BQ2 / 2], axis=-1).clip(0, 1)
         boxes_BR4 = jnp.insert(corners_BQ4, 0, jnp.array([0.0, 0.0, 1.0, 1.0]), axis=1)

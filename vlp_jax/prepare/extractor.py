@@ -19,6 +19,7 @@ class FeatureExtractor(Protocol[Loaded]):
 
     features: FeatureInfo  # It describes the regions that the extractor makes.
     activity: str  # The label of the progress bar.
+    images_at_once: int  # So many give every device a batch.
 
     def read(self, file: File) -> Loaded | str:
         """Return what `stream` needs of a file, or in a few words why it cannot be used. Threads call this."""

@@ -48,6 +48,7 @@ class FeatureFiles:
     """
 
     activity = "Reading"
+    images_at_once = 1
 
     def __init__(self, features: FeatureInfo, *, drop_classes: bool = False) -> None:
         self.features = dataclasses.replace(features, classes=0) if drop_classes else features

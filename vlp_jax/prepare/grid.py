@@ -26,9 +26,10 @@ from vlp_jax.data.cached_rows import CachedRows
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.errors import UserError
 from vlp_jax.gpus import require_given_gpus
+from vlp_jax.iterators import load_ahead, map_arrays
 from vlp_jax.metrics.retrieval import unit_vectors
+from vlp_jax.nn.replicas import for_all_devices
 from vlp_jax.precision import activation_dtype
-from vlp_jax.prepare.build import load_ahead
 from vlp_jax.prepare.detector import Detector
 from vlp_jax.prepare.images import upright_rgb
 from vlp_jax.prepare.input_files import File
@@ -56,6 +57,7 @@ class GridDetector(Detector):
             raise UserError(f"--grid is {settings.grid}, and {name} has {min(config.grid)} patches a side. Lower it.")
         self.settings = settings
         self._encoder = ClipEncoder(config, model.weights, activation_dtype("auto"))
+        self.images_at_once = for_all_devices(self._encoder.pictures_at_once)
         self._boxes_R4 = np.vstack([[0, 0, 1, 1], cell_windows(config, settings.grid) / np.tile(config.grid[::-1], 2)])
         self._known: dict[bytes, np.ndarray] = {}  # The features of the pictures that `learn_words` has read.
         self._word_vectors = functools.cache(self._encode_words)
@@ -72,12 +74,10 @@ class GridDetector(Detector):
         pictures = [self._pixels(image) for image in load_ahead(self.read, samples) if not isinstance(image, str)]
         if not counts or not pictures:
             return
-        size = self._encoder.pictures_at_once
         with console.counting("Sampling for the tags", len(pictures), "images") as tick:
-            for start in range(0, len(pictures), size):
-                batch = pictures[start : start + size]
-                self._known |= zip(map(_key, batch), self._features_of(batch), strict=True)
-                tick(len(batch))
+            for pixels_HWC, features_RD in zip(pictures, self._features_of(pictures), strict=True):
+                self._known[_key(pixels_HWC)] = features_RD
+                tick(1)
         whole_ND = np.array([features_RD[0] for features_RD in self._known.values()])
         self._tag_with(TagWords.measure(counts, self._cosines(whole_ND, tuple(counts))))
 
@@ -86,18 +86,19 @@ class GridDetector(Detector):
         return image if isinstance(image, str) else Image.fromarray(fit_picture(image, self._config))
 
     def stream(self, images: Iterable[tuple[int, Image.Image]]) -> Iterator[tuple[int, Regions]]:
-        waiting: dict[int, np.ndarray] = {}
-        for number, image in images:
+        def pixels_or_regions(image: Image.Image) -> np.ndarray | Regions:
             pixels_HWC = self._pixels(image)
-            if self._known and (features_RD := self._known.get(_key(pixels_HWC))) is not None:
-                yield number, self._regions(features_RD)
-                continue
-            waiting[number] = pixels_HWC
-            if len(waiting) == self._encoder.pictures_at_once:
-                yield from self._encode(waiting)
-                waiting = {}
-        if waiting:
-            yield from self._encode(waiting)
+            features_RD = self._known.get(_key(pixels_HWC)) if self._known else None
+            return pixels_HWC if features_RD is None else self._regions(features_RD)
+
+        def regions_of(pictures: Iterable[np.ndarray]) -> Iterator[Regions]:
+            # Threads choose the tags, which would otherwise keep the devices waiting.
+            return load_ahead(self._regions, self._features_of(pictures), ahead=self.images_at_once)
+
+        if self._words.words:
+            self._word_vectors(self._words.words)  # They are computed here, before threads ask for them.
+        inputs = ((number, pixels_or_regions(image)) for number, image in images)
+        return map_arrays(regions_of, inputs)
 
     def _tag_with(self, words: TagWords) -> None:
         self._words = words
@@ -110,12 +111,9 @@ class GridDetector(Detector):
         image = upright_rgb(image)
         return np.asarray(image) if image.size[::-1] == self._config.image_size else fit_picture(image, self._config)
 
-    def _encode(self, pictures: dict[int, np.ndarray]) -> Iterator[tuple[int, Regions]]:
-        return zip(pictures, map(self._regions, self._features_of(list(pictures.values()))), strict=True)
-
-    def _features_of(self, pictures: Sequence[np.ndarray]) -> np.ndarray:
-        features_BRD = self._encoder.cells(np.stack(pictures), self.settings.grid)
-        return (math.sqrt(self._config.embed_width) * unit_vectors(features_BRD)).astype(np.float16)
+    def _features_of(self, pictures: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        for features_RD in self._encoder.stream_cells(pictures, self.settings.grid):
+            yield (math.sqrt(self._config.embed_width) * unit_vectors(features_RD)).astype(np.float16)
 
     def _regions(self, features_RD: np.ndarray) -> Regions:
         regions = Regions(features_RD, self._boxes_R4.astype(np.float32))
@@ -141,12 +139,9 @@ class GridDetector(Detector):
         size = self._encoder.texts_at_once
 
         def vectors_from(first: int) -> Iterator[np.ndarray]:
-            with console.counting("Encoding the tags", len(words), "words", first) as tick:
-                for start in range(first, len(words), size):
-                    yield unit_vectors(self._encoder.texts(ids_WL[start : start + size]))
-                    tick(min(size, len(words) - start))
+            return map(unit_vectors, self._encoder.stream_texts(ids_WL[first:], size))
 
-        table.fill(vectors_from, size)
+        table.fill_by_row(vectors_from, size, "Encoding the tags", "words")
         return table.read(np.arange(len(words)), len(words))
 
 

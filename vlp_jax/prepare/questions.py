@@ -19,7 +19,8 @@ from vlp_jax.data.regions import Regions
 from vlp_jax.data.splits import copy_groups, random_splits
 from vlp_jax.data.store import Dataset, Payload
 from vlp_jax.errors import UserError
-from vlp_jax.prepare.build import PayloadSource, load_ahead, write_part
+from vlp_jax.iterators import load_ahead
+from vlp_jax.prepare.build import PayloadSource, write_part
 from vlp_jax.prepare.options import Options, Part, SplitSettings
 from vlp_jax.prepare.plan import DatasetPlan, Splits, divide, has_splits
 from vlp_jax.prepare.regions import Copies, ImageInputs, image_inputs

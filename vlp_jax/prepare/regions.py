@@ -28,7 +28,8 @@ from vlp_jax.data.regions import (
 )
 from vlp_jax.errors import UserError, some
 from vlp_jax.gpus import require_given_gpus
-from vlp_jax.prepare.build import PayloadSource, load_ahead
+from vlp_jax.iterators import load_ahead
+from vlp_jax.prepare.build import PayloadSource
 from vlp_jax.prepare.detector import Detector, is_dual_encoder, recorded_features
 from vlp_jax.prepare.extractor import FeatureExtractor
 from vlp_jax.prepare.feature_files import FeatureFiles, features_or_reason, match_files
@@ -120,7 +121,8 @@ def region_source(
         yield from extractor.stream(readable())
         yield from reasons.items()
 
-    return PayloadSource(extractor.features, extract, origin, pictures, extractor.activity, file=file)
+    at_once = extractor.images_at_once
+    return PayloadSource(extractor.features, extract, origin, pictures, extractor.activity, file=file, at_once=at_once)
 
 
 class ImageInputs(abc.ABC):

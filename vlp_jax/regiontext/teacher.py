@@ -2,13 +2,11 @@
 
 import functools
 import hashlib
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 import vlp_jax  # A teacher may be of any system, and `vlp_jax.search` knows them all.
-from vlp_jax import console
 from vlp_jax.data.cached_rows import CachedRows, require_room
 from vlp_jax.data.captions.pairs import Pairs
 from vlp_jax.data.corpus import Corpus
@@ -69,7 +67,7 @@ class DualTeacher:
             return
         require_room([table for table, _, _ in self._unfilled], "Or train without a teacher: --config.teacher.model=")
         for table, nouns, vectors_from in self._unfilled:
-            table.fill(functools.partial(_counted, vectors_from, len(table), nouns), _ROWS_AT_ONCE)
+            table.fill_by_row(vectors_from, _ROWS_AT_ONCE, f"The teacher reads the {nouns}", nouns)
 
     def _made(self, features: FeatureInfo) -> bool:
         """Return whether this teacher made the regions, so that each image's first one is its vector."""
@@ -84,14 +82,3 @@ def _first_regions(pairs: Pairs, first: int) -> Iterator[np.ndarray]:
     for image in range(first, len(pairs.region_counts)):
         vector_P = pairs.regions(image, class_probs=False).features_RD[0].astype(np.float32)
         yield vector_P / np.linalg.norm(vector_P)
-
-
-def _counted(
-    vectors_from: Callable[[int], Iterable[np.ndarray]], total: int, nouns: str, first: int
-) -> Iterator[np.ndarray]:
-    """Yield the vectors from the row `first` on, in batches, and show the progress."""
-    with console.counting(f"The teacher reads the {nouns}", total, nouns, first) as tick:
-        vectors = iter(vectors_from(first))
-        while batch := list(itertools.islice(vectors, _ROWS_AT_ONCE)):
-            yield np.stack(batch)
-            tick(len(batch))

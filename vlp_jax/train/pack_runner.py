@@ -1,21 +1,22 @@
 """Inference over a task's packs on all devices, for evaluation, mining and prediction."""
 
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from clu.metrics import Average
 from jax.sharding import Mesh
-from jax.sharding import PartitionSpec as P
 
 from vlp_jax.data.packing import Pack
-from vlp_jax.data.streams import PackPlan, PackStream, Task
-from vlp_jax.nn.parameters import Params, put_on_devices
-from vlp_jax.train.distributed import hosts
-from vlp_jax.train.distributed.mesh import AXIS, local_pack_range, replicated, shard_packs
+from vlp_jax.data.streams import Cursor, PackPlan, PackStream, Task
+from vlp_jax.data.user_examples import ExampleTask
+from vlp_jax.iterators import THREADS, load_ahead
+from vlp_jax.nn.parameters import Params
+from vlp_jax.nn.replicas import Program, Replicas
 from vlp_jax.train.recipe import Loss, Outcome, PackPredictions, PredictionTable, Runner
 
 PerExample = Callable[[Params, Pack], jax.Array]  # gives a row for each of a pack's examples
@@ -28,32 +29,47 @@ class PackRunner:
 
     mesh: Mesh
     check_stop: Callable[[], None] = lambda: None
-    params: Params = dataclasses.field(default_factory=dict)
+    replicas: Replicas | None = None
     step: int = 0
     offer: Callable[[PredictionTable], None] = lambda table: None
     keep: Callable[[str, str], None] = lambda name, text: None
-    _programs: dict[str, Callable[[Params, Pack], Any]] = dataclasses.field(default_factory=dict)
+    _programs: dict[str, Program] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def local(cls, weights: Mapping[str, Any]) -> "PackRunner":
+        """Return a runner for a predictor. It uses this process's devices, and for a single pack only the first."""
+        replicas = Replicas(weights)
+        return cls(replicas.mesh, replicas=replicas)
 
     def map(self, name: str, function: Callable[[Params, Pack], Any], task: Task) -> Iterator[tuple[PackPlan, Any]]:
         """Yield each pack's plan and result. A process loads only its own devices' packs, and gets all results."""
+        assert self.replicas, "The runner has no weights."
         if name not in self._programs:
-            self._programs[name] = self._compiled(name, function)
+            self._programs[name] = Program(f"evaluate_{name}", function)
+        with contextlib.closing(self.packs(name, task)) as packs:
+            yield from self.replicas.map(self._programs[name], packs)
+
+    def packs(self, name: str, task: Task) -> Generator[tuple[PackPlan, Pack], None, None]:
+        """Yield a task's packs with their plans, in order. Another process's packs are left empty.
+
+        Threads load them ahead. Worker processes would take longer to start than most evaluations take to load.
+        """
         stream = PackStream(task, name, _SEED)
-        local = local_pack_range(self.mesh.size, self.mesh)
-        planned = ((cursor, stream.plan(cursor)) for cursor in stream.first_epoch())
-        running: list[tuple[PackPlan, Any, int]] = []
-        while True:  # Each group of packs loads while the group before it runs.
-            self.check_stop()
-            group = list(itertools.islice(planned, self.mesh.size))
-            results = None
-            if group:
-                packs = [stream.load(cursor, plan) for cursor, plan in group[local.start : local.stop]]
-                results = self._programs[name](self.params, shard_packs(packs or [stream.empty], self.mesh))
-            for plan, earlier, row in running:
-                yield plan, jax.tree.map(lambda rows, row=row: np.asarray(rows)[row], earlier)
-            if not group:
-                return
-            running = [(plan, results, row) for row, (_, plan) in enumerate(group)]
+        is_local = [device.process_index == jax.process_index() for device in self.mesh.devices.flat]
+        planned = ((number, cursor, stream.plan(cursor)) for number, cursor in enumerate(stream.first_epoch()))
+
+        def load(item: tuple[int, Cursor, PackPlan]) -> tuple[PackPlan, Pack]:
+            number, cursor, plan = item
+            return plan, stream.load(cursor, plan) if is_local[number % len(is_local)] else stream.empty
+
+        # This thread loads the first pack. That opens the task's files once, and a single query needs no other thread.
+        # It loads all packs of a user's own examples, whose code may not be safe for threads.
+        first = map(load, itertools.islice(planned, None if isinstance(task, ExampleTask) else 1))
+        with contextlib.closing(load_ahead(load, planned, ahead=THREADS)) as rest:
+            for number, loaded in enumerate(itertools.chain(first, rest)):
+                if number % self.mesh.size == 0:
+                    self.check_stop()
+                yield loaded
 
     def outcome(
         self, name: str, loss: Loss, task: Task, predictions: PackPredictions | None = None
@@ -77,16 +93,7 @@ class PackRunner:
 
     def using(self, weights: Mapping[str, Any], step: int = 0) -> "PackRunner":
         """Return a runner with these weights. Sliced ones are gathered here, once for all packs."""
-        return dataclasses.replace(self, params=put_on_devices(weights, replicated(self.mesh)), step=step)
-
-    def _compiled(self, name: str, function: Callable[[Params, Pack], Any]) -> Callable[[Params, Pack], Any]:
-        def on_device(params: Params, packs: Pack) -> Any:
-            pack = jax.tree.map(lambda rows: rows[0], packs)
-            return jax.tree.map(lambda array: array[None], function(params, pack))
-
-        on_device.__name__ = f"evaluate_{name}"
-        sharded = jax.shard_map(on_device, mesh=self.mesh, in_specs=(P(), P(AXIS)), out_specs=P(AXIS))
-        return jax.jit(sharded, out_shardings=replicated(self.mesh) if hosts.several() else None)
+        return dataclasses.replace(self, replicas=Replicas(weights, self.mesh), step=step)
 
 
 def add_outcomes(first: Outcome, second: Outcome) -> Outcome:

@@ -129,8 +129,10 @@ def test_cached_states_give_the_vectors_of_the_whole_towers(opened, kind, layer)
 
 def test_the_cache_serves_other_runs_but_not_other_weights_or_pictures(opened, make_pictures, monkeypatch, tmp_path):
     monkeypatch.setenv("VLP_JAX_CACHE", str(tmp_path))
-    encoded, pictures = [], ClipEncoder.pictures
-    monkeypatch.setattr(ClipEncoder, "pictures", lambda self, batch: encoded.extend(batch) or pictures(self, batch))
+    encoded, pictures = [], ClipEncoder.stream_pictures
+    monkeypatch.setattr(
+        ClipEncoder, "stream_pictures", lambda self, rows: pictures(self, (encoded.append(row) or row for row in rows))
+    )
 
     def pictures_encoded(shift=0, **overrides):
         encoded.clear()

@@ -110,9 +110,16 @@ def test_cached_states_give_the_vectors_of_the_whole_towers(opened, kind, layers
 def test_each_frame_and_text_is_encoded_once_for_all_runs(opened, monkeypatch, tmp_path):
     monkeypatch.setenv("VLP_JAX_CACHE", str(tmp_path))
     encoded = {"pictures": [], "texts": []}
-    for name, rows in encoded.items():
-        encode = getattr(ClipEncoder, name)
-        monkeypatch.setattr(ClipEncoder, name, lambda self, batch, r=rows, e=encode: r.extend(batch) or e(self, batch))
+
+    def pictures(self, pixels, real=ClipEncoder.stream_pictures):
+        return real(self, (encoded["pictures"].append(picture) or picture for picture in pixels))
+
+    def texts(self, ids, size, real=ClipEncoder.stream_texts):
+        encoded["texts"].extend(ids)
+        return real(self, ids, size)
+
+    monkeypatch.setattr(ClipEncoder, "stream_pictures", pictures)
+    monkeypatch.setattr(ClipEncoder, "stream_texts", texts)
     for layers in (0, 1):
         recipe, model = opened("siglip", **{"model.temporal_layers": layers, "model.frames": 3})
         inputs = recipe.sources()[0].task.inputs

@@ -1,8 +1,8 @@
-"""CLIP's or SigLIP's towers with their weights, run on one device in batches of few shapes."""
+"""CLIP's or SigLIP's towers with their weights, run on all local devices in batches of few shapes."""
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from vlp_jax.backbones.clip.config import ClipConfig
 from vlp_jax.backbones.clip.model import Clip, TowerState
 from vlp_jax.data.packing import pad, round_up
 from vlp_jax.nn.parameters import Params, variables
+from vlp_jax.nn.replicas import Program, Replicas
 from vlp_jax.weights.tables import Weights
 
 WORDS = "text/stem/words"
@@ -22,7 +23,7 @@ _TEXT_LENGTH_STEP = 16
 class ClipEncoder:
     """The towers of a CLIP or SigLIP, for inference.
 
-    A tower goes to the device when it is first used. The word table never does: a text takes its own rows from it.
+    A tower goes to the devices when it is first used. The word table never does: a text takes its own rows from it.
     With `stops`, each tower runs only so many layers and returns its states there. It then needs only their weights.
     """
 
@@ -30,15 +31,17 @@ class ClipEncoder:
         self, config: ClipConfig, weights: Weights, dtype: DTypeLike, stops: Mapping[str, int] | None = None
     ) -> None:
         on_cpu = jax.default_backend() == "cpu"
-        self.pictures_at_once = 2 if on_cpu else 128  # A CPU is quickest while the activations stay in its cache.
+        # These are one device's batches. A CPU is quickest while the activations stay in its cache.
+        self.pictures_at_once = 2 if on_cpu else 128
         self.texts_at_once = 8 if on_cpu else 256
         self._config = config
         self._weights = weights
         self._model = Clip(config, dtype)
         self._stops = stops or {}
-        self._params = functools.cache(self._on_device)
-        self._run = jax.jit(self._tower, static_argnums=0)
-        self._run_cells = jax.jit(self._cells, static_argnums=0)
+        self._replicas = functools.cache(self._replicas_of)
+        self._picture_program = Program("encode_pictures", lambda params, pixels: self._tower("image", params, pixels))
+        self._text_program = Program("encode_texts", lambda params, batch: self._tower("text", params, *batch))
+        self._cell_program = functools.cache(lambda side: Program("encode_cells", functools.partial(self._cells, side)))
 
     @property
     def scale(self) -> float:
@@ -52,43 +55,44 @@ class ClipEncoder:
 
     def pictures(self, pixels_NHWC: np.ndarray) -> np.ndarray:
         """Return the float32 feature of each uint8 picture from `fit_picture`. Its length is not 1."""
-
-        def run(pixels_BHWC: np.ndarray) -> jax.Array:
-            return self._run("image", self._params("image"), pixels_BHWC, None)
-
-        return self._in_batches(run, pixels_NHWC, self.pictures_at_once)
-
-    def cells(self, pixels_NHWC: np.ndarray, side: int) -> np.ndarray:
-        """Return [N, 1 + side², width]: each picture's feature, and then that of each of its `cell_windows`."""
-
-        def run(pixels_BHWC: np.ndarray) -> jax.Array:
-            return self._run_cells(side, self._params("image"), pixels_BHWC)
-
-        return self._in_batches(run, pixels_NHWC, self.pictures_at_once)
+        return self._stacked(self.stream_pictures(pixels_NHWC))
 
     def texts(self, ids_NL: np.ndarray) -> np.ndarray:
-        """Return the float32 feature of each row from `token_rows`. Its length is not 1."""
+        """Return the float32 feature of each row from `token_rows`. A single one, as a query is, gets no padding."""
+        return self._stacked(self.stream_texts(ids_NL, 1 if len(ids_NL) == 1 else self.texts_at_once))
 
-        def run(ids_BL: np.ndarray) -> jax.Array:
-            if not self._config.siglip and not self._stops:  # Nothing after CLIP's end mark is read.
-                ids_BL = ids_BL[:, : round_up(1 + int(ids_BL.argmax(1).max()), _TEXT_LENGTH_STEP)]
-            return self._run("text", self._params("text"), ids_BL, self._weights[WORDS][ids_BL])
+    def stream_pictures(self, pixels: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        """Yield what `pictures` returns, reading the next pictures while the devices work."""
+        pad_single = bool(self._stops)  # A cache's last row must not change if its filling is resumed just there.
+        replicas = self._replicas("image")
+        return replicas.map_rows(self._picture_program, pixels, self.pictures_at_once, pad_single=pad_single)
 
-        return self._in_batches(run, ids_NL, self.texts_at_once)
+    def stream_cells(self, pixels: Iterable[np.ndarray], side: int) -> Iterator[np.ndarray]:
+        """Yield [1 + side², width] for each picture: its feature, and then that of each of its `cell_windows`."""
+        return self._replicas("image").map_rows(self._cell_program(side), pixels, self.pictures_at_once)
 
-    def _in_batches(self, run: Callable[[np.ndarray], jax.Array], inputs: np.ndarray, size: int) -> np.ndarray:
-        """Run on batches of one size. A single input, such as a query, has a program of its own."""
-        if not len(inputs):
-            return np.zeros((0, self._config.embed_width), np.float32)
-        size = 1 if len(inputs) == 1 else size
-        results = [run(pad(inputs[start : start + size], size, inputs.dtype)) for start in range(0, len(inputs), size)]
-        return np.concatenate([np.asarray(result) for result in results])[: len(inputs)]
+    def stream_texts(self, ids_NL: np.ndarray, size: int) -> Iterator[np.ndarray]:
+        """Yield what `texts` returns, from batches of `size`."""
 
-    def _on_device(self, tower: str) -> Params:
+        def batches() -> Iterator[tuple[int, tuple[np.ndarray, np.ndarray]]]:
+            for start in range(0, len(ids_NL), size):
+                ids_BL = pad(ids_NL[start : start + size], size, ids_NL.dtype)
+                if not self._config.siglip and not self._stops:  # Nothing after CLIP's end mark is read.
+                    ids_BL = ids_BL[:, : round_up(1 + int(ids_BL.argmax(1).max()), _TEXT_LENGTH_STEP)]
+                yield start, (ids_BL, self._weights[WORDS][ids_BL])
+
+        for start, features in self._replicas("text").map(self._text_program, batches()):
+            yield from features[: len(ids_NL) - start]
+
+    def _stacked(self, features: Iterable[np.ndarray]) -> np.ndarray:
+        rows = list(features)
+        return np.stack(rows) if rows else np.zeros((0, self._config.embed_width), np.float32)
+
+    def _replicas_of(self, tower: str) -> Replicas:
         paths = [path for path in self._weights if path.startswith(f"{tower}/") and path != WORDS]
-        return jax.device_put({path: self._weights[path] for path in paths})
+        return Replicas({path: self._weights[path] for path in paths})
 
-    def _tower(self, tower: str, params: Params, inputs: jax.Array, words_BLD: jax.Array | None) -> jax.Array:
+    def _tower(self, tower: str, params: Params, inputs: jax.Array, words_BLD: jax.Array | None = None) -> jax.Array:
         model = self._model.bind(variables(params))
         start = (
             model.picture_input(inputs) if words_BLD is None else TowerState(words_BLD, model.text_input(inputs).read_B)

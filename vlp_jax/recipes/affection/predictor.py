@@ -15,7 +15,7 @@ from vlp_jax.data.idioms.idiom import CLASSES, Context, Idiom, tokenised, use_ar
 from vlp_jax.data.idioms.reading import NamedContext, checked_idiom, clean_text, find_context, read_uses
 from vlp_jax.data.packing import PackShape, Rows
 from vlp_jax.errors import UserError, some
-from vlp_jax.inference.batching import Buckets, batched
+from vlp_jax.inference.batching import Buckets
 from vlp_jax.inference.predictor import (
     ENCODING,
     TEXT,
@@ -28,6 +28,8 @@ from vlp_jax.inference.predictor import (
     checked_list,
     require_tokenizer,
 )
+from vlp_jax.iterators import batched
+from vlp_jax.nn.replicas import for_all_devices
 from vlp_jax.precision import activation_dtype
 from vlp_jax.recipes.affection.evaluation import predict_examples
 from vlp_jax.recipes.affection.model import Affection
@@ -124,7 +126,7 @@ class IdiomModel(Predictor):
         for file in files:
             uses += read_uses(Path(file).expanduser(), request[ENCODING], self.reads_context)
         yield from self.predict(idioms, contexts or None)
-        for batch in batched(uses, _USES_AT_ONCE):
+        for batch in batched(uses, for_all_devices(_USES_AT_ONCE)):
             yield from self._feelings(batch)
 
     def _use(self, idiom: str, context: str | None, place: str) -> NamedContext:

@@ -12,10 +12,10 @@ from vlp_jax.data.captions.pictures import Pictures
 from vlp_jax.data.packing import Pack, pad
 from vlp_jax.data.texts import equal_text_index, final_mark_ids
 from vlp_jax.errors import UserError
+from vlp_jax.iterators import load_ahead
 from vlp_jax.metrics.relevance import Relevance
 from vlp_jax.pixeltext.crops import random_box
 from vlp_jax.pixeltext.inputs import TowerInputs, tokenised
-from vlp_jax.prepare.build import load_ahead
 from vlp_jax.prepare.images import image_or_reason
 from vlp_jax.recipes.clip.settings import PictureData
 from vlp_jax.weights.folder import ClipTokenizer

@@ -1,5 +1,6 @@
 """CLIP or SigLIP in use: vectors, zero-shot classification, and an index of photos, videos or a data set."""
 
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -16,7 +17,6 @@ from vlp_jax.backbones.clip.siglip import SIGLIP
 from vlp_jax.backbones.clip.weights import CLIP
 from vlp_jax.console import log
 from vlp_jax.errors import UserError
-from vlp_jax.inference.batching import map_readable
 from vlp_jax.inference.clips import Clip
 from vlp_jax.inference.pictures import PictureSetSource, names_picture_set
 from vlp_jax.inference.predictor import SPLIT, Request, ResultRow, checked_list
@@ -29,10 +29,10 @@ from vlp_jax.inference.sources import (
     Source,
 )
 from vlp_jax.inference.video import PLOT, WINDOW, VideoModel
+from vlp_jax.iterators import batched, load_ahead, map_arrays
 from vlp_jax.metrics.retrieval import unit_vectors
 from vlp_jax.nn.layers import unit_length
 from vlp_jax.precision import activation_dtype
-from vlp_jax.prepare.build import load_ahead
 from vlp_jax.prepare.images import image_or_reason, upright_rgb
 from vlp_jax.prepare.input_files import File
 from vlp_jax.recipes.clip.media import MEDIA, NamedMedia, is_clip
@@ -62,7 +62,6 @@ class ClipModel(VideoModel):
         self.seconds = _SECONDS
         self.scale = self._encoder.scale
         self.bias = self._encoder.bias
-        self._frames_at_once = self._encoder.pictures_at_once
         self._pooling = jax.tree_util.Partial(_mean_direction)
 
     # Vectors.
@@ -98,6 +97,13 @@ class ClipModel(VideoModel):
         features_ND = self._encoder.pictures(frames_BTHWC.reshape(-1, *frames_BTHWC.shape[2:]))
         return features_ND.reshape(*frames_BTHWC.shape[:2], -1)
 
+    def _stream_frames(self, frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        return self._encoder.stream_pictures(frames)
+
+    def _stream_clips(self, clips: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        features = self._stream_frames(itertools.chain.from_iterable(clips))
+        return (unit_vectors(np.mean(features_TD, axis=0)) for features_TD in batched(features, self.frames))
+
     def _stream_pictures(
         self, keys: Sequence[_Key], picture: Callable[[_Key], File | Image.Image]
     ) -> Iterator[tuple[_Key, np.ndarray | str]]:
@@ -105,12 +111,9 @@ class ClipModel(VideoModel):
 
         Threads decode and resize the pictures ahead of the network. The vectors come in order.
         """
-
-        def vectors(pixels_BHWC: np.ndarray) -> np.ndarray:
-            return unit_vectors(self._encoder.pictures(pixels_BHWC))
-
         pixels = load_ahead(lambda key: _pixels_or_reason(picture(key), self.config), keys)
-        return map_readable(vectors, zip(keys, pixels, strict=True), self._frames_at_once)
+        keyed = zip(keys, pixels, strict=True)
+        return map_arrays(lambda readable: map(unit_vectors, self._encoder.stream_pictures(readable)), keyed)
 
     # Indexing.
 

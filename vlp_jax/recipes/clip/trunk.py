@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
+from PIL import Image
 
 from vlp_jax.backbones.clip.model import Clip, TowerState
 from vlp_jax.backbones.clip.siglip import SIGLIP
@@ -78,6 +79,9 @@ class ClipTrunk(PixelTrunk):
 
     def picture_loader(self, images: Iterable[Photo]) -> tuple[RowLoader, int]:
         photos = checked_list(images, Photo, "image", "a path or a Pillow image")
+        for photo in photos:
+            if isinstance(photo, Image.Image):
+                photo.load()  # Here, because two threads must not load one image.
 
         def load(numbers: np.ndarray, capacity: int) -> Pack:
             return {"pixels": pad([read_pixels(photos[number], self.config) for number in numbers], capacity, np.uint8)}

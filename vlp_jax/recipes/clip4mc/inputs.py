@@ -14,9 +14,9 @@ from vlp_jax.data.packing import Pack, pad
 from vlp_jax.data.texts import equal_text_index, final_mark_ids
 from vlp_jax.data.tokenizers.clip_pairs import ClipPairs
 from vlp_jax.errors import UserError
+from vlp_jax.iterators import load_ahead
 from vlp_jax.metrics.relevance import Relevance
 from vlp_jax.pixeltext.inputs import TowerInputs, distinct_texts, tokenised
-from vlp_jax.prepare.build import load_ahead
 from vlp_jax.weights.folder import ClipTokenizer
 
 

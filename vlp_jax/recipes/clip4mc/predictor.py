@@ -1,7 +1,7 @@
 """CLIP4MC or MineCLIP in use. `VideoModel` makes scores, rewards and an index of what this file computes."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,8 @@ from vlp_jax.data.clips.clip_set import Clips, ClipSet
 from vlp_jax.data.packing import pad
 from vlp_jax.inference.batching import Buckets
 from vlp_jax.inference.video import TEXTS_AT_ONCE, VideoModel
-from vlp_jax.nn.parameters import variables
+from vlp_jax.nn.parameters import Params, variables
+from vlp_jax.nn.replicas import Program, Replicas
 from vlp_jax.precision import activation_dtype
 from vlp_jax.recipes.clip4mc.inputs import checked_tokens
 from vlp_jax.recipes.clip4mc.model import Clip4mc
@@ -30,15 +31,31 @@ class Clip4mcModel(VideoModel):
     def __init__(self, name: str, model: Model) -> None:
         super().__init__(name, model)
         self.width = self.config.embed_width
-        self.frames = self._frames_at_once = self.config.frames
+        self.frames = self.config.frames
         self.frame_size = self.config.image_size
         self.seconds = self.config.seconds
         self.scale = float(np.exp(model.weights["logit_scale"]).item())
         self.bias = float(model.weights["logit_bias"].item()) if self.config.siglip else 0.0
         module = Clip4mc(self.config, activation_dtype("auto"))
-        on_device: Any = jax.device_put(variables(model.weights))
+        self._replicas = Replicas(model.weights)
+        on_device: Any = variables(self._replicas.on_first)
         self._apply = functools.partial(jax.jit(module.apply, static_argnames="method"), on_device)
         self._pooling = jax.tree_util.Partial(functools.partial(module.apply, method="video_vectors"), on_device)
+
+        def frame_features(params: Params, frames_THWC: jax.Array) -> jax.Array:
+            return module.bind(variables(params)).frame_features(frames_THWC[None])[0]
+
+        def clip_vector(params: Params, frames_THWC: jax.Array) -> jax.Array:
+            return module.bind(variables(params)).video_vectors(frame_features(params, frames_THWC)[None])[0]
+
+        self._frame_program = Program("encode_frames", frame_features)
+        self._clip_program = Program("encode_clip", clip_vector)
+
+    def _stream_frames(self, frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        return self._replicas.map_rows(self._frame_program, frames, self.frames, pad_single=True)
+
+    def _stream_clips(self, clips: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        return (vector_D for _, vector_D in self._replicas.map(self._clip_program, enumerate(clips)))
 
     def _frame_features(self, frames_BTHWC: np.ndarray) -> jax.Array:
         return self._apply(frames_BTHWC, method="frame_features")

@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import itertools
-import threading
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from vlp_jax.data.coverage import TextPurpose, require_coverage, sampled_texts, 
 from vlp_jax.data.formats.paths import files_below
 from vlp_jax.data.regions import Regions
 from vlp_jax.errors import UserError
-from vlp_jax.inference.batching import InMemoryPairs, batched
+from vlp_jax.inference.batching import InMemoryPairs
 from vlp_jax.inference.indexing import DualEncoder
 from vlp_jax.inference.regions import Picture, RetrievalPredictor, is_feature_file, open_data_set
 from vlp_jax.inference.sources import (
@@ -29,8 +28,9 @@ from vlp_jax.inference.sources import (
     location_of,
 )
 from vlp_jax.inference.storage import ALL_REGIONS, IndexedSplit, SourceInfo
+from vlp_jax.iterators import batched, load_ahead
+from vlp_jax.nn.replicas import for_all_devices
 from vlp_jax.precision import activation_dtype
-from vlp_jax.prepare.build import load_ahead
 from vlp_jax.prepare.extractor import extractor_for
 from vlp_jax.recipes.lightningdot.model import TwoTowers
 from vlp_jax.recipes.lightningdot.weights import LIGHTNINGDOT
@@ -98,7 +98,7 @@ class Retriever(RetrievalPredictor, DualEncoder):
 
         if not self._features.from_photos:
             self._require_own_features(folder, (read(part) for part in parts))
-        for batch in batched(extractor.stream(readable()), _FILES_AT_ONCE):
+        for batch in batched(extractor.stream(readable()), for_all_devices(_FILES_AT_ONCE)):
             records = [_for_re_ranking(regions).encode() for _, regions in batch]
             vectors_ND = self.embed_images(map(Regions.decode, records))  # They are rounded, as in a data set.
             for (position, _), vector_D, record in zip(batch, vectors_ND, records, strict=True):
@@ -121,7 +121,7 @@ class Retriever(RetrievalPredictor, DualEncoder):
         return vectors.reshape(-1, self.width)  # An empty result has the width too.
 
     def _stream_pieces(self, texts: Iterable[Sequence[int]]) -> Iterator[np.ndarray]:
-        for batch in batched(texts, _TEXTS_AT_ONCE):
+        for batch in batched(texts, for_all_devices(_TEXTS_AT_ONCE)):
             yield from self._embed("text", InMemoryPairs(pieces=batch))
 
 
@@ -141,7 +141,6 @@ class _CorpusSource(Source):
             whole = corpus.pairs(name, model.tokenizer, ALL_REGIONS)
             region_splits.append(IndexedSplit(name, len(whole.region_counts), whole.fingerprint))
         self._starts = np.cumsum([0, *(split.images for split in region_splits)])
-        self._reading = threading.Lock()  # The originals' files are read through one handle each.
         self.names = [name for pairs in self._splits for name in pairs.image_names()]
         self.info = SourceInfo(
             location_of(request.source),
@@ -159,8 +158,7 @@ class _CorpusSource(Source):
 
     def digest(self, number: int) -> str:
         pairs, image = self._place(number)
-        with self._reading:
-            regions = pairs.regions(image, class_probs=False)
+        regions = pairs.regions(image, class_probs=False)
         return hashlib.sha256(regions.features_RD.tobytes() + regions.geometry_R7.tobytes()).hexdigest()
 
     def encode(self, parts: Sequence[Part]) -> Iterator[Encoded]:

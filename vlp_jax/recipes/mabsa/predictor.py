@@ -25,7 +25,7 @@ from vlp_jax.data.posts.post import REGIONS, Post, Posts, Span, word_spans
 from vlp_jax.data.posts.reading import picture_files, read_posts
 from vlp_jax.data.regions import Regions
 from vlp_jax.errors import UserError
-from vlp_jax.inference.batching import Buckets, batched
+from vlp_jax.inference.batching import Buckets
 from vlp_jax.inference.predictor import (
     ENCODING,
     SPLIT,
@@ -39,7 +39,9 @@ from vlp_jax.inference.predictor import (
     checked_options,
     checked_texts,
 )
-from vlp_jax.inference.regions import Picture, RegionPredictor, UnreadablePictureError, is_feature_file
+from vlp_jax.inference.regions import Picture, RegionPredictor, is_feature_file
+from vlp_jax.iterators import batched
+from vlp_jax.nn.replicas import for_all_devices
 from vlp_jax.precision import activation_dtype
 from vlp_jax.recipes.mabsa.evaluation import DecodingTask, decode, spans_of
 from vlp_jax.recipes.mabsa.examples import PostInputs, image_slots
@@ -122,7 +124,7 @@ class AspectModel(RegionPredictor):
             options["constrained"] = False
         if judging and options:
             raise UserError("Given aspects are judged without a search. Remove --num-beams and --unconstrained.")
-        for batch in batched(_RequestedPosts(self, request, judging), _POSTS_AT_ONCE):
+        for batch in batched(_RequestedPosts(self, request, judging), for_all_devices(_POSTS_AT_ONCE)):
             posts, images = zip(*batch, strict=True)
             unlabelled = [post.name for post in posts if post.aspects is None]
             if judging and unlabelled:
@@ -362,7 +364,7 @@ class _RequestedPosts:
             )
         if missing := [post.image for post, file in zip(posts, files, strict=True) if post.image and not file]:
             log.warning(f"{len(missing):,} posts are read without their photos, such as {missing[0]}. See --images.")
-        return ((post, self._read_image(post, file)) for post, file in zip(posts, files, strict=True))
+        return self._with_images(posts, files)
 
     def _posts_in_data_set(self, source: str) -> Iterator[_PostWithImage]:
         if self._folder:
@@ -398,15 +400,15 @@ class _RequestedPosts:
             return [folder.file(post.image) if post.image and folder.has(post.image) else None for post in posts]
         return picture_files(posts, path, self._folder)
 
-    def _read_image(self, post: Post, file: Path | None) -> Picture | None:
-        """Decode a post's photo. A bad one does not stop its file of posts."""
-        if file is None or is_feature_file(file):
-            return file
-        try:
-            return self._model.read_photo(file)
-        except UnreadablePictureError as error:
-            log.warning(f"Post {post.name} is read without {file}: {error.__cause__}.")
-            return None
+    def _with_images(self, posts: Sequence[Post], files: Sequence[Path | None]) -> Iterator[_PostWithImage]:
+        """Yield each post with its decoded photo or its npz file. A bad photo does not stop its file of posts."""
+        photos = self._model.read_photos([file for file in files if file and not is_feature_file(file)])
+        for post, file in zip(posts, files, strict=True):
+            image = next(photos) if file and not is_feature_file(file) else file
+            if isinstance(image, str):
+                log.warning(f"Post {post.name} is read without {file}: {image}.")
+                image = None
+            yield post, image
 
 
 def _stored_posts(posts: Posts, *, with_images: bool) -> Iterator[_PostWithImage]:
