@@ -7,6 +7,7 @@ import pytest
 
 import vlp_jax
 from tests.made_up_clip import write_clip, write_siglip
+from vlp_jax import cli
 from vlp_jax.backbones.clip.config import DEFAULT_MODEL
 from vlp_jax.backbones.clip.encoder import ClipEncoder
 from vlp_jax.data.regions import Regions
@@ -110,6 +111,27 @@ def test_the_recorded_words_tag_a_new_photo_without_the_cache(dataset, photos, t
     stored = regions_of(dataset.split("test"))["16.png"]
     assert found.tags == stored.tags
     np.testing.assert_allclose(found.features_RD, stored.features_RD, atol=5e-3)
+
+
+def test_machines_of_unlike_precision_share_a_job_and_not_their_words(dataset, models, photos, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLP_JAX_CACHE", str(tmp_path / "cache"))
+    table = tmp_path / "captions.csv"
+    rows = [f"{n}.png,The {COLOURS[n % 6]} {THINGS[n // 2]}.,{'train' if n < 9 else 'val'}" for n in range(12)]
+    table.write_text("\n".join(["image,caption,split", *rows]))
+    command = ["prepare", str(table), f"--images={photos}", f"--detector={models['siglip']}", "--grid=2"]
+    for part, precision in (("0/2", "bfloat16"), ("1/2", "float32")):
+        monkeypatch.setenv("VLP_JAX_PRECISION", precision)
+        assert cli.main([*command, f"--out={tmp_path / 'set'}", f"--part={part}"]) == 0
+
+    mixed, wide = Dataset(tmp_path / "set"), regions_of(dataset.split("train"))
+    assert mixed.features.is_like(dataset.features)
+    errors = [
+        np.abs(regions.features_RD - wide[name].features_RD).max()
+        for split in mixed.splits.values()
+        for name, regions in regions_of(split).items()
+    ]
+    assert min(errors) < 0.005 < max(errors) < 0.1
+    assert len(list((tmp_path / "cache" / "tag-words").glob("*.rows"))) == 2
 
 
 def test_a_set_for_evaluation_takes_no_word_of_its_own_captions(prepare, dataset, models, capsys):

@@ -280,6 +280,21 @@ def test_packs_have_the_teachers_own_logits(teacher, gridded, tiny_recipe, tiny_
     np.testing.assert_allclose(found, expected, atol=0.02)
 
 
+def test_a_teacher_and_its_cache_follow_the_runs_precision_and_not_the_machine(
+    gridded, tiny_recipe, tmp_path, monkeypatch
+):
+    def taught(precision, machine, cache):
+        monkeypatch.setenv("VLP_JAX_PRECISION", machine)
+        monkeypatch.setenv("VLP_JAX_CACHE", str(tmp_path / cache))
+        recipe, _ = tiny_recipe(gridded[0] | {"teacher.model": "auto", "precision": precision}, "retrieval")
+        return first_pack(recipe)[0]["teacher_text"]
+
+    narrow = taught("bfloat16", machine="float32", cache="shared")
+    wide = taught("float32", machine="bfloat16", cache="shared")
+    assert not np.array_equal(narrow, wide)
+    np.testing.assert_array_equal(wide, taught("float32", machine="float32", cache="empty"))
+
+
 def test_auto_is_no_teacher_on_other_features(tiny_recipe):
     pack, _, _ = first_pack(tiny_recipe({"teacher.model": "auto"}, "retrieval")[0])
     assert "teacher_text" not in pack

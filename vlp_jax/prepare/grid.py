@@ -56,7 +56,8 @@ class GridDetector(Detector):
         if settings.grid > min(config.grid):
             raise UserError(f"--grid is {settings.grid}, and {name} has {min(config.grid)} patches a side. Lower it.")
         self.settings = settings
-        self._encoder = ClipEncoder(config, model.weights, activation_dtype("auto"))
+        self._dtype = activation_dtype("auto")
+        self._encoder = ClipEncoder(config, model.weights, self._dtype)
         self.images_at_once = for_all_devices(self._encoder.pictures_at_once)
         self._boxes_R4 = np.vstack([[0, 0, 1, 1], cell_windows(config, settings.grid) / np.tile(config.grid[::-1], 2)])
         self._known: dict[bytes, np.ndarray] = {}  # The features of the pictures that `learn_words` has read.
@@ -134,7 +135,7 @@ class GridDetector(Detector):
             raise UserError(f"{self.features.kind} has no tokeniser, which tagging needs. Give a folder that has it.")
         ids_WL = token_rows(tokenizer, words, self._config)
         text_weights = self._model.weights | {WORDS: self._model.weights[WORDS][np.unique(ids_WL)]}
-        inputs = (_digest(text_weights, "text/"), self._config.text, _key(ids_WL))
+        inputs = (_digest(text_weights, "text/"), self._config.text, _key(ids_WL), self._dtype.name)
         table = CachedRows("tag-words", inputs, len(words), (self._config.embed_width,), np.float32)
         size = self._encoder.texts_at_once
 

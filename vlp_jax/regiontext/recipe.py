@@ -140,7 +140,7 @@ class PairRecipe(Recipe):
 
     @functools.cached_property
     def _teacher(self) -> DualTeacher:
-        return DualTeacher(self.dual_teacher)
+        return DualTeacher(self.dual_teacher, self.settings.precision)
 
     def evaluator(self, split: str, selecting: bool) -> EvaluateSplit:
         """Return the function that scores a split of every data set. A further one's figures begin with its name."""

@@ -116,7 +116,7 @@ class ShortcutFit:
     ) -> DualTeacher | None:
         """Return the run's dual encoder. One that the user has not named must beat `maps` on validation."""
         name = dual_teacher_name(self.teacher, self.corpus.features)
-        teacher = DualTeacher(name) if name else None
+        teacher = DualTeacher(name, self.settings.precision) if name else None
         if teacher is None or self.width not in (None, teacher.width):
             return None
         split = validation_split(self.corpus.splits)

@@ -12,6 +12,7 @@ from vlp_jax.data.captions.pairs import Pairs
 from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.nn.shortcut import ShortcutConfig
+from vlp_jax.precision import activation_dtype, auto_means
 from vlp_jax.prepare.grid import image_tower_digest
 from vlp_jax.regiontext.cross import is_uniter
 from vlp_jax.regiontext.settings import OWN_TEACHER
@@ -33,11 +34,13 @@ def dual_teacher_name(setting: str, features: FeatureInfo, shortcut: ShortcutCon
 
 
 class DualTeacher:
-    """A frozen dual encoder, and its vectors for the training splits that it has been shown."""
+    """A frozen dual encoder in the run's precision, and its vectors for the training splits that it has been shown."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, precision: str) -> None:
         self.name = name
-        self._encoder = vlp_jax.search.load_dual_encoder(name)
+        with auto_means(precision):
+            self._encoder = vlp_jax.search.load_dual_encoder(name)
+        self._maker = (self._encoder.identity, activation_dtype(precision).name)
         self.width = self._encoder.width
         self._unfilled: list[tuple[CachedRows, str, Callable[[int], Iterable[np.ndarray]]]] = []
 
@@ -47,9 +50,9 @@ class DualTeacher:
         rows: dict[str, int] = {}
         text_row_N = np.array([rows.setdefault(text, len(rows)) for _, text in pairs.captions()], np.int32)
         texts = list(rows)
-        inputs = (encoder.identity, hashlib.sha256(repr(texts).encode()).hexdigest())
+        inputs = (self._maker, hashlib.sha256(repr(texts).encode()).hexdigest())
         text_table = CachedRows("teacher", inputs, len(texts), (encoder.width,), np.float32)
-        inputs = (encoder.identity, pairs.fingerprint)
+        inputs = (self._maker, pairs.fingerprint)
         image_table = CachedRows("teacher", inputs, len(pairs.region_counts), (encoder.width,), np.float32)
 
         images_from: Callable[[int], Iterable[np.ndarray]]

@@ -22,7 +22,7 @@ from vlp_jax.train.distributed import hosts
 from vlp_jax.train.distributed.mesh import replicated
 from vlp_jax.train.pack_runner import PackRunner
 from vlp_jax.train.recipe import Recipe
-from vlp_jax.train.run_plan import open_recipe, with_pack_counts
+from vlp_jax.train.run_plan import open_recipe, with_pack_counts, with_precision
 from vlp_jax.train.scorer import Scorer, final_summary, full_path
 from vlp_jax.train.settings import Settings
 from vlp_jax.train.starting import AUTO
@@ -54,6 +54,8 @@ def evaluate(recipe_type: type[Recipe], settings: Settings, folder: Path, mesh: 
     with ownership.occupy(folder, recipe_type.report_files) if is_main else contextlib.nullcontext():
         model = _load(subject, recipe_type, settings, folder)
         settings = _as_trained(with_pack_counts(settings), subject, model)
+        # In the run's own precision, its checkpoints repeat the scores that it recorded.
+        settings = with_precision(settings, None if subject.step is None else storage.latest_progress(folder))
         settings, recipe = open_recipe(recipe_type, settings, model.card)
         split = settings.eval_split
         recipe.check_inputs([split], training=False)

@@ -59,6 +59,7 @@ def make_plan(recipe_type: type[Recipe], settings: Settings, workdir: Path, mesh
     logs.require_wandb_extra(settings)
     settings = _without_choosing_on_test(with_pack_counts(settings))
     earlier = _saved_progress(workdir)
+    settings = with_precision(settings, earlier)
     if settings.eval_split != "val" and not (earlier and earlier.settings.get("data.held_out")):
         settings = with_setting(settings, "data.held_out", 0.0)  # Nothing would be scored on it.
     if earlier:
@@ -115,7 +116,31 @@ def make_plan(recipe_type: type[Recipe], settings: Settings, workdir: Path, mesh
 def _saved_progress(workdir: Path) -> Progress | None:
     hosts.once(lambda: storage.require_mounted(workdir))
     done = hosts.once(lambda: storage.last_whole_step(workdir))
-    return storage.read_progress(workdir, done) if done else None
+    if not done:
+        return None
+    progress = storage.read_progress(workdir, done)
+    # The next checkpoint then records a type, even if this one has auto.
+    return dataclasses.replace(progress, settings=progress.settings | {"precision": _precision_of(progress)})
+
+
+def with_precision(settings: Settings, run: Progress | None) -> Settings:
+    """Turn `precision=auto` into a type: that of the saved `run`, or else one that suits every process's hardware."""
+    if settings.precision != "auto":
+        return settings
+    choices = hosts.all_gather(activation_dtype("auto").name)
+    usual = "float32" if "float32" in choices else "bfloat16"
+    chosen = _precision_of(run) if run else usual
+    if chosen != usual:
+        log.info(f"The run keeps its precision, {chosen}. A new one would take {usual} here.")
+    return with_setting(settings, "precision", chosen)
+
+
+def _precision_of(run: Progress) -> str:
+    """Return the precision of a saved run. The releases that recorded auto meant float32 by it on every CPU."""
+    recorded = run.settings["precision"]
+    if recorded != "auto":
+        return recorded
+    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
 
 
 def _require_same_inputs(start: Model, data: dict[str, Any]) -> None:
@@ -203,7 +228,7 @@ def _log_plan(plan: RunPlan, mesh: Mesh) -> None:
     device = f"{mesh.size} x {mesh.devices.flat[0].device_kind}"
     if hosts.several():
         device += f" in {jax.process_count()} processes"
-    log.info(f"Model: {total:,} parameters, {trained:,} trained, in {activation_dtype(settings.precision)} on {device}")
+    log.info(f"Model: {total:,} parameters, {trained:,} trained, in {settings.precision} on {device}")
     log.info(
         f"Plan: {settings.steps:,} steps of about {settings.examples_per_pack * settings.packs_per_step:,} examples "
         f"in {settings.packs_per_step} pack(s), {settings.steps / plan.steps_per_epoch:.2f} epochs"

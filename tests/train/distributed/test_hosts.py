@@ -150,6 +150,16 @@ def test_a_host_that_falls_silent_ends_the_other(flags, tmp_path, victim):
         assert both[1 - victim].returncode not in (0, 143)
 
 
+def test_hosts_with_unlike_cpus_agree_on_float32(flags, alone, tmp_path):
+    def unlike(number):
+        return slurm(number) | {"VLP_JAX_PRECISION": ["bfloat16", "float32"][number]}
+
+    with two_hosts(flags("oscar_caption", tmp_path), 1, unlike) as both:
+        for process in both:
+            finish(process)
+    assert_close(tmp_path, alone("oscar_caption"))
+
+
 def test_processes_with_other_settings_are_refused(flags, tmp_path):
     (tmp_path / "mine.py").write_text(
         "import os\nfrom configs import pretrain\n"

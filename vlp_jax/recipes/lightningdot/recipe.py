@@ -17,7 +17,7 @@ from vlp_jax.data.splits import validation_split
 from vlp_jax.data.streams import Source
 from vlp_jax.errors import UserError
 from vlp_jax.metrics.tables import Scores, recall_table
-from vlp_jax.precision import activation_dtype
+from vlp_jax.precision import activation_dtype, auto_means
 from vlp_jax.recipes.lightningdot.evaluation import Reranking, retrieval_figures
 from vlp_jax.recipes.lightningdot.model import TwoTowerConfig, TwoTowers
 from vlp_jax.recipes.lightningdot.objectives import ContrastiveMatching, Distiller
@@ -114,7 +114,8 @@ class TwoTowerRecipe(PairRecipe):
     def _reranking(self) -> Reranking:
         """The re-ranker, with the main data set's validation split if its weight is to be fitted."""
         options = self.settings.rerank
-        reranker = vlp_jax.search.load_reranker(options.model, self.tokenizer)
+        with auto_means(self.settings.precision):
+            reranker = vlp_jax.search.load_reranker(options.model, self.tokenizer)
         validation = None
         if options.weight is None and (split := validation_split(self.splits())):
             data = self.evaluation_data(split)[self.settings.data.name]
