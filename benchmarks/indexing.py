@@ -2,9 +2,11 @@
 
 import itertools
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from benchmarks.against_float32 import Side, compare_sides
 from benchmarks.photos import write_photos
 from benchmarks.results import summarised
 from benchmarks.script import script
@@ -12,22 +14,14 @@ from benchmarks.trial import accelerated
 from vlp_jax import search
 from vlp_jax.backbones.clip.config import DEFAULT_MODEL
 from vlp_jax.console import log
-from vlp_jax.precision import activation_dtype
+from vlp_jax.precision import activation_dtype, auto_means
 
 
 def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Path) -> dict[str, Any]:
     """Both sides decode the files. The baseline takes its best batch size, and only we write the vectors."""
-    photos = scratch / "photos"
-    paths = [str(photos / name) for name in write_photos(photos, copies=128 if accelerated() else 1)]
+    photos, paths = _write_photos(scratch)
     dtype = activation_dtype("auto").name
-    model = search.load_dual_encoder(DEFAULT_MODEL)
-    numbers = itertools.count()
-
-    def ours() -> float:
-        began = time.perf_counter()
-        if len(model.index(photos, scratch / f"index{next(numbers)}")) != len(paths):
-            raise RuntimeError("A photo could not be read.")
-        return time.perf_counter() - began
+    ours = _indexer(photos, len(paths), dtype)
 
     log.info("Compiling and warming up both sides.")
     with script(torch_python, "torch_siglip", {"model": DEFAULT_MODEL, "dtype": dtype}, scratch) as baseline:
@@ -45,3 +39,34 @@ def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Pat
             log.info(f"round {number + 1}: {rate:.2f} pictures/s against {their_rate:.2f}")
             results.append({"ratio": rate / their_rate, "per_second": rate, "baseline_per_second": their_rate})
     return summarised(results) | versions | {"unit": "pictures", "precision": dtype, "baseline_batch": best}
+
+
+def against_float32(rounds: int, scratch: Path) -> dict[str, Any]:
+    """Compare our own two precisions."""
+    photos, paths = _write_photos(scratch)
+
+    def prepare(precision: str) -> Side:
+        index = _indexer(photos, len(paths), precision)
+        return lambda number: index() / len(paths)
+
+    return compare_sides(prepare, rounds, "pictures")
+
+
+def _write_photos(scratch: Path) -> tuple[Path, list[str]]:
+    photos = scratch / "photos"
+    return photos, [str(photos / name) for name in write_photos(photos, copies=128 if accelerated() else 1)]
+
+
+def _indexer(photos: Path, count: int, precision: str) -> Callable[[], float]:
+    """Load the model, and return a function that makes a new index of the photos and returns its seconds."""
+    with auto_means(precision):
+        model = search.load_dual_encoder(DEFAULT_MODEL)
+    numbers = itertools.count()
+
+    def index() -> float:
+        began = time.perf_counter()
+        if len(model.index(photos, photos.with_name(f"{precision}-{next(numbers)}"))) != count:
+            raise RuntimeError("A photo could not be read.")
+        return time.perf_counter() - began
+
+    return index

@@ -94,7 +94,10 @@ def main() -> int:
     parser.add_argument("case", choices=CASES)
     add_options(parser)
     parser.add_argument("--gate", metavar="FILE", type=Path, help="once prepared, make it, and time when it is removed")
+    parser.add_argument("--against-float32", action="store_true", help="time bfloat16 against our own float32")
     args, rest = parser.parse_known_args()
+    if args.against_float32 and args.case not in (*AGAINST_PYTORCH, "index"):
+        parser.error(f"{args.case} does not take --against-float32. Set VLP_JAX_PRECISION, and run it twice")
     if unknown := [flag for flag in rest if not flag.startswith(_OVERRIDE) or "=" not in flag]:
         parser.error(f"{unknown[0]} is not a flag of this command. Write a setting as --config.KEY=VALUE")
     if args.case in OTHERS and (rest or args.gate):
@@ -105,21 +108,28 @@ def main() -> int:
 
 
 def _measure(args: argparse.Namespace, overrides: dict[str, str]) -> dict[str, Any]:
+    from benchmarks.against_float32 import compare_case
     from benchmarks.alternation import compare
     from benchmarks.trial import Trial
+    from vlp_jax.precision import activation_dtype
     from vlp_jax.train.distributed.mesh import tune_process
 
     tune_process()
     gpus.require_given_gpus()
     with tempfile.TemporaryDirectory() as scratch:
         asked = args.case, args.rounds, args.layers, args.torch_python, Path(scratch)
+        if args.case == "index" and args.against_float32:
+            return importlib.import_module("benchmarks.indexing").against_float32(args.rounds, Path(scratch))
         if args.case in OTHERS:
             return importlib.import_module(f"benchmarks.{OTHERS[args.case]}").measure(*asked)
         if args.case == WHOLE_RUN:
             return importlib.import_module("benchmarks.clip_small").measure(args.torch_python, Path(scratch), overrides)
         module, name = AGAINST_PYTORCH[args.case]
         kind = getattr(importlib.import_module(f"benchmarks.{module}"), name)
-        return compare(kind, Trial(*asked, not args.no_compile, overrides, args.gate))
+        trial = Trial(*asked, not args.no_compile, overrides, args.gate)
+        if args.against_float32:
+            return compare_case(kind, trial)
+        return compare(kind, trial) | {"precision": activation_dtype(overrides.get("precision", "auto")).name}
 
 
 if __name__ == "__main__":
