@@ -1,4 +1,4 @@
-"""What to tell a user whose run is out of memory, and how the host's allocator treats freed memory."""
+"""How much memory the devices have, what to tell a user whose run lacks it, and what becomes of freed memory."""
 
 import contextlib
 import ctypes
@@ -6,11 +6,18 @@ import platform
 import re
 from collections.abc import Iterator
 
+from jax.sharding import Mesh
+
 from vlp_jax.errors import UserError
 from vlp_jax.train.settings import Settings
 
 _EXHAUSTED = re.compile(r"(RESOURCE_EXHAUSTED|out of memory|bad_alloc).*", re.IGNORECASE)
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from malloc.h
+
+
+def accelerator_bytes(mesh: Mesh) -> int:
+    """Return the memory that JAX may use on one of this process's accelerators, or 0 on a CPU."""
+    return (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit", 0)
 
 
 @contextlib.contextmanager

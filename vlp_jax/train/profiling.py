@@ -128,13 +128,21 @@ class FlopMeter:
 
 
 def product_flops(program: core.Jaxpr) -> float:
-    """Return the FLOPs of a program's matrix products. A loop whose length is not fixed counts once."""
-    total = 0.0
+    """Return the FLOPs of a program's matrix products."""
+    return sum(2.0 * outputs * terms for outputs, terms in _products(program))
+
+
+def product_outputs(program: core.Jaxpr) -> int:
+    """Return how many elements a program's matrix products give in all, which is a measure of its activations."""
+    return sum(outputs for outputs, _ in _products(program))
+
+
+def _products(program: core.Jaxpr, times: int = 1) -> Iterator[tuple[int, int]]:
+    """Yield each product's count of outputs, and of the terms in each. A loop whose length is not fixed counts once."""
     for operation in program.eqns:
         if operation.primitive is jax.lax.dot_general_p:
             (summed, _), _ = operation.params["dimension_numbers"]
             left, result = (cast(Any, x.aval).shape for x in (operation.invars[0], *operation.outvars))
-            total += 2 * math.prod(result) * math.prod(left[axis] for axis in summed)
-        inner = sum(map(product_flops, core.jaxprs_in_params(operation.params)))
-        total += inner * operation.params.get("length", 1)
-    return total
+            yield times * math.prod(result), math.prod(left[axis] for axis in summed)
+        for inner in core.jaxprs_in_params(operation.params):
+            yield from _products(inner, times * operation.params.get("length", 1))

@@ -26,6 +26,7 @@ from vlp_jax.console import log
 from vlp_jax.data.packing import Pack, round_up
 from vlp_jax.nn.attention import Attend, plain_attention
 from vlp_jax.nn.parameters import Params
+from vlp_jax.train import memory
 from vlp_jax.train.distributed import hosts
 from vlp_jax.train.distributed.mesh import AXIS, WeightSharding, local_rows, pack_numbers, replicated, shard_packs
 from vlp_jax.train.extra_losses import ExtraLosses, check_objectives
@@ -34,6 +35,8 @@ from vlp_jax.train.optimizers import LossScale, make_optimizer, make_schedule, s
 from vlp_jax.train.profiling import FlopMeter
 from vlp_jax.train.recipe import Objective, Outcome, ParameterRule, Proposal, Training
 from vlp_jax.train.settings import Settings
+
+_WEIGHT_COPIES = 6  # the weights, two moments, a group's gradient, the sum of those, and room for other work
 
 
 class State(NamedTuple):
@@ -72,6 +75,7 @@ class Stepper:
         self._objectives, self._settings, self._mesh = objectives, settings, mesh
         self.layout = WeightSharding(mesh, settings.fsdp, settings.remat)
         self._attend = choose_attention(settings)
+        self._device_bytes = min(hosts.all_gather(memory.accelerator_bytes(mesh)))
         self.trainable = trainable_rules(rules, settings.optimizer)
         self._optimizer = make_optimizer(settings.optimizer, self.trainable)
         self._schedule = make_schedule(settings.optimizer, settings.steps)
@@ -142,6 +146,7 @@ class Stepper:
         scale = state.loss_scales[objective].value if state.loss_scales else jnp.float32(1)
         weights = state.params | state.fixed
         axes = {path: self.layout.axis(weight.shape) for path, weight in weights.items()}
+        spare_bytes = self._device_bytes - _WEIGHT_COPIES * optax.tree.size(weights) * jnp.float32.dtype.itemsize
         on_device = StepGradient(
             objective=self._objectives[objective],
             trainable=tuple(self.trainable),
@@ -151,6 +156,7 @@ class Stepper:
             remat=self.layout.remat,
             attend=self._attend,
             extra_losses=ExtraLosses(objective, self._settings.extra_losses),
+            spare_bytes=0 if self.layout.remat else spare_bytes,  # A run with `remat` is short of memory.
         )
         specs = self.layout.specs(weights)
         sharded = jax.shard_map(
