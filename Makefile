@@ -30,9 +30,9 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# It needs no network once `make setup baselines` has run. If you have PyTorch elsewhere: ARGS=--torch-python=PATH
-gpu-check: $(READY) $(if $(findstring --torch-python,$(ARGS)),,$(BASELINES)/.installed-bench)
-	$(BIN)/python -m benchmarks.gpu --out runs/gpu-check --torch-python=$(BASELINES)/bin/python $(ARGS)
+# It installs nothing. It uses the environments of `make setup baselines` if they exist, and otherwise python3.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),python3) -m benchmarks.gpu $(addprefix --torch-python=,$(wildcard $(BASELINES)/bin/python)) $(ARGS)
 
 baselines: $(BASELINES)/.installed-bench
 

@@ -24,7 +24,8 @@ The method in detail:
 A round of each case is as follows.
 
 - `pretrain`: a step of 88 pairs each for `itm`, `mlm`, `mrfr` and `mrckl`, weighted 4 : 2 : 1 : 1 as published. It
-  includes dropout, clipping and the optimiser, but not loading.
+  includes dropout, clipping and the optimiser, but not loading. On an accelerator a step has six such batches and one
+  update, as on each GPU of the published run.
 - `uniter_pretrain`: the same, weighted 2 : 2 : 1 : 1, with optimal transport.
 - `mabsa_pretrain`: a step of each of the five objectives. The baseline pads 32 posts, scores the vocabulary at padding
   too, and encodes twice for aspects and opinions. Our packs have 6% of padding.

@@ -93,8 +93,15 @@ def compare(kind: type[Case], trial: Trial) -> dict[str, Any]:
 
 
 def _prepare(case: Case, theirs: Baseline) -> None:
-    """Both sides compile at once. A GPU's kernels are tuned to the first sizes they see, so those must be real."""
-    calls = case.their_turn(0) if accelerated() else case.their_warm_up()
+    """Compile both sides at once.
+
+    On a GPU the baseline warms up on all its real batches. Its kernels are tuned to the first sizes that they see, and
+    a later size may need another graph.
+    """
+    if accelerated():
+        calls = [call for number in range(case.trial.rounds) for call in case.their_turn(number)]
+    else:
+        calls = case.their_warm_up()
 
     def warm_up() -> None:
         for call in calls:

@@ -126,9 +126,9 @@ def _encoder_products(encoder: BertConfig, lengths: np.ndarray, read: int, seen:
 
 
 def matmul_flops(dtype: np.dtype, compiler_options: dict[str, Any]) -> float:
-    """The best rate of a large matrix product."""
+    """Return the best rate of a large product of random matrices. A GPU is quicker on constant ones."""
     size, queued = (4096, 1) if jax.default_backend() == "cpu" else (8192, 10)
-    matrix = jnp.ones((size, size), dtype)
+    matrix = jnp.asarray(np.random.default_rng(0).standard_normal((size, size), np.float32), dtype)
     product, times = jax.jit(jnp.matmul, compiler_options=compiler_options).lower(matrix, matrix).compile(), []
     for _ in range(4):
         began = time.perf_counter()

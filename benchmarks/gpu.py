@@ -1,4 +1,4 @@
-"""Checks and benchmarks everything on a GPU, in under nine minutes and with no network."""
+"""Checks and benchmarks the GPU path within a budget of time, with no network. docs/gpu.md describes it."""
 
 import argparse
 import json
@@ -9,21 +9,28 @@ import sys
 import tempfile
 import time
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from benchmarks import run
+from benchmarks.failures import failure
+from benchmarks.gpu_report import NOT_RUN, PRETRAIN_RUNS, Report
 from benchmarks.schedule import Job, Schedule
-from benchmarks.table import Result, figure, machines, markdown, speed_table
-from vlp_jax import console, files
+from vlp_jax import console
 from vlp_jax.console import log
 from vlp_jax.errors import UserError
 
-_ROOT = Path(__file__).parent.parent
-_BUDGET_SECONDS, _REPORT_SECONDS, _LONGEST_TURN_SECONDS = 540, 15, 90
-_SLOTS, _CASE_SLOTS = 16, 3  # A check takes one slot. So five cases at a time share the cores and the device's memory.
-_FUSED = "pretrain_fused"
-_REHEARSED = ("pretrain", "mabsa_decode")
+_ROOT = Path(__file__).absolute().parent.parent
+_BUDGET_SECONDS, _REPORT_SECONDS, _LONGEST_TURN_SECONDS = 540, 15, 150
+
+# Jobs run side by side while their slots last. A check takes one, and a slot stands for about 5 GB of an H100's memory.
+_SLOTS, _REHEARSAL_SLOTS = 16, 2
+_CASE_SLOTS, _LARGE_CASE_SLOTS = 5, 9
+_LARGE_CASES = ("clip", "oscar_scst")
+
+_PRETRAIN, _FUSED, _EAGER = PRETRAIN_RUNS
+_REHEARSED = {_PRETRAIN: ["--config.packs_per_step=2", "--config.examples_per_pack=8"], "mabsa_decode": []}
 
 # Each test converts its golden's PyTorch file, and compares outputs or gradients on the device.
 _PARITY = {
@@ -40,22 +47,17 @@ _PARITY = {
     ),
 }
 _SELF_CHECK = (
-    "import sys; from vlp_jax.train.step import fused_fault; from vlp_jax.precision import activation_dtype; "
-    "sys.exit(fused_fault(activation_dtype('auto')))"
+    "from vlp_jax.train.step import fused_fault; from vlp_jax.precision import activation_dtype; "
+    "fault = fused_fault(activation_dtype('auto')); assert not fault, fault"
 )
-_TARGETS = {  # of `pretrain`, on an H100 in bfloat16
-    "ratio": ("times eager PyTorch", 3.0),
-    "compiled_ratio": ("times torch.compile", 1.3),
-    "utilisation": ("utilisation on real tokens", 0.45),
-}
 _DEMO_STEPS = 30
 
 
 def main(argv: list[str] | None = None) -> int:
-    deadline = time.monotonic() - _REPORT_SECONDS
+    began = time.monotonic()
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument(
-        "--out", metavar="DIR", type=Path, required=True, help="for the logs, the results and the report"
+        "--out", metavar="DIR", type=Path, default="runs/gpu-check", help="for the report (default: %(default)s)"
     )
     parser.add_argument(
         "--budget", metavar="S", type=int, default=_BUDGET_SECONDS, help="seconds (default: %(default)s)"
@@ -73,82 +75,104 @@ def main(argv: list[str] | None = None) -> int:
         args.layers = args.rounds = 1
     for number in (signal.SIGTERM, signal.SIGHUP):  # The jobs have process groups of their own, and must be ended.
         signal.signal(number, lambda number, _: sys.exit(128 + number))
+    deadline = began + args.budget - _REPORT_SECONDS
     passed: list[bool] = []
-    return console.run_command(lambda: passed.append(_check(args, deadline + args.budget))) or int(not passed[0])
+    return console.run_command(lambda: passed.append(_check(args, deadline))) or int(not passed[0])
 
 
 def _check(args: argparse.Namespace, deadline: float) -> bool:
-    """Whether all checks passed, no case failed, and one was measured."""
-    out = args.out.absolute()
-    variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
-    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
-    if args.rehearse:
-        variables["JAX_PLATFORMS"] = "cpu"
-    else:
-        variables["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-        _require_gpu(args.torch_python, variables)
+    """Run the parts that were asked for. Return whether all checks passed, no case failed, and one was measured."""
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        variables |= {"TMPDIR": folder, "VLP_JAX_CACHE": str(scratch / "cache")}
-        checks, cases = _checks(out, scratch, variables), _cases(args, out, scratch, variables)
-        jobs = cases[:2] + checks + cases[2:]  # The targets come first.
-        if unknown := set(args.only or ()) - {job.name for job in jobs}:
-            raise UserError(f"--only {min(unknown)} is not one of {', '.join(job.name for job in jobs)}.")
-        wanted = args.only or [
-            job.name for job in (*checks, *cases) if job in checks or not args.rehearse or job.name in _REHEARSED
-        ]
-        out.mkdir(parents=True, exist_ok=True)
-        for job in jobs:
-            if job.name in wanted or not args.only:
-                job.output.unlink(missing_ok=True)
-        slots, turn = (_CASE_SLOTS, args.budget) if args.rehearse else (_SLOTS, _LONGEST_TURN_SECONDS)
-        Schedule([job for job in jobs if job.name in wanted], slots, turn).run(deadline)
-        verdicts = {job.name: _verdict(job, scratch) for job in checks}
-    results = {job.name: case_result(job) for job in cases}
-    if args.only:
-        results, verdicts = _kept(out / "results.json", results, wanted), _kept(out / "checks.json", verdicts, wanted)
-    parts = (
-        speed_table(results),
-        f"Measured on: {machines(results.values()) or 'nothing'}. A case's compiling includes its `paused_seconds`.",
-        markdown(("Check", "Outcome"), verdicts.items()),
-        markdown(("Target on an H100", "Outcome", "Measured"), targets(results)),
-    )
-    report = "\n\n".join(parts) + "\n"
-    files.write_text(out / "results.json", json.dumps(results, indent=1) + "\n")
-    files.write_json(out / "checks.json", verdicts)
-    files.write_text(out / "report.md", report)
-    log.info(f"\n{report}")
-    faults = [one.get("error", "") for name, one in results.items() if name in wanted]
-    failed = any(text.startswith("failed") for text in faults) or (bool(faults) and all(faults))
-    return not failed and all(verdicts[name] == "passed" for name in verdicts if name in wanted)
+        variables = _variables(args, scratch)
+        checks, cases = _checks(scratch, variables), _cases(args, scratch, variables)
+        jobs = _chosen([cases[0], *checks, *cases[1:]], args)  # The most valuable come first.
+        _require_ready(args, variables, with_baseline=any(job.gate for job in jobs))
+
+        report = Report(args.out, [job.name for job in checks], [job.name for job in cases])
+        if args.only:
+            report.keep_earlier(repeated=[*args.only, _EAGER] if _PRETRAIN in args.only else args.only)
+        report.write(jobs)
+        try:
+            _run(jobs, report, args, deadline)
+        finally:
+            for job in jobs:
+                _record(job, report)
+            report.write(jobs)
+    log.info(f"\n{report.text()}\nThe report and the logs are in {args.out}.")
+
+    verdicts = [report.verdicts[job.name] for job in jobs if not job.gate]
+    faults = [report.results[job.name].get("error", "") for job in jobs if job.gate]
+    failed = any(fault.startswith("failed") for fault in faults) or (bool(faults) and all(faults))
+    return not failed and all(verdict == "passed" for verdict in verdicts)
 
 
-def _kept(path: Path, found: dict[str, Any], wanted: list[str]) -> dict[str, Any]:
-    """With what an earlier run found for the names that were not asked for."""
-    earlier = files.read_json_object(path) if path.exists() else {}
-    return {name: own if name in wanted else earlier.get(name, own) for name, own in found.items()}
+def _run(jobs: list[Job], report: Report, args: argparse.Namespace, deadline: float) -> None:
+    """Run the jobs, and write the report after each. If `pretrain`'s baseline dies, `jobs` gains a second try."""
+
+    def on_end(job: Job) -> None:
+        outcome = _record(job, report)
+        log.info(f"        {job.name}: {outcome}")
+        if job.name == _PRETRAIN and not args.no_compile and any("The baseline ended" in line for line in job.lines()):
+            # A fault of torch.compile must not cost the other two targets. Our side finds its programs in the cache.
+            command, output = [*job.command, "--no-compile"], job.output.with_stem(_EAGER)
+            jobs.append(Job(_EAGER, command, output, job.variables, job.gate, job.slots))
+            schedule.put_first(jobs[-1])
+        report.write(jobs)
+
+    slots, turn = (_REHEARSAL_SLOTS, args.budget) if args.rehearse else (_SLOTS, _LONGEST_TURN_SECONDS)
+    schedule = Schedule(jobs, slots, turn, on_end)
+    schedule.run(deadline)
 
 
-def _require_gpu(torch_python: str, variables: Mapping[str, str]) -> None:
-    """In other processes, so that this one holds none of the device's memory."""
-    probes = {
-        "JAX finds no GPU. On a machine with one, run make setup CUDA=1": [
-            sys.executable,
-            "-c",
-            "import jax; assert jax.default_backend() == 'gpu'",
-        ],
-        f"The PyTorch of {torch_python} finds no GPU. Run `make baselines`, or give --torch-python": [
-            torch_python,
-            "-c",
-            "import torch; assert torch.cuda.is_available()",
-        ],
+def _variables(args: argparse.Namespace, scratch: Path) -> dict[str, str]:
+    """Return the variables of every job. They find this checkout without its being installed."""
+    variables = {
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")])),
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONFAULTHANDLER": "1",  # A crash in a kernel's library then names our line.
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # The machine's own plugins are nothing that our tests need.
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "HF_HUB_OFFLINE": "1",
+        "TMPDIR": str(scratch),
+        "VLP_JAX_CACHE": str(scratch / "cache"),
     }
-    for fault, command in probes.items():
-        if subprocess.run(command, capture_output=True, env={**os.environ, **variables}).returncode:
-            raise UserError(f"{fault}. --rehearse runs the same flow on the CPU.")
+    if args.rehearse:
+        return variables | {"JAX_PLATFORMS": "cpu"}
+    return variables | {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
 
 
-def _checks(out: Path, scratch: Path, variables: Mapping[str, str]) -> list[Job]:
+def _chosen(jobs: list[Job], args: argparse.Namespace) -> list[Job]:
+    names = [job.name for job in jobs]
+    if unknown := set(args.only or ()) - set(names):
+        raise UserError(f"--only {min(unknown)} is not one of {', '.join(names)}.")
+    if args.only:
+        return [job for job in jobs if job.name in args.only]
+    return [job for job in jobs if not args.rehearse or not job.gate or job.name in _REHEARSED]
+
+
+def _require_ready(args: argparse.Namespace, variables: Mapping[str, str], with_baseline: bool) -> None:
+    """Refuse a machine that lacks a package or a GPU. Other processes look, so that this one takes no GPU memory."""
+    ours = "import jax, pytest, tensorboardX, vlp_jax.train.trainer"
+    theirs = "import importlib.metadata, torch; importlib.metadata.version('transformers')"
+    if not args.rehearse:
+        ours += "; assert jax.default_backend() == 'gpu', 'JAX finds no GPU'"
+        theirs += "; assert torch.cuda.is_available(), 'PyTorch finds no GPU'"
+    probes = [(sys.executable, ours, "Run `make setup CUDA=1`, or see in docs/gpu.md what the check needs")]
+    if with_baseline:
+        probes.append((args.torch_python, theirs, "Run `make baselines`, or give --torch-python"))
+
+    def probe(python: str, code: str, remedy: str) -> None:
+        ended = subprocess.run([python, "-c", code], capture_output=True, text=True, env={**os.environ, **variables})
+        if ended.returncode:
+            fault = failure(ended.returncode, ended.stderr.splitlines())
+            raise UserError(f"A trial of {python} {fault.rstrip('.')}. {remedy}. --rehearse needs no GPU.")
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda arguments: probe(*arguments), probes))
+
+
+def _checks(scratch: Path, variables: Mapping[str, str]) -> list[Job]:
     commands = {}
     for system, tests in _PARITY.items():
         chosen = [f"{_ROOT}/tests/parity/test_{system}.py::{test}" for test in tests]
@@ -161,28 +185,47 @@ def _checks(out: Path, scratch: Path, variables: Mapping[str, str]) -> list[Job]
         name = f"train_{precision}"
         commands[name] = ["-m", "vlp_jax.main", "--config=oscar_caption", f"--workdir={scratch / name}", *flags]
     variables = {**variables, **run.empty_caches(scratch / "checks"), "VLP_TEST_DEVICE": "default"}
-    return [Job(name, [sys.executable, *command], out / f"{name}.log", variables) for name, command in commands.items()]
+    return [Job(name, [sys.executable, *own], scratch / f"{name}.log", variables) for name, own in commands.items()]
 
 
-def _cases(args: argparse.Namespace, out: Path, scratch: Path, variables: Mapping[str, str]) -> list[Job]:
+def _cases(args: argparse.Namespace, scratch: Path, variables: Mapping[str, str]) -> list[Job]:
     jobs = []
-    for name in dict.fromkeys(("pretrain", _FUSED, *run.MAIN_CASES)):
-        case, flags = ("pretrain", ["--config.attention=fused"]) if name == _FUSED else (name, [])
+    for name in dict.fromkeys((_PRETRAIN, _FUSED, *run.MAIN_CASES)):
+        case, flags = (_PRETRAIN, ["--config.attention=fused"]) if name == _FUSED else (name, [])
+        if args.rehearse:
+            flags += _REHEARSED.get(case, [])
         gate = scratch / f"{name}.gate"
         command = run.command(case, args, f"--gate={gate}", *flags)
         threads = {"TORCHINDUCTOR_COMPILE_THREADS": os.environ.get("TORCHINDUCTOR_COMPILE_THREADS", "4")}
         own_variables = {**variables, **run.empty_caches(scratch / name), **threads}
-        jobs.append(Job(name, command, out / f"{name}.log", own_variables, gate, _CASE_SLOTS))
+        slots = _LARGE_CASE_SLOTS if name in _LARGE_CASES else _CASE_SLOTS
+        jobs.append(Job(name, command, scratch / f"{name}.log", own_variables, gate, slots))
     return jobs
 
 
-def _verdict(job: Job, scratch: Path) -> str:
+def _record(job: Job, report: Report) -> str:
+    """Put what became of a job into the report, and return it in a few words."""
+    if job.gate:
+        report.results[job.name] = case_result(job)
+        return report.results[job.name].get("error", "measured")
+    report.verdicts[job.name] = _verdict(job)
+    return report.verdicts[job.name]
+
+
+def _unfinished(job: Job) -> str:
+    if not job.output.exists():
+        return NOT_RUN
+    return f"cut off; its last line was: {''.join(job.lines()[-1:])[:200] or 'none'}"
+
+
+def _verdict(job: Job) -> str:
     if job.status is None:
-        return "not run"
+        return _unfinished(job)
     if job.status:
-        return f"failed: {''.join(job.lines()[-1:])[:200]}"
+        return failure(job.status, job.lines())
     if job.name.startswith("train_"):
-        events = map(json.loads, (scratch / job.name / "metrics.jsonl").read_text().splitlines())
+        metrics = job.output.parent / job.name / "metrics.jsonl"
+        events = map(json.loads, metrics.read_text().splitlines())
         losses = [event["train/loss"] for event in events if "train/loss" in event]
         if len(losses) < 2 or not losses[-1] < losses[0]:
             return f"failed: the loss did not fall: {losses}"
@@ -191,24 +234,12 @@ def _verdict(job: Job, scratch: Path) -> str:
 
 def case_result(job: Job) -> dict[str, Any]:
     if job.status is None:
-        return {"case": job.name, "error": "not run"}
+        return {"case": job.name, "error": _unfinished(job)}
     result = run.result_of(job.name, job.status, job.lines())
-    if job.name == _FUSED and "error" not in result and any("failed its check" in line for line in job.lines()):
-        return {"case": job.name, "error": "failed: training fell back to XLA's attention"}
+    fell_back = [line for line in job.lines() if "failed its check" in line]
+    if fell_back and "error" not in result:
+        return {"case": job.name, "error": f"failed: {fell_back[0][:400]}"}
     return result | {"paused_seconds": round(job.paused_seconds)}
-
-
-def targets(results: Mapping[str, Result]) -> list[tuple[str, str, str]]:
-    """All three are judged on one run: the quicker of the two kinds of attention, at base size on an H100."""
-    runs = {name: results[name] for name in ("pretrain", _FUSED) if "per_second" in results.get(name, {})}
-    name = max(runs, key=lambda name: runs[name]["per_second"], default="")
-    best, rows = runs.get(name, {}), []
-    judged = "H100" in best.get("device", "") and best["layers"] == 12
-    for key, (meaning, least) in _TARGETS.items():
-        outcome = "not run" if not judged or key not in best else "met" if best[key] >= least else "missed"
-        measured = f"{figure(best[key])} by `{name}` on {best['device']}" if key in best else ""
-        rows.append((f"{least:g} {meaning}", outcome, measured))
-    return rows
 
 
 if __name__ == "__main__":

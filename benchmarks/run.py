@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from benchmarks.failures import failure
 from vlp_jax import console, gpus
 
 AGAINST_PYTORCH = {  # the module, and its `alternation.Case`
@@ -75,7 +76,7 @@ def result_of(case: str, status: int, lines: list[str]) -> dict[str, Any]:
     found = [line for line in lines if line.startswith('{"case"')]
     if found and not status:
         return json.loads(found[-1])
-    return {"case": case, "error": f"failed with status {status}: {lines[-1][:200] if lines else 'no output'}"}
+    return {"case": case, "error": failure(status, lines)}
 
 
 def empty_caches(folder: Path) -> dict[str, str]:

@@ -6,7 +6,7 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from vlp_jax.console import log
@@ -16,13 +16,13 @@ _POLL_SECONDS = 0.05
 
 @dataclasses.dataclass
 class Job:
+    """A command, and what has become of it."""
+
     name: str
     command: Sequence[str]
     output: Path
     variables: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    gate: Path | None = (
-        None  # It makes this file when it wants the machine, and has it from its removal to its own end.
-    )
+    gate: Path | None = None  # It makes this file to ask for the machine, and has that from the file's removal on.
     slots: int = 1  # its share of the memory and cores
     status: int | None = None  # None if the budget cut it off, or left it out
     paused_seconds: float = 0.0
@@ -38,10 +38,16 @@ class Schedule:
     launches, and their warm-up would share the device.
     """
 
-    def __init__(self, jobs: Sequence[Job], slots: int, longest_turn: float) -> None:
-        self._waiting, self._slots, self._longest_turn = list(jobs), slots, longest_turn
+    def __init__(
+        self, jobs: Sequence[Job], slots: int, longest_turn: float, on_end: Callable[[Job], None] = lambda job: None
+    ) -> None:
+        self._waiting, self._slots, self._longest_turn, self._on_end = list(jobs), slots, longest_turn, on_end
         self._running: list[tuple[Job, subprocess.Popen[bytes]]] = []
         self._began = time.monotonic()
+
+    def put_first(self, job: Job) -> None:
+        """Add a job, which starts before those that wait."""
+        self._waiting.insert(0, job)
 
     def run(self, deadline: float) -> None:
         """By `time.monotonic`. No process is left when it returns."""
@@ -88,9 +94,10 @@ class Schedule:
             _signal(process, signal.SIGKILL)
             process.wait()
             if self._longest_turn < deadline - began:  # It hangs, and the budget is not to blame.
-                job.status = process.returncode
-            self._running.remove((job, process))
-            self._say(job, "ran out of time")
+                with job.output.open("a") as output:
+                    output.write(f"\nerror: Its timing took over {self._longest_turn:g} s, so it was ended.\n")
+            else:
+                self._running.remove((job, process))
         for other, own in others:
             other.paused_seconds += time.monotonic() - began
             _signal(own, signal.SIGCONT)
@@ -101,7 +108,8 @@ class Schedule:
                 job.status = process.returncode
                 _signal(process, signal.SIGKILL)  # A worker that outlived it would hold the device's memory.
                 self._running.remove((job, process))
-                self._say(job, f"failed; see {job.output}" if job.status else "is done")
+                self._say(job, "ended")
+                self._on_end(job)
 
     def _say(self, job: Job, what: str) -> None:
         log.info(f"{time.monotonic() - self._began:4.0f} s  {job.name} {what}")

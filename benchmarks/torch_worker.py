@@ -91,6 +91,8 @@ def _endless_search(model: torch_mabsa.Mabsa, batch: dict[str, Any]) -> list[tor
 class Worker:
     def __init__(self, sizes: dict[str, Any]) -> None:
         self._device, dtype = torch.device(sizes["device"]), getattr(torch, sizes["dtype"])
+        if self._device.type == "cuda":
+            torch.set_float32_matmul_precision("high")  # TF32, which XLA uses too.
         self._model, self._dtype = _model(sizes).to(self._device), dtype
         # VLP-MABSA's pre-training has neither weight decay nor clipping, and BertAdam does its own.
         own: dict[str, Any] = {
@@ -138,30 +140,36 @@ class Worker:
         model = self._model
         if task == "release":
             release_memory()
+            torch.cuda.empty_cache()  # Other cases may share the GPU until this one is timed.
             return {"result": 0.0}
         if task == "ceiling":
             return {"result": self._matmul_flops()}
         if task in ("retrieve", "beam_search", "pointer_search", "whole", "cached"):
             with torch.no_grad(), self._autocast:
                 return self._infer(model.eval(), task, batches)
-        (batch,) = batches
         if task == "scst":
+            (batch,) = batches
             loss, fewest = torch_decoding.self_critical(model, batch, _endless_decoding(model, batch), self._autocast)
             began = self._now()
             self._update()
             return {"result": loss, "fewest_tokens": fewest, "update_seconds": self._now() - began}
-        with self._autocast:
-            loss = model.train()(task, batch)
-        loss.backward()
+        model.train()
+        for batch in batches:  # Their gradients add up.
+            with self._autocast:
+                loss = model(task, batch)
+            loss.backward()
         self._update()
         return {"result": loss.detach()}
 
     def _matmul_flops(self) -> float:
-        matrix, times = torch.ones(4096, 4096, dtype=self._dtype, device=self._device), []
+        """Return the best rate of the product that `flops.matmul_flops` times on our side."""
+        size, queued = (4096, 1) if self._device.type == "cpu" else (8192, 10)
+        matrix, times = torch.randn(size, size, dtype=self._dtype, device=self._device), []
         for _ in range(4):
             began = self._now()
-            matrix @ matrix
-            times.append(self._now() - began)
+            for _ in range(queued):
+                matrix @ matrix
+            times.append((self._now() - began) / queued)
         return 2 * len(matrix) ** 3 / min(times)
 
     def _infer(self, model: Any, task: str, batches: list[dict[str, Any]]) -> dict[str, Any]:
@@ -180,8 +188,12 @@ class Worker:
     def _update(self) -> None:
         if self._clips:
             nn.utils.clip_grad_norm_(self._model.parameters(), 5.0)
-        (self._fused if self._fused and (self._compiled or self._is_modern) else self._optimizer).step()
-        self._model.zero_grad(set_to_none=self._is_modern)  # The published recipes ran on PyTorch before 2.
+        if self._fused and (self._compiled or self._is_modern):
+            self._fused.step()
+            self._model.zero_grad()
+        else:
+            self._optimizer.step()
+            self._model.zero_grad(set_to_none=False)  # The published recipes ran on PyTorch before 2.
 
 
 def main() -> None:

@@ -1,4 +1,10 @@
-"""The `pretrain` and `uniter_pretrain` cases: one published micro-batch a step, weighted by a published task mix."""
+"""The `pretrain` and `uniter_pretrain` cases: steps on published micro-batches, weighted by a published task mix.
+
+On an accelerator a step is that of one GPU of the published run: both sides add up the gradients of its micro-batches,
+and then update once. On a CPU, where the update is a small part of even one micro-batch's step, a step has one.
+"""
+
+import math
 
 import numpy as np
 
@@ -7,9 +13,16 @@ from benchmarks.alternation import Turn
 from benchmarks.baseline import Call, collate, token_buckets
 from benchmarks.flops import needed_flops
 from benchmarks.trainer import Trainer, TrainingCase
-from benchmarks.trial import Trial, step_repeats
+from benchmarks.trial import Trial, accelerated, step_repeats
+from vlp_jax.train.config import read_config
 
 _WARM_UP_PAIRS, _LONG_PAIRS = 6, 44  # So many of the longest pairs have over 4,096 slots.
+_PUBLISHED_GPUS = 8
+
+
+def packs_per_device(case: str) -> int:
+    """Return how many packs a step has, unless `--config.packs_per_step` says otherwise."""
+    return read_config(f"{case}:base", {})["packs_per_step"] // _PUBLISHED_GPUS if accelerated() else 1
 
 
 class Pretrain(TrainingCase):
@@ -18,7 +31,8 @@ class Pretrain(TrainingCase):
 
     def __init__(self, trial: Trial) -> None:
         super().__init__(trial)
-        self.ours = Trainer(trial.model(trial.case, *flickr_like.write(trial.scratch)), dict(self._mix))
+        base = trial.model(trial.case, *flickr_like.write(trial.scratch), packs_per_step=packs_per_device(trial.case))
+        self.ours = Trainer(base, dict(self._mix), base.settings.packs_per_step)
         self._rng, size = np.random.default_rng(0), self.ours.base.settings.examples_per_pack
         self._buckets = {name: token_buckets(self.ours.tasks[name], size, self._rng) for name in self.ours.mix}
         means = [np.mean([self._size(drawn) for drawn in self._buckets[name]], 0) for name in self.ours.mix]
@@ -38,11 +52,14 @@ class Pretrain(TrainingCase):
 
         So few would misjudge its padding. They give its time for a slot, and the whole bucket its slots for a token.
         """
-        mix, rounds, chosen = self.ours.mix, self.trial.rounds, {}
+        mix, rounds, packs = self.ours.mix, self.trial.rounds, self.ours.packs_per_step
+        chosen = {}
         for order, (name, offset) in enumerate(zip(mix, (3 / 8, 5 / 8, 7 / 8, 1 / 8), strict=True)):
-            chosen[name] = self._at(name, ((number + (order > 0)) % rounds + offset) / rounds)
-        tokens = self._their_fill * sum(mix[name] * self._size(drawn)[1] for name, drawn in chosen.items())
-        return [self._call(name, drawn, mix[name] / tokens) for name, drawn in chosen.items()]
+            place = ((number + (order > 0)) % rounds + offset) / rounds
+            chosen[name] = [self._at(name, (part + place) / packs) for part in range(packs)]
+        slots = sum(mix[name] * self._size(drawn)[1] for name, batches in chosen.items() for drawn in batches)
+        tokens = self._their_fill * slots
+        return [self._call(name, *batches, weight=mix[name] / tokens) for name, batches in chosen.items()]
 
     def their_warm_up(self) -> list[Call]:
         """Pairs of unlike lengths: transformers drops a mask that hides nothing, and that is another graph."""
@@ -63,8 +80,9 @@ class Pretrain(TrainingCase):
     def _at(self, name: str, place: float) -> dict[str, np.ndarray]:
         return self._buckets[name][int(place * len(self._buckets[name]))]
 
-    def _call(self, name: str, drawn: dict[str, np.ndarray], weight: float = 1) -> Call:
-        return Call(name, [collate(self.ours.tasks[name], drawn, self._rng)], weight, step_repeats())
+    def _call(self, name: str, *batches: dict[str, np.ndarray], weight: float = 1) -> Call:
+        collated = [collate(self.ours.tasks[name], drawn, self._rng) for drawn in batches]
+        return Call(name, collated, weight, math.ceil(step_repeats() / len(batches)))
 
     def _size(self, drawn: dict[str, np.ndarray]) -> tuple[int, int]:
         """A batch's real tokens, and its slots."""

@@ -6,18 +6,21 @@ import sys
 import time
 import types
 
+import jax
+import numpy as np
 import pytest
 
-from benchmarks import alternation, gpu, run, suite
+from benchmarks import alternation, gpu, run, suite, training
 from benchmarks.baseline import Baseline, Call
 from benchmarks.compilations import Compilations
 from benchmarks.schedule import Job, Schedule
 from benchmarks.table import speed_table
 from benchmarks.trial import Trial
+from vlp_jax.nn import parameters
+from vlp_jax.train.distributed import mesh
 
 MACHINE = {"device": "cpu", "cpu": "Some CPU", "cores": 2}
 FAST = {"case": "pretrain", "ratio": 2.0, "ratio_spread": [1.9, 2.125], "compiled_ratio": 0.8, "fill": 0.98} | MACHINE
-H100 = {"device": "NVIDIA H100", "layers": 12, "per_second": 1, "ratio": 3.0, "compiled_ratio": 1.2}
 
 
 def python(code):
@@ -65,8 +68,6 @@ def test_a_part_of_a_step_pays_its_share_of_the_optimiser():
 
 
 def test_our_compilation_is_counted_once():
-    import jax
-
     compilations, function, began = Compilations(), jax.jit(lambda x: jax.jit(lambda y: y * 3)(x) + 1), time.time()
     function(1.0), function(2.0)
     assert compilations.programs == 1 and 0 < compilations.seconds() <= time.time() - began
@@ -110,7 +111,7 @@ def test_the_budget_ends_what_runs_and_leaves_out_the_rest(tmp_path):
     Schedule([quick, slow, late], slots=1, longest_turn=60).run(began + 2)
     assert time.monotonic() - began < 10
     assert (quick.status, slow.status, late.status, late.lines()) == (0, None, None, [])
-    assert gpu.case_result(slow)["error"] == "not run"
+    assert gpu.case_result(slow)["error"].startswith("cut off") and gpu.case_result(late)["error"] == "not run"
     with pytest.raises(ProcessLookupError):
         os.kill(int(slow.lines()[0]), 0)
 
@@ -119,7 +120,7 @@ def test_a_job_that_hangs_in_its_turn_has_failed(tmp_path):
     code = f"import time; open({str(tmp_path / 'gate')!r}, 'w').close(); time.sleep(60)"
     job = Job("hanging", python(code), tmp_path / "log", gate=tmp_path / "gate")
     Schedule([job], slots=1, longest_turn=0.2).run(time.monotonic() + 50)
-    assert gpu.case_result(job)["error"].startswith("failed")
+    assert gpu.case_result(job)["error"] == "failed by signal SIGKILL: Its timing took over 0.2 s, so it was ended."
 
 
 def test_nothing_else_runs_while_a_job_is_timed(tmp_path):
@@ -137,27 +138,6 @@ print(os.path.getsize({ticks!r}) - before); open({done!r}, "w").close()"""
     ]
     Schedule(jobs, slots=2, longest_turn=30).run(time.monotonic() + 30)
     assert [job.status for job in jobs] == [0, 0] and jobs[1].lines() == ["0"] and jobs[0].paused_seconds > 0.3
-
-
-@pytest.mark.parametrize(
-    ("results", "outcomes"),
-    [
-        ({"pretrain": H100}, ["met", "missed", "not run"]),
-        ({"pretrain": H100, "pretrain_fused": H100 | {"per_second": 2, "utilisation": 0.5}}, ["met", "missed", "met"]),
-        ({"pretrain": H100 | {"device": "cpu"}}, ["not run"] * 3),
-        ({"pretrain": H100 | {"layers": 1}}, ["not run"] * 3),
-        ({"pretrain": {"error": "not run"}}, ["not run"] * 3),
-    ],
-)
-def test_targets_are_judged_only_at_base_size_on_an_h100(results, outcomes):
-    assert [outcome for _, outcome, _ in gpu.targets(results)] == outcomes
-
-
-def test_the_gpu_command_refuses_a_machine_without_one(tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    monkeypatch.setattr(gpu.signal, "signal", lambda *_: None)
-    assert gpu.main([f"--out={tmp_path / 'out'}"]) == 2
-    assert "JAX finds no GPU" in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
 @pytest.mark.torch
@@ -208,20 +188,52 @@ def test_one_graph_serves_all_layers():
         assert torch_compiling.graphs() - before == stacks
 
 
-def test_a_part_of_the_gpu_check_keeps_the_other_results_and_fails_if_it_measured_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(gpu.signal, "signal", lambda *_: None)
-    monkeypatch.setattr(gpu.Schedule, "run", lambda *_: None)  # Time runs out before any job starts.
-    earlier = {"case": "clip4mc", "ratio": 1.5, "device": "a GPU", "base_size": False, "layers": 1}
-    (tmp_path / "results.json").write_text(json.dumps({"clip4mc": earlier, "affection": earlier}))
-    (tmp_path / "checks.json").write_text(json.dumps({"fused_attention": "passed"}))
-    (tmp_path / "clip4mc.log").write_text("kept")
-    assert gpu.main([f"--out={tmp_path}", "--rehearse", "--only", "affection"]) == 1
-    report = (tmp_path / "report.md").read_text()
-    for line in (
-        "| `clip4mc` | 1.50 |",
-        "| `affection` | not run |",
-        "| fused_attention | passed |",
-        "with --layers 1",
-    ):
-        assert line in report
-    assert (tmp_path / "clip4mc.log").read_text() == "kept"
+@pytest.mark.torch
+def test_the_baseline_adds_up_the_gradients_of_a_calls_batches_and_updates_once(tmp_path, monkeypatch):
+    import torch
+
+    from benchmarks import torch_worker
+
+    class Linear(torch.nn.Linear):
+        def forward(self, task, batch):
+            return super().forward(batch["x"]).sum()
+
+    model, gradients = Linear(2, 1), []
+    monkeypatch.setattr(torch_worker, "_model", lambda sizes: model)
+    monkeypatch.setattr(torch_worker.AdamW, "step", lambda _: gradients.append(model.weight.grad.tolist()))
+    paths = [str(tmp_path / f"{number}.npz") for number in range(2)]
+    for path, x in zip(paths, ([1, 0], [1, 3]), strict=True):
+        np.savez(path, x=np.float32(x))
+    worker = torch_worker.Worker({"model": "Towers", "device": "cpu", "dtype": "float32", "compiled": False})
+    worker.answer("itm", paths, compiled=False, repeats=2)
+    assert gradients == [[[2, 3]], [[2, 3]]]
+
+
+def test_on_a_gpu_both_sides_of_pretrain_take_the_presets_packs_for_an_update(tmp_path, monkeypatch, tiny_recipe):
+    def tiny_model(trial, name, *paths, packs_per_step):
+        recipe, settings = tiny_recipe({"packs_per_step": packs_per_step, "examples_per_pack": 4})
+        params = parameters.complete(recipe.model, {}, 0, mesh.replicated(one_device))
+        return types.SimpleNamespace(recipe=recipe, settings=settings, mesh=one_device, params=params)
+
+    one_device, queued = mesh.make_mesh(1), []
+    assert training.packs_per_device("pretrain") == 1
+    monkeypatch.setattr(training, "accelerated", lambda: True)
+    monkeypatch.setattr(training.flickr_like, "write", lambda folder: ())
+    monkeypatch.setattr(Trial, "model", tiny_model)
+    case = training.Pretrain(Trial("pretrain", 2, 1, "", tmp_path))
+    case.ours.report = types.SimpleNamespace(skipped=0)
+    monkeypatch.setattr(case.ours, "_queue", lambda objective, packs, steps: queued.append(packs))
+
+    _, plan = case.ours.step("mlm", 1)
+    assert {len(array) for array in jax.tree.leaves(queued)} == {6}
+    assert plan.tokens == sum(one.tokens for one in case.ours.epochs["mlm"][6:12])
+
+    calls = case.their_turn(0)
+    assert [len(call.batches) for call in calls] == [6] * 4
+    slots = [
+        sum(batch["text_mask"].size + batch["region_mask"].size + len(batch["ids"]) for batch in call.batches)
+        for call in calls
+    ]
+    # If a slot takes a second, a real token takes as many seconds as it has slots.
+    seconds = sum(call.weight * own for call, own in zip(calls, slots, strict=True))
+    assert seconds == pytest.approx(1 / case.fills()["baseline_fill"])
