@@ -29,7 +29,7 @@ _SLOTS, _REHEARSAL_SLOTS = 16, 2
 _CASE_SLOTS, _LARGE_CASE_SLOTS = 5, 9
 _LARGE_CASES = ("clip", "oscar_scst")
 
-_PRETRAIN, _FUSED, _EAGER = PRETRAIN_RUNS
+_PRETRAIN, _UNFUSED, _EAGER = PRETRAIN_RUNS
 _REHEARSED = {_PRETRAIN: ["--config.packs_per_step=2", "--config.examples_per_pack=8"], "mabsa_decode": []}
 
 # Each test converts its golden's PyTorch file, and compares outputs or gradients on the device.
@@ -46,10 +46,7 @@ _PARITY = {
         "test_logits_losses_and_gradients[MLM]",
     ),
 }
-_SELF_CHECK = (
-    "from vlp_jax.train.step import fused_fault; from vlp_jax.precision import activation_dtype; "
-    "fault = fused_fault(activation_dtype('auto')); assert not fault, fault"
-)
+_KERNEL_TEST = "tests/nn/test_fused.py::test_the_kernels_agree_with_xla_on_this_device"
 _DEMO_STEPS = 30
 
 
@@ -173,11 +170,10 @@ def _require_ready(args: argparse.Namespace, variables: Mapping[str, str], with_
 
 
 def _checks(scratch: Path, variables: Mapping[str, str]) -> list[Job]:
-    commands = {}
+    commands, pytest = {}, ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
     for system, tests in _PARITY.items():
-        chosen = [f"{_ROOT}/tests/parity/test_{system}.py::{test}" for test in tests]
-        commands[f"parity_{system}"] = ["-m", "pytest", "-q", "-p", "no:cacheprovider", *chosen]
-    commands["fused_attention"] = ["-c", _SELF_CHECK]
+        commands[f"parity_{system}"] = [*pytest, *(f"{_ROOT}/tests/parity/test_{system}.py::{test}" for test in tests)]
+    commands["fused_attention"] = [*pytest, f"{_ROOT}/{_KERNEL_TEST}"]
     for precision in ("bfloat16", "float16"):
         settings = {"precision": precision, "steps": _DEMO_STEPS, "log_every": 10, "eval_every": 0, "data.workers": 0}
         settings["optimizer.warmup_steps"] = 5
@@ -190,8 +186,8 @@ def _checks(scratch: Path, variables: Mapping[str, str]) -> list[Job]:
 
 def _cases(args: argparse.Namespace, scratch: Path, variables: Mapping[str, str]) -> list[Job]:
     jobs = []
-    for name in dict.fromkeys((_PRETRAIN, _FUSED, *run.MAIN_CASES)):
-        case, flags = (_PRETRAIN, ["--config.attention=fused"]) if name == _FUSED else (name, [])
+    for name in dict.fromkeys((_PRETRAIN, _UNFUSED, *run.MAIN_CASES)):
+        case, flags = (_PRETRAIN, ["--config.attention=xla"]) if name == _UNFUSED else (name, [])
         if args.rehearse:
             flags += _REHEARSED.get(case, [])
         gate = scratch / f"{name}.gate"

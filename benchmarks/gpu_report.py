@@ -9,7 +9,7 @@ from benchmarks.table import Result, figure, machines, markdown, speed_table
 from vlp_jax import files
 
 NOT_RUN = "not run"
-PRETRAIN_RUNS = ("pretrain", "pretrain_fused", "pretrain_eager")
+PRETRAIN_RUNS = ("pretrain", "pretrain_xla", "pretrain_eager")
 
 _TARGETS = {  # of `pretrain`, on an H100 in bfloat16
     "ratio": ("Times as fast as eager PyTorch", 3.0),

@@ -18,6 +18,8 @@ from benchmarks.h100 import hlo
 from benchmarks.h100.kernels import Launches, Signature, launches_of
 from vlp_jax.errors import UserError
 from vlp_jax.nn import fused
+from vlp_jax.nn.flash import flash_attention
+from vlp_jax.train import memory
 from vlp_jax.train.check_mode import working_bytes
 from vlp_jax.train.distributed.mesh import AXIS
 from vlp_jax.train.profiling import product_flops
@@ -29,6 +31,7 @@ _FLAGS = (
     "--xla_backend_optimization_level=0",
     "--xla_llvm_disable_expensive_passes=true",
 )
+_JAX_SHARE = 0.75
 
 
 class Program(NamedTuple):
@@ -63,11 +66,22 @@ def h100_mesh(count: int) -> Mesh:
 
 
 @contextlib.contextmanager
-def as_on_gpu() -> Iterator[None]:
-    """Make the code that is traced within it choose as it would on a GPU whose attention kernels pass their check."""
-    with mock.patch.object(jax, "default_backend", lambda: "gpu"), mock.patch.object(fused, "self_check") as check:
-        check.return_value = None
+def as_on_gpu(usable_bytes: int) -> Iterator[None]:
+    """Make the code that is traced within it choose as it would on a GPU with so much memory for JAX.
+
+    The attention kernels are taken to pass their check. cuDNN's cannot be compiled without a device, so ours stands in.
+    """
+    with (
+        mock.patch.object(jax, "default_backend", lambda: "gpu"),
+        mock.patch.object(memory, "accelerator_bytes", lambda mesh: usable_bytes),
+        mock.patch.multiple(fused, self_check=lambda kernel, case: None, cudnn_attention=flash_attention),
+    ):
         yield
+
+
+def usable_bytes(card_gb: float) -> int:
+    """Return the memory that JAX takes of a card by default. Makers count a card's gigabytes in powers of two."""
+    return int(_JAX_SHARE * card_gb * 2**30)
 
 
 def compile_program(lowered: jax.stages.Lowered, in_pallas: Mapping[Signature, float], trips: int) -> Program:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.h100.compiler import Program, as_on_gpu, compile_program, h100_mesh, pallas_flops
+from benchmarks.h100.compiler import Program, as_on_gpu, compile_program, h100_mesh, pallas_flops, usable_bytes
 from benchmarks.h100.roofline import CAUTIOUS, PEAK_FLOPS, ROOFLINE
 from benchmarks.h100.workloads import WORKLOADS, Overrides
 from vlp_jax import catalogue
@@ -55,24 +55,26 @@ def summary(steps: Mapping[str, Step], mix: Mapping[str, float]) -> dict[str, fl
 class AbstractRun:
     """A run of a preset on H100s, with shapes in place of weights."""
 
-    @as_on_gpu()
-    def __init__(self, name: str, gpus: int, overrides: Overrides, folder: Path) -> None:
+    def __init__(self, name: str, gpus: int, overrides: Overrides, folder: Path, card_gb: float = 80) -> None:
         """`name` is RECIPE:PRESET, and `overrides` include those of its workload. Nothing is written to `folder`."""
         recipe_name, _ = config.split_preset(name)
         mesh, recipe_type = h100_mesh(gpus), catalogue.recipes()[recipe_name]
         values = config.read_config(name, overrides)
-        plan = make_plan(recipe_type, config.check_settings(recipe_type.settings_type, values), folder / "run", mesh)
+        settings = config.check_settings(recipe_type.settings_type, values)
+        self.usable_bytes = usable_bytes(card_gb)
+        with as_on_gpu(self.usable_bytes):
+            plan = make_plan(recipe_type, settings, folder / "run", mesh)
         self.settings, self.gpus = plan.settings, gpus
         self.tasks = {source.objective: source.task for source in plan.sources}
         self.mix = {source.objective: source.weight for source in plan.sources}
         self._plan, self._workload = plan, WORKLOADS[recipe_name]
         self._state = plan.stepper.abstract_state(plan.shapes, plan.fixed)
 
-    @as_on_gpu()
     def step(self, objective: str) -> Step:
         """Compile an objective's step, and count what its real tokens need."""
-        program = self._compile(objective)
-        return Step(program, self._input_bytes(objective) + program.working_bytes, self._needed_flops(objective))
+        with as_on_gpu(self.usable_bytes):
+            program = self._compile(objective)
+            return Step(program, self._input_bytes(objective) + program.working_bytes, self._needed_flops(objective))
 
     def _compile(self, objective: str) -> Program:
         """Compile an objective's step, with its proposal if it has one."""

@@ -100,7 +100,7 @@ def test_a_failure_is_told_by_its_error_and_not_by_the_last_words(output, messag
     ("results", "outcomes"),
     [
         ({"pretrain": H100}, ["met", "missed", "not run"]),
-        ({"pretrain": H100, "pretrain_fused": H100 | {"per_second": 2, "utilisation": 0.5}}, ["met", "missed", "met"]),
+        ({"pretrain": H100, "pretrain_xla": H100 | {"per_second": 2, "utilisation": 0.5}}, ["met", "missed", "met"]),
         ({"pretrain": H100 | {"device": "cpu"}}, ["not judged", "not judged", "not run"]),
         ({"pretrain": H100 | {"layers": 1}}, ["not judged", "not judged", "not run"]),
         ({"pretrain": {"error": "not run"}}, ["not run"] * 3),

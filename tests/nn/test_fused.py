@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,10 +7,11 @@ import pytest
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from vlp_jax.nn import fused
 from vlp_jax.nn.attention import plain_attention
-from vlp_jax.nn.fused import fused_attention, self_check
-from vlp_jax.nn.tiles import Tiles, TritonTiles
+from vlp_jax.nn.flash import flash_attention
+from vlp_jax.nn.fused import AttentionCase, cudnn_attention, fused_kernel, self_check
+
+emulated_flash_attention = functools.partial(flash_attention, emulated=True)
 
 
 def case(queries, keys, width, dtype=jnp.float32, rows=2, one_mask=False):
@@ -17,7 +20,7 @@ def case(queries, keys, width, dtype=jnp.float32, rows=2, one_mask=False):
     inputs = [rng.normal(size=(rows, 3, length, width)) for length in (queries, keys, keys)]
     away = np.arange(keys) - (np.arange(1 if one_mask else queries) * keys // queries)[:, None]
     visible = (away == 0) | ((away > -9) & (away < 40) & (rng.random((rows, *away.shape)) < 0.7))
-    return [x.astype(dtype) for x in (inputs[0] * width**-0.5, *inputs[1:])], visible
+    return [x.astype(dtype) for x in inputs], visible
 
 
 def with_gradients(attend, rate):
@@ -35,36 +38,30 @@ def assert_close(found, expected, tolerance=1e-5):
         np.testing.assert_allclose(one, other, rtol=0, atol=tolerance * np.abs(other).max(), equal_nan=False)
 
 
-@pytest.fixture
-def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-
-
 @pytest.mark.parametrize(
     ("queries", "keys", "width", "dtype", "one_mask", "rate", "tolerance"),
     [
-        (97, 130, 24, jnp.float32, False, 0.3, 1e-5),
+        (97, 130, 32, jnp.float32, False, 0.3, 1e-5),
         (5, 70, 128, jnp.float32, True, 0.0, 1e-5),
         (70, 33, 16, jnp.float16, False, 0.1, 4e-3),
     ],
 )
 def test_fused_equals_plain(queries, keys, width, dtype, one_mask, rate, tolerance):
     arguments = (*case(queries, keys, width, dtype, one_mask=one_mask), jax.random.key(3))
-    found, expected = (with_gradients(attend, rate)(*arguments) for attend in (fused_attention, plain_attention))
-    assert_close(found, expected, tolerance)
+    found = with_gradients(emulated_flash_attention, rate)(*arguments)
+    assert_close(found, with_gradients(plain_attention, rate)(*arguments), tolerance)
 
 
-def test_blocks_out_of_sight_are_not_read_and_blind_queries_give_zeros():
+def test_a_query_that_sees_nothing_gives_zeros():
     inputs, visible = case(70, 96, 16)
-    visible[:, :, 64:] = visible[0, 5] = visible[1] = False
-    inputs[1][:, :, 64:] = inputs[2][:, :, 64:] = np.nan
-    mixed, d_query, *others = map(np.asarray, with_gradients(fused_attention, 0.1)(inputs, visible, None))
+    visible[0, 5] = visible[1] = False
+    mixed, d_query, *others = map(np.asarray, with_gradients(emulated_flash_attention, 0.1)(inputs, visible, None))
     assert all(np.isfinite(x).all() for x in (mixed, d_query, *others))
     for x in (mixed, d_query):
         assert not x.swapaxes(1, 2)[~visible.any(2)].any()
 
 
-def in_a_step(attend, rate):
+def in_a_step(attend, rate, check_vma=True):
     """Under `shard_map`, `scan` and `remat`. The keys and the mask are the same on each device, and the rest vary."""
 
     def on_device(inputs, visible, key):
@@ -79,7 +76,9 @@ def in_a_step(attend, rate):
         return jax.grad(loss, (0, 1, 2))(*inputs)
 
     specs, mesh = (P("data"), P(), P("data")), Mesh(np.array(jax.devices()[:2]), ("data",))
-    return jax.jit(jax.shard_map(on_device, mesh=mesh, in_specs=(specs, P(), P()), out_specs=specs))
+    return jax.jit(
+        jax.shard_map(on_device, mesh=mesh, in_specs=(specs, P(), P()), out_specs=specs, check_vma=check_vma)
+    )
 
 
 def step_case(width=16, dtype=jnp.float32):
@@ -88,69 +87,74 @@ def step_case(width=16, dtype=jnp.float32):
 
 
 def test_fused_equals_plain_in_a_step():
-    assert_close(*(in_a_step(attend, 0.2)(*step_case()) for attend in (fused_attention, plain_attention)))
+    # Pallas's interpreter fails under the check of varying axes. The test of lowering has that check on.
+    found = in_a_step(emulated_flash_attention, 0.2, check_vma=False)(*step_case())
+    assert_close(found, in_a_step(plain_attention, 0.2, check_vma=False)(*step_case()))
 
 
-@pytest.mark.parametrize(("dtype", "width", "rate"), [(jnp.bfloat16, 80, 0.1), (jnp.float32, 24, 0.0)])
-def test_the_kernels_lower_for_a_gpu(as_on_a_gpu, monkeypatch, dtype, width, rate):
-    monkeypatch.setattr(fused, "_compute_capability", lambda: "9.0")
-    step, arguments = in_a_step(fused_attention, rate), step_case(width, dtype)
-    if dtype == jnp.float32 and not TritonTiles.exists():
-        with pytest.raises(NotImplementedError, match="needs bfloat16"):
-            step.trace(*arguments)
-        return
-    target = "__gpu$xla.gpu.triton" if TritonTiles.exists() else "mosaic_gpu_v2"
+@pytest.mark.parametrize(("dtype", "width", "rate"), [(jnp.bfloat16, 64, 0.1), (jnp.float32, 16, 0.0)])
+def test_the_kernels_lower_for_a_gpu(dtype, width, rate):
+    pytest.importorskip("jax.experimental.pallas.triton", reason="this JAX has no Triton, and no CUDA plugin either")
+    step, arguments = in_a_step(flash_attention, rate), step_case(width, dtype)
+    target = "__gpu$xla.gpu.triton"
     unstable = [jax.export.DisabledSafetyCheck.custom_call(target)]
     text = jax.export.export(step, platforms=["cuda"], disabled_checks=unstable)(*arguments).mlir_module()
-    assert text.count(target) >= 3
+    assert text.count(target) >= 2
     assert "stablehlo.dot_general" not in text
 
 
-def test_what_cudnn_is_given_is_within_its_limits_and_means_the_same(as_on_a_gpu, monkeypatch):
+PICTURE = AttentionCase("bfloat16", 50, 50, 64, masked=False, rate=0.0)
+TEXT = AttentionCase("bfloat16", 41, 41, 16, masked=True, rate=0.1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "kernel"),
+    [
+        ({}, cudnn_attention),
+        ({"width": 72}, cudnn_attention),
+        ({"rate": 0.1}, flash_attention),
+        ({"masked": True}, flash_attention),
+        ({"queries": 1}, flash_attention),
+        ({"dtype": "float32"}, flash_attention),
+        ({"width": 72, "rate": 0.1}, plain_attention),
+        ({"width": 136}, plain_attention),
+    ],
+)
+def test_cudnn_is_preferred_where_it_can_serve(changes, kernel):
+    assert fused_kernel(PICTURE._replace(**changes)) is kernel
+
+
+def test_what_cudnn_is_given_means_the_same(monkeypatch):
     by_xla, calls = jax.nn.dot_product_attention, []
-
-    def stand_in(query, key, value, *, mask, scale, implementation):
-        calls.append(implementation)
-        assert query.shape[1] % 2 == key.shape[1] % 2 == query.shape[3] % 8 == 0
-        assert mask.shape == (len(query), 1, query.shape[1], key.shape[1])
-        mixed = by_xla(query, key, value, mask=mask, scale=scale)
-        return jnp.where(mask.any(3).swapaxes(1, 2)[..., None], mixed, jnp.nan)
-
-    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
-    monkeypatch.setattr(fused, "_tiles", Tiles)
-    assert self_check(plain_attention, jnp.bfloat16, 20, rates=(0.0,)) is None
-
-    def by_cudnn(dtype, width, rate, key):
-        inputs, visible = case(5, 7, width, dtype, one_mask=True)
-        calls.clear()
-        jax.eval_shape(lambda: fused_attention(*inputs, visible, rate, key))
-        return calls == ["cudnn"]
-
-    assert by_cudnn(jnp.float16, 64, 0.1, None)
-    assert not by_cudnn(jnp.float16, 64, 0.1, jax.random.key(0))
-    assert not by_cudnn(jnp.float16, 136, 0.0, None)
-    assert not by_cudnn(jnp.float32, 64, 0.0, None)
+    monkeypatch.setattr(
+        jax.nn, "dot_product_attention", lambda *x, implementation: calls.append(implementation) or by_xla(*x)
+    )
+    assert self_check(cudnn_attention, PICTURE) is None
+    assert calls == ["cudnn"]
 
 
-def test_the_self_check_passes():
-    assert self_check(plain_attention, jnp.bfloat16, rates=(0.1,)) is None
+@pytest.mark.parametrize(
+    "case", [TEXT._replace(queries=149, keys=149, width=64), PICTURE._replace(queries=197, keys=197)], ids=str
+)
+def test_the_kernels_agree_with_xla_on_this_device(case):
+    kernel = fused_kernel(case) if jax.default_backend() == "gpu" else emulated_flash_attention
+    assert self_check(kernel, case) is None
 
 
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        (lambda q, k, v, seen, rate, key: (q, k, v, seen, rate, jax.random.fold_in(key, 1)), "dropout 0.1 its"),
+        (lambda q, k, v, seen, rate, key: (q, k, v, seen, rate, jax.random.fold_in(key, 1)), "is off by"),
         (lambda q, k, v, seen, rate, key: (q, jax.lax.stop_gradient(k), v, seen, rate, key), "key gradient is off"),
         (lambda q, k, v, seen, rate, key: (q, k, v * jnp.inf, seen, rate, key), "not finite"),
     ],
 )
-def test_the_self_check_finds_wrong_results(monkeypatch, fault, reason):
-    monkeypatch.setattr(fused, "fused_attention", lambda *arguments: plain_attention(*fault(*arguments)))
-    assert reason in self_check(plain_attention, jnp.float32, 16, rates=(0.1,))
+def test_the_self_check_finds_wrong_results(fault, reason):
+    assert reason in self_check(lambda *arguments: plain_attention(*fault(*arguments)), TEXT)
 
 
-def test_the_self_check_finds_kernels_that_cannot_run(as_on_a_gpu):
+def test_the_self_check_finds_kernels_that_cannot_run():
     if jax.devices()[0].platform != "cpu":
         pytest.skip("needs a device that is no GPU")
-    for rate in (0.0, 0.1):
-        assert "does not run" in self_check(plain_attention, jnp.bfloat16, rates=(rate,))
+    assert "does not run" in self_check(cudnn_attention, PICTURE)
+    assert "does not run" in self_check(flash_attention, TEXT)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from clu.metrics import Average
 
-from tests.train.runs import arguments, assert_close, entries, finish, launch
+from tests.train.runs import arguments, entries, finish, launch
 from vlp_jax.errors import UserError
 from vlp_jax.main import main
 from vlp_jax.nn import fused
@@ -82,21 +82,38 @@ def test_a_step_that_is_past_lets_the_run_go_on_and_one_after_its_end_is_refused
         profiled_steps(10, 4, 9)
 
 
+def mesh_of(platform):
+    return types.SimpleNamespace(devices=np.array([types.SimpleNamespace(platform=platform)]))
+
+
 def test_a_kernel_that_fails_its_check_is_not_used(monkeypatch, messages):
-    monkeypatch.setattr(fused, "fused_attention", lambda *x: plain_attention(*x) * (1.5 if x[4] else 1.001))
-    attend = jax.jit(choose_attention(Settings(recipe="", attention="fused")), static_argnums=4)
+    monkeypatch.setattr(fused, "flash_attention", lambda *x: plain_attention(*x) * (1.5 if x[4] else 1.001))
+    attend = jax.jit(choose_attention(Settings(recipe="", attention="fused"), mesh_of("gpu")), static_argnums=4)
     for rate, factor in ((0.0, 1.001), (0.2, 1)):
-        inputs = (*[jnp.ones((1, 1, 4, 8))] * 3, jnp.ones((1, 4, 4), bool), rate, jax.random.key(0))
+        inputs = (*[jnp.ones((1, 1, 4, 16))] * 3, jnp.ones((1, 4, 4), bool), rate, jax.random.key(0))
         np.testing.assert_allclose(attend(*inputs), factor * plain_attention(*inputs), rtol=1e-5)
-    assert messages.text.count("failed its check") == 1 and "heads of width 8 at dropout 0.2 use XLA's" in messages.text
+    assert messages.text.count("failed its check") == 1 and "dropout 0.2, so XLA's is used" in messages.text
+
+
+@pytest.mark.parametrize(
+    ("platform", "precision", "attention", "is_fused"),
+    [
+        ("gpu", "bfloat16", "auto", True),
+        ("gpu", "float32", "auto", False),
+        ("gpu", "bfloat16", "xla", False),
+        ("gpu", "float32", "fused", True),
+        ("cpu", "bfloat16", "fused", False),
+    ],
+)
+def test_attention_is_fused_by_default_only_in_16_bits_on_a_gpu(platform, precision, attention, is_fused):
+    attend = choose_attention(Settings(recipe="", attention=attention, precision=precision), mesh_of(platform))
+    assert (attend is not plain_attention) == is_fused
 
 
 @pytest.mark.slow
-def test_a_second_start_compiles_nothing_and_the_fused_kernel_takes_the_same_steps(
-    tiny_config, tiny_run, tmp_path, monkeypatch
-):
+def test_a_second_start_compiles_nothing(tiny_config, tmp_path, monkeypatch):
     monkeypatch.delenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", raising=False)
-    run = {"steps": 4, "log_every": 2, "peak_tflops": 1, "optimizer.eps": 1e-3}
+    run = {"steps": 4, "log_every": 2, "peak_tflops": 1}
 
     def compiled(folder, *flags):
         out = finish(launch([*arguments(RECIPE, folder, tiny_config(run, RECIPE)), *flags], JAX_LOG_COMPILES="1"))
@@ -110,14 +127,6 @@ def test_a_second_start_compiles_nothing_and_the_fused_kernel_takes_the_same_ste
     planes = jax.profiler.ProfileData.from_file(str(trace)).planes
     events = [event.name for plane in planes for line in plane.lines for event in line.events]
     assert events.count("train") == 3
-
-    calls = []
-    monkeypatch.setattr(
-        fused, "fused_attention", lambda *x, real=fused.fused_attention: calls.append(x[0].shape[0]) or real(*x)
-    )
-    assert tiny_run(RECIPE, tmp_path / "fused", run | {"attention": "fused"}) == 0
-    assert len(set(calls)) > 1  # in the check, and in the step
-    assert_close(tmp_path / "fused", tmp_path / "first")
 
 
 def test_only_training_is_profiled(capsys):

@@ -4,6 +4,7 @@ import functools
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -11,6 +12,7 @@ from tests.cases import in_turn
 from vlp_jax import catalogue
 from vlp_jax.data.streams import Cursor, PackStream
 from vlp_jax.train.distributed.mesh import make_mesh, shard_packs
+from vlp_jax.train.gradients import StepGradient
 from vlp_jax.train.pack_runner import means
 from vlp_jax.train.recipe import Training
 from vlp_jax.train.step import Stepper
@@ -67,6 +69,29 @@ def test_four_packs_give_the_same_steps_on_one_three_and_four_devices(rig, objec
     assert run.recipe.model.dropout > 0
     assert_same(results[0], results[1], rtol=1e-4, atol=1e-5)
     assert_same(results[0], results[2], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", in_turn(catalogue.recipes(), always=["pretrain", "retrieval"]))
+def test_packs_in_groups_give_the_step_of_packs_one_by_one(tiny_recipe, random_weights, monkeypatch, name):
+    recipe, settings = tiny_recipe({"optimizer.eps": 1e-3}, name)
+    weights, objective, results = random_weights(recipe.model), recipe.sources()[-1].objective, []
+    for size in (1, 2, 4):
+        monkeypatch.setattr(StepGradient, "_group_size", lambda *_, size=size: size)
+        run = Rig(recipe, settings, weights, 1)
+        results.append(run.step(objective, run.state(), run.packs(objective, 4)))
+    assert_same(results[0], results[1], rtol=1e-4, atol=1e-5)
+    assert_same(results[0], results[2], rtol=1e-4, atol=1e-5)
+
+
+def test_a_group_has_the_most_packs_that_fit_and_that_divide_the_step():
+    weights, numbers, packs = jnp.ones((5, 10)), jnp.arange(6), jnp.ones((6, 10, 5))
+
+    def size(spare_bytes):
+        gradient = StepGradient(None, (), 0, None, spare_bytes=spare_bytes)
+        return gradient._group_size(lambda weights, number, pack: pack @ weights, weights, numbers, packs)
+
+    assert [size(800 * room) for room in (-1, 0, 1, 2, 3, 5, 6, 100)] == [1, 1, 1, 2, 3, 3, 6, 6]
 
 
 def test_the_gradient_is_that_of_one_mean_over_all_packs(rig):

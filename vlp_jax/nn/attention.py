@@ -1,7 +1,7 @@
 """Multi-head attention, for every model.
 
 `Attention` is the layer: projections, and the caches of decoding. It leaves scores, softmax and mixing to an `Attend`
-function, which is `plain_attention` from this file, or `fused_attention` on a GPU.
+function, which is `plain_attention` from this file, or in training on a GPU a kernel that `fused` picks.
 """
 
 import functools
@@ -37,11 +37,12 @@ def plain_attention(
 ) -> jax.Array:
     """Mix the values by the softmax of the visible scores, in XLA's own operations.
 
-    The query is scaled already, and the mask may have 1 for Q. The weights get dropout at `rate` if there is a
-    random `key`.
+    Scores are divided by the root of E. The mask may have 1 for Q, or for both Q and K. The weights get dropout at
+    `rate` if there is a random `key`. The result of a query that sees nothing is finite, and means nothing.
 
     The backward pass is written out, so that it makes fewer passes over the scores than JAX's would.
     """
+    query_BHQE = query_BHQE * query_BHQE.shape[-1] ** -0.5
     return _plain(rate, *varying_alike(query_BHQE, key_BHKE, value_BHKE), visible_BQK, key)
 
 
@@ -112,7 +113,7 @@ class Attention(nn.Module):
             return apply_dense(mixed_TD, width, self.init_std, self.dtype, "output", self.use_bias)
 
         key_BK, query_BQ, back_T = across or CrossRows()
-        query_BHQE = project_heads("query", query_TD, query_BQ) * head_width**-0.5
+        query_BHQE = project_heads("query", query_TD, query_BQ)
         dropout_key = Dropout(self.dropout).key()
         is_caching = self.is_mutable_collection("memory" if across else "cache")
 
@@ -153,9 +154,9 @@ class Attention(nn.Module):
             return weight.astype(self.dtype).reshape(-1, *query_BHE.shape[1:])
 
         key_DHE, value_DHE = by_head(params["key"]["kernel"]), by_head(params["value"]["kernel"])
-        query_B1HD = jnp.einsum("bhe,dhe->bhd", query_BHE, key_DHE)[:, None]
+        query_B1HD = jnp.einsum("bhe,dhe->bhd", query_BHE * query_BHE.shape[-1] ** -0.5, key_DHE)[:, None]
         states_B1KD = states_BKD[:, None].astype(self.dtype)
-        mixed_BHD = plain_attention(query_B1HD, states_B1KD, states_B1KD, visible_B1K, rate=0, key=None)[:, 0]
+        mixed_BHD = _plain(0, *varying_alike(query_B1HD, states_B1KD, states_B1KD), visible_B1K, None)[:, 0]
         mixed_BHE = jnp.einsum("bhd,dhe->bhe", mixed_BHD, value_DHE)
         return mixed_BHE + by_head(params["value"]["bias"]) if self.use_bias else mixed_BHE
 

@@ -1,15 +1,21 @@
-"""Flash attention (Dao et al., 2022) in Pallas, with any mask and with the dropout of `keep_mask`.
+"""Flash attention (Dao et al., 2022) with any mask and with the dropout of `keep_mask`, in Pallas's Triton backend.
 
-No array of scores is stored. A kernel runs as many programs, each of which owns a block of M queries or keys. It
-visits the blocks of N on the other side, from the first to the last with anything visible: in a packed row, those near
-the diagonal. Keys and queries get their gradients from separate kernels, so no sum is atomic and results repeat
-exactly. The kernels load and multiply through a `Tiles`, so one text serves every kind of GPU.
+The libraries' kernels cannot make dropout a function of seed and step. XLA gives cuDNN a seed that is fixed at
+compilation and a count of the program's runs, so a resumed run would start its masks over. JAX's own kernels have no
+dropout, and Tokamax's reads a stored mask of the scores' size.
+
+No array of scores is stored. Each program of a kernel owns a block of M tokens in one row and head, and visits the
+other side in blocks of N. No sum is atomic, so results repeat exactly.
+
+The kernels read heads where the projections left them, with no transposition or padding. A block that overhangs its
+row repeats the row's last token. The mask hides such copies from a visitor, and an owner writes the same result twice.
 """
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +24,12 @@ from jax.experimental import pallas as pl
 from vlp_jax.nn.attention import MASKED
 from vlp_jax.nn.layers import is_kept
 from vlp_jax.nn.products import varying_alike
-from vlp_jax.nn.tiles import Ref, Tiles
 
-_Carry = TypeVar("_Carry")
+_OWNED = 64  # M: the fewest rows that Hopper's tensor cores multiply at full speed
+_VISITED = 32  # N: small, so that little of a short row is overhang and the tiles fit in registers
+
+_Ref = Any  # Pallas's view of an array in the device's memory
 _Running = tuple[jax.Array, jax.Array, jax.Array]  # the top score so far, and the sums of weights and of values
-_Program = Sequence[jax.Array]  # a program's place in the grid: its block, head and row
 
 
 def flash_attention(
@@ -32,192 +39,213 @@ def flash_attention(
     visible_BQK: jax.Array,
     rate: float,
     key: jax.Array | None,
-    tiles: Tiles,
+    *,
+    emulated: bool = False,
 ) -> jax.Array:
-    """Attend as `plain_attention` does, except that a query which sees nothing gives zeros."""
+    """Attend as `plain_attention` does, for a width that `flash_fits`. `emulated` is for tests without a GPU."""
     rows, heads, queries, width = query_BHQE.shape
     keys = key_BHKE.shape[2]
-    block = tiles.block(query_BHQE.dtype)
-    tile_width = max(pl.next_power_of_2(width), tiles.least_width)
-    kernels = _Kernels(tiles, block, heads, queries, keys, rate=0.0 if key is None else rate)
+    kernels = _Kernels(heads, queries, keys, width, 0.0 if key is None else rate, emulated)
     words_2 = jnp.zeros(2, jnp.uint32) if key is None else jax.random.key_data(key)
-    visible_BQK = pad_to_multiples(jnp.broadcast_to(visible_BQK, (rows, queries, keys)), block, block)
-    inputs = [pad_to_multiples(x, block, tile_width) for x in (query_BHQE, key_BHKE, value_BHKE)]
-    return _flash(kernels, *varying_alike(*inputs, visible_BQK, words_2))[:, :, :queries, :width]
+    visible_BQK = jnp.broadcast_to(visible_BQK, (rows, queries, keys))
+    # XLA cancels these transpositions against those in `Attention`.
+    by_token = [x.swapaxes(1, 2) for x in (query_BHQE, key_BHKE, value_BHKE)]
+    return _flash(kernels, *varying_alike(*by_token, visible_BQK, words_2)).swapaxes(1, 2)
 
 
-def pad_to_multiples(x: jax.Array, *multiples: int) -> jax.Array:
-    """Pad the last axes with zeros, until their sizes are multiples of these."""
-    padding = [(0, -size % multiple) for size, multiple in zip(x.shape[-len(multiples) :], multiples, strict=True)]
-    return jnp.pad(x, [(0, 0)] * (x.ndim - len(padding)) + padding)
+def flash_fits(width: int) -> bool:
+    """Say whether the kernels take heads of this width. Triton's tiles are powers of two."""
+    return width in (16, 32, 64, 128)
 
 
 class _Inputs(NamedTuple):
-    """What every kernel reads. I counts the blocks of the side that programs own, and J those of the other."""
+    """What both kernels read."""
 
-    query: Ref
-    key: Ref
-    value: Ref
-    visible: Ref  # [B, I·M, J·N]
-    span: Ref  # [B, I, 2]: the first block to visit, and the one after the last
-    words: Ref  # of the dropout key
+    query: _Ref  # [B, Q, H, E]
+    key: _Ref  # [B, K, H, E]
+    value: _Ref
+    visible: _Ref  # from `_whole_blocks`
+    words: _Ref  # of the dropout key
+
+
+class _Results(NamedTuple):
+    """What the forward kernel writes."""
+
+    mixed: _Ref  # [B, Q, H, E]
+    log_sum: _Ref  # [B, H, Q in whole blocks]: the binary logarithm of each softmax's denominator
+
+
+class _Block(NamedTuple):
+    """Consecutive tokens in the row and head of the running program."""
+
+    row: jax.Array
+    head: jax.Array
+    span: pl.Slice  # in an array that is padded to whole blocks
+    tokens: jax.Array  # in one that is not
+
+    @classmethod
+    def owned(cls, length: int) -> "_Block":
+        number, head, row = (pl.program_id(axis) for axis in range(3))
+        return cls._at(row, head, number, _OWNED, length)
+
+    def visited(self, number: jax.Array, length: int) -> "_Block":
+        return self._at(self.row, self.head, number, _VISITED, length)
+
+    @classmethod
+    def _at(cls, row: jax.Array, head: jax.Array, number: jax.Array, size: int, length: int) -> "_Block":
+        start = pl.multiple_of(number * size, size)
+        return cls(row, head, pl.ds(start, size), jnp.minimum(start + jnp.arange(size), length - 1))
+
+    def load(self, ref: _Ref) -> jax.Array:
+        return ref[self.row, self.tokens, self.head, :]
+
+    def store(self, ref: _Ref, x: jax.Array) -> None:
+        ref[self.row, self.tokens, self.head, :] = x.astype(ref.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Kernels:
-    """The three kernels, for one shape. In each, `owned` and `visited` cut a program's two blocks out of an array."""
+    """The forward and the backward kernel, for one shape."""
 
-    tiles: Tiles
-    block: int
     heads: int
-    queries: int  # before padding, as dropout counts them
+    queries: int
     keys: int
+    width: int
     rate: float
+    emulated: bool
 
-    def forward(self, program: _Program, inputs: _Inputs, mixed: Ref, log_sum: Ref) -> None:
-        """Write the outputs of a block of queries, and the logarithms of their softmaxes' denominators.
+    def forward(self, inputs: _Inputs, results: _Results) -> None:
+        """Write the results of a block of queries.
 
         Whenever a query meets a new top score, what it has summed so far is scaled down to match.
         """
-        tiles = self.tiles
-        owned = functools.partial(self._rows, program, program[0])
-        query_ME = tiles.load(owned(inputs.query))
+        owned = _Block.owned(self.queries)
+        query_ME = owned.load(inputs.query)
 
-        def visit(other: jax.Array, state: _Running) -> _Running:
+        def visit(number: jax.Array, state: _Running) -> _Running:
             old_top_M, sum_M, mixed_ME = state
-            visited = functools.partial(self._rows, program, other)
-            visible_MN = self._visible(program, other, inputs)
-            scores_MN = jnp.where(visible_MN, tiles.product(query_ME, visited(inputs.key), transposed=True), MASKED)
+            visited = owned.visited(number, self.keys)
+            scores_MN = self._scores(query_ME, visited.load(inputs.key), inputs.visible, owned, visited)
             top_M = jnp.maximum(old_top_M, scores_MN.max(1))
-            weights_MN = jnp.where(visible_MN, jnp.exp(scores_MN - _broadcast(top_M, 0, scores_MN)), 0)
-            fade_M = jnp.exp(old_top_M - top_M)
-            dropout = self._dropout(program, other, inputs)
-            added_ME = tiles.product(dropout(weights_MN), visited(inputs.value))
-            return top_M, fade_M * sum_M + weights_MN.sum(1), _broadcast(fade_M, 0, mixed_ME) * mixed_ME + added_ME
+            weights_MN = jnp.exp2(scores_MN - top_M[:, None])
+            fade_M = jnp.exp2(old_top_M - top_M)
+            drop = self._dropout(inputs.words, owned, owned.tokens[:, None], visited.tokens[None])
+            mixed_ME = fade_M[:, None] * mixed_ME + _product(drop(weights_MN), visited.load(inputs.value))
+            return top_M, fade_M * sum_M + weights_MN.sum(1), mixed_ME
 
-        start = (jnp.full(self.block, MASKED, jnp.float32), _zeros(self.block), _zeros(query_ME.shape))
-        top_M, sum_M, mixed_ME = self._visit_blocks(program, inputs, visit, start)
+        # The first top is far above a masked score, which therefore has no weight even if nothing is visible.
+        start = (jnp.full(_OWNED, MASKED / 2, jnp.float32), jnp.zeros(_OWNED, jnp.float32), self._zeros())
+        top_M, sum_M, mixed_ME = jax.lax.fori_loop(0, pl.cdiv(self.keys, _VISITED), visit, start)
         sum_M = jnp.maximum(sum_M, 1)  # The top score adds 1, so this changes only a query that sees nothing.
-        tiles.store(owned(mixed), mixed_ME * _broadcast(1 / sum_M, 0, mixed_ME))
-        tiles.store(owned(log_sum), top_M + jnp.log(sum_M))
+        owned.store(results.mixed, mixed_ME * (1 / sum_M)[:, None])
+        results.log_sum[owned.row, owned.head, owned.span] = top_M + jnp.log2(sum_M)
 
-    def to_queries(
-        self, program: _Program, inputs: _Inputs, d_mixed: Ref, log_sum: Ref, mean: Ref, d_query: Ref
+    def backward(
+        self, inputs: _Inputs, results: _Results, d_mixed: _Ref, seen_by: _Ref, gradients: Sequence[_Ref]
     ) -> None:
-        """Write the gradients of a block of queries. The weights are computed again, from `log_sum`."""
-        tiles = self.tiles
-        owned = functools.partial(self._rows, program, program[0])
-        query_ME, d_mixed_ME = tiles.load(owned(inputs.query)), tiles.load(owned(d_mixed))
-        log_sum_M, mean_M = tiles.load(owned(log_sum)), tiles.load(owned(mean))
+        """Write the gradients of a block of queries, and of a block of keys and values.
 
-        def visit(other: jax.Array, d_query_ME: jax.Array) -> jax.Array:
-            visited = functools.partial(self._rows, program, other)
-            scores_MN = tiles.product(query_ME, visited(inputs.key), transposed=True)
-            weights_MN = jnp.exp(scores_MN - _broadcast(log_sum_M, 0, scores_MN))
-            weights_MN = jnp.where(self._visible(program, other, inputs), weights_MN, 0)
-            dropout = self._dropout(program, other, inputs)
-            d_weights_MN = dropout(tiles.product(d_mixed_ME, visited(inputs.value), transposed=True))
-            d_scores_MN = weights_MN * (d_weights_MN - _broadcast(mean_M, 0, scores_MN))
-            return d_query_ME + tiles.product(d_scores_MN, visited(inputs.key))
-
-        tiles.store(owned(d_query), self._visit_blocks(program, inputs, visit, _zeros(query_ME.shape)))
-
-    def to_keys(
-        self, program: _Program, inputs: _Inputs, d_mixed: Ref, log_sum: Ref, mean: Ref, d_key: Ref, d_value: Ref
-    ) -> None:
-        """Write the gradients of a block of keys and values.
-
-        Here a tile has a row for each key, so that nothing that is computed has to be transposed.
+        One kernel does both, so that the second half finds its inputs in the cache. `seen_by` is the transposed mask.
         """
-        tiles = self.tiles
-        owned = functools.partial(self._rows, program, program[0])
-        key_ME, value_ME = tiles.load(owned(inputs.key)), tiles.load(owned(inputs.value))
+        d_query, d_key, d_value = gradients
+        queries, keys = _Block.owned(self.queries), _Block.owned(self.keys)
 
-        def visit(other: jax.Array, totals: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        @pl.when(queries.span.start < self.queries)
+        def _() -> None:
+            queries.store(d_query, self._query_gradient(queries, inputs, results, d_mixed))
+
+        @pl.when(keys.span.start < self.keys)
+        def _() -> None:
+            d_key_ME, d_value_ME = self._key_gradients(keys, inputs, results, d_mixed, seen_by)
+            keys.store(d_key, d_key_ME)
+            keys.store(d_value, d_value_ME)
+
+    def _query_gradient(self, owned: _Block, inputs: _Inputs, results: _Results, d_mixed: _Ref) -> jax.Array:
+        query_ME, d_mixed_ME = owned.load(inputs.query), owned.load(d_mixed)
+        log_sum_M, shift_M = _statistics(owned, results, d_mixed_ME)
+
+        def visit(number: jax.Array, d_query_ME: jax.Array) -> jax.Array:
+            visited = owned.visited(number, self.keys)
+            key_NE = visited.load(inputs.key)
+            weights_MN = jnp.exp2(self._scores(query_ME, key_NE, inputs.visible, owned, visited) - log_sum_M[:, None])
+            drop = self._dropout(inputs.words, owned, owned.tokens[:, None], visited.tokens[None])
+            d_weights_MN = drop(_inner_products(d_mixed_ME, visited.load(inputs.value)))
+            return d_query_ME + _product(weights_MN * (d_weights_MN - shift_M[:, None]), key_NE)
+
+        return jax.lax.fori_loop(0, pl.cdiv(self.keys, _VISITED), visit, self._zeros()) * self.width**-0.5
+
+    def _key_gradients(
+        self, owned: _Block, inputs: _Inputs, results: _Results, d_mixed: _Ref, seen_by: _Ref
+    ) -> tuple[jax.Array, jax.Array]:
+        """Return the gradients of keys and values. A tile has a row for each key, so that none is transposed."""
+        key_ME, value_ME = owned.load(inputs.key), owned.load(inputs.value)
+
+        def visit(number: jax.Array, totals: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             d_key_ME, d_value_ME = totals
-            visited = functools.partial(self._rows, program, other)
-            dropout = self._dropout(program, other, inputs, by_key=True)
-            scores_MN = tiles.product(key_ME, visited(inputs.query), transposed=True)
-            weights_MN = jnp.exp(scores_MN - _broadcast(tiles.load(visited(log_sum), axis=1), 1, scores_MN))
-            weights_MN = jnp.where(self._visible(program, other, inputs), weights_MN, 0)
-            d_weights_MN = dropout(tiles.product(value_ME, visited(d_mixed), transposed=True))
-            d_scores_MN = weights_MN * (d_weights_MN - _broadcast(tiles.load(visited(mean), axis=1), 1, scores_MN))
-            return (
-                d_key_ME + tiles.product(d_scores_MN, visited(inputs.query)),
-                d_value_ME + tiles.product(dropout(weights_MN), visited(d_mixed)),
-            )
+            visited = owned.visited(number, self.queries)
+            query_NE, d_mixed_NE = visited.load(inputs.query), visited.load(d_mixed)
+            log_sum_N, shift_N = _statistics(visited, results, d_mixed_NE)
+            weights_MN = jnp.exp2(self._scores(key_ME, query_NE, seen_by, owned, visited) - log_sum_N[None])
+            drop = self._dropout(inputs.words, owned, visited.tokens[None], owned.tokens[:, None])
+            d_scores_MN = weights_MN * (drop(_inner_products(value_ME, d_mixed_NE)) - shift_N[None])
+            return d_key_ME + _product(d_scores_MN, query_NE), d_value_ME + _product(drop(weights_MN), d_mixed_NE)
 
-        start = (_zeros(key_ME.shape), _zeros(key_ME.shape))
-        d_key_ME, d_value_ME = self._visit_blocks(program, inputs, visit, start)
-        tiles.store(owned(d_key), d_key_ME)
-        tiles.store(owned(d_value), d_value_ME)
+        start = (self._zeros(), self._zeros())
+        d_key_ME, d_value_ME = jax.lax.fori_loop(0, pl.cdiv(self.queries, _VISITED), visit, start)
+        return d_key_ME * self.width**-0.5, d_value_ME
 
-    def inputs(self, query_key_value: Sequence[jax.Array], visible_BMN: jax.Array, words_2: jax.Array) -> _Inputs:
-        """Gather what a kernel reads, and find the span of blocks that each block of the mask's rows can see."""
-        rows, owned, others = visible_BMN.shape
-        live_BIJ = visible_BMN.reshape(rows, owned // self.block, self.block, -1, self.block).any((2, 4))
-        count = others // self.block
-        first_BI = jnp.where(live_BIJ, jnp.arange(count), count).min(2)
-        end_BI = jnp.where(live_BIJ, jnp.arange(count) + 1, 0).max(2)
-        query, key, value = query_key_value
-        return _Inputs(query, key, value, visible_BMN.astype(jnp.int8), jnp.stack([first_BI, end_BI], 2), words_2)
-
-    def launch(
-        self, kernel: Callable[..., None], inputs: _Inputs, further: Sequence[jax.Array], like: Sequence[jax.Array]
-    ) -> Sequence[jax.Array]:
-        """Run a kernel with a program for each block, head and row. Its outputs have the types of `like`."""
-        count = len(inputs)
-
-        def with_flat_refs(tiles: Tiles, program: _Program, *refs: Ref) -> None:
-            kernel(dataclasses.replace(self, tiles=tiles), program, _Inputs(*refs[:count]), *refs[count:])
-
-        with_flat_refs.__name__ = f"attention_{kernel.__name__}"  # The name in profiles.
-        rows, blocks, _ = inputs.span.shape
-        varying = jax.typeof(inputs.query).manual_axis_type
-        outputs = [jax.ShapeDtypeStruct(x.shape, x.dtype, manual_axis_type=varying) for x in like]
-        return self.tiles.launch(with_flat_refs, (blocks, self.heads, rows), (*inputs, *further), outputs)
-
-    def _rows(self, program: _Program, number: jax.Array, ref: Ref) -> Ref:
-        """Return the block of that `number`, in the program's head and row."""
-        _, head, row = program
-        return self.tiles.part(ref, row, head, pl.ds(number * self.block, self.block))
-
-    def _visible(self, program: _Program, other: jax.Array, inputs: _Inputs) -> jax.Array:
-        """Load the tile of the mask between the program's block and the `other`."""
-        owned, _, row = program
-        down, across = (pl.ds(number * self.block, self.block) for number in (owned, other))
-        return self.tiles.load(self.tiles.part(inputs.visible, row, down, across)) != 0
-
-    def _visit_blocks(self, program: _Program, inputs: _Inputs, visit: Callable[..., _Carry], start: _Carry) -> _Carry:
-        """Fold `visit` over the blocks in the program's span."""
-        owned, _, row = program
-        first, end = inputs.span[row, owned, 0], inputs.span[row, owned, 1]
-        return jax.lax.fori_loop(first, end, visit, jax.tree.map(lambda x: varying_alike(x, first)[0], start))
+    def _scores(self, x_ME: jax.Array, y_NE: jax.Array, mask: _Ref, owned: _Block, visited: _Block) -> jax.Array:
+        """Return a tile of masked scores. They are scaled for powers of 2, which a GPU takes in one instruction."""
+        scores_MN = _inner_products(x_ME, y_NE) * (self.width**-0.5 * math.log2(math.e))
+        return jnp.where(mask[owned.row, owned.span, visited.span] != 0, scores_MN, MASKED)
 
     def _dropout(
-        self, program: _Program, other: jax.Array, inputs: _Inputs, *, by_key: bool = False
+        self, words: _Ref, block: _Block, queries: jax.Array, keys: jax.Array
     ) -> Callable[[jax.Array], jax.Array]:
-        """Return a function that drops from one tile just what `plain_attention` drops there."""
+        """Return a function that drops from the tile of these queries and keys what `plain_attention` drops there."""
         if not self.rate:
             return lambda x_MN: x_MN
-        owned, head, row = program
-        down, across = (
-            number * self.block + jax.lax.broadcasted_iota(jnp.int32, (self.block, self.block), axis)
-            for axis, number in enumerate((owned, other))
-        )
-        query_MN, key_MN = (across, down) if by_key else (down, across)
-        index_MN = ((row * self.heads + head) * self.queries + query_MN) * self.keys + key_MN
-        keep_MN = is_kept(inputs.words[0], inputs.words[1], index_MN.astype(jnp.uint32), self.rate)
+        index_MN = ((block.row * self.heads + block.head) * self.queries + queries) * self.keys + keys
+        keep_MN = is_kept(words[0], words[1], index_MN.astype(jnp.uint32), self.rate)
         return lambda x_MN: jnp.where(keep_MN, x_MN * (1 / (1 - self.rate)), 0)
 
+    def _zeros(self) -> jax.Array:
+        return jnp.zeros((_OWNED, self.width), jnp.float32)
 
-def _zeros(shape: int | tuple[int, ...]) -> jax.Array:
-    return jnp.zeros(shape, jnp.float32)
+    def launch(self, kernel: Callable[..., None], length: int, like: Any, *arguments: Any) -> Any:
+        """Run a kernel for each block of `length` tokens in each head and row. Its results have the types of `like`."""
+        query_BQHE = arguments[0].query
+        varying = jax.typeof(query_BQHE).manual_axis_type
+        types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, manual_axis_type=varying), like)
+        grid = (pl.cdiv(length, _OWNED), self.heads, len(query_BQHE))
+        options: dict[str, Any] = {"interpret": True}
+        if not self.emulated:
+            from jax.experimental.pallas import triton  # type: ignore[attr-defined]  # JAX 0.12.2 no longer has it.
+
+            options = {"compiler_params": triton.CompilerParams(num_warps=4, num_stages=2)}
+        call = pl.pallas_call(kernel, [types], grid=grid, name=f"attention_{kernel.__name__}", **options)
+        return call(*arguments)[0]
 
 
-def _broadcast(vector: jax.Array, axis: int, like: jax.Array) -> jax.Array:
-    """Repeat a vector into a tile that varies along `axis` alone."""
-    return jax.lax.broadcast_in_dim(vector, like.shape, (axis,))
+def _inner_products(x_ME: jax.Array, y_NE: jax.Array) -> jax.Array:
+    return jax.lax.dot_general(x_ME, y_NE, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32)
+
+
+def _product(x_MN: jax.Array, y_NE: jax.Array) -> jax.Array:
+    return jnp.dot(x_MN.astype(y_NE.dtype), y_NE, preferred_element_type=jnp.float32)
+
+
+def _statistics(queries: _Block, results: _Results, d_mixed: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return the queries' `log_sum`, and the sum over keys that the softmax's gradient subtracts."""
+    shift = (d_mixed.astype(jnp.float32) * queries.load(results.mixed).astype(jnp.float32)).sum(1)
+    return results.log_sum[queries.row, queries.head, queries.span], shift
+
+
+def _whole_blocks(visible_BMN: jax.Array) -> jax.Array:
+    """Pad a mask to whole blocks. An owner's overhang sees what its last token sees, and none sees a visited one."""
+    _, owners, others = visible_BMN.shape
+    visible_BMN = jnp.pad(visible_BMN, ((0, 0), (0, -owners % _OWNED), (0, 0)), mode="edge")
+    return jnp.pad(visible_BMN, ((0, 0), (0, 0), (0, -others % _VISITED))).astype(jnp.int8)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -226,26 +254,21 @@ def _flash(kernels: _Kernels, *arrays: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=0)  # So that a model's layers share one trace of each kernel.
-def _forward(kernels: _Kernels, *arrays: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+def _forward(kernels: _Kernels, *arrays: jax.Array) -> tuple[jax.Array, tuple]:
     query, key, value, visible_BQK, words_2 = arrays
-    like = (query, _zeros(query.shape[:3]))
-    inputs = kernels.inputs((query, key, value), visible_BQK, words_2)
-    mixed_BHQE, log_sum_BHQ = kernels.launch(_Kernels.forward, inputs, (), like)
-    return mixed_BHQE, (*arrays, mixed_BHQE, log_sum_BHQ)
+    inputs = _Inputs(query, key, value, _whole_blocks(visible_BQK), words_2)
+    log_sum = jax.ShapeDtypeStruct((len(query), kernels.heads, inputs.visible.shape[1]), jnp.float32)
+    results = kernels.launch(kernels.forward, kernels.queries, _Results(query, log_sum), inputs)
+    return results.mixed, (arrays, results)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _backward(kernels: _Kernels, saved: tuple[jax.Array, ...], d_mixed_BHQE: jax.Array) -> tuple[jax.Array | None, ...]:
-    query, key, value, visible_BQK, words_2, mixed_BHQE, log_sum_BHQ = saved
-    # The mean of the weights' gradients under the weights, which the softmax's gradient subtracts.
-    mean_BHQ = jnp.sum(d_mixed_BHQE.astype(jnp.float32) * mixed_BHQE, -1)
-    further = (d_mixed_BHQE, log_sum_BHQ, mean_BHQ)
-    visible_BKQ = visible_BQK.swapaxes(1, 2)
-    by_query = kernels.inputs((query, key, value), visible_BQK, words_2)
-    by_key = kernels.inputs((query, key, value), visible_BKQ, words_2)
-    (d_query,) = kernels.launch(_Kernels.to_queries, by_query, further, like=[query])
-    d_key, d_value = kernels.launch(_Kernels.to_keys, by_key, further, like=[key, value])
-    return d_query, d_key, d_value, None, None
+def _backward(kernels: _Kernels, saved: tuple, d_mixed_BQHE: jax.Array) -> tuple[jax.Array | None, ...]:
+    (query, key, value, visible_BQK, words_2), results = saved
+    inputs = _Inputs(query, key, value, _whole_blocks(visible_BQK), words_2)
+    arguments = (inputs, results, d_mixed_BQHE, _whole_blocks(visible_BQK.swapaxes(1, 2)))
+    length = max(kernels.queries, kernels.keys)
+    return *kernels.launch(kernels.backward, length, (query, key, value), *arguments), None, None
 
 
 _flash.defvjp(_forward, _backward)

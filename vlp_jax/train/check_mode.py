@@ -79,7 +79,7 @@ def working_bytes(program: jax.stages.Compiled) -> int:
 def _available_bytes(mesh: Mesh) -> int:
     """Return the memory of one device. CPU devices share the machine's."""
     machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit") or machine // len(mesh.local_devices)
+    return memory.accelerator_bytes(mesh) or machine // len(mesh.local_devices)
 
 
 def _size(count: int) -> str:

@@ -151,8 +151,8 @@ class Settings(Section):
     )
     fsdp: bool = Field(False, description="Whether each device keeps only a slice of the weights and their moments.")
     remat: bool = Field(False, description="Whether the backward pass computes each block again, to save memory.")
-    attention: Literal["xla", "fused"] = Field(
-        "xla", description="In training; fused is cuDNN's or our Pallas kernel, if it passes a check at the start."
+    attention: Literal["auto", "xla", "fused"] = Field(
+        "auto", description="The kernel for training on a GPU; auto is fused in 16 bits, and xla in float32."
     )
     peak_tflops: float = Field(0, ge=0, description="Of one device, for `train/utilisation`; with 0, by its name.")
     log_every: int = Field(10, ge=1, description="Steps between entries in the logs.")

@@ -1,8 +1,7 @@
 """The training state, the compiled step that advances it, and the choice of that step's attention kernel.
 
-A fused kernel must first agree with XLA's in outputs and gradients, for each head width and dropout rate. Both have the
-same dropout masks. Evaluation always uses XLA's attention. Our Pallas kernel runs through Triton with JAX 0.10, through
-Mosaic GPU with JAX 0.12, and on a CPU as a slow emulation for tests.
+A fused kernel must first agree with XLA's in outputs and gradients. Both have the same dropout masks. Evaluation always
+uses XLA's attention.
 
 In float16, each objective's loss scale stays between 1 and 2**24, and is halved on an overflow. In 16 bits, scores
 between towers, transport costs and crops each sum three products, which doubles their digits.
@@ -20,7 +19,6 @@ import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from jax.typing import DTypeLike
 
 from vlp_jax.console import log
 from vlp_jax.data.packing import Pack, round_up
@@ -74,8 +72,8 @@ class Stepper:
         check_objectives(settings.extra_losses, objectives)
         self._objectives, self._settings, self._mesh = objectives, settings, mesh
         self.layout = WeightSharding(mesh, settings.fsdp, settings.remat)
-        self._attend = choose_attention(settings)
         self._device_bytes = min(hosts.all_gather(memory.accelerator_bytes(mesh)))
+        self._attend = choose_attention(settings, mesh)
         self.trainable = trainable_rules(rules, settings.optimizer)
         self._optimizer = make_optimizer(settings.optimizer, self.trainable)
         self._schedule = make_schedule(settings.optimizer, settings.steps)
@@ -230,38 +228,32 @@ class Proposer:
         return shard_packs([self.judge(proposed) for proposed in proposals], self._mesh)
 
 
-def choose_attention(settings: Settings) -> Attend:
+def choose_attention(settings: Settings, mesh: Mesh) -> Attend:
     """Return the attention that training runs. A fused kernel must first agree with XLA's, on this very device.
 
-    Each kind of head that the model turns out to have is checked once, while the first step is traced.
+    Each shape that the model turns out to have is checked once, while the first step with it is traced.
     """
-    if settings.attention == "xla":
+    wanted = settings.precision != "float32" if settings.attention == "auto" else settings.attention == "fused"
+    if not wanted or mesh.devices.flat[0].platform != "gpu":
         return plain_attention
-    kernel = functools.cache(_checked_kernel)
+    from vlp_jax.nn import fused  # Importing Pallas is slow.
+
+    @functools.cache
+    def checked_kernel(case: fused.AttentionCase) -> Attend:
+        kernel = fused.fused_kernel(case)
+        if kernel is plain_attention:
+            return kernel
+        # Every process must compile the same program.
+        faults = [fault for fault in hosts.all_gather(fused.self_check(kernel, case)) if fault]
+        if faults:
+            log.warning(f"The fused attention failed its check at {case}, so XLA's is used there: {faults[0]}")
+            return plain_attention
+        return kernel
 
     def attend(query_BHQE: jax.Array, key_BHKE: Any, value_BHKE: Any, visible_BQK: Any, rate: float, key: Any) -> Any:
+        case = fused.AttentionCase.of(query_BHQE, key_BHKE, visible_BQK, rate)
         with ThreadPoolExecutor(1) as untraced:  # In this thread, the check would become a part of the step.
-            chosen = untraced.submit(kernel, query_BHQE.dtype, query_BHQE.shape[-1], rate).result()
-        return chosen(query_BHQE, key_BHKE, value_BHKE, visible_BQK, rate, key)
+            kernel = untraced.submit(checked_kernel, case).result()
+        return kernel(query_BHQE, key_BHKE, value_BHKE, visible_BQK, rate, key)
 
     return attend
-
-
-def _checked_kernel(dtype: DTypeLike, head_width: int, rate: float) -> Attend:
-    from vlp_jax.nn.fused import fused_attention
-
-    heads = f"heads of width {head_width} at dropout {rate:g}"
-    # Every process must compile the same program.
-    faults = [fault for fault in hosts.all_gather(fused_fault(dtype, head_width, (rate,))) if fault]
-    if faults:
-        log.warning(f"config.attention=fused failed its check, so {heads} use XLA's attention: {faults[0]}")
-        return plain_attention
-    log.info(f"The fused attention agrees with XLA's on this device, for {heads}.")
-    return fused_attention
-
-
-def fused_fault(dtype: DTypeLike, head_width: int = 64, rates: tuple[float, ...] = (0.0, 0.1)) -> str | None:
-    """Return how the fused attention fails on this device, or None if it agrees with XLA's."""
-    from vlp_jax.nn.fused import self_check  # Importing Pallas is slow.
-
-    return self_check(plain_attention, dtype, head_width, rates)
