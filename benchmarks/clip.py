@@ -58,7 +58,7 @@ def write_start(folder: Path, layers: int) -> Path:
     engine = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab))
     engine.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     engine.post_processor = tokenizers.processors.TemplateProcessing("$A <eos>", special_tokens=[("<eos>", 1)])
-    tokenizer = SiglipTokenizer(engine.to_str(), "", "<pad>", lowercase=False, strip_punctuation=False)
+    tokenizer = SiglipTokenizer(engine.to_str().encode(), "", "<pad>", lowercase=False, strip_punctuation=False)
     tower = TowerConfig(768, layers, 12, 3072, "gelu_pytorch_tanh", 1e-6)
     config = ClipConfig(tower, tower, 768, 16, (14, 14), _PIECES, positions=64, siglip=True, squash=True)
     save_model(Model(ModelCard(SIGLIP.name, dataclasses.asdict(config), tokenizer, None), {}), folder)

@@ -33,6 +33,7 @@ OTHERS = {  # the module, which has `measure`
     "prepare": "preparing",
     "index": "indexing",
     "query": "query",
+    "search_command": "search_command",
 }
 WHOLE_RUN = "clip_small"
 CASES = (*AGAINST_PYTORCH, *OTHERS, WHOLE_RUN)

@@ -30,11 +30,15 @@ class Script:
         return self.answer()
 
 
+def require_bench_extra(python: str) -> None:
+    if subprocess.run([python, "-c", "import torch, transformers"], capture_output=True).returncode:
+        raise UserError(f"{python} lacks the bench extra. Run `make baselines`, or give --torch-python.")
+
+
 @contextlib.contextmanager
 def script(python: str, module: str, job: dict[str, Any], scratch: Path) -> Iterator[Script]:
     """Start a module of this folder with the interpreter `python`, on the kind of device that we use."""
-    if subprocess.run([python, "-c", "import torch, transformers"], capture_output=True).returncode:
-        raise UserError(f"{python} lacks the bench extra. Run `make baselines`, or give --torch-python.")
+    require_bench_extra(python)
     job = job | {"device": "cuda" if accelerated() else "cpu"}
     command, root = [python, "-m", f"benchmarks.{module}", json.dumps(job)], Path(__file__).parent.parent
     pipe, variables = subprocess.PIPE, mkl.unhindered(scratch)

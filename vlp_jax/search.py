@@ -61,9 +61,9 @@ def load_with_head(name: str, head: type[Head]) -> HeadModel:
     return HeadModel(name, head, catalogue.trunks())
 
 
-def load_dual_encoder(name: str) -> DualEncoder:
-    """Open a model that can make and search an index, and refuse any other."""
-    return _load_predictor(name, DualEncoder)
+def load_dual_encoder(name: str, *, lazy: bool = False) -> DualEncoder:
+    """Open a model that can make and search an index, and refuse any other. `load_model` explains `lazy`."""
+    return _load_predictor(name, DualEncoder, lazy=lazy)
 
 
 def load_reranker(name: str, tokenizer: TextTokenizer) -> Reranker:
@@ -71,10 +71,10 @@ def load_reranker(name: str, tokenizer: TextTokenizer) -> Reranker:
     return _load_predictor(name, Reranker, tokenizer)
 
 
-def _load_predictor(name: str, base: type, *arguments: Any) -> Any:
+def _load_predictor(name: str, base: type, *arguments: Any, lazy: bool = False) -> Any:
     """Open a model as a subclass of `base`, whose constructor also gets `arguments`."""
     require_given_gpus()
-    model = load_model(name, catalogue.families())
+    model = load_model(name, catalogue.families(), lazy=lazy)
     candidates: list[type[Predictor]] = [cls for cls in catalogue.predictors() if issubclass(cls, base)]
     for candidate in candidates:
         if candidate.suits(model.card):

@@ -1,6 +1,8 @@
 """The `vlp-jax` command. Each subcommand's file has `add_arguments` and `run`, and imports heavy modules in `run`."""
 
 import argparse
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -27,7 +29,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = _parse(sys.argv[1:] if argv is None else argv)
     except KeyboardInterrupt:  # `predict` spends seconds here, importing the systems.
         return 130
+    if argv is None and args.command == "search":
+        _spare_garbage_collection()
     return console.run_command(lambda: _COMMANDS[args.command].run(args))
+
+
+def _spare_garbage_collection() -> None:
+    """Stop looking for cycles in a short process. Nearly all its objects are from imports, and last until it ends."""
+    gc.disable()
+    atexit.register(gc.freeze)  # Python would still collect at its exit.
 
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:

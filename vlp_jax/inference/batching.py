@@ -60,9 +60,9 @@ def bucketed_shape(task: PairTask) -> PackShape:
     return _shape(task.view, rows, sequences, padded)
 
 
-def bucketed_shapes(view: View, longest: int) -> list[PackShape]:
-    """Return all that `bucketed_shape` can give, for an unpadded view of single pairs of up to `longest` slots."""
-    choices = [_rows(length, 1, single=single) for length in _ROW_LENGTHS.up_to(longest) for single in (True, False)]
+def bucketed_shapes(view: View, longest: int, *, single: bool) -> list[PackShape]:
+    """Return all that `bucketed_shape` can give, for an unpadded view whose pairs have up to `longest` slots."""
+    choices = [_rows(length, 1, single=single) for length in _ROW_LENGTHS.up_to(longest)]
     return [_shape(view, rows, 1, {}) for rows in dict.fromkeys(choices)]
 
 

@@ -88,7 +88,8 @@ class Index:
             raise UserError("The query is empty. Describe the picture that you are looking for.")
         count = _candidate_count(top, depth, rerank)
         reranker = self._reranker(rerank, rerank_weight)
-        numbers, hits = self._nearest_images(self._encoder.embed_texts([text])[0], count, approximate)
+        query_D = self._checked_vector(self._encoder.embed_texts([text]))
+        numbers, hits = self._nearest_images(query_D, count, approximate)
         if reranker:
             logits = reranker.logits([text], [self._regions(number) for number in numbers])
             hits = self._reordered(hits, logits, reranker, rerank_weight)
@@ -100,7 +101,7 @@ class Index:
         if self._is_name(image):
             query_D = self._mean_vector(self._numbers_of(os.fspath(image)))
         else:
-            query_D = self._encoder.embed_media([image])[0]
+            query_D = self._checked_vector(self._encoder.embed_media([image]))
         return self._nearest_images(query_D, count, approximate)[1]
 
     def search_captions(
@@ -126,7 +127,7 @@ class Index:
         else:
             if reranker:  # The detector runs once for both models.
                 image = self._region_encoder().regions_of([image])[0]
-            query_D = self._encoder.embed_media([image])[0]
+            query_D = self._checked_vector(self._encoder.embed_media([image]))
         numbers, scores = self._captions.nearest(query_D, count, approximate=approximate)
         records = self._captions.records(numbers)
         hits = [self._hit(score, name, text) for score, (text, name) in zip(scores, records, strict=True)]
@@ -134,6 +135,26 @@ class Index:
             logits = reranker.logits([text for text, _ in records], [image])
             hits = self._reordered(hits, logits, reranker, rerank_weight)
         return hits[:top]
+
+    def warm_up(
+        self,
+        *,
+        images: bool = False,
+        rerank: _Rerank = None,
+        depth: int = _USUAL_DEPTH,
+        rerank_weight: float | None = None,
+    ) -> None:
+        """Load the model and compile all that a search from a sentence needs, so that no query has to wait for it.
+
+        With `images`, do so for queries that are pictures or clips too. The other options are those of later searches.
+        """
+        count = min(_candidate_count(1, depth, rerank), len(self))
+        reranker = self._reranker(rerank, rerank_weight)
+        self._encoder.warm_up(images=images)
+        if reranker:
+            reranker.warm_up(images=False)  # The index's own model makes the regions of a photo.
+            if rerank_weight is None:
+                self._fitted_weight(reranker, count)
 
     def picture(self, name: str | None) -> Path | None:
         """Return the file of an indexed image, if it is known and still there."""
@@ -162,7 +183,17 @@ class Index:
 
     @functools.cached_property
     def _encoder(self) -> "DualEncoder":
-        return vlp_jax.search.load_dual_encoder(self._manifest.model_name(self._folder))
+        """The index's model, which was checked when it made the index. A query reads only the weights that it uses."""
+        return vlp_jax.search.load_dual_encoder(self._manifest.model_name(self._folder), lazy=True)
+
+    def _checked_vector(self, vectors_1D: np.ndarray) -> np.ndarray:
+        """Return the vector that the model gave for a query, and refuse one that no score could be made from."""
+        if not np.isfinite(vectors_1D).all():
+            raise UserError(
+                f"{self._encoder.name} gives NaN or infinity for this query. "
+                "Check the query, and copy or download the model again."
+            )
+        return vectors_1D[0]
 
     def _span(self, name: str | os.PathLike[str]) -> frames.ClipSpan:
         """Split an image's name into its file and, for a clip, its times."""
@@ -231,12 +262,15 @@ class Index:
     ) -> list[Hit]:
         """Return the hits in the order of their own logits mixed with the re-ranker's."""
         if weight is None:
-            key = reranker.checksum, len(hits)
-            if key not in self._weights:
-                self._weights[key] = mixing_weight(self._encoder, reranker, len(hits), self.data_set)
-            weight = self._weights[key]
+            weight = self._fitted_weight(reranker, len(hits))
         scores = mix(self._encoder.scale * np.array([hit.score for hit in hits]), logits, weight)
         return [dataclasses.replace(hits[i], rerank_score=float(scores[i])) for i in np.argsort(-scores, kind="stable")]
+
+    def _fitted_weight(self, reranker: Reranker, depth: int) -> float:
+        key = reranker.checksum, depth
+        if key not in self._weights:
+            self._weights[key] = mixing_weight(self._encoder, reranker, depth, self.data_set)
+        return self._weights[key]
 
     def _region_encoder(self) -> RegionTextPredictor:
         """Return the index's model as a reader of regions, which re-ranking needs it to be."""

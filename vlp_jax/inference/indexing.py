@@ -12,7 +12,7 @@ from vlp_jax.data.clips.original import Channels
 from vlp_jax.data.formats.reading import read_sentences
 from vlp_jax.errors import UserError
 from vlp_jax.inference.index import Index
-from vlp_jax.inference.predictor import Predictor, checked_texts
+from vlp_jax.inference.predictor import WarmablePredictor, checked_texts
 from vlp_jax.inference.sources import Encoded, FolderSource, IndexRequest, Part, Source
 from vlp_jax.inference.updating import update_index
 from vlp_jax.iterators import batched
@@ -22,7 +22,7 @@ _TEXTS_AT_ONCE = 64
 _IMAGES_AT_ONCE = 64
 
 
-class DualEncoder(Predictor):
+class DualEncoder(WarmablePredictor):
     """A model that gives vectors for texts, and for pictures or clips. Their inner product is their score."""
 
     width: int  # of a vector

@@ -22,12 +22,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
+import jax
 import numpy as np
 import pydantic
 
 from vlp_jax.data.formats.entries import MAX_CAPTION_CHARACTERS
 from vlp_jax.data.formats.reading import read_sentences
 from vlp_jax.errors import UserError, closest
+from vlp_jax.train.distributed.mesh import cache_compilations
 from vlp_jax.train.pack_runner import PackRunner
 from vlp_jax.weights.family import ModelFamily, family_named
 from vlp_jax.weights.folder import Model, ModelCard
@@ -130,6 +132,30 @@ class Predictor(abc.ABC):
     def runner(self) -> PackRunner:
         """The means to run a function over packs on all local devices, as with `pack_runner.collect`."""
         return PackRunner.local(self.model.weights)
+
+
+class WarmablePredictor(Predictor):
+    """A predictor whose inputs take so few shapes that it can compile all its programs in advance."""
+
+    def warm_up(self, *, images: bool = True) -> None:
+        """Compile for texts of every length and number, so that no later call has to wait for that.
+
+        With `images`, do so for pictures and clips too. Like `fit`, this turns on our compilation cache, unless JAX has
+        one already.
+        """
+        if not jax.config.values["jax_compilation_cache_dir"]:
+            cache_compilations()
+        self._warm_up_texts()
+        if images:
+            self._warm_up_images()
+
+    @abc.abstractmethod
+    def _warm_up_texts(self) -> None:
+        """Run each program that reads texts, on a made-up input."""
+
+    @abc.abstractmethod
+    def _warm_up_images(self) -> None:
+        """Run each of the other programs, on a made-up input."""
 
 
 def require_tokenizer(name: str, card: ModelCard) -> None:

@@ -23,23 +23,26 @@ from vlp_jax.data.corpus import Corpus, names_original_data, open_corpus
 from vlp_jax.data.coverage import TextPurpose, require_coverage, require_readable, sampled_texts
 from vlp_jax.data.formats.paths import IMAGE_FILE, files_below
 from vlp_jax.data.oscar_files.layouts import find_oscar_files
+from vlp_jax.data.packing import PackShape
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.data.store import MANIFEST, is_prepared
 from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
-from vlp_jax.inference.batching import InMemoryPairs, TaggedRegions, bucketed_shape
+from vlp_jax.inference.batching import InMemoryPairs, TaggedRegions, bucketed_shape, bucketed_shapes
 from vlp_jax.inference.predictor import (
     SPLIT,
     TEXT_FLAGS,
     Predictor,
     Request,
     ResultRow,
+    WarmablePredictor,
     checked_list,
     checked_texts,
     require_tokenizer,
 )
 from vlp_jax.iterators import batched, load_ahead
-from vlp_jax.nn.replicas import for_all_devices
+from vlp_jax.nn.replicas import for_all_devices, warm_up_counts
+from vlp_jax.prepare.detector import Detector
 from vlp_jax.prepare.extractor import FeatureExtractor, extractor_for
 from vlp_jax.prepare.feature_files import read_features
 from vlp_jax.prepare.input_files import FEATURE_FILE, pick_files
@@ -47,7 +50,7 @@ from vlp_jax.prepare.options import RegionSettings
 from vlp_jax.regiontext.evaluation import PAIRS_PER_PACK, PairScorer
 from vlp_jax.regiontext.packs import Selection, View
 from vlp_jax.regiontext.tasks import PairTask
-from vlp_jax.train.pack_runner import PerExample, collect
+from vlp_jax.train.pack_runner import PackRunner, PerExample, collect
 from vlp_jax.weights.folder import Model
 
 Picture = str | os.PathLike | Image.Image | Regions  # A path names a photo or an npz file of features.
@@ -231,10 +234,32 @@ class RegionTextPredictor(RegionPredictor):
         if not len(task):
             return np.zeros(0, np.float32)
         task.shape = bucketed_shape(task)
-        return collect(self.runner, program, function, task)
+        return collect(self._runner_of(view), program, function, task)
+
+    def _run_every_shape(self, program: str, function: PerExample, view: View, positions: int) -> None:
+        """Compile `function` for each shape that `_run` may give it, with made-up pairs."""
+        region = Regions(np.zeros((1, self.config.feature_width), np.float32), np.zeros((1, 4), np.float32))
+
+        def run(shape: PackShape, count: int) -> None:
+            pairs = InMemoryPairs([[self.tokenizer.unk_id]] * count, [region] * count)
+            task = PairTask(self._selection(pairs, positions), view)
+            task.shape = shape
+            collect(self._runner_of(view), program, function, task)
+
+        tokens = positions if view.reads("text") else 1  # In a tower of its own, an image has one token.
+        longest = tokens + (self.config.max_regions if view.reads("regions") else 0)
+        for shape in bucketed_shapes(view, longest, single=True):
+            run(shape, 1)
+        for shape in bucketed_shapes(view, longest, single=False):
+            for count in warm_up_counts(shape.examples):
+                run(shape, count)
+
+    def _runner_of(self, view: View) -> PackRunner:
+        """Return a runner with the weights that read a view's packs."""
+        return self.runner
 
 
-class RetrievalPredictor(RegionTextPredictor):
+class RetrievalPredictor(RegionTextPredictor, WarmablePredictor):
     """A model that scores sentences against images."""
 
     title = "a retrieval model"
@@ -257,6 +282,11 @@ class RetrievalPredictor(RegionTextPredictor):
 
     def format_row(self, row: ResultRow) -> list[list[str]]:
         return [[row["image_id"], f"{row['score']:.4f}", row["text"]]]
+
+    def _warm_up_images(self) -> None:
+        if self._features.from_photos:
+            assert isinstance(self._extractor, Detector)
+            self._extractor.warm_up()
 
 
 class Reranker(RetrievalPredictor):
@@ -302,6 +332,9 @@ class Reranker(RetrievalPredictor):
         pairs = pairs if image_M is None else PairsPart(pairs, image_M)
         data = Selection(pairs, self.tokenizer, self._positions - 2, cut_captions=True, split=split)
         return PairScorer(self._pair_logits, self._view, data, PAIRS_PER_PACK)
+
+    def _warm_up_texts(self) -> None:
+        self._run_every_shape("pair_scores", self._pair_logits, self._view, self._positions)
 
     def _pair_regions(self, images: Iterable[Picture]) -> Sequence[Regions]:
         return self._fitted_regions(images)

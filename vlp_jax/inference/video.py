@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 from vlp_jax import outputs
+from vlp_jax.backbones.clip.inputs import text_lengths
 from vlp_jax.console import log
 from vlp_jax.data.clips.clip_set import Clips, ClipSet
 from vlp_jax.data.clips.frames import ClipSpan, spread_frames
@@ -43,6 +44,7 @@ from vlp_jax.inference.sources import (
 from vlp_jax.inference.storage import Medium, SourceInfo
 from vlp_jax.inference.timeline import Timeline, check_plot, write_plot
 from vlp_jax.iterators import batched, load_ahead, map_arrays
+from vlp_jax.nn.replicas import warm_up_counts
 from vlp_jax.prepare.videos import UnreadableVideoError, Video
 from vlp_jax.weights.folder import ClipTokenizer
 
@@ -69,6 +71,7 @@ class VideoModel(DualEncoder):
     seconds: float  # the length of a typical clip
     scale: float
     bias = 0.0
+    _texts_at_once: int  # in one device's batch
     _pooling: Pooling
 
     @abc.abstractmethod
@@ -135,6 +138,19 @@ class VideoModel(DualEncoder):
             raise UserError("A reward needs a task, and another prompt to compare it with. Give both.")
         task_ED, negative_ND = self.embed_texts(tasks), self.embed_texts(rivals.values())
         return Reward(self._reader, self._frame_features, self._pooling, self.scale, task_ED, negative_ND, rival_EN)
+
+    # Warming up.
+
+    def _warm_up_texts(self) -> None:
+        for length in text_lengths(self.config):
+            text = "a " * (length - 2)  # Each word is a token, and two marks fill the rest.
+            for count in warm_up_counts(self._texts_at_once):
+                self._text_vectors([text] * min(count, TEXTS_AT_ONCE))
+
+    def _warm_up_images(self) -> None:
+        clip_THWC = np.zeros((self.frames, *self.frame_size, 3), np.uint8)
+        for count in warm_up_counts(1):
+            self.embed_clips([clip_THWC] * count)
 
     # Indexing.
 

@@ -72,7 +72,7 @@ _RULES = [
     r"[!?]{2,}",
     r"""[^.?!,:;'"`-]""",
 ]
-_TOKEN = re.compile(rf" ?(?=\S)({'|'.join(_RULES)})")
+_TOKEN = rf" ?(?=\S)({'|'.join(_RULES)})"  # It is slow to compile, so `re` does that on first use.
 
 # Text in other languages is first brought into a form that those rules can read.
 _BASIC_PLANE = [chr(code) for code in range(0x10000)]
@@ -104,7 +104,7 @@ def tokenize(text: str) -> str:
     """Return the lower-cased Penn Treebank tokens joined by spaces, less the punctuation that COCO's scorer deletes."""
     if not (text.isascii() and text.isprintable()):
         text = "".join(map(_plain, text))
-    return "\n".join(_TOKEN.findall(text)).lower().translate(_SPELLING)
+    return "\n".join(re.findall(_TOKEN, text)).lower().translate(_SPELLING)
 
 
 def _plain(char: str) -> str:

@@ -30,6 +30,14 @@ def for_all_devices(count: int) -> int:
     return count * local_mesh().size
 
 
+def warm_up_counts(size: int) -> list[int]:
+    """Return numbers of inputs that reach every form of a program whose batches hold `size`.
+
+    The forms are for a single input, for one batch, and for a batch on each device.
+    """
+    return sorted({1, min(2, size), for_all_devices(size) if local_mesh().size > 1 else 1})
+
+
 class Program:
     """A pure function of parameters and a batch, with its compiled forms. Logs and profiles show its `name`."""
 

@@ -52,6 +52,11 @@ class Detector(abc.ABC):
         by_number = dict(self.stream(enumerate(images)))
         return [by_number[number] for number in range(len(by_number))]
 
+    def warm_up(self) -> None:
+        """Compile for every picture and for any number of them, by reading blank ones."""
+        for count in {1, 2, self.images_at_once}:
+            self.regions([Image.new("RGB", (1, 1))] * count)
+
 
 def is_dual_encoder(name: str) -> bool:
     """Return whether `--detector` names a CLIP or SigLIP, or a run of ours. Anything else is opened as a DETR."""

@@ -102,6 +102,13 @@ class DetrDetector(Detector):
         for canvas in list(waiting):
             yield from release(canvas)
 
+    def warm_up(self) -> None:
+        size = self.settings.size
+        shorter_sides = [max(1, int(share * size)) for share in _CANVAS_SHARES]
+        for sides in {*((size, side) for side in shorter_sides), *((side, size) for side in shorter_sides)}:
+            for count in {self._batch_size, self.images_at_once}:
+                self.regions([Image.new("RGB", sides)] * count)
+
     def _canvas_side(self, side: int) -> int:
         """Return the smallest of the few padded lengths that holds a side. Each canvas is compiled once."""
         sides = (_CELL * int(np.ceil(share * self.settings.size / _CELL)) for share in _CANVAS_SHARES)

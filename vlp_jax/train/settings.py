@@ -23,7 +23,8 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 class Section(pydantic.BaseModel):
     """A group of settings, which cannot be changed and refuses unknown keys."""
 
-    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    # A process uses few of the many classes of settings, so each builds its validator when it is first used.
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
 
 class DataSettings(Section):

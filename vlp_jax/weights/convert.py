@@ -50,8 +50,11 @@ class Hints:
     answers: Path | None = None
 
 
-def convert(name: str, families: Sequence[ModelFamily], hints: Hints) -> Model:
-    """Return the model in a PyTorch file, a folder or a hub model, and log what was loaded."""
+def convert(name: str, families: Sequence[ModelFamily], hints: Hints, *, lazy: bool = False) -> Model:
+    """Return the model in a PyTorch file, a folder or a hub model, and log what was loaded.
+
+    With `lazy`, the weights stay in their file until they are used, and are neither logged nor searched for NaN.
+    """
     source = open_checkpoint(name)
     if hints.model_config:
         source = dataclasses.replace(source, config=files.read_options(hints.model_config))
@@ -67,11 +70,12 @@ def convert(name: str, families: Sequence[ModelFamily], hints: Hints) -> Model:
     elif not exported_card:
         _warn_of_unnamed_answers(plan, source.origin)
 
-    shapes = {path: leaf.shape for path, leaf in family.shapes(plan.config).items()}
-    imported = import_tensors(source.tensors, plan.table, shapes, source.origin, plan.optional)
+    shapes = family.expected_shapes(plan.config, cached=lazy)
+    imported = import_tensors(source.tensors, plan.table, shapes, source.origin, plan.optional, lazy=lazy)
     _require_plain_layers(source, imported.ignored)
-    log.info(f"{source.origin}: a model of the kind {family.name}")
-    _log_tensors(imported, plan)
+    if not lazy:
+        log.info(f"{source.origin}: a model of the kind {family.name}")
+        _log_tensors(imported, plan)
 
     tokenizer = _find_tokenizer(source, family, plan, hints.tokenizer)
     card = ModelCard(family.name, dataclasses.asdict(plan.config), tokenizer, plan.features, plan.heads_assumed)

@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import numpy as np
 import pydantic
 
 from vlp_jax.console import log
+from vlp_jax.data.cached import CachedArrays
 from vlp_jax.data.questions.answer_list import read_answer_list
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.errors import UserError, closest, some
@@ -86,6 +88,21 @@ class ModelFamily:
     def shapes(self, config: Any) -> dict[str, jax.ShapeDtypeStruct]:
         """Return the shape of each of the network's parameters, by path."""
         return shapes_of(self.build(config))
+
+    def expected_shapes(self, config: Any, *, cached: bool = False) -> dict[str, tuple[int, ...]]:
+        """Return `shapes` as plain tuples, to check a file with.
+
+        Tracing a network takes longer than a query does. `cached` shapes are kept until the package's code changes.
+        """
+
+        def traced() -> dict[str, tuple[int, ...]]:
+            return {path: leaf.shape for path, leaf in self.shapes(config).items()}
+
+        if not cached:
+            return traced()
+        inputs = (self.name, config, _code_stamps())
+        stored = CachedArrays("shapes", inputs, lambda: {"json": np.array([json.dumps(traced())], "S")})
+        return {path: tuple(shape) for path, shape in json.loads(stored["json"].item()).items()}
 
     def is_named_in(self, config: Mapping[str, Any]) -> bool:
         """Say whether a config.json has this family as its `model_type`."""
@@ -216,6 +233,12 @@ class Counterpart:
     inputs: Callable[[Any, np.random.Generator], Sequence[np.ndarray]]
     run_jax: Callable[..., Outputs]
     run_torch: Callable[..., Outputs]
+
+
+def _code_stamps() -> list[tuple[int, int]]:
+    """Return the size and the date of each of the package's modules."""
+    statuses = map(Path.stat, Path(__file__).parent.parent.rglob("*.py"))
+    return sorted((status.st_size, status.st_mtime_ns) for status in statuses)
 
 
 def family_named(name: str, families: Sequence[ModelFamily]) -> ModelFamily:

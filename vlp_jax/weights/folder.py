@@ -33,7 +33,7 @@ from vlp_jax.hub import Finder
 from vlp_jax.weights.origin import Origin, read_origin
 from vlp_jax.weights.sources import TorchCheckpoint, file_finder, modern_name
 from vlp_jax.weights.tables import Tensors, Weights
-from vlp_jax.weights.torch_files import read_tensors, write_safetensors
+from vlp_jax.weights.torch_files import read_tensors, read_wrapped, write_safetensors
 
 FORMAT_VERSION = 1
 EXPORT_VERSION = 1
@@ -148,8 +148,11 @@ def save_model(model: Model, folder: Path) -> None:
             model.origin.save(draft)
 
 
-def read_model(folder: Path) -> Model:
-    return Model(read_card(folder), read_tensors(folder / WEIGHTS), origin=read_origin(folder))
+def read_model(folder: Path, *, lazy: bool = False) -> Model:
+    """Read a model folder. With `lazy`, all its weights stay in their file until they are used."""
+    card = read_card(folder)
+    weights = read_wrapped(folder / WEIGHTS)[0] if lazy else read_tensors(folder / WEIGHTS)
+    return Model(card, weights, origin=read_origin(folder))
 
 
 def write_companion(folder: Path, card: ModelCard, tensors: Tensors) -> None:

@@ -12,7 +12,7 @@ import pydantic
 from vlp_jax import files, hub
 from vlp_jax.errors import UserError, some
 from vlp_jax.hub import Finder
-from vlp_jax.weights.torch_files import read_tensors, read_wrapped
+from vlp_jax.weights.torch_files import read_wrapped
 
 SAFETENSORS = "model.safetensors"
 TORCH_FILE = "pytorch_model.bin"
@@ -145,7 +145,7 @@ def _read_shards(index: Path, find: Finder) -> tuple[dict[str, np.ndarray], tupl
         shard = find(filename)
         if shard is None:
             raise UserError(f"{index} lists {filename}, which is missing. Copy or download all of the model's files.")
-        shard_tensors = read_tensors(shard)
+        shard_tensors, _ = read_wrapped(shard)
         listed = [name for name, place in places.items() if place == filename]
         if missing := [name for name in listed if name not in shard_tensors]:
             raise UserError(f"{shard} lacks {some(missing)}, which {index.name} lists. Download both again.")

@@ -76,11 +76,18 @@ class Imported:
 
 
 def import_tensors(
-    tensors: Tensors, table: Table, shapes: Mapping[str, tuple[int, ...]], origin: str, optional: Iterable[str] = ()
+    tensors: Tensors,
+    table: Table,
+    shapes: Mapping[str, tuple[int, ...]],
+    origin: str,
+    optional: Iterable[str] = (),
+    *,
+    lazy: bool = False,
 ) -> Imported:
     """Return our float32 weights from the `tensors` of the file `origin`, checked against the model's `shapes`.
 
     `optional` lists path prefixes of parts that a file may lack, but only as a whole.
+    With `lazy`, the weights are views of the float32 tensors, whose values are neither read nor checked here.
     """
     names = {entry.ours: entry.names_in(tensors) for entry in table}
     present = [path for path in names if names[path]]
@@ -95,7 +102,7 @@ def import_tensors(
         if names[entry.ours]:
             name = names[entry.ours][0]
             _refuse_quantised(tensors, name, origin)
-            weights[entry.ours] = _weight_of(tensors[name], entry, shapes[entry.ours], f"{origin}: {name}")
+            weights[entry.ours] = _weight_of(tensors[name], entry, shapes[entry.ours], f"{origin}: {name}", lazy)
     known = {name for entry in table for name in entry.names}
     return Imported(weights, absent=[path for path in names if not names[path]], ignored=sorted(set(tensors) - known))
 
@@ -125,7 +132,7 @@ def _refuse_quantised(tensors: Tensors, name: str, origin: str) -> None:
         raise UserError(f"{origin}: {name} is quantised to {dtype.name}. Give the model as it was before quantisation.")
 
 
-def _weight_of(tensor: np.ndarray, entry: Entry, shape: tuple[int, ...], place: str) -> np.ndarray:
+def _weight_of(tensor: np.ndarray, entry: Entry, shape: tuple[int, ...], place: str, lazy: bool) -> np.ndarray:
     """Return the entry's part of a tensor, transposed and in float32. Refuse a wrong shape, NaN and infinity.
 
     A large float32 table is returned as it is and unread, since it may be mapped from its file.
@@ -139,9 +146,11 @@ def _weight_of(tensor: np.ndarray, entry: Entry, shape: tuple[int, ...], place: 
             "Check that the file holds one model, and that its config belongs to it."
         )
     tensor = np.split(tensor, parts)[part] if parts > 1 else tensor
-    if tensor.nbytes >= MAPPED_BYTES and tensor.dtype == np.float32 and tensor.flags.c_contiguous and not entry.axes:
+    tensor = tensor.transpose(entry.axes) if entry.axes else tensor
+    is_large_table = tensor.nbytes >= MAPPED_BYTES and tensor.flags.c_contiguous and not entry.axes
+    if tensor.dtype == np.float32 and (lazy or is_large_table):
         return tensor
-    weight = np.array(tensor.transpose(entry.axes) if entry.axes else tensor, np.float32, order="C")
+    weight = np.array(tensor, np.float32, order="C")
     if not np.isfinite(weight).all():
         raise UserError(f"{place} holds NaN or infinity. Use an earlier checkpoint of that run.")
     return weight

@@ -36,12 +36,18 @@ _STORAGES = {dtype: name for name, dtype in STORAGE_DTYPES.items()}
 
 
 def read_tensors(path: Path) -> dict[str, np.ndarray]:
-    """Return a file's state dict in the stored types, out of its wrapper if it has one."""
-    return read_wrapped(path)[0]
+    """Return a file's state dict in the stored types, out of its wrapper if it has one.
+
+    Only large tensors stay mapped, so that of those only the rows which are used are ever read.
+    """
+    tensors = read_wrapped(path)[0]
+    if not is_safetensors(path):
+        return tensors
+    return {name: tensor if tensor.nbytes >= MAPPED_BYTES else tensor.copy() for name, tensor in tensors.items()}
 
 
 def read_wrapped(path: Path) -> tuple[dict[str, np.ndarray], str | None]:
-    """Return a file's state dict, and the key under which the file has it, if any."""
+    """Return a file's state dict, and the key under which the file has it, if any. A safetensors file is mapped."""
     with path.open("rb") as file:
         head = file.read(64)
     if head.startswith(b"version https://git-lfs"):
@@ -90,23 +96,20 @@ def write_torch_file(path: Path, content: Any) -> None:
 
 
 def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
-    """Return a file's tensors. Large ones are mapped, so that only the rows which are used are ever read."""
+    """Return a file's tensors. They are mapped, so that only those which are used are ever read."""
     tensors: dict[str, np.ndarray] = {}
     with pickles.naming_damage(path, safetensors.SafetensorError), path.open("rb") as file:
         safetensors.safe_open(path, "numpy")  # The library checks the header against the file, but cannot map a tensor.
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         header.pop("__metadata__", None)
         data_start = file.tell()
+        contents = np.asarray(np.memmap(file, np.uint8, "c"))
         for name, entry in sorted(header.items()):
             if entry["dtype"] not in _SAFETENSORS_DTYPES:
                 raise UserError(f"{path}: {name} has the number type {entry['dtype']}. Save the model in a float type.")
             start, end = (data_start + offset for offset in entry["data_offsets"])
-            if end - start >= MAPPED_BYTES:
-                data = np.asarray(np.memmap(file, np.uint8, "c", start, end - start))
-            else:
-                file.seek(start)
-                data = np.fromfile(file, np.uint8, end - start)
-            tensors[name] = data.view(pickles.DTYPES[_SAFETENSORS_DTYPES[entry["dtype"]]]).reshape(entry["shape"])
+            dtype = pickles.DTYPES[_SAFETENSORS_DTYPES[entry["dtype"]]]
+            tensors[name] = contents[start:end].view(dtype).reshape(entry["shape"])
     return tensors
 
 

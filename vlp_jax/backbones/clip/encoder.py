@@ -10,14 +10,14 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from vlp_jax.backbones.clip.config import ClipConfig
+from vlp_jax.backbones.clip.inputs import shortened
 from vlp_jax.backbones.clip.model import Clip, TowerState
-from vlp_jax.data.packing import pad, round_up
+from vlp_jax.data.packing import pad
 from vlp_jax.nn.parameters import Params, variables
 from vlp_jax.nn.replicas import Program, Replicas
 from vlp_jax.weights.tables import Weights
 
 WORDS = "text/stem/words"
-_TEXT_LENGTH_STEP = 16
 
 
 class ClipEncoder:
@@ -77,8 +77,8 @@ class ClipEncoder:
         def batches() -> Iterator[tuple[int, tuple[np.ndarray, np.ndarray]]]:
             for start in range(0, len(ids_NL), size):
                 ids_BL = pad(ids_NL[start : start + size], size, ids_NL.dtype)
-                if not self._config.siglip and not self._stops:  # Nothing after CLIP's end mark is read.
-                    ids_BL = ids_BL[:, : round_up(1 + int(ids_BL.argmax(1).max()), _TEXT_LENGTH_STEP)]
+                if not self._stops:
+                    ids_BL = shortened(ids_BL, self._config)
                 yield start, (ids_BL, self._weights[WORDS][ids_BL])
 
         for start, features in self._replicas("text").map(self._text_program, batches()):

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 Box = tuple[int, int, int, int]  # top, left, height and width
 
+_TEXT_LENGTH_STEP = 16  # tokens
 _LONGEST_ASPECT = 16  # Of a longer strip only the middle is resized, since the whole might not fit the memory.
 
 
@@ -41,6 +42,18 @@ def token_rows(tokenizer: "ClipTokenizer", texts: Iterable[str], config: ClipCon
     for row_L, ids in zip(ids_NL, encoded, strict=True):
         row_L[: len(ids)] = ids
     return ids_NL
+
+
+def text_lengths(config: ClipConfig) -> list[int]:
+    """Return the few lengths at which texts are encoded. SigLIP reads its padding, and so has only one."""
+    shorter = [] if config.siglip else range(_TEXT_LENGTH_STEP, config.positions, _TEXT_LENGTH_STEP)
+    return [*shorter, config.positions]
+
+
+def shortened(ids_NL: np.ndarray, config: ClipConfig) -> np.ndarray:
+    """Cut rows from `token_rows` to the shortest of `text_lengths` that holds them. CLIP stops at its end mark."""
+    last = ids_NL.argmax(1).max()
+    return ids_NL[:, : next(length for length in text_lengths(config) if length > last)]
 
 
 def _middle(image: Image.Image, width: int, height: int) -> Image.Image:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import json
 import string
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from tokenizers import normalizers
 
 from vlp_jax import files
 from vlp_jax.console import log
+from vlp_jax.data.tokenizers.excerpts import Excerpts
 from vlp_jax.errors import UserError, first_line, some
 from vlp_jax.hub import Finder
 
@@ -22,17 +24,22 @@ _PROCESSOR = "SiglipProcessor"
 _OUR_CLASS = "PreTrainedTokenizerFast"  # With it, `transformers` takes a tokenizer.json as it is.
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # It stands for a space in a piece.
 _SAMPLE, _STRAY = 2000, 0.05  # So many texts are checked for their script, and this share of them may fail.
+_LARGE_FILE = 4 << 20  # bytes. A smaller definition loads quickly enough as a whole.
+_LONGEST_QUERY = 1000  # characters. An excerpt takes longer to find as the text grows.
 _PUNCTUATION = "[" + "".join(f"\\{mark}" for mark in string.punctuation) + "]"
 
 
 @dataclasses.dataclass(frozen=True)
 class SiglipTokenizer:
-    """SigLIP's tokeniser. It lower-cases, as both models' training did. A literal "<eos>" in a text stays text."""
+    """SigLIP's tokeniser. It lower-cases, as both models' training did. A literal "<eos>" in a text stays text.
+
+    A large one encodes its first query with an excerpt, so that a process which has no other never loads the whole.
+    """
 
     FILES = _FILE
     SOURCES = "a SigLIP tokeniser's folder or hub name"
 
-    definition: str = dataclasses.field(repr=False)  # The contents of tokenizer.json.
+    definition: bytes = dataclasses.field(repr=False)  # The contents of tokenizer.json.
     origin: str = dataclasses.field(compare=False)  # That file, for messages.
     pad_token: str
     lowercase: bool  # Whether to lower-case before the definition's own steps.
@@ -55,7 +62,7 @@ class SiglipTokenizer:
         is_first_siglip = kind.startswith("SiglipTokenizer")
         pad_token = config.get("pad_token") or ("</s>" if is_first_siglip else "<pad>")
         return SiglipTokenizer(
-            definition=files.read_unicode(path),
+            definition=path.read_bytes(),
             origin=str(path),
             pad_token=pad_token["content"] if isinstance(pad_token, dict) else pad_token,
             lowercase=not config.get("normalised_by_vlp_jax"),
@@ -63,7 +70,7 @@ class SiglipTokenizer:
         )
 
     def __len__(self) -> int:
-        return self._engine.get_vocab_size()
+        return self._excerpts.vocab_size if self._excerpts else self._engine.get_vocab_size()
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the cached engine out of a pickle."""
@@ -77,14 +84,18 @@ class SiglipTokenizer:
     @functools.cached_property
     def pad_id(self) -> int:
         """The id that fills a text up to the model's length. The model reads it, so no other will do."""
-        number = self._engine.token_to_id(self.pad_token)
+        known = (excerpt.token_to_id(self.pad_token) for excerpt in self._first_query.values())
+        number = next(known, None)
+        if number is None:
+            number = self._engine.token_to_id(self.pad_token)
         if number is None:
             raise UserError(f"{self.origin} lacks the padding token {self.pad_token}. Give {self.SOURCES}.")
         return number
 
     def encode(self, texts: Iterable[str], positions: int) -> list[list[int]]:
         """Return the ids of each text with its end mark, cut to `positions` ids."""
-        encodings = self._engine.encode_batch_fast([text.encode(errors="replace").decode() for text in texts])
+        texts = [text.encode(errors="replace").decode() for text in texts]
+        encodings = self._engine_for(texts).encode_batch_fast(texts)
         return [encoding.ids[:-1][: positions - 1] + encoding.ids[-1:] for encoding in encodings]
 
     def spellings(self) -> list[str]:
@@ -97,10 +108,11 @@ class SiglipTokenizer:
         A stray one among many is only named.
         """
         sample = texts[:: 1 + len(texts) // _SAMPLE]
-        unknown = self._engine.token_to_id("<unk>")
         unreadable = []
         for text in itertools.filterfalse(str.isascii, sample):
-            encoding = self._engine.encode(text.encode(errors="replace").decode())
+            text = text.encode(errors="replace").decode()
+            engine = self._engine_for([text])
+            encoding, unknown = engine.encode(text), engine.token_to_id("<unk>")
             spans = (span for number, span in zip(encoding.ids, encoding.offsets, strict=True) if number == unknown)
             lost = sum(char.isalpha() and not char.isascii() for start, end in spans for char in text[start:end])
             if 2 * lost > sum(map(str.isalpha, text)):
@@ -128,10 +140,31 @@ class SiglipTokenizer:
         }
         files.write_json(folder / _CONFIG, config)
 
+    def _engine_for(self, texts: Sequence[str]) -> tokenizers.Tokenizer:
+        """Return the excerpt for `texts` if they are the first query, and otherwise the whole tokeniser."""
+        is_query = len(texts) == 1 and len(texts[0]) <= _LONGEST_QUERY
+        if not is_query or "_engine" in vars(self) or not self._excerpts or not self._excerpts.exist:
+            return self._engine
+        if not self._first_query:
+            self._first_query[texts[0]] = self._excerpts.engine_for(texts[0])
+        return self._first_query.get(texts[0]) or self._engine
+
+    @functools.cached_property
+    def _first_query(self) -> dict[str, tokenizers.Tokenizer]:
+        """The first query with its excerpt, once there has been one."""
+        return {}
+
+    @functools.cached_property
+    def _excerpts(self) -> Excerpts | None:
+        if len(self.definition) < _LARGE_FILE:
+            return None
+        checksum = hashlib.sha256(self.definition).hexdigest()
+        return Excerpts((checksum, self.lowercase, self.strip_punctuation), lambda: self._engine)
+
     @functools.cached_property
     def _engine(self) -> tokenizers.Tokenizer:
         try:
-            engine = tokenizers.Tokenizer.from_str(self.definition)
+            engine = tokenizers.Tokenizer.from_str(self.definition.decode(json.detect_encoding(self.definition)))
         except Exception as error:  # The library raises the bare class.
             raise UserError(f"{self.origin} is damaged ({first_line(error)}). Copy or download it again.") from error
         steps: list[Any] = [normalizers.Lowercase()] if self.lowercase else []

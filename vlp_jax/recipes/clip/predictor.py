@@ -32,6 +32,7 @@ from vlp_jax.inference.video import PLOT, WINDOW, VideoModel
 from vlp_jax.iterators import batched, load_ahead, map_arrays
 from vlp_jax.metrics.retrieval import unit_vectors
 from vlp_jax.nn.layers import unit_length
+from vlp_jax.nn.replicas import warm_up_counts
 from vlp_jax.precision import activation_dtype
 from vlp_jax.prepare.images import image_or_reason, upright_rgb
 from vlp_jax.prepare.input_files import File
@@ -62,6 +63,7 @@ class ClipModel(VideoModel):
         self.seconds = _SECONDS
         self.scale = self._encoder.scale
         self.bias = self._encoder.bias
+        self._texts_at_once = self._encoder.texts_at_once
         self._pooling = jax.tree_util.Partial(_mean_direction)
 
     # Vectors.
@@ -92,6 +94,10 @@ class ClipModel(VideoModel):
 
     def _text_vectors(self, texts: Sequence[str]) -> np.ndarray:
         return unit_vectors(self._encoder.texts(token_rows(self._tokenizer(), texts, self.config)))
+
+    def _warm_up_images(self) -> None:
+        for count in warm_up_counts(self._encoder.pictures_at_once):  # A clip's frames take the same programs.
+            self.embed_images([Image.new("RGB", (1, 1))] * count)
 
     def _frame_features(self, frames_BTHWC: np.ndarray) -> np.ndarray:
         features_ND = self._encoder.pictures(frames_BTHWC.reshape(-1, *frames_BTHWC.shape[2:]))

@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
-from vlp_jax.backbones.clip.inputs import token_rows
+from vlp_jax.backbones.clip.encoder import WORDS
+from vlp_jax.backbones.clip.inputs import shortened, token_rows
 from vlp_jax.backbones.clip.model import TowerState
 from vlp_jax.data.clips.clip_set import Clips, ClipSet
 from vlp_jax.data.packing import pad
-from vlp_jax.inference.batching import Buckets
+from vlp_jax.inference.reward import Pooling
 from vlp_jax.inference.video import TEXTS_AT_ONCE, VideoModel
+from vlp_jax.iterators import batched
 from vlp_jax.nn.parameters import Params, variables
 from vlp_jax.nn.replicas import Program, Replicas
 from vlp_jax.precision import activation_dtype
@@ -20,6 +21,8 @@ from vlp_jax.recipes.clip4mc.inputs import checked_tokens
 from vlp_jax.recipes.clip4mc.model import Clip4mc
 from vlp_jax.recipes.clip4mc.weights import CLIP4MC
 from vlp_jax.weights.folder import Model
+
+_TEXT_PARTS = ("text/", "text_adapter/")
 
 
 class Clip4mcModel(VideoModel):
@@ -36,11 +39,19 @@ class Clip4mcModel(VideoModel):
         self.seconds = self.config.seconds
         self.scale = float(np.exp(model.weights["logit_scale"]).item())
         self.bias = float(model.weights["logit_bias"].item()) if self.config.siglip else 0.0
-        module = Clip4mc(self.config, activation_dtype("auto"))
-        self._replicas = Replicas(model.weights)
-        on_device: Any = variables(self._replicas.on_first)
-        self._apply = functools.partial(jax.jit(module.apply, static_argnames="method"), on_device)
-        self._pooling = jax.tree_util.Partial(functools.partial(module.apply, method="video_vectors"), on_device)
+        module = self._module = Clip4mc(self.config, activation_dtype("auto"))
+        self._texts_at_once = 8 if jax.default_backend() == "cpu" else TEXTS_AT_ONCE
+        self._apply = jax.jit(module.apply, static_argnames="method")
+
+        # A side goes to the devices when it is first used. The word table never does: a text takes its own rows.
+        text_paths = {path for path in model.weights if path.startswith(_TEXT_PARTS)}
+        self._text_side = Replicas({path: model.weights[path] for path in text_paths - {WORDS}})
+        self._video_side = Replicas({path: model.weights[path] for path in model.weights.keys() - text_paths})
+
+        def text_vectors(params: Params, batch: tuple[jax.Array, jax.Array]) -> jax.Array:
+            ids_BL, words_BLD = batch
+            bound = module.bind(variables(params))
+            return bound.text_vectors(TowerState(words_BLD, bound.text_input(ids_BL).read_B))
 
         def frame_features(params: Params, frames_THWC: jax.Array) -> jax.Array:
             return module.bind(variables(params)).frame_features(frames_THWC[None])[0]
@@ -48,29 +59,31 @@ class Clip4mcModel(VideoModel):
         def clip_vector(params: Params, frames_THWC: jax.Array) -> jax.Array:
             return module.bind(variables(params)).video_vectors(frame_features(params, frames_THWC)[None])[0]
 
+        self._text_program = Program("encode_texts", text_vectors)
         self._frame_program = Program("encode_frames", frame_features)
         self._clip_program = Program("encode_clip", clip_vector)
 
+    @functools.cached_property
+    def _pooling(self) -> Pooling:  # type: ignore[override]
+        video_vectors = functools.partial(self._module.apply, method="video_vectors")
+        return jax.tree_util.Partial(video_vectors, variables(self._video_side.on_first))
+
     def _stream_frames(self, frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-        return self._replicas.map_rows(self._frame_program, frames, self.frames, pad_single=True)
+        return self._video_side.map_rows(self._frame_program, frames, self.frames, pad_single=True)
 
     def _stream_clips(self, clips: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-        return (vector_D for _, vector_D in self._replicas.map(self._clip_program, enumerate(clips)))
+        return (vector_D for _, vector_D in self._video_side.map(self._clip_program, enumerate(clips)))
 
     def _frame_features(self, frames_BTHWC: np.ndarray) -> jax.Array:
-        return self._apply(frames_BTHWC, method="frame_features")
+        return self._apply(variables(self._video_side.on_first), frames_BTHWC, method="frame_features")
 
     def _text_vectors(self, texts: Sequence[str]) -> np.ndarray:
-        ids_NL = token_rows(self._tokenizer(), texts, self.config) if self.config.siglip else self._short_rows(texts)
-        count = Buckets.doubling(8, largest=TEXTS_AT_ONCE).fit(len(texts))
-        start = TowerState.of_texts(jax.device_put(pad(ids_NL, count, np.int32)), siglip=self.config.siglip)
-        return np.asarray(self._apply(start, method="text_vectors"))[: len(texts)]
-
-    def _short_rows(self, texts: Sequence[str]) -> np.ndarray:
-        """Return the ids of the texts in one of a few lengths, since CLIP reads nothing after its end mark."""
-        rows = self._token_ids(texts)
-        length = Buckets.doubling(16, largest=self.config.positions).fit(max(map(len, rows)))
-        return np.stack([pad(ids, length, np.int32) for ids in rows])
+        ids_NL = token_rows(self._tokenizer(), texts, self.config)
+        size = 1 if len(texts) == 1 else self._texts_at_once
+        batches = (shortened(pad(rows, size, np.int32), self.config) for rows in batched(ids_NL, size))
+        inputs = enumerate((ids_BL, self.model.weights[WORDS][ids_BL]) for ids_BL in batches)
+        results = [vectors_BD for _, vectors_BD in self._text_side.map(self._text_program, inputs)]
+        return np.concatenate(results)[: len(texts)]
 
     def _check_clip_set(self, data: ClipSet, splits: Sequence[Clips]) -> None:
         if not self.config.stretches_frames:

@@ -1,6 +1,7 @@
 """LightningDOT in use: a dual encoder on regions, which also indexes photos and data sets."""
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -34,10 +35,10 @@ from vlp_jax.precision import activation_dtype
 from vlp_jax.prepare.extractor import extractor_for
 from vlp_jax.recipes.lightningdot.model import TwoTowers
 from vlp_jax.recipes.lightningdot.weights import LIGHTNINGDOT
-from vlp_jax.regiontext.packs import Selection
+from vlp_jax.regiontext.packs import Selection, View
 from vlp_jax.regiontext.tasks import PairTask, share_shape
 from vlp_jax.regiontext.vectors import VIEWS, tower_encoder
-from vlp_jax.train.pack_runner import by_pack
+from vlp_jax.train.pack_runner import PackRunner, by_pack
 from vlp_jax.weights.folder import Model
 
 # While indexing.
@@ -57,6 +58,7 @@ class Retriever(RetrievalPredictor, DualEncoder):
         self._module = TwoTowers(self.config, dtype=activation_dtype("auto"))
         self.width = self.config.project_dim or self.config.text.width
         self.scale = 1 / self.config.temperature
+        self._tower_runner = functools.cache(self._runner_with)
 
     def embed_texts(self, texts: Iterable[str]) -> np.ndarray:
         return self._embed("text", InMemoryPairs(pieces=self._word_pieces(texts)))
@@ -120,6 +122,26 @@ class Retriever(RetrievalPredictor, DualEncoder):
         vectors = self._run(f"{stream}_vectors", function, pairs, VIEWS[stream], self.config.text.positions)
         return vectors.reshape(-1, self.width)  # An empty result has the width too.
 
+    def _warm_up_texts(self) -> None:
+        self._warm_up_tower("text")
+
+    def _warm_up_images(self) -> None:
+        super()._warm_up_images()
+        self._warm_up_tower("regions")
+
+    def _warm_up_tower(self, stream: str) -> None:
+        function = tower_encoder(self._module, stream)
+        self._run_every_shape(f"{stream}_vectors", function, VIEWS[stream], self.config.text.positions)
+
+    def _runner_of(self, view: View) -> PackRunner:
+        return self._tower_runner("text" if view.reads("text") else "image")
+
+    def _runner_with(self, tower: str) -> PackRunner:
+        """Return a runner with one tower, so that a search from a sentence never reads the other."""
+        parts = (f"{tower}/", "shortcut/")
+        weights = {path: weight for path, weight in self.model.weights.items() if path.startswith(parts)}
+        return PackRunner.local(weights)
+
     def _stream_pieces(self, texts: Iterable[Sequence[int]]) -> Iterator[np.ndarray]:
         for batch in batched(texts, for_all_devices(_TEXTS_AT_ONCE)):
             yield from self._embed("text", InMemoryPairs(pieces=batch))
@@ -176,7 +198,7 @@ class _CorpusSource(Source):
         share_shape(tasks, [len(task) for task in tasks], _EXAMPLES_PER_PACK)
         function = tower_encoder(model._module, "regions")
         for task, numbers in zip(tasks, task_numbers, strict=True):
-            for example_N, vectors_ND in by_pack(model.runner, "regions_vectors", function, task):
+            for example_N, vectors_ND in by_pack(model._tower_runner("image"), "regions_vectors", function, task):
                 for number, vector_D in zip(numbers[example_N].tolist(), vectors_ND, strict=True):
                     yield Part(number, ""), Encoding(vector_D)
 
