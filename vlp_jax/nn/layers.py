@@ -13,13 +13,42 @@ from vlp_jax.nn.products import dense_product
 
 
 def gelu(x: jax.Array) -> jax.Array:
-    """Apply the exact GELU. `jax.nn.gelu` defaults to the tanh form, and builds its exact one on the slower erfc."""
+    """Apply the exact GELU. `jax.nn.gelu` defaults to the tanh form, and builds its exact one on the slower erfc.
+
+    In bfloat16 on a GPU the tanh form stands in. It is within 0.0005, which is less than that type loses in 1 + erf.
+    """
+    if _is_bfloat16_on_gpu(x):
+        return _fusible_gelu(x)
     return 0.5 * x * (1 + jax.lax.erf(x * 2**-0.5))
+
+
+def tanh_gelu(x: jax.Array) -> jax.Array:
+    return _fusible_gelu(x) if _is_bfloat16_on_gpu(x) else jax.nn.gelu(x)
+
+
+def _is_bfloat16_on_gpu(x: jax.Array) -> bool:
+    return x.dtype == jnp.bfloat16 and jax.default_backend() == "gpu"
+
+
+@jax.custom_jvp
+def _fusible_gelu(x: jax.Array) -> jax.Array:
+    """Apply the tanh form so that cuBLAS can do it inside the product before it.
+
+    XLA hands it over only if the gradient shares none of its terms.
+    """
+    return jax.nn.gelu(x)
+
+
+@_fusible_gelu.defjvp
+def _fusible_gelu_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    (x,), (tangent,) = primals, tangents
+    wide_gelu = jax.checkpoint(lambda x: jax.nn.gelu(x.astype(jnp.float32)).astype(x.dtype))
+    return _fusible_gelu(x), jax.jvp(wide_gelu, (x,), (tangent,))[1]
 
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": gelu,
-    "gelu_pytorch_tanh": jax.nn.gelu,
+    "gelu_pytorch_tanh": tanh_gelu,
     "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
     "relu": jax.nn.relu,
     "swish": jax.nn.silu,
@@ -27,8 +56,11 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 def layer_norm(eps: float, dtype: DTypeLike, name: str | None = None) -> nn.LayerNorm:
-    """Return a LayerNorm whose statistics are in float32, whatever `dtype` is."""
-    return nn.LayerNorm(epsilon=eps, use_fast_variance=False, dtype=dtype, name=name)
+    """Return a LayerNorm whose statistics are in float32, whatever `dtype` is.
+
+    In 16 bits, mean and variance come from one pass. That costs digits which the result does not have anyway.
+    """
+    return nn.LayerNorm(epsilon=eps, use_fast_variance=dtype != jnp.float32, dtype=dtype, name=name)
 
 
 def dense(width: int, init_std: float, dtype: DTypeLike, name: str | None = None, use_bias: bool = True) -> nn.Dense:

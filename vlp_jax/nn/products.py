@@ -30,7 +30,9 @@ def product(spec: str, x: jax.Array, y: jax.Array, dtype: DTypeLike, exact: bool
     """
     if dtype == jnp.float32:
         return jnp.einsum(spec, x, y, precision="highest" if exact else None, preferred_element_type=jnp.float32)
-    return _narrow_product(spec, jnp.dtype(dtype), exact, *varying_alike(x, y))
+    if exact:
+        return _exact_product(spec, jnp.dtype(dtype), *varying_alike(x, y))
+    return _rounded_product(spec, x.astype(dtype), y.astype(dtype))
 
 
 def score_dense(width: int, init_std: float, dtype: DTypeLike, name: str | None = None) -> nn.Dense:
@@ -48,10 +50,23 @@ def float32_einsum(spec: str, x: jax.Array, y: jax.Array) -> jax.Array:
     return jnp.einsum(spec, x, y, preferred_element_type=jnp.float32)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _narrow_product(spec: str, dtype: jnp.dtype, exact: bool, x: jax.Array, y: jax.Array) -> jax.Array:
-    if not exact:
-        return float32_einsum(spec, x.astype(dtype), y.astype(dtype))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _rounded_product(spec: str, x: jax.Array, y: jax.Array) -> jax.Array:
+    return float32_einsum(spec, x, y)
+
+
+@_rounded_product.defjvp
+def _rounded_jvp(spec: str, operands: _Operands, tangents: _Operands) -> _Operands:
+    """Give the tangent of a product that stays in 16 bits.
+
+    JAX transposes it after `vmap`, so the packs of a group share one product for the gradient of the word table.
+    """
+    _, tangent = jax.jvp(functools.partial(jnp.einsum, spec), operands, tangents)
+    return _rounded_product(spec, *operands), tangent.astype(jnp.float32)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _exact_product(spec: str, dtype: jnp.dtype, x: jax.Array, y: jax.Array) -> jax.Array:
     x, x_remainder = _round_with_remainder(x, dtype)
     y, y_remainder = _round_with_remainder(y, dtype)
     return float32_einsum(spec, x, y) + (float32_einsum(spec, x, y_remainder) + float32_einsum(spec, x_remainder, y))
@@ -64,24 +79,22 @@ def _round_with_remainder(x: jax.Array, dtype: jnp.dtype) -> _Operands:
     return rounded.astype(dtype), (x - rounded).astype(dtype)
 
 
-def _narrow_forward(
-    spec: str, dtype: jnp.dtype, exact: bool, x: jax.Array, y: jax.Array
-) -> tuple[jax.Array, _Operands]:
-    return _narrow_product(spec, dtype, exact, x, y), (x, y)
+def _exact_forward(spec: str, dtype: jnp.dtype, x: jax.Array, y: jax.Array) -> tuple[jax.Array, _Operands]:
+    return _exact_product(spec, dtype, x, y), (x, y)
 
 
-def _narrow_backward(spec: str, dtype: jnp.dtype, exact: bool, operands: _Operands, cotangent: jax.Array) -> _Operands:
+def _exact_backward(spec: str, dtype: jnp.dtype, operands: _Operands, cotangent: jax.Array) -> _Operands:
     x, y = operands
     left, right, result = spec.replace("->", ",").split(",")
     scale: jax.Array | int = 1
-    if exact and dtype == jnp.float16:  # The loss scale and the temperature together would pass its largest number.
+    if dtype == jnp.float16:  # The loss scale and the temperature together would pass its largest number.
         scale = jnp.maximum(jnp.abs(cotangent).max(), 1)
-    d_x = scale * _narrow_product(f"{result},{right}->{left}", dtype, exact, cotangent / scale, y)
-    d_y = scale * _narrow_product(f"{result},{left}->{right}", dtype, exact, cotangent / scale, x)
+    d_x = scale * _exact_product(f"{result},{right}->{left}", dtype, cotangent / scale, y)
+    d_y = scale * _exact_product(f"{result},{left}->{right}", dtype, cotangent / scale, x)
     return d_x.astype(x.dtype), d_y.astype(y.dtype)
 
 
-_narrow_product.defvjp(_narrow_forward, _narrow_backward)
+_exact_product.defvjp(_exact_forward, _exact_backward)
 
 
 def dense_product(x: jax.Array, kernel_DF: jax.Array, dimension_numbers: Any, **options: Any) -> jax.Array:

@@ -97,13 +97,16 @@ class WeightSharding:
     remat: bool = False
 
     @property
-    def compiler_options(self) -> dict[str, str]:
-        """The step's options for XLA.
-
-        With the pass that they disable, JAX 0.10's CPU compiler merges a block's two forward passes, and saves nothing.
-        """
-        on_cpu = self.mesh.devices.flat[0].platform == "cpu"
-        return {"xla_disable_hlo_passes": "cse_barrier_expander"} if self.remat and on_cpu else {}
+    def compiler_options(self) -> dict[str, Any]:
+        """The step's options for XLA."""
+        platform = self.mesh.devices.flat[0].platform
+        if platform == "gpu":
+            # cuBLAS adds the bias and applies GELU inside a product. XLA's own products, and merged ones, do neither.
+            return {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
+        if platform == "cpu" and self.remat:
+            # With this pass, JAX 0.10 merges a block's two forward passes, and saves nothing.
+            return {"xla_disable_hlo_passes": "cse_barrier_expander"}
+        return {}
 
     def axis(self, shape: tuple[int, ...]) -> int | None:
         """Return the axis along which an array is sliced, which is the first that the devices divide, or None.
