@@ -19,6 +19,14 @@ from vlp_jax.train.memory import keep_freed_memory
 
 AXIS = "data"
 
+_GPU_OPTIONS = {
+    # cuBLAS adds the bias and applies GELU inside a product. XLA's own products, and merged ones, do neither.
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_dot_merger_threshold_mb": 0,
+    # This pass copies the whole gradient into a few buffers, and back after the sum over devices.
+    "xla_disable_hlo_passes": "all-reduce-contiguous",
+}
+
 
 def make_mesh(devices: int | None = None) -> Mesh:
     """Return a mesh of all devices, or of the first `devices`.
@@ -101,8 +109,7 @@ class WeightSharding:
         """The step's options for XLA."""
         platform = self.mesh.devices.flat[0].platform
         if platform == "gpu":
-            # cuBLAS adds the bias and applies GELU inside a product. XLA's own products, and merged ones, do neither.
-            return {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
+            return _GPU_OPTIONS
         if platform == "cpu" and self.remat:
             # With this pass, JAX 0.10 merges a block's two forward passes, and saves nothing.
             return {"xla_disable_hlo_passes": "cse_barrier_expander"}
