@@ -47,3 +47,22 @@ def test_a_large_dense_layer_computes_the_gradients_that_are_wanted_and_no_other
     for found, place in zip(jax.jit(gradients)(x, kernel), wanted, strict=True):
         np.testing.assert_allclose(found, (d @ kernel.T, x.T @ d)[place], atol=1e-3)
     assert product_flops(jax.make_jaxpr(gradients)(x, kernel).jaxpr) == 2 * x.size * outer * (1 + len(wanted))
+
+
+def test_on_a_gpu_a_dense_kernels_gradient_is_summed_in_float32_over_all_packs(monkeypatch):
+    rng, layer = np.random.default_rng(0), dense(8, 1.0, jnp.bfloat16)
+    packs, cotangent = (jnp.asarray(rng.normal(size=(3, 50, width)), jnp.bfloat16) for width in (16, 8))
+    params = layer.init(jax.random.key(0), packs[0])
+
+    def results():
+        output, pull_back = jax.vjp(jax.vmap(layer.apply, (None, 0)), params, packs)
+        d_params, d_packs = pull_back(cotangent)
+        return output, d_packs, d_params["params"]["kernel"]
+
+    usual = results()
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    found = results()
+    np.testing.assert_array_equal(found[0], usual[0])
+    np.testing.assert_array_equal(found[1], usual[1])
+    exact = np.einsum("ptd,ptf->df", np.float64(packs), np.float64(cotangent))
+    assert np.abs(found[2] - exact).max() < 1e-4 < 1e-2 < np.abs(usual[2] - exact).max()

@@ -1,7 +1,9 @@
 """Activations, normalisation, dense layers and dropout, with PyTorch's conventions where Flax has other defaults."""
 
+import functools
 import math
 from collections.abc import Callable
+from typing import Any, cast
 
 import flax.linen as nn
 import jax
@@ -9,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from vlp_jax.nn.products import dense_product
+from vlp_jax.nn.products import dense_product, is_bfloat16_on_gpu
 
 
 def gelu(x: jax.Array) -> jax.Array:
@@ -17,17 +19,13 @@ def gelu(x: jax.Array) -> jax.Array:
 
     In bfloat16 on a GPU the tanh form stands in. It is within 0.0005, which is less than that type loses in 1 + erf.
     """
-    if _is_bfloat16_on_gpu(x):
+    if is_bfloat16_on_gpu(x):
         return _fusible_gelu(x)
     return 0.5 * x * (1 + jax.lax.erf(x * 2**-0.5))
 
 
 def tanh_gelu(x: jax.Array) -> jax.Array:
-    return _fusible_gelu(x) if _is_bfloat16_on_gpu(x) else jax.nn.gelu(x)
-
-
-def _is_bfloat16_on_gpu(x: jax.Array) -> bool:
-    return x.dtype == jnp.bfloat16 and jax.default_backend() == "gpu"
+    return _fusible_gelu(x) if is_bfloat16_on_gpu(x) else jax.nn.gelu(x)
 
 
 @jax.custom_jvp
@@ -66,15 +64,23 @@ def layer_norm(eps: float, dtype: DTypeLike, name: str | None = None) -> nn.Laye
 def dense(width: int, init_std: float, dtype: DTypeLike, name: str | None = None, use_bias: bool = True) -> nn.Dense:
     """Return a dense layer with BERT's initialisation: normal weights, not truncated, and zero biases."""
     normal = nn.initializers.normal(init_std)
-    return nn.Dense(width, use_bias, dtype=dtype, kernel_init=normal, dot_general=dense_product, name=name)
+    return _dense(width, use_bias, dtype, kernel_init=normal, name=name)
 
 
 def torch_dense(fan_in: int, width: int, dtype: DTypeLike, name: str | None = None, use_bias: bool = True) -> nn.Dense:
     """Return a dense layer with PyTorch's initialisation."""
     uniform = torch_uniform(fan_in)
-    return nn.Dense(
-        width, use_bias, dtype, kernel_init=uniform, bias_init=uniform, dot_general=dense_product, name=name
-    )
+    return _dense(width, use_bias, dtype, kernel_init=uniform, bias_init=uniform, name=name)
+
+
+def _cast_all_but_kernel(x: jax.Array, kernel: jax.Array, bias: jax.Array | None, *, dtype: DTypeLike) -> list[Any]:
+    """Cast a dense layer's input and bias. `dense_product` casts the kernel itself."""
+    return [jnp.asarray(x, dtype), kernel, None if bias is None else bias.astype(dtype)]
+
+
+_dense: Callable[..., nn.Dense] = functools.partial(
+    nn.Dense, dot_general=dense_product, promote_dtype=cast(Any, _cast_all_but_kernel)
+)
 
 
 def torch_uniform(fan_in: int) -> Callable[..., jax.Array]:

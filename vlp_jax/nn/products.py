@@ -1,4 +1,4 @@
-"""Matrix products with hand-written backward passes: for accuracy in 16 bits, and for speed on a CPU.
+"""Matrix products with hand-written backward passes: for accuracy in 16 bits, and for speed.
 
 `product` multiplies operands of the activations' type, and accumulates and returns float32. It serves logits and
 similarities. `dense_product` is the product inside every dense layer.
@@ -14,6 +14,7 @@ from jax.custom_derivatives import CustomVJPPrimal
 from jax.typing import DTypeLike
 
 LEAST_SIZE = 256  # of each axis, for `dense_product`'s own gradient. Below it, that only takes longer to compile.
+_BEFORE_AMPERE = ("6.0", "6.1", "7.0", "7.5")  # compute capabilities
 
 _Operands = tuple[jax.Array, jax.Array]
 _OptionalOperands = tuple[jax.Array | None, jax.Array | None]
@@ -98,19 +99,43 @@ _exact_product.defvjp(_exact_forward, _exact_backward)
 
 
 def dense_product(x: jax.Array, kernel_DF: jax.Array, dimension_numbers: Any, **options: Any) -> jax.Array:
-    """Stand in for `lax.dot_general` in `nn.Dense`, with a quicker gradient for large layers on a CPU.
-
-    A kernel's gradient sums over the tokens, for which XLA's CPU library first transposes an operand, slowly. Here
-    XLA's own code does that, and to the narrower one. That saves about 5% of UNITER's step on a Xeon.
-    """
+    """Stand in for `lax.dot_general` in `nn.Dense`, with a quicker gradient of the kernel."""
+    if is_bfloat16_on_gpu(x):
+        return _gpu_product(x, kernel_DF)
+    kernel_DF = kernel_DF.astype(x.dtype)
     is_large = x.ndim == 2 and min(len(x), *kernel_DF.shape) >= LEAST_SIZE
     if is_large and x.dtype == jnp.float32 and jax.default_backend() == "cpu":
         return _cpu_product(*varying_alike(x, kernel_DF))
     return jax.lax.dot_general(x, kernel_DF, dimension_numbers, **options)
 
 
+def is_bfloat16_on_gpu(x: jax.Array) -> bool:
+    """Say whether a GPU's tensor cores will multiply `x` in bfloat16. NVIDIA's can from Ampere on."""
+    if x.dtype != jnp.bfloat16 or jax.default_backend() != "gpu":
+        return False
+    return getattr(jax.local_devices()[0], "compute_capability", "") not in _BEFORE_AMPERE
+
+
+@jax.custom_jvp
+def _gpu_product(x: jax.Array, kernel_DF: jax.Array) -> jax.Array:
+    """Multiply in bfloat16. The kernel's gradient leaves cuBLAS in float32, and needs no pass to widen it."""
+    return x @ kernel_DF.astype(x.dtype)
+
+
+@_gpu_product.defjvp
+def _gpu_jvp(operands: _Operands, tangents: _Operands) -> _Operands:
+    (x, kernel_DF), (d_x, d_kernel_DF) = operands, tangents
+    by_kernel = jnp.matmul(x, d_kernel_DF, precision="BF16_BF16_F32", preferred_element_type=jnp.float32)
+    return _gpu_product(x, kernel_DF), d_x @ kernel_DF.astype(x.dtype) + by_kernel.astype(x.dtype)
+
+
 @jax.custom_vjp
 def _cpu_product(x_TD: jax.Array, kernel_DF: jax.Array) -> jax.Array:
+    """Multiply in float32.
+
+    A kernel's gradient sums over the tokens, for which XLA's CPU library first transposes an operand, slowly. Here
+    XLA's own code does that, and to the narrower one. That saves about 5% of UNITER's step on a Xeon.
+    """
     return x_TD @ kernel_DF
 
 
