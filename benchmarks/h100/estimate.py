@@ -76,6 +76,11 @@ class AbstractRun:
             program = self._compile(objective)
             return Step(program, self._input_bytes(objective) + program.working_bytes, self._needed_flops(objective))
 
+    def memory_bytes(self, objective: str) -> int:
+        """Compile an objective's step, and return all that it needs on one GPU."""
+        with as_on_gpu(self.usable_bytes):
+            return self._input_bytes(objective) + self._compile(objective).working_bytes
+
     def _compile(self, objective: str) -> Program:
         """Compile an objective's step, with its proposal if it has one."""
         stepper, state, packs = self._plan.stepper, self._state, self._packs(objective)
