@@ -61,7 +61,7 @@ def test_a_query_that_sees_nothing_gives_zeros():
         assert not x.swapaxes(1, 2)[~visible.any(2)].any()
 
 
-def in_a_step(attend, rate, check_vma=True):
+def in_a_step(attend, rate, mesh=None, check_vma=True):
     """Under `shard_map`, `scan` and `remat`. The keys and the mask are the same on each device, and the rest vary."""
 
     def on_device(inputs, visible, key):
@@ -75,7 +75,7 @@ def in_a_step(attend, rate, check_vma=True):
 
         return jax.grad(loss, (0, 1, 2))(*inputs)
 
-    specs, mesh = (P("data"), P(), P("data")), Mesh(np.array(jax.devices()[:2]), ("data",))
+    specs, mesh = (P("data"), P(), P("data")), mesh or Mesh(np.array(jax.devices()[:2]), ("data",))
     return jax.jit(
         jax.shard_map(on_device, mesh=mesh, in_specs=(specs, P(), P()), out_specs=specs, check_vma=check_vma)
     )
@@ -95,10 +95,15 @@ def test_fused_equals_plain_in_a_step():
 @pytest.mark.parametrize(("dtype", "width", "rate"), [(jnp.bfloat16, 64, 0.1), (jnp.float32, 16, 0.0)])
 def test_the_kernels_lower_for_a_gpu(dtype, width, rate):
     pytest.importorskip("jax.experimental.pallas.triton", reason="this JAX has no Triton, and no CUDA plugin either")
-    step, arguments = in_a_step(flash_attention, rate), step_case(width, dtype)
     target = "__gpu$xla.gpu.triton"
     unstable = [jax.export.DisabledSafetyCheck.custom_call(target)]
-    text = jax.export.export(step, platforms=["cuda"], disabled_checks=unstable)(*arguments).mlir_module()
+    h100 = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", None, "gpu")
+    mesh = jax.sharding.AbstractMesh((2,), ("data",), (jax.sharding.AxisType.Auto,), abstract_device=h100)
+    with jax.sharding.use_abstract_mesh(mesh):
+        step = in_a_step(flash_attention, rate, mesh)
+        text = jax.export.export(step, platforms=["cuda"], disabled_checks=unstable)(
+            *step_case(width, dtype)
+        ).mlir_module()
     assert text.count(target) >= 2
     assert "stablehlo.dot_general" not in text
 

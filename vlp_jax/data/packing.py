@@ -267,6 +267,8 @@ def _best_subset(waiting: Mapping[int, list[int]], room: int) -> list[tuple[int,
     up_to_room = (2 << room) - 1
     tried = []
     for size, items in waiting.items():
+        if size > room:
+            continue
         for place in range(len(items)):
             more_sums = (sums | sums << size) & up_to_room
             if sums >> room or more_sums == sums:  # The room can be filled, or more of this length add nothing.

@@ -149,13 +149,11 @@ class WarmablePredictor(Predictor):
         if images:
             self._warm_up_images()
 
-    @abc.abstractmethod
     def _warm_up_texts(self) -> None:
-        """Run each program that reads texts, on a made-up input."""
+        """Run each program that reads texts on a made-up input, if the model has such programs."""
 
-    @abc.abstractmethod
     def _warm_up_images(self) -> None:
-        """Run each of the other programs, on a made-up input."""
+        """Run each of the other programs likewise."""
 
 
 def require_tokenizer(name: str, card: ModelCard) -> None:
