@@ -10,7 +10,7 @@ from vlp_jax.backbones.clip.config import DEFAULT_MODEL
 from vlp_jax.data.tokenizers import siglip
 from vlp_jax.data.tokenizers.excerpts import Excerpts
 
-LETTERS = list("aaabbcd  é猫\0|") + ["<eos>", "\n"]
+LETTERS = [*"aaabbcd  é猫\0|", "<eos>", "\n"]
 
 
 def random_texts(seed, count, letters=LETTERS):
