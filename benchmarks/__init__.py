@@ -44,4 +44,5 @@ A round of each case is as follows.
 - `oscar_decode`: 8 images, with 5 beams, for all 19 steps. The baseline decodes 2 images, and encodes tags and regions
   for every beam and step. Only our time includes reading, packing and making text.
 - `clip4mc_reward`: a step of 4 environments with 32 prompts.
+- `search_command`: a whole process on each side. Ours also searches 10,000 vectors, and its scores must equal theirs.
 """

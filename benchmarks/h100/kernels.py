@@ -71,11 +71,11 @@ class _Walk:
                     self.found.collective_bytes += times * instruction.bytes
             elif opcode == "while":
                 trips = self._trips(instruction)
-                self.visit(*instruction.called("body"), times * trips)
+                self.visit(instruction.called("body")[0], times * trips)
                 if "known_trip_count" not in instruction.attributes:  # Otherwise the host counts.
-                    self.visit(*instruction.called("condition"), times * trips)
+                    self.visit(instruction.called("condition")[0], times * trips)
             elif opcode in ("call", "async"):
-                self.visit(*instruction.called("(?:to_apply|calls)"), times)
+                self.visit(instruction.called("(?:to_apply|calls)")[0], times)
             elif opcode == "conditional":
                 self.found.caveats.add("All branches of a conditional are counted.")
                 for key in ("branch_computations", "true_computation", "false_computation"):
