@@ -79,21 +79,27 @@ def compare(kind: type[Case], trial: Trial) -> dict[str, Any]:
         case = kind(trial)
         _prepare(case, theirs)
         compiling = {"compile_seconds": round(compilations.seconds(), 1), "cache_hits": compilations.cache_hits}
+        if trial.compile_only:
+            return compiling | _their_compiling(theirs) | {"layers": trial.layers, "torch": theirs.version}
         if trial.gate:
             _wait_at(trial.gate)
         rounds = Rounds(case, theirs, compilations).run()
         their_ceiling = {"baseline_ceiling_gflops": rounded(theirs.run(Call("ceiling", ()))["result"] / 1e9)}
     if trial.compiled:
-        compiling["baseline_compile_seconds"] = round(theirs.latest["compile_seconds"], 1)
-        compiling["baseline_cache_hits"] = theirs.latest["cache_hits"]
+        compiling |= _their_compiling(theirs)
     peaks = {"peak_gb": rounded(peak_bytes() / 1e9), "baseline_peak_gb": rounded(theirs.latest["peak_bytes"] / 1e9)}
     asked = {"layers": trial.layers, "torch": theirs.version, "overrides": dict(trial.overrides)}
     asked["base_size"] = trial.layers == (kind.most_layers or 12)
     return summarised(rounds) | {"unit": case.unit} | case.facts() | their_ceiling | peaks | compiling | asked
 
 
+def _their_compiling(theirs: Baseline) -> dict[str, Any]:
+    seconds, hits = theirs.latest["compile_seconds"], theirs.latest["cache_hits"]
+    return {"baseline_compile_seconds": round(seconds, 1), "baseline_cache_hits": hits}
+
+
 def _prepare(case: Case, theirs: Baseline) -> None:
-    """Compile both sides at once.
+    """Compile both sides: at once, unless compiling is what is timed.
 
     On a GPU the baseline warms up on all its real batches. Its kernels are tuned to the first sizes that they see, and
     a later size may need another graph.
@@ -113,6 +119,8 @@ def _prepare(case: Case, theirs: Baseline) -> None:
     pool = ThreadPoolExecutor(1)
     warming = pool.submit(warm_up)
     pool.shutdown(wait=False)  # A failure of ours must not wait for the baseline.
+    if case.trial.compile_only:
+        warming.result()
     case.prepare()
     warming.result()
 

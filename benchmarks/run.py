@@ -64,12 +64,17 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="an interpreter with the bench extra (default: that of `make baselines`, or else this one)",
     )
     parser.add_argument("--no-compile", action="store_true", help="leave out the side that uses torch.compile")
+    parser.add_argument("--compile-only", action="store_true", help="only time each side's compiling, one at a time")
 
 
 def command(case: str, args: argparse.Namespace, *flags: str) -> list[str]:
     """That runs a case with the options of `add_options`."""
     options = [f"--rounds={args.rounds}", f"--layers={args.layers}", f"--torch-python={args.torch_python}"]
-    return [sys.executable, "-m", "benchmarks.run", case, *options, *["--no-compile"] * args.no_compile, *flags]
+    if args.no_compile:
+        options.append("--no-compile")
+    if args.compile_only:
+        options.append("--compile-only")
+    return [sys.executable, "-m", "benchmarks.run", case, *options, *flags]
 
 
 def result_of(case: str, status: int, lines: list[str]) -> dict[str, Any]:
@@ -100,6 +105,8 @@ def main() -> int:
     args, rest = parser.parse_known_args()
     if args.against_float32 and args.case not in (*AGAINST_PYTORCH, "index"):
         parser.error(f"{args.case} does not take --against-float32. Set VLP_JAX_PRECISION, and run it twice")
+    if args.compile_only and (args.case not in AGAINST_PYTORCH or args.no_compile or args.against_float32):
+        parser.error("--compile-only goes with a case against torch.compile, and with no other kind of comparison")
     if unknown := [flag for flag in rest if not flag.startswith(_OVERRIDE) or "=" not in flag]:
         parser.error(f"{unknown[0]} is not a flag of this command. Write a setting as --config.KEY=VALUE")
     if args.case in OTHERS and (rest or args.gate):
@@ -128,7 +135,7 @@ def _measure(args: argparse.Namespace, overrides: dict[str, str]) -> dict[str, A
             return importlib.import_module("benchmarks.clip_small").measure(args.torch_python, Path(scratch), overrides)
         module, name = AGAINST_PYTORCH[args.case]
         kind = getattr(importlib.import_module(f"benchmarks.{module}"), name)
-        trial = Trial(*asked, not args.no_compile, overrides, args.gate)
+        trial = Trial(*asked, not args.no_compile, overrides, args.gate, args.compile_only)
         if args.against_float32:
             return compare_case(kind, trial)
         return compare(kind, trial) | {"precision": activation_dtype(overrides.get("precision", "auto")).name}

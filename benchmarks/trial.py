@@ -20,6 +20,7 @@ class Trial:
     compiled: bool = True  # whether torch.compile takes part
     overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of our config
     gate: Path | None = None  # made once both sides are prepared; the timing waits until it is removed
+    compile_only: bool = False  # whether the sides only compile, one after the other
 
     def model(self, name: str, data: Path, vocab: Path, /, **further: Any) -> BaseModel:
         return BaseModel(name, data, vocab, self.layers, **further | dict(self.overrides))

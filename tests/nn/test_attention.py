@@ -8,7 +8,7 @@ from vlp_jax.nn.layers import keep_mask
 
 
 def textbook(query, key, value, visible, rate, seed):
-    weights = jax.nn.softmax(jnp.where(visible[:, None], query @ key.mT, -1e30))
+    weights = jax.nn.softmax(jnp.where(visible[:, None], query @ key.mT / query.shape[-1] ** 0.5, -1e30))
     return (weights * keep_mask(seed, rate, weights.shape) / (1 - rate)) @ value
 
 
