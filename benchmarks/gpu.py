@@ -53,9 +53,7 @@ _DEMO_STEPS = 30
 def main(argv: list[str] | None = None) -> int:
     began = time.monotonic()
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument(
-        "--out", metavar="DIR", type=Path, default="runs/gpu-check", help="for the report (default: %(default)s)"
-    )
+    parser.add_argument("--out", metavar="DIR", type=Path, help="default: runs/gpu-check, or runs/gpu-rehearsal")
     parser.add_argument(
         "--budget", metavar="S", type=int, default=_BUDGET_SECONDS, help="seconds (default: %(default)s)"
     )
@@ -70,6 +68,7 @@ def main(argv: list[str] | None = None) -> int:
         parser.error(f"--budget must be over {_REPORT_SECONDS}")
     if args.rehearse:
         args.layers = args.rounds = 1
+    args.out = args.out or Path("runs/gpu-rehearsal" if args.rehearse else "runs/gpu-check")
     for number in (signal.SIGTERM, signal.SIGHUP):  # The jobs have process groups of their own, and must be ended.
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     deadline = began + args.budget - _REPORT_SECONDS
@@ -195,7 +194,7 @@ def _cases(args: argparse.Namespace, scratch: Path, variables: Mapping[str, str]
         threads = {"TORCHINDUCTOR_COMPILE_THREADS": os.environ.get("TORCHINDUCTOR_COMPILE_THREADS", "4")}
         own_variables = {**variables, **run.empty_caches(scratch / name), **threads}
         slots = _LARGE_CASE_SLOTS if name in _LARGE_CASES else _CASE_SLOTS
-        jobs.append(Job(name, command, scratch / f"{name}.log", own_variables, gate, slots))
+        jobs.append(Job(name, command, scratch / f"{name}.log", own_variables, gate, slots, urgent=name == _PRETRAIN))
     return jobs
 
 
@@ -214,11 +213,18 @@ def _unfinished(job: Job) -> str:
     return f"cut off; its last line was: {''.join(job.lines()[-1:])[:200] or 'none'}"
 
 
+def _fallback(job: Job) -> str | None:
+    """Return a job's failure if its training refused a fused kernel, and went on with XLA's attention."""
+    return next((f"failed: {line[:400]}" for line in job.lines() if "failed its check" in line), None)
+
+
 def _verdict(job: Job) -> str:
     if job.status is None:
         return _unfinished(job)
     if job.status:
         return failure(job.status, job.lines())
+    if fault := _fallback(job):
+        return fault
     if job.name.startswith("train_"):
         metrics = job.output.parent / job.name / "metrics.jsonl"
         events = map(json.loads, metrics.read_text().splitlines())
@@ -232,9 +238,8 @@ def case_result(job: Job) -> dict[str, Any]:
     if job.status is None:
         return {"case": job.name, "error": _unfinished(job)}
     result = run.result_of(job.name, job.status, job.lines())
-    fell_back = [line for line in job.lines() if "failed its check" in line]
-    if fell_back and "error" not in result:
-        return {"case": job.name, "error": f"failed: {fell_back[0][:400]}"}
+    if "error" not in result and (fault := _fallback(job)):
+        return {"case": job.name, "error": fault}
     return result | {"paused_seconds": round(job.paused_seconds)}
 
 

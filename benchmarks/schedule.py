@@ -24,6 +24,7 @@ class Job:
     variables: Mapping[str, str] = dataclasses.field(default_factory=dict)
     gate: Path | None = None  # It makes this file to ask for the machine, and has that from the file's removal on.
     slots: int = 1  # its share of the memory and cores
+    urgent: bool = False  # While it runs, no other job gets the machine to itself.
     status: int | None = None  # None if the budget cut it off, or left it out
     paused_seconds: float = 0.0
 
@@ -54,7 +55,8 @@ class Schedule:
         try:
             while (self._waiting or self._running) and time.monotonic() < deadline:
                 self._start()
-                if ready := next(((job, own) for job, own in self._running if job.gate and job.gate.exists()), None):
+                eligible = [(job, own) for job, own in self._running if job.urgent] or self._running
+                if ready := next(((job, own) for job, own in eligible if job.gate and job.gate.exists()), None):
                     self._alone(*ready, deadline)
                 time.sleep(_POLL_SECONDS)
                 self._collect()

@@ -32,11 +32,13 @@ def machine(monkeypatch):
     """Returns a function that makes this machine seem to be another, on which nothing pins the precision."""
     monkeypatch.delenv(precision.VARIABLE)
 
-    def imitate(*, bfloat16, version=(0, 12, 0), backend="cpu"):
+    def imitate(*, bfloat16, version=(0, 12, 0), backend="cpu", capability="9.0"):
         monkeypatch.setattr(precision, "__cpu_features__", {"AVX512F": True, "AVX512BF16": bfloat16})
-        monkeypatch.setattr(
-            precision, "jax", SimpleNamespace(__version_info__=version, default_backend=lambda: backend)
+        devices = [SimpleNamespace(compute_capability=capability)]
+        seeming = SimpleNamespace(
+            __version_info__=version, default_backend=lambda: backend, local_devices=lambda: devices
         )
+        monkeypatch.setattr(precision, "jax", seeming)
 
     return imitate
 
@@ -52,6 +54,7 @@ def recorded(workdir):
         ({"bfloat16": False}, "float32"),
         ({"bfloat16": True, "version": (0, 11, 2)}, "float32"),
         ({"bfloat16": False, "version": (0, 10, 2), "backend": "gpu"}, "bfloat16"),
+        ({"bfloat16": True, "backend": "gpu", "capability": "7.5"}, "float32"),
     ],
 )
 def test_auto_needs_the_instructions_and_a_jax_that_uses_them(machine, facts, expected):

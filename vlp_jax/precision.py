@@ -16,6 +16,7 @@ VARIABLE = "VLP_JAX_PRECISION"
 # From this version on, XLA hands all large bfloat16 products to its CPU library as they are. JAX 0.10 first widens
 # those of dense layers to float32, and JAX 0.11 still those of their kernels' gradients.
 NATIVE_FROM_JAX = (0, 12)
+_BEFORE_AMPERE = ("5.2", "6.0", "6.1", "7.0", "7.5")  # NVIDIA's compute capabilities without bfloat16
 
 _imposed = contextvars.ContextVar("precision", default="")
 
@@ -38,7 +39,7 @@ def auto_means(precision: str) -> Iterator[None]:
 def has_quick_bfloat16() -> bool:
     """Return whether JAX's devices multiply bfloat16 with instructions of their own. This may start JAX."""
     if jax.default_backend() != "cpu":
-        return True
+        return getattr(jax.local_devices()[0], "compute_capability", "") not in _BEFORE_AMPERE
     # Every CPU with AMX has these instructions too. Without them, bfloat16 is emulated and slower than float32.
     return jax.__version_info__ >= NATIVE_FROM_JAX and __cpu_features__.get("AVX512BF16", False)
 

@@ -77,6 +77,11 @@ raise RuntimeError("The baseline ended with status 1 in itm.")"""
     assert "| 3.00 | 3.50 | met |" in report and "those of `pretrain_eager`" in report
 
 
+def test_training_that_refused_a_kernel_has_not_passed(tmp_path):
+    (tmp_path / "log").write_text("The fused attention failed its check at 8 x 8 tokens\nDone\n")
+    assert gpu._verdict(Job("train_float16", [], tmp_path / "log", status=0)).startswith("failed: The fused attention")
+
+
 TRACEBACK = "Traceback (most recent call last):\n  File 'a.py', line 1\n    run()\n    ^^^^^\n"
 
 

@@ -140,6 +140,20 @@ print(os.path.getsize({ticks!r}) - before); open({done!r}, "w").close()"""
     assert [job.status for job in jobs] == [0, 0] and jobs[1].lines() == ["0"] and jobs[0].paused_seconds > 0.3
 
 
+def test_no_job_is_timed_before_an_urgent_one(tmp_path):
+    def job(name, after, **options):
+        gate = str(tmp_path / f"{name}.gate")
+        code = f"""import os, time
+while not os.path.exists({after!r}): time.sleep(0.01)
+time.sleep(0.2); open({gate!r}, "w").close()
+while os.path.exists({gate!r}): time.sleep(0.01)"""
+        return Job(name, python(code), tmp_path / name, gate=tmp_path / f"{name}.gate", **options)
+
+    jobs, ended = [job("urgent", str(tmp_path / "early.gate"), urgent=True), job("early", str(tmp_path))], []
+    Schedule(jobs, 2, 30, lambda job: ended.append(job.name)).run(time.monotonic() + 30)
+    assert ended == ["urgent", "early"]
+
+
 @pytest.mark.torch
 def test_the_compiled_side_computes_the_same_with_few_graphs_and_leaves_eager_alone():
     import copy

@@ -129,6 +129,21 @@ def test_cudnn_is_preferred_where_it_can_serve(changes, kernel):
     assert fused_kernel(PICTURE._replace(**changes)) is kernel
 
 
+def test_cudnn_lowers_for_a_gpu_on_a_group_of_packs(monkeypatch):
+    cudnn = pytest.importorskip("jax._src.cudnn.fused_attention_stablehlo")  # It asks the library and the device.
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91200)
+    monkeypatch.setattr(cudnn, "check_compute_capability", lambda least: True)
+    monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda capability: capability == "9.0")
+
+    def loss(group):
+        return jax.vmap(lambda x: cudnn_attention(x, 2 * x, 3 * x, None, 0, None))(group).astype("float32").sum()
+
+    mesh = Mesh(np.array(jax.devices()[:1]), ("data",))
+    step = jax.jit(jax.shard_map(jax.grad(loss), mesh=mesh, in_specs=P("data"), out_specs=P("data")))
+    traced = step.trace(jax.ShapeDtypeStruct((2, 4, 3, 50, 64), jnp.bfloat16))
+    assert "__cudnn$fmhaSoftmaxBackward" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
 def test_what_cudnn_is_given_means_the_same(monkeypatch):
     by_xla, calls = jax.nn.dot_product_attention, []
     monkeypatch.setattr(

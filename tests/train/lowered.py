@@ -31,6 +31,8 @@ def operations(function, *arguments):
                 name = op.name.removeprefix("stablehlo.")
                 if name in _NOTED:
                     operands = [(str(x.type.element_type), tuple(x.type.shape)) for x in op.operands]
+                    if "algorithm" in op.attributes and "lhs_precision_type = bf16" in str(op.attributes["algorithm"]):
+                        operands = [("bf16", shape) for _, shape in operands]  # The compiler narrows them.
                     place = re.search(r'vlp_jax/[^"]+":\d+', str(op.location))
                     yield Operation(name, operands, in_loop, place[0] if place else "")
                 callee = functions[op.attributes["callee"].value] if name == "func.call" else op

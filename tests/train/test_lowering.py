@@ -13,8 +13,8 @@ from vlp_jax.nn.block import is_in_block
 from vlp_jax.train.distributed.mesh import AXIS, make_mesh
 from vlp_jax.train.run_plan import make_plan
 
-DEVICES, PACKS = 2, 4
-STEP = {"precision": "bfloat16", "packs_per_step": PACKS, "examples_per_step": None}
+DEVICES, PACKS = 2, 8
+STEP = {"precision": "bfloat16", "packs_per_step": PACKS, "examples_per_step": None, "packs_at_once": 2}
 # The objectives and the parts with products of their own that a demo leaves out.
 FURTHER = {
     "pretrain": {"tasks.mrc": 1, "tasks.mlm_blind": 1},
@@ -43,13 +43,18 @@ def programs(plan):
 
 
 @pytest.fixture
-def planned(tiny_settings, tmp_path):
-    def make(recipe, overrides):
-        return make_plan(
-            catalogue.recipes()[recipe], tiny_settings(STEP | overrides, recipe), tmp_path, make_mesh(DEVICES)
-        )
+def planned(tiny_settings, tmp_path, monkeypatch):
+    """Makes a plan whose steps are traced with a GPU's dense layers and activations, and with XLA's attention."""
 
-    return make
+    def make(recipe, overrides):
+        settings = tiny_settings(STEP | overrides, recipe)
+        plan = make_plan(catalogue.recipes()[recipe], settings, tmp_path, make_mesh(DEVICES))
+        monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+        return plan
+
+    jax.clear_caches()  # A block's trace is shared, and does not record the backend that it was made for.
+    yield make
+    jax.clear_caches()
 
 
 def assert_fit_for_a_gpu(plan):

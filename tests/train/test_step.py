@@ -11,6 +11,7 @@ import pytest
 from tests.cases import in_turn
 from vlp_jax import catalogue
 from vlp_jax.data.streams import Cursor, PackStream
+from vlp_jax.train import memory
 from vlp_jax.train.distributed.mesh import make_mesh, shard_packs
 from vlp_jax.train.gradients import StepGradient
 from vlp_jax.train.pack_runner import means
@@ -73,12 +74,11 @@ def test_four_packs_give_the_same_steps_on_one_three_and_four_devices(rig, objec
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", in_turn(catalogue.recipes(), always=["pretrain", "retrieval"]))
-def test_packs_in_groups_give_the_step_of_packs_one_by_one(tiny_recipe, random_weights, monkeypatch, name):
+def test_packs_in_groups_give_the_step_of_packs_one_by_one(tiny_recipe, random_weights, name):
     recipe, settings = tiny_recipe({"optimizer.eps": 1e-3}, name)
     weights, objective, results = random_weights(recipe.model), recipe.sources()[-1].objective, []
     for size in (1, 2, 4):
-        monkeypatch.setattr(StepGradient, "_group_size", lambda *_, size=size: size)
-        run = Rig(recipe, settings, weights, 1)
+        run = Rig(recipe, settings.model_copy(update={"packs_at_once": size}), weights, 1)
         results.append(run.step(objective, run.state(), run.packs(objective, 4)))
     assert_same(results[0], results[1], rtol=1e-4, atol=1e-5)
     assert_same(results[0], results[2], rtol=1e-4, atol=1e-5)
@@ -87,11 +87,24 @@ def test_packs_in_groups_give_the_step_of_packs_one_by_one(tiny_recipe, random_w
 def test_a_group_has_the_most_packs_that_fit_and_that_divide_the_step():
     weights, numbers, packs = jnp.ones((5, 10)), jnp.arange(6), jnp.ones((6, 10, 5))
 
-    def size(spare_bytes):
-        gradient = StepGradient(None, (), 0, None, spare_bytes=spare_bytes)
+    def size(**limits):
+        gradient = StepGradient(None, (), 0, None, **limits)
         return gradient._group_size(lambda weights, number, pack: pack @ weights, weights, numbers, packs)
 
-    assert [size(800 * room) for room in (-1, 0, 1, 2, 3, 5, 6, 100)] == [1, 1, 1, 2, 3, 3, 6, 6]
+    assert [size(room=100 * packs) for packs in (-1, 0, 1, 2, 3, 5, 6, 100)] == [1, 1, 1, 2, 3, 3, 6, 6]
+    assert [size(room=300, packs_at_once=most) for most in (1, 4, 9)] == [1, 3, 6]
+
+
+def test_float32_has_half_the_room_and_remat_has_none(tiny_recipe, random_weights, monkeypatch):
+    monkeypatch.setattr(memory, "accelerator_bytes", lambda mesh: 10**9)
+
+    def room(**overrides):
+        recipe, settings = tiny_recipe(overrides)
+        weights = random_weights(recipe.model)
+        return Rig(recipe, settings, weights, 1).stepper._room_beside(weights)
+
+    assert 10**9 / 17 < room(precision="float32") == room(precision="bfloat16") // 2 < 10**9 / 16
+    assert room(remat=True) == 0
 
 
 def test_the_gradient_is_that_of_one_mean_over_all_packs(rig):

@@ -21,7 +21,7 @@ FRESH_OPTIMISER = (
     "The original's optimiser state is not imported. From one of its checkpoints, training takes the weights alone, "
     "and starts at step 0 with fresh moments and the whole schedule."
 )
-_FASTER = Suggestion("precision", "auto", "The original ran in float32. This is bfloat16 on an accelerator:")
+_FASTER = Suggestion("precision", "auto", "The original ran in float32. This is bfloat16 where that is quick:")
 _WIDTH = 120
 
 

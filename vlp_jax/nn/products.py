@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax.custom_derivatives import CustomVJPPrimal
 from jax.typing import DTypeLike
 
+from vlp_jax.precision import has_quick_bfloat16
+
 LEAST_SIZE = 256  # of each axis, for `dense_product`'s own gradient. Below it, that only takes longer to compile.
-_BEFORE_AMPERE = ("6.0", "6.1", "7.0", "7.5")  # compute capabilities
 
 _Operands = tuple[jax.Array, jax.Array]
 _OptionalOperands = tuple[jax.Array | None, jax.Array | None]
@@ -110,10 +111,8 @@ def dense_product(x: jax.Array, kernel_DF: jax.Array, dimension_numbers: Any, **
 
 
 def is_bfloat16_on_gpu(x: jax.Array) -> bool:
-    """Say whether a GPU's tensor cores will multiply `x` in bfloat16. NVIDIA's can from Ampere on."""
-    if x.dtype != jnp.bfloat16 or jax.default_backend() != "gpu":
-        return False
-    return getattr(jax.local_devices()[0], "compute_capability", "") not in _BEFORE_AMPERE
+    """Say whether a GPU's tensor cores will multiply `x` in bfloat16."""
+    return x.dtype == jnp.bfloat16 and jax.default_backend() == "gpu" and has_quick_bfloat16()
 
 
 @jax.custom_jvp

@@ -21,8 +21,6 @@ from vlp_jax.train.profiling import product_outputs
 from vlp_jax.train.recipe import Encoded, Objective, Outcome, Training
 
 _Weighing = Callable[[dict[str, jax.Array]], dict[str, jax.Array]]  # from each term's counts by pack, to its weights
-# The memory that a pass is taken to need for each element that its products give. Our models need about half.
-_BYTES_PER_OUTPUT = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +35,8 @@ class StepGradient:
     remat: bool = False
     attend: Attend = plain_attention
     extra_losses: ExtraLosses = dataclasses.field(default_factory=ExtraLosses)
-    spare_bytes: int = 0  # that a group's activations may take; a single pack may take more
+    packs_at_once: int = 0  # the most in a group; with 0, `room` decides
+    room: int = 0  # for so many outputs of a group's products; a single pack may have more
 
     def __call__(self, params: Params, step: jax.Array, scale: jax.Array, packs: Pack) -> tuple[Params, Outcome]:
         # Marking the parameters as varying keeps `grad` from summing over devices once per pack.
@@ -91,12 +90,11 @@ class StepGradient:
     def _group_size(self, on_pack: Callable[..., Any], trainable: Params, numbers: jax.Array, packs: Pack) -> int:
         """Return how many packs go through the model at once: the most that fit, among the divisors of their count."""
         count = len(numbers)
-        if count == 1 or self.spare_bytes <= 0:
-            return 1
-        forward = jax.make_jaxpr(on_pack)(trainable, *_first((numbers, packs)))
-        pack_bytes = _BYTES_PER_OUTPUT * product_outputs(forward.jaxpr)
-        fitting = [size for size in range(2, count + 1) if count % size == 0 and size * pack_bytes <= self.spare_bytes]
-        return max(fitting, default=1)
+        most = self.packs_at_once
+        if not most and count > 1 and self.room > 0:
+            forward = jax.make_jaxpr(on_pack)(trainable, *_first((numbers, packs)))
+            most = self.room // max(1, product_outputs(forward.jaxpr))
+        return max((size for size in range(1, count + 1) if count % size == 0 and size <= most), default=1)
 
     def _divisors(self, counts: jax.Array) -> jax.Array:
         """Return what to divide the total of each of this device's packs by."""

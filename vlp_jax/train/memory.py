@@ -6,6 +6,7 @@ import platform
 import re
 from collections.abc import Iterator
 
+import jax
 from jax.sharding import Mesh
 
 from vlp_jax.errors import UserError
@@ -35,13 +36,16 @@ def explain_out_of_memory(settings: Settings, devices: int) -> Iterator[None]:
             ) from error
         raise UserError(
             f"A device is out of memory ({match[0][:160].rstrip('.')}). {remedies(settings, devices)} "
-            "A run that has begun can change only remat, fsdp and its devices. --mode=check shows what a step needs."
+            "A run that has begun can change only packs_at_once, remat, fsdp and its devices. "
+            "--mode=check shows what a step needs."
         ) from error
 
 
 def remedies(settings: Settings, devices: int) -> str:
     """Return a sentence with the changes of settings that would save memory."""
+    is_grouping = settings.packs_at_once or (jax.default_backend() != "cpu" and not settings.remat)
     changes = {
+        "set config.packs_at_once=1": is_grouping and settings.packs_at_once != 1 and settings.packs_per_step > devices,
         "set config.remat=True": not settings.remat,
         "set config.fsdp=True": not settings.fsdp and devices > 1,
         "set config.precision=bfloat16": settings.precision == "float32",

@@ -123,7 +123,7 @@ class Settings(Section):
     may_change: ClassVar[tuple[str, ...]] = (
         *("steps", "epochs", "min_steps", "log_every", "eval_every*", "checkpoint_every", "eval_split"),
         *("final_splits", "final_checkpoint", "fsdp", "remat", "attention", "peak_tflops", "wandb_project"),
-        *("keep.*", "best.*", "stability.*", "data.workers", "data.path"),
+        *("packs_at_once", "keep.*", "best.*", "stability.*", "data.workers", "data.path"),
     )
     # The values with which older checkpoints were trained, for settings that are new or have a new default.
     earlier_values: ClassVar[Mapping[str, Any]] = {"data.held_out": 0.0, "start_share": 0.0}
@@ -149,6 +149,9 @@ class Settings(Section):
     examples_per_step: int | None = Field(None, ge=1, description="If set, decides `packs_per_step`.")
     precision: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="The activations' type; auto is bfloat16 where the hardware has it, and else float32."
+    )
+    packs_at_once: int = Field(
+        0, ge=0, description="The most packs that a device runs together; with 0, as many as fit a GPU, and else 1."
     )
     fsdp: bool = Field(False, description="Whether each device keeps only a slice of the weights and their moments.")
     remat: bool = Field(False, description="Whether the backward pass computes each block again, to save memory.")

@@ -24,6 +24,7 @@ from vlp_jax.console import log
 from vlp_jax.data.packing import Pack, round_up
 from vlp_jax.nn.attention import Attend, plain_attention
 from vlp_jax.nn.parameters import Params
+from vlp_jax.precision import activation_dtype
 from vlp_jax.train import memory
 from vlp_jax.train.distributed import hosts
 from vlp_jax.train.distributed.mesh import AXIS, WeightSharding, local_rows, pack_numbers, replicated, shard_packs
@@ -35,6 +36,7 @@ from vlp_jax.train.recipe import Objective, Outcome, ParameterRule, Proposal, Tr
 from vlp_jax.train.settings import Settings
 
 _WEIGHT_COPIES = 6  # the weights, two moments, a group's gradient, the sum of those, and room for other work
+_OUTPUT_COPIES = 4  # A pass is taken to keep so many activations for each output of a product. Ours keep two or three.
 
 
 class State(NamedTuple):
@@ -144,7 +146,6 @@ class Stepper:
         scale = state.loss_scales[objective].value if state.loss_scales else jnp.float32(1)
         weights = state.params | state.fixed
         axes = {path: self.layout.axis(weight.shape) for path, weight in weights.items()}
-        spare_bytes = self._device_bytes - _WEIGHT_COPIES * optax.tree.size(weights) * jnp.float32.dtype.itemsize
         on_device = StepGradient(
             objective=self._objectives[objective],
             trainable=tuple(self.trainable),
@@ -154,7 +155,8 @@ class Stepper:
             remat=self.layout.remat,
             attend=self._attend,
             extra_losses=ExtraLosses(objective, self._settings.extra_losses),
-            spare_bytes=0 if self.layout.remat else spare_bytes,  # A run with `remat` is short of memory.
+            packs_at_once=self._settings.packs_at_once,
+            room=self._room_beside(weights),
         )
         specs = self.layout.specs(weights)
         sharded = jax.shard_map(
@@ -167,6 +169,13 @@ class Stepper:
         if state.loss_scales:
             grads = jax.tree.map(lambda grad: grad / scale, grads)
         return grads, outcome
+
+    def _room_beside(self, weights: Params) -> int:
+        """Return how many outputs of products a pass may have, in the memory that the weights leave on a device."""
+        if self.layout.remat:  # Such a run is short of memory.
+            return 0
+        spare_bytes = self._device_bytes - _WEIGHT_COPIES * optax.tree.size(weights) * jnp.float32.dtype.itemsize
+        return spare_bytes // (_OUTPUT_COPIES * activation_dtype(self._settings.precision).itemsize)
 
     def _step(self, objective: str, state: State, packs: Pack) -> tuple[State, StepReport]:
         if proposer := self.proposers.get(objective):

@@ -101,8 +101,11 @@ class ModelFamily:
         if not cached:
             return traced()
         inputs = (self.name, config, _code_stamps())
-        stored = CachedArrays("shapes", inputs, lambda: {"json": np.array([json.dumps(traced())], "S")})
-        return {path: tuple(shape) for path, shape in json.loads(stored["json"].item()).items()}
+        try:
+            stored = CachedArrays("shapes", inputs, lambda: {"json": np.array([json.dumps(traced())], "S")})
+            return {path: tuple(shape) for path, shape in json.loads(stored["json"].item()).items()}
+        except (OSError, UserError, ValueError):  # The cache is read-only or damaged, and would only have saved time.
+            return traced()
 
     def is_named_in(self, config: Mapping[str, Any]) -> bool:
         """Say whether a config.json has this family as its `model_type`."""

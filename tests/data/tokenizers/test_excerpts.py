@@ -57,6 +57,21 @@ def test_a_first_query_does_not_load_the_whole_tokeniser_and_a_second_one_does(m
     assert later.encode(["d"], 64) == expected[1:]
 
 
+@pytest.mark.parametrize("fault", ["damaged", "unwritable"])
+def test_a_query_does_without_a_faulty_cache(monkeypatch, tmp_path, fault):
+    monkeypatch.setattr(siglip, "_LARGE_FILE", 0)
+    monkeypatch.setenv("VLP_JAX_CACHE", str(tmp_path))
+    definition = learnt(2, byte_fallback=True).to_str().encode()
+    earlier, later = (siglip.SiglipTokenizer(definition, "", "<pad>", True, False) for _ in range(2))
+    expected = earlier.encode(["a bad cab"], 64)
+    (merges,) = tmp_path.glob("index/*/merges.npy")
+    if fault == "damaged":
+        np.save(merges, np.zeros_like(np.load(merges)))
+    else:
+        monkeypatch.setenv("VLP_JAX_CACHE", str(merges))
+    assert later.encode(["a bad cab"], 64) == expected
+
+
 @pytest.mark.hub
 @pytest.mark.slow
 def test_the_default_models_tokeniser_has_exact_excerpts(hub_model):

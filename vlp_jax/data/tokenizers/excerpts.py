@@ -6,6 +6,7 @@ those merges, in their order, and then it loads in milliseconds.
 """
 
 import json
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,9 @@ import numpy as np
 import tokenizers
 
 from vlp_jax.data.cached import CachedArrays, in_sorted
+from vlp_jax.errors import UserError
 
+_ARRAYS = ("vocab_size", "outline", "pieces", "ids", "merges")
 _BYTE_PIECES = {f"<0x{byte:02X}>" for byte in range(256)}
 
 
@@ -24,7 +27,10 @@ class Excerpts:
     """
 
     def __init__(self, inputs: object, load: Callable[[], tokenizers.Tokenizer]) -> None:
-        self._table = CachedArrays("tokeniser", (inputs, tokenizers.__version__), lambda: _table_of(load()))
+        self._table = CachedArrays("tokeniser", (inputs, tokenizers.__version__), lambda: _checked(_table_of(load())))
+        stored = {name: self._table[name] for name in _ARRAYS}
+        if _checked(stored)["checksum"] != self._table["checksum"]:
+            raise UserError(f"{self._table.name} in the cache folder is damaged. Delete it.")
 
     @property
     def vocab_size(self) -> int:
@@ -69,7 +75,7 @@ def _table_of(engine: tokenizers.Tokenizer) -> dict[str, np.ndarray]:
     content = json.loads(engine.to_str())
     model = content["model"]
     if not _merges_plainly(model):
-        return size | {"outline": np.zeros(0, np.uint8)}
+        return dict.fromkeys(_ARRAYS, np.zeros(0, np.uint8)) | size
     ids: dict[str, int] = model["vocab"]
     pieces_V = _sortable(list(ids))
     order_V = np.argsort(pieces_V)
@@ -87,6 +93,11 @@ def _table_of(engine: tokenizers.Tokenizer) -> dict[str, np.ndarray]:
         "ids": np.array(list(ids.values()), np.int32)[order_V],
         "merges": np.array(merges, np.int32).reshape(-1, 3),
     }
+
+
+def _checked(table: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Return a table with its checksum. A damaged merge would change a query's pieces without any error."""
+    return table | {"checksum": np.array([sum(zlib.crc32(table[name].data) for name in _ARRAYS)])}
 
 
 def _merges_plainly(model: dict[str, Any]) -> bool:

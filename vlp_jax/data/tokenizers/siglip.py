@@ -159,7 +159,10 @@ class SiglipTokenizer:
         if len(self.definition) < _LARGE_FILE:
             return None
         checksum = hashlib.sha256(self.definition).hexdigest()
-        return Excerpts((checksum, self.lowercase, self.strip_punctuation), lambda: self._engine)
+        try:
+            return Excerpts((checksum, self.lowercase, self.strip_punctuation), lambda: self._engine)
+        except (OSError, UserError):  # The cache is read-only or damaged, and would only have saved time.
+            return None
 
     @functools.cached_property
     def _engine(self) -> tokenizers.Tokenizer:
