@@ -140,7 +140,13 @@ def _apply_block(
         rngs = {} if key is None else {"dropout": key}
         return block.apply(variables, *inputs, attend, rngs=rngs, mutable=caches, method=Block.run)
 
-    return (jax.checkpoint(apply) if deferred and deferred.remat else apply)(variables, inputs)
+    if not (deferred and deferred.remat):
+        return apply(variables, inputs)
+    if jax.default_backend() == "gpu":
+        # Otherwise XLA puts off the weights' gradients, and keeps every block's recomputed activations until then.
+        variables, x_TD = jax.lax.optimization_barrier((variables, inputs[0]))
+        inputs = (x_TD, *inputs[1:])
+    return jax.checkpoint(apply)(variables, inputs)
 
 
 def _is_deferred(node: object) -> bool:
