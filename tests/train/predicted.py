@@ -46,7 +46,7 @@ def _figures(table, rows):
         way = re.sub(r"^(rerank\d+)_", r"\1/", table)
         return {f"{way}_r{k}": 100 * np.mean([(row["rank"] or np.inf) <= k for row in rows]) for k in (1, 5, 10)}
     if "references" in rows[0]:
-        return caption_scores(*([row[key] for row in rows] for key in ("caption", "references")))
+        return caption_scores([row.get("scored", row["caption"]) for row in rows], [row["references"] for row in rows])
     if "heads" in rows[0]:
         known = {head: [row["heads"][head] for row in rows if row["heads"][head]["label"]] for head in rows[0]["heads"]}
         return {f"{head}/example_acc": 100 * _accuracy(own) for head, own in known.items() if own}

@@ -185,7 +185,9 @@ def score_captions(runner: Runner, data: Selection, captions: list[Captions]) ->
 
     def row(image: int) -> Row:
         text, confidence, _ = captions[image][0]
-        return {"image": names[image], "caption": text, "confidence": confidence, "references": references[image]}
+        shown = {"image": names[image], "caption": text, "confidence": confidence, "references": references[image]}
+        scored = _coco_caption(captions[image][0])
+        return shown if scored == text else shown | {"scored": scored}
 
     runner.offer(PredictionTable(f"{data.prefix}captions", len(names), row))
     images = [image for image, texts in enumerate(references) if texts]
