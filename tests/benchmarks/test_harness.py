@@ -1,5 +1,6 @@
 """The benchmarks' harness: turns, tables, the chart and the budget. No speed is judged here."""
 
+import importlib
 import json
 import os
 import sys
@@ -16,6 +17,7 @@ from benchmarks.compilations import Compilations
 from benchmarks.schedule import Job, Schedule
 from benchmarks.table import speed_table
 from benchmarks.trial import Trial
+from tests.cases import in_turn
 from vlp_jax.nn import parameters
 from vlp_jax.train.distributed import mesh
 
@@ -71,6 +73,14 @@ def test_our_compilation_is_counted_once():
     compilations, function, began = Compilations(), jax.jit(lambda x: jax.jit(lambda y: y * 3)(x) + 1), time.time()
     function(1.0), function(2.0)
     assert compilations.programs == 1 and 0 < compilations.seconds() <= time.time() - began
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", in_turn(run.AGAINST_PYTORCH, always=["mabsa_decode"]))
+def test_our_side_of_a_case_can_be_built(name, tmp_path):
+    module, kind = run.AGAINST_PYTORCH[name]
+    case = getattr(importlib.import_module(f"benchmarks.{module}"), kind)(Trial(name, 1, 1, "", tmp_path))
+    assert case.their_turn(0)
 
 
 def test_the_table_has_only_the_columns_with_figures():

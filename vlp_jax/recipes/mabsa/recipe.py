@@ -77,8 +77,11 @@ class MabsaRecipe(Recipe):
             tokenizer = _tokenizer_of(settings, start.card, earlier.base_vocab if earlier else trunk.vocab_size)
             trunk = _pretrained_trunk(trunk, settings.model, start.name)
         else:
-            words = (word for post in data.split("train") for word in (*post.words, *(post.pair or "").split()))
-            tokenizer = load_tokenizer(settings.tokenizer, BytePairs) if settings.tokenizer else learn_byte_pairs(words)
+            if settings.tokenizer:
+                tokenizer = load_tokenizer(settings.tokenizer, BytePairs)
+            else:
+                words = (word for post in data.split("train") for word in (*post.words, *(post.pair or "").split()))
+                tokenizer = learn_byte_pairs(words)
             trunk = _new_trunk(settings.model)
 
         # A model that goes on with its task keeps its layout, which decides the tokens that its classes are fed as.
