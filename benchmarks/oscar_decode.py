@@ -33,7 +33,8 @@ class OscarDecode(Case):
 
     def __init__(self, trial: Trial) -> None:
         super().__init__(trial)
-        base = trial.model("oscar_caption", *flickr_like.write(trial.scratch, {"val": _IMAGES}, flickr_like.TAGGED))
+        splits = {"val": _IMAGES, "train": _IMAGES}  # A new captioner learns its spacing from training captions.
+        base = trial.model("oscar_caption", *flickr_like.write(trial.scratch, splits, flickr_like.TAGGED))
         never_end(base)
         self._recipe, self._runner, self._task = base.recipe, PackRunner(base.mesh).using(base.params), _task(base)
         self._steps, rng = base.recipe.lengths.generated - 1, np.random.default_rng(0)
