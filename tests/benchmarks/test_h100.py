@@ -85,7 +85,7 @@ def test_smaller_packs_come_last_and_keep_the_step_and_its_loss():
 @pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the h100 extra")
 def test_a_step_compiles_for_an_h100_with_its_packs_at_once_and_its_work_fused(tmp_path):
-    flags = ["uniter_pretrain", "--objective=mlm", "--layers=2", f"--hlo={tmp_path}"]
+    flags = ["uniter_pretrain", "--objective=mlm", "--layers=2", "--config.precision=bfloat16", f"--hlo={tmp_path}"]
     ended = subprocess.run([sys.executable, "-m", "benchmarks.h100", *flags], capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr
     figures = json.loads(ended.stdout.splitlines()[-1])
