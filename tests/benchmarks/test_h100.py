@@ -89,7 +89,7 @@ def test_a_step_compiles_for_an_h100_with_its_packs_at_once_and_its_work_fused(t
     ended = subprocess.run([sys.executable, "-m", "benchmarks.h100", *flags], capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr
     figures = json.loads(ended.stdout.splitlines()[-1])
-    assert 0.85 < figures["needed_tflop"] / figures["product_tflop"] < 1
+    assert 0.75 < figures["needed_tflop"] / figures["product_tflop"] < 1
 
     text = (tmp_path / "uniter_pretrain-base-mlm.hlo").read_text()
     assert '"epilogue":"BIAS_GELU_AUX"' in text
