@@ -4,6 +4,7 @@ English is split as COCO's scorer splits it, with the Penn Treebank tokeniser of
 puts no spaces between words, each character counts as one.
 """
 
+import functools
 import re
 import unicodedata
 
@@ -75,15 +76,23 @@ _RULES = [
 _TOKEN = rf" ?(?=\S)({'|'.join(_RULES)})"  # It is slow to compile, so `re` does that on first use.
 
 # Text in other languages is first brought into a form that those rules can read.
-_BASIC_PLANE = [chr(code) for code in range(0x10000)]
-MARKS = "".join(char for char in _BASIC_PLANE if unicodedata.category(char).startswith("M"))
-_UNSPACED_CHARACTER = re.compile(f"[{UNSPACED}][{MARKS}]*")
+_BASIC_PLANE = range(0x10000)  # Reading it takes a while, so the tables that need it are made on first use.
 _JOINER = re.compile("(?<=[\u0600-\u0dff])[\u200c\u200d]")  # Arabic and Indic scripts have them inside words.
-_PUNCTUATION_TO_SPACES = {  # of other languages than English, such as a Chinese comma or a Hindi full stop
-    ord(char): " "
-    for char in _BASIC_PLANE
-    if (char in "¡¿" or "\u0370" <= char < "\u2000" or char >= "\u3000") and unicodedata.category(char).startswith("P")
-}
+
+
+@functools.cache
+def combining_marks() -> str:
+    """Return all accents, vowel signs and tone marks that join the character before them."""
+    return "".join(char for char in map(chr, _BASIC_PLANE) if unicodedata.category(char).startswith("M"))
+
+
+@functools.cache
+def _punctuation_to_spaces() -> dict[int, str]:
+    """Return a translation of other languages' punctuation, such as a Chinese comma or a Hindi full stop."""
+    foreign = (
+        char for char in map(chr, _BASIC_PLANE) if char in "¡¿" or "\u0370" <= char < "\u2000" or char >= "\u3000"
+    )
+    return {ord(char): " " for char in foreign if unicodedata.category(char).startswith("P")}
 
 
 def scored_words(text: str) -> str:
@@ -91,12 +100,12 @@ def scored_words(text: str) -> str:
     if text.isascii():
         return tokenize(text)
     text = _JOINER.sub("", unicodedata.normalize("NFC", text))
-    return tokenize(split_unspaced(text.translate(_PUNCTUATION_TO_SPACES)))
+    return tokenize(split_unspaced(text.translate(_punctuation_to_spaces())))
 
 
 def split_unspaced(text: str) -> str:
     """Make a word of each character of a script without spaces, together with its vowel and tone marks."""
-    spaced, count = _UNSPACED_CHARACTER.subn(r" \g<0> ", text)
+    spaced, count = re.subn(f"[{UNSPACED}][{combining_marks()}]*", r" \g<0> ", text)
     return " ".join(spaced.split()) if count else text
 
 

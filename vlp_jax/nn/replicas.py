@@ -7,6 +7,7 @@ single one would, so a result does not depend on their number.
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
@@ -94,7 +95,7 @@ class Replicas:
                 if together:
                     results = _fetch_rows(self._start_group(program, inputs))
                 else:
-                    results = _fetch(program.on_one(self.on_first, inputs[0]))
+                    results = _fetch(self._start_one(program, inputs[0]))
                 yield from running
                 running = zip(keys, results, strict=False)
         yield from running
@@ -115,6 +116,15 @@ class Replicas:
 
         for count, results in self.map(program, stacks()):
             yield from results[:count]
+
+    def _start_one(self, program: Program, batch: Batch) -> Any:
+        """Start a batch on the first device. The first program is compiled while the weights are copied there."""
+        if "on_first" not in vars(self):
+            with ThreadPoolExecutor(1) as pool:
+                copying = pool.submit(lambda: self.on_first)
+                program.on_one.lower(dict(self._weights), batch).compile()
+                copying.result()
+        return program.on_one(self.on_first, batch)
 
     def _start_group(self, program: Program, batches: Sequence[Batch]) -> Any:
         """Start a batch on each device, and return the results on a leading axis. A spare device gets zeros."""

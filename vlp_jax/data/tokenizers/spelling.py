@@ -6,14 +6,14 @@ A *token* here is a word, a punctuation mark, or a character of a script without
 
 import collections
 import dataclasses
+import functools
 import itertools
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
-from vlp_jax.metrics.words import MARKS, UNSPACED
+from vlp_jax.metrics.words import UNSPACED, combining_marks
 
-_TOKEN = re.compile(rf"[{UNSPACED}][{MARKS}]*|(?:(?![{UNSPACED}])[\w{MARKS}\u200c\u200d])+|\S")
 _UNSPACED = re.compile(f"[{UNSPACED}]")
 _WIDE_STOPS = "\u3002\uff01\uff1f\uff0e"
 _STOPS = ".!?\u0964\u06d4\u061f\u0589\u1362\u17d4\u104b" + _WIDE_STOPS  # Those of Hindi, Urdu, Amharic and others too.
@@ -71,7 +71,7 @@ class Spelling:
 
     def _respelt(self, text: str, endings: Collection[str]) -> str:
         """Give each token its form, and each sentence its capital."""
-        matches = list(_TOKEN.finditer(text))
+        matches = list(_token_pattern().finditer(text))
         tokens = [match[0] for match in matches]
         first_words = set(_first_words(matches, tokens, endings))
         forms = []
@@ -82,16 +82,16 @@ class Spelling:
                 form = form[0].title() + form[1:]
             forms.append(form)
         remaining = iter(forms)
-        return _TOKEN.sub(lambda _: next(remaining), text)
+        return _token_pattern().sub(lambda _: next(remaining), text)
 
 
 def learn_spelling(texts: Iterable[str], rewrite: Callable[[list[str]], list[str]]) -> Spelling:
     """Learn how texts are written. `rewrite` returns tokens as they come back from the tokeniser."""
     texts = [unicodedata.normalize("NFC", " ".join(text.split())) for text in texts]
     texts = [text.lower() if _is_in_capitals(text) else text for text in texts if text]
-    distinct = list({token for text in texts for token in _TOKEN.findall(text)})
+    distinct = list({token for text in texts for token in _token_pattern().findall(text)})
     key_of = {token: key or token for token, key in zip(distinct, rewrite(distinct), strict=True)}
-    endings = _endings([key_of[token] for token in _TOKEN.findall(text)] for text in texts)
+    endings = _endings([key_of[token] for token in _token_pattern().findall(text)] for text in texts)
 
     votes: dict[str, dict[str, float]] = collections.defaultdict(lambda: collections.defaultdict(float))
     for keys, place, form, is_first in _uses(texts, key_of, endings):
@@ -129,7 +129,7 @@ def _uses(
 ) -> Iterator[tuple[list[str], int, str, bool]]:
     """Yield for each token its text's keys, its place, its form in mid-sentence, and whether it begins a sentence."""
     for text in texts:
-        matches = list(_TOKEN.finditer(text))
+        matches = list(_token_pattern().finditer(text))
         keys = [key_of[match[0]] for match in matches]
         first_words = set(_first_words(matches, keys, endings))
         for place, match in enumerate(matches):
@@ -203,7 +203,7 @@ def _endings(texts: Iterable[Sequence[str]]) -> frozenset[str]:
 
 def _whole_part(text: str, endings: Collection[str]) -> str:
     """Return a cut text's whole sentences, or else its longest start that could be a caption, or else ""."""
-    matches = list(_TOKEN.finditer(text))
+    matches = list(_token_pattern().finditer(text))
     tokens = [match[0] for match in matches]
     places = range(len(tokens) - 1, len(tokens) // 3 - 1, -1)  # To keep less would lose what the caption says.
     stops = (place for place in places if _ends_sentence(matches, tokens, place, endings))
@@ -213,3 +213,9 @@ def _whole_part(text: str, endings: Collection[str]) -> str:
         if start.count('"') % 2 == 0 and start.count("(") <= start.count(")"):
             return start
     return ""
+
+
+@functools.cache
+def _token_pattern() -> re.Pattern[str]:
+    marks = combining_marks()
+    return re.compile(rf"[{UNSPACED}][{marks}]*|(?:(?![{UNSPACED}])[\w{marks}\u200c\u200d])+|\S")
