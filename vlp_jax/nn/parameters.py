@@ -9,7 +9,6 @@ from typing import Any
 
 import flax.linen as nn
 import jax
-import numpy as np
 from flax import traverse_util
 from jax.extend import core
 from jax.interpreters import partial_eval
@@ -67,7 +66,9 @@ def initialise_missing(
     traced = jax.make_jaxpr(new_params)()
     needed, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(missing))  # This drops the model's forward pass.
     values = core.jaxpr_as_fun(core.ClosedJaxpr(needed, traced.consts))()
-    return put_on_devices(dict(zip(sorted(missing), map(np.asarray, values), strict=True)), sharding)
+    if jax.process_count() > 1:
+        values = jax.device_get(values)
+    return put_on_devices(dict(zip(sorted(missing), values, strict=True)), sharding)
 
 
 def put_on_devices(weights: Mapping[str, Any], sharding: Shardings) -> Params:
