@@ -87,9 +87,17 @@ class AbstractRun:
         recipe: Any = self._plan.recipe
         # Some caption of a pack nearly always takes all of the decoding loop's turns.
         trips = recipe.lengths.generated - 1 if objective in stepper.proposers else 1
-        in_pallas = pallas_flops(stepper.updates[objective].trace(state, packs).jaxpr.jaxpr)
+        in_pallas = pallas_flops(stepper.gradient_programs[objective].trace(state, packs).jaxpr.jaxpr)
         programs = (compile_program(lowered, in_pallas, trips) for lowered in stepper.lowered(objective, state, packs))
-        return functools.reduce(Program.then, programs)
+        return functools.reduce(Program.then, programs).then(self._update)
+
+    @functools.cached_property
+    def _update(self) -> Program:
+        """The update, which all objectives share. Its room includes the gradient."""
+        stepper = self._plan.stepper
+        program = compile_program(stepper.lowered_update(self._state), {}, 1)
+        gradient_bytes = held_bytes([self._state.params[path] for path in stepper.trainable])
+        return program._replace(working_bytes=program.working_bytes + gradient_bytes)
 
     def _input_bytes(self, objective: str) -> int:
         """Return the size of the state and of a step's packs, on one GPU."""

@@ -35,7 +35,7 @@ def programs(plan):
     state = stepper.abstract_state(plan.shapes, plan.fixed)
     for source in plan.sources:
         packs = stepper.abstract_packs(source.objective, state, PackStream(source.task, source.name, 0).load(Cursor()))
-        step, proposing = operations(stepper.updates[source.objective], state, packs), []
+        step, proposing = operations(stepper.gradient_programs[source.objective], state, packs), []
         if proposer := stepper.proposers.get(source.objective):
             del packs["judged"]
             proposing = operations(proposer.program, state.params | state.fixed, state.step, packs)

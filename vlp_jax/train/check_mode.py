@@ -52,11 +52,14 @@ def _report_memory(plan: RunPlan, packs: dict[str, Pack]) -> int:
     state = plan.stepper.abstract_state(plan.shapes, plan.fixed)
     weights, total = held_bytes((state.params, state.fixed)), held_bytes(state)
     log.info(f"Memory per device: {_size(weights)} of weights, and {_size(total - weights)} of optimiser state")
+    gradient = held_bytes([state.params[path] for path in plan.stepper.trainable])
+    updating = gradient + working_bytes(plan.stepper.lowered_update(state).compile())
     peak = 0
     for objective, pack in packs.items():
         inputs = plan.stepper.abstract_packs(objective, state, pack)
         data = held_bytes(inputs)
-        work = max(working_bytes(program.compile()) for program in plan.stepper.lowered(objective, state, inputs))
+        programs = plan.stepper.lowered(objective, state, inputs)
+        work = max(updating, *(working_bytes(program.compile()) for program in programs))
         needed = total + data + work
         log.info(f"  {objective}: with {_size(data)} of packs and {_size(work)} to work in, {_size(needed)}")
         peak = max(peak, needed)

@@ -65,7 +65,8 @@ class StepReport(NamedTuple):
 class Stepper:
     """The compiled training steps, one for each objective.
 
-    `steps[objective](state, packs)` gives the next state and a report, and consumes `state`.
+    `steps[objective](state, packs)` gives the next state and a report, and consumes `state`. It runs two programs:
+    the objective's gradient, and then the update, which all objectives share and so compile only once.
     """
 
     def __init__(
@@ -84,7 +85,8 @@ class Stepper:
             for name, objective in objectives.items()
             if objective.proposal
         }
-        self.updates = {name: self._compiled(name) for name in objectives}
+        self.gradient_programs = {name: self._gradient_program(name) for name in objectives}
+        self._update_program = jax.jit(self._update, donate_argnums=0)
         self.meter = FlopMeter(objectives, self.trainable, settings, mesh)
         self.steps = {name: functools.partial(self._step, name) for name in objectives}
 
@@ -131,15 +133,23 @@ class Stepper:
                 packs = self.abstract_packs(objective, state, pack)
                 compiling += [pool.submit(program.compile) for program in self.lowered(objective, state, packs)]
                 self.meter.count(objective, state.params | state.fixed, packs)
+            compiling.append(pool.submit(self.lowered_update(state).compile))
             for program in compiling:
                 program.result()
 
     def lowered(self, objective: str, state: State, packs: Pack) -> Iterator[jax.stages.Lowered]:
-        """Yield the programs of an objective's step, ready to compile: its proposal if it has one, and its update."""
+        """Yield the programs of an objective, ready to compile: its proposal if it has one, and its gradient."""
         if proposer := self.proposers.get(objective):
             unjudged = {name: value for name, value in packs.items() if name != "judged"}
             yield proposer.program.lower(state.params | state.fixed, state.step, unjudged)
-        yield self.updates[objective].lower(state, packs)
+        yield self.gradient_programs[objective].lower(state, packs)
+
+    def lowered_update(self, state: State) -> jax.stages.Lowered:
+        """Return the program of the update, ready to compile."""
+        grads = {path: state.params[path] for path in self.trainable}
+        inputs = self.layout.abstract((grads, jax.ShapeDtypeStruct((), jnp.float32)))
+        scale = next(iter(state.loss_scales.values()), None)
+        return self._update_program.lower(state._replace(loss_scales={}), scale, *inputs)
 
     def gradients(self, objective: str, state: State, packs: Pack) -> tuple[Params, Outcome]:
         """Return the gradient of the step's loss for the trainable parameters, and the step's outcome."""
@@ -181,22 +191,33 @@ class Stepper:
         if proposer := self.proposers.get(objective):
             packs = packs | {"judged": proposer(state.params | state.fixed, state.step, packs)}
         self.meter.count(objective, state.params | state.fixed, packs)
-        return self.updates[objective](state, packs)
+        grads, loss, outcome = self.gradient_programs[objective](state, packs)
+        scales = state.loss_scales
+        state, scale, facts = self._update_program(state._replace(loss_scales={}), scales.get(objective), grads, loss)
+        if scales:
+            state = state._replace(loss_scales=scales | {objective: scale})
+        return state, StepReport(outcome, *facts)
 
-    def _compiled(self, objective: str) -> Any:
-        def step(state: State, packs: Pack) -> tuple[State, StepReport]:
-            after, report = self._update(objective, state, *self.gradients(objective, state, packs))
-            shardings = self.layout.shardings(after), replicated(self._mesh)
-            return jax.lax.with_sharding_constraint((after, report), shardings)
+    def _gradient_program(self, objective: str) -> Any:
+        def program(state: State, packs: Pack) -> tuple[Params, jax.Array, Outcome]:
+            grads, outcome = self.gradients(objective, state, packs)
+            loss = jnp.asarray(sum(term.total for term in outcome.terms.values()), jnp.float32)
+            shardings = self.layout.shardings(grads), replicated(self._mesh), replicated(self._mesh)
+            return jax.lax.with_sharding_constraint((grads, loss, outcome), shardings)
 
-        step.__name__ = f"train_{objective}"  # The name in profiles and compilation logs.
-        return jax.jit(step, donate_argnums=0, compiler_options=self.layout.compiler_options)
+        program.__name__ = f"train_{objective}"  # The name in profiles and compilation logs.
+        return jax.jit(program, compiler_options=self.layout.compiler_options)
 
-    def _update(self, objective: str, state: State, grads: Params, outcome: Outcome) -> tuple[State, StepReport]:
-        """Apply the gradient, or skip the step if it or the loss is not finite."""
+    def _update(
+        self, state: State, scale: LossScale | None, grads: Params, loss: jax.Array
+    ) -> tuple[State, LossScale | None, tuple[jax.Array, ...]]:
+        """Apply the gradient, or skip the step if it or the loss is not finite.
+
+        Return the next state, the objective's next scale, and the fields of `StepReport` after its outcome.
+        """
         step = state.step + 1
         norm = jnp.sqrt(squared_norms(grads).sum())
-        finite = jnp.isfinite(norm + sum(term.total for term in outcome.terms.values()))
+        finite = jnp.isfinite(norm + loss)
         rate = jnp.asarray(self._schedule(step))
         trainable = {path: state.params[path] for path in self.trainable}
         updates, moments = self._optimizer.update(grads, state.moments, trainable, rate=rate)
@@ -204,14 +225,13 @@ class Stepper:
         current = trainable, state.moments
         trainable, moments = jax.tree.map(lambda new, old: jnp.where(finite, new, old), proposed, current)
 
-        scales = dict(state.loss_scales)
-        if scales:
-            scales[objective] = scales[objective].after(finite, self._settings.stability.growth_interval)
+        if scale:
+            scale = scale.after(finite, self._settings.stability.growth_interval)
         skipped = state.skipped + ~finite
         in_a_row = jnp.where(finite, 0, state.skipped_in_a_row + 1)
-        scale = scales[objective].value if scales else jnp.float32(1)
-        report = StepReport(outcome, rate, norm, scale, skipped, in_a_row)
-        return State(state.params | trainable, moments, scales, step, skipped, in_a_row, state.fixed), report
+        after = State(state.params | trainable, moments, {}, step, skipped, in_a_row, state.fixed)
+        facts = rate, norm, scale.value if scale else jnp.float32(1), skipped, in_a_row
+        return jax.lax.with_sharding_constraint((after, scale, facts), self.layout.shardings((after, scale, facts)))
 
 
 class Proposer:

@@ -50,6 +50,6 @@ def test_rematerialising_needs_less_room(rig):
         run = rig(1, remat=remat, examples_per_pack=30, **{"model.layers": 4})
         (objective,) = run.recipe.objectives
         packs = shard_packs(run.packs(objective, 1), run.mesh)
-        return check_mode.working_bytes(run.stepper.updates[objective].lower(run.state(), packs).compile())
+        return check_mode.working_bytes(run.stepper.gradient_programs[objective].lower(run.state(), packs).compile())
 
     assert room(True) < 0.7 * room(False)
