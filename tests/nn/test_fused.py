@@ -120,6 +120,7 @@ TEXT = AttentionCase("bfloat16", 41, 41, 16, masked=True, rate=0.1)
         ({"rate": 0.1}, flash_attention),
         ({"masked": True}, flash_attention),
         ({"queries": 1}, flash_attention),
+        ({"queries": 197, "keys": 197}, flash_attention),
         ({"dtype": "float32"}, flash_attention),
         ({"width": 72, "rate": 0.1}, plain_attention),
         ({"width": 136}, plain_attention),
@@ -154,7 +155,9 @@ def test_what_cudnn_is_given_means_the_same(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "case", [TEXT._replace(queries=149, keys=149, width=64), PICTURE._replace(queries=197, keys=197)], ids=str
+    "case",
+    [TEXT._replace(queries=149, keys=149, width=64), *(PICTURE._replace(queries=n, keys=n) for n in (196, 197))],
+    ids=str,
 )
 def test_the_kernels_agree_with_xla_on_this_device(case):
     kernel = fused_kernel(case) if jax.default_backend() == "gpu" else emulated_flash_attention

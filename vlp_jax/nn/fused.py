@@ -46,10 +46,11 @@ def _cudnn_fits(case: AttentionCase) -> bool:
     """Say whether cuDNN takes a case: in 16 bits, where all tokens of a row see each other, as in a picture.
 
     Its dropout is of no use to us, for the reason that `flash` gives. It reads a mask as a bias on every score, which
-    JAX cannot share between the packs of a group.
+    JAX cannot share between the packs of a group. JAX refuses it the gradient of a row of odd length.
     """
     all_see_all = not case.masked and case.queries == case.keys
-    return all_see_all and not case.rate and case.dtype != "float32" and case.width % 8 == 0 and case.width <= 128
+    has_its_sizes = case.keys % 2 == 0 and case.width % 8 == 0 and case.width <= 128
+    return all_see_all and has_its_sizes and not case.rate and case.dtype != "float32"
 
 
 def cudnn_attention(

@@ -10,6 +10,8 @@ from typing import Any
 import flax.linen as nn
 import jax
 from flax import traverse_util
+from jax.extend import core
+from jax.interpreters import partial_eval
 from jax.sharding import Sharding
 
 Params = dict[str, jax.Array]
@@ -50,6 +52,8 @@ def initialise_missing(
 ) -> Params:
     """Return new values for the parameters that `weights` lacks. If it lacks none, nothing is compiled.
 
+    The initialisers run one by one, so that all tensors of a shape share one small program. As one program, those of a
+    base model take minutes to compile for a GPU.
     A caller that knows the `paths` of all the model's parameters saves a trace of the model.
     """
     missing = [path for path in paths or shapes_of(model) if path not in weights]
@@ -60,8 +64,12 @@ def initialise_missing(
         params = initialise(model, jax.random.key(seed))
         return {path: params[path] for path in missing}
 
-    new_sharding = {path: sharding[path] for path in missing} if isinstance(sharding, Mapping) else sharding
-    return jax.jit(new_params, out_shardings=new_sharding)()
+    traced = jax.make_jaxpr(new_params)()
+    needed, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(missing))  # This drops the model's forward pass.
+    values = core.jaxpr_as_fun(core.ClosedJaxpr(needed, traced.consts))()
+    if jax.process_count() > 1:
+        values = jax.device_get(values)
+    return put_on_devices(dict(zip(sorted(missing), values, strict=True)), sharding)
 
 
 def put_on_devices(weights: Mapping[str, Any], sharding: Shardings) -> Params:
