@@ -1,5 +1,6 @@
 """The check that a job uses the GPUs that it was given, and how it takes their memory."""
 
+import importlib.util
 import os
 from collections.abc import Mapping
 
@@ -28,6 +29,13 @@ def require_given_gpus(environment: Mapping[str, str] = os.environ) -> None:
             "Install the cuda extra (`make setup CUDA=1`) and check the driver, or set JAX_PLATFORMS=cpu to use the "
             "CPU anyway."
         )
+
+
+def may_compute_on_gpu() -> bool:
+    """Say whether JAX has a plugin for GPUs and is free to use it. This does not start JAX."""
+    import jax
+
+    return jax.config.jax_platforms != "cpu" and importlib.util.find_spec("jax_plugins") is not None
 
 
 def allocate_on_demand() -> None:

@@ -222,7 +222,7 @@ class _Kernels:
         if not self.emulated:
             from jax.experimental.pallas import triton  # type: ignore[attr-defined]  # JAX 0.12.2 no longer has it.
 
-            options = {"compiler_params": triton.CompilerParams(num_warps=4, num_stages=2)}
+            options = {"compiler_params": triton.CompilerParams(num_warps=4, num_stages=3)}
         call = pl.pallas_call(kernel, [types], grid=grid, name=f"attention_{kernel.__name__}", **options)
         return call(*arguments)[0]
 

@@ -55,14 +55,15 @@ def remedies(settings: Settings, devices: int) -> str:
     return f"Try these in turn: {'; '.join(change for change, applies in changes.items() if applies)}."
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(of_any_size: bool = True) -> None:
     """Make the C allocator keep freed blocks, in a process that allocates the same large ones again and again.
 
     By default glibc returns large blocks to the system, and each of their pages then faults in again.
+    Only its main arena keeps blocks of over 64 MB. So with `of_any_size` all threads share that arena and its lock.
     """
     if platform.libc_ver()[0] == "glibc":
-        # Only the main arena can keep blocks of any size.
-        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
+        options = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1} | ({_M_ARENA_MAX: 1} if of_any_size else {})
+        for option, value in options.items():
             ctypes.CDLL(None).mallopt(option, value)
 
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from vlp_jax import files
+from vlp_jax import files, gpus
 from vlp_jax.data.packing import Pack
 from vlp_jax.nn.attention import Attend, plain_attention
 from vlp_jax.nn.block import DeferredParam, is_in_block
@@ -47,7 +47,8 @@ def tune_process() -> None:
     cache_compilations()
     # On a CPU, XLA allocates a step's gigabytes of scratch anew each time, and faulting them in takes a sixth of the
     # step. For an accelerator, the host stacks each step's packs, which is then four times as fast.
-    keep_freed_memory()
+    # A GPU's compiler has a thread on every core, and they would spend their time waiting for one arena.
+    keep_freed_memory(of_any_size=not gpus.may_compute_on_gpu())
 
 
 def cache_compilations() -> None:
