@@ -26,8 +26,8 @@ _BUDGET_SECONDS, _REPORT_SECONDS, _LONGEST_TURN_SECONDS = 540, 15, 150
 
 # Jobs run side by side while their slots last. A check takes one, and a slot stands for about 5 GB of an H100's memory.
 _SLOTS, _REHEARSAL_SLOTS = 16, 2
-_CASE_SLOTS, _LARGE_CASE_SLOTS = 5, 9
-_LARGE_CASES = ("clip", "oscar_scst")
+_CASE_SLOTS = {"pretrain": 5, "uniter_pretrain": 5, "mabsa_pretrain": 4, "clip": 7, "oscar_scst": 7}
+_SMALL_CASE_SLOTS = 3
 
 _PRETRAIN, _UNFUSED, _EAGER = PRETRAIN_RUNS
 _REHEARSED = {_PRETRAIN: ["--config.packs_per_step=2", "--config.examples_per_pack=8"], "mabsa_decode": []}
@@ -185,7 +185,7 @@ def _checks(scratch: Path, variables: Mapping[str, str]) -> list[Job]:
 
 def _cases(args: argparse.Namespace, scratch: Path, variables: Mapping[str, str]) -> list[Job]:
     jobs = []
-    for name in dict.fromkeys((_PRETRAIN, _UNFUSED, *run.MAIN_CASES)):
+    for name in dict.fromkeys((_PRETRAIN, "uniter_pretrain", "clip", *run.MAIN_CASES, _UNFUSED)):
         case, flags = (_PRETRAIN, ["--config.attention=xla"]) if name == _UNFUSED else (name, [])
         if args.rehearse:
             flags += _REHEARSED.get(case, [])
@@ -193,7 +193,7 @@ def _cases(args: argparse.Namespace, scratch: Path, variables: Mapping[str, str]
         command = run.command(case, args, f"--gate={gate}", *flags)
         threads = {"TORCHINDUCTOR_COMPILE_THREADS": os.environ.get("TORCHINDUCTOR_COMPILE_THREADS", "4")}
         own_variables = {**variables, **run.empty_caches(scratch / name), **threads}
-        slots = _LARGE_CASE_SLOTS if name in _LARGE_CASES else _CASE_SLOTS
+        slots = _CASE_SLOTS.get(case, _SMALL_CASE_SLOTS)
         jobs.append(Job(name, command, scratch / f"{name}.log", own_variables, gate, slots, urgent=name == _PRETRAIN))
     return jobs
 
