@@ -34,7 +34,8 @@ class Clip(TrainingCase):
         super().__init__(trial)
         start = write_start(trial.scratch / "start", trial.layers)
         pairs = 128 if accelerated() else 8
-        data = write_data(trial.scratch, pairs * trial.rounds)
+        # An epoch's last two packs share what is left over, and a timed pack must be full.
+        data = write_data(trial.scratch, pairs * (trial.rounds + 2))
         self.ours = Trainer(trial.model("clip", data, start, init=str(start), examples_per_pack=pairs))
         (self._name,) = self.ours.mix
 

@@ -8,6 +8,7 @@ import pytest
 import vlp_jax
 from vlp_jax import cli, gpus
 from vlp_jax.errors import UserError
+from vlp_jax.train.distributed import mesh
 
 PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
@@ -74,3 +75,16 @@ def test_a_job_with_gpus_does_not_use_the_cpu_unless_told_to(variable):
         gpus.require_given_gpus({variable: "0,1"})
     finally:
         jax.config.update("jax_platforms", before)
+
+
+@pytest.mark.parametrize(
+    ("has_plugin", "platforms", "shares_one_arena"), [(True, "", False), (True, "cpu", True), (False, "", True)]
+)
+def test_a_gpus_compiler_keeps_the_allocators_arenas(has_plugin, platforms, shares_one_arena, monkeypatch):
+    asked = []
+    monkeypatch.setattr(gpus.importlib.util, "find_spec", lambda name: object() if has_plugin else None)
+    monkeypatch.setattr(mesh, "cache_compilations", lambda: None)
+    monkeypatch.setattr(mesh, "keep_freed_memory", lambda of_any_size: asked.append(of_any_size))
+    monkeypatch.setattr(type(jax.config), "jax_platforms", platforms)
+    mesh.tune_process()
+    assert asked == [shares_one_arena]

@@ -73,16 +73,9 @@ class ClipEncoder:
 
     def stream_texts(self, ids_NL: np.ndarray, size: int) -> Iterator[np.ndarray]:
         """Yield what `texts` returns, from batches of `size`."""
-
-        def batches() -> Iterator[tuple[int, tuple[np.ndarray, np.ndarray]]]:
-            for start in range(0, len(ids_NL), size):
-                ids_BL = pad(ids_NL[start : start + size], size, ids_NL.dtype)
-                if not self._stops:
-                    ids_BL = shortened(ids_BL, self._config)
-                yield start, (ids_BL, self._weights[WORDS][ids_BL])
-
-        for start, features in self._replicas("text").map(self._text_program, batches()):
-            yield from features[: len(ids_NL) - start]
+        batches = text_batches(ids_NL, size, self._config, self._weights, shorten=not self._stops)
+        for count, features in self._replicas("text").map(self._text_program, batches):
+            yield from features[:count]
 
     def _stacked(self, features: Iterable[np.ndarray]) -> np.ndarray:
         rows = list(features)
@@ -119,6 +112,18 @@ class ClipEncoder:
             cells = TowerState(states_BCLD.reshape(-1, config.image.width), first_N, patches.done)
             features.append(model.image(cells).states.reshape(pictures, side**2, -1))
         return jnp.concatenate(features, 1).astype(jnp.float32)
+
+
+def text_batches(
+    ids_NL: np.ndarray, size: int, config: ClipConfig, weights: Weights, *, shorten: bool = True
+) -> Iterator[tuple[int, tuple[np.ndarray, np.ndarray]]]:
+    """Yield each batch's number of texts, with its ids and their rows of the word table, padded to `size` texts."""
+    for start in range(0, len(ids_NL), size):
+        rows = ids_NL[start : start + size]
+        ids_BL = pad(rows, size, ids_NL.dtype)
+        if shorten:
+            ids_BL = shortened(ids_BL, config)
+        yield len(rows), (ids_BL, weights[WORDS][ids_BL])
 
 
 def cell_windows(config: ClipConfig, side: int) -> np.ndarray:

@@ -6,14 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 import jax
 import numpy as np
 
-from vlp_jax.backbones.clip.encoder import WORDS
-from vlp_jax.backbones.clip.inputs import shortened, token_rows
+from vlp_jax.backbones.clip.encoder import WORDS, text_batches
+from vlp_jax.backbones.clip.inputs import token_rows
 from vlp_jax.backbones.clip.model import TowerState
 from vlp_jax.data.clips.clip_set import Clips, ClipSet
-from vlp_jax.data.packing import pad
 from vlp_jax.inference.reward import Pooling
 from vlp_jax.inference.video import TEXTS_AT_ONCE, VideoModel
-from vlp_jax.iterators import batched
 from vlp_jax.nn.parameters import Params, variables
 from vlp_jax.nn.replicas import Program, Replicas
 from vlp_jax.precision import activation_dtype
@@ -80,10 +78,8 @@ class Clip4mcModel(VideoModel):
     def _text_vectors(self, texts: Sequence[str]) -> np.ndarray:
         ids_NL = token_rows(self._tokenizer(), texts, self.config)
         size = 1 if len(texts) == 1 else self._texts_at_once
-        batches = (shortened(pad(rows, size, np.int32), self.config) for rows in batched(ids_NL, size))
-        inputs = enumerate((ids_BL, self.model.weights[WORDS][ids_BL]) for ids_BL in batches)
-        results = [vectors_BD for _, vectors_BD in self._text_side.map(self._text_program, inputs)]
-        return np.concatenate(results)[: len(texts)]
+        results = self._text_side.map(self._text_program, text_batches(ids_NL, size, self.config, self.model.weights))
+        return np.concatenate([vectors_BD[:count] for count, vectors_BD in results])
 
     def _check_clip_set(self, data: ClipSet, splits: Sequence[Clips]) -> None:
         if not self.config.stretches_frames:
