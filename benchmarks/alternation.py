@@ -12,7 +12,7 @@ from benchmarks import flickr_like
 from benchmarks.baseline import Baseline, Call, baseline
 from benchmarks.compilations import Compilations
 from benchmarks.memory import release_memory, resident_bytes
-from benchmarks.results import peak_bytes, rounded, summarised
+from benchmarks.results import machine, peak_bytes, rounded, summarised
 from benchmarks.trial import Trial, accelerated
 from vlp_jax.console import log
 
@@ -80,7 +80,7 @@ def compare(kind: type[Case], trial: Trial) -> dict[str, Any]:
         _prepare(case, theirs)
         compiling = {"compile_seconds": round(compilations.seconds(), 1), "cache_hits": compilations.cache_hits}
         if trial.compile_only:
-            return compiling | _their_compiling(theirs) | {"layers": trial.layers, "torch": theirs.version}
+            return compiling | _their_compiling(theirs) | {"layers": trial.layers, "torch": theirs.version} | machine()
         if trial.gate:
             _wait_at(trial.gate)
         rounds = Rounds(case, theirs, compilations).run()

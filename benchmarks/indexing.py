@@ -11,7 +11,7 @@ from benchmarks.photos import write_photos
 from benchmarks.results import summarised
 from benchmarks.script import script
 from benchmarks.trial import accelerated
-from vlp_jax import search
+from vlp_jax import opening
 from vlp_jax.backbones.clip.config import DEFAULT_MODEL
 from vlp_jax.console import log
 from vlp_jax.precision import activation_dtype, auto_means
@@ -60,7 +60,7 @@ def _write_photos(scratch: Path) -> tuple[Path, list[str]]:
 def _indexer(photos: Path, count: int, precision: str) -> Callable[[], float]:
     """Load the model, and return a function that makes a new index of the photos and returns its seconds."""
     with auto_means(precision):
-        model = search.load_dual_encoder(DEFAULT_MODEL)
+        model = opening.load_dual_encoder(DEFAULT_MODEL)
     numbers = itertools.count()
 
     def index() -> float:

@@ -8,7 +8,7 @@ import jax
 
 from benchmarks.results import summarised
 from benchmarks.script import script
-from vlp_jax import search
+from vlp_jax import opening
 from vlp_jax.backbones.clip.config import DEFAULT_MODEL
 from vlp_jax.console import log
 from vlp_jax.data.demo import SHAPES
@@ -35,7 +35,7 @@ _QUERIES = 4 * (
 def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Path) -> dict[str, Any]:
     """Time each query alone, with its tokenising. The baseline is the quicker of SigLIP 2 here and in transformers."""
     dtype = activation_dtype("auto").name
-    student, teacher = _student(), search.load_dual_encoder(DEFAULT_MODEL)
+    student, teacher = _student(), opening.load_dual_encoder(DEFAULT_MODEL)
     log.info("Compiling and warming up all sides.")
     with script(torch_python, "torch_siglip", {"model": DEFAULT_MODEL, "dtype": dtype}, scratch) as baseline:
         versions = baseline.answer()

@@ -13,7 +13,7 @@ from benchmarks import mkl
 from benchmarks.results import rounded, summarised
 from benchmarks.script import require_bench_extra
 from benchmarks.trial import accelerated
-from vlp_jax import search
+from vlp_jax import opening
 from vlp_jax.backbones.clip.config import DEFAULT_MODEL
 from vlp_jax.console import log
 from vlp_jax.inference import storage
@@ -64,7 +64,7 @@ def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Pat
 
 def _write_index(folder: Path) -> np.ndarray:
     """Write an index of random unit vectors that names the default model, and return those vectors."""
-    model = search.load_dual_encoder(DEFAULT_MODEL)
+    model = opening.load_dual_encoder(DEFAULT_MODEL)
     vectors_ND = np.random.default_rng(0).standard_normal((_PHOTOS, model.width), np.float32)
     vectors_ND /= np.linalg.norm(vectors_ND, axis=1, keepdims=True)
     folder.mkdir()
@@ -73,7 +73,8 @@ def _write_index(folder: Path) -> np.ndarray:
     images.write_vectors(vectors_ND)
     source = storage.SourceInfo(str(folder), False, ["pictures"], None)
     table = storage.TableInfo(storage.IMAGES, _PHOTOS)
-    storage.IndexManifest(model.width, model.hub_model, model.identity, source, table).save(folder)
+    kind = model.model.card.kind
+    storage.IndexManifest(model.width, model.hub_model, model.identity, source, table, model_kind=kind).save(folder)
     return vectors_ND
 
 

@@ -15,11 +15,12 @@ import pytest
 
 import vlp_jax
 from tests.cases import in_turn
-from tests.made_up_clip import write_siglip
+from tests.made_up_clip import write_clip, write_siglip
 from tests.train.runs import assert_identical, entries, sharing_steps, signalled
 from vlp_jax import catalogue, cli, precision
 from vlp_jax.errors import UserError
 from vlp_jax.nn.block import Block
+from vlp_jax.nn.int8 import Int8Kernel, int8_product
 from vlp_jax.precision import activation_dtype, auto_means
 from vlp_jax.train.checkpoint import checksums, storage
 
@@ -146,6 +147,30 @@ def test_an_index_is_updated_in_another_precision(machine, picture, tmp_path):
     hits = vlp_jax.load(model).index(photos, tmp_path / "index").search_like("0.png")
     assert [hit.image for hit in hits] == ["0.png", "again.bmp", "renamed.png"]
     assert hits[1].score != hits[0].score and hits[1].score == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="there is an accelerator")
+@pytest.mark.parametrize("write", [write_clip, write_siglip])
+def test_int8_rounds_only_the_picture_tower_and_never_a_runs_teacher(write, picture, monkeypatch, tmp_path):
+    name, pictures = str(write(tmp_path)), [picture(number) for number in range(3)]
+    exact = vlp_jax.load(name)
+    monkeypatch.setattr(precision, "has_quick_bfloat16", lambda: False)
+    monkeypatch.setenv(precision.VARIABLE, "int8")
+    rounded = vlp_jax.load(name)
+    with auto_means("float32"):
+        teacher = vlp_jax.load(name)
+
+    expected, found = exact.embed_images(pictures), rounded.embed_images(pictures)
+    assert 1e-5 < np.abs(found - expected).max() < 0.03
+    np.testing.assert_array_equal(rounded.embed_images(pictures[::-1])[::-1], found)
+    np.testing.assert_array_equal(rounded.embed_texts(["a dog"]), exact.embed_texts(["a dog"]))
+    np.testing.assert_array_equal(teacher.embed_images(pictures), expected)
+
+
+def test_an_int8_product_is_exact_on_whole_steps_and_finite_on_zeros():
+    x = np.array([[127, -3, 0], [0, 0, 0], [254, 2, -254]], np.float32)
+    kernel = np.array([[1.27, 0], [0.5, 0], [-0.01, 0]], np.float32)
+    np.testing.assert_allclose(int8_product(jnp.asarray(x), Int8Kernel.of(kernel)), x @ kernel, rtol=1e-6)
 
 
 def predict_arguments(recipe, data, write_video, folder):

@@ -11,6 +11,7 @@ from vlp_jax.errors import UserError
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
 
+    from vlp_jax import opening as opening
     from vlp_jax import prepare
     from vlp_jax import search as search
     from vlp_jax.heads.head import Features, Head
@@ -37,7 +38,7 @@ __all__ = [
 __version__ = "0.1.0"
 
 _Path = str | os.PathLike[str]
-_LAZY_MODULES = ("prepare", "search")  # `prepare` is a subpackage that can be called.
+_LAZY_MODULES = ("opening", "prepare", "search")  # `prepare` is a subpackage that can be called.
 _LAZY_CLASSES = {
     "CustomRecipe": "vlp_jax.train.custom_recipe",
     "Forward": "vlp_jax.train.extra_losses",
@@ -57,11 +58,11 @@ def load(path: _Path, head: "type[Head] | None" = None) -> "Predictor | Index | 
     A model is named as `config.init` names one: a model folder, a PyTorch file, or a workdir as DIR[@best|@STEP].
     A run that trained a `Head` needs that class as `head`, since a stored model never holds code.
     """
-    from vlp_jax import search
+    from vlp_jax import opening
 
     if head is not None:
-        return search.load_with_head(os.fspath(path), head)
-    return search.load(os.fspath(path))
+        return opening.load_with_head(os.fspath(path), head)
+    return opening.load(os.fspath(path))
 
 
 def get_config(config: _Path, overrides: Mapping[str, Any] | None = None) -> "ConfigDict":

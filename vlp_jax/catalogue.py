@@ -29,7 +29,11 @@ SYSTEMS = {
 
 def systems() -> "dict[str, System]":
     """Return every system by its name."""
-    return {name: importlib.import_module(f"{package}.system").SYSTEM for name, package in SYSTEMS.items()}
+    return {name: _system(name) for name in SYSTEMS}
+
+
+def _system(name: str) -> "System":
+    return importlib.import_module(f"{SYSTEMS[name]}.system").SYSTEM
 
 
 def recipes() -> "dict[str, type[Recipe]]":
@@ -54,6 +58,14 @@ def families() -> "list[ModelFamily]":
 def predictors() -> "list[type[Predictor]]":
     """Return every class that applies a trained model."""
     return [predictor for system in systems().values() for predictor in system.predictors]
+
+
+def predictors_of(kind: str) -> "list[type[Predictor]]":
+    """Return the predictors of a model family, from the first system that has any. No later system is imported."""
+    for system in map(_system, SYSTEMS):
+        if found := [cls for cls in system.predictors if any(family.name == kind for family in cls.families)]:
+            return found
+    return []
 
 
 def trunks() -> "list[type[Trunk]]":

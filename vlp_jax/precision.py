@@ -44,13 +44,23 @@ def has_quick_bfloat16() -> bool:
     return jax.__version_info__ >= NATIVE_FROM_JAX and __cpu_features__.get("AVX512BF16", False)
 
 
+def wants_int8() -> bool:
+    """Return whether a frozen picture tower should multiply in int8: on a CPU, if the user asks, and never in a run."""
+    return _asked() == "int8" and not _imposed.get() and jax.default_backend() == "cpu"
+
+
 def _automatic() -> str:
     """Return the precision that `auto` stands for: the caller's, the user's, or else the quickest."""
-    asked = os.environ.get(VARIABLE) or "auto"
-    if asked not in ("auto", "float32", "bfloat16"):
-        raise UserError(f"{VARIABLE}={asked} is not a precision. Set it to float32 or bfloat16, or unset it.")
+    asked = _asked()
     if _imposed.get():
         return _imposed.get()
-    if asked != "auto":
+    if asked in ("float32", "bfloat16"):
         return asked
     return "bfloat16" if has_quick_bfloat16() else "float32"
+
+
+def _asked() -> str:
+    asked = os.environ.get(VARIABLE) or "auto"
+    if asked not in ("auto", "float32", "bfloat16", "int8"):
+        raise UserError(f"{VARIABLE}={asked} is not a precision. Set it to float32, bfloat16 or int8, or unset it.")
+    return asked

@@ -21,7 +21,7 @@ from PIL import Image
 
 import vlp_jax
 from tests.made_up_clip import write_siglip
-from vlp_jax import cli, search
+from vlp_jax import cli, opening
 from vlp_jax.backbones.clip.encoder import ClipEncoder
 from vlp_jax.errors import UserError
 from vlp_jax.inference import sources, storage, updating
@@ -117,7 +117,7 @@ def test_only_what_has_changed_is_encoded_and_each_kind_is_counted(model, photos
 def test_an_index_that_is_up_to_date_needs_no_model_and_no_reading(model, photos, command, monkeypatch):
     (photos / "bad.jpg").write_text("no picture")
     model.index(photos, "index", captions=[QUERY])
-    monkeypatch.setattr(search, "load_dual_encoder", None)
+    monkeypatch.setattr(opening, "load_dual_encoder", None)
     (photos / "0.png").touch()
     (photos / "1.png").rename(photos / "9.png")
     assert "1 renamed" in command(photos)

@@ -33,11 +33,11 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _lines(args: argparse.Namespace) -> Iterator[str]:
-    from vlp_jax import search
+    from vlp_jax import opening
     from vlp_jax.train.distributed.mesh import tune_process
 
     tune_process()
-    model = search.load(args.model)
+    model = opening.load(args.model)
     if isinstance(model, search.Index):
         raise UserError(f"{args.model} is an index. Query it with `vlp-jax search`.")
     rows = model.predict_rows(_request(args, model))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import vlp_jax  # Models open through `vlp_jax.search`, which knows the systems, and is imported on first use.
+import vlp_jax  # Models open through `vlp_jax.opening`, which knows the systems, and is imported on first use.
 from vlp_jax.console import log
 from vlp_jax.data.captions.pairs import Pairs
 from vlp_jax.data.clips import frames
@@ -184,7 +184,8 @@ class Index:
     @functools.cached_property
     def _encoder(self) -> "DualEncoder":
         """The index's model, which was checked when it made the index. A query reads only the weights that it uses."""
-        return vlp_jax.search.load_dual_encoder(self._manifest.model_name(self._folder), lazy=True)
+        name = self._manifest.model_name(self._folder)
+        return vlp_jax.opening.load_dual_encoder(name, lazy=True, kind=self._manifest.model_kind)
 
     def _checked_vector(self, vectors_1D: np.ndarray) -> np.ndarray:
         """Return the vector that the model gave for a query, and refuse one that no score could be made from."""
@@ -249,7 +250,7 @@ class Index:
         if isinstance(rerank, str | os.PathLike):
             name = os.fspath(rerank)
             if name not in self._rerankers:
-                self._rerankers[name] = vlp_jax.search.load_reranker(name, tokenizer)
+                self._rerankers[name] = vlp_jax.opening.load_reranker(name, tokenizer)
             rerank = self._rerankers[name]
         if not isinstance(rerank, Reranker):
             raise UserError(f"rerank is a {type(rerank).__name__}. Give a cross-encoder, or its path.")

@@ -99,6 +99,7 @@ class IndexManifest:
     has_regions: bool = False
     approximate: bool = False  # whether the tables have graphs
     updates: int = 0  # how often it has been written, which numbers the new tables
+    model_kind: str = ""  # the model's family, where it is known, with which a search starts sooner
     version: int = FORMAT_VERSION
 
     def model_name(self, folder: Path) -> str:

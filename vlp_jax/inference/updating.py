@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import vlp_jax  # Models open through `vlp_jax.search`, which knows the systems, and is imported on first use.
+import vlp_jax  # Models open through `vlp_jax.opening`, which knows the systems, and is imported on first use.
 from vlp_jax import files, outputs
 from vlp_jax.backbones.clip.config import DEFAULT_MODEL
 from vlp_jax.console import log
@@ -64,7 +64,8 @@ def _create(request: IndexRequest, model: "DualEncoder | str") -> None:
     encoder = _loaded(model)
     source = encoder.open_source(request)
     _require_suitable_options(request, source)
-    empty = IndexManifest(encoder.width, encoder.hub_model, encoder.identity, source.info)
+    kind = encoder.model.card.kind
+    empty = IndexManifest(encoder.width, encoder.hub_model, encoder.identity, source.info, model_kind=kind)
     work = journal_folder(request.out)
     work.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as locks:
@@ -98,7 +99,7 @@ def _update(request: IndexRequest, model: "DualEncoder | str | None") -> None:
 
 
 def _loaded(model: "DualEncoder | str") -> "DualEncoder":
-    return vlp_jax.search.load_dual_encoder(model) if isinstance(model, str) else model
+    return vlp_jax.opening.load_dual_encoder(model) if isinstance(model, str) else model
 
 
 def _locked(folder: Path, request: IndexRequest) -> contextlib.AbstractContextManager[bool]:

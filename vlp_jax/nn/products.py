@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import CustomVJPPrimal
 from jax.typing import DTypeLike
 
+from vlp_jax.nn.int8 import Int8Kernel, int8_product
 from vlp_jax.precision import has_quick_bfloat16
 
 LEAST_SIZE = 256  # of each axis, for `dense_product`'s own gradient. Below it, that only takes longer to compile.
@@ -99,8 +100,10 @@ def _exact_backward(spec: str, dtype: jnp.dtype, operands: _Operands, cotangent:
 _exact_product.defvjp(_exact_forward, _exact_backward)
 
 
-def dense_product(x: jax.Array, kernel_DF: jax.Array, dimension_numbers: Any, **options: Any) -> jax.Array:
+def dense_product(x: jax.Array, kernel_DF: jax.Array | Int8Kernel, dimension_numbers: Any, **options: Any) -> jax.Array:
     """Stand in for `lax.dot_general` in `nn.Dense`, with a quicker gradient of the kernel."""
+    if isinstance(kernel_DF, Int8Kernel):
+        return int8_product(x, kernel_DF)
     if is_bfloat16_on_gpu(x):
         return _gpu_product(x, kernel_DF)
     kernel_DF = kernel_DF.astype(x.dtype)

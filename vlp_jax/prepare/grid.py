@@ -29,7 +29,7 @@ from vlp_jax.gpus import require_given_gpus
 from vlp_jax.iterators import load_ahead, map_arrays
 from vlp_jax.metrics.retrieval import unit_vectors
 from vlp_jax.nn.replicas import for_all_devices
-from vlp_jax.precision import activation_dtype
+from vlp_jax.precision import activation_dtype, wants_int8
 from vlp_jax.prepare.detector import Detector
 from vlp_jax.prepare.images import upright_rgb
 from vlp_jax.prepare.input_files import File
@@ -57,7 +57,7 @@ class GridDetector(Detector):
             raise UserError(f"--grid is {settings.grid}, and {name} has {min(config.grid)} patches a side. Lower it.")
         self.settings = settings
         self._dtype = activation_dtype("auto")
-        self._encoder = ClipEncoder(config, model.weights, self._dtype)
+        self._encoder = ClipEncoder(config, model.weights, self._dtype, int8=wants_int8())
         self.images_at_once = for_all_devices(self._encoder.pictures_at_once)
         self._boxes_R4 = np.vstack([[0, 0, 1, 1], cell_windows(config, settings.grid) / np.tile(config.grid[::-1], 2)])
         self._known: dict[bytes, np.ndarray] = {}  # The features of the pictures that `learn_words` has read.

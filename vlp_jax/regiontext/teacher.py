@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-import vlp_jax  # A teacher may be of any system, and `vlp_jax.search` knows them all.
+import vlp_jax  # A teacher may be of any system, and `vlp_jax.opening` knows them all.
 from vlp_jax.data.cached_rows import CachedRows, require_room
 from vlp_jax.data.captions.pairs import Pairs
 from vlp_jax.data.corpus import Corpus
@@ -39,7 +39,7 @@ class DualTeacher:
     def __init__(self, name: str, precision: str) -> None:
         self.name = name
         with auto_means(precision):
-            self._encoder = vlp_jax.search.load_dual_encoder(name)
+            self._encoder = vlp_jax.opening.load_dual_encoder(name)
         self._maker = (self._encoder.identity, activation_dtype(precision).name)
         self.width = self._encoder.width
         self._unfilled: list[tuple[CachedRows, str, Callable[[int], Iterable[np.ndarray]]]] = []

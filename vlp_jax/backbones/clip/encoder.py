@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,8 @@ from vlp_jax.backbones.clip.config import ClipConfig
 from vlp_jax.backbones.clip.inputs import shortened
 from vlp_jax.backbones.clip.model import Clip, TowerState
 from vlp_jax.data.packing import pad
+from vlp_jax.nn.block import block_number
+from vlp_jax.nn.int8 import Int8Kernel
 from vlp_jax.nn.parameters import Params, variables
 from vlp_jax.nn.replicas import Program, Replicas
 from vlp_jax.weights.tables import Weights
@@ -25,10 +28,17 @@ class ClipEncoder:
 
     A tower goes to the devices when it is first used. The word table never does: a text takes its own rows from it.
     With `stops`, each tower runs only so many layers and returns its states there. It then needs only their weights.
+    With `int8`, the dense layers in the image tower's blocks multiply in 8-bit integers.
     """
 
     def __init__(
-        self, config: ClipConfig, weights: Weights, dtype: DTypeLike, stops: Mapping[str, int] | None = None
+        self,
+        config: ClipConfig,
+        weights: Weights,
+        dtype: DTypeLike,
+        stops: Mapping[str, int] | None = None,
+        *,
+        int8: bool = False,
     ) -> None:
         on_cpu = jax.default_backend() == "cpu"
         # These are one device's batches. A CPU is quickest while the activations stay in its cache.
@@ -38,6 +48,7 @@ class ClipEncoder:
         self._weights = weights
         self._model = Clip(config, dtype)
         self._stops = stops or {}
+        self._int8 = int8
         self._replicas = functools.cache(self._replicas_of)
         self._picture_program = Program("encode_pictures", lambda params, pixels: self._tower("image", params, pixels))
         self._text_program = Program("encode_texts", lambda params, batch: self._tower("text", params, *batch))
@@ -83,7 +94,8 @@ class ClipEncoder:
 
     def _replicas_of(self, tower: str) -> Replicas:
         paths = [path for path in self._weights if path.startswith(f"{tower}/") and path != WORDS]
-        return Replicas({path: self._weights[path] for path in paths})
+        weights = {path: self._weights[path] for path in paths}
+        return Replicas(_in_int8(weights, self._config) if self._int8 and tower == "image" else weights)
 
     def _tower(self, tower: str, params: Params, inputs: jax.Array, words_BLD: jax.Array | None = None) -> jax.Array:
         model = self._model.bind(variables(params))
@@ -112,6 +124,13 @@ class ClipEncoder:
             cells = TowerState(states_BCLD.reshape(-1, config.image.width), first_N, patches.done)
             features.append(model.image(cells).states.reshape(pictures, side**2, -1))
         return jnp.concatenate(features, 1).astype(jnp.float32)
+
+
+def _in_int8(weights: Weights, config: ClipConfig) -> dict[str, Any]:
+    """Round the kernels of the image tower's blocks. CLIP's last block has one query a picture, and stays as it is."""
+    blocks = range(1, config.image.layers + 1 if config.siglip else config.image.layers)
+    kernels = [path for path in weights if path.endswith("/kernel") and block_number(path) in blocks]
+    return dict(weights) | {path: Int8Kernel.of(weights[path]) for path in kernels}
 
 
 def text_batches(

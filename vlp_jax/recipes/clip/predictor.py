@@ -33,7 +33,7 @@ from vlp_jax.iterators import batched, load_ahead, map_arrays
 from vlp_jax.metrics.retrieval import unit_vectors
 from vlp_jax.nn.layers import unit_length
 from vlp_jax.nn.replicas import warm_up_counts
-from vlp_jax.precision import activation_dtype
+from vlp_jax.precision import activation_dtype, wants_int8
 from vlp_jax.prepare.images import image_or_reason, upright_rgb
 from vlp_jax.prepare.input_files import File
 from vlp_jax.recipes.clip.media import MEDIA, NamedMedia, is_clip
@@ -56,7 +56,7 @@ class ClipModel(VideoModel):
 
     def __init__(self, name: str, model: Model) -> None:
         super().__init__(name, model)
-        self._encoder = ClipEncoder(self.config, model.weights, activation_dtype("auto"))
+        self._encoder = ClipEncoder(self.config, model.weights, activation_dtype("auto"), int8=wants_int8())
         self.width = self.config.embed_width
         self.frames = _FRAMES
         self.frame_size = self.config.image_size

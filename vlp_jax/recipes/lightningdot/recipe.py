@@ -11,7 +11,7 @@ from typing import ClassVar, cast
 
 import numpy as np
 
-import vlp_jax  # A re-ranker may be of any system, and `vlp_jax.search` knows them all.
+import vlp_jax  # A re-ranker may be of any system, and `vlp_jax.opening` knows them all.
 from vlp_jax.console import log
 from vlp_jax.data.splits import validation_split
 from vlp_jax.data.streams import Source
@@ -115,7 +115,7 @@ class TwoTowerRecipe(PairRecipe):
         """The re-ranker, with the main data set's validation split if its weight is to be fitted."""
         options = self.settings.rerank
         with auto_means(self.settings.precision):
-            reranker = vlp_jax.search.load_reranker(options.model, self.tokenizer)
+            reranker = vlp_jax.opening.load_reranker(options.model, self.tokenizer)
         validation = None
         if options.weight is None and (split := validation_split(self.splits())):
             data = self.evaluation_data(split)[self.settings.data.name]

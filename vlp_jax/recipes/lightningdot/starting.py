@@ -5,7 +5,7 @@ import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import vlp_jax  # A re-ranker may be of any system, and `vlp_jax.search` knows them all.
+import vlp_jax  # A re-ranker may be of any system, and `vlp_jax.opening` knows them all.
 from vlp_jax.backbones.bert.model import BertConfig
 from vlp_jax.backbones.bert.weights import BERT
 from vlp_jax.backbones.uniter.weights import UNITER
@@ -66,7 +66,7 @@ def starting_towers(settings: TwoTowerSettings, unused: tuple[str, ...]) -> Mode
     is_new = not any(start.config_as(LIGHTNINGDOT) for start in starts.values())
     if (settings.model.shortcut and is_new) or (config.shortcut and lacks_shortcut(weights)):
         if settings.rerank.model:  # It is needed last, and a mistake in its name should not cost the teacher's time.
-            vlp_jax.search.load_reranker(settings.rerank.model, tokenizer)
+            vlp_jax.opening.load_reranker(settings.rerank.model, tokenizer)
         fit = ShortcutFit(
             lambda shortcut: TwoTowers(_with_shortcut(config, shortcut)),
             reads="text/trunk/",
