@@ -1,5 +1,6 @@
 """The `index` case: from JPEG files to a written index, against vectors from `transformers`. Both load SigLIP 2."""
 
+import contextlib
 import itertools
 import time
 from collections.abc import Callable
@@ -14,14 +15,14 @@ from benchmarks.trial import accelerated
 from vlp_jax import opening
 from vlp_jax.backbones.clip.config import DEFAULT_MODEL
 from vlp_jax.console import log
-from vlp_jax.precision import activation_dtype, auto_means
+from vlp_jax.precision import activation_dtype, auto_means, wants_int8
 
 
 def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Path) -> dict[str, Any]:
     """Both sides decode the files. The baseline takes its best batch size, and only we write the vectors."""
     photos, paths = _write_photos(scratch)
     dtype = activation_dtype("auto").name
-    ours = _indexer(photos, len(paths), dtype)
+    ours = _indexer(photos, len(paths), "auto")
 
     log.info("Compiling and warming up both sides.")
     with script(torch_python, "torch_siglip", {"model": DEFAULT_MODEL, "dtype": dtype}, scratch) as baseline:
@@ -38,7 +39,8 @@ def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Pat
             rate, their_rate = len(paths) / ours(), len(paths) / theirs(best)
             log.info(f"round {number + 1}: {rate:.2f} pictures/s against {their_rate:.2f}")
             results.append({"ratio": rate / their_rate, "per_second": rate, "baseline_per_second": their_rate})
-    return summarised(results) | versions | {"unit": "pictures", "precision": dtype, "baseline_batch": best}
+    facts = {"unit": "pictures", "precision": "int8" if wants_int8() else dtype, "baseline_batch": best}
+    return summarised(results) | versions | facts
 
 
 def against_float32(rounds: int, scratch: Path) -> dict[str, Any]:
@@ -59,7 +61,7 @@ def _write_photos(scratch: Path) -> tuple[Path, list[str]]:
 
 def _indexer(photos: Path, count: int, precision: str) -> Callable[[], float]:
     """Load the model, and return a function that makes a new index of the photos and returns its seconds."""
-    with auto_means(precision):
+    with contextlib.nullcontext() if precision == "auto" else auto_means(precision):
         model = opening.load_dual_encoder(DEFAULT_MODEL)
     numbers = itertools.count()
 

@@ -173,6 +173,13 @@ def test_control_tokens_and_spaces_in_words_stay_text(tiny_recipe, tmp_path):
     assert reading.ids[target.labels[0] - FIRST_POINTER : -1].tolist() == recipe.tokenizer.encode(" soup")
 
 
+def test_the_stored_texts_are_those_of_the_tokeniser(tiny_recipe):
+    inputs = tiny_recipe({}, FINETUNE)[0].inputs("train")
+    inputs = dataclasses.replace(inputs, tokenizer=learn_byte_pairs([]), limit=9)  # Most texts are cut.
+    for number, post in enumerate(inputs.posts):
+        np.testing.assert_equal(vars(inputs.text_at(number)), vars(inputs.text(post)))
+
+
 def test_byte_pairs_survive_saving_whatever_the_text(tmp_path):
     rng, alphabet = np.random.default_rng(0), [*"ab #<>\t\u0085é中😡", "\ud83d"]
     words = ["".join(alphabet[i] for i in rng.integers(len(alphabet), size=rng.integers(1, 6))) for _ in range(300)]

@@ -59,6 +59,12 @@ class PostInputs:
         pieces, firsts = self.tokenizer.encode_words(post.words)
         return TokenizedPost(pieces[: self.limit], firsts + 1, len(pieces))
 
+    def text_at(self, number: int) -> TokenizedPost:
+        """Return a post's `text`, without tokenising it again. Do not write to its arrays."""
+        start, middle, end = self._table["bounds"][2 * number : 2 * number + 3].tolist()
+        texts = self._table["texts"]
+        return TokenizedPost(texts[start:middle], texts[middle:end], int(self.sizes.pieces[number]))
+
     def pair(self, post: Post) -> np.ndarray:
         """Return the pieces of the adjective-noun pair that describes the post's image."""
         return self.tokenizer.encode_words((post.pair or "").split())[0][: self.limit]
@@ -80,25 +86,39 @@ class PostInputs:
 
     @functools.cached_property
     def sizes(self) -> PostSizes:
-        """The sizes of all posts. They are cached on disk, unless the posts have no fingerprint, like a caller's."""
+        """The sizes of all posts."""
+        return PostSizes(*self._table["sizes"])
+
+    @functools.cached_property
+    def _table(self) -> CachedArrays | dict[str, np.ndarray]:
+        """All posts' sizes and texts. They are cached on disk, unless they are a caller's, with no fingerprint."""
         if not self.posts.fingerprint:
-            return PostSizes(*self._measure())
+            return self._tokenize_all()
         key = (self.posts.fingerprint, self.tokenizer.fingerprint, self.limit, WORD_FORM)
-        return PostSizes(*CachedArrays("posts", key, lambda: {"sizes": self._measure()})["sizes"])
+        return CachedArrays("post-pieces", key, self._tokenize_all)
 
-    def _measure(self) -> np.ndarray:
-        def sizes_of(post: Post) -> list[int]:
+    def _tokenize_all(self) -> dict[str, np.ndarray]:
+        """Return the sizes, and all texts end to end: for each post its pieces, and then its `firsts`."""
+        sizes, parts = [], []
+        for post in self.posts:
             text = self.text(post)
-            return [
-                text.uncut,
-                UNLABELLED if post.aspects is None else len(text.within(post.aspects)),
-                UNLABELLED if post.opinions is None else len(text.within(post.opinions)),
-                len(self.pair(post)) if post.pair else UNLABELLED,
-                UNLABELLED if post.sentiment is None else post.sentiment,
-                0 if post.aspects is not None and all(span.polarity for span in post.aspects) else UNLABELLED,
-            ]
+            sizes.append(self._sizes_of(post, text))
+            parts += [text.pieces, text.firsts]
+        return {
+            "sizes": np.array(sizes, np.int32).reshape(-1, len(PostSizes._fields)).T.copy(),
+            "texts": np.concatenate([np.zeros(0, np.int32), *parts], dtype=np.int32),
+            "bounds": np.cumsum([0, *map(len, parts)]),
+        }
 
-        return np.array([sizes_of(post) for post in self.posts], np.int32).reshape(-1, len(PostSizes._fields)).T.copy()
+    def _sizes_of(self, post: Post, text: TokenizedPost) -> list[int]:
+        return [
+            text.uncut,
+            UNLABELLED if post.aspects is None else len(text.within(post.aspects)),
+            UNLABELLED if post.opinions is None else len(text.within(post.opinions)),
+            len(self.pair(post)) if post.pair else UNLABELLED,
+            UNLABELLED if post.sentiment is None else post.sentiment,
+            0 if post.aspects is not None and all(span.polarity for span in post.aspects) else UNLABELLED,
+        ]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -158,7 +158,7 @@ class TrainingTask(PostTask):
         """Return the encoder's input and the decoder's target for one post, whose `hidden` regions are masked."""
         inputs, config = self.inputs, self.inputs.config
         post = inputs.posts.post(number)
-        text = inputs.text(post)
+        text = inputs.text_at(number)
         regions = inputs.regions(number, class_probs=self.objective == "mrm")
         pieces = text.pieces
         if self.objective == "mlm":
