@@ -1,5 +1,6 @@
 """Opens a trained model as the predictor that suits it, whichever system it is of."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +35,12 @@ def load_with_head(name: str, head: type[Head]) -> HeadModel:
 def load_dual_encoder(name: str, *, lazy: bool = False, kind: str = "") -> DualEncoder:
     """Open a model that can make and search an index, and refuse any other. `load_model` explains `lazy`.
 
-    A caller that knows the model's `kind` is spared the import of the other systems.
+    `kind` is a hint at the model's family. If it is right, the catalogue's later systems are not imported.
     """
-    return _load_predictor(name, DualEncoder, lazy=lazy, kind=kind)
+    if kind:
+        with contextlib.suppress(UserError):
+            return _load_predictor(name, DualEncoder, lazy=lazy, kind=kind)
+    return _load_predictor(name, DualEncoder, lazy=lazy)
 
 
 def load_reranker(name: str, tokenizer: TextTokenizer) -> Reranker:

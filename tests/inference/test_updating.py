@@ -72,6 +72,13 @@ def command(capsys):
     return run
 
 
+def test_a_wrong_hint_at_the_models_kind_does_no_harm(model, photos):
+    expected, manifest = model.index(photos, "index").search(QUERY), Path("index/index.json")
+    assert '"model_kind": "siglip"' in manifest.read_text()
+    manifest.write_text(manifest.read_text().replace('"model_kind": "siglip"', '"model_kind": "lightningdot"'))
+    assert Index("index").search(QUERY) == expected
+
+
 def draw(path, seed):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(np.random.default_rng(seed).integers(256, size=(4, 4, 3), dtype=np.uint8)).save(path, "PNG")

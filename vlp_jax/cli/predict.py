@@ -34,11 +34,12 @@ def run(args: argparse.Namespace) -> None:
 
 def _lines(args: argparse.Namespace) -> Iterator[str]:
     from vlp_jax import opening
+    from vlp_jax.inference.index import Index
     from vlp_jax.train.distributed.mesh import tune_process
 
     tune_process()
     model = opening.load(args.model)
-    if isinstance(model, search.Index):
+    if isinstance(model, Index):
         raise UserError(f"{args.model} is an index. Query it with `vlp-jax search`.")
     rows = model.predict_rows(_request(args, model))
     if args.json:

@@ -53,7 +53,7 @@ def initialise_missing(
     """Return new values for the parameters that `weights` lacks. If it lacks none, nothing is compiled.
 
     The initialisers run one by one, so that all tensors of a shape share one small program. As one program, those of a
-    base model take minutes to compile for a GPU.
+    base model take far longer to compile. The price is that the tensors lie whole on one device until they are sharded.
     A caller that knows the `paths` of all the model's parameters saves a trace of the model.
     """
     missing = [path for path in paths or shapes_of(model) if path not in weights]
@@ -69,7 +69,8 @@ def initialise_missing(
     values = core.jaxpr_as_fun(core.ClosedJaxpr(needed, traced.consts))()
     if jax.process_count() > 1:
         values = jax.device_get(values)
-    return put_on_devices(dict(zip(sorted(missing), values, strict=True)), sharding)
+    by_path = dict(zip(sorted(missing), values, strict=True))  # JAX flattens a dict in the order of its keys.
+    return put_on_devices(by_path, sharding)
 
 
 def put_on_devices(weights: Mapping[str, Any], sharding: Shardings) -> Params:

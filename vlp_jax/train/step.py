@@ -192,11 +192,12 @@ class Stepper:
             packs = packs | {"judged": proposer(state.params | state.fixed, state.step, packs)}
         self.meter.count(objective, state.params | state.fixed, packs)
         grads, loss, outcome = self.gradient_programs[objective](state, packs)
+        # The update gets only this objective's loss scale, and not its name or outcome, so all objectives can share it.
         scales = state.loss_scales
-        state, scale, facts = self._update_program(state._replace(loss_scales={}), scales.get(objective), grads, loss)
+        state, scale, report = self._update_program(state._replace(loss_scales={}), scales.get(objective), grads, loss)
         if scales:
             state = state._replace(loss_scales=scales | {objective: scale})
-        return state, StepReport(outcome, *facts)
+        return state, report._replace(outcome=outcome)
 
     def _gradient_program(self, objective: str) -> Any:
         def program(state: State, packs: Pack) -> tuple[Params, jax.Array, Outcome]:
@@ -210,10 +211,10 @@ class Stepper:
 
     def _update(
         self, state: State, scale: LossScale | None, grads: Params, loss: jax.Array
-    ) -> tuple[State, LossScale | None, tuple[jax.Array, ...]]:
+    ) -> tuple[State, LossScale | None, StepReport]:
         """Apply the gradient, or skip the step if it or the loss is not finite.
 
-        Return the next state, the objective's next scale, and the fields of `StepReport` after its outcome.
+        Return the next state, the objective's next scale, and a report whose outcome is empty.
         """
         step = state.step + 1
         norm = jnp.sqrt(squared_norms(grads).sum())
@@ -230,8 +231,9 @@ class Stepper:
         skipped = state.skipped + ~finite
         in_a_row = jnp.where(finite, 0, state.skipped_in_a_row + 1)
         after = State(state.params | trainable, moments, {}, step, skipped, in_a_row, state.fixed)
-        facts = rate, norm, scale.value if scale else jnp.float32(1), skipped, in_a_row
-        return jax.lax.with_sharding_constraint((after, scale, facts), self.layout.shardings((after, scale, facts)))
+        report = StepReport(Outcome({}, {}), rate, norm, scale.value if scale else jnp.float32(1), skipped, in_a_row)
+        results = after, scale, report
+        return jax.lax.with_sharding_constraint(results, self.layout.shardings(results))
 
 
 class Proposer:
