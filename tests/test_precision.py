@@ -178,7 +178,7 @@ def predict_arguments(recipe, data, write_video, folder):
     if recipe.endswith("_pretrain"):
         return None
     if recipe == "affection":
-        return ["--text=画蛇添足"]
+        return ["--text=chase the golden goose"]
     if recipe == "clip4mc":
         frames = np.random.default_rng(0).integers(256, size=(10, 16, 32, 3), dtype=np.uint8)
         return [str(write_video(folder / "clip.mp4", frames)), "--text=a dog"]

@@ -17,11 +17,11 @@ import numpy as np
 from PIL import Image
 
 from vlp_jax.console import log
-from vlp_jax.data import demo
 from vlp_jax.data.captions.pairs import Pairs, PairsPart
 from vlp_jax.data.corpus import Corpus, names_original_data, open_corpus
 from vlp_jax.data.coverage import TextPurpose, require_coverage, require_readable, sampled_texts
 from vlp_jax.data.formats.paths import IMAGE_FILE, files_below
+from vlp_jax.data.kinds import locate
 from vlp_jax.data.oscar_files.layouts import find_oscar_files
 from vlp_jax.data.packing import PackShape
 from vlp_jax.data.regions import FeatureInfo, Regions
@@ -359,7 +359,7 @@ def open_data_set(name: str) -> Corpus | None:
         is_data_set = is_prepared(path) or (not (path / MANIFEST).is_file() and names_original_data(name))
         return open_corpus(name) if is_data_set else None
     first_path = Path(name.rpartition(":")[0] or name).expanduser()  # The originals' stores are named TEXTS:IMAGES.
-    if name != demo.SHAPES and not first_path.exists() and not path.exists():
+    if not first_path.exists() and not locate(name).exists():
         raise UserError(f"{name} does not exist. Give a folder of photos, or a data set.")
     if path.is_file() and path.suffix.lower() not in _DATA_SET_FILES:
         raise UserError(f"{name} is a file. Give a folder of photos, or a data set.")
