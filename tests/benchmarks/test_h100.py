@@ -93,7 +93,8 @@ def test_a_step_compiles_for_an_h100_with_its_packs_at_once_and_its_work_fused(t
 
     text = (tmp_path / "uniter_pretrain-base-mlm.hlo").read_text()
     assert '"epilogue":"BIAS_GELU_AUX"' in text
-    kernels = launches_of(hlo.parse(text)).kernels
+    gradient, update = (launches_of(hlo.parse(f"HloModule{module}")) for module in text.split("HloModule")[1:])
+    kernels = (gradient + update).kernels
     assert sum("triton" in kernel.kind for kernel in kernels) == 4  # Two layers attend, forward and backward.
     assert all(kernel.launches == 1 for kernel in kernels)  # No loop over the six packs is left.
     assert ",144,144]{" not in text.replace("23,144,144]", "")  # Rows have masks, and no head has scores.
