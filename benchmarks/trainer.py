@@ -15,7 +15,6 @@ from vlp_jax.data.packing import Pack
 from vlp_jax.data.streams import PackPlan, PackStream
 from vlp_jax.precision import activation_dtype
 from vlp_jax.train.distributed.mesh import shard_packs
-from vlp_jax.train.memory import return_freed_memory
 from vlp_jax.train.profiling import peak_flops
 from vlp_jax.train.step import Stepper, StepReport
 
@@ -34,7 +33,6 @@ class Trainer:
         rules = {path: base.recipe.parameter_rule(path) for path in base.params}
         self.stepper = Stepper(base.recipe.objectives, rules, base.settings, base.mesh)
         self._state = self.stepper.initial_state(base.params)
-        self._begun: set[str] = set()
 
     def compile(self) -> None:
         """Ahead of time, since a step on a CPU takes about as long as its compilation."""
@@ -48,9 +46,6 @@ class Trainer:
         began = time.perf_counter()
         self._queue(objective, packs, repeats)
         seconds = (time.perf_counter() - began) / repeats
-        if objective not in self._begun:  # As the training loop does.
-            self._begun.add(objective)
-            return_freed_memory()
         if self.report.skipped:
             raise RuntimeError(f"Our {objective} step was not finite.")
         return seconds, _joined([self.epochs[objective][place] for place in self._places(objective, number)])

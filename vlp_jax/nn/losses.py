@@ -37,9 +37,9 @@ def ranks_first(scores_MC: jax.Array, class_M: jax.Array) -> jax.Array:
 
 
 def cross_entropy(logits_MC: jax.Array, labels_M: jax.Array) -> jax.Array:
-    # This is optax's formula. Importing optax would delay every search.
-    logits_MC = logits_MC.astype(jnp.float32)
-    return jax.nn.logsumexp(logits_MC, axis=-1) - jnp.take_along_axis(logits_MC, labels_M[..., None], axis=-1)[..., 0]
+    import optax  # At the top of the file, it would delay every search.
+
+    return optax.softmax_cross_entropy_with_integer_labels(logits_MC.astype(jnp.float32), labels_M)
 
 
 def smoothed_kl(logits_MC: jax.Array, labels_M: jax.Array, smoothing: float) -> jax.Array:

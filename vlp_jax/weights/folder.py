@@ -148,9 +148,12 @@ def save_model(model: Model, folder: Path) -> None:
             model.origin.save(draft)
 
 
-def read_model(folder: Path, *, lazy: bool = False) -> Model:
-    """Read a model folder. With `lazy`, all its weights stay in their file until they are used."""
-    card = read_card(folder)
+def read_model(folder: Path, *, lazy: bool = False, card: ModelCard | None = None) -> Model:
+    """Read a model folder, apart from a `card` that the caller has read already.
+
+    With `lazy`, all its weights stay in their file until they are used.
+    """
+    card = card or read_card(folder)
     weights = read_wrapped(folder / WEIGHTS)[0] if lazy else read_tensors(folder / WEIGHTS)
     return Model(card, weights, origin=read_origin(folder))
 

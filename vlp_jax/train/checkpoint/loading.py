@@ -26,12 +26,13 @@ def load_model(name: str, families: Sequence[ModelFamily], *, lazy: bool = False
             raise UserError(f"{path} is not a workdir, so @{which} names nothing. Check the path.")
         return convert(name, families, Hints(), lazy=lazy)
 
-    _require_kind(name, folder.read_card(path), families)
+    card = folder.read_card(path)
+    _require_kind(name, card, families)
     if which or not (path / folder.WEIGHTS).exists():
         from vlp_jax.train.checkpoint import storage  # Orbax takes long to import, and only a run needs it.
 
         return load_checkpoint(path, storage.find_step(path, which or "last"), families)
-    model = folder.read_model(path, lazy=lazy)
+    model = folder.read_model(path, lazy=lazy, card=card)
     family = family_named(model.card.kind, families)
     shapes = family.expected_shapes(family.config_of(model.card), cached=lazy)
     misfits = [key for key, weight in model.weights.items() if weight.shape != shapes.get(key)]
