@@ -13,6 +13,7 @@ READERS = (
     *("pi_heif", "av"),  # pictures and videos
     *("openpyxl", "webvtt", "chardetng_py", "tensorflow_datasets"),  # annotations
     *("ftfy", "wcwidth", "nltk"),  # texts
+    *("pyarrow", "datasets", "onnxruntime"),  # published data, and exports
     *("faiss", "matplotlib", "wandb", "torch", "transformers"),  # extras
 )
 

@@ -112,6 +112,7 @@ def test_chance_is_what_random_vectors_get():
 @pytest.mark.parametrize(("seed", "count"), [(0, 1), (1, 5), (2, 20), (3, 100)])
 def test_blocks_give_what_one_stable_sort_does(seed, count, monkeypatch):
     monkeypatch.setattr(retrieval, "_ITEMS_AT_ONCE", 16)
+    monkeypatch.setattr(retrieval, "_ITEMS_A_THREAD", 16)
     monkeypatch.setattr(retrieval, "_QUERIES_AT_ONCE", 5)
     queries, items = (np.random.default_rng(seed).integers(-2, 3, (n, 3)).astype(np.float32) for n in (10, 40))
     expected = np.argsort(-queries @ items.T, kind="stable")[:, :count]

@@ -15,7 +15,7 @@ from vlp_jax.data.formats.paths import IMAGE_FILE
 from vlp_jax.prepare.images import UnreadableImageError, read_image
 from vlp_jax.prepare.input_files import pick_files
 from vlp_jax.prepare.videos import Video
-from vlp_jax.report.pictures import file_thumbnail
+from vlp_jax.report.pictures import file_still
 
 FILES = Path(__file__).parent / "files"
 MEASURING = """
@@ -37,7 +37,7 @@ def test_a_heic_is_read_and_turned_once():
     pixels = np.asarray(read_image(FILES / "turned.heic", 96))
     assert pixels.shape == (96, 64, 3)
     np.testing.assert_allclose(pixels[[10, 85], 32], [[255, 0, 0], [0, 0, 255]], atol=4)
-    assert file_thumbnail(FILES / "turned.heic", "a", False, 32).startswith("<img")
+    assert max(file_still(FILES / "turned.heic", "a", False, 32).size) == 32
     with pytest.raises(UnreadableImageError):
         read_image((FILES / "turned.heic").read_bytes()[:-40], 96)
 

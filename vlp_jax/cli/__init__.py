@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from vlp_jax import __version__, console, gpus
-from vlp_jax.cli import convert, export, index, migrate, predict, prepare, report, search
+from vlp_jax.cli import convert, export, index, migrate, predict, prepare, report, search, serve
 
 _COMMANDS = {
     "prepare": prepare,
@@ -15,6 +15,7 @@ _COMMANDS = {
     "export": export,
     "index": index,
     "search": search,
+    "serve": serve,
     "predict": predict,
     "report": report,
     "migrate": migrate,

@@ -13,10 +13,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [MODEL] SOURCE --out INDEX [options]"
     # A lone argument is the source. With nargs="?", a SOURCE after an option would not be recognised.
     parser.add_argument("first", metavar="MODEL", help=model).required = False
-    source = parser.add_argument("second", metavar="SOURCE", help="a folder of photos or videos, or a data set")
-    source.required = False
+    source = "a folder of photos or videos, Parquet or WebDataset files, a glob of any of those, or a data set"
+    parser.add_argument("others", metavar="SOURCE", nargs="+", default=[], help=source).required = False
     parser.add_argument("--out", metavar="INDEX", type=Path, required=True, help="the index to create or update")
-    parser.add_argument("--split", action="append", default=[], help="only this split of a data set; may be repeated")
+    parser.add_argument("--split", action="append", default=[], help="only this split of the source; may be repeated")
     parser.add_argument("--captions", metavar="FILE", type=Path, help="further sentences: one on each line, or a table")
     graphs = "also keep FAISS graphs (the faiss extra)"
     parser.add_argument("--approximate", action=argparse.BooleanOptionalAction, help=graphs)
@@ -34,8 +34,18 @@ def run(args: argparse.Namespace) -> None:
     from vlp_jax.train.distributed.mesh import tune_process
 
     tune_process()
-    model, source = (None, args.first) if args.second is None else (args.first, args.second)
+    model, source = _model_and_source(args.first, args.others)
     sentences = checked_texts(read_sentences(args.captions)) if args.captions else None
     out = args.out.expanduser()
     update_index(IndexRequest(source, out, args.split, sentences, args.approximate, args.channels, args.prune), model)
     log.info(f'Next: vlp-jax search {shlex.quote(str(args.out))} "a dog in the snow" --html results.html')
+
+
+def _model_and_source(first: str, others: list[str]) -> tuple[str | None, str]:
+    """Tell a model from the first of the files that a shell has made of a glob."""
+    from vlp_jax.data.formats.paths import pattern_of
+
+    is_like_others = all(Path(other).is_file() and Path(other).suffixes == Path(first).suffixes for other in others)
+    if not others or (Path(first).is_file() and is_like_others):
+        return None, pattern_of([first, *others])
+    return first, pattern_of(others)

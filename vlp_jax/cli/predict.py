@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vlp_jax import catalogue
@@ -16,10 +17,12 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the flags of every predictor, grouped by the models that take them. This imports all systems."""
     parser.add_argument("model", metavar="MODEL", help="a hub name, workdir[@best], model folder or PyTorch file")
-    inputs = "a picture, npz file, video, folder, data set, or file of posts or idioms; those may come as --text too"
+    inputs = "a picture, npz file, video, folder, shard, data set, or file of posts or idioms, which may be --text too"
     # With nargs="*", an INPUT after an option would not be recognised.
     parser.add_argument("inputs", metavar="INPUT", nargs="+", default=[], help=inputs).required = False
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    out = "write them to a .csv or .jsonl file; after a kill, the same command goes on"
+    parser.add_argument("--out", metavar="FILE", type=Path, help=out)
     groups = {}
     for flag, helps in _all_flags().items():
         heading = f"with {_any_of(helps)}"
@@ -29,10 +32,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    print_results(lambda: _lines(args))
+    if not args.out:
+        print_results(lambda: _lines(args))
+        return
+    from vlp_jax.inference import results_file
+
+    if args.json:
+        raise UserError("--json prints the results, and --out writes them. Give one: --out FILE.jsonl writes JSON.")
+    out = args.out.expanduser()
+    results_file.require_writable(out)
+    model = _load(args)
+    results_file.write_results(model, _request(args, model), out)
 
 
-def _lines(args: argparse.Namespace) -> Iterator[str]:
+def _load(args: argparse.Namespace) -> "Predictor":
     from vlp_jax import opening
     from vlp_jax.inference.index import Index
     from vlp_jax.train.distributed.mesh import tune_process
@@ -41,6 +54,11 @@ def _lines(args: argparse.Namespace) -> Iterator[str]:
     model = opening.load(args.model)
     if isinstance(model, Index):
         raise UserError(f"{args.model} is an index. Query it with `vlp-jax search`.")
+    return model
+
+
+def _lines(args: argparse.Namespace) -> Iterator[str]:
+    model = _load(args)
     rows = model.predict_rows(_request(args, model))
     if args.json:
         yield json.dumps(list(rows), indent=2)

@@ -20,7 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "annotations",
         metavar="ANNOTATIONS",
+        nargs="+",
         help="a CSV, TSV, Excel, JSON or JSON Lines file, such as Karpathy's, COCO's or VQA's, "
+        "Parquet or WebDataset files by path, folder or glob, img2dataset's output, a Hugging Face image folder, "
         "a TensorFlow Datasets name, a folder with train.json, dev.json and test.json, a WebVTT or SRT file, "
         "a folder of pictures or videos with their texts beside them, or a lexicon of idioms",
     )
@@ -47,12 +49,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from vlp_jax.data.formats.paths import pattern_of
     from vlp_jax.prepare.job import read_job
 
+    annotations = pattern_of(args.annotations)
     options = Options(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Options)})
 
     def preview_lines() -> Iterator[str]:
-        preview = read_job(args.annotations, options, out=None).preview()
+        preview = read_job(annotations, options, out=None).preview()
         if args.json:
             yield json.dumps(preview)
         else:
@@ -66,7 +70,7 @@ def run(args: argparse.Namespace) -> None:
     if not args.out:
         raise UserError("Give the data set's folder with --out, or --dry-run to see what would be read.")
     out = args.out.expanduser()
-    job = read_job(args.annotations, options, out)
+    job = read_job(annotations, options, out)
     if job.plan.runs_network:
         from vlp_jax.train.distributed.mesh import tune_process
 

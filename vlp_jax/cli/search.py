@@ -1,7 +1,6 @@
 """Find an index's images or clips from a sentence or from one like them, or its captions from an image."""
 
 import argparse
-import dataclasses
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -74,16 +73,11 @@ def _search(args: argparse.Namespace) -> "list[Hit]":
 
 
 def _write_page(args: argparse.Namespace, index: "Index", hits: "list[Hit]") -> None:
-    from vlp_jax.data.clips.frames import ClipSpan
     from vlp_jax.inference.page import write_page
 
-    picture = None
-    if image := args.like or args.image:
-        file = Path(ClipSpan.of(image).video).expanduser()
-        picture = file if file.is_file() and file.suffix != ".npz" else index.picture(image)
     page = args.html.expanduser()
     with outputs.writing(page, "search", "--html"):
-        write_page(page, index, args.text or image, picture, hits)
+        write_page(page, index, args.text or args.like or args.image, hits, is_text=args.text is not None)
     log.info(f"Wrote {args.html}")
 
 
@@ -91,8 +85,7 @@ def _lines(args: argparse.Namespace, hits: "list[Hit]") -> Iterator[str]:
     from vlp_jax.data.clips.frames import ClipSpan
 
     if args.json:
-        rows = [{"rank": rank} | dataclasses.asdict(hit) for rank, hit in enumerate(hits, 1)]
-        yield json.dumps(rows, indent=2, default=str)
+        yield json.dumps([hit.as_json(rank) for rank, hit in enumerate(hits, 1)], indent=2)
         return
     for rank, hit in enumerate(hits, 1):
         score = hit.score if hit.rerank_score is None else hit.rerank_score

@@ -52,6 +52,10 @@ class CachedArrays:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_arrays": {}}
 
+    def copy(self) -> dict[str, np.ndarray]:
+        """Return all arrays in memory, so that no file stays mapped."""
+        return {path.stem: np.array(self[path.stem]) for path in self._folder.glob("*.npy")}
+
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self._arrays:
             try:

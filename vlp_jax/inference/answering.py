@@ -10,16 +10,24 @@ import flax.linen as nn
 import jax
 import numpy as np
 
-from vlp_jax.data.captions.pairs import Pairs
 from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.packing import Pack
 from vlp_jax.data.questions.labels import Label
 from vlp_jax.data.regions import Regions
 from vlp_jax.errors import UserError
 from vlp_jax.inference.batching import InMemoryPairs, TaggedRegions, bucketed_shape
-from vlp_jax.inference.predictor import SPLIT, TEXT_FLAGS, Flag, Request, ResultRow, checked_texts
+from vlp_jax.inference.predictor import (
+    SPLIT,
+    TEXT_FLAGS,
+    Flag,
+    Inputs,
+    Progress,
+    Request,
+    ResultRow,
+    checked_texts,
+    numbered_cells,
+)
 from vlp_jax.inference.regions import NamedPicture, Picture, RegionTextPredictor, checked_images, open_input
-from vlp_jax.iterators import batched
 from vlp_jax.nn.answering import AnswerConfig
 from vlp_jax.nn.parameters import Params
 from vlp_jax.nn.replicas import for_all_devices
@@ -31,6 +39,7 @@ from vlp_jax.weights.folder import ModelCard
 _EXAMPLES_AT_ONCE = 256
 _USUAL_TOP = 5
 _TOP = Flag("--top", f"how many of the likeliest answers to print (default: {_USUAL_TOP})", int, "N")
+_Example = tuple[str, list[NamedPicture]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,9 +122,9 @@ class Answerer(RegionTextPredictor):
         sources = [] if texts else [open_input(name) for name in request.inputs]
         corpora = [source for source in sources if isinstance(source, Corpus)]
         if corpora and len(corpora) == len(sources):
-            splits = [self._open_split(data, split) for data in corpora for split in request[SPLIT] or data.splits]
-            for pairs, labels in splits:
-                yield from self._stored_rows(pairs, labels, top)
+            splits = [self._stored_examples(data, name) for data in corpora for name in request[SPLIT] or data.splits]
+            for examples in request.batches(splits, for_all_devices(_EXAMPLES_AT_ONCE)):
+                yield from self._stored_rows(examples, top)
             return
 
         if inputs == "pictures" and texts:
@@ -138,30 +147,41 @@ class Answerer(RegionTextPredictor):
         asked = [*row["images"], *filter(None, [row["text"]])]
         return [[*asked, f"{one['probability']:.3f}", one["answer"]] for one in (row, *row["others"])]
 
+    def table_rows(self, row: ResultRow) -> list[ResultRow]:
+        """Return one line with the likeliest answer, and the next ones in numbered columns."""
+        cells = dict(zip(("image", "second_image"), row["images"], strict=False))
+        cells |= {name: row[name] for name in ("text", "answer", "probability")}
+        return [cells | numbered_cells(row["others"])]
+
     def _question_regions(self, images: Iterable[Picture]) -> Sequence[Regions]:
         return self._fitted_regions(images)
 
-    def _open_split(self, corpus: Corpus, split: str) -> tuple[Pairs, Iterator[Label]]:
-        """Return a data set's texts with their labels, which name any second picture. Refuse what does not suit."""
+    def _stored_examples(self, corpus: Corpus, split: str) -> Inputs[_Example]:
+        """Return a split's own texts, each with its one or two images. Refuse a split that does not suit."""
         self._check_corpus(corpus)
         pairs = corpus.pairs(split, self.tokenizer, self.config.max_regions)
         self._check_split(pairs, f"{split} of {corpus.root}")
-        return pairs, pairs.labels() if corpus.has_labels else itertools.repeat(Label(None))
+        names = pairs.image_names()
 
-    def _stored_rows(self, pairs: Pairs, labels: Iterator[Label], top: int) -> Iterator[ResultRow]:
-        """Yield the answer to each of a split's own texts."""
-        inputs, names = self._answering.inputs, pairs.image_names()
-        examples = zip(pairs.captions(), pairs.caption_images.tolist(), labels, strict=False)
-        for batch in batched(examples, for_all_devices(_EXAMPLES_AT_ONCE)):
-            texts = [text for (_, text), _, _ in batch]
-            groups = [[n for n in (image, label.second_image) if n is not None] for _, image, label in batch]
-            sides = [
-                [TaggedRegions.of(pairs.regions(image, class_probs=False), pairs.tags(image)) for image in side]
-                for side in zip(*groups, strict=True)
-            ]
+        def named(image: int) -> NamedPicture:
+            return names[image], TaggedRegions.of(pairs.regions(image, class_probs=False), pairs.tags(image))
+
+        def read_from(first: int) -> Iterator[_Example]:
+            labels = pairs.labels() if corpus.has_labels else itertools.repeat(Label(None))
+            examples = zip(pairs.captions(), pairs.caption_images.tolist(), labels, strict=False)
+            for (_, text), image, label in itertools.islice(examples, first, None):
+                yield text, [named(number) for number in (image, label.second_image) if number is not None]
+
+        return Inputs([pairs.fingerprint] * len(pairs.caption_images), read_from)
+
+    def _stored_rows(self, examples: Sequence[_Example], top: int) -> Iterator[ResultRow]:
+        inputs = self._answering.inputs
+        for _, members in itertools.groupby(examples, lambda example: len(example[1])):
+            texts, groups = zip(*members, strict=True)
+            sides = [[image for _, image in side] for side in zip(*groups, strict=True)]
             answers = self.answer([] if inputs == "pictures" else texts, *([] if inputs == "text" else sides), top=top)
             for text, group, answer in zip(texts, groups, answers, strict=True):
-                yield _row([names[image] for image in group], text, answer)
+                yield _row([name for name, _ in group], text, answer)
 
     def _example_batches(self, request: Request) -> Iterable[list[list[NamedPicture]]]:
         """Return the command's examples, a few at a time. Each is a list of no, one or two images."""
@@ -169,7 +189,8 @@ class Answerer(RegionTextPredictor):
             return [[[]]]
         if self._reading.pictures == "one":
             return ([[image] for image in batch] for batch in self._image_batches(request))
-        images = [image for batch in self._image_batches(request) for image in batch] if request.inputs else []
+        whole = dataclasses.replace(request, progress=Progress())  # No batch is done until all are answered.
+        images = [image for batch in self._image_batches(whole) for image in batch] if request.inputs else []
         if not images or len(images) % 2 or len(images) != len(request.inputs):
             raise UserError(f"{self.name} reads two pictures at a time. Name their files, as in left.jpg right.jpg.")
         return [[images[first : first + 2] for first in range(0, len(images), 2)]]

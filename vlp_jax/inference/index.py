@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from PIL import Image
 
 import vlp_jax  # Models open through `vlp_jax.opening`, which knows the systems, and is imported on first use.
 from vlp_jax.console import log
@@ -15,6 +16,7 @@ from vlp_jax.data.captions.pairs import Pairs
 from vlp_jax.data.clips import frames
 from vlp_jax.data.corpus import open_corpus
 from vlp_jax.data.formats.paths import IMAGE_FILE, VIDEO_FILE, MediaFolder
+from vlp_jax.data.formats.shards import embedded_picture
 from vlp_jax.data.regions import Regions
 from vlp_jax.errors import UserError
 from vlp_jax.gpus import require_given_gpus
@@ -23,6 +25,8 @@ from vlp_jax.inference.regions import RegionTextPredictor, Reranker
 from vlp_jax.inference.reranking import mixing_weight
 from vlp_jax.inference.sources import is_video_name
 from vlp_jax.metrics.reranking import mix
+from vlp_jax.prepare.images import UnreadableImageError
+from vlp_jax.report.pictures import Album, albums_of, file_still
 
 if TYPE_CHECKING:
     from vlp_jax.inference.indexing import DualEncoder
@@ -44,6 +48,10 @@ class Hit:
     start: float | None = None  # in seconds, of a clip that is a part of its video
     end: float | None = None
 
+    def as_json(self, rank: int) -> dict[str, Any]:
+        """Return the object that `search --json` prints."""
+        return {"rank": rank} | vars(self) | {"path": self.path and str(self.path)}
+
 
 class Index:
     """The vectors of a collection, with the dual encoder that made them.
@@ -63,6 +71,7 @@ class Index:
         self._rerankers: dict[str, Reranker] = {}
         self._weights: dict[tuple[str, int], float] = {}  # by re-ranker and depth
         self._pictures = self._open_pictures(images)
+        self._reopen = functools.partial(Index, path, data=data, images=images)
 
     def __len__(self) -> int:
         return self._images.count
@@ -88,7 +97,7 @@ class Index:
             raise UserError("The query is empty. Describe the picture that you are looking for.")
         count = _candidate_count(top, depth, rerank)
         reranker = self._reranker(rerank, rerank_weight)
-        query_D = self._checked_vector(self._encoder.embed_texts([text]))
+        query_D = self._checked_vector(self.model.embed_texts([text]))
         numbers, hits = self._nearest_images(query_D, count, approximate)
         if reranker:
             logits = reranker.logits([text], [self._regions(number) for number in numbers])
@@ -101,8 +110,13 @@ class Index:
         if self._is_name(image):
             query_D = self._mean_vector(self._numbers_of(os.fspath(image)))
         else:
-            query_D = self._checked_vector(self._encoder.embed_media([image]))
+            query_D = self._checked_vector(self.model.embed_media([image]))
         return self._nearest_images(query_D, count, approximate)[1]
+
+    def search_vector(self, query_D: np.ndarray, top: int = 10) -> list[Hit]:
+        """Return the images whose vectors have the largest inner products with one of the same model."""
+        count = _candidate_count(top, _USUAL_DEPTH, None)
+        return self._nearest_images(self._checked_vector(query_D[None]), count, approximate=False)[1]
 
     def search_captions(
         self,
@@ -127,7 +141,7 @@ class Index:
         else:
             if reranker:  # The detector runs once for both models.
                 image = self._region_encoder().regions_of([image])[0]
-            query_D = self._checked_vector(self._encoder.embed_media([image]))
+            query_D = self._checked_vector(self.model.embed_media([image]))
         numbers, scores = self._captions.nearest(query_D, count, approximate=approximate)
         records = self._captions.records(numbers)
         hits = [self._hit(score, name, text) for score, (text, name) in zip(scores, records, strict=True)]
@@ -150,7 +164,7 @@ class Index:
         """
         count = min(_candidate_count(1, depth, rerank), len(self))
         reranker = self._reranker(rerank, rerank_weight)
-        self._encoder.warm_up(images=images)
+        self.model.warm_up(images=images)
         if reranker:
             reranker.warm_up(images=False)  # The index's own model makes the regions of a photo.
             if rerank_weight is None:
@@ -162,6 +176,38 @@ class Index:
             return None
         file_name = self._span(name).video
         return self._pictures.file(file_name) if self._pictures.has(file_name) else None
+
+    def still(self, name: str, size: int) -> Image.Image:
+        """Return an indexed photo at `size` pixels, or four frames of a clip: from its file, shard or data set."""
+        if file := self.picture(name) or (self._pictures and embedded_picture(self._pictures.root, name)):
+            return file_still(file, name, self.is_clip(name), size)
+        for album in self._albums:
+            if album.holds(name):
+                return album.stored_still(name, size)
+        raise UnreadableImageError("no picture file")
+
+    def names(self) -> Iterator[str]:
+        """Yield the images' names, in the order of their rows."""
+        return self._images.all_records()
+
+    def rows(self, numbers: Sequence[int]) -> list[Hit]:
+        """Return the images in some rows, with a score of 0."""
+        return [self._hit(0.0, name) for name in self._images.records(numbers)]
+
+    def vector(self, number: int) -> np.ndarray:
+        """Return the vector in one row."""
+        return self._images.vectors[number]
+
+    def reopened(self) -> "Index":
+        """Return the index as it is on the disk now. It shares this one's model, if it was made with the same."""
+        index = self._reopen()
+        if self._manifest.model_id and index._manifest.model_id == self._manifest.model_id:
+            index.model = self.model
+        return index
+
+    @functools.cached_property
+    def _albums(self) -> list[Album]:
+        return albums_of(self.data_set) if self.data_set else []
 
     @property
     def data_set(self) -> str | None:
@@ -182,7 +228,7 @@ class Index:
         return MediaFolder(Path(folder).expanduser(), IMAGE_FILE if "pictures" in self._source.media else VIDEO_FILE)
 
     @functools.cached_property
-    def _encoder(self) -> "DualEncoder":
+    def model(self) -> "DualEncoder":
         """The index's model, which was checked when it made the index. A query reads only the weights that it uses."""
         name = self._manifest.model_name(self._folder)
         return vlp_jax.opening.load_dual_encoder(name, lazy=True, kind=self._manifest.model_kind)
@@ -191,7 +237,7 @@ class Index:
         """Return the vector that the model gave for a query, and refuse one that no score could be made from."""
         if not np.isfinite(vectors_1D).all():
             raise UserError(
-                f"{self._encoder.name} gives NaN or infinity for this query. "
+                f"{self.model.name} gives NaN or infinity for this query. "
                 "Check the query, and copy or download the model again."
             )
         return vectors_1D[0]
@@ -264,20 +310,20 @@ class Index:
         """Return the hits in the order of their own logits mixed with the re-ranker's."""
         if weight is None:
             weight = self._fitted_weight(reranker, len(hits))
-        scores = mix(self._encoder.scale * np.array([hit.score for hit in hits]), logits, weight)
+        scores = mix(self.model.scale * np.array([hit.score for hit in hits]), logits, weight)
         return [dataclasses.replace(hits[i], rerank_score=float(scores[i])) for i in np.argsort(-scores, kind="stable")]
 
     def _fitted_weight(self, reranker: Reranker, depth: int) -> float:
         key = reranker.checksum, depth
         if key not in self._weights:
-            self._weights[key] = mixing_weight(self._encoder, reranker, depth, self.data_set)
+            self._weights[key] = mixing_weight(self.model, reranker, depth, self.data_set)
         return self._weights[key]
 
     def _region_encoder(self) -> RegionTextPredictor:
         """Return the index's model as a reader of regions, which re-ranking needs it to be."""
-        if not isinstance(self._encoder, RegionTextPredictor):
+        if not isinstance(self.model, RegionTextPredictor):
             raise UserError(f"Re-ranking reads regions, and {self._folder} was made without any. Leave out --rerank.")
-        return self._encoder
+        return self.model
 
     def _regions(self, number: int) -> Regions:
         """Read an indexed image's regions from the index, or else from its data set."""

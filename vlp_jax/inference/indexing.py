@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tokenizers
 
 from vlp_jax.data.clips.original import Channels
 from vlp_jax.data.formats.reading import read_sentences
 from vlp_jax.errors import UserError
+from vlp_jax.export.portable import SentenceModule, Towers
 from vlp_jax.inference.index import Index
+from vlp_jax.inference.photos import Photo
 from vlp_jax.inference.predictor import WarmablePredictor, checked_texts
 from vlp_jax.inference.sources import Encoded, FolderSource, IndexRequest, Part, Source
 from vlp_jax.inference.updating import update_index
@@ -26,12 +29,17 @@ class DualEncoder(WarmablePredictor):
     """A model that gives vectors for texts, and for pictures or clips. Their inner product is their score."""
 
     width: int  # of a vector
-    scale: float  # It turns a score into a logit.
+    scale: float  # It turns a score into a logit,
+    bias = 0.0  # with this added.
     hub_model: str | None = None  # NAME@COMMIT, if it was loaded from the hub
 
     @abc.abstractmethod
     def embed_texts(self, texts: Iterable[str]) -> np.ndarray:
         """Return a float32 vector for each text."""
+
+    @abc.abstractmethod
+    def embed_images(self, images: Iterable[Photo]) -> np.ndarray:
+        """Return a float32 vector for each picture."""
 
     @abc.abstractmethod
     def embed_media(self, media: Iterable[Any], /) -> np.ndarray:
@@ -44,6 +52,18 @@ class DualEncoder(WarmablePredictor):
     @abc.abstractmethod
     def encode_files(self, folder: FolderSource, parts: Sequence[Part]) -> Iterator[Encoded]:
         """Yield parts of a folder's files with their encodings, in any order, each as soon as it is done."""
+
+    @abc.abstractmethod
+    def towers(self) -> Towers:
+        """Return both towers as functions of one example, for an export to ONNX."""
+
+    @abc.abstractmethod
+    def sentence_modules(self) -> list[SentenceModule]:
+        """Return the text tower as modules of sentence-transformers."""
+
+    @abc.abstractmethod
+    def standalone_tokenizer(self) -> tokenizers.Tokenizer:
+        """Return a tokeniser that gives the whole input of either of those."""
 
     def stream_texts(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
         """Yield the vector of each text, in memory that does not grow with their number."""

@@ -3,31 +3,35 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from vlp_jax.data.clips.frames import ClipSpan
 from vlp_jax.inference.index import Hit, Index
 from vlp_jax.report.markup import Html, tag, write_document
-from vlp_jax.report.pictures import file_thumbnail, stored_thumbnails
+from vlp_jax.report.pictures import file_still, thumbnail_tag
 
 _THUMBNAIL = 400  # pixels on the longer side
 
 
-def write_page(path: Path, index: Index, query: str, picture: Path | None, hits: Sequence[Hit]) -> None:
-    """Write a page of thumbnails. `picture` is the query's file, if the query is an image or a clip."""
+def write_page(path: Path, index: Index, query: str, hits: Sequence[Hit], *, is_text: bool) -> None:
+    """Write a page of thumbnails. A query that is not a text names a file, or an image of the index."""
+
+    def thumbnail(name: str | None) -> Html | None:
+        return thumbnail_tag(name, lambda: index.still(name, _THUMBNAIL)) if name else None
+
+    file = Path(ClipSpan.of(query).video).expanduser()
+    if is_text or file.suffix == ".npz":
+        shown_query = None
+    elif file.is_file():
+        shown_query = thumbnail_tag(query, lambda: file_still(file, query, index.is_clip(query), _THUMBNAIL))
+    else:
+        shown_query = thumbnail(query)
     order = "the re-ranking score" if hits and hits[0].rerank_score is not None else "score"
     header = tag(
         "header.query",
         tag("h1", query, dir="auto"),
         tag("p.note", f"The best {len(hits)}, by {order}"),
-        file_thumbnail(picture, query, index.is_clip(query), _THUMBNAIL) if picture else None,
+        shown_query,
     )
-    without_file = {hit.image for hit in hits if hit.image and not hit.path}
-    stored = stored_thumbnails(index.data_set, without_file, _THUMBNAIL) if index.data_set else {}
-
-    def thumbnail(hit: Hit) -> Html | None:
-        if not hit.image:
-            return None
-        return stored.get(hit.image) or file_thumbnail(hit.path, hit.image, index.is_clip(hit.image), _THUMBNAIL)
-
-    entries = (_entry(rank, hit, thumbnail(hit)) for rank, hit in enumerate(hits, 1))
+    entries = (_entry(rank, hit, thumbnail(hit.image)) for rank, hit in enumerate(hits, 1))
     write_document(path, query, header, tag("ol.hits", entries))
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from vlp_jax.data.captions.pictures import open_pictures
 from vlp_jax.data.clips.kind import KIND as CLIPS
 from vlp_jax.data.clips.opening import names_clip_set
+from vlp_jax.data.formats.embedded import File
 from vlp_jax.data.store import Dataset, is_prepared
 from vlp_jax.inference.indexing import DualEncoder
 from vlp_jax.inference.sources import (
@@ -18,7 +19,6 @@ from vlp_jax.inference.sources import (
     location_of,
 )
 from vlp_jax.inference.storage import SourceInfo
-from vlp_jax.prepare.input_files import File
 
 EncodePictures = Callable[[Sequence[Part], Callable[[int], File]], Iterator[Encoded]]  # given each item's file
 

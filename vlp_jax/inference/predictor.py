@@ -18,9 +18,10 @@ import abc
 import dataclasses
 import functools
 import hashlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -29,6 +30,7 @@ import pydantic
 from vlp_jax.data.formats.entries import MAX_CAPTION_CHARACTERS
 from vlp_jax.data.formats.reading import read_sentences
 from vlp_jax.errors import UserError, closest
+from vlp_jax.iterators import batched
 from vlp_jax.train.distributed.mesh import cache_compilations
 from vlp_jax.train.pack_runner import PackRunner
 from vlp_jax.weights.family import ModelFamily, family_named
@@ -36,6 +38,7 @@ from vlp_jax.weights.folder import Model, ModelCard
 from vlp_jax.weights.sizes import warn_of_assumed_heads
 
 ResultRow = dict[str, Any]  # One object of `predict --json`.
+_Input = TypeVar("_Input")
 _Options = TypeVar("_Options", bound=pydantic.BaseModel)
 
 
@@ -63,12 +66,39 @@ ENCODING = Flag("--encoding", "of a file of those, such as gbk, if it is not Uni
 TEXT_FLAGS = (TEXT, TEXT_FILE, ENCODING)
 
 
+class Progress:
+    """How far a command has come through its inputs. This one keeps nothing, as for results that are printed.
+
+    A predictor that reports its progress lets `--out` show a bar, and go on after a kill.
+    """
+
+    def begin(self, keys: Sequence[str]) -> int:
+        """Take a key for each input, which changes when the input does, and return how many are done already."""
+        return 0
+
+    def reach(self, done: int) -> None:
+        """Note that all rows of the first `done` inputs have been yielded, and none of a later one."""
+
+
+class Inputs(NamedTuple, Generic[_Input]):
+    """Some inputs of a command, which are read only as they are needed."""
+
+    keys: Sequence[str]  # as `Progress.begin` takes them
+    read_from: Callable[[int], Iterable[_Input]]  # It yields one item for each key, from the given one on.
+
+    @classmethod
+    def of(cls, items: Sequence[_Input]) -> "Inputs[_Input]":
+        """Return inputs that are in memory, and that their `repr` describes."""
+        return cls(list(map(repr, items)), lambda first: items[first:])
+
+
 @dataclasses.dataclass(frozen=True)
 class Request:
     """What a `vlp-jax predict` command asks of its model."""
 
     inputs: Sequence[str]  # the INPUT arguments
     values: Mapping[Flag, Any]  # of the flags that the command has
+    progress: Progress = dataclasses.field(default_factory=Progress)
 
     def __getitem__(self, flag: Flag) -> Any:
         """Return a flag's value. An absent flag gives None, or an empty list if it may be repeated."""
@@ -82,6 +112,20 @@ class Request:
         """Return each --text, and then the sentences in the file of --texts."""
         from_file = read_sentences(self[TEXT_FILE], self[ENCODING]) if self[TEXT_FILE] else []
         return self[TEXT] + from_file
+
+    def batches(self, sources: Sequence[Inputs[_Input]], size: int) -> Iterator[list[_Input]]:
+        """Yield the inputs that are not done yet. A batch counts as done once the next one is asked for."""
+        done = self.progress.begin([key for source in sources for key in source.keys])
+        remaining = []
+        to_skip = done
+        for source in sources:
+            if to_skip < len(source.keys):
+                remaining.append(source.read_from(to_skip))
+            to_skip = max(0, to_skip - len(source.keys))
+        for batch in batched(itertools.chain(*remaining), size):
+            yield batch
+            done += len(batch)
+            self.progress.reach(done)
 
 
 class Predictor(abc.ABC):
@@ -108,6 +152,10 @@ class Predictor(abc.ABC):
     def format_row(self, row: ResultRow) -> Iterable[Sequence[str]]:
         """Return the lines that show a result without --json, each as its cells. By default, one line of its values."""
         return [[str(value) for value in row.values()]]
+
+    def table_rows(self, row: ResultRow) -> Iterable[ResultRow]:
+        """Return a result's lines in a CSV file, each as its cells by column. By default, one line of its values."""
+        return [row]
 
     @functools.cached_property
     def config(self) -> Any:
@@ -154,6 +202,11 @@ class WarmablePredictor(Predictor):
 
     def _warm_up_images(self) -> None:
         """Run each of the other programs likewise."""
+
+
+def numbered_cells(others: Iterable[ResultRow]) -> ResultRow:
+    """Return the cells of the results that follow the best one, in columns such as caption_2 and caption_3."""
+    return {f"{name}_{rank}": value for rank, other in enumerate(others, 2) for name, value in other.items()}
 
 
 def require_tokenizer(name: str, card: ModelCard) -> None:

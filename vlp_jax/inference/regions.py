@@ -7,7 +7,6 @@ pieces, `RetrievalPredictor` scores the two against each other, and `Reranker` d
 import abc
 import dataclasses
 import functools
-import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -20,7 +19,8 @@ from vlp_jax.console import log
 from vlp_jax.data.captions.pairs import Pairs, PairsPart
 from vlp_jax.data.corpus import Corpus, names_original_data, open_corpus
 from vlp_jax.data.coverage import TextPurpose, require_coverage, require_readable, sampled_texts
-from vlp_jax.data.formats.paths import IMAGE_FILE, files_below
+from vlp_jax.data.formats.embedded import File
+from vlp_jax.data.formats.paths import IMAGE_FILE, SHARD_FILE, list_files
 from vlp_jax.data.kinds import locate
 from vlp_jax.data.oscar_files.layouts import find_oscar_files
 from vlp_jax.data.packing import PackShape
@@ -29,23 +29,25 @@ from vlp_jax.data.store import MANIFEST, is_prepared
 from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.inference.batching import InMemoryPairs, TaggedRegions, bucketed_shape, bucketed_shapes
+from vlp_jax.inference.photos import Photo, checked_photos, file_of, unreadable
 from vlp_jax.inference.predictor import (
     SPLIT,
     TEXT_FLAGS,
+    Inputs,
     Predictor,
     Request,
     ResultRow,
     WarmablePredictor,
-    checked_list,
     checked_texts,
     require_tokenizer,
 )
-from vlp_jax.iterators import batched, load_ahead
+from vlp_jax.inference.sources import MediaFiles, find_media, names_files
+from vlp_jax.iterators import load_ahead
 from vlp_jax.nn.replicas import for_all_devices, warm_up_counts
 from vlp_jax.prepare.detector import Detector
 from vlp_jax.prepare.extractor import FeatureExtractor, extractor_for
 from vlp_jax.prepare.feature_files import read_features
-from vlp_jax.prepare.input_files import FEATURE_FILE, pick_files
+from vlp_jax.prepare.input_files import FEATURE_FILE, file_stamp, pick_files
 from vlp_jax.prepare.options import RegionSettings
 from vlp_jax.regiontext.evaluation import PAIRS_PER_PACK, PairScorer
 from vlp_jax.regiontext.packs import Selection, View
@@ -53,7 +55,7 @@ from vlp_jax.regiontext.tasks import PairTask
 from vlp_jax.train.pack_runner import PackRunner, PerExample, collect
 from vlp_jax.weights.folder import Model
 
-Picture = str | os.PathLike | Image.Image | Regions  # A path names a photo or an npz file of features.
+Picture = Photo | Regions  # A path names a photo or an npz file of features.
 NamedPicture = tuple[str, Picture]
 
 _IMAGES_AT_ONCE = 64
@@ -86,21 +88,21 @@ class RegionPredictor(Predictor):
             regions |= extractor.stream(zip(photos, decoded, strict=True))
         return [regions[number] for number in numbered]
 
-    def read_photos(self, paths: Sequence[Path]) -> Iterator[Image.Image | str]:
+    def read_photos(self, files: Sequence[File]) -> Iterator[Image.Image | str]:
         """Yield each photo as `read_photo` decodes it, or the reason why it cannot be read.
 
         Threads decode a command's next batch of photos while the devices work on this one.
         """
-        if paths:
-            yield from load_ahead(self._extractor.read, paths, for_all_devices(_IMAGES_AT_ONCE))
+        if files:
+            yield from load_ahead(self._extractor.read, files, for_all_devices(_IMAGES_AT_ONCE))
 
     def read_photo(self, image: Any) -> Image.Image:
-        """Decode the photo at a path for the model's detector. A Pillow image is returned as it is."""
+        """Decode a photo for the model's detector. A Pillow image is returned as it is."""
         if isinstance(image, Image.Image):
             return image
-        photo = self._extractor.read(Path(image).expanduser())
+        photo = self._extractor.read(file_of(image))
         if isinstance(photo, str):
-            raise UserError(f"{image} cannot be read: {photo}. Give a picture such as a JPEG or PNG.")
+            raise unreadable(image, photo)
         return photo
 
     def check_features(self, features: FeatureInfo, data: object = "the data") -> None:
@@ -148,19 +150,6 @@ class RegionTextPredictor(RegionPredictor):
         self.tokenizer = model.card.word_pieces
         self._encode = self.tokenizer.encoder()
 
-    def stored_images(self, corpus: Corpus, splits: Sequence[str]) -> Iterator[tuple[str, Regions]]:
-        """Check a data set's splits at once, and return the names and regions of their images, read as needed."""
-        self._check_corpus(corpus)
-        parts = [corpus.pairs(split, self.tokenizer, self.config.max_regions) for split in splits]
-        for split, pairs in zip(splits, parts, strict=True):
-            self._check_split(pairs, f"{split} of {corpus.root}")
-
-        def read(place: tuple[Pairs, int, str]) -> tuple[str, Regions]:
-            pairs, image, name = place
-            return name, TaggedRegions.of(pairs.regions(image, class_probs=False), pairs.tags(image))
-
-        return load_ahead(read, ((pairs, *named) for pairs in parts for named in enumerate(pairs.image_names())))
-
     def _check_corpus(self, corpus: Corpus) -> None:
         corpus.require_width(self.config.feature_width, self.name)
         self.check_features(corpus.features, corpus.root)
@@ -169,41 +158,57 @@ class RegionTextPredictor(RegionPredictor):
         """Refuse a split whose images lack something that the model was trained with."""
 
     def _image_batches(self, request: Request) -> Iterator[list[NamedPicture]]:
-        """Open every input of a command, and return their images, a few at a time."""
+        """Open every input of a command, and return the images that are not done yet, a few at a time."""
         if not request.inputs:
             raise UserError(f"No image is given. Name a picture, a folder or a data set after {self.name}.")
         sources = [open_input(name) for name in request.inputs]
         if request[SPLIT] and not any(isinstance(source, Corpus) for source in sources):
             raise UserError("Only a data set has splits, and none is given. Leave out --split.")
-        images = [self._images_in(source, request[SPLIT]) for source in sources]
-        return batched(itertools.chain(*images), for_all_devices(_IMAGES_AT_ONCE))
+        inputs = [part for source in sources for part in self._images_in(source, request[SPLIT])]
+        batches = request.batches(inputs, for_all_devices(_IMAGES_AT_ONCE))
+        return filter(None, ([image for image in batch if image] for batch in batches))
 
-    def _images_in(self, source: Corpus | Path, splits: Sequence[str]) -> Iterable[NamedPicture]:
+    def _images_in(self, source: Corpus | Path, splits: Sequence[str]) -> list[Inputs[Any]]:
+        """Return the named pictures of one input. One that cannot be read is None."""
         if isinstance(source, Corpus):
-            return self.stored_images(source, splits or source.splits)
-        if source.is_file():
-            return [(str(source), source)]
-        names = sorted(files_below(source))
+            return [self.stored_images(source, split) for split in splits or source.splits]
+        root, names = list_files(source)
+        if source.is_file() and not names_files(str(source)):
+            return [_named_files([source])]
         reads_photos = self._features.from_photos and any(map(IMAGE_FILE.search, names))
-        if not reads_photos and (npz_files := pick_files(source, names, FEATURE_FILE, "npz files")):
-            return ((str(source / name), source / name) for name in npz_files)
-        photos = pick_files(source, names, IMAGE_FILE, "pictures")
-        if not photos:
+        if not reads_photos and (npz_files := pick_files(root, names, FEATURE_FILE, "npz files")):
+            return [_named_files([root / name for name in npz_files])]
+        if not any(IMAGE_FILE.search(name) or SHARD_FILE.search(name) for name in names):
             raise UserError(f"{source} holds no pictures, npz files or data set. Give a folder that does.")
         self._require_detector()
-        return self._readable_photos([source / name for name in photos])
+        photos = find_media(str(source), ["pictures"])
+        return [Inputs(photos.keys(), functools.partial(self._readable_photos, photos))]
 
-    def _readable_photos(self, paths: Sequence[Path]) -> Iterator[NamedPicture]:
+    def stored_images(self, corpus: Corpus, split: str) -> Inputs[NamedPicture]:
+        """Check a data set's split at once, and return the names and regions of its images."""
+        self._check_corpus(corpus)
+        pairs = corpus.pairs(split, self.tokenizer, self.config.max_regions)
+        self._check_split(pairs, f"{split} of {corpus.root}")
+        names = pairs.image_names()
+
+        def read(image: int) -> NamedPicture:
+            return names[image], TaggedRegions.of(pairs.regions(image, class_probs=False), pairs.tags(image))
+
+        return Inputs([pairs.fingerprint] * len(names), lambda first: load_ahead(read, range(first, len(names))))
+
+    def _readable_photos(self, photos: MediaFiles, first: int) -> Iterator[NamedPicture | None]:
         """Yield a folder's photos. One bad file does not stop the others."""
-        read = 0
-        for path, photo in zip(paths, self.read_photos(paths), strict=True):
+        names = photos.names[first:]
+        has_read = first > 0
+        for name, photo in zip(names, self.read_photos(list(map(photos.file, names))), strict=True):
             if isinstance(photo, str):
-                log.warning(f"{path} is left out: {photo}.")
+                log.warning(f"{photos.root / name} is left out: {photo}.")
+                yield None
             else:
-                yield str(path), photo
-                read += 1
-        if not read:
-            raise UserError(f"None of the {len(paths)} pictures can be read. Give JPEG or PNG files.")
+                yield str(photos.root / name), photo
+                has_read = True
+        if not has_read:
+            raise UserError(f"None of the {len(names)} pictures can be read. Give JPEG or PNG files.")
 
     def _word_pieces(self, texts: Iterable[str]) -> list[list[int]]:
         """Tokenise a caller's texts, and refuse those that the vocabulary cannot read."""
@@ -345,7 +350,12 @@ def _reranker_remedy(encoder: str) -> str:
 
 
 def checked_images(images: Iterable[Picture]) -> list[Picture]:
-    return checked_list(images, Picture, "image", "a path or a Pillow image")
+    return checked_photos(images, Picture)
+
+
+def _named_files(paths: Sequence[Path]) -> Inputs[NamedPicture]:
+    keys = [f"{path} {file_stamp(path)}" for path in paths]
+    return Inputs(keys, lambda first: [(str(path), path) for path in paths[first:]])
 
 
 def is_feature_file(image: Picture) -> bool:
@@ -355,6 +365,8 @@ def is_feature_file(image: Picture) -> bool:
 def open_data_set(name: str) -> Corpus | None:
     """Open the data set that `name` stands for, or return None if it is a plain folder, as of photos."""
     path = Path(name).expanduser()
+    if names_files(name):
+        return None
     if path.is_dir():
         is_data_set = is_prepared(path) or (not (path / MANIFEST).is_file() and names_original_data(name))
         return open_corpus(name) if is_data_set else None

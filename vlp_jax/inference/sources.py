@@ -17,13 +17,18 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from vlp_jax import extras, files
 from vlp_jax.data.clips.original import Channels
-from vlp_jax.data.formats.paths import IMAGE_FILE, VIDEO_FILE, files_below
+from vlp_jax.data.formats.embedded import EmbeddedFile, File
+from vlp_jax.data.formats.entries import split_name
+from vlp_jax.data.formats.paths import IMAGE_FILE, SHARD_FILE, VIDEO_FILE, FileList, is_pattern, list_files
+from vlp_jax.data.formats.shards import ShardSet, find_shards, splits_in_names
 from vlp_jax.data.regions import FeatureInfo
+from vlp_jax.data.store import require_known_split
 from vlp_jax.errors import UserError
 from vlp_jax.inference.clips import cut_video
 from vlp_jax.inference.storage import Medium, SourceInfo
-from vlp_jax.prepare.input_files import FEATURE_FILE, File, file_stamp, pick_files, storable
+from vlp_jax.prepare.input_files import FEATURE_FILE, file_stamp, pick_files, storable
 from vlp_jax.prepare.videos import UnreadableVideoError
 
 if TYPE_CHECKING:
@@ -38,9 +43,9 @@ _EXAMPLES: dict[Medium, str] = {"pictures": "JPEGs", "videos": "MP4s", "npz file
 class IndexRequest:
     """What a caller wants indexed. An option that is empty or None stays as an existing index has it."""
 
-    source: str  # a folder, a video or a data set
+    source: str  # a folder, a glob, a shard, a video or a data set
     out: Path
-    splits: Sequence[str] = ()  # of a data set
+    splits: Sequence[str] = ()
     sentences: Sequence[str] | None = None  # further captions, which belong to no image
     approximate: bool | None = None
     channels: Channels | None = None  # the colour order of pickled clips
@@ -110,7 +115,7 @@ class Source(abc.ABC):
 
 
 class FolderSource(Source):
-    """The files below a folder that are of the `media` which a model reads, or one such file.
+    """The files of a folder, a glob or some shards that are of the `media` which a model reads, or one such file.
 
     A model on regions says which `features` it makes, and a model of videos how long its clips are.
     """
@@ -124,26 +129,32 @@ class FolderSource(Source):
         clip_seconds: float | None = None,
     ) -> None:
         super().__init__(encoder)
-        root, names = find_media(request.source, media, apart_from=request.out)
-        self._root = root.resolve()
-        self.names, self.unnamable = storable(names)
+        found = find_media(request.source, media, apart_from=request.out)
+        self._root = found.root.resolve()
+        self._files = found._replace(root=self._root)
+        self.names, self.unnamable = storable(_in_splits(found, request))
         pictures = None if "npz files" in media else str(self._root)
-        self.info = SourceInfo(location_of(request.source), False, list(media), pictures, features, clip_seconds)
+        location, splits = location_of(request.source), list(request.splits)
+        self.info = SourceInfo(location, False, list(media), pictures, features, clip_seconds, chosen_splits=splits)
         self.keeps_regions = features is not None
         self._is_unlistable = functools.cache(_is_unlistable)
 
-    def file(self, number: int) -> Path:
+    def file(self, number: int) -> File:
+        return self._files.file(self.names[number])
+
+    def video(self, number: int) -> Path:
+        """Return the file of an item that is a video. Those never lie in shards."""
         return self._root / self.names[number]
 
     def is_video(self, number: int) -> bool:
-        return is_video_name(self.names[number], self.info.media)
+        return not self._files.shards and is_video_name(self.names[number], self.info.media)
 
     def stamp(self, number: int) -> str:
         return str(file_stamp(self.file(number)))
 
     def digest(self, number: int) -> str:
         if self.is_video(number) and not has_video_extra():  # A folder's photos do not wait for it.
-            raise UnavailableError("reading videos needs the video extra; run pip install '.[video]'")
+            raise UnavailableError(f"reading videos needs the video extra; run {extras.install_command('video')}")
         return digest_of(self.file(number))
 
     def fragments(self, number: int) -> Sequence[str] | str:
@@ -151,7 +162,7 @@ class FolderSource(Source):
             return WHOLE
         assert self.info.clip_seconds is not None
         try:
-            return cut_video(self.file(number), self.info.clip_seconds)
+            return cut_video(self.video(number), self.info.clip_seconds)
         except UnreadableVideoError as error:
             return str(error)
 
@@ -162,29 +173,65 @@ class FolderSource(Source):
         return any(self._is_unlistable(self._root / folder) for folder in Path(name).parents)
 
 
-def find_media(source: str, media: Sequence[Medium], apart_from: Path | None = None) -> tuple[Path, list[str]]:
-    """Return a folder, and the names in it of the file `source`, or of all `media` below the folder `source`.
+class MediaFiles(NamedTuple):
+    """The pictures, videos or npz files that a user has named."""
+
+    root: Path
+    names: list[str]  # from `root`
+    shards: ShardSet | None = None  # if they lie in those
+
+    def file(self, name: str) -> File:
+        return self.shards.file(name) if self.shards else self.root / name
+
+    def keys(self) -> list[str]:
+        """Return something for each file that differs once it has been touched."""
+        return [f"{name} {file_stamp(self.file(name))}" for name in self.names]
+
+
+def find_media(source: str, media: Sequence[Medium], apart_from: Path | None = None) -> MediaFiles:
+    """Return the file `source`, or all `media` that the folder, glob or shard `source` holds.
 
     `apart_from` is an index, whose own files are passed over if it lies in that folder.
     """
     path = Path(source).expanduser()
     nouns = " or ".join(media)
-    if not path.exists():
+    if not path.exists() and not is_pattern(path):
         raise UserError(f"{source} does not exist. Give a folder of {nouns}, or a data set.")
-    if not path.is_dir():
-        return path.parent, [path.name]
-    names = files_below(path)
-    if apart_from and apart_from.resolve().is_relative_to(path.resolve()):
-        own = apart_from.resolve().relative_to(path.resolve()).as_posix()
+    root, names = list_files(path)
+    if not names_files(source) and not path.is_dir():
+        return MediaFiles(root, names)
+    if apart_from and apart_from.resolve().is_relative_to(root.resolve()):
+        own = apart_from.resolve().relative_to(root.resolve()).as_posix()
         names = [name for name in names if not name.startswith((f"{own}/", f"{own}.journal/"))]
+    if "pictures" in media and (shards := find_shards(FileList(root, names))):
+        return MediaFiles(root, shards.names(), shards)
     suffixes = re.compile("|".join(_SUFFIXES[medium].pattern for medium in media), re.IGNORECASE)
-    names = pick_files(path, names, suffixes, nouns)
+    names = pick_files(root, names, suffixes, nouns)
     if not names:
         raise UserError(
             f"{source} holds no {nouns}, such as {examples_of(media)}, at any depth. "
             "Give another folder, or check that its disk is mounted."
         )
-    return path, names
+    return MediaFiles(root, names)
+
+
+def names_files(source: str) -> bool:
+    """Tell whether `source` stands for many files without being a folder: as a glob, or as a shard."""
+    return is_pattern(source) or bool(SHARD_FILE.search(source))
+
+
+def _in_splits(found: MediaFiles, request: IndexRequest) -> list[str]:
+    """Return the names of the files whose folders or shards are named after the requested splits."""
+    if not request.splits:
+        return found.names
+    splits = found.shards.splits() if found.shards else splits_in_names(found.root, found.names)
+    known = set(splits.values()) - {""}
+    if not known:
+        raise UserError(f"{request.source} is not a data set, and has no splits. Leave out --split.")
+    wanted = list(map(split_name, request.splits))
+    for split in wanted:
+        require_known_split(request.source, split, known)
+    return [name for name in found.names if splits[name] in wanted]
 
 
 def examples_of(media: Sequence[Medium]) -> str:
@@ -201,6 +248,8 @@ def is_video_name(name: str, media: Sequence[Medium]) -> bool:
 
 def location_of(source: str) -> str:
     """Return a name for a folder or a data set that holds from any working folder."""
+    if names_files(source):  # In the hub's cache, a shard is a link to a file without its name.
+        return str(files.absolute_path(source))
     if Path(source).expanduser().exists():
         return str(Path(source).expanduser().resolve())
     if source.startswith("demo:"):
@@ -211,6 +260,8 @@ def location_of(source: str) -> str:
 
 def digest_of(file: File) -> str:
     """Return the checksum of a file, or raise `UnavailableError`."""
+    if isinstance(file, EmbeddedFile):
+        return file.digest
     if isinstance(file, bytes):
         return hashlib.sha256(file).hexdigest()
     try:

@@ -35,7 +35,7 @@ import numpy as np
 import pydantic
 from array_record.python.array_record_module import ArrayRecordReader
 
-from vlp_jax import files, outputs
+from vlp_jax import extras, files, outputs
 from vlp_jax.data.clips.frames import FRAME_FEATURES
 from vlp_jax.data.clips.original import Channels
 from vlp_jax.data.regions import FeatureInfo, Regions
@@ -348,11 +348,7 @@ def remove_unused_files(folder: Path) -> None:
 
 
 def require_faiss() -> ModuleType:
-    try:
-        import faiss
-    except ImportError as error:
-        raise UserError("Approximate search needs the faiss extra. Run pip install '.[faiss]'.") from error
-    return faiss
+    return extras.require("faiss", "faiss", "Approximate search")
 
 
 def _damaged(path: Path, reason: str) -> UserError:

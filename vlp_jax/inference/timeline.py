@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vlp_jax import outputs
+from vlp_jax import extras, outputs
 from vlp_jax.console import log, printable
 from vlp_jax.errors import UserError
 
@@ -35,7 +35,7 @@ def check_plot(path: Path, videos: int, texts: int) -> None:
     if videos > _MOST_VIDEOS or texts > _MOST_TEXTS:
         raise UserError(f"A plot has room for {_MOST_VIDEOS} videos and {_MOST_TEXTS} texts. Give fewer.")
     if not importlib.util.find_spec("matplotlib"):
-        raise UserError("--plot needs the plot extra. Run pip install '.[plot]'.")
+        raise UserError(f"--plot needs the plot extra. Run {extras.install_command('plot')}")
 
 
 def write_plot(path: Path, timelines: Mapping[str, Timeline], texts: Sequence[str]) -> None:

@@ -16,6 +16,7 @@ import vlp_jax  # Models open through `vlp_jax.opening`, which knows the systems
 from vlp_jax import files, outputs
 from vlp_jax.backbones.clip.config import DEFAULT_MODEL
 from vlp_jax.console import log
+from vlp_jax.data.formats.paths import is_pattern
 from vlp_jax.errors import UserError
 from vlp_jax.gpus import require_given_gpus
 from vlp_jax.inference import storage
@@ -59,7 +60,8 @@ def _unfinished_model(request: IndexRequest) -> str | None:
 
 def _create(request: IndexRequest, model: "DualEncoder | str") -> None:
     """Build an index in a draft, so that it appears whole or not at all."""
-    if ":" not in request.source and not Path(request.source).expanduser().exists():  # A download would be in vain.
+    may_exist = ":" in request.source or is_pattern(request.source) or Path(request.source).expanduser().exists()
+    if not may_exist:  # A download would be in vain.
         raise UserError(f"{request.source} does not exist. Give a folder of photos or videos, or a data set.")
     encoder = _loaded(model)
     source = encoder.open_source(request)
@@ -133,8 +135,6 @@ def _require_updatable(request: IndexRequest, manifest: IndexManifest) -> None:
 
 
 def _require_suitable_options(request: IndexRequest, source: Source) -> None:
-    if request.splits and not source.info.is_data_set:
-        raise UserError(f"{request.source} is not a data set, and has no splits. Leave out --split.")
     if request.channels and not source.info.channels:
         raise UserError(f"--channels is for clips in a data set, and {request.source} has none. Remove it.")
 
@@ -163,9 +163,8 @@ def _own_encoder(
 def _reopen_source(request: IndexRequest, manifest: IndexManifest, encoder: Callable[[], "DualEncoder"]) -> Source:
     """Open the source of an update with the index's options. Its own folder can be listed without the model."""
     known = manifest.source
+    splits, channels = request.splits or known.chosen_splits, request.channels or known.channels
+    request = dataclasses.replace(request, splits=splits, channels=channels)
     if not known.is_data_set and location_of(request.source) == known.location:
         return FolderSource(encoder, request, known.media, known.features, known.clip_seconds)
-    splits = request.splits or known.chosen_splits
-    return encoder().open_source(
-        dataclasses.replace(request, splits=splits, channels=request.channels or known.channels)
-    )
+    return encoder().open_source(request)

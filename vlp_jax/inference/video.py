@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 
 import jax
 import numpy as np
+import tokenizers
 
 from vlp_jax import outputs
 from vlp_jax.backbones.clip.inputs import text_lengths
@@ -28,6 +29,7 @@ from vlp_jax.data.store import is_prepared
 from vlp_jax.errors import UserError
 from vlp_jax.inference.clips import Clip, ClipReader, UnreadableClipError, opened_clip
 from vlp_jax.inference.indexing import DualEncoder
+from vlp_jax.inference.photos import Photo, checked_photos, decoded, unreadable
 from vlp_jax.inference.predictor import TEXT_FLAGS, Flag, Request, ResultRow, checked_list, checked_texts
 from vlp_jax.inference.reward import Pooling, Reward
 from vlp_jax.inference.sources import (
@@ -45,6 +47,7 @@ from vlp_jax.inference.storage import Medium, SourceInfo
 from vlp_jax.inference.timeline import Timeline, check_plot, write_plot
 from vlp_jax.iterators import batched, load_ahead, map_arrays
 from vlp_jax.nn.replicas import warm_up_counts
+from vlp_jax.prepare.input_files import file_stamp
 from vlp_jax.prepare.videos import UnreadableVideoError, Video
 from vlp_jax.weights.folder import ClipTokenizer
 
@@ -69,8 +72,6 @@ class VideoModel(DualEncoder):
     frames: int  # how many it reads of a clip
     frame_size: tuple[int, int]  # their height and width
     seconds: float  # the length of a typical clip
-    scale: float
-    bias = 0.0
     _texts_at_once: int  # in one device's batch
     _pooling: Pooling
 
@@ -115,6 +116,17 @@ class VideoModel(DualEncoder):
         frames = load_ahead(lambda item: self._reader.read(item[1], f"Clip {item[0]}"), numbered)
         return self._stacked(self._stream_clips(frames))
 
+    def embed_images(self, images: Iterable[Photo]) -> np.ndarray:
+        """Return a float32 vector for each photo, as that of a clip in which nothing moves."""
+
+        def still_clip(photo: Photo) -> np.ndarray:
+            image = decoded(photo)
+            if isinstance(image, str):
+                raise unreadable(photo, image)
+            return self._reader.resize(np.asarray(image)[None], "An image").repeat(self.frames, 0)
+
+        return self._stacked(self._stream_clips(load_ahead(still_clip, checked_photos(images))))
+
     def embed_media(self, media: Iterable[Any], /) -> np.ndarray:
         return self.embed_clips(media)
 
@@ -138,6 +150,9 @@ class VideoModel(DualEncoder):
             raise UserError("A reward needs a task, and another prompt to compare it with. Give both.")
         task_ED, negative_ND = self.embed_texts(tasks), self.embed_texts(rivals.values())
         return Reward(self._reader, self._frame_features, self._pooling, self.scale, task_ED, negative_ND, rival_EN)
+
+    def standalone_tokenizer(self) -> tokenizers.Tokenizer:
+        return self._tokenizer().standalone(self.config.positions)
 
     # Warming up.
 
@@ -168,7 +183,7 @@ class VideoModel(DualEncoder):
             span = ClipSpan.of(f"video{part.fragment}")
             try:
                 with opening:
-                    video = open_video(folder.file(part.number))
+                    video = open_video(folder.video(part.number))
                 return video.clip(span.start, span.end, self.frames, self.frame_size)
             except UnreadableVideoError as error:
                 return str(error)
@@ -194,18 +209,23 @@ class VideoModel(DualEncoder):
         videos: dict[str, bool] = {}
         for source in request.inputs:
             if Path(source).expanduser().is_dir():
-                folder, names = find_media(source, self.media)
+                folder, names, _ = find_media(source, self.media)
                 videos |= {str(folder / name): True for name in names}
             else:
                 videos[source] = False
         self._check_video_flags(request, len(videos), len(texts))
-        readable = yield from self._video_rows(request, videos, texts, self.embed_texts(texts))
-        if not readable:
+        done = request.progress.begin(video_keys(videos))
+        readable = yield from self._video_rows(request, videos, texts, self.embed_texts(texts), 0, done)
+        if not readable and not done:
             raise UserError(f"None of the {len(videos)} videos can be read. Give files such as MP4s.")
 
     def format_row(self, row: ResultRow) -> list[list[str]]:
         window = [row["video"], f"{row['start']:.2f}", f"{row['end']:.2f}"]
         return [[*window, f"{scored['score']:.4f}", scored["text"]] for scored in row["scores"]]
+
+    def table_rows(self, row: ResultRow) -> list[ResultRow]:
+        window = {name: row[name] for name in ("video", "start", "end")}
+        return [window | scored for scored in row["scores"]]
 
     def _check_video_flags(self, request: Request, videos: int, texts: int) -> None:
         """Refuse a --window or a --plot that cannot be, before anything is scored."""
@@ -215,25 +235,42 @@ class VideoModel(DualEncoder):
             outputs.require_replaceable(request[PLOT].expanduser(), "predict", "--plot")
 
     def _video_rows(
-        self, request: Request, videos: Mapping[str, bool], texts: Sequence[str], text_ND: np.ndarray
+        self,
+        request: Request,
+        videos: Mapping[str, bool],
+        texts: Sequence[str],
+        text_ND: np.ndarray,
+        first: int,
+        done: int,
     ) -> Generator[ResultRow, None, int]:
-        """Yield the videos' windows, and return how many were read. `videos` says if each was found in a folder."""
+        """Yield the videos' windows, and return how many were read. `videos` says if each was found in a folder.
+
+        They are the command's inputs from the number `first` on, and those before the number `done` are skipped.
+        """
         timelines = {}
-        for video, is_in_folder in videos.items():
+        readable = 0
+        for number, (video, is_in_folder) in enumerate(videos.items(), first):
+            if number < done:
+                continue
             try:
-                timelines[video] = self._timeline(video, text_ND, request[WINDOW])
+                timeline = self._timeline(video, text_ND, request[WINDOW])
             except UnreadableClipError as error:
                 if not is_in_folder:  # One bad file does not stop a folder.
                     raise
                 log.warning(f"{video} is left out: {error.__cause__}.")
+                continue
+            readable += 1
+            yield from _window_rows(video, timeline, texts)
+            if request[PLOT]:  # The chart needs them all, so none counts as done.
+                timelines[video] = timeline
             else:
-                yield from _window_rows(video, timelines[video], texts)
-        if request[PLOT] and timelines:
+                request.progress.reach(number + 1)
+        if timelines:
             plot = request[PLOT].expanduser()
             with outputs.writing(plot, "predict", "--plot"):
                 write_plot(plot, timelines, texts)
             log.info(f"Wrote {request[PLOT]}")
-        return len(timelines)
+        return readable
 
     # Helpers.
 
@@ -329,6 +366,11 @@ class _ClipSetSource(Source):
     def _frames(self, number: int) -> np.ndarray:
         split, clip = self._places[number]
         return split.frames(clip, self._model.frames)
+
+
+def video_keys(videos: Iterable[str]) -> list[str]:
+    """Return something for each video that differs once it has been touched."""
+    return [f"{name} {file_stamp(Path(ClipSpan.of(name).video).expanduser())}" for name in videos]
 
 
 @jax.jit

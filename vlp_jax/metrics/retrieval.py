@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from vlp_jax.iterators import load_ahead
 from vlp_jax.metrics.relevance import Relevance
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ EQUAL_TEXT = "equal_text/"  # stands before the figures that accept an equal cap
 _SCORES_AT_ONCE = 1 << 24
 _QUERIES_AT_ONCE = 2048
 _ITEMS_AT_ONCE = 32768
+_ITEMS_A_THREAD = 8192
 
 Figures = dict[str, float]
 _ScoreRows = Callable[[np.ndarray], np.ndarray]  # from some queries' numbers to their scores with every candidate
@@ -153,8 +155,13 @@ def unit_vectors(x_ND: np.ndarray) -> np.ndarray:
 def nearest(query_D: np.ndarray, item_ID: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Return one query's best items and their scores, in a single pass over `item_ID`, which may be a mapped file."""
     best_K, score_K = np.zeros(0, np.int64), np.zeros(0, np.float32)
-    for start in range(0, len(item_ID), _ITEMS_AT_ONCE):
-        score_I = item_ID[start : start + _ITEMS_AT_ONCE] @ query_D
+    starts = range(0, len(item_ID), _ITEMS_A_THREAD)
+
+    def scores_from(start: int) -> np.ndarray:
+        # A matrix product would start BLAS's threads, which then spin while the next query's text needs the cores.
+        return np.einsum("id,d->i", item_ID[start : start + _ITEMS_A_THREAD], query_D)
+
+    for start, score_I in zip(starts, load_ahead(scores_from, starts), strict=True):
         to_beat = score_K[-1] if len(best_K) == count else -np.inf
         contenders = np.flatnonzero(score_I > to_beat)
         best_K, score_K = np.append(best_K, start + contenders), np.append(score_K, score_I[contenders])

@@ -118,7 +118,7 @@ class Attention(nn.Module):
         is_caching = self.is_mutable_collection("memory" if across else "cache")
 
         needs_keys = dropout_key is not None or across or is_caching or self.is_initializing()
-        one_query_a_row = len(query_TD) == rows and read_M is None
+        one_query_a_row = query_TD.shape[0] == rows and read_M is None
         if one_query_a_row and not needs_keys and key_SD is not None and key_SD is value_SD:
             mixed_BHE = self._for_one_query(query_BHQE[:, :, 0], key_SD.reshape(rows, -1, key_SD.shape[1]), visible_BQK)
             return project_output(mixed_BHE.reshape(rows, -1))

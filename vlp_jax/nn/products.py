@@ -107,7 +107,8 @@ def dense_product(x: jax.Array, kernel_DF: jax.Array | Int8Kernel, dimension_num
     if is_bfloat16_on_gpu(x):
         return _gpu_product(x, kernel_DF)
     kernel_DF = kernel_DF.astype(x.dtype)
-    is_large = x.ndim == 2 and min(len(x), *kernel_DF.shape) >= LEAST_SIZE
+    has_rows = x.ndim == 2 and isinstance(x.shape[0], int)  # An export leaves their number open.
+    is_large = has_rows and min(len(x), *kernel_DF.shape) >= LEAST_SIZE
     if is_large and x.dtype == jnp.float32 and jax.default_backend() == "cpu":
         return _cpu_product(*varying_alike(x, kernel_DF))
     return jax.lax.dot_general(x, kernel_DF, dimension_numbers, **options)

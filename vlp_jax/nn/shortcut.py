@@ -132,7 +132,9 @@ def _hubness(vector_NP: jax.Array, prototype_KP: jax.Array) -> jax.Array:
 
 def example_sums(x_TD: jax.Array, counted_T: jax.Array, first_N: jax.Array) -> jax.Array:
     """Return the sum of each example's counted slots. An example reaches from its first slot to the next one's."""
+    counted_TD = jnp.where(counted_T[:, None], x_TD.astype(jnp.float32), 0)
+    if len(first_N) == 1:  # An export has one example, whose length is left open.
+        return counted_TD.sum(0, keepdims=True)
     slots = len(x_TD)
     own_first_T = jax.lax.cummax(jnp.zeros(slots, jnp.int32).at[first_N].set(first_N))
-    counted_TD = jnp.where(counted_T[:, None], x_TD.astype(jnp.float32), 0)
     return jax.ops.segment_sum(counted_TD, own_first_T, slots)[first_N]

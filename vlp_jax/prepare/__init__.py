@@ -7,23 +7,25 @@ import dataclasses
 import os
 import sys
 import types
-from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vlp_jax import console
 from vlp_jax.errors import UserError, closest
 
+if TYPE_CHECKING:
+    from vlp_jax.prepare.job import PathOrRows
+
 
 def prepare(
-    rows: str | os.PathLike[str] | Iterable[Mapping[str, Any]],
+    rows: "PathOrRows",
     out: str | os.PathLike[str] | None = None,
     *,
     dry_run: bool = False,
     verbose: bool = True,
     **options: Any,
 ) -> Any:
-    """Make a data set in `out` of any iterable of dicts, or of a path, and return the folder's path.
+    """Make a data set in `out` of a path, any iterable of dicts or a `datasets.Dataset`, and return its path.
 
     The options are those of `vlp-jax prepare`, such as `images="photos"` or `val_fraction=0.2`.
     With `dry_run`, nothing is written, and the result is the dict that `--dry-run --json` prints.

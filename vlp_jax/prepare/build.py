@@ -17,12 +17,13 @@ from pathlib import Path
 from vlp_jax import console, files, outputs
 from vlp_jax.console import log
 from vlp_jax.data.data_kind import DataKind
+from vlp_jax.data.formats.embedded import File
 from vlp_jax.data.formats.entries import ImageEntry
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.store import Dataset, DatasetWriter, Payload, StoredExample, require_no_other_job
 from vlp_jax.errors import UserError, some
 from vlp_jax.iterators import load_ahead
-from vlp_jax.prepare.input_files import File, changed_since, file_digest, file_stamp, joint_digest
+from vlp_jax.prepare.input_files import changed_since, file_digest, file_stamp, joint_digest
 from vlp_jax.prepare.options import WHOLE, Part
 from vlp_jax.prepare.stored_pictures import stored_picture
 
@@ -135,7 +136,7 @@ class _ShardInputs:
         return joint_digest(map(self._digest, self._files(entries)))
 
     def _digest(self, file: File) -> str | None:
-        if isinstance(file, bytes):
+        if not isinstance(file, Path):
             return file_digest(file)
         key = file, file_stamp(file)
         if key not in self._digests:

@@ -7,10 +7,10 @@ from pathlib import Path
 from PIL import Image
 
 from vlp_jax import files
+from vlp_jax.data.formats.embedded import File
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.errors import UserError
 from vlp_jax.prepare.images import image_or_reason
-from vlp_jax.prepare.input_files import File
 from vlp_jax.prepare.options import GridSettings, RegionSettings
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol, TypeVar
 
+from vlp_jax.data.formats.embedded import File
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.prepare.detector import Detector
 from vlp_jax.prepare.feature_files import FeatureFiles
-from vlp_jax.prepare.input_files import File
 
 Loaded = TypeVar("Loaded")
 

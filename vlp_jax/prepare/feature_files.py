@@ -21,10 +21,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from vlp_jax.data import MAX_RECORD_BYTES, MAX_REGIONS, OVERSIZED
+from vlp_jax.data.formats.embedded import File
 from vlp_jax.data.formats.paths import IMAGE_FILE, loose_name
 from vlp_jax.data.regions import FeatureInfo, Regions, confident_count, width_and_classes
 from vlp_jax.errors import UserError, some
-from vlp_jax.prepare.input_files import File
 from vlp_jax.prepare.options import RegionSettings
 
 _FEATURES = ("features", "x", "feat", "feats")

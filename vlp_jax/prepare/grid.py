@@ -14,6 +14,8 @@ import hashlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from PIL import Image
 
@@ -23,16 +25,18 @@ from vlp_jax.backbones.clip.inputs import fit_picture, token_rows
 from vlp_jax.backbones.clip.siglip import SIGLIP
 from vlp_jax.backbones.clip.weights import CLIP
 from vlp_jax.data.cached_rows import CachedRows
+from vlp_jax.data.formats.embedded import File
 from vlp_jax.data.regions import FeatureInfo, Regions
 from vlp_jax.errors import UserError
 from vlp_jax.gpus import require_given_gpus
 from vlp_jax.iterators import load_ahead, map_arrays
 from vlp_jax.metrics.retrieval import unit_vectors
+from vlp_jax.nn.layers import unit_length
+from vlp_jax.nn.parameters import Params
 from vlp_jax.nn.replicas import for_all_devices
 from vlp_jax.precision import activation_dtype, wants_int8
 from vlp_jax.prepare.detector import Detector
 from vlp_jax.prepare.images import upright_rgb
-from vlp_jax.prepare.input_files import File
 from vlp_jax.prepare.options import GridSettings
 from vlp_jax.prepare.tags import TagWords, commonest_words
 from vlp_jax.train.checkpoint.loading import load_model, split_checkpoint
@@ -52,7 +56,7 @@ class GridDetector(Detector):
     def __init__(self, name: str, settings: GridSettings, words: TagWords = TagWords()) -> None:  # noqa: B008
         require_given_gpus()
         self._model = model = load_model(name, [SIGLIP, CLIP])
-        self._config = config = CLIP.config_of(model.card)
+        self.config = config = CLIP.config_of(model.card)
         if settings.grid > min(config.grid):
             raise UserError(f"--grid is {settings.grid}, and {name} has {min(config.grid)} patches a side. Lower it.")
         self.settings = settings
@@ -84,7 +88,7 @@ class GridDetector(Detector):
 
     def read(self, file: File) -> Image.Image | str:
         image = super().read(file)
-        return image if isinstance(image, str) else Image.fromarray(fit_picture(image, self._config))
+        return image if isinstance(image, str) else Image.fromarray(fit_picture(image, self.config))
 
     def stream(self, images: Iterable[tuple[int, Image.Image]]) -> Iterator[tuple[int, Regions]]:
         def pixels_or_regions(image: Image.Image) -> np.ndarray | Regions:
@@ -101,6 +105,15 @@ class GridDetector(Detector):
         inputs = ((number, pixels_or_regions(image)) for number, image in images)
         return map_arrays(regions_of, inputs)
 
+    @property
+    def weights(self) -> Weights:
+        return self._model.weights
+
+    def traced_regions(self, params: Params, pixels_HWC: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Return a picture's features and boxes as a function of `weights`, for an export."""
+        features_RD = unit_length(self._encoder.cells(self.settings.grid, params, pixels_HWC[None])[0])
+        return math.sqrt(self.config.embed_width) * features_RD, jnp.asarray(self._boxes_R4, jnp.float32)
+
     def _tag_with(self, words: TagWords) -> None:
         self._words = words
         classes = 1 + len(words.words) if words.words else 0
@@ -110,11 +123,11 @@ class GridDetector(Detector):
     def _pixels(self, image: Image.Image) -> np.ndarray:
         """Return a picture as the model reads it. One from `read` is so already."""
         image = upright_rgb(image)
-        return np.asarray(image) if image.size[::-1] == self._config.image_size else fit_picture(image, self._config)
+        return np.asarray(image) if image.size[::-1] == self.config.image_size else fit_picture(image, self.config)
 
     def _features_of(self, pictures: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         for features_RD in self._encoder.stream_cells(pictures, self.settings.grid):
-            yield (math.sqrt(self._config.embed_width) * unit_vectors(features_RD)).astype(np.float16)
+            yield (math.sqrt(self.config.embed_width) * unit_vectors(features_RD)).astype(np.float16)
 
     def _regions(self, features_RD: np.ndarray) -> Regions:
         regions = Regions(features_RD, self._boxes_R4.astype(np.float32))
@@ -133,10 +146,10 @@ class GridDetector(Detector):
         tokenizer = self._model.card.clip_tokenizer
         if tokenizer is None:
             raise UserError(f"{self.features.kind} has no tokeniser, which tagging needs. Give a folder that has it.")
-        ids_WL = token_rows(tokenizer, words, self._config)
+        ids_WL = token_rows(tokenizer, words, self.config)
         text_weights = self._model.weights | {WORDS: self._model.weights[WORDS][np.unique(ids_WL)]}
-        inputs = (_digest(text_weights, "text/"), self._config.text, _key(ids_WL), self._dtype.name)
-        table = CachedRows("tag-words", inputs, len(words), (self._config.embed_width,), np.float32)
+        inputs = (_digest(text_weights, "text/"), self.config.text, _key(ids_WL), self._dtype.name)
+        table = CachedRows("tag-words", inputs, len(words), (self.config.embed_width,), np.float32)
         size = self._encoder.texts_at_once
 
         def vectors_from(first: int) -> Iterator[np.ndarray]:

@@ -6,11 +6,13 @@ import io
 import re
 import struct
 import threading
-from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
+
+from vlp_jax.data.formats.embedded import File
+from vlp_jax.errors import UserError
 
 MAX_PIXELS = 80_000_000  # Below the size at which Pillow warns of a decompression bomb.
 MAX_JPEG_PIXELS = 250_000_000  # Phones reach 200 million.
@@ -40,7 +42,7 @@ class UnreadableImageError(Exception):
     """A file that is no usable picture. Its message is the reason, in a few words."""
 
 
-def read_image(file: Path | bytes, size: int | None) -> Image.Image:
+def read_image(file: File, size: int | None) -> Image.Image:
     """Return a picture as `resize_to_fit` gives it, or without a `size` as `upright_rgb` does.
 
     With a size, a large JPEG is decoded at a reduced scale, which is several times faster. Without one, that happens
@@ -53,7 +55,7 @@ def read_image(file: Path | bytes, size: int | None) -> Image.Image:
             if head[4:] == b"ftyp":  # HEIF files begin with this box.
                 _register_heif()
             return _read_jpeg(stream, size) if head.startswith(_START) else _read_other(stream, size)
-    except (UnreadableImageError, MemoryError, ImportError):
+    except (UnreadableImageError, UserError, MemoryError, ImportError):
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise UnreadableImageError(_TOO_LARGE) from error
@@ -63,7 +65,7 @@ def read_image(file: Path | bytes, size: int | None) -> Image.Image:
         raise UnreadableImageError(getattr(error, "strerror", None) or f"damaged ({error})") from error
 
 
-def image_or_reason(file: Path | bytes, size: int | None) -> Image.Image | str:
+def image_or_reason(file: File, size: int | None) -> Image.Image | str:
     """Return the picture that `read_image` gives, or in a few words why it cannot be read."""
     try:
         return read_image(file, size)

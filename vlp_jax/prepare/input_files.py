@@ -12,9 +12,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
 from vlp_jax.console import log
+from vlp_jax.data.formats.embedded import EmbeddedFile, File
 from vlp_jax.errors import some
-
-File = Path | bytes
 
 FEATURE_FILE = re.compile(r"\.npz$", re.IGNORECASE)
 _SAMPLE_BYTES = 4096
@@ -61,6 +60,8 @@ def opened(file: File) -> io.BytesIO | io.BufferedReader:
 
 def file_digest(file: File) -> str | None:
     """Return the SHA-256 of a file, or None if it cannot be read."""
+    if isinstance(file, EmbeddedFile):
+        return file.digest
     try:
         with opened(file) as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()
@@ -70,7 +71,7 @@ def file_digest(file: File) -> str | None:
 
 def file_stamp(file: File) -> object:
     """Return something that differs once a file has been touched, without reading it."""
-    if isinstance(file, bytes):
+    if not isinstance(file, Path):
         return file_digest(file)
     try:
         status = file.stat()
@@ -110,6 +111,8 @@ def _copies(
 
 def _sample(file: File) -> Hashable:
     """Return the size, and a digest of some bytes from the middle, since headers are often alike."""
+    if isinstance(file, EmbeddedFile):
+        return file.digest
     try:
         with opened(file) as stream:
             size = stream.seek(0, os.SEEK_END)

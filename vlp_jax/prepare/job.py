@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 import os
 import shlex
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from vlp_jax.data.captions.kind import KIND as CAPTION_KIND
 from vlp_jax.data.data_kind import DataKind
 from vlp_jax.data.formats.fields import find_roles
 from vlp_jax.data.formats.opening import detect_kind, open_source
-from vlp_jax.data.formats.reading import read_rows
+from vlp_jax.data.formats.rows import Rows, read_rows
 from vlp_jax.data.formats.source import RecordSource
 from vlp_jax.data.formats.tfds import is_tfds, read_tfds
 from vlp_jax.data.kinds import data_kinds, kind_named
@@ -38,7 +38,7 @@ _PLANNERS: dict[str, Callable[[DataKind, RecordSource, Options], DatasetPlan]] =
     "questions": plan_questions,
 }
 
-PathOrRows = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
+PathOrRows = str | os.PathLike[str] | Rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +89,7 @@ def _read_and_plan(annotations: PathOrRows, options: Options) -> tuple[RecordSou
     kind = options.stated_kind()
     options.split_settings()  # A setting out of range is refused before the source is read.
     if not isinstance(annotations, str | os.PathLike):
-        source = read_rows(annotations, options.columns())
+        source = read_rows(annotations, options.columns(), with_pictures=not options.images)
     elif kind in (None, CAPTION_KIND) and not options.images and is_tfds(os.fspath(annotations)):
         options.check(CAPTION_KIND)
         source, pictures = read_tfds(os.fspath(annotations), options.columns())  # It holds its pictures itself.

@@ -9,7 +9,8 @@ from typing import Any, Self
 
 from vlp_jax.console import log
 from vlp_jax.data.data_kind import DataKind
-from vlp_jax.data.formats.entries import SPLITS, ImageEntry
+from vlp_jax.data.formats.entries import SPLITS, ImageEntry, ImageFiles
+from vlp_jax.data.formats.shards import ShardSet
 from vlp_jax.data.splits import copy_groups, random_splits, validation_split
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import some
@@ -80,6 +81,13 @@ def divide(
     if "train" in splits and settings.val_fraction and validation_split(splits) is None:
         return _with_validation(splits, settings, copy_keys, drawing)
     return splits
+
+
+def in_reading_order(splits: Splits, images: ImageFiles) -> Splits:
+    """Return the splits in the order of the shards that hold their pictures, if any do. A draw shuffles them."""
+    if not isinstance(images, ShardSet):
+        return splits
+    return {split: sorted(members, key=lambda entry: images.position(entry.name)) for split, members in splits.items()}
 
 
 def has_splits(entries: Sequence[ImageEntry]) -> bool:

@@ -22,7 +22,7 @@ from vlp_jax.errors import UserError
 from vlp_jax.iterators import load_ahead
 from vlp_jax.prepare.build import PayloadSource, write_part
 from vlp_jax.prepare.options import Options, Part, SplitSettings
-from vlp_jax.prepare.plan import DatasetPlan, Splits, divide, has_splits
+from vlp_jax.prepare.plan import DatasetPlan, Splits, divide, has_splits, in_reading_order
 from vlp_jax.prepare.regions import Copies, ImageInputs, image_inputs
 
 # If more of the held-out questions are about training pictures, that is the source's design and not a stray copy.
@@ -54,6 +54,7 @@ def plan_questions(kind: DataKind, source: RecordSource, options: Options) -> Da
     def write(plan: DatasetPlan, out: Path, part: Part) -> Dataset | None:
         unreadable = _unreadable_second_pictures(usable, inputs)
         examples = {split: _by_picture(_without(entries, unreadable)) for split, entries in splits.items()}
+        examples = in_reading_order(examples, annotations.images)
         payloads = inputs.source(examples.get("train", []))
         with tempfile.TemporaryFile() as spool:
             if inputs.runs_network:

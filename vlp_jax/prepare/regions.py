@@ -15,6 +15,7 @@ from typing import Any
 from vlp_jax.console import log
 from vlp_jax.data.cached import evenly_spaced
 from vlp_jax.data.data_kind import DataKind, RegionKind
+from vlp_jax.data.formats.embedded import File
 from vlp_jax.data.formats.entries import Annotations, ImageEntry, ImageFiles
 from vlp_jax.data.formats.paths import files_below
 from vlp_jax.data.formats.source import RecordSource
@@ -34,9 +35,9 @@ from vlp_jax.prepare.detector import Detector, is_dual_encoder, recorded_feature
 from vlp_jax.prepare.extractor import FeatureExtractor
 from vlp_jax.prepare.feature_files import FeatureFiles, features_or_reason, match_files
 from vlp_jax.prepare.images import image_or_reason
-from vlp_jax.prepare.input_files import File, archive_copies, file_copies, storable
+from vlp_jax.prepare.input_files import archive_copies, file_copies, storable
 from vlp_jax.prepare.options import BOX_OPTIONS, DETR, NO_DETECTOR, Options, RegionSettings
-from vlp_jax.prepare.plan import NOT_FOUND, DatasetPlan, divide, has_splits, writer_from
+from vlp_jax.prepare.plan import NOT_FOUND, DatasetPlan, divide, has_splits, in_reading_order, writer_from
 
 _GLANCE = 32  # Pixels, when the question is only whether a file can be read.
 _SAMPLES = 15  # So many npz files decide the width, so that one stray file does not.
@@ -80,6 +81,7 @@ def plan_annotations(kind: RegionKind, annotations: Annotations, options: Option
         if entry.name in usable or not kind.needs_payload
     ]
     splits = divide(kind, members, options.split_settings(), copy_keys, source_has_splits=has_splits(entries))
+    splits = in_reading_order(splits, annotations.images)
     writer = writer_from(lambda: inputs.source(splits.get("train", [])))
     return DatasetPlan(kind, splits, skipped, writer, runs_network=inputs.runs_network)
 

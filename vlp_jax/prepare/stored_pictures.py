@@ -8,8 +8,9 @@ import re
 
 from PIL import Image, JpegImagePlugin
 
+from vlp_jax.data.formats.embedded import File
 from vlp_jax.prepare.images import UnreadableImageError, read_image
-from vlp_jax.prepare.input_files import File, opened
+from vlp_jax.prepare.input_files import opened
 
 _SHORTER_SIDE, _LONGER_SIDE = 512, 2048  # The bounds of a reduced copy. The second one is for panoramas.
 _SMALL_SIDE = 640  # Up to this shorter side, which covers COCO and Flickr30k, reducing a picture would gain little.

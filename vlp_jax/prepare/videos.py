@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from vlp_jax.errors import UserError
+from vlp_jax import extras
 
 MAX_PIXELS = 8192 * 4320
 _CUT_OFF = 0.9  # A file that holds less than this share of the length that it states is not whole.
@@ -29,11 +29,7 @@ class UnreadableVideoError(Exception):
 
 def require_av() -> ModuleType:
     """Return PyAV, or say which extra brings it."""
-    try:
-        import av
-    except ImportError as error:
-        raise UserError("Reading videos needs the video extra. Run pip install '.[video]'.") from error
-    return av
+    return extras.require("av", "video", "Reading videos")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,13 +3,15 @@
 import functools
 import io
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from PIL import Image
 
 from vlp_jax.data.clips.frames import ClipSpan
+from vlp_jax.data.formats.embedded import File
 from vlp_jax.data.formats.paths import IMAGE_FILE, VIDEO_FILE, MediaFolder
+from vlp_jax.data.formats.shards import embedded_picture
 from vlp_jax.data.kinds import locate, stored_kind
 from vlp_jax.data.store import Dataset, is_prepared
 from vlp_jax.errors import UserError
@@ -21,18 +23,15 @@ _STILL = (125, 200)  # the height and width of each of the four frames that show
 _THUMBNAIL = 256  # pixels on the longer side
 
 
-def file_thumbnail(path: Path | None, name: str, clip: bool, size: int) -> Html:
-    """Return a photo at `size` pixels, or four frames of the clip `name`, embedded in a tag."""
-    if path is None:
-        return tag("div.absent", "no picture file")
-    return _embedded(name, lambda: _video_grid(path, ClipSpan.of(name)) if clip else read_image(path, size))
+def file_still(file: File, name: str, clip: bool, size: int) -> Image.Image:
+    """Return a photo at `size` pixels, or four frames of the clip `name`."""
+    return _video_grid(file, ClipSpan.of(name)) if clip and isinstance(file, Path) else read_image(file, size)
 
 
-def stored_thumbnails(data: str, names: Collection[str], size: int) -> dict[str, Html]:
-    """Return the thumbnails of those of `names` that the data set `data` holds in any split."""
-    dataset = _open_dataset(data) if names else None
-    albums = [Album(data, split, None, size) for split in dataset.splits] if dataset else []
-    return {name: album.picture(name, False) for album in albums for name in names if album.holds(name)}
+def albums_of(data: str) -> list["Album"]:
+    """Return an album for each split of a data set, or none if that does not open."""
+    dataset = _open_dataset(data)
+    return [Album(data, split, None) for split in dataset.splits] if dataset else []
 
 
 class Album:
@@ -41,9 +40,8 @@ class Album:
     `data` is a run's `data.path`, and `folder` is a further place to look for the files.
     """
 
-    def __init__(self, data: str, split: str, folder: Path | None, size: int = _THUMBNAIL) -> None:
+    def __init__(self, data: str, split: str, folder: Path | None) -> None:
         self._data = data
-        self._size = size
         self._split = split
         self._folder = folder
         self.missing: set[str] = set()
@@ -54,15 +52,21 @@ class Album:
         """Tell whether the data set itself can show a photo or clip."""
         return name in self._stored_numbers
 
+    def stored_still(self, name: str, size: int) -> Image.Image:
+        """Return a photo that the data set holds, or four frames of such a clip."""
+        assert self._dataset
+        stills = stored_kind(self._dataset).stills(self._dataset.splits[self._split], self._stored_numbers[name], size)
+        return stills[0] if len(stills) == 1 else resize_to_fit(_grid(stills), size)
+
     def _picture(self, name: str, clip: bool) -> Html:
         """Return the thumbnail of a photo or clip. If there is none, return its name, and note that as missing."""
-        if self._dataset and self.holds(name):
-            return _embedded(name, functools.partial(self._stored_picture, self._dataset, self._stored_numbers[name]))
+        if self.holds(name):
+            return thumbnail_tag(name, functools.partial(self.stored_still, name, _THUMBNAIL))
         files = [ClipSpan.of(name).video] if clip else _possible_files(name)
         for folder in self._folders(clip):
-            for file in files:
-                if folder.has(file):
-                    return file_thumbnail(folder.file(file), name, clip, self._size)
+            found = next((folder.file(file) for file in files if folder.has(file)), None)
+            if file := found or embedded_picture(folder.root, name):
+                return thumbnail_tag(name, functools.partial(file_still, file, name, clip, _THUMBNAIL))
         self.missing.add(name)
         return tag("div.absent", name)
 
@@ -79,10 +83,6 @@ class Album:
             return stored_kind(self._dataset).shown_examples(self._dataset.split(self._split))
         except UserError:
             return {}
-
-    def _stored_picture(self, dataset: Dataset, number: int) -> Image.Image:
-        stills = stored_kind(dataset).stills(dataset.splits[self._split], number, self._size)
-        return stills[0] if len(stills) == 1 else resize_to_fit(_grid(stills), self._size)
 
     def _open_folders(self, clip: bool) -> list[MediaFolder]:
         """Return the folders to look in. The data set's comes first, since the other serves all runs of a report."""
@@ -112,7 +112,7 @@ def _possible_files(name: str) -> list[str]:
     return files
 
 
-def _embedded(name: str, make: Callable[[], Image.Image]) -> Html:
+def thumbnail_tag(name: str, make: Callable[[], Image.Image]) -> Html:
     """Return the picture that `make` gives as a JPEG inside a tag, or the reason why there is none."""
     data = io.BytesIO()
     try:

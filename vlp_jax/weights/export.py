@@ -7,7 +7,7 @@ and shapes still match. A family's `write` hook folds into the weights what its 
 
 import dataclasses
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,11 +42,19 @@ class _Export:
 
 
 def export_to_folder(
-    name: str, model: Model, out: Path, families: Sequence[ModelFamily], layout: str | None, *, partial: bool = False
+    name: str,
+    model: Model,
+    out: Path,
+    families: Sequence[ModelFamily],
+    layout: str | None,
+    *,
+    partial: bool = False,
+    add_files: Callable[[Path], None] = lambda folder: None,
 ) -> None:
     """Write a model as PyTorch files. Only a `partial` export may give other vectors than the model does.
 
     Without a `layout`, a model that was converted and not trained since gives its source's tensors back.
+    `add_files` may write further ones into the folder before it appears.
     """
     outputs.require_vacant(out)
     family = family_named(model.card.kind, families)
@@ -61,7 +69,9 @@ def export_to_folder(
     else:
         export = _by_key_table(name, model, family, config, layout)
     _warn_of_gaps(name, export)
-    _write_folder(out, export)
+    with outputs.staged(out) as draft:
+        _write_folder(draft, export)
+        add_files(draft)
     manner = ", as its source had them" if as_source else ""
     log.info(f"{name}: {len(export.tensors)} tensors of the kind {export.card.kind}{manner}")
     log.info(f"Wrote {out}: {', '.join(sorted(path.name for path in out.iterdir()))}")
@@ -160,20 +170,19 @@ def _warn_of_gaps(name: str, export: _Export) -> None:
         )
 
 
-def _write_folder(out: Path, export: _Export) -> None:
-    with outputs.staged(out) as draft:
-        draft.mkdir()
-        write_safetensors(draft / SAFETENSORS, export.tensors, {"format": "pt"})
-        write_torch_file(draft / TORCH_FILE, {export.wrapper: export.tensors} if export.wrapper else export.tensors)
-        for filename, content in export.config_files.items():
-            if filename.endswith(".json"):
-                files.write_json(draft / filename, content)
-            elif filename.endswith(".yaml"):
-                files.write_text(draft / filename, yaml.safe_dump(content, sort_keys=False))
-            elif filename.endswith(".pkl"):
-                (draft / filename).write_bytes(pickle.dumps(content, protocol=2))
-            else:
-                write_torch_file(draft / filename, content)
-        if export.card.tokenizer:
-            export.card.tokenizer.save(draft)
-        write_companion(draft, export.card, export.tensors)
+def _write_folder(folder: Path, export: _Export) -> None:
+    folder.mkdir()
+    write_safetensors(folder / SAFETENSORS, export.tensors, {"format": "pt"})
+    write_torch_file(folder / TORCH_FILE, {export.wrapper: export.tensors} if export.wrapper else export.tensors)
+    for filename, content in export.config_files.items():
+        if filename.endswith(".json"):
+            files.write_json(folder / filename, content)
+        elif filename.endswith(".yaml"):
+            files.write_text(folder / filename, yaml.safe_dump(content, sort_keys=False))
+        elif filename.endswith(".pkl"):
+            (folder / filename).write_bytes(pickle.dumps(content, protocol=2))
+        else:
+            write_torch_file(folder / filename, content)
+    if export.card.tokenizer:
+        export.card.tokenizer.save(folder)
+    write_companion(folder, export.card, export.tensors)

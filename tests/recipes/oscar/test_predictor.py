@@ -26,7 +26,7 @@ def predicted(capsys, *arguments):
 @pytest.fixture(scope="module")
 def captioner():
     model = vlp_jax.load(CAPTIONER)
-    return model, [regions for _, regions in model.stored_images(open_corpus(CAPTION_DATA), ["test"])]
+    return model, [regions for _, regions in model.stored_images(open_corpus(CAPTION_DATA), "test").read_from(0)]
 
 
 def test_a_data_set_gets_the_original_s_captions(capsys):

@@ -120,7 +120,7 @@ def test_predict_gives_the_originals_probabilities(tmp_path, capsys):
     questions = json.loads((data / "val2014_qla_mrcnn.json").read_text())
 
     answerer = vlp_jax.load(str(model))
-    images = dict(answerer.stored_images(open_corpus(str(data)), ["val"]))
+    images = dict(answerer.stored_images(open_corpus(str(data)), "val").read_from(0))
     found_NA = answerer.probabilities(
         [one["q"] for one in questions], [images[str(one["img_id"])] for one in questions]
     )

@@ -52,7 +52,7 @@ class ClipEncoder:
         self._replicas = functools.cache(self._replicas_of)
         self._picture_program = Program("encode_pictures", lambda params, pixels: self._tower("image", params, pixels))
         self._text_program = Program("encode_texts", lambda params, batch: self._tower("text", params, *batch))
-        self._cell_program = functools.cache(lambda side: Program("encode_cells", functools.partial(self._cells, side)))
+        self._cell_program = functools.cache(lambda side: Program("encode_cells", functools.partial(self.cells, side)))
 
     @property
     def scale(self) -> float:
@@ -105,7 +105,7 @@ class ClipEncoder:
         states = getattr(model, tower)(start, self._stops.get(tower)).states.astype(jnp.float32)
         return states.reshape(len(inputs), -1, states.shape[-1]) if self._stops else states
 
-    def _cells(self, side: int, params: Params, pixels_BHWC: jax.Array) -> jax.Array:
+    def cells(self, side: int, params: Params, pixels_BHWC: jax.Array) -> jax.Array:
         """Run the layers that pool the patches once on all of them, and once more on those of each cell.
 
         In SigLIP that is the head. In CLIP it is also the last block, in which the class token reads the patches.

@@ -14,10 +14,10 @@ from vlp_jax.errors import UserError
 _CAPTION_NUMBER = re.compile(r"(?<=\w)#\d+$")  # dog.jpg#0
 
 
-def read_captions(source: RecordSource, images: Path | ImageFiles | None = None) -> Annotations:
+def read_captions(source: RecordSource, images: Path | None = None) -> Annotations:
     """Return each picture with its captions and split, and the pictures' files.
 
-    Without `images`, the files are looked for beside the source.
+    Without `images`, the files are looked for beside the source, unless it holds them.
     """
     splits: dict[str, str] = {}  # by picture. One of its records is enough to give it.
 
@@ -38,10 +38,8 @@ def read_captions(source: RecordSource, images: Path | ImageFiles | None = None)
     # A picture without any caption keeps its entry, and is not counted as skipped here.
     source.skipped |= {row.place: "no caption" for row in rows if not row.caption and row.image in captioned}
 
-    if images is None or isinstance(images, Path):
-        names = list(dict.fromkeys(row.image for row in rows))
-        images = picture_folder(source.path, names, images)
-    return Annotations(group_by_image(_with_one_name_per_file(rows, images)), images)
+    files = source.pictures or picture_folder(source.path, list(dict.fromkeys(row.image for row in rows)), images)
+    return Annotations(group_by_image(_with_one_name_per_file(rows, files)), files)
 
 
 def _caption_rows(fields: Fields) -> list[CaptionRow]:

@@ -4,9 +4,9 @@ import dataclasses
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Protocol
 
+from vlp_jax.data.formats.embedded import File
 from vlp_jax.data.formats.fields import BLANKS, FormatError, check_limit
 from vlp_jax.errors import UserError
 
@@ -52,8 +52,8 @@ class ImageFiles(Protocol):
     def has(self, name: str) -> bool:
         """Return whether there is a picture of that name."""
 
-    def file(self, name: str) -> Path | bytes:
-        """Return the path of a picture's file, or the contents of that file."""
+    def file(self, name: str) -> File:
+        """Return a picture's file."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """Opens a file or a folder as a source, and tells which kind of data it holds.
 
-A folder has either a file for each split, or sidecars. A sidecar is a file of texts that is named after the picture
-or video that they are about, as dog.txt is after dog.jpg. A folder with neither may have Karpathy's dataset.json.
+A folder has a file for each split, shards, sidecars or the hub's metadata files, and the first of those counts.
+A sidecar is a file of texts that is named after the picture or video that they are about, as dog.txt is after dog.jpg.
+A folder with none of them may have Karpathy's dataset.json.
 """
 
 import dataclasses
@@ -26,8 +27,10 @@ from vlp_jax.data.formats.fields import (
     matching_names,
     name_key,
 )
-from vlp_jax.data.formats.paths import IMAGE_FILE, VIDEO_FILE, files_below
+from vlp_jax.data.formats.hub_folders import read_metadata, read_parquet_tables
+from vlp_jax.data.formats.paths import IMAGE_FILE, SHARD_FILE, VIDEO_FILE, FileList, files_below, is_pattern, list_files
 from vlp_jax.data.formats.reading import decode_file, read_file
+from vlp_jax.data.formats.shards import find_shards
 from vlp_jax.data.formats.source import CODED_LABEL, SPLIT_WORD, RecordSource
 from vlp_jax.data.store import is_prepared
 from vlp_jax.errors import UserError
@@ -53,23 +56,31 @@ _SAMPLED_RECORDS = 100
 def open_source(
     path: Path, columns: Columns = DEFAULT_COLUMNS, encoding: str | None = None, videos: Path | None = None
 ) -> RecordSource:
-    """Return the records of a file or a folder. `videos` is where the sidecars' videos or pictures are, if apart."""
+    """Return the records of a file, a folder or a glob. `videos` is where its videos or pictures are, if apart."""
     if path.is_file() and VIDEO_FILE.search(path.name):
         raise UserError(f"{path} is a video. Give its transcript, a file of captions, or a folder that holds both.")
-    if not path.is_dir():
+    if not path.is_dir() and not is_pattern(path) and not (path.is_file() and SHARD_FILE.search(path.name)):
         return read_file(path, columns, encoding)
-    if files_by_split := split_files(path):
+    if path.is_dir() and (files_by_split := split_files(path)):
         _refuse_further_splits(path)
         return read_split_files(path, files_by_split, columns, encoding)
-    if sidecars := _read_sidecars(path, videos, columns, encoding):
-        return sidecars
+    listed = list_files(path)
+    if not videos and (shards := find_shards(listed, columns, encoding)):
+        return shards.as_source(str(path), columns)
+    if source := _read_sidecars(listed, videos, columns, encoding) or read_metadata(listed, columns, encoding):
+        return source
     if is_prepared(path):
         raise UserError(f"{path} is a prepared data set already. Give the captions that it was made from.")
     if (path / _KARPATHY_FILE).is_file():
         return read_file(path / _KARPATHY_FILE, columns, encoding)
+    if tables := read_parquet_tables(listed, columns):
+        return tables
+    if archives := [name for name in listed.names if SHARD_FILE.search(name)]:
+        fault = "is read only without --images. Omit that" if videos else "is no shard of pictures. Give one that is"
+        raise UserError(f"{listed.root / archives[0]} {fault}, or give a file of captions.")
     raise UserError(
-        f"{path} has no train.json or the like, and no texts that are named as a picture or video is, such as "
-        "a.txt for a.jpg or cows.en.srt for cows.mp4. Give a file of captions. "
+        f"{path} has no train.json, metadata.csv or shards, and no texts that are named as a picture or video is, "
+        "such as a.txt for a.jpg or cows.en.srt for cows.mp4. Give a file of captions. "
         "If it has two or more subfolders of pictures, one for each class, give --kind questions."
     )
 
@@ -123,10 +134,10 @@ def read_split_files(
 
 
 def _read_sidecars(
-    folder: Path, media_folder: Path | None, columns: Columns, encoding: str | None
+    listed: FileList, media_folder: Path | None, columns: Columns, encoding: str | None
 ) -> RecordSource | None:
     """Return the records of the videos' sidecars or of the pictures', whichever are more, or None if there are none."""
-    names = files_below(folder)
+    folder, names = listed
     media_names = files_below(media_folder) if media_folder else names
     videos = [name for name in media_names if VIDEO_FILE.search(name)]
     pictures = [name for name in media_names if IMAGE_FILE.search(name)]
@@ -203,7 +214,7 @@ def detect_kind(source: RecordSource) -> str:
     """Tell the kinds of data apart, by the names of the fields and by the first records' values."""
     names = source.names()
     sample = [record.values for record in source.records if not record.fault][:_SAMPLED_RECORDS]
-    has_picture_field = not source.columns.image and matching_names(names, _PICTURE_NAMES)
+    has_picture_field = source.pictures or (not source.columns.image and matching_names(names, _PICTURE_NAMES))
     if _looks_like_idioms(names, source.columns):
         return "idioms"
     if not has_picture_field and _looks_like_clips(names, sample, source.columns):

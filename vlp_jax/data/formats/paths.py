@@ -1,12 +1,13 @@
 """Finds the files that the names and paths in users' files stand for, however those were typed."""
 
 import difflib
+import glob
 import os
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from vlp_jax.console import log
 from vlp_jax.data.formats.fields import name_key
@@ -17,6 +18,9 @@ _VIDEO_SUFFIXES = "mp4|m4v|mov|mkv|webm|avi|mpg|mpeg|wmv|flv|ogv|ts|mts|m2ts|3gp
 # How the name of a picture or a video ends. Flickr's files add a caption's number, as in dog.jpg#0.
 IMAGE_FILE = re.compile(rf"\.(?:{_PICTURE_SUFFIXES})(?:#\d+)?\s*$", re.IGNORECASE)
 VIDEO_FILE = re.compile(rf"\.(?:{_VIDEO_SUFFIXES})\s*$", re.IGNORECASE)
+SHARD_FILE = re.compile(r"\.(?:parquet|tar|tar\.gz|tgz)$", re.IGNORECASE)
+_RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")  # as WebDataset names its shards: {0000..0042}.tar
+_WILDCARD = re.compile(rf"[*?[]|{_RANGE.pattern}")
 
 
 class MediaFolder:
@@ -28,12 +32,12 @@ class MediaFolder:
     def __init__(self, root: Path, suffix: re.Pattern[str] = IMAGE_FILE, holding: str = "images") -> None:
         if not root.is_dir():
             raise UserError(f"{root} is not a folder. Give the folder that holds the {holding} with --{holding}.")
-        self._root = root.resolve()
+        self.root = root.resolve()
         self._suffix = suffix
         self._listings: dict[Path, dict[str, Path | None]] = {}
 
     def __str__(self) -> str:
-        return str(self._root)
+        return str(self.root)
 
     def has(self, name: str) -> bool:
         """Return whether a name finds a file."""
@@ -44,10 +48,10 @@ class MediaFolder:
 
         If there is neither, the path that is returned does not exist.
         """
-        exact = self._root / name
+        exact = self.root / name
         if os.path.isfile(exact):  # noqa: PTH113
             return exact
-        path = self._root
+        path = self.root
         for part in Path(name).parts:
             similar = self._listing(path).get(loose_name(part))
             if similar is None:
@@ -103,6 +107,62 @@ def files_below(root: Path) -> list[str]:
         prefix = "".join(f"{part}/" for part in Path(folder).relative_to(root).parts)
         names += [prefix + name for name in files if not name.startswith(".")]
     return sorted(names)
+
+
+class FileList(NamedTuple):
+    """Some files, with their sorted names from a folder."""
+
+    root: Path
+    names: list[str]
+
+
+def is_pattern(path: str | Path) -> bool:
+    """Tell whether a path is meant as a glob. A file or folder of that very name comes first."""
+    return bool(_WILDCARD.search(str(path))) and not Path(path).expanduser().exists()
+
+
+def list_files(path: Path) -> FileList:
+    """Return the files that a file, a folder or a glob stands for. A glob may match folders too."""
+    if path.is_dir():
+        return FileList(path, files_below(path))
+    if not is_pattern(path):
+        return FileList(path.parent, [path.name])
+    root = next(folder for folder in path.parents if folder.is_dir())
+    names: set[str] = set()
+    for pattern in _without_ranges(path.relative_to(root).as_posix()):
+        matches = glob.glob(pattern, root_dir=root, recursive=True)  # noqa: PTH207 - Path's would find hidden files
+        if not matches:
+            raise UserError(f"No file matches {root / pattern}. Check the pattern, and that its disk is mounted.")
+        for match in map(Path, matches):
+            below = files_below(root / match) if (root / match).is_dir() else [""]
+            names.update((match / name).as_posix() for name in below)
+    return FileList(root, sorted(names))
+
+
+def pattern_of(paths: Sequence[str]) -> str:
+    """Return one path as it is. Of several, as a shell makes of a glob, return a glob that finds just those."""
+    if len(paths) == 1:
+        return paths[0]
+    start = os.path.commonprefix(paths)  # noqa: RUF071 - The common start may well end within a name.
+    end = os.path.commonprefix([path[len(start) :][::-1] for path in paths])[::-1]  # noqa: RUF071
+    pattern = f"{glob.escape(start)}{'*/' * paths[0].removesuffix(end)[len(start) :].count('/')}*{glob.escape(end)}"
+    if set(glob.glob(pattern)) != set(paths):  # noqa: PTH207
+        raise UserError(
+            f"There are {len(paths)} sources, from {paths[0]} to {paths[-1]}. "
+            "Give one file or folder, or a glob in quotation marks, such as 'shards/{0000..0042}.tar'."
+        )
+    return pattern
+
+
+def _without_ranges(pattern: str) -> Iterator[str]:
+    """Yield a pattern with each number of its ranges in turn."""
+    match = _RANGE.search(pattern)
+    if not match:
+        yield pattern
+        return
+    first, last = sorted(map(int, match.groups()))
+    for number in range(first, last + 1):
+        yield from _without_ranges(pattern.replace(match[0], f"{number:0{len(match[1])}}", 1))
 
 
 def _warn_of_unlisted(error: OSError) -> None:

@@ -1,16 +1,17 @@
-"""Reads one file, or a program's own dicts, as a source of records. `read_file` is the one way from bytes to those."""
+"""Reads one file as a source of records. `read_file` is the one way from bytes to those."""
 
 import contextlib
 import json
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Set, ValuesView
 from pathlib import Path
 from typing import Any
 
 from vlp_jax import files
 from vlp_jax.console import log
-from vlp_jax.data.formats import parsers, tables
+from vlp_jax.data.formats import parquet, parsers, tables
 from vlp_jax.data.formats.entries import is_blank
 from vlp_jax.data.formats.fields import DEFAULT_COLUMNS, Columns, Fields, FormatError, Record
 from vlp_jax.data.formats.layouts import Flattener
@@ -24,7 +25,6 @@ _REFUSED_BYTES = {
     b"\xd0\xcf\x11\xe0": "an old or a locked Office file. Save it as xlsx without a password, or as CSV",
     b"\x1f\x8b": "compressed with gzip. Unpack it",
     b"\xff\xd8\xff": "an image. Give the file of captions, and the images' folder with --images",
-    b"PAR1": "a Parquet file. Export it as CSV or JSON Lines, or give its rows to vlp_jax.prepare",
 }
 _REFUSED_TEXTS = {
     r"\s*<(\?xml|!DOCTYPE|\w+[^<>]*>\s*<)": "XML or HTML. Convert it to CSV or JSON, or give vlp_jax.prepare its rows",
@@ -53,9 +53,13 @@ def read_file(
     if not path.is_file():
         raise UserError(f"{path} {'is a folder' if path.is_dir() else 'does not exist'}. Give a file.")
     with path.open("rb") as file:
-        is_workbook = file.read(len(_WORKBOOK_START)) == _WORKBOOK_START
+        start = file.read(len(_WORKBOOK_START))
+    records: Iterable[Record]
     try:
-        if is_workbook:
+        if start == parquet.MAGIC:
+            rows = enumerate(parquet.parquet_rows(path, columns))
+            format_name, records = "Parquet", (Record(f"row {number}", plain_values(row)) for number, row in rows)
+        elif start == _WORKBOOK_START:
             format_name, records = "workbook", tables.workbook_records(path, columns, sheet_role, line_role)
         else:
             format_name, records = _parse_text(decode_file(path, encoding), path, columns, line_role)
@@ -85,17 +89,23 @@ def _parse_text(text: str, path: Path, columns: Columns, line_role: str) -> tupl
 
 def _make_source(path: Path, format_name: str, parsed: list[Record], columns: Columns) -> RecordSource:
     """Flatten the parsed records, and put the file's name before each place."""
+    flat, layouts = flat_records(parsed, columns, is_document=format_name == "JSON" and len(parsed) == 1)
+    records = [record._replace(place=f"{path}, {record.place}") for record in flat]
+    return RecordSource(str(path), path, ", ".join([format_name, *layouts]), records, columns)
+
+
+def flat_records(
+    parsed: Iterable[Record], columns: Columns, *, is_document: bool = False
+) -> tuple[list[Record], list[str]]:
+    """Return the flat records in nested ones, and the names of the public layouts among them."""
     flattener = Flattener(columns)
-    is_document = format_name == "JSON" and len(parsed) == 1
     records = []
     for place, values, fault in parsed:
         if fault:
-            records.append(Record(f"{path}, {place}", {}, fault))
-            continue
-        for flat in flattener.flatten("" if is_document else place, values, {}, is_document=is_document):
-            records.append(Record(f"{path}, {flat.place}", flat.values, flat.fault))
-    description = ", ".join([format_name, *sorted(flattener.layouts_seen)])
-    return RecordSource(str(path), path, description, records, columns)
+            records.append(Record(place, {}, fault))
+        else:
+            records += flattener.flatten("" if is_document else place, values, {}, is_document=is_document)
+    return records, sorted(flattener.layouts_seen)
 
 
 def decode_file(path: Path, encoding: str | None) -> str:
@@ -148,15 +158,10 @@ def _decode_legacy(data: bytes, path: Path, line: int) -> str:
     return text
 
 
-def read_rows(rows: Iterable[Mapping[str, Any]], columns: Columns) -> RecordSource:
-    """Return the records of a program's own dicts, whose values may be collections, bytes, paths and NumPy's too."""
-    parsed = []
-    for number, row in enumerate(rows, 1):
-        if not isinstance(row, Mapping):
-            raise UserError(f"Row {number} is a {type(row).__name__}. Give a dict for each, with a field for the text.")
-        as_json = json.dumps(dict(row), default=_json_value, skipkeys=True)
-        parsed.append(Record(f"row {number}", json.loads(as_json)))
-    return _make_source(Path("<rows>"), "dicts", parsed, columns)  # Their files are looked for in the working folder.
+def plain_values(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a row with the types that JSON has, in place of collections, bytes, paths and NumPy's."""
+    values = json.loads(json.dumps(dict(row), default=_json_value, skipkeys=True))
+    return {sys.intern(name): value for name, value in values.items()}  # All rows then share their names.
 
 
 def _json_value(value: Any) -> Any:

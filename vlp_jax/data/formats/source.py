@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from vlp_jax.console import log
-from vlp_jax.data.formats.entries import SPLITS, split_name
+from vlp_jax.data.formats.entries import SPLITS, ImageFiles, split_name
 from vlp_jax.data.formats.fields import (
     BLANKS,
     Columns,
@@ -47,6 +47,7 @@ class RecordSource:
     used: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # the names of the fields read, by role
     skipped: dict[str, str] = dataclasses.field(default_factory=dict)  # why each record was skipped, by its place
     fault_count: int = 0
+    pictures: ImageFiles | None = None  # if it holds them itself
 
     def __str__(self) -> str:
         return self.origin

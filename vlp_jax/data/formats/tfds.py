@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from vlp_jax import extras
 from vlp_jax.console import log
 from vlp_jax.data.captions.reading import read_captions
 from vlp_jax.data.formats.entries import Annotations, image_name
@@ -30,7 +31,8 @@ def read_tfds(name: str, columns: Columns) -> tuple[RecordSource, Annotations]:
         examples = _TfdsExamples(_open_builder(name), columns)
         records = list(examples.records())
         source = RecordSource(name, Path(), "TensorFlow Datasets", records, Columns(caption=columns.caption))
-        return source, read_captions(source, images=examples)
+        source.pictures = examples
+        return source, read_captions(source)
     except FormatError as error:
         raise UserError(f"{name}: {error}") from error
     except (RuntimeError, ValueError) as error:
@@ -39,14 +41,10 @@ def read_tfds(name: str, columns: Columns) -> tuple[RecordSource, Annotations]:
 
 
 def _open_builder(name: str) -> Any:
-    try:
-        import tensorflow_datasets as tfds
-        from tensorflow_datasets.core import read_only_builder, registered
-    except ImportError as error:
-        raise UserError(
-            f"{name} is not a file. To read it as a TensorFlow Datasets name, install the tfds extra: "
-            "pip install '.[tfds]' in the project's folder."
-        ) from error
+    purpose = f"{name} is not a file. Reading it as the name of a TensorFlow Datasets data set"
+    tfds = extras.require("tensorflow_datasets", "tfds", purpose)
+    from tensorflow_datasets.core import read_only_builder, registered
+
     path = Path(name).expanduser()
     try:
         # Unlike tfds.data_source, these never start a download.

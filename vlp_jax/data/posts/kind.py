@@ -40,7 +40,7 @@ class PostKind(RegionKind):
         entries = [entry for split, posts in splits.items() for entry in _entries(split, posts)]
         _log_labels([post for posts in splits.values() for post in posts])
         names = [entry.name for entry in entries if entry.has_image]
-        return Annotations(entries, picture_folder(source.path, names, images))
+        return Annotations(entries, source.pictures or picture_folder(source.path, names, images))
 
     def copy_keys(self, entry: ImageEntry) -> list[Hashable]:
         return [unicodedata.normalize("NFKC", " ".join(post["words"])).casefold() for post in entry.posts]

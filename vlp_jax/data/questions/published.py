@@ -16,6 +16,7 @@ from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.data.formats.entries import SPLITS, id_key, split_name
 from vlp_jax.data.formats.fields import Columns, FormatError, Record, name_key
+from vlp_jax.data.formats.hub_folders import METADATA_FILE
 from vlp_jax.data.formats.opening import SPLIT_SUFFIXES, open_source, read_split_files
 from vlp_jax.data.formats.paths import IMAGE_FILE, MediaFolder, files_below
 from vlp_jax.data.formats.source import RecordSource
@@ -35,10 +36,12 @@ _UNIQUE_NAME = re.compile(r"(?:\w+_)?(\d{12}|(?:train|dev|test\d)-\d+-\d+-img[01
 
 
 def is_published(path: Path) -> bool:
-    """Return whether `path` is one of VQA's files, or a folder with those or with other questions in split files."""
+    """Return whether `path` is one of VQA's files, or a folder with those, with other questions or with classes."""
     if not path.is_dir():
         return path.is_file() and bool(_vqa_list(path))
-    return bool(_vqa_files(path)) or any(_QUESTION_FIELD.search(_head(file)) for file in _split_files(path)[:3])
+    if _vqa_files(path) or any(_QUESTION_FIELD.search(_head(file)) for file in _split_files(path)[:3]):
+        return True
+    return _has_classes_in_splits(path)
 
 
 def open_questions(path: Path, columns: Columns, encoding: str | None, images: Path | None) -> RecordSource:
@@ -99,7 +102,10 @@ def _by_split(split_files: list[Path]) -> dict[str, Path]:
 
 def _class_records(folder: Path) -> list[Record]:
     """Return a record for each picture such as cat/1.jpg or train/cat/1.jpg, or none if there are not two classes."""
-    subfolders = {name: name.split("/")[:-1] for name in files_below(folder) if IMAGE_FILE.search(name)}
+    names = files_below(folder)
+    if any(map(METADATA_FILE.search, names)):
+        return []
+    subfolders = {name: name.split("/")[:-1] for name in names if IMAGE_FILE.search(name)}
     has_splits = all(split_name(parts[0]) in SPLITS for parts in subfolders.values() if parts)
     roles = ("split", "label") if has_splits else ("label",)
     records = [
@@ -108,6 +114,15 @@ def _class_records(folder: Path) -> list[Record]:
     ]
     classes = {record.values.get("label") for record in records} - {None}
     return records if len(classes) > 1 else []
+
+
+def _has_classes_in_splits(folder: Path) -> bool:
+    """Return whether a folder is like the hub's train/cat/1.jpg, with no file of texts that could say otherwise."""
+    if not any(split_name(child.name) in SPLITS for child in folder.iterdir()):
+        return False
+    if any(name.lower().endswith((".txt", *SPLIT_SUFFIXES)) for name in files_below(folder)):
+        return False
+    return any("split" in record.values for record in _class_records(folder))
 
 
 # VQA's two files for each split.

@@ -75,7 +75,8 @@ def read_questions(source: RecordSource, images: Path | None = None) -> Annotati
         entries.append(QuestionEntry.of(row.caption.image, row.caption.split or None, [question], is_classified))
     _log_answers(entries)
     names = list(dict.fromkeys(entry.name for entry in entries))
-    return Annotations(list(entries), PublishedPictures(picture_folder(source.path, names, images)))
+    files = source.pictures or PublishedPictures(picture_folder(source.path, names, images))
+    return Annotations(list(entries), files)
 
 
 # One record.

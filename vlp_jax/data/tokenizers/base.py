@@ -98,6 +98,19 @@ class TextTokenizer(abc.ABC):
         """Return a function from texts to ids, without [CLS] or [SEP]. A literal "[MASK]" in a text stays text."""
 
     @abc.abstractmethod
+    def unmarked_engine(self) -> tokenizers.Tokenizer:
+        """Return a new tokeniser of the library that cuts texts as `encoder` does."""
+
+    def standalone(self, positions: int) -> tokenizers.Tokenizer:
+        """Return a tokeniser of the library that gives a model's whole input, padded to a batch's longest text."""
+        engine = self.unmarked_engine()
+        marks = (self.specials.sep, self.sep_id), (self.specials.cls, self.cls_id)
+        engine.post_processor = tokenizers.processors.BertProcessing(*marks)
+        engine.enable_truncation(positions)
+        engine.enable_padding(pad_id=self.pad_id, pad_token=self.specials.pad)
+        return engine
+
+    @abc.abstractmethod
     def decode(self, ids: Iterable[int]) -> str:
         """Return readable text, though not always the original."""
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import pre_tokenizers
+from tokenizers import normalizers, pre_tokenizers
 
 from vlp_jax.data.tokenizers.byte_pairs import PairVocabulary, RawVocabulary, read_raw_vocabulary
 from vlp_jax.errors import UserError
@@ -51,6 +51,25 @@ class ClipPairs(PairVocabulary):
         """Return the ids of each text with its marks, cut to `positions` ids."""
         encodings = self._engine.encode_batch([_cleaned(text) for text in texts])
         return [[len(self) - 2, *encoding.ids[: positions - 2], len(self) - 1] for encoding in encodings]
+
+    def standalone(self, positions: int) -> tokenizers.Tokenizer:
+        """Return a tokeniser of the library that gives a model's whole input, padded to its positions.
+
+        It makes the usual ones of ftfy's repairs. It leaves HTML entities, and text that was wrongly decoded.
+        """
+        from ftfy import chardata
+
+        repairs = {chr(code): plain for code, plain in (chardata.LIGATURES | chardata.WIDTH_MAP).items()}
+        steps: list[Any] = [normalizers.Replace(odd, plain) for odd, plain in repairs.items()]
+        for quotes, plain in ((chardata.SINGLE_QUOTE_RE, "'"), (chardata.DOUBLE_QUOTE_RE, '"')):
+            steps.append(normalizers.Replace(tokenizers.Regex(quotes.pattern), plain))
+        engine = tokenizers.Tokenizer.from_str(self._engine.to_str())
+        engine.normalizer = normalizers.Sequence([*steps, normalizers.NFC(), normalizers.Lowercase()])
+        start, end = ((self.vocab[number], number) for number in (len(self) - 2, len(self) - 1))
+        engine.post_processor = tokenizers.processors.BertProcessing(end, start)
+        engine.enable_truncation(positions)
+        engine.enable_padding(pad_id=end[1], pad_token=end[0], length=positions)
+        return engine
 
     def decode(self, ids: Iterable[int]) -> str:
         """Return the text between the marks, with a space after each word and punctuation mark."""

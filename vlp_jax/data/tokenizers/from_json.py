@@ -100,6 +100,9 @@ class JsonTokenizer(TextTokenizer):
 
         return encode
 
+    def unmarked_engine(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_str(self._engine.to_str())
+
     def decode(self, ids: Iterable[int]) -> str:
         engine = self._engine
         if isinstance(engine.model, tokenizers.models.WordPiece) and engine.model.continuing_subword_prefix == "##":

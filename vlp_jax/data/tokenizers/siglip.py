@@ -98,6 +98,13 @@ class SiglipTokenizer:
         encodings = self._engine_for(texts).encode_batch_fast(texts)
         return [encoding.ids[:-1][: positions - 1] + encoding.ids[-1:] for encoding in encodings]
 
+    def standalone(self, positions: int) -> tokenizers.Tokenizer:
+        """Return a tokeniser of the library that gives a model's whole input, padded to its positions."""
+        engine = tokenizers.Tokenizer.from_str(self._engine.to_str())
+        engine.enable_truncation(positions)
+        engine.enable_padding(pad_id=self.pad_id, pad_token=self.pad_token, length=positions)
+        return engine
+
     def spellings(self) -> list[str]:
         """Return each piece's text, by id."""
         return [(self._engine.id_to_token(number) or "").strip(_SPACE) for number in range(len(self))]

@@ -92,12 +92,20 @@ class WordPiece(TextTokenizer):
 
     def encoder(self) -> Callable[[Sequence[str]], list[list[int]]]:
         """Return a function from texts to ids, without [CLS] or [SEP]. A literal "[MASK]" in a text stays text."""
-        model = tokenizers.models.WordPiece(self.ids, unk_token="[UNK]", max_input_chars_per_word=self.longest_word)
-        engine = tokenizers.Tokenizer(model)
-        engine.normalizer = bert_normalizer(self.lowercase, self.strip_accents)
-        engine.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+        engine = self._engine_with(bert_normalizer(self.lowercase, self.strip_accents))
         composed = functools.partial(unicodedata.normalize, "NFC")  # A cased vocabulary has its accents so.
         return lambda texts: [encoding.ids for encoding in engine.encode_batch_fast(list(map(composed, texts)))]
+
+    def unmarked_engine(self) -> tokenizers.Tokenizer:
+        steps = [tokenizers.normalizers.NFC(), bert_normalizer(self.lowercase, self.strip_accents)]
+        return self._engine_with(tokenizers.normalizers.Sequence(steps))
+
+    def _engine_with(self, normalizer: tokenizers.normalizers.Normalizer) -> tokenizers.Tokenizer:
+        model = tokenizers.models.WordPiece(self.ids, unk_token="[UNK]", max_input_chars_per_word=self.longest_word)
+        engine = tokenizers.Tokenizer(model)
+        engine.normalizer = normalizer
+        engine.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+        return engine
 
     def decode(self, ids: Iterable[int]) -> str:
         """Return readable text, though not always the original: spaces, and perhaps case, are lost in encoding."""

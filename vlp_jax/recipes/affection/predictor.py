@@ -22,13 +22,13 @@ from vlp_jax.inference.predictor import (
     TEXT_FILE,
     TEXT_FLAGS,
     Flag,
+    Inputs,
     Predictor,
     Request,
     ResultRow,
     checked_list,
     require_tokenizer,
 )
-from vlp_jax.iterators import batched
 from vlp_jax.nn.replicas import for_all_devices
 from vlp_jax.precision import activation_dtype
 from vlp_jax.recipes.affection.evaluation import predict_examples
@@ -87,6 +87,9 @@ class IdiomModel(Predictor):
 
     def predict(self, idioms: Iterable[str], contexts: Iterable[str | None] | None = None) -> list[Feeling]:
         """Return the feeling of each idiom. A context spells its idiom out, or has #idiom# in its place."""
+        return self._feelings(self._uses(idioms, contexts))
+
+    def _uses(self, idioms: Iterable[str], contexts: Iterable[str | None] | None) -> list[NamedContext]:
         idioms = checked_list(idioms, str, "idiom", "a string")
         if contexts is None:
             contexts = [None] * len(idioms)
@@ -94,7 +97,7 @@ class IdiomModel(Predictor):
         if len(idioms) != len(contexts):
             raise UserError(f"There are {len(idioms)} idioms and {len(contexts)} contexts. Give as many of each.")
         pairs = enumerate(zip(idioms, contexts, strict=True), 1)
-        return self._feelings([self._use(idiom, context, f"Idiom {number}") for number, (idiom, context) in pairs])
+        return [self._use(idiom, context, f"Idiom {number}") for number, (idiom, context) in pairs]
 
     def predict_rows(self, request: Request) -> Iterator[ResultRow]:
         for feeling in self._requested_feelings(request):
@@ -109,6 +112,13 @@ class IdiomModel(Predictor):
             yield [row["idiom"], head, *(f"{name} {probability:.3f}" for name, probability in classes.items())]
         if row["tree"]:
             yield from ([line] for line in row["tree"].split("\n"))
+
+    def table_rows(self, row: ResultRow) -> list[ResultRow]:
+        """Return one line with the likeliest class of each head, and its probability."""
+        cells = {"idiom": row["idiom"], "context": row["context"]}
+        for head, classes in row["probabilities"].items():
+            cells[head], cells[f"{head}_probability"] = next(iter(classes.items()))
+        return [cells]
 
     def _requested_feelings(self, request: Request) -> Iterator[Feeling]:
         """Yield the feelings of each --text, and then those of the files, which are all read first."""
@@ -125,8 +135,8 @@ class IdiomModel(Predictor):
         uses: list[NamedContext] = []
         for file in files:
             uses += read_uses(Path(file).expanduser(), request[ENCODING], self.reads_context)
-        yield from self.predict(idioms, contexts or None)
-        for batch in batched(uses, for_all_devices(_USES_AT_ONCE)):
+        sources = [Inputs.of(self._uses(idioms, contexts or None)), Inputs.of(uses)]
+        for batch in request.batches(sources, for_all_devices(_USES_AT_ONCE)):
             yield from self._feelings(batch)
 
     def _use(self, idiom: str, context: str | None, place: str) -> NamedContext:

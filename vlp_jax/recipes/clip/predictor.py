@@ -1,9 +1,7 @@
 """CLIP or SigLIP in use: vectors, zero-shot classification, and an index of photos, videos or a data set."""
 
 import itertools
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import TypeVar
 
 import jax
@@ -13,11 +11,16 @@ from PIL import Image
 from vlp_jax.backbones.clip.config import ClipConfig
 from vlp_jax.backbones.clip.encoder import ClipEncoder
 from vlp_jax.backbones.clip.inputs import fit_picture, token_rows
+from vlp_jax.backbones.clip.model import Clip as ClipNetwork
 from vlp_jax.backbones.clip.siglip import SIGLIP
 from vlp_jax.backbones.clip.weights import CLIP
 from vlp_jax.console import log
+from vlp_jax.data.formats.embedded import File
 from vlp_jax.errors import UserError
+from vlp_jax.export.portable import Input, PictureFit, SentenceModule, Tower, Towers
+from vlp_jax.export.sentence_folder import NORMALISE, clip_text_feature
 from vlp_jax.inference.clips import Clip
+from vlp_jax.inference.photos import FORMS, Photo, checked_photos, decoded, unreadable
 from vlp_jax.inference.pictures import PictureSetSource, names_picture_set
 from vlp_jax.inference.predictor import SPLIT, Request, ResultRow, checked_list
 from vlp_jax.inference.sources import (
@@ -32,14 +35,12 @@ from vlp_jax.inference.video import PLOT, WINDOW, VideoModel
 from vlp_jax.iterators import batched, load_ahead, map_arrays
 from vlp_jax.metrics.retrieval import unit_vectors
 from vlp_jax.nn.layers import unit_length
+from vlp_jax.nn.parameters import Params, variables
 from vlp_jax.nn.replicas import warm_up_counts
 from vlp_jax.precision import activation_dtype, wants_int8
-from vlp_jax.prepare.images import image_or_reason, upright_rgb
-from vlp_jax.prepare.input_files import File
 from vlp_jax.recipes.clip.media import MEDIA, NamedMedia, is_clip
 from vlp_jax.weights.folder import Model
 
-Photo = str | os.PathLike | Image.Image
 _Key = TypeVar("_Key")
 
 # A frame every two seconds. Each costs as much as a photo, and a shot of ordinary video lasts for some seconds.
@@ -69,23 +70,20 @@ class ClipModel(VideoModel):
     # Vectors.
 
     def embed_images(self, images: Iterable[Photo]) -> np.ndarray:
-        """Return a float32 unit vector for each path or Pillow image."""
-        images = checked_list(images, Photo, "image", "a path or a Pillow image")
-        for image in images:
-            if isinstance(image, Image.Image):
-                image.load()  # Here, because two threads must not load one image.
+        """Return a float32 unit vector for each photo."""
+        images = checked_photos(images)
         vectors = []
-        for number, vector_D in self._stream_pictures(range(len(images)), lambda number: _opened(images[number])):
+        for number, vector_D in self._stream_pictures(range(len(images)), images.__getitem__):
             if isinstance(vector_D, str):
-                raise _unreadable(images[number], vector_D)
+                raise unreadable(images[number], vector_D)
             vectors.append(vector_D)
         return self._stacked(vectors)
 
     def embed_media(self, media: Iterable[Photo | Clip], /) -> np.ndarray:
-        """Return a float32 unit vector for each photo or clip. An array is a clip's frames."""
+        """Return a float32 unit vector for each photo or clip. An array of four axes is a clip's frames."""
         if isinstance(media, np.ndarray) and media.ndim == 5:
             media = list(media)
-        items = checked_list(media, Photo | Clip, "image", "a path, a Pillow image, or a clip as a uint8 array")
+        items = checked_list(media, Photo | Clip, "image", FORMS)
         is_clip_N = np.array([is_clip(item) for item in items], bool)
         vectors_ND = np.zeros((len(items), self.width), np.float32)
         vectors_ND[~is_clip_N] = self.embed_images(items[number] for number in np.flatnonzero(~is_clip_N))
@@ -111,7 +109,7 @@ class ClipModel(VideoModel):
         return (unit_vectors(np.mean(features_TD, axis=0)) for features_TD in batched(features, self.frames))
 
     def _stream_pictures(
-        self, keys: Sequence[_Key], picture: Callable[[_Key], File | Image.Image]
+        self, keys: Sequence[_Key], picture: Callable[[_Key], Photo]
     ) -> Iterator[tuple[_Key, np.ndarray | str]]:
         """Yield each key with its picture's vector, or with the reason why that cannot be read.
 
@@ -138,6 +136,25 @@ class ClipModel(VideoModel):
         for part, vector_D in self._stream_pictures(parts, lambda part: file(part.number)):
             yield part, vector_D if isinstance(vector_D, str) else Encoding(vector_D)
 
+    # Exporting.
+
+    def towers(self) -> Towers:
+        module, fit = ClipNetwork(self.config), PictureFit.of(self.config)
+
+        def text_vector(params: Params, ids_L: jax.Array) -> jax.Array:
+            model = module.bind(variables(params))
+            return unit_length(model.text(model.text_input(ids_L[None])).states)[0]
+
+        def image_vector(params: Params, pixels_HWC: jax.Array) -> jax.Array:
+            model = module.bind(variables(params))
+            return unit_length(model.image(model.picture_input(pixels_HWC[None])).states)[0]
+
+        text = Tower(text_vector, self.model.weights, {"input_ids": Input((self.config.positions,), np.int64)})
+        return Towers(text, Tower(image_vector, self.model.weights, fit.as_input()), fit)
+
+    def sentence_modules(self) -> list[SentenceModule]:
+        return [*clip_text_feature(self.config, self.model.weights), NORMALISE]
+
     # The command.
 
     def predict_rows(self, request: Request) -> Iterator[ResultRow]:
@@ -153,17 +170,18 @@ class ClipModel(VideoModel):
             raise UserError("--window and --plot are for videos, and none is given. Leave them out.")
         self._check_video_flags(request, len(inputs.videos), len(texts))
         text_ND = self.embed_texts(texts)
-        readable = 0
-        for number, vector_D in self._stream_pictures(range(len(inputs.photos)), inputs.file):
+        done = readable = request.progress.begin(inputs.keys())
+        for number, vector_D in self._stream_pictures(range(done, len(inputs.photos)), inputs.file):
             name = inputs.photos[number][0]
             if not isinstance(vector_D, str):
                 readable += 1
                 yield from _class_rows(name, texts, self._scores(vector_D[None], text_ND)[0])
+                request.progress.reach(number + 1)
             elif name in request.inputs:
-                raise _unreadable(name, vector_D)
+                raise unreadable(name, vector_D)
             else:  # One bad file does not stop a folder.
                 log.warning(f"{name} is left out: {vector_D}.")
-        readable += yield from self._video_rows(request, inputs.videos, texts, text_ND)
+        readable += yield from self._video_rows(request, inputs.videos, texts, text_ND, len(inputs.photos), done)
         if not readable:
             count = len(inputs.photos) + len(inputs.videos)
             raise UserError(f"None of the {count} pictures or videos can be read. Give files such as JPEGs or MP4s.")
@@ -173,26 +191,21 @@ class ClipModel(VideoModel):
             return super().format_row(row)
         return [[row["image_id"], f"{row['score']:.4f}", f"{row['probability']:.4f}", row["text"]]]
 
+    def table_rows(self, row: ResultRow) -> list[ResultRow]:
+        return super().table_rows(row) if "video" in row else [row]
+
 
 def read_pixels(image: Photo, config: ClipConfig) -> np.ndarray:
     """Return a caller's photo as uint8 at the model's size, and refuse one that cannot be read."""
-    pixels_HWC = _pixels_or_reason(_opened(image), config)
+    pixels_HWC = _pixels_or_reason(image, config)
     if isinstance(pixels_HWC, str):
-        raise _unreadable(image, pixels_HWC)
+        raise unreadable(image, pixels_HWC)
     return pixels_HWC
 
 
-def _pixels_or_reason(given: File | Image.Image, config: ClipConfig) -> np.ndarray | str:
-    image = upright_rgb(given) if isinstance(given, Image.Image) else image_or_reason(given, None)
+def _pixels_or_reason(photo: Photo, config: ClipConfig) -> np.ndarray | str:
+    image = decoded(photo)
     return image if isinstance(image, str) else fit_picture(image, config)
-
-
-def _opened(image: Photo) -> Path | Image.Image:
-    return image if isinstance(image, Image.Image) else Path(image).expanduser()
-
-
-def _unreadable(image: object, reason: str) -> UserError:
-    return UserError(f"{image} cannot be read: {reason}. Give a picture such as a JPEG or PNG.")
 
 
 def _class_rows(name: str, texts: Sequence[str], score_N: np.ndarray) -> Iterator[ResultRow]:

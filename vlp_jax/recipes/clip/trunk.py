@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from PIL import Image
 
 from vlp_jax.backbones.clip.model import Clip, TowerState
 from vlp_jax.backbones.clip.siglip import SIGLIP
@@ -18,7 +17,7 @@ from vlp_jax.heads.pixel_trunks import PixelTrunk
 from vlp_jax.heads.targets import SplitListing
 from vlp_jax.heads.tasks import RowLoader
 from vlp_jax.heads.trunk import Arrays
-from vlp_jax.inference.predictor import checked_list
+from vlp_jax.inference.photos import checked_photos
 from vlp_jax.nn.answering import Inputs
 from vlp_jax.nn.layers import unit_length
 from vlp_jax.pixeltext.frozen import cached_state
@@ -78,10 +77,7 @@ class ClipTrunk(PixelTrunk):
         return self.split_task(inputs, inputs.picture_arrays, listing, examples_per_pack, pictures.fingerprint), listing
 
     def picture_loader(self, images: Iterable[Photo]) -> tuple[RowLoader, int]:
-        photos = checked_list(images, Photo, "image", "a path or a Pillow image")
-        for photo in photos:
-            if isinstance(photo, Image.Image):
-                photo.load()  # Here, because two threads must not load one image.
+        photos = checked_photos(images)
 
         def load(numbers: np.ndarray, capacity: int) -> Pack:
             return {"pixels": pad([read_pixels(photos[number], self.config) for number in numbers], capacity, np.uint8)}

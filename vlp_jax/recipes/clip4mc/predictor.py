@@ -10,6 +10,8 @@ from vlp_jax.backbones.clip.encoder import WORDS, text_batches
 from vlp_jax.backbones.clip.inputs import token_rows
 from vlp_jax.backbones.clip.model import TowerState
 from vlp_jax.data.clips.clip_set import Clips, ClipSet
+from vlp_jax.export.portable import Input, PictureFit, SentenceModule, Tower, Towers
+from vlp_jax.export.sentence_folder import NORMALISE, clip_text_feature, dense
 from vlp_jax.inference.reward import Pooling
 from vlp_jax.inference.video import TEXTS_AT_ONCE, VideoModel
 from vlp_jax.nn.parameters import Params, variables
@@ -19,6 +21,7 @@ from vlp_jax.recipes.clip4mc.inputs import checked_tokens
 from vlp_jax.recipes.clip4mc.model import Clip4mc
 from vlp_jax.recipes.clip4mc.weights import CLIP4MC
 from vlp_jax.weights.folder import Model
+from vlp_jax.weights.tables import Weights
 
 _TEXT_PARTS = ("text/", "text_adapter/")
 
@@ -66,6 +69,25 @@ class Clip4mcModel(VideoModel):
         video_vectors = functools.partial(self._module.apply, method="video_vectors")
         return jax.tree_util.Partial(video_vectors, variables(self._video_side.on_first))
 
+    def towers(self) -> Towers:
+        module, fit = Clip4mc(self.config), PictureFit(*self.frame_size, "bicubic", frames=self.frames)
+
+        def text_vector(params: Params, ids_L: jax.Array) -> jax.Array:
+            model = module.bind(variables(params))
+            return model.text_vectors(model.text_input(ids_L[None]))[0]
+
+        def clip_vector(params: Params, frames_THWC: jax.Array) -> jax.Array:
+            model = module.bind(variables(params))
+            return model.video_vectors(model.frame_features(frames_THWC[None]))[0]
+
+        text = Tower(text_vector, self.model.weights, {"input_ids": Input((self.config.positions,), np.int64)})
+        return Towers(text, Tower(clip_vector, self.model.weights, fit.as_input()), fit)
+
+    def sentence_modules(self) -> list[SentenceModule]:
+        weights = self.model.weights
+        adapter = _adapter_modules(weights, self.config.text_adapter) if self.config.text_adapter else []
+        return [*clip_text_feature(self.config.towers, weights), *adapter, NORMALISE]
+
     def _stream_frames(self, frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         return self._video_side.map_rows(self._frame_program, frames, self.frames, pad_single=True)
 
@@ -89,3 +111,25 @@ class Clip4mcModel(VideoModel):
         else:
             for split in splits:
                 checked_tokens(split, self.config, self.model.card.clip_pairs)
+
+
+def _adapter_modules(weights: Weights, layers: int) -> list[SentenceModule]:
+    """Return the text adapter as plain dense layers, which cannot skip any.
+
+    So its input x travels beside the adapter's own values, as relu(x) and relu(-x), which each later ReLU leaves alone.
+    """
+    width = len(weights["text_adapter/linear_0/bias"])
+    same, zeros = np.eye(width), np.zeros((width, width))
+    share = 1 / (1 + np.exp(-weights["text_adapter/residual"]))
+    # Each of these is a layer's input times the matrix: x, and the adapter's own values so far.
+    to_input = to_own = same
+    modules = []
+    for number in range(layers):
+        kernel = to_own @ weights[f"text_adapter/linear_{number}/kernel"]
+        bias = weights[f"text_adapter/linear_{number}/bias"]
+        if number == layers - 1:
+            modules.append(dense(share * to_input + (1 - share) * kernel, (1 - share) * bias))
+        else:
+            modules.append(dense(np.hstack([to_input, -to_input, kernel]), np.pad(bias, (2 * width, 0)), "relu"))
+            to_input, to_own = np.vstack([same, -same, zeros]), np.vstack([zeros, zeros, same])
+    return modules

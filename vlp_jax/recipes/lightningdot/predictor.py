@@ -8,13 +8,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import tokenizers
 
 from vlp_jax.data.captions.pairs import Pairs, PairsPart
 from vlp_jax.data.corpus import Corpus
 from vlp_jax.data.coverage import TextPurpose, require_coverage, sampled_texts, train_from
-from vlp_jax.data.formats.paths import files_below
+from vlp_jax.data.formats.paths import list_files
 from vlp_jax.data.regions import Regions
 from vlp_jax.errors import UserError
+from vlp_jax.export.portable import SentenceModule, Towers
 from vlp_jax.inference.batching import InMemoryPairs
 from vlp_jax.inference.indexing import DualEncoder
 from vlp_jax.inference.regions import Picture, RetrievalPredictor, is_feature_file, open_data_set
@@ -33,7 +35,9 @@ from vlp_jax.iterators import batched, load_ahead
 from vlp_jax.nn.replicas import for_all_devices
 from vlp_jax.precision import activation_dtype
 from vlp_jax.prepare.extractor import extractor_for
+from vlp_jax.prepare.grid import GridDetector
 from vlp_jax.recipes.lightningdot.model import TwoTowers
+from vlp_jax.recipes.lightningdot.portable import sentence_modules_of, towers_of
 from vlp_jax.recipes.lightningdot.weights import LIGHTNINGDOT
 from vlp_jax.regiontext.packs import Selection, View
 from vlp_jax.regiontext.tasks import PairTask, share_shape
@@ -75,11 +79,22 @@ class Retriever(RetrievalPredictor, DualEncoder):
     def stream_texts(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
         return self._stream_pieces(self._word_pieces(texts))
 
+    def towers(self) -> Towers:
+        detector = self._extractor if self._features.grid is not None else None
+        assert isinstance(detector, GridDetector | None)
+        return towers_of(self.config, self.model.weights, detector)
+
+    def sentence_modules(self) -> list[SentenceModule]:
+        return sentence_modules_of(self.config, self.model.weights)
+
+    def standalone_tokenizer(self) -> tokenizers.Tokenizer:
+        return self.tokenizer.standalone(self.config.text.positions)
+
     def open_source(self, request: IndexRequest) -> Source:
         if corpus := open_data_set(request.source):
             return _CorpusSource(self, corpus, request)
         folder = Path(request.source).expanduser()
-        if not self._features.from_photos and any(map(is_feature_file, files_below(folder))):
+        if not self._features.from_photos and any(map(is_feature_file, list_files(folder).names)):
             return FolderSource(lambda: self, request, ["npz files"], self._features)
         self._require_detector()
         return FolderSource(lambda: self, request, ["pictures"], self._features)

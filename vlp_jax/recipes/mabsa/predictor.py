@@ -26,6 +26,7 @@ from vlp_jax.data.posts.reading import picture_files, read_posts
 from vlp_jax.data.regions import Regions
 from vlp_jax.errors import UserError
 from vlp_jax.inference.batching import Buckets
+from vlp_jax.inference.photos import checked_photos
 from vlp_jax.inference.predictor import (
     ENCODING,
     SPLIT,
@@ -33,16 +34,16 @@ from vlp_jax.inference.predictor import (
     TEXT_FILE,
     TEXT_FLAGS,
     Flag,
+    Inputs,
     Request,
     ResultRow,
-    checked_list,
     checked_options,
     checked_texts,
 )
 from vlp_jax.inference.regions import Picture, RegionPredictor, is_feature_file
-from vlp_jax.iterators import batched
 from vlp_jax.nn.replicas import for_all_devices
 from vlp_jax.precision import activation_dtype
+from vlp_jax.prepare.input_files import file_stamp
 from vlp_jax.recipes.mabsa.evaluation import DecodingTask, decode, spans_of
 from vlp_jax.recipes.mabsa.examples import PostInputs, image_slots
 from vlp_jax.recipes.mabsa.model import Mabsa
@@ -124,7 +125,7 @@ class AspectModel(RegionPredictor):
             options["constrained"] = False
         if judging and options:
             raise UserError("Given aspects are judged without a search. Remove --num-beams and --unconstrained.")
-        for batch in batched(_RequestedPosts(self, request, judging), for_all_devices(_POSTS_AT_ONCE)):
+        for batch in request.batches(_RequestedPosts(self, request, judging).inputs(), for_all_devices(_POSTS_AT_ONCE)):
             posts, images = zip(*batch, strict=True)
             unlabelled = [post.name for post in posts if post.aspects is None]
             if judging and unlabelled:
@@ -141,6 +142,11 @@ class AspectModel(RegionPredictor):
             for aspect in row["aspects"]
         ]
         return lines or [[row["id"]]]
+
+    def table_rows(self, row: ResultRow) -> list[ResultRow]:
+        """Return a line for each aspect, or else one without any."""
+        blank = dict.fromkeys(field.name for field in dataclasses.fields(Aspect))
+        return [{"id": row["id"], "text": row["text"]} | aspect for aspect in row["aspects"] or [blank]]
 
     def _aspects(
         self, posts: Sequence[Post], images: Iterable[Picture | None] | None, *, judging: bool, **options: Any
@@ -186,7 +192,7 @@ class AspectModel(RegionPredictor):
             if count and self.reads_images:
                 log.warning(f"{self.name} was trained on posts with their images, and these texts come without.")
             images = [None] * count
-        images = checked_list(images, Picture | None, "image", "a path or None")
+        images = checked_photos(images, Picture | None)
         if len(images) != count:
             raise UserError(f"There are {count} texts and {len(images)} images. Give an image or None for each text.")
         present = [image for image in images if image is not None]
@@ -301,8 +307,9 @@ class _RequestedPosts:
         self._folder: Path | None = request[_IMAGE_FOLDER].expanduser() if request[_IMAGE_FOLDER] else None
         self._text_only = bool(request[_NO_IMAGES])
 
-    def __iter__(self) -> Iterator[_PostWithImage]:
-        return itertools.chain(self._typed_posts(), *map(self._posts_in, self._request.inputs))
+    def inputs(self) -> list[Inputs[_PostWithImage]]:
+        typed = Inputs.of(self._typed_posts())
+        return [typed, *(part for source in self._request.inputs for part in self._posts_in(source))]
 
     def _typed_posts(self) -> list[_PostWithImage]:
         """Return the posts of --text or --texts. Lines keep their numbers and spaces, for ids and offsets to fit."""
@@ -334,17 +341,17 @@ class _RequestedPosts:
             log.warning(f"{name} was trained on posts with their images, and these texts come without. See --image.")
         return list(itertools.zip_longest(posts, images))
 
-    def _posts_in(self, source: str) -> Iterator[_PostWithImage]:
+    def _posts_in(self, source: str) -> list[Inputs[_PostWithImage]]:
         path = Path(source).expanduser()
         if IMAGE_FILE.search(source) or is_feature_file(source):
             raise UserError(f'{source} is an image, and this model reads posts. Give --text "..." --image {source}.')
         if source != POSTS and not path.exists():
             raise UserError(f'{source} does not exist. Give a file of posts, a data set, or a post as --text "...".')
         if path.is_file() and not is_info_file(path):
-            return self._posts_in_file(path)
+            return [self._posts_in_file(path)]
         return self._posts_in_data_set(source)
 
-    def _posts_in_file(self, path: Path) -> Iterator[_PostWithImage]:
+    def _posts_in_file(self, path: Path) -> Inputs[_PostWithImage]:
         if self._request[SPLIT]:
             raise UserError(f"{path} is one file, and only a data set has splits. Leave out --split.")
         labels = ["aspects"] if self._judging else []
@@ -355,7 +362,7 @@ class _RequestedPosts:
                 raise
             raise UserError(f"{error} For a post on each line, use --texts.") from error
         if not self._uses_images(path, has_images=any(post.image for post in posts)):
-            return ((post, None) for post in posts)
+            return Inputs.of([(post, None) for post in posts])
         files = self._image_files(posts, path)
         if not any(files):
             raise UserError(
@@ -364,9 +371,10 @@ class _RequestedPosts:
             )
         if missing := [post.image for post, file in zip(posts, files, strict=True) if post.image and not file]:
             log.warning(f"{len(missing):,} posts are read without their photos, such as {missing[0]}. See --images.")
-        return self._with_images(posts, files)
+        keys = [f"{post} {file and file_stamp(file)}" for post, file in zip(posts, files, strict=True)]
+        return Inputs(keys, lambda first: self._with_images(posts[first:], files[first:]))
 
-    def _posts_in_data_set(self, source: str) -> Iterator[_PostWithImage]:
+    def _posts_in_data_set(self, source: str) -> list[Inputs[_PostWithImage]]:
         if self._folder:
             raise UserError(f"--images goes with a file of posts, and {source} is a data set. Name one of its files.")
         data = open_posts(source)
@@ -375,7 +383,7 @@ class _RequestedPosts:
         with_images = self._uses_images(source, has_images=features is not None)
         if with_images and features:
             self._model.check_features(features, source)
-        return itertools.chain.from_iterable(_stored_posts(split, with_images=with_images) for split in splits)
+        return [_stored_posts(split, with_images=with_images) for split in splits]
 
     def _uses_images(self, source: object, *, has_images: bool) -> bool:
         """Tell whether a source's images are read. Refuse a source without any, if the model was trained on some."""
@@ -411,7 +419,9 @@ class _RequestedPosts:
             yield post, image
 
 
-def _stored_posts(posts: Posts, *, with_images: bool) -> Iterator[_PostWithImage]:
-    region_counts = posts.region_counts if with_images else [0] * len(posts)
-    for number, count in enumerate(region_counts):
-        yield posts.post(number), posts.regions(number, class_probs=False) if count else None
+def _stored_posts(posts: Posts, *, with_images: bool) -> Inputs[_PostWithImage]:
+    def read(number: int) -> _PostWithImage:
+        has_regions = with_images and posts.region_counts[number]
+        return posts.post(number), posts.regions(number, class_probs=False) if has_regions else None
+
+    return Inputs([posts.fingerprint] * len(posts), lambda first: map(read, range(first, len(posts))))

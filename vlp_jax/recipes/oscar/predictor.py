@@ -18,7 +18,7 @@ from vlp_jax.data.tokenizers.base import TextTokenizer
 from vlp_jax.errors import UserError
 from vlp_jax.inference.answering import Answerer
 from vlp_jax.inference.batching import Buckets, InMemoryPairs, TaggedRegions
-from vlp_jax.inference.predictor import SPLIT, Flag, Request, ResultRow, checked_options
+from vlp_jax.inference.predictor import SPLIT, Flag, Request, ResultRow, checked_options, numbered_cells
 from vlp_jax.inference.regions import Picture, RegionTextPredictor, Reranker, checked_images, is_feature_file
 from vlp_jax.precision import activation_dtype
 from vlp_jax.recipes.oscar.generation import CaptionGenerator, captions_by_image
@@ -190,6 +190,10 @@ class Captioner(_OscarPredictor):
 
     def format_row(self, row: ResultRow) -> list[list[str]]:
         return [[row["image_id"], caption["caption"]] for caption in (row, *row.get("others", ()))]
+
+    def table_rows(self, row: ResultRow) -> list[ResultRow]:
+        best = {name: value for name, value in row.items() if name != "others"}
+        return [best | numbered_cells(row.get("others", ()))]
 
     def _requested_method(self, request: Request) -> Callable[[Iterable[Picture]], list[Caption]]:
         """Return `caption` or `sample` with the command's options, and refuse the options of the other."""

@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from vlp_jax import files
+from vlp_jax import extras, files
 from vlp_jax.console import log
 from vlp_jax.data.streams import StepInfo
 from vlp_jax.errors import UserError, first_line
@@ -238,4 +238,4 @@ def require_wandb_extra(settings: Settings) -> None:
     """Refuse `config.wandb_project` if the first process, which alone needs it, lacks the wandb package."""
     # A folder of W&B's logs can be imported too, but has no origin.
     if settings.wandb_project and not hosts.once(lambda: getattr(find_spec("wandb"), "origin", None)):
-        raise UserError("config.wandb_project needs the wandb extra. Run pip install '.[wandb]'.")
+        raise UserError(f"config.wandb_project needs the wandb extra. Run {extras.install_command('wandb')}")

@@ -1,0 +1,172 @@
+"""Published data as a set of shards: finding them, naming their pictures, and reading their rows as records.
+
+A picture's name is its shard's and then its own, as if the shard were a folder: `train/00000.tar/17.jpg`, or
+`data/train-00000-of-00004.parquet/17/dog.jpg`. So a name and the root folder are enough to find it again.
+"""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from vlp_jax import console
+from vlp_jax.console import log
+from vlp_jax.data.cached import stamp
+from vlp_jax.data.formats.embedded import EmbeddedFile, File, with_usual_names
+from vlp_jax.data.formats.entries import SPLITS, split_name
+from vlp_jax.data.formats.fields import DEFAULT_COLUMNS, Columns, Record, find_roles
+from vlp_jax.data.formats.parquet import ParquetShard
+from vlp_jax.data.formats.paths import IMAGE_FILE, SHARD_FILE, VIDEO_FILE, FileList
+from vlp_jax.data.formats.reading import flat_records, plain_values
+from vlp_jax.data.formats.shard import Shard
+from vlp_jax.data.formats.source import RecordSource
+from vlp_jax.data.formats.tars import TarShard
+from vlp_jax.errors import UserError, some
+from vlp_jax.iterators import load_ahead
+
+_NUMBERED = re.compile(r"(?<!\d)0\d{2,}\D*$")  # as 00000.tar is, and backup-2019.tar is not
+_HUB_NAME = re.compile(r"(\w+)-\d{5}-of-\d{5}")  # The group is the split.
+_PICTURE_IN_SHARD = re.compile(rf"(.+?{SHARD_FILE.pattern.removesuffix('$')})/(.+)", re.IGNORECASE | re.DOTALL)
+
+
+class ShardSet:
+    """The pictures in the shards below `root`, as `ImageFiles`.
+
+    Rows of one split with the same bytes and the same file name, or none, have one picture, under the first one's name.
+    That is how a table gives a picture several captions.
+    """
+
+    def __init__(self, root: Path, shards: Sequence[Shard]) -> None:
+        self._root = root
+        self._shards = {shard.path.relative_to(root).as_posix(): shard for shard in shards}
+        self._splits = splits_in_names(root, list(self._shards))
+        self._places: dict[str, tuple[int, Shard, int]] = {}  # each name's position among all, its shard and its number
+        self._names: dict[Shard, list[str]] = {}  # of all pictures of each shard
+        firsts: dict[tuple[str, str, str], str] = {}
+        with console.counting("Reading", len(shards), "shards") as tick:
+            scanned = load_ahead(lambda shard: shard.picture_names(), shards, ahead=1)
+            for (shard_name, shard), own_names in zip(self._shards.items(), scanned, strict=True):
+                self._names[shard] = []
+                for number, own_name in enumerate(own_names):
+                    key = self._splits[shard_name], shard.digest(number), shard.file_name(own_name)
+                    name = firsts.setdefault(key, f"{shard_name}/{own_name}")
+                    self._places.setdefault(name, (len(self._places), shard, number))
+                    self._names[shard].append(name)
+                tick(1)
+
+    def __str__(self) -> str:
+        return str(self._root.resolve())
+
+    def names(self) -> list[str]:
+        """Return the pictures' names, in the order in which they are quickest to read."""
+        return list(self._places)
+
+    def has(self, name: str) -> bool:
+        return name in self._places
+
+    def file(self, name: str) -> File:
+        if name not in self._places:
+            return b""
+        _, shard, number = self._places[name]
+        return shard.picture(number)
+
+    def splits(self) -> dict[str, str]:
+        """Return the split that the name of each picture's shard gives it, or ""."""
+        return {name: self._splits[own] for own, shard in self._shards.items() for name in self._names[shard]}
+
+    def position(self, name: str) -> int:
+        """Return a picture's place in `names`, or -1 if it has none."""
+        return self._places[name][0] if name in self._places else -1
+
+    def as_source(self, origin: str, columns: Columns) -> RecordSource:
+        """Return the shards' rows as records, in which the pictures have their names."""
+        first = next(iter(self._shards.values()))
+        fields = next((list(sample.pictures) for sample in first.samples() if sample.pictures), ["image"])
+        own_columns = dataclasses.replace(columns, image=fields[0], second_image=(*fields, None)[1])
+        records, layouts = flat_records(self._records(columns), own_columns)
+        formats = dict.fromkeys("Parquet" if isinstance(shard, ParquetShard) else "tar" for shard in self._names)
+        description = ", ".join([f"{len(self._shards):,} {' and '.join(formats)} shards with pictures", *layouts])
+        return RecordSource(origin, self._root, description, records, own_columns, pictures=self)
+
+    def _records(self, columns: Columns) -> Iterator[Record]:
+        for shard_name, shard in self._shards.items():
+            for place, fields, pictures, fault in shard.samples():
+                values = with_usual_names(plain_values(fields), columns)
+                values |= {field: self._names[shard][number] for field, number in pictures.items()}
+                values = with_split(values, self._splits[shard_name], columns)
+                yield Record(f"{shard.path}, {place}", {} if fault else values, fault)
+
+
+def find_shards(files: FileList, columns: Columns = DEFAULT_COLUMNS, encoding: str | None = None) -> ShardSet | None:
+    """Return the shards with pictures among some files, or None if there are none.
+
+    Beside loose pictures or videos, only numbered files and the hub's count, so that a backup of those does not.
+    """
+    names = [name for name in files.names if SHARD_FILE.search(name)]
+    loose = [name for name in files.names if IMAGE_FILE.search(name) or VIDEO_FILE.search(name)]
+    if loose:
+        names = [name for name in names if _NUMBERED.search(name)]
+    # img2dataset puts a Parquet file of its notes beside each tar file, and beside each folder of pictures.
+    holders = {SHARD_FILE.sub("", name) for name in names if not _is_parquet(name)}
+    holders |= {name.rpartition("/")[0] for name in loose}
+    names = [name for name in names if not _is_parquet(name) or SHARD_FILE.sub("", name) not in holders]
+    shards = [_shard(files.root / name, columns, encoding) for name in names]
+    empty = [shard for shard in shards if not shard.has_pictures()]
+    if len(empty) == len(shards):
+        return None
+    if passed_over := [shard.path.name for shard in empty] + loose:
+        log.warning(f"Files in {files.root} that are not shards with pictures are passed over: {some(passed_over, 3)}.")
+    return ShardSet(files.root, [shard for shard in shards if shard not in empty])
+
+
+def embedded_picture(root: Path, name: str) -> EmbeddedFile | None:
+    """Return the picture that a `ShardSet` in `root` gave this name, or None if there is none there now."""
+    match = _PICTURE_IN_SHARD.fullmatch(name)
+    if not match or not (root / match[1]).is_file():
+        return None
+    shard, numbers = _listed_shard(root / match[1], stamp(root / match[1]))
+    return shard.picture(numbers[match[2]]) if match[2] in numbers else None
+
+
+def splits_in_names(root: Path, names: Sequence[str]) -> dict[str, str]:
+    """Return the split that each file's name, its folders or else `root` mention, or "" for none.
+
+    The hub's splits may have any name, as in unlabelled-00000-of-00001.parquet, if others have the usual ones.
+    """
+    splits = {name: split_in_path(f"{root.absolute().name}/{name}") for name in names}
+    if any(splits.values()):
+        for name in names:
+            if splits[name] != "train" and (match := _HUB_NAME.match(name.rpartition("/")[2])):
+                splits[name] = split_name(match[1])
+    return splits
+
+
+def split_in_path(path: str) -> str:
+    """Return the split that a file's name mentions, or else the innermost folder that is named after one, or ""."""
+    *folders, file = path.lower().split("/")
+    words = re.findall("[a-z]+", file) if SHARD_FILE.search(file) else []
+    return next((split for split in map(split_name, [*words, *reversed(folders)]) if split in SPLITS), "")
+
+
+def with_split(values: dict[str, object], split: str, columns: Columns) -> dict[str, object]:
+    """Give a record its file's split, unless it states its own."""
+    if not split or columns.split or "split" in find_roles(tuple(values), "texts", columns):
+        return values
+    return values | {"split": split}
+
+
+def _is_parquet(name: str) -> bool:
+    return name.lower().endswith(".parquet")
+
+
+def _shard(path: Path, columns: Columns, encoding: str | None) -> Shard:
+    if not path.is_file():  # A link may lead nowhere.
+        raise UserError(f"{path} is not there. Download it again, or move it away.")
+    return ParquetShard(path, columns) if _is_parquet(path.name) else TarShard(path, columns, encoding)
+
+
+@functools.lru_cache(32)
+def _listed_shard(path: Path, stamp: object) -> tuple[Shard, dict[str, int]]:
+    shard = _shard(path, DEFAULT_COLUMNS, None)
+    return shard, {name: number for number, name in enumerate(shard.picture_names())}

@@ -1,0 +1,170 @@
+"""Reads a tar file of pictures, as WebDataset and img2dataset write them. Nothing is unpacked under its own name.
+
+A sample is a picture with the files that are named as it is: 17.jpg with 17.txt, 17.json and 17.cls.
+"""
+
+import contextlib
+import functools
+import hashlib
+import json
+import shutil
+import tarfile
+import threading
+import zlib
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import IO, Any, cast
+
+import numpy as np
+
+from vlp_jax.data import MAX_RECORD_BYTES, OVERSIZED
+from vlp_jax.data.cached import byte_strings
+from vlp_jax.data.formats.embedded import Span, Spool
+from vlp_jax.data.formats.entries import image_name
+from vlp_jax.data.formats.fields import Columns, FormatError, UnusableRowError
+from vlp_jax.data.formats.paths import IMAGE_FILE
+from vlp_jax.data.formats.shard import Sample, Shard
+from vlp_jax.errors import UserError, first_line
+
+_TEXT_SUFFIXES = ("txt", "text", "caption", "cls", "json")
+_unpacking = threading.Lock()
+
+
+class TarShard(Shard):
+    """A tar file, which may be compressed. A picture's name in it is its path there."""
+
+    def __init__(self, path: Path, columns: Columns, encoding: str | None = None) -> None:
+        super().__init__(path, columns)
+        self._encoding = encoding or "utf-8-sig"
+
+    def has_pictures(self) -> bool:
+        with _opened(self.path) as tar:
+            return any(IMAGE_FILE.search(name) for name, _ in _files(tar))
+
+    def samples(self) -> Iterator[Sample]:
+        texts = dict(zip(map(bytes.decode, self.table["texts"]), self.table["text_spans"].tolist(), strict=True))
+        for number, name in enumerate(self.picture_names()):
+            stem = name.rpartition(".")[0]
+            found = {suffix: texts.get(f"{stem}.{suffix}") for suffix in _TEXT_SUFFIXES}
+            if not any(found.values()):  # 17.image.jpg goes with 17.txt.
+                found = {suffix: texts.get(f"{_key(name)}.{suffix}") for suffix in _TEXT_SUFFIXES}
+            try:
+                fields = {suffix: self._field(suffix, span) for suffix, span in found.items() if span}
+            except FormatError as error:
+                yield Sample(name, {}, {}, error)
+            else:
+                fault = None if fields else UnusableRowError("no file of texts has its name")
+                yield Sample(name, fields, {"image": number}, fault)
+
+    def file_name(self, name: str) -> str:
+        return name
+
+    def _read_picture(self, number: int) -> bytes:
+        return self._bytes(self.table["spans"][number].tolist())
+
+    def _scan(self) -> dict[str, np.ndarray]:
+        spans: dict[str, Span] = {}
+        digests = {}
+        with _opened(self.path) as tar:
+            for name, member in _files(tar):
+                is_picture = IMAGE_FILE.search(name)
+                if not is_picture and name.rpartition(".")[2].lower() not in _TEXT_SUFFIXES:
+                    continue
+                if name in spans:
+                    raise UserError(f"{self.path} holds {name} twice. Give each sample a key of its own.")
+                if member.size > MAX_RECORD_BYTES:
+                    raise UserError(f"{name} in {self.path} is {OVERSIZED}. Take it out.")
+                spans[name] = member.offset_data, member.size
+                if is_picture:
+                    digests[name] = hashlib.file_digest(cast(Any, tar.extractfile(member)), "sha256").hexdigest()
+            _require_end_mark(tar)
+        pictures = self._main_pictures(list(digests))
+        texts = [name for name in spans if name not in digests]
+        return {
+            "names": byte_strings(pictures),
+            "digests": byte_strings(digests[name] for name in pictures),
+            "spans": np.array([spans[name] for name in pictures], np.int64),
+            "texts": byte_strings(f"{stem}.{end.lower()}" for stem, _, end in (n.rpartition(".") for n in texts)),
+            "text_spans": np.array([spans[name] for name in texts], np.int64),
+        }
+
+    def _main_pictures(self, names: list[str]) -> list[str]:
+        """Leave out what only accompanies a picture, as 17.mask.png does 17.jpg, unless --image-column names it."""
+        if self.columns.image:
+            ending = f".{self.columns.image}".lower()
+            if chosen := [name for name in names if name.lower().endswith(ending)]:
+                return chosen
+            raise UserError(f"No picture in {self.path} ends in {ending}. Give --image-column a suffix such as jpg.")
+        stems = {name.rpartition(".")[0] for name in names}
+        return [name for name in names if _key(name) not in stems or _key(name) == name.rpartition(".")[0]]
+
+    def _field(self, suffix: str, span: Span) -> Any:
+        """Return the value of one of a sample's files. A text file has a caption on each line."""
+        try:
+            text = self._bytes(span).decode(self._encoding)
+            if suffix == "json":
+                return json.loads(text)
+        except LookupError as error:
+            raise UserError(f"--encoding is {self._encoding}, which is unknown. Give a name such as gbk.") from error
+        except UnicodeDecodeError as error:
+            raise FormatError(f"its .{suffix} file is not UTF-8. Give the --encoding.") from error
+        except (ValueError, RecursionError) as error:
+            raise FormatError(f"its .json file is not valid JSON ({first_line(error)}). Repair it.") from error
+        lines = text.strip().splitlines()
+        return lines if len(lines) > 1 else text.strip()
+
+    def _bytes(self, span: Span) -> bytes:
+        if self.path.suffix.lower() != ".tar":
+            with _unpacking:
+                return _decompressed(self.path, self.stamp).read(span)
+        offset, size = span
+        with self.path.open("rb") as file:
+            file.seek(offset)
+            return file.read(size)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[tarfile.TarFile]:
+    try:
+        with tarfile.open(path, "r:" if path.suffix.lower() == ".tar" else "r:gz") as tar:
+            yield tar
+    except (tarfile.TarError, EOFError, zlib.error) as error:
+        raise Shard.damaged(path, error) from error
+
+
+def _files(tar: tarfile.TarFile) -> Iterator[tuple[str, tarfile.TarInfo]]:
+    """Yield each file's name, and the member that holds its bytes. Hidden files and symbolic links are left out."""
+    members: dict[str, tarfile.TarInfo] = {}
+    for member in tar:
+        holder = members.get(member.linkname) if member.islnk() else member
+        if holder is None or not holder.isreg() or holder.issparse():
+            continue
+        members[member.name] = holder
+        path = PurePosixPath(image_name(member.name.encode(errors="replace").decode()).lstrip("/"))
+        if not any(part.startswith(".") for part in path.parts):
+            yield str(path), holder
+
+
+def _require_end_mark(tar: tarfile.TarFile) -> None:
+    """Refuse a file that was cut off between two members, which the library takes for its end."""
+    stream = cast(IO[bytes], tar.fileobj)
+    stream.seek(tar.offset)
+    if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+        raise tarfile.ReadError("it has no end mark")
+
+
+def _key(name: str) -> str:
+    """Return the name of a file's sample, which ends at the first dot after its folders."""
+    folder, slash, file = name.rpartition("/")
+    return folder + slash + file.partition(".")[0]
+
+
+@functools.lru_cache(2)  # Threads that read ahead may be in the next file already.
+def _decompressed(path: Path, stamp: object) -> Spool:
+    spool = Spool()
+    with _opened(path) as tar:
+        stream = cast(IO[bytes], tar.fileobj)
+        stream.seek(0)
+        shutil.copyfileobj(stream, spool.file)
+    spool.file.flush()
+    return spool
