@@ -34,6 +34,8 @@ OTHERS = {  # the module, which has `measure`
     "index": "indexing",
     "query": "query",
     "search_command": "search_command",
+    "serve": "serving",
+    "shards": "shards",
 }
 WHOLE_RUN = "clip_small"
 CASES = (*AGAINST_PYTORCH, *OTHERS, WHOLE_RUN)

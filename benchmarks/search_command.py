@@ -34,7 +34,7 @@ def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Pat
     Each side first runs once with empty caches. That is `first_seconds`, and is not a part of the ratio.
     """
     require_bench_extra(torch_python)
-    vectors_ND = _write_index(scratch / "index")
+    vectors_ND = write_index(scratch / "index", _PHOTOS)
     caches = {"VLP_JAX_CACHE": str(scratch / "cache"), "JAX_COMPILATION_CACHE_DIR": str(scratch / "programs")}
     variables = mkl.unhindered(scratch) | caches
     variables.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
@@ -62,17 +62,17 @@ def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Pat
     return summarised(results) | versions | {"first_seconds": rounded(first["seconds"]), "precision": dtype}
 
 
-def _write_index(folder: Path) -> np.ndarray:
+def write_index(folder: Path, photos: int) -> np.ndarray:
     """Write an index of random unit vectors that names the default model, and return those vectors."""
     model = opening.load_dual_encoder(DEFAULT_MODEL)
-    vectors_ND = np.random.default_rng(0).standard_normal((_PHOTOS, model.width), np.float32)
+    vectors_ND = np.random.default_rng(0).standard_normal((photos, model.width), np.float32)
     vectors_ND /= np.linalg.norm(vectors_ND, axis=1, keepdims=True)
     folder.mkdir()
     images = storage.TableFiles(folder, storage.IMAGES, model.width)
-    images.write_records(f"{number}.jpg" for number in range(_PHOTOS))
+    images.write_records(f"{number}.jpg" for number in range(photos))
     images.write_vectors(vectors_ND)
     source = storage.SourceInfo(str(folder), False, ["pictures"], None)
-    table = storage.TableInfo(storage.IMAGES, _PHOTOS)
+    table = storage.TableInfo(storage.IMAGES, photos)
     kind = model.model.card.kind
     storage.IndexManifest(model.width, model.hub_model, model.identity, source, table, model_kind=kind).save(folder)
     return vectors_ND
