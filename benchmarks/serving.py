@@ -36,16 +36,11 @@ def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Pat
     model = opening.load_dual_encoder(DEFAULT_MODEL)
     model.warm_up(images=False)
     with _server(scratch / "index") as (process, port), contextlib.closing(_connect(port)) as connection:
-        _search(connection, next(_texts))
+        request, tower = (lambda: _search(connection, next(_texts))), (lambda: model.embed_texts([next(_texts)]))
+        request()
 
         def one_round() -> dict[str, float]:
-            pairs = [
-                (
-                    _seconds(lambda: _search(connection, next(_texts))),
-                    _seconds(lambda: model.embed_texts([next(_texts)])),
-                )
-                for _ in range(_QUERIES_A_ROUND)
-            ]
+            pairs = [(_seconds(request), _seconds(tower)) for _ in range(_QUERIES_A_ROUND)]
             seconds, tower_seconds = map(statistics.median, zip(*pairs, strict=True))
             log.info(f"{1e3 * seconds:.1f} ms against the tower's {1e3 * tower_seconds:.1f} ms")
             return {"ratio": tower_seconds / seconds, "seconds": seconds, "baseline_seconds": tower_seconds}

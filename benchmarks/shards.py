@@ -5,6 +5,7 @@
 
 import collections
 import io
+import os
 import subprocess
 import sys
 import tarfile
@@ -37,17 +38,16 @@ def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Pat
     """Run each command once. The ratio is the lowest of the small source's peak divided by the large one's."""
     model = str(scratch / "model")
     briefly = "--config.steps=2", "--config.optimizer.warmup_steps=1"
-    _run(sys.executable, "-m", "vlp_jax.main", "--config=clip", f"--workdir={model}", *briefly)
+    _run(scratch, sys.executable, "-m", "vlp_jax.main", "--config=clip", f"--workdir={model}", *briefly)
     results: dict[str, dict[str, list[float]]] = collections.defaultdict(lambda: collections.defaultdict(list))
     for count in _SIZES:
-        for source in (
-            _write_parquet(scratch / f"{count}.parquet", count),
-            _write_tar(scratch / f"{count}.tar", count),
-        ):
+        for suffix, write in (("parquet", _write_parquet), ("tar", _write_tar)):
+            source = write(scratch / f"{count}.{suffix}", count)
             for name, *words in (("prepare", str(source), "--detector=none"), ("index", model, str(source))):
                 began = time.perf_counter()
-                peak = int(_run(sys.executable, "-c", _MEASURED, name, *words, f"--out={source}-{name}").split()[-1])
-                figures = results[f"{name} {source.suffix[1:]}"]
+                printed = _run(scratch, sys.executable, "-c", _MEASURED, name, *words, f"--out={source}-{name}")
+                peak = int(printed.split()[-1])
+                figures = results[f"{name} {suffix}"]
                 figures["source_mb"].append(round(source.stat().st_size / 1e6))
                 figures["peak_mb"].append(round(peak / 1e6))
                 figures["seconds"].append(rounded(time.perf_counter() - began))
@@ -56,10 +56,10 @@ def measure(case: str, rounds: int, layers: int, torch_python: str, scratch: Pat
     return {"ratio": rounded(ratio), "pictures": _SIZES} | results
 
 
-def _run(*command: str) -> str:
-    return subprocess.run(
-        command, stdout=subprocess.PIPE, text=True, check=True, cwd=Path(__file__).parent.parent
-    ).stdout
+def _run(scratch: Path, *command: str) -> str:
+    root = Path(__file__).parent.parent
+    variables = os.environ | {"VLP_JAX_CACHE": str(scratch / "cache")}
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, cwd=root, env=variables).stdout
 
 
 def _samples(count: int) -> Iterator[tuple[str, bytes, str]]:

@@ -2,7 +2,9 @@
 
 import io
 import json
+import os
 import runpy
+import shutil
 import subprocess
 import sys
 
@@ -17,8 +19,12 @@ import vlp_jax
 from vlp_jax import cli
 from vlp_jax.data.regions import Regions
 from vlp_jax.export import to_onnx
+from vlp_jax.export.onnx_folder import TEMPLATES
 from vlp_jax.export.portable import Input, Tower
+from vlp_jax.train.starting import load_tokenizer
 
+# CI names an environment that has only what encode.py needs, with the newest tokenizers.
+PLAIN_PYTHON = os.environ.get("VLP_PLAIN_PYTHON", sys.executable)
 WITHOUT_US = """
 import json, sys
 sys.modules.update(dict.fromkeys(["jax", "jaxlib", "flax", "vlp_jax", "onnx", "torch", "ftfy"]))
@@ -55,7 +61,7 @@ def test_the_export_gives_the_models_vectors_without_jax(sort, dual_encoder, tex
     model = dual_encoder(sort)
     out = export(model, tmp_path / "out")
     texts = [*texts, "a dog &amp; a red cat"]
-    command = [sys.executable, "-c", WITHOUT_US]
+    command = [PLAIN_PYTHON, "-c", WITHOUT_US]
     finished = subprocess.run(command, input=json.dumps([texts, photos]), cwd=out, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     text_ND, image_ND = map(np.array, json.loads(finished.stdout))
@@ -64,6 +70,23 @@ def test_the_export_gives_the_models_vectors_without_jax(sort, dual_encoder, tex
     rounding = 3e-3 if "lightningdot" in sort else 1e-4  # Our regions are float16.
     np.testing.assert_allclose(image_ND, ours.embed_images(photos), atol=rounding)
     assert str(tmp_path.parent) not in (out / "README.md").read_text()
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["FacebookAI/roberta-base", "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"]
+)
+def test_a_tokenizer_json_gives_the_same_ids_alone(name, hub_model, texts, tmp_path):
+    tokenizer = load_tokenizer(hub_model(name))
+    texts = [*texts, "Ein Hund l\u00e4uft, \u72d7 <mask> </s>"]
+    tokenizer.standalone(32).save(str(tmp_path / "tokenizer.json"))
+    shutil.copy(TEMPLATES / "encode.py", tmp_path)
+    (tmp_path / "encoder.json").write_text("{}")
+    program = "import encode, json, sys; print([one.ids for one in encode._tokenizer()(json.load(sys.stdin))])"
+    ids = subprocess.check_output([PLAIN_PYTHON, "-c", program], input=json.dumps(texts), cwd=tmp_path, text=True)
+    marked = [[tokenizer.cls_id, *pieces[:30], tokenizer.sep_id] for pieces in tokenizer.encoder()(texts)]
+    assert json.loads(ids) == [row + [tokenizer.pad_id] * (32 - len(row)) for row in marked]
 
 
 def test_encode_takes_every_form_of_picture_and_any_number(dual_encoder, picture, tmp_path):

@@ -254,7 +254,7 @@ def test_python_callers_may_give_any_iterable_and_are_told_of_wrong_types(world,
     faults = {
         "The texts are one str": lambda: world.model.embed_texts("a dog"),
         "Text 2 is a float": lambda: world.model.embed_texts(["a dog", float("nan")]),
-        "Image 1 is a ndarray": lambda: world.model.embed_images([np.zeros((4, 4, 3))]),
+        "Image 1 is a list": lambda: world.model.embed_images([[0, 0, 0]]),
         "The source is a list": lambda: world.model.index(world.paths, tmp_path / "index"),
         "a dog are not a file": lambda: world.model.index(world.data, tmp_path / "index", captions="a dog"),
         "The query is a list": lambda: world.index.search(["a", "b"]),

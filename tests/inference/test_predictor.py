@@ -44,6 +44,8 @@ class Palette(Parrot, DualEncoder):
     def embed_media(self, paths):
         return np.array([Image.open(path).getpixel((0, 0)) for path in paths], np.float32) / 255
 
+    embed_images = embed_media
+
     def open_source(self, request):
         return FolderSource(lambda: self, request, ["pictures"])
 

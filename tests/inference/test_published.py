@@ -18,9 +18,7 @@ def test_each_picture_is_found_and_shown(output_format, siglip, tmp_path):
     best = index.search_like(jpeg(7))[0]
     assert "000000007" in best.image
     assert best.score == pytest.approx(1, abs=1e-5)
-    np.testing.assert_allclose(
-        siglip.embed_images([index.still(best.image, 64)]), siglip.embed_images([jpeg(7)]), atol=1e-5
-    )
+    np.testing.assert_allclose(*siglip.embed_images([index.still(best.image, 64), jpeg(7)]), atol=1e-5)
     page = tmp_path / "page.html"
     assert cli.main(["search", str(tmp_path / "index"), "--like", best.image, "--html", str(page)]) == 0
     assert page.read_text().count("<img") == 11

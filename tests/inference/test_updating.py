@@ -24,9 +24,9 @@ from tests.made_up_clip import write_siglip
 from vlp_jax import cli, opening
 from vlp_jax.backbones.clip.encoder import ClipEncoder
 from vlp_jax.errors import UserError
+from vlp_jax.inference import photos as decoding
 from vlp_jax.inference import sources, storage, updating
 from vlp_jax.inference.journal import Journal
-from vlp_jax.recipes.clip import predictor
 from vlp_jax.search import ClipModel, Index
 
 QUERY = "a red dog"
@@ -248,11 +248,11 @@ def test_an_update_that_finds_most_files_damaged_needs_prune(model, photos, comm
 
 
 def test_a_photo_that_the_disk_fails_to_deliver_is_read_again_next_time(model, photos, monkeypatch):
-    def image_or_reason(file, size, real=predictor.image_or_reason):
+    def image_or_reason(file, size, real=decoding.image_or_reason):
         return os.strerror(errno.EIO) if file.name == "0.png" else real(file, size)
 
     with monkeypatch.context() as patch:
-        patch.setattr(predictor, "image_or_reason", image_or_reason)
+        patch.setattr(decoding, "image_or_reason", image_or_reason)
         assert len(model.index(photos, "index")) == 5
     assert len(model.index(photos, "index")) == 6
 

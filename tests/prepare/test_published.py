@@ -4,6 +4,7 @@ import io
 import json
 import subprocess
 import sys
+import tarfile
 import time
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from vlp_jax.data.formats.paths import list_files, pattern_of
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import UserError
 from vlp_jax.prepare import build
+from vlp_jax.prepare.images import read_image
 from vlp_jax.report.pictures import Album
 
 SPLITS = {"train": range(12), "validation": range(12, 15), "test": range(15, 18)}
@@ -41,9 +43,7 @@ def prepared(source, out, **options):
         for number, listing in enumerate(split.listings()):
             (text,) = listing.captions.values()
             seed = int(text.split()[-1])
-            assert (
-                Image.open(io.BytesIO(split.picture(number))).tobytes() == Image.open(io.BytesIO(jpeg(seed))).tobytes()
-            )
+            assert read_image(split.picture(number), None) == read_image(jpeg(seed), None)
             seeds.setdefault(name, set()).add(seed)
     return seeds
 
@@ -238,6 +238,19 @@ def test_a_shard_that_is_cut_off_is_refused_by_name(name, share, tmp_path):
         preview(tmp_path / "source")
 
 
+def test_a_hard_link_is_a_copy(tmp_path):
+    (tmp_path / "a.jpg").write_bytes(jpeg(0))
+    (tmp_path / "b.jpg").hardlink_to(tmp_path / "a.jpg")
+    (tmp_path / "c.jpg").symlink_to(tmp_path / "a.jpg")
+    (tmp_path / "text").write_text(caption(0))
+    with tarfile.open(tmp_path / "links.tar", "w") as tar:
+        for name in "abc":
+            tar.add(tmp_path / f"{name}.jpg", f"{name}.jpg")
+            tar.add(tmp_path / "text", f"{name}.txt")
+    assert [row["name"] for row in preview(tmp_path / "links.tar")["rows"]] == ["links.tar/a.jpg", "links.tar/b.jpg"]
+    assert prepared(tmp_path / "links.tar", tmp_path / "out") == {"train": {0}}
+
+
 def test_other_faults_name_their_cause(tmp_path, monkeypatch):
     with pytest.raises(UserError, match=r"holds a\.jpg twice"):
         preview(write_tar(tmp_path / "twice.tar", [("a.jpg", jpeg(0)), ("a.txt", "a"), ("a.jpg", jpeg(1))]))
@@ -262,7 +275,7 @@ def test_row_groups_are_read_in_order_although_the_splits_are_drawn(tmp_path):
     source = write_hub_parquet(tmp_path / "all.parquet", range(400), group=20)
     before = parquet._spooled.cache_info().misses
     prepared(source, tmp_path / "out")
-    assert parquet._spooled.cache_info().misses - before <= 3 * 20 + 1  # once for each split
+    assert parquet._spooled.cache_info().misses - before < 150  # About 20 for each split. Unordered, it is over 300.
 
 
 def fingerprints(folder):

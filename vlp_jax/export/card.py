@@ -20,6 +20,7 @@ from vlp_jax.data.store import Dataset, is_prepared
 from vlp_jax.errors import UserError
 from vlp_jax.train.checkpoint.loading import split_checkpoint
 from vlp_jax.train.config import flatten
+from vlp_jax.train.starting import AUTO, ENGLISH_ENCODER, MULTILINGUAL_ENCODER
 from vlp_jax.train.workdir import contents
 from vlp_jax.train.workdir.scores import ScoreFolder
 from vlp_jax.weights.folder import Model
@@ -34,7 +35,7 @@ def write_card(folder: Path, name: str, model: Model, usage: str, library: str) 
     settings = _settings(name)
     starts = _starts(name)
     if model.card.features and model.card.features.from_photos:
-        starts |= _starts(model.card.features.kind) | {model.card.features.kind: "detector"}
+        starts = _starts(model.card.features.kind) | starts | {model.card.features.kind: "detector"}
     licences = {start: _licence(start) for start in starts if not _settings(start)}
 
     header: dict[str, Any] = {"library_name": library, "tags": ["vlp_jax", model.card.kind]}
@@ -68,18 +69,34 @@ def _starts(name: str) -> dict[str, str]:
     starts: dict[str, str] = {}
     waiting = [name]
     while waiting:
-        for key, value in _settings(waiting.pop()).items():
-            names_model = f".{key}".endswith(_MODEL_SETTINGS)
-            if names_model and isinstance(value, str) and value not in ("", "auto", *starts):
-                starts[value] = key
-                waiting.append(value)
+        run = waiting.pop()
+        for key, value in _settings(run).items():
+            if not f".{key}".endswith(_MODEL_SETTINGS) or not value:
+                continue
+            named = [value] if value != AUTO else _automatic_starts(run, key)
+            for start in named:
+                if start not in starts:
+                    starts[start] = key if len(named) == 1 else f"perhaps, as {key}"
+                    waiting.append(start)
     return starts
+
+
+def _automatic_starts(run: str, key: str) -> list[str]:
+    """Return what `auto` may have stood for. Only the log names an encoder, and a teacher is the detector."""
+    if not key.endswith("init"):
+        return []
+    log = split_checkpoint(run)[0] / contents.LOG
+    text = log.read_text(errors="replace") if log.is_file() else ""
+    encoders = [ENGLISH_ENCODER, MULTILINGUAL_ENCODER]
+    return [name for name in encoders if f"Starting from {name}," in text] or encoders
 
 
 def _start_text(settings: Mapping[str, Any], starts: Mapping[str, str], model: Model) -> str:
     lines = [f"- {_shown(start)}" + (f" ({role})" if role else "") for start, role in starts.items()]
     if not settings:
-        return "\n".join(["These are the unchanged weights of:", "", *lines])
+        return "\n".join(
+            ["These are the weights of what follows. How they were trained is not recorded here.", "", *lines]
+        )
     run = f"These are the weights after {model.step:,} steps of the recipe `{settings.get('recipe')}`"
     return "\n".join([f"{run}, which built on:", "", *lines]) if lines else f"{run}, from random ones."
 
@@ -95,7 +112,7 @@ def _data_text(settings: Mapping[str, Any]) -> str:
                 lines_of = {name: stored_kind(dataset).split_line(split) for name, split in dataset.splits.items()}
                 sizes = "".join(f"\n  - {name}: {' '.join(line.split())}" for name, line in lines_of.items())
         lines.append(f"- {_shown(path)}{sizes}")
-    return "\n".join(["The run's data:", "", *lines]) if lines else "No training data is recorded here. See its start."
+    return "\n".join(["The run's data:", "", *lines]) if lines else "It is not recorded here."
 
 
 def _scores_text(workdir: Path, step: int) -> str:

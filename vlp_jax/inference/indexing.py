@@ -53,17 +53,20 @@ class DualEncoder(WarmablePredictor):
     def encode_files(self, folder: FolderSource, parts: Sequence[Part]) -> Iterator[Encoded]:
         """Yield parts of a folder's files with their encodings, in any order, each as soon as it is done."""
 
-    @abc.abstractmethod
     def towers(self) -> Towers:
         """Return both towers as functions of one example, for an export to ONNX."""
+        raise self._not_exportable()
 
-    @abc.abstractmethod
     def sentence_modules(self) -> list[SentenceModule]:
         """Return the text tower as modules of sentence-transformers."""
+        raise self._not_exportable()
 
-    @abc.abstractmethod
     def standalone_tokenizer(self) -> tokenizers.Tokenizer:
-        """Return a tokeniser that gives the whole input of either of those."""
+        """Return a tokeniser that gives the whole input of either export."""
+        raise self._not_exportable()
+
+    def _not_exportable(self) -> UserError:
+        return UserError(f"{self.name} is of a kind that has no export in this format. Leave out --format.")
 
     def stream_texts(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
         """Yield the vector of each text, in memory that does not grow with their number."""

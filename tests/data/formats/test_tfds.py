@@ -93,5 +93,5 @@ def test_a_fault_comes_with_its_remedy(built, source, columns, message):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow_datasets", None)
-    with pytest.raises(UserError, match=r"\.\[tfds\]"):
+    with pytest.raises(UserError, match=r"vlp-jax\[tfds\]"):
         read_tfds("coco_captions", Columns())

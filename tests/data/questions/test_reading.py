@@ -212,9 +212,11 @@ def test_a_split_of_minus_ones_is_withheld_unless_that_is_a_class(save, labels, 
 def test_a_folder_for_each_class(save, tmp_path, pictures):
     for name in pictures:
         save(f"sorted/{name}")
-    with pytest.raises(UserError, match="--kind questions"):
-        preview(tmp_path / "sorted")
-    found = preview(tmp_path / "sorted", kind="questions")
+    has_split_folders = "test/1.jpg" in pictures  # Those are a sure sign.
+    if not has_split_folders:
+        with pytest.raises(UserError, match="--kind questions"):
+            preview(tmp_path / "sorted")
+    found = preview(tmp_path / "sorted", kind=None if has_split_folders else "questions")
     assert {row["name"]: (row["split"], row["answers"]) for row in found["rows"]} == pictures
 
 

@@ -205,7 +205,7 @@ def test_a_fault_is_one_message_and_no_result(siglip, phone, monkeypatch, capsys
 
 
 def test_python_callers_are_told_of_wrong_types_and_cut_texts(siglip, phone, messages):
-    for images, message in (("a.jpg", "Give a list"), ([np.zeros((4, 4, 3))], "Image 1 is a ndarray")):
+    for images, message in (("a.jpg", "Give a list"), ([[0, 0, 0]], "Image 1 is a list")):
         with pytest.raises(UserError, match=message):
             siglip.embed_images(images)
     with pytest.raises(UserError, match=r"bad\.jpg cannot be read"):

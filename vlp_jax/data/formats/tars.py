@@ -74,9 +74,14 @@ class TarShard(Shard):
                     raise UserError(f"{self.path} holds {name} twice. Give each sample a key of its own.")
                 if member.size > MAX_RECORD_BYTES:
                     raise UserError(f"{name} in {self.path} is {OVERSIZED}. Take it out.")
-                spans[name] = member.offset_data, member.size
-                if is_picture:
-                    digests[name] = hashlib.file_digest(cast(Any, tar.extractfile(member)), "sha256").hexdigest()
+                if not member.islnk():
+                    spans[name] = member.offset_data, member.size
+                    if is_picture:
+                        digests[name] = hashlib.file_digest(cast(Any, tar.extractfile(member)), "sha256").hexdigest()
+                elif (original := _clean_name(member.linkname)) in (digests if is_picture else spans):
+                    spans[name] = spans[original]
+                    if is_picture:
+                        digests[name] = digests[original]
             _require_end_mark(tar)
         pictures = self._main_pictures(list(digests))
         texts = [name for name in spans if name not in digests]
@@ -133,16 +138,17 @@ def _opened(path: Path) -> Iterator[tarfile.TarFile]:
 
 
 def _files(tar: tarfile.TarFile) -> Iterator[tuple[str, tarfile.TarInfo]]:
-    """Yield each file's name, and the member that holds its bytes. Hidden files and symbolic links are left out."""
-    members: dict[str, tarfile.TarInfo] = {}
-    for member in tar:
-        holder = members.get(member.linkname) if member.islnk() else member
-        if holder is None or not holder.isreg() or holder.issparse():
-            continue
-        members[member.name] = holder
-        path = PurePosixPath(image_name(member.name.encode(errors="replace").decode()).lstrip("/"))
-        if not any(part.startswith(".") for part in path.parts):
-            yield str(path), holder
+    """Yield each file and hard link with its name. Hidden files and symbolic links are left out."""
+    while member := tar.next():
+        cast(Any, tar).members.clear()  # The library would keep every header.
+        name = _clean_name(member.name)
+        is_file = member.islnk() or (member.isreg() and not member.issparse())
+        if is_file and not any(part.startswith(".") for part in name.split("/")):
+            yield name, member
+
+
+def _clean_name(name: str) -> str:
+    return str(PurePosixPath(image_name(name.encode(errors="replace").decode()).lstrip("/")))
 
 
 def _require_end_mark(tar: tarfile.TarFile) -> None:

@@ -101,7 +101,11 @@ class JsonTokenizer(TextTokenizer):
         return encode
 
     def unmarked_engine(self) -> tokenizers.Tokenizer:
-        return tokenizers.Tokenizer.from_str(self._engine.to_str())
+        engine = tokenizers.Tokenizer.from_str(self._engine.to_str())
+        own_splitting = tokenizers.Tokenizer.from_str(self.definition).pre_tokenizer
+        if isinstance(own_splitting, pre_tokenizers.ByteLevel):  # It needs no further cut, and release 1.0 takes none.
+            engine.pre_tokenizer = own_splitting
+        return engine
 
     def decode(self, ids: Iterable[int]) -> str:
         engine = self._engine

@@ -10,7 +10,7 @@ import functools
 import html
 import io
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ def embed_texts(texts: Iterable[str]) -> np.ndarray:
     for batch in _batches(texts, BATCH):
         if SETTINGS["unescape_html"]:
             batch = [html.unescape(html.unescape(text)) for text in batch]
-        encodings = _tokenizer().encode_batch(batch)
+        encodings = _tokenizer()(batch)
         ids = np.array([encoding.ids for encoding in encodings], np.int64)
         mask = np.array([encoding.attention_mask for encoding in encodings], np.int64)
         vectors.append(_run("text", input_ids=ids, attention_mask=mask))
@@ -116,7 +116,10 @@ def _session(tower: str) -> onnxruntime.InferenceSession:
 
 
 @functools.cache
-def _tokenizer() -> Tokenizer:
+def _tokenizer() -> Callable[[list[str]], list[Any]]:
+    """Return the function that tokenises a batch. A literal "<eos>" in a text stays text."""
     tokenizer = Tokenizer.from_file(str(FOLDER / "tokenizer.json"))
-    tokenizer.encode_special_tokens = True  # A literal "<eos>" in a text stays text.
-    return tokenizer
+    if hasattr(tokenizer, "compile"):  # from tokenizers 1.0 on
+        return functools.partial(tokenizer.compile().encode_batch, encode_special_tokens=True)
+    tokenizer.encode_special_tokens = True
+    return tokenizer.encode_batch
