@@ -25,10 +25,10 @@ class Block(NamedTuple):
     program: str = ""
 
 
-def blocks(page):
-    found = re.findall(r"^```(sh|python)\n(.*?)^```", PAGES[page].read_text(), re.MULTILINE | re.DOTALL)
+def blocks(page, shell="sh"):
+    found = re.findall(rf"^```({shell}|python)\n(.*?)^```", PAGES[page].read_text(), re.MULTILINE | re.DOTALL)
     variables = "".join(re.findall(r"^run=.*\n", PAGES[page].read_text(), re.MULTILINE)[:1])
-    return [Block(_commands(variables + text)) if kind == "sh" else Block([], text) for kind, text in found]
+    return [Block(_commands(variables + text)) if kind == shell else Block([], text) for kind, text in found]
 
 
 def _commands(text):

@@ -3,6 +3,7 @@
 Made-up files stand in for the user's. Where a command would download a model, it gets a tiny one with random weights.
 """
 
+import contextlib
 import functools
 import itertools
 import json
@@ -10,18 +11,23 @@ import re
 import shutil
 from pathlib import Path
 
+import datasets
 import numpy as np
 import openpyxl
 import pytest
 from huggingface_hub import constants
+from starlette.testclient import TestClient
 
 import vlp_jax
 from tests.cases import in_turn
 from tests.made_up_clip import write_siglip
 from tests.manual import PAGES, ROOT, blocks, headings
+from tests.published import write_hub_parquet, write_webdataset
 from vlp_jax import catalogue, cli, console, main
 from vlp_jax.backbones.clip.config import DEFAULT_MODEL
 from vlp_jax.data.store import Dataset
+from vlp_jax.inference.server import running
+from vlp_jax.inference.server.app import make_app
 from vlp_jax.jobs import make_job
 from vlp_jax.train.checkpoint.loading import load_model
 from vlp_jax.train.config import split_preset
@@ -88,7 +94,7 @@ def test_every_command_has_known_flags_and_valid_settings(is_accepted):
         for command in block.commands:
             shown.add(command[0])
             assert is_accepted(*command), command
-    assert shown == {"main", "prepare", "convert", "export", "index", "search", "predict", "report", "migrate"}
+    assert shown == {"main", "prepare", "convert", "export", "index", "search", "serve", "predict", "report", "migrate"}
 
 
 @pytest.mark.parametrize("command", ["main --config=pretrain --config.stpes=3", "search my-index dog --htlm a.html"])
@@ -120,6 +126,12 @@ def own_files(tmp_path_factory, picture, write_video):
     for number in range(12):
         write(f"downloads/{number}.vtt", ["WEBVTT", "", "00:00:01.000 --> 00:00:15.000", " ".join(texts[number:][:6])])
     write("captions.csv", ["image,caption", *(f"{number}.jpg,{text}" for number, text in enumerate(texts))])
+    write("alt.csv", ["file,alt", *(f"{number}.jpg,{text}" for number, text in enumerate(texts))])
+    products = (f"{1000 + n},{n}.jpg,{things[n % 5]},{text}" for n, text in enumerate(texts))
+    write("catalogue.csv", ["sku,photo,title,description", *products])
+    for number, (split, seeds) in enumerate({"train": range(20), "test": range(20, 30)}.items()):
+        write_hub_parquet(folder / f"hub-dataset/data/{split}-00000-of-00001.parquet", seeds)
+        write_webdataset(folder / f"shards/{number:04d}.tar", seeds)
     write("questions.csv", ["image,question,answer", *(f"{n}.jpg,what is it?,{things[n % 5]}" for n in range(30))])
     write("memes.csv", ["image,text,topic", *(f"{n}.jpg,{text},{things[n % 3]}" for n, text in enumerate(texts))])
     write("ratings.csv", ["image,stars", *(f"{number}.jpg,{1 + number % 5}" for number in range(30))])
@@ -192,7 +204,11 @@ def assert_ranked(flags, printed):
 
 def assert_predicted(flags, printed):
     """Each result is a JSON object, or a line of cells."""
-    if "--json" in flags:
+    if out := value_of("--out", flags):
+        header, *rows = Path(out).read_text(encoding="utf-8-sig").splitlines()
+        assert header.startswith("image_id,")
+        assert rows
+    elif "--json" in flags:
         assert json.loads(printed[printed.index("[\n") :])
     else:
         assert re.search(r"^\S.*\t|^\d+$", printed, re.MULTILINE)
@@ -207,7 +223,21 @@ def assert_reported(flags, printed):
 
 
 def assert_exported(flags, printed):
-    assert load_model(value_of("--out", flags), catalogue.families()).weights
+    out = Path(value_of("--out", flags))
+    assert "## Licence" in (out / "README.md").read_text()
+    if export_format := value_of("--format", flags):
+        assert (out / {"onnx": "image.onnx", "sentence-transformers": "modules.json"}[export_format]).is_file()
+    else:
+        assert load_model(str(out), catalogue.families()).weights
+
+
+def assert_served(flags, printed):
+    assert len(json.loads(printed.splitlines()[-1])) == 10
+
+
+def answer_one_query(library, access, listener):
+    """Stands in for a server that runs until Ctrl-C."""
+    print(TestClient(make_app(library, access), "http://localhost").get("/api/search?q=a+dog").text)
 
 
 def assert_converted(flags, printed):
@@ -219,6 +249,7 @@ RESULT_CHECKS = {
     "prepare": assert_prepared,
     "index": assert_indexed,
     "search": assert_ranked,
+    "serve": assert_served,
     "predict": assert_predicted,
     "report": assert_reported,
     "export": assert_exported,
@@ -322,11 +353,17 @@ def tiny_hub(tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.usefixtures("tiny_hub")
 @pytest.mark.parametrize(
-    "page", in_turn(FOLLOWED, always=["README", "tutorial", "python", "heads", "idioms", "posts", "clips"])
+    "page",
+    in_turn(FOLLOWED, always=["README", "tutorial", "shop", "alt-text", "python", "heads", "idioms", "posts", "clips"]),
 )
 def test_a_page_can_be_followed(page, own_files, made_before, tiny_config, tiny_detr, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(own_files, tmp_path / "home"))
     monkeypatch.setattr(mesh, "make_mesh", functools.partial(mesh.make_mesh, 1))
+    monkeypatch.setattr(running, "serve", answer_one_query)
+    monkeypatch.setattr(running, "listen", lambda host, port: contextlib.nullcontext())
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.syspath_prepend(Path.cwd())
     user = User(tiny_config, tiny_detr, made_before, capsys)
     for block in blocks(page):
         user.follow(block)

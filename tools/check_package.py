@@ -3,11 +3,14 @@
 import argparse
 import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from pathlib import Path
 
 _ROOT = Path(__file__).resolve().parent.parent
@@ -42,6 +45,39 @@ def main() -> None:
             if not json.loads(Path(f"runs/{demo}-demo/eval.json").read_text()):
                 sys.exit(f"The demo of {demo} gave no scores.")
         _run(command, "report", *Path("runs").iterdir(), "--out=report.html")
+        _from_shards_to_a_server(python, command)
+
+
+def _from_shards_to_a_server(python: str, command: str) -> None:
+    """Run the commands that need an extra, each after the install command that its refusal names."""
+    _run(python, "-m", "vlp_jax.main", "--config=clip", "--workdir=tiny", *_FEW_STEPS)
+    Path("all.parquet").write_bytes(b"PAR1")
+    _install_what_is_missing(command, "prepare", "all.parquet", "--dry-run")
+    shutil.copy(_ROOT / "tests/published.py", ".")
+    _run(python, "-c", "import pathlib, published; published.write_hub_parquet(pathlib.Path('all.parquet'), range(20))")
+    _run(command, "prepare", "*.parquet", "--detector=none", "--out=data")
+    _run(command, "index", "tiny", "all.parquet", "--out=index")
+    _run(command, "predict", "tiny", "all.parquet", "--text=a dog", "--out=scores.csv")
+    _run(command, "export", "tiny", "--format=sentence-transformers", "--out=text-model")
+    _install_what_is_missing(command, "export", "tiny", "--format=onnx", "--out=onnx-model")
+    _run(command, "export", "tiny", "--format=onnx", "--out=onnx-model")
+    _install_what_is_missing(command, "serve", "index")
+    with subprocess.Popen([command, "serve", "index", "--port=0"], stdout=subprocess.PIPE, text=True) as server:
+        try:
+            address = next(filter(None, (re.search(r"http://\S+/", line) for line in server.stdout or ())))[0]
+            fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+            best = json.load(fetch(f"{address}api/search?q=a+dog"))[0]
+            for path in ("", "app.js", f"api/images/{best['id']}/thumbnail"):
+                print(f"{len(fetch(address + path).read()):6,} bytes from /{path}")
+        finally:
+            server.terminate()
+
+
+def _install_what_is_missing(*command: str) -> None:
+    refusal = subprocess.run(command, capture_output=True, text=True)
+    if refusal.returncode != 2 or " extra. Run " not in refusal.stderr:
+        sys.exit(f"{refusal.stderr[-4000:]}\n{' '.join(command)} did not name a missing extra.")
+    _run(*shlex.split(refusal.stderr.partition(" extra. Run ")[2]), "--no-compile")
 
 
 def _require_all_files(installed: Path) -> None:

@@ -39,7 +39,7 @@ def main() -> None:
 def _capture(address: str) -> None:
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1100, "height": 600}, device_scale_factor=1.5)
+        page = browser.new_page(viewport={"width": 1100, "height": 578}, device_scale_factor=1.5)
         page.goto(address)
         page.keyboard.type(f"{_QUERY}\n")
         expect(page.get_by_role("status")).to_contain_text(_QUERY)
