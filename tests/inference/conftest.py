@@ -7,9 +7,6 @@ import pytest
 import vlp_jax
 from tests.made_up_clip import write_siglip
 from tests.published import jpeg
-from vlp_jax.inference.server.access import Access
-from vlp_jax.inference.server.library import Library
-from vlp_jax.inference.server.running import listen, make_server
 
 
 @pytest.fixture(scope="session")
@@ -20,6 +17,9 @@ def siglip(tmp_path_factory):
 @pytest.fixture(scope="session")
 def serving():
     """Serves an index on a free port of loopback, and yields its address."""
+    from vlp_jax.inference.server.access import Access  # The other tests here run without the serve extra.
+    from vlp_jax.inference.server.library import Library
+    from vlp_jax.inference.server.running import listen, make_server
 
     @contextlib.contextmanager
     def serve(index, access=None):
