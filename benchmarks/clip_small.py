@@ -24,6 +24,7 @@ from vlp_jax.console import log
 from vlp_jax.data.captions.pictures import Pictures
 from vlp_jax.precision import activation_dtype
 from vlp_jax.prepare import prepare
+from vlp_jax.prepare.input_files import opened
 from vlp_jax.recipes.clip.recipe import ClipRecipe
 from vlp_jax.train.config import check_settings, read_config
 
@@ -90,8 +91,9 @@ def _batch(train: Pictures, numbers: np.ndarray, captions_each: int, scratch: Pa
     all_texts = train.texts()
     paths, texts, owners = [], [], []
     for place, number in enumerate(numbers.tolist()):
-        file, path = train.file(number), scratch / f"picture{number}"
-        path.write_bytes(file if isinstance(file, bytes) else file.read_bytes())
+        path = scratch / f"picture{number}"
+        with opened(train.file(number)) as file:
+            path.write_bytes(file.read())
         paths.append(str(path))
         own = np.flatnonzero(train.caption_images == number)[:captions_each]
         texts += [all_texts[caption] for caption in own]

@@ -47,14 +47,16 @@ def write_webdataset(path, seeds):
     return write_tar(path, [m for seed in seeds for m in ((f"{seed}.jpg", jpeg(seed)), (f"{seed}.txt", caption(seed)))])
 
 
-def write_img2dataset(folder, seeds, output_format):
+def write_img2dataset(folder, seeds, output_format, **further):
     """As img2dataset writes one shard, in which a further download has failed."""
     folder.mkdir(parents=True)
 
     def note(seed, error=None):
         status = "failed_to_download" if error else "success"
         described = {"caption": caption(seed), "url": f"https://example.org/{seed}.jpg", "key": f"{seed:09d}"}
-        return described | {"status": status, "error_message": error, "width": 64, "exif": "{}", "sha256": "00"}
+        return (
+            described | {"status": status, "error_message": error, "width": 64, "exif": "{}", "sha256": "00"} | further
+        )
 
     notes = [note(999, "HTTP Error 404"), *map(note, seeds)]
     members = {}

@@ -235,9 +235,9 @@ def assert_served(flags, printed):
     assert len(json.loads(printed.splitlines()[-1])) == 10
 
 
-def answer_one_query(library, access, listener):
+def answer_one_query(service, access, listener):
     """Stands in for a server that runs until Ctrl-C."""
-    print(TestClient(make_app(library, access), "http://localhost").get("/api/search?q=a+dog").text)
+    print(TestClient(make_app(service, access), "http://localhost").get("/api/search?q=a+dog").text)
 
 
 def assert_converted(flags, printed):

@@ -19,7 +19,7 @@ from vlp_jax.weights.folder import Model, save_model
 def texts():
     """They have several lengths, one is longer than any tiny model reads, and some need normalising."""
     odd = ["A  Dog\u2019s RED ball,\tnear a tree.", "the cat <eos> [SEP] <|endoftext|> sits near the red tree"]
-    return ["a dog", "the blue cat sits under a tree", "a red dog " * 200, *odd, "a dog\uff0c the red cat"]
+    return ["a dog", "the blue cat sits under a tree", "a red dog " * 200, *odd, "a dog\uff0c the red cat \u039f\u03a3"]
 
 
 @pytest.fixture(scope="session")

@@ -93,7 +93,7 @@ def test_encode_takes_every_form_of_picture_and_any_number(dual_encoder, picture
     encode = runpy.run_path(str(export(dual_encoder("siglip"), tmp_path / "out") / "encode.py"))
     image, file = picture(0), io.BytesIO()
     image.save(file, "PNG")
-    first, *others = encode["embed_images"]([image, np.asarray(image), file.getvalue()])
+    first, *others = encode["embed_images"]([image, np.asarray(image).transpose(2, 0, 1), file.getvalue()])
     np.testing.assert_allclose(others, [first, first], atol=1e-6)
     np.testing.assert_allclose(encode["embed_images"]([image]), [first], atol=1e-5)
     assert encode["embed_texts"]([]).shape == (0, 32)

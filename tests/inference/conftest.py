@@ -18,13 +18,13 @@ def siglip(tmp_path_factory):
 def serving():
     """Serves an index on a free port of loopback, and yields its address."""
     from vlp_jax.inference.server.access import Access  # The other tests here run without the serve extra.
-    from vlp_jax.inference.server.library import Library
     from vlp_jax.inference.server.running import listen, make_server
+    from vlp_jax.inference.server.service import SearchService
 
     @contextlib.contextmanager
     def serve(index, access=None):
         with listen("127.0.0.1", 0) as listener:
-            server = make_server(Library(index), access or Access("127.0.0.1"))
+            server = make_server(SearchService(index), access or Access("127.0.0.1"))
             address = f"http://127.0.0.1:{listener.getsockname()[1]}"
             thread = threading.Thread(target=server.run, args=[[listener]])
             thread.start()

@@ -1,5 +1,7 @@
 """Every model takes a picture as a path, as bytes, as a Pillow image and as an array."""
 
+import io
+
 import numpy as np
 import pytest
 
@@ -22,7 +24,9 @@ def test_all_forms_give_one_vector(name, models, picture, tmp_path):
     model, image, path = models[name], picture(0), tmp_path / "picture.png"
     image.save(path)
     pixels = np.asarray(image)
-    first, *others = model.embed_images([path, path.read_bytes(), image, pixels, pixels.transpose(2, 0, 1)])
+    first, *others = model.embed_images(
+        [path, path.read_bytes(), io.BytesIO(path.read_bytes()), pixels, pixels.transpose(2, 0, 1)]
+    )
     np.testing.assert_allclose(others, [first] * 4, atol=1e-5)
     batch = model.embed_images(np.stack([pixels, np.asarray(picture(1))]))
     np.testing.assert_allclose(batch[0], first, atol=1e-5)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import vlp_jax
-from tests.published import jpeg, write_hub_parquet, write_img2dataset, write_tar, write_webdataset
+from tests.published import jpeg, write_hub_parquet, write_img2dataset, write_parquet, write_tar, write_webdataset
 from vlp_jax import cli, opening
 from vlp_jax.errors import UserError
 
@@ -44,11 +44,19 @@ def test_a_split_is_chosen_by_name_and_stays_chosen(siglip, tmp_path):
         siglip.index(tmp_path / "hub", tmp_path / "other", splits=["test"])
 
 
-def test_a_backup_beside_photos_is_no_shard(siglip, tmp_path):
-    write_tar(tmp_path / "photos" / "backup-2019.tar", {"old.jpg": jpeg(0), "older.jpg": jpeg(1)})
-    (tmp_path / "photos" / "new.jpg").write_bytes(jpeg(2))
-    assert list(siglip.index(tmp_path / "photos", tmp_path / "index").names()) == ["new.jpg"]
-    assert len(siglip.index(tmp_path / "photos" / "backup-2019.tar", tmp_path / "backup")) == 2
+@pytest.mark.parametrize(("photos", "backed_up"), [(3, 3), (21, 40)])
+def test_a_backup_beside_photos_is_no_shard(photos, backed_up, siglip, tmp_path):
+    backup = write_tar(tmp_path / "photos" / "backup-001.tar", {f"{n}.jpg": jpeg(n) for n in range(backed_up)})
+    for number in range(photos):
+        (tmp_path / "photos" / f"{number}.jpg").write_bytes(jpeg(number))
+    assert set(siglip.index(tmp_path / "photos", tmp_path / "index").names()) == {f"{n}.jpg" for n in range(photos)}
+    assert len(siglip.index(backup, tmp_path / "backup")) == backed_up
+
+
+def test_a_split_column_outranks_the_files_name(siglip, tmp_path):
+    rows = [{"image": jpeg(seed), "split": "train" if seed else "test"} for seed in range(5)]
+    source = write_parquet(tmp_path / "test-00000-of-00001.parquet", rows)
+    assert list(siglip.index(source, tmp_path / "index", splits=["test"]).names()) == [f"{source.name}/0"]
 
 
 def test_the_hubs_cache_has_links_to_files_without_names(siglip, tmp_path):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tarfile
 import time
+import zipfile
 from pathlib import Path
 
 import datasets
@@ -19,6 +20,7 @@ from tests.made_up_clip import write_siglip
 from tests.published import caption, jpeg, write_hub_parquet, write_img2dataset, write_parquet, write_tar
 from tests.published import write_webdataset as write_wds
 from vlp_jax import cli
+from vlp_jax.data.captions.pictures import open_pictures
 from vlp_jax.data.formats import parquet
 from vlp_jax.data.formats.paths import list_files, pattern_of
 from vlp_jax.data.store import Dataset
@@ -29,6 +31,7 @@ from vlp_jax.report.pictures import Album
 
 SPLITS = {"train": range(12), "validation": range(12, 15), "test": range(15, 18)}
 EXPECTED = {"train": set(range(12)), "val": {12, 13, 14}, "test": {15, 16, 17}}
+BOTH = ("image", jpeg), ("caption", caption)
 
 
 def preview(source, **options):
@@ -65,6 +68,19 @@ def compressed_tars_in_folders(folder):
         write_wds(folder / split.title() / "0.tar.gz", seeds)
 
 
+def converted_by_the_hub(folder):
+    for split, seeds in SPLITS.items():
+        write_hub_parquet(folder / "default" / f"partial-{split}" / "0000.parquet", seeds)
+
+
+def unnumbered_beside_a_cover(folder):
+    for split, seeds in SPLITS.items():
+        write_wds(folder / f"coco_{split}2017" / "0999.tar", seeds[:1])
+        write_hub_parquet(folder / f"{split}.parquet", seeds[1:2])
+        write_wds(folder / f"coco_{split}2017" / "1000.tar", seeds[2:])
+    (folder / "cover.jpg").write_bytes(jpeg(100))
+
+
 def image_folder(suffix):
     def write(folder):
         for split, seeds in SPLITS.items():
@@ -72,6 +88,7 @@ def image_folder(suffix):
             rows = [{"file_name": f"pictures/{n}.jpg", "text": caption(seed)} for n, seed in enumerate(seeds)]
             for row, seed in zip(rows, seeds, strict=True):
                 (folder / split / row["file_name"]).write_bytes(jpeg(seed))
+            (folder / split / "pictures" / "0.txt").write_text("a stray note")
             metadata = folder / split / f"metadata.{suffix}"
             if suffix == "parquet":
                 write_parquet(metadata, rows)
@@ -84,7 +101,15 @@ def image_folder(suffix):
 
 
 @pytest.mark.parametrize(
-    "write", [hub_parquet, tars_by_name, compressed_tars_in_folders, *map(image_folder, ("csv", "jsonl", "parquet"))]
+    "write",
+    [
+        hub_parquet,
+        converted_by_the_hub,
+        unnumbered_beside_a_cover,
+        tars_by_name,
+        compressed_tars_in_folders,
+        *map(image_folder, ("csv", "jsonl", "parquet")),
+    ],
 )
 def test_a_folder_keeps_its_splits(write, tmp_path):
     write(tmp_path / "source")
@@ -99,6 +124,53 @@ def test_img2datasets_output(output_format, tmp_path):
     assert set().union(*seeds.values()) == set(range(20))
     if output_format == "parquet":
         assert "HTTP Error 404" in (tmp_path / "out" / "skipped.csv").read_text()
+
+
+@pytest.mark.parametrize("output_format", ["files", "webdataset", "parquet"])
+def test_img2datasets_further_columns(output_format, tmp_path):
+    source = write_img2dataset(tmp_path / "source", range(20), output_format, split="test")
+    assert preview(source)["splits"] == {"test": 20}
+
+
+def test_the_hubs_other_splits_gaps_and_subsets(tmp_path, capsys):
+    write_hub_parquet(tmp_path / "converted/train/0000.parquet", range(10))
+    write_hub_parquet(tmp_path / "converted/testdev/0000.parquet", range(10, 13))
+    assert preview(tmp_path / "converted")["splits"]["testdev"] == 3
+    write_hub_parquet(tmp_path / "hub/en/train-00000-of-00003.parquet", range(5))
+    write_hub_parquet(tmp_path / "hub/de/train-00000-of-00001.parquet", range(5, 10))
+    preview(tmp_path / "hub")
+    warned = capsys.readouterr().err
+    assert "Only 1 of the 3 shards of train" in warned
+    assert "The subsets de, en of" in warned
+
+
+def test_several_pictures_in_a_row(tmp_path, monkeypatch):
+    rows = [{f"{name}_{side}": make(10 * side + n) for side in (0, 1) for name, make in BOTH} for n in range(10)]
+    source = write_parquet(tmp_path / "pairs.parquet", rows)
+    with pytest.raises(UserError, match="two pictures in a row, image_0 and image_1"):
+        preview(source)
+    seeds = prepared(source, tmp_path / "out", image_column="image_1", caption_column="caption_1")
+    assert set().union(*seeds.values()) == set(range(10, 20))
+
+    rows = [{"image_1": jpeg(n), "image_2": None if n else jpeg(50), "question": "?", "answer": "a"} for n in range(9)]
+    source = write_parquet(tmp_path / "questions.parquet", rows)
+    with pytest.raises(UserError, match="row 1: the second image's name is missing"):
+        preview(source)
+    assert len(preview(source, image_column="image_1")["rows"]) == 9
+
+    monkeypatch.chdir(tmp_path)
+    Path("7.jpg").write_bytes(jpeg(7))
+    rows = [{"image": "7.jpg", "mask": Image.new("L", (4, 4)), "text": caption(7)}]
+    assert prepared(rows, tmp_path / "masked") == {"train": {7}}
+
+
+def test_a_zipped_image_folder_in_the_datasets_library(tmp_path):
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+        for seed in range(10):
+            archive.writestr(f"{seed}.jpg", jpeg(seed))
+    rows = [{"image": f"zip://{seed}.jpg::{tmp_path / 'all.zip'}", "text": caption(seed)} for seed in range(10)]
+    dataset = datasets.Dataset.from_list(rows).cast_column("image", datasets.Image())
+    assert set().union(*prepared(dataset, tmp_path / "out").values()) == set(range(10))
 
 
 def test_globs_ranges_and_what_a_shell_makes_of_them(tmp_path, capsys):
@@ -152,13 +224,20 @@ def test_copies_under_other_names_stay_in_one_split(tmp_path):
     assert len({row["split"] for row in rows}) == 3
 
 
-def test_a_samples_other_files(tmp_path):
-    members = {"._a.jpg": b"\0", "./a.JPG": jpeg(0), "a.mask.png": jpeg(1), "a.json": '{"caption": "from json"}'}
-    members |= {"b.image.png": jpeg(2), "b.TXT": "\ufeffone\r\ntwo\r\n", "c.jpg": jpeg(3), "v1.2.jpg": jpeg(4)}
+def test_a_samples_other_files(tmp_path, capsys):
+    members = {"a.png": jpeg(6)}
+    members |= {"._a.jpg": b"\0", "./a.JPG": jpeg(0), "a.mask.png": jpeg(1), "a.json": '{"caption": "from json"}'}
+    members |= {
+        "b.image.png": jpeg(2),
+        "b.TXT": "\ufeffone\r\ntwo\r\n",
+        "b.depth.png": jpeg(5),
+        "c.jpg": jpeg(3),
+        "v1.2.jpg": jpeg(4),
+    }
     result = preview(write_tar(tmp_path / "x.tar", members | {"v1.2.txt": "dotted"}))
     texts = sorted((row["name"], row["text"]) for row in result["rows"])
-    b = "x.tar/b.image.png"
-    assert texts == [("x.tar/a.JPG", "from json"), (b, "one"), (b, "two"), ("x.tar/v1.2.jpg", "dotted")]
+    assert texts == [("x.tar/a.JPG", "from json"), ("x.tar/b.image.png", "one two"), ("x.tar/v1.2.jpg", "dotted")]
+    assert "not read: depth.png, mask.png, png" in capsys.readouterr().err
     assert [entry["reason"] for entry in result["skipped"]] == ["no file of texts has its name"]
 
 
@@ -180,9 +259,10 @@ def test_classes_get_their_names(tmp_path):
     labelled = hub_dataset(range(10), label=[0, 1] * 5).cast_column("label", datasets.ClassLabel(names=["cat", "dog"]))
     labelled.to_parquet(tmp_path / "pets.parquet")
     for seed in range(10):
-        folder = tmp_path / "pets" / ("test" if seed > 7 else "train") / ("dog" if seed % 2 else "cat")
+        folder = tmp_path / "pets" / "data" / ("test" if seed > 7 else "train") / ("dog" if seed % 2 else "cat")
         folder.mkdir(parents=True, exist_ok=True)
         (folder / f"{seed}.jpg").write_bytes(jpeg(seed))
+    (tmp_path / "pets" / "cover.jpg").write_bytes(jpeg(100))
     for source in (labelled, tmp_path / "pets.parquet", tmp_path / "pets"):
         result = preview(source)
         assert result["kind"] == "questions"
@@ -193,9 +273,9 @@ def test_rows_may_hold_pictures_in_any_form(tmp_path):
     (tmp_path / "3.jpg").write_bytes(jpeg(3))
     opened = [Image.open(io.BytesIO(jpeg(seed))) for seed in (1, 2)]
     forms = [jpeg(0), opened[0], np.asarray(opened[1]), {"bytes": None, "path": str(tmp_path / "3.jpg")}, None]
-    rows = ({"photo": form, "text": caption(seed)} for seed, form in enumerate(forms))
+    rows = ({"photo": form, "text": caption(seed)} for seed, form in enumerate([None, *forms], -1))
     assert set().union(*prepared(rows, tmp_path / "out").values()) == {0, 1, 2, 3}
-    assert 'row 5",no picture' in (tmp_path / "out" / "skipped.csv").read_text()
+    assert 'row 1",no picture' in (tmp_path / "out" / "skipped.csv").read_text()
 
 
 def test_two_pictures_a_row_get_their_own_regions(tmp_path):
@@ -217,6 +297,8 @@ def test_a_report_shows_the_pictures_of_posts_from_their_shard(tmp_path):
     out = vlp_jax.prepare(source, tmp_path / "out", detector=detector, verbose=False)
     name = next(Dataset(out).split("train").listings()).name
     assert Album(str(out), "train", None).picture(name, False).startswith("<img")
+    pictures = open_pictures(str(out)).split("train")
+    assert read_image(pictures.file(0), None) == read_image(jpeg(int(pictures.texts()[0].split()[-1])), None)
 
 
 def test_a_table_may_only_name_its_pictures(tmp_path):

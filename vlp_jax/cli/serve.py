@@ -32,11 +32,11 @@ def run(args: argparse.Namespace) -> None:
     for module in ("starlette", "uvicorn"):
         extras.require(module, "serve", "vlp-jax serve")
     from vlp_jax.inference.server.access import TOKEN_VARIABLE, Access
-    from vlp_jax.inference.server.library import Library
     from vlp_jax.inference.server.running import listen, serve
+    from vlp_jax.inference.server.service import SearchService
     from vlp_jax.train.distributed.mesh import tune_process
 
     access = Access(args.host, args.allow_host, os.environ.get(TOKEN_VARIABLE, ""))
     tune_process()
     with listen(args.host, args.port) as listener:  # First, since the model takes long to load.
-        serve(Library(args.index, data=args.data, images=args.images), access, listener)
+        serve(SearchService(args.index, data=args.data, images=args.images), access, listener)

@@ -20,7 +20,7 @@ from vlp_jax.data.store import Dataset, is_prepared
 from vlp_jax.errors import UserError
 from vlp_jax.train.checkpoint.loading import split_checkpoint
 from vlp_jax.train.config import flatten
-from vlp_jax.train.starting import AUTO, ENGLISH_ENCODER, MULTILINGUAL_ENCODER
+from vlp_jax.train.starting import AUTO, automatic_encoders
 from vlp_jax.train.workdir import contents
 from vlp_jax.train.workdir.scores import ScoreFolder
 from vlp_jax.weights.folder import Model
@@ -87,8 +87,7 @@ def _automatic_starts(run: str, key: str) -> list[str]:
         return []
     log = split_checkpoint(run)[0] / contents.LOG
     text = log.read_text(errors="replace") if log.is_file() else ""
-    encoders = [ENGLISH_ENCODER, MULTILINGUAL_ENCODER]
-    return [name for name in encoders if f"Starting from {name}," in text] or encoders
+    return automatic_encoders(text)
 
 
 def _start_text(settings: Mapping[str, Any], starts: Mapping[str, str], model: Model) -> str:

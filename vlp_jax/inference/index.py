@@ -16,7 +16,7 @@ from vlp_jax.data.captions.pairs import Pairs
 from vlp_jax.data.clips import frames
 from vlp_jax.data.corpus import open_corpus
 from vlp_jax.data.formats.paths import IMAGE_FILE, VIDEO_FILE, MediaFolder
-from vlp_jax.data.formats.shards import embedded_picture
+from vlp_jax.data.formats.shard_set import embedded_picture
 from vlp_jax.data.regions import Regions
 from vlp_jax.errors import UserError
 from vlp_jax.gpus import require_given_gpus

@@ -1,5 +1,6 @@
 """The forms in which a program may give a picture: a path, a file's bytes, a Pillow image, or a uint8 array."""
 
+import io
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,7 +15,7 @@ from vlp_jax.errors import UserError
 from vlp_jax.inference.predictor import checked_list
 from vlp_jax.prepare.images import image_or_reason, upright_rgb
 
-Photo = str | os.PathLike | bytes | EmbeddedFile | Image.Image | np.ndarray
+Photo = str | os.PathLike | bytes | bytearray | io.BytesIO | EmbeddedFile | Image.Image | np.ndarray
 FORMS = "a path, a file's bytes, a Pillow image or a uint8 array"
 
 
@@ -26,6 +27,8 @@ def checked_photos(images: Iterable[Any], allowed: Any = Photo) -> list[Any]:
     for number, photo in enumerate(photos):
         if isinstance(photo, Image.Image):
             photo.load()  # Here, because two threads must not load one image.
+        elif isinstance(photo, bytearray | io.BytesIO):
+            photos[number] = photo.getvalue() if isinstance(photo, io.BytesIO) else bytes(photo)
         elif isinstance(photo, np.ndarray):
             try:
                 photos[number] = image_of_array(photo)

@@ -22,7 +22,7 @@ from vlp_jax.data.clips.original import Channels
 from vlp_jax.data.formats.embedded import EmbeddedFile, File
 from vlp_jax.data.formats.entries import split_name
 from vlp_jax.data.formats.paths import IMAGE_FILE, SHARD_FILE, VIDEO_FILE, FileList, is_pattern, list_files
-from vlp_jax.data.formats.shards import ShardSet, find_shards, splits_in_names
+from vlp_jax.data.formats.shard_set import ShardSet, find_shards, splits_in_names
 from vlp_jax.data.regions import FeatureInfo
 from vlp_jax.data.store import require_known_split
 from vlp_jax.errors import UserError
@@ -231,7 +231,7 @@ def _in_splits(found: MediaFiles, request: IndexRequest) -> list[str]:
     wanted = list(map(split_name, request.splits))
     for split in wanted:
         require_known_split(request.source, split, known)
-    return [name for name in found.names if splits[name] in wanted]
+    return [name for name in found.names if splits.get(name) in wanted]
 
 
 def examples_of(media: Sequence[Medium]) -> str:

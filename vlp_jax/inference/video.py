@@ -215,7 +215,7 @@ class VideoModel(DualEncoder):
                 videos[source] = False
         self._check_video_flags(request, len(videos), len(texts))
         done = request.progress.begin(video_keys(videos))
-        readable = yield from self._video_rows(request, videos, texts, self.embed_texts(texts), 0, done)
+        readable = yield from self._video_rows(request, videos, texts, self.embed_texts(texts), first=0, done=done)
         if not readable and not done:
             raise UserError(f"None of the {len(videos)} videos can be read. Give files such as MP4s.")
 
@@ -240,6 +240,7 @@ class VideoModel(DualEncoder):
         videos: Mapping[str, bool],
         texts: Sequence[str],
         text_ND: np.ndarray,
+        *,
         first: int,
         done: int,
     ) -> Generator[ResultRow, None, int]:

@@ -10,7 +10,7 @@ from typing import Any, Self
 from vlp_jax.console import log
 from vlp_jax.data.data_kind import DataKind
 from vlp_jax.data.formats.entries import SPLITS, ImageEntry, ImageFiles
-from vlp_jax.data.formats.shards import ShardSet
+from vlp_jax.data.formats.shard_set import ShardSet
 from vlp_jax.data.splits import copy_groups, random_splits, validation_split
 from vlp_jax.data.store import Dataset
 from vlp_jax.errors import some

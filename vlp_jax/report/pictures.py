@@ -11,7 +11,7 @@ from PIL import Image
 from vlp_jax.data.clips.frames import ClipSpan
 from vlp_jax.data.formats.embedded import File
 from vlp_jax.data.formats.paths import IMAGE_FILE, VIDEO_FILE, MediaFolder
-from vlp_jax.data.formats.shards import embedded_picture
+from vlp_jax.data.formats.shard_set import embedded_picture
 from vlp_jax.data.kinds import locate, stored_kind
 from vlp_jax.data.store import Dataset, is_prepared
 from vlp_jax.errors import UserError

@@ -37,6 +37,7 @@ from vlp_jax.weights.tables import Weights
 
 T = TypeVar("T", bound=Tokenizer)
 
+_CHOICE = "Starting from {}, since "  # Model cards read this from the logs of earlier runs, so it must stay.
 AUTO = "auto"  # As a start, it stands for one of these two sentence encoders, which are equally wide.
 ENGLISH_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -86,12 +87,16 @@ def default_encoder(data: Collection[HasTexts], *, writes: bool = False) -> str:
     for texts in (sampled_texts(one, "train") for one in data):
         fault = coverage_fault(english, texts, TextPurpose.TRAINING, writes=writes) or language_fault(english, texts)
         if fault:
-            log.info(
-                f"Starting from {MULTILINGUAL_ENCODER}, since the English encoder does not suit the texts: {fault}."
-            )
+            log.info(_CHOICE.format(MULTILINGUAL_ENCODER) + f"the English encoder does not suit the texts: {fault}.")
             return MULTILINGUAL_ENCODER
-    log.info(f"Starting from {ENGLISH_ENCODER}, since the texts look English.")
+    log.info(_CHOICE.format(ENGLISH_ENCODER) + "the texts look English.")
     return ENGLISH_ENCODER
+
+
+def automatic_encoders(run_log: str) -> list[str]:
+    """Return the encoder that `default_encoder` chose for a run, by its log, or both if that does not say."""
+    encoders = [ENGLISH_ENCODER, MULTILINGUAL_ENCODER]
+    return [name for name in encoders if _CHOICE.format(name) in run_log] or encoders
 
 
 def new_model(

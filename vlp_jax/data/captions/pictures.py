@@ -17,7 +17,9 @@ from vlp_jax.data import demo
 from vlp_jax.data.cached import CachedArrays, byte_strings, digest, evenly_spaced, stamp
 from vlp_jax.data.captions.kind import KIND
 from vlp_jax.data.corpus import names_original_data
+from vlp_jax.data.formats.embedded import EmbeddedFile, File
 from vlp_jax.data.formats.paths import MediaFolder
+from vlp_jax.data.formats.shard_set import embedded_picture
 from vlp_jax.data.held_out import HeldOut
 from vlp_jax.data.kinds import locate, require_pictures, stored_kind
 from vlp_jax.data.questions.labels import Label
@@ -98,7 +100,7 @@ class Pictures:
         kept = (number in examples for number, listing in enumerate(split.listings()) for _ in listing.captions)
         return itertools.compress(labels, kept)
 
-    def file(self, number: int) -> bytes | Path:
+    def file(self, number: int) -> File:
         """Return a picture's file or the contents of that, as `prepare.images.read_image` takes them."""
         return self._files.file(int(self._index["examples"][number]))
 
@@ -119,7 +121,7 @@ class _Files(abc.ABC):
     index: CachedArrays
 
     @abc.abstractmethod
-    def file(self, example: int) -> bytes | Path:
+    def file(self, example: int) -> File:
         """Return the picture of an example that has one."""
 
 
@@ -162,27 +164,32 @@ class _SourceFiles(_Files):
 
     def __init__(self, split: Split, folder: Path) -> None:
         self.split = split
+        self._folder = folder
         media = MediaFolder(folder)
         names = [listing.name if listing.payload_length else "" for listing in split.listings()]
-        missing = [name for name in names if name and not media.has(name)]
-        if missing:
+        found = {
+            name: media.file(name) if media.has(name) else embedded_picture(folder, name) for name in names if name
+        }
+        if missing := [name for name, file in found.items() if file is None]:
             raise UserError(
                 f"{split.root} does not hold its pictures, and {len(missing):,} of those of {split.name} are missing "
                 f"from {folder}: {some(missing, 3)}. Put them back, or prepare the data set again."
             )
-        paths = [media.file(name) if name else None for name in names]
+        files = [found.get(name) for name in names]
 
         def build() -> dict[str, np.ndarray]:
+            places = (file if isinstance(file, Path) else name for name, file in zip(names, files, strict=True))
             return {
-                "digests": byte_strings(_file_digest(path) if path else "" for path in paths),
-                "paths": np.array([os.fsencode(path or "") for path in paths], "S"),
+                "digests": byte_strings(_file_digest(file) if file else "" for file in files),
+                "paths": np.array(list(map(os.fsencode, places)), "S"),  # or the names of pictures in shards
             }
 
-        inputs = split.fingerprint, str(folder), [stamp(path) for path in paths if path]
-        self.index = CachedArrays("source-pictures", inputs, build)
+        stamps = [stamp(file) if isinstance(file, Path) else file.digest for file in files if file]
+        self.index = CachedArrays("source-pictures", (split.fingerprint, str(folder), stamps), build)
 
-    def file(self, example: int) -> Path:
-        return Path(os.fsdecode(self.index["paths"][example]))
+    def file(self, example: int) -> File:
+        place = os.fsdecode(self.index["paths"][example])
+        return Path(place) if Path(place).is_absolute() else embedded_picture(self._folder, place) or b""
 
 
 class _PreparedPictureSet(PictureSet):
@@ -290,7 +297,9 @@ def _build_index(files: _Files, examples: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
-def _file_digest(path: Path) -> str:
+def _file_digest(path: Path | EmbeddedFile) -> str:
+    if isinstance(path, EmbeddedFile):
+        return path.digest
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()

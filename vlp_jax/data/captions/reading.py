@@ -19,6 +19,11 @@ def read_captions(source: RecordSource, images: Path | None = None) -> Annotatio
 
     Without `images`, the files are looked for beside the source, unless it holds them.
     """
+    if source.pictures and source.columns.second_image:
+        raise UserError(
+            f"{source} has two pictures in a row, {source.columns.image} and {source.columns.second_image}. "
+            "Name one with --image-column, and its texts with --caption-column."
+        )
     splits: dict[str, str] = {}  # by picture. One of its records is enough to give it.
 
     def convert(fields: Fields) -> list[CaptionRow]:

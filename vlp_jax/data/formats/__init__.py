@@ -16,8 +16,8 @@ A file becomes rows in these steps:
    in `fields.ROLES`, has the reader convert one record at a time, and keeps an account of the records that are bad.
 6. `entries` gives names, splits and texts one spelling and groups the rows by picture, and `paths` finds the files.
 
-Some sources hold their pictures, and `embedded` is how those are passed on. `shards` joins Parquet and tar files, each
-of which is a `shard.Shard`, and `rows` takes a program's own. Both join at step 4. `tfds` makes a source of a
+Some sources hold their pictures, and `embedded` is how those are passed on. `shard_set` joins Parquet and tar files,
+each of which is a `shard.Shard`, and `rows` takes a program's own. Both join at step 4. `tfds` makes a source of a
 TensorFlow Datasets data set, which joins at step 5.
 
 A new file format is a function and a row in `parsers.TEXT_FORMATS`. A new arrangement of fields, as a public data

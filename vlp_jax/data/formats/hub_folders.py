@@ -1,20 +1,24 @@
-"""Reads the folders of the Hugging Face hub whose tables only name their pictures.
+"""Reads published folders whose pictures are files of their own: the Hugging Face hub's, and img2dataset's.
 
 An image folder has a metadata file, or one in the folder of each split. Its `file_name` starts from that file's folder.
 """
 
+import dataclasses
 import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
-from vlp_jax.data.formats.fields import Columns, Record, name_key
-from vlp_jax.data.formats.paths import FileList
-from vlp_jax.data.formats.reading import read_file
-from vlp_jax.data.formats.shards import splits_in_names, with_split
+from vlp_jax import files
+from vlp_jax.data.formats.embedded import with_usual_names
+from vlp_jax.data.formats.fields import Columns, FormatError, Record, name_key
+from vlp_jax.data.formats.paths import IMAGE_FILE, FileList
+from vlp_jax.data.formats.reading import decode_file, read_file
+from vlp_jax.data.formats.shard_set import split_in_path, splits_in_names, with_split
 from vlp_jax.data.formats.source import RecordSource
 from vlp_jax.errors import UserError
 
 METADATA_FILE = re.compile(r"(?:^|/)metadata\.(?:csv|jsonl|parquet)$", re.IGNORECASE)
+_STATS = "_stats.json"  # img2dataset writes such a file beside each folder of pictures.
 
 
 def read_metadata(listed: FileList, columns: Columns, encoding: str | None) -> RecordSource | None:
@@ -25,6 +29,27 @@ def read_metadata(listed: FileList, columns: Columns, encoding: str | None) -> R
         twice = next(folder for folder in folders if folders.count(folder) > 1)
         raise UserError(f"{listed.root / twice} has two metadata files. Move one away.")
     return _joined(listed, names, "an image folder", columns, encoding)
+
+
+def read_img2dataset(listed: FileList, columns: Columns, encoding: str | None) -> RecordSource | None:
+    """Return the records of pictures such as 00000/17.jpg, with 17.txt and 17.json, or None in any other folder."""
+    root, names = listed
+    folders = {name.removesuffix(_STATS) for name in names if name.endswith(_STATS)}
+    pictures = [name for name in names if IMAGE_FILE.search(name) and name.rpartition("/")[0] in folders]
+    records = []
+    for name in pictures:
+        notes, caption = (root / name).with_suffix(".json"), (root / name).with_suffix(".txt")
+        try:
+            sample: dict[str, object] = {"json": files.read_json_object(notes)} if notes.is_file() else {}
+            if caption.is_file():
+                sample["txt"] = decode_file(caption, encoding)
+        except UserError as error:  # Among many files, a bad one counts as a bad row.
+            records.append(Record(name, {}, FormatError(str(error))))
+        else:
+            values = with_usual_names(sample, columns) | {"image": name}
+            records.append(Record(name, with_split(values, split_in_path(name), columns)))
+    columns = dataclasses.replace(columns, image="image")
+    return RecordSource(str(root), root, "img2dataset's files", records, columns) if records else None
 
 
 def read_parquet_tables(listed: FileList, columns: Columns) -> RecordSource | None:

@@ -1,6 +1,6 @@
 """Opens a file or a folder as a source, and tells which kind of data it holds.
 
-A folder has a file for each split, shards, sidecars or the hub's metadata files, and the first of those counts.
+A folder has a file for each split, shards, img2dataset's files, sidecars or metadata, and the first of those counts.
 A sidecar is a file of texts that is named after the picture or video that they are about, as dog.txt is after dog.jpg.
 A folder with none of them may have Karpathy's dataset.json.
 """
@@ -27,10 +27,10 @@ from vlp_jax.data.formats.fields import (
     matching_names,
     name_key,
 )
-from vlp_jax.data.formats.hub_folders import read_metadata, read_parquet_tables
+from vlp_jax.data.formats.hub_folders import read_img2dataset, read_metadata, read_parquet_tables
 from vlp_jax.data.formats.paths import IMAGE_FILE, SHARD_FILE, VIDEO_FILE, FileList, files_below, is_pattern, list_files
 from vlp_jax.data.formats.reading import decode_file, read_file
-from vlp_jax.data.formats.shards import find_shards
+from vlp_jax.data.formats.shard_set import find_shards
 from vlp_jax.data.formats.source import CODED_LABEL, SPLIT_WORD, RecordSource
 from vlp_jax.data.store import is_prepared
 from vlp_jax.errors import UserError
@@ -67,12 +67,16 @@ def open_source(
     listed = list_files(path)
     if not videos and (shards := find_shards(listed, columns, encoding)):
         return shards.as_source(str(path), columns)
-    if source := _read_sidecars(listed, videos, columns, encoding) or read_metadata(listed, columns, encoding):
-        return source
+    if downloads := read_img2dataset(listed, columns, encoding):
+        return downloads
+    if described := _read_sidecars_or_metadata(listed, videos, columns, encoding):
+        return described
     if is_prepared(path):
         raise UserError(f"{path} is a prepared data set already. Give the captions that it was made from.")
     if (path / _KARPATHY_FILE).is_file():
         return read_file(path / _KARPATHY_FILE, columns, encoding)
+    if not videos and (shards := find_shards(listed, columns, encoding, despite_photos=True)):
+        return shards.as_source(str(path), columns)
     if tables := read_parquet_tables(listed, columns):
         return tables
     if archives := [name for name in listed.names if SHARD_FILE.search(name)]:
@@ -80,7 +84,7 @@ def open_source(
         raise UserError(f"{listed.root / archives[0]} {fault}, or give a file of captions.")
     raise UserError(
         f"{path} has no train.json, metadata.csv or shards, and no texts that are named as a picture or video is, "
-        "such as a.txt for a.jpg or cows.en.srt for cows.mp4. Give a file of captions. "
+        "such as a.txt for a.jpg or cows.en.srt for cows.mp4. Give a file of captions, and unpack any zip files. "
         "If it has two or more subfolders of pictures, one for each class, give --kind questions."
     )
 
@@ -131,6 +135,16 @@ def read_split_files(
 
 
 # A folder of sidecars.
+
+
+def _read_sidecars_or_metadata(
+    listed: FileList, media_folder: Path | None, columns: Columns, encoding: str | None
+) -> RecordSource | None:
+    """Return the sidecars' records, unless most files lack a sidecar and there is metadata."""
+    sidecars = _read_sidecars(listed, media_folder, columns, encoding)
+    if sidecars and 2 * sum(not record.fault for record in sidecars.records) > len(sidecars.records):
+        return sidecars
+    return read_metadata(listed, columns, encoding) or sidecars
 
 
 def _read_sidecars(

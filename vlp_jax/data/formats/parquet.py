@@ -1,10 +1,11 @@
 """Reads Parquet files with pyarrow: plain tables, and those with pictures, as the hub and img2dataset write them."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,15 +28,19 @@ _spooling = threading.Lock()
 class ParquetShard(Shard):
     """A Parquet file. A picture's name in it is its row from 0 with any file name, as in 17/dog.jpg."""
 
-    def has_pictures(self) -> bool:
-        return bool(self._picture_columns)
+    def has_pictures(self, at_least: int = 1) -> bool:
+        return bool(self._picture_columns) and self._group_starts[-1] >= at_least
+
+    def unread_pictures(self) -> list[str]:
+        _, declared = self._file_columns
+        return [name for name in declared if name not in self._picture_columns]
 
     def samples(self) -> Iterator[Sample]:
         columns = self._picture_columns
         numbers = {tuple(cell): number for number, cell in enumerate(self.table["cells"].tolist())}
         for row, fields in enumerate(parquet_rows(self.path, self.columns, without=columns)):
-            pictures = {name: numbers[row, n] for n, name in enumerate(columns) if (row, n) in numbers}
-            if len(pictures) == len(columns):
+            pictures = {name: numbers.get((row, column)) for column, name in enumerate(columns)}
+            if (row, 0) in numbers:
                 yield Sample(f"row {row}", fields, pictures)
             else:
                 yield Sample(f"row {row}", {}, {}, UnusableRowError(fields.get("error_message") or "no picture"))
@@ -47,10 +52,17 @@ class ParquetShard(Shard):
     def _picture_columns(self) -> list[str]:
         """The column of the pictures, and that of any second ones."""
         with _opened(self.path) as file:
+            return picture_fields(file.schema_arrow.names, *self._file_columns, self.columns)
+
+    @functools.cached_property
+    def _file_columns(self) -> tuple[list[str], list[str]]:
+        """The columns whose bytes may be pictures, and those of them that are marked as files."""
+        with _opened(self.path) as file:
             features = _features(file)
-            fields = [field for field in file.schema_arrow if _holds_files(field.type) and _has_bytes(file, field.name)]
-            names = [field.name for field in fields if features.get(field.name, {}).get("_type", "Image") == "Image"]
-        return picture_fields(names, [name for name in names if name in features], self.columns)
+            fields = [field for field in file.schema_arrow if _is_bytes(field.type) or _is_file_struct(field.type)]
+            fields = [field for field in fields if features.get(field.name, {}).get("_type") not in ("Audio", "Video")]
+            fields = [field for field in fields if _has_bytes(file, field.name)]
+        return [field.name for field in fields], [field.name for field in fields if _is_file_struct(field.type)]
 
     @functools.cached_property
     def _group_starts(self) -> np.ndarray:
@@ -63,11 +75,12 @@ class ParquetShard(Shard):
         with _opened(self.path) as file:
             keys = matching_names(file.schema_arrow.names, _FILE_NAME_FIELDS)[:1]
             for row, values in enumerate(_rows(file, [*self._picture_columns, *keys], _PICTURES_AT_ONCE)):
+                key = str(values[keys[0]] or "") if keys else ""
                 for number, column in enumerate(self._picture_columns):
                     data, path = _file_in(values[column])
                     if not data:
                         continue
-                    file_name = image_name(path or "".join(str(values[key] or "") for key in keys))
+                    file_name = image_name(path or key)
                     place = f"{row}b" if number else str(row)
                     names.append(f"{place}/{file_name.rpartition('/')[2].replace('#', '_')}".rstrip("/"))
                     digests.append(checksum(data))
@@ -82,17 +95,26 @@ class ParquetShard(Shard):
         return spool.read(spans[row - self._group_starts[group]])
 
 
-def picture_fields(names: Sequence[str], declared: Sequence[str], columns: Columns) -> list[str]:
-    """Return which of some fields of bytes holds the pictures, and which any second ones.
+def picture_fields(
+    fields: Collection[str], with_bytes: Sequence[str], declared: Sequence[str], columns: Columns
+) -> list[str]:
+    """Return which of the fields `with_bytes` holds the pictures, and which any second ones.
 
-    A field that is `declared` to hold pictures may have any name.
+    A field that is `declared` to hold pictures may have any name, unless one called image has the names of files.
     """
-    roles = find_roles(tuple(names), "questions", columns)
+    if columns.image and not columns.second_image:
+        return matching_names(with_bytes, name_key(columns.image))[:1]
+    roles = find_roles(tuple(with_bytes), "questions", columns)
     if "second image" in roles and "image" in roles:
         return [roles["image"][0], roles["second image"][0]]
-    if columns.image:
-        return matching_names(names, name_key(columns.image))[:1]
-    return (matching_names(names, _PICTURE_NAMES) or list(declared))[:1]
+    if usual := matching_names(with_bytes, _PICTURE_NAMES):
+        return usual[:1]
+    return [] if matching_names(fields, "image img photo picture") else list(declared[:1])
+
+
+def with_picture_fields(columns: Columns, fields: Sequence[str]) -> Columns:
+    """Return the columns of records whose one or two `fields` have been given the names of their pictures."""
+    return dataclasses.replace(columns, image=fields[0], second_image=fields[1] if len(fields) > 1 else None)
 
 
 def parquet_rows(path: Path, columns: Columns, without: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
@@ -177,16 +199,26 @@ def _plain(value: Any) -> Any:
     return value["path"] if isinstance(value, dict) and value.keys() == {"path"} else value
 
 
-def _holds_files(data_type: Any) -> bool:
-    return "binary" in str(data_type).partition("<")[0] or _is_file_struct(data_type)
+def _is_bytes(data_type: Any) -> bool:
+    from pyarrow import types
+
+    return types.is_binary(data_type) or types.is_large_binary(data_type) or types.is_binary_view(data_type)
 
 
 def _is_file_struct(data_type: Any) -> bool:
-    return str(data_type).startswith("struct") and "bytes" in data_type.names
+    from pyarrow import types
+
+    return types.is_struct(data_type) and "bytes" in data_type.names
 
 
 def _is_bulk(data_type: Any) -> bool:
     """Tell whether a column has bytes at any depth, or lists of fractions."""
-    spelling = str(data_type)
-    is_vector = "list" in spelling and "struct" not in spelling and any(n in spelling for n in ("float", "double"))
-    return is_vector or "binary" in spelling
+    from pyarrow import types
+
+    inner = [data_type.field(number).type for number in range(data_type.num_fields)]
+    is_vector = not types.is_struct(data_type) and any(map(types.is_floating, inner))
+    return is_vector or _holds_bytes(data_type)
+
+
+def _holds_bytes(data_type: Any) -> bool:
+    return _is_bytes(data_type) or any(_holds_bytes(data_type.field(n).type) for n in range(data_type.num_fields))

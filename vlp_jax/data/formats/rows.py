@@ -16,11 +16,11 @@ from PIL import Image
 from vlp_jax.data.formats.embedded import EmbeddedFile, File, Span, Spool, checksum, with_usual_names
 from vlp_jax.data.formats.entries import image_name
 from vlp_jax.data.formats.fields import Columns, FormatError, Record, UnusableRowError
-from vlp_jax.data.formats.parquet import picture_fields, with_class_names
+from vlp_jax.data.formats.parquet import picture_fields, with_class_names, with_picture_fields
 from vlp_jax.data.formats.paths import IMAGE_FILE
 from vlp_jax.data.formats.pixels import image_of_array
 from vlp_jax.data.formats.reading import flat_records, plain_values
-from vlp_jax.data.formats.shards import with_split
+from vlp_jax.data.formats.shard_set import with_split
 from vlp_jax.data.formats.source import RecordSource
 from vlp_jax.errors import UserError
 
@@ -37,28 +37,27 @@ def read_rows(rows: Rows, columns: Columns, *, with_pictures: bool = True) -> Re
     """
     pictures = _RowPictures()
     fields: list[str] = []  # that hold the pictures. The first row that has one settles them.
+    records: list[Record] = []
+    for split, part in rows.items() if isinstance(rows, Mapping) else [("", rows)]:
+        for number, row in enumerate(_plain_rows(split, part), 1):
+            place = f"{_ORIGIN}, {split} row {number}" if split else f"{_ORIGIN}, row {number}"
+            held = {name: value for name, value in row.items() if _is_picture(value)}
+            if with_pictures and held and not fields:
+                declared = [name for name, value in held.items() if not isinstance(value, bytes | np.ndarray)]
+                fields = picture_fields(list(map(str, row)), list(held), declared, columns)
+                if fields:  # So the rows until now have none.
+                    records = [Record(record.place, {}, UnusableRowError("no picture")) for record in records]
+            values = plain_values({name: _name_in(value) if name in held else value for name, value in row.items()})
+            try:
+                values |= {field: pictures.add(split, number, field, held.get(field)) for field in fields}
+            except FormatError as error:
+                records.append(Record(place, {}, error))
+            else:
+                values = with_usual_names(values, columns) if fields else values
+                records.append(Record(place, with_split(values, split, columns)))
 
-    def records() -> Iterator[Record]:
-        for split, part in rows.items() if isinstance(rows, Mapping) else [("", rows)]:
-            for number, row in enumerate(_plain_rows(split, part), 1):
-                place = f"{split} row {number}".strip()
-                held = {name: value for name, value in row.items() if _is_picture(value)}
-                if with_pictures and not fields:
-                    declared = [name for name, value in held.items() if not isinstance(value, bytes | np.ndarray)]
-                    fields.extend(picture_fields(list(held), declared, columns))
-                values = plain_values({name: _name_in(value) if name in held else value for name, value in row.items()})
-                try:
-                    values |= {field: pictures.add(split, number, field, held.get(field)) for field in fields}
-                except FormatError as error:
-                    yield Record(f"{_ORIGIN}, {place}", {}, error)
-                else:
-                    values = with_usual_names(values, columns) if fields else values
-                    yield Record(f"{_ORIGIN}, {place}", with_split(values, split, columns))
-
-    parsed = list(records())
-    if fields:
-        columns = dataclasses.replace(columns, image=fields[0], second_image=(*fields, None)[1])
-    flat, layouts = flat_records(parsed, columns)
+    columns = with_picture_fields(columns, fields) if fields else columns
+    flat, layouts = flat_records(records, columns)
     description = ", ".join(["dicts", *layouts])
     return RecordSource(_ORIGIN, Path(_ORIGIN), description, flat, columns, pictures=pictures if fields else None)
 
@@ -84,7 +83,9 @@ class _RowPictures:
         key = split, identity, file_name
         if key not in self._names:
             name = "/".join(filter(None, [split, str(row), file_name.replace("#", "_") or field]))
-            name = self._names[key] = f"{name}/{field}" if name in self._places else name
+            if name in self._places:  # The row's first picture has the same file name.
+                name = f"{name}/{field}"
+            self._names[key] = name
             self._places[name] = file if isinstance(file, Path) else (str(identity), self._spool.add(file))
         return self._names[key]
 
@@ -113,11 +114,22 @@ def _plain_rows(split: object, rows: Iterable[Row]) -> Iterator[Row]:
                 dataset = dataset.cast_column(name, dataclasses.replace(feature, decode=False))
             if hasattr(feature, "names"):
                 classes[name] = feature.names
-        rows = dataset
+        rows = ({name: _with_bytes(value) for name, value in row.items()} for row in dataset)
     for number, row in enumerate(rows, 1):
         if not isinstance(row, Mapping):
             raise UserError(f"Row {number} is a {type(row).__name__}. Give a dict for each, with a field for the text.")
         yield with_class_names(row, classes)
+
+
+def _with_bytes(value: Any) -> Any:
+    """Read a picture that the `datasets` library names by a URL of its own, as it does those in a zip file."""
+    path = value.get("path") if isinstance(value, Mapping) and value.get("bytes", b"") is None else None
+    if not path or "://" not in path or not IMAGE_FILE.search(path.partition("::")[0]):
+        return value
+    from datasets.utils.file_utils import xopen
+
+    with xopen(path, "rb") as file:
+        return {"bytes": file.read(), "path": path.partition("::")[0]}
 
 
 def _is_picture(value: Any) -> bool:

@@ -19,7 +19,7 @@ class Sample(NamedTuple):
 
     place: str  # in the shard, for messages
     fields: dict[str, Any]  # all but the pictures
-    pictures: dict[str, int]  # the number of each of its pictures in the shard, by the name of its field
+    pictures: dict[str, int | None]  # the number in the shard of the picture in each field, if it has one
     fault: FormatError | None = None
 
 
@@ -32,8 +32,12 @@ class Shard(abc.ABC):
         self.stamp = stamp(path)
 
     @abc.abstractmethod
-    def has_pictures(self) -> bool:
-        """Tell whether the file holds pictures, without reading all of it."""
+    def has_pictures(self, at_least: int = 1) -> bool:
+        """Tell whether the file holds so many pictures, without reading all of it."""
+
+    @abc.abstractmethod
+    def unread_pictures(self) -> list[str]:
+        """Return what --image-column would call the further pictures of a sample, which are not read."""
 
     @abc.abstractmethod
     def samples(self) -> Iterator[Sample]:
@@ -54,8 +58,8 @@ class Shard(abc.ABC):
     @functools.cached_property
     def table(self) -> dict[str, np.ndarray]:
         """What `_scan` returns. It is copied into memory, since a process may not keep thousands of files mapped."""
-        inputs = self.stamp, self.columns.image, self.columns.second_image
-        return CachedArrays("shard", inputs, self._scan).copy()
+        inputs = self.stamp, self.columns.image, self.columns.second_image, self.columns.ignored
+        return CachedArrays("shard-table", inputs, self._scan).copy()
 
     def picture_names(self) -> list[str]:
         """Return the name of each picture within this shard."""

@@ -3,10 +3,13 @@
 A sample is a picture with the files that are named as it is: 17.jpg with 17.txt, 17.json and 17.cls.
 """
 
+import collections
 import contextlib
 import functools
 import hashlib
+import itertools
 import json
+import re
 import shutil
 import tarfile
 import threading
@@ -27,6 +30,7 @@ from vlp_jax.data.formats.shard import Sample, Shard
 from vlp_jax.errors import UserError, first_line
 
 _TEXT_SUFFIXES = ("txt", "text", "caption", "cls", "json")
+_USUAL_ENDING = re.compile(r"jpe?g|(image|img|photo|rgb)\.\w+", re.IGNORECASE)
 _unpacking = threading.Lock()
 
 
@@ -37,9 +41,13 @@ class TarShard(Shard):
         super().__init__(path, columns)
         self._encoding = encoding or "utf-8-sig"
 
-    def has_pictures(self) -> bool:
+    def has_pictures(self, at_least: int = 1) -> bool:
         with _opened(self.path) as tar:
-            return any(IMAGE_FILE.search(name) for name, _ in _files(tar))
+            pictures = (name for name, _ in _files(tar) if IMAGE_FILE.search(name))
+            return any(itertools.islice(pictures, at_least - 1, None))
+
+    def unread_pictures(self) -> list[str]:
+        return [ending.decode() for ending in self.table["unread"]]
 
     def samples(self) -> Iterator[Sample]:
         texts = dict(zip(map(bytes.decode, self.table["texts"]), self.table["text_spans"].tolist(), strict=True))
@@ -51,7 +59,7 @@ class TarShard(Shard):
             try:
                 fields = {suffix: self._field(suffix, span) for suffix, span in found.items() if span}
             except FormatError as error:
-                yield Sample(name, {}, {}, error)
+                yield Sample(name, {}, {"image": number}, error)
             else:
                 fault = None if fields else UnusableRowError("no file of texts has its name")
                 yield Sample(name, fields, {"image": number}, fault)
@@ -83,28 +91,43 @@ class TarShard(Shard):
                     if is_picture:
                         digests[name] = digests[original]
             _require_end_mark(tar)
-        pictures = self._main_pictures(list(digests))
         texts = [name for name in spans if name not in digests]
+        pictures = self._main_pictures(list(digests), described={name.rpartition(".")[0] for name in texts})
         return {
             "names": byte_strings(pictures),
             "digests": byte_strings(digests[name] for name in pictures),
+            "unread": byte_strings(sorted(set(map(_ending, digests.keys() - pictures)))),
             "spans": np.array([spans[name] for name in pictures], np.int64),
             "texts": byte_strings(f"{stem}.{end.lower()}" for stem, _, end in (n.rpartition(".") for n in texts)),
             "text_spans": np.array([spans[name] for name in texts], np.int64),
         }
 
-    def _main_pictures(self, names: list[str]) -> list[str]:
-        """Leave out what only accompanies a picture, as 17.mask.png does 17.jpg, unless --image-column names it."""
+    def _main_pictures(self, names: list[str], described: set[str]) -> list[str]:
+        """Return one picture of each sample: that which --image-column names, or else the likeliest.
+
+        Pictures with one key are a sample if that key is `described` by a file of texts. Otherwise they are loose
+        photos, of which only such as 17.mask.png beside 17.jpg are left out.
+        """
         if self.columns.image:
             ending = f".{self.columns.image}".lower()
             if chosen := [name for name in names if name.lower().endswith(ending)]:
                 return chosen
             raise UserError(f"No picture in {self.path} ends in {ending}. Give --image-column a suffix such as jpg.")
-        stems = {name.rpartition(".")[0] for name in names}
-        return [name for name in names if _key(name) not in stems or _key(name) == name.rpartition(".")[0]]
+        by_key = collections.defaultdict(list)
+        for name in names:
+            by_key[_key(name)].append(name)
+        main = set()
+        for key, members in by_key.items():
+            plain = [name for name in members if "." not in _ending(name)]
+            if key in described:
+                usual = [name for name in members if _USUAL_ENDING.fullmatch(_ending(name))]
+                main.add((usual or plain or members)[0])
+            else:
+                main.update(plain or members)
+        return [name for name in names if name in main]
 
     def _field(self, suffix: str, span: Span) -> Any:
-        """Return the value of one of a sample's files. A text file has a caption on each line."""
+        """Return the value of one of a sample's files."""
         try:
             text = self._bytes(span).decode(self._encoding)
             if suffix == "json":
@@ -115,8 +138,7 @@ class TarShard(Shard):
             raise FormatError(f"its .{suffix} file is not UTF-8. Give the --encoding.") from error
         except (ValueError, RecursionError) as error:
             raise FormatError(f"its .json file is not valid JSON ({first_line(error)}). Repair it.") from error
-        lines = text.strip().splitlines()
-        return lines if len(lines) > 1 else text.strip()
+        return text.strip()
 
     def _bytes(self, span: Span) -> bytes:
         if self.path.suffix.lower() != ".tar":
@@ -163,6 +185,11 @@ def _key(name: str) -> str:
     """Return the name of a file's sample, which ends at the first dot after its folders."""
     folder, slash, file = name.rpartition("/")
     return folder + slash + file.partition(".")[0]
+
+
+def _ending(name: str) -> str:
+    """Return what follows a file's key, such as "mask.png"."""
+    return name.removeprefix(f"{_key(name)}.")
 
 
 @functools.lru_cache(2)  # Threads that read ahead may be in the next file already.

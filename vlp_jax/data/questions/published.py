@@ -15,7 +15,7 @@ from typing import Any
 from vlp_jax import files
 from vlp_jax.console import log
 from vlp_jax.data.formats.entries import SPLITS, id_key, split_name
-from vlp_jax.data.formats.fields import Columns, FormatError, Record, name_key
+from vlp_jax.data.formats.fields import Columns, FormatError, Record, UnusableRowError, name_key
 from vlp_jax.data.formats.hub_folders import METADATA_FILE
 from vlp_jax.data.formats.opening import SPLIT_SUFFIXES, open_source, read_split_files
 from vlp_jax.data.formats.paths import IMAGE_FILE, MediaFolder, files_below
@@ -106,10 +106,15 @@ def _class_records(folder: Path) -> list[Record]:
     if any(map(METADATA_FILE.search, names)):
         return []
     subfolders = {name: name.split("/")[:-1] for name in names if IMAGE_FILE.search(name)}
+    nested = {name: parts for name, parts in subfolders.items() if parts}
+    if all(parts[0] == "data" and parts[1:] for parts in nested.values()):  # The hub's usual folder is no class.
+        subfolders |= {name: parts[1:] for name, parts in nested.items()}
     has_splits = all(split_name(parts[0]) in SPLITS for parts in subfolders.values() if parts)
     roles = ("split", "label") if has_splits else ("label",)
     records = [
         Record(str(folder / name), {"image": name} | dict(zip(roles, parts, strict=False)))
+        if parts or not has_splits
+        else Record(str(folder / name), {}, UnusableRowError("it is in no split's folder"))
         for name, parts in subfolders.items()
     ]
     classes = {record.values.get("label") for record in records} - {None}
@@ -118,7 +123,7 @@ def _class_records(folder: Path) -> list[Record]:
 
 def _has_classes_in_splits(folder: Path) -> bool:
     """Return whether a folder is like the hub's train/cat/1.jpg, with no file of texts that could say otherwise."""
-    if not any(split_name(child.name) in SPLITS for child in folder.iterdir()):
+    if not any(split_name(child.name) in SPLITS for child in (*folder.glob("*"), *folder.glob("data/*"))):
         return False
     if any(name.lower().endswith((".txt", *SPLIT_SUFFIXES)) for name in files_below(folder)):
         return False

@@ -22,6 +22,7 @@ OPENAI_MERGES = "bpe_simple_vocab_16e6.txt.gz"
 _WORD_END = "</w>"
 _MARKS = ("<|startoftext|>", "<|endoftext|>")
 _OPEN_CLIP_MARKS = ("<start_of_text>", "<end_of_text>")
+_LAST_SIGMA = "(?<=\\p{L})\N{GREEK CAPITAL LETTER SIGMA}(?!\\p{L})"  # Python lower-cases it apart, and the library not.
 _WORD = r"(?i)'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
 
 
@@ -63,6 +64,7 @@ class ClipPairs(PairVocabulary):
         steps: list[Any] = [normalizers.Replace(odd, plain) for odd, plain in repairs.items()]
         for quotes, plain in ((chardata.SINGLE_QUOTE_RE, "'"), (chardata.DOUBLE_QUOTE_RE, '"')):
             steps.append(normalizers.Replace(tokenizers.Regex(quotes.pattern), plain))
+        steps.append(normalizers.Replace(tokenizers.Regex(_LAST_SIGMA), "\N{GREEK SMALL LETTER FINAL SIGMA}"))
         engine = tokenizers.Tokenizer.from_str(self._engine.to_str())
         engine.normalizer = normalizers.Sequence([*steps, normalizers.NFC(), normalizers.Lowercase()])
         start, end = ((self.vocab[number], number) for number in (len(self) - 2, len(self) - 1))

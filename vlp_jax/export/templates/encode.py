@@ -67,7 +67,7 @@ def embed_regions(images: Iterable[tuple[Any, Any]]) -> np.ndarray:
 def pixels(image: Any) -> np.ndarray:
     """Return a picture as image.onnx reads it: upright, on white, at the model's size, as uint8 RGB."""
     if isinstance(image, np.ndarray):
-        image = Image.fromarray(image)
+        image = Image.fromarray(image.transpose(1, 2, 0) if image.ndim == 3 and image.shape[2] > 4 else image)
     elif not isinstance(image, Image.Image):
         image = Image.open(io.BytesIO(image if isinstance(image, bytes) else Path(image).read_bytes()))
     image = ImageOps.exif_transpose(image)

@@ -1,4 +1,4 @@
-"""The server's routes: reading a request, holding it to the limits, and handing it to the library.
+"""The server's routes: reading a request, holding it to the limits, and handing it to the service.
 
 The model answers one request at a time in a thread of its own, since it uses every core. Other threads make thumbnails.
 """
@@ -21,7 +21,7 @@ from starlette.routing import Route
 
 from vlp_jax.errors import UserError
 from vlp_jax.inference.server.access import HEALTH, Access, Guard
-from vlp_jax.inference.server.library import Edition, Library, NotFoundError, Page
+from vlp_jax.inference.server.service import NotFoundError, ResultRange, SearchService, ServedIndex
 
 MAX_UPLOAD_BYTES = 20 * 2**20
 MAX_QUERY_CHARACTERS = 2000
@@ -39,9 +39,9 @@ _CACHED = {"Cache-Control": "private, max-age=300"}
 _Result = TypeVar("_Result")
 
 
-def make_app(library: Library, access: Access) -> Starlette:
+def make_app(service: SearchService, access: Access) -> Starlette:
     """Return the ASGI application."""
-    api = _Api(library, access)
+    api = _Api(service, access)
     routes = [
         *(Route(path, _page_file) for path in _PAGE_FILES),
         Route(HEALTH, api.health),
@@ -61,8 +61,8 @@ def make_app(library: Library, access: Access) -> Starlette:
 class _Api:
     """The handlers of the routes below /api."""
 
-    def __init__(self, library: Library, access: Access) -> None:
-        self._library = library
+    def __init__(self, service: SearchService, access: Access) -> None:
+        self._service = service
         self._access = access
         self._model_thread = ThreadPoolExecutor(1, "model")
         self._picture_threads = ThreadPoolExecutor(_PICTURE_THREADS, "pictures")
@@ -80,51 +80,51 @@ class _Api:
         return response
 
     async def summary(self, request: Request) -> Response:
-        return JSONResponse(await self._ask(self._library.summary))
+        return JSONResponse(await self._ask(self._service.summary))
 
     async def images(self, request: Request) -> Response:
-        return JSONResponse(await self._ask(self._library.browse, _page(request, last_rank=2**31)))
+        return JSONResponse(await self._ask(self._service.browse, _result_range(request, last_rank=2**31)))
 
     async def search(self, request: Request) -> Response:
-        page, query = _page(request, MAX_RANK), request.query_params
+        wanted, query = _result_range(request, MAX_RANK), request.query_params
         if sum((request.method == "POST", "q" in query, "like" in query)) != 1:
             raise UserError("Give one query: q=TEXT, like=ID, or a picture as the body of a POST.")
         if "q" in query:
-            return JSONResponse(await self._ask(self._library.search_text, _text(query["q"]), page))
+            return JSONResponse(await self._ask(self._service.search_text, _text(query["q"]), wanted))
         if "like" in query:
-            return JSONResponse(await self._ask(self._library.search_like, query["like"], page))
-        return JSONResponse(await self._ask(self._library.search_picture, _picture(await self._body(request)), page))
+            return JSONResponse(await self._ask(self._service.search_like, query["like"], wanted))
+        return JSONResponse(await self._ask(self._service.search_picture, _picture(await self._body(request)), wanted))
 
     async def embed(self, request: Request) -> Response:
         body = await self._body(request)
         if body.lstrip().startswith((b"{", b"[")):
-            return JSONResponse({"vectors": await self._ask(self._library.embed_texts, _texts(body))})
-        return JSONResponse({"vectors": await self._ask(self._library.embed_picture, _picture(body))})
+            return JSONResponse({"vectors": await self._ask(self._service.embed_texts, _texts(body))})
+        return JSONResponse({"vectors": await self._ask(self._service.embed_picture, _picture(body))})
 
     async def thumbnail(self, request: Request) -> Response:
-        jpeg = await self._show(request, lambda edition, name: edition.thumbnail(name))
+        jpeg = await self._show(request, lambda served, name: served.thumbnail(name))
         return Response(jpeg, media_type="image/jpeg", headers=_CACHED)
 
     async def preview(self, request: Request) -> Response:
-        return Response(await self._show(request, Edition.preview), media_type="image/jpeg", headers=_CACHED)
+        return Response(await self._show(request, ServedIndex.preview), media_type="image/jpeg", headers=_CACHED)
 
     async def video(self, request: Request) -> Response:
-        path = await self._show(request, Edition.video)
+        path = await self._show(request, ServedIndex.video)
         # Whatever the file is called, a browser must not take it for a page. It tells the formats apart itself.
         media_type = "video/webm" if path.suffix.lower() in (".webm", ".mkv") else "video/mp4"
         return FileResponse(path, media_type=media_type, headers=_CACHED)
 
     async def _ask(self, method: Callable[..., _Result], *arguments: Any) -> _Result:
-        """Run one of the library's methods in the model's thread."""
+        """Run one of the service's methods in the model's thread."""
         with self._place_in_line():
             return await asyncio.get_running_loop().run_in_executor(self._model_thread, method, *arguments)
 
-    async def _show(self, request: Request, make: Callable[[Edition, str], _Result]) -> _Result:
+    async def _show(self, request: Request, make: Callable[[ServedIndex, str], _Result]) -> _Result:
         """Run a function of the image that the request's path names, in one of the pictures' threads."""
-        edition = await self._ask(self._library.refresh) if self._library.is_stale() else self._library.edition
+        served = await self._ask(self._service.refresh) if self._service.is_stale() else self._service.served
 
         def work() -> _Result:
-            return make(edition, edition.name(request.path_params["id"]))
+            return make(served, served.name(request.path_params["id"]))
 
         return await asyncio.get_running_loop().run_in_executor(self._picture_threads, work)
 
@@ -169,9 +169,9 @@ def _error_response(request: Request, error: Exception) -> Response:
     return JSONResponse({"error": "The server has failed. Its log says why."}, 500)
 
 
-def _page(request: Request, last_rank: int) -> Page:
+def _result_range(request: Request, last_rank: int) -> ResultRange:
     top = _number(request, "top", 10, range(1, MAX_TOP + 1))
-    return Page(_number(request, "offset", 0, range(last_rank - top + 1)), top)
+    return ResultRange(_number(request, "offset", 0, range(last_rank - top + 1)), top)
 
 
 def _number(request: Request, name: str, default: int, allowed: range) -> int:

@@ -9,7 +9,7 @@ from vlp_jax.console import log
 from vlp_jax.errors import UserError
 from vlp_jax.inference.server.access import Access
 from vlp_jax.inference.server.app import make_app
-from vlp_jax.inference.server.library import Library
+from vlp_jax.inference.server.service import SearchService
 
 _GRACE_SECONDS = 5  # for the requests that are under way when it stops
 
@@ -25,10 +25,10 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def make_server(library: Library, access: Access) -> uvicorn.Server:
+def make_server(service: SearchService, access: Access) -> uvicorn.Server:
     """Return the server, which keeps no log of its users' queries."""
     config = uvicorn.Config(
-        make_app(library, access),
+        make_app(service, access),
         log_level="warning",
         access_log=False,
         lifespan="off",
@@ -40,10 +40,10 @@ def make_server(library: Library, access: Access) -> uvicorn.Server:
     return uvicorn.Server(config)
 
 
-def serve(library: Library, access: Access, listener: socket.socket) -> None:
+def serve(service: SearchService, access: Access, listener: socket.socket) -> None:
     """Serve until Ctrl-C or SIGTERM."""
     host, port = listener.getsockname()[:2]
     address = f"[{host}]" if ":" in host else host
-    log.info(f"Serving {len(library.edition.index):,} images at http://{address}:{port}/ until Ctrl-C.")
+    log.info(f"Serving {len(service.served.index):,} images at http://{address}:{port}/ until Ctrl-C.")
     with contextlib.suppress(KeyboardInterrupt):
-        make_server(library, access).run([listener])
+        make_server(service, access).run([listener])

@@ -66,8 +66,9 @@ class NamedMedia:
         return photos + video_keys(self.videos)
 
     def _add_folder(self, source: str) -> None:
-        folder, names, shards = found = find_media(source, MEDIA)
-        videos = set() if shards else {name for name in names if is_video_name(name, MEDIA)}
+        found = find_media(source, MEDIA)
+        folder, names = found.root, found.names
+        videos = set() if found.shards else {name for name in names if is_video_name(name, MEDIA)}
         self.photos += [(str(folder / name), found.file(name)) for name in names if name not in videos]
         if videos and len(videos) < len(names) and not has_video_extra():
             log.warning(f"The videos in {source} are left out, without the video extra. Run {install_command('video')}")

@@ -181,7 +181,9 @@ class ClipModel(VideoModel):
                 raise unreadable(name, vector_D)
             else:  # One bad file does not stop a folder.
                 log.warning(f"{name} is left out: {vector_D}.")
-        readable += yield from self._video_rows(request, inputs.videos, texts, text_ND, len(inputs.photos), done)
+        readable += yield from self._video_rows(
+            request, inputs.videos, texts, text_ND, first=len(inputs.photos), done=done
+        )
         if not readable:
             count = len(inputs.photos) + len(inputs.videos)
             raise UserError(f"None of the {count} pictures or videos can be read. Give files such as JPEGs or MP4s.")

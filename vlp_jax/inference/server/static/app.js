@@ -154,7 +154,7 @@ function tile(hit, number, hasScore) {
   open.onclick = () => view(number);
   like.ariaLabel = `More like this: ${hit.image}`;
   like.onclick = () => go({ like: hit.id });
-  item.querySelector(".name").textContent = hit.image.split("/").pop();
+  item.querySelector(".name").textContent = hit.image.split("/").pop().replace(/^\d+b?$/, "row $&");
   item.querySelector(".score").textContent = hasScore ? hit.score.toFixed(3) : "";
   if (hit.is_clip) Object.assign(item.querySelector(".time"), { hidden: false, textContent: `▶ ${clock(hit.start ?? 0)}` });
   return item;

@@ -32,8 +32,8 @@ class NotFoundError(UserError):
     """The index has no image of that id, or cannot show it."""
 
 
-class Edition:
-    """The index at one moment. A request uses one edition throughout, and any thread may read it."""
+class ServedIndex:
+    """The index at one moment. A request uses one throughout, and any thread may read it."""
 
     def __init__(self, index: Index) -> None:
         self.index = index
@@ -74,62 +74,62 @@ class Edition:
 
 
 @dataclasses.dataclass(frozen=True)
-class Page:
+class ResultRange:
     """The results that a client asks for."""
 
     offset: int
     top: int
 
 
-class Library:
-    """The index in a folder, with its model. Only one thread may call its methods, and any may read `edition`."""
+class SearchService:
+    """The index in a folder, with its model. Only one thread may call its methods, and any may read `served`."""
 
     def __init__(self, path: str | os.PathLike[str], *, data: str | None = None, images: str | None = None) -> None:
         self.folder = Path(path).expanduser()
         self._stamp = self._manifest_stamp()  # Before it is read, so that no update in between is missed.
-        self.edition = Edition(Index(path, data=data, images=images))
-        self.edition.index.warm_up()
+        self.served = ServedIndex(Index(path, data=data, images=images))
+        self.served.index.warm_up()
 
     def is_stale(self) -> bool:
         """Tell whether the index on the disk has changed since it was opened. Any thread may ask this."""
         return self._manifest_stamp() != self._stamp
 
-    def refresh(self) -> Edition:
-        """Return the newest edition. While the folder holds no sound index, that is the last one that it did."""
+    def refresh(self) -> ServedIndex:
+        """Return the newest index. While the folder holds no sound index, that is the last one that it did."""
         stamp = self._manifest_stamp()
         if stamp != self._stamp:
             try:
-                index = self.edition.index.reopened()
-                if index.model is not self.edition.index.model:
+                index = self.served.index.reopened()
+                if index.model is not self.served.index.model:
                     index.warm_up()
-                self.edition = Edition(index)
+                self.served = ServedIndex(index)
             except (UserError, OSError) as error:
                 log.warning(f"{error} Until then, the index is served as it was.")
             else:
                 log.info(f"{self.folder} has changed, and has {len(index):,} images now.")
             self._stamp = stamp
-        return self.edition
+        return self.served
 
     def summary(self) -> dict[str, Any]:
         index = self.refresh().index
         return {"name": self.folder.absolute().name, "images": len(index), "width": index.model.width}
 
-    def browse(self, page: Page) -> Results:
-        edition = self.refresh()
-        rows = range(len(edition.index))[page.offset : page.offset + page.top]
-        return edition.results(edition.index.rows(rows), page.offset)
+    def browse(self, wanted: ResultRange) -> Results:
+        served = self.refresh()
+        rows = range(len(served.index))[wanted.offset : wanted.offset + wanted.top]
+        return served.results(served.index.rows(rows), wanted.offset)
 
-    def search_text(self, text: str, page: Page) -> Results:
-        edition = self.refresh()
-        return edition.results(edition.index.search(text, page.offset + page.top)[page.offset :], page.offset)
+    def search_text(self, text: str, wanted: ResultRange) -> Results:
+        served = self.refresh()
+        return served.results(served.index.search(text, wanted.offset + wanted.top)[wanted.offset :], wanted.offset)
 
-    def search_like(self, image_id: str, page: Page) -> Results:
-        edition = self.refresh()
-        return _nearest(edition, edition.index.vector(edition.row(image_id)), page)
+    def search_like(self, image_id: str, wanted: ResultRange) -> Results:
+        served = self.refresh()
+        return _nearest(served, served.index.vector(served.row(image_id)), wanted)
 
-    def search_picture(self, picture: bytes, page: Page) -> Results:
-        edition = self.refresh()
-        return _nearest(edition, edition.index.model.embed_images([picture])[0], page)
+    def search_picture(self, picture: bytes, wanted: ResultRange) -> Results:
+        served = self.refresh()
+        return _nearest(served, served.index.model.embed_images([picture])[0], wanted)
 
     def embed_texts(self, texts: Sequence[str]) -> list[list[float]]:
         return self.refresh().index.model.embed_texts(texts).tolist()
@@ -141,8 +141,10 @@ class Library:
         return file_stamp(self.folder / storage.MANIFEST)
 
 
-def _nearest(edition: Edition, query_D: np.ndarray, page: Page) -> Results:
-    return edition.results(edition.index.search_vector(query_D, page.offset + page.top)[page.offset :], page.offset)
+def _nearest(served: ServedIndex, query_D: np.ndarray, wanted: ResultRange) -> Results:
+    return served.results(
+        served.index.search_vector(query_D, wanted.offset + wanted.top)[wanted.offset :], wanted.offset
+    )
 
 
 def _id_number(name: str) -> int:

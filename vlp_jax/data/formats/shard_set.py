@@ -4,11 +4,11 @@ A picture's name is its shard's and then its own, as if the shard were a folder:
 `data/train-00000-of-00004.parquet/17/dog.jpg`. So a name and the root folder are enough to find it again.
 """
 
-import dataclasses
+import collections
 import functools
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from vlp_jax import console
 from vlp_jax.console import log
@@ -16,7 +16,7 @@ from vlp_jax.data.cached import stamp
 from vlp_jax.data.formats.embedded import EmbeddedFile, File, with_usual_names
 from vlp_jax.data.formats.entries import SPLITS, split_name
 from vlp_jax.data.formats.fields import DEFAULT_COLUMNS, Columns, Record, find_roles
-from vlp_jax.data.formats.parquet import ParquetShard
+from vlp_jax.data.formats.parquet import ParquetShard, with_picture_fields
 from vlp_jax.data.formats.paths import IMAGE_FILE, SHARD_FILE, VIDEO_FILE, FileList
 from vlp_jax.data.formats.reading import flat_records, plain_values
 from vlp_jax.data.formats.shard import Shard
@@ -25,8 +25,8 @@ from vlp_jax.data.formats.tars import TarShard
 from vlp_jax.errors import UserError, some
 from vlp_jax.iterators import load_ahead
 
-_NUMBERED = re.compile(r"(?<!\d)0\d{2,}\D*$")  # as 00000.tar is, and backup-2019.tar is not
-_HUB_NAME = re.compile(r"(\w+)-\d{5}-of-\d{5}")  # The group is the split.
+_MOST_COVERS = 20  # More loose pictures than this are a collection of their own.
+_HUB_NAME = re.compile(r"(?P<split>\w+)-\d{5}-of-(?P<count>\d{5})")
 _PICTURE_IN_SHARD = re.compile(rf"(.+?{SHARD_FILE.pattern.removesuffix('$')})/(.+)", re.IGNORECASE | re.DOTALL)
 
 
@@ -72,8 +72,15 @@ class ShardSet:
         return shard.picture(number)
 
     def splits(self) -> dict[str, str]:
-        """Return the split that the name of each picture's shard gives it, or ""."""
-        return {name: self._splits[own] for own, shard in self._shards.items() for name in self._names[shard]}
+        """Return the split of each picture, or "". This reads the shards' texts, since a column may state it."""
+        splits: dict[str, str] = {}
+        for shard_name, shard in self._shards.items():
+            for _, fields, pictures, _ in shard.samples():
+                values = with_usual_names(fields, DEFAULT_COLUMNS)
+                stated = [values[name] for name in find_roles(tuple(values), "texts", DEFAULT_COLUMNS).get("split", ())]
+                split = split_name(str(stated[0])) if stated else self._splits[shard_name]
+                splits |= {self._names[shard][number]: split for number in pictures.values() if number is not None}
+        return splits
 
     def position(self, name: str) -> int:
         """Return a picture's place in `names`, or -1 if it has none."""
@@ -83,41 +90,61 @@ class ShardSet:
         """Return the shards' rows as records, in which the pictures have their names."""
         first = next(iter(self._shards.values()))
         fields = next((list(sample.pictures) for sample in first.samples() if sample.pictures), ["image"])
-        own_columns = dataclasses.replace(columns, image=fields[0], second_image=(*fields, None)[1])
+        own_columns = with_picture_fields(columns, fields)
+        if not columns.image and (unread := first.unread_pictures()):
+            log.warning(f"{first.path} has further pictures, which are not read: {some(unread)}. See --image-column.")
         records, layouts = flat_records(self._records(columns), own_columns)
         formats = dict.fromkeys("Parquet" if isinstance(shard, ParquetShard) else "tar" for shard in self._names)
-        description = ", ".join([f"{len(self._shards):,} {' and '.join(formats)} shards with pictures", *layouts])
+        description = ", ".join([f"{' and '.join(formats)} with pictures", *layouts])
         return RecordSource(origin, self._root, description, records, own_columns, pictures=self)
 
     def _records(self, columns: Columns) -> Iterator[Record]:
         for shard_name, shard in self._shards.items():
             for place, fields, pictures, fault in shard.samples():
                 values = with_usual_names(plain_values(fields), columns)
-                values |= {field: self._names[shard][number] for field, number in pictures.items()}
+                values |= {field: "" if n is None else self._names[shard][n] for field, n in pictures.items()}
                 values = with_split(values, self._splits[shard_name], columns)
                 yield Record(f"{shard.path}, {place}", {} if fault else values, fault)
 
 
-def find_shards(files: FileList, columns: Columns = DEFAULT_COLUMNS, encoding: str | None = None) -> ShardSet | None:
-    """Return the shards with pictures among some files, or None if there are none.
+def find_shards(
+    files: FileList, columns: Columns = DEFAULT_COLUMNS, encoding: str | None = None, *, despite_photos: bool = False
+) -> ShardSet | None:
+    """Return all shards with pictures among some files, or None if there are none, or if the files are loose photos.
 
-    Beside loose pictures or videos, only numbered files and the hub's count, so that a backup of those does not.
+    A data set may have a few pictures for its description, and a folder of photos a backup of some.
     """
-    names = [name for name in files.names if SHARD_FILE.search(name)]
     loose = [name for name in files.names if IMAGE_FILE.search(name) or VIDEO_FILE.search(name)]
-    if loose:
-        names = [name for name in names if _NUMBERED.search(name)]
-    # img2dataset puts a Parquet file of its notes beside each tar file, and beside each folder of pictures.
-    holders = {SHARD_FILE.sub("", name) for name in names if not _is_parquet(name)}
-    holders |= {name.rpartition("/")[0] for name in loose}
-    names = [name for name in names if not _is_parquet(name) or SHARD_FILE.sub("", name) not in holders]
-    shards = [_shard(files.root / name, columns, encoding) for name in names]
-    empty = [shard for shard in shards if not shard.has_pictures()]
-    if len(empty) == len(shards):
+    outnumbering = 1 if despite_photos else len(loose) + 1
+    if outnumbering > _MOST_COVERS + 1:
         return None
-    if passed_over := [shard.path.name for shard in empty] + loose:
+    # img2dataset puts a Parquet file of its notes beside each tar file, and beside each folder of pictures.
+    noted = {name.removesuffix(".tar") for name in files.names if name.endswith(".tar")} | {
+        name.rpartition("/")[0] for name in loose
+    }
+    notes = {f"{stem}.parquet" for stem in noted}
+    candidates = [
+        _shard(files.root / n, columns, encoding) for n in files.names if SHARD_FILE.search(n) and n not in notes
+    ]
+    shards = [shard for shard in candidates if shard.has_pictures()]
+    if len(shards) < outnumbering and not any(shard.has_pictures(outnumbering) for shard in shards):
+        return None
+    if passed_over := [shard.path.name for shard in candidates if shard not in shards] + loose:
         log.warning(f"Files in {files.root} that are not shards with pictures are passed over: {some(passed_over, 3)}.")
-    return ShardSet(files.root, [shard for shard in shards if shard not in empty])
+    _tell_of_gaps_and_mixtures(files.root, [shard.path for shard in shards])
+    return ShardSet(files.root, shards)
+
+
+def _tell_of_gaps_and_mixtures(root: Path, paths: Sequence[Path]) -> None:
+    """Warn if the hub's names count more shards than there are, or if they are of several of its subsets."""
+    named = ((path.parent, _HUB_NAME.match(path.name)) for path in paths)
+    counts = collections.Counter((folder, match["split"], int(match["count"])) for folder, match in named if match)
+    for (folder, split, stated), count in counts.items():
+        if count < stated and len(paths) > 1:
+            log.warning(f"Only {count:,} of the {stated:,} shards of {split} in {folder} are read.")
+    folders = sorted({str(folder.relative_to(root)) for folder, _, _ in counts if not split_in_path(f"{folder.name}/")})
+    if len(folders) > 1:
+        log.warning(f"The subsets {some(folders)} of {root} are read together. To read one, name its folder.")
 
 
 def embedded_picture(root: Path, name: str) -> EmbeddedFile | None:
@@ -130,23 +157,31 @@ def embedded_picture(root: Path, name: str) -> EmbeddedFile | None:
 
 
 def splits_in_names(root: Path, names: Sequence[str]) -> dict[str, str]:
-    """Return the split that each file's name, its folders or else `root` mention, or "" for none.
+    """Return the split that each file's name or folders mention, or else that `root` is named after, or "" for none.
 
-    The hub's splits may have any name, as in unlabelled-00000-of-00001.parquet, if others have the usual ones.
+    If some have the usual splits, the hub's others may have any name: unlabelled-00000-of-00001.parquet, or
+    unlabelled/0000.parquet.
     """
-    splits = {name: split_in_path(f"{root.absolute().name}/{name}") for name in names}
-    if any(splits.values()):
-        for name in names:
-            if splits[name] != "train" and (match := _HUB_NAME.match(name.rpartition("/")[2])):
-                splits[name] = split_name(match[1])
+    splits = {name: split_in_path(name) for name in names}
+    folders_with_splits = {PurePosixPath(name).parent for name, split in splits.items() if split}
+    if not folders_with_splits:
+        own = split_name(root.absolute().name)
+        return dict.fromkeys(names, own if own in SPLITS else "")
+    for name, split in splits.items():
+        path = PurePosixPath(name)
+        if split != "train" and (match := _HUB_NAME.match(path.name)):
+            splits[name] = split_name(match["split"])
+        elif not split and path.parent not in folders_with_splits:
+            splits[name] = split_name(path.parent.name)
     return splits
 
 
 def split_in_path(path: str) -> str:
-    """Return the split that a file's name mentions, or else the innermost folder that is named after one, or ""."""
+    """Return the split that a shard's name mentions, or else its innermost folder that does, as val2017 does."""
     *folders, file = path.lower().split("/")
-    words = re.findall("[a-z]+", file) if SHARD_FILE.search(file) else []
-    return next((split for split in map(split_name, [*words, *reversed(folders)]) if split in SPLITS), "")
+    parts = [file, *reversed(folders)] if SHARD_FILE.search(file) else folders[::-1]
+    words = (word for part in parts for word in re.findall("[a-z]+", part))
+    return next((split for split in map(split_name, words) if split in SPLITS), "")
 
 
 def with_split(values: dict[str, object], split: str, columns: Columns) -> dict[str, object]:
