@@ -530,3 +530,44 @@ def test_memory_does_not_hold_the_vectors(model, photos, monkeypatch):
     finally:
         tracemalloc.stop()
     assert peak < next(Path("index").glob("*.f32")).stat().st_size / 3
+
+
+def test_parts_share_the_work_of_making_and_of_updating(model, photos, encoded, capsys):
+    def run_part(part):
+        encoded.clear()
+        assert cli.main(["index", model.name, "photos", "--out=index", f"--part={part}"]) == 0
+        return len(encoded)
+
+    assert [run_part("2/3"), run_part("0/3"), run_part("0/3")] == [2, 2, 0]
+    assert "once these are too: 1/3" in capsys.readouterr().out
+    assert not Path("index").exists()
+    assert run_part("1/3") == 2
+    for seed in (6, 7):
+        draw(Path(f"photos/{seed}.png"), seed)
+    assert run_part("1/2") == 2
+    assert len(Index("index")) == 6
+    assert run_part("0/2") == 0
+
+    shared, whole = (index.search(QUERY) for index in (Index("index"), model.index(photos, "whole")))
+    assert [hit.image for hit in shared] == [hit.image for hit in whole]
+    assert [hit.score for hit in shared] == pytest.approx([hit.score for hit in whole], abs=1e-5)
+    assert not [*Path().glob("index.*"), *Path("index").glob("vlp-*")]
+
+
+def test_a_command_without_parts_finishes_theirs_unless_its_model_is_another(model, photos, encoded, capsys):
+    assert cli.main(["index", model.name, "photos", "--out=index", "--part=0/2"]) == 0
+    other = str(write_siglip(Path("other"), seed=1))
+    assert cli.main(["index", other, "photos", "--out=index", "--part=1/2"]) == 2
+    assert "unfinished work of another model" in capsys.readouterr().err
+    shutil.rmtree("index.parts/1-of-2")
+    encoded.clear()
+    assert len(model.index(photos, "index")) == 6
+    assert len(encoded) == 3
+
+
+@pytest.mark.slow
+def test_parts_may_run_at_once(model, photos):
+    command = [sys.executable, "-m", "vlp_jax.cli", "index", model.name, "photos", "--out=index"]
+    processes = [subprocess.Popen([*command, f"--part={number}/3"]) for number in range(3)]
+    assert [process.wait() for process in processes] == [0, 0, 0]
+    assert len(Index("index")) == 6

@@ -22,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--approximate", action=argparse.BooleanOptionalAction, help=graphs)
     parser.add_argument("--channels", choices=("bgr", "rgb"), type=str.lower, help="the colour order of pickled clips")
     parser.add_argument("--prune", action="store_true", help="allow an update that removes most of the index")
+    part = "encode only share I (from 0) of N; the last to end writes the index"
+    parser.add_argument("--part", metavar="I/N", default="0/1", help=part)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -31,14 +33,16 @@ def run(args: argparse.Namespace) -> None:
     from vlp_jax.inference.predictor import checked_texts
     from vlp_jax.inference.sources import IndexRequest
     from vlp_jax.inference.updating import update_index
+    from vlp_jax.prepare.options import Part
     from vlp_jax.train.distributed.mesh import tune_process
 
     tune_process()
     model, source = _model_and_source(args.first, args.others)
     sentences = checked_texts(read_sentences(args.captions)) if args.captions else None
     out = args.out.expanduser()
-    update_index(IndexRequest(source, out, args.split, sentences, args.approximate, args.channels, args.prune), model)
-    log.info(f'Next: vlp-jax search {shlex.quote(str(args.out))} "a dog in the snow" --html results.html')
+    request = IndexRequest(source, out, args.split, sentences, args.approximate, args.channels, args.prune)
+    if update_index(request, model, Part.parse(args.part)):
+        log.info(f'Next: vlp-jax search {shlex.quote(str(args.out))} "a dog in the snow" --html results.html')
 
 
 def _model_and_source(first: str, others: list[str]) -> tuple[str | None, str]:

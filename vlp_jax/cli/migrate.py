@@ -17,8 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "After -- comes the original's command, with or without its launcher, or only its flags. "
         "Its optimiser state is not imported. docs/migrating.md has examples."
     )
-    *systems, last = catalogue.originals()
-    parser.add_argument("system", metavar="SYSTEM", help=f"{', '.join(systems)} or {last}")
+    parser.add_argument("system", metavar="SYSTEM", help="whose command it is; docs/migrating.md lists the names")
     parser.add_argument(
         "file", metavar="FILE", type=Path, nargs="?", help="its JSON or YAML config, a run's folder, or a shell script"
     )

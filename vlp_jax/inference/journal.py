@@ -95,6 +95,17 @@ class Journal:
         self._add("REPLACE INTO encodings VALUES (?, ?, ?)", key, vector, encoding.regions)
         self.added += 1
 
+    def add_all(self, other: "Journal") -> None:
+        """Take over the items and the encodings of another journal of the same model."""
+        if not other._connection:
+            return
+        with other._naming_faults():
+            for row in other._connection.execute("SELECT key, item FROM items"):
+                self._add("REPLACE INTO items VALUES (?, ?)", *row)
+            for row in other._connection.execute("SELECT key, vector, regions FROM encodings"):
+                self._add("REPLACE INTO encodings VALUES (?, ?, ?)", *row)
+        self.resumed = self.count()
+
     def close(self) -> None:
         if self._connection:
             self._connection.close()

@@ -202,7 +202,7 @@ def find_media(source: str, media: Sequence[Medium], apart_from: Path | None = N
         return MediaFiles(root, names)
     if apart_from and apart_from.resolve().is_relative_to(root.resolve()):
         own = apart_from.resolve().relative_to(root.resolve()).as_posix()
-        names = [name for name in names if not name.startswith((f"{own}/", f"{own}.journal/"))]
+        names = [name for name in names if not name.startswith((f"{own}/", f"{own}.journal/", f"{own}.parts/"))]
     if "pictures" in media and (shards := find_shards(FileList(root, names))):
         return MediaFiles(root, shards.names(), shards)
     suffixes = re.compile("|".join(_SUFFIXES[medium].pattern for medium in media), re.IGNORECASE)

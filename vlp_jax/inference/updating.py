@@ -21,6 +21,7 @@ from vlp_jax.errors import UserError
 from vlp_jax.gpus import require_given_gpus
 from vlp_jax.inference import storage
 from vlp_jax.inference.journal import Journal, journal_folder, unfinished_model
+from vlp_jax.inference.parts import PartJournals
 from vlp_jax.inference.sources import (
     FolderSource,
     IndexRequest,
@@ -29,6 +30,7 @@ from vlp_jax.inference.sources import (
 )
 from vlp_jax.inference.storage import IndexManifest, Snapshot
 from vlp_jax.inference.writer import IndexWriter
+from vlp_jax.prepare.options import WHOLE, Part
 from vlp_jax.weights.folder import save_model
 
 if TYPE_CHECKING:
@@ -37,17 +39,19 @@ if TYPE_CHECKING:
 _WORTH_KEEPING_SECONDS = 30  # of work on a data set
 
 
-def update_index(request: IndexRequest, model: "DualEncoder | str | None") -> None:
-    """Make the index that `request` describes, or update it. Without a model, it has its own or else the default."""
+def update_index(request: IndexRequest, model: "DualEncoder | str | None", part: Part = WHOLE) -> bool:
+    """Make the index that `request` describes, or update it. Without a model, it has its own or else the default.
+
+    Return whether the index is up to date now, which it is not while other parts are still to be done.
+    """
     require_given_gpus()
     if request.approximate:
         storage.require_faiss()
     if outputs.is_vacant(request.out):
-        _create(request, model or _unfinished_model(request) or DEFAULT_MODEL)
-    elif (request.out / storage.MANIFEST).is_file():
-        _update(request, model)
-    else:
-        raise UserError(f"{request.out} already exists, and is not an index. Choose another --out.")
+        return _create(request, model or _unfinished_model(request) or DEFAULT_MODEL, part)
+    if (request.out / storage.MANIFEST).is_file():
+        return _update(request, model, part)
+    raise UserError(f"{request.out} already exists, and is not an index. Choose another --out.")
 
 
 def _unfinished_model(request: IndexRequest) -> str | None:
@@ -58,7 +62,7 @@ def _unfinished_model(request: IndexRequest) -> str | None:
         return unfinished_model(request.out)
 
 
-def _create(request: IndexRequest, model: "DualEncoder | str") -> None:
+def _create(request: IndexRequest, model: "DualEncoder | str", part: Part) -> bool:
     """Build an index in a draft, so that it appears whole or not at all."""
     may_exist = ":" in request.source or is_pattern(request.source) or Path(request.source).expanduser().exists()
     if not may_exist:  # A download would be in vain.
@@ -68,11 +72,13 @@ def _create(request: IndexRequest, model: "DualEncoder | str") -> None:
     _require_suitable_options(request, source)
     kind = encoder.model.card.kind
     empty = IndexManifest(encoder.width, encoder.hub_model, encoder.identity, source.info, model_kind=kind)
+    if part != WHOLE and not _encode_part(request, part, source, Snapshot.of(request.out, empty), encoder.name):
+        return False
     work = journal_folder(request.out)
     work.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as locks:
         locks.enter_context(_locked(work, request))
-        with _journal(work, empty, encoder.name, source) as journal:
+        with _journal(request.out, work, empty, encoder.name, source) as journal:
             outputs.require_vacant(request.out)  # Another writer may have ended just now.
             with outputs.staged(request.out) as draft:
                 draft.mkdir()
@@ -81,11 +87,17 @@ def _create(request: IndexRequest, model: "DualEncoder | str") -> None:
                     save_model(encoder.model, draft / storage.MODEL)
                 summary = IndexWriter(request, source, draft, Snapshot.of(draft, empty), journal).run()
     log.info(summary)
+    return True
 
 
-def _update(request: IndexRequest, model: "DualEncoder | str | None") -> None:
+def _update(request: IndexRequest, model: "DualEncoder | str | None", part: Part) -> bool:
     folder = request.out
     _require_updatable(request, storage.read_manifest(folder))  # before a lock file is put there
+    if part != WHOLE:
+        old = storage.open_snapshot(folder)
+        source = _reopen_source(request, old.manifest, _own_encoder(folder, old.manifest, model))
+        if not _encode_part(request, part, source, old, old.manifest.model_name(folder)):
+            return False
     with _locked(folder, request):
         old = storage.open_snapshot(folder)
         source = _reopen_source(request, old.manifest, _own_encoder(folder, old.manifest, model))
@@ -93,11 +105,21 @@ def _update(request: IndexRequest, model: "DualEncoder | str | None") -> None:
         storage.remove_unused_files(folder)  # What a killed writer has left may take the room that this one needs.
         outputs.clear_dead(folder.resolve().parent)
         try:
-            with _journal(journal_folder(folder), old.manifest, old.manifest.model_name(folder), source) as journal:
+            model_name = old.manifest.model_name(folder)
+            with _journal(folder, journal_folder(folder), old.manifest, model_name, source) as journal:
                 summary = IndexWriter(request, source, folder, old, journal).run()
         finally:
             storage.remove_unused_files(folder)
     log.info(summary)
+    return True
+
+
+def _encode_part(request: IndexRequest, part: Part, source: Source, old: Snapshot, model_name: str) -> bool:
+    """Encode one machine's share without touching the index, and tell whether all parts are done now."""
+    parts = PartJournals(request.out)
+    with parts.writing(part, old.manifest.model_id, model_name) as journal:
+        IndexWriter(request, source, request.out, old, journal).encode_share(part.number, part.count)
+    return parts.finish(part)
 
 
 def _loaded(model: "DualEncoder | str") -> "DualEncoder":
@@ -109,10 +131,11 @@ def _locked(folder: Path, request: IndexRequest) -> contextlib.AbstractContextMa
 
 
 @contextlib.contextmanager
-def _journal(folder: Path, manifest: IndexManifest, model_name: str, source: Source) -> Iterator[Journal]:
+def _journal(index: Path, folder: Path, manifest: IndexManifest, model_name: str, source: Source) -> Iterator[Journal]:
     """Yield the journal, and delete it once its work is in the index. A failure leaves it if it is worth its room."""
     began = time.monotonic()
     with contextlib.closing(Journal(folder, manifest.model_id, model_name)) as journal:
+        PartJournals(index).move_into(journal, manifest.model_id, model_name)
         if journal.resumed:
             log.info(f"Resuming: {journal.resumed:,} vectors are done.")
         try:

@@ -65,7 +65,7 @@ class IndexWriter:
 
     def run(self) -> str:
         """Bring the index up to date, and return a sentence that says what has changed."""
-        self._examine_items()
+        self._examine_items(range(len(self._source.names)))
         moved_from = self._old.manifest.source.location if self._has_moved else None
         require_no_great_loss(self._request, self._old_items, self._listed_items(), moved_from)
         sentences = self._sentences()
@@ -82,16 +82,22 @@ class IndexWriter:
         report_skipped(self._request.out, skipped)
         return self._summary(manifest, items)
 
+    def encode_share(self, share: int, shares: int) -> None:
+        """Only fill the journal, with one of so many equal runs of the items. So a shard is mostly in one share."""
+        count = len(self._source.names)
+        self._examine_items(range(share * count // shares, (share + 1) * count // shares))
+        self._encode_images()
+
     # Comparing.
 
-    def _examine_items(self) -> None:
+    def _examine_items(self, numbers: range) -> None:
         """Find the digest and the fragments of each item. Only those that have been touched are read."""
         source = self._source
         untouched = {(item.name, item.stamp): item for item in self._old_items}
         by_digest = {item.digest: item for item in self._old_items if item.fragments}
         stamps = {}
-        for number, name in enumerate(source.names):
-            stamp = source.stamp(number)
+        for number in numbers:
+            name, stamp = source.names[number], source.stamp(number)
             known = untouched.get((name, stamp)) or self._journal.item(name, stamp)
             if known:
                 self._items[number] = known
