@@ -118,14 +118,7 @@ def find_shards(
     outnumbering = 1 if despite_photos else len(loose) + 1
     if outnumbering > _MOST_COVERS + 1:
         return None
-    # img2dataset puts a Parquet file of its notes beside each tar file, and beside each folder of pictures.
-    noted = {name.removesuffix(".tar") for name in files.names if name.endswith(".tar")} | {
-        name.rpartition("/")[0] for name in loose
-    }
-    notes = {f"{stem}.parquet" for stem in noted}
-    candidates = [
-        _shard(files.root / n, columns, encoding) for n in files.names if SHARD_FILE.search(n) and n not in notes
-    ]
+    candidates = [_shard(files.root / name, columns, encoding) for name in _shard_names(files.names, loose)]
     shards = [shard for shard in candidates if shard.has_pictures()]
     if len(shards) < outnumbering and not any(shard.has_pictures(outnumbering) for shard in shards):
         return None
@@ -133,6 +126,14 @@ def find_shards(
         log.warning(f"Files in {files.root} that are not shards with pictures are passed over: {some(passed_over, 3)}.")
     _tell_of_gaps_and_mixtures(files.root, [shard.path for shard in shards])
     return ShardSet(files.root, shards)
+
+
+def _shard_names(names: Sequence[str], loose: Sequence[str]) -> list[str]:
+    """Return the Parquet and tar files, without the notes that img2dataset puts beside its tar files and folders."""
+    stems = {name.removesuffix(".tar") for name in names if name.endswith(".tar")}
+    stems |= {name.rpartition("/")[0] for name in loose}
+    notes = {f"{stem}.parquet" for stem in stems}
+    return [name for name in names if SHARD_FILE.search(name) and name not in notes]
 
 
 def _tell_of_gaps_and_mixtures(root: Path, paths: Sequence[Path]) -> None:
@@ -191,14 +192,10 @@ def with_split(values: dict[str, object], split: str, columns: Columns) -> dict[
     return values | {"split": split}
 
 
-def _is_parquet(name: str) -> bool:
-    return name.lower().endswith(".parquet")
-
-
 def _shard(path: Path, columns: Columns, encoding: str | None) -> Shard:
     if not path.is_file():  # A link may lead nowhere.
         raise UserError(f"{path} is not there. Download it again, or move it away.")
-    return ParquetShard(path, columns) if _is_parquet(path.name) else TarShard(path, columns, encoding)
+    return ParquetShard(path, columns) if path.suffix.lower() == ".parquet" else TarShard(path, columns, encoding)
 
 
 @functools.lru_cache(32)

@@ -121,7 +121,8 @@ class SearchService:
 
     def search_text(self, text: str, wanted: ResultRange) -> Results:
         served = self.refresh()
-        return served.results(served.index.search(text, wanted.offset + wanted.top)[wanted.offset :], wanted.offset)
+        hits = served.index.search(text, wanted.offset + wanted.top)
+        return served.results(hits[wanted.offset :], wanted.offset)
 
     def search_like(self, image_id: str, wanted: ResultRange) -> Results:
         served = self.refresh()
@@ -142,9 +143,8 @@ class SearchService:
 
 
 def _nearest(served: ServedIndex, query_D: np.ndarray, wanted: ResultRange) -> Results:
-    return served.results(
-        served.index.search_vector(query_D, wanted.offset + wanted.top)[wanted.offset :], wanted.offset
-    )
+    hits = served.index.search_vector(query_D, wanted.offset + wanted.top)
+    return served.results(hits[wanted.offset :], wanted.offset)
 
 
 def _id_number(name: str) -> int:
