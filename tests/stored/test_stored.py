@@ -142,7 +142,7 @@ def test_stopped_runs_go_on_as_they_would_have(stored, monkeypatch, tmp_path):
         assert saved_steps(folder)[-1] < run["settings"]["steps"]
         settings = run["settings"] | {"data.path": root / "data" / run["data"]}
         if jax.default_backend() != "cpu":  # The archives were written on a CPU, where `auto` meant float32.
-            settings["precision"] = "float32"
+            settings.setdefault("precision", "float32")
         assert main(arguments(run["recipe"], folder, settings)) == 0
         for found, entry in zip(without_timings(folder), run["entries"], strict=True):
             assert {key: found[key] for key in entry} == pytest.approx(entry, rel=0.01), name
