@@ -150,6 +150,11 @@ def test_text_stays_text_on_a_page_that_needs_no_other_file(world, tmp_path, que
     assert all(source.startswith("data:image/jpeg") for source in page.sources)
 
 
+def test_a_text_that_looks_like_a_home_folder_gets_its_page(world, tmp_path):
+    assert command("search", world.of_photos, f"~{MARKUP}", "--html", tmp_path / "page.html") == 0
+    assert (tmp_path / "page.html").read_text(encoding="utf-8").count("data:image/jpeg") == len(NAMES)
+
+
 def test_an_index_outlives_its_model_and_can_be_moved(world, tmp_path, capsys):
     model = shutil.copytree(world.towers, tmp_path / "model")
     data = shutil.copytree(world.data, tmp_path / "data")

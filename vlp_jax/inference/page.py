@@ -1,5 +1,6 @@
 """Search results as one self-contained HTML page."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,26 +14,28 @@ _THUMBNAIL = 400  # pixels on the longer side
 
 def write_page(path: Path, index: Index, query: str, hits: Sequence[Hit], *, is_text: bool) -> None:
     """Write a page of thumbnails. A query that is not a text names a file, or an image of the index."""
-
-    def thumbnail(name: str | None) -> Html | None:
-        return thumbnail_tag(name, lambda: index.still(name, _THUMBNAIL)) if name else None
-
-    file = Path(ClipSpan.of(query).video).expanduser()
-    if is_text or file.suffix == ".npz":
-        shown_query = None
-    elif file.is_file():
-        shown_query = thumbnail_tag(query, lambda: file_still(file, query, index.is_clip(query), _THUMBNAIL))
-    else:
-        shown_query = thumbnail(query)
     order = "the re-ranking score" if hits and hits[0].rerank_score is not None else "score"
     header = tag(
         "header.query",
         tag("h1", query, dir="auto"),
         tag("p.note", f"The best {len(hits)}, by {order}"),
-        shown_query,
+        None if is_text else _query_thumbnail(index, query),
     )
-    entries = (_entry(rank, hit, thumbnail(hit.image)) for rank, hit in enumerate(hits, 1))
+    entries = (_entry(rank, hit, _thumbnail(index, hit.image)) for rank, hit in enumerate(hits, 1))
     write_document(path, query, header, tag("ol.hits", entries))
+
+
+def _query_thumbnail(index: Index, query: str) -> Html | None:
+    file = Path(os.path.expanduser(ClipSpan.of(query).video))  # noqa: PTH111 - Path's raises for a name such as ~5.jpg
+    if file.suffix == ".npz":
+        return None
+    if file.is_file():
+        return thumbnail_tag(query, lambda: file_still(file, query, index.is_clip(query), _THUMBNAIL))
+    return _thumbnail(index, query)
+
+
+def _thumbnail(index: Index, name: str | None) -> Html | None:
+    return thumbnail_tag(name, lambda: index.still(name, _THUMBNAIL)) if name else None
 
 
 def _entry(rank: int, hit: Hit, thumbnail: Html | None) -> Html:
