@@ -5,7 +5,6 @@ be published without the paths of its machine.
 """
 
 import contextlib
-import json
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -18,6 +17,7 @@ from vlp_jax.console import printable
 from vlp_jax.data.kinds import stored_kind
 from vlp_jax.data.store import Dataset, is_prepared
 from vlp_jax.errors import UserError
+from vlp_jax.report.runs import read_history
 from vlp_jax.train.checkpoint.loading import split_checkpoint
 from vlp_jax.train.config import flatten
 from vlp_jax.train.starting import AUTO, automatic_encoders
@@ -130,13 +130,10 @@ def _scores(workdir: Path, step: int) -> Iterator[tuple[str, str, float]]:
                 place = f"{_shown(split, whole=True)} of {_shown(record.data)} ({record.size})"
                 found[place if folder == workdir else f"{place}, in {_shown(folder.name)}"] = scores
     if not found and (workdir / contents.METRICS).is_file():
-        for line in (workdir / contents.METRICS).read_text(errors="replace").splitlines():
-            with contextlib.suppress(ValueError):  # A run that was killed may have left half a line.
-                entry = json.loads(line)
-                for key in (key for key in entry if entry["step"] == step and "/" in key):
-                    if not key.startswith(_NOT_SPLITS):
-                        split, _, metric = key.partition("/")
-                        found.setdefault(_shown(split, whole=True), {})[metric] = entry[key]
+        for key, (step_N, value_N) in read_history(workdir / contents.METRICS).series.items():
+            if "/" in key and not key.startswith(_NOT_SPLITS) and step in step_N:
+                split, _, metric = key.partition("/")
+                found.setdefault(_shown(split, whole=True), {})[metric] = value_N[step_N == step].item()
     for place, scores in found.items():
         yield from ((place, _shown(metric, whole=True), score) for metric, score in scores.items() if _is_number(score))
 

@@ -15,7 +15,7 @@ from vlp_jax.data.packing import Pack
 from vlp_jax.data.questions.labels import Label
 from vlp_jax.data.regions import Regions
 from vlp_jax.errors import UserError
-from vlp_jax.inference.batching import InMemoryPairs, TaggedRegions, bucketed_shape
+from vlp_jax.inference.batching import InMemoryPairs, bucketed_shape
 from vlp_jax.inference.predictor import (
     SPLIT,
     TEXT_FLAGS,
@@ -27,7 +27,14 @@ from vlp_jax.inference.predictor import (
     checked_texts,
     numbered_cells,
 )
-from vlp_jax.inference.regions import NamedPicture, Picture, RegionTextPredictor, checked_images, open_input
+from vlp_jax.inference.regions import (
+    NamedPicture,
+    Picture,
+    RegionTextPredictor,
+    checked_images,
+    open_input,
+    stored_picture,
+)
 from vlp_jax.nn.answering import AnswerConfig
 from vlp_jax.nn.parameters import Params
 from vlp_jax.nn.replicas import for_all_devices
@@ -158,13 +165,8 @@ class Answerer(RegionTextPredictor):
 
     def _stored_examples(self, corpus: Corpus, split: str) -> Inputs[_Example]:
         """Return a split's own texts, each with its one or two images. Refuse a split that does not suit."""
-        self._check_corpus(corpus)
-        pairs = corpus.pairs(split, self.tokenizer, self.config.max_regions)
-        self._check_split(pairs, f"{split} of {corpus.root}")
-        names = pairs.image_names()
-
-        def named(image: int) -> NamedPicture:
-            return names[image], TaggedRegions.of(pairs.regions(image, class_probs=False), pairs.tags(image))
+        pairs = self._checked_pairs(corpus, split)
+        named = functools.partial(stored_picture, pairs, pairs.image_names())
 
         def read_from(first: int) -> Iterator[_Example]:
             labels = pairs.labels() if corpus.has_labels else itertools.repeat(Label(None))

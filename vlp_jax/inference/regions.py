@@ -41,7 +41,7 @@ from vlp_jax.inference.predictor import (
     checked_texts,
     require_tokenizer,
 )
-from vlp_jax.inference.sources import MediaFiles, find_media, names_files
+from vlp_jax.inference.sources import MediaFiles, names_files, pick_media
 from vlp_jax.iterators import load_ahead
 from vlp_jax.nn.replicas import for_all_devices, warm_up_counts
 from vlp_jax.prepare.detector import Detector
@@ -157,6 +157,13 @@ class RegionTextPredictor(RegionPredictor):
     def _check_split(self, pairs: Pairs, place: str) -> None:
         """Refuse a split whose images lack something that the model was trained with."""
 
+    def _checked_pairs(self, corpus: Corpus, split: str) -> Pairs:
+        """Return a split as the model reads it, and refuse one that does not suit the model."""
+        self._check_corpus(corpus)
+        pairs = corpus.pairs(split, self.tokenizer, self.config.max_regions)
+        self._check_split(pairs, f"{split} of {corpus.root}")
+        return pairs
+
     def _image_batches(self, request: Request) -> Iterator[list[NamedPicture]]:
         """Open every input of a command, and return the images that are not done yet, a few at a time."""
         if not request.inputs:
@@ -172,28 +179,24 @@ class RegionTextPredictor(RegionPredictor):
         """Return the named pictures of one input. One that cannot be read is None."""
         if isinstance(source, Corpus):
             return [self.stored_images(source, split) for split in splits or source.splits]
-        root, names = list_files(source)
         if source.is_file() and not names_files(str(source)):
             return [_named_files([source])]
+        listed = list_files(source)
+        root, names = listed
         reads_photos = self._features.from_photos and any(map(IMAGE_FILE.search, names))
         if not reads_photos and (npz_files := pick_files(root, names, FEATURE_FILE, "npz files")):
             return [_named_files([root / name for name in npz_files])]
         if not any(IMAGE_FILE.search(name) or SHARD_FILE.search(name) for name in names):
             raise UserError(f"{source} holds no pictures, npz files or data set. Give a folder that does.")
         self._require_detector()
-        photos = find_media(str(source), ["pictures"])
+        photos = pick_media(str(source), listed, ["pictures"])
         return [Inputs(photos.keys(), functools.partial(self._readable_photos, photos))]
 
     def stored_images(self, corpus: Corpus, split: str) -> Inputs[NamedPicture]:
         """Check a data set's split at once, and return the names and regions of its images."""
-        self._check_corpus(corpus)
-        pairs = corpus.pairs(split, self.tokenizer, self.config.max_regions)
-        self._check_split(pairs, f"{split} of {corpus.root}")
+        pairs = self._checked_pairs(corpus, split)
         names = pairs.image_names()
-
-        def read(image: int) -> NamedPicture:
-            return names[image], TaggedRegions.of(pairs.regions(image, class_probs=False), pairs.tags(image))
-
+        read = functools.partial(stored_picture, pairs, names)
         return Inputs([pairs.fingerprint] * len(names), lambda first: load_ahead(read, range(first, len(names))))
 
     def _readable_photos(self, photos: MediaFiles, first: int) -> Iterator[NamedPicture | None]:
@@ -351,6 +354,11 @@ def _reranker_remedy(encoder: str) -> str:
 
 def checked_images(images: Iterable[Picture]) -> list[Picture]:
     return checked_photos(images, Picture)
+
+
+def stored_picture(pairs: Pairs, names: Sequence[str], image: int) -> NamedPicture:
+    """Return the name and the regions of one of a split's images. `names` are those of them all."""
+    return names[image], TaggedRegions.of(pairs.regions(image, class_probs=False), pairs.tags(image))
 
 
 def _named_files(paths: Sequence[Path]) -> Inputs[NamedPicture]:

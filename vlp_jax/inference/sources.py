@@ -194,17 +194,23 @@ def find_media(source: str, media: Sequence[Medium], apart_from: Path | None = N
     `apart_from` is an index, whose own files are passed over if it lies in that folder.
     """
     path = Path(source).expanduser()
-    nouns = " or ".join(media)
     if not path.exists() and not is_pattern(path):
-        raise UserError(f"{source} does not exist. Give a folder of {nouns}, or a data set.")
+        raise UserError(f"{source} does not exist. Give a folder of {' or '.join(media)}, or a data set.")
     root, names = list_files(path)
     if not names_files(source) and not path.is_dir():
         return MediaFiles(root, names)
     if apart_from and apart_from.resolve().is_relative_to(root.resolve()):
         own = apart_from.resolve().relative_to(root.resolve()).as_posix()
         names = [name for name in names if not name.startswith((f"{own}/", f"{own}.journal/", f"{own}.parts/"))]
-    if "pictures" in media and (shards := find_shards(FileList(root, names))):
+    return pick_media(source, FileList(root, names), media)
+
+
+def pick_media(source: str, listed: FileList, media: Sequence[Medium]) -> MediaFiles:
+    """Return the `media` among the files that `source` holds, or in its shards."""
+    root, names = listed
+    if "pictures" in media and (shards := find_shards(listed)):
         return MediaFiles(root, shards.names(), shards)
+    nouns = " or ".join(media)
     suffixes = re.compile("|".join(_SUFFIXES[medium].pattern for medium in media), re.IGNORECASE)
     names = pick_files(root, names, suffixes, nouns)
     if not names:
